@@ -1,0 +1,1 @@
+"""Ragged paged attention: one contract and its back ends."""

@@ -1,0 +1,117 @@
+"""What an attention back end is given and what it owes. Provisional.
+
+A back end owns its cache layout, the write and the read. For each token of a step it stores K and V
+in the token's slot, then attends over the positions of its sequence up to and including its own,
+as they are stored. Scores and sums are float32. Slots that a sequence does not own, or has not yet
+reached, may hold NaN, and so may another row's tokens: neither may change a row's result.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeVar, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, Int32, Shaped
+
+from tpullm.ragged import Ragged
+
+Positions = TypeVar("Positions", np.ndarray, Array)
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One layer's attention, as one device sees it. Query head `h` reads KV head `h // group`."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None
+    """A token sees this many positions, its own included."""
+    chunk: int | None = None
+    """A token sees only its own aligned stretch of this many positions."""
+    soft_cap: float | None = None
+    """Scaled scores become `soft_cap * tanh(score / soft_cap)`."""
+
+    @property
+    def group(self) -> int:
+        return self.num_heads // self.num_kv_heads
+
+    def first_visible(self, position: Positions) -> Positions:
+        """The first position that a token at `position` attends to."""
+        first = position * 0 if self.chunk is None else position - position % self.chunk
+        return first if self.window is None else first.clip(position - self.window + 1)
+
+    def capped(self, scores: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return scores if self.soft_cap is None else self.soft_cap * jnp.tanh(scores / self.soft_cap)
+
+
+@dataclass(frozen=True)
+class Paging:
+    """The KV pool's geometry and a step's limits, fixed for the life of an engine."""
+
+    num_blocks: int
+    block_size: int
+    dtype: np.dtype
+    """float32, bfloat16 or float8_e4m3fn."""
+    max_rows: int
+    max_blocks_per_row: int
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class AttentionParams:
+    """A layer's learned values that attention itself needs."""
+
+    sinks: Float[Array, "heads"] | None = None
+    """For each head, one more score in the softmax, with no value."""
+    k_scale: Float[Array, ""] | None = None
+    """An fp8 cache stores `k / k_scale`, clipped to its range. None means 1."""
+    v_scale: Float[Array, ""] | None = None
+
+
+@runtime_checkable
+class AttentionBackend(Protocol):
+    @property
+    def head_axis(self) -> int:
+        """The cache's axis of KV heads, along which it is split between devices."""
+
+    def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
+        """The shape and dtype of one layer's cache. Raises ConfigError if the back end cannot serve it."""
+
+    def prepare(
+        self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
+    ) -> tuple[Int32[np.ndarray, "..."], ...]:
+        """On the host, once a step: the arrays that `attend` needs, with tokens padded to `num_tokens`.
+
+        Their shapes may depend on every argument but `ragged`, so that no step compiles anew.
+        """
+
+    def attend(
+        self,
+        cache: Shaped[Array, "..."],
+        q: Float[Array, "tokens heads head_dim"],
+        k: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads head_dim"],
+        metadata: tuple[Int[Array, "..."], ...],
+        params: AttentionParams,
+        spec: AttentionSpec,
+        paging: Paging,
+    ) -> tuple[Float[Array, "tokens heads head_dim"], Shaped[Array, "..."]]:
+        """Under `jit`, with the cache donated: the output, in `q`'s dtype, and the new cache.
+
+        Padding tokens write nothing, and their output may be anything.
+        """
+
+
+def to_stored(
+    x: Float[Array, "*shape"], dtype: np.dtype, scale: Float[Array, ""] | None
+) -> Float[Array, "*shape"]:
+    """K or V as a cache of `dtype` holds it."""
+    if scale is not None:
+        x = x.astype(jnp.float32) / scale
+    if dtype.itemsize == 1:  # fp8 has no infinity: a plain cast would give NaN
+        limit = float(jnp.finfo(dtype).max)
+        x = jnp.clip(x, -limit, limit)
+    return x.astype(dtype)

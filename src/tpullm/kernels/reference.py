@@ -1,0 +1,65 @@
+"""The plain back end: every token gathers its whole sequence. Slow, and easy to believe."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, Int32
+
+from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging, to_stored
+from tpullm.ragged import Ragged, padded
+
+
+@dataclass(frozen=True)
+class ReferenceAttention:
+    head_axis = 2
+
+    def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
+        slots = paging.num_blocks * paging.block_size
+        return jax.ShapeDtypeStruct((2, slots, spec.num_kv_heads, spec.head_dim), paging.dtype)
+
+    def prepare(
+        self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
+    ) -> tuple[Int32[np.ndarray, "..."], ...]:
+        rows = np.repeat(np.arange(ragged.num_rows, dtype=np.int32), np.diff(ragged.query_starts))
+        return (
+            padded(ragged.slots, num_tokens, fill=paging.num_blocks * paging.block_size),
+            padded(ragged.positions, num_tokens),
+            padded(rows, num_tokens),
+            padded(ragged.block_tables, paging.max_rows, paging.max_blocks_per_row),
+        )
+
+    def attend(
+        self,
+        cache: Float[Array, "2 slots kv_heads head_dim"],
+        q: Float[Array, "tokens heads head_dim"],
+        k: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads head_dim"],
+        metadata: tuple[Int[Array, "..."], ...],
+        params: AttentionParams,
+        spec: AttentionSpec,
+        paging: Paging,
+    ) -> tuple[Float[Array, "tokens heads head_dim"], Float[Array, "2 slots kv_heads head_dim"]]:
+        slots, positions, rows, tables = metadata
+        cache = cache.at[0, slots].set(to_stored(k, paging.dtype, params.k_scale), mode="drop")
+        cache = cache.at[1, slots].set(to_stored(v, paging.dtype, params.v_scale), mode="drop")
+        at = jnp.arange(paging.max_blocks_per_row * paging.block_size)
+
+        def one_token(token: tuple[Array, Array, Array]) -> Float[Array, "heads head_dim"]:
+            query, position, row = token
+            visible = (spec.first_visible(position) <= at) & (at <= position)
+            context = cache[
+                :, tables[row, at // paging.block_size] * paging.block_size + at % paging.block_size
+            ]
+            context = jnp.where(visible[:, None, None], context.astype(jnp.float32), 0)
+            keys, values = jnp.repeat(context, spec.group, axis=2)
+            keys *= 1 if params.k_scale is None else params.k_scale
+            values *= 1 if params.v_scale is None else params.v_scale
+            scores = spec.capped((query.astype(jnp.float32) * keys).sum(-1) * spec.scale)
+            scores = jnp.where(visible[:, None], scores, -jnp.inf)
+            if params.sinks is not None:
+                scores = jnp.concatenate([scores, params.sinks[None]])
+            return (jax.nn.softmax(scores, axis=0)[: len(at), :, None] * values).sum(0)
+
+        return jax.lax.map(one_token, (q, positions, rows)).astype(q.dtype), cache

@@ -1,0 +1,214 @@
+"""A conformance check for attention back ends, against dense attention in NumPy."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from jaxtyping import Float, Int32
+
+from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, Paging
+from tpullm.ragged import Ragged
+
+
+@dataclass(frozen=True)
+class RaggedRow:
+    num_computed: int
+    num_new: int
+    shared_blocks: int = 0
+    """How many of its first blocks are those of the row before, as far as both have filled them."""
+    poisoned: bool = False
+    """Its new tokens are NaN, which must not reach another row."""
+
+
+@dataclass(frozen=True)
+class AttentionCase:
+    """A layer and the steps to run through it. All steps of a case share one compilation."""
+
+    spec: AttentionSpec
+    steps: tuple[tuple[RaggedRow, ...], ...]
+    block_size: int = 16
+    dtype: str = "float32"
+    fp8_cache: bool = False
+    sinks: bool = False
+    seed: int = 0
+
+
+def ragged_batches(max_rows: int = 6, max_length: int = 320) -> st.SearchStrategy[tuple[RaggedRow, ...]]:
+    """Steps that mix decodes, drafts and prefill chunks, with shared prefixes."""
+    row = st.builds(
+        RaggedRow,
+        num_computed=st.integers(0, 20) | st.integers(0, max_length // 2),
+        num_new=st.just(1) | st.integers(2, 6) | st.integers(1, max_length // 2),
+        shared_blocks=st.just(0) | st.integers(0, max_length),
+        poisoned=st.sampled_from([False] * 7 + [True]),
+    )
+    return st.lists(row, min_size=1, max_size=max_rows).map(tuple)
+
+
+@st.composite
+def attention_cases(draw: st.DrawFn) -> AttentionCase:
+    """Layers of every supported kind, each with a few ragged batches."""
+    kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 3, 4, 7]))
+    head_dim = draw(st.sampled_from([64, 128, 8, 72, 256]))
+    reach = draw(st.sampled_from([None, None, "window", "chunk"]))
+    spec = AttentionSpec(
+        kv_heads * group,
+        kv_heads,
+        head_dim,
+        scale=head_dim**-0.5,
+        window=draw(st.integers(1, 100)) if reach == "window" else None,
+        chunk=draw(st.integers(1, 100)) if reach == "chunk" else None,
+        soft_cap=draw(st.sampled_from([None, None, 3.0])),
+    )
+    return AttentionCase(
+        spec,
+        steps=tuple(draw(st.lists(ragged_batches(), min_size=1, max_size=3))),
+        block_size=draw(st.sampled_from([16, 32, 8])),
+        dtype=draw(st.sampled_from(["float32", "bfloat16"])),
+        fp8_cache=draw(st.booleans()),
+        sinks=draw(st.booleans()),
+        seed=draw(st.integers(0, 1000)),
+    )
+
+
+def check_attention_backend(backend: AttentionBackend, *, max_examples: int = 25) -> None:
+    """Raise AssertionError, with a shrunk case, if `backend` departs from the contract."""
+
+    @settings(
+        max_examples=max_examples,
+        deadline=None,
+        derandomize=True,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(attention_cases())
+    def conforms(case: AttentionCase) -> None:
+        check_attention_case(backend, case)
+
+    conforms()
+
+
+def check_attention_case(backend: AttentionBackend, case: AttentionCase) -> None:
+    """Run one case with shuffled blocks and NaN in every slot that it has not written."""
+    bench = _Bench(backend, case)
+    for rows in case.steps:
+        bench.check_step(rows)
+
+
+class _Bench:
+    def __init__(self, backend: AttentionBackend, case: AttentionCase) -> None:
+        self.backend, self.case, self.spec = backend, case, case.spec
+        self.rng = np.random.default_rng(case.seed)
+        blocks = [[-(-(r.num_computed + r.num_new) // case.block_size) for r in rows] for rows in case.steps]
+        self.paging = Paging(
+            num_blocks=max(map(sum, blocks)) + 1,
+            block_size=case.block_size,
+            dtype=jnp.dtype("float8_e4m3fn" if case.fp8_cache else case.dtype),
+            max_rows=max(map(len, blocks)) + 1,
+            max_blocks_per_row=max(map(max, blocks)),
+        )
+        self.bucket = self.paging.num_blocks * case.block_size
+        # Powers of two keep the division exact; the small one pushes some values out of fp8's range.
+        self.scales = (2.0, 2.0**-8) if case.fp8_cache else (1.0, 1.0)
+        self.sinks = self.rng.normal(2, 2, self.spec.num_heads).astype(np.float32) if case.sinks else None
+        self.params = AttentionParams(
+            None if self.sinks is None else jnp.asarray(self.sinks),
+            *(jnp.float32(scale) for scale in self.scales if case.fp8_cache),
+        )
+        self.attend = jax.jit(
+            lambda *arrays: backend.attend(*arrays, self.spec, self.paging), donate_argnums=0
+        )
+
+    def check_step(self, rows: tuple[RaggedRow, ...]) -> None:
+        tables, sequences = self._lay_out(rows)
+        self._poison()
+        for r, (row, sequence) in enumerate(zip(rows, sequences, strict=True)):
+            if row.num_computed:
+                self._run([0], [sequence[: row.num_computed]], tables[r : r + 1])
+        starts = [row.num_computed for row in rows]
+        outs = self._run(starts, [s[n:] for s, n in zip(sequences, starts, strict=True)], tables)
+        tolerance = 1e-4 if self.case.dtype == "float32" else 3e-2
+        for r, (row, sequence) in enumerate(zip(rows, sequences, strict=True)):
+            if row.poisoned:
+                continue
+            expected = self._dense(sequence)[row.num_computed :]
+            np.testing.assert_allclose(outs[r], expected, tolerance, tolerance, err_msg=f"row {r} of {rows}")
+            # Reading back through the cache shows that the step wrote where it should have.
+            (again,) = self._run([len(sequence) - 1], [sequence[-1:]], tables[r : r + 1])
+            np.testing.assert_allclose(
+                again, expected[-1:], tolerance, tolerance, err_msg=f"the cache of row {r} of {rows}"
+            )
+
+    def _lay_out(self, rows: tuple[RaggedRow, ...]) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Block tables, and each row's sequence as [position, Q heads + K heads + V heads, head_dim]."""
+        spec, size = self.spec, self.case.block_size
+        free = self.rng.permutation(self.paging.num_blocks).tolist()
+        tables = np.full((len(rows), self.paging.max_blocks_per_row), free.pop(), np.int32)
+        sequences: list[np.ndarray] = []
+        for r, row in enumerate(rows):
+            length = row.num_computed + row.num_new
+            sequence = self.rng.standard_normal(
+                (length, spec.num_heads + 2 * spec.num_kv_heads, spec.head_dim)
+            )
+            sequence[:, : spec.num_heads] *= 2  # far from uniform attention
+            for i in range(-(-length // size)):
+                tables[r, i] = free.pop()
+            if r:
+                shared = min(row.shared_blocks, row.num_computed // size, rows[r - 1].num_computed // size)
+                tables[r, :shared] = tables[r - 1, :shared]
+                sequence[: shared * size] = sequences[-1][: shared * size]
+            if row.poisoned:
+                sequence[row.num_computed :] = np.nan
+            sequences.append(sequence.astype(jnp.dtype(self.case.dtype)))
+        return tables, sequences
+
+    def _poison(self) -> None:
+        kind = self.backend.cache_type(self.spec, self.paging)
+        self.cache = jnp.zeros(kind.shape, kind.dtype)
+        heads, width = self.spec.num_heads + 2 * self.spec.num_kv_heads, self.paging.max_blocks_per_row
+        for first in range(0, self.paging.num_blocks, width):
+            table = np.arange(first, min(first + width, self.paging.num_blocks), dtype=np.int32)
+            shape = (len(table) * self.case.block_size, heads, self.spec.head_dim)
+            self._run([0], [np.full(shape, np.nan, jnp.dtype(self.case.dtype))], table[None])
+
+    def _run(
+        self, starts: list[int], pieces: list[np.ndarray], tables: Int32[np.ndarray, "rows blocks"]
+    ) -> list[Float[np.ndarray, "tokens heads head_dim"]]:
+        ragged = Ragged.of(starts, [len(piece) for piece in pieces], tables, self.case.block_size)
+        qkv = np.full((self.bucket, *pieces[0].shape[1:]), np.nan, pieces[0].dtype)
+        qkv[: ragged.num_tokens] = np.concatenate(pieces)
+        metadata = self.backend.prepare(ragged, self.bucket, self.spec, self.paging)
+        assert all(array.dtype == np.int32 for array in metadata), "prepare() must return int32 arrays"
+        out, self.cache = self.attend(self.cache, *self._split(qkv), metadata, self.params)
+        assert out.dtype == qkv.dtype, f"attend() returned {out.dtype} for queries of {qkv.dtype}"
+        return np.split(np.asarray(out).astype(np.float32), ragged.query_starts[1:])[:-1]
+
+    def _split(self, qkv: np.ndarray) -> list[np.ndarray]:
+        return np.split(qkv, [self.spec.num_heads, self.spec.num_heads + self.spec.num_kv_heads], axis=1)
+
+    def _dense(self, sequence: np.ndarray) -> Float[np.ndarray, "length heads head_dim"]:
+        spec = self.spec
+        q, k, v = self._split(sequence.astype(np.float64))
+        if self.case.fp8_cache:
+            k, v = (
+                (x / scale).clip(-448, 448).astype(self.paging.dtype).astype(np.float64) * scale
+                for x, scale in zip((k, v), self.scales, strict=True)
+            )
+        k, v = (x.repeat(spec.group, axis=1).swapaxes(0, 1) for x in (k, v))
+        scores = q.swapaxes(0, 1) @ k.swapaxes(1, 2) * spec.scale
+        if spec.soft_cap:
+            scores = spec.soft_cap * np.tanh(scores / spec.soft_cap)
+        i, j = np.ogrid[: len(q), : len(q)]
+        visible = j <= i
+        if spec.window:
+            visible &= i - j < spec.window
+        if spec.chunk:
+            visible &= i // spec.chunk == j // spec.chunk
+        weights = np.exp(scores) * visible
+        total = weights.sum(-1, keepdims=True)
+        if self.sinks is not None:
+            total += np.exp(self.sinks)[:, None, None]
+        return ((weights / total) @ v).swapaxes(0, 1)

@@ -1,0 +1,79 @@
+"""Check chat messages and tools, and copy them into the plain data that templates see."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tpullm.errors import RequestError
+
+Message = dict[str, Any]  # JSON data.
+
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
+_MEDIA = ("image", "audio", "video")
+# Templates read an assistant's reasoning under one of the first two names.
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+def read_messages(messages: object) -> list[Message]:
+    """Copies whose content, where they have any, is a str or a list of text parts."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError(f"messages must be a non-empty list such as [{_EXAMPLE}], not {messages!r:.80}.")
+    return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def read_tools(tools: object) -> list[Any] | None:
+    """Copies of the tools, or None if there are none: templates take even [] as a call to use tools."""
+    if tools is None:
+        return None
+    if not isinstance(tools, list | tuple):
+        raise RequestError(f"tools must be a list of JSON-schema dicts, not {type(tools).__name__}.")
+    for index, tool in enumerate(tools):
+        if not isinstance(tool, Mapping):
+            raise RequestError(
+                f"tools[{index}] is a {type(tool).__name__}. Describe it with a dict such as "
+                '{"type": "function", "function": {"name": ..., "parameters": ...}}.'
+            )
+    return as_json([dict(tool) for tool in tools], "tools") or None
+
+
+def as_json(value: object, where: str) -> Any:
+    """A copy made of JSON's types. A template comes from a stranger, and may call any object's methods."""
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{where} must hold only JSON values: {error}.") from None
+
+
+def _read_message(message: object, where: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise RequestError(f"{where} is a {type(message).__name__}. Give a dict such as {_EXAMPLE}.")
+    fields = {key: value for key, value in message.items() if value is not None}
+    if not isinstance(fields.get("role"), str) or not fields["role"]:
+        raise RequestError(f'{where} has the role {fields.get("role")!r}. Give a str, such as "user".')
+    reasoning = next((fields[key] for key in _REASONING if key in fields), None)
+    if reasoning is not None:
+        fields = {"thinking": reasoning, **fields, "reasoning_content": reasoning}
+    content = fields.get("content")
+    if isinstance(content, list | tuple):
+        fields["content"] = [_read_part(part, f"{where}['content'][{i}]") for i, part in enumerate(content)]
+    elif content is None:
+        if not fields.get("tool_calls") and reasoning is None:
+            raise RequestError(
+                f'{where} has no "content", only {list(fields)}. Give a dict such as {_EXAMPLE}.'
+            )
+    elif not isinstance(content, str):
+        raise RequestError(
+            f"{where}['content'] is a {type(content).__name__}. Give a str or a list of text parts."
+        )
+    return as_json(fields, where)
+
+
+def _read_part(part: object, where: str) -> dict[str, str]:
+    match part:
+        case {"type": "text", "text": str(text)} | str(text):
+            return {"type": "text", "text": text}
+        case {"type": str(kind)} if any(medium in kind for medium in _MEDIA):
+            raise RequestError(
+                f"{where} is of type {kind!r}, and this model takes only text. Remove the part."
+            )
+    raise RequestError(f'{where} is {part!r:.80}. Give a part such as {{"type": "text", "text": "Hello"}}.')

@@ -1,0 +1,122 @@
+"""A model's tokenizer, from tokenizer.json or SentencePiece's tokenizer.model."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, overload
+
+from tpullm.errors import CheckpointError, RequestError
+from tpullm.files import is_present
+from tpullm.inputs.chat import ChatTemplates, read_chat_templates
+from tpullm.inputs.tokenizer_config import read_tokenizer_config
+from tpullm.inputs.tokenizer_json import read_tokenizer_json
+from tpullm.inputs.vocabulary import Vocabulary
+
+
+class Tokenizer:
+    """Text to token ids and back."""
+
+    def __init__(self, vocabulary: Vocabulary, templates: ChatTemplates) -> None:
+        self._vocabulary = vocabulary
+        self._templates = templates
+        self._bytes: dict[int, bytes] = {}
+        ids, named = vocabulary.ids, vocabulary.named_tokens
+        self.vocab_size: int = max(ids.values()) + 1
+        self.bos_token_id: int | None = ids.get(named["bos_token"]) if "bos_token" in named else None
+        self.eos_token_id: int | None = ids.get(named["eos_token"]) if "eos_token" in named else None
+        self.special_token_ids: frozenset[int] = vocabulary.special_ids
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The text's ids; by default with the BOS or EOS that this model puts around a text."""
+        if not isinstance(text, str):
+            raise RequestError(f"The text to encode must be a str, not {type(text).__name__}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The text has a lone surrogate, {text[error.start]!a}, at position {error.start}, "
+                "which is not a character. Remove it, or decode the text's source with its right encoding."
+            ) from None
+        return self._vocabulary.encode(text, bool(add_special_tokens))
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """The text of a whole sequence. Bytes that are not UTF-8 become U+FFFD."""
+        skipped = self.special_token_ids if skip_special_tokens else frozenset()
+        data = b"".join([self.token_bytes(id_) for id_ in map(operator.index, ids) if id_ not in skipped])
+        if self._vocabulary.strips_first_space:
+            data = data.removeprefix(b" ")
+        return data.decode(errors="replace")
+
+    def token_bytes(self, token_id: int, /) -> bytes:
+        """What the token adds in the middle of a text; nothing for an id without a token."""
+        data = self._bytes.get(token_id)
+        if data is None:
+            piece = self._pieces.get(token_id)
+            if piece is None:
+                return b""
+            data = self._bytes[token_id] = self._vocabulary.piece_bytes(piece)
+        return data
+
+    @cached_property
+    def _pieces(self) -> dict[int, str]:
+        return {id_: piece for piece, id_ in self._vocabulary.ids.items()}
+
+    @overload
+    def apply_chat_template(
+        self,
+        messages: Sequence[Mapping[str, object]],
+        *,
+        tokenize: Literal[True] = True,
+        **options: object,
+    ) -> list[int]: ...
+
+    @overload
+    def apply_chat_template(
+        self, messages: Sequence[Mapping[str, object]], *, tokenize: Literal[False], **options: object
+    ) -> str: ...
+
+    def apply_chat_template(
+        self,
+        messages: Sequence[Mapping[str, object]],
+        *,
+        tools: object = None,
+        chat_template: object = None,
+        add_generation_prompt: object = False,
+        continue_final_message: object = False,
+        tokenize: bool = True,
+        **template_kwargs: object,
+    ) -> list[int] | str:
+        """The conversation as the model's chat template writes it: ids, or text if not `tokenize`.
+
+        `tools` is a list of JSON-schema dicts. `chat_template` is Jinja source, or the name of one of
+        the model's templates. Other keyword arguments become variables of the template.
+        """
+        text = self._templates.render(
+            messages,
+            tools=tools,
+            chat_template=chat_template,
+            add_generation_prompt=bool(add_generation_prompt),
+            continue_final_message=bool(continue_final_message),
+            variables={**self._vocabulary.named_tokens, **template_kwargs},
+        )
+        # The template writes the BOS, if the model wants one.
+        return self.encode(text, add_special_tokens=False) if tokenize else text
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    """The tokenizer in a model's folder."""
+    folder = Path(folder)
+    config = read_tokenizer_config(folder)
+    if is_present(folder / "tokenizer.json"):
+        vocabulary = read_tokenizer_json(folder / "tokenizer.json", config)
+    elif is_present(folder / "tokenizer.model"):
+        from tpullm.inputs.tokenizer_model import read_tokenizer_model
+
+        vocabulary = read_tokenizer_model(folder / "tokenizer.model", config)
+    else:
+        raise CheckpointError(
+            f"{folder} has neither tokenizer.json nor tokenizer.model. Copy the model's tokenizer files "
+            "there; transformers' save_pretrained() writes tokenizer.json from other formats."
+        )
+    return Tokenizer(vocabulary, read_chat_templates(folder, config.chat_template))

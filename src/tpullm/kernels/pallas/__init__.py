@@ -1,0 +1,6 @@
+"""Ragged paged attention for TPUs, in Pallas. docs/kernel.md describes it."""
+
+from tpullm.kernels.pallas.backend import PallasAttention
+from tpullm.kernels.pallas.tiles import Tile, Tiles
+
+__all__ = ["PallasAttention", "Tile", "Tiles"]

@@ -1,0 +1,161 @@
+"""The arithmetic: online softmax of one query tile over successive tiles of KV."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Float, Int32, Shaped
+
+from tpullm.kernels.pallas.layout import LANES, Layout
+from tpullm.kernels.pallas.tiles import Tile
+from tpullm.kernels.pallas.work import Item, Scalar
+
+LOG2_E = math.log2(math.e)
+_NO_SCORE = -1e30
+"""The maximum of no scores. It is finite, so that a row with nothing visible in a tile adds zeros, not NaN."""
+
+
+class State(NamedTuple):
+    """A row is a token's query head. Scores are kept times log2(e), since the hardware computes 2**x."""
+
+    queries: jax.Ref
+    visible: jax.Ref
+    """Each row's first and last visible position."""
+    sinks: jax.Ref
+    maximum: jax.Ref
+    """The same in every lane."""
+    total: jax.Ref
+    """Summed lane by lane: the slow sum across lanes waits until the end."""
+    weighted: jax.Ref
+
+
+def allocate_state(layout: Layout, tile: Tile, operand_dtype: np.dtype) -> State:
+    heads, rows = layout.spec.num_kv_heads, tile.rows(layout)
+    lanes = 1 if tile.slots(layout) % LANES else LANES
+    statistic = pltpu.VMEM((heads, rows, lanes), jnp.float32)
+    return State._make(
+        (
+            pltpu.VMEM((heads, rows, layout.operand_width), operand_dtype),
+            pltpu.VMEM((2, rows, lanes), jnp.int32),
+            statistic,
+            statistic,
+            statistic,
+            pltpu.VMEM((heads, rows, layout.operand_width), jnp.float32),
+        )
+    )
+
+
+@dataclass(frozen=True)
+class Softmax:
+    layout: Layout
+    tile: Tile
+    state: State
+    scalars: jax.Ref
+    """K's scale, V's scale, then each head's sink if the layer has them."""
+
+    @property
+    def has_sinks(self) -> bool:
+        return self.scalars.shape[0] > 2
+
+    def spread_sinks(self) -> None:
+        """Give each row its head's sink, once for all items."""
+        group = self.layout.spec.group
+        member = self._row_numbers() % group
+
+        @pl.loop(0, self.layout.spec.num_kv_heads)
+        def _(head: Scalar) -> None:
+            sinks = jnp.zeros(member.shape, jnp.float32)
+            for i in range(group):
+                sinks = jnp.where(member == i, self.scalars[2 + head * group + i], sinks)
+            self.state.sinks[head] = sinks * LOG2_E
+
+    def begin(self, item: Item, planes: jax.Ref, buffer: Scalar) -> None:
+        state, spec = self.state, self.layout.spec
+        position = item.position + lax.div(self._row_numbers(), spec.group)
+        state.visible[0] = spec.first_visible(position)
+        state.visible[1] = position
+        for plane in range(planes.shape[2]):
+            state.queries[:, :, pl.ds(plane * LANES, LANES)] = planes[buffer, :, plane].astype(
+                state.queries.dtype
+            )
+        # A sink is a score that has been seen already, with weight 1 and no value.
+        shape = state.total.shape
+        state.maximum[...] = state.sinks[...] if self.has_sinks else jnp.full(shape, _NO_SCORE, jnp.float32)
+        state.total[...] = jnp.full(shape, self.has_sinks / shape[-1], jnp.float32)
+        state.weighted[...] = jnp.zeros(state.weighted.shape, jnp.float32)
+
+    def absorb(self, kv: jax.Ref, buffer: Scalar, start: Scalar) -> None:
+        """Attend to the tile in `kv[buffer]`, whose first slot is position `start`."""
+        step, heads = self.tile.heads, self.layout.spec.num_kv_heads
+        if step == heads:
+            self._absorb_heads(0, kv, buffer, start)
+        else:
+            pl.loop(0, heads // step)(lambda i: self._absorb_heads(i * step, kv, buffer, start))
+
+    def finish(self, planes: jax.Ref) -> None:
+        state = self.state
+        factor = self.scalars[1] / state.total[...].sum(axis=-1, keepdims=True)
+        for plane in range(planes.shape[1]):
+            planes[:, plane] = state.weighted[:, :, pl.ds(plane * LANES, LANES)] * factor
+
+    def _absorb_heads(self, first: Scalar | int, kv: jax.Ref, buffer: Scalar, start: Scalar) -> None:
+        state, width = self.state, self.layout.operand_width
+        heads, slots, lanes = pl.ds(first, self.tile.heads), kv.shape[2], state.total.shape[-1]
+        keys = self._operand(kv[buffer, heads, :, :width])
+        scores = self._scaled(_matmul("hrd,hsd->hrs", state.queries[heads], keys))
+        scores = jnp.where(self._visible(start, slots), scores, -jnp.inf)
+
+        before = state.maximum[heads]
+        maximum = jnp.maximum(before, scores.max(axis=-1, keepdims=True))
+        weights = jnp.exp2(scores - _across(maximum, slots))
+        decay = jnp.exp2(before - maximum)
+        state.maximum[heads] = maximum
+        state.total[heads] = decay * state.total[heads] + _folded(weights, lanes)
+
+        values = self._operand(kv[buffer, heads, :, self.layout.slot_width - width :])
+        update = _matmul("hrs,hsd->hrd", weights.astype(values.dtype), values)
+        state.weighted[heads] = _across(decay, width) * state.weighted[heads] + update
+
+    def _operand(self, bits: Shaped[Array, "heads slots width"]) -> Float[Array, "heads slots width"]:
+        return lax.bitcast_convert_type(bits, self.layout.paging.dtype).astype(self.state.queries.dtype)
+
+    def _scaled(self, scores: Float[Array, "heads rows slots"]) -> Float[Array, "heads rows slots"]:
+        spec = self.layout.spec
+        if spec.soft_cap is None:
+            return scores * (self.scalars[0] * (spec.scale * LOG2_E))
+        return jnp.tanh(scores * (self.scalars[0] * (spec.scale / spec.soft_cap))) * (spec.soft_cap * LOG2_E)
+
+    def _visible(self, start: Scalar, slots: int) -> Shaped[Array, "rows slots"]:
+        spec, bounds = self.layout.spec, self.state.visible
+        position = start + lax.broadcasted_iota(jnp.int32, (bounds.shape[1], slots), 1)
+        visible = position <= _across(bounds[1], slots)
+        if spec.window is None and spec.chunk is None:
+            return visible
+        return visible & (position >= _across(bounds[0], slots))
+
+    def _row_numbers(self) -> Int32[Array, "rows lanes"]:
+        return lax.broadcasted_iota(jnp.int32, self.state.visible.shape[1:], 0)
+
+
+def _matmul(subscripts: str, a: Float[Array, "h _ _"], b: Float[Array, "h _ _"]) -> Float[Array, "h _ _"]:
+    # By default the MXU rounds float32 operands to bfloat16.
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _across(x: Shaped[Array, "*rows lanes"], width: int) -> Shaped[Array, "*rows _"]:
+    """A statistic of each row, ready to meet `width` columns. Repeating whole registers costs nothing."""
+    return x if x.shape[-1] == 1 else jnp.concatenate([x] * (width // LANES), axis=-1)
+
+
+def _folded(x: Float[Array, "*rows width"], lanes: int) -> Float[Array, "*rows lanes"]:
+    if lanes == 1:
+        return x.sum(axis=-1, keepdims=True)
+    first, *rest = (x[..., i : i + LANES] for i in range(0, x.shape[-1], LANES))
+    return sum(rest, first)

@@ -1,0 +1,229 @@
+"""Everything that moves between HBM and the chip, the KV write included.
+
+Methods that take an `action` describe their DMAs to it: `start` begins them, and a second call with
+`wait` ends them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from tpullm.kernels.pallas.layout import LANES, Layout
+from tpullm.kernels.pallas.tiles import TABLE_BUFFERS, Tile
+from tpullm.kernels.pallas.work import Item, Scalar
+
+Action = Callable[[jax.Ref, jax.Ref, jax.Ref], None]
+
+
+def start(source: jax.Ref, target: jax.Ref, semaphore: jax.Ref) -> None:
+    pltpu.make_async_copy(source, target, semaphore).start()
+
+
+def wait(source: jax.Ref, target: jax.Ref, semaphore: jax.Ref) -> None:
+    pltpu.make_async_copy(source, target, semaphore).wait()
+
+
+class Hbm(NamedTuple):
+    tables: jax.Ref
+    queries: jax.Ref
+    new_slots: jax.Ref
+    outputs: jax.Ref
+    pool: jax.Ref
+
+
+class Buffers(NamedTuple):
+    tables: jax.Ref
+    """Of this item, of the next, whose KV is prefetched, and of the one after, which is on its way."""
+    queries: jax.Ref
+    new_slots: jax.Ref
+    kv: jax.Ref
+    outbox: jax.Ref
+    """Strips on their way to the pool. Sending them from `kv` would hold up the next prefetch into it."""
+    outputs: jax.Ref
+    table_arrived: jax.Ref
+    tokens_arrived: jax.Ref
+    kv_arrived: jax.Ref
+    outbox_sent: jax.Ref
+    outputs_sent: jax.Ref
+
+
+def allocate_buffers(layout: Layout, tile: Tile, table_width: int) -> Buffers:
+    heads, strips, dma = layout.spec.num_kv_heads, tile.strips_written(layout), pltpu.SemaphoreType.DMA
+    planes = (heads, layout.operand_width // LANES, tile.rows(layout), LANES)
+    return Buffers._make(
+        (
+            pltpu.SMEM((TABLE_BUFFERS, 1, table_width), jnp.int32),
+            pltpu.VMEM((2, *planes), jnp.float32),
+            pltpu.VMEM((2, heads, layout.slot_width // LANES, strips * layout.strip, LANES), jnp.int32),
+            pltpu.VMEM((2, heads, tile.slots(layout), layout.slot_width), layout.bits),
+            pltpu.VMEM((strips, heads, layout.strip, layout.slot_width), layout.bits),
+            pltpu.VMEM(planes, jnp.float32),
+            dma((TABLE_BUFFERS,)),
+            dma((2,)),
+            dma((2,)),
+            dma(()),
+            dma(()),
+        )
+    )
+
+
+class Step(NamedTuple):
+    """One tile of KV for one item."""
+
+    index: Scalar
+    """The item's place in its list."""
+    item: Item
+    start: Scalar
+    """The tile's first position, at the start of a block."""
+    buffer: Scalar
+
+
+@dataclass(frozen=True)
+class Transfers:
+    layout: Layout
+    tile: Tile
+    hbm: Hbm
+    buffers: Buffers
+    exact: bool
+    """Move an item's tokens one by one. Otherwise a whole tile moves, overhanging the tokens after it."""
+
+    def table(self, action: Action, index: Scalar, item: Item) -> None:
+        buffer = lax.rem(index, TABLE_BUFFERS)
+        action(
+            self.hbm.tables.at[item.row],
+            self.buffers.tables.at[buffer],
+            self.buffers.table_arrived.at[buffer],
+        )
+
+    def tokens(self, action: Action, index: Scalar, item: Item) -> None:
+        """An item's queries, and its new K and V, which land at their offset within a strip."""
+        hbm, buffers, group = self.hbm, self.buffers, self.layout.spec.group
+        buffer, offset = lax.rem(index, 2), lax.rem(item.position, self.layout.strip)
+
+        def move(first: Scalar | int, count: int) -> None:
+            action(
+                hbm.queries.at[:, :, pl.ds((item.token + first) * group, count * group)],
+                buffers.queries.at[buffer, :, :, pl.ds(first * group, count * group)],
+                buffers.tokens_arrived.at[buffer],
+            )
+            action(
+                hbm.new_slots.at[:, :, pl.ds(item.token + first, count)],
+                buffers.new_slots.at[buffer, :, :, pl.ds(offset + first, count)],
+                buffers.tokens_arrived.at[buffer],
+            )
+
+        self._in_pieces(item, move)
+
+    def outputs(self, action: Action, item: Item) -> None:
+        group = self.layout.spec.group
+
+        def move(first: Scalar | int, count: int) -> None:
+            action(
+                self.buffers.outputs.at[:, :, pl.ds(first * group, count * group)],
+                self.hbm.outputs.at[:, :, pl.ds((item.token + first) * group, count * group)],
+                self.buffers.outputs_sent,
+            )
+
+        self._in_pieces(item, move)
+
+    def context(self, action: Action, step: Step) -> None:
+        """The strips of a tile that the item sees and earlier tokens filled; whole blocks where it can."""
+        size, strip = self.layout.paging.block_size, self.layout.strip
+        first = self._strips_before(step, step.item.first_visible)
+        last = self._strips_before(step, step.item.position + strip - 1)
+
+        def move(offset: Scalar, count: int) -> None:
+            action(
+                self._in_pool(step, offset, count),
+                self.buffers.kv.at[step.buffer, :, pl.ds(pl.multiple_of(offset, count), count)],
+                self.buffers.kv_arrived.at[step.buffer],
+            )
+
+        per_block = size // strip
+        first_block, last_block = lax.div(first + per_block - 1, per_block), lax.div(last, per_block)
+        pl.loop(first_block, last_block)(lambda block: move(block * size, size))
+        if per_block > 1:
+            whole = jnp.maximum(last_block - first_block, 0) * per_block
+            _around(first, first_block * per_block, whole, last, lambda i: move(i * strip, strip))
+
+    def clear_unused(self, step: Step) -> None:
+        """Zero the values that no DMA or new token fills: their weight is zero, but zero times NaN is NaN."""
+        layout, kv, strip = self.layout, self.buffers.kv, self.layout.strip
+        first = self._strips_before(step, step.item.first_visible)
+        used = self._strips_before(step, step.item.end + strip - 1) - first
+        zeros = jnp.zeros((kv.shape[1], strip, layout.operand_width), kv.dtype)
+
+        def clear(i: Scalar) -> None:
+            kv[step.buffer, :, self._strip(i), layout.slot_width - layout.operand_width :] = zeros
+
+        _around(0, first, used, kv.shape[2] // strip, clear)
+
+    def write(self, step: Step, in_flight: Scalar) -> Scalar:
+        """Put the item's new tokens into the tile and send them to the pool. Returns the strips in flight."""
+        buffers, strip = self.buffers, self.layout.strip
+        first = self._strips_before(step, step.item.position)
+        count = self._strips_before(step, step.item.end + strip - 1) - first
+        in_flight = self.settle_writes(in_flight, when=count > 0)
+
+        @pl.loop(0, count)
+        def _(i: Scalar) -> None:
+            self._merge(step, first + i, i)
+            start(buffers.outbox.at[i], self._in_pool(step, (first + i) * strip, strip), buffers.outbox_sent)
+
+        return in_flight + count
+
+    def settle_writes(self, in_flight: Scalar, when: jax.Array | bool = True) -> Scalar:
+        """Wait, if `when`, until the pool has all that was sent to it. Returns the strips still in flight."""
+        count = jnp.where(when, in_flight, 0)
+        any_strip = self.hbm.pool.at[0, :, pl.ds(0, self.layout.strip)]  # a wait needs only the size
+        pl.loop(0, count)(lambda i: wait(self.buffers.outbox.at[i], any_strip, self.buffers.outbox_sent))
+        return in_flight - count
+
+    def _merge(self, step: Step, in_tile: Scalar, in_outbox: Scalar) -> None:
+        """A strip is its old slots, then the new ones, then zeros where the sequence has yet to reach."""
+        buffers, item, strip = self.buffers, step.item, self.layout.strip
+        begins = step.start + in_tile * strip
+        among_new = self._strip(lax.div(begins, strip) - lax.div(item.position, strip))
+        position = begins + lax.broadcasted_iota(jnp.int32, (buffers.kv.shape[1], strip, LANES), 1)
+        for plane in range(buffers.new_slots.shape[2]):
+            lanes = pl.ds(plane * LANES, LANES)
+            old = buffers.kv[step.buffer, :, self._strip(in_tile), lanes].astype(jnp.int32)
+            new = buffers.new_slots[lax.rem(step.index, 2), :, plane, among_new]
+            merged = jnp.where(position < item.position, old, jnp.where(position < item.end, new, 0))
+            merged = merged.astype(buffers.kv.dtype)
+            buffers.kv[step.buffer, :, self._strip(in_tile), lanes] = merged
+            buffers.outbox[in_outbox, :, :, lanes] = merged
+
+    def _in_pieces(self, item: Item, move: Callable[[Scalar | int, int], None]) -> None:
+        if self.exact:
+            pl.loop(0, item.num_tokens)(lambda token: move(token, 1))
+        else:
+            move(0, self.tile.queries)
+
+    def _in_pool(self, step: Step, offset: Scalar, count: int) -> jax.Ref:
+        """Where the pool keeps `count` slots of one block, from `offset` in the tile."""
+        size, position = self.layout.paging.block_size, step.start + offset
+        block = self.buffers.tables[lax.rem(step.index, TABLE_BUFFERS), 0, lax.div(position, size)]
+        if count == size:
+            return self.hbm.pool.at[block]
+        return self.hbm.pool.at[block, :, pl.ds(pl.multiple_of(lax.rem(position, size), count), count)]
+
+    def _strips_before(self, step: Step, position: Scalar) -> Scalar:
+        """How many of the tile's strips lie wholly before `position`."""
+        return lax.div(lax.clamp(0, position - step.start, self.tile.slots(self.layout)), self.layout.strip)
+
+    def _strip(self, i: Scalar) -> pl.Slice:
+        return pl.ds(pl.multiple_of(i * self.layout.strip, self.layout.strip), self.layout.strip)
+
+
+def _around(
+    first: Scalar | int, gap: Scalar, gap_size: Scalar, last: Scalar | int, body: Callable[[Scalar], None]
+) -> None:
+    """Run `body` from `first` up to `last`, but for `gap_size` indices from `gap`."""
+    pl.loop(first, last - gap_size)(lambda i: body(jnp.where(i < gap, i, i + gap_size)))

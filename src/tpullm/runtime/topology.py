@@ -1,0 +1,36 @@
+"""TPUs that are described rather than attached: libtpu compiles for them on any machine."""
+
+import importlib.util
+import os
+
+import jax
+from jax.experimental import topologies
+
+from tpullm.errors import ConfigError
+
+COMPILE_ONLY_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v6e-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+}
+"""Without these, libtpu asks the cloud's metadata server what it runs on. They do not choose the chip."""
+
+
+def described_devices(topology: str) -> list[jax.Device]:
+    """The devices of a slice such as "v5e:2x2", "v6e:2x4" or "tpu7x:2x2x1", to compile for but not run on."""
+    wrong = [
+        f"{name}={value}"
+        for name, value in COMPILE_ONLY_ENVIRONMENT.items()
+        if not os.environ.get(name) or (name != "TPU_ACCELERATOR_TYPE" and os.environ[name] != value)
+    ]
+    if wrong:
+        raise ConfigError(f"to compile for a described TPU, set {' '.join(wrong)} before JAX is imported")
+    if importlib.util.find_spec("libtpu") is None:
+        raise ConfigError("compiling for a TPU needs libtpu, at the version that `jax[tpu]` pins")
+    try:
+        return list(topologies.get_topology_desc(topology, "tpu").devices)
+    except jax.errors.JaxRuntimeError as error:
+        raise ConfigError(
+            f"libtpu could not describe {topology!r} (a topology looks like 'v6e:2x4'): {error}"
+        ) from error

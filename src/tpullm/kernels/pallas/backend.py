@@ -58,7 +58,7 @@ class PallasAttention:
 
     def attend(
         self,
-        cache: Int[Array, "blocks kv_heads block_size slot_width"],
+        cache: Int[Array, "blocks kv_heads planes block_size 128"],
         q: Float[Array, "tokens heads head_dim"],
         k: Float[Array, "tokens kv_heads head_dim"],
         v: Float[Array, "tokens kv_heads head_dim"],
@@ -66,7 +66,7 @@ class PallasAttention:
         params: AttentionParams,
         spec: AttentionSpec,
         paging: Paging,
-    ) -> tuple[Float[Array, "tokens heads head_dim"], Int[Array, "blocks kv_heads block_size slot_width"]]:
+    ) -> tuple[Float[Array, "tokens heads head_dim"], Int[Array, "blocks kv_heads planes block_size 128"]]:
         layout, tiles = Layout(spec, paging), self._bucket_tiles(len(q), spec, paging)
         decode_items, prefill_items, tables = metadata
         spare = tiles.prefill.queries
@@ -121,13 +121,13 @@ def _scalars(params: AttentionParams) -> Float32[Array, "_"]:
 def _launch(
     in_smem: tuple[Array, Array, Array],
     in_hbm: tuple[Array, Array, Array],
-    pool: Int[Array, "blocks kv_heads block_size slot_width"],
+    pool: Int[Array, "blocks kv_heads planes block_size 128"],
     *,
     backend: PallasAttention,
     layout: Layout,
     tiles: Tiles,
     operand_dtype: np.dtype,
-) -> tuple[Float32[Array, "kv_heads planes rows 128"], Int[Array, "blocks kv_heads block_size slot_width"]]:
+) -> tuple[Float32[Array, "kv_heads planes rows 128"], Int[Array, "blocks kv_heads planes block_size 128"]]:
     smem, hbm = pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec(memory_space=pltpu.HBM)
     _, queries, _ = in_hbm
     return pl.pallas_call(

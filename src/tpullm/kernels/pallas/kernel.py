@@ -12,7 +12,7 @@ from tpullm.kernels.pallas.layout import Layout
 from tpullm.kernels.pallas.softmax import Softmax, State, allocate_state
 from tpullm.kernels.pallas.tiles import Tile, Tiles
 from tpullm.kernels.pallas.transfers import Buffers, Hbm, Step, Transfers, allocate_buffers, start, wait
-from tpullm.kernels.pallas.work import Item, Scalar, count_items, read_item
+from tpullm.kernels.pallas.work import Item, Scalar, count_items, quotient, read_item, remainder
 
 Carry = tuple[Scalar, Scalar]
 """The KV buffer of the coming step, and the number of strips on their way to the pool."""
@@ -89,14 +89,14 @@ class _Sweep:
             transfers.table(wait, index + 1, following)
 
         transfers.tokens(wait, index, item)
-        self.softmax.begin(item, transfers.buffers.queries, lax.rem(index, 2))
+        self.softmax.begin(item, transfers.buffers.queries, remainder(index, 2))
         origin, slots = self._origin(item), transfers.tile.slots(transfers.layout)
 
         def run_tile(tile: Scalar, carry: Carry) -> Carry:
             buffer, in_flight = carry
             return 1 - buffer, self._run_step(Step(index, item, origin + tile * slots, buffer), in_flight)
 
-        carry = lax.fori_loop(0, lax.div(item.end - origin + slots - 1, slots), run_tile, carry)
+        carry = lax.fori_loop(0, quotient(item.end - origin + slots - 1, slots), run_tile, carry)
         pl.when(index > 0)(lambda: transfers.outputs(wait, self._item(index - 1)))
         self.softmax.finish(transfers.buffers.outputs)
         transfers.outputs(start, item)
@@ -117,7 +117,7 @@ class _Sweep:
         return in_flight
 
     def _after(self, step: Step) -> Step:
-        """The next step. After the very last, it lies past its item's end, where there is nothing to fetch."""
+        """The next step. After the very last, it lies past its item's end, with nothing to fetch."""
         onward = step.start + self.transfers.tile.slots(self.transfers.layout)
         moves_on = (onward >= step.item.end) & (step.index + 1 < count_items(self.items))
         index = jnp.where(moves_on, step.index + 1, step.index)
@@ -129,4 +129,4 @@ class _Sweep:
 
     def _origin(self, item: Item) -> Scalar:
         """Where an item's first tile starts: earlier blocks are out of its window, and are skipped."""
-        return item.first_visible - lax.rem(item.first_visible, self.transfers.layout.paging.block_size)
+        return item.first_visible - remainder(item.first_visible, self.transfers.layout.paging.block_size)

@@ -23,7 +23,10 @@ def round_up(n: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Layout:
-    """The pool is [block, KV head, slot, K beside V], so one DMA moves a block for all heads."""
+    """The pool is [block, KV head, plane, slot, 128]: a slot's K, then its V, cut into planes of 128 lanes.
+
+    One DMA moves a block for all heads, and a plane is laid out in HBM as it is in VMEM.
+    """
 
     spec: AttentionSpec
     paging: Paging
@@ -47,24 +50,36 @@ class Layout:
         return max(self.head_width, LANES)
 
     @property
+    def key_planes(self) -> range:
+        return range(self.operand_width // LANES)
+
+    @property
+    def value_planes(self) -> range:
+        return range((self.slot_width - self.operand_width) // LANES, self.slot_width // LANES)
+
+    @property
     def alignment(self) -> int:
         """Slots that fill whole registers. The compiler addresses packed values no more finely."""
         return 32 if self.paging.dtype.itemsize == 1 else 16
 
     @property
     def strip(self) -> int:
-        """The fewest slots that the kernel reads or writes. Only an interpreter takes less than `alignment`."""
+        """The fewest slots that the kernel reads or writes. Only interpreters go below `alignment`."""
         return math.gcd(self.paging.block_size, self.alignment)
 
     @property
     def bits(self) -> np.dtype:
-        """The pool holds bit patterns, as XLA on the CPU widens a whole pool of narrow floats to update it."""
+        """The pool holds bits: XLA on the CPU would widen a whole pool of narrow floats to update it."""
         return np.dtype(f"int{8 * self.paging.dtype.itemsize}")
 
     @property
     def pool(self) -> jax.ShapeDtypeStruct:
-        shape = (self.paging.num_blocks, self.spec.num_kv_heads, self.paging.block_size, self.slot_width)
-        return jax.ShapeDtypeStruct(shape, self.bits)
+        return jax.ShapeDtypeStruct(
+            (self.paging.num_blocks, *self.slots_shape(self.paging.block_size)), self.bits
+        )
+
+    def slots_shape(self, count: int) -> tuple[int, int, int, int]:
+        return self.spec.num_kv_heads, self.slot_width // LANES, count, LANES
 
     def pack_queries(
         self, q: Float[Array, "tokens heads head_dim"], spare: int

@@ -17,8 +17,10 @@ from tpullm.kernels.pallas.tiles import Tile
 from tpullm.kernels.pallas.work import Item, Scalar
 
 LOG2_E = math.log2(math.e)
+_REGISTER_FILE = 64 * 8 * LANES
+"""How many float32 values the vector registers hold."""
 _NO_SCORE = -1e30
-"""The maximum of no scores. It is finite, so that a row with nothing visible in a tile adds zeros, not NaN."""
+"""The maximum of no scores. It is finite, so a row that sees nothing of a tile adds zeros, not NaN."""
 
 
 class State(NamedTuple):
@@ -105,24 +107,43 @@ class Softmax:
             planes[:, plane] = state.weighted[:, :, pl.ds(plane * LANES, LANES)] * factor
 
     def _absorb_heads(self, first: Scalar | int, kv: jax.Ref, buffer: Scalar, start: Scalar) -> None:
-        state, width = self.state, self.layout.operand_width
-        heads, slots, lanes = pl.ds(first, self.tile.heads), kv.shape[2], state.total.shape[-1]
-        keys = self._operand(kv[buffer, heads, :, :width])
-        scores = self._scaled(_matmul("hrd,hsd->hrs", state.queries[heads], keys))
-        scores = jnp.where(self._visible(start, slots), scores, -jnp.inf)
+        """Heads with many scores go one by one, staggered: the MXU scores one while the last is weighed."""
+        tile, layout = self.tile, self.layout
+        together = 1 if tile.rows(layout) * tile.slots(layout) > _REGISTER_FILE else tile.heads
+        batches = [pl.ds(first + i, together) for i in range(0, tile.heads, together)]
 
+        def score(heads: pl.Slice) -> Float[Array, "heads rows slots"]:
+            keys = self._operand(kv, buffer, heads, layout.key_planes)
+            scores = self._scaled(_matmul("hrd,hsd->hrs", self.state.queries[heads], keys))
+            return jnp.where(self._visible(start, tile.slots(layout)), scores, -jnp.inf)
+
+        upcoming = score(batches[0])
+        for i, heads in enumerate(batches, start=1):
+            scores = upcoming
+            if i < len(batches):
+                upcoming = score(batches[i])
+            self._weigh(heads, scores, self._operand(kv, buffer, heads, layout.value_planes))
+
+    def _weigh(
+        self,
+        heads: pl.Slice,
+        scores: Float[Array, "heads rows slots"],
+        values: Float[Array, "heads slots width"],
+    ) -> None:
+        state = self.state
         before = state.maximum[heads]
         maximum = jnp.maximum(before, scores.max(axis=-1, keepdims=True))
-        weights = jnp.exp2(scores - _across(maximum, slots))
+        weights = jnp.exp2(scores - _across(maximum, scores.shape[-1]))
         decay = jnp.exp2(before - maximum)
         state.maximum[heads] = maximum
-        state.total[heads] = decay * state.total[heads] + _folded(weights, lanes)
-
-        values = self._operand(kv[buffer, heads, :, self.layout.slot_width - width :])
+        state.total[heads] = decay * state.total[heads] + _folded(weights, before.shape[-1])
         update = _matmul("hrs,hsd->hrd", weights.astype(values.dtype), values)
-        state.weighted[heads] = _across(decay, width) * state.weighted[heads] + update
+        state.weighted[heads] = _across(decay, values.shape[-1]) * state.weighted[heads] + update
 
-    def _operand(self, bits: Shaped[Array, "heads slots width"]) -> Float[Array, "heads slots width"]:
+    def _operand(
+        self, kv: jax.Ref, buffer: Scalar, heads: pl.Slice, planes: range
+    ) -> Float[Array, "heads slots width"]:
+        bits = jnp.concatenate([kv[buffer, heads, plane] for plane in planes], axis=-1)
         return lax.bitcast_convert_type(bits, self.layout.paging.dtype).astype(self.state.queries.dtype)
 
     def _scaled(self, scores: Float[Array, "heads rows slots"]) -> Float[Array, "heads rows slots"]:

@@ -9,7 +9,8 @@ from tpullm.kernels.pallas.layout import LANES, Layout, round_up
 MIB = 2**20
 SMEM_BYTES = MIB
 """The same on every chip below."""
-TABLE_BUFFERS = 3
+TABLE_BUFFERS = 4
+"""Three block tables are in use at a time; a power of two is cheaper to index."""
 _VMEM_MIB = {
     "TPU v4": 16,
     "TPU v5 lite": 128,
@@ -81,12 +82,12 @@ def choose_tiles(layout: Layout, vmem: int) -> Tiles:
     slot_bytes = spec.num_kv_heads * layout.slot_width * layout.bits.itemsize
     decode_slots = min(max(2 * MIB // slot_bytes, 256), 2048)
     decode = Tile(max(16 // spec.group, 4), blocks_for(decode_slots, layout), heads_for(8, layout))
-    prefill = Tile(max(512 // spec.group // 8, 2) * 8, blocks_for(512, layout), heads_for(2, layout))
+    prefill = Tile(max(512 // spec.group // 8, 2) * 8, blocks_for(512, layout), heads_for(4, layout))
     return Tiles(_shrunk(decode, layout, vmem), _shrunk(prefill, layout, vmem))
 
 
 def interpreter_tiles(layout: Layout) -> Tiles:
-    """One small tile: on a CPU, padding is paid for in full, and a second tile is compiled for every layer."""
+    """One small tile: a CPU pays for padding in full, and would compile a second tile for every layer."""
     return Tiles(None, Tile(16, max(128 // layout.paging.block_size, 1), layout.spec.num_kv_heads))
 
 

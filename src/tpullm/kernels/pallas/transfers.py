@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tpullm.kernels.pallas.layout import LANES, Layout
 from tpullm.kernels.pallas.tiles import TABLE_BUFFERS, Tile
-from tpullm.kernels.pallas.work import Item, Scalar
+from tpullm.kernels.pallas.work import Item, Scalar, quotient, remainder
 
 Action = Callable[[jax.Ref, jax.Ref, jax.Ref], None]
 
@@ -60,9 +60,9 @@ def allocate_buffers(layout: Layout, tile: Tile, table_width: int) -> Buffers:
         (
             pltpu.SMEM((TABLE_BUFFERS, 1, table_width), jnp.int32),
             pltpu.VMEM((2, *planes), jnp.float32),
-            pltpu.VMEM((2, heads, layout.slot_width // LANES, strips * layout.strip, LANES), jnp.int32),
-            pltpu.VMEM((2, heads, tile.slots(layout), layout.slot_width), layout.bits),
-            pltpu.VMEM((strips, heads, layout.strip, layout.slot_width), layout.bits),
+            pltpu.VMEM((2, *layout.slots_shape(strips * layout.strip)), jnp.int32),
+            pltpu.VMEM((2, *layout.slots_shape(tile.slots(layout))), layout.bits),
+            pltpu.VMEM((strips, *layout.slots_shape(layout.strip)), layout.bits),
             pltpu.VMEM(planes, jnp.float32),
             dma((TABLE_BUFFERS,)),
             dma((2,)),
@@ -94,7 +94,7 @@ class Transfers:
     """Move an item's tokens one by one. Otherwise a whole tile moves, overhanging the tokens after it."""
 
     def table(self, action: Action, index: Scalar, item: Item) -> None:
-        buffer = lax.rem(index, TABLE_BUFFERS)
+        buffer = remainder(index, TABLE_BUFFERS)
         action(
             self.hbm.tables.at[item.row],
             self.buffers.tables.at[buffer],
@@ -104,7 +104,7 @@ class Transfers:
     def tokens(self, action: Action, index: Scalar, item: Item) -> None:
         """An item's queries, and its new K and V, which land at their offset within a strip."""
         hbm, buffers, group = self.hbm, self.buffers, self.layout.spec.group
-        buffer, offset = lax.rem(index, 2), lax.rem(item.position, self.layout.strip)
+        buffer, offset = remainder(index, 2), remainder(item.position, self.layout.strip)
 
         def move(first: Scalar | int, count: int) -> None:
             action(
@@ -141,12 +141,12 @@ class Transfers:
         def move(offset: Scalar, count: int) -> None:
             action(
                 self._in_pool(step, offset, count),
-                self.buffers.kv.at[step.buffer, :, pl.ds(pl.multiple_of(offset, count), count)],
+                self.buffers.kv.at[step.buffer, :, :, pl.ds(pl.multiple_of(offset, count), count)],
                 self.buffers.kv_arrived.at[step.buffer],
             )
 
         per_block = size // strip
-        first_block, last_block = lax.div(first + per_block - 1, per_block), lax.div(last, per_block)
+        first_block, last_block = quotient(first + per_block - 1, per_block), quotient(last, per_block)
         pl.loop(first_block, last_block)(lambda block: move(block * size, size))
         if per_block > 1:
             whole = jnp.maximum(last_block - first_block, 0) * per_block
@@ -157,12 +157,12 @@ class Transfers:
         layout, kv, strip = self.layout, self.buffers.kv, self.layout.strip
         first = self._strips_before(step, step.item.first_visible)
         used = self._strips_before(step, step.item.end + strip - 1) - first
-        zeros = jnp.zeros((kv.shape[1], strip, layout.operand_width), kv.dtype)
+        zeros = jnp.zeros((kv.shape[1], len(layout.value_planes), strip, LANES), kv.dtype)
 
         def clear(i: Scalar) -> None:
-            kv[step.buffer, :, self._strip(i), layout.slot_width - layout.operand_width :] = zeros
+            kv[step.buffer, :, layout.value_planes.start :, self._strip(i)] = zeros
 
-        _around(0, first, used, kv.shape[2] // strip, clear)
+        _around(0, first, used, self.tile.slots(layout) // strip, clear)
 
     def write(self, step: Step, in_flight: Scalar) -> Scalar:
         """Put the item's new tokens into the tile and send them to the pool. Returns the strips in flight."""
@@ -181,7 +181,7 @@ class Transfers:
     def settle_writes(self, in_flight: Scalar, when: jax.Array | bool = True) -> Scalar:
         """Wait, if `when`, until the pool has all that was sent to it. Returns the strips still in flight."""
         count = jnp.where(when, in_flight, 0)
-        any_strip = self.hbm.pool.at[0, :, pl.ds(0, self.layout.strip)]  # a wait needs only the size
+        any_strip = self.hbm.pool.at[0, :, :, pl.ds(0, self.layout.strip)]  # a wait needs only the size
         pl.loop(0, count)(lambda i: wait(self.buffers.outbox.at[i], any_strip, self.buffers.outbox_sent))
         return in_flight - count
 
@@ -189,16 +189,14 @@ class Transfers:
         """A strip is its old slots, then the new ones, then zeros where the sequence has yet to reach."""
         buffers, item, strip = self.buffers, step.item, self.layout.strip
         begins = step.start + in_tile * strip
-        among_new = self._strip(lax.div(begins, strip) - lax.div(item.position, strip))
-        position = begins + lax.broadcasted_iota(jnp.int32, (buffers.kv.shape[1], strip, LANES), 1)
-        for plane in range(buffers.new_slots.shape[2]):
-            lanes = pl.ds(plane * LANES, LANES)
-            old = buffers.kv[step.buffer, :, self._strip(in_tile), lanes].astype(jnp.int32)
-            new = buffers.new_slots[lax.rem(step.index, 2), :, plane, among_new]
-            merged = jnp.where(position < item.position, old, jnp.where(position < item.end, new, 0))
-            merged = merged.astype(buffers.kv.dtype)
-            buffers.kv[step.buffer, :, self._strip(in_tile), lanes] = merged
-            buffers.outbox[in_outbox, :, :, lanes] = merged
+        among_new = self._strip(quotient(begins, strip) - quotient(item.position, strip))
+        old = buffers.kv[step.buffer, :, :, self._strip(in_tile)].astype(jnp.int32)
+        new = buffers.new_slots[remainder(step.index, 2), :, :, among_new]
+        position = begins + lax.broadcasted_iota(jnp.int32, new.shape, 2)
+        merged = jnp.where(position < item.position, old, jnp.where(position < item.end, new, 0))
+        merged = merged.astype(buffers.kv.dtype)
+        buffers.kv[step.buffer, :, :, self._strip(in_tile)] = merged
+        buffers.outbox[in_outbox] = merged
 
     def _in_pieces(self, item: Item, move: Callable[[Scalar | int, int], None]) -> None:
         if self.exact:
@@ -209,14 +207,14 @@ class Transfers:
     def _in_pool(self, step: Step, offset: Scalar, count: int) -> jax.Ref:
         """Where the pool keeps `count` slots of one block, from `offset` in the tile."""
         size, position = self.layout.paging.block_size, step.start + offset
-        block = self.buffers.tables[lax.rem(step.index, TABLE_BUFFERS), 0, lax.div(position, size)]
+        block = self.buffers.tables[remainder(step.index, TABLE_BUFFERS), 0, quotient(position, size)]
         if count == size:
             return self.hbm.pool.at[block]
-        return self.hbm.pool.at[block, :, pl.ds(pl.multiple_of(lax.rem(position, size), count), count)]
+        return self.hbm.pool.at[block, :, :, pl.ds(pl.multiple_of(remainder(position, size), count), count)]
 
     def _strips_before(self, step: Step, position: Scalar) -> Scalar:
         """How many of the tile's strips lie wholly before `position`."""
-        return lax.div(lax.clamp(0, position - step.start, self.tile.slots(self.layout)), self.layout.strip)
+        return quotient(lax.clamp(0, position - step.start, self.tile.slots(self.layout)), self.layout.strip)
 
     def _strip(self, i: Scalar) -> pl.Slice:
         return pl.ds(pl.multiple_of(i * self.layout.strip, self.layout.strip), self.layout.strip)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Int32
 
 from tpullm.kernels.contract import AttentionSpec
@@ -45,6 +46,16 @@ def list_items(
     )
     flat = np.concatenate([[len(owner)], np.stack(fields, axis=1).ravel()], dtype=np.int32)
     return padded(flat, 1 + len(Item._fields) * capacity)
+
+
+def quotient(x: Scalar, n: int) -> Scalar:
+    """`x // n` for `x >= 0`. The operator spends several scalar instructions on the sign."""
+    return lax.shift_right_logical(x, n.bit_length() - 1) if n.bit_count() == 1 else lax.div(x, n)
+
+
+def remainder(x: Scalar, n: int) -> Scalar:
+    """`x % n` for `x >= 0`."""
+    return x & (n - 1) if n.bit_count() == 1 else lax.rem(x, n)
 
 
 def count_items(items: jax.Ref) -> Scalar:

@@ -1,0 +1,92 @@
+"""The Pallas kernel through the real TPU compiler, for described chips. docs/kernel.md gives the command."""
+
+import math
+import re
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tpullm.errors import ConfigError
+from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
+from tpullm.kernels.pallas import PallasAttention
+from tpullm.ragged import Ragged
+from tpullm.runtime.topology import described_devices
+
+pytestmark = pytest.mark.tpu_compiler
+
+V5E, V6E, TPU7X = CHIPS = "v5e:2x2", "v6e:2x2", "tpu7x:2x2x1"
+FP8 = "float8_e4m3fn"
+
+
+@dataclass(frozen=True)
+class Layer:
+    spec: AttentionSpec
+    tokens: int = 512
+    block_size: int = 128
+    dtype: str = "bfloat16"
+    cache_dtype: str = "bfloat16"
+    max_length: int = 8192
+    learned: bool = False
+    """It has sinks and scales."""
+
+
+LLAMA = AttentionSpec(32, 8, 128, 0.09)
+EVERYTHING = AttentionSpec(16, 2, 64, 0.125, window=128, chunk=1000, soft_cap=30.0)
+LAYERS = {
+    "smollm2": (Layer(AttentionSpec(9, 3, 64, 0.125), tokens=16, block_size=16), CHIPS),
+    "llama-3-8b": (Layer(LLAMA, tokens=2048), CHIPS),
+    "all-features-fp8": (Layer(EVERYTHING, 128, block_size=32, cache_dtype=FP8, learned=True), CHIPS),
+    "odd-shape": (Layer(AttentionSpec(35, 5, 72, 0.1), tokens=384, block_size=48), [V5E, TPU7X]),
+    "float32": (Layer(AttentionSpec(4, 2, 128, 0.1), 32, dtype="float32", cache_dtype="float32"), [V5E, V6E]),
+    "one-kv-head": (Layer(AttentionSpec(8, 1, 256, 0.06), block_size=256), [V6E, TPU7X]),
+    "many-wide-heads": (Layer(AttentionSpec(32, 32, 256, 0.06)), [TPU7X]),
+    "256-rows-of-128k": (Layer(LLAMA, tokens=8192, block_size=16, max_length=2**17), [V6E]),
+}
+
+
+def compile_layer(layer, topology):
+    """The compiled call, and its pool's type."""
+    device, spec = described_devices(topology)[0], layer.spec
+    mesh = jax.sharding.Mesh(np.array([device]), ("chip",))
+    size = layer.block_size
+    paging = Paging(2**17 // size, size, jnp.dtype(layer.cache_dtype), 256, layer.max_length // size)
+    backend = PallasAttention(device_kind=device.device_kind)
+
+    def placed(shape, dtype):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
+
+    pool = backend.cache_type(spec, paging)
+    heads = (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)
+    qkv = [placed((layer.tokens, n, spec.head_dim), layer.dtype) for n in heads]
+    ragged = Ragged.of([0], [1], np.zeros((1, 1), np.int32), size)
+    metadata = tuple(placed(x.shape, x.dtype) for x in backend.prepare(ragged, layer.tokens, spec, paging))
+    learned = [placed(shape, "float32") for shape in ((spec.num_heads,), (), ()) if layer.learned]
+    attend = jax.jit(lambda *arrays: backend.attend(*arrays, spec, paging), donate_argnums=0)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        lowered = attend.lower(placed(pool.shape, pool.dtype), *qkv, metadata, AttentionParams(*learned))
+        return lowered.compile(), pool
+
+
+@pytest.mark.parametrize(("name", "chip"), [(name, chip) for name in LAYERS for chip in LAYERS[name][1]])
+def test_compiles_with_the_pool_in_place(name, chip):
+    compiled, pool = compile_layer(LAYERS[name][0], chip)
+    # Equality also shows that the chip's own tiling adds no padding to the pool.
+    assert compiled.memory_analysis().alias_size_in_bytes == math.prod(pool.shape) * pool.dtype.itemsize
+    shape = re.escape(f"[{','.join(map(str, pool.shape))}]")
+    makers = re.findall(rf"^\s*(?:ROOT )?%\S+ = [^=]*?{shape}[^=]*? ([a-z-]+)\(", compiled.as_text(), re.M)
+    assert set(makers) - {"get-tuple-element", "tuple"} == {"parameter", "custom-call"}
+
+
+def test_libtpu_is_left_alone_without_its_variables(monkeypatch):
+    monkeypatch.delenv("TPU_SKIP_MDS_QUERY", raising=False)
+    monkeypatch.setattr("jax.experimental.topologies.get_topology_desc", lambda *_: pytest.fail("reached"))
+    with pytest.raises(ConfigError, match="TPU_SKIP_MDS_QUERY=1"):
+        described_devices(V6E)
+
+
+def test_an_unknown_topology_is_refused():
+    with pytest.raises(ConfigError, match="could not describe 'v6e:3'"):
+        described_devices("v6e:3")

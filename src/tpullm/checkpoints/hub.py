@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 from tpullm.checkpoints.hub_cache import CachedRepo
-from tpullm.checkpoints.layout import INDEX, SINGLE
+from tpullm.checkpoints.layout import INDEX, SINGLE, no_weights_error
 from tpullm.errors import CheckpointError
 
 _REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -63,7 +63,7 @@ def _hub_folder(repo_id: str, revision: str, weights: bool) -> Path:
     if snapshot and listing is not None:
         # A listing without safetensors is no reason to stop here: the branch may have gained them.
         with contextlib.suppress(CheckpointError):
-            if not repo.missing(snapshot, listing, weights):
+            if "config.json" in listing and not repo.missing(snapshot, listing, weights):
                 return snapshot
     try:
         return _download(repo, revision, weights)
@@ -87,6 +87,10 @@ def _has_essentials(repo: CachedRepo, snapshot: Path, weights: bool) -> bool:
 def _download(repo: CachedRepo, revision: str, weights: bool) -> Path:
     commit, listing = _ask_hub(repo, revision)
     snapshot = repo.snapshot(commit)
+    if "config.json" not in listing:
+        if any(name.endswith(".gguf") for name in listing):
+            raise no_weights_error(repo.repo_id, listing)
+        raise CheckpointError(f"{repo.repo_id} has no config.json. Name a model in transformers' format.")
     # The second round is for the shards, which the index fetched in the first one names.
     for _ in range(2):
         if names := repo.missing(snapshot, listing, weights):
@@ -95,9 +99,7 @@ def _download(repo: CachedRepo, revision: str, weights: bool) -> Path:
                     f"The index of {repo.repo_id} names {absent[0]}, which the repository lacks at "
                     f"revision {revision!r}. Try another revision."
                 )
-            _fetch(repo, commit, names)
-    if "config.json" not in listing:
-        raise CheckpointError(f"{repo.repo_id} has no config.json. Name a model in transformers' format.")
+            _fetch(repo, revision, commit, names)
     if names := repo.missing(snapshot, listing, weights):
         raise CheckpointError(f"The download of {repo.repo_id} ended without {names[0]}. Try again.")
     # A read-only cache that is complete still serves; the Hub is then asked on every start.
@@ -119,7 +121,7 @@ def _ask_hub(repo: CachedRepo, revision: str) -> tuple[str, list[str]]:
     return info.sha, [file.rfilename for file in info.siblings]
 
 
-def _fetch(repo: CachedRepo, commit: str, names: list[str]) -> None:
+def _fetch(repo: CachedRepo, revision: str, commit: str, names: list[str]) -> None:
     import huggingface_hub
 
     patterns = [glob.escape(name) for name in names]
@@ -128,7 +130,7 @@ def _fetch(repo: CachedRepo, commit: str, names: list[str]) -> None:
             repo.repo_id, revision=commit, allow_patterns=patterns, cache_dir=repo.cache
         )
     except Exception as error:
-        raise _explain(error, repo, commit) from error
+        raise _explain(error, repo, revision) from error
 
 
 def _explain(error: Exception, repo: CachedRepo, revision: str) -> CheckpointError:

@@ -27,8 +27,8 @@ def read_tokenizer_model(path: Path, config: TokenizerConfig) -> Vocabulary:
     )
     added = _added_tokens(model, ids, config)
     ids |= {token.content: id_ for id_, token in config.added_tokens.items() if token.content not in ids}
-    first = _framing(config.add_bos_token, named.get("bos_token"), ids)
-    last = _framing(config.add_eos_token, named.get("eos_token"), ids)
+    first = _framing(config.add_bos_token, "bos_token", named, ids, path)
+    last = _framing(config.add_eos_token, "eos_token", named, ids, path)
 
     adds_space = config.add_prefix_space
     if adds_space is None:
@@ -84,8 +84,15 @@ def _added_tokens(
     return added
 
 
-def _framing(wanted: bool | None, token: str | None, ids: dict[str, int]) -> list[int]:
-    return [ids[token]] if wanted and token is not None and token in ids else []
+def _framing(
+    wanted: bool | None, role: str, named: dict[str, str], ids: dict[str, int], path: Path
+) -> list[int]:
+    if wanted and named.get(role) not in ids:
+        raise CheckpointError(
+            f"tokenizer_config.json sets add_{role}, but its {role}, {named.get(role)!r}, is not in {path}. "
+            "Correct the token, or download the files again."
+        )
+    return [ids[named[role]]] if wanted else []
 
 
 def _pattern(token: AddedToken) -> str:

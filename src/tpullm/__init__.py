@@ -1,1 +1,41 @@
-"""tpullm."""
+"""A synchronous inference engine for JAX that you can step through and assert on.
+
+Importing this package does not import JAX.
+"""
+
+from tpullm.beams import Beam
+from tpullm.engine import Engine, register_model
+from tpullm.errors import (
+    CheckpointError,
+    ConfigError,
+    ExecutorError,
+    InvariantViolation,
+    PolicyError,
+    RequestError,
+    TpullmError,
+    TraceError,
+)
+from tpullm.outputs import CompletionOutput, Logprob, RequestOutput, StepResult
+from tpullm.params import SamplingParams, StructuredOutputsParams
+from tpullm.sched.policies import Policy
+
+__all__ = [
+    "Beam",
+    "CheckpointError",
+    "CompletionOutput",
+    "ConfigError",
+    "Engine",
+    "ExecutorError",
+    "InvariantViolation",
+    "Logprob",
+    "Policy",
+    "PolicyError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "StepResult",
+    "StructuredOutputsParams",
+    "TpullmError",
+    "TraceError",
+    "register_model",
+]

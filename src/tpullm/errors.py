@@ -12,7 +12,7 @@ class ConfigError(TpullmError, ValueError):
 
 
 class RequestError(TpullmError, ValueError):
-    """A request was refused, or failed while `generate`, `chat` or `stream` was running it."""
+    """A request was refused, or failed while `stream` was running it."""
 
 
 class CheckpointError(TpullmError, ValueError):

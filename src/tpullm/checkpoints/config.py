@@ -1,0 +1,62 @@
+"""config.json and generation_config.json, read with their types checked."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from tpullm.arguments import Checks
+from tpullm.errors import CheckpointError
+from tpullm.files import is_present, read_json
+
+_check = Checks(CheckpointError)
+
+
+class ModelConfig:
+    """A null counts as absent. A getter without a default raises if its key is absent."""
+
+    def __init__(self, values: Mapping[str, object], origin: str = "config.json") -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self.origin = origin
+
+    @classmethod
+    def read(cls, folder: Path, overrides: Mapping[str, object] | None = None) -> "ModelConfig":
+        return cls({**read_json(folder / "config.json"), **(overrides or {})})
+
+    @classmethod
+    def read_generation(cls, folder: Path) -> "ModelConfig":
+        path = folder / "generation_config.json"
+        return cls(read_json(path) if is_present(path) else {}, path.name)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def integer(self, key: str, default: int | None = None) -> int:
+        return _check.integer(self.name(key), self._get(key, default), 1)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return _check.number(self.name(key), self._get(key, default), 0)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return _check.flag(self.name(key), self._get(key, default))
+
+    def choice(self, key: str, choices: list[str], default: str | None = None) -> str:
+        value = self._get(key, default)
+        _check.choice(self.name(key), value, choices)
+        return str(value)
+
+    def token_ids(self, key: str) -> tuple[int, ...]:
+        value = self._get(key, [])
+        return _check.token_ids(self.name(key), value if isinstance(value, list) else [value])
+
+    def section(self, key: str) -> "ModelConfig":
+        value = self._get(key, {})
+        if not isinstance(value, Mapping):
+            raise _check.refuse(self.name(key), value, "an object")
+        return ModelConfig(value, self.name(key))
+
+    def name(self, key: str) -> str:
+        return f"{key} in {self.origin}"
+
+    def _get(self, key: str, default: object) -> object:
+        if key not in self.values and default is None:
+            raise CheckpointError(f"{self.origin} lacks {key!r}; add it there or in hf_overrides")
+        return self.values.get(key, default)

@@ -1,0 +1,318 @@
+"""The engine that users hold. `core.py` has the step itself."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Literal, Self
+
+from tpullm import vllm_names
+from tpullm.arguments import config_check
+from tpullm.arguments import request_check as check
+from tpullm.auditor import Auditor, audit
+from tpullm.beams import Beam, beam_search
+from tpullm.config import EngineConfig, Speculation
+from tpullm.core import Core
+from tpullm.errors import RequestError, TpullmError
+from tpullm.generation import place_orders, run_to_end, stream_text
+from tpullm.inputs.prompts import Prompt, split_conversations, split_prompts
+from tpullm.inputs.tokenizer import Tokenizer
+from tpullm.intake import Intake
+from tpullm.model_source import LoadedModel, ModelSource
+from tpullm.outputs import RequestOutput, StepResult
+from tpullm.params import SamplingParams
+from tpullm.plan import StepPlan
+from tpullm.request import Order
+from tpullm.sched.policies import Policy, queue_key
+from tpullm.sched.state import EngineState
+from tpullm.stats import EngineStats
+from tpullm.tracing.recorder import Recorder
+from tpullm.tracing.trace import Trace
+
+Conversation = Sequence[Mapping[str, object]]
+ManyParams = SamplingParams | Sequence[SamplingParams | None] | None
+
+
+class Engine:
+    """A model, its KV pool and a scheduler. Nothing happens between your calls.
+
+    `model` is a hub id or a folder. docs/reference.md describes each option. An engine is for one
+    thread at a time.
+    """
+
+    @config_check.keywords(vllm_names.ENGINE)
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | ModelSource,
+        *,
+        tokenizer: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        hf_overrides: Mapping[str, object] | None = None,
+        skip_tokenizer_init: bool = False,
+        load_format: Literal["auto", "dummy"] = "auto",
+        dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        block_size: int | None = None,
+        num_blocks: int | None = None,
+        enable_prefix_caching: bool = True,
+        scheduling_policy: Literal["fcfs", "priority"] | Policy = "fcfs",
+        attention_backend: object = "auto",
+        tensor_parallel_size: int = 1,
+        quantization: Literal["int8", "fp8"] | None = None,
+        kv_cache_dtype: Literal["auto", "fp8"] = "auto",
+        speculative_config: Mapping[str, object] | None = None,
+        max_logprobs: int = 20,
+        seed: int = 0,
+        check_invariants: bool = False,
+        record: bool | str | os.PathLike[str] = False,
+        clock: Callable[[], float] | None = None,
+    ) -> None:
+        config = EngineConfig(
+            tokenizer=tokenizer,
+            revision=revision,
+            hf_overrides=hf_overrides,
+            skip_tokenizer_init=skip_tokenizer_init,
+            load_format=load_format,
+            dtype=dtype,
+            quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            block_size=block_size,
+            num_blocks=num_blocks,
+            enable_prefix_caching=enable_prefix_caching,
+            attention_backend=attention_backend,
+            tensor_parallel_size=tensor_parallel_size,
+            speculation=None if speculative_config is None else Speculation.parse(speculative_config),
+            max_logprobs=max_logprobs,
+            seed=seed,
+        )
+        queue_key(scheduling_policy)  # refused now, not after a long download
+        config_check.flag("check_invariants", check_invariants)
+        if not isinstance(record, (bool, str, os.PathLike)):
+            raise config_check.refuse("record", record, "True, False or the path of a file")
+        if clock is not None and not callable(clock):
+            raise config_check.refuse("clock", clock, "a function that returns seconds")
+
+        loaded = _load(model, config)
+        self._intake = Intake(loaded, config.max_logprobs)
+        self._core = Core(
+            loaded, config, scheduling_policy, (lambda: float(clock())) if clock else time.monotonic
+        )
+        self._recorder = None
+        if record:
+            self._recorder = Recorder(loaded, config, scheduling_policy, None if record is True else record)
+            self._core.observers.append(self._recorder)
+        if check_invariants:
+            self._core.observers.append(Auditor(self._core))
+
+    # Stepping
+
+    @check.keywords(vllm_names.CALLS)
+    def add_request(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        priority: int = 0,
+        arrival_time: float | None = None,
+        metadata: object = None,
+    ) -> str:
+        """Queue a request and return its id. One that could never run raises RequestError."""
+        core = self._open()
+        if not isinstance(request_id, (str, type(None))):
+            raise check.refuse("request_id", request_id, "a string")
+        request = core.new_request(
+            self._intake.order(prompt, sampling_params),
+            request_id,
+            check.integer("priority", priority),
+            None if arrival_time is None else check.number("arrival_time", arrival_time),
+            metadata,
+        )
+        core.add(request)
+        return request.id
+
+    def step(self) -> StepResult:
+        """Plan, execute and commit one batch. If this raises, the engine is still usable and no output is lost."""
+        return self._open().step()
+
+    def has_unfinished_requests(self) -> bool:
+        """True until `step` has returned every request's last output."""
+        return bool(self._core.ledger.live or self._core.ledger.outbox)
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """Free these requests now. Their last outputs come with the next step. Unknown ids are ignored."""
+        core = self._open()
+        wanted = "a request id or a list of them"
+        ids = (
+            (request_ids,)
+            if isinstance(request_ids, str)
+            else check.items("request_ids", request_ids, wanted)
+        )
+        if not all(isinstance(id_, str) for id_ in ids):
+            raise check.refuse("request_ids", request_ids, wanted)
+        if requests := [core.ledger.live[id_] for id_ in dict.fromkeys(ids) if id_ in core.ledger.live]:
+            core.abort(requests)
+
+    # Running to the end
+
+    @check.keywords(vllm_names.CALLS)
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: ManyParams = None,
+        *,
+        use_tqdm: bool = True,
+        on_error: Literal["raise", "return"] = "raise",
+    ) -> list[RequestOutput]:
+        """Complete one prompt or many, and return their outputs in order.
+
+        A prompt that is refused raises before anything runs, or with `on_error="return"` gets an output
+        with `finish_reason="error"`, as a request that fails while it runs always does.
+        """
+        core = self._open()
+        orders = place_orders(split_prompts(prompts), sampling_params, on_error, self._intake.order)
+        return run_to_end(core, orders, use_tqdm)
+
+    @check.keywords(vllm_names.CALLS)
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: ManyParams = None,
+        *,
+        use_tqdm: bool = True,
+        on_error: Literal["raise", "return"] = "raise",
+        tools: Sequence[Mapping[str, object]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> list[RequestOutput]:
+        """`generate` for one conversation or many, through the model's chat template."""
+        core = self._open()
+        options = {
+            "tools": tools,
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+
+        def order(conversation: object, params: object) -> Order:
+            return self._intake.chat_order(conversation, params, options, chat_template_kwargs)
+
+        return run_to_end(
+            core, place_orders(split_conversations(messages), sampling_params, on_error, order), use_tqdm
+        )
+
+    @check.keywords(vllm_names.CALLS)
+    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Iterator[str]:
+        """Yield one completion's text in pieces. Raises if the request fails; closing it aborts the request."""
+        self._open()
+        order = self._intake.order(prompt, sampling_params)
+        if order.params.n != 1 or order.rules.new_decoder is None:
+            raise RequestError("stream yields one text, so it needs n=1, detokenize=True and a tokenizer")
+        return stream_text(self._open, order)
+
+    @check.keywords({"params": "pass beam_width, max_tokens and length_penalty by keyword"})
+    def beam_search(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        beam_width: int = 4,
+        max_tokens: int = 16,
+        length_penalty: float = 1.0,
+        ignore_eos: bool = False,
+    ) -> list[list[Beam]]:
+        """Each prompt's `beam_width` best continuations, best first."""
+        return beam_search(
+            self._open(),
+            self._intake,
+            split_prompts(prompts),
+            check.integer("beam_width", beam_width, 1),
+            check.integer("max_tokens", max_tokens, 1),
+            check.number("length_penalty", length_penalty, -10, 10),
+            check.flag("ignore_eos", ignore_eos),
+        )
+
+    # Looking inside
+
+    def plan(self) -> StepPlan:
+        """What `step` would run now. Nothing changes."""
+        core = self._open()
+        return core.scheduler.plan(core.num_steps).plan
+
+    def state(self) -> EngineState:
+        core = self._open()
+        return core.scheduler.state(core.num_steps)
+
+    def stats(self) -> EngineStats:
+        return self._core.tally.stats
+
+    def check_invariants(self) -> None:
+        """Raise InvariantViolation if the engine's state breaks a rule of docs/invariants.md."""
+        audit(self._open())
+
+    @property
+    def trace(self) -> Trace:
+        """All that has happened so far, for `tpullm.testing.replay`."""
+        if self._recorder is None:
+            raise TpullmError("this engine keeps no trace; build it with record=True")
+        if not self._core.closed:
+            self._open()
+        return self._recorder.trace()
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._core.model.tokenizer
+
+    @property
+    def max_model_len(self) -> int:
+        return self._core.model.limits.max_model_len
+
+    # Housekeeping
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached block. Running requests keep their own."""
+        self._open().reset_prefix_cache()
+
+    def warmup(self) -> None:
+        """Compile now all that any request could need, instead of on first use."""
+        for executor in self._open().model.executors:
+            executor.warmup()
+
+    def close(self) -> None:
+        """Give back the memory of the weights and the pool. Live requests are dropped."""
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open(self) -> Core:
+        """The core, put right if the last call failed."""
+        if self._core.closed:
+            raise TpullmError("this engine has been closed; build a new one")
+        self._core.recover()
+        return self._core
+
+
+def register_model(model_type: str, cls: type) -> None:
+    """Make `Engine` open checkpoints of this `model_type` with `cls`, a subclass of `Decoder`. Provisional."""
+    from tpullm.models.registry import register  # this imports JAX
+
+    register(model_type, cls)
+
+
+def _load(model: object, config: EngineConfig) -> LoadedModel:
+    if isinstance(model, ModelSource):
+        return model.load(config)
+    if not isinstance(model, (str, os.PathLike)):
+        raise config_check.refuse("model", model, "a hub id or a folder")
+    from tpullm.loading import load_model  # this imports JAX, which the simulator does without
+
+    return load_model(model, config)

@@ -1,0 +1,147 @@
+"""The boundary between the engine and whatever runs the model. Provisional.
+
+An executor knows no requests. It is given arrays of integers that the scheduler chose, and keeps
+nothing between steps but the KV pool.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Protocol, TypeVar
+
+import numpy as np
+from jaxtyping import Bool, Float32, Int32, UInt32
+
+from tpullm.params import LogitsProcessor
+from tpullm.plan import Row
+from tpullm.ragged import Ragged
+
+NO_TOKEN = -1
+Hidden = TypeVar("Hidden")
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The input of a forward pass. A *draw* is one position whose logits are wanted."""
+
+    token_ids: Int32[np.ndarray, "tokens"]
+    ragged: Ragged
+    draw_indices: Int32[np.ndarray, "draws"]
+    """Each draw's place in `token_ids`, ascending."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], block_size: int) -> "Batch":
+        tables = np.zeros((len(rows), max(len(row.block_ids) for row in rows)), np.int32)
+        for table, row in zip(tables, rows, strict=True):
+            table[: len(row.block_ids)] = row.block_ids.array
+        ragged = Ragged.of(
+            [row.start for row in rows], [len(row.token_ids) for row in rows], tables, block_size
+        )
+        token_ids = np.fromiter(chain.from_iterable(row.token_ids for row in rows), np.int32)
+        counts = np.array([row.num_logits for row in rows], np.int32)
+        skipped = ragged.query_starts[1:] - counts.cumsum(dtype=np.int32)
+        return cls(token_ids, ragged, np.arange(counts.sum(), dtype=np.int32) + skipped.repeat(counts))
+
+
+@dataclass(frozen=True, slots=True)
+class Masks:
+    """The tokens that some draws may take: token `i` is bit `i % 32` of word `i // 32`."""
+
+    draws: Int32[np.ndarray, "masks"]
+    bits: UInt32[np.ndarray, "masks words"]
+
+
+@dataclass(frozen=True, slots=True)
+class Edits:
+    """Changes to single logits, each named once: `x` becomes `x / penalty` if positive, else
+    `x * penalty`, and then `shift` is added."""
+
+    draws: Int32[np.ndarray, "edits"]
+    token_ids: Int32[np.ndarray, "edits"]
+    penalty: Float32[np.ndarray, "edits"]
+    shift: Float32[np.ndarray, "edits"]
+
+
+@dataclass(frozen=True, slots=True)
+class Processing:
+    """A user's processors, to be run on the host on one draw's logits."""
+
+    draw: int
+    output_token_ids: tuple[int, ...]
+    processors: Sequence[LogitsProcessor]
+
+    def run(self, logits: Float32[np.ndarray, "vocab"]) -> Float32[np.ndarray, "vocab"] | str:
+        """The new logits, or why there are none."""
+        shape = logits.shape
+        for processor in self.processors:
+            try:
+                result = processor(list(self.output_token_ids), np.array(logits))
+                logits = np.asarray(result, np.float32)
+            except Exception as error:
+                return f"a logits processor raised {error!r}"
+            if logits.shape != shape:
+                got = "None" if result is None else f"shape {logits.shape}"
+                return f"a logits processor returned {got}; it must return logits of shape {shape}"
+            if not (logits < np.inf).all():
+                return "a logits processor returned NaN or +inf"
+        return logits
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """How to choose a token at each draw. Randomness is a function of `seeds` and `counters` alone."""
+
+    temperature: Float32[np.ndarray, "draws"]
+    top_p: Float32[np.ndarray, "draws"]
+    min_p: Float32[np.ndarray, "draws"]
+    top_k: Int32[np.ndarray, "draws"]
+    """0 is off."""
+    seeds: Int32[np.ndarray, "draws 2"]
+    counters: Int32[np.ndarray, "draws"]
+    given: Int32[np.ndarray, "draws"]
+    """The token to score instead of choosing one, or NO_TOKEN."""
+    num_logprobs: int | None = None
+    """How many of the likeliest tokens to report beside each draw's own. None reports no logprobs."""
+    masks: Masks | None = None
+    bias: Edits | None = None
+    processing: tuple[Processing, ...] = ()
+    penalties: Edits | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """Logprobs of the raw logits. Column 0 is the draw's token; the likeliest tokens follow, best first."""
+
+    token_ids: Int32[np.ndarray, "draws 1+num_logprobs"]
+    logprobs: Float32[np.ndarray, "draws 1+num_logprobs"]
+    ranks: Int32[np.ndarray, "draws"]
+    """Of the draw's token, from 1."""
+
+
+@dataclass(frozen=True, slots=True)
+class Selected:
+    draw_indices: Int32[np.ndarray, "draws"]
+    """The batch's own, so that a result in the wrong order is caught."""
+    token_ids: Int32[np.ndarray, "draws"]
+    """NO_TOKEN where none was permitted."""
+    finite: Bool[np.ndarray, "draws"]
+    """False where the model's logits held NaN or an infinity."""
+    scores: Scores | None = None
+    errors: Mapping[int, str] = field(default_factory=dict)
+    """The draws whose processors failed."""
+
+
+class Executor(Protocol[Hidden]):
+    def forward(self, batch: Batch) -> Hidden:
+        """Write the batch's KV, and return a handle on the model's state at the draws."""
+
+    def select(self, hidden: Hidden, selection: Selection) -> Selected: ...
+
+    def pool_lost(self) -> bool:
+        """Whether a failure took the KV pool with it. Asked before every operation, so it must be cheap."""
+
+    def reset_pool(self) -> None: ...
+
+    def warmup(self) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,103 @@
+"""Runs requests to their end, for `generate`, `chat` and `stream`.
+
+However such a call ends, it leaves none of its own requests behind, and the outputs of other requests
+that it happened to advance wait for the next `step()`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from tpullm.arguments import request_check as check
+from tpullm.core import Core
+from tpullm.errors import RequestError
+from tpullm.outputs import CompletionOutput, Finish, RequestMetrics, RequestOutput
+from tpullm.params import SamplingParams
+from tpullm.progress import progress
+from tpullm.request import Order, Request
+
+
+def place_orders(
+    inputs: Sequence[object], params: object, on_error: str, order: Callable[[object, object], Order]
+) -> list[Order | RequestOutput]:
+    """An order for each input, or the output that says why it was refused. Nothing has started yet."""
+    check.choice("on_error", on_error, ["raise", "return"])
+    if params is None or isinstance(params, SamplingParams):
+        params = [params] * len(inputs)
+    each = check.items("sampling_params", params, "a SamplingParams, or a list with one for each prompt")
+    if len(each) != len(inputs):
+        raise RequestError(
+            f"there are {len(inputs)} prompts and {len(each)} sampling_params; give one, or one each"
+        )
+    orders: list[Order | RequestOutput] = []
+    for index, (item, own_params) in enumerate(zip(inputs, each, strict=True)):
+        try:
+            orders.append(order(item, own_params))
+        except RequestError as error:
+            if on_error == "return":
+                orders.append(_refusal(index, item, error))
+            elif len(inputs) > 1:
+                raise RequestError(f"prompt {index}: {error}") from error
+            else:
+                raise
+    return orders
+
+
+def run_to_end(core: Core, orders: Sequence[Order | RequestOutput], use_tqdm: bool) -> list[RequestOutput]:
+    requests: list[Request] = []
+    try:
+        for order in orders:
+            if isinstance(order, Order):
+                requests.append(core.new_request(order))
+                core.add(requests[-1])
+        _drain(core, requests, use_tqdm)
+        done = iter(requests)
+        outputs = [next(done).output() if isinstance(order, Order) else order for order in orders]
+        core.discard(requests)
+    except BaseException:
+        core.discard(requests)
+        raise
+    return outputs
+
+
+def stream_text(open_core: Callable[[], Core], order: Order) -> Iterator[str]:
+    """The caller may use the engine between pieces, so the core is asked for anew each time."""
+    core = open_core()
+    request = core.new_request(order)
+    (sample,), sent = request.samples, 0
+    try:
+        core.add(request)
+        while True:
+            text = sample.output().text
+            if len(text) > sent:
+                piece, sent = text[sent:], len(text)
+                yield piece
+            elif sample.finish:
+                break
+            else:
+                open_core().advance()
+        core.discard([request])
+    except BaseException:
+        core.discard([request])
+        raise
+    if sample.finish.error:
+        raise RequestError(f"the request failed: {sample.finish.error}")
+
+
+def _drain(core: Core, requests: Sequence[Request], use_tqdm: bool) -> None:
+    pending = {request.id: request for request in requests}
+    made_before = core.tally.stats.num_generated_tokens
+    with progress("Generating", len(requests), "request", show=use_tqdm) as bar:
+        while pending:
+            rows = core.advance().rows
+            ids = [row.request_id for row in rows] if rows else list(pending)
+            ended = [pending.pop(id_) for id_ in ids if id_ in pending and pending[id_].finished]
+            if use_tqdm:
+                bar.set_postfix_str(
+                    f"{core.tally.stats.num_generated_tokens - made_before} tokens", refresh=False
+                )
+                bar.update(len(ended))
+
+
+def _refusal(index: int, prompt: object, error: RequestError) -> RequestOutput:
+    completion = CompletionOutput(0, ((), 0), ((), 0), None, Finish("error", error=str(error)))
+    text = prompt if isinstance(prompt, str) else None
+    return RequestOutput(f"refused-{index}", text, (), None, [completion], True, 0, RequestMetrics(0.0))

@@ -1,0 +1,69 @@
+"""The shape that every text model has: an embedding, layers of two halves, and a head."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from tpullm.layers.attention import Attend, Attention
+from tpullm.layers.embedding import TokenTable
+from tpullm.layers.mlp import MLP, GatedMLP
+from tpullm.layers.norms import Norm
+from tpullm.layers.rope import Rope, Rotation
+
+Residual = Float[Array, "tokens hidden"]
+"""The residual stream is float32, whatever the weights are."""
+
+
+class Mixer(nnx.Module):
+    """The half of a layer in which tokens see each other."""
+
+    def __init__(self, norm: Norm, attention: Attention, rope: Rope | None) -> None:
+        self.norm, self.attention, self.rope = norm, attention, rope
+
+    def __call__(self, x: Residual, rotation: Rotation | None, attend: Attend) -> Residual:
+        return x + self.attention(self.norm(x), rotation, attend)
+
+
+class FeedForward(nnx.Module):
+    """The half that treats each token alone. The last layer's runs only where logits are needed."""
+
+    def __init__(self, norm: Norm, mlp: MLP | GatedMLP) -> None:
+        self.norm, self.mlp = norm, mlp
+
+    def __call__(self, x: Residual) -> Residual:
+        return x + self.mlp(self.norm(x))
+
+
+class Layer(nnx.Module):
+    def __init__(self, mixer: Mixer, feed_forward: FeedForward) -> None:
+        self.mixer, self.feed_forward = mixer, feed_forward
+
+
+class Ends(nnx.Module):
+    """What comes before the first layer and after the last."""
+
+    def __init__(
+        self, tables: tuple[TokenTable, TokenTable | None], norm: Norm, positions: nnx.Param | None = None
+    ) -> None:
+        self.embedding, self.head = tables
+        self.norm, self.positions = norm, positions
+
+    def embed(self, token_ids: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Residual:
+        x = self.embedding.embed(token_ids)
+        return x if self.positions is None else x + self.positions[...][positions].astype(jnp.float32)
+
+    def logits(self, x: Float[Array, "draws hidden"]) -> Float[Array, "draws vocab"]:
+        return (self.embedding if self.head is None else self.head).logits(self.norm(x))
+
+
+class Decoder(nnx.Module):
+    """A family subclasses this, with `__init__(self, config: ModelConfig, loader: Loader)`."""
+
+    def __init__(self, ends: Ends, layers: Sequence[Layer], max_length: int) -> None:
+        self.ends, self.layers, self.max_length = ends, nnx.List(layers), max_length
+
+    @property
+    def vocab_size(self) -> int:
+        return self.ends.embedding.vocab_size

@@ -1,0 +1,79 @@
+"""Hands each layer its weights as it is built, already on their devices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from tpullm.checkpoints.tensors import NoTensors, Tensors
+from tpullm.errors import CheckpointError
+from tpullm.layers.sharding import Axes, UnevenSplit, sharding_for
+
+
+@dataclass(frozen=True)
+class Loader:
+    """`loader / "mlp"` is the loader of the tensors whose names continue with "mlp."."""
+
+    tensors: Tensors
+    mesh: Mesh
+    dtype: np.dtype
+    quantization: str | None = None
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> "Loader":
+        return replace(self, prefix=f"{self.prefix}{name}.") if name != "" else self
+
+    @property
+    def num_shards(self) -> int:
+        return self.mesh.size
+
+    @property
+    def is_abstract(self) -> bool:
+        return isinstance(self.tensors, NoTensors)
+
+    def has(self, name: str) -> bool:
+        return self.tensors.has(self.prefix + name)
+
+    def under(self, *prefixes: str, holding: str) -> "Loader":
+        """The first of several spellings of a prefix under which a tensor exists."""
+        return next((self / p for p in prefixes if (self / p).has(holding)), self / prefixes[0])
+
+    def read(self, name: str, *shape: int) -> np.ndarray:
+        tensor = self.tensors.read(self.prefix + name, shape)
+        if tensor.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
+            raise CheckpointError(
+                f"{self.prefix + name!r} is stored as {tensor.dtype}, but config.json names no quantization"
+            )
+        return tensor
+
+    def param(self, name: str, *shape: int) -> nnx.Param:
+        """A tensor that every device holds whole."""
+        return self.place([self.read(name, *shape)], (None,) * len(shape))
+
+    def place(
+        self, parts: Sequence[np.ndarray], axes: Axes, along: int = 0, dtype: np.dtype | None = None
+    ) -> nnx.Param:
+        """Join `parts` along an axis and put them on the mesh. A host reads only its own devices' slices."""
+        dtype, sharding = self.dtype if dtype is None else dtype, sharding_for(self.mesh, axes)
+        sizes = [part.shape[along] for part in parts]
+        shape = (*parts[0].shape[:along], sum(sizes), *parts[0].shape[along + 1 :])
+        for size, axis, mesh_axis in zip(shape, axes, sharding.spec, strict=True):
+            if mesh_axis and size % self.num_shards:
+                raise UnevenSplit(f"the {axis} axis of {self.prefix.rstrip('.')} has size {size}")
+        if self.is_abstract:
+            return nnx.Param(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
+
+        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index is not None
+            start, stop, _ = index[along].indices(shape[along])
+            pieces = [
+                part[(*index[:along], slice(max(0, start - at), max(0, stop - at)), *index[along + 1 :])]
+                for part, at in zip(parts, np.cumsum([0, *sizes]), strict=False)
+            ]
+            # Always a copy: a CPU device could otherwise go on reading the checkpoint's file.
+            return np.concatenate([piece.astype(dtype, copy=False) for piece in pieces], along)
+
+        return nnx.Param(jax.make_array_from_callback(shape, sharding, shard))

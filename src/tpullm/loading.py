@@ -1,0 +1,126 @@
+"""Opens a model by its hub id or folder. Importing this imports JAX."""
+
+import os
+import reprlib
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jax
+
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.checkpoints.hub import locate
+from tpullm.checkpoints.tensors import RandomTensors, StoredTensors
+from tpullm.config import EngineConfig, Limits
+from tpullm.errors import CheckpointError, ConfigError, RequestError
+from tpullm.inputs.tokenizer import Tokenizer, load_tokenizer
+from tpullm.layers.decoder import Decoder
+from tpullm.model_source import LoadedModel, Vocabulary
+from tpullm.params import SamplingParams
+from tpullm.progress import progress
+from tpullm.runtime.build import Blueprint
+from tpullm.sampling.grammar import GrammarCompiler
+
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def load_model(model: str | os.PathLike[str], config: EngineConfig) -> LoadedModel:
+    target = _Checkpoint.open(model, config)
+    draft = None
+    if config.speculation and config.speculation.model is not None:
+        own = replace(config, tokenizer=None, revision=None, hf_overrides=None, max_model_len=None)
+        draft = _Checkpoint.open(config.speculation.model, own)
+        _check_same_vocabulary(target, draft)
+    limits = target.blueprint.fit_pool(draft and draft.blueprint)
+    loaded = target.load(limits)
+    if draft is None:
+        return loaded
+    # Catching up takes a row's tokens and the one sampled after them.
+    draft_limits = replace(
+        limits,
+        max_model_len=min(limits.max_model_len, draft.blueprint.limits.max_model_len),
+        max_num_batched_tokens=limits.max_num_batched_tokens + limits.max_rows,
+        max_num_seqs=limits.max_rows,
+    )
+    return replace(loaded, draft=draft.load(draft_limits))
+
+
+@dataclass(frozen=True)
+class _Checkpoint:
+    """A checkpoint whose small files have been read and checked."""
+
+    folder: Path
+    config: EngineConfig
+    model_config: ModelConfig
+    blueprint: Blueprint
+    tokenizer: Tokenizer | None
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str], config: EngineConfig) -> "_Checkpoint":
+        folder = locate(model, config.revision, weights=False)
+        model_config = ModelConfig.read(folder, config.hf_overrides)
+        blueprint = Blueprint(model_config, config, jax.devices())
+        if config.load_format != "dummy":
+            folder = locate(model, config.revision)
+        tokenizer = None
+        if not config.skip_tokenizer_init:
+            tokenizer = load_tokenizer(
+                folder if config.tokenizer is None else locate(config.tokenizer, weights=False)
+            )
+        return cls(folder, config, model_config, blueprint, tokenizer)
+
+    def load(self, limits: Limits) -> LoadedModel:
+        generation = ModelConfig.read_generation(self.folder)
+        vocabulary, defaults = self._vocabulary(generation), _default_params(generation)
+        executor = self.blueprint.executor(self._weights(), limits, vocabulary.num_tokens)
+        executor.reset_pool()
+        grammars = None
+        if self.tokenizer and vocabulary.eos_token_ids:
+            grammars = GrammarCompiler(self.tokenizer, vocabulary.size, vocabulary.eos_token_ids).compile
+        return LoadedModel(executor, limits, vocabulary, self.tokenizer, grammars, defaults)
+
+    def _weights(self) -> Decoder:
+        if self.config.load_format == "dummy":
+            return self.blueprint.model(RandomTensors(self.config.seed, self.blueprint.dtype))
+        tensors = StoredTensors(self.folder)
+        with progress("Loading", len(tensors.unread), "tensor") as bar:
+            tensors.on_read = bar.update
+            model = self.blueprint.model(tensors)
+        if tensors.unread:
+            problem = f"{self.folder} holds tensors that its config has no place for: {reprlib.repr(tensors.unread)}"
+            if not self.config.hf_overrides:
+                raise CheckpointError(problem)
+            warnings.warn(f"With these hf_overrides, {problem}", stacklevel=2)
+        return model
+
+    def _vocabulary(self, generation: ModelConfig) -> Vocabulary:
+        size, tokenizer = self.blueprint.shapes.vocab_size, self.tokenizer
+        num_tokens = min(size, tokenizer.vocab_size) if tokenizer else size
+        main = [tokenizer.eos_token_id] if tokenizer and tokenizer.eos_token_id is not None else []
+        eos_ids = dict.fromkeys(
+            [*main, *generation.token_ids("eos_token_id"), *self.model_config.token_ids("eos_token_id")]
+        )
+        return Vocabulary(size, num_tokens, tuple(id_ for id_ in eos_ids if id_ < num_tokens))
+
+
+def _default_params(generation: ModelConfig) -> SamplingParams:
+    settings = {name: generation.values[name] for name in _SAMPLING_DEFAULTS if name in generation}
+    if not generation.flag("do_sample", True):
+        settings["temperature"] = 0
+    try:
+        return SamplingParams(max_tokens=None, **settings)  # type: ignore[arg-type]
+    except RequestError as error:
+        raise CheckpointError(f"in generation_config.json, {error}") from None
+
+
+def _check_same_vocabulary(target: _Checkpoint, draft: _Checkpoint) -> None:
+    ours, theirs = target.blueprint.shapes.vocab_size, draft.blueprint.shapes.vocab_size
+    difference = None
+    if ours != theirs:
+        difference = f"it has {theirs} tokens, not {ours}"
+    elif target.tokenizer and draft.tokenizer:
+        spell, draft_spell = target.tokenizer.token_bytes, draft.tokenizer.token_bytes
+        differing = (i for i in range(ours) if spell(i) != draft_spell(i))
+        difference = next((f"its token {i} is {draft_spell(i)!r}, not {spell(i)!r}" for i in differing), None)
+    if difference:
+        raise ConfigError(f"the draft model must have the same vocabulary as the model, but {difference}")

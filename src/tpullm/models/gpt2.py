@@ -1,0 +1,58 @@
+"""GPT-2. Its matrices are stored [in, out]."""
+
+from functools import partial
+
+import numpy as np
+
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.kernels.contract import AttentionSpec
+from tpullm.layers.attention import Attention
+from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer
+from tpullm.layers.embedding import load_tables
+from tpullm.layers.linear import Linear, Outputs
+from tpullm.layers.loader import Loader
+from tpullm.layers.mlp import ACTIVATIONS, MLP
+from tpullm.layers.norms import LayerNorm
+
+
+class GPT2(Decoder):
+    def __init__(self, config: ModelConfig, loader: Loader) -> None:
+        hidden, heads = config.integer("n_embd", 768), config.integer("n_head", 12)
+        inner, max_length = config.integer("n_inner", 4 * hidden), config.integer("n_positions", 1024)
+        activation = config.choice("activation_function", list(ACTIVATIONS), "gelu_new")
+        norm = partial(LayerNorm, size=hidden, eps=config.number("layer_norm_epsilon", 1e-5))
+        linear = partial(Linear, bias=True, transposed=True)
+
+        def by_head(_: str, tensor: np.ndarray) -> np.ndarray:
+            rest = tensor.shape[1:]
+            return tensor.reshape(3, heads, -1, *rest).swapaxes(0, 1).reshape(heads, -1, *rest)
+
+        def layer(at: Loader, index: int) -> Layer:
+            scale = (hidden // heads) ** -0.5 if config.flag("scale_attn_weights", True) else 1.0
+            if config.flag("scale_attn_by_inverse_layer_idx", False):
+                scale /= index + 1
+            attention = Attention(
+                AttentionSpec(heads, heads, hidden // heads, scale),
+                linear(
+                    at / "attn", Outputs({"c_attn": 3 * hidden}, ("heads", None), arrange=by_head), hidden
+                ),
+                linear(at / "attn", Outputs({"c_proj": hidden}), hidden, "heads"),
+                loader.num_shards,
+            )
+            mlp = MLP(
+                linear(at / "mlp", Outputs({"c_fc": inner}, ("mlp",)), hidden),
+                activation,
+                linear(at / "mlp", Outputs({"c_proj": hidden}), inner, "mlp"),
+            )
+            return Layer(Mixer(norm(at / "ln_1"), attention, rope=None), FeedForward(norm(at / "ln_2"), mlp))
+
+        body = loader.under("transformer", "", holding="ln_f.weight")
+        tied = config.flag("tie_word_embeddings", True)
+        tables = load_tables(
+            body / "wte", loader / "lm_head", config.integer("vocab_size", 50257), hidden, tied=tied
+        )
+        super().__init__(
+            Ends(tables, norm(body / "ln_f"), (body / "wpe").param("weight", max_length, hidden)),
+            [layer(body / "h" / i, i) for i in range(config.integer("n_layer", 12))],
+            max_length,
+        )

@@ -1,0 +1,34 @@
+"""Hooks through which optional parts, such as the recorder and the auditor, watch the engine."""
+
+from collections.abc import Sequence
+
+from tpullm.executor import Batch, Selection
+from tpullm.request import Request
+from tpullm.results import Results
+from tpullm.sched.planner import Decision
+
+
+class Observer:
+    """After an interrupt, the last of the first five calls may come again with the same objects."""
+
+    def added(self, request: Request) -> None: ...
+
+    def aborted(self, requests: Sequence[Request]) -> None: ...
+
+    def cache_reset(self) -> None: ...
+
+    def planned(self, step: int, decision: Decision, now: float) -> None: ...
+
+    def executed(self, decision: Decision, results: Results, now: float) -> None: ...
+
+    def reserved(self, decision: Decision, batch: Batch, selection: Selection) -> None:
+        """The step is about to be executed."""
+
+    def committed(self, decision: Decision) -> None: ...
+
+    def rebuilt(self) -> None: ...
+
+    def settled(self) -> None:
+        """An operation is over."""
+
+    def closed(self) -> None: ...

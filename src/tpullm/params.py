@@ -1,0 +1,200 @@
+"""What a request asks for."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Literal, Protocol, Self, runtime_checkable
+
+import numpy as np
+from jaxtyping import Float
+
+from tpullm import vllm_names
+from tpullm.arguments import request_check as check
+from tpullm.errors import RequestError
+
+MAX_SAMPLES = 16_384
+
+LogitsProcessor = Callable[[list[int], Float[np.ndarray, "vocab"]], Float[np.ndarray, "vocab"]]
+GrammarKind = Literal["json", "json_object", "regex", "choice", "grammar"]
+
+
+@runtime_checkable
+class PydanticClass(Protocol):
+    def model_json_schema(self) -> Mapping[str, object]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """The form that an output must take. Set exactly one field."""
+
+    json: Mapping[str, object] | str | PydanticClass | None = field(default=None, hash=False)
+    """A JSON Schema, as a dict, as text or as a Pydantic class. It is kept as text."""
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """Lark or GBNF."""
+
+    def __new__(cls, **given: object) -> Self:
+        check.names(cls.__name__, given, [f.name for f in fields(cls)], {})
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        if self.json_object is not None:
+            object.__setattr__(self, "json_object", check.flag("json_object", self.json_object) or None)
+        given = [f.name for f in fields(self) if getattr(self, f.name) is not None]
+        if len(given) != 1:
+            names = ", ".join(f.name for f in fields(self))
+            raise RequestError(f"StructuredOutputsParams takes exactly one of {names}; got {given or 'none'}")
+        if self.json is not None:
+            object.__setattr__(self, "json", _schema_text(self.json))
+        elif self.choice is not None:
+            choice = check.items("choice", self.choice, "a list of strings")
+            if not choice or not all(isinstance(item, str) for item in choice):
+                raise check.refuse("choice", self.choice, "a list of at least one string")
+            object.__setattr__(self, "choice", choice)
+        elif not self.json_object and not isinstance(getattr(self, given[0]), str):
+            raise check.refuse(given[0], getattr(self, given[0]), "a string")
+
+    @property
+    def source(self) -> tuple[GrammarKind, str]:
+        """The field that is set, and its value as text."""
+        if isinstance(self.json, str):
+            return "json", self.json
+        if self.choice is not None:
+            return "choice", json.dumps(self.choice)
+        if self.regex is not None:
+            return "regex", self.regex
+        return ("json_object", "") if self.grammar is None else ("grammar", self.grammar)
+
+
+def _schema_text(schema: object) -> str:
+    if isinstance(schema, str):
+        return schema
+    if not isinstance(schema, (Mapping, PydanticClass)):
+        raise check.refuse("json", schema, "a JSON Schema as a dict, a string or a Pydantic class")
+    try:
+        return json.dumps(dict(schema) if isinstance(schema, Mapping) else schema.model_json_schema())
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RequestError(f"json cannot be written as a JSON Schema: {error}") from error
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class SamplingParams:
+    """How to choose tokens and when to stop. docs/reference.md describes each field.
+
+    Logits pass through masks and bias, processors, penalties, temperature, min_p, top_k and top_p,
+    in that order.
+    """
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
+    logits_processors: Sequence[LogitsProcessor] | None = None
+
+    def __new__(cls, **given: object) -> Self:
+        check.names(cls.__name__, given, list(_FIELDS), vllm_names.SAMPLING)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, clean in _FIELDS.items():
+            value = getattr(self, name)
+            if value is not None or name not in _OPTIONAL:
+                object.__setattr__(self, name, clean(name, value))
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})"
+            )
+        if self.allowed_token_ids == ():
+            raise RequestError("allowed_token_ids is empty, so no token could be chosen; None allows all")
+        if self.stop and not self.detokenize:
+            raise RequestError("stop strings are found in the text, so they need detokenize=True")
+        if self.structured_outputs and (self.stop or self.ignore_eos):
+            raise RequestError(
+                f"{'stop' if self.stop else 'ignore_eos'} cannot be used with structured_outputs: "
+                "the grammar decides where the text ends, or the text might not validate"
+            )
+
+    def changed(self) -> dict[str, object]:
+        """The fields that differ from their defaults."""
+        return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
+
+    def __repr__(self) -> str:
+        return f"SamplingParams({', '.join(f'{name}={value!r}' for name, value in self.changed().items())})"
+
+
+def _bias(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise check.refuse(name, value, "a dict from token ids to numbers")
+    return {
+        check.integer(f"a key of {name}", token, 0): (
+            -math.inf
+            if isinstance(bias, float) and bias == -math.inf
+            else check.number(f"{name}[{token}]", bias)
+        )
+        for token, bias in value.items()
+    }
+
+
+def _processors(name: str, value: object) -> tuple[LogitsProcessor, ...]:
+    wanted = "a list of functions f(output_token_ids, logits)"
+    processors = check.items(name, value, wanted)
+    if not all(map(callable, processors)):
+        raise check.refuse(name, value, wanted)
+    return processors
+
+
+def _structured(name: str, value: object) -> StructuredOutputsParams:
+    if not isinstance(value, StructuredOutputsParams):
+        raise check.refuse(name, value, "a StructuredOutputsParams")
+    return value
+
+
+_FIELDS: dict[str, Callable[[str, object], object]] = {
+    "n": lambda name, value: check.integer(name, value, 1, MAX_SAMPLES),
+    "temperature": lambda name, value: check.number(name, value, 0),
+    "top_p": lambda name, value: check.number(name, value, 0, 1, above=True),
+    "top_k": lambda name, value: check.integer(name, value, -1),
+    "min_p": lambda name, value: check.number(name, value, 0, 1),
+    "seed": check.integer,
+    "max_tokens": lambda name, value: check.integer(name, value, 1),
+    "min_tokens": lambda name, value: check.integer(name, value, 0),
+    "stop": check.texts,
+    "stop_token_ids": check.token_ids,
+    "ignore_eos": check.flag,
+    "include_stop_str_in_output": check.flag,
+    "presence_penalty": lambda name, value: check.number(name, value, -2, 2),
+    "frequency_penalty": lambda name, value: check.number(name, value, -2, 2),
+    "repetition_penalty": lambda name, value: check.number(name, value, 1e-6, 1e6),
+    "logit_bias": _bias,
+    "allowed_token_ids": check.token_ids,
+    "bad_words": check.texts,
+    "logprobs": lambda name, value: check.integer(name, value, 0),
+    "prompt_logprobs": lambda name, value: check.integer(name, value, 0),
+    "detokenize": check.flag,
+    "skip_special_tokens": check.flag,
+    "structured_outputs": _structured,
+    "logits_processors": _processors,
+}
+_OPTIONAL = {"max_tokens"} | {f.name for f in fields(SamplingParams) if f.default is None}

@@ -1,0 +1,99 @@
+"""An executor's answer, checked once and turned into built-in values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tpullm.errors import ExecutorError
+from tpullm.executor import NO_TOKEN, Batch, Scores, Selected, Selection
+from tpullm.model_source import Vocabulary
+from tpullm.plan import StepPlan
+
+
+@dataclass(frozen=True)
+class Results:
+    """Lists have one entry a draw. A draw in `errors` has no token."""
+
+    token_ids: list[int]
+    errors: dict[int, str]
+    corrupt: list[int]
+    """The draws whose row's KV cannot be trusted."""
+    scored_ids: list[list[int]]
+    logprobs: list[list[float]]
+    ranks: list[int]
+
+    @classmethod
+    def of(
+        cls, selected: object, plan: StepPlan, batch: Batch, selection: Selection, vocabulary: Vocabulary
+    ) -> "Results":
+        """Raises ExecutorError for a result that does not fit the step. A bad value fails its draw alone."""
+        if not isinstance(selected, Selected):
+            raise ExecutorError(f"select() returned {type(selected).__name__}, not Selected")
+        _check_layout(selected, plan, batch, selection.num_logprobs)
+        tokens, scores = selected.token_ids, selected.scores
+        chosen = selection.given == NO_TOKEN
+        invalid = chosen & ((tokens < 0) | (tokens >= vocabulary.num_tokens))
+        errors = {
+            draw: "the executor returned no token (-1): the request's masks, bias and processors may permit none"
+            if tokens[draw] == NO_TOKEN
+            else f"the executor returned token {tokens[draw]}, but ids are from 0 to {vocabulary.num_tokens - 1}"
+            for draw in np.flatnonzero(invalid).tolist()
+        }
+        errors.update(selected.errors)
+        if scores:
+            sound = (
+                (scores.token_ids >= 0) & (scores.token_ids < vocabulary.size) & ~np.isnan(scores.logprobs)
+            )
+            sound[:, 0] &= scores.token_ids[:, 0] == np.where(chosen, tokens, selection.given)
+            for draw in np.flatnonzero(~sound.all(axis=1)).tolist():
+                errors.setdefault(draw, "the executor returned logprobs for the wrong tokens, or NaN")
+        corrupt = np.flatnonzero(~selected.finite).tolist()
+        errors.update(dict.fromkeys(corrupt, "the model's logits held NaN or an infinity"))
+        columns = (scores.token_ids, scores.logprobs, scores.ranks) if scores else ((), (), ())
+        return cls(tokens.tolist(), errors, corrupt, *(np.asarray(column).tolist() for column in columns))
+
+
+def _check_layout(selected: Selected, plan: StepPlan, batch: Batch, num_logprobs: int | None) -> None:
+    count, scores = len(batch.draw_indices), selected.scores
+    arrays: list[tuple[str, object, type, tuple[int, ...]]] = [
+        ("draw_indices", selected.draw_indices, np.int32, (count,)),
+        ("token_ids", selected.token_ids, np.int32, (count,)),
+        ("finite", selected.finite, np.bool_, (count,)),
+    ]
+    if num_logprobs is not None and isinstance(scores, Scores):
+        arrays += [
+            ("scores.token_ids", scores.token_ids, np.int32, (count, 1 + num_logprobs)),
+            ("scores.logprobs", scores.logprobs, np.float32, (count, 1 + num_logprobs)),
+            ("scores.ranks", scores.ranks, np.int32, (count,)),
+        ]
+    elif num_logprobs is not None or scores is not None:
+        raise ExecutorError(
+            f"select() returned scores of {type(scores).__name__} for num_logprobs={num_logprobs}"
+        )
+
+    for name, array, dtype, shape in arrays:
+        if not isinstance(array, np.ndarray) or array.dtype != dtype or array.ndim != len(shape):
+            got = (
+                f"{array.dtype}{list(array.shape)}" if isinstance(array, np.ndarray) else type(array).__name__
+            )
+            raise ExecutorError(f"{name} must be a NumPy array of {np.dtype(dtype)}{list(shape)}, got {got}")
+        if array.shape != shape:
+            place = (
+                f"none for {_owner(plan, len(array))}"
+                if len(array) < count
+                else f"ending with {_owner(plan, count - 1)}"
+            )
+            raise ExecutorError(f"{name} has shape {array.shape} for a step of shape {shape}, {place}")
+    for draw in np.flatnonzero(selected.draw_indices != batch.draw_indices)[:1]:
+        raise ExecutorError(f"the results are out of order, first at {_owner(plan, draw)}")
+    if not isinstance(selected.errors, Mapping) or not all(
+        type(draw) is int and 0 <= draw < count and isinstance(text, str)
+        for draw, text in selected.errors.items()
+    ):
+        raise ExecutorError(f"errors must map draws below {count} to messages, got {selected.errors!r}")
+
+
+def _owner(plan: StepPlan, draw: int) -> str:
+    index = plan.row_of(draw)
+    return f"row {index} (request {plan.rows[index].request_id!r})"

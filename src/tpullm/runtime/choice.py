@@ -1,0 +1,134 @@
+"""The arithmetic over the vocabulary that chooses a token. Nothing here sorts."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from tpullm.executor import NO_TOKEN
+
+Logits = Float[Array, "draws vocab"]
+Grouped = Float[Array, "draws groups width"]
+_GROUP = 256
+
+
+def mask(logits: Logits, bits: UInt32[Array, "draws words"]) -> Logits:
+    allowed = (bits[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    return jnp.where(allowed.reshape(len(bits), -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
+
+
+def edit(
+    logits: Logits,
+    draws: Int[Array, "edits"],
+    token_ids: Int[Array, "edits"],
+    penalty: Float[Array, "edits"],
+    shift: Float[Array, "edits"],
+) -> Logits:
+    """An edit of a draw that is out of range is padding."""
+    old = logits[draws, token_ids]
+    new = jnp.minimum(jnp.where(old > 0, old / penalty, old * penalty) + shift, jnp.finfo(old.dtype).max)
+    return logits.at[draws, token_ids].set(new, mode="drop")
+
+
+def best(logits: Logits) -> Int[Array, "draws"]:
+    """The first of the likeliest tokens. In two levels, because a CPU finds a maximum far faster than its index."""
+    grouped = _grouped(logits)
+    peaks = grouped.max(axis=2)
+    group = peaks.argmax(axis=1)
+    token = group * _GROUP + _pick(grouped, group).argmax(axis=1)
+    return jnp.where(peaks.max(axis=1) > -jnp.inf, token, NO_TOKEN)
+
+
+class _Attempt(NamedTuple):
+    number: Int[Array, ""]
+    floor: Float[Array, "draws"]
+    token: Int[Array, "draws"]
+    done: Bool[Array, "draws"]
+
+
+def sample(
+    logits: Logits,
+    temperature: Float[Array, "draws"],
+    top_p: Float[Array, "draws"],
+    min_p: Float[Array, "draws"],
+    top_k: Int[Array, "draws"],
+    seeds: Int[Array, "draws 2"],
+    counters: Int[Array, "draws"],
+) -> Int[Array, "draws"]:
+    """An exact draw from the truncated distribution. Tokens that tie at a cut are all kept.
+
+    Gumbel-max picks a group by its mass and then a token in it. That needs little noise, and a draw
+    seldom changes when rounding moves the logits. top_p is met by rejection: a token outside the nucleus
+    rules out itself and all below it, and the draw is made again among the rest.
+    """
+    greedy, x = best(logits), _grouped(logits)
+    peak = x.max(axis=(1, 2), keepdims=True)
+    mass = jnp.exp((x - peak) / _column(jnp.where(temperature > 0, temperature, 1)))
+    mass = jnp.where((mass >= _column(min_p)) & (x >= _column(_kth_largest(x, top_k))), mass, 0)
+    total = mass.sum(axis=(1, 2))
+    keys = jax.vmap(jax.random.fold_in)(
+        jax.random.wrap_key_data(seeds.astype(jnp.uint32), impl="threefry2x32"), counters
+    )
+
+    def attempt(last: _Attempt) -> _Attempt:
+        noise = jax.vmap(
+            lambda key: jax.random.gumbel(
+                jax.random.fold_in(key, last.number), (x.shape[1] + _GROUP,), jnp.float32
+            )
+        )(keys)
+        group = (jnp.log(jnp.where(x > _column(last.floor), mass, 0).sum(axis=2)) + noise[:, _GROUP:]).argmax(
+            axis=1
+        )
+        members = _pick(x, group)
+        weights = jnp.where(members > last.floor[:, None], _pick(mass, group), 0)
+        place = (jnp.log(weights) + noise[:, :_GROUP]).argmax(axis=1)
+        logit = _pick(members, place)
+        above = jnp.where(x > _column(logit), mass, 0).sum(axis=(1, 2))
+        outside = (top_p < 1) & (above > 0) & (above >= top_p * total)
+        token = jnp.where(last.done, last.token, group * _GROUP + place)
+        return _Attempt(last.number + 1, logit, token, last.done | ~outside)
+
+    settled = (temperature == 0) | ~(total > 0) | ~jnp.isfinite(total)
+    first = _Attempt(jnp.int32(0), jnp.full(len(x), -jnp.inf, x.dtype), greedy, settled)
+    return jax.lax.while_loop(lambda last: ~last.done.all(), attempt, first).token
+
+
+def score(
+    logits: Logits, token_ids: Int[Array, "draws"], num_top: int
+) -> tuple[Int[Array, "draws 1+num_top"], Float[Array, "draws 1+num_top"], Int[Array, "draws"]]:
+    """The ids and logprobs of each draw's token and of the likeliest ones, and the token's rank."""
+    own = _pick(logits, token_ids)[:, None]
+    top, top_ids = jax.lax.top_k(logits, num_top)
+    logprobs = jnp.concatenate([own, top], axis=1) - jax.nn.logsumexp(logits, axis=1, keepdims=True)
+    return jnp.concatenate([token_ids[:, None], top_ids], axis=1), logprobs, 1 + (logits > own).sum(axis=1)
+
+
+def _kth_largest(x: Grouped, k: Int[Array, "draws"]) -> Float[Array, "draws"]:
+    """A value that exactly the `k` largest reach, or -inf where `k` is 0. It is found a bit at a time."""
+
+    def as_float(order: UInt32[Array, "draws"]) -> Float[Array, "draws"]:
+        sign = jnp.uint32(1 << 31)
+        value = jax.lax.bitcast_convert_type(jnp.where(order >= sign, order ^ sign, ~order), jnp.float32)
+        return jnp.where(jnp.isnan(value) & (order < sign), -jnp.inf, value)
+
+    def refine(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        bit, order, done = state
+        count = (x >= _column(as_float(order | bit))).astype(jnp.float32).sum(axis=(1, 2))
+        return bit >> 1, jnp.where(~done & (count >= k), order | bit, order), done | (count == k)
+
+    start = (jnp.uint32(1 << 31), jnp.zeros(len(x), jnp.uint32), k == 0)
+    return as_float(jax.lax.while_loop(lambda state: (state[0] > 0) & ~state[2].all(), refine, start)[1])
+
+
+def _grouped(logits: Logits) -> Grouped:
+    padding = -logits.shape[1] % _GROUP
+    return jnp.pad(logits, ((0, 0), (0, padding)), constant_values=-jnp.inf).reshape(len(logits), -1, _GROUP)
+
+
+def _pick(x: Float[Array, "draws n *rest"], index: Int[Array, "draws"]) -> Float[Array, "draws *rest"]:
+    return x[jnp.arange(len(x)), index]
+
+
+def _column(x: Float[Array, "draws"]) -> Float[Array, "draws 1 1"]:
+    return x[:, None, None]

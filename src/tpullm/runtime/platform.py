@@ -1,0 +1,64 @@
+"""What differs between CPUs, GPUs and TPUs, in one place."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import jax
+
+
+@dataclass(frozen=True)
+class Platform:
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    token_sizes: Sequence[int]
+    """The sizes that a step's tokens are padded to. Past the last, they double."""
+    draw_sizes: Sequence[int]
+    """The same for positions with logits. More than the last are taken in turns, which bounds memory."""
+    attention_backend: str
+    whole_step: bool
+    """Whether a forward pass is one program. If not, each kind of layer is one, which is called in a loop.
+
+    A loop compiles thirty times sooner and costs a CPU nothing. An accelerator needs the one program to
+    overlap a layer's transfers with the one before.
+    """
+    compiler_options: Mapping[str, object] = field(default_factory=dict)
+
+
+_ACCELERATOR_TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048)
+_ACCELERATOR_DRAWS = (8, 32, 128, 256)
+_PLATFORMS = {
+    # A CPU's sizes start at 2 because XLA multiplies a single row far more slowly.
+    "cpu": Platform(
+        32,
+        512,
+        16,
+        (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512),
+        (2, 4, 8, 16, 32),
+        "xla",
+        whole_step=False,
+        compiler_options={"xla_cpu_prefer_vector_width": 512},
+    ),
+    "gpu": Platform(256, 2048, 16, _ACCELERATOR_TOKENS, _ACCELERATOR_DRAWS, "xla", whole_step=True),
+    "tpu": Platform(256, 2048, 128, _ACCELERATOR_TOKENS, _ACCELERATOR_DRAWS, "pallas", whole_step=True),
+}
+
+
+def platform_of(device: jax.Device) -> Platform:
+    return _PLATFORMS.get(device.platform, _PLATFORMS["gpu"])
+
+
+def sizes_up_to(sizes: Sequence[int], limit: int) -> list[int]:
+    """The padded sizes that counts from 1 to `limit` need."""
+    kept = [sizes[0]]
+    while kept[-1] < limit:
+        kept.append(sizes[len(kept)] if len(kept) < len(sizes) else 2 * kept[-1])
+    return kept
+
+
+def free_bytes(device: jax.Device) -> int:
+    if stats := device.memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    import psutil
+
+    return psutil.virtual_memory().available

@@ -1,0 +1,94 @@
+"""Compiles functions of a model's parts for a mesh, once for each kind of part."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Int32
+
+from tpullm.runtime.platform import Platform
+
+Module = TypeVar("Module")
+WHOLE = PartitionSpec()
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True)
+class Packed:
+    """Arrays of 32-bit items as one, so that they cross to the device in a single transfer."""
+
+    words: Int32[np.ndarray | Array, "words"]
+    layout: tuple[tuple[tuple[int, ...], np.dtype], ...]
+
+    @classmethod
+    def of(cls, arrays: Sequence[np.ndarray]) -> "Packed":
+        words = np.concatenate([array.ravel().view(np.int32) for array in arrays])
+        return cls(words, tuple((array.shape, array.dtype) for array in arrays))
+
+    def unpack(self) -> list[Array]:
+        arrays, at = [], 0
+        for shape, dtype in self.layout:
+            size = int(np.prod(shape))
+            arrays.append(jax.lax.bitcast_convert_type(self.words[at : at + size], dtype).reshape(shape))
+            at += size
+        return arrays
+
+    def tree_flatten(self) -> tuple[tuple[object], Hashable]:
+        return (self.words,), self.layout
+
+    @classmethod
+    def tree_unflatten(cls, layout: tuple, leaves: Sequence[Array]) -> "Packed":
+        return cls(leaves[0], layout)
+
+
+class Flat(Generic[Module]):
+    """A module flattened once. Walking its graph on every call would cost more than a small layer does."""
+
+    def __init__(self, module: Module) -> None:
+        self.leaves, self.structure = jax.tree.flatten(module)
+        self.specs = [leaf.sharding.spec for leaf in self.leaves]
+
+    def rebuild(self, leaves: Sequence[Array]) -> Module:
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+class Compiler:
+    def __init__(self, mesh: Mesh, platform: Platform) -> None:
+        self.mesh, self.platform = mesh, platform
+        self.replicated = NamedSharding(mesh, WHOLE)
+        self._stages: dict[Hashable, Callable] = {}
+
+    def jit(
+        self, function: Callable, donate: Sequence[int] = (), static: Sequence[int] = (), nested: bool = False
+    ) -> Callable:
+        options = None if nested else dict(self.platform.compiler_options)
+        return jax.jit(function, donate_argnums=donate, static_argnums=static, compiler_options=options)
+
+    def stage(
+        self,
+        function: Callable,
+        part: Flat,
+        in_specs: Sequence[PartitionSpec],
+        out_specs: object = WHOLE,
+        donate: Sequence[int] = (),
+        nested: bool = False,
+    ) -> Callable:
+        """`function(module, *arrays)` as a program of `(leaves, *arrays)` that each device runs on its slices."""
+        key = (function, part.structure)
+        if key not in self._stages:
+
+            def run(leaves: Sequence[Array], *arrays: Array) -> object:
+                return function(part.rebuild(leaves), *arrays)
+
+            run.__name__ = function.__name__.strip("_")
+            program: Callable = run
+            if self.mesh.size > 1:
+                specs = (part.specs, *in_specs)
+                program = jax.shard_map(
+                    run, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False
+                )
+            self._stages[key] = self.jit(program, donate, nested=nested)
+        return self._stages[key]

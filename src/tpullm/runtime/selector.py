@@ -1,0 +1,125 @@
+"""From the last layer to chosen tokens. Its programs are keyed by the padded number of draws."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from tpullm.executor import NO_TOKEN, Edits, Masks, Processing, Selection
+from tpullm.layers.decoder import Decoder, Ends, FeedForward
+from tpullm.ragged import padded
+from tpullm.runtime import choice
+from tpullm.runtime.choice import Logits
+from tpullm.runtime.programs import WHOLE, Compiler, Flat, Packed
+
+NOT_FINITE = -2
+"""In place of a token, so that one array brings back both."""
+
+Tokens = Int[Array, "draws"]
+_EDITS_AT_ONCE = 4096
+
+
+class Selector:
+    def __init__(
+        self, model: Decoder, compiler: Compiler, sizes: Sequence[int], num_tokens: int, max_logprobs: int
+    ) -> None:
+        self.sizes, self._num_tokens = sizes, num_tokens
+        self._num_top = min(max_logprobs, model.vocab_size)
+        top = Flat((model.layers[-1].feed_forward, model.ends))
+        self.weights = top.leaves
+        self.head = {size: compiler.stage(self._head_of(size), top, [WHOLE]) for size in sizes}
+        self.mask = compiler.jit(choice.mask)
+        self.edit = compiler.jit(_edit)
+        self.best = compiler.jit(self._best)
+        self.sample = compiler.jit(self._sample)
+        self.score = compiler.jit(self._score)
+
+    def select(
+        self, hidden: Float[Array, "turn hidden"], selection: Selection, turn: range, errors: dict[int, str]
+    ) -> tuple[Tokens, tuple[Array, Array, Array] | None]:
+        """Tokens and scores for the draws in `turn`, still padded and on the device."""
+        size, part = next(size for size in self.sizes if size >= len(turn)), slice(turn.start, turn.stop)
+        raw, tokens = self.head[size](self.weights, hidden)
+        logits = self._masked(raw, selection.masks, turn)
+        logits = self._edited(logits, selection.bias, turn)
+        logits = self._processed(logits, [p for p in selection.processing if p.draw in turn], turn, errors)
+        logits = self._edited(logits, selection.penalties, turn)
+        if selection.temperature[part].any():
+            s = selection
+            columns = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters)
+            tokens = self.sample(
+                logits, tokens, Packed.of([padded(column[part], size) for column in columns])
+            )
+        elif logits is not raw:
+            tokens = self.best(logits, tokens)
+        if selection.num_logprobs is None:
+            return tokens, None
+        return tokens, self.score(raw, tokens, padded(selection.given[part], size))
+
+    def _masked(self, logits: Logits, masks: Masks | None, turn: range) -> Logits:
+        if masks is None or not (ours := _within(masks.draws, turn)).any():
+            return logits
+        bits = np.full((len(logits), masks.bits.shape[1]), 0xFFFFFFFF, np.uint32)
+        bits[masks.draws[ours] - turn.start] = masks.bits[ours]
+        return self.mask(logits, bits)
+
+    def _edited(self, logits: Logits, edits: Edits | None, turn: range) -> Logits:
+        if edits is None:
+            return logits
+        ours = np.flatnonzero(_within(edits.draws, turn))
+        for at in range(0, len(ours), _EDITS_AT_ONCE):
+            some = ours[at : at + _EDITS_AT_ONCE]
+            draws = padded(edits.draws[some] - turn.start, _EDITS_AT_ONCE, fill=len(logits))
+            rest = (
+                padded(column[some], _EDITS_AT_ONCE)
+                for column in (edits.token_ids, edits.penalty, edits.shift)
+            )
+            logits = self.edit(logits, Packed.of([draws, *rest]))
+        return logits
+
+    def _processed(
+        self, logits: Logits, processing: Sequence[Processing], turn: range, errors: dict[int, str]
+    ) -> Logits:
+        if not processing:
+            return logits
+        rows = np.array(logits)
+        for job in processing:
+            result = job.run(rows[job.draw - turn.start])
+            if isinstance(result, str):
+                errors[job.draw] = result
+            else:
+                rows[job.draw - turn.start] = result
+        return jax.make_array_from_callback(rows.shape, logits.sharding, rows.__getitem__)
+
+    def _head_of(self, size: int) -> Callable:
+        def head(top: tuple[FeedForward, Ends], hidden: Float[Array, "turn hidden"]) -> tuple[Logits, Tokens]:
+            feed_forward, ends = top
+            logits = ends.logits(feed_forward(hidden[:size]))
+            return logits, jnp.where(
+                jnp.isfinite(logits.sum(axis=1)), choice.best(self._real(logits)), NOT_FINITE
+            )
+
+        return head
+
+    def _best(self, logits: Logits, before: Tokens) -> Tokens:
+        return jnp.where(before == NOT_FINITE, before, choice.best(self._real(logits)))
+
+    def _sample(self, logits: Logits, before: Tokens, settings: Packed) -> Tokens:
+        return jnp.where(before == NOT_FINITE, before, choice.sample(self._real(logits), *settings.unpack()))
+
+    def _score(self, logits: Logits, chosen: Tokens, given: Tokens) -> tuple[Array, Array, Array]:
+        return choice.score(logits, jnp.where(given == NO_TOKEN, chosen, given), self._num_top)
+
+    def _real(self, logits: Logits) -> Logits:
+        """Without the padding past the tokenizer's vocabulary."""
+        return logits[:, : self._num_tokens]
+
+
+def _edit(logits: Logits, edits: Packed) -> Logits:
+    return choice.edit(logits, *edits.unpack())
+
+
+def _within(draws: Int[np.ndarray, "n"], turn: range) -> Bool[np.ndarray, "n"]:
+    return (draws >= turn.start) & (draws < turn.stop)

@@ -1,0 +1,181 @@
+"""Turns a plan's rows into the arrays that choose their tokens."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import UInt32
+
+from tpullm.executor import NO_TOKEN, Edits, Masks, Processing, Selection
+from tpullm.plan import Row
+from tpullm.request import Sample
+from tpullm.sampling.rules import Rules
+
+Settings = tuple[float, ...]
+"""One draw's temperature, top_p, min_p, top_k, two seed words, counter and given token."""
+GREEDY: Settings = (0, 1, 0, 0, 0, 0, 0, NO_TOKEN)
+
+Bits = UInt32[np.ndarray, "words"]
+_COLDEST = 1e-20  # any colder is greedy, and would not survive float32
+
+
+class Sampler:
+    """Holds no state: everything it builds comes from the rows that it is given."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def selection(self, rows: Sequence[Row], samples: Sequence[Sample]) -> Selection:
+        settings: list[Settings] = []
+        wanted: list[int] = []
+        changes = _Changes(self._vocab_size)
+        for row, sample in zip(rows, samples, strict=True):
+            params, end = sample.rules.params, row.end
+            samples_here = end >= sample.num_tokens
+            num_chosen = 1 + row.num_drafts if samples_here else 0
+            if row.num_logits > num_chosen:
+                known = sample.tokens(end - row.num_logits + 1, end - num_chosen + 1)
+                settings += [(*GREEDY[:-1], token_id) for token_id in known]
+                if params.prompt_logprobs is not None:
+                    wanted.append(params.prompt_logprobs)
+            if samples_here:
+                if not sample.rules.plain:
+                    changes.add_row(len(settings), sample, row.token_ids[row.num_tokens - row.num_drafts :])
+                for ahead in range(num_chosen):
+                    settings.append(self.settings(sample, len(sample.output_ids) + ahead))
+                if params.logprobs is not None:
+                    wanted.append(params.logprobs)
+        return changes.selection(settings, max(wanted, default=None))
+
+    def settings(self, sample: Sample, output_position: int) -> Settings:
+        params = sample.rules.params
+        if params.temperature < _COLDEST:
+            return GREEDY
+        top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
+        return (
+            params.temperature,
+            params.top_p,
+            params.min_p,
+            top_k,
+            *sample.seed,
+            output_position,
+            NO_TOKEN,
+        )
+
+
+def plain_selection(settings: Sequence[Settings]) -> Selection:
+    """A selection that changes no logits and reports no logprobs."""
+    return _Changes(0).selection(settings, None)
+
+
+class _Changes:
+    """Collects what the draws of one step do to their logits before the temperature."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._num_words = -(-vocab_size // 32)
+        self._masks: dict[int, Bits] = {}
+        self._bias: list[tuple[np.ndarray, ...]] = []
+        self._processing: list[Processing] = []
+        self._penalties: list[tuple[np.ndarray, ...]] = []
+
+    def add_row(self, first_draw: int, sample: Sample, drafts: tuple[int, ...]) -> None:
+        """Each draw is set up as if the drafts before it had been committed."""
+        rules, params = sample.rules, sample.rules.params
+        for ahead, grammar_mask in enumerate(_grammar_masks(sample, drafts)):
+            draw = first_draw + ahead
+            output = sample.output_ids + list(drafts[:ahead]) if ahead else sample.output_ids
+            if (mask := self._mask(rules, output, grammar_mask)) is not None:
+                self._masks[draw] = mask
+            if params.logit_bias:
+                self._bias.append(
+                    np.broadcast_arrays(draw, list(params.logit_bias), 1, list(params.logit_bias.values()))
+                )
+            if params.logits_processors:
+                self._processing.append(Processing(draw, tuple(output), params.logits_processors))
+            if rules.penalized:
+                self._penalties.append(_penalties(draw, sample, output))
+
+    def selection(self, settings: Sequence[Settings], num_logprobs: int | None) -> Selection:
+        table = np.array(settings, np.float64)
+        floats, ints = table[:, :3].astype(np.float32), table[:, 3:].astype(np.int32)
+        masks = self._masks
+        return Selection(
+            temperature=floats[:, 0],
+            top_p=floats[:, 1],
+            min_p=floats[:, 2],
+            top_k=ints[:, 0],
+            seeds=ints[:, 1:3],
+            counters=ints[:, 3],
+            given=ints[:, 4],
+            num_logprobs=num_logprobs,
+            masks=Masks(np.array(list(masks), np.int32), np.stack(list(masks.values()))) if masks else None,
+            bias=_joined(self._bias),
+            processing=tuple(self._processing),
+            penalties=_joined(self._penalties),
+        )
+
+    def _mask(self, rules: Rules, output: list[int], mask: Bits | None) -> Bits | None:
+        if rules.params.allowed_token_ids:
+            allowed = self._bits(rules.params.allowed_token_ids)
+            mask = allowed if mask is None else mask & allowed
+        banned = [
+            sequence[-1]
+            for sequence in rules.bad_sequences
+            if len(sequence) == 1 or tuple(output[1 - len(sequence) :]) == sequence[:-1]
+        ]
+        if banned:
+            mask = self._without(mask, banned)
+        if len(output) < rules.params.min_tokens:
+            unending = self._without(mask, rules.ending_ids)
+            if unending.any():  # min_tokens gives way rather than leave nothing to choose
+                mask = unending
+        return mask
+
+    def _without(self, mask: Bits | None, token_ids: Sequence[int]) -> Bits:
+        return ~self._bits(token_ids) if mask is None else mask & ~self._bits(token_ids)
+
+    def _bits(self, token_ids: Sequence[int]) -> Bits:
+        flags = np.zeros(self._num_words * 32, bool)
+        flags[list(token_ids)] = True
+        return np.packbits(flags, bitorder="little").view("<u4")
+
+
+def _grammar_masks(sample: Sample, drafts: tuple[int, ...]) -> Sequence[Bits | None]:
+    """A mask for each draw of a row. The matcher walks the drafts, which are known to be legal, and returns."""
+    matcher = sample.progress.matcher
+    if matcher is None:
+        return [None] * (1 + len(drafts))
+    masks = []
+    for ahead in range(1 + len(drafts)):
+        if ahead:
+            matcher.advance(drafts[ahead - 1])
+        mask = matcher.mask()
+        for token_id in sample.rules.params.stop_token_ids or ():
+            bit = np.uint32(1 << token_id % 32)
+            mask[token_id // 32] = mask[token_id // 32] & ~bit | (bit if matcher.is_complete() else 0)
+        masks.append(mask)
+    if drafts:
+        matcher.rollback(len(drafts))
+    return masks
+
+
+def _penalties(draw: int, sample: Sample, output: list[int]) -> tuple[np.ndarray, ...]:
+    """Repetition counts the prompt too; frequency and presence count the output alone."""
+    params = sample.rules.params
+    token_ids, counts = np.unique(np.array(output, np.int32), return_counts=True)
+    shift = -params.frequency_penalty * counts - params.presence_penalty
+    if params.repetition_penalty != 1:
+        others = np.setdiff1d(sample.request.order.distinct_prompt_ids, token_ids, assume_unique=True)
+        token_ids, shift = np.append(token_ids, others), np.append(shift, np.zeros(len(others)))
+    return np.broadcast_arrays(draw, token_ids, params.repetition_penalty, shift)
+
+
+def _joined(parts: list[tuple[np.ndarray, ...]]) -> Edits | None:
+    if not parts:
+        return None
+    kinds = (np.int32, np.int32, np.float32, np.float32)
+    return Edits(
+        *(
+            np.concatenate(column).astype(kind)
+            for column, kind in zip(zip(*parts, strict=True), kinds, strict=True)
+        )
+    )

@@ -1,0 +1,138 @@
+"""A trace and its file: JSON Lines, one record a line. docs/testing.md describes the format."""
+
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tpullm.errors import CheckpointError, TraceError
+from tpullm.files import read_text
+
+FORMAT = "tpullm-trace"
+VERSION = 1
+END = {"op": "end"}
+
+Record = dict[str, Any]
+
+_KEYS = {
+    "add": {
+        "id",
+        "prompt",
+        "prompt_token_ids",
+        "cache_salt",
+        "params",
+        "priority",
+        "time",
+        "metadata",
+        "bytes",
+    },
+    "abort": {"ids"},
+    "reset_prefix_cache": set(),
+    "plan": {"step", "time", "rows", "choices"},
+    "result": {"time", "token_ids", "errors", "corrupt", "scored_ids", "logprobs", "ranks", "bytes"},
+    "commit": {"drafts", "finished"},
+    "rebuild": set(),
+    "end": set(),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Trace:
+    """An engine's commands and its executor's results, in order."""
+
+    header: Record
+    records: Sequence[Record]
+    cut_off: bool = False
+    """Whether the file lacked its last line, as after a crash."""
+
+    @property
+    def num_steps(self) -> int:
+        return sum(record["op"] == "plan" for record in self.records)
+
+    def __repr__(self) -> str:
+        requests = sum(record["op"] == "add" for record in self.records)
+        return f"Trace({requests} requests, {self.num_steps} steps{', cut off' if self.cut_off else ''})"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """A file that is already there stays whole until the new one is."""
+        target = Path(path).expanduser()
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            draft = Path(folder) / "trace"
+            draft.write_bytes(encode([self.header, *self.records, END]))
+            draft.replace(target)
+
+
+def encode(records: Iterable[Record]) -> bytes:
+    return "".join(
+        json.dumps(record, separators=(",", ":"), allow_nan=False) + "\n" for record in records
+    ).encode()
+
+
+def row_checksum(token_ids: Sequence[int] | np.ndarray, block_ids: Sequence[int] | np.ndarray) -> int:
+    """Stands for a row's tokens and the blocks that it reads, which would fill the file."""
+    return zlib.crc32(np.concatenate([token_ids, block_ids]).astype("<i4").tobytes())
+
+
+def load_trace(path: str | os.PathLike[str]) -> Trace:
+    """Open a saved trace. One that a crash cut off opens up to its last whole step."""
+    path = Path(path).expanduser()
+    try:
+        lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    except CheckpointError as error:
+        raise TraceError(f"{path} cannot be read as a tpullm trace: {error}") from None
+    header = _header(path, lines[0][1] if lines else "")
+    records = []
+    for number, line in lines[1:]:
+        record = _parse(line)
+        if record is None and number == lines[-1][0]:
+            break
+        if record is None or not isinstance(op := record.get("op"), str) or op not in _KEYS:
+            raise TraceError(f"{path}, line {number}: this is not a record of a tpullm trace: {line[:60]!r}")
+        if missing := _KEYS[op] - record.keys():
+            raise TraceError(f"{path}, line {number}: this {op!r} record lacks {sorted(missing)}")
+        if records and records[-1]["op"] == "end":
+            raise TraceError(f"{path}, line {number}: the trace has already ended")
+        records.append(record)
+    if records and records[-1]["op"] == "end":
+        return Trace(header, records[:-1])
+    return Trace(header, _whole_steps(records), cut_off=True)
+
+
+def _parse(line: str) -> Record | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def _header(path: Path, line: str) -> Record:
+    header = _parse(line)
+    if header is None or header.get("format") != FORMAT:
+        raise TraceError(
+            f'{path} is not a tpullm trace: its first line must be JSON with "format": "{FORMAT}"'
+        )
+    if header.get("version") != VERSION:
+        raise TraceError(
+            f"{path} is a trace of version {header.get('version')!r}, and this tpullm reads version {VERSION}; "
+            "upgrade tpullm"
+        )
+    if missing := {"limits", "vocabulary", "options", "special_token_ids"} - header.keys():
+        raise TraceError(f"{path}, line 1: the header lacks {sorted(missing)}")
+    return header
+
+
+def _whole_steps(records: list[Record]) -> list[Record]:
+    for index in reversed(range(len(records))):
+        op = records[index]["op"]
+        if op == "plan" and records[index]["rows"]:
+            return records[:index]
+        if op in ("plan", "commit", "rebuild"):
+            break
+    return records

@@ -8,18 +8,24 @@ from tpullm.errors import CheckpointError
 from tpullm.files import is_present, read_json
 
 _check = Checks(CheckpointError)
+# These describe the whole checkpoint, whatever its text_config says.
+_OUTER_FIRST = ("model_type", "eos_token_id", "quantization_config", "dtype", "torch_dtype")
 
 
 class ModelConfig:
-    """A null counts as absent. A getter without a default raises if its key is absent."""
+    """A null counts as absent. A getter without a default raises if its key is absent.
+
+    A multimodal model's `text_config` is lifted to the top level.
+    """
 
     def __init__(self, values: Mapping[str, object], origin: str = "config.json") -> None:
-        self.values = {key: value for key, value in values.items() if value is not None}
+        self._given = _lifted(values)
+        self.values = {key: value for key, value in self._given.items() if value is not None}
         self.origin = origin
 
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, object] | None = None) -> "ModelConfig":
-        return cls({**read_json(folder / "config.json"), **(overrides or {})})
+        return cls({**_lifted(read_json(folder / "config.json")), **(overrides or {})})
 
     @classmethod
     def read_generation(cls, folder: Path) -> "ModelConfig":
@@ -29,8 +35,25 @@ class ModelConfig:
     def __contains__(self, key: str) -> bool:
         return key in self.values
 
-    def integer(self, key: str, default: int | None = None) -> int:
-        return _check.integer(self.name(key), self._get(key, default), 1)
+    def with_defaults(self, defaults: Mapping[str, object]) -> "ModelConfig":
+        """A default fills a key that is left out. An explicit null stays: it turns a feature off."""
+        return ModelConfig({**defaults, **self._given}, self.origin)
+
+    def integer(self, key: str, default: int | None = None, *, low: int = 1) -> int:
+        return _check.integer(self.name(key), self._get(key, default), low)
+
+    def integers(self, key: str) -> tuple[int, ...]:
+        items = _check.items(self.name(key), self._get(key, []), "a list of integers")
+        return tuple(_check.integer(f"each of {self.name(key)}", item, 0) for item in items)
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        return _check.texts(self.name(key), self._get(key, []))
+
+    def require(self, key: str, *supported: object) -> None:
+        """Refuse an option that is set to anything else."""
+        if key in self and self.values[key] not in supported:
+            wanted = " or ".join(map(repr, supported)) or "null"
+            raise _check.refuse(self.name(key), self.values[key], f"{wanted} for tpullm to run this model")
 
     def number(self, key: str, default: float | None = None) -> float:
         return _check.number(self.name(key), self._get(key, default), 0)
@@ -60,3 +83,11 @@ class ModelConfig:
         if key not in self.values and default is None:
             raise CheckpointError(f"{self.origin} lacks {key!r}; add it there or in hf_overrides")
         return self.values.get(key, default)
+
+
+def _lifted(values: Mapping[str, object]) -> Mapping[str, object]:
+    text = values.get("text_config")
+    if not isinstance(text, Mapping):
+        return values
+    outer = {key: value for key, value in values.items() if key != "text_config"}
+    return {**outer, **text, **{key: outer[key] for key in _OUTER_FIRST if outer.get(key) is not None}}

@@ -1,6 +1,6 @@
 """The shape that every text model has: an embedding, layers of two halves, and a head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from flax import nnx
@@ -8,32 +8,37 @@ from jaxtyping import Array, Float, Int
 
 from tpullm.layers.attention import Attend, Attention
 from tpullm.layers.embedding import TokenTable
-from tpullm.layers.mlp import MLP, GatedMLP
 from tpullm.layers.norms import Norm
-from tpullm.layers.rope import Rope, Rotation
+from tpullm.layers.rope import Positional, Rotation
 
 Residual = Float[Array, "tokens hidden"]
 """The residual stream is float32, whatever the weights are."""
+Tokenwise = Callable[[Residual], Residual]
+"""A module such as an MLP or a mixture of experts."""
 
 
 class Mixer(nnx.Module):
     """The half of a layer in which tokens see each other."""
 
-    def __init__(self, norm: Norm, attention: Attention, rope: Rope | None) -> None:
-        self.norm, self.attention, self.rope = norm, attention, rope
+    def __init__(
+        self, norm: Norm, attention: Attention, rope: Positional | None, after: Norm | None = None
+    ) -> None:
+        self.norm, self.attention, self.rope, self.after = norm, attention, rope, after
 
     def __call__(self, x: Residual, rotation: Rotation | None, attend: Attend) -> Residual:
-        return x + self.attention(self.norm(x), rotation, attend)
+        y = self.attention(self.norm(x), rotation, attend)
+        return x + (y if self.after is None else self.after(y))
 
 
 class FeedForward(nnx.Module):
     """The half that treats each token alone. The last layer's runs only where logits are needed."""
 
-    def __init__(self, norm: Norm, mlp: MLP | GatedMLP) -> None:
-        self.norm, self.mlp = norm, mlp
+    def __init__(self, norm: Norm, mlp: Tokenwise, after: Norm | None = None) -> None:
+        self.norm, self.mlp, self.after = norm, mlp, after
 
     def __call__(self, x: Residual) -> Residual:
-        return x + self.mlp(self.norm(x))
+        y = self.mlp(self.norm(x))
+        return x + (y if self.after is None else self.after(y))
 
 
 class Layer(nnx.Module):
@@ -45,17 +50,26 @@ class Ends(nnx.Module):
     """What comes before the first layer and after the last."""
 
     def __init__(
-        self, tables: tuple[TokenTable, TokenTable | None], norm: Norm, positions: nnx.Param | None = None
+        self,
+        tables: tuple[TokenTable, TokenTable | None],
+        norm: Norm,
+        positions: nnx.Param | None = None,
+        *,
+        gain: float = 1,
+        soft_cap: float | None = None,
     ) -> None:
+        """`gain` multiplies the embeddings, and `soft_cap` bounds the logits."""
         self.embedding, self.head = tables
+        self.gain, self.soft_cap = gain, soft_cap
         self.norm, self.positions = norm, positions
 
     def embed(self, token_ids: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Residual:
-        x = self.embedding.embed(token_ids)
+        x = self.embedding.embed(token_ids) * self.gain
         return x if self.positions is None else x + self.positions[...][positions].astype(jnp.float32)
 
     def logits(self, x: Float[Array, "draws hidden"]) -> Float[Array, "draws vocab"]:
-        return (self.embedding if self.head is None else self.head).logits(self.norm(x))
+        logits = (self.embedding if self.head is None else self.head).logits(self.norm(x))
+        return logits if self.soft_cap is None else self.soft_cap * jnp.tanh(logits / self.soft_cap)
 
 
 class Decoder(nnx.Module):

@@ -1,42 +1,36 @@
 """A table with a row for each token, split between devices by token."""
 
-from collections.abc import Mapping
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from tpullm.layers.linear import place_matrices, project
+from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
+from tpullm.layers.matrices import Matrix, read_matrix
 from tpullm.layers.sharding import TENSOR, summed
 
 
 class TokenTable(nnx.Module):
     """The input embedding, the LM head, or both."""
 
-    def __init__(self, loader: Loader, table: Float[np.ndarray, "vocab hidden"]) -> None:
-        def place(
-            parts: Mapping[str, np.ndarray], *more_axes: str, dtype: np.dtype | None = None
-        ) -> nnx.Param:
-            (rows,) = parts.values()
-            padding = np.zeros((-len(rows) % loader.num_shards, *rows.shape[1:]), rows.dtype)
-            return loader.place([rows, padding], ("vocab", *more_axes), dtype=dtype)
-
-        self.weight, self.scale = place_matrices({"": table}, place, "hidden", loader)
-        self.vocab_size, self.num_shards = len(table), loader.num_shards
+    def __init__(self, loader: Loader, table: Matrix) -> None:
+        self.vocab_size, self.num_shards = len(table.weight), loader.num_shards
+        missing = -self.vocab_size % self.num_shards
+        padding = table.map(lambda array: np.zeros((missing, *array.shape[1:]), array.dtype))
+        self.rows = Linear(loader, [table, padding], ("vocab",))
 
     def embed(self, token_ids: Int[Array, "tokens"]) -> Float[Array, "tokens hidden"]:
-        held = self.weight.shape[0]
+        held = self.rows.weight.shape[0]
         local = token_ids if self.num_shards == 1 else token_ids - jax.lax.axis_index(TENSOR) * held
-        rows = self.weight[...].at[local].get(mode="clip").astype(jnp.float32)
-        if self.scale is not None:
-            rows *= self.scale[...][local, None]
+        rows = self.rows.weight[...].at[local].get(mode="clip").astype(jnp.float32)
+        if self.rows.scale is not None:
+            rows *= self.rows.scale[...][local, None]
         return summed(jnp.where(((local >= 0) & (local < held))[:, None], rows, 0), self.num_shards)
 
     def logits(self, x: Float[Array, "draws hidden"]) -> Float[Array, "draws vocab"]:
-        logits = project(x, self.weight, self.scale)
+        logits = self.rows(x)
         if self.num_shards > 1:
             logits = jax.lax.all_gather(logits, TENSOR, axis=1, tiled=True)
         return logits[:, : self.vocab_size]
@@ -51,10 +45,19 @@ def load_tables(
     """
     if tied and head.has("weight") and not embedding.has("weight"):
         embedding = head
-    first = embedding.read("weight", vocab_size, hidden_size)
-    second = head.read("weight", vocab_size, hidden_size) if not tied or head.has("weight") else None
-    if second is None or (
-        tied and all(map(np.array_equal, np.array_split(first, 64), np.array_split(second, 64)))
-    ):
-        return TokenTable(embedding, first), None
-    return TokenTable(embedding, first), TokenTable(head, second)
+
+    # Each use maps its table anew, so that the file's pages are let go in between.
+    def first() -> Matrix:
+        return Matrix(embedding.read("weight", vocab_size, hidden_size))
+
+    def second() -> Matrix:
+        return read_matrix(head, vocab_size, hidden_size, seldom_quantized=True)
+
+    if tied and (not head.has("weight") or _equal(first(), second())):
+        return TokenTable(embedding, first()), None
+    return TokenTable(embedding, first()), TokenTable(head, second())
+
+
+def _equal(first: Matrix, second: Matrix) -> bool:
+    pieces = (np.array_split(table.weight, 64) for table in (first, second))
+    return second.encoding == "float" and all(map(np.array_equal, *pieces))

@@ -1,16 +1,19 @@
-"""The one linear layer, and the quantization behind it."""
+"""The one linear layer. Whatever its matrix's encoding, that is how it stays in device memory."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int8, Shaped
+from jaxtyping import Array, Float, Int
 
+from tpullm.errors import CheckpointError
+from tpullm.layers import products
 from tpullm.layers.loader import Loader
-from tpullm.layers.sharding import MESH_AXES, TENSOR, Axes, summed
+from tpullm.layers.matrices import Matrix, quantized, read_matrix
+from tpullm.layers.sharding import MESH_AXES, Axes, summed
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,42 @@ class Outputs:
 
 
 class Linear(nnx.Module):
-    """Weights are kept [out, in], as checkpoints store them: no slower on a CPU, and faster for the LM head."""
+    """Weights are kept [out, in], as checkpoints store them: no slower on a CPU, and faster for the head."""
 
     def __init__(
         self,
+        loader: Loader,
+        parts: Sequence[Matrix],
+        out_axes: Axes,
+        in_axis: str = "hidden",
+        along: int = 0,
+        *,
+        outliers: bool = False,
+    ) -> None:
+        """Joins `parts` along an output axis. `outliers` says that a few inputs may dwarf the others."""
+        if len({part.encoding for part in parts}) > 1:
+            raise CheckpointError(
+                f"only some of the matrices in {loader.prefix[:-1]} are quantized, but they run as one"
+            )
+        parts = [quantized(part, loader) for part in parts]
+
+        def place(arrays: Sequence[np.ndarray | None], *, as_stored: bool) -> nnx.Param | None:
+            if not (held := [array for array in arrays if array is not None]):
+                return None
+            axes = (*out_axes, in_axis)[: held[0].ndim]
+            return loader.place(held, axes, along, held[0].dtype if as_stored else None)
+
+        self.encoding, self.dtype, self.outliers = parts[0].encoding, loader.dtype, outliers
+        self.in_shards = _shards(loader, in_axis)
+        dtype = None if self.encoding == "float" else parts[0].weight.dtype
+        self.weight = loader.place([part.weight for part in parts], (*out_axes, in_axis), along, dtype)
+        self.scale = place([part.scale for part in parts], as_stored=True)
+        self.zero = place([part.zero for part in parts], as_stored=True)
+        self.bias = place([part.bias for part in parts], as_stored=False)
+
+    @classmethod
+    def load(
+        cls,
         loader: Loader,
         outputs: Outputs,
         in_size: int,
@@ -40,71 +75,52 @@ class Linear(nnx.Module):
         *,
         bias: bool = False,
         transposed: bool = False,
-    ) -> None:
-        def place(
-            parts: Mapping[str, np.ndarray], *more_axes: str, dtype: np.dtype | None = None
-        ) -> nnx.Param:
-            arranged = [outputs.arrange(name, part) for name, part in parts.items()]
-            return loader.place(arranged, (*outputs.axes, *more_axes), outputs.along, dtype)
-
-        def matrix(name: str, size: int) -> np.ndarray:
+        outliers: bool = False,
+    ) -> "Linear":
+        def read(name: str, size: int) -> Matrix:
             stored = loader / name
-            return (
-                stored.read("weight", in_size, size).T if transposed else stored.read("weight", size, in_size)
-            )
+            if transposed:
+                matrix = Matrix(stored.read("weight", in_size, size).T)
+            else:
+                matrix = read_matrix(stored, size, in_size, _shards(loader, in_axis))
+            matrix = replace(matrix, bias=stored.read("bias", size) if bias else None)
+            return matrix.map(partial(outputs.arrange, name))
 
-        sizes = outputs.sizes.items()
-        self.weight, self.scale = place_matrices(
-            {n: matrix(n, size) for n, size in sizes}, place, in_axis, loader
-        )
-        self.bias = place({n: (loader / n).read("bias", size) for n, size in sizes}) if bias else None
-        self.dtype = loader.dtype
-        self.in_shards = loader.num_shards if MESH_AXES[in_axis] else 1
+        parts = [read(name, size) for name, size in outputs.sizes.items()]
+        return cls(loader, parts, outputs.axes, in_axis, outputs.along, outliers=outliers)
 
-    def __call__(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens *out"]:
-        """The result is float32."""
-        y = project(x, self.weight, self.scale, self.in_shards)
+    def __call__(
+        self, x: Float[Array, "tokens in"], expert: Int[Array, ""] | None = None
+    ) -> Float[Array, "tokens *out"]:
+        """The result is float32. `expert` picks one matrix out of a stack."""
+
+        def take(param: nnx.Param | None) -> Array:
+            assert param is not None
+            return param[...] if expert is None else param[...][expert]
+
+        y = self._product(x, take)
         if self.in_shards > 1:
             y = summed(y.astype(self.dtype), self.in_shards).astype(jnp.float32)
-        return y if self.bias is None else y + self.bias[...]
+        return y if self.bias is None else y + take(self.bias)
+
+    def _product(
+        self, x: Float[Array, "tokens in"], take: Callable[[nnx.Param | None], Array]
+    ) -> Float[Array, "tokens *out"]:
+        weight, narrow = take(self.weight), x.astype(self.dtype)
+        match self.encoding:
+            case "float":
+                return products.dot(narrow, weight)
+            case "int8":
+                return products.int8_dot(x, weight, self.in_shards, self.outliers) * take(self.scale)
+            case "channel":
+                return products.dot(narrow, weight) * take(self.scale)
+            case "block":
+                return products.block_dot(narrow, weight, take(self.scale))
+            case "awq":
+                return products.awq_dot(narrow, weight, take(self.scale), take(self.zero))
+            case "mxfp4":
+                return products.mxfp4_dot(narrow, weight, take(self.scale))
 
 
-def place_matrices(
-    matrices: Mapping[str, np.ndarray], place: Callable[..., nnx.Param], in_axis: str, loader: Loader
-) -> tuple[nnx.Param, nnx.Param | None]:
-    """A weight and, if the loader quantizes, a scale for each of its outputs."""
-    if loader.quantization is None:
-        return place(matrices, in_axis), None
-    pairs = {name: (m, m[:, 0]) if loader.is_abstract else _to_int8(m) for name, m in matrices.items()}
-    return (
-        place({name: values for name, (values, _) in pairs.items()}, in_axis, dtype=np.dtype(np.int8)),
-        place({name: scale for name, (_, scale) in pairs.items()}, dtype=np.dtype(np.float32)),
-    )
-
-
-def project(
-    x: Float[Array, "tokens in"], weight: nnx.Param, scale: nnx.Param | None, in_shards: int = 1
-) -> Float[Array, "tokens *out"]:
-    if scale is None:
-        # Mixed types would take XLA's CPU back end off its fast path.
-        return _dot(x.astype(weight[...].dtype), weight[...], jnp.float32)
-    peak = jnp.abs(x).max(axis=1, keepdims=True)
-    step = jnp.maximum(peak if in_shards == 1 else jax.lax.pmax(peak, TENSOR), 1e-30) / 127
-    y = _dot(jnp.round(x / step).astype(jnp.int8), weight[...], jnp.int32)
-    return y * step.reshape(-1, *[1] * (y.ndim - 1)) * scale[...]
-
-
-def _dot(
-    x: Shaped[Array, "tokens in"], weight: Shaped[Array, "*out in"], dtype: type
-) -> Shaped[Array, "tokens *out"]:
-    # Without this, accelerators would round float32 operands.
-    precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    return jax.lax.dot_general(x, weight, (((1,), (weight.ndim - 1,)), ((), ())), precision, dtype)
-
-
-def _to_int8(
-    matrix: Float[np.ndarray, "out in"],
-) -> tuple[Int8[np.ndarray, "out in"], Float[np.ndarray, "out"]]:
-    matrix = matrix.astype(np.float32)
-    scale = np.maximum(np.abs(matrix).max(axis=1), 1e-30) / 127
-    return np.rint(matrix / scale[:, None]).astype(np.int8), scale
+def _shards(loader: Loader, axis: str) -> int:
+    return loader.num_shards if MESH_AXES[axis] else 1

@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from tpullm.checkpoints.schemes import Scheme
 from tpullm.checkpoints.tensors import NoTensors, Tensors
-from tpullm.errors import CheckpointError
 from tpullm.layers.sharding import Axes, UnevenSplit, sharding_for
 
 
@@ -21,6 +21,10 @@ class Loader:
     mesh: Mesh
     dtype: np.dtype
     quantization: str | None = None
+    """What to quantize matrices to as they are loaded."""
+    scheme: Scheme | None = None
+    """How the checkpoint's own matrices are quantized."""
+    fp8_cache: bool = False
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "Loader":
@@ -41,17 +45,20 @@ class Loader:
         """The first of several spellings of a prefix under which a tensor exists."""
         return next((self / p for p in prefixes if (self / p).has(holding)), self / prefixes[0])
 
-    def read(self, name: str, *shape: int) -> np.ndarray:
-        tensor = self.tensors.read(self.prefix + name, shape)
-        if tensor.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
-            raise CheckpointError(
-                f"{self.prefix + name!r} is stored as {tensor.dtype}, but config.json names no quantization"
-            )
-        return tensor
+    def read(self, name: str, *shape: int, dtype: np.dtype | None = None) -> np.ndarray:
+        return self.tensors.read(self.prefix + name, shape, dtype)
+
+    def skip(self, *prefixes: str) -> None:
+        """Leave tensors unread on purpose. Any others that stay unread make loading fail."""
+        for prefix in prefixes:
+            self.tensors.skip(self.prefix + prefix)
 
     def param(self, name: str, *shape: int) -> nnx.Param:
         """A tensor that every device holds whole."""
         return self.place([self.read(name, *shape)], (None,) * len(shape))
+
+    def scalar(self, value: np.ndarray) -> nnx.Param:
+        return nnx.Param(jax.make_array_from_callback((), sharding_for(self.mesh, ()), lambda _: value))
 
     def place(
         self, parts: Sequence[np.ndarray], axes: Axes, along: int = 0, dtype: np.dtype | None = None

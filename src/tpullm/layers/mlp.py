@@ -34,8 +34,10 @@ class GatedMLP(nnx.Module):
         outputs = Outputs(
             {"gate_proj": size, "up_proj": size}, (None, "mlp"), 0, lambda _, tensor: tensor[None]
         )
-        self.gate_up = Linear(loader, outputs, hidden_size, bias=bias)
-        self.down = Linear(loader, Outputs({"down_proj": hidden_size}), size, "mlp", bias=bias)
+        self.gate_up = Linear.load(loader, outputs, hidden_size, bias=bias)
+        self.down = Linear.load(
+            loader, Outputs({"down_proj": hidden_size}), size, "mlp", bias=bias, outliers=True
+        )
         self.activation = activation
 
     def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:

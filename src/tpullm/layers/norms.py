@@ -9,11 +9,21 @@ from tpullm.layers.loader import Loader
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, loader: Loader, size: int, eps: float) -> None:
-        self.weight, self.eps = loader.param("weight", size), eps
+    def __init__(self, loader: Loader, size: int, eps: float, *, from_one: bool = False) -> None:
+        """With `from_one`, the stored weight is the gain less one."""
+        self.weight, self.eps, self.from_one = loader.param("weight", size), eps, from_one
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        return _unit_rms(x, self.eps) * self.weight[...]
+        gain = self.weight[...].astype(jnp.float32)
+        return _unit_rms(x, self.eps) * (gain + 1 if self.from_one else gain)
+
+
+class WeightlessRMSNorm(nnx.Module):
+    def __init__(self, eps: float) -> None:
+        self.eps = eps
+
+    def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        return _unit_rms(x, self.eps)
 
 
 class LayerNorm(nnx.Module):
@@ -24,7 +34,7 @@ class LayerNorm(nnx.Module):
         return _unit_rms(x - x.mean(axis=-1, keepdims=True), self.eps) * self.weight[...] + self.bias[...]
 
 
-Norm = RMSNorm | LayerNorm
+Norm = RMSNorm | WeightlessRMSNorm | LayerNorm
 
 
 def _unit_rms(x: Float[Array, "*batch size"], eps: float) -> Float[Array, "*batch size"]:

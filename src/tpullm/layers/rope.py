@@ -1,49 +1,95 @@
-"""Rotary position embeddings."""
+"""What a token's position does to its queries and keys."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tpullm.checkpoints.config import ModelConfig
-from tpullm.errors import CheckpointError
 
 Frequencies = Float[np.ndarray, "pairs"]
-Rotation = Float[Array, "2 tokens pairs"]
-"""The cosines and the sines."""
+Heads = Float[Array, "tokens _ head_dim"]
+
+
+class Rotation(Protocol):
+    """A pytree of arrays, made once a step and shared by the layers."""
+
+    def apply(self, q: Heads, k: Heads) -> tuple[Heads, Heads]: ...
+
+
+Positional = Callable[[Int[Array, "tokens"]], Rotation]
+"""It must be hashable: layers with equal ones share the result."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Angles:
+    cos_sin: Float[Array, "2 tokens pairs"]
+
+    def apply(self, q: Heads, k: Heads) -> tuple[Heads, Heads]:
+        return self._rotate(q), self._rotate(k)
+
+    def _rotate(self, x: Heads) -> Heads:
+        cos, sin = self.cos_sin[:, :, None]
+        first, second = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
 @dataclass(frozen=True)
 class Rope:
+    """Rotary embeddings. Dimension i of a head is paired with dimension i + head_dim / 2."""
+
     frequencies: tuple[float, ...]
+    gain: float = 1.0
 
     @classmethod
-    def of(cls, config: ModelConfig, head_dim: int) -> "Rope":
+    def of(cls, config: ModelConfig, head_dim: int, theta: float = 10_000) -> "Rope":
         """Reads both spellings: `rope_parameters`, and the older `rope_theta` with `rope_scaling`."""
         settings = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
-        theta = settings.number(
-            "rope_theta",
-            config.number("rope_theta", config.section("rope_parameters").number("rope_theta", 10_000)),
-        )
-        kind = settings.choice("rope_type" if "rope_type" in settings else "type", list(_SCALINGS), "default")
-        if settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)) != 1:
-            raise CheckpointError("config.json sets partial_rotary_factor, and only 1 is supported")
+        for source in (config.section("rope_parameters"), config, settings):
+            theta = source.number("rope_theta", theta)
+            source.require("partial_rotary_factor", 1)
+        settings.require("mrope_section")
+        kinds = ["default", "linear", "llama3", "yarn"]
         base = 1 / np.float32(theta) ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
-        return cls(tuple(_SCALINGS[kind](base, settings).tolist()))
+        gain = 1.0
+        match settings.choice("rope_type" if "rope_type" in settings else "type", kinds, "default"):
+            case "linear":
+                base = base / settings.number("factor")
+            case "llama3":
+                base = _llama3(base, settings)
+            case "yarn":
+                base, gain = _yarn(base, theta, settings, config)
+        return cls(tuple(base.tolist()), gain)
 
     def __call__(self, positions: Int[Array, "tokens"]) -> Rotation:
         angles = positions[:, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
-        return jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+        return _Angles(jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.gain)
 
 
-def rotate(
-    x: Float[Array, "tokens heads head_dim"], rotation: Rotation
-) -> Float[Array, "tokens heads head_dim"]:
-    cos, sin = rotation[:, :, None]
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _QueryGains:
+    gains: Float[Array, "tokens"]
+
+    def apply(self, q: Heads, k: Heads) -> tuple[Heads, Heads]:
+        return q * self.gains[:, None, None], k
+
+
+@dataclass(frozen=True)
+class TemperatureTuning:
+    """In place of RoPE: sharpens attention a step every `period` positions, so a long context keeps focus."""
+
+    period: float
+    strength: float
+
+    def __call__(self, positions: Int[Array, "tokens"]) -> Rotation:
+        return _QueryGains(1 + self.strength * jnp.log1p((positions + 1) // self.period))
 
 
 def _llama3(base: Frequencies, settings: ModelConfig) -> Frequencies:
@@ -54,8 +100,26 @@ def _llama3(base: Frequencies, settings: ModelConfig) -> Frequencies:
     return np.where(kept == 1, base, kept * base + (1 - kept) * base / settings.number("factor"))
 
 
-_SCALINGS: dict[str, Callable[[Frequencies, ModelConfig], Frequencies]] = {
-    "default": lambda base, settings: base,
-    "linear": lambda base, settings: base / settings.number("factor"),
-    "llama3": _llama3,
-}
+def _yarn(
+    base: Frequencies, theta: float, settings: ModelConfig, config: ModelConfig
+) -> tuple[Frequencies, float]:
+    """The same idea, with a ramp over the pairs' indices, and a gain that grows with the stretch."""
+    longest = config.integer("max_position_embeddings")
+    original = settings.integer("original_max_position_embeddings", longest)
+    factor = settings.number("factor", longest / original)
+
+    def pair_that_turns(times: float) -> float:
+        return len(base) * math.log(original / (2 * math.pi * times), theta)
+
+    def gain_at(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first = pair_that_turns(settings.number("beta_fast", 0) or 32)
+    last = pair_that_turns(settings.number("beta_slow", 0) or 1)
+    if settings.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(base) - 1)
+    slowed = np.clip((np.arange(len(base), dtype=np.float32) - first) / (last - first or 1e-3), 0, 1)
+    above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
+    gain = gain_at(above) / gain_at(below) if above and below else gain_at(1)
+    return base / factor * slowed + base * (1 - slowed), settings.number("attention_factor", gain)

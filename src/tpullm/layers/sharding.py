@@ -13,6 +13,7 @@ TENSOR = "tensor"
 MESH_AXES: dict[str | None, str | None] = {
     "heads": TENSOR,
     "mlp": TENSOR,
+    "experts": TENSOR,
     "vocab": TENSOR,
     "hidden": None,
     None: None,

@@ -17,11 +17,12 @@ from tpullm.layers.norms import LayerNorm
 
 class GPT2(Decoder):
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
+        config.require("add_cross_attention", False)
         hidden, heads = config.integer("n_embd", 768), config.integer("n_head", 12)
         inner, max_length = config.integer("n_inner", 4 * hidden), config.integer("n_positions", 1024)
         activation = config.choice("activation_function", list(ACTIVATIONS), "gelu_new")
         norm = partial(LayerNorm, size=hidden, eps=config.number("layer_norm_epsilon", 1e-5))
-        linear = partial(Linear, bias=True, transposed=True)
+        linear = partial(Linear.load, bias=True, transposed=True)
 
         def by_head(_: str, tensor: np.ndarray) -> np.ndarray:
             rest = tensor.shape[1:]
@@ -37,12 +38,12 @@ class GPT2(Decoder):
                     at / "attn", Outputs({"c_attn": 3 * hidden}, ("heads", None), arrange=by_head), hidden
                 ),
                 linear(at / "attn", Outputs({"c_proj": hidden}), hidden, "heads"),
-                loader.num_shards,
+                at / "attn",
             )
             mlp = MLP(
                 linear(at / "mlp", Outputs({"c_fc": inner}, ("mlp",)), hidden),
                 activation,
-                linear(at / "mlp", Outputs({"c_proj": hidden}), inner, "mlp"),
+                linear(at / "mlp", Outputs({"c_proj": hidden}), inner, "mlp", outliers=True),
             )
             return Layer(Mixer(norm(at / "ln_1"), attention, rope=None), FeedForward(norm(at / "ln_2"), mlp))
 

@@ -1,42 +1,111 @@
-"""Llama 1 to 3, and the models that share its layout, such as SmolLM2."""
+"""Llama 1 to 3, and the models that share its layout, such as SmolLM2.
+
+Most other families are this one with a few of its methods replaced.
+"""
+
+from collections.abc import Mapping
+from typing import ClassVar
 
 from tpullm.checkpoints.config import ModelConfig
+from tpullm.errors import CheckpointError
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.attention import Attention
-from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer
-from tpullm.layers.embedding import load_tables
+from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer, Tokenwise
+from tpullm.layers.embedding import TokenTable, load_tables
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import ACTIVATIONS, GatedMLP
-from tpullm.layers.norms import RMSNorm
-from tpullm.layers.rope import Rope
+from tpullm.layers.norms import Norm, RMSNorm
+from tpullm.layers.rope import Positional, Rope
+
+Defaults = Mapping[str, object]
 
 
 class Llama(Decoder):
+    defaults: ClassVar[Defaults] = {"max_position_embeddings": 2048}
+    """What transformers assumes for the keys that a config.json leaves out."""
+    unused: ClassVar[tuple[str, ...]] = ()
+    """Prefixes of tensors that are no part of the text model."""
+
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
-        hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
-        head_dim = config.integer("head_dim", hidden // heads)
-        spec = AttentionSpec(heads, config.integer("num_key_value_heads", heads), head_dim, head_dim**-0.5)
-        rope, eps = Rope.of(config, head_dim), config.number("rms_norm_eps", 1e-6)
-        activation = config.choice("hidden_act", list(ACTIVATIONS), "silu")
-
-        def layer(at: Loader) -> Layer:
-            attention = Attention.load(
-                at / "self_attn", spec, hidden, bias=config.flag("attention_bias", False)
-            )
-            size = config.integer("intermediate_size")
-            mlp = GatedMLP(at / "mlp", hidden, size, activation, bias=config.flag("mlp_bias", False))
-            return Layer(
-                Mixer(RMSNorm(at / "input_layernorm", hidden, eps), attention, rope),
-                FeedForward(RMSNorm(at / "post_attention_layernorm", hidden, eps), mlp),
-            )
-
-        body = loader.under("model", "", holding="norm.weight")
-        tied = config.flag("tie_word_embeddings", False)
+        config = config.with_defaults(self.defaults)
+        loader.skip(*self.unused)
+        body = loader.under(
+            "model", "language_model.model", "model.language_model", "", holding="norm.weight"
+        )
+        head = loader.under("lm_head", "language_model.lm_head", holding="weight")
         tables = load_tables(
-            body / "embed_tokens", loader / "lm_head", config.integer("vocab_size"), hidden, tied=tied
+            body / "embed_tokens",
+            head,
+            config.integer("vocab_size"),
+            config.integer("hidden_size"),
+            tied=config.flag("tie_word_embeddings", False),
         )
         super().__init__(
-            Ends(tables, RMSNorm(body / "norm", hidden, eps)),
-            [layer(body / "layers" / i) for i in range(config.integer("num_hidden_layers"))],
-            config.integer("max_position_embeddings", 2048),
+            self.load_ends(config, body, tables),
+            [
+                self.load_layer(config, body / "layers" / i, i)
+                for i in range(config.integer("num_hidden_layers"))
+            ],
+            config.integer("max_position_embeddings"),
         )
+
+    def load_ends(
+        self, config: ModelConfig, at: Loader, tables: tuple[TokenTable, TokenTable | None]
+    ) -> Ends:
+        return Ends(tables, self.load_norm(config, at / "norm"))
+
+    def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
+        attention = self.load_attention(config, at / "self_attn", index)
+        return Layer(
+            Mixer(self.load_norm(config, at / "input_layernorm"), attention, self.rope(config, index)),
+            FeedForward(
+                self.load_norm(config, at / "post_attention_layernorm"), self.load_mlp(config, at, index)
+            ),
+        )
+
+    def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
+        bias = config.flag("attention_bias", False)
+        return Attention.load(at, self.spec(config, index), config.integer("hidden_size"), bias=bias)
+
+    def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
+        hidden, size = config.integer("hidden_size"), config.integer("intermediate_size")
+        return GatedMLP(
+            layer / "mlp", hidden, size, self.activation(config), bias=config.flag("mlp_bias", False)
+        )
+
+    def load_norm(self, config: ModelConfig, at: Loader, size: int | None = None) -> Norm:
+        return RMSNorm(at, size or config.integer("hidden_size"), config.number("rms_norm_eps", 1e-6))
+
+    def load_head_norms(self, config: ModelConfig, at: Loader) -> tuple[Norm, Norm]:
+        size = head_dim(config)
+        return self.load_norm(config, at / "q_norm", size), self.load_norm(config, at / "k_norm", size)
+
+    def activation(self, config: ModelConfig) -> str:
+        return config.choice("hidden_act", list(ACTIVATIONS), "silu")
+
+    def rope(self, config: ModelConfig, index: int) -> Positional | None:
+        return Rope.of(config, head_dim(config))
+
+    def spec(self, config: ModelConfig, index: int) -> AttentionSpec:
+        heads, size = config.integer("num_attention_heads"), head_dim(config)
+        window = config.integer("sliding_window") if self.slides(config, index) else None
+        return AttentionSpec(heads, config.integer("num_key_value_heads", heads), size, size**-0.5, window)
+
+    def slides(self, config: ModelConfig, index: int) -> bool:
+        """Whether a layer's attention has a sliding window."""
+        return False
+
+
+def head_dim(config: ModelConfig) -> int:
+    return config.integer("head_dim", config.integer("hidden_size") // config.integer("num_attention_heads"))
+
+
+def is_local(config: ModelConfig, index: int, default: bool, kind: str = "sliding_attention") -> bool:
+    """Whether `layer_types` makes a layer `kind` and not full attention. Older configs have no such list."""
+    if "layer_types" not in config:
+        return default
+    types, known = config.texts("layer_types"), ("full_attention", kind)
+    if index >= len(types) or types[index] not in known:
+        got = repr(types[index]) if index < len(types) else "nothing"
+        raise CheckpointError(f"{config.name('layer_types')} has {got} for layer {index}, not one of {known}")
+    return types[index] == kind

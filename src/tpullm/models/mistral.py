@@ -1,0 +1,17 @@
+"""Mistral: Llama with a sliding window, unless the config's is null."""
+
+from typing import ClassVar
+
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.models.llama import Defaults, Llama, is_local
+
+
+class Mistral(Llama):
+    defaults: ClassVar[Defaults] = {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    }
+
+    def slides(self, config: ModelConfig, index: int) -> bool:
+        return is_local(config, index, "sliding_window" in config)

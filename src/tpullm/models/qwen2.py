@@ -1,0 +1,25 @@
+"""Qwen2 and Qwen2.5: biases on queries, keys and values, and an optional window in the later layers."""
+
+from typing import ClassVar
+
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.layers.attention import Attention
+from tpullm.layers.loader import Loader
+from tpullm.models.llama import Defaults, Llama, is_local
+
+
+class Qwen2(Llama):
+    defaults: ClassVar[Defaults] = {"max_position_embeddings": 32768, "sliding_window": 4096}
+
+    def __init__(self, config: ModelConfig, loader: Loader) -> None:
+        config.require("dual_chunk_attention_config")
+        super().__init__(config, loader)
+
+    def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
+        return Attention.load(
+            at, self.spec(config, index), config.integer("hidden_size"), bias=True, out_bias=False
+        )
+
+    def slides(self, config: ModelConfig, index: int) -> bool:
+        enabled = config.flag("use_sliding_window", False) and "sliding_window" in config
+        return enabled and is_local(config, index, index >= config.integer("max_window_layers", 28, low=0))

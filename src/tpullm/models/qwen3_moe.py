@@ -1,0 +1,37 @@
+"""Qwen3-MoE: Qwen3 with experts in place of most MLPs."""
+
+from typing import ClassVar
+
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.layers.decoder import Tokenwise
+from tpullm.layers.experts import Experts
+from tpullm.layers.loader import Loader
+from tpullm.layers.moe import MixtureOfExperts, Router, Scoring
+from tpullm.models.llama import Defaults
+from tpullm.models.qwen2 import Qwen2
+from tpullm.models.qwen3 import Qwen3
+
+
+class Qwen3MoE(Qwen3):
+    defaults: ClassVar[Defaults] = {**Qwen2.defaults, "num_key_value_heads": 4}
+
+    def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
+        if index in config.integers("mlp_only_layers") or (index + 1) % config.integer(
+            "decoder_sparse_step", 1
+        ):
+            return super().load_mlp(config, layer, index)
+        count = config.integer("num_experts" if "num_experts" in config else "num_local_experts")
+        at, hidden, size = (
+            layer / "mlp",
+            config.integer("hidden_size"),
+            config.integer("moe_intermediate_size"),
+        )
+        scoring: Scoring = "softmax_of_chosen" if config.flag("norm_topk_prob", False) else "softmax"
+        return MixtureOfExperts(
+            at,
+            Router(at / "gate", hidden, count, config.integer("num_experts_per_tok", 8), scoring),
+            Experts.load(at / "experts", count, hidden, size, self.activation(config)),
+        )
+
+    def slides(self, config: ModelConfig, index: int) -> bool:
+        return config.flag("use_sliding_window", False) and "sliding_window" in config

@@ -34,8 +34,8 @@ TOKENS = 512
 BUNDLE_TARGET, BYTE_TARGET = 0.8, 1.1
 # (queries, blocks) for JAX's kernel: those of its tuning table for this shape, ours, and others nearby.
 JAX_TILES = {
-    "decode": [(1, 4), (2, 4), (4, 4), (2, 8), (4, 8)],
-    "prefill": [(32, 4), (32, 8), (64, 8), (128, 4)],
+    "decode": [(1, 4), (4, 4), (1, 8), (2, 8), (1, 16)],
+    "prefill": [(32, 4), (32, 8), (64, 8), (128, 4), (128, 8), (256, 4)],
 }
 
 
@@ -135,13 +135,14 @@ def count_ours(device: jax.Device, dump: Path, backend: PallasAttention) -> dict
     compile_for(device, dump, attend, backend.cache_type(SPEC, PAGING), q, kv, kv, metadata)
     program, capacity = read_schedule(dump, "paged_attention")
 
-    def count(items: Loop, tile: Tile) -> Count:
+    def count(sweep: Loop, tile: Tile) -> Count:
         def trips(loop: Loop) -> int:
             if loop.has("vmatmul"):
                 return SPEC.num_kv_heads // tile.heads
             # Other loops serve the ragged ends of a row. Most tiles skip them; each is charged one turn.
             return tile.blocks if moves_blocks(loop) else 1
 
+        (items,) = sweep.with_matmuls()
         (steps,) = items.with_matmuls()
         assert sum(map(moves_blocks, steps.inner)) == 2, "expected a loop that starts DMAs and one that waits"
         assert not any(loop.inner for loop in steps.inner), "the compiler added a loop of unknown length"

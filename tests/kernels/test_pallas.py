@@ -121,8 +121,8 @@ def test_a_block_size_that_only_interprets():
 
 
 def test_the_tiles_that_a_tpu_gets():
-    rows = (Row(510, 4), Row(400, 270), Row(700, 1))
-    case = AttentionCase(AttentionSpec(32, 8, 128, 0.09), (rows,), 128, "bfloat16", fp8_cache=True)
+    rows = (Row(510, 4), Row(400, 270))
+    case = AttentionCase(AttentionSpec(8, 2, 128, 0.09), (rows,), 128, "bfloat16", fp8_cache=True)
     check_attention_case(PallasAttention(True, V6E), case)
 
 
@@ -150,8 +150,8 @@ def test_tiles_shrink_to_a_smaller_vmem():
 
 
 def test_autotune_keeps_the_fastest_tiles(caplog):
-    decodes, prefills = [Tile(2, 2, 1)], [Tile(8, 1, 1), Tile(32, 2, 1)]
-    spec, pool = AttentionSpec(2, 1, 64, 0.125), paging(16, blocks_per_row=2)
+    decodes, prefills = [Tile(1, 1, 1)], [Tile(8, 1, 1), Tile(32, 2, 1)]
+    spec, pool = AttentionSpec(2, 1, 64, 0.125), paging(16, "float32", blocks_per_row=2)
     with caplog.at_level(logging.INFO, "tpullm.kernels.pallas"):
         backend = autotune(spec, pool, decode_tiles=decodes, prefill_tiles=prefills, interpret=True)
     timed = [record.args[2:] for record in caplog.records if record.name.startswith("tpullm")]

@@ -65,8 +65,9 @@ class _Sweep:
     def run(self) -> None:
         count, transfers, zero = count_items(self.items), self.transfers, jnp.int32(0)
 
-        @pl.when(count > 0)
-        def _() -> None:
+        # Not `pl.when`: the fast interpreter of JAX 0.10 copies the pool to pass it through a branch.
+        @pl.loop(0, jnp.minimum(count, 1))
+        def _(_once: Scalar) -> None:
             pl.loop(0, jnp.minimum(count, 2))(lambda i: transfers.table(start, i, self._item(i)))
             first = self._item(zero)
             transfers.tokens(start, zero, first)
@@ -110,7 +111,7 @@ class _Sweep:
         transfers.context(wait, step)
         in_flight = transfers.write(step, in_flight)
         if not self.whole_rows:  # the next item of this row reads from the pool what this one wrote
-            reads_writes = (following.index > step.index) & (following.item.row == step.item.row)
+            reads_writes = (following.item_index > step.item_index) & (following.item.row == step.item.row)
             in_flight = transfers.settle_writes(in_flight, when=reads_writes)
             transfers.context(start, following)
         self.softmax.absorb(transfers.buffers.kv, step.buffer, step.start)
@@ -119,8 +120,8 @@ class _Sweep:
     def _after(self, step: Step) -> Step:
         """The next step. After the very last, it lies past its item's end, with nothing to fetch."""
         onward = step.start + self.transfers.tile.slots(self.transfers.layout)
-        moves_on = (onward >= step.item.end) & (step.index + 1 < count_items(self.items))
-        index = jnp.where(moves_on, step.index + 1, step.index)
+        moves_on = (onward >= step.item.end) & (step.item_index + 1 < count_items(self.items))
+        index = jnp.where(moves_on, step.item_index + 1, step.item_index)
         item = self._item(index)
         return Step(index, item, jnp.where(moves_on, self._origin(item), onward), 1 - step.buffer)
 

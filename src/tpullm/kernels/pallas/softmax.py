@@ -16,6 +16,7 @@ from tpullm.kernels.pallas.layout import LANES, Layout
 from tpullm.kernels.pallas.tiles import Tile
 from tpullm.kernels.pallas.work import Item, Scalar
 
+Heads = pl.Slice | slice
 LOG2_E = math.log2(math.e)
 _REGISTER_FILE = 64 * 8 * LANES
 """How many float32 values the vector registers hold."""
@@ -112,7 +113,7 @@ class Softmax:
         together = 1 if tile.rows(layout) * tile.slots(layout) > _REGISTER_FILE else tile.heads
         batches = [pl.ds(first + i, together) for i in range(0, tile.heads, together)]
 
-        def score(heads: pl.Slice) -> Float[Array, "heads rows slots"]:
+        def score(heads: Heads) -> Float[Array, "heads rows slots"]:
             keys = self._operand(kv, buffer, heads, layout.key_planes)
             scores = self._scaled(_matmul("hrd,hsd->hrs", self.state.queries[heads], keys))
             return jnp.where(self._visible(start, tile.slots(layout)), scores, -jnp.inf)
@@ -126,7 +127,7 @@ class Softmax:
 
     def _weigh(
         self,
-        heads: pl.Slice,
+        heads: Heads,
         scores: Float[Array, "heads rows slots"],
         values: Float[Array, "heads slots width"],
     ) -> None:
@@ -141,7 +142,7 @@ class Softmax:
         state.weighted[heads] = _across(decay, values.shape[-1]) * state.weighted[heads] + update
 
     def _operand(
-        self, kv: jax.Ref, buffer: Scalar, heads: pl.Slice, planes: range
+        self, kv: jax.Ref, buffer: Scalar, heads: Heads, planes: range
     ) -> Float[Array, "heads slots width"]:
         bits = jnp.concatenate([kv[buffer, heads, plane] for plane in planes], axis=-1)
         return lax.bitcast_convert_type(bits, self.layout.paging.dtype).astype(self.state.queries.dtype)

@@ -76,7 +76,7 @@ def allocate_buffers(layout: Layout, tile: Tile, table_width: int) -> Buffers:
 class Step(NamedTuple):
     """One tile of KV for one item."""
 
-    index: Scalar
+    item_index: Scalar
     """The item's place in its list."""
     item: Item
     start: Scalar
@@ -191,7 +191,7 @@ class Transfers:
         begins = step.start + in_tile * strip
         among_new = self._strip(quotient(begins, strip) - quotient(item.position, strip))
         old = buffers.kv[step.buffer, :, :, self._strip(in_tile)].astype(jnp.int32)
-        new = buffers.new_slots[remainder(step.index, 2), :, :, among_new]
+        new = buffers.new_slots[remainder(step.item_index, 2), :, :, among_new]
         position = begins + lax.broadcasted_iota(jnp.int32, new.shape, 2)
         merged = jnp.where(position < item.position, old, jnp.where(position < item.end, new, 0))
         merged = merged.astype(buffers.kv.dtype)
@@ -207,7 +207,7 @@ class Transfers:
     def _in_pool(self, step: Step, offset: Scalar, count: int) -> jax.Ref:
         """Where the pool keeps `count` slots of one block, from `offset` in the tile."""
         size, position = self.layout.paging.block_size, step.start + offset
-        block = self.buffers.tables[remainder(step.index, TABLE_BUFFERS), 0, quotient(position, size)]
+        block = self.buffers.tables[remainder(step.item_index, TABLE_BUFFERS), 0, quotient(position, size)]
         if count == size:
             return self.hbm.pool.at[block]
         return self.hbm.pool.at[block, :, :, pl.ds(pl.multiple_of(remainder(position, size), count), count)]
@@ -216,7 +216,7 @@ class Transfers:
         """How many of the tile's strips lie wholly before `position`."""
         return quotient(lax.clamp(0, position - step.start, self.tile.slots(self.layout)), self.layout.strip)
 
-    def _strip(self, i: Scalar) -> pl.Slice:
+    def _strip(self, i: Scalar) -> pl.Slice | slice:
         return pl.ds(pl.multiple_of(i * self.layout.strip, self.layout.strip), self.layout.strip)
 
 

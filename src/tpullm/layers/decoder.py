@@ -14,14 +14,14 @@ from tpullm.layers.rope import Positional, Rotation
 Residual = Float[Array, "tokens hidden"]
 """The residual stream is float32, whatever the weights are."""
 Tokenwise = Callable[[Residual], Residual]
-"""A module such as an MLP or a mixture of experts."""
+"""A module such as a norm, an MLP or a mixture of experts."""
 
 
 class Mixer(nnx.Module):
     """The half of a layer in which tokens see each other."""
 
     def __init__(
-        self, norm: Norm, attention: Attention, rope: Positional | None, after: Norm | None = None
+        self, norm: Norm, attention: Attention, rope: Positional | None, after: Tokenwise | None = None
     ) -> None:
         self.norm, self.attention, self.rope, self.after = norm, attention, rope, after
 
@@ -33,7 +33,7 @@ class Mixer(nnx.Module):
 class FeedForward(nnx.Module):
     """The half that treats each token alone. The last layer's runs only where logits are needed."""
 
-    def __init__(self, norm: Norm, mlp: Tokenwise, after: Norm | None = None) -> None:
+    def __init__(self, norm: Norm, mlp: Tokenwise, after: Tokenwise | None = None) -> None:
         self.norm, self.mlp, self.after = norm, mlp, after
 
     def __call__(self, x: Residual) -> Residual:

@@ -1,0 +1,90 @@
+"""The mixture of experts against a loop over tokens in NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.layers.devices import loader_of, run
+from tests.models import formats
+from tpullm.layers.experts import Experts
+from tpullm.layers.moe import MixtureOfExperts, Router, grouped
+from tpullm.layers.sharding import UnevenSplit
+
+COUNT, HIDDEN, SIZE, TOP_K = 6, 32, 64, 2
+RNG = np.random.default_rng(0)
+SHAPES = {"gate": (SIZE, HIDDEN), "up": (SIZE, HIDDEN), "down": (HIDDEN, SIZE)}
+TENSORS = {"router.weight": RNG.standard_normal((COUNT, HIDDEN), np.float32) / 4} | {
+    f"{i}.{name}_proj.weight": RNG.standard_normal(shape, np.float32) / 6
+    for i in range(COUNT)
+    for name, shape in SHAPES.items()
+}
+X = RNG.standard_normal((41, HIDDEN), np.float32)
+
+
+def mixture(loader, scoring="softmax"):
+    router = Router(loader / "router", HIDDEN, COUNT, TOP_K, scoring)
+    experts = Experts.load(loader, COUNT, HIDDEN, SIZE, "relu")
+    return MixtureOfExperts(loader, router, experts, weigh_inputs=scoring == "sigmoid")
+
+
+def expected(x, scoring="softmax", tensors=TENSORS):
+    def expert(i, row):
+        gate, up, down = (tensors[f"{i}.{name}_proj.weight"] for name in SHAPES)
+        return down @ (np.maximum(gate @ row, 0) * (up @ row))
+
+    def token(row):
+        odds = np.exp(tensors["router.weight"] @ row)
+        chosen = np.argsort(-odds)[:TOP_K]
+        if scoring == "sigmoid":
+            return sum(expert(i, row * odds[i] / (1 + odds[i])) for i in chosen)
+        total = odds.sum() if scoring == "softmax" else odds[chosen].sum()
+        return sum(expert(i, row) * odds[i] / total for i in chosen)
+
+    return np.stack([token(row) for row in x])
+
+
+@pytest.mark.parametrize(("scoring", "devices"), [("softmax", 1), ("softmax_of_chosen", 2), ("sigmoid", 3)])
+def test_each_token_gets_its_own_experts_and_nothing_else(tmp_path, scoring, devices):
+    loader = loader_of(tmp_path, TENSORS, devices)
+    layer = mixture(loader, scoring)
+    np.testing.assert_allclose(run(layer, loader, X), expected(X, scoring), atol=1e-4)
+
+    crowd = X[0] + X / 1000  # more tokens for one expert than a tile holds
+    np.testing.assert_allclose(run(layer, loader, crowd), expected(crowd, scoring), atol=1e-4)
+
+    spoiled = X.copy()
+    spoiled[0::3], spoiled[1::3] = np.nan, np.inf
+    np.testing.assert_allclose(run(layer, loader, spoiled)[2::3], expected(X[2::3], scoring), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["fp8-channel", "fp8-block", "awq"])
+def test_quantized_experts(tmp_path, name):
+    scheme, encode = formats.FORMATS[name]
+    stored, meant = formats.encoded(TENSORS, encode)
+    loader = loader_of(tmp_path, stored, 2, scheme)
+    np.testing.assert_allclose(run(mixture(loader), loader, X), expected(X, tensors=meant), atol=1e-4)
+
+
+def test_quantizing_while_loading_spares_the_router(tmp_path):
+    loader = loader_of(tmp_path, TENSORS, quantization="fp8")
+    meant = formats.encoded(TENSORS, formats.fp8_channel)[1]
+    np.testing.assert_allclose(run(mixture(loader), loader, X), expected(X, tensors=meant), atol=1e-4)
+
+
+def test_only_chosen_experts_run():
+    ran = []
+
+    def record(rows, group):
+        jax.debug.callback(lambda group: ran.append(int(group)), group, ordered=True)
+        return rows + group
+
+    results = grouped(record, jnp.zeros((12, 1)), jnp.array([0, 9, 0, 0, 2, 0]), tile=4)
+    jax.effects_barrier()
+    assert ran == [1, 1, 1, 4]
+    assert results[:11, 0].tolist() == [1] * 9 + [4] * 2
+
+
+def test_experts_must_divide_between_devices(tmp_path):
+    with pytest.raises(UnevenSplit, match="experts axis"):
+        mixture(loader_of(tmp_path, TENSORS, 4))

@@ -1,0 +1,218 @@
+"""What loading accepts and refuses, without transformers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.layers.devices import mesh_of
+from tests.models import folders, formats, tiny
+from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, register_model
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.checkpoints.tensors import NoTensors, RandomTensors, StoredTensors
+from tpullm.layers.decoder import Decoder
+from tpullm.models import registry
+from tpullm.models.llama import Llama
+
+FLOAT32 = np.dtype(np.float32)
+EVEN = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 96, "moe_intermediate_size": 32}
+ATTENTION = "model.layers.0.self_attn."
+AWQ = formats.FORMATS["awq"][0]
+
+
+def config_of(family, **keys):
+    return {"model_type": family, **tiny.FAMILIES.get(family, {}), **keys}
+
+
+def build(config, tensors=None, quantization=None, fp8_cache=False):
+    tensors = tensors or NoTensors()
+    return registry.build_model(ModelConfig(config), tensors, mesh_of(1), FLOAT32, quantization, fp8_cache)
+
+
+def tensors_for(config):
+    """Random values for every tensor that the model asks for."""
+    tensors = {}
+
+    class Recording(RandomTensors):
+        def read(self, name, shape, dtype=None):
+            return tensors.setdefault(name, super().read(name, shape, dtype))
+
+    build(config, Recording(0, FLOAT32))
+    return tensors
+
+
+def engine(folder, **options):
+    return Engine(folder, skip_tokenizer_init=True, max_num_seqs=1, max_num_batched_tokens=2, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "message"),
+    [
+        ("mamba", {}, "'mamba', and tpullm knows gemma3, .* qwen3_moe; tpullm.register_model"),
+        ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "rope_type .*'yarn', got 'longrope'"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"hidden_act": "xielu"}, "hidden_act"),
+        ("llama", {"num_key_value_heads": 4}, "6 query heads cannot share 4"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gpt_oss", {"layer_types": ["linear_attention"] * 2}, "layer_types .*'linear_attention'"),
+        ("gpt_oss", {"layer_types": ["full_attention"]}, "nothing for layer 1"),
+        ("gpt_oss", {"num_experts_per_tok": 7}, "only 6 experts"),
+        ("llama4_text", {"no_rope_layers": [1]}, "no_rope_layers"),
+    ],
+)
+def test_refuses_an_option_by_name(family, keys, message):
+    with pytest.raises(CheckpointError, match=message):
+        build(config_of(family, **keys))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "message"),
+    [
+        ({"quant_method": "gptq"}, "'awq', 'compressed-tensors', 'fp8', 'mxfp4', got 'gptq'"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt .*e5m2"),
+        ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
+        (AWQ | {"version": "gemv"}, "version .*gemv"),
+        (AWQ | {"bits": 8}, "bits .*8"),
+        (formats.compressed() | {"format": "pack-quantized"}, "pack-quantized"),
+        (formats.compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        (formats.compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (formats.compressed() | {"kv_cache_scheme": {"type": "int"}}, "kv_cache_scheme"),
+        (formats.compressed() | {"ignore": ["re:.*k_proj"]}, "only some of the matrices in .*self_attn"),
+        (formats.compressed(num_bits=4), "num_bits"),
+        (formats.compressed(symmetric=False), "symmetric"),
+        (formats.compressed(strategy="group"), "strategy .*'group'"),
+    ],
+)
+def test_refuses_a_scheme_by_name(scheme, message):
+    with pytest.raises(CheckpointError, match=message):
+        build(config_of("llama", quantization_config=scheme))
+
+
+def test_refuses_to_quantize_twice():
+    with pytest.raises(ConfigError, match=r"quantization='int8' .* already quantized with awq"):
+        build(config_of("llama", quantization_config=AWQ), quantization="int8")
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        formats.compressed() | {"ignore": ["re:.*self_attn"]},
+        AWQ | {"modules_to_not_convert": ["self_attn", "mlp.gate"]},
+    ],
+)
+def test_listed_modules_stay_unquantized(scheme):
+    layer = build(config_of("llama", **EVEN, quantization_config=scheme)).layers[0]
+    assert layer.mixer.attention.qkv.weight.dtype == FLOAT32
+    assert layer.feed_forward.mlp.gate_up.weight.dtype.itemsize == 1
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "tensor", "message"),
+    [
+        (None, "mlp.experts.5.up_proj.weight", None, "has no tensor"),
+        (None, "mlp.experts.6.up_proj.weight", np.zeros(3, np.float32), "no place for"),
+        (None, "self_attn.q_norm.weight", np.zeros(3, np.float32), r"shape \(3,\).*\(12,\)"),
+        (None, "self_attn.q_proj.weight", np.zeros((72, 36), formats.FP8), "stored as float8"),
+        (formats.compressed(), "self_attn.q_proj.weight", np.zeros((72, 36), np.int8), "stored as int8"),
+        (formats.compressed(), "self_attn.q_proj.weight_scale", None, "has no tensor"),
+    ],
+)
+def test_names_a_wrong_tensor(tmp_path, scheme, name, tensor, message):
+    config = config_of("qwen3_moe", quantization_config=scheme)
+    tensors = tensors_for(config) | {f"model.layers.0.{name}": tensor}
+    folders.write(tmp_path, config, {name: t for name, t in tensors.items() if t is not None})
+    with pytest.raises(CheckpointError, match=message) as raised:
+        engine(tmp_path)
+    assert name[-12:] in str(raised.value)
+
+
+@pytest.mark.parametrize("fp8_cache", [True, False])
+@pytest.mark.parametrize("names", [("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale")])
+def test_cache_scales_reach_attention_only_with_an_fp8_cache(tmp_path, names, fp8_cache):
+    config, seen = config_of("llama"), []
+    scales = {
+        ATTENTION + names[0]: np.array([0.5], np.float32),
+        ATTENTION + names[1]: np.array(3, np.float16),
+    }
+    stored = StoredTensors(folders.write(tmp_path, config, tensors_for(config) | scales))
+    mixer = build(config, stored, fp8_cache=fp8_cache).layers[0].mixer
+
+    def attend(q, k, v, params):
+        seen.append((params.k_scale, params.v_scale))
+        return q
+
+    jax.eval_shape(lambda x: mixer(x, None, attend), jnp.zeros((2, 36)))
+    assert seen == [(0.5, 3) if fp8_cache else (None, None)]
+    assert stored.unread == []
+
+
+def test_refuses_a_cache_scale_of_zero(tmp_path):
+    config = config_of("llama")
+    folders.write(tmp_path, config, tensors_for(config) | {ATTENTION + "k_scale": np.zeros((), np.float32)})
+    with pytest.raises(CheckpointError, match=r"k_scale' is 0\.0"):
+        engine(tmp_path, kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize("name", [*formats.FORMATS, "mxfp4"])
+def test_random_weights_have_the_planned_types_and_ordinary_sizes(name):
+    family, scheme = (
+        ("gpt_oss", {"quant_method": name}) if name == "mxfp4" else ("qwen3_moe", formats.FORMATS[name][0])
+    )
+    config = config_of(family, **EVEN, num_hidden_layers=1, quantization_config=scheme)
+    planned, model = build(config), build(config, RandomTensors(0, FLOAT32))
+    assert jax.tree.structure(planned) == jax.tree.structure(model)
+    for plan, leaf in zip(jax.tree.leaves(planned), jax.tree.leaves(model), strict=True):
+        assert (plan.shape, plan.dtype) == (leaf.shape, leaf.dtype)
+    weights = jax.jit(lambda gate: gate(jnp.eye(64), 0))(model.layers[0].feed_forward.mlp.experts.gate)
+    assert 0.01 < np.std(np.asarray(weights)) < 0.04
+
+
+def test_text_config_is_lifted_and_can_be_overridden(tmp_path):
+    text = {
+        "model_type": "llama4_text",
+        "eos_token_id": 1,
+        "head_dim": 8,
+        "vocab_size": 9,
+        "dtype": "bfloat16",
+    }
+    folders.write(tmp_path, {"model_type": "llama4", "eos_token_id": [1, 5], "text_config": text}, {})
+    config = ModelConfig.read(tmp_path, {"head_dim": 4, "text_config": {"vocab_size": 7}})
+    assert config.values == text | {
+        "model_type": "llama4",
+        "eos_token_id": [1, 5],
+        "head_dim": 4,
+        "vocab_size": 7,
+    }
+
+
+@pytest.mark.parametrize(("keys", "window"), [({}, 4096), ({"sliding_window": None}, None)])
+def test_a_null_window_is_not_an_absent_one(keys, window):
+    config = config_of("llama", model_type="mistral", **keys)
+    assert build(config).layers[0].mixer.attention.spec.window == window
+
+
+def test_a_registered_family_generates(tmp_path, monkeypatch):
+    class Mute(Llama):
+        def load_ends(self, config, at, tables):
+            ends = super().load_ends(config, at, tables)
+            ends.soft_cap = 1e-6
+            return ends
+
+    monkeypatch.setattr(registry, "FAMILIES", dict(registry.FAMILIES))
+    register_model("mute", Mute)
+    config = config_of("llama", model_type="mute")
+    with engine(folders.write(tmp_path, config, tensors_for(config))) as mute:
+        params = SamplingParams(temperature=0, max_tokens=1, logprobs=0, detokenize=False)
+        (output,) = mute.generate({"prompt_token_ids": [3, 4]}, params)
+    assert output.outputs[0].cumulative_logprob == pytest.approx(-np.log(131), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "cls"), [("", Llama), (3, Llama), ("x", dict), ("x", Decoder), ("x", print)]
+)
+def test_register_model_refuses_bad_arguments(model_type, cls):
+    with pytest.raises(ConfigError, match="must be"):
+        register_model(model_type, cls)

@@ -10,6 +10,7 @@ from tpullm.errors import (
     ConfigError,
     ExecutorError,
     InvariantViolation,
+    LockstepError,
     PolicyError,
     RequestError,
     TpullmError,
@@ -18,6 +19,7 @@ from tpullm.errors import (
 from tpullm.outputs import CompletionOutput, Logprob, RequestOutput, StepResult
 from tpullm.params import SamplingParams, StructuredOutputsParams
 from tpullm.sched.policies import Policy
+from tpullm.tpu_fit import compile_for_tpu
 
 __all__ = [
     "Beam",
@@ -27,6 +29,7 @@ __all__ = [
     "Engine",
     "ExecutorError",
     "InvariantViolation",
+    "LockstepError",
     "Logprob",
     "Policy",
     "PolicyError",
@@ -37,5 +40,6 @@ __all__ = [
     "StructuredOutputsParams",
     "TpullmError",
     "TraceError",
+    "compile_for_tpu",
     "register_model",
 ]

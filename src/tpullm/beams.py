@@ -12,9 +12,9 @@ from tpullm.errors import RequestError
 from tpullm.generation import run_to_end
 from tpullm.inputs.detokenizer import Detokenizer
 from tpullm.intake import Intake
+from tpullm.outputs import FinishReason, RequestOutput
 from tpullm.params import SamplingParams
 from tpullm.request import Order
-from tpullm.outputs import FinishReason, RequestOutput
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,40 @@
 """An engine's options, checked, and the limits that they settle into once a model is known."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from tpullm.arguments import config_check as check
 from tpullm.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class ModelVocabulary:
+    size: int
+    """The width of the logits."""
+    num_tokens: int
+    """Ids from here up are padding, and are never sampled."""
+    eos_token_ids: tuple[int, ...]
+    """The main one first."""
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Layers that see equally far back. A sample has a block table for each group, all from one pool."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+    @property
+    def reach(self) -> int | None:
+        return self.window or self.chunk
+
+    def first_visible(self, position: int) -> int:
+        if self.window:
+            return max(0, position - self.window + 1)
+        return position - position % self.chunk if self.chunk else 0
 
 
 @dataclass(frozen=True)
@@ -15,21 +44,30 @@ class Limits:
     max_num_batched_tokens: int
     block_size: int
     num_blocks: int
+    groups: tuple[CacheGroup, ...] = (CacheGroup(),)
 
     @property
     def max_rows(self) -> int:
         return min(self.max_num_seqs, self.max_num_batched_tokens)
 
-    @property
-    def num_slots(self) -> int:
-        return self.num_blocks * self.block_size
+    @cached_property
+    def capacity(self) -> int:
+        """The most tokens that a sample can compute with the pool to itself."""
+        return bisect_right(range(1, self.max_model_len + 1), self.num_blocks, key=self.peak_blocks)
 
     @property
     def max_blocks_per_row(self) -> int:
-        return min(self.blocks_for(self.max_model_len), self.num_blocks)
+        return max(1, self.blocks_for(self.capacity))
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
+
+    def peak_blocks(self, num_tokens: int) -> int:
+        """The most blocks that a sample needs at once on its way to this length."""
+        whole, budget = self.blocks_for(num_tokens), self.max_num_batched_tokens
+        return sum(
+            min(whole, self.blocks_for(g.reach - 1 + budget) + 1) if g.reach else whole for g in self.groups
+        )
 
 
 @dataclass(frozen=True)
@@ -49,6 +87,8 @@ class Speculation:
         own = {"ngram": ["prompt_lookup_min", "prompt_lookup_max"], "draft_model": ["model"]}
         if method is None or isinstance(method, str):
             check.choice("speculative_config's method, unless it is a drafter,", method, list(own))
+        elif not callable(getattr(method, "propose", None)) or isinstance(method, type):
+            raise check.refuse("speculative_config's method", method, "a name, or an object with propose()")
         known = ["method", "num_speculative_tokens", *(own[method] if isinstance(method, str) else [])]
         check.names("this speculative_config", given, known, {})
         if method == "draft_model" and not isinstance(given.get("model"), (str, os.PathLike)):
@@ -70,25 +110,25 @@ class Speculation:
 class EngineConfig:
     """The arguments of `Engine`. A limit that is None is left to the model and the device."""
 
-    tokenizer: str | os.PathLike[str] | None
-    revision: str | None
-    hf_overrides: Mapping[str, object] | None
-    skip_tokenizer_init: bool
-    load_format: str
-    dtype: str
-    quantization: str | None
-    kv_cache_dtype: str
-    max_model_len: int | None
-    max_num_seqs: int | None
-    max_num_batched_tokens: int | None
-    block_size: int | None
-    num_blocks: int | None
-    enable_prefix_caching: bool
-    attention_backend: object
-    tensor_parallel_size: int
-    speculation: Speculation | None
-    max_logprobs: int
-    seed: int
+    tokenizer: str | os.PathLike[str] | None = None
+    revision: str | None = None
+    hf_overrides: Mapping[str, object] | None = None
+    skip_tokenizer_init: bool = False
+    load_format: str = "auto"
+    dtype: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int | None = None
+    num_blocks: int | None = None
+    enable_prefix_caching: bool = True
+    attention_backend: object = "auto"
+    tensor_parallel_size: int = 1
+    speculation: Speculation | None = None
+    max_logprobs: int = 20
+    seed: int = 0
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks"):

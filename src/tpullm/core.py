@@ -24,8 +24,8 @@ class Core:
     """Any line here may be the one that Ctrl-C interrupts.
 
     So each change has two halves. The first touches the ledger and can be repeated; the second touches
-    what can be rebuilt from the ledger. `_begin` remembers the first half until `_end`, and if `recover`
-    finds it still there, it runs it again and rebuilds the rest.
+    what can be rebuilt from the ledger. `_begin` runs the first half. If `recover` finds a change with
+    no `_end`, it runs whatever `_begin` had not finished, and rebuilds the rest.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Core:
         self.ledger = Ledger(model.tokenizer)
         self.scheduler = Scheduler(model.limits, policy, config.enable_prefix_caching, max_drafts)
         self.tally = Tally()
-        self.observers: list[Observer] = []
+        self.observers: list[Observer] = list(model.observers)
         self.num_steps = 0
         self.closed = False
         self._sampler = Sampler(model.vocabulary.size)
@@ -138,6 +138,12 @@ class Core:
         self._end()
         self._notify_settled()
 
+    def warmup(self) -> None:
+        for observer in self.observers:
+            observer.warming_up()
+        for executor in self.model.executors:
+            executor.warmup()
+
     def close(self) -> None:
         if self.closed:
             return
@@ -154,14 +160,13 @@ class Core:
         lost = [executor for executor in self.model.executors if executor.pool_lost()]
         if not lost and not self._unfinished:
             return
-        self._unfinished = self._unfinished or (lambda: None)
+        self._unfinished = self._unfinished or _nothing
         for executor in lost:
             executor.reset_pool()
-        for sample in list(self.ledger.unfinished_samples()):
+        for sample in self.ledger.live_samples():
             sample.repair()
-        self._unfinished()
-        self._unfinished = lambda: None
-        self.scheduler.restart(self.ledger.unfinished_samples())
+        self._begin(self._unfinished)
+        self.scheduler.restart(self.ledger.live_samples())
         for observer in self.observers:
             observer.rebuilt()
         self._end()
@@ -211,6 +216,7 @@ class Core:
     def _begin(self, keep: Callable[[], None]) -> None:
         self._unfinished = keep
         keep()
+        self._unfinished = _nothing
 
     def _end(self) -> None:
         self._unfinished = None
@@ -218,3 +224,7 @@ class Core:
     def _notify_settled(self) -> None:
         for observer in self.observers:
             observer.settled()
+
+
+def _nothing() -> None:
+    """The first half of a change, once it is done."""

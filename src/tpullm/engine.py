@@ -17,7 +17,7 @@ from tpullm.generation import place_orders, run_to_end, stream_text
 from tpullm.inputs.prompts import Prompt, split_conversations, split_prompts
 from tpullm.inputs.tokenizer import Tokenizer
 from tpullm.intake import Intake
-from tpullm.model_source import LoadedModel, ModelSource
+from tpullm.model_source import ModelSource, load
 from tpullm.outputs import RequestOutput, StepResult
 from tpullm.params import SamplingParams
 from tpullm.plan import StepPlan
@@ -96,7 +96,7 @@ class Engine:
         if clock is not None and not callable(clock):
             raise config_check.refuse("clock", clock, "a function that returns seconds")
 
-        loaded = _load(model, config)
+        loaded = load(model, config)
         self._intake = Intake(loaded, config.max_logprobs)
         self._core = Core(
             loaded, config, scheduling_policy, (lambda: float(clock())) if clock else time.monotonic
@@ -280,8 +280,7 @@ class Engine:
 
     def warmup(self) -> None:
         """Compile now all that any request could need, instead of on first use."""
-        for executor in self._open().model.executors:
-            executor.warmup()
+        self._open().warmup()
 
     def close(self) -> None:
         """Give back the memory of the weights and the pool. Live requests are dropped."""
@@ -306,13 +305,3 @@ def register_model(model_type: str, cls: type) -> None:
     from tpullm.models.registry import register  # this imports JAX
 
     register(model_type, cls)
-
-
-def _load(model: object, config: EngineConfig) -> LoadedModel:
-    if isinstance(model, ModelSource):
-        return model.load(config)
-    if not isinstance(model, (str, os.PathLike)):
-        raise config_check.refuse("model", model, "a hub id or a folder")
-    from tpullm.loading import load_model  # this imports JAX, which the simulator does without
-
-    return load_model(model, config)

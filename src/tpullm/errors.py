@@ -27,6 +27,10 @@ class ExecutorError(TpullmError):
     """An executor's result does not fit the step that it was given."""
 
 
+class LockstepError(TpullmError):
+    """The hosts of one engine are no longer doing the same thing."""
+
+
 class TraceError(TpullmError, ValueError):
     """A file is not a readable trace, or its replay departs from it."""
 

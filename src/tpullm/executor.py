@@ -25,22 +25,23 @@ class Batch:
     """The input of a forward pass. A *draw* is one position whose logits are wanted."""
 
     token_ids: Int32[np.ndarray, "tokens"]
-    ragged: Ragged
+    groups: tuple[Ragged, ...]
+    """The layout in each cache group. They differ only in their blocks."""
     draw_indices: Int32[np.ndarray, "draws"]
     """Each draw's place in `token_ids`, ascending."""
 
     @classmethod
     def of(cls, rows: Sequence[Row], block_size: int) -> "Batch":
-        tables = np.zeros((len(rows), max(len(row.block_ids) for row in rows)), np.int32)
-        for table, row in zip(tables, rows, strict=True):
-            table[: len(row.block_ids)] = row.block_ids.array
-        ragged = Ragged.of(
-            [row.start for row in rows], [len(row.token_ids) for row in rows], tables, block_size
-        )
+        starts, lengths = [row.start for row in rows], [len(row.token_ids) for row in rows]
+        tables = np.zeros((len(rows[0].tables), len(rows), max(len(row.tables[0]) for row in rows)), np.int32)
+        for index, row in enumerate(rows):
+            for group, table in enumerate(row.tables):
+                tables[group, index, : len(table)] = table.array
+        groups = tuple(Ragged.of(starts, lengths, table, block_size) for table in tables)
         token_ids = np.fromiter(chain.from_iterable(row.token_ids for row in rows), np.int32)
         counts = np.array([row.num_logits for row in rows], np.int32)
-        skipped = ragged.query_starts[1:] - counts.cumsum(dtype=np.int32)
-        return cls(token_ids, ragged, np.arange(counts.sum(), dtype=np.int32) + skipped.repeat(counts))
+        skipped = groups[0].query_starts[1:] - counts.cumsum(dtype=np.int32)
+        return cls(token_ids, groups, np.arange(counts.sum(), dtype=np.int32) + skipped.repeat(counts))
 
 
 @dataclass(frozen=True, slots=True)

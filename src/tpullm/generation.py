@@ -12,7 +12,7 @@ from tpullm.errors import RequestError
 from tpullm.outputs import CompletionOutput, Finish, RequestMetrics, RequestOutput
 from tpullm.params import SamplingParams
 from tpullm.progress import progress
-from tpullm.request import Order, Request
+from tpullm.request import Order, Request, Sample
 
 
 def place_orders(
@@ -41,16 +41,13 @@ def place_orders(
     return orders
 
 
+# The `try` blocks hold no loops: in some versions of CPython, an interrupt at a loop's jump escapes them.
+
+
 def run_to_end(core: Core, orders: Sequence[Order | RequestOutput], use_tqdm: bool) -> list[RequestOutput]:
     requests: list[Request] = []
     try:
-        for order in orders:
-            if isinstance(order, Order):
-                requests.append(core.new_request(order))
-                core.add(requests[-1])
-        _drain(core, requests, use_tqdm)
-        done = iter(requests)
-        outputs = [next(done).output() if isinstance(order, Order) else order for order in orders]
+        outputs = _run(core, orders, requests, use_tqdm)
         core.discard(requests)
     except BaseException:
         core.discard(requests)
@@ -62,24 +59,40 @@ def stream_text(open_core: Callable[[], Core], order: Order) -> Iterator[str]:
     """The caller may use the engine between pieces, so the core is asked for anew each time."""
     core = open_core()
     request = core.new_request(order)
-    (sample,), sent = request.samples, 0
     try:
         core.add(request)
-        while True:
-            text = sample.output().text
-            if len(text) > sent:
-                piece, sent = text[sent:], len(text)
-                yield piece
-            elif sample.finish:
-                break
-            else:
-                open_core().advance()
+        yield from _pieces(open_core, request.samples[0])
         core.discard([request])
     except BaseException:
         core.discard([request])
         raise
-    if sample.finish.error:
-        raise RequestError(f"the request failed: {sample.finish.error}")
+
+
+def _run(
+    core: Core, orders: Sequence[Order | RequestOutput], requests: list[Request], use_tqdm: bool
+) -> list[RequestOutput]:
+    for order in orders:
+        if isinstance(order, Order):
+            requests.append(core.new_request(order))
+            core.add(requests[-1])
+    _drain(core, requests, use_tqdm)
+    done = iter(requests)
+    return [next(done).output() if isinstance(order, Order) else order for order in orders]
+
+
+def _pieces(open_core: Callable[[], Core], sample: Sample) -> Iterator[str]:
+    sent = 0
+    while True:
+        text = sample.output().text
+        if len(text) > sent:
+            piece, sent = text[sent:], len(text)
+            yield piece
+        elif sample.finish is None:
+            open_core().advance()
+        elif sample.finish.error:
+            raise RequestError(f"the request failed: {sample.finish.error}")
+        else:
+            return
 
 
 def _drain(core: Core, requests: Sequence[Request], use_tqdm: bool) -> None:

@@ -76,13 +76,13 @@ class Intake:
                 f"a prompt of {length} tokens leaves no room for output under max_model_len={limits.max_model_len}; "
                 "shorten it, or raise max_model_len"
             )
-        if length > limits.num_slots:
+        if length > limits.capacity:
             raise RequestError(
-                f"a prompt of {length} tokens does not fit the KV pool of {limits.num_slots} tokens "
-                f"(num_blocks={limits.num_blocks} x block_size={limits.block_size}); shorten it, or raise num_blocks"
+                f"a prompt of {length} tokens does not fit the KV pool, which holds {limits.capacity} "
+                f"(num_blocks={limits.num_blocks}, block_size={limits.block_size}); shorten it, or raise num_blocks"
             )
         wanted = min(params.max_tokens or limits.max_model_len, limits.max_model_len - length)
-        in_pool = limits.num_slots + 1 - length  # the last token needs no slot
+        in_pool = limits.capacity + 1 - length  # the last token needs no slot
         return (wanted, Finish("length")) if wanted <= in_pool else (in_pool, Finish("length", "kv_capacity"))
 
     def _check_params(self, params: SamplingParams) -> None:

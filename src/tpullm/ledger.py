@@ -41,8 +41,8 @@ class Ledger:
             if sample.finish and self.live.get(row.request_id) is sample.request and sample.request.finished:
                 del self.live[row.request_id]
 
-    def unfinished_samples(self) -> Iterator[Sample]:
-        return (sample for request in self.live.values() for sample in request.samples if not sample.finish)
+    def live_samples(self) -> Iterator[Sample]:
+        return (sample for request in self.live.values() for sample in request.samples)
 
     def _commit_row(self, row: Row, sample: Sample, results: Results, first_draw: int, now: float) -> None:
         request, params = sample.request, sample.rules.params

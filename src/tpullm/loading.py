@@ -6,19 +6,19 @@ import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import jax
-
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.hub import locate
 from tpullm.checkpoints.tensors import RandomTensors, StoredTensors
-from tpullm.config import EngineConfig, Limits
+from tpullm.config import EngineConfig, Limits, ModelVocabulary
 from tpullm.errors import CheckpointError, ConfigError, RequestError
 from tpullm.inputs.tokenizer import Tokenizer, load_tokenizer
 from tpullm.layers.decoder import Decoder
-from tpullm.model_source import LoadedModel, Vocabulary
+from tpullm.lockstep import Lockstep
+from tpullm.model_source import LoadedModel
 from tpullm.params import SamplingParams
 from tpullm.progress import progress
 from tpullm.runtime.build import Blueprint
+from tpullm.runtime.platform import choose_devices, free_bytes
 from tpullm.sampling.grammar import GrammarCompiler
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -31,8 +31,10 @@ def load_model(model: str | os.PathLike[str], config: EngineConfig) -> LoadedMod
         own = replace(config, tokenizer=None, revision=None, hf_overrides=None, max_model_len=None)
         draft = _Checkpoint.open(config.speculation.model, own)
         _check_same_vocabulary(target, draft)
-    limits = target.blueprint.fit_pool(draft and draft.blueprint)
-    loaded = target.load(limits)
+    hosts = Lockstep() if target.blueprint.mesh.is_multi_process else None
+    free = free_bytes(target.blueprint.mesh.local_devices)
+    limits = target.blueprint.fit_pool(hosts.smallest(free) if hosts else free, draft and draft.blueprint)
+    loaded = replace(target.load(limits), observers=(hosts,) if hosts else ())
     if draft is None:
         return loaded
     # Catching up takes a row's tokens and the one sampled after them.
@@ -59,7 +61,7 @@ class _Checkpoint:
     def open(cls, model: str | os.PathLike[str], config: EngineConfig) -> "_Checkpoint":
         folder = locate(model, config.revision, weights=False)
         model_config = ModelConfig.read(folder, config.hf_overrides)
-        blueprint = Blueprint(model_config, config, jax.devices())
+        blueprint = Blueprint(model_config, config, choose_devices(config.tensor_parallel_size))
         if config.load_format != "dummy":
             folder = locate(model, config.revision)
         tokenizer = None
@@ -93,14 +95,14 @@ class _Checkpoint:
             warnings.warn(f"With these hf_overrides, {problem}", stacklevel=2)
         return model
 
-    def _vocabulary(self, generation: ModelConfig) -> Vocabulary:
+    def _vocabulary(self, generation: ModelConfig) -> ModelVocabulary:
         size, tokenizer = self.blueprint.shapes.vocab_size, self.tokenizer
         num_tokens = min(size, tokenizer.vocab_size) if tokenizer else size
         main = [tokenizer.eos_token_id] if tokenizer and tokenizer.eos_token_id is not None else []
         eos_ids = dict.fromkeys(
             [*main, *generation.token_ids("eos_token_id"), *self.model_config.token_ids("eos_token_id")]
         )
-        return Vocabulary(size, num_tokens, tuple(id_ for id_ in eos_ids if id_ < num_tokens))
+        return ModelVocabulary(size, num_tokens, tuple(id_ for id_ in eos_ids if id_ < num_tokens))
 
 
 def _default_params(generation: ModelConfig) -> SamplingParams:

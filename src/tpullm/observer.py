@@ -31,4 +31,6 @@ class Observer:
     def settled(self) -> None:
         """An operation is over."""
 
+    def warming_up(self) -> None: ...
+
     def closed(self) -> None: ...

@@ -47,6 +47,7 @@ class _ByValue:
     """Compares and prints the attributes that users see, not the buffers behind them."""
 
     _shown: ClassVar[tuple[str, ...]]
+    __hash__ = None  # type: ignore[assignment]
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and all(getattr(self, n) == getattr(other, n) for n in self._shown)

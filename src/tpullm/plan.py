@@ -9,13 +9,37 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Int32
 
+NO_BLOCK = -1
 
-class BlockIds(tuple[int, ...]):
-    """A sample's blocks. Rows share one of these until it grows, so a step never converts it again."""
+
+class BlockTable(tuple[int, ...]):
+    """A sample's blocks in one cache group. Those that it has left behind a window are NO_BLOCK.
+
+    Rows share one of these until it changes, so a step never converts it again.
+    """
+
+    @cached_property
+    def num_dropped(self) -> int:
+        return self.count(NO_BLOCK)
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        return self[self.num_dropped :]
 
     @cached_property
     def array(self) -> Int32[np.ndarray, "blocks"]:
-        return np.array(self, np.int32)
+        return np.array(self, np.int32).clip(0)
+
+
+Tables = tuple[BlockTable, ...]
+"""One for each cache group, all of one length."""
+
+
+def blocks_in(tables: Tables) -> tuple[int, ...]:
+    """Every block that is held, in the order of the tokens."""
+    if len(tables) == 1:
+        return tables[0].held
+    return tuple(block for column in zip(*tables, strict=True) for block in column if block != NO_BLOCK)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +52,7 @@ class Row:
     token_ids: tuple[int, ...]
     num_prompt_tokens: int
     """The length of the request's prompt."""
-    block_ids: BlockIds
+    tables: Tables
     num_logits: int = 1
     """Logits are computed at the row's last `num_logits` positions.
 
@@ -40,6 +64,11 @@ class Row:
     @property
     def num_tokens(self) -> int:
         return len(self.token_ids)
+
+    @property
+    def block_ids(self) -> tuple[int, ...]:
+        """The block table of the first cache group, which for most models is the only one."""
+        return self.tables[0]
 
     @property
     def end(self) -> int:

@@ -1,9 +1,10 @@
-"""Progress bars, which stay away unless the wait is long enough to notice."""
+"""Progress bars, which stay away unless the wait is long enough to notice. TQDM_DISABLE=1 hides them all."""
+
+import os
 
 from tqdm.auto import tqdm
 
 
 def progress(label: str, total: int, unit: str, *, show: bool = True) -> tqdm:
-    return tqdm(
-        desc=label, total=total, unit=unit, disable=not show, delay=0.5, miniters=0, dynamic_ncols=True
-    )
+    hidden = not show or os.environ.get("TQDM_DISABLE", "0") not in ("", "0")
+    return tqdm(desc=label, total=total, unit=unit, disable=hidden, delay=0.5, miniters=0, dynamic_ncols=True)

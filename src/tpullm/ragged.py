@@ -20,7 +20,7 @@ class Ragged:
     seq_lens: Int32[np.ndarray, "rows"]
     """Each sequence's length, this step's tokens included."""
     block_tables: Int32[np.ndarray, "rows blocks"]
-    """Each sequence's blocks in order. Entries past its length are valid ids that mean nothing."""
+    """Each sequence's blocks in order. Entries behind its window or past its end are arbitrary valid ids."""
     positions: Int32[np.ndarray, "tokens"]
     slots: Int32[np.ndarray, "tokens"]
     """Where each token's K and V go: block x block_size + offset."""

@@ -10,10 +10,8 @@ from jaxtyping import Int
 
 from tpullm.outputs import CompletionOutput, Finish, Logprobs, RequestMetrics, RequestOutput
 from tpullm.params import SamplingParams
-from tpullm.plan import BlockIds
+from tpullm.plan import Tables
 from tpullm.sampling.rules import Progress, Rules
-
-NO_BLOCKS = BlockIds()
 
 
 @dataclass(frozen=True)
@@ -108,8 +106,9 @@ class Sample:
 
         self.progress = Progress(self.rules)
         self.num_computed = 0
-        """How many tokens have their KV in `block_ids`."""
-        self.block_ids = NO_BLOCKS
+        """How many tokens have their KV in `tables`."""
+        self.tables: Tables = ()
+        """Empty unless it is running."""
         self.block_hashes: list[bytes] = []
         self.drafts: tuple[int, ...] = ()
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tpullm.config import ModelVocabulary
 from tpullm.errors import ExecutorError
 from tpullm.executor import NO_TOKEN, Batch, Scores, Selected, Selection
-from tpullm.model_source import Vocabulary
 from tpullm.plan import StepPlan
 
 
@@ -25,7 +25,7 @@ class Results:
 
     @classmethod
     def of(
-        cls, selected: object, plan: StepPlan, batch: Batch, selection: Selection, vocabulary: Vocabulary
+        cls, selected: object, plan: StepPlan, batch: Batch, selection: Selection, vocabulary: ModelVocabulary
     ) -> "Results":
         """Raises ExecutorError for a result that does not fit the step. A bad value fails its draw alone."""
         if not isinstance(selected, Selected):

@@ -5,7 +5,6 @@ import reprlib
 from collections.abc import Sequence
 from itertools import takewhile
 
-from tpullm.arguments import config_check
 from tpullm.config import Speculation
 from tpullm.errors import TpullmError
 from tpullm.model_source import LoadedModel
@@ -41,7 +40,7 @@ class Speculator:
         room = min(
             self._max_drafts,
             sample.rules.max_tokens - made - 1,
-            len(sample.block_ids) * self._block_size - length,
+            len(row.block_ids) * self._block_size - length,
         )
         # A processor may keep state, so it must not be called for a token that is then rejected.
         if room < 0 or not made or sample.num_computed < length - 1 or sample.rules.params.logits_processors:
@@ -66,10 +65,5 @@ def _drafter(speculation: Speculation, model: LoadedModel) -> Drafter:
         return ModelDrafter(model.draft.executor, model.draft.limits)
     if speculation.method == "ngram":
         return NgramDrafter(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
-    if not isinstance(speculation.method, Drafter) or isinstance(speculation.method, type):
-        raise config_check.refuse(
-            "speculative_config's method",
-            speculation.method,
-            '"ngram", "draft_model" or an object with propose()',
-        )
+    assert isinstance(speculation.method, Drafter)
     return speculation.method

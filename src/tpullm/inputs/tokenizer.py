@@ -25,6 +25,7 @@ class Tokenizer:
         self.vocab_size: int = max(ids.values()) + 1
         self.bos_token_id: int | None = ids.get(named["bos_token"]) if "bos_token" in named else None
         self.eos_token_id: int | None = ids.get(named["eos_token"]) if "eos_token" in named else None
+        self.has_chat_template = bool(templates.sources)
         self.special_token_ids: frozenset[int] = vocabulary.special_ids
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

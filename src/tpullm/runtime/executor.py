@@ -15,6 +15,7 @@ from tpullm.layers.decoder import Decoder
 from tpullm.progress import progress
 from tpullm.ragged import Ragged
 from tpullm.runtime.forward import Forward, Turns
+from tpullm.runtime.groups import CacheLayout
 from tpullm.runtime.platform import sizes_up_to
 from tpullm.runtime.programs import Compiler
 from tpullm.runtime.selector import NOT_FINITE, Selector
@@ -36,6 +37,7 @@ class JaxExecutor:
     def __init__(
         self,
         model: Decoder,
+        layout: CacheLayout,
         backend: AttentionBackend,
         compiler: Compiler,
         limits: Limits,
@@ -47,8 +49,9 @@ class JaxExecutor:
         self._paging, self._vocab_size = paging_for(limits, kv_dtype), model.vocab_size
         self.token_sizes = sizes_up_to(platform.token_sizes, budget)
         draw_sizes = sizes_up_to(platform.draw_sizes, min(budget, platform.draw_sizes[-1]))
-        self.model_pass = Forward(model, backend, self._paging, compiler, draw_sizes[-1])
+        self.model_pass = Forward(model, layout, backend, self._paging, compiler, draw_sizes[-1])
         self.selector = Selector(model, compiler, draw_sizes, num_tokens, max_logprobs)
+        self.idle_batch = _idle_batch(len(layout.groups))
         self._caches: list[Array] = []
         self._in_doubt = False
 
@@ -103,7 +106,7 @@ class JaxExecutor:
         with progress("Compiling", len(sizes) + len(self.selector.sizes), "shape") as bar:
             for size in sizes:
                 self._in_doubt = True
-                inputs = self.model_pass.pack(idle_batch(), size)
+                inputs = self.model_pass.pack(self.idle_batch, size)
                 turns, self._caches = self.model_pass.run(self.model_pass.weights, self._caches, inputs)
                 jax.block_until_ready(turns)
                 bar.update()
@@ -118,10 +121,10 @@ class JaxExecutor:
                 array.delete()
 
 
-def idle_batch() -> Batch:
+def _idle_batch(num_groups: int) -> Batch:
     """No rows: it is all padding, and so writes nothing."""
     nothing = np.zeros(0, np.int32)
-    return Batch(nothing, Ragged.of([], [], np.zeros((0, 1), np.int32), 1), nothing)
+    return Batch(nothing, (Ragged.of([], [], np.zeros((0, 1), np.int32), 1),) * num_groups, nothing)
 
 
 def every_kind_of_selection(size: int, vocab_size: int) -> Iterator[Selection]:

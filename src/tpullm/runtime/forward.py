@@ -15,6 +15,7 @@ from tpullm.layers.decoder import Decoder, Ends, FeedForward, Mixer, Residual
 from tpullm.layers.rope import Rotation
 from tpullm.layers.sharding import TENSOR
 from tpullm.ragged import padded
+from tpullm.runtime.groups import CacheLayout
 from tpullm.runtime.programs import WHOLE, Compiler, Flat, Packed
 
 Leaves = Sequence[Array]
@@ -26,15 +27,27 @@ class Forward:
     """Its programs are keyed by the padded number of tokens alone."""
 
     def __init__(
-        self, model: Decoder, backend: AttentionBackend, paging: Paging, compiler: Compiler, turn_size: int
+        self,
+        model: Decoder,
+        layout: CacheLayout,
+        backend: AttentionBackend,
+        paging: Paging,
+        compiler: Compiler,
+        turn_size: int,
     ) -> None:
-        self._backend, self._paging, self._turn_size = backend, paging, turn_size
+        self._layout, self._backend, self._paging, self._turn_size = layout, backend, paging, turn_size
         self._mesh, nested = compiler.mesh, compiler.platform.whole_step
         mixers = [layer.mixer for layer in model.layers]
-        self._layers = [(mixer.attention.spec, mixer.rope) for mixer in mixers]
-        self._specs = list(dict.fromkeys(spec for spec, _ in self._layers))
-        self._ropes = list(dict.fromkeys(rope for _, rope in self._layers))
-        self._uses = [(self._specs.index(spec), self._ropes.index(rope)) for spec, rope in self._layers]
+        # Layers that agree on these share the arrays that a step derives from them.
+        views = [
+            (group, mixer.attention.spec) for (group, _), mixer in zip(layout.places, mixers, strict=True)
+        ]
+        self._views = list(dict.fromkeys(views))
+        self._ropes = list(dict.fromkeys(mixer.rope for mixer in mixers))
+        self._uses = [
+            (cache, self._views.index(view), self._ropes.index(mixer.rope))
+            for (_, cache), view, mixer in zip(layout.places, views, mixers, strict=True)
+        ]
         self._cache_spec = cache = PartitionSpec(*[None] * backend.head_axis, TENSOR)
 
         ends, mixing = Flat(model.ends), [Flat(mixer) for mixer in mixers]
@@ -52,9 +65,9 @@ class Forward:
         self.run = compiler.jit(self._step, donate=(1,)) if nested else self._step
 
     def cache_types(self) -> list[jax.ShapeDtypeStruct]:
-        """Each layer's cache, over the whole mesh."""
+        """The pool's arrays, over the whole mesh."""
         types = []
-        for spec, _ in self._layers:
+        for spec in self._layout.caches:
             local = self._backend.cache_type(spec, self._paging)
             shape = list(local.shape)
             shape[self._backend.head_axis] *= self._mesh.size
@@ -65,10 +78,10 @@ class Forward:
 
     def pack(self, batch: Batch, num_tokens: int) -> Packed:
         arrays = [
-            padded(a, num_tokens) for a in (batch.token_ids, batch.ragged.positions, batch.draw_indices)
+            padded(a, num_tokens) for a in (batch.token_ids, batch.groups[0].positions, batch.draw_indices)
         ]
-        for spec in self._specs:
-            arrays += self._backend.prepare(batch.ragged, num_tokens, spec, self._paging)
+        for group, spec in self._views:
+            arrays += self._backend.prepare(batch.groups[group], num_tokens, spec, self._paging)
         return Packed.of(arrays)
 
     def _step(
@@ -77,8 +90,8 @@ class Forward:
         ends, mixing, feeding = weights
         x, draws, rotations, metadata = self._begin(ends, inputs)
         caches = list(caches)
-        for i, (spec, rope) in enumerate(self._uses):
-            x, caches[i] = self._mixers[i](mixing[i], caches[i], x, rotations[rope], metadata[spec])
+        for i, (cache, view, rope) in enumerate(self._uses):
+            x, caches[cache] = self._mixers[i](mixing[i], caches[cache], x, rotations[rope], metadata[view])
             if i < len(feeding):
                 x = self._feeders[i](feeding[i], x)
         return self._end(x, draws), caches
@@ -87,8 +100,8 @@ class Forward:
         self, ends: Ends, inputs: Packed
     ) -> tuple[Residual, Array, list[Rotation | None], list[tuple]]:
         token_ids, positions, draws, *rest = inputs.unpack()
-        arrays, each = iter(rest), len(rest) // len(self._specs)
-        metadata = [tuple(islice(arrays, each)) for _ in self._specs]
+        arrays, each = iter(rest), len(rest) // len(self._views)
+        metadata = [tuple(islice(arrays, each)) for _ in self._views]
         return (
             ends.embed(token_ids, positions),
             draws,

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax
+import psutil
+
+from tpullm.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,21 @@ def sizes_up_to(sizes: Sequence[int], limit: int) -> list[int]:
     return kept
 
 
-def free_bytes(device: jax.Device) -> int:
-    if stats := device.memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    import psutil
+def choose_devices(count: int) -> list[jax.Device]:
+    """This host's own if it has enough, so that each host runs an engine of its own; else every host's."""
+    if count <= jax.local_device_count():
+        return jax.local_devices()[:count]
+    if count != jax.device_count():
+        raise ConfigError(
+            f"tensor_parallel_size={count} must be at most this host's {jax.local_device_count()} devices, "
+            f"or all {jax.device_count()} that JAX has. On a CPU, JAX_NUM_CPU_DEVICES gives virtual ones."
+        )
+    return jax.devices()
 
-    return psutil.virtual_memory().available
+
+def free_bytes(devices: Sequence[jax.Device]) -> int:
+    """What the fullest of these devices has left."""
+    stats = [device.memory_stats() for device in devices]
+    if all(stats):
+        return min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats)
+    return psutil.virtual_memory().available // len(devices)

@@ -47,11 +47,7 @@ class Selector:
         logits = self._processed(logits, [p for p in selection.processing if p.draw in turn], turn, errors)
         logits = self._edited(logits, selection.penalties, turn)
         if selection.temperature[part].any():
-            s = selection
-            columns = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters)
-            tokens = self.sample(
-                logits, tokens, Packed.of([padded(column[part], size) for column in columns])
-            )
+            tokens = self.sample(logits, tokens, sampling_settings(selection, turn, size))
         elif logits is not raw:
             tokens = self.best(logits, tokens)
         if selection.num_logprobs is None:
@@ -115,6 +111,11 @@ class Selector:
     def _real(self, logits: Logits) -> Logits:
         """Without the padding past the tokenizer's vocabulary."""
         return logits[:, : self._num_tokens]
+
+
+def sampling_settings(s: Selection, turn: range, size: int) -> Packed:
+    columns = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters)
+    return Packed.of([padded(column[turn.start : turn.stop], size) for column in columns])
 
 
 def _edit(logits: Logits, edits: Packed) -> Logits:

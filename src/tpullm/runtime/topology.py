@@ -1,5 +1,6 @@
 """TPUs that are described rather than attached: libtpu compiles for them on any machine."""
 
+import importlib.metadata
 import importlib.util
 import os
 
@@ -7,14 +8,14 @@ import jax
 from jax.experimental import topologies
 
 from tpullm.errors import ConfigError
+from tpullm.tpu_fit import COMPILE_ONLY_ENVIRONMENT, LIBTPU_VARIABLE
 
-COMPILE_ONLY_ENVIRONMENT = {
-    "JAX_PLATFORMS": "cpu",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_ACCELERATOR_TYPE": "v6e-4",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-}
-"""Without these, libtpu asks the cloud's metadata server what it runs on. They do not choose the chip."""
+
+def libtpu_requirement() -> str:
+    """The libtpu that this JAX pins."""
+    return next(r for r in importlib.metadata.requires("jax") or () if r.startswith("libtpu")).partition(";")[
+        0
+    ]
 
 
 def described_devices(topology: str) -> list[jax.Device]:
@@ -27,7 +28,10 @@ def described_devices(topology: str) -> list[jax.Device]:
     if wrong:
         raise ConfigError(f"to compile for a described TPU, set {' '.join(wrong)} before JAX is imported")
     if importlib.util.find_spec("libtpu") is None:
-        raise ConfigError("compiling for a TPU needs libtpu, at the version that `jax[tpu]` pins")
+        raise ConfigError(
+            f"compiling for a TPU needs libtpu. Run `pip install --no-deps --target DIR '{libtpu_requirement()}'` "
+            f"and set {LIBTPU_VARIABLE}=DIR, which keeps it away from your everyday JAX."
+        )
     try:
         return list(topologies.get_topology_desc(topology, "tpu").devices)
     except jax.errors.JaxRuntimeError as error:

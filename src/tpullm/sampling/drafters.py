@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 
 from tpullm.config import Limits
 from tpullm.executor import Batch, Executor
-from tpullm.plan import BlockIds, Row
+from tpullm.plan import BlockTable, Row
 from tpullm.sampling.sampler import GREEDY, Settings, plain_selection
 
 
@@ -89,5 +89,5 @@ class ModelDrafter:
 
     def _row(self, context: DraftContext, start: int, token_ids: tuple[int, ...]) -> Row:
         row = context.row
-        blocks = BlockIds(row.block_ids[: self.limits.blocks_for(start + len(token_ids))])
-        return Row(row.request_id, row.sample_index, start, token_ids, row.num_prompt_tokens, blocks)
+        table = BlockTable(row.block_ids[: self.limits.blocks_for(start + len(token_ids))])
+        return Row(row.request_id, row.sample_index, start, token_ids, row.num_prompt_tokens, (table,))

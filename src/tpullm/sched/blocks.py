@@ -5,7 +5,12 @@ from array import array
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Sequence
 
+from tpullm.config import Limits
+from tpullm.plan import NO_BLOCK, BlockTable, Tables
 from tpullm.request import Sample
+
+Key = tuple[int, bytes]
+"""A cache group, and the hash of all the tokens up to a block's end."""
 
 
 def root_hash(cache_salt: str | None) -> bytes:
@@ -34,8 +39,8 @@ class BlockPool:
         self.ref_counts = [0] * num_blocks
         self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_blocks))
         """In the order they will be reused: blocks with nothing cached, then the least recently used."""
-        self.hash_of: dict[int, bytes] = {}
-        self.block_of: dict[bytes, int] = {}
+        self.key_of: dict[int, Key] = {}
+        self.block_of: dict[Key, int] = {}
 
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:
@@ -48,20 +53,20 @@ class BlockPool:
             self.ref_counts[block] -= 1
             if self.ref_counts[block] == 0:
                 self.free[block] = None
-                if block not in self.hash_of:
+                if block not in self.key_of:
                     self.free.move_to_end(block, last=False)
 
-    def publish(self, block: int, key: bytes) -> None:
+    def publish(self, block: int, key: Key) -> None:
         """Make a block findable. Its KV must be written. Of two equal blocks, the first stays."""
         if key not in self.block_of:
             self.block_of[key] = block
-            self.hash_of[block] = key
+            self.key_of[block] = key
 
     def forget(self, blocks: Iterable[int]) -> tuple[int, ...]:
         """Drop these blocks from the prefix cache, and return those that were in it."""
-        cached = tuple(block for block in blocks if block in self.hash_of)
+        cached = tuple(block for block in blocks if block in self.key_of)
         for block in cached:
-            del self.block_of[self.hash_of.pop(block)]
+            del self.block_of[self.key_of.pop(block)]
         return cached
 
 
@@ -76,11 +81,23 @@ class PoolSketch:
         self._never_held = iter(pool.free)
         self._released: deque[int] = deque()
 
-    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
-        """The cached blocks for the longest prefix of `hashes`."""
+    def lookup(self, hashes: Sequence[bytes], limits: Limits) -> Tables:
+        """The longest prefix after which every group has all the blocks that its next token would see."""
+        length, size = len(hashes), limits.block_size
+        while True:
+            firsts = [group.first_visible(length * size) // size for group in limits.groups]
+            runs = [self._cached_run(group, hashes[first:length]) for group, first in enumerate(firsts)]
+            reached = min(first + len(run) for first, run in zip(firsts, runs, strict=True))
+            if reached == length:
+                return tuple(
+                    BlockTable([NO_BLOCK] * first + run) for first, run in zip(firsts, runs, strict=True)
+                )
+            length = reached
+
+    def _cached_run(self, group: int, hashes: Iterable[bytes]) -> list[int]:
         found = []
-        for key in hashes:
-            block = self._pool.block_of.get(key)
+        for digest in hashes:
+            block = self._pool.block_of.get((group, digest))
             if block is None or block in self._overwritten:
                 break
             found.append(block)

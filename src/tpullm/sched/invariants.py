@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tpullm.executor import NO_TOKEN, Batch, Selection
-from tpullm.plan import Row
+from tpullm.plan import NO_BLOCK, Row
+from tpullm.ragged import Ragged
 from tpullm.request import Request, Sample
 from tpullm.sched.blocks import block_hash, root_hash
 from tpullm.sched.planner import Decision
@@ -36,6 +37,7 @@ def state_breaches(scheduler: Scheduler, live: Collection[Request], vocab_size: 
                 "ids_in_range", f"its output is not all ints below {vocab_size}", [sample.request.id]
             )
         yield from _chain(scheduler, sample)
+        yield from _windows(scheduler, sample)
 
 
 def plan_breaches(
@@ -50,17 +52,16 @@ def plan_breaches(
         yield Breach("progress", "scheduled and preempted in one step", both)
     for row, sample in zip(rows, decision.samples, strict=True):
         yield from _row(scheduler, row, sample, vocab_size)
-    owners = [row.request_id for row in rows for _ in row.token_ids]
-    for slot, count in Counter(batch.ragged.slots.tolist()).items():
+    owners = [row.request_id for row in rows for _ in row.token_ids] * len(batch.groups)
+    slots = [slot for ragged in batch.groups for slot in ragged.slots.tolist()]
+    for slot, count in Counter(slots).items():
         if count > 1:
-            sharing = {owner for owner, s in zip(owners, batch.ragged.slots, strict=False) if s == slot}
+            sharing = [owner for owner, own in zip(owners, slots, strict=False) if own == slot]
             yield Breach(
-                "unique_slots",
-                f"{count} tokens share slot {slot}",
-                sorted(sharing),
-                [slot // limits.block_size],
+                "unique_slots", f"{count} tokens share slot {slot}", sharing, [slot // limits.block_size]
             )
-    yield from _batch(rows, batch, limits.block_size)
+    for group, ragged in zip(range(len(limits.groups)), batch.groups, strict=True):
+        yield from _batch(rows, batch, ragged, group, limits.block_size)
     yield from _selection(rows, decision.samples, selection)
 
 
@@ -83,22 +84,22 @@ def _queues(scheduler: Scheduler, live: Collection[Request], samples: Sequence[S
     running = set(scheduler.running)
     for sample in samples:
         if sample in running:
-            room = min(len(sample.block_ids) * scheduler.limits.block_size, sample.num_tokens - 1)
-            sound = bool(sample.block_ids) and 0 <= sample.num_computed <= room
+            slots = [len(table) * scheduler.limits.block_size for table in sample.tables]
+            sound = len(set(slots)) == 1 and 0 <= sample.num_computed <= min(slots[0], sample.num_tokens - 1)
         else:
-            sound = not sample.block_ids and not sample.num_computed
+            sound = not sample.tables and not sample.num_computed
         if not sound:
             state = "running" if sample in running else "not running"
             detail = f"{state} with {sample.num_computed} of {sample.num_tokens} tokens computed"
-            yield Breach("queues", detail, [sample.request.id], sample.block_ids)
+            yield Breach("queues", detail, [sample.request.id], _held(sample))
 
 
 def _blocks(scheduler: Scheduler, samples: Sequence[Sample]) -> Iterator[Breach]:
     def holders(blocks: Collection[int]) -> list[str]:
-        return [sample.request.id for sample in samples if not set(sample.block_ids).isdisjoint(blocks)]
+        return [sample.request.id for sample in samples if not set(_held(sample)).isdisjoint(blocks)]
 
     pool, every = scheduler.pool, set(range(scheduler.limits.num_blocks))
-    held = Counter(block for sample in samples for block in sample.block_ids)
+    held = Counter(block for sample in samples for block in _held(sample))
     if strays := sorted((held.keys() | pool.free.keys()) - every):
         yield Breach("ids_in_range", f"the pool has {len(every)} blocks", holders(strays), strays)
     if wrong := [block for block, count in enumerate(pool.ref_counts) if count != held.get(block, 0)]:
@@ -112,12 +113,12 @@ def _blocks(scheduler: Scheduler, samples: Sequence[Sample]) -> Iterator[Breach]
 
 def _index(scheduler: Scheduler) -> Iterator[Breach]:
     pool = scheduler.pool
-    if odd := set(pool.hash_of.items()) ^ {(block, key) for key, block in pool.block_of.items()}:
+    if odd := set(pool.key_of.items()) ^ {(block, key) for key, block in pool.block_of.items()}:
         yield Breach(
             "prefix_index", "the index and the blocks disagree", (), sorted({block for block, _ in odd})
         )
-    if pool.hash_of and not scheduler.caching:
-        yield Breach("prefix_index", "blocks are cached although caching is off", (), sorted(pool.hash_of))
+    if pool.key_of and not scheduler.caching:
+        yield Breach("prefix_index", "blocks are cached although caching is off", (), sorted(pool.key_of))
 
 
 def _chain(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
@@ -130,13 +131,32 @@ def _chain(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
     for start in range(0, len(tokens) - size + 1, size):
         chain.append(block_hash(chain[-1], tokens[start : start + size]))
     if sample.block_hashes != chain[1 : 1 + len(sample.block_hashes)]:
-        yield Breach("hash_chain", "its hashes are not those of its tokens", ids, sample.block_ids)
-    for index, block in enumerate(sample.block_ids):
-        if block in scheduler.pool.hash_of:
+        yield Breach("hash_chain", "its hashes are not those of its tokens", ids, _held(sample))
+    for group, table in enumerate(sample.tables):
+        for index, block in enumerate(table):
+            if block not in scheduler.pool.key_of:
+                continue
             if (index + 1) * size > sample.num_computed:
                 yield Breach("prefix_index", "a block can be found before its KV is written", ids, [block])
-            elif scheduler.pool.hash_of[block] != chain[index + 1]:
+            elif scheduler.pool.key_of[block] != (group, chain[index + 1]):
                 yield Breach("hash_chain", "a block is cached under the hash of other tokens", ids, [block])
+
+
+def _windows(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
+    size, next_position = scheduler.limits.block_size, sample.num_computed
+    for group, table in zip(scheduler.limits.groups, sample.tables, strict=False):
+        for index, block in enumerate(table):
+            last = (index + 1) * size - 1
+            behind = (group.window and next_position - last >= group.window) or (
+                group.chunk and last // group.chunk < next_position // group.chunk
+            )
+            if bool(behind) != (block == NO_BLOCK):
+                detail = f"it {'holds' if behind else 'lacks'} block {index} of {group} at position {next_position}"
+                yield Breach("windows", detail, [sample.request.id], [block] if behind else [])
+
+
+def _held(sample: Sample) -> list[int]:
+    return [block for table in sample.tables for block in table if block != NO_BLOCK]
 
 
 def _row(scheduler: Scheduler, row: Row, sample: Sample, vocab_size: int) -> Iterator[Breach]:
@@ -146,11 +166,11 @@ def _row(scheduler: Scheduler, row: Row, sample: Sample, vocab_size: int) -> Ite
     if not all(0 <= id_ < vocab_size for id_ in row.token_ids) or end >= scheduler.limits.max_model_len:
         yield Breach("ids_in_range", f"a row has tokens {row.token_ids} from position {row.start}", ids)
     own = (*sample.prompt_ids, *sample.output_ids, *sample.drafts)[row.start : end]
-    if (row.request_id, row.start, row.token_ids, row.block_ids) != (
+    if (row.request_id, row.start, row.token_ids, row.tables) != (
         sample.request.id,
         sample.num_computed,
         own,
-        sample.block_ids,
+        sample.tables,
     ):
         yield Breach(
             "arrays_match_rows", "a row's start, tokens or blocks are not its sample's", ids, row.block_ids
@@ -158,13 +178,13 @@ def _row(scheduler: Scheduler, row: Row, sample: Sample, vocab_size: int) -> Ite
     if end > len(row.block_ids) * size:
         yield Breach("arrays_match_rows", f"a row's blocks do not reach position {end}", ids, row.block_ids)
     pool = scheduler.pool
-    written = row.block_ids[row.start // size :]
-    if shared := [block for block in written if pool.ref_counts[block] != 1 or block in pool.hash_of]:
+    written = [block for table in row.tables for block in table[row.start // size :]]
+    if shared := [block for block in written if pool.ref_counts[block] != 1 or block in pool.key_of]:
         yield Breach("exclusive_writes", "a row writes to a block that is shared or cached", ids, shared)
 
 
-def _batch(rows: Sequence[Row], batch: Batch, size: int) -> Iterator[Breach]:
-    ragged, at, draw = batch.ragged, 0, 0
+def _batch(rows: Sequence[Row], batch: Batch, ragged: Ragged, group: int, size: int) -> Iterator[Breach]:
+    at, draw = 0, 0
     arrays = (
         batch.token_ids,
         batch.draw_indices,
@@ -179,6 +199,7 @@ def _batch(rows: Sequence[Row], batch: Batch, size: int) -> Iterator[Breach]:
     tokens, draws, starts, lengths, tables, positions, slots = (array.tolist() for array in arrays)
     for r, row in enumerate(rows):
         stop, own = at + len(row.token_ids), range(row.start, row.start + len(row.token_ids))
+        blocks = [max(block, 0) for block in row.tables[group]]
         for name, got, expected in (
             ("token_ids", tokens[at:stop], list(row.token_ids)),
             ("draw_indices", draws[draw : draw + row.num_logits], list(range(stop - row.num_logits, stop))),
@@ -186,11 +207,11 @@ def _batch(rows: Sequence[Row], batch: Batch, size: int) -> Iterator[Breach]:
             ("seq_lens", lengths[r : r + 1], [own.stop]),
             (
                 "block_tables",
-                [table[: len(row.block_ids)] for table in tables[r : r + 1]],
-                [list(row.block_ids)],
+                [table[: len(blocks)] for table in tables[r : r + 1]],
+                [blocks],
             ),
             ("positions", positions[at:stop], list(own)),
-            ("slots", slots[at:stop], [row.block_ids[p // size] * size + p % size for p in own]),
+            ("slots", slots[at:stop], [blocks[p // size] * size + p % size for p in own]),
         ):
             if got != expected:
                 yield Breach(

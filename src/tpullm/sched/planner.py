@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tpullm.config import Limits
-from tpullm.plan import BlockIds, Row, StepPlan
+from tpullm.plan import BlockTable, Row, StepPlan, Tables, blocks_in
 from tpullm.request import Sample
 from tpullm.sched.blocks import BlockPool, PoolSketch, hash_chain
 from tpullm.sched.policies import Ranking
@@ -24,7 +24,7 @@ class Seat:
     sample: Sample
     start: int
     end: int
-    block_ids: BlockIds
+    tables: Tables
     num_hits: int | None = None
     """For a sample that is being admitted, how many of its blocks come from the prefix cache."""
     num_drafts: int = 0
@@ -37,7 +37,7 @@ class Seat:
             start,
             sample.tokens(start, end) + sample.drafts[: self.num_drafts],
             len(sample.prompt_ids),
-            self.block_ids,
+            self.tables,
             max(1, end - max(start, sample.first_owed)) + self.num_drafts,
             self.num_drafts,
         )
@@ -71,10 +71,12 @@ class Planner:
 
     def decide(self) -> Decision:
         self._serve_running()
+        if self._max_drafts:
+            self._add_drafts()
         if self._ranking.waiting and not self._preempted:
             self._admit_waiting()
         if self._max_drafts:
-            self._add_drafts()
+            self._look_ahead()
         seats = self._seats
         plan = StepPlan(tuple([seat.row() for seat in seats]))
         return Decision(plan, seats, [seat.sample for seat in seats], self._preempted, self._ranking.choices)
@@ -85,12 +87,12 @@ class Planner:
         while unserved and self._budget:
             sample = unserved[0]
             end = min(sample.num_tokens, sample.num_computed + self._budget)
-            if self._limits.blocks_for(end) - len(sample.block_ids) <= self._pool.num_free:
-                self._seat(Seat(unserved.popleft(), sample.num_computed, end, sample.block_ids))
+            if self._limits.blocks_for(end) - len(sample.tables[0]) <= self._spare():
+                self._seat(Seat(unserved.popleft(), sample.num_computed, end, sample.tables))
             else:
                 victim = self._ranking.victim(unserved)
                 unserved.remove(victim)
-                self._pool.release(victim.block_ids)
+                self._pool.release(blocks_in(victim.tables))
                 self._preempted.append(victim)
 
     def _admit_waiting(self) -> None:
@@ -103,14 +105,15 @@ class Planner:
         for sample in self._ranking.waiting:
             # A hit stops short of the first logits that are owed, so no row writes to a shared block.
             reusable = hash_chain(sample, size)[: sample.first_owed // size] if self._caching else []
-            hits = self._pool.lookup(reusable)
-            if len(hits) < len(reusable) and reusable[len(hits)] in underway:
+            tables = self._pool.lookup(reusable, self._limits)
+            num_hits, blocks = len(tables[0]), blocks_in(tables)
+            if num_hits < len(reusable) and reusable[num_hits] in underway:
                 skipped += 1
-            elif self._fits(sample, hits):
-                self._pool.hold(hits)
-                start = len(hits) * size
+            elif self._fits(sample, blocks):
+                self._pool.hold(blocks)
+                start = num_hits * size
                 end = min(sample.num_tokens, start + self._budget)
-                self._seat(Seat(sample, start, end, BlockIds(hits), num_hits=len(hits)))
+                self._seat(Seat(sample, start, end, tables, num_hits))
                 underway.update(self._hashes_filled(self._seats[-1]))
                 vacancies -= 1
             else:
@@ -120,7 +123,7 @@ class Planner:
 
     def _fits(self, sample: Sample, hits: Sequence[int]) -> bool:
         """Whether all of a sample's tokens fit, not just its first chunk, which would soon be thrown away."""
-        missing = self._limits.blocks_for(sample.num_tokens) - len(hits)
+        missing = self._limits.peak_blocks(sample.num_tokens) - len(hits)
         return missing + sum(map(self._pool.is_free, hits)) <= self._pool.num_free
 
     def _hashes_filled(self, seat: Seat) -> Sequence[bytes]:
@@ -132,23 +135,32 @@ class Planner:
         )
 
     def _add_drafts(self) -> None:
-        """Drafts get only the budget and the blocks that are left over."""
+        """Drafts get what the running samples leave of the budget, and already have their blocks."""
+        for seat in self._seats:
+            seat.num_drafts = min(len(seat.sample.drafts), self._budget)
+            self._budget -= seat.num_drafts
+
+    def _look_ahead(self) -> None:
+        """Spare blocks make room for the next step's drafts: a draft model writes there to propose them."""
         for seat in self._seats:
             sample = seat.sample
             if seat.end < sample.num_tokens:
                 continue
-            seat.num_drafts = min(len(sample.drafts), self._budget)
-            self._budget -= seat.num_drafts
-            # Room for the next step's drafts is taken now: a draft model writes there to propose them.
             longest = len(sample.prompt_ids) + sample.rules.max_tokens - 1
             ahead = min(seat.end + seat.num_drafts + 1 + self._max_drafts, longest)
-            self._grow(seat, min(self._limits.blocks_for(ahead) - len(seat.block_ids), self._pool.num_free))
+            self._grow(seat, min(self._limits.blocks_for(ahead) - len(seat.tables[0]), self._spare()))
 
     def _seat(self, seat: Seat) -> None:
-        self._grow(seat, self._limits.blocks_for(seat.end) - len(seat.block_ids))
+        self._grow(seat, self._limits.blocks_for(seat.end) - len(seat.tables[0]))
         self._budget -= seat.end - seat.start
         self._seats.append(seat)
 
     def _grow(self, seat: Seat, num_blocks: int) -> None:
         if num_blocks > 0:
-            seat.block_ids = BlockIds((*seat.block_ids, *self._pool.allocate(num_blocks)))
+            seat.tables = tuple(
+                BlockTable((*table, *self._pool.allocate(num_blocks))) for table in seat.tables
+            )
+
+    def _spare(self) -> int:
+        """How many blocks every one of a sample's tables could gain."""
+        return self._pool.num_free // len(self._limits.groups)

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 from sortedcontainers import SortedKeyList
 
 from tpullm.config import Limits
-from tpullm.plan import Event, Row
-from tpullm.request import NO_BLOCKS, Sample
+from tpullm.plan import NO_BLOCK, BlockTable, Event, Row, blocks_in
+from tpullm.request import Sample
 from tpullm.sched.blocks import BlockPool, hash_chain
 from tpullm.sched.planner import Decision, Planner, Seat
 from tpullm.sched.policies import Policy, Ranking, UserRanking, queue_key
@@ -18,22 +18,25 @@ class Scheduler:
         self.limits, self.caching = limits, caching
         self._policy, self._max_drafts = policy, max_drafts
         self._key = queue_key(policy)
+        self._windowed = any(group.reach for group in limits.groups)
         self.restart([])
 
     def restart(self, samples: Iterable[Sample]) -> None:
-        """Start from an empty pool, with `samples` waiting to be computed again."""
+        """Start from an empty pool, with the unfinished `samples` waiting to be computed again."""
         self.pool = BlockPool(self.limits.num_blocks)
         self.running = SortedKeyList(key=self._key)
-        self.waiting = SortedKeyList(samples, key=self._key)
-        for sample in self.waiting:
+        self.waiting = SortedKeyList(key=self._key)
+        for sample in samples:
             _unseat(sample)
+            if not sample.finish:
+                self.add(sample)
 
     def add(self, sample: Sample) -> None:
         self.waiting.add(sample)
 
     def remove(self, sample: Sample) -> None:
-        (self.running if sample.block_ids else self.waiting).discard(sample)
-        self.pool.release(sample.block_ids)
+        (self.running if sample.tables else self.waiting).discard(sample)
+        self.pool.release(blocks_in(sample.tables))
         _unseat(sample)
 
     def plan(self, num_steps: int) -> Decision:
@@ -53,29 +56,29 @@ class Scheduler:
         events = []
         for sample in decision.preempted:
             events.append(
-                Event("preempted", sample.request.id, "kv_pool_full", sample.index, sample.block_ids)
+                Event("preempted", sample.request.id, "kv_pool_full", sample.index, blocks_in(sample.tables))
             )
             self.remove(sample)
             self.add(sample)
         for seat in decision.seats:
-            if seat.block_ids is not seat.sample.block_ids:
+            if seat.tables is not seat.sample.tables:
                 events += self._take_blocks(seat)
         return events
 
     def commit(self, decision: Decision, corrupt: Collection[Sample]) -> None:
         """Catch up with the tokens that the step's samples have gained."""
         for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
-            if not sample.block_ids:  # a logits processor aborted it in mid-step
+            if not sample.tables:  # a logits processor aborted it in mid-step
                 continue
             if sample in corrupt:
-                self.pool.forget(sample.block_ids)
+                self.pool.forget(blocks_in(sample.tables))
             else:
                 self._advance(sample, row)
             if sample.finish:
                 self.remove(sample)
 
     def reset_prefix_cache(self) -> None:
-        self.pool.forget(list(self.pool.hash_of))
+        self.pool.forget(list(self.pool.key_of))
 
     def state(self, num_steps: int) -> EngineState:
         return EngineState(
@@ -85,23 +88,26 @@ class Scheduler:
             self.limits.block_size,
             self.limits.num_blocks,
             len(self.pool.free),
-            len(self.pool.hash_of),
+            len(self.pool.key_of),
         )
 
     def _take_blocks(self, seat: Seat) -> list[Event]:
-        sample, events = seat.sample, []
-        name, num_filled = sample.request.id, len(sample.block_ids)
+        sample, name, events = seat.sample, seat.sample.request.id, []
+        num_old = len(sample.tables[0]) if seat.num_hits is None else seat.num_hits
         if seat.num_hits is not None:
             self.waiting.remove(sample)
             self.running.add(sample)
-            sample.num_computed, num_filled = seat.start, seat.num_hits
+            sample.num_computed = seat.start
+            hits = blocks_in(tuple(BlockTable(table[:num_old]) for table in seat.tables))
+            self.pool.hold(hits)
             events.append(Event("admitted", name, None, sample.index))
             if seat.num_hits:
-                events.append(Event("cache_hit", name, None, sample.index, seat.block_ids[:num_filled]))
-        if evicted := self.pool.forget(seat.block_ids[num_filled:]):
+                events.append(Event("cache_hit", name, None, sample.index, hits))
+        fresh = [block for table in seat.tables for block in table[num_old:]]
+        if evicted := self.pool.forget(fresh):
             events.append(Event("evicted", name, "least_recently_used", sample.index, evicted))
-        self.pool.hold(seat.block_ids[len(sample.block_ids) :])
-        sample.block_ids = seat.block_ids
+        self.pool.hold(fresh)
+        sample.tables = seat.tables
         return events
 
     def _advance(self, sample: Sample, row: Row) -> None:
@@ -111,8 +117,21 @@ class Scheduler:
         size = self.limits.block_size
         if self.caching:
             for index in range(row.start // size, sample.num_computed // size):
-                self.pool.publish(sample.block_ids[index], hash_chain(sample, size)[index])
+                for group, table in enumerate(sample.tables):
+                    self.pool.publish(table[index], (group, hash_chain(sample, size)[index]))
+        if self._windowed:
+            self._drop_unseen(sample)
+
+    def _drop_unseen(self, sample: Sample) -> None:
+        """Free the blocks that are behind the window of every position still to be computed."""
+        tables = list(sample.tables)
+        for index, (group, table) in enumerate(zip(self.limits.groups, tables, strict=True)):
+            first = group.first_visible(sample.num_computed) // self.limits.block_size
+            if first > table.num_dropped:
+                self.pool.release(table[table.num_dropped : first])
+                tables[index] = BlockTable((NO_BLOCK,) * first + table[first:])
+        sample.tables = tuple(tables)
 
 
 def _unseat(sample: Sample) -> None:
-    sample.block_ids, sample.num_computed, sample.drafts = NO_BLOCKS, 0, ()
+    sample.tables, sample.num_computed, sample.drafts = (), 0, ()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tpullm.params import SamplingParams
+from tpullm.plan import blocks_in
 from tpullm.request import Sample
 
 
@@ -33,7 +34,7 @@ class RequestView:
             len(sample.prompt_ids),
             len(sample.output_ids),
             sample.num_computed,
-            sample.block_ids,
+            blocks_in(sample.tables),
             request.order.params,
             request.metadata,
         )

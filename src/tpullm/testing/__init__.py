@@ -1,1 +1,43 @@
-"""Test tools."""
+"""The simulator, fault injection, replay and the Hypothesis harness. docs/testing.md shows their use."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from tpullm.config import CacheGroup
+from tpullm.testing.faults import FaultyModel, InjectedFault
+from tpullm.testing.replay import replay
+from tpullm.testing.scenario import Processor, Scenario
+from tpullm.testing.toy import ToyModel, toy_engine
+from tpullm.tracing.trace import load_trace
+
+if TYPE_CHECKING:
+    from tpullm.testing.attention import check_attention_backend as check_attention_backend
+    from tpullm.testing.machine import check_engine as check_engine
+    from tpullm.testing.machine import engine_machine as engine_machine
+    from tpullm.testing.parity import check_parity as check_parity
+
+__all__ = [
+    "CacheGroup",
+    "FaultyModel",
+    "InjectedFault",
+    "Processor",
+    "Scenario",
+    "ToyModel",
+    "load_trace",
+    "replay",
+    "toy_engine",
+]
+
+# These need Hypothesis or JAX, which the simulator does without.
+_ON_DEMAND = {
+    "check_attention_backend": "attention",
+    "check_engine": "machine",
+    "engine_machine": "machine",
+    "check_parity": "parity",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_ON_DEMAND[name]}"), name)

@@ -129,6 +129,8 @@ class _Bench:
             if row.num_computed:
                 self._run([0], [sequence[: row.num_computed]], tables[r : r + 1])
         starts = [row.num_computed for row in rows]
+        for table, first in zip(tables, self.spec.first_visible(np.array(starts)), strict=True):
+            table[: first // self.case.block_size] = self.unused_block  # the engine frees these
         outs = self._run(starts, [s[n:] for s, n in zip(sequences, starts, strict=True)], tables)
         tolerance = 1e-4 if self.case.dtype == "float32" else 3e-2
         for r, (row, sequence) in enumerate(zip(rows, sequences, strict=True)):
@@ -146,7 +148,8 @@ class _Bench:
         """Block tables, and each row's sequence as [position, Q heads + K heads + V heads, head_dim]."""
         spec, size = self.spec, self.case.block_size
         free = self.rng.permutation(self.paging.num_blocks).tolist()
-        tables = np.full((len(rows), self.paging.max_blocks_per_row), free.pop(), np.int32)
+        self.unused_block = free.pop()
+        tables = np.full((len(rows), self.paging.max_blocks_per_row), self.unused_block, np.int32)
         sequences: list[np.ndarray] = []
         for r, row in enumerate(rows):
             length = row.num_computed + row.num_new

@@ -17,7 +17,7 @@ from tpullm.params import SamplingParams
 from tpullm.request import Request
 from tpullm.results import Results
 from tpullm.sched.planner import Decision
-from tpullm.tracing.trace import END, FORMAT, VERSION, Record, Trace, encode, row_checksum
+from tpullm.tracing.trace import END, FORMAT, VERSION, Record, Trace, encode, row_entry
 
 
 class Recorder(Observer):
@@ -29,8 +29,8 @@ class Recorder(Observer):
         self._header = {
             "format": FORMAT,
             "version": VERSION,
-            "limits": asdict(model.limits),
-            "vocabulary": {**asdict(model.vocabulary), "eos_token_ids": list(model.vocabulary.eos_token_ids)},
+            "limits": _as_json(asdict(model.limits)),
+            "vocabulary": _as_json(asdict(model.vocabulary)),
             "special_token_ids": sorted(model.tokenizer.special_token_ids) if model.tokenizer else None,
             "options": {
                 "enable_prefix_caching": bool(config.enable_prefix_caching),
@@ -79,17 +79,7 @@ class Recorder(Observer):
         self._append("reset_prefix_cache", object())
 
     def planned(self, step: int, decision: Decision, now: float) -> None:
-        blocks_for = self._model.limits.blocks_for
-        rows = [
-            [
-                r.request_id,
-                r.sample_index,
-                r.start,
-                r.num_tokens,
-                row_checksum(r.token_ids, r.block_ids.array[: blocks_for(r.end)]),
-            ]
-            for r in decision.plan.rows
-        ]
+        rows = list(map(row_entry, decision.plan.rows))
         choices = [[[s.request.arrival, s.index] for s in answer] for answer in decision.policy_choices]
         self._append("plan", decision, step=step, time=now, rows=rows, choices=choices)
 

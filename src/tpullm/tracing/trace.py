@@ -13,6 +13,7 @@ import numpy as np
 
 from tpullm.errors import CheckpointError, TraceError
 from tpullm.files import read_text
+from tpullm.plan import Row
 
 FORMAT = "tpullm-trace"
 VERSION = 1
@@ -74,9 +75,10 @@ def encode(records: Iterable[Record]) -> bytes:
     ).encode()
 
 
-def row_checksum(token_ids: Sequence[int] | np.ndarray, block_ids: Sequence[int] | np.ndarray) -> int:
-    """Stands for a row's tokens and the blocks that it reads, which would fill the file."""
-    return zlib.crc32(np.concatenate([token_ids, block_ids]).astype("<i4").tobytes())
+def row_entry(row: Row) -> list[object]:
+    """A checksum stands for the row's tokens and blocks, which would fill the file."""
+    content = np.concatenate([row.token_ids, *(table.array for table in row.tables)]).astype("<i4")
+    return [row.request_id, row.sample_index, row.start, row.num_tokens, zlib.crc32(content.tobytes())]
 
 
 def load_trace(path: str | os.PathLike[str]) -> Trace:
@@ -100,8 +102,8 @@ def load_trace(path: str | os.PathLike[str]) -> Trace:
             raise TraceError(f"{path}, line {number}: the trace has already ended")
         records.append(record)
     if records and records[-1]["op"] == "end":
-        return Trace(header, records[:-1])
-    return Trace(header, _whole_steps(records), cut_off=True)
+        return Trace(header, tuple(records[:-1]))
+    return Trace(header, tuple(_whole_steps(records)), cut_off=True)
 
 
 def _parse(line: str) -> Record | None:

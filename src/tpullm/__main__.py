@@ -1,0 +1,7 @@
+"""`python -m tpullm`."""
+
+import sys
+
+from tpullm.cli import main
+
+sys.exit(main())

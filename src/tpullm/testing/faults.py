@@ -1,0 +1,133 @@
+"""Ways to make a step go wrong on purpose."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any, Literal, TypeVar, get_args
+
+import numpy as np
+
+import tpullm
+from tpullm.arguments import config_check
+from tpullm.config import EngineConfig
+from tpullm.executor import Batch, Executor, Selected, Selection
+from tpullm.model_source import LoadedModel, ModelSource, load
+
+T = TypeVar("T")
+Raising = Literal["raise_in_forward", "raise_in_select", "lose_pool"]
+Malformed = Literal["too_few", "too_many", "reordered", "lists"]
+Poison = Literal["nan", "negative_id", "huge_id"]
+Fault = Raising | Malformed | Poison
+RAISING, MALFORMED, POISONS = get_args(Raising), get_args(Malformed), get_args(Poison)
+FAULTS = RAISING + MALFORMED + POISONS
+
+
+class InjectedFault(Exception):
+    """What a FaultyExecutor raises."""
+
+
+class FaultyExecutor:
+    """Wraps an executor. A step that fails leaves rubbish in the slots it was given, as a real one might."""
+
+    def __init__(self, inner: Executor, vocab_size: int) -> None:
+        self._inner, self._vocab_size = inner, vocab_size
+        self._armed: tuple[Fault, int] | None = None
+        self._lost = False
+
+    def inject(self, fault: Fault | None, row: int = 0) -> None:
+        """Spoil the next step that runs anything. A poison hits one row, counted modulo their number."""
+        config_check.choice("fault", fault, [*FAULTS, None])
+        self._armed = None if fault is None else (fault, row)
+
+    def forward(self, batch: Batch) -> tuple[object, Fault | None, np.ndarray]:
+        (fault, row), self._armed = self._armed or (None, 0), None
+        if fault == "raise_in_forward":
+            raise InjectedFault(fault)
+        layout = batch.groups[0]
+        rows = np.repeat(np.arange(layout.num_rows), np.diff(layout.query_starts))
+        chosen = rows == row % layout.num_rows
+        if fault and fault not in ("negative_id", "huge_id"):
+            rubbish = (batch.token_ids + (chosen | (fault != "nan"))) % self._vocab_size
+            batch = replace(batch, token_ids=rubbish.astype(np.int32))
+        hidden = self._inner.forward(batch)
+        if fault == "lose_pool":
+            self._lost = True
+            self._inner.reset_pool()
+            raise InjectedFault(fault)
+        return hidden, fault, chosen[batch.draw_indices]
+
+    def select(self, hidden: tuple[object, Fault | None, np.ndarray], selection: Selection) -> Selected:
+        state, fault, hit = hidden
+        good = self._inner.select(state, selection)
+        match fault:
+            case "raise_in_select":
+                raise InjectedFault(fault)
+            case "too_few" | "too_many":
+                count = len(hit) + (1 if fault == "too_many" else -1)
+                return replace(good, token_ids=np.resize(good.token_ids, count))
+            case "reordered":  # a lone result is sent for the wrong token instead
+                return replace(good, draw_indices=good.draw_indices[::-1] + (len(hit) == 1))
+            case "lists":
+                return replace(good, token_ids=good.token_ids.tolist())
+            case "nan":
+                return replace(good, finite=good.finite & ~hit)
+            case "negative_id" | "huge_id":
+                bad = np.int32(-1 if fault == "negative_id" else self._vocab_size)
+                return replace(good, token_ids=np.where(hit, bad, good.token_ids))
+        return good
+
+    def pool_lost(self) -> bool:
+        return self._lost or self._inner.pool_lost()
+
+    def reset_pool(self) -> None:
+        self._inner.reset_pool()
+        self._lost = False
+
+    def warmup(self) -> None:
+        self._inner.warmup()
+
+    def close(self) -> None:
+        self._inner.close()
+
+
+@dataclass
+class FaultyModel:
+    """`Engine(FaultyModel(model))` runs `model` behind a FaultyExecutor, which is then `executor`."""
+
+    model: str | os.PathLike[str] | ModelSource
+    executor: FaultyExecutor = field(init=False)
+
+    def load(self, config: EngineConfig) -> LoadedModel:
+        loaded = load(self.model, config)
+        self.executor = FaultyExecutor(loaded.executor, loaded.vocabulary.size)
+        return replace(loaded, executor=self.executor)
+
+
+class Interrupt(KeyboardInterrupt):
+    """A Ctrl-C that is known to be ours."""
+
+
+def interrupted(call: Callable[[], T], line: int, skip: Sequence[str] = ()) -> T:
+    """Make `call`, and raise Interrupt before the `line`-th line of tpullm that it runs, counted from 0.
+
+    Lines in files whose path in the package starts with one of `skip` do not count.
+    """
+    package = os.path.dirname(tpullm.__file__)
+    skipped = tuple(os.path.join(package, *start.split("/")) for start in ("testing", *skip))
+
+    def trace(frame: FrameType, event: str, argument: object) -> Any:
+        nonlocal line
+        if not frame.f_code.co_filename.startswith(package) or frame.f_code.co_filename.startswith(skipped):
+            return None
+        if event == "line" and (line := line - 1) == -1:
+            raise Interrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        return call()
+    finally:
+        sys.settrace(previous)

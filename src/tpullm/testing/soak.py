@@ -1,0 +1,110 @@
+"""One long-lived toy engine under random load and faults: `python -m tpullm.testing.soak`."""
+
+import argparse
+import gc
+import random
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from tpullm.config import CacheGroup
+from tpullm.testing.faults import FAULTS
+from tpullm.testing.scenario import SMALL_TOY, Scenario
+from tpullm.testing.strategies import prompts, sampling_fields
+
+_ALLOWED_GROWTH = 2000  # live objects; a leak of one a request passes this within 20,000 steps
+
+
+@dataclass(frozen=True)
+class SoakReport:
+    steps: int
+    operations: Counter[str]
+    live_objects: list[int]
+    """Python's allocated memory blocks after each tenth of the run, with the engine drained."""
+
+
+def soak(steps: int, random_seed: int = 0) -> SoakReport:
+    """Raises on a violation, a lost request, an output that differs from its solo run, or growing memory."""
+    rng, requests = random.Random(random_seed), _requests(random_seed, min(1000, 20 + steps // 500))
+    toy = replace(SMALL_TOY, groups=(CacheGroup(), CacheGroup(window=5)))
+    options = {"block_size": 3, "num_blocks": 24, "max_num_seqs": 4, "max_num_batched_tokens": 12}
+    scenario = Scenario(toy, "mixed", scheduling_policy="priority", record=False, **options)
+    operations: Counter[str] = Counter()
+    live_objects = []
+    for tenth in range(1, 11):
+        while scenario.engine.state().num_steps < steps * tenth // 10:
+            operations[_operate(scenario, rng, requests)] += 1
+        scenario.drain()
+        gc.collect()
+        live_objects.append(sys.getallocatedblocks())
+    # The first half fills the harness's own caches.
+    assert live_objects[-1] - live_objects[4] < _ALLOWED_GROWTH, f"memory grew: {live_objects}"
+    return SoakReport(scenario.engine.state().num_steps, operations, live_objects)
+
+
+def _operate(scenario: Scenario, rng: random.Random, requests: list[tuple[list[int], dict[str, Any]]]) -> str:
+    live = scenario.live_ids()
+    weights = {
+        "add": 300 if len(live) < 6 else 0,
+        "step": 100,
+        "abort": 5,
+        "fail": 25,
+        "interrupt": 3,
+        "reset": 1,
+    }
+    (operation,) = rng.choices(list(weights), list(weights.values()) if live else [1, 0, 0, 0, 0, 0])
+    match operation:
+        case "add":
+            prompt, fields = rng.choice(requests)
+            scenario.add(prompt, rng.choice([None, "a", "b"]), rng.randrange(3), **fields)
+        case "step":
+            scenario.step(rng.randint(1, 6))
+        case "abort":
+            scenario.abort(rng.choice(live))
+        case "fail":
+            scenario.fail(rng.choice(FAULTS), rng.randrange(4))
+        case "interrupt":
+            scenario.interrupt(rng.randrange(3000))
+        case "reset":
+            scenario.reset_prefix_cache()
+    return operation
+
+
+def _requests(random_seed: int, count: int) -> list[tuple[list[int], dict[str, Any]]]:
+    drawn = []
+
+    @seed(random_seed)
+    @settings(
+        max_examples=count,
+        database=None,
+        derandomize=False,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.tuples(prompts(), sampling_fields()))
+    def draw(request: tuple[list[int], dict[str, Any]]) -> None:
+        drawn.append(request)
+
+    draw()
+    return drawn
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=1_000_000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments, start = parser.parse_args(), time.monotonic()
+    report = soak(arguments.steps, arguments.seed)
+    print(f"{report.steps:,} steps in {time.monotonic() - start:.0f} s: no violation and no lost request")
+    print("operations:", ", ".join(f"{count:,} {name}" for name, count in report.operations.most_common()))
+    print("live objects after each tenth:", ", ".join(f"{count:,}" for count in report.live_objects))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Hypothesis strategies for small engines and awkward requests."""
+
+from dataclasses import replace
+from typing import Any
+
+from hypothesis import strategies as st
+
+from tpullm.config import CacheGroup
+from tpullm.params import StructuredOutputsParams
+from tpullm.testing.scenario import MAX_MODEL_LEN, SMALL_TOY, Processor
+from tpullm.testing.toy import ToyModel
+
+_TOKENS = st.integers(0, SMALL_TOY.vocab_size - 1)
+_TEXTS = st.text("abcd", min_size=1, max_size=2)
+
+
+def toy_models() -> st.SearchStrategy[ToyModel]:
+    """The small toy, with full attention or with windows and chunks."""
+    limited = st.builds(CacheGroup, window=st.integers(1, 9)) | st.builds(CacheGroup, chunk=st.integers(2, 9))
+    groups = st.tuples(st.just(CacheGroup()), limited) | st.lists(limited, min_size=1, max_size=2).map(tuple)
+    return st.just(SMALL_TOY) | groups.map(lambda groups: replace(SMALL_TOY, groups=groups))
+
+
+def engine_configs() -> st.SearchStrategy[dict[str, Any]]:
+    """Options for `Engine` or `toy_engine`, tight enough to chunk, evict and preempt."""
+    return st.fixed_dictionaries(
+        {
+            "block_size": st.sampled_from([2, 1, 3, 4]),
+            "num_blocks": st.integers(3, 24),
+            "max_num_seqs": st.sampled_from([4, 1, 2, 8]),
+            "max_num_batched_tokens": st.sampled_from([16, 1, 2, 3, 5, 8]),
+        },
+        optional={
+            "enable_prefix_caching": st.sampled_from([True, True, False]),
+            "scheduling_policy": st.just("priority"),
+        },
+    )
+
+
+def prompts() -> st.SearchStrategy[list[int]]:
+    """Token ids below 8, most of them starting alike."""
+    stems = st.sampled_from([[], [0] * 12, [1, 2] * 6, [1, 2, 3] * 4])
+    parts = st.tuples(stems, st.integers(0, 12), st.lists(_TOKENS, min_size=1, max_size=5))
+    return parts.map(lambda p: (p[0][: p[1]] + p[2])[: MAX_MODEL_LEN - 1])
+
+
+@st.composite
+def sampling_fields(draw: st.DrawFn, text: bool = True) -> dict[str, Any]:
+    """Arguments for SamplingParams that are greedy or seeded. With `text`, some need a tokenizer."""
+    features = {
+        "n": st.integers(2, 3),
+        "seed": st.integers(0, 3),
+        "ignore_eos": st.just(True),
+        "logprobs": st.integers(0, 2),
+        "prompt_logprobs": st.integers(0, 2),
+        "min_tokens": st.integers(1, 4),
+        "stop_token_ids": st.lists(_TOKENS, min_size=1, max_size=2),
+        "repetition_penalty": st.just(1.7),
+        "frequency_penalty": st.just(1.1),
+        "presence_penalty": st.just(-0.7),
+        "logit_bias": st.dictionaries(_TOKENS, st.sampled_from([3.0, -3.0]), min_size=1, max_size=2),
+        "allowed_token_ids": st.lists(_TOKENS, min_size=1, max_size=4),
+        "logits_processors": st.builds(Processor, st.none() | st.integers(0, 3)).map(lambda p: [p]),
+    }
+    if text:
+        features |= {
+            "structured_outputs": st.sampled_from(["[a-d]{2,9}", "(abc|d)+", "a[bc]dda*b"]).map(
+                lambda r: StructuredOutputsParams(regex=r)
+            ),
+            "stop": st.lists(_TEXTS, min_size=1, max_size=2),
+            "bad_words": st.lists(_TEXTS, min_size=1, max_size=2),
+        }
+    names = draw(st.lists(st.sampled_from(list(features)), max_size=4, unique=True))
+    fields: dict[str, Any] = {"temperature": 0, **{name: draw(features[name]) for name in names}}
+    fields["max_tokens"] = draw(st.integers(fields.get("min_tokens", 1), 12))
+    if "seed" in fields:
+        cut = draw(st.sampled_from([{}, {"top_k": 3}, {"top_p": 0.7}, {"min_p": 0.2}]))
+        fields |= {"temperature": 1.5, **cut}
+    if "structured_outputs" in fields:
+        fields = {name: value for name, value in fields.items() if name not in ("stop", "ignore_eos")}
+    return fields

@@ -1,0 +1,119 @@
+"""The simulator: the real engine on the toy executor, with a virtual clock."""
+
+import string
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tpullm.arguments import config_check
+from tpullm.config import CacheGroup, EngineConfig, Limits, ModelVocabulary
+from tpullm.engine import Engine
+from tpullm.errors import ConfigError
+from tpullm.executor import Batch, Selection
+from tpullm.inputs.chat import ChatTemplates
+from tpullm.inputs.tokenizer import Tokenizer
+from tpullm.inputs.vocabulary import Vocabulary
+from tpullm.model_source import LoadedModel
+from tpullm.observer import Observer
+from tpullm.plan import StepPlan
+from tpullm.sampling.grammar import GrammarCompiler
+from tpullm.sched.planner import Decision
+from tpullm.testing.toy_model import ToyExecutor
+
+# The options that describe a checkpoint or a device.
+_UNUSABLE = (
+    "tokenizer",
+    "revision",
+    "hf_overrides",
+    "load_format",
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "attention_backend",
+    "tensor_parallel_size",
+)
+
+
+def toy_engine(
+    vocab_size: int = 256,
+    step_time: Callable[[StepPlan], float] | None = None,
+    *,
+    eos_token_id: int | None = None,
+    **engine_options: Any,
+) -> Engine:
+    """An Engine that needs no model and no JAX: token ids in, token ids out.
+
+    Its clock starts at 0, and each step that runs something moves it on by `step_time(plan)`, or by 1.
+    """
+    config_check.integer("vocab_size", vocab_size, 2)
+    if eos_token_id is not None:
+        config_check.integer("eos_token_id", eos_token_id, 0, vocab_size - 1)
+    if step_time is not None and (not callable(step_time) or engine_options.get("clock")):
+        raise config_check.refuse("step_time", step_time, "a function of a plan, given without clock")
+    clock = VirtualClock(step_time or (lambda plan: 1.0))
+    model = ToyModel(vocab_size, eos_token_id, observers=(clock,))
+    return Engine(model, **{**engine_options, "clock": engine_options.get("clock") or clock})
+
+
+class VirtualClock(Observer):
+    def __init__(self, step_time: Callable[[StepPlan], float]) -> None:
+        self._step_time, self._now = step_time, 0.0
+
+    def __call__(self) -> float:
+        return self._now
+
+    def reserved(self, decision: Decision, batch: Batch, selection: Selection) -> None:
+        self._now += config_check.number("what step_time returns", self._step_time(decision.plan), 0)
+
+
+@dataclass(frozen=True)
+class ToyModel:
+    """As a draft model, it is its own."""
+
+    vocab_size: int = 256
+    eos_token_id: int | None = None
+    groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    letters: bool = False
+    """Give it a tokenizer in which token 0 is "a", 1 is "b" and so on, for stop strings and grammars."""
+    observers: tuple[Observer, ...] = ()
+
+    def load(self, config: EngineConfig) -> LoadedModel:
+        for name in _UNUSABLE:
+            if getattr(config, name) != getattr(EngineConfig, name):
+                raise ConfigError(
+                    f"the simulator has no model, so {name}={getattr(config, name)!r} would do nothing"
+                )
+        length, seqs = config.max_model_len or 16_384, config.max_num_seqs or 256
+        limits = Limits(
+            length, seqs, config.max_num_batched_tokens or 2048, config.block_size or 16, 1, self.groups
+        )
+        limits = replace(
+            limits, num_blocks=config.num_blocks or min(65_536, seqs * limits.peak_blocks(length))
+        )
+        eos_ids = () if self.eos_token_id is None else (self.eos_token_id,)
+        vocabulary = ModelVocabulary(self.vocab_size, self.vocab_size, eos_ids)
+        model = LoadedModel(ToyExecutor(limits, vocabulary), limits, vocabulary)
+        if config.speculation and config.speculation.model is not None:
+            if self.groups != (CacheGroup(),):
+                raise ConfigError("a draft model needs a toy without windows")
+            model = replace(model, draft=replace(model, executor=ToyExecutor(limits, vocabulary)))
+        if self.letters and not config.skip_tokenizer_init:
+            letters = {i: letter.encode() for i, letter in enumerate(string.ascii_letters[: self.vocab_size])}
+            tokenizer = spelling_tokenizer(letters, eos_ids)
+            grammars = GrammarCompiler(tokenizer, self.vocab_size, eos_ids).compile if eos_ids else None
+            model = replace(model, tokenizer=tokenizer, compile_grammar=grammars)
+        return replace(model, observers=self.observers)
+
+
+def spelling_tokenizer(spellings: Mapping[int, bytes], special_ids: Sequence[int]) -> Tokenizer:
+    """A tokenizer with these tokens. It encodes a character at a time, and skips those that it lacks."""
+    ids = {data: id_ for id_, data in spellings.items()}
+    vocabulary = Vocabulary(
+        ids={str(id_): id_ for id_ in [0, *spellings]},
+        special_ids=frozenset(special_ids),
+        named_tokens={},
+        encode=lambda text, _: [ids[letter.encode()] for letter in text if letter.encode() in ids],
+        piece_bytes=lambda piece: spellings.get(int(piece), b""),
+        strips_first_space=False,
+    )
+    return Tokenizer(vocabulary, ChatTemplates({}))

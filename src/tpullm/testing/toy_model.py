@@ -1,0 +1,146 @@
+"""An executor with no model and no JAX, whose output any mistake in paging, caching or slots changes."""
+
+import numpy as np
+from jaxtyping import Bool, Float, Float32, Int, UInt64
+
+from tpullm.config import Limits, ModelVocabulary
+from tpullm.executor import NO_TOKEN, Batch, Edits, Scores, Selected, Selection
+
+Hidden = tuple[UInt64[np.ndarray, "draws"], Int[np.ndarray, "draws"]]
+
+
+class ToyExecutor:
+    """Two layers, each a hash of all that a token sees through its block tables.
+
+    The first layer's pages hold token ids. The second's hold the first's hashes, so that, as with real KV,
+    a block is only good after the same prefix.
+    """
+
+    def __init__(self, limits: Limits, vocabulary: ModelVocabulary) -> None:
+        self._limits, self._vocabulary = limits, vocabulary
+        self._weights = _scramble(np.arange(limits.max_blocks_per_row * limits.block_size)) | np.uint64(1)
+        self._token_keys = _scramble(np.arange(vocabulary.size) + 2**40)
+        self.reset_pool()
+
+    def forward(self, batch: Batch) -> Hidden:
+        layout = batch.groups[0]
+        rows = np.repeat(np.arange(layout.num_rows), np.diff(layout.query_starts))
+        values = batch.token_ids.astype(np.uint64)
+        for pages in self.pages:
+            for ragged in batch.groups:
+                pages.reshape(-1)[ragged.slots] = values
+            seen = _scramble(layout.positions)
+            for group, ragged in zip(self._limits.groups, batch.groups, strict=True):
+                context = pages[ragged.block_tables].reshape(layout.num_rows, -1)
+                sums = np.cumsum(context * self._weights[: context.shape[1]], axis=1)
+                seen = seen * np.uint64(31) + sums[rows, layout.positions]
+                if group.reach:
+                    first = np.array([group.first_visible(p) for p in layout.positions.tolist()])
+                    seen -= np.where(first > 0, sums[rows, first - 1], np.uint64(0))
+            values = _scramble(seen)
+        return values[batch.draw_indices], batch.draw_indices
+
+    def select(self, hidden: Hidden, selection: Selection) -> Selected:
+        digests, draw_indices = hidden
+        raw = (6 * _uniform(digests[:, None] ^ self._token_keys)).astype(np.float32)
+        logits, errors = adjusted_logits(raw, selection)
+        logits[:, self._vocabulary.num_tokens :] = -np.inf
+        possible = (logits > -np.inf).any(axis=1)
+        logits[~possible] = 0
+        keys = selection.seeds.astype(np.uint64)
+        keys = _scramble(_scramble(_scramble(keys[:, 0]) + keys[:, 1]) + selection.counters.astype(np.uint64))
+        if selection.temperature.any():
+            races = -np.log(_uniform(keys[:, None] ^ self._token_keys))
+            logits = np.where(
+                selection.temperature[:, None] > 0, token_probabilities(logits, selection) / races, logits
+            )
+        tokens = np.where(possible, logits.argmax(axis=1), NO_TOKEN).astype(np.int32)
+        scored = np.where(selection.given == NO_TOKEN, tokens, selection.given)
+        scores = None if selection.num_logprobs is None else _scores(raw, scored, selection.num_logprobs)
+        return Selected(draw_indices, tokens, np.ones(len(tokens), bool), scores, errors)
+
+    def pool_lost(self) -> bool:
+        return False
+
+    def reset_pool(self) -> None:
+        self.pages = np.zeros((2, self._limits.num_blocks, self._limits.block_size), np.uint64)
+
+    def warmup(self) -> None:
+        """There is nothing to compile."""
+
+    def close(self) -> None:
+        self.pages = self.pages[:, :0].copy()
+
+
+def adjusted_logits(
+    raw: Float32[np.ndarray, "draws vocab"], selection: Selection
+) -> tuple[Float32[np.ndarray, "draws vocab"], dict[int, str]]:
+    """After masks, bias, processors and penalties; and the draws whose processors failed."""
+    logits, errors = raw.copy(), {}
+    if masks := selection.masks:
+        allowed = np.unpackbits(masks.bits.view(np.uint8), axis=1, count=raw.shape[1], bitorder="little")
+        logits[masks.draws] = np.where(allowed, logits[masks.draws], -np.inf)
+    _edit(logits, selection.bias)
+    for job in selection.processing:
+        result = job.run(logits[job.draw])
+        if isinstance(result, str):
+            errors[job.draw] = result
+        else:
+            logits[job.draw] = result
+    _edit(logits, selection.penalties)
+    return logits, errors
+
+
+def token_probabilities(
+    logits: Float[np.ndarray, "draws vocab"], selection: Selection
+) -> Float[np.ndarray, "draws vocab"]:
+    """What a draw above temperature 0 samples from, worked out the plain way, by sorting."""
+    temperature = np.where(selection.temperature > 0, selection.temperature, 1).astype(float)[:, None]
+    order = np.argsort(-logits, axis=1, kind="stable")
+    ranked = np.take_along_axis(logits, order, axis=1).astype(float)
+    mass = np.exp((ranked - ranked[:, :1]) / temperature)
+    mass *= mass >= selection.min_p[:, None]
+    mass *= _down_to(
+        ranked, (np.arange(logits.shape[1]) < selection.top_k[:, None]) | (selection.top_k == 0)[:, None]
+    )
+    before = np.cumsum(mass, axis=1) - mass
+    mass *= _down_to(
+        ranked, (before <= 0) | (before < selection.top_p[:, None] * mass.sum(axis=1, keepdims=True))
+    )
+    return np.take_along_axis(mass / mass.sum(axis=1, keepdims=True), np.argsort(order, axis=1), axis=1)
+
+
+def _down_to(
+    ranked: Float[np.ndarray, "draws vocab"], kept: Bool[np.ndarray, "draws vocab"]
+) -> Bool[np.ndarray, "draws vocab"]:
+    """`kept`, and whatever ties with the last of them."""
+    return ranked >= np.where(kept, ranked, np.inf).min(axis=1, keepdims=True)
+
+
+def _edit(logits: Float32[np.ndarray, "draws vocab"], edits: Edits | None) -> None:
+    if edits:
+        old = logits[edits.draws, edits.token_ids]
+        logits[edits.draws, edits.token_ids] = (
+            np.where(old > 0, old / edits.penalty, old * edits.penalty) + edits.shift
+        )
+
+
+def _scores(
+    raw: Float32[np.ndarray, "draws vocab"], token_ids: Int[np.ndarray, "draws"], count: int
+) -> Scores:
+    ids = np.column_stack([token_ids, np.argsort(-raw, axis=1, kind="stable")[:, :count]]).astype(np.int32)
+    logits = np.take_along_axis(raw, ids, axis=1)
+    ranks = 1 + (raw > logits[:, :1]).sum(axis=1, dtype=np.int32)
+    return Scores(ids, logits - np.log(np.exp(raw).sum(axis=1, keepdims=True)), ranks)
+
+
+def _scramble(x: Int[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
+    """SplitMix64's output function."""
+    x = x.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
+
+
+def _uniform(keys: UInt64[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+    return ((_scramble(keys) >> np.uint64(12)) + 0.5) / 2**52

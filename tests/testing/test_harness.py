@@ -1,0 +1,16 @@
+from tpullm.testing import check_engine
+from tpullm.testing.soak import soak
+
+
+def test_the_machine_on_toys():
+    check_engine(max_examples=400)
+
+
+def test_the_machine_on_a_real_model(tiny_llama):
+    shape = {"block_size": 4, "num_blocks": 10, "max_num_seqs": 4, "max_num_batched_tokens": 8}
+    check_engine(tiny_llama, max_examples=25, **shape)
+
+
+def test_a_short_soak():
+    report = soak(5000)
+    assert report.steps >= 5000 and report.operations["fail"] > 100

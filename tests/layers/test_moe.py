@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.layers.devices import loader_of, run
+from tests.layers.devices import loader_of, mesh_of, run
 from tests.models import formats
+from tpullm.checkpoints.tensors import NoTensors
 from tpullm.layers.experts import Experts
+from tpullm.layers.loader import Loader
 from tpullm.layers.moe import MixtureOfExperts, Router, grouped
 from tpullm.layers.sharding import UnevenSplit
 
@@ -83,6 +85,15 @@ def test_only_chosen_experts_run():
     jax.effects_barrier()
     assert ran == [1, 1, 1, 4]
     assert results[:11, 0].tolist() == [1] * 9 + [4] * 2
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8", "int8"])
+def test_no_step_copies_all_the_experts(quantization):
+    loader = Loader(NoTensors(), mesh_of(1), jnp.dtype("bfloat16"), quantization)
+    router, experts = Router(loader, 256, 128, 2, "softmax"), Experts.load(loader, 128, 256, 256, "silu")
+    layer = MixtureOfExperts(loader, router, experts)
+    program = jax.jit(MixtureOfExperts.__call__).lower(layer, np.zeros((2, 256), np.float32)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < experts.gate.weight.size / 4
 
 
 def test_experts_must_divide_between_devices(tmp_path):

@@ -1,5 +1,7 @@
 """A table with a row for each token, split between devices by token."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,8 @@ class TokenTable(nnx.Module):
     """The input embedding, the LM head, or both."""
 
     def __init__(self, loader: Loader, table: Matrix) -> None:
+        if loader.quantization == "fp8":  # its three bits of mantissa cost more here than in all the layers
+            loader = replace(loader, quantization=None)
         self.vocab_size, self.num_shards = len(table.weight), loader.num_shards
         missing = -self.vocab_size % self.num_shards
         padding = table.map(lambda array: np.zeros((missing, *array.shape[1:]), array.dtype))

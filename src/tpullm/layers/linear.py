@@ -59,8 +59,11 @@ class Linear(nnx.Module):
 
         self.encoding, self.dtype, self.outliers = parts[0].encoding, loader.dtype, outliers
         self.in_shards = _shards(loader, in_axis)
-        dtype = None if self.encoding == "float" else parts[0].weight.dtype
-        self.weight = loader.place([part.weight for part in parts], (*out_axes, in_axis), along, dtype)
+        self.weight_dtype = loader.dtype if self.encoding == "float" else parts[0].weight.dtype
+        # To take one matrix from a stack of narrow floats, XLA's CPU back end would widen the whole stack.
+        as_bits = "experts" in out_axes
+        weights = [part.weight for part in parts]
+        self.weight = loader.place(weights, (*out_axes, in_axis), along, self.weight_dtype, as_bits=as_bits)
         self.scale = place([part.scale for part in parts], as_stored=True)
         self.zero = place([part.zero for part in parts], as_stored=True)
         self.bias = place([part.bias for part in parts], as_stored=False)
@@ -106,7 +109,7 @@ class Linear(nnx.Module):
     def _product(
         self, x: Float[Array, "tokens in"], take: Callable[[nnx.Param | None], Array]
     ) -> Float[Array, "tokens *out"]:
-        weight, narrow = take(self.weight), x.astype(self.dtype)
+        weight, narrow = take(self.weight).view(self.weight_dtype), x.astype(self.dtype)
         match self.encoding:
             case "float":
                 return products.dot(narrow, weight)

@@ -37,7 +37,8 @@ class Attention(nnx.Module):
         `norms` are applied to each head of the queries and of the keys, before their rotation.
         """
         self.qkv, self.out = qkv, out
-        self.q_norm, self.k_norm = norms or (None, None)
+        self.q_norm = norms[0] if norms else None
+        self.k_norm = norms[1] if norms else None
         self.sinks = (
             loader.place([loader.read("sinks", spec.num_heads)], ("heads",), 0, _FLOAT32) if sinks else None
         )

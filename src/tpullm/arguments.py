@@ -53,6 +53,11 @@ class Checks:
         if not (value is None or isinstance(value, str)) or value not in choices:
             raise self.refuse(name, value, "one of " + ", ".join(map(repr, choices)))
 
+    def optional_text(self, name: str, value: object) -> str | None:
+        if value is None or isinstance(value, str):
+            return value
+        raise self.refuse(name, value, "a string")
+
     def items(self, name: str, value: object, wanted: str) -> tuple:
         if isinstance(value, (str, bytes, Mapping)) or not isinstance(value, Iterable):
             raise self.refuse(name, value, wanted)

@@ -24,17 +24,12 @@ class Auditor(Observer):
         self._open: set[Request] = set()
         self._ended: set[Request] = set()
         """Ended, and last seen in the outbox."""
-        self._idle = False
 
     def added(self, request: Request) -> None:
         self._open.add(request)
-        self._idle = False
 
     def aborted(self, requests: Sequence[Request]) -> None:
         self._note_endings(requests)
-
-    def planned(self, step: int, decision: Decision, now: float) -> None:
-        self._idle = not decision.plan.rows
 
     def executed(self, decision: Decision, results: Results, now: float) -> None:
         self._note_endings({sample.request for sample in decision.samples})
@@ -66,8 +61,6 @@ class Auditor(Observer):
             request.id for request in ledger.outbox if request.finished and request not in self._ended
         ]:
             yield Breach("ends_once", "is reported again after its last output", again)
-        if self._idle and ledger.live:
-            yield Breach("progress", "a step ran nothing while work was pending", list(ledger.live))
 
 
 def _raise_first(core: Core, breaches: Iterator[Breach]) -> None:

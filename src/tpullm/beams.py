@@ -41,7 +41,7 @@ class Search:
         self.live = [Beam([], 0.0)]
         self.finished: list[Beam] = []
 
-    def extend(self, outputs: Sequence[RequestOutput], num_tokens: int) -> None:
+    def extend(self, outputs: Sequence[RequestOutput]) -> None:
         """Take the likeliest next tokens of each live beam."""
         candidates = []
         for beam, output in zip(self.live, outputs, strict=True):
@@ -49,11 +49,7 @@ class Search:
             if not completion.logprobs:
                 raise RequestError(f"a beam failed: {completion.error}")
             options = completion.logprobs[0].items()
-            candidates += [
-                (beam.cumulative_logprob + p.logprob, beam, token)
-                for token, p in options
-                if token < num_tokens
-            ]
+            candidates += [(beam.cumulative_logprob + p.logprob, beam, token) for token, p in options]
         candidates.sort(key=lambda candidate: -candidate[0])
 
         length, self.live = len(self.live[0].token_ids) + 1, []
@@ -81,7 +77,7 @@ def beam_search(
     vocabulary, tokenizer = core.model.vocabulary, core.model.tokenizer
     eos_ids = () if ignore_eos else vocabulary.eos_token_ids
     # A beam must offer enough tokens that `width` of them go on, even if every EOS is among the best.
-    wanted = min(width + len(eos_ids), vocabulary.size)
+    wanted = min(width + len(eos_ids), vocabulary.num_tokens)
     if wanted > intake.max_logprobs:
         raise RequestError(f"beam_width={width} needs an engine with max_logprobs of at least {wanted}")
     probe = SamplingParams(max_tokens=1, temperature=0, logprobs=wanted, detokenize=False)
@@ -103,7 +99,7 @@ def beam_search(
         outputs = iter(run_to_end(core, probes, use_tqdm=False))
         for search in searches:
             if search.live:
-                search.extend([next(outputs) for _ in search.live], vocabulary.num_tokens)
+                search.extend([next(outputs) for _ in search.live])
 
     def with_text(beam: Beam, order: Order) -> Beam:
         if tokenizer is None:

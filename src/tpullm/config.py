@@ -3,7 +3,7 @@
 import os
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tpullm.arguments import config_check as check
@@ -112,7 +112,7 @@ class EngineConfig:
 
     tokenizer: str | os.PathLike[str] | None = None
     revision: str | None = None
-    hf_overrides: Mapping[str, object] | None = None
+    hf_overrides: Mapping[str, object] | None = field(default=None, hash=False)
     skip_tokenizer_init: bool = False
     load_format: str = "auto"
     dtype: str = "auto"
@@ -124,7 +124,7 @@ class EngineConfig:
     block_size: int | None = None
     num_blocks: int | None = None
     enable_prefix_caching: bool = True
-    attention_backend: object = "auto"
+    attention_backend: object = field(default="auto", hash=False)
     tensor_parallel_size: int = 1
     speculation: Speculation | None = None
     max_logprobs: int = 20

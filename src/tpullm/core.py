@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tpullm.config import EngineConfig
-from tpullm.errors import RequestError
+from tpullm.errors import InvariantViolation, RequestError
 from tpullm.executor import Batch, Selection
 from tpullm.ledger import Ledger
 from tpullm.model_source import LoadedModel
@@ -67,6 +67,10 @@ class Core:
         decision = self.scheduler.plan(self.num_steps)
         if work := self._reserve(decision):
             self._commit(decision, self._execute(decision, *work))
+        elif self.ledger.live:  # always checked, because the caller would otherwise loop for ever
+            raise InvariantViolation(
+                "progress", "nothing ran, with work pending", self.num_steps, self.ledger.live
+            )
         self._notify_settled()
         return decision.plan
 

@@ -123,11 +123,9 @@ class Engine:
     ) -> str:
         """Queue a request and return its id. One that could never run raises RequestError."""
         core = self._open()
-        if not isinstance(request_id, (str, type(None))):
-            raise check.refuse("request_id", request_id, "a string")
         request = core.new_request(
             self._intake.order(prompt, sampling_params),
-            request_id,
+            check.optional_text("request_id", request_id),
             check.integer("priority", priority),
             None if arrival_time is None else check.number("arrival_time", arrival_time),
             metadata,
@@ -136,7 +134,7 @@ class Engine:
         return request.id
 
     def step(self) -> StepResult:
-        """Plan, execute and commit one batch. If this raises, the engine is still usable and no output is lost."""
+        """Plan, execute and commit one batch. If it raises, the engine steps on and loses no output."""
         return self._open().step()
 
     def has_unfinished_requests(self) -> bool:
@@ -209,7 +207,7 @@ class Engine:
 
     @check.keywords(vllm_names.CALLS)
     def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Iterator[str]:
-        """Yield one completion's text in pieces. Raises if the request fails; closing it aborts the request."""
+        """Yield one completion's text in pieces. It raises if the request fails, and aborts it if closed."""
         self._open()
         order = self._intake.order(prompt, sampling_params)
         if order.params.n != 1 or order.rules.new_decoder is None:
@@ -301,7 +299,7 @@ class Engine:
 
 
 def register_model(model_type: str, cls: type) -> None:
-    """Make `Engine` open checkpoints of this `model_type` with `cls`, a subclass of `Decoder`. Provisional."""
+    """Open checkpoints of this `model_type` with `cls`, a subclass of `Decoder`. Provisional."""
     from tpullm.models.registry import register  # this imports JAX
 
     register(model_type, cls)

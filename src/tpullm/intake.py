@@ -18,7 +18,7 @@ from tpullm.sampling.rules import Rules
 class Intake:
     def __init__(self, model: LoadedModel, max_logprobs: int) -> None:
         self._model, self._limits, self._vocabulary = model, model.limits, model.vocabulary
-        self.max_logprobs = min(max_logprobs, model.vocabulary.size)
+        self.max_logprobs = min(max_logprobs, model.vocabulary.num_tokens)
 
     def order(self, prompt: object, params: object) -> Order:
         """Raises RequestError, having changed nothing."""
@@ -73,13 +73,15 @@ class Intake:
         limits = self._limits
         if length >= limits.max_model_len:
             raise RequestError(
-                f"a prompt of {length} tokens leaves no room for output under max_model_len={limits.max_model_len}; "
+                f"a prompt of {length} tokens leaves no room for output under "
+                f"max_model_len={limits.max_model_len}; "
                 "shorten it, or raise max_model_len"
             )
         if length > limits.capacity:
             raise RequestError(
                 f"a prompt of {length} tokens does not fit the KV pool, which holds {limits.capacity} "
-                f"(num_blocks={limits.num_blocks}, block_size={limits.block_size}); shorten it, or raise num_blocks"
+                f"(num_blocks={limits.num_blocks}, block_size={limits.block_size}); "
+                "shorten it, or raise num_blocks"
             )
         wanted = min(params.max_tokens or limits.max_model_len, limits.max_model_len - length)
         in_pool = limits.capacity + 1 - length  # the last token needs no slot
@@ -99,7 +101,8 @@ class Intake:
         ):
             if ids and max(ids) >= self._vocabulary.num_tokens:
                 raise RequestError(
-                    f"{name} holds {max(ids)}, but this model's token ids are below {self._vocabulary.num_tokens}"
+                    f"{name} holds {max(ids)}, but this model's token ids are below "
+                    f"{self._vocabulary.num_tokens}"
                 )
         if self._model.tokenizer is None and (params.stop or params.bad_words):
             raise RequestError(

@@ -33,7 +33,9 @@ def load_model(model: str | os.PathLike[str], config: EngineConfig) -> LoadedMod
         _check_same_vocabulary(target, draft)
     hosts = Lockstep() if target.blueprint.mesh.is_multi_process else None
     free = free_bytes(target.blueprint.mesh.local_devices)
-    limits = target.blueprint.fit_pool(hosts.smallest(free) if hosts else free, draft and draft.blueprint)
+    limits = target.blueprint.fit_pool(
+        hosts.smallest(free) if hosts else free, draft.blueprint if draft else None
+    )
     loaded = replace(target.load(limits), observers=(hosts,) if hosts else ())
     if draft is None:
         return loaded
@@ -89,7 +91,9 @@ class _Checkpoint:
             tensors.on_read = bar.update
             model = self.blueprint.model(tensors)
         if tensors.unread:
-            problem = f"{self.folder} holds tensors that its config has no place for: {reprlib.repr(tensors.unread)}"
+            problem = (
+                f"{self.folder} has tensors that its config does not use: {reprlib.repr(tensors.unread)}"
+            )
             if not self.config.hf_overrides:
                 raise CheckpointError(problem)
             warnings.warn(f"With these hf_overrides, {problem}", stacklevel=2)

@@ -35,9 +35,9 @@ class Results:
         chosen = selection.given == NO_TOKEN
         invalid = chosen & ((tokens < 0) | (tokens >= vocabulary.num_tokens))
         errors = {
-            draw: "the executor returned no token (-1): the request's masks, bias and processors may permit none"
+            draw: "the executor returned no token (-1): masks, bias and processors may permit none"
             if tokens[draw] == NO_TOKEN
-            else f"the executor returned token {tokens[draw]}, but ids are from 0 to {vocabulary.num_tokens - 1}"
+            else f"the executor returned token {tokens[draw]}, outside 0 to {vocabulary.num_tokens - 1}"
             for draw in np.flatnonzero(invalid).tolist()
         }
         errors.update(selected.errors)

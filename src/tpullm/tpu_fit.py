@@ -90,6 +90,7 @@ def compile_for_tpu(model: str | os.PathLike[str], tpu: str, **engine_options: o
         **COMPILE_ONLY_ENVIRONMENT,
         "PYTHONPATH": paths,
         "JAX_ENABLE_COMPILATION_CACHE": "0",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # no chip is opened, so its lock file guards nothing
     }
     command = [sys.executable, "-P", "-m", "tpullm.runtime.ahead_of_time", job]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

@@ -36,6 +36,7 @@ def engine(tiny_llama):
 
 def assert_matches_numpy(engine, folder, tolerance=1e-4):
     outputs = engine.generate(PROMPTS, greedy(12, logprobs=2, prompt_logprobs=1, ignore_eos=True))
+    size = engine.tokenizer.vocab_size
     for output in outputs:
         (completion,) = output.outputs
         ids = output.prompt_token_ids + completion.token_ids
@@ -46,9 +47,9 @@ def assert_matches_numpy(engine, folder, tolerance=1e-4):
                 assert score.logprob == pytest.approx(expected[position, token], abs=tolerance)
                 assert (
                     tolerance > 1e-4
-                    or score.rank == 1 + (expected[position] > expected[position, token]).sum()
+                    or score.rank == 1 + (expected[position, :size] > expected[position, token]).sum()
                 )
-        best = expected[len(output.prompt_token_ids) - 1 : -1, : engine.tokenizer.vocab_size].argmax(axis=1)
+        best = expected[len(output.prompt_token_ids) - 1 : -1, :size].argmax(axis=1)
         assert tolerance > 1e-4 or completion.token_ids == best.tolist()
     assert any(output.metrics.num_preemptions for output in outputs)
 

@@ -10,13 +10,16 @@ from tests.helpers import greedy
 from tpullm import Engine, SamplingParams
 
 SCRIPT = """
-import json, sys, jax, tpullm
+import json, os, sys, jax, tpullm
 from tpullm import SamplingParams
 
 address, host, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-jax.distributed.initialize(address, 2, host, cluster_detection_method="deactivate", coordinator_bind_address=address)
+jax.distributed.initialize(
+    address, 2, host, cluster_detection_method="deactivate", coordinator_bind_address=address
+)
 engine = tpullm.Engine(folder, tensor_parallel_size=4, max_num_batched_tokens=2, max_model_len=40)
-params = [SamplingParams(temperature=0, max_tokens=4, logits_processors=[lambda _, x: x]), SamplingParams(max_tokens=4)]
+processed = SamplingParams(temperature=0, max_tokens=4, logits_processors=[lambda _, x: x])
+params = [processed, SamplingParams(max_tokens=4)]
 report = [output.outputs[0].token_ids for output in engine.generate([[5, 6, 7], [8]], params)]
 
 def failure(prompt):
@@ -27,7 +30,6 @@ def failure(prompt):
 
 report.append(failure([5, host]))
 if host == 0:
-    import os
     os.environ["TPULLM_LOCKSTEP_TIMEOUT"] = "1"
     report.append(failure([5]))
 print(json.dumps(report))

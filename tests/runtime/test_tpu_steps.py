@@ -28,7 +28,7 @@ def assert_lean(report, hidden_size):
     assert report.pool_copies == 0
     assert report.weight_bytes + report.pool_bytes + report.scratch_bytes <= report.memory_bytes
     assert {"forward[16]", "forward[2048]", "head[256]", "sample[256]"} <= set(report.programs)
-    # A step's collectives are sums of activations, no larger than the residual stream, so none moves a weight.
+    # No collective is larger than the activations, so none moves a weight.
     for collective in report.collectives:
         if collective.program == "forward[16]":
             assert collective.largest_bytes <= 16 * hidden_size * 4 * report.num_devices

@@ -32,10 +32,8 @@ def read_prompt(
             raise check.refuse("a prompt", prompt, "a string, a list of token ids or a dict")
         prompt = {"prompt_token_ids": prompt}
     check.names("a prompt", prompt, _KEYS, _ADVICE)
-    text, ids, salt = (prompt.get(key) for key in _KEYS)
-    for name, value in (("prompt", text), ("cache_salt", salt)):
-        if not isinstance(value, (str, type(None))):
-            raise check.refuse(name, value, "a string")
+    text, salt = (check.optional_text(key, prompt.get(key)) for key in ("prompt", "cache_salt"))
+    ids = prompt.get("prompt_token_ids")
     if ids is None:
         if text is None:
             raise RequestError("a prompt dict needs 'prompt' or 'prompt_token_ids'")

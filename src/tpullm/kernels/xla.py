@@ -119,11 +119,11 @@ def _work_lists(
 ) -> list[Int32[np.ndarray, "spans 4+queries"]]:
     """For each tile shape, its spans: the tiles up to and including it, row, start, stop and queries."""
     entries: list[list[list[int]]] = [[] for _ in tiles]
-    for queries, row, start, stop in spans:
-        kind = next(i for i, tile in enumerate(tiles) if len(queries) <= tile.serves)
+    for span, row, start, stop in spans:
+        kind = next(i for i, tile in enumerate(tiles) if len(span) <= tile.serves)
         width = tiles[kind].queries
-        for at in range(0, len(queries), width):
-            part = queries[at : at + width]
+        for at in range(0, len(span), width):
+            part = span[at : at + width]
             entries[kind].append(
                 [0, row, start, stop, *part, *[part[0] - num_tokens - 1] * (width - len(part))]
             )

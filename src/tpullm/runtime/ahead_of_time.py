@@ -1,4 +1,4 @@
-"""The process behind `compile_for_tpu`: it builds the real executor on shapes alone, and compiles its programs."""
+"""The process behind `compile_for_tpu`: the real executor, built on shapes alone and compiled."""
 
 import json
 import math
@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -26,6 +27,7 @@ from tpullm.tpu_fit import GIB, Collective, CompileReport
 # What the compiler lets a program use of a device's HBM, in GiB. A 7x chip is two devices.
 _MEMORY = {"TPU v5 lite": 15.75, "TPU v5": 95, "TPU v6 lite": 31.25, "TPU7x": 94.75}
 _OPTIONS = [f.name for f in fields(EngineConfig) if f.name != "speculation"]
+Tree = TypeVar("Tree")
 _INSTRUCTION = re.compile(r" = (.*?) ([a-z-]+?)(-start)?\(")
 _ARRAY = re.compile(r"\b[a-z]+(\d+)\w*\[([\d,]*)\]")
 _COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
@@ -60,6 +62,7 @@ def report(model: str, tpu: str, options: Mapping[str, object]) -> CompileReport
                 Collective(name, op, len(sizes[op]), max(sizes[op])) for op in _COLLECTIVES if op in sizes
             ]
             use = program.memory_analysis()
+            assert use is not None
             scratch = max(
                 scratch, use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
             )
@@ -83,21 +86,21 @@ def report(model: str, tpu: str, options: Mapping[str, object]) -> CompileReport
 
 
 def _programs(executor: JaxExecutor, compiler: Compiler) -> Iterator[tuple[str, Compiled]]:
-    def described(tree: object) -> object:
+    def described(tree: Tree) -> Tree:
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=compiler.replicated), tree
         )
 
     forward, selector = executor.model_pass, executor.selector
     for size in sorted({executor.token_sizes[0], executor.token_sizes[-1]}):
-        step = forward.run.lower(
+        step = forward.whole.lower(
             forward.weights, forward.cache_types(), described(forward.pack(executor.idle_batch, size))
         )
         yield f"forward[{size}]", step.compile()
     size = selector.sizes[-1]
     head = selector.head[size].lower(selector.weights, described(step.out_info[0][0]))
     yield f"head[{size}]", head.compile()
-    logits, tokens = described(head.out_info)  # type: ignore[misc]
+    logits, tokens = described(head.out_info)
     selection = next(every_kind_of_selection(size, logits.shape[1]))
     for name, program, arguments in (
         ("mask", selector.mask, [np.zeros((size, -(-logits.shape[1] // 32)), np.uint32)]),

@@ -32,7 +32,7 @@ def edit(
 
 
 def best(logits: Logits) -> Int[Array, "draws"]:
-    """The first of the likeliest tokens. In two levels, because a CPU finds a maximum far faster than its index."""
+    """The first likeliest token, in two levels: a CPU finds a maximum far faster than its index."""
     grouped = _grouped(logits)
     peaks = grouped.max(axis=2)
     group = peaks.argmax(axis=1)
@@ -95,13 +95,20 @@ def sample(
 
 
 def score(
-    logits: Logits, token_ids: Int[Array, "draws"], num_top: int
+    logits: Logits, token_ids: Int[Array, "draws"], num_top: int, num_tokens: int
 ) -> tuple[Int[Array, "draws 1+num_top"], Float[Array, "draws 1+num_top"], Int[Array, "draws"]]:
-    """The ids and logprobs of each draw's token and of the likeliest ones, and the token's rank."""
+    """The ids and logprobs of each draw's token and of the likeliest ones, and the token's rank.
+
+    Padding from `num_tokens` up has its share of the probability, as in transformers, but no rank.
+    """
     own = _pick(logits, token_ids)[:, None]
-    top, top_ids = jax.lax.top_k(logits, num_top)
+    top, top_ids = jax.lax.top_k(logits[:, :num_tokens], num_top)
     logprobs = jnp.concatenate([own, top], axis=1) - jax.nn.logsumexp(logits, axis=1, keepdims=True)
-    return jnp.concatenate([token_ids[:, None], top_ids], axis=1), logprobs, 1 + (logits > own).sum(axis=1)
+    return (
+        jnp.concatenate([token_ids[:, None], top_ids], axis=1),
+        logprobs,
+        1 + (logits[:, :num_tokens] > own).sum(axis=1),
+    )
 
 
 def _kth_largest(x: Grouped, k: Int[Array, "draws"]) -> Float[Array, "draws"]:

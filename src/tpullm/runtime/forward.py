@@ -1,6 +1,6 @@
 """A model's forward pass over a ragged batch and a paged KV pool."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 import jax
@@ -62,7 +62,8 @@ class Forward:
             compiler.stage(self._feed, part, [WHOLE], donate=(1,), nested=nested) for part in feeding
         ]
         self._end = compiler.jit(self._take_draws, nested=nested)
-        self.run = compiler.jit(self._step, donate=(1,)) if nested else self._step
+        self.whole = compiler.jit(self._step, donate=(1,))
+        self.run: Callable = self.whole if nested else self._step
 
     def cache_types(self) -> list[jax.ShapeDtypeStruct]:
         """The pool's arrays, over the whole mesh."""

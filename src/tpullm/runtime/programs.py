@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.stages import Wrapped
 from jaxtyping import Array, Int32
 
 from tpullm.runtime.platform import Platform
@@ -59,11 +60,11 @@ class Compiler:
     def __init__(self, mesh: Mesh, platform: Platform) -> None:
         self.mesh, self.platform = mesh, platform
         self.replicated = NamedSharding(mesh, WHOLE)
-        self._stages: dict[Hashable, Callable] = {}
+        self._stages: dict[Hashable, Wrapped] = {}
 
     def jit(
         self, function: Callable, donate: Sequence[int] = (), static: Sequence[int] = (), nested: bool = False
-    ) -> Callable:
+    ) -> Wrapped:
         options = None if nested else dict(self.platform.compiler_options)
         return jax.jit(function, donate_argnums=donate, static_argnums=static, compiler_options=options)
 
@@ -75,8 +76,8 @@ class Compiler:
         out_specs: object = WHOLE,
         donate: Sequence[int] = (),
         nested: bool = False,
-    ) -> Callable:
-        """`function(module, *arrays)` as a program of `(leaves, *arrays)` that each device runs on its slices."""
+    ) -> Wrapped:
+        """`function(module, *arrays)` as a program of `(leaves, *arrays)`, run on each device's slices."""
         key = (function, part.structure)
         if key not in self._stages:
 

@@ -26,7 +26,7 @@ class Selector:
         self, model: Decoder, compiler: Compiler, sizes: Sequence[int], num_tokens: int, max_logprobs: int
     ) -> None:
         self.sizes, self._num_tokens = sizes, num_tokens
-        self._num_top = min(max_logprobs, model.vocab_size)
+        self._num_top = min(max_logprobs, num_tokens)
         top = Flat((model.layers[-1].feed_forward, model.ends))
         self.weights = top.leaves
         self.head = {size: compiler.stage(self._head_of(size), top, [WHOLE]) for size in sizes}
@@ -106,7 +106,9 @@ class Selector:
         return jnp.where(before == NOT_FINITE, before, choice.sample(self._real(logits), *settings.unpack()))
 
     def _score(self, logits: Logits, chosen: Tokens, given: Tokens) -> tuple[Array, Array, Array]:
-        return choice.score(logits, jnp.where(given == NO_TOKEN, chosen, given), self._num_top)
+        return choice.score(
+            logits, jnp.where(given == NO_TOKEN, chosen, given), self._num_top, self._num_tokens
+        )
 
     def _real(self, logits: Logits) -> Logits:
         """Without the padding past the tokenizer's vocabulary."""

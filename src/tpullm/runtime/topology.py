@@ -29,7 +29,8 @@ def described_devices(topology: str) -> list[jax.Device]:
         raise ConfigError(f"to compile for a described TPU, set {' '.join(wrong)} before JAX is imported")
     if importlib.util.find_spec("libtpu") is None:
         raise ConfigError(
-            f"compiling for a TPU needs libtpu. Run `pip install --no-deps --target DIR '{libtpu_requirement()}'` "
+            "compiling for a TPU needs libtpu. Run `pip install --no-deps --target DIR "
+            f"'{libtpu_requirement()}'` "
             f"and set {LIBTPU_VARIABLE}=DIR, which keeps it away from your everyday JAX."
         )
     try:

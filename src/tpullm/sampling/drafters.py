@@ -1,4 +1,4 @@
-"""Drafters guess the next tokens. A guess is kept only if the model samples the same, so none can be wrong."""
+"""Drafters guess the next tokens. A guess is kept only if the model samples the same, so none does harm."""
 
 from array import array
 from collections.abc import Sequence

@@ -140,7 +140,7 @@ class _Changes:
 
 
 def _grammar_masks(sample: Sample, drafts: tuple[int, ...]) -> Sequence[Bits | None]:
-    """A mask for each draw of a row. The matcher walks the drafts, which are known to be legal, and returns."""
+    """A mask for each draw of a row. The matcher walks the drafts, which are all legal, and returns."""
     matcher = sample.progress.matcher
     if matcher is None:
         return [None] * (1 + len(drafts))

@@ -151,7 +151,7 @@ def _windows(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
                 group.chunk and last // group.chunk < next_position // group.chunk
             )
             if bool(behind) != (block == NO_BLOCK):
-                detail = f"it {'holds' if behind else 'lacks'} block {index} of {group} at position {next_position}"
+                detail = f"it {'holds' if behind else 'lacks'} block {index} of {group} at {next_position}"
                 yield Breach("windows", detail, [sample.request.id], [block] if behind else [])
 
 
@@ -233,7 +233,7 @@ def _selection(rows: Sequence[Row], samples: Sequence[Sample], selection: Select
     ]
     s = selection
     columns = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters, s.given)
-    edited = [part.draws.tolist() if part else [] for part in (s.masks, s.bias, s.penalties)]
+    edited: list[list[int]] = [part.draws.tolist() if part else [] for part in (s.masks, s.bias, s.penalties)]
     masked, biased, penalized, processed = map(set, (*edited, [job.draw for job in s.processing]))
     if {len(c) for c in columns} != {len(draws)} or not masked | biased | penalized | processed <= set(
         range(len(draws))

@@ -1,6 +1,7 @@
 """A conformance check for attention back ends, against dense attention in NumPy."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -118,9 +119,7 @@ class _Bench:
             None if self.sinks is None else jnp.asarray(self.sinks),
             *(jnp.float32(scale) for scale in self.scales if case.fp8_cache),
         )
-        self.attend = jax.jit(
-            lambda *arrays: backend.attend(*arrays, self.spec, self.paging), donate_argnums=0
-        )
+        self.attend = jax.jit(partial(backend.attend, spec=self.spec, paging=self.paging), donate_argnums=0)
 
     def check_step(self, rows: tuple[RaggedRow, ...]) -> None:
         tables, sequences = self._lay_out(rows)

@@ -27,7 +27,7 @@ _COMMANDS = ("add", "abort", "reset_prefix_cache")
 def replay(
     trace: Trace | str | os.PathLike[str], until: int | None = None, *, check_invariants: bool = False
 ) -> Engine:
-    """The engine as it was after step `until`, or at the trace's end. It can step on as far as the trace goes.
+    """The engine as it was after step `until`, or at the end. It can step on as far as the trace goes.
 
     Raises TraceError at the first step that is planned or committed differently from the record.
     """

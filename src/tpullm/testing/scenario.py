@@ -3,10 +3,10 @@
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -38,6 +38,8 @@ Drafts = Literal["ngram", "good", "bad", "mixed", "model"]
 SMALL_TOY = ToyModel(vocab_size=8, eos_token_id=7, letters=True)
 """So few tokens that prefixes repeat, stop strings match and EOS comes often."""
 MAX_MODEL_LEN = 40
+
+_AS_SOLO = ("max_model_len", "dtype", "revision", "tokenizer", "load_format", "quantization", "seed")
 
 # These run more lines the first time, so counting them would move an interrupt from one run to the next.
 _CACHING_CODE = ("config", "inputs/tokenizer", "inputs/vocabulary", "kernels", "layers", "models", "runtime")
@@ -82,18 +84,23 @@ class Scenario:
         arguments += _keywords(drafts=drafts, **engine_options)
         self._opening = f"s = Scenario({', '.join(arguments)})"
         self.lines: deque[str] = deque(maxlen=1000)
-        self._model, self._drafts = model, drafts
+        self._drafts = drafts
         self._expected: dict[str, deque[_Expected]] = {}
         """By id. An id may be used again before its last holder's last output has been returned."""
         self._faulty = FaultyModel(_Reused(model))
         options = {"max_model_len": MAX_MODEL_LEN, "check_invariants": True, "record": True, **engine_options}
         if drafts:
-            method = {"ngram": {"method": "ngram", "prompt_lookup_min": 1}, "model": {"model": _name(model)}}
+            method: dict[str, dict[str, object]] = {
+                "ngram": {"method": "ngram", "prompt_lookup_min": 1},
+                "model": {"model": _name(model)},
+            }
             options["speculative_config"] = {
                 **method.get(drafts, {"method": self}),
                 "num_speculative_tokens": 3,
             }
         self.engine, self._recording = Engine(self._faulty, **options), options["record"]
+        same = {name: options[name] for name in _AS_SOLO if name in options}
+        self._solo = partial(_solo, _Reused(model, solo=True), **same)
 
     def add(
         self, prompt: Sequence[int], request_id: str | None = None, priority: int = 0, **params: Any
@@ -103,7 +110,7 @@ class Scenario:
             "add", repr(prompt), *_keywords(request_id=request_id, priority=priority or None, **params)
         ):
             sampling, before = SamplingParams(**{"temperature": 0, **params}), self.engine.state()
-            solo = _solo(self._model, tuple(prompt), sampling, self.engine.max_model_len)
+            solo = self._solo(tuple(prompt), sampling)
             try:
                 request_id = self.engine.add_request(
                     prompt, sampling, request_id=request_id, priority=priority
@@ -274,13 +281,13 @@ def _agree(got: Sequence[Logprobs | None] | None, solo: Sequence[Logprobs | None
 
 
 @lru_cache(maxsize=4096)
-def _solo(model: Model, prompt: tuple[int, ...], params: SamplingParams, max_model_len: int) -> RequestOutput:
-    return _solo_engine(model, max_model_len).generate([prompt], params, use_tqdm=False)[0]
-
-
-@lru_cache(maxsize=8)
-def _solo_engine(model: Model, length: int) -> Engine:
-    return Engine(model, max_model_len=length, max_num_seqs=1, block_size=length, enable_prefix_caching=False)
+def _solo(
+    source: "_Reused", prompt: tuple[int, ...], params: SamplingParams, **options: Any
+) -> RequestOutput:
+    engine = Engine(
+        source, max_num_seqs=1, block_size=options["max_model_len"], enable_prefix_caching=False, **options
+    )
+    return engine.generate([prompt], params, use_tqdm=False)[0]
 
 
 @dataclass(frozen=True)
@@ -288,17 +295,20 @@ class _Reused:
     """Engines that differ only on the host share one loaded model, so that a real one compiles once."""
 
     model: Model
+    solo: bool = False
 
     def load(self, config: EngineConfig) -> LoadedModel:
         if config.speculation and config.speculation.model is None:
             config = replace(config, speculation=None)
-        loaded = _load_once(self.model, replace(config, enable_prefix_caching=True))
+        loaded = _load_once(self, replace(config, enable_prefix_caching=True))
         for executor in loaded.executors:
             executor.reset_pool()
         return loaded
 
 
-_load_once: Callable[[Model, EngineConfig], LoadedModel] = lru_cache(maxsize=8)(load)
+@lru_cache(maxsize=4)
+def _load_once(source: _Reused, config: EngineConfig) -> LoadedModel:
+    return load(source.model, config)
 
 
 def _name(model: Model) -> str | os.PathLike[str]:

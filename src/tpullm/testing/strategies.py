@@ -74,7 +74,7 @@ def sampling_fields(draw: st.DrawFn, text: bool = True) -> dict[str, Any]:
     fields: dict[str, Any] = {"temperature": 0, **{name: draw(features[name]) for name in names}}
     fields["max_tokens"] = draw(st.integers(fields.get("min_tokens", 1), 12))
     if "seed" in fields:
-        cut = draw(st.sampled_from([{}, {"top_k": 3}, {"top_p": 0.7}, {"min_p": 0.2}]))
+        cut: dict[str, float] = draw(st.sampled_from([{}, {"top_k": 3}, {"top_p": 0.7}, {"min_p": 0.2}]))
         fields |= {"temperature": 1.5, **cut}
     if "structured_outputs" in fields:
         fields = {name: value for name, value in fields.items() if name not in ("stop", "ignore_eos")}

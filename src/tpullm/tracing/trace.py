@@ -89,7 +89,7 @@ def load_trace(path: str | os.PathLike[str]) -> Trace:
     except CheckpointError as error:
         raise TraceError(f"{path} cannot be read as a tpullm trace: {error}") from None
     header = _header(path, lines[0][1] if lines else "")
-    records = []
+    records: list[Record] = []
     for number, line in lines[1:]:
         record = _parse(line)
         if record is None and number == lines[-1][0]:
@@ -122,7 +122,8 @@ def _header(path: Path, line: str) -> Record:
         )
     if header.get("version") != VERSION:
         raise TraceError(
-            f"{path} is a trace of version {header.get('version')!r}, and this tpullm reads version {VERSION}; "
+            f"{path} is a trace of version {header.get('version')!r}, and this tpullm reads version "
+            f"{VERSION}; "
             "upgrade tpullm"
         )
     if missing := {"limits", "vocabulary", "options", "special_token_ids"} - header.keys():

@@ -1,0 +1,162 @@
+"""Runs the workloads on one engine, in that engine's own environment. `race.py` starts it.
+
+It reads a workload's name from each line of its input, and answers with a line that holds the seconds.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from workloads import MAX_MODEL_LEN, MAX_SEQS, TOP_P, WORKLOADS, Workload
+
+ANSWER = "seconds:"
+Run = Callable[[Workload, list[list[int]]], int]
+"""Returns how many tokens it generated."""
+
+
+def _through_generate(engine, params_class) -> Run:
+    def run(workload, prompts):
+        shared = {"n": workload.samples, "temperature": workload.temperature, "ignore_eos": True}
+        top_p = TOP_P if workload.temperature else 1.0
+        params = [
+            params_class(max_tokens=length, top_p=top_p, **shared) for length in workload.output_lengths
+        ]
+        outputs = engine.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
+        return sum(len(completion.token_ids) for output in outputs for completion in output.outputs)
+
+    return run
+
+
+def tpullm(folder: str, options: dict) -> Run:
+    from tpullm import Engine, SamplingParams
+
+    engine = Engine(folder, dtype="bfloat16", max_model_len=MAX_MODEL_LEN, max_num_seqs=MAX_SEQS, **options)
+    return _through_generate(engine, SamplingParams)
+
+
+def vllm(folder: str, options: dict) -> Run:
+    quiet = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+    }
+    on_cpu = {
+        "VLLM_CPU_KVCACHE_SPACE": "2",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": str(os.cpu_count()),
+    }
+    for name, value in {
+        **quiet,
+        **on_cpu,
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }.items():
+        os.environ.setdefault(name, value)
+    from vllm import LLM, SamplingParams
+
+    engine = LLM(folder, dtype="bfloat16", max_model_len=MAX_MODEL_LEN, max_num_seqs=MAX_SEQS, **options)
+    return _through_generate(engine, SamplingParams)
+
+
+def transformers(folder: str, options: dict) -> Run:
+    """It pads, so every row runs as long as the longest. Only the tokens that were asked for count."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
+
+    def run(workload, prompts):
+        rows = [torch.tensor(ids) for ids in prompts]
+        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left").to(device)
+        steps = max(workload.output_lengths)
+        settings = {
+            "min_new_tokens": steps,
+            "max_new_tokens": steps,
+            "num_return_sequences": workload.samples,
+        }
+        if workload.temperature:
+            settings |= {"do_sample": True, "temperature": workload.temperature, "top_p": TOP_P, "top_k": 0}
+        model.generate(ids, attention_mask=ids > 0, pad_token_id=0, **settings).cpu()
+        return workload.num_generated
+
+    return run
+
+
+def llama_cpp(folder: str, options: dict) -> Run:
+    """Forward passes alone, with no sampling and no text, which is in its favour."""
+    import llama_cpp as api
+    from gguf_export import write_gguf
+
+    with tempfile.TemporaryDirectory() as scratch:
+        path = write_gguf(Path(folder), Path(scratch) / "model.gguf")
+        model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+    batch, contexts = api.llama_batch_init(8192, 0, 1), {}
+
+    def context_for(workload):
+        """The tightest that fits, since a roomier one is slower."""
+        seqs = len(workload.prompt_lengths) * workload.samples
+        length = (max(workload.prompt_lengths) + max(workload.output_lengths) + 255) // 256 * 256
+        if (seqs, length) not in contexts:
+            settings = api.llama_context_default_params()
+            settings.n_ctx, settings.n_seq_max, settings.n_batch = seqs * length, seqs, 8192
+            settings.n_threads = settings.n_threads_batch = os.cpu_count()
+            contexts[seqs, length] = api.llama_init_from_model(model, settings)
+        return contexts[seqs, length]
+
+    def feed(context, pieces):
+        """Each piece is a sequence, the position that it has reached, and its next tokens."""
+        count = 0
+        for sequence, start, ids in pieces:
+            for offset, token in enumerate(ids):
+                batch.token[count], batch.pos[count], batch.logits[count] = (
+                    token,
+                    start + offset,
+                    offset == len(ids) - 1,
+                )
+                batch.n_seq_id[count], batch.seq_id[count][0] = 1, sequence
+                count += 1
+        batch.n_tokens = count
+        if status := api.llama_decode(context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        api.llama_synchronize(context)
+
+    def run(workload, prompts):
+        context, n = context_for(workload), workload.samples
+        memory = api.llama_get_memory(context)
+        api.llama_memory_clear(memory, False)
+        feed(context, [(i * n, 0, ids) for i, ids in enumerate(prompts)])
+        sequences = [divmod(sequence, n) for sequence in range(len(prompts) * n)]
+        for i, sample in sequences:
+            if sample:
+                api.llama_memory_seq_cp(memory, i * n, i * n + sample, -1, -1)
+        for made in range(1, max(workload.output_lengths)):
+            live = [(i, sample) for i, sample in sequences if made < workload.output_lengths[i]]
+            feed(
+                context, [(i * n + sample, len(prompts[i]) + made - 1, [100 + sample]) for i, sample in live]
+            )
+        return workload.num_generated
+
+    return run
+
+
+DRIVERS = {driver.__name__: driver for driver in (tpullm, vllm, llama_cpp, transformers)}
+
+if __name__ == "__main__":
+    engine_name, model_folder, engine_options = sys.argv[1:]
+    run_workload, prompt_rng = (
+        DRIVERS[engine_name](model_folder, json.loads(engine_options)),
+        np.random.default_rng(1),
+    )
+    for line in sys.stdin:
+        chosen = WORKLOADS[line.strip()]
+        new_prompts, began = chosen.prompts(prompt_rng), time.perf_counter()
+        if (generated := run_workload(chosen, new_prompts)) != chosen.num_generated:
+            raise RuntimeError(f"{engine_name} generated {generated} tokens, not {chosen.num_generated}")
+        print(f"\n{ANSWER}{time.perf_counter() - began}", flush=True)

@@ -1,0 +1,159 @@
+"""tpullm beside each peer that is installed, on the five workloads.
+
+    python benchmarks/race.py    # SmolLM2-135M-Instruct on a CPU; a dummy 8B model on a TPU or GPU
+    python benchmarks/race.py --peer vllm=OTHER_ENVIRONMENT/bin/python
+
+Every engine gets a process. On a CPU they take turns at each repeat, so that a slow spell of the machine
+falls on all of them. An accelerator holds one at a time.
+"""
+
+import argparse
+import importlib.util
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from ceilings import least_work
+from drivers import ANSWER, DRIVERS
+from workloads import WORKLOADS
+
+HERE = Path(__file__).parent
+DUMMY = "dummy-8b"
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500000.0,
+}
+
+
+class Runner:
+    def __init__(self, name: str, python: str, folder: Path, options: dict, stack: ExitStack) -> None:
+        self.name, self._log = name, stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        command = [python, HERE / "drivers.py", name.split()[0], folder, json.dumps(options)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        self._process = stack.enter_context(subprocess.Popen(command, text=True, bufsize=1, **pipes))
+
+    def seconds(self, workload: str) -> float:
+        print(workload, file=self._process.stdin)
+        for line in self._process.stdout:
+            if line.startswith(ANSWER):
+                return float(line.removeprefix(ANSWER))
+        self._log.seek(0)
+        raise SystemExit(f"{self.name} failed:\n{self._log.read()[-3000:]}")
+
+
+def time_together(entrants: dict, folder: Path, workloads: list[str], repeats: int) -> dict:
+    """Each entrant's median seconds for each workload, after a run that warms it up."""
+    times = {name: {} for name in entrants}
+    with ExitStack() as stack:
+        runners = [
+            Runner(name, python, folder, options, stack) for name, (python, options) in entrants.items()
+        ]
+        for workload in workloads:
+            print(f"{workload}: {', '.join(entrants)}", file=sys.stderr)
+            _, *runs = ([runner.seconds(workload) for runner in runners] for _ in range(1 + repeats))
+            for name, seconds in zip(entrants, zip(*runs, strict=True), strict=True):
+                times[name][workload] = statistics.median(seconds)
+    return times
+
+
+def print_table(times: dict, config: dict, ceilings: dict, num_devices: int) -> None:
+    ours = [name for name in times if name.startswith("tpullm")]
+    peers = [name for name in times if name not in ours]
+    ratios = {name: [] for name in ours if peers}
+    header = ["tokens/s", *times, *(f"{name} / best peer" for name in ratios), "of bandwidth", "of matmul"]
+    print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
+    for workload, seconds in times["tpullm"].items():
+        cells = [f"{WORKLOADS[workload].num_counted / times[name][workload]:,.1f}" for name in times]
+        for name, column in ratios.items():
+            column.append(min(times[peer][workload] for peer in peers) / times[name][workload])
+            cells.append(f"{column[-1]:.2f}x")
+        needs = zip(
+            least_work(config, WORKLOADS[workload]), (ceilings["bytes"], ceilings["flops"]), strict=True
+        )
+        print(
+            "|",
+            " | ".join(
+                [workload, *cells, *(f"{need / seconds / top / num_devices:.0%}" for need, top in needs)]
+            ),
+            "|",
+        )
+    print()
+    for name, column in ratios.items():
+        print(
+            f"{name}: geometric mean {statistics.geometric_mean(column):.2f}x the best peer of each workload"
+        )
+    print(
+        f"{ceilings['device']}: {ceilings['bytes'] / 1e9:,.0f} GB/s and "
+        f"{ceilings['flops'] / 1e9:,.0f} GFLOP/s at best"
+    )
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", help=f"a hub id, a folder, or {DUMMY}, which needs no network")
+    parser.add_argument(
+        "--peer", action="append", default=[], metavar="NAME=PYTHON", help=f"NAME is one of {list(DRIVERS)}"
+    )
+    parser.add_argument(
+        "--skip", action="append", default=[], choices=list(DRIVERS)[1:], help="leave out an installed peer"
+    )
+    parser.add_argument(
+        "--options", type=json.loads, default={}, help="more arguments for tpullm's Engine, as JSON"
+    )
+    parser.add_argument("--int8", action="store_true", help="add tpullm with quantization='int8'")
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    if not all("=" in peer and peer.partition("=")[0] in DRIVERS for peer in arguments.peer):
+        parser.error(f"--peer takes NAME=PYTHON, where NAME is one of {list(DRIVERS)}")
+    return arguments
+
+
+def main() -> None:
+    from tpullm.checkpoints.hub import locate
+
+    arguments = parse_arguments()
+    ceilings = json.loads(subprocess.check_output([sys.executable, HERE / "ceilings.py"]).splitlines()[-1])
+    on_cpu = ceilings["device"].startswith("cpu")
+    model = arguments.model or ("HuggingFaceTB/SmolLM2-135M-Instruct" if on_cpu else DUMMY)
+    common = {"load_format": "dummy", "skip_tokenizer_init": True} if model == DUMMY else {}
+    ours = common | arguments.options
+    entrants = {"tpullm": (sys.executable, ours)}
+    if arguments.int8:
+        entrants["tpullm int8"] = (sys.executable, ours | {"quantization": "int8"})
+    peers = {name: sys.executable for name in list(DRIVERS)[1:] if importlib.util.find_spec(name)}
+    for name, python in (peers | dict(peer.split("=", 1) for peer in arguments.peer)).items():
+        if model == DUMMY and name in ("llama_cpp", "transformers"):
+            print(f"{name} is left out: its driver needs real weights", file=sys.stderr)
+        elif name not in arguments.skip:
+            entrants["tpullm (other)" if name == "tpullm" else name] = (
+                python,
+                ours if name == "tpullm" else common,
+            )
+
+    with tempfile.TemporaryDirectory() as scratch:
+        (Path(scratch) / "config.json").write_text(json.dumps(LLAMA_8B))
+        folder, times = Path(scratch) if model == DUMMY else locate(model), {}
+        for heat in [entrants] if on_cpu else [{name: entrant} for name, entrant in entrants.items()]:
+            times |= time_together(heat, folder, arguments.workloads, arguments.repeats)
+        config = json.loads((folder / "config.json").read_text()) | ours.get("hf_overrides", {})
+    print(f"{model}, bfloat16\n")
+    print_table(times, config, ceilings, ours.get("tensor_parallel_size", 1))
+
+
+if __name__ == "__main__":
+    main()

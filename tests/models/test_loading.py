@@ -113,7 +113,7 @@ def test_listed_modules_stay_unquantized(scheme):
     ("scheme", "name", "tensor", "message"),
     [
         (None, "mlp.experts.5.up_proj.weight", None, "has no tensor"),
-        (None, "mlp.experts.6.up_proj.weight", np.zeros(3, np.float32), "no place for"),
+        (None, "mlp.experts.6.up_proj.weight", np.zeros(3, np.float32), "tensors that its config"),
         (None, "self_attn.q_norm.weight", np.zeros(3, np.float32), r"shape \(3,\).*\(12,\)"),
         (None, "self_attn.q_proj.weight", np.zeros((72, 36), formats.FP8), "stored as float8"),
         (formats.compressed(), "self_attn.q_proj.weight", np.zeros((72, 36), np.int8), "stored as int8"),

@@ -1,7 +1,6 @@
 """Opens a model by its hub id or folder. Importing this imports JAX."""
 
 import os
-import reprlib
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -90,10 +89,8 @@ class _Checkpoint:
         with progress("Loading", len(tensors.unread), "tensor") as bar:
             tensors.on_read = bar.update
             model = self.blueprint.model(tensors)
-        if tensors.unread:
-            problem = (
-                f"{self.folder} has tensors that its config does not use: {reprlib.repr(tensors.unread)}"
-            )
+        if unread := tensors.unread:
+            problem = f"{self.folder} has {len(unread)} tensors that its config does not use: {unread[:4]}"
             if not self.config.hf_overrides:
                 raise CheckpointError(problem)
             warnings.warn(f"With these hf_overrides, {problem}", stacklevel=2)

@@ -18,6 +18,7 @@ from tpullm.kernels.spans import Span, spans_of
 from tpullm.ragged import Ragged, padded
 
 Cache = Shaped[Array, "kv_heads 2 blocks block_size head_dim"]
+_FLOOR = -1e30  # the peak of no scores; -inf would make NaN
 
 
 class Tile(NamedTuple):
@@ -30,11 +31,33 @@ class Tile(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    """The running state. It has one token more than the step, where padding goes."""
+    """A softmax over some of a query's keys, not yet divided by its total."""
 
-    peak: Float[Array, "tokens+1 kv_heads group"]
-    total: Float[Array, "tokens+1 kv_heads group"]
-    weighted: Float[Array, "tokens+1 kv_heads group head_dim"]
+    peak: Float[Array, "*queries 1"]
+    total: Float[Array, "*queries 1"]
+    weighted: Float[Array, "*queries head_dim"]
+
+    @classmethod
+    def empty(cls, *shape: int) -> "Softmax":
+        column = jnp.zeros((*shape[:-1], 1), jnp.float32)
+        return cls(column + _FLOOR, column, jnp.zeros(shape, jnp.float32))
+
+    def plus(self, other: "Softmax") -> "Softmax":
+        peak = jnp.maximum(self.peak, other.peak)
+        ours, theirs = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
+        return Softmax(
+            peak, self.total * ours + other.total * theirs, self.weighted * ours + other.weighted * theirs
+        )
+
+    def plus_at(self, tokens: Int[Array, "n"], other: "Softmax") -> "Softmax":
+        """A token may come several times, or be out of range, which is padding."""
+        peak = self.peak.at[tokens].max(other.peak, mode="drop")
+        ours, theirs = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak[tokens])
+        return Softmax(
+            peak,
+            (self.total * ours).at[tokens].add(other.total * theirs, mode="drop"),
+            (self.weighted * ours).at[tokens].add(other.weighted * theirs, mode="drop"),
+        )
 
 
 @dataclass(frozen=True)
@@ -50,10 +73,11 @@ class XlaAttention:
 
     def tiles(self, num_tokens: int) -> list[Tile]:
         """Batches of about 2,000 keys keep two cores busy and stay in their caches."""
-        tiles = [Tile(1, 128, min(16, num_tokens if num_tokens <= 2 else 2 * num_tokens), 1)]
-        tiles.append(Tile(min(8, num_tokens), 128, min(8, num_tokens), 32))
+        if num_tokens <= 4:
+            return [Tile(1, 128, 2 if num_tokens <= 2 else 16, num_tokens)]
+        tiles = [Tile(1, 64, 32, 1), Tile(8, 128, min(8, num_tokens // 4), 32)]
         if num_tokens > 32:
-            tiles.append(Tile(min(128, num_tokens), 256, 1, num_tokens))
+            tiles.append(Tile(min(256, num_tokens), 256, 1, num_tokens))
         return tiles
 
     def prepare(
@@ -62,7 +86,8 @@ class XlaAttention:
         tiles = self.tiles(num_tokens)
         # Rows alone always fit. Deeply nested prefixes might not, and are then read row by row.
         sizes = [
-            2 * min(paging.max_rows, num_tokens) + num_tokens // tile.queries * (tile.queries > 1)
+            2 * min(paging.max_rows, num_tokens)
+            + min(num_tokens // tile.queries, tile.serves * paging.max_rows)
             for tile in tiles
         ]
         for share in (True, False):
@@ -95,19 +120,19 @@ class XlaAttention:
         )
         cache = _write(cache, jax.lax.bitcast_convert_type(new, cache.dtype), slots)
 
-        shape = (len(q) + 1, spec.num_kv_heads, spec.group)
-        state = Softmax(jnp.full(shape, -1e30), jnp.zeros(shape), jnp.zeros((*shape, spec.head_dim)))
+        q = q.reshape(len(q), spec.num_kv_heads, spec.group, spec.head_dim)
+        state = Softmax.empty(*q.shape)
         if params.sinks is not None:
-            sinks = params.sinks.astype(jnp.float32).reshape(shape[1:])
-            state = Softmax(jnp.broadcast_to(sinks, shape), jnp.ones(shape), state.weighted)
+            sinks = params.sinks.astype(jnp.float32).reshape(*q.shape[1:3], 1)
+            state = Softmax(jnp.zeros_like(state.peak) + sinks, state.total + 1, state.weighted)
         scale = spec.scale if params.k_scale is None else spec.scale * params.k_scale
-        step = _Step(cache, q.reshape(len(q), *shape[1:], -1), positions, tables, scale, spec, paging)
+        step = _Step(cache, q, positions, tables, scale, spec, paging)
         for tile, table in zip(self.tiles(len(q)), work, strict=True):
-            state = step.fold_all(state, tile, table)
-        out = state.weighted[:-1] / state.total[:-1, ..., None]
+            state = (step.fold_spans if tile.batch == 1 else step.fold_batches)(state, tile, table)
+        out = state.weighted / state.total
         if params.v_scale is not None:
             out *= params.v_scale
-        return out.reshape(q.shape).astype(q.dtype), cache
+        return out.reshape(len(q), -1, spec.head_dim).astype(q.dtype), cache
 
 
 def _pages(tile: Tile, paging: Paging) -> int:
@@ -160,60 +185,80 @@ class _Step:
     spec: AttentionSpec
     paging: Paging
 
-    def fold_all(self, state: Softmax, tile: Tile, table: Int[Array, "spans 4+queries"]) -> Softmax:
+    def fold_batches(self, state: Softmax, tile: Tile, table: Int[Array, "spans 4+queries"]) -> Softmax:
+        """Small tiles, a batch at a time, whichever spans they belong to."""
         ends = table[:, 0]
-        count, pages, size = ends.max(), _pages(tile, self.paging), self.paging.block_size
+        count, pages = ends.max(), _pages(tile, self.paging)
 
-        def fold_batch(batch: Int[Array, ""], state: Softmax) -> Softmax:
+        def fold(batch: Int[Array, ""], state: Softmax) -> Softmax:
             index = batch * tile.batch + jnp.arange(tile.batch)
             behind = (ends > 0) & (ends <= index[:, None])
-            span = table.at[behind.sum(axis=1)].get(mode="clip")
-            row, start, stop = span[:, 1], span[:, 2], jnp.where(index < count, span[:, 3], 0)
-            first_block = start // size + (index - jnp.where(behind, ends, 0).max(axis=1)) * pages
-            blocks = self.tables.at[row[:, None], first_block[:, None] + jnp.arange(pages)].get(mode="clip")
-            at = first_block[:, None] * size + jnp.arange(pages * size)
-            return self._fold(state, span[:, 4:], blocks, at, (start[:, None] <= at) & (at < stop[:, None]))
+            spans = jnp.where(index[:, None] < count, table.at[behind.sum(axis=1)].get(mode="clip"), 0)
+            within = index - jnp.where(behind, ends, 0).max(axis=1)
+            return self._merged(state, spans, self._tiles(self._queries(spans), spans, within, pages))
 
-        return jax.lax.fori_loop(0, -(-count // tile.batch), fold_batch, state)
+        return jax.lax.fori_loop(0, -(-count // tile.batch), fold, state)
 
-    def _fold(
+    def fold_spans(self, state: Softmax, tile: Tile, table: Int[Array, "spans 4+queries"]) -> Softmax:
+        """Large tiles, a span at a time."""
+        counts, pages = jnp.diff(table[:, 0], prepend=0), _pages(tile, self.paging)
+
+        def fold(index: Int[Array, ""], state: Softmax) -> Softmax:
+            span = table[index][None]
+            q = self._queries(span)
+            own = jax.lax.fori_loop(
+                0,
+                counts[index],
+                lambda i, own: own.plus(self._tiles(q, span, i[None], pages)),
+                Softmax.empty(*q.shape),
+            )
+            return self._merged(state, span, own)
+
+        return jax.lax.fori_loop(0, (table[:, 0] > 0).sum(), fold, state)
+
+    def _queries(
+        self, spans: Int[Array, "batch 4+queries"]
+    ) -> Float[Array, "kv_heads*batch queries*group head_dim"]:
+        # XLA's CPU back end transposes the operands of any product but one of this plain form.
+        q = jnp.moveaxis(self.q.at[spans[:, 4:]].get(mode="clip"), 2, 0)
+        return q.reshape(len(q) * len(spans), -1, self.spec.head_dim)
+
+    def _merged(self, state: Softmax, spans: Int[Array, "batch 4+queries"], part: Softmax) -> Softmax:
+        tokens, (_, heads, group, _) = spans[:, 4:].ravel(), self.q.shape
+        return state.plus_at(
+            tokens, Softmax(*(x.reshape(heads, len(tokens), group, -1).swapaxes(0, 1) for x in part))
+        )
+
+    def _tiles(
         self,
-        state: Softmax,
-        queries: Int[Array, "batch queries"],
-        blocks: Int[Array, "batch pages"],
-        at: Int[Array, "batch keys"],
-        live: Shaped[Array, "batch keys"],
+        q: Float[Array, "kv_heads*batch queries*group head_dim"],
+        spans: Int[Array, "batch 4+queries"],
+        index: Int[Array, "batch"],
+        pages: int,
     ) -> Softmax:
-        spec = self.spec
-        precision = jax.lax.Precision.HIGHEST if self.q.dtype == jnp.float32 else None
-        keys, values = self._read(0, blocks), self._read(1, blocks)
-        values = jnp.where(live[:, :, None], values, 0)  # zero times NaN is NaN
-        q = self.q.at[queries].get(mode="clip")
-        scores = jnp.einsum(
-            "bqhgd,hbkd->hbqgk", q, keys, precision=precision, preferred_element_type=jnp.float32
-        )
-        position = self.positions[queries][:, :, None]
-        visible = live[:, None] & (at[:, None] <= position) & (at[:, None] >= spec.first_visible(position))
-        scores = jnp.where(visible[:, :, None], spec.capped(scores * self.scale), -jnp.inf)
+        """The `index`-th tile of each span."""
+        spec, size = self.spec, self.paging.block_size
+        row, start, stop = (spans[:, column, None] for column in (1, 2, 3))
+        first_block = start // size + index[:, None] * pages
+        blocks = self.tables.at[row, first_block + jnp.arange(pages)].get(mode="clip")
+        at = first_block * size + jnp.arange(pages * size)
+        position = self.positions[spans[:, 4:]].repeat(spec.group, axis=1)
+        low, high = jnp.maximum(start, spec.first_visible(position)), jnp.minimum(stop, position + 1)
+        visible = (low[:, :, None] <= at[:, None]) & (at[:, None] < high[:, :, None])
+        # Zero times NaN is NaN, so values are masked too.
+        values = jnp.where(((start <= at) & (at < stop))[:, :, None], self._read(1, blocks), 0)
+        keys, values = (x.reshape(len(q), -1, spec.head_dim) for x in (self._read(0, blocks), values))
 
-        # A batch may hold several tiles of one query, so peaks and sums are gathered by scattering.
-        peak = state.peak.at[queries].max(jnp.moveaxis(scores.max(axis=-1), 0, 2))
-        weights = jnp.exp(scores - jnp.moveaxis(peak[queries], 2, 0)[..., None])
-        mixed = jnp.einsum(
-            "hbqgk,hbkd->bqhgd",
-            weights.astype(q.dtype),
-            values,
-            precision=precision,
-            preferred_element_type=jnp.float32,
+        precision = jax.lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
+        scores = jax.lax.dot_general(q, keys, (((2,), (2,)), ((0,), (0,))), precision, jnp.float32)
+        by_head = spec.capped(scores * self.scale).reshape(-1, *visible.shape)
+        scores = jnp.where(visible, by_head, -jnp.inf).reshape(scores.shape)
+        peak = jnp.maximum(scores.max(axis=-1, keepdims=True), _FLOOR)
+        weights = jnp.exp(scores - peak)
+        mixed = jax.lax.dot_general(
+            weights.astype(q.dtype), values, (((2,), (1,)), ((0,), (0,))), precision, jnp.float32
         )
-        fade = jnp.exp(state.peak[queries] - peak[queries])
-        total = state.total.at[queries].set(state.total[queries] * fade)
-        weighted = state.weighted.at[queries].set(state.weighted[queries] * fade[..., None])
-        return Softmax(
-            peak,
-            total.at[queries].add(jnp.moveaxis(weights.sum(axis=-1), 0, 2)),
-            weighted.at[queries].add(mixed),
-        )
+        return Softmax(peak, weights.sum(axis=-1, keepdims=True), mixed)
 
     def _read(
         self, plane: int, blocks: Int[Array, "batch pages"]

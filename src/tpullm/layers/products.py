@@ -16,8 +16,10 @@ def dot(
     # Without this, accelerators would round float32 operands.
     precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
     # Mixed types would take XLA's CPU back end off its fast path.
-    weight = weight.astype(x.dtype)
-    return jax.lax.dot_general(x, weight, (((1,), (weight.ndim - 1,)), ((), ())), precision, dtype)
+    # It would also transpose a weight of more than two axes on every call.
+    matrix = weight.astype(x.dtype).reshape(-1, weight.shape[-1])
+    y = jax.lax.dot_general(x, matrix, (((1,), (1,)), ((), ())), precision, dtype)
+    return y.reshape(len(x), *weight.shape[:-1])
 
 
 def int8_dot(x: Inputs, weight: Int8[Array, "*out in"], in_shards: int, outliers: bool) -> Product:

@@ -35,9 +35,9 @@ class _Angles:
         return self._rotate(q), self._rotate(k)
 
     def _rotate(self, x: Heads) -> Heads:
-        cos, sin = self.cos_sin[:, :, None]
-        first, second = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        cos, sin = self.cos_sin[:, :, None, None]
+        halves = x.reshape(*x.shape[:2], 2, -1)
+        return (halves * cos + halves[:, :, ::-1] * sin * np.float32([[-1], [1]])).reshape(x.shape)
 
 
 @dataclass(frozen=True)

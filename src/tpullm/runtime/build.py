@@ -91,7 +91,7 @@ class Blueprint:
         if self._config.num_blocks:
             return self.limits
         if self.mesh.devices[0].platform == "cpu":  # its memory is everyone's
-            room = min(max(GIB // self.mesh.size, weights), (free - weights) // 2)
+            room = min(max(GIB // 2 // self.mesh.size, weights), (free - weights) // 2)
         else:  # a tenth is left for activations and programs
             room = int(0.9 * free) - weights
         return replace(self.limits, num_blocks=max(least, min(self.limits.num_blocks, room // block)))
@@ -132,5 +132,6 @@ class Blueprint:
 def _dtype(wanted: str, model_config: ModelConfig) -> np.dtype:
     if wanted == "auto":
         stored = model_config.values.get("dtype", model_config.values.get("torch_dtype"))
-        wanted = "bfloat16" if stored in ("bfloat16", "float16") else "float32"
+        narrow = stored in ("bfloat16", "float16") or (not stored and "quantization_config" in model_config)
+        wanted = "bfloat16" if narrow else "float32"
     return jnp.dtype(wanted)

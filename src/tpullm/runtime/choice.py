@@ -43,6 +43,8 @@ def best(logits: Logits) -> Int[Array, "draws"]:
 class _Attempt(NamedTuple):
     number: Int[Array, ""]
     floor: Float[Array, "draws"]
+    masses: Float[Array, "draws groups"]
+    """Of each group's tokens above the floor."""
     token: Int[Array, "draws"]
     done: Bool[Array, "draws"]
 
@@ -63,10 +65,11 @@ def sample(
     rules out itself and all below it, and the draw is made again among the rest.
     """
     greedy, x = best(logits), _grouped(logits)
-    peak = x.max(axis=(1, 2), keepdims=True)
+    peak = _column(x.max(axis=2).max(axis=1))
     mass = jnp.exp((x - peak) / _column(jnp.where(temperature > 0, temperature, 1)))
     mass = jnp.where((mass >= _column(min_p)) & (x >= _column(_kth_largest(x, top_k))), mass, 0)
-    total = mass.sum(axis=(1, 2))
+    masses = mass.sum(axis=2)
+    total = masses.sum(axis=1)
     keys = jax.vmap(jax.random.fold_in)(
         jax.random.wrap_key_data(seeds.astype(jnp.uint32), impl="threefry2x32"), counters
     )
@@ -77,20 +80,19 @@ def sample(
                 jax.random.fold_in(key, last.number), (x.shape[1] + _GROUP,), jnp.float32
             )
         )(keys)
-        group = (jnp.log(jnp.where(x > _column(last.floor), mass, 0).sum(axis=2)) + noise[:, _GROUP:]).argmax(
-            axis=1
-        )
+        group = (jnp.log(last.masses) + noise[:, _GROUP:]).argmax(axis=1)
         members = _pick(x, group)
         weights = jnp.where(members > last.floor[:, None], _pick(mass, group), 0)
         place = (jnp.log(weights) + noise[:, :_GROUP]).argmax(axis=1)
         logit = _pick(members, place)
-        above = jnp.where(x > _column(logit), mass, 0).sum(axis=(1, 2))
+        masses = jnp.where(x > _column(logit), mass, 0).sum(axis=2)
+        above = masses.sum(axis=1)
         outside = (top_p < 1) & (above > 0) & (above >= top_p * total)
         token = jnp.where(last.done, last.token, group * _GROUP + place)
-        return _Attempt(last.number + 1, logit, token, last.done | ~outside)
+        return _Attempt(last.number + 1, logit, masses, token, last.done | ~outside)
 
     settled = (temperature == 0) | ~(total > 0) | ~jnp.isfinite(total)
-    first = _Attempt(jnp.int32(0), jnp.full(len(x), -jnp.inf, x.dtype), greedy, settled)
+    first = _Attempt(jnp.int32(0), jnp.full(len(x), -jnp.inf, x.dtype), masses, greedy, settled)
     return jax.lax.while_loop(lambda last: ~last.done.all(), attempt, first).token
 
 

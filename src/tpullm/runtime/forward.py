@@ -1,7 +1,9 @@
 """A model's forward pass over a ragged batch and a paged KV pool."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import islice
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +21,19 @@ from tpullm.runtime.groups import CacheLayout
 from tpullm.runtime.programs import WHOLE, Compiler, Flat, Packed
 
 Leaves = Sequence[Array]
+Weights = tuple[Leaves, Sequence[Leaves], Sequence[Leaves]]
 Turns = Sequence[Float[Array, "draws hidden"]]
 """The residual stream at the draws, before the last feed-forward, cut into pieces of one size."""
+
+
+class Place(NamedTuple):
+    """A layer's programs, and which of a step's caches, layouts and rotations it is given."""
+
+    mix: Callable
+    feed: Callable
+    cache: int
+    view: int
+    rope: int
 
 
 class Forward:
@@ -36,7 +49,8 @@ class Forward:
         turn_size: int,
     ) -> None:
         self._layout, self._backend, self._paging, self._turn_size = layout, backend, paging, turn_size
-        self._mesh, nested = compiler.mesh, compiler.platform.whole_step
+        self._mesh, self._platform = compiler.mesh, compiler.platform
+        self._cache_spec = cache_spec = PartitionSpec(*[None] * backend.head_axis, TENSOR)
         mixers = [layer.mixer for layer in model.layers]
         # Layers that agree on these share the arrays that a step derives from them.
         views = [
@@ -44,26 +58,24 @@ class Forward:
         ]
         self._views = list(dict.fromkeys(views))
         self._ropes = list(dict.fromkeys(mixer.rope for mixer in mixers))
-        self._uses = [
-            (cache, self._views.index(view), self._ropes.index(mixer.rope))
-            for (_, cache), view, mixer in zip(layout.places, views, mixers, strict=True)
-        ]
-        self._cache_spec = cache = PartitionSpec(*[None] * backend.head_axis, TENSOR)
 
         ends, mixing = Flat(model.ends), [Flat(mixer) for mixer in mixers]
-        feeding = [Flat(layer.feed_forward) for layer in model.layers[:-1]]
-        self.weights = (ends.leaves, [part.leaves for part in mixing], [part.leaves for part in feeding])
-        self._begin = compiler.stage(self._embed, ends, [WHOLE], nested=nested)
-        self._mixers = [
-            compiler.stage(self._mix, part, [cache, WHOLE, WHOLE, WHOLE], (WHOLE, cache), (1, 2), nested)
-            for part in mixing
+        feeding = [Flat(layer.feed_forward) for layer in model.layers]
+        self.weights = (ends.leaves, [part.leaves for part in mixing], [part.leaves for part in feeding[:-1]])
+        self._begin = compiler.stage(self._embed, ends, [WHOLE])
+        self._places = [
+            Place(
+                compiler.stage(self._mix, mixing[i], [cache_spec, WHOLE, WHOLE, WHOLE], (WHOLE, cache_spec)),
+                compiler.stage(self._feed, feeding[i], [WHOLE]),
+                layout.places[i][1],
+                self._views.index(views[i]),
+                self._ropes.index(mixers[i].rope),
+            )
+            for i in range(len(mixers))
         ]
-        self._feeders = [
-            compiler.stage(self._feed, part, [WHOLE], donate=(1,), nested=nested) for part in feeding
-        ]
-        self._end = compiler.jit(self._take_draws, nested=nested)
-        self.whole = compiler.jit(self._step, donate=(1,))
-        self.run: Callable = self.whole if nested else self._step
+        self._stretches = cache(self._cut)
+        self._program = cache(compiler.jit)
+        self.whole = compiler.jit(self._whole, donate=(1,))
 
     def cache_types(self) -> list[jax.ShapeDtypeStruct]:
         """The pool's arrays, over the whole mesh."""
@@ -85,17 +97,40 @@ class Forward:
             arrays += self._backend.prepare(batch.groups[group], num_tokens, spec, self._paging)
         return Packed.of(arrays)
 
-    def _step(
-        self, weights: tuple[Leaves, list[Leaves], list[Leaves]], caches: list[Array], inputs: Packed
-    ) -> tuple[Turns, list[Array]]:
+    def run(self, weights: Weights, caches: list[Array], inputs: Packed) -> tuple[Turns, list[Array]]:
+        """The caches are donated."""
+        most = self._platform.layers_per_program(inputs.layout[0][0][0])
+        if most >= len(self._places):
+            return self.whole(weights, caches, inputs)
         ends, mixing, feeding = weights
-        x, draws, rotations, metadata = self._begin(ends, inputs)
+        x, draws, *shared = self._program(self._begin)(ends, inputs)
         caches = list(caches)
-        for i, (cache, view, rope) in enumerate(self._uses):
-            x, caches[cache] = self._mixers[i](mixing[i], caches[cache], x, rotations[rope], metadata[view])
-            if i < len(feeding):
-                x = self._feeders[i](feeding[i], x)
-        return self._end(x, draws), caches
+        for first, stop, used, places in self._stretches(most):
+            if first:
+                x = self._program(self._places[first - 1].feed, (1,))(feeding[first - 1], x)
+            x, own = self._program(_layers, (1, 2), (0,))(
+                places, x, [caches[i] for i in used], mixing[first:stop], feeding[first : stop - 1], *shared
+            )
+            for index, array in zip(used, own, strict=True):
+                caches[index] = array
+        return self._program(self._take_draws)(x, draws), caches
+
+    def _whole(self, weights: Weights, caches: list[Array], inputs: Packed) -> tuple[Turns, list[Array]]:
+        ends, mixing, feeding = weights
+        x, draws, *shared = self._begin(ends, inputs)
+        x, caches = _layers(self._places, x, caches, mixing, feeding, *shared)
+        return self._take_draws(x, draws), caches
+
+    def _cut(self, most: int) -> list[tuple[int, int, list[int], tuple[Place, ...]]]:
+        """Equal stretches of layers. Each numbers its own caches from 0, so that like ones share a program."""
+        length = max(n for n in range(1, most + 1) if len(self._places) % n == 0)
+        stretches = []
+        for first in range(0, len(self._places), length):
+            places = self._places[first : first + length]
+            used = list(dict.fromkeys(place.cache for place in places))
+            renumbered = tuple(place._replace(cache=used.index(place.cache)) for place in places)
+            stretches.append((first, first + length, used, renumbered))
+        return stretches
 
     def _embed(
         self, ends: Ends, inputs: Packed
@@ -129,3 +164,21 @@ class Forward:
     def _take_draws(self, x: Residual, draws: Int[Array, "tokens"]) -> Turns:
         turns = jnp.pad(draws, (0, -len(draws) % self._turn_size)).reshape(-1, self._turn_size)
         return [x[turn] for turn in turns]
+
+
+def _layers(
+    places: Sequence[Place],
+    x: Residual,
+    caches: list[Array],
+    mixing: Sequence[Leaves],
+    feeding: Sequence[Leaves],
+    rotations: Sequence[Rotation | None],
+    metadata: Sequence[tuple[Array, ...]],
+) -> tuple[Residual, list[Array]]:
+    """Up to the last one's feed-forward."""
+    caches = list(caches)
+    for i, (mix, feed, own, view, rope) in enumerate(places):
+        x, caches[own] = mix(mixing[i], caches[own], x, rotations[rope], metadata[view])
+        if i < len(feeding):
+            x = feed(feeding[i], x)
+    return x, caches

@@ -1,6 +1,7 @@
 """What differs between CPUs, GPUs and TPUs, in one place."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -19,11 +20,11 @@ class Platform:
     draw_sizes: Sequence[int]
     """The same for positions with logits. More than the last are taken in turns, which bounds memory."""
     attention_backend: str
-    whole_step: bool
-    """Whether a forward pass is one program. If not, each kind of layer is one, which is called in a loop.
+    layers_per_program: Callable[[int], int] = lambda num_tokens: sys.maxsize
+    """An accelerator needs a step to be one program, to overlap each layer's transfers with the one before.
 
-    A loop compiles thirty times sooner and costs a CPU nothing. An accelerator needs the one program to
-    overlap a layer's transfers with the one before.
+    A CPU calls a program of a few layers in a loop, which compiles far sooner. Calls take time too, so a
+    step of few tokens makes fewer.
     """
     compiler_options: Mapping[str, object] = field(default_factory=dict)
 
@@ -36,14 +37,14 @@ _PLATFORMS = {
         32,
         512,
         16,
-        (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512),
+        (2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512),
         (2, 4, 8, 16, 32),
         "xla",
-        whole_step=False,
-        compiler_options={"xla_cpu_prefer_vector_width": 512},
+        layers_per_program=lambda num_tokens: 8 if num_tokens <= 32 else 1,
+        compiler_options={"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1},
     ),
-    "gpu": Platform(256, 2048, 16, _ACCELERATOR_TOKENS, _ACCELERATOR_DRAWS, "xla", whole_step=True),
-    "tpu": Platform(256, 2048, 128, _ACCELERATOR_TOKENS, _ACCELERATOR_DRAWS, "pallas", whole_step=True),
+    "gpu": Platform(256, 2048, 16, _ACCELERATOR_TOKENS, _ACCELERATOR_DRAWS, "xla"),
+    "tpu": Platform(256, 2048, 128, _ACCELERATOR_TOKENS, _ACCELERATOR_DRAWS, "pallas"),
 }
 
 

@@ -62,22 +62,18 @@ class Compiler:
         self.replicated = NamedSharding(mesh, WHOLE)
         self._stages: dict[Hashable, Wrapped] = {}
 
-    def jit(
-        self, function: Callable, donate: Sequence[int] = (), static: Sequence[int] = (), nested: bool = False
-    ) -> Wrapped:
-        options = None if nested else dict(self.platform.compiler_options)
+    def jit(self, function: Callable, donate: Sequence[int] = (), static: Sequence[int] = ()) -> Wrapped:
+        """A program. It cannot be called from another."""
+        options = dict(self.platform.compiler_options)
         return jax.jit(function, donate_argnums=donate, static_argnums=static, compiler_options=options)
 
     def stage(
-        self,
-        function: Callable,
-        part: Flat,
-        in_specs: Sequence[PartitionSpec],
-        out_specs: object = WHOLE,
-        donate: Sequence[int] = (),
-        nested: bool = False,
+        self, function: Callable, part: Flat, in_specs: Sequence[PartitionSpec], out_specs: object = WHOLE
     ) -> Wrapped:
-        """`function(module, *arrays)` as a program of `(leaves, *arrays)`, run on each device's slices."""
+        """`function(module, *arrays)` as a piece of a program, which takes `(leaves, *arrays)`.
+
+        Each device runs it on its own slices. It is traced once for all the parts of one kind.
+        """
         key = (function, part.structure)
         if key not in self._stages:
 
@@ -91,5 +87,5 @@ class Compiler:
                 program = jax.shard_map(
                     run, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False
                 )
-            self._stages[key] = self.jit(program, donate, nested=nested)
+            self._stages[key] = jax.jit(program)
         return self._stages[key]

@@ -29,7 +29,7 @@ class Selector:
         self._num_top = min(max_logprobs, num_tokens)
         top = Flat((model.layers[-1].feed_forward, model.ends))
         self.weights = top.leaves
-        self.head = {size: compiler.stage(self._head_of(size), top, [WHOLE]) for size in sizes}
+        self.head = {size: compiler.jit(compiler.stage(self._head_of(size), top, [WHOLE])) for size in sizes}
         self.mask = compiler.jit(choice.mask)
         self.edit = compiler.jit(_edit)
         self.best = compiler.jit(self._best)

@@ -99,9 +99,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1_000_000)
     parser.add_argument("--seed", type=int, default=0)
-    arguments, start = parser.parse_args(), time.monotonic()
+    arguments, start = parser.parse_args(), time.process_time()
     report = soak(arguments.steps, arguments.seed)
-    print(f"{report.steps:,} steps in {time.monotonic() - start:.0f} s: no violation and no lost request")
+    print(
+        f"{report.steps:,} steps in {time.process_time() - start:.0f} s of CPU: no violation and no lost request"
+    )
     print("operations:", ", ".join(f"{count:,} {name}" for name, count in report.operations.most_common()))
     print("live objects after each tenth:", ", ".join(f"{count:,}" for count in report.live_objects))
 

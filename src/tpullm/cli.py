@@ -16,6 +16,7 @@ _ENGINE_OPTIONS = {
     "quantization": str,
     "kv_cache_dtype": str,
     "max_model_len": int,
+    "max_num_batched_tokens": int,
     "tensor_parallel_size": int,
 }
 

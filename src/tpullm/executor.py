@@ -34,9 +34,9 @@ class Batch:
     def of(cls, rows: Sequence[Row], block_size: int) -> "Batch":
         starts, lengths = [row.start for row in rows], [len(row.token_ids) for row in rows]
         tables = np.zeros((len(rows[0].tables), len(rows), max(len(row.tables[0]) for row in rows)), np.int32)
-        for index, row in enumerate(rows):
-            for group, table in enumerate(row.tables):
-                tables[group, index, : len(table)] = table.array
+        held = np.arange(tables.shape[2]) < np.array([len(row.tables[0]) for row in rows])[:, None]
+        for group, table in enumerate(tables):
+            table[held] = np.concatenate([row.tables[group].array for row in rows])
         groups = tuple(Ragged.of(starts, lengths, table, block_size) for table in tables)
         token_ids = np.fromiter(chain.from_iterable(row.token_ids for row in rows), np.int32)
         counts = np.array([row.num_logits for row in rows], np.int32)

@@ -45,9 +45,9 @@ class Ledger:
         return (sample for request in self.live.values() for sample in request.samples)
 
     def _commit_row(self, row: Row, sample: Sample, results: Results, first_draw: int, now: float) -> None:
-        request, params = sample.request, sample.rules.params
+        request, params, end = sample.request, sample.rules.params, row.end
         # `position` is that of the token which each draw predicts.
-        for draw, position in enumerate(range(row.end - row.num_logits + 1, row.end + 1), first_draw):
+        for draw, position in enumerate(range(end - row.num_logits + 1, end + 1), first_draw):
             if sample.finish:
                 return
             token_id, is_new = results.token_ids[draw], position == sample.num_tokens
@@ -69,10 +69,7 @@ class Ledger:
                 request.prompt_logprobs.append(
                     self._entry(results, draw, params.prompt_logprobs or 0, sample)
                 )
-            if (
-                row.end - row.num_drafts <= position < row.end
-                and token_id != row.token_ids[position - row.start]
-            ):
+            if end - row.num_drafts <= position < end and token_id != row.token_ids[position - row.start]:
                 return  # the draft was wrong, so the draws after it followed the wrong token
 
     def _entry(self, results: Results, draw: int, count: int, sample: Sample) -> Logprobs:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Literal, TypeVar
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 from tpullm.plan import Event, StepPlan
 
@@ -30,8 +30,7 @@ class Finish:
     error: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class RequestMetrics:
+class RequestMetrics(NamedTuple):
     """Times are on the engine's clock."""
 
     arrival_time: float

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Int32
@@ -28,7 +28,12 @@ class BlockTable(tuple[int, ...]):
 
     @cached_property
     def array(self) -> Int32[np.ndarray, "blocks"]:
-        return np.array(self, np.int32).clip(0)
+        return np.maximum(np.array(self, np.int32), 0)
+
+    def extended(self, blocks: list[int]) -> "BlockTable":
+        longer = BlockTable(self + tuple(blocks))
+        longer.array = np.concatenate([self.array, np.array(blocks, np.int32)])
+        return longer
 
 
 Tables = tuple[BlockTable, ...]
@@ -42,8 +47,7 @@ def blocks_in(tables: Tables) -> tuple[int, ...]:
     return tuple(block for column in zip(*tables, strict=True) for block in column if block != NO_BLOCK)
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(NamedTuple):
     """One sample's part in a step: `num_tokens` tokens from position `start`."""
 
     request_id: str

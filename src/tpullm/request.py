@@ -57,7 +57,8 @@ class Request:
 
     @property
     def finished(self) -> bool:
-        return all(sample.finish for sample in self.samples)
+        # Asked every step, when the last sample usually settles it.
+        return self.samples[-1].finish is not None and all(sample.finish for sample in self.samples)
 
     @property
     def finish_reason(self) -> str | None:

@@ -74,7 +74,7 @@ class XlaAttention:
     def tiles(self, num_tokens: int) -> list[Tile]:
         """Batches of about 2,000 keys keep two cores busy and stay in their caches."""
         if num_tokens <= 4:
-            return [Tile(1, 128, 2 if num_tokens <= 2 else 16, num_tokens)]
+            return [Tile(1, 256, 1, num_tokens) if num_tokens <= 2 else Tile(1, 128, 16, num_tokens)]
         tiles = [Tile(1, 64, 32, 1), Tile(8, 128, min(8, num_tokens // 4), 32)]
         if num_tokens > 32:
             tiles.append(Tile(min(256, num_tokens), 256, 1, num_tokens))

@@ -122,7 +122,7 @@ class Forward:
         return self._take_draws(x, draws), caches
 
     def _cut(self, most: int) -> list[tuple[int, int, list[int], tuple[Place, ...]]]:
-        """Equal stretches of layers. Each numbers its own caches from 0, so that like ones share a program."""
+        """Equal stretches of layers. Each numbers its caches from 0, so that like ones share a program."""
         length = max(n for n in range(1, most + 1) if len(self._places) % n == 0)
         stretches = []
         for first in range(0, len(self._places), length):

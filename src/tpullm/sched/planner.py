@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tpullm.config import Limits
-from tpullm.plan import BlockTable, Row, StepPlan, Tables, blocks_in
+from tpullm.plan import Row, StepPlan, Tables, blocks_in
 from tpullm.request import Sample
 from tpullm.sched.blocks import BlockPool, PoolSketch, hash_chain
 from tpullm.sched.policies import Ranking
@@ -87,8 +87,9 @@ class Planner:
         while unserved and self._budget:
             sample = unserved[0]
             end = min(sample.num_tokens, sample.num_computed + self._budget)
-            if self._limits.blocks_for(end) - len(sample.tables[0]) <= self._spare():
-                self._seat(Seat(unserved.popleft(), sample.num_computed, end, sample.tables))
+            missing = self._limits.blocks_for(end) - len(sample.tables[0])
+            if missing <= 0 or missing <= self._spare():
+                self._seat(Seat(unserved.popleft(), sample.num_computed, end, sample.tables), missing)
             else:
                 victim = self._ranking.victim(unserved)
                 unserved.remove(victim)
@@ -113,7 +114,9 @@ class Planner:
                 self._pool.hold(blocks)
                 start = num_hits * size
                 end = min(sample.num_tokens, start + self._budget)
-                self._seat(Seat(sample, start, end, tables, num_hits))
+                self._seat(
+                    Seat(sample, start, end, tables, num_hits), self._limits.blocks_for(end) - num_hits
+                )
                 underway.update(self._hashes_filled(self._seats[-1]))
                 vacancies -= 1
             else:
@@ -150,16 +153,14 @@ class Planner:
             ahead = min(seat.end + seat.num_drafts + 1 + self._max_drafts, longest)
             self._grow(seat, min(self._limits.blocks_for(ahead) - len(seat.tables[0]), self._spare()))
 
-    def _seat(self, seat: Seat) -> None:
-        self._grow(seat, self._limits.blocks_for(seat.end) - len(seat.tables[0]))
+    def _seat(self, seat: Seat, num_new_blocks: int) -> None:
+        self._grow(seat, num_new_blocks)
         self._budget -= seat.end - seat.start
         self._seats.append(seat)
 
     def _grow(self, seat: Seat, num_blocks: int) -> None:
         if num_blocks > 0:
-            seat.tables = tuple(
-                BlockTable((*table, *self._pool.allocate(num_blocks))) for table in seat.tables
-            )
+            seat.tables = tuple(table.extended(self._pool.allocate(num_blocks)) for table in seat.tables)
 
     def _spare(self) -> int:
         """How many blocks every one of a sample's tables could gain."""

@@ -102,7 +102,7 @@ def main() -> None:
     arguments, start = parser.parse_args(), time.process_time()
     report = soak(arguments.steps, arguments.seed)
     print(
-        f"{report.steps:,} steps in {time.process_time() - start:.0f} s of CPU: no violation and no lost request"
+        f"{report.steps:,} steps in {time.process_time() - start:.0f} s of CPU: no violation, no lost request"
     )
     print("operations:", ", ".join(f"{count:,} {name}" for name, count in report.operations.most_common()))
     print("live objects after each tenth:", ", ".join(f"{count:,}" for count in report.live_objects))

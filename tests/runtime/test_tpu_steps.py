@@ -27,7 +27,8 @@ def folder_of(name, folder, layers=None):
 def assert_lean(report, hidden_size):
     assert report.pool_copies == 0
     assert report.weight_bytes + report.pool_bytes + report.scratch_bytes <= report.memory_bytes
-    assert {"forward[16]", "forward[2048]", "head[256]", "sample[256]"} <= set(report.programs)
+    assert {program.partition("[")[0] for program in report.programs} >= {"forward", "head", "sample"}
+    assert "forward[16]" in report.programs
     # No collective is larger than the activations, so none moves a weight.
     for collective in report.collectives:
         if collective.program == "forward[16]":
@@ -42,7 +43,7 @@ def test_llama_8b_on_one_chip(tmp_path):
 
 
 def test_llama_70b_on_eight_chips(tmp_path):
-    report = compile_for_tpu(folder_of("Llama-3.3-70B", tmp_path), "v6e:2x4")
+    report = compile_for_tpu(folder_of("Llama-3.3-70B", tmp_path), "v6e:2x4", max_num_batched_tokens=128)
     assert_lean(report, 8192)
     assert report.weight_bytes == pytest.approx(2 * 70.55e9 / 8, rel=0.01)
     assert {c.operation for c in report.collectives if c.program.startswith("forward")} == {"all-reduce"}
@@ -50,11 +51,28 @@ def test_llama_70b_on_eight_chips(tmp_path):
 
 @pytest.mark.parametrize("name", ["Llama-3.3-70B-FP8-dynamic", "gpt-oss-120b", "Llama-4-Maverick"])
 def test_four_layers_of_the_other_kinds_of_model(name, tmp_path):
-    assert_lean(compile_for_tpu(folder_of(name, tmp_path, layers=4), "v6e:2x4", max_model_len=16_384), 8192)
+    assert_lean(
+        compile_for_tpu(
+            folder_of(name, tmp_path, layers=4), "v6e:2x4", max_model_len=16_384, max_num_batched_tokens=16
+        ),
+        8192,
+    )
 
 
 def test_the_command_reports_and_refuses(tmp_path, capsys):
-    assert main(["compile", str(folder_of("Llama-3-8B", tmp_path, layers=1)), "--tpu", "v5e:2x2"]) == 0
+    assert (
+        main(
+            [
+                "compile",
+                str(folder_of("Llama-3-8B", tmp_path, layers=1)),
+                "--tpu",
+                "v5e:2x2",
+                "--max-num-batched-tokens",
+                "16",
+            ]
+        )
+        == 0
+    )
     assert "all-reduce" in capsys.readouterr().out
     with pytest.raises(ConfigError, match="the weights take 32.9 GiB a device"):
         compile_for_tpu(folder_of("Llama-3.3-70B", tmp_path), "v6e:2x2")

@@ -94,7 +94,7 @@ def test_the_dialect(folder):
         ([{"role": "user", "content": [{"type": "text"}]}], {}, "Give a part"),
         *(
             ([{"role": "user", "content": [{"type": kind, kind: object()}]}], {}, f"'{kind}'.*only text")
-            for kind in ("image", "image_url", "input_audio", "video")
+            for kind in ("input_audio", "video")
         ),
         (HELLO, {"tools": TOOLS[0]}, "list of JSON-schema"),
         (HELLO, {"tools": [print]}, r"tools\[0\]"),

@@ -19,6 +19,8 @@ _SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
 )
 _COMMIT = re.compile("[0-9a-f]{40}")
 # Lists of a commit's files: ours, and those that recent versions of huggingface_hub keep.

@@ -108,11 +108,12 @@ def _mark_end(message: Message) -> None:
     match message.get("content"):
         case str():
             message["content"] += _END_MARK
-        case [*_, last_part]:
+        case [*_, {"type": "text"} as last_part]:
             last_part["text"] += _END_MARK
         case _:
             raise RequestError(
-                "continue_final_message is set, but the final message has no content to continue."
+                "continue_final_message is set, but the final message has no content to continue: "
+                "it must end in text."
             )
 
 

@@ -38,8 +38,9 @@ class ChatTemplate:
         self._needs_parts = self._takes_parts and not self._shows(_PROBE)
 
     def render(self, messages: list[Message], variables: Mapping[str, object]) -> str:
+        adapted = [self._adapt(message) for message in messages]
         try:
-            return self._template.render(variables, messages=[self._adapt(message) for message in messages])
+            return self._template.render(variables, messages=adapted)
         except Exception as error:  # A template is a program, and can raise anything.
             raise RequestError(
                 f"The chat template failed on these messages: {error} ({type(error).__name__})"
@@ -49,6 +50,11 @@ class ChatTemplate:
         match message.get("content"):
             case str(text) if self._needs_parts:
                 return message | {"content": [{"type": "text", "text": text}]}
+            case list(parts) if {"type": "image"} in parts:
+                if not self._takes_parts:
+                    raise RequestError(
+                        "A message has a part of type 'image', and the chat template takes only text."
+                    )
             case list(parts) if not self._takes_parts or (
                 message["role"] != "user" and not self._needs_parts
             ):

@@ -9,16 +9,38 @@ from tpullm.errors import RequestError
 Message = dict[str, Any]  # JSON data.
 
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
-_MEDIA = ("image", "audio", "video")
+_IMAGE = '{"type": "image", "image": picture}'
 # Templates read an assistant's reasoning under one of the first two names.
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 def read_messages(messages: object) -> list[Message]:
-    """Copies whose content, where they have any, is a str or a list of text parts."""
+    """Copies whose content, where they have any, is a str or a list of texts and places for images."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError(f"messages must be a non-empty list such as [{_EXAMPLE}], not {messages!r:.80}.")
     return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def split_images(messages: object) -> tuple[object, list[object]]:
+    """The conversation with a bare {"type": "image"} for each picture, and the pictures in order.
+
+    Whatever else is wrong with it is left for `read_messages` to name.
+    """
+    if not isinstance(messages, list | tuple):
+        return messages, []
+    kept: list[object] = []
+    images: list[object] = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("content"), list | tuple):
+            kept.append(message)
+            continue
+        parts = list(message["content"])
+        for i, part in enumerate(parts):
+            if (image := _image_of(part, f"messages[{index}]['content'][{i}]")) is not None:
+                images.append(image)
+                parts[i] = {"type": "image"}
+        kept.append({**message, "content": parts})
+    return kept, images
 
 
 def read_tools(tools: object) -> list[Any] | None:
@@ -63,17 +85,33 @@ def _read_message(message: object, where: str) -> Message:
             )
     elif not isinstance(content, str):
         raise RequestError(
-            f"{where}['content'] is a {type(content).__name__}. Give a str or a list of text parts."
+            f"{where}['content'] is a {type(content).__name__}. Give a str or a list of parts."
         )
     return as_json(fields, where)
+
+
+def _image_of(part: object, where: str) -> object | None:
+    match part:
+        case {"type": "image", "image": image} if image is not None:
+            return image
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return url
+        case {"type": str(kind)} if "image" in kind:
+            raise RequestError(
+                f"{where} is of type {kind!r} and has the keys {list(part)}. Give {_IMAGE}, or "
+                '{"type": "image_url", "image_url": {"url": data_url}}.'
+            )
+    return None
 
 
 def _read_part(part: object, where: str) -> dict[str, str]:
     match part:
         case {"type": "text", "text": str(text)} | str(text):
             return {"type": "text", "text": text}
-        case {"type": str(kind)} if any(medium in kind for medium in _MEDIA):
+        case {"type": "image" | "image_url"}:
+            return {"type": "image"}
+        case {"type": str(kind)} if "audio" in kind or "video" in kind:
             raise RequestError(
-                f"{where} is of type {kind!r}, and this model takes only text. Remove the part."
+                f"{where} is of type {kind!r}, and tpullm takes only text and images. Remove the part."
             )
     raise RequestError(f'{where} is {part!r:.80}. Give a part such as {{"type": "text", "text": "Hello"}}.')

@@ -1,6 +1,7 @@
 """The shape that every text model has: an embedding, layers of two halves, and a head."""
 
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
@@ -10,6 +11,7 @@ from tpullm.layers.attention import Attend, Attention
 from tpullm.layers.embedding import TokenTable
 from tpullm.layers.norms import Norm
 from tpullm.layers.rope import Positional, Rotation
+from tpullm.layers.vision import Tower
 
 Residual = Float[Array, "tokens hidden"]
 """The residual stream is float32, whatever the weights are."""
@@ -75,9 +77,22 @@ class Ends(nnx.Module):
 class Decoder(nnx.Module):
     """A family subclasses this, with `__init__(self, config: ModelConfig, loader: Loader)`."""
 
+    position_axes: ClassVar[int] = 1
+    """3 for M-RoPE, where a token has a time, a row and a column."""
+
     def __init__(self, ends: Ends, layers: Sequence[Layer], max_length: int) -> None:
         self.ends, self.layers, self.max_length = ends, nnx.List(layers), max_length
 
     @property
     def vocab_size(self) -> int:
         return self.ends.embedding.vocab_size
+
+    @property
+    def hidden_size(self) -> int:
+        return self.ends.embedding.rows.weight.shape[-1]
+
+
+class VisionDecoder(Decoder):
+    """A model that reads images too."""
+
+    tower: Tower

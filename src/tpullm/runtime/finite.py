@@ -1,0 +1,36 @@
+"""Finds weights that hold an infinity or a NaN."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+_CACHED_BYTES = 1 << 19
+
+
+def are_finite(arrays: Sequence[Array], dtypes: Sequence[np.dtype]) -> list[bool]:
+    """For each array, whose bits are those of floats of its item of `dtypes`."""
+    if all(a.is_fully_addressable and next(iter(a.devices())).platform == "cpu" for a in arrays):
+        # XLA's reductions on a CPU take several times as long, and NumPy reads the same memory.
+        return [
+            all(_on_host(np.asarray(shard.data), dtype) for shard in array.addressable_shards)
+            for array, dtype in zip(arrays, dtypes, strict=True)
+        ]
+    return np.asarray(_on_device(list(arrays), tuple(dtypes))).tolist()
+
+
+@partial(jax.jit, static_argnums=1)
+def _on_device(arrays: list[Array], dtypes: tuple[np.dtype, ...]) -> Bool[Array, "arrays"]:
+    return jnp.stack([jnp.isfinite(a.view(dtype)).all() for a, dtype in zip(arrays, dtypes, strict=True)])
+
+
+def _on_host(array: np.ndarray, dtype: np.dtype) -> bool:
+    """Read as integers, the floats of one sign are in order of size, and those not finite come last."""
+    unsigned, signed = f"u{dtype.itemsize}", f"i{dtype.itemsize}"
+    largest, lowest = np.array([jnp.finfo(dtype).max, jnp.finfo(dtype).min], dtype).view(unsigned).tolist()
+    bits, step = array.reshape(-1).view(unsigned), _CACHED_BYTES // dtype.itemsize
+    pieces = (bits[at : at + step] for at in range(0, len(bits), step))
+    return all(piece.max() <= lowest and piece.view(signed).max() <= largest for piece in pieces)

@@ -1,7 +1,8 @@
 """The one linear layer. Whatever its matrix's encoding, that is how it stays in device memory."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import jax.numpy as jnp
@@ -31,8 +32,39 @@ class Outputs:
     """Gives a matrix, a bias or a scale its output axes in place of its first axis."""
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The stored matrices that a layer was made of, which adapters go by. Like layers have equal ones."""
+
+    sizes: tuple[tuple[str, int], ...]
+    """Each one's name within its decoder layer, such as "self_attn.q_proj", and its number of outputs."""
+    in_size: int
+    out_axes: Axes
+    in_axis: str
+    out_shape: tuple[int, ...]
+    packed_rows: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, prefix: str, outputs: Outputs, in_size: int, in_axis: str) -> "Origin":
+        within, start, parts = re.sub(r"^(.*?\.)??\d+\.", "", prefix), 0, []
+        for name, size in outputs.sizes.items():
+            parts.append(outputs.arrange(name, np.arange(start, start := start + size, dtype=np.int32)))
+        rows = np.concatenate(parts, outputs.along)
+        sizes = tuple((within + name, size) for name, size in outputs.sizes.items())
+        return cls(sizes, in_size, outputs.axes, in_axis, rows.shape, rows.tobytes())
+
+    @property
+    def rows(self) -> Int[np.ndarray, "*out"]:
+        """The stored row of each output, counted through the matrices in turn."""
+        return np.frombuffer(self.packed_rows, np.int32).reshape(self.out_shape)
+
+
 class Linear(nnx.Module):
     """Weights are kept [out, in], as checkpoints store them: no slower on a CPU, and faster for the head."""
+
+    origin: Origin | None = None
+    correction: Callable[[products.Inputs], products.Product] | None = None
+    """What adapters add to the product. It is set only on a copy inside a trace."""
 
     def __init__(
         self,
@@ -90,7 +122,9 @@ class Linear(nnx.Module):
             return matrix.map(partial(outputs.arrange, name))
 
         parts = [read(name, size) for name, size in outputs.sizes.items()]
-        return cls(loader, parts, outputs.axes, in_axis, outputs.along, outliers=outliers)
+        layer = cls(loader, parts, outputs.axes, in_axis, outputs.along, outliers=outliers)
+        layer.origin = Origin.of(loader.prefix, outputs, in_size, in_axis)
+        return layer
 
     def __call__(
         self, x: Float[Array, "tokens in"], expert: Int[Array, ""] | None = None
@@ -102,6 +136,8 @@ class Linear(nnx.Module):
             return param[...] if expert is None else param[...][expert]
 
         y = self._product(x, take)
+        if self.correction is not None:
+            y += self.correction(x)
         if self.in_shards > 1:
             y = summed(y.astype(self.dtype), self.in_shards).astype(jnp.float32)
         return y if self.bias is None else y + take(self.bias)

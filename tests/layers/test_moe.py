@@ -9,8 +9,9 @@ from tests.layers.devices import loader_of, mesh_of, run
 from tests.models import formats
 from tpullm.checkpoints.tensors import NoTensors
 from tpullm.layers.experts import Experts
+from tpullm.layers.grouped import grouped
 from tpullm.layers.loader import Loader
-from tpullm.layers.moe import MixtureOfExperts, Router, grouped
+from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.sharding import UnevenSplit
 
 COUNT, HIDDEN, SIZE, TOP_K = 6, 32, 64, 2

@@ -48,7 +48,7 @@ def read_peft(folder: Path) -> dict[str, dict[str, np.ndarray]]:
         rank = _setting(config, "rank_pattern", target, config.integer("r", 8))
         if not rank or pair["A"].shape[:1] != (rank,):
             raise CheckpointError(
-                f"lora_A of {target!r} has shape {pair['A'].shape}, but {config.origin} gives it rank {rank:g}"
+                f"lora_A of {target!r} has shape {pair['A'].shape}, but {config.origin} says rank {rank:g}"
             )
         alpha = _setting(config, "alpha_pattern", target, config.number("lora_alpha", 8))
         with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses what is not finite

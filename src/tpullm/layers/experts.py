@@ -79,7 +79,10 @@ class Experts(nnx.Module):
             _stacked(loader, [gate]), _stacked(loader, [up]), _stacked(loader, [down], outliers=True), gating
         )
 
-    def __call__(self, x: Float[Array, "rows hidden"], expert: Int[Array, ""]) -> Float[Array, "rows hidden"]:
+    def __call__(
+        self, x: Float[Array, "rows hidden"], expert: Int[Array, ""] | None
+    ) -> Float[Array, "rows hidden"]:
+        """`expert` is None if the arrays are already one expert's."""
         return self.down(self.gating(self.gate(x, expert), self.up(x, expert)), expert)
 
 

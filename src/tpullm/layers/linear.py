@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from tpullm.errors import CheckpointError
 from tpullm.layers import products
@@ -92,10 +93,8 @@ class Linear(nnx.Module):
         self.encoding, self.dtype, self.outliers = parts[0].encoding, loader.dtype, outliers
         self.in_shards = _shards(loader, in_axis)
         self.weight_dtype = loader.dtype if self.encoding == "float" else parts[0].weight.dtype
-        # To take one matrix from a stack of narrow floats, XLA's CPU back end would widen the whole stack.
-        as_bits = "experts" in out_axes
         weights = [part.weight for part in parts]
-        self.weight = loader.place(weights, (*out_axes, in_axis), along, self.weight_dtype, as_bits=as_bits)
+        self.weight = loader.place(weights, (*out_axes, in_axis), along, self.weight_dtype)
         self.scale = place([part.scale for part in parts], as_stored=True)
         self.zero = place([part.zero for part in parts], as_stored=True)
         self.bias = place([part.bias for part in parts], as_stored=False)
@@ -133,7 +132,7 @@ class Linear(nnx.Module):
 
         def take(param: nnx.Param | None) -> Array:
             assert param is not None
-            return param[...] if expert is None else param[...][expert]
+            return param[...] if expert is None else picked(param[...], expert)
 
         y = self._product(x, take)
         if self.correction is not None:
@@ -145,7 +144,7 @@ class Linear(nnx.Module):
     def _product(
         self, x: Float[Array, "tokens in"], take: Callable[[nnx.Param | None], Array]
     ) -> Float[Array, "tokens *out"]:
-        weight, narrow = take(self.weight).view(self.weight_dtype), x.astype(self.dtype)
+        weight, narrow = take(self.weight), x.astype(self.dtype)
         match self.encoding:
             case "float":
                 return products.dot(narrow, weight)
@@ -159,6 +158,18 @@ class Linear(nnx.Module):
                 return products.awq_dot(narrow, weight, take(self.scale), take(self.zero))
             case "mxfp4":
                 return products.mxfp4_dot(narrow, weight, take(self.scale))
+
+
+def picked(stack: Shaped[Array, "count *shape"], index: Int[Array, ""]) -> Shaped[Array, "*shape"]:
+    """`stack[index]`, for which XLA's CPU back end would widen a whole stack of narrow floats."""
+
+    def as_integers(stack: Array, index: Array) -> Array:
+        stack, index = jax.lax.optimization_barrier((stack, index))  # keeps the cast inside a loop
+        return stack.view(f"u{stack.dtype.itemsize}")[index].view(stack.dtype)
+
+    return jax.lax.platform_dependent(
+        stack, index, cpu=as_integers, default=lambda stack, index: stack[index]
+    )
 
 
 def _shards(loader: Loader, axis: str) -> int:

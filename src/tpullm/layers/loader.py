@@ -61,27 +61,17 @@ class Loader:
         return nnx.Param(jax.make_array_from_callback((), sharding_for(self.mesh, ()), lambda _: value))
 
     def place(
-        self,
-        parts: Sequence[np.ndarray],
-        axes: Axes,
-        along: int = 0,
-        dtype: np.dtype | None = None,
-        *,
-        as_bits: bool = False,
+        self, parts: Sequence[np.ndarray], axes: Axes, along: int = 0, dtype: np.dtype | None = None
     ) -> nnx.Param:
-        """Join `parts` along an axis and put them on the mesh. A host reads only its own devices' slices.
-
-        With `as_bits`, values of `dtype` are held as unsigned integers of the same width.
-        """
+        """Join `parts` along an axis and put them on the mesh. A host reads only its own devices' slices."""
         dtype, sharding = self.dtype if dtype is None else dtype, sharding_for(self.mesh, axes)
-        held = np.dtype(f"u{dtype.itemsize}") if as_bits else dtype
         sizes = [part.shape[along] for part in parts]
         shape = (*parts[0].shape[:along], sum(sizes), *parts[0].shape[along + 1 :])
         for size, axis, mesh_axis in zip(shape, axes, sharding.spec, strict=True):
             if mesh_axis and size % self.num_shards:
                 raise UnevenSplit(f"the {axis} axis of {self.prefix.rstrip('.')} has size {size}")
         if self.is_abstract:
-            return nnx.Param(jax.ShapeDtypeStruct(shape, held, sharding=sharding))
+            return nnx.Param(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
 
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:
             assert index is not None
@@ -91,6 +81,6 @@ class Loader:
                 for part, at in zip(parts, np.cumsum([0, *sizes]), strict=False)
             ]
             # Always a copy: a CPU device could otherwise go on reading the checkpoint's file.
-            return np.concatenate([piece.astype(dtype, copy=False) for piece in pieces], along).view(held)
+            return np.concatenate([piece.astype(dtype, copy=False) for piece in pieces], along)
 
         return nnx.Param(jax.make_array_from_callback(shape, sharding, shard))

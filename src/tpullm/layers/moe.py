@@ -1,6 +1,5 @@
 """A mixture of experts. Work follows the experts that tokens chose, and no token is dropped."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
@@ -11,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from tpullm.errors import CheckpointError
 from tpullm.layers.experts import Experts
+from tpullm.layers.grouped import run_experts
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
 from tpullm.layers.matrices import read_matrix
@@ -18,7 +18,6 @@ from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.sharding import TENSOR, summed
 
 Scoring = Literal["softmax", "softmax_of_chosen", "sigmoid"]
-Rows = Float[Array, "rows hidden"]
 
 _SMALLEST_TILE, _LARGEST_TILE = 16, 256
 
@@ -79,7 +78,7 @@ class MixtureOfExperts(nnx.Module):
         if self.weigh_inputs:
             rows *= weights.ravel()[order, None]
         counts = (groups[:, None] == jnp.arange(held)).sum(axis=0)
-        results = grouped(self.experts, rows, counts, self._tile(len(x)))
+        results = run_experts(self.experts, rows, counts, self._tile(len(x)))
         results = results[jnp.argsort(order)].reshape(*chosen.shape, -1)
         if not self.weigh_inputs:
             results *= weights[..., None]
@@ -91,25 +90,3 @@ class MixtureOfExperts(nnx.Module):
         """Somewhat more rows than an expert gets on average, so that most read their weights once."""
         mean = num_tokens * self.router.top_k // self.router.count
         return min(max(1 << mean.bit_length(), _SMALLEST_TILE), _LARGEST_TILE, num_tokens)
-
-
-def grouped(
-    run: Callable[[Rows, Int[Array, ""]], Rows], rows: Rows, counts: Int[Array, "groups"], tile: int
-) -> Rows:
-    """`run(rows, group)` over rows that are sorted by group. Rows past the last group come back as anything.
-
-    This is a loop with a turn for each `tile` rows of a group, and none for an empty group. `lax.ragged_dot`
-    would multiply every row by every expert on a CPU, and would need all the experts dequantized.
-    """
-    turns = -(-counts // tile)
-    turn_ends, starts = jnp.cumsum(turns), jnp.cumsum(counts) - counts
-    padded = jnp.pad(rows, ((0, tile), (0, 0)))
-
-    def turn(index: Int[Array, ""], results: Rows) -> Rows:
-        group = (turn_ends <= index).sum()
-        start = starts[group] + (index - turn_ends[group] + turns[group]) * tile
-        # A tile may run over into later groups' rows. Their own turns come later and overwrite them.
-        result = run(jax.lax.dynamic_slice_in_dim(padded, start, tile), group)
-        return jax.lax.dynamic_update_slice_in_dim(results, result, start, 0)
-
-    return jax.lax.fori_loop(0, turn_ends[-1], turn, jnp.zeros_like(padded))[: len(rows)]

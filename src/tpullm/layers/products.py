@@ -1,5 +1,7 @@
 """Activations times a matrix in each encoding. A weight is widened only for the length of its product."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int8, Shaped, UInt8
@@ -22,6 +24,7 @@ def dot(
     return y.reshape(len(x), *weight.shape[:-1])
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def int8_dot(x: Inputs, weight: Int8[Array, "*out in"], in_shards: int, outliers: bool) -> Product:
     """Each token is scaled by its own peak.
 
@@ -38,6 +41,15 @@ def int8_dot(x: Inputs, weight: Int8[Array, "*out in"], in_shards: int, outliers
     if outliers:
         y = y[: len(x)] + y[len(x) :] / 254
     return y * step.reshape(-1, *[1] * (y.ndim - 1))
+
+
+@int8_dot.defjvp
+def _through_rounding(
+    in_shards: int, outliers: bool, values: tuple, tangents: tuple
+) -> tuple[Product, Product]:
+    """The slope of the unrounded product. That of rounding is zero, and nothing before it would learn."""
+    x, weight = values
+    return int8_dot(x, weight, in_shards, outliers), dot(tangents[0], weight)
 
 
 def block_dot(x: Inputs, weight: Float[Array, "*out in"], scale: Float[Array, "*out groups"]) -> Product:

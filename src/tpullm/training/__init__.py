@@ -1,0 +1,1 @@
+"""The model as a pure, differentiable function of its weights."""

@@ -58,6 +58,19 @@ _LLAMA_4_TEXT = {
     "rope_theta": 500000.0,
     "vocab_size": 202048,
 }
+_LLAMA_4_VISION = {
+    "hidden_size": 1408,
+    "image_size": 336,
+    "intermediate_size": 5632,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 34,
+    "patch_size": 14,
+    "pixel_shuffle_ratio": 0.5,
+    "projector_input_dim": 4096,
+    "projector_output_dim": 4096,
+    "rope_theta": 10000,
+    "vision_output_dim": 4096,
+}
 
 PUBLISHED: dict[str, dict] = {
     "Llama-3-8B": _LLAMA_3
@@ -88,6 +101,43 @@ PUBLISHED: dict[str, dict] = {
         "torch_dtype": "bfloat16",
         "use_sliding_window": False,
         "vocab_size": 151936,
+    },
+    "Qwen3-VL-8B": {
+        "model_type": "qwen3_vl",
+        "image_token_id": 151655,
+        "tie_word_embeddings": False,
+        "text_config": {
+            "model_type": "qwen3_vl_text",
+            "dtype": "bfloat16",
+            "head_dim": 128,
+            "hidden_size": 4096,
+            "intermediate_size": 12288,
+            "max_position_embeddings": 262144,
+            "num_attention_heads": 32,
+            "num_hidden_layers": 36,
+            "num_key_value_heads": 8,
+            "rms_norm_eps": 1e-6,
+            "rope_scaling": {
+                "mrope_interleaved": True,
+                "mrope_section": [24, 20, 20],
+                "rope_type": "default",
+            },
+            "rope_theta": 5000000,
+            "vocab_size": 151936,
+        },
+        "vision_config": {
+            "deepstack_visual_indexes": [8, 16, 24],
+            "depth": 27,
+            "hidden_act": "gelu_pytorch_tanh",
+            "hidden_size": 1152,
+            "intermediate_size": 4304,
+            "num_heads": 16,
+            "num_position_embeddings": 2304,
+            "out_hidden_size": 4096,
+            "patch_size": 16,
+            "spatial_merge_size": 2,
+            "temporal_patch_size": 2,
+        },
     },
     # This one names no dtype.
     "gpt-oss-120b": {
@@ -130,6 +180,7 @@ PUBLISHED: dict[str, dict] = {
     "Llama-4-Scout": {
         "model_type": "llama4",
         "torch_dtype": "bfloat16",
+        "vision_config": _LLAMA_4_VISION,
         "text_config": _LLAMA_4_TEXT
         | {
             "interleave_moe_layer_step": 1,
@@ -142,6 +193,7 @@ PUBLISHED: dict[str, dict] = {
     "Llama-4-Maverick": {
         "model_type": "llama4",
         "torch_dtype": "bfloat16",
+        "vision_config": _LLAMA_4_VISION,
         "text_config": _LLAMA_4_TEXT
         | {
             "interleave_moe_layer_step": 2,

@@ -13,15 +13,16 @@ from tpullm.checkpoints.tensors import NoTensors
 from tpullm.layers.sharding import TENSOR
 from tpullm.models.registry import build_model
 
-# Billions of parameters, without Llama 4's vision tower of 0.9, and gigabytes.
+# Billions of parameters, and gigabytes.
 SIZES = {
     "Llama-3-8B": (8.03, 16.06),
     "Llama-3.3-70B": (70.55, 141.1),
     "Llama-3.3-70B-FP8-dynamic": (70.55, 72.7),
     "Qwen3-32B": (32.76, 65.5),
+    "Qwen3-VL-8B": (8.767, 17.53),
     "gpt-oss-120b": (116.83, 65.2),
-    "Llama-4-Scout": (107.8, 215.5),
-    "Llama-4-Maverick": (400.7, 801.4),
+    "Llama-4-Scout": (108.64, 217.3),
+    "Llama-4-Maverick": (401.58, 803.2),
 }
 
 

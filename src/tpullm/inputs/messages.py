@@ -95,10 +95,16 @@ def _image_of(part: object, where: str) -> object | None:
         case {"type": "image", "image": image} if image is not None:
             return image
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            # Such parts often come straight from someone else, who must not get to name a local file.
+            if url[:5].lower() != "data:":
+                raise RequestError(
+                    f"{where} has the URL {url!r:.80}, and tpullm fetches no URLs. "
+                    f"Give a data URL, or {_IMAGE}."
+                )
             return url
-        case {"type": str(kind)} if "image" in kind:
+        case {"type": str(kind), **others} if "image" in kind:
             raise RequestError(
-                f"{where} is of type {kind!r} and has the keys {list(part)}. Give {_IMAGE}, or "
+                f"{where} is of type {kind!r} and its other keys are {list(others)}. Give {_IMAGE}, or "
                 '{"type": "image_url", "image_url": {"url": data_url}}.'
             )
     return None

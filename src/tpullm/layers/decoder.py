@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from tpullm.errors import ConfigError
 from tpullm.layers.attention import Attend, Attention
 from tpullm.layers.embedding import TokenTable
 from tpullm.layers.norms import Norm
-from tpullm.layers.rope import Positional, Rotation
+from tpullm.layers.rope import MRope, Positional, Rotation
 from tpullm.layers.vision import Tower
 
 Residual = Float[Array, "tokens hidden"]
@@ -91,8 +92,24 @@ class Decoder(nnx.Module):
     def hidden_size(self) -> int:
         return self.ends.embedding.rows.weight.shape[-1]
 
+    def check_parts(self) -> None:
+        """Refuse a model that lacks a part for what its type declares, before any request can need it."""
+        for index, layer in enumerate(self.layers):
+            needed = 3 if isinstance(layer.mixer.rope, MRope) else 1
+            if needed != self.position_axes:
+                raise ConfigError(
+                    f"{type(self).__name__} declares position_axes={self.position_axes}, but its layer "
+                    f"{index} has {'' if needed == 3 else 'no '}M-RoPE; 3 needs an MRope in every layer, "
+                    "and 1 in none"
+                )
+
 
 class VisionDecoder(Decoder):
-    """A model that reads images too."""
+    """A model that reads images too. Its `__init__` sets `tower`."""
 
     tower: Tower
+
+    def check_parts(self) -> None:
+        super().check_parts()
+        if not isinstance(vars(self).get("tower"), Tower):
+            raise ConfigError(f"{type(self).__name__} is a VisionDecoder, but its __init__ sets no tower")

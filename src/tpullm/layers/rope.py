@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tpullm.checkpoints.config import ModelConfig
+from tpullm.errors import CheckpointError
 
 Frequencies = Float[np.ndarray, "pairs"]
 Heads = Float[Array, "tokens _ head_dim"]
@@ -37,7 +38,7 @@ class _Angles:
     def _rotate(self, x: Heads) -> Heads:
         cos, sin = self.cos_sin[:, :, None, None]
         halves = x.reshape(*x.shape[:2], 2, -1)
-        return (halves * cos + halves[:, :, ::-1] * sin * np.float32([[-1], [1]])).reshape(x.shape)
+        return (halves * cos + halves[:, :, ::-1] * sin * np.array([[-1], [1]], np.float32)).reshape(x.shape)
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,16 @@ class Rope:
     @classmethod
     def of(cls, config: ModelConfig, head_dim: int, theta: float = 10_000) -> "Rope":
         """Reads both spellings: `rope_parameters`, and the older `rope_theta` with `rope_scaling`."""
-        settings = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+        _settings(config).require("mrope_section")
+        return cls.scaled(config, head_dim, theta)
+
+    @classmethod
+    def scaled(cls, config: ModelConfig, head_dim: int, theta: float) -> "Rope":
+        """The frequencies alone, whichever positions turn them."""
+        settings = _settings(config)
         for source in (config.section("rope_parameters"), config, settings):
             theta = source.number("rope_theta", theta)
             source.require("partial_rotary_factor", 1)
-        settings.require("mrope_section")
         kinds = ["default", "linear", "llama3", "yarn"]
         base = 1 / np.float32(theta) ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
         gain = 1.0
@@ -68,8 +74,50 @@ class Rope:
         return cls(tuple(base.tolist()), gain)
 
     def __call__(self, positions: Int[Array, "tokens"]) -> Rotation:
-        angles = positions[:, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
+        return self.turned(positions[:, None])
+
+    def turned(self, positions: Int[Array, "tokens _"]) -> Rotation:
+        """By one position for all the pairs, or one for each."""
+        angles = positions.astype(jnp.float32) * np.array(self.frequencies, np.float32)
         return _Angles(jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.gain)
+
+
+@dataclass(frozen=True)
+class MRope:
+    """Rotary embeddings for positions of several axes. Each pair of dimensions follows one of them."""
+
+    rope: Rope
+    axes: tuple[int, ...]
+
+    @classmethod
+    def interleaved(
+        cls, config: ModelConfig, head_dim: int, theta: float, sections: tuple[int, int, int]
+    ) -> "MRope":
+        """Time, row and column take turns until the last two have had their sections."""
+        settings = _settings(config)
+        settings.require("mrope_interleaved", True)
+        counts = settings.integers("mrope_section") or sections
+        if len(counts) != 3:
+            raise CheckpointError(f"{settings.name('mrope_section')} is {list(counts)}, and needs 3 numbers")
+        axes = tuple(pair % 3 if pair // 3 < counts[pair % 3] else 0 for pair in range(head_dim // 2))
+        return cls(Rope.scaled(config, head_dim, theta), axes)
+
+    @classmethod
+    def axial(cls, config: ModelConfig, head_dim: int) -> "MRope":
+        """A vision tower's: each half of the pairs has all the frequencies, for one of two axes."""
+        if head_dim % 4:
+            raise CheckpointError(f"{config.origin} gives heads of size {head_dim}, not a multiple of 4")
+        settings, count = _settings(config), head_dim // 4
+        settings.require("rope_type", "default", "axial")
+        theta = settings.number("rope_theta", config.number("rope_theta", 10_000))
+        half = 1 / np.float32(theta) ** (np.arange(count, dtype=np.float32) / count)
+        return cls(Rope(tuple(half.tolist()) * 2), (0,) * count + (1,) * count)
+
+    def __call__(self, positions: Int[Array, "*axes tokens"]) -> Rotation:
+        """Text is at the same position on every axis, so one will do."""
+        if positions.ndim == 1:
+            return self.rope(positions)
+        return self.rope.turned(positions[np.array(self.axes)].T)
 
 
 @jax.tree_util.register_dataclass
@@ -90,6 +138,10 @@ class TemperatureTuning:
 
     def __call__(self, positions: Int[Array, "tokens"]) -> Rotation:
         return _QueryGains(1 + self.strength * jnp.log1p((positions + 1) // self.period))
+
+
+def _settings(config: ModelConfig) -> ModelConfig:
+    return config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
 
 
 def _llama3(base: Frequencies, settings: ModelConfig) -> Frequencies:

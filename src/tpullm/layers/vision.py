@@ -1,7 +1,146 @@
-"""The shape that every vision tower has."""
+"""The shape that every vision tower has: a stem, blocks, and mergers that turn patches into tokens.
 
+Patches are ordered so that the square of them that becomes one token lies together.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jaxtyping import Array, Float, Int, UInt8
+
+from tpullm.checkpoints.vision import Patching
+from tpullm.errors import CheckpointError
+from tpullm.layers.linear import Linear
+from tpullm.layers.loader import Loader
+from tpullm.layers.matrices import Matrix, read_matrix
+from tpullm.layers.mlp import MLP
+from tpullm.layers.norms import LayerNorm
+from tpullm.layers.rope import Rotation
+from tpullm.layers.sharding import MESH_AXES
+from tpullm.layers.vision_attention import attend_fully
+
+Patches = UInt8[np.ndarray | Array, "patches values"]
+Grid = Int[np.ndarray | Array, "2"]
+"""A picture's rows and columns of patches."""
+Stream = Float[Array, "rows width"]
+"""A tower's residual stream, in float32."""
+
+
+class Surroundings(NamedTuple):
+    """What a stem works out once for all the blocks."""
+
+    rotation: Rotation | None = None
+    num_live: Int[Array, ""] | None = None
+    """How many rows are not padding, for a tower whose pictures vary in size."""
+
+
+Stem = Callable[[Patches, Grid], tuple[Stream, Surroundings]]
+"""A module that normalizes and embeds the patches."""
+Merger = Callable[[Stream], Float[Array, "tokens hidden"]]
+"""A module that gives one level of the features."""
+APART = {"q_proj": 1, "k_proj": 1, "v_proj": 1}
+
+
+class Block(nnx.Module):
+    def __init__(self, norms: Sequence[LayerNorm], qkv: Linear, out: Linear, mlp: MLP) -> None:
+        """`qkv` gives [rows, 3, heads, head_dim]."""
+        self.attention_norm, self.mlp_norm = norms
+        self.qkv, self.out, self.mlp = qkv, out, mlp
+
+    def __call__(self, x: Stream, surroundings: Surroundings) -> Stream:
+        q, k, v = jnp.unstack(self.qkv(self.attention_norm(x)), axis=1)
+        if surroundings.rotation is not None:
+            q, k = surroundings.rotation.apply(q, k)
+        q, k, v = (part.astype(self.qkv.dtype) for part in (q * q.shape[-1] ** -0.5, k, v))
+        x += self.out(attend_fully(q, k, v, surroundings.num_live).reshape(len(x), -1).astype(jnp.float32))
+        return x + self.mlp(self.mlp_norm(x))
 
 
 class Tower(nnx.Module):
-    """Turns a picture's patches into features."""
+    def __init__(
+        self,
+        patching: Patching,
+        stem: Stem,
+        blocks: Sequence[Block],
+        merger: Merger,
+        taps: Sequence[tuple[int, Merger]] = (),
+    ) -> None:
+        """Each of `taps` gives a further level of features, from the output of the block that it names."""
+        self.patching, self.stem, self.blocks = patching, stem, nnx.List(blocks)
+        self.mergers = nnx.List([merger, *(tap for _, tap in taps)])
+        self.sources = (len(blocks) - 1, *(index for index, _ in taps))
+
+    @property
+    def num_levels(self) -> int:
+        return len(self.sources)
+
+
+def unquantized(loader: Loader) -> Loader:
+    """A tower is small beside its text model, so `quantization` leaves it alone."""
+    return replace(loader, quantization=None)
+
+
+def places(count: int, grid: Grid, merge: int) -> Int[Array, "2 patches"]:
+    """The row and the column of each patch."""
+    token, within = jnp.divmod(jnp.arange(count), merge**2)
+    return jnp.stack(jnp.divmod(token, grid[1] // merge)) * merge + jnp.stack(jnp.divmod(within, merge))
+
+
+def centred(patches: Patches) -> Float[Array, "patches values"]:
+    """From -1 to 1."""
+    return patches.astype(jnp.float32) / 127.5 - 1
+
+
+def load_linear(
+    at: Loader, out_size: int, in_size: int, axes: tuple[str, str] = ("hidden", "hidden"), *, bias: bool
+) -> Linear:
+    shards = at.num_shards if MESH_AXES[axes[1]] else 1
+    return Linear(at, [_read(at, out_size, in_size, bias, shards)], axes[:1], axes[1])
+
+
+def load_convolution(at: Loader, width: int, *kernel: int) -> Linear:
+    """One whose stride is its size, which is a product with each patch."""
+    weight = at.read("weight", width, 3, *kernel).reshape(width, -1)
+    return Linear(at, [Matrix(weight, bias=at.read("bias", width))], ("hidden",))
+
+
+def load_mlp(up: Loader, down: Loader, sizes: tuple[int, int, int], activation: str, *, bias: bool) -> MLP:
+    """`sizes` are those of the input, the middle and the output."""
+    first, middle, last = sizes
+    return MLP(
+        load_linear(up, middle, first, ("mlp", "hidden"), bias=bias),
+        activation,
+        load_linear(down, last, middle, ("hidden", "mlp"), bias=bias),
+    )
+
+
+def load_attention(
+    at: Loader, inputs: Mapping[str, int], output: str, width: int, heads: int, adjacent_pairs: bool = False
+) -> tuple[Linear, Linear]:
+    """The projections into and out of attention. `inputs` says how many of q, k and v each matrix holds.
+
+    With `adjacent_pairs` the checkpoint's RoPE pairs neighbouring dimensions, so they are reordered.
+    """
+    if width % heads:
+        raise CheckpointError(f"the vision tower's width of {width} cannot be shared by {heads} heads")
+
+    def read(name: str, count: int) -> Matrix:
+        def by_head(tensor: np.ndarray) -> np.ndarray:
+            rest = tensor.shape[1:]
+            if adjacent_pairs and name != "v_proj":
+                tensor = tensor.reshape(heads, -1, 2, *rest).swapaxes(1, 2)
+            return tensor.reshape(count, heads, -1, *rest)
+
+        return _read(at / name, count * width, width, True).map(by_head)
+
+    qkv = Linear(at, [read(name, count) for name, count in inputs.items()], (None, "heads", None))
+    return qkv, load_linear(at / output, width, width, ("hidden", "heads"), bias=True)
+
+
+def _read(at: Loader, out_size: int, in_size: int, bias: bool, in_shards: int = 1) -> Matrix:
+    matrix = read_matrix(at, out_size, in_size, in_shards, seldom_quantized=True)
+    return replace(matrix, bias=at.read("bias", out_size) if bias else None)

@@ -25,14 +25,15 @@ class Llama(Decoder):
     """What transformers assumes for the keys that a config.json leaves out."""
     unused: ClassVar[tuple[str, ...]] = ()
     """Prefixes of tensors that are no part of the text model."""
+    bodies: ClassVar[tuple[str, ...]] = ("model", "language_model.model", "model.language_model", "")
+    """Where checkpoints keep the text model, with the usual spelling first."""
+    heads: ClassVar[tuple[str, ...]] = ("lm_head", "language_model.lm_head")
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config = config.with_defaults(self.defaults)
         loader.skip(*self.unused)
-        body = loader.under(
-            "model", "language_model.model", "model.language_model", "", holding="norm.weight"
-        )
-        head = loader.under("lm_head", "language_model.lm_head", holding="weight")
+        body = loader.under(*self.bodies, holding="norm.weight")
+        head = loader.under(*self.heads, holding="weight")
         tables = load_tables(
             body / "embed_tokens",
             head,

@@ -25,7 +25,7 @@ class Llama4(Llama):
         "max_position_embeddings": 131072,
         "rms_norm_eps": 1e-5,
     }
-    unused = (
+    unused: ClassVar[tuple[str, ...]] = (
         "vision_model.",
         "multi_modal_projector.",
         "model.vision_model.",

@@ -17,10 +17,13 @@ from tpullm.models.gpt2 import GPT2
 from tpullm.models.gpt_oss import GptOss
 from tpullm.models.llama import Llama
 from tpullm.models.llama4 import Llama4
+from tpullm.models.llama4_vision import load_llama4
 from tpullm.models.mistral import Mistral
 from tpullm.models.qwen2 import Qwen2
 from tpullm.models.qwen3 import Qwen3
 from tpullm.models.qwen3_moe import Qwen3MoE
+from tpullm.models.qwen3_vl import Qwen3VL
+from tpullm.models.smolvlm import SmolVLM
 
 Family = Callable[[ModelConfig, Loader], Decoder]
 
@@ -29,13 +32,16 @@ FAMILIES: dict[str, Family] = {
     "gemma3_text": Gemma3,
     "gpt2": GPT2,
     "gpt_oss": GptOss,
+    "idefics3": SmolVLM,
     "llama": Llama,
-    "llama4": Llama4,
+    "llama4": load_llama4,
     "llama4_text": Llama4,
     "mistral": Mistral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3MoE,
+    "qwen3_vl": Qwen3VL,
+    "smolvlm": SmolVLM,
 }
 
 
@@ -69,4 +75,6 @@ def build_model(
             f"quantization={quantization!r} is for unquantized checkpoints, and this one is already "
             f"quantized with {scheme.method}; leave the option out"
         )
-    return FAMILIES[model_type](config, Loader(tensors, mesh, dtype, quantization, scheme, fp8_cache))
+    model = FAMILIES[model_type](config, Loader(tensors, mesh, dtype, quantization, scheme, fp8_cache))
+    model.check_parts()
+    return model

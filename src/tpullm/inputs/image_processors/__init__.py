@@ -1,18 +1,22 @@
 """Each family's way from pictures and a prompt to what the model reads."""
 
-from collections.abc import Callable, Mapping
+import importlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.inputs.tokenizer import Tokenizer
 from tpullm.media import ImageProcessor
 
-_FAMILIES: dict[str, Callable[..., ImageProcessor]] = {}
+# Named rather than imported, so that a text model does not wait for Pillow.
+_MODULES = {"idefics3": "smolvlm", "smolvlm": "smolvlm", "qwen3_vl": "qwen3_vl", "llama4": "llama4"}
 
 
 def load_image_processor(
     folder: Path, model_config: ModelConfig, tokenizer: Tokenizer | None, options: Mapping[str, object] | None
 ) -> ImageProcessor | None:
     """None for a text model. `options` are the user's `mm_processor_kwargs`."""
-    family = _FAMILIES.get(str(model_config.values.get("model_type")))
-    return family and family(folder, model_config, tokenizer, options)
+    name = _MODULES.get(str(model_config.values.get("model_type")))
+    if name is None or (name == "llama4" and "vision_config" not in model_config):
+        return None
+    return importlib.import_module(f"{__name__}.{name}").Processor(folder, model_config, tokenizer, options)

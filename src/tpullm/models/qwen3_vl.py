@@ -1,0 +1,112 @@
+"""Qwen3-VL: a tower on whole pictures, before a Qwen3 with M-RoPE whose first layers get DeepStack."""
+
+import math
+from typing import ClassVar
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.checkpoints.vision import Patching, vision_config
+from tpullm.errors import CheckpointError
+from tpullm.layers import vision
+from tpullm.layers.decoder import VisionDecoder
+from tpullm.layers.loader import Loader
+from tpullm.layers.mlp import ACTIVATIONS
+from tpullm.layers.norms import LayerNorm
+from tpullm.layers.rope import MRope, Positional
+from tpullm.layers.vision import Block, Grid, Patches, Stream, Surroundings, Tower
+from tpullm.models.llama import Defaults, head_dim
+from tpullm.models.qwen3 import Qwen3
+
+_EPS = 1e-6
+
+
+class Qwen3VL(Qwen3, VisionDecoder):
+    defaults: ClassVar[Defaults] = {**Qwen3.defaults, "max_position_embeddings": 128_000}
+    bodies = ("model.language_model", "language_model.model", "model")
+    position_axes = 3
+
+    def __init__(self, config: ModelConfig, loader: Loader) -> None:
+        super().__init__(config, loader)
+        own, patching = vision_config(config), Patching.of_qwen3_vl(config)
+        own.require("out_hidden_size", self.hidden_size)
+        at = vision.unquantized(loader).under("model.visual", "visual", holding="pos_embed.weight")
+        width, depth = own.integer("hidden_size"), own.integer("depth")
+        tapped = own.integers("deepstack_visual_indexes")
+        if list(tapped) != sorted(set(tapped)) or max(tapped, default=0) >= depth:
+            raise CheckpointError(
+                f"{own.name('deepstack_visual_indexes')} is {list(tapped)}, and must name some of the "
+                f"tower's {depth} blocks in order"
+            )
+        joined = width * patching.merge**2
+        self.tower = Tower(
+            patching,
+            _Stem(own, at, patching),
+            [_block(own, at / "blocks" / i) for i in range(depth)],
+            _Merger(at / "merger", width, joined, self.hidden_size),
+            [
+                (block, _Merger(at / "deepstack_merger_list" / i, joined, joined, self.hidden_size))
+                for i, block in enumerate(tapped)
+            ],
+        )
+
+    def rope(self, config: ModelConfig, index: int) -> Positional:
+        return MRope.interleaved(config, head_dim(config), theta=500_000, sections=(24, 20, 20))
+
+    def slides(self, config: ModelConfig, index: int) -> bool:
+        return False
+
+
+class _Stem(nnx.Module):
+    def __init__(self, config: ModelConfig, at: Loader, patching: Patching) -> None:
+        width, count = config.integer("hidden_size"), config.integer("num_position_embeddings", 2304)
+        self.frames, self.merge = config.integer("temporal_patch_size", 2), patching.merge
+        kernel = (self.frames, patching.size, patching.size)
+        self.projection = vision.load_convolution(at / "patch_embed.proj", width, *kernel)
+        self.positions, self.side = at.param("pos_embed.weight", count, width), math.isqrt(count)
+        self.rope = MRope.axial(config, width // config.integer("num_heads"))
+
+    def __call__(self, patches: Patches, grid: Grid) -> tuple[Stream, Surroundings]:
+        # A picture is a video whose frames are all the same.
+        frames = vision.centred(patches).reshape(len(patches), 3, 1, -1).repeat(self.frames, axis=2)
+        places = vision.places(len(patches), grid, self.merge)
+        x = self.projection(frames.reshape(len(patches), -1)) + self._stretched_positions(places, grid)
+        return x, Surroundings(self.rope(places), grid[0] * grid[1])
+
+    def _stretched_positions(self, places: Int[Array, "2 patches"], grid: Grid) -> Stream:
+        """The learned square of embeddings, interpolated so that its corners meet the picture's."""
+        steps = jnp.maximum(grid - 1, 1)[:, None]
+        before, rest = jnp.divmod(places * (self.side - 1), steps)
+        taps = jnp.minimum(jnp.stack([before, before + 1]), self.side - 1)
+        shares = jnp.stack([steps - rest, rest])[..., None] / steps[..., None]
+        table = self.positions[...]
+        corners = [
+            table[taps[i, 0] * self.side + taps[j, 1]] * (shares[i, 0] * shares[j, 1])
+            for i in range(2)
+            for j in range(2)
+        ]
+        return sum(corners[1:], corners[0])
+
+
+class _Merger(nnx.Module):
+    def __init__(self, at: Loader, normed: int, joined: int, hidden_size: int) -> None:
+        """The norm is over `normed` values: one patch's, or a whole token's."""
+        self.norm, self.normed, self.joined = LayerNorm(at / "norm", normed, _EPS), normed, joined
+        sizes = (joined, joined, hidden_size)
+        self.mlp = vision.load_mlp(at / "linear_fc1", at / "linear_fc2", sizes, "gelu", bias=True)
+
+    def __call__(self, x: Stream) -> Float[Array, "tokens hidden"]:
+        return self.mlp(self.norm(x.reshape(-1, self.normed)).reshape(-1, self.joined))
+
+
+def _block(config: ModelConfig, at: Loader) -> Block:
+    width, heads = config.integer("hidden_size"), config.integer("num_heads")
+    sizes = (width, config.integer("intermediate_size"), width)
+    activation = config.choice("hidden_act", list(ACTIVATIONS), "gelu_pytorch_tanh")
+    return Block(
+        [LayerNorm(at / name, width, _EPS) for name in ("norm1", "norm2")],
+        *vision.load_attention(at / "attn", {"qkv": 3}, "proj", width, heads),
+        vision.load_mlp(at / "mlp.linear_fc1", at / "mlp.linear_fc2", sizes, activation, bias=True),
+    )

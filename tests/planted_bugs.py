@@ -49,13 +49,26 @@ BUGS = {
     ),
     "hit skips prompt logprobs": (
         "sched/planner.py",
-        "sample.first_owed // size",
-        "(sample.num_tokens - 1) // size",
+        "min(sample.first_owed, sample.first_untapped)",
+        "min(sample.num_tokens - 1, sample.first_untapped)",
+    ),
+    "hit skips hidden states": (
+        "sched/planner.py",
+        "min(sample.first_owed, sample.first_untapped)",
+        "sample.first_owed",
+    ),
+    "hash ignores the picture": ("sched/blocks.py", ".tobytes() + contents)", ".tobytes())"),
+    "hash ignores the adapter": ("sched/blocks.py", "order.adapter and order.adapter.key", "None"),
+    "chunk restarts its picture": ("batching.py", "max(0, row.start - span.start)", "0"),
+    "new weights keep the cache": (
+        "core.py",
+        "self.scheduler.restart(self.ledger.live_samples())\n        self._end()",
+        "self._end()",
     ),
     "admission ignores the budget": (
         "sched/planner.py",
-        "end = min(sample.num_tokens, start + self._budget)",
-        "end = sample.num_tokens",
+        "(end := self._reach(sample, start))",
+        "(end := sample.num_tokens)",
     ),
     "output outgrows the pool": ("intake.py", "limits.capacity + 1 - length", "limits.capacity + 2 - length"),
     "window freed too soon": (

@@ -19,6 +19,7 @@ from tpullm.errors import (
 from tpullm.outputs import CompletionOutput, Logprob, RequestOutput, StepResult
 from tpullm.params import SamplingParams, StructuredOutputsParams
 from tpullm.sched.policies import Policy
+from tpullm.scoring import Score
 from tpullm.tpu_fit import compile_for_tpu
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "Score",
     "StepResult",
     "StructuredOutputsParams",
     "TpullmError",

@@ -81,6 +81,20 @@ class Checks:
             return ids
         return tuple(self.integer(f"{name}[{i}]", id_, 0, vocab_size - 1) for i, id_ in enumerate(ids))
 
+    def floats(self, name: str, value: object, *axes: str) -> np.ndarray:
+        """A float32 copy."""
+        wanted = f"an array of numbers, [{', '.join(axes)}]"
+        try:
+            with np.errstate(over="ignore"):
+                array = np.asarray(value).astype(np.float32, casting="same_kind")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise self.error(f"{name} must be {wanted}: {error}") from None
+        if array.ndim != len(axes):
+            raise self.error(f"{name} must be {wanted}, got shape {array.shape}")
+        if not np.isfinite(array).all():
+            raise self.error(f"{name} holds NaN, an infinity or a number too large for float32")
+        return array
+
     def names(
         self, owner: str, given: Iterable[object], known: Sequence[str], advice: Mapping[str, str]
     ) -> None:

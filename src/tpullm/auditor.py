@@ -8,7 +8,9 @@ from tpullm.executor import Batch, Selection
 from tpullm.observer import Observer
 from tpullm.request import Request
 from tpullm.results import Results
-from tpullm.sched.invariants import Breach, plan_breaches, state_breaches
+from tpullm.sched.invariants.breach import Breach
+from tpullm.sched.invariants.plans import plan_breaches
+from tpullm.sched.invariants.state import state_breaches
 from tpullm.sched.planner import Decision
 
 

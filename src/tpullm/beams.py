@@ -11,7 +11,9 @@ from tpullm.core import Core
 from tpullm.errors import RequestError
 from tpullm.generation import run_to_end
 from tpullm.inputs.detokenizer import Detokenizer
+from tpullm.inputs.prompts import Reading
 from tpullm.intake import Intake
+from tpullm.media import Layout
 from tpullm.outputs import FinishReason, RequestOutput
 from tpullm.params import SamplingParams
 from tpullm.request import Order
@@ -86,13 +88,7 @@ def beam_search(
 
     while any(search.live for search in searches):
         probes = [
-            intake.order(
-                {
-                    "prompt_token_ids": [*order.prompt_token_ids, *beam.token_ids],
-                    "cache_salt": order.cache_salt,
-                },
-                probe,
-            )
+            intake.order(_continued(order, beam), probe)
             for order, search in zip(orders, searches, strict=True)
             for beam in search.live
         ]
@@ -112,3 +108,8 @@ def beam_search(
         [with_text(beam, order) for beam in search.finished]
         for order, search in zip(orders, searches, strict=True)
     ]
+
+
+def _continued(order: Order, beam: Beam) -> Reading:
+    token_ids = (*order.prompt_token_ids, *beam.token_ids)
+    return Reading(Layout(token_ids, order.spans, order.positions), cache_salt=order.cache_salt)

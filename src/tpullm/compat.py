@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+COMPILATION_EVENT = "/jax/core/compile/backend_compile_duration"
+
 
 class KeyValueStore(Protocol):
     def key_value_set(self, key: str, value: str) -> None: ...

@@ -3,8 +3,9 @@
 import os
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from typing import Any
 
 from tpullm.arguments import config_check as check
 from tpullm.errors import ConfigError
@@ -18,6 +19,21 @@ class ModelVocabulary:
     """Ids from here up are padding, and are never sampled."""
     eos_token_ids: tuple[int, ...]
     """The main one first."""
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    num_layers: int
+    hidden_size: int
+
+
+@dataclass(frozen=True)
+class Resume:
+    """What a checkpoint keeps of its engine, so that unseeded requests go on as they would have."""
+
+    seed: int = 0
+    num_arrivals: int = 0
+    weight_version: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +61,14 @@ class Limits:
     block_size: int
     num_blocks: int
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    max_loras: int = 0
+    """How many distinct adapters may run at once."""
+    encoder_budget: int = 2048
+    """The most tokens whose features a step may have the encoder make."""
+    encoder_cache: int = 8192
+    """The most tokens whose features are kept when no running sample needs them."""
+    token_sizes: tuple[int, ...] = ()
+    """The sizes that the executor pads a step's tokens to, if it does."""
 
     @property
     def max_rows(self) -> int:
@@ -127,8 +151,20 @@ class EngineConfig:
     attention_backend: object = field(default="auto", hash=False)
     tensor_parallel_size: int = 1
     speculation: Speculation | None = None
+    max_loras: int = 0
+    max_lora_rank: int = 16
     max_logprobs: int = 20
-    seed: int = 0
+    mm_processor_kwargs: Mapping[str, object] | None = field(default=None, hash=False)
+    logprobs_mode: str = "raw_logprobs"
+    seed: int | None = None
+    deterministic: bool = False
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "EngineConfig":
+        """From all the arguments of `Engine`."""
+        given = arguments["speculative_config"]
+        own = {f.name: arguments[f.name] for f in fields(cls) if f.name != "speculation"}
+        return cls(**own, speculation=None if given is None else Speculation.parse(given))
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks"):
@@ -136,7 +172,12 @@ class EngineConfig:
                 self._keep_integer(name, 2 if name == "max_model_len" else 1)
         self._keep_integer("tensor_parallel_size", 1)
         self._keep_integer("max_logprobs", 0)
-        object.__setattr__(self, "seed", check.integer("seed", self.seed))
+        self._keep_integer("max_loras", 0)
+        self._keep_integer("max_lora_rank", 1)
+        if self.seed is not None:
+            object.__setattr__(self, "seed", check.integer("seed", self.seed))
+        check.flag("deterministic", self.deterministic)
+        check.choice("logprobs_mode", self.logprobs_mode, ["raw_logprobs", "processed_logprobs"])
         check.flag("skip_tokenizer_init", self.skip_tokenizer_init)
         check.flag("enable_prefix_caching", self.enable_prefix_caching)
         check.choice("load_format", self.load_format, ["auto", "dummy"])
@@ -147,6 +188,7 @@ class EngineConfig:
             ("tokenizer", (str, os.PathLike), "a hub id or a folder"),
             ("revision", str, "a branch, a tag or a commit, as a string"),
             ("hf_overrides", Mapping, "a dict of config.json's keys"),
+            ("mm_processor_kwargs", Mapping, "a dict of the image processor's settings"),
         ):
             if not isinstance(getattr(self, name), (kind, type(None))):
                 raise check.refuse(name, getattr(self, name), wanted)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from tpullm.config import EngineConfig
+from tpullm.batching import batch_for, with_features
+from tpullm.config import EngineConfig, Resume
 from tpullm.errors import InvariantViolation, RequestError
 from tpullm.executor import Batch, Selection
 from tpullm.ledger import Ledger
-from tpullm.model_source import LoadedModel
+from tpullm.model_source import LoadedModel, Weights
 from tpullm.observer import Observer
 from tpullm.outputs import StepResult
 from tpullm.plan import Event, StepPlan
@@ -33,8 +34,9 @@ class Core:
     ) -> None:
         speculation = config.speculation
         max_drafts = speculation.num_speculative_tokens if speculation else 0
-        self.model, self.clock, self._seed = model, clock, config.seed
-        self.ledger = Ledger(model.tokenizer)
+        self.model, self.clock = model, clock
+        self._seed = model.resume.seed if config.seed is None else config.seed
+        self.ledger = Ledger(model.tokenizer, model.resume)
         self.scheduler = Scheduler(model.limits, policy, config.enable_prefix_caching, max_drafts)
         self.tally = Tally()
         self.observers: list[Observer] = list(model.observers)
@@ -66,7 +68,8 @@ class Core:
         """Run one step, and leave its outputs in the ledger's outbox."""
         decision = self.scheduler.plan(self.num_steps)
         if work := self._reserve(decision):
-            self._commit(decision, self._execute(decision, *work))
+            with self.model.instruments.step(self.num_steps):
+                self._commit(decision, *self._execute(decision, *work))
         elif self.ledger.live:  # always checked, because the caller would otherwise loop for ever
             raise InvariantViolation(
                 "progress", "nothing ran, with work pending", self.num_steps, self.ledger.live
@@ -92,7 +95,7 @@ class Core:
             raise RequestError(f"request_id {request_id!r} is in use; abort that request or wait for its end")
         seed = (self._seed, arrival) if order.params.seed is None else order.params.seed
         time = self.clock() if arrival_time is None else arrival_time
-        return Request(request_id, order, arrival, time, seed, priority, metadata)
+        return Request(request_id, order, arrival, time, seed, priority, metadata, self.ledger.weight_version)
 
     def add(self, request: Request) -> None:
         def keep() -> None:
@@ -142,11 +145,31 @@ class Core:
         self._end()
         self._notify_settled()
 
+    def update_weights(self, weights: Weights, params: object) -> None:
+        """All KV and features are of the old weights, so the scheduler starts again."""
+        conformed, version = weights.conform(params), self.ledger.weight_version + 1
+
+        def keep() -> None:
+            weights.install(conformed)
+            self.ledger.new_weights(version)
+            for observer in self.observers:
+                observer.weights_updated(version)
+
+        self._begin(keep)
+        self.scheduler.restart(self.ledger.live_samples())
+        self._end()
+        self._notify_settled()
+
+    @property
+    def resume(self) -> Resume:
+        return Resume(self._seed, self.ledger.num_arrivals, self.ledger.weight_version)
+
     def warmup(self) -> None:
         for observer in self.observers:
             observer.warming_up()
-        for executor in self.model.executors:
-            executor.warmup()
+        with self.model.instruments.warmup():
+            for executor in self.model.executors:
+                executor.warmup()
 
     def close(self) -> None:
         if self.closed:
@@ -154,7 +177,7 @@ class Core:
         self.closed = True
         for executor in self.model.executors:
             executor.close()
-        self.ledger = Ledger(None)
+        self.ledger = Ledger(None, self.resume)
         self.scheduler.restart([])
         for observer in self.observers:
             observer.closed()
@@ -189,18 +212,22 @@ class Core:
         if not rows:
             self._end()
             return None
-        work = Batch.of(rows, self.model.limits.block_size), self._sampler.selection(rows, decision.samples)
+        work = (
+            batch_for(decision, self.model.limits.block_size),
+            self._sampler.selection(rows, decision.samples),
+        )
         self._end()
         for observer in self.observers:
             observer.reserved(decision, *work)
         return work
 
-    def _execute(self, decision: Decision, batch: Batch, selection: Selection) -> Results:
-        executor = self.model.executor
+    def _execute(self, decision: Decision, batch: Batch, selection: Selection) -> tuple[Batch, Results]:
+        executor, cached = self.model.executor, self.scheduler.encoded.features
+        batch = with_features(batch, decision, cached, executor, self.model.shape.hidden_size)
         selected = executor.select(executor.forward(batch), selection)
-        return Results.of(selected, decision.plan, batch, selection, self.model.vocabulary)
+        return batch, Results.of(selected, decision.plan, batch, selection, self.model.vocabulary)
 
-    def _commit(self, decision: Decision, results: Results) -> None:
+    def _commit(self, decision: Decision, batch: Batch, results: Results) -> None:
         now, lengths = self.clock(), [len(sample.output_ids) for sample in decision.samples]
 
         def keep() -> None:
@@ -209,8 +236,10 @@ class Core:
                 observer.executed(decision, results, now)
 
         self._begin(keep)
-        self.scheduler.commit(decision, {decision.sample_of(draw) for draw in results.corrupt})
-        self.tally.committed(decision, lengths)
+        self.scheduler.commit(
+            decision, {decision.sample_of(draw) for draw in results.corrupt}, batch.features
+        )
+        self.tally.committed(decision, lengths, now)
         if self._speculator:
             self._speculator.propose(decision)
         for observer in self.observers:

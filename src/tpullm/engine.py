@@ -3,36 +3,39 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from tpullm import vllm_names
 from tpullm.arguments import config_check
 from tpullm.arguments import request_check as check
 from tpullm.auditor import Auditor, audit
 from tpullm.beams import Beam, beam_search
-from tpullm.config import EngineConfig, Speculation
+from tpullm.config import EngineConfig
 from tpullm.core import Core
-from tpullm.errors import RequestError, TpullmError
+from tpullm.displayed import Displayed
+from tpullm.errors import ConfigError, RequestError, TpullmError
 from tpullm.generation import place_orders, run_to_end, stream_text
 from tpullm.inputs.prompts import Prompt, split_conversations, split_prompts
 from tpullm.inputs.tokenizer import Tokenizer
 from tpullm.intake import Intake
-from tpullm.model_source import ModelSource, load
+from tpullm.model_source import ModelSource, Saver, Weights, load
 from tpullm.outputs import RequestOutput, StepResult
 from tpullm.params import SamplingParams
 from tpullm.plan import StepPlan
 from tpullm.request import Order
 from tpullm.sched.policies import Policy, queue_key
 from tpullm.sched.state import EngineState
+from tpullm.scoring import Score, loglikelihood
 from tpullm.stats import EngineStats
 from tpullm.tracing.recorder import Recorder
 from tpullm.tracing.trace import Trace
 
 Conversation = Sequence[Mapping[str, object]]
 ManyParams = SamplingParams | Sequence[SamplingParams | None] | None
+ManyAdapters = str | Sequence[str | None] | None
 
 
-class Engine:
+class Engine(Displayed):
     """A model, its KV pool and a scheduler. Nothing happens between your calls.
 
     `model` is a hub id or a folder. docs/reference.md describes each option. An engine is for one
@@ -62,33 +65,18 @@ class Engine:
         quantization: Literal["int8", "fp8"] | None = None,
         kv_cache_dtype: Literal["auto", "fp8"] = "auto",
         speculative_config: Mapping[str, object] | None = None,
+        max_loras: int = 0,
+        max_lora_rank: int = 16,
         max_logprobs: int = 20,
-        seed: int = 0,
+        mm_processor_kwargs: Mapping[str, object] | None = None,
+        logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs",
+        seed: int | None = None,
+        deterministic: bool = False,
         check_invariants: bool = False,
         record: bool | str | os.PathLike[str] = False,
         clock: Callable[[], float] | None = None,
     ) -> None:
-        config = EngineConfig(
-            tokenizer=tokenizer,
-            revision=revision,
-            hf_overrides=hf_overrides,
-            skip_tokenizer_init=skip_tokenizer_init,
-            load_format=load_format,
-            dtype=dtype,
-            quantization=quantization,
-            kv_cache_dtype=kv_cache_dtype,
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            block_size=block_size,
-            num_blocks=num_blocks,
-            enable_prefix_caching=enable_prefix_caching,
-            attention_backend=attention_backend,
-            tensor_parallel_size=tensor_parallel_size,
-            speculation=None if speculative_config is None else Speculation.parse(speculative_config),
-            max_logprobs=max_logprobs,
-            seed=seed,
-        )
+        config = EngineConfig.of(locals())
         queue_key(scheduling_policy)  # refused now, not after a long download
         config_check.flag("check_invariants", check_invariants)
         if not isinstance(record, (bool, str, os.PathLike)):
@@ -103,7 +91,9 @@ class Engine:
         )
         self._recorder = None
         if record:
-            self._recorder = Recorder(loaded, config, scheduling_policy, None if record is True else record)
+            self._recorder = Recorder(
+                loaded, config, self._core.resume, scheduling_policy, None if record is True else record
+            )
             self._core.observers.append(self._recorder)
         if check_invariants:
             self._core.observers.append(Auditor(self._core))
@@ -118,13 +108,14 @@ class Engine:
         *,
         request_id: str | None = None,
         priority: int = 0,
+        lora: str | None = None,
         arrival_time: float | None = None,
         metadata: object = None,
     ) -> str:
         """Queue a request and return its id. One that could never run raises RequestError."""
         core = self._open()
         request = core.new_request(
-            self._intake.order(prompt, sampling_params),
+            self._intake.order(prompt, sampling_params, lora),
             check.optional_text("request_id", request_id),
             check.integer("priority", priority),
             None if arrival_time is None else check.number("arrival_time", arrival_time),
@@ -164,6 +155,7 @@ class Engine:
         sampling_params: ManyParams = None,
         *,
         use_tqdm: bool = True,
+        lora: ManyAdapters = None,
         on_error: Literal["raise", "return"] = "raise",
     ) -> list[RequestOutput]:
         """Complete one prompt or many, and return their outputs in order.
@@ -172,7 +164,7 @@ class Engine:
         with `finish_reason="error"`, as a request that fails while it runs always does.
         """
         core = self._open()
-        orders = place_orders(split_prompts(prompts), sampling_params, on_error, self._intake.order)
+        orders = place_orders(split_prompts(prompts), sampling_params, lora, on_error, self._intake.order)
         return run_to_end(core, orders, use_tqdm)
 
     @check.keywords(vllm_names.CALLS)
@@ -182,6 +174,7 @@ class Engine:
         sampling_params: ManyParams = None,
         *,
         use_tqdm: bool = True,
+        lora: ManyAdapters = None,
         on_error: Literal["raise", "return"] = "raise",
         tools: Sequence[Mapping[str, object]] | None = None,
         chat_template: str | None = None,
@@ -198,18 +191,22 @@ class Engine:
             "continue_final_message": continue_final_message,
         }
 
-        def order(conversation: object, params: object) -> Order:
-            return self._intake.chat_order(conversation, params, options, chat_template_kwargs)
+        def order(conversation: object, params: object, adapter: object) -> Order:
+            return self._intake.chat_order(conversation, params, adapter, options, chat_template_kwargs)
 
         return run_to_end(
-            core, place_orders(split_conversations(messages), sampling_params, on_error, order), use_tqdm
+            core,
+            place_orders(split_conversations(messages), sampling_params, lora, on_error, order),
+            use_tqdm,
         )
 
     @check.keywords(vllm_names.CALLS)
-    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Iterator[str]:
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, lora: str | None = None
+    ) -> Iterator[str]:
         """Yield one completion's text in pieces. It raises if the request fails, and aborts it if closed."""
         self._open()
-        order = self._intake.order(prompt, sampling_params)
+        order = self._intake.order(prompt, sampling_params, lora)
         if order.params.n != 1 or order.rules.new_decoder is None:
             raise RequestError("stream yields one text, so it needs n=1, detokenize=True and a tokenizer")
         return stream_text(self._open, order)
@@ -235,6 +232,54 @@ class Engine:
             check.flag("ignore_eos", ignore_eos),
         )
 
+    @check.keywords(vllm_names.CALLS)
+    def loglikelihood(
+        self,
+        contexts: Prompt | Iterable[Prompt],
+        continuations: Prompt | Iterable[Prompt],
+        *,
+        lora: ManyAdapters = None,
+    ) -> list[Score]:
+        """How likely each continuation is after its context, or after the one context. Text or token ids."""
+        return loglikelihood(self._open(), self._intake, contexts, continuations, lora)
+
+    # Training
+
+    @property
+    def params(self) -> Any:
+        """The weights, as a pytree. These are the engine's own arrays, so never donate them."""
+        return self._weights().params
+
+    @property
+    def model(self) -> Any:
+        """The model as pure functions of `params`. See docs/training.md."""
+        return self._weights().model
+
+    def update_weights(self, params: Any) -> None:
+        """Run on these weights from now on. Caches are dropped, and live requests recompute."""
+        self._open().update_weights(self._weights(), params)
+
+    def add_lora(self, name: str, path_or_params: Any) -> None:
+        """Name an adapter, from a PEFT folder or a pytree. Live requests keep the one that they came with."""
+        weights = self._weights()
+        if not isinstance(name, str) or not name:
+            raise config_check.refuse("an adapter's name", name, "a string")
+        if not self._core.model.limits.max_loras:
+            raise ConfigError("this engine has no room for adapters; build it with max_loras=1 or more")
+        self._intake.adapters[name] = weights.read_adapter(path_or_params)
+
+    def remove_lora(self, name: str) -> None:
+        self._intake.adapter(name or "")
+        del self._intake.adapters[name]
+
+    def save_checkpoint(self, path: str | os.PathLike[str], *, extra: object = None) -> None:
+        """Save what `Engine(path)` opens, and a pytree for `tpullm.load_extra`."""
+        self._saver().save(path, self._weights().module, self._core.resume, extra)
+
+    def export_safetensors(self, path: str | os.PathLike[str]) -> None:
+        """Write the current weights as a folder that transformers loads."""
+        self._saver().export(path, self._weights().module)
+
     # Looking inside
 
     def plan(self) -> StepPlan:
@@ -247,7 +292,7 @@ class Engine:
         return core.scheduler.state(core.num_steps)
 
     def stats(self) -> EngineStats:
-        return self._core.tally.stats
+        return self._core.tally.stats(self._core.model.instruments.num_compilations)
 
     def check_invariants(self) -> None:
         """Raise InvariantViolation if the engine's state breaks a rule of docs/invariants.md."""
@@ -283,6 +328,7 @@ class Engine:
     def close(self) -> None:
         """Give back the memory of the weights and the pool. Live requests are dropped."""
         self._core.close()
+        self._intake.adapters.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -296,6 +342,16 @@ class Engine:
             raise TpullmError("this engine has been closed; build a new one")
         self._core.recover()
         return self._core
+
+    def _weights(self) -> Weights:
+        if (weights := self._open().model.weights) is None:
+            raise TpullmError("this engine runs no model, so it has no weights")
+        return weights
+
+    def _saver(self) -> Saver:
+        if (saver := self._open().model.saver) is None:
+            raise TpullmError("this engine runs no model, so it has nothing to save")
+        return saver
 
 
 def register_model(model_type: str, cls: type) -> None:

@@ -1,23 +1,42 @@
 """The boundary between the engine and whatever runs the model. Provisional.
 
 An executor knows no requests. It is given arrays of integers that the scheduler chose, and keeps
-nothing between steps but the KV pool.
+nothing between steps but the KV pool and copies of the adapters that it was last given.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float32, Int32, UInt32
 
+from tpullm.adapters import Adapter
+from tpullm.media import Features, Pixels
 from tpullm.params import LogitsProcessor
 from tpullm.plan import Row
 from tpullm.ragged import Ragged
 
 NO_TOKEN = -1
+NO_ADAPTER = -1
 Hidden = TypeVar("Hidden")
+
+
+class Insert(NamedTuple):
+    """These tokens of a batch take the features under `key`, from their `first` on."""
+
+    tokens: range
+    key: bytes
+    first: int
+
+
+class Steer(NamedTuple):
+    """`vector` is added to a layer's output at these tokens of a batch."""
+
+    tokens: range
+    layer: int
+    vector: Float32[np.ndarray, "hidden"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +48,16 @@ class Batch:
     """The layout in each cache group. They differ only in their blocks."""
     draw_indices: Int32[np.ndarray, "draws"]
     """Each draw's place in `token_ids`, ascending."""
+    rope_positions: Int32[np.ndarray, "3 tokens"] | None = None
+    """For M-RoPE, if any differ from the tokens' positions in their sequences."""
+    inserts: tuple[Insert, ...] = ()
+    features: Mapping[bytes, Features] = field(default_factory=dict)
+    steering: tuple[Steer, ...] = ()
+    taps: tuple[int, ...] = ()
+    """The layers whose outputs are wanted, at every token."""
+    adapters: tuple[Adapter, ...] = ()
+    adapter_indices: Int32[np.ndarray, "tokens"] | None = None
+    """Each token's place in `adapters`, or NO_ADAPTER."""
 
     @classmethod
     def of(cls, rows: Sequence[Row], block_size: int) -> "Batch":
@@ -42,6 +71,9 @@ class Batch:
         counts = np.array([row.num_logits for row in rows], np.int32)
         skipped = groups[0].query_starts[1:] - counts.cumsum(dtype=np.int32)
         return cls(token_ids, groups, np.arange(counts.sum(), dtype=np.int32) + skipped.repeat(counts))
+
+    def features_of(self, insert: Insert) -> Features:
+        return self.features[insert.key][:, insert.first : insert.first + len(insert.tokens)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +143,7 @@ class Selection:
 
 @dataclass(frozen=True, slots=True)
 class Scores:
-    """Logprobs of the raw logits. Column 0 is the draw's token; the likeliest tokens follow, best first."""
+    """Column 0 is the draw's token; the likeliest tokens follow, best first."""
 
     token_ids: Int32[np.ndarray, "draws 1+num_logprobs"]
     logprobs: Float32[np.ndarray, "draws 1+num_logprobs"]
@@ -130,9 +162,13 @@ class Selected:
     scores: Scores | None = None
     errors: Mapping[int, str] = field(default_factory=dict)
     """The draws whose processors failed."""
+    hidden_states: Float32[np.ndarray, "taps tokens hidden"] | None = None
 
 
 class Executor(Protocol[Hidden]):
+    def encode(self, pixels: Pixels) -> Features:
+        """Only a model that reads images is asked."""
+
     def forward(self, batch: Batch) -> Hidden:
         """Write the batch's KV, and return a handle on the model's state at the draws."""
 

@@ -16,21 +16,20 @@ from tpullm.request import Order, Request, Sample
 
 
 def place_orders(
-    inputs: Sequence[object], params: object, on_error: str, order: Callable[[object, object], Order]
+    inputs: Sequence[object],
+    params: object,
+    lora: object,
+    on_error: str,
+    order: Callable[[object, object, object], Order],
 ) -> list[Order | RequestOutput]:
     """An order for each input, or the output that says why it was refused. Nothing has started yet."""
     check.choice("on_error", on_error, ["raise", "return"])
-    if params is None or isinstance(params, SamplingParams):
-        params = [params] * len(inputs)
-    each = check.items("sampling_params", params, "a SamplingParams, or a list with one for each prompt")
-    if len(each) != len(inputs):
-        raise RequestError(
-            f"there are {len(inputs)} prompts and {len(each)} sampling_params; give one, or one each"
-        )
+    all_params = _one_each("sampling_params", params, SamplingParams, len(inputs))
+    adapters = _one_each("lora", lora, str, len(inputs))
     orders: list[Order | RequestOutput] = []
-    for index, (item, own_params) in enumerate(zip(inputs, each, strict=True)):
+    for index, (item, own_params, adapter) in enumerate(zip(inputs, all_params, adapters, strict=True)):
         try:
-            orders.append(order(item, own_params))
+            orders.append(order(item, own_params, adapter))
         except RequestError as error:
             if on_error == "return":
                 orders.append(_refusal(index, item, error))
@@ -39,6 +38,15 @@ def place_orders(
             else:
                 raise
     return orders
+
+
+def _one_each(name: str, value: object, kind: type, count: int) -> Sequence[object]:
+    if value is None or isinstance(value, kind):
+        return [value] * count
+    each = check.items(name, value, f"a {kind.__name__}, or a list with one for each prompt")
+    if len(each) != count:
+        raise RequestError(f"there are {count} prompts and {len(each)} {name}; give one, or one each")
+    return each
 
 
 # The `try` blocks hold no loops: in some versions of CPython, an interrupt at a loop's jump escapes them.
@@ -97,7 +105,7 @@ def _pieces(open_core: Callable[[], Core], sample: Sample) -> Iterator[str]:
 
 def _drain(core: Core, requests: Sequence[Request], use_tqdm: bool) -> None:
     pending = {request.id: request for request in requests}
-    made_before = core.tally.stats.num_generated_tokens
+    made_before = core.tally.totals["num_generated_tokens"]
     with progress("Generating", len(requests), "request", show=use_tqdm) as bar:
         while pending:
             rows = core.advance().rows
@@ -105,7 +113,7 @@ def _drain(core: Core, requests: Sequence[Request], use_tqdm: bool) -> None:
             ended = [pending.pop(id_) for id_ in ids if id_ in pending and pending[id_].finished]
             if use_tqdm:
                 bar.set_postfix_str(
-                    f"{core.tally.stats.num_generated_tokens - made_before} tokens", refresh=False
+                    f"{core.tally.totals['num_generated_tokens'] - made_before} tokens", refresh=False
                 )
                 bar.update(len(ended))
 

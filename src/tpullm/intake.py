@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from tpullm.adapters import Adapter
 from tpullm.arguments import request_check as check
 from tpullm.errors import RequestError
 from tpullm.inputs.detokenizer import Detokenizer
+from tpullm.inputs.messages import split_images
 from tpullm.inputs.prompts import read_prompt
+from tpullm.media import Span
 from tpullm.model_source import LoadedModel
 from tpullm.outputs import Finish
 from tpullm.params import SamplingParams
@@ -19,15 +22,19 @@ class Intake:
     def __init__(self, model: LoadedModel, max_logprobs: int) -> None:
         self._model, self._limits, self._vocabulary = model, model.limits, model.vocabulary
         self.max_logprobs = min(max_logprobs, model.vocabulary.num_tokens)
+        self.adapters: dict[str, Adapter] = {}
 
-    def order(self, prompt: object, params: object) -> Order:
+    def order(self, prompt: object, params: object, lora: object = None) -> Order:
         """Raises RequestError, having changed nothing."""
         params = self._model.default_params if params is None else params
         if not isinstance(params, SamplingParams):
             raise check.refuse("sampling_params", params, "a SamplingParams or None")
-        text, token_ids, cache_salt = read_prompt(prompt, self._model.tokenizer, self._vocabulary.size)
-        max_tokens, at_max_tokens = self._room(len(token_ids), params)
         self._check_params(params)
+        self._check_layers(params)
+        adapter, reading = self.adapter(lora), read_prompt(prompt, self._model)
+        token_ids, spans = reading.layout.token_ids, reading.layout.spans
+        max_tokens, at_max_tokens = self._room(len(token_ids), params)
+        self._check_spans(spans, params)
 
         tokenizer, eos_ids = self._model.tokenizer, self._vocabulary.eos_token_ids
         rules = Rules(
@@ -44,10 +51,18 @@ class Intake:
                 else None
             ),
         )
-        return Order(text, token_ids, cache_salt, params, rules)
+        positions, salt = reading.layout.positions, reading.cache_salt
+        return Order(
+            reading.text, token_ids, salt, params, rules, spans, positions, adapter, reading.scored_from
+        )
+
+    def adapter(self, name: object) -> Adapter | None:
+        if name is not None and not (isinstance(name, str) and name in self.adapters):
+            raise check.refuse("lora", name, f"a name given to add_lora, one of {sorted(self.adapters)}")
+        return None if name is None else self.adapters[name]
 
     def chat_order(
-        self, messages: object, params: object, options: Mapping[str, object], variables: object
+        self, messages: object, params: object, lora: object, options: Mapping[str, object], variables: object
     ) -> Order:
         """`options` and the user's `variables` go to the chat template."""
         tokenizer = self._model.tokenizer
@@ -61,12 +76,13 @@ class Intake:
             raise check.refuse(
                 "chat_template_kwargs", variables, f"a dict of variables other than {sorted(taken)}"
             )
-        conversation = check.items("a conversation", messages, "a list of messages")
+        conversation, images = split_images(check.items("a conversation", messages, "a list of messages"))
+        if images and self._model.images is None:
+            raise RequestError("a message has an image, and this model reads text only")
         text = tokenizer.apply_chat_template(conversation, tokenize=False, **options, **variables)
         # The template writes the BOS, if the model wants one.
-        return self.order(
-            {"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}, params
-        )
+        prompt = {"prompt": text, "multi_modal_data": {"image": images}}
+        return self.order(read_prompt(prompt, self._model, add_special_tokens=False), params, lora)
 
     def _room(self, length: int, params: SamplingParams) -> tuple[int, Finish]:
         """The most tokens that a sample may gain, and how it ends when it has."""
@@ -109,6 +125,30 @@ class Intake:
                 f"{'stop' if params.stop else 'bad_words'} needs a tokenizer, and this engine has none; "
                 "use stop_token_ids or logit_bias"
             )
+
+    def _check_layers(self, params: SamplingParams) -> None:
+        shape = self._model.shape
+        for name, layers in (("hidden_states", params.hidden_states), ("steering", params.steering)):
+            if layers and max(layers) >= shape.num_layers:
+                raise RequestError(
+                    f"{name} names layer {max(layers)}, but this model has {shape.num_layers}, counted from 0"
+                )
+        for layer, vector in (params.steering or {}).items():
+            if len(vector) != shape.hidden_size:
+                raise RequestError(
+                    f"steering[{layer}] has {len(vector)} values, and the hidden size is {shape.hidden_size}"
+                )
+
+    def _check_spans(self, spans: Sequence[Span], params: SamplingParams) -> None:
+        if (
+            largest := max((span.input.num_tokens for span in spans), default=0)
+        ) > self._limits.encoder_budget:
+            raise RequestError(
+                f"an image takes {largest} tokens, over the encoder's budget of "
+                f"{self._limits.encoder_budget}; lower its resolution with mm_processor_kwargs"
+            )
+        if spans and not spans[0].input.is_picture and params.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs needs token ids to score, and prompt_embeds has none")
 
     def _stop_tokens(self, params: SamplingParams) -> Mapping[int, Finish]:
         eos_ids = () if params.ignore_eos else self._vocabulary.eos_token_ids

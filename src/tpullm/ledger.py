@@ -1,13 +1,14 @@
 """The record of requests: which are live, what they have produced, and what is yet to be reported.
 
-`add`, `abort` and `commit` can be repeated without harm, wherever the first attempt stopped. That is
+Each change can be repeated without harm, wherever the first attempt stopped. That is
 how a change that was interrupted gets finished.
 """
 
 from collections.abc import Iterable, Iterator
 
+from tpullm.config import Resume
 from tpullm.inputs.tokenizer import Tokenizer
-from tpullm.outputs import Finish, Logprob, Logprobs
+from tpullm.outputs import Finish, HiddenRows, Logprob, Logprobs
 from tpullm.plan import Row
 from tpullm.request import Request, Sample
 from tpullm.results import Results
@@ -15,11 +16,11 @@ from tpullm.sched.planner import Decision
 
 
 class Ledger:
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, resume: Resume) -> None:
         self.live: dict[str, Request] = {}
         self.outbox: dict[Request, None] = {}
         """Requests with news, oldest first. Keyed by the object, since an id is free again once it ends."""
-        self.num_arrivals = 0
+        self.num_arrivals, self.weight_version = resume.num_arrivals, resume.weight_version
         self._tokenizer = tokenizer
 
     def add(self, request: Request) -> None:
@@ -40,6 +41,13 @@ class Ledger:
             first_draw += row.num_logits
             if sample.finish and self.live.get(row.request_id) is sample.request and sample.request.finished:
                 del self.live[row.request_id]
+        if results.hidden_states:
+            _keep_hidden_states(decision, results)
+
+    def new_weights(self, version: int) -> None:
+        self.weight_version = version
+        for sample in self.live_samples():
+            sample.versions += ((len(sample.output_ids), version),)
 
     def live_samples(self) -> Iterator[Sample]:
         return (sample for request in self.live.values() for sample in request.samples)
@@ -80,3 +88,16 @@ class Ledger:
             text = tokenizer.token_bytes(token_id).decode(errors="replace") if tokenizer else None
             entry[token_id] = Logprob(results.logprobs[draw][column], column or results.ranks[draw], text)
         return entry
+
+
+def _keep_hidden_states(decision: Decision, results: Results) -> None:
+    at = 0
+    for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
+        # Rejected drafts do not count, and a sample that failed may have computed rubbish.
+        first, end = sample.first_untapped, min(row.end, sample.num_tokens - 1)
+        if first < end and not (sample.finish and sample.finish.reason in ("error", "abort")):
+            own = slice(at + first - row.start, at + end - row.start)
+            layers = sample.rules.params.hidden_states or ()
+            states = {layer: results.hidden_states[layer][own].copy() for layer in layers}
+            sample.request.hidden_rows.append(HiddenRows(end, states))
+        at += row.num_tokens

@@ -8,15 +8,19 @@ from pathlib import Path
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.hub import locate
 from tpullm.checkpoints.tensors import RandomTensors, StoredTensors
-from tpullm.config import EngineConfig, Limits, ModelVocabulary
+from tpullm.config import EngineConfig, Limits, ModelShape, ModelVocabulary
 from tpullm.errors import CheckpointError, ConfigError, RequestError
+from tpullm.inputs.image_processors import load_image_processor
 from tpullm.inputs.tokenizer import Tokenizer, load_tokenizer
-from tpullm.layers.decoder import Decoder
+from tpullm.layers.decoder import Decoder, VisionDecoder
+from tpullm.live_weights import LiveWeights
 from tpullm.lockstep import Lockstep
+from tpullm.media import ImageProcessor
 from tpullm.model_source import LoadedModel
 from tpullm.params import SamplingParams
 from tpullm.progress import progress
 from tpullm.runtime.build import Blueprint
+from tpullm.runtime.instruments import JaxInstruments
 from tpullm.runtime.platform import choose_devices, free_bytes
 from tpullm.sampling.grammar import GrammarCompiler
 
@@ -28,6 +32,7 @@ def load_model(model: str | os.PathLike[str], config: EngineConfig) -> LoadedMod
     draft = None
     if config.speculation and config.speculation.model is not None:
         own = replace(config, tokenizer=None, revision=None, hf_overrides=None, max_model_len=None)
+        own = replace(own, max_loras=0, mm_processor_kwargs=None)
         draft = _Checkpoint.open(config.speculation.model, own)
         _check_same_vocabulary(target, draft)
     hosts = Lockstep() if target.blueprint.mesh.is_multi_process else None
@@ -44,6 +49,7 @@ def load_model(model: str | os.PathLike[str], config: EngineConfig) -> LoadedMod
         max_model_len=min(limits.max_model_len, draft.blueprint.limits.max_model_len),
         max_num_batched_tokens=limits.max_num_batched_tokens + limits.max_rows,
         max_num_seqs=limits.max_rows,
+        max_loras=0,
     )
     return replace(loaded, draft=draft.load(draft_limits))
 
@@ -57,6 +63,7 @@ class _Checkpoint:
     model_config: ModelConfig
     blueprint: Blueprint
     tokenizer: Tokenizer | None
+    images: ImageProcessor | None
 
     @classmethod
     def open(cls, model: str | os.PathLike[str], config: EngineConfig) -> "_Checkpoint":
@@ -70,21 +77,40 @@ class _Checkpoint:
             tokenizer = load_tokenizer(
                 folder if config.tokenizer is None else locate(config.tokenizer, weights=False)
             )
-        return cls(folder, config, model_config, blueprint, tokenizer)
+        images = None
+        if isinstance(blueprint.shapes, VisionDecoder):
+            images = load_image_processor(folder, model_config, tokenizer, config.mm_processor_kwargs)
+        if config.mm_processor_kwargs and images is None:
+            raise ConfigError("mm_processor_kwargs was given, and this model reads text only")
+        return cls(folder, config, model_config, blueprint, tokenizer, images)
 
     def load(self, limits: Limits) -> LoadedModel:
         generation = ModelConfig.read_generation(self.folder)
         vocabulary, defaults = self._vocabulary(generation), _default_params(generation)
+        if self.images:
+            budget = max(limits.encoder_budget, min(self.images.max_tokens, limits.max_model_len))
+            limits = replace(limits, encoder_budget=budget, encoder_cache=max(limits.encoder_cache, budget))
         executor = self.blueprint.executor(self._weights(), limits, vocabulary.num_tokens)
         executor.reset_pool()
         grammars = None
         if self.tokenizer and vocabulary.eos_token_ids:
             grammars = GrammarCompiler(self.tokenizer, vocabulary.size, vocabulary.eos_token_ids).compile
-        return LoadedModel(executor, limits, vocabulary, self.tokenizer, grammars, defaults)
+        return LoadedModel(
+            executor,
+            replace(limits, token_sizes=tuple(executor.token_sizes)),
+            vocabulary,
+            self.tokenizer,
+            grammars,
+            defaults,
+            shape=ModelShape(len(executor.model.layers), executor.model.hidden_size),
+            images=self.images,
+            weights=LiveWeights(executor, self.blueprint.mesh),
+            instruments=JaxInstruments(),
+        )
 
     def _weights(self) -> Decoder:
         if self.config.load_format == "dummy":
-            return self.blueprint.model(RandomTensors(self.config.seed, self.blueprint.dtype))
+            return self.blueprint.model(RandomTensors(self.config.seed or 0, self.blueprint.dtype))
         tensors = StoredTensors(self.folder)
         with progress("Loading", len(tensors.unread), "tensor") as bar:
             tensors.on_read = bar.update

@@ -46,6 +46,12 @@ class Lockstep(Observer):
         arrays += [array for group in batch.groups for array in (group.seq_lens, group.block_tables)]
         arrays += [s.masks.draws, s.masks.bits] if s.masks else []
         arrays += [a for e in (s.bias, s.penalties) if e for a in (e.draws, e.token_ids, e.penalty, e.shift)]
+        arrays += [steer.vector for steer in batch.steering]
+        arrays += [a for a in (batch.adapter_indices, batch.rope_positions) if a is not None]
+        keys = [job.key for job in decision.plan.encodes] + [adapter.key for adapter in batch.adapters]
+        digest.update(
+            repr((keys, batch.inserts, batch.taps, [steer[:2] for steer in batch.steering])).encode()
+        )
         for array in arrays:
             digest.update(array.tobytes())
         plan = decision.plan

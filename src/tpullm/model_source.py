@@ -2,16 +2,62 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
+from tpullm.adapters import Adapter
 from tpullm.arguments import config_check
-from tpullm.config import EngineConfig, Limits, ModelVocabulary
+from tpullm.config import EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
 from tpullm.executor import Executor
 from tpullm.inputs.tokenizer import Tokenizer
+from tpullm.media import ImageProcessor
 from tpullm.observer import Observer
 from tpullm.params import GrammarKind, SamplingParams
 from tpullm.sampling.grammar import Grammar
+
+Path = str | os.PathLike[str]
+
+
+class Weights(Protocol):
+    """The weights that an executor runs on. Their form is its own business."""
+
+    @property
+    def params(self) -> Any: ...
+
+    @property
+    def module(self) -> Any:
+        """The weights in their model, for a Saver."""
+
+    @property
+    def model(self) -> Any:
+        """`engine.model`."""
+
+    def conform(self, params: Any) -> Any:
+        """What `install` takes. Raises ConfigError, having changed nothing."""
+
+    def install(self, params: Any) -> None:
+        """It can be repeated, wherever the first attempt stopped."""
+
+    def read_adapter(self, source: Any) -> Adapter: ...
+
+
+class Saver(Protocol):
+    def save(self, path: Path, model: Any, resume: Resume, extra: object) -> None: ...
+
+    def export(self, path: Path, model: Any) -> None: ...
+
+
+class Instruments:
+    """How the device's side of a step is watched. A simulated model has nothing to watch."""
+
+    num_compilations = 0
+
+    def step(self, number: int) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def warmup(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
 
 @dataclass(frozen=True)
@@ -25,6 +71,12 @@ class LoadedModel:
     draft: "LoadedModel | None" = None
     """A draft model, with a pool of the same blocks."""
     observers: tuple[Observer, ...] = ()
+    shape: ModelShape = field(default_factory=lambda: ModelShape(0, 0))
+    images: ImageProcessor | None = None
+    weights: Weights | None = None
+    saver: Saver | None = None
+    resume: Resume = field(default_factory=Resume)
+    instruments: Instruments = field(default_factory=Instruments)
 
     @property
     def executors(self) -> list[Executor]:

@@ -9,13 +9,15 @@ from tpullm.sched.planner import Decision
 
 
 class Observer:
-    """After an interrupt, the last of the first five calls may come again with the same objects."""
+    """After an interrupt, the last of the first six calls may come again with the same objects."""
 
     def added(self, request: Request) -> None: ...
 
     def aborted(self, requests: Sequence[Request]) -> None: ...
 
     def cache_reset(self) -> None: ...
+
+    def weights_updated(self, version: int) -> None: ...
 
     def planned(self, step: int, decision: Decision, now: float) -> None: ...
 

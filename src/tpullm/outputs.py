@@ -5,12 +5,25 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, TypeVar
 
+import numpy as np
+from jaxtyping import Float32
+
+from tpullm.displayed import Displayed
 from tpullm.plan import Event, StepPlan
 
 T = TypeVar("T")
 FinishReason = Literal["stop", "length", "abort", "error"]
 Snapshot = tuple[Sequence[T], int]
 """An append-only buffer and its length at one moment. It makes a cumulative output cost O(1) a step."""
+Versions = tuple[tuple[int, int], ...]
+"""Each version of the weights that a sample met, after the number of tokens that it had by then."""
+
+
+class HiddenRows(NamedTuple):
+    """Hidden states by layer, for some positions that run up to `end`."""
+
+    end: int
+    states: dict[int, Float32[np.ndarray, "tokens hidden"]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +55,7 @@ class RequestMetrics(NamedTuple):
     num_accepted_tokens: int = 0
 
 
-class _ByValue:
+class _ByValue(Displayed):
     """Compares and prints the attributes that users see, not the buffers behind them."""
 
     _shown: ClassVar[tuple[str, ...]]
@@ -65,6 +78,7 @@ class CompletionOutput(_ByValue):
     _token_ids: Snapshot[int]
     _logprobs: Sequence[Logprobs] | None
     _finish: Finish | None
+    _versions: Versions = ()
 
     _shown = ("index", "text", "token_ids", "logprobs", "finish_reason", "stop_reason", "error")
 
@@ -79,6 +93,14 @@ class CompletionOutput(_ByValue):
     @cached_property
     def logprobs(self) -> list[Logprobs] | None:
         return None if self._logprobs is None else _contents((self._logprobs, self._token_ids[1]))
+
+    @cached_property
+    def weight_versions(self) -> list[int]:
+        """For each token, how many times the weights had been updated when it was sampled."""
+        versions = [0] * self._token_ids[1]
+        for first, version in self._versions:
+            versions[first:] = [version] * len(versions[first:])
+        return versions
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -112,6 +134,7 @@ class RequestOutput(_ByValue):
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
+    _hidden_rows: Snapshot[HiddenRows] | None = None
 
     _shown = ("request_id", "prompt", "prompt_token_ids", "prompt_logprobs", "outputs", "finished")
 
@@ -123,9 +146,17 @@ class RequestOutput(_ByValue):
     def prompt_logprobs(self) -> list[Logprobs | None] | None:
         return None if self._prompt_logprobs is None else _contents(self._prompt_logprobs)
 
+    @cached_property
+    def hidden_states(self) -> dict[int, Float32[np.ndarray, "tokens hidden"]] | None:
+        """By layer, a row for each token of the first sample that has been computed: all but its last."""
+        if self._hidden_rows is None:
+            return None
+        parts = [rows.states for rows in _contents(self._hidden_rows)]
+        return {layer: np.concatenate([part[layer] for part in parts]) for layer in (parts or [{}])[0]}
+
 
 @dataclass(frozen=True, slots=True)
-class StepResult:
+class StepResult(Displayed):
     """Iterating over it gives `outputs`."""
 
     number: int

@@ -2,6 +2,7 @@
 
 import json
 import math
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Literal, Protocol, Self, runtime_checkable
@@ -112,6 +113,8 @@ class SamplingParams:
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None
     logits_processors: Sequence[LogitsProcessor] | None = None
+    hidden_states: Sequence[int] | None = None
+    steering: Mapping[int, Sequence[float] | np.ndarray] | None = field(default=None, hash=False)
 
     def __new__(cls, **given: object) -> Self:
         check.names(cls.__name__, given, list(_FIELDS), vllm_names.SAMPLING)
@@ -141,7 +144,8 @@ class SamplingParams:
         return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
 
     def __repr__(self) -> str:
-        return f"SamplingParams({', '.join(f'{name}={value!r}' for name, value in self.changed().items())})"
+        shown = {n: reprlib.repr(v) if n == "steering" else repr(v) for n, v in self.changed().items()}
+        return f"SamplingParams({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
 
 def _bias(name: str, value: object) -> dict[int, float]:
@@ -163,6 +167,21 @@ def _processors(name: str, value: object) -> tuple[LogitsProcessor, ...]:
     if not all(map(callable, processors)):
         raise check.refuse(name, value, wanted)
     return processors
+
+
+def _layers(name: str, value: object) -> tuple[int, ...]:
+    layers = check.items(name, value, "a list of layers, counted from 0")
+    return tuple(sorted({check.integer(f"each of {name}", layer, 0) for layer in layers}))
+
+
+def _steering(name: str, value: object) -> dict[int, tuple[float, ...]]:
+    if not isinstance(value, Mapping):
+        raise check.refuse(name, value, "a dict from layers to vectors")
+    vectors = {
+        check.integer(f"a layer of {name}", layer, 0): check.floats(f"{name}[{layer}]", vector, "hidden")
+        for layer, vector in value.items()
+    }
+    return {layer: tuple(vectors[layer].tolist()) for layer in sorted(vectors)}
 
 
 def _structured(name: str, value: object) -> StructuredOutputsParams:
@@ -196,5 +215,7 @@ _FIELDS: dict[str, Callable[[str, object], object]] = {
     "skip_special_tokens": check.flag,
     "structured_outputs": _structured,
     "logits_processors": _processors,
+    "hidden_states": _layers,
+    "steering": _steering,
 }
 _OPTIONAL = {"max_tokens"} | {f.name for f in fields(SamplingParams) if f.default is None}

@@ -9,6 +9,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import Int32
 
+from tpullm.displayed import Displayed
+from tpullm.media import EncoderInput
+
 NO_BLOCK = -1
 
 
@@ -87,8 +90,10 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class StepPlan:
+class StepPlan(Displayed):
     rows: tuple[Row, ...] = ()
+    encodes: tuple[EncoderInput, ...] = ()
+    """The pictures, tiles and embeddings that the rows need and the encoder cache lacks."""
 
     @property
     def num_tokens(self) -> int:

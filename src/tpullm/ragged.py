@@ -43,6 +43,18 @@ class Ragged:
         slots = block_tables[row, block] * block_size + offset
         return cls(query_starts, first + count, block_tables, positions, slots)
 
+    def piece(self, start: int, stop: int) -> "Ragged":
+        """The layout of some of the tokens, as a step that follows those before them."""
+        bounds = self.query_starts.clip(start, stop)
+        rows = np.flatnonzero(np.diff(bounds))
+        return Ragged(
+            np.append(bounds[rows], bounds[-1:]) - start,
+            self.positions[bounds[rows + 1] - 1] + 1,
+            self.block_tables[rows],
+            self.positions[start:stop],
+            self.slots[start:stop],
+        )
+
     @property
     def num_rows(self) -> int:
         return len(self.seq_lens)

@@ -1,14 +1,26 @@
 """Requests and their samples: the state that the engine owns."""
 
 import hashlib
-from collections.abc import Hashable
+import sys
+from bisect import bisect_left, bisect_right
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float32, Int, Int32
 
-from tpullm.outputs import CompletionOutput, Finish, Logprobs, RequestMetrics, RequestOutput
+from tpullm.adapters import Adapter
+from tpullm.media import Span
+from tpullm.outputs import (
+    CompletionOutput,
+    Finish,
+    HiddenRows,
+    Logprobs,
+    RequestMetrics,
+    RequestOutput,
+    Versions,
+)
 from tpullm.params import SamplingParams
 from tpullm.plan import Tables
 from tpullm.sampling.rules import Progress, Rules
@@ -23,10 +35,40 @@ class Order:
     cache_salt: str | None
     params: SamplingParams
     rules: Rules
+    spans: tuple[Span, ...] = ()
+    positions: Int32[np.ndarray, "3 prompt"] | None = field(default=None, compare=False)
+    adapter: Adapter | None = None
+    scored_from: int = 1
+
+    @cached_property
+    def tokens_only(self) -> bool:
+        return not (self.spans or self.adapter or self.params.steering or self.params.hidden_states)
+
+    @cached_property
+    def steering(self) -> dict[int, Float32[np.ndarray, "hidden"]]:
+        return {layer: np.array(vector, np.float32) for layer, vector in (self.params.steering or {}).items()}
 
     @cached_property
     def distinct_prompt_ids(self) -> Int[np.ndarray, "ids"]:
-        return np.unique(self.prompt_token_ids)
+        """Given embeddings have no ids."""
+        embedded = self.spans and not self.spans[0].input.is_picture
+        return np.unique(np.array(() if embedded else self.prompt_token_ids, int))
+
+    def spans_in(self, start: int, end: int) -> Sequence[Span]:
+        """Those that have a position from `start` up to `end`."""
+        if not self.spans or start >= end:
+            return ()
+        first = bisect_right(self.spans, start, key=lambda span: span.end)
+        return self.spans[first : bisect_left(self.spans, end, key=lambda span: span.start)]
+
+    def rope_positions(self, start: int, end: int) -> Int32[np.ndarray, "3 tokens"]:
+        known = np.zeros((3, 0), np.int32) if self.positions is None else self.positions
+        after = np.arange(max(start, known.shape[1]), end, dtype=np.int32) + self._rope_offset
+        return np.concatenate([known[:, start:end], np.tile(after, (3, 1))], axis=1)
+
+    @cached_property
+    def _rope_offset(self) -> int:
+        return 0 if self.positions is None else int(self.positions.max()) + 1 - self.positions.shape[1]
 
 
 @dataclass(eq=False)
@@ -39,9 +81,13 @@ class Request:
     seed: Hashable
     priority: int = 0
     metadata: object = None
+    weight_version: int = 0
+    """At its arrival."""
 
     samples: list["Sample"] = field(init=False)
     prompt_logprobs: list[Logprobs | None] | None = field(init=False)
+    hidden_rows: list[HiddenRows] = field(default_factory=list)
+    """Of its first sample, in order and without gaps."""
     num_cached_tokens: int = 0
     scheduled_ts: float | None = None
     first_token_ts: float | None = None
@@ -53,7 +99,7 @@ class Request:
     def __post_init__(self) -> None:
         params = self.order.params
         self.samples = [Sample(self, index) for index in range(params.n)]
-        self.prompt_logprobs = None if params.prompt_logprobs is None else [None]
+        self.prompt_logprobs = None if params.prompt_logprobs is None else [None] * self.order.scored_from
 
     @property
     def finished(self) -> bool:
@@ -85,6 +131,7 @@ class Request:
                 self.num_draft_tokens,
                 self.num_accepted_tokens,
             ),
+            (self.hidden_rows, len(self.hidden_rows)) if self.order.params.hidden_states else None,
         )
 
 
@@ -104,6 +151,7 @@ class Sample:
         self.output_ids: list[int] = []
         self.logprobs: list[Logprobs] | None = None if request.order.params.logprobs is None else []
         self.finish: Finish | None = None
+        self.versions: Versions = ((0, request.weight_version),)
 
         self.progress = Progress(self.rules)
         self.num_computed = 0
@@ -127,6 +175,13 @@ class Sample:
         if scores is not None and self.index == 0 and len(scores) < len(self.prompt_ids):
             return len(scores) - 1
         return len(self.prompt_ids) + len(self.output_ids) - 1
+
+    @property
+    def first_untapped(self) -> int:
+        """The first position whose hidden states are still needed."""
+        if self.index or not self.rules.params.hidden_states:
+            return sys.maxsize
+        return self.request.hidden_rows[-1].end if self.request.hidden_rows else 0
 
     def tokens(self, start: int, end: int) -> tuple[int, ...]:
         split = len(self.prompt_ids)
@@ -159,5 +214,5 @@ class Sample:
     def output(self) -> CompletionOutput:
         pieces, ids = self.progress.pieces, self.output_ids
         return CompletionOutput(
-            self.index, (pieces, len(pieces)), (ids, len(ids)), self.logprobs, self.finish
+            self.index, (pieces, len(pieces)), (ids, len(ids)), self.logprobs, self.finish, self.versions
         )

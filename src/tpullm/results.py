@@ -1,13 +1,16 @@
 """An executor's answer, checked once and turned into built-in values."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeGuard
 
 import numpy as np
+from jaxtyping import Float32
 
 from tpullm.config import ModelVocabulary
 from tpullm.errors import ExecutorError
 from tpullm.executor import NO_TOKEN, Batch, Scores, Selected, Selection
+from tpullm.media import EncoderInput, Features
 from tpullm.plan import StepPlan
 
 
@@ -22,6 +25,7 @@ class Results:
     scored_ids: list[list[int]]
     logprobs: list[list[float]]
     ranks: list[int]
+    hidden_states: dict[int, Float32[np.ndarray, "tokens hidden"]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -51,7 +55,38 @@ class Results:
         corrupt = np.flatnonzero(~selected.finite).tolist()
         errors.update(dict.fromkeys(corrupt, "the model's logits held NaN or an infinity"))
         columns = (scores.token_ids, scores.logprobs, scores.ranks) if scores else ((), (), ())
-        return cls(tokens.tolist(), errors, corrupt, *(np.asarray(column).tolist() for column in columns))
+        ids, logprobs, ranks = (np.asarray(column).tolist() for column in columns)
+        return cls(tokens.tolist(), errors, corrupt, ids, logprobs, ranks, _tapped(selected, batch))
+
+
+def check_features(features: object, job: EncoderInput, hidden_size: int) -> Features:
+    if not _is_float32(features, job.num_tokens) or not len(features) or features.shape[2] != hidden_size:
+        wanted = f"float32[levels, {job.num_tokens}, {hidden_size}]"
+        raise ExecutorError(f"encode() must return a NumPy array of {wanted}, got {_kind(features)}")
+    return features
+
+
+def _tapped(selected: Selected, batch: Batch) -> dict[int, Float32[np.ndarray, "tokens hidden"]]:
+    if not batch.taps:
+        return {}
+    states = selected.hidden_states
+    if not _is_float32(states, len(batch.token_ids)) or len(states) != len(batch.taps):
+        wanted = f"float32[{len(batch.taps)}, {len(batch.token_ids)}, hidden]"
+        raise ExecutorError(f"hidden_states must be a NumPy array of {wanted}, got {_kind(states)}")
+    return dict(zip(batch.taps, states, strict=True))
+
+
+def _is_float32(array: object, num_tokens: int) -> TypeGuard[Float32[np.ndarray, "_ tokens _"]]:
+    return (
+        isinstance(array, np.ndarray)
+        and array.dtype == np.float32
+        and array.ndim == 3
+        and array.shape[1] == num_tokens
+    )
+
+
+def _kind(array: object) -> str:
+    return f"{array.dtype}{list(array.shape)}" if isinstance(array, np.ndarray) else type(array).__name__
 
 
 def _check_layout(selected: Selected, plan: StepPlan, batch: Batch, num_logprobs: int | None) -> None:
@@ -74,10 +109,9 @@ def _check_layout(selected: Selected, plan: StepPlan, batch: Batch, num_logprobs
 
     for name, array, dtype, shape in arrays:
         if not isinstance(array, np.ndarray) or array.dtype != dtype or array.ndim != len(shape):
-            got = (
-                f"{array.dtype}{list(array.shape)}" if isinstance(array, np.ndarray) else type(array).__name__
+            raise ExecutorError(
+                f"{name} must be a NumPy array of {np.dtype(dtype)}{list(shape)}, got {_kind(array)}"
             )
-            raise ExecutorError(f"{name} must be a NumPy array of {np.dtype(dtype)}{list(shape)}, got {got}")
         if array.shape != shape:
             place = (
                 f"none for {_owner(plan, len(array))}"

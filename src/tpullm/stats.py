@@ -1,6 +1,7 @@
 """Counts of what an engine has done."""
 
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass
 
 from tpullm.sched.planner import Decision
 
@@ -16,6 +17,16 @@ class EngineStats:
     num_preemptions: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    num_encoded_tokens: int = 0
+    num_compilations: int = 0
+    """Programs that steps and `warmup` compiled, or read from JAX's compilation cache."""
+    busy_seconds: float = 0.0
+    """On the engine's clock, from each step's plan to its results."""
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Generated tokens, over the time spent in steps."""
+        return self.num_generated_tokens / self.busy_seconds if self.busy_seconds else 0.0
 
     @property
     def cache_hit_rate(self) -> float:
@@ -30,9 +41,14 @@ class Tally:
     """Keeps the engine's totals and each request's own."""
 
     def __init__(self) -> None:
-        self.stats = EngineStats()
+        self.totals: Counter[str] = Counter()
+        self._seconds = self._began = 0.0
+
+    def stats(self, num_compilations: int) -> EngineStats:
+        return EngineStats(**self.totals, num_compilations=num_compilations, busy_seconds=self._seconds)
 
     def reserved(self, decision: Decision, now: float) -> None:
+        self._began = now
         admitted = [seat for seat in decision.seats if seat.num_hits is not None]
         for seat in admitted:
             request = seat.sample.request
@@ -41,13 +57,13 @@ class Tally:
         for sample in decision.preempted:
             sample.request.num_preemptions += 1
         if admitted or decision.preempted:
-            self._add(
+            self.totals.update(
                 num_admitted_tokens=sum(seat.sample.num_tokens for seat in admitted),
                 num_cached_tokens=sum(seat.start for seat in admitted),
                 num_preemptions=len(decision.preempted),
             )
 
-    def committed(self, decision: Decision, lengths_before: list[int]) -> None:
+    def committed(self, decision: Decision, lengths_before: list[int], now: float) -> None:
         generated = drafted = accepted = 0
         for row, sample, before in zip(decision.plan.rows, decision.samples, lengths_before, strict=True):
             generated += len(sample.output_ids) - before
@@ -57,14 +73,11 @@ class Tally:
                 sample.request.num_draft_tokens += row.num_drafts
                 sample.request.num_accepted_tokens += matches
                 drafted, accepted = drafted + row.num_drafts, accepted + matches
-        self._add(
+        self._seconds += now - self._began
+        self.totals.update(
             num_computed_tokens=decision.plan.num_tokens,
+            num_encoded_tokens=sum(job.num_tokens for job in decision.plan.encodes),
             num_generated_tokens=generated,
             num_draft_tokens=drafted,
             num_accepted_tokens=accepted,
-        )
-
-    def _add(self, **counts: int) -> None:
-        self.stats = replace(
-            self.stats, **{name: getattr(self.stats, name) + n for name, n in counts.items()}
         )

@@ -24,6 +24,9 @@ ENGINE = {
     "download_dir": "set HF_HOME, or pass a folder as the model",
     "hf_token": "set HF_TOKEN, or run `hf auth login`",
     "tokenizer_mode": "tokenizer.json is used if there is one, else tokenizer.model",
+    "enable_lora": "set max_loras to 1 or more",
+    "enable_prompt_embeds": "prompt_embeds always works",
+    "limit_mm_per_prompt": "a prompt may have as many images as fit max_model_len",
     "torch_dtype": "use dtype",
     "speculative_model": 'use speculative_config={"method": "draft_model", "model": ...}',
     "num_speculative_tokens": "put it in speculative_config",
@@ -50,10 +53,12 @@ SAMPLING = {
 }
 
 CALLS = {
+    "lora_request": "call engine.add_lora(name, path) once, and pass lora=name",
+    "mm_processor_kwargs": "pass it to Engine(...)",
     "params": "use sampling_params",
     "prompt_token_ids": "pass the list of ids as the prompt",
     "guided_options_request": _GRAMMARS,
-    "chat_template_content_format": "content may be a string or a list of text parts",
+    "chat_template_content_format": "content may be a string or a list of parts",
     **dict.fromkeys(
         ["temperature", "max_tokens", "top_p", "top_k", "stop", "n", "seed"], "put it in SamplingParams"
     ),

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,22 +10,38 @@ from tpullm.arguments import is_array
 from tpullm.arguments import request_check as check
 from tpullm.errors import RequestError
 from tpullm.inputs.tokenizer import Tokenizer
+from tpullm.media import EncoderInput, Layout, Span
+from tpullm.model_source import LoadedModel
 
-Prompt = str | Sequence[int] | np.ndarray | Mapping[str, object]
-
-_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "multi_modal_data", "cache_salt")
 _ADVICE = {
-    "multi_modal_data": "this model reads text only",
-    "prompt_embeds": "this model reads text only",
     "role": "a conversation goes to engine.chat",
     "input_ids": "use prompt_token_ids",
+    "inputs_embeds": "use prompt_embeds",
+    "mm_processor_kwargs": "pass it to Engine(...)",
+    **dict.fromkeys(["image", "images"], 'use multi_modal_data={"image": ...}'),
 }
+_MEDIA_ADVICE = dict.fromkeys(["video", "audio"], "tpullm reads text and still images only")
 
 
-def read_prompt(
-    prompt: object, tokenizer: Tokenizer | None, vocab_size: int
-) -> tuple[str | None, tuple[int, ...], str | None]:
-    """A prompt's text, token ids and cache salt. Given both text and ids, the ids are what runs."""
+@dataclass(frozen=True)
+class Reading:
+    """A prompt that has been read."""
+
+    layout: Layout
+    text: str | None = None
+    cache_salt: str | None = None
+    scored_from: int = 1
+    """The first position to get a prompt logprob."""
+
+
+Prompt = str | Sequence[int] | np.ndarray | Mapping[str, object] | Reading
+
+
+def read_prompt(prompt: object, model: LoadedModel, *, add_special_tokens: bool = True) -> Reading:
+    """Given both text and ids, the ids are what runs."""
+    if isinstance(prompt, Reading):
+        return prompt
     if isinstance(prompt, str):
         prompt = {"prompt": prompt}
     elif not isinstance(prompt, Mapping):
@@ -33,17 +50,65 @@ def read_prompt(
         prompt = {"prompt_token_ids": prompt}
     check.names("a prompt", prompt, _KEYS, _ADVICE)
     text, salt = (check.optional_text(key, prompt.get(key)) for key in ("prompt", "cache_salt"))
-    ids = prompt.get("prompt_token_ids")
-    if ids is None:
-        if text is None:
-            raise RequestError("a prompt dict needs 'prompt' or 'prompt_token_ids'")
-        if tokenizer is None:
-            raise RequestError("this engine has no tokenizer, so a prompt must be a list of token ids")
-        ids = tokenizer.encode(text)
-    token_ids = check.token_ids("prompt_token_ids", ids, vocab_size)
-    if not token_ids:
+    ids, images = prompt.get("prompt_token_ids"), _images(prompt.get("multi_modal_data"))
+    if prompt.get("prompt_embeds") is not None:
+        if ids is not None or images:
+            raise RequestError("prompt_embeds is the whole prompt, so it takes no prompt_token_ids or images")
+        layout = _embedded(prompt["prompt_embeds"], model)
+    else:
+        if ids is None and text is None:
+            raise RequestError("a prompt dict needs 'prompt', 'prompt_token_ids' or 'prompt_embeds'")
+        source = (
+            text or "" if ids is None else check.token_ids("prompt_token_ids", ids, model.vocabulary.size)
+        )
+        layout = _laid_out(source, images, model, add_special_tokens)
+    if not layout.token_ids:
         raise RequestError("the prompt is empty; it needs at least one token")
-    return text, token_ids, salt
+    return Reading(layout, text, salt)
+
+
+def _images(media: object) -> Sequence[object]:
+    if media is None:
+        return ()
+    if not isinstance(media, Mapping):
+        raise check.refuse("multi_modal_data", media, 'a dict such as {"image": picture}')
+    check.names("multi_modal_data", media, ["image"], _MEDIA_ADVICE)
+    images = media.get("image")
+    return () if images is None else images if isinstance(images, (list, tuple)) else [images]
+
+
+def _laid_out(
+    source: str | tuple[int, ...], images: Sequence[object], model: LoadedModel, add_special_tokens: bool
+) -> Layout:
+    tokenizer = _tokenizer(model) if isinstance(source, str) else None
+    if images:
+        if model.images is None:
+            raise RequestError("the prompt has an image, and this model reads text only")
+        layout = model.images.lay_out(
+            source, images, model.limits.max_model_len - 1, add_special_tokens=add_special_tokens
+        )
+    else:
+        layout = Layout(tuple(tokenizer.encode(str(source), add_special_tokens) if tokenizer else source))  # type: ignore[arg-type]
+    check.token_ids("prompt_token_ids", layout.token_ids, model.vocabulary.size)
+    return layout
+
+
+def _tokenizer(model: LoadedModel) -> Tokenizer:
+    if model.tokenizer is None:
+        raise RequestError("this engine has no tokenizer, so a prompt must be a list of token ids")
+    return model.tokenizer
+
+
+def _embedded(given: object, model: LoadedModel) -> Layout:
+    """An input for each block, so that prompts that begin alike share blocks."""
+    embeds, size = check.floats("prompt_embeds", given, "tokens", "hidden"), model.limits.block_size
+    if embeds.shape[1] != model.shape.hidden_size:
+        raise RequestError(
+            f"prompt_embeds has shape {embeds.shape}, and the hidden size is {model.shape.hidden_size}"
+        )
+    pieces = {start: embeds[start : start + size] for start in range(0, len(embeds), size)}
+    spans = tuple(Span(start, EncoderInput.of(piece, len(piece))) for start, piece in pieces.items())
+    return Layout((0,) * len(embeds), spans)
 
 
 def split_prompts(prompts: object) -> Sequence[object]:

@@ -5,6 +5,7 @@ as many tiles as there are, folding each into a running softmax. So the work fol
 one program serves every mix of rows.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -97,9 +98,7 @@ class XlaAttention:
             if all(len(table) <= size for table, size in zip(work, sizes, strict=True)):
                 break
         return (
-            padded(ragged.slots, num_tokens, fill=paging.num_blocks * paging.block_size),
-            padded(ragged.positions, num_tokens + 1),
-            padded(ragged.block_tables, min(paging.max_rows, num_tokens), paging.max_blocks_per_row),
+            *_layout(ragged, num_tokens, paging),
             *(padded(table, size) for table, size in zip(work, sizes, strict=True)),
         )
 
@@ -127,12 +126,41 @@ class XlaAttention:
             state = Softmax(jnp.zeros_like(state.peak) + sinks, state.total + 1, state.weighted)
         scale = spec.scale if params.k_scale is None else spec.scale * params.k_scale
         step = _Step(cache, q, positions, tables, scale, spec, paging)
-        for tile, table in zip(self.tiles(len(q)), work, strict=True):
-            state = (step.fold_spans if tile.batch == 1 else step.fold_batches)(state, tile, table)
+        state = self._fold(step, state, work)
         out = state.weighted / state.total
         if params.v_scale is not None:
             out *= params.v_scale
         return out.reshape(len(q), -1, spec.head_dim).astype(q.dtype), cache
+
+    def _fold(self, step: "_Step", state: Softmax, work: Sequence[Int[Array, "spans _"]]) -> Softmax:
+        for tile, table in zip(self.tiles(len(step.q)), work, strict=True):
+            state = (step.fold_spans if tile.batch == 1 else step.fold_batches)(state, tile, table)
+        return state
+
+
+@dataclass(frozen=True)
+class TokenwiseAttention(XlaAttention):
+    """Each token folds its own tiles in order, so its rounding owes nothing to the rest of the step."""
+
+    def prepare(
+        self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
+    ) -> tuple[Int32[np.ndarray, "..."], ...]:
+        rows = np.repeat(np.arange(ragged.num_rows), np.diff(ragged.query_starts))
+        start, stop = spec.first_visible(ragged.positions), ragged.positions + 1
+        num_blocks = ragged.positions // paging.block_size + 1 - start // paging.block_size
+        spans = np.column_stack([num_blocks, rows, start, stop, np.arange(len(rows))]).astype(np.int32)
+        return *_layout(ragged, num_tokens, paging), padded(spans, num_tokens)
+
+    def _fold(self, step: "_Step", state: Softmax, work: Sequence[Int[Array, "spans _"]]) -> Softmax:
+        return step.fold_tokens(state, work[0], pages=max(1, 64 // step.paging.block_size))
+
+
+def _layout(ragged: Ragged, num_tokens: int, paging: Paging) -> tuple[Int32[np.ndarray, "..."], ...]:
+    return (
+        padded(ragged.slots, num_tokens, fill=paging.num_blocks * paging.block_size),
+        padded(ragged.positions, num_tokens + 1),
+        padded(ragged.block_tables, min(paging.max_rows, num_tokens), paging.max_blocks_per_row),
+    )
 
 
 def _pages(tile: Tile, paging: Paging) -> int:
@@ -215,6 +243,17 @@ class _Step:
             return self._merged(state, span, own)
 
         return jax.lax.fori_loop(0, (table[:, 0] > 0).sum(), fold, state)
+
+    def fold_tokens(self, state: Softmax, spans: Int[Array, "tokens 5"], pages: int) -> Softmax:
+        """A span for each token, all in step. A tile past a span's end changes no bit of its result."""
+        q, (count, heads, group, _) = self._queries(spans), self.q.shape
+        own = jax.lax.fori_loop(
+            0,
+            -(-spans[:, 0].max() // pages),
+            lambda i, own: own.plus(self._tiles(q, spans, jnp.full(count, i), pages)),
+            Softmax.empty(*q.shape),
+        )
+        return state.plus(Softmax(*(x.reshape(heads, count, group, -1).swapaxes(0, 1) for x in own)))
 
     def _queries(
         self, spans: Int[Array, "batch 4+queries"]

@@ -67,7 +67,9 @@ class Ends(nnx.Module):
         self.norm, self.positions = norm, positions
 
     def embed(self, token_ids: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Residual:
-        x = self.embedding.embed(token_ids) * self.gain
+        return self.positioned(self.embedding.embed(token_ids) * self.gain, positions)
+
+    def positioned(self, x: Residual, positions: Int[Array, "tokens"]) -> Residual:
         return x if self.positions is None else x + self.positions[...][positions].astype(jnp.float32)
 
     def logits(self, x: Float[Array, "draws hidden"]) -> Float[Array, "draws vocab"]:

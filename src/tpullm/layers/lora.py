@@ -36,9 +36,9 @@ Deltas = dict[str, Delta]
 """By the keys of `origins`."""
 
 
-def adapted(module: Module, deltas: Deltas | None, slots: Int[Array, "tokens"]) -> Module:
+def adapted(module: Module, deltas: Deltas | None, slots: Int[Array, "tokens"] | None) -> Module:
     """Changes `module`, which must be a trace's own copy. A token in slot -1 has no adapter."""
-    if deltas is not None:
+    if deltas is not None and slots is not None:
         for key, (linear, _) in _linears(module).items():
             if key in deltas:
                 linear.correction = partial(_correction, deltas[key], slots)

@@ -20,7 +20,7 @@ from tpullm.errors import ConfigError, TpullmError
 from tpullm.runtime.build import Blueprint
 from tpullm.runtime.executor import JaxExecutor, every_kind_of_selection
 from tpullm.runtime.programs import Compiler
-from tpullm.runtime.selector import sampling_settings
+from tpullm.runtime.selector import Turn, sampling_settings
 from tpullm.runtime.topology import described_devices
 from tpullm.tpu_fit import GIB, Collective, CompileReport
 
@@ -94,11 +94,14 @@ def _programs(executor: JaxExecutor, compiler: Compiler) -> Iterator[tuple[str, 
     forward, selector = executor.model_pass, executor.selector
     for size in sorted({executor.token_sizes[0], executor.token_sizes[-1]}):
         step = forward.whole.lower(
-            forward.weights, forward.cache_types(), described(forward.pack(executor.idle_batch, size))
+            executor.arguments.weights,
+            forward.cache_types(),
+            described(forward.pack(executor.idle_batch, range(0), size, ())),
         )
         yield f"forward[{size}]", step.compile()
     size = selector.sizes[-1]
-    head = selector.head[size].lower(selector.weights, described(step.out_info[0][0]))
+    hidden, slots = step.out_info[0][0]
+    head = selector.head[size].lower(executor.arguments.top, described(Turn(hidden, slots, hidden)))
     yield f"head[{size}]", head.compile()
     logits, tokens = described(head.out_info)
     selection = next(every_kind_of_selection(size, logits.shape[1]))

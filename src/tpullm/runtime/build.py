@@ -13,10 +13,12 @@ from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.tensors import NoTensors, Tensors
 from tpullm.config import EngineConfig, Limits
 from tpullm.errors import ConfigError
+from tpullm.kernels.xla import TokenwiseAttention
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.sharding import TENSOR, UnevenSplit
 from tpullm.models.registry import build_model
 from tpullm.runtime.backends import choose_backend
+from tpullm.runtime.deterministic import one_shape, refuse_unverified
 from tpullm.runtime.executor import JaxExecutor, paging_for
 from tpullm.runtime.groups import CacheLayout
 from tpullm.runtime.platform import platform_of
@@ -36,6 +38,9 @@ class Blueprint:
         self.dtype = _dtype(config.dtype, model_config)
         self.kv_dtype = jnp.dtype("float8_e4m3fn") if config.kv_cache_dtype == "fp8" else self.dtype
         self.backend = choose_backend(config.attention_backend, devices[0])
+        if config.deterministic:
+            refuse_unverified(config, model_config, devices[0])
+            self.platform, self.backend = one_shape(self.platform), TokenwiseAttention()
         self.shapes = self._abstract_model()
         specs = [layer.mixer.attention.spec for layer in self.shapes.layers]
         # A draft model reads the same blocks, and might see further back.
@@ -74,7 +79,7 @@ class Blueprint:
             limits,
             self.kv_dtype,
             num_tokens,
-            self._config.max_logprobs,
+            self._config,
         )
 
     def fit_pool(self, free: int, draft: "Blueprint | None" = None) -> Limits:
@@ -109,7 +114,9 @@ class Blueprint:
         budget = min(
             config.max_num_batched_tokens or max(platform.max_num_batched_tokens, seqs), seqs * length
         )
-        limits = Limits(length, seqs, budget, block_size, 1, self.layout.groups)
+        limits = Limits(
+            length, seqs, budget, block_size, 1, self.layout.groups, config.max_loras, max(budget, block_size)
+        )
         return replace(limits, num_blocks=config.num_blocks or seqs * limits.peak_blocks(length))
 
     def _abstract_model(self) -> Decoder:

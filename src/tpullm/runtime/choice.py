@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from tpullm.executor import NO_TOKEN
 
@@ -65,9 +65,7 @@ def sample(
     rules out itself and all below it, and the draw is made again among the rest.
     """
     greedy, x = best(logits), _grouped(logits)
-    peak = _column(x.max(axis=2).max(axis=1))
-    mass = jnp.exp((x - peak) / _column(jnp.where(temperature > 0, temperature, 1)))
-    mass = jnp.where((mass >= _column(min_p)) & (x >= _column(_kth_largest(x, top_k))), mass, 0)
+    mass = _mass(x, temperature, min_p, top_k)
     masses = mass.sum(axis=2)
     total = masses.sum(axis=1)
     keys = jax.vmap(jax.random.fold_in)(
@@ -96,6 +94,25 @@ def sample(
     return jax.lax.while_loop(lambda last: ~last.done.all(), attempt, first).token
 
 
+def truncated(
+    logits: Logits,
+    chosen: Int[Array, "draws"],
+    temperature: Float[Array, "draws"],
+    top_p: Float[Array, "draws"],
+    min_p: Float[Array, "draws"],
+    top_k: Int[Array, "draws"],
+) -> Logits:
+    """The logits of the distribution that `sample` draws from. A greedy draw keeps its own."""
+    x = _grouped(logits)
+    mass = _mass(x, temperature, min_p, top_k)
+    floor = _threshold(x, mass, jnp.where(top_p < 1, top_p * mass.sum(axis=(1, 2)), 0))
+    # Rounding at the edge of the nucleus must not leave out the token that was drawn.
+    kept = ((mass > 0) | _column(min_p + top_k == 0)) & (
+        x >= _column(jnp.minimum(floor, _pick(logits, chosen)))
+    )
+    return jnp.where(kept, _scaled(x, temperature), -jnp.inf).reshape(len(x), -1)[:, : logits.shape[1]]
+
+
 def score(
     logits: Logits, token_ids: Int[Array, "draws"], num_top: int, num_tokens: int
 ) -> tuple[Int[Array, "draws 1+num_top"], Float[Array, "draws 1+num_top"], Int[Array, "draws"]]:
@@ -113,8 +130,20 @@ def score(
     )
 
 
-def _kth_largest(x: Grouped, k: Int[Array, "draws"]) -> Float[Array, "draws"]:
-    """A value that exactly the `k` largest reach, or -inf where `k` is 0. It is found a bit at a time."""
+def _scaled(x: Grouped, temperature: Float[Array, "draws"]) -> Grouped:
+    return (x - _column(x.max(axis=2).max(axis=1))) / _column(jnp.where(temperature > 0, temperature, 1))
+
+
+def _mass(
+    x: Grouped, temperature: Float[Array, "draws"], min_p: Float[Array, "draws"], top_k: Int[Array, "draws"]
+) -> Grouped:
+    """Against the likeliest token's, and 0 where min_p or top_k cuts."""
+    mass = jnp.exp(_scaled(x, temperature))
+    return jnp.where((mass >= _column(min_p)) & (x >= _column(_threshold(x, 1.0, top_k))), mass, 0)
+
+
+def _threshold(x: Grouped, weights: Grouped | float, k: Shaped[Array, "draws"]) -> Float[Array, "draws"]:
+    """A value that just the fewest largest that weigh `k` reach, or -inf where `k` is 0, a bit at a time."""
 
     def as_float(order: UInt32[Array, "draws"]) -> Float[Array, "draws"]:
         sign = jnp.uint32(1 << 31)
@@ -123,7 +152,7 @@ def _kth_largest(x: Grouped, k: Int[Array, "draws"]) -> Float[Array, "draws"]:
 
     def refine(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         bit, order, done = state
-        count = (x >= _column(as_float(order | bit))).astype(jnp.float32).sum(axis=(1, 2))
+        count = jnp.where(x >= _column(as_float(order | bit)), weights, 0.0).sum(axis=(1, 2))
         return bit >> 1, jnp.where(~done & (count >= k), order | bit, order), done | (count == k)
 
     start = (jnp.uint32(1 << 31), jnp.zeros(len(x), jnp.uint32), k == 0)

@@ -7,22 +7,28 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Int32
 
-from tpullm.executor import Batch
+from tpullm.executor import NO_ADAPTER, Batch
 from tpullm.kernels.contract import AttentionBackend, AttentionParams, Paging
 from tpullm.layers.attention import Heads
 from tpullm.layers.decoder import Decoder, Ends, FeedForward, Mixer, Residual
+from tpullm.layers.lora import Deltas, adapted
 from tpullm.layers.rope import Rotation
 from tpullm.layers.sharding import TENSOR
 from tpullm.ragged import padded
 from tpullm.runtime.groups import CacheLayout
+from tpullm.runtime.probe import Probe
 from tpullm.runtime.programs import WHOLE, Compiler, Flat, Packed
 
 Leaves = Sequence[Array]
 Weights = tuple[Leaves, Sequence[Leaves], Sequence[Leaves]]
-Turns = Sequence[Float[Array, "draws hidden"]]
+LayerDeltas = Sequence[tuple[Deltas | None, Deltas | None]]
+Slots = Int[Array, "tokens"] | None
+"""Each token's adapter, in an engine that has any."""
+Turns = Sequence[tuple[Float[Array, "draws hidden"], Slots]]
 """The residual stream at the draws, before the last feed-forward, cut into pieces of one size."""
 
 
@@ -42,6 +48,7 @@ class Forward:
     def __init__(
         self,
         model: Decoder,
+        deltas: LayerDeltas,
         layout: CacheLayout,
         backend: AttentionBackend,
         paging: Paging,
@@ -59,14 +66,15 @@ class Forward:
         self._views = list(dict.fromkeys(views))
         self._ropes = list(dict.fromkeys(mixer.rope for mixer in mixers))
 
-        ends, mixing = Flat(model.ends), [Flat(mixer) for mixer in mixers]
-        feeding = [Flat(layer.feed_forward) for layer in model.layers]
-        self.weights = (ends.leaves, [part.leaves for part in mixing], [part.leaves for part in feeding[:-1]])
+        self._position_axes, self._has_adapters = model.position_axes, deltas[0][0] is not None
+
+        ends, mixing, feeding = _parts(model, deltas)
         self._begin = compiler.stage(self._embed, ends, [WHOLE])
+        self._insert = compiler.stage(self._with_embeds, ends, [WHOLE] * 4)
         self._places = [
             Place(
-                compiler.stage(self._mix, mixing[i], [cache_spec, WHOLE, WHOLE, WHOLE], (WHOLE, cache_spec)),
-                compiler.stage(self._feed, feeding[i], [WHOLE]),
+                compiler.stage(self._mix, mixing[i], [cache_spec, *[WHOLE] * 4], (WHOLE, cache_spec)),
+                compiler.stage(self._feed, feeding[i], [WHOLE, WHOLE]),
                 layout.places[i][1],
                 self._views.index(views[i]),
                 self._ropes.index(mixers[i].rope),
@@ -89,37 +97,70 @@ class Forward:
             )
         return types
 
-    def pack(self, batch: Batch, num_tokens: int) -> Packed:
-        arrays = [
-            padded(a, num_tokens) for a in (batch.token_ids, batch.groups[0].positions, batch.draw_indices)
-        ]
+    def pack(self, batch: Batch, piece: range, size: int, slots: Sequence[int]) -> Packed:
+        """For the tokens in `piece`. `slots` are those of the batch's adapters."""
+        own, whole = slice(piece.start, piece.stop), len(piece) == len(batch.token_ids)
+        groups = batch.groups if whole else [ragged.piece(piece.start, piece.stop) for ragged in batch.groups]
+        draws = batch.draw_indices if whole else draws_in(batch, piece)
+        arrays = [padded(a, size) for a in (batch.token_ids[own], groups[0].positions, draws)]
+        if self._position_axes > 1:
+            given = batch.rope_positions
+            arrays.append(np.tile(arrays[1], (3, 1)) if given is None else padded(given[:, own], 3, size))
+        if self._has_adapters:
+            indices = np.zeros(0, np.int32) if batch.adapter_indices is None else batch.adapter_indices[own]
+            arrays.append(np.array([*slots, NO_ADAPTER], np.int32)[padded(indices, size, fill=NO_ADAPTER)])
         for group, spec in self._views:
-            arrays += self._backend.prepare(batch.groups[group], num_tokens, spec, self._paging)
+            arrays += self._backend.prepare(groups[group], size, spec, self._paging)
         return Packed.of(arrays)
 
-    def run(self, weights: Weights, caches: list[Array], inputs: Packed) -> tuple[Turns, list[Array]]:
-        """The caches are donated."""
-        most = self._platform.layers_per_program(inputs.layout[0][0][0])
-        if most >= len(self._places):
+    def run(
+        self, weights: Weights, caches: list[Array], inputs: Packed, probe: Probe | None = None
+    ) -> tuple[Turns, list[Array]]:
+        """The caches are donated. A probe works between programs, so with one each layer is a program."""
+        most = 1 if probe else self._platform.layers_per_program(inputs.layout[0][0][0])
+        if most > 1 and most >= len(self._places):
             return self.whole(weights, caches, inputs)
         ends, mixing, feeding = weights
-        x, draws, *shared = self._program(self._begin)(ends, inputs)
+        x, draws, slots, *shared = self._program(self._begin)(ends, inputs)
+        if probe and -1 in probe.features:
+            x = self._program(self._insert)(ends, x, probe.features[-1], probe.embedded, inputs)
         caches = list(caches)
         for first, stop, used, places in self._stretches(most):
             if first:
-                x = self._program(self._places[first - 1].feed, (1,))(feeding[first - 1], x)
+                x = self._close_layer(first - 1, feeding, x, slots, probe)
             x, own = self._program(_layers, (1, 2), (0,))(
-                places, x, [caches[i] for i in used], mixing[first:stop], feeding[first : stop - 1], *shared
+                places,
+                x,
+                [caches[i] for i in used],
+                mixing[first:stop],
+                feeding[first : stop - 1],
+                slots,
+                *shared,
             )
             for index, array in zip(used, own, strict=True):
                 caches[index] = array
-        return self._program(self._take_draws)(x, draws), caches
+        turns = self._program(self._take_draws)(x, draws, slots)
+        if probe and len(self._places) - 1 in probe.taps:
+            self._close_layer(len(self._places) - 1, feeding, x, slots, probe)
+        return turns, caches
+
+    def _close_layer(
+        self, layer: int, feeding: Sequence[Leaves], x: Residual, slots: Slots, probe: Probe | None
+    ) -> Residual:
+        x = self._program(self._places[layer].feed, (1,))(feeding[layer], x, slots)
+        if probe is None:
+            return x
+        if layer in probe.steering:
+            x = self._program(jnp.add)(x, probe.steering[layer])
+        if layer in probe.taps:
+            probe.tapped.append(np.array(x))
+        return self._program(jnp.add)(x, probe.features[layer]) if layer in probe.features else x
 
     def _whole(self, weights: Weights, caches: list[Array], inputs: Packed) -> tuple[Turns, list[Array]]:
         ends, mixing, feeding = weights
-        x, draws, *shared = self._begin(ends, inputs)
-        x, caches = _layers(self._places, x, caches, mixing, feeding, *shared)
-        return self._take_draws(x, draws), caches
+        x, draws, slots, *shared = self._begin(ends, inputs)
+        x, caches = _layers(self._places, x, caches, mixing, feeding[:-1], slots, *shared)
+        return self._take_draws(x, draws, slots), caches
 
     def _cut(self, most: int) -> list[tuple[int, int, list[int], tuple[Place, ...]]]:
         """Equal stretches of layers. Each numbers its caches from 0, so that like ones share a program."""
@@ -134,20 +175,31 @@ class Forward:
 
     def _embed(
         self, ends: Ends, inputs: Packed
-    ) -> tuple[Residual, Array, list[Rotation | None], list[tuple]]:
+    ) -> tuple[Residual, Array, Slots, list[Rotation | None], list[tuple]]:
         token_ids, positions, draws, *rest = inputs.unpack()
+        rope_positions = rest.pop(0) if self._position_axes > 1 else positions
+        slots = rest.pop(0) if self._has_adapters else None
         arrays, each = iter(rest), len(rest) // len(self._views)
         metadata = [tuple(islice(arrays, each)) for _ in self._views]
-        return (
-            ends.embed(token_ids, positions),
-            draws,
-            [rope and rope(positions) for rope in self._ropes],
-            metadata,
-        )
+        rotations = [rope and rope(rope_positions) for rope in self._ropes]
+        return ends.embed(token_ids, positions), draws, slots, rotations, metadata
+
+    def _with_embeds(
+        self, ends: Ends, x: Residual, embeds: Residual, embedded: Bool[Array, "tokens"], inputs: Packed
+    ) -> Residual:
+        return jnp.where(embedded[:, None], ends.positioned(embeds, inputs.unpack()[1]), x)
 
     def _mix(
-        self, mixer: Mixer, cache: Array, x: Residual, rotation: Rotation | None, metadata: tuple[Array, ...]
+        self,
+        part: tuple[Mixer, Deltas | None],
+        cache: Array,
+        x: Residual,
+        slots: Slots,
+        rotation: Rotation | None,
+        metadata: tuple[Array, ...],
     ) -> tuple[Residual, Array]:
+        mixer = adapted(*part, slots)
+
         def attend(q: Heads, k: Heads, v: Heads, params: AttentionParams) -> Heads:
             nonlocal cache
             out, cache = self._backend.attend(
@@ -158,12 +210,32 @@ class Forward:
         x = mixer(x, rotation, attend)
         return x, cache
 
-    def _feed(self, feed_forward: FeedForward, x: Residual) -> Residual:
-        return feed_forward(x)
+    def _feed(self, part: tuple[FeedForward, Deltas | None], x: Residual, slots: Slots) -> Residual:
+        return adapted(*part, slots)(x)
 
-    def _take_draws(self, x: Residual, draws: Int[Array, "tokens"]) -> Turns:
+    def _take_draws(self, x: Residual, draws: Int[Array, "tokens"], slots: Slots) -> Turns:
         turns = jnp.pad(draws, (0, -len(draws) % self._turn_size)).reshape(-1, self._turn_size)
-        return [x[turn] for turn in turns]
+        return [(x[turn], None if slots is None else slots[turn]) for turn in turns]
+
+
+def weights_of(model: Decoder, deltas: LayerDeltas) -> Weights:
+    ends, mixing, feeding = _parts(model, deltas)
+    return ends.leaves, [part.leaves for part in mixing], [part.leaves for part in feeding]
+
+
+def draws_in(batch: Batch, piece: range) -> Int32[np.ndarray, "draws"]:
+    """Counted from the start of the piece."""
+    first, stop = batch.draw_indices.searchsorted([piece.start, piece.stop])
+    return batch.draw_indices[first:stop] - piece.start
+
+
+def _parts(model: Decoder, deltas: LayerDeltas) -> tuple[Flat, list[Flat], list[Flat]]:
+    pairs = list(zip(model.layers, deltas, strict=True))
+    return (
+        Flat(model.ends),
+        [Flat((layer.mixer, own)) for layer, (own, _) in pairs],
+        [Flat((layer.feed_forward, own)) for layer, (_, own) in pairs],
+    )
 
 
 def _layers(
@@ -172,13 +244,14 @@ def _layers(
     caches: list[Array],
     mixing: Sequence[Leaves],
     feeding: Sequence[Leaves],
+    slots: Slots,
     rotations: Sequence[Rotation | None],
     metadata: Sequence[tuple[Array, ...]],
 ) -> tuple[Residual, list[Array]]:
     """Up to the last one's feed-forward."""
     caches = list(caches)
     for i, (mix, feed, own, view, rope) in enumerate(places):
-        x, caches[own] = mix(mixing[i], caches[own], x, rotations[rope], metadata[view])
+        x, caches[own] = mix(mixing[i], caches[own], x, slots, rotations[rope], metadata[view])
         if i < len(feeding):
-            x = feed(feeding[i], x)
+            x = feed(feeding[i], x, slots)
     return x, caches

@@ -17,6 +17,8 @@ class Platform:
     block_size: int
     token_sizes: Sequence[int]
     """The sizes that a step's tokens are padded to. Past the last, they double."""
+    probed_sizes: Sequence[int]
+    """Those of them for a step with images, steering or hidden states, in which each layer is a program."""
     draw_sizes: Sequence[int]
     """The same for positions with logits. More than the last are taken in turns, which bounds memory."""
     attention_backend: str
@@ -27,10 +29,12 @@ class Platform:
     step of few tokens makes fewer.
     """
     compiler_options: Mapping[str, object] = field(default_factory=dict)
+    longest_pass: int = sys.maxsize
+    """A step of more tokens is run as several passes."""
 
 
 _ACCELERATOR_TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048)
-_ACCELERATOR_DRAWS = (8, 32, 128, 256)
+_ACCELERATOR_SIZES = (_ACCELERATOR_TOKENS, _ACCELERATOR_TOKENS[1::2], (8, 32, 128, 256))
 _PLATFORMS = {
     # A CPU's sizes start at 2 because XLA multiplies a single row far more slowly.
     "cpu": Platform(
@@ -38,6 +42,7 @@ _PLATFORMS = {
         512,
         16,
         (2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512),
+        (8, 32, 64, 128, 192, 256, 384, 512),
         (2, 4, 8, 16, 32),
         "xla",
         layers_per_program=lambda num_tokens: 32 if num_tokens <= 2 else 8 if num_tokens <= 32 else 1,
@@ -47,8 +52,8 @@ _PLATFORMS = {
             "xla_cpu_enable_concurrency_optimized_scheduler": False,
         },
     ),
-    "gpu": Platform(256, 2048, 16, _ACCELERATOR_TOKENS, _ACCELERATOR_DRAWS, "xla"),
-    "tpu": Platform(256, 2048, 128, _ACCELERATOR_TOKENS, _ACCELERATOR_DRAWS, "pallas"),
+    "gpu": Platform(256, 2048, 16, *_ACCELERATOR_SIZES, "xla"),
+    "tpu": Platform(256, 2048, 128, *_ACCELERATOR_SIZES, "pallas"),
 }
 
 

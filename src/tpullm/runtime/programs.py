@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import jax
 import numpy as np
@@ -12,7 +11,6 @@ from jaxtyping import Array, Int32
 
 from tpullm.runtime.platform import Platform
 
-Module = TypeVar("Module")
 WHOLE = PartitionSpec()
 
 
@@ -45,15 +43,11 @@ class Packed:
         return cls(leaves[0], layout)
 
 
-class Flat(Generic[Module]):
+class Flat:
     """A module flattened once. Walking its graph on every call would cost more than a small layer does."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: object) -> None:
         self.leaves, self.structure = jax.tree.flatten(module)
-        self.specs = [leaf.sharding.spec for leaf in self.leaves]
-
-    def rebuild(self, leaves: Sequence[Array]) -> Module:
-        return jax.tree.unflatten(self.structure, leaves)
 
 
 class Compiler:
@@ -74,16 +68,16 @@ class Compiler:
 
         Each device runs it on its own slices. It is traced once for all the parts of one kind.
         """
-        key = (function, part.structure)
+        key, structure = (function, part.structure), part.structure  # not `part`, which holds the weights
         if key not in self._stages:
 
             def run(leaves: Sequence[Array], *arrays: Array) -> object:
-                return function(part.rebuild(leaves), *arrays)
+                return function(jax.tree.unflatten(structure, leaves), *arrays)
 
             run.__name__ = function.__name__.strip("_")
             program: Callable = run
             if self.mesh.size > 1:
-                specs = (part.specs, *in_specs)
+                specs = ([leaf.sharding.spec for leaf in part.leaves], *in_specs)
                 program = jax.shard_map(
                     run, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False
                 )

@@ -6,20 +6,28 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Sequence
 
 from tpullm.config import Limits
+from tpullm.media import Span
 from tpullm.plan import NO_BLOCK, BlockTable, Tables
-from tpullm.request import Sample
+from tpullm.request import Order, Sample
 
 Key = tuple[int, bytes]
 """A cache group, and the hash of all the tokens up to a block's end."""
 
 
-def root_hash(cache_salt: str | None) -> bytes:
-    """The start of a hash chain: everything but the tokens that decides whether KV may be shared."""
-    return hashlib.sha256(ascii(cache_salt).encode()).digest()
+def root_hash(order: Order) -> bytes:
+    """The start of a hash chain: all that decides a request's KV besides its tokens and the weights.
+
+    New weights empty the pool, so they need no place here.
+    """
+    steering = [(layer, vector.tobytes()) for layer, vector in order.steering.items()]
+    return hashlib.sha256(
+        ascii((order.cache_salt, order.adapter and order.adapter.key, steering)).encode()
+    ).digest()
 
 
-def block_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    return hashlib.sha256(parent + array("i", token_ids).tobytes()).digest()
+def block_hash(parent: bytes, token_ids: Sequence[int], spans: Iterable[Span]) -> bytes:
+    contents = b"".join(span.start.to_bytes(8) + span.input.key for span in spans)
+    return hashlib.sha256(parent + array("i", token_ids).tobytes() + contents).digest()
 
 
 def hash_chain(sample: Sample, block_size: int) -> list[bytes]:
@@ -27,10 +35,14 @@ def hash_chain(sample: Sample, block_size: int) -> list[bytes]:
 
     The chain belongs to the sample, not to its blocks, so no eviction can break it.
     """
-    chain = sample.block_hashes
+    chain, order = sample.block_hashes, sample.request.order
     for index in range(len(chain), sample.num_tokens // block_size):
-        parent = chain[-1] if chain else root_hash(sample.request.order.cache_salt)
-        chain.append(block_hash(parent, sample.tokens(index * block_size, (index + 1) * block_size)))
+        parent, start, end = (
+            chain[-1] if chain else root_hash(order),
+            index * block_size,
+            (index + 1) * block_size,
+        )
+        chain.append(block_hash(parent, sample.tokens(start, end), order.spans_in(start, end)))
     return chain
 
 

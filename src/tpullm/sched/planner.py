@@ -11,6 +11,7 @@ from tpullm.config import Limits
 from tpullm.plan import Row, StepPlan, Tables, blocks_in
 from tpullm.request import Sample
 from tpullm.sched.blocks import BlockPool, PoolSketch, hash_chain
+from tpullm.sched.encoder_cache import EncoderCache, EncoderWork
 from tpullm.sched.policies import Ranking
 
 MAX_SKIPPED = 256
@@ -61,10 +62,17 @@ class Planner:
     """Plans one step."""
 
     def __init__(
-        self, limits: Limits, pool: BlockPool, ranking: Ranking, caching: bool, max_drafts: int
+        self,
+        limits: Limits,
+        pool: BlockPool,
+        encoded: EncoderCache,
+        ranking: Ranking,
+        caching: bool,
+        max_drafts: int,
     ) -> None:
         self._limits, self._ranking, self._caching, self._max_drafts = limits, ranking, caching, max_drafts
         self._pool = PoolSketch(pool)
+        self._encoder = EncoderWork(encoded, limits.encoder_budget)
         self._budget = limits.max_num_batched_tokens
         self._seats: list[Seat] = []
         self._preempted: list[Sample] = []
@@ -78,7 +86,7 @@ class Planner:
         if self._max_drafts:
             self._look_ahead()
         seats = self._seats
-        plan = StepPlan(tuple([seat.row() for seat in seats]))
+        plan = StepPlan(tuple([seat.row() for seat in seats]), tuple(self._encoder.inputs.values()))
         return Decision(plan, seats, [seat.sample for seat in seats], self._preempted, self._ranking.choices)
 
     def _serve_running(self) -> None:
@@ -86,9 +94,11 @@ class Planner:
         unserved = deque(self._ranking.running)
         while unserved and self._budget:
             sample = unserved[0]
-            end = min(sample.num_tokens, sample.num_computed + self._budget)
+            end = self._reach(sample, sample.num_computed)
             missing = self._limits.blocks_for(end) - len(sample.tables[0])
-            if missing <= 0 or missing <= self._spare():
+            if end == sample.num_computed:  # it waits for the encoder
+                unserved.popleft()
+            elif missing <= 0 or missing <= self._spare():
                 self._seat(Seat(unserved.popleft(), sample.num_computed, end, sample.tables), missing)
             else:
                 victim = self._ranking.victim(unserved)
@@ -104,16 +114,16 @@ class Planner:
         underway = {key for seat in self._seats for key in self._hashes_filled(seat)}
         skipped = 0
         for sample in self._ranking.waiting:
-            # A hit stops short of the first logits that are owed, so no row writes to a shared block.
-            reusable = hash_chain(sample, size)[: sample.first_owed // size] if self._caching else []
+            # A hit stops short of the first results that are owed, so no row writes to a shared block.
+            owed = min(sample.first_owed, sample.first_untapped)
+            reusable = hash_chain(sample, size)[: owed // size] if self._caching else []
             tables = self._pool.lookup(reusable, self._limits)
             num_hits, blocks = len(tables[0]), blocks_in(tables)
+            start = num_hits * size
             if num_hits < len(reusable) and reusable[num_hits] in underway:
                 skipped += 1
-            elif self._fits(sample, blocks):
+            elif self._fits(sample, blocks) and (end := self._reach(sample, start)) > start:
                 self._pool.hold(blocks)
-                start = num_hits * size
-                end = min(sample.num_tokens, start + self._budget)
                 self._seat(
                     Seat(sample, start, end, tables, num_hits), self._limits.blocks_for(end) - num_hits
                 )
@@ -127,7 +137,20 @@ class Planner:
     def _fits(self, sample: Sample, hits: Sequence[int]) -> bool:
         """Whether all of a sample's tokens fit, not just its first chunk, which would soon be thrown away."""
         missing = self._limits.peak_blocks(sample.num_tokens) - len(hits)
-        return missing + sum(map(self._pool.is_free, hits)) <= self._pool.num_free
+        return missing + sum(map(self._pool.is_free, hits)) <= self._pool.num_free and self._adapter_fits(
+            sample
+        )
+
+    def _adapter_fits(self, sample: Sample) -> bool:
+        if sample.request.order.adapter is None:
+            return True
+        together = [sample, *self._ranking.running, *(seat.sample for seat in self._seats)]
+        return len({s.request.order.adapter for s in together} - {None}) <= self._limits.max_loras
+
+    def _reach(self, sample: Sample, start: int) -> int:
+        """How far the token budget and the encoder's let a sample go."""
+        end = min(sample.num_tokens, start + self._budget)
+        return self._encoder.reach(sample, start, end) if sample.request.order.spans else end
 
     def _hashes_filled(self, seat: Seat) -> Sequence[bytes]:
         first, last = seat.start // self._limits.block_size, seat.end // self._limits.block_size
@@ -155,6 +178,8 @@ class Planner:
 
     def _seat(self, seat: Seat, num_new_blocks: int) -> None:
         self._grow(seat, num_new_blocks)
+        if seat.sample.request.order.spans:
+            self._encoder.take(seat.sample, seat.start, seat.end)
         self._budget -= seat.end - seat.start
         self._seats.append(seat)
 

@@ -1,13 +1,15 @@
-"""The queues and the block pool. All of it can be rebuilt from the samples' tokens."""
+"""The queues, the block pool and the encoder cache. All of it can be rebuilt from the samples' tokens."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from sortedcontainers import SortedKeyList
 
 from tpullm.config import Limits
+from tpullm.media import Features
 from tpullm.plan import NO_BLOCK, BlockTable, Event, Row, blocks_in
 from tpullm.request import Sample
 from tpullm.sched.blocks import BlockPool, hash_chain
+from tpullm.sched.encoder_cache import EncoderCache
 from tpullm.sched.planner import Decision, Planner, Seat
 from tpullm.sched.policies import Policy, Ranking, UserRanking, queue_key
 from tpullm.sched.state import EngineState, RequestView
@@ -24,6 +26,7 @@ class Scheduler:
     def restart(self, samples: Iterable[Sample]) -> None:
         """Start from an empty pool, with the unfinished `samples` waiting to be computed again."""
         self.pool = BlockPool(self.limits.num_blocks)
+        self.encoded = EncoderCache()
         self.running = SortedKeyList(key=self._key)
         self.waiting = SortedKeyList(key=self._key)
         for sample in samples:
@@ -38,6 +41,7 @@ class Scheduler:
         (self.running if sample.tables else self.waiting).discard(sample)
         self.pool.release(blocks_in(sample.tables))
         _unseat(sample)
+        self.encoded.trim(self.running, self.limits.encoder_cache)
 
     def plan(self, num_steps: int) -> Decision:
         if not self.running and not self.waiting:
@@ -46,7 +50,7 @@ class Scheduler:
             ranking = Ranking(self.running, self.waiting)
         else:
             ranking = UserRanking(self._policy, self.running, self.waiting, self.state(num_steps))
-        return Planner(self.limits, self.pool, ranking, self.caching, self._max_drafts).decide()
+        return Planner(self.limits, self.pool, self.encoded, ranking, self.caching, self._max_drafts).decide()
 
     def reserve(self, decision: Decision) -> list[Event]:
         """Apply a plan's preemptions, admissions and allocations.
@@ -65,20 +69,26 @@ class Scheduler:
                 events += self._take_blocks(seat)
         return events
 
-    def commit(self, decision: Decision, corrupt: Collection[Sample]) -> None:
+    def commit(
+        self, decision: Decision, corrupt: Collection[Sample], features: Mapping[bytes, Features]
+    ) -> None:
         """Catch up with the tokens that the step's samples have gained."""
+        self.encoded.keep(features)
         for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
             if not sample.tables:  # a logits processor aborted it in mid-step
                 continue
             if sample in corrupt:
                 self.pool.forget(blocks_in(sample.tables))
+                self.encoded.forget([span.input.key for span in sample.request.order.spans])
             else:
                 self._advance(sample, row)
             if sample.finish:
                 self.remove(sample)
+        self.encoded.trim(self.running, self.limits.encoder_cache)
 
     def reset_prefix_cache(self) -> None:
         self.pool.forget(list(self.pool.key_of))
+        self.encoded.trim(self.running, 0)
 
     def state(self, num_steps: int) -> EngineState:
         return EngineState(

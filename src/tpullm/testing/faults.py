@@ -11,8 +11,9 @@ import numpy as np
 
 import tpullm
 from tpullm.arguments import config_check
-from tpullm.config import EngineConfig
+from tpullm.config import EngineConfig, ModelShape
 from tpullm.executor import Batch, Executor, Selected, Selection
+from tpullm.media import Features, Pixels
 from tpullm.model_source import LoadedModel, ModelSource, load
 
 T = TypeVar("T")
@@ -40,6 +41,9 @@ class FaultyExecutor:
         """Spoil the next step that runs anything. A poison hits one row, counted modulo their number."""
         config_check.choice("fault", fault, [*FAULTS, None])
         self._armed = None if fault is None else (fault, row)
+
+    def encode(self, pixels: Pixels) -> Features:
+        return self._inner.encode(pixels)
 
     def forward(self, batch: Batch) -> tuple[object, Fault | None, np.ndarray]:
         (fault, row), self._armed = self._armed or (None, 0), None
@@ -98,10 +102,11 @@ class FaultyModel:
 
     model: str | os.PathLike[str] | ModelSource
     executor: FaultyExecutor = field(init=False)
+    shape: ModelShape = field(init=False)
 
     def load(self, config: EngineConfig) -> LoadedModel:
         loaded = load(self.model, config)
-        self.executor = FaultyExecutor(loaded.executor, loaded.vocabulary.size)
+        self.executor, self.shape = FaultyExecutor(loaded.executor, loaded.vocabulary.size), loaded.shape
         return replace(loaded, executor=self.executor)
 
 

@@ -7,19 +7,22 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from tpullm.testing.faults import FAULTS, Fault
-from tpullm.testing.scenario import SMALL_TOY, Model, Scenario
-from tpullm.testing.strategies import engine_configs, prompts, sampling_fields, toy_models
+from tpullm.testing.scenario import SMALL_TOY, Scenario
+from tpullm.testing.solo import Model
+from tpullm.testing.strategies import engine_configs, requests, toy_models
 
 _IDS = st.sampled_from("abcdef")
-_REQUESTS = st.tuples(prompts(), st.none() | _IDS, st.integers(0, 2), sampling_fields())
 
 
 def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedStateMachine]:
     """A machine for `model`, or for toys. Options that `fixed` leaves out are drawn.
 
     A real model compiles once for each shape of engine, so fix `block_size`, `num_blocks`, `max_num_seqs`
-    and `max_num_batched_tokens` for one. It must be float32, to match its solo runs.
+    and `max_num_batched_tokens` for one. It must be float32 or deterministic, to match its solo runs.
     """
+
+    is_toy = model is None
+    arrivals = st.tuples(requests(is_toy), st.none() | _IDS, st.integers(0, 2))
 
     class EngineMachine(RuleBasedStateMachine):
         scenario: Scenario | None = None
@@ -28,19 +31,27 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
             toy=toy_models(),
             config=engine_configs(),
             drafts=st.none() | st.sampled_from(["mixed", "good", "bad", "ngram", "model"]),
-            requests=st.lists(_REQUESTS, max_size=3),
+            max_loras=st.integers(1, 2) if is_toy else st.none(),
+            first=st.lists(arrivals, max_size=3),
         )
         def start(
-            self, toy: Model, config: dict[str, Any], drafts: str | None, requests: list[tuple]
+            self,
+            toy: Model,
+            config: dict[str, Any],
+            drafts: str | None,
+            max_loras: int | None,
+            first: list[tuple],
         ) -> None:
             source = model or (SMALL_TOY if drafts == "model" else toy)
-            self.scenario = Scenario(source, **{"drafts": drafts, **config, **fixed})
-            for request in requests:
+            self.scenario = Scenario(
+                source, **{"drafts": drafts, **config, "max_loras": max_loras or 0, **fixed}
+            )
+            for request in first:
                 self.add(request=request)
 
-        @rule(request=_REQUESTS)
+        @rule(request=arrivals)
         def add(self, request: tuple) -> None:
-            prompt, request_id, priority, fields = request
+            (prompt, fields), request_id, priority = request
             self._do("add", prompt, request_id, priority, **fields)
 
         @rule(count=st.integers(1, 8))
@@ -55,6 +66,12 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
         @rule()
         def reset_prefix_cache(self) -> None:
             self._do("reset_prefix_cache")
+
+        @rule(weights=st.integers(0, 2), after_draining=st.booleans())
+        def update_weights(self, weights: int, after_draining: bool) -> None:
+            if after_draining:
+                self._do("drain")
+            self._do("update_weights", weights)
 
         @rule(fault=st.sampled_from(FAULTS), row=st.integers(0, 3))
         def fail(self, fault: Fault, row: int) -> None:

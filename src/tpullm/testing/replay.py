@@ -7,11 +7,14 @@ from itertools import zip_longest
 
 import numpy as np
 
-from tpullm.arguments import Checks
-from tpullm.config import CacheGroup, EngineConfig, Limits, ModelVocabulary
+from tpullm.adapters import Adapter
+from tpullm.arguments import Checks, request_check
+from tpullm.config import CacheGroup, EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
 from tpullm.engine import Engine
 from tpullm.errors import PolicyError, TraceError
 from tpullm.executor import Batch, Scores, Selected, Selection
+from tpullm.inputs.prompts import Reading
+from tpullm.media import EncoderInput, Features, Layout, Pixels, Span
 from tpullm.model_source import LoadedModel
 from tpullm.observer import Observer
 from tpullm.params import SamplingParams
@@ -21,7 +24,7 @@ from tpullm.sched.state import EngineState, RequestView
 from tpullm.testing.toy import spelling_tokenizer
 from tpullm.tracing.trace import Record, Trace, load_trace, row_entry
 
-_COMMANDS = ("add", "abort", "reset_prefix_cache")
+_COMMANDS = ("add", "abort", "reset_prefix_cache", "update_weights")
 
 
 def replay(
@@ -91,22 +94,38 @@ class _Player(Observer):
     def _play_command(self) -> None:
         record = self._take()
         if record["op"] == "add":
+            if record["adapter"]:
+                self.engine.add_lora(record["adapter"], record["adapter"])
             self.engine.add_request(
-                {key: record[key] for key in ("prompt", "prompt_token_ids", "cache_salt")},
+                self._reading(record),
                 _params(record["params"]),
                 request_id=record["id"],
                 priority=record["priority"],
+                lora=record["adapter"],
                 arrival_time=record["time"],
                 metadata=record["metadata"],
             )
         elif record["op"] == "abort":
             self.engine.abort_request(record["ids"])
+        elif record["op"] == "update_weights":
+            self.engine.update_weights(None)
         elif record["op"] == "reset_prefix_cache":
             self.engine.reset_prefix_cache()
         else:
             raise TraceError(
                 f"the replay diverged after step {self._step}: the trace has a {record['op']!r} next"
             )
+
+    def _reading(self, record: Record) -> Reading:
+        """Pictures are not recorded. A blank strip, a pixel for each token, stands for each."""
+        spans = tuple(
+            Span(start, EncoderInput(bytes.fromhex(key), count, np.broadcast_to(np.uint8(0), (1, count, 3))))
+            for start, count, key in record["spans"]
+        )
+        ids = request_check.token_ids(
+            "prompt_token_ids", record["prompt_token_ids"], self._header["vocabulary"]["size"]
+        )
+        return Reading(Layout(ids, spans), record["prompt"], record["cache_salt"], record["scored_from"])
 
     def _next_op(self) -> str | None:
         return self._records[self._at]["op"] if self._at < len(self._records) else None
@@ -137,6 +156,9 @@ class _Player(Observer):
             ModelVocabulary(ids["size"], ids["num_tokens"], tuple(ids["eos_token_ids"])),
             None if special is None else spelling_tokenizer(spellings, special),
             observers=(self,),
+            shape=ModelShape(**self._header["shape"]),
+            weights=_NoWeights(),
+            resume=Resume(**self._header["resume"]),
         )
 
     # As an observer. These hooks must not raise, so a divergence waits for the next one that may.
@@ -163,6 +185,12 @@ class _Player(Observer):
 
     # As an executor
 
+    def encode(self, pixels: Pixels) -> Features:
+        return self._unknown(1, pixels.shape[1])
+
+    def _unknown(self, *shape: int) -> np.ndarray:
+        return np.broadcast_to(np.float32("nan"), (*shape, self._header["shape"]["hidden_size"]))
+
     def forward(self, batch: Batch) -> Batch:
         self.settled()
         ahead = (r["op"] for r in map(self._records.__getitem__, range(self._at, len(self._records))))
@@ -183,7 +211,11 @@ class _Player(Observer):
                 np.array(record["scored_ids"], np.int32), logprobs, np.array(record["ranks"], np.int32)
             )
         errors = {int(draw): text for draw, text in record["errors"].items()}
-        return Selected(batch.draw_indices, np.array(record["token_ids"], np.int32), finite, scores, errors)
+        tokens, states = (
+            np.array(record["token_ids"], np.int32),
+            self._unknown(len(batch.taps), len(batch.token_ids)),
+        )
+        return Selected(batch.draw_indices, tokens, finite, scores, errors, states)
 
     def pool_lost(self) -> bool:
         return self._lost
@@ -213,6 +245,19 @@ class _Player(Observer):
         return _named(self._victims.pop(0)[0], running)
 
 
+class _NoWeights:
+    params = module = model = None
+
+    def conform(self, params: object) -> None:
+        """A trace holds none."""
+
+    def install(self, params: object) -> None:
+        """Their effects are in the recorded results."""
+
+    def read_adapter(self, source: str) -> Adapter:
+        return Adapter(bytes.fromhex(source))
+
+
 def _named(key: list[int], views: Sequence[RequestView]) -> RequestView:
     return next(view for view in views if [view.arrival, view.sample_index] == key)
 
@@ -226,4 +271,6 @@ def _params(fields: Record) -> SamplingParams:
     }
     if "logit_bias" in kept:
         kept["logit_bias"] = {int(token): float(bias) for token, bias in kept["logit_bias"].items()}
+    if "steering" in kept:
+        kept["steering"] = {int(layer): vector for layer, vector in kept["steering"].items()}
     return SamplingParams(**kept)

@@ -1,22 +1,19 @@
 """An engine under test, with the checks that need a memory of what it was asked and what it answered."""
 
-import math
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
 from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Float
 
-from tpullm.config import EngineConfig
 from tpullm.engine import Engine
 from tpullm.errors import ExecutorError, RequestError
-from tpullm.model_source import LoadedModel, ModelSource, load
-from tpullm.outputs import CompletionOutput, Logprobs, RequestOutput, StepResult
+from tpullm.model_source import ModelSource
+from tpullm.outputs import StepResult
 from tpullm.params import SamplingParams
 from tpullm.sampling.drafters import DraftContext
 from tpullm.testing.faults import (
@@ -30,16 +27,14 @@ from tpullm.testing.faults import (
     interrupted,
 )
 from tpullm.testing.replay import replay
+from tpullm.testing.solo import AS_SOLO, Expected, Job, Model, Reused, compare, run_solo
 from tpullm.testing.toy import ToyModel
 
-Model = str | os.PathLike[str] | ModelSource
 Drafts = Literal["ngram", "good", "bad", "mixed", "model"]
 
-SMALL_TOY = ToyModel(vocab_size=8, eos_token_id=7, letters=True)
+SMALL_TOY = ToyModel(vocab_size=8, eos_token_id=7, letters=True, image_token_id=2)
 """So few tokens that prefixes repeat, stop strings match and EOS comes often."""
 MAX_MODEL_LEN = 40
-
-_AS_SOLO = ("max_model_len", "dtype", "revision", "tokenizer", "load_format", "quantization", "seed")
 
 # These run more lines the first time, so counting them would move an interrupt from one run to the next.
 _CACHING_CODE = ("config", "inputs/tokenizer", "inputs/vocabulary", "kernels", "layers", "models", "runtime")
@@ -60,14 +55,6 @@ class Processor:
         return logits
 
 
-@dataclass
-class _Expected:
-    solo: RequestOutput
-    latest: RequestOutput | None = None
-    may_fail: bool = False
-    aborted: bool = False
-
-
 class Scenario:
     """Each method does one thing to the engine and checks the outcome against solo runs.
 
@@ -85,9 +72,9 @@ class Scenario:
         self._opening = f"s = Scenario({', '.join(arguments)})"
         self.lines: deque[str] = deque(maxlen=1000)
         self._drafts = drafts
-        self._expected: dict[str, deque[_Expected]] = {}
+        self._expected: dict[str, deque[Expected]] = {}
         """By id. An id may be used again before its last holder's last output has been returned."""
-        self._faulty = FaultyModel(_Reused(model))
+        self._faulty = FaultyModel(Reused(model))
         options = {"max_model_len": MAX_MODEL_LEN, "check_invariants": True, "record": True, **engine_options}
         if drafts:
             method: dict[str, dict[str, object]] = {
@@ -99,29 +86,49 @@ class Scenario:
                 "num_speculative_tokens": 3,
             }
         self.engine, self._recording = Engine(self._faulty, **options), options["record"]
-        same = {name: options[name] for name in _AS_SOLO if name in options}
-        self._solo = partial(_solo, _Reused(model, solo=True), **same)
+        self._exact = bool(options.get("deterministic"))
+        shared = [*AS_SOLO, "block_size"] if self._exact else AS_SOLO
+        self._model, self._solo_options = model, {name: options[name] for name in shared if name in options}
+        if self._exact:
+            self._solo_options.setdefault("block_size", None)
+        self._version = 0
 
     def add(
-        self, prompt: Sequence[int], request_id: str | None = None, priority: int = 0, **params: Any
+        self,
+        prompt: Sequence[int],
+        request_id: str | None = None,
+        priority: int = 0,
+        *,
+        images: Sequence[tuple[int, int, int]] = (),
+        embedded: bool = False,
+        lora: int | None = None,
+        **params: Any,
     ) -> None:
-        """`params` are SamplingParams' fields. A request that samples needs a seed."""
-        with self._line(
-            "add", repr(prompt), *_keywords(request_id=request_id, priority=priority or None, **params)
-        ):
-            sampling, before = SamplingParams(**{"temperature": 0, **params}), self.engine.state()
-            solo = self._solo(tuple(prompt), sampling)
+        """`params` are SamplingParams' fields, with a number for each vector of `steering`.
+
+        A request that samples needs a seed. `images` (shade, height, width) and `lora` are for the toy.
+        """
+        extras = {"priority": priority, "images": images, "embedded": embedded, "lora": lora}
+        given = _keywords(
+            request_id=request_id, **{name: value or None for name, value in extras.items()}, **params
+        )
+        with self._line("add", repr(prompt), *given):
+            width, before = self._faulty.shape.hidden_size, self.engine.state()
+            steering = {layer: [value] * width for layer, value in params.get("steering", {}).items()}
+            sampling = SamplingParams(**{"temperature": 0, **params, "steering": steering or None})
+            job = Job(tuple(prompt), sampling, tuple(images), width * embedded, lora)
+            solo = run_solo(self._model, job, **self._solo_options)
             try:
-                request_id = self.engine.add_request(
-                    prompt, sampling, request_id=request_id, priority=priority
-                )
+                request_id = job.submit(self.engine, request_id=request_id, priority=priority)
             except RequestError as error:
                 assert "in use" in str(error) or "does not fit" in str(error), (
                     f"refused for no good reason: {error}"
                 )
                 assert self.engine.state() == before, "a refused request changed the engine"
             else:
-                self._expected.setdefault(request_id, deque()).append(_Expected(solo))
+                self._expected.setdefault(request_id, deque()).append(
+                    Expected(solo, first_version=self._version, tolerance=0 if self._exact else 1e-3)
+                )
 
     def step(self, count: int = 1) -> None:
         with self._line("step", repr(count)):
@@ -141,6 +148,15 @@ class Scenario:
         with self._line("reset_prefix_cache"):
             self.engine.reset_prefix_cache()
             assert self.engine.state().num_cached_blocks == 0, "blocks are still cached"
+
+    def update_weights(self, weights: int = 0) -> None:
+        """An idle toy gets these weights. Otherwise the same are given again, so solo runs still hold."""
+        with self._line("update_weights", repr(weights)):
+            params = self.engine.params
+            if isinstance(self._model, ToyModel) and not self.live_ids():
+                self._model, params = replace(self._model, weights=weights), weights
+            self.engine.update_weights(params)
+            self._version += 1
 
     def fail(self, fault: Fault, row: int = 0) -> None:
         """A step in which the executor misbehaves."""
@@ -222,7 +238,7 @@ class Scenario:
         for output in step:
             assert output.request_id in self._expected, f"{output.request_id!r} was reported after its end"
             holders = self._expected[output.request_id]
-            _compare(output, holders[0])
+            compare(output, holders[0])
             holders[0].latest = output
             if output.finished:
                 holders.popleft()
@@ -233,82 +249,6 @@ class Scenario:
             "events and outputs disagree"
         )
         return step
-
-
-def _compare(output: RequestOutput, expected: _Expected) -> None:
-    for got, solo in zip(output.outputs, expected.solo.outputs, strict=True):
-        difference = f"request {output.request_id!r} gave\n  {got}\nand alone\n  {solo}"
-        cut_short = (
-            got.finish_reason is None
-            or got.stop_reason == "kv_capacity"
-            or (got.finish_reason == "abort" and expected.aborted)
-            or (got.finish_reason == "error" and expected.may_fail)
-        )
-        assert got.token_ids == solo.token_ids[: len(got.token_ids)], difference
-        assert _agree(got.logprobs, solo.logprobs), difference
-        if cut_short:
-            # Ending early releases what a stop string or an unfinished character was holding back.
-            assert got.finish_reason or solo.text.startswith(got.text), difference
-        else:
-            assert _ending(got) == _ending(solo), difference
-            assert (
-                len(output.prompt_logprobs or ()) == len(expected.solo.prompt_logprobs or ()) or got.index
-            ), difference
-        if expected.latest:
-            earlier = expected.latest.outputs[got.index]
-            assert got.text.startswith(earlier.text) and len(got.token_ids) >= len(earlier.token_ids), (
-                "output was taken back"
-            )
-    assert _agree(output.prompt_logprobs, expected.solo.prompt_logprobs), (
-        f"{output.request_id!r} has other prompt logprobs alone"
-    )
-
-
-def _ending(output: CompletionOutput) -> tuple[object, ...]:
-    return output.token_ids, output.text, output.finish_reason, output.stop_reason
-
-
-def _agree(got: Sequence[Logprobs | None] | None, solo: Sequence[Logprobs | None] | None) -> bool:
-    """Whether `got` begins `solo`, up to rounding."""
-    if got is None or solo is None:
-        return got is solo
-    return len(got) <= len(solo) and all(
-        a is b
-        if a is None or b is None
-        else a.keys() == b.keys() and all(math.isclose(a[t].logprob, b[t].logprob, abs_tol=1e-3) for t in a)
-        for a, b in zip(got, solo, strict=False)
-    )
-
-
-@lru_cache(maxsize=4096)
-def _solo(
-    source: "_Reused", prompt: tuple[int, ...], params: SamplingParams, **options: Any
-) -> RequestOutput:
-    engine = Engine(
-        source, max_num_seqs=1, block_size=options["max_model_len"], enable_prefix_caching=False, **options
-    )
-    return engine.generate([prompt], params, use_tqdm=False)[0]
-
-
-@dataclass(frozen=True)
-class _Reused:
-    """Engines that differ only on the host share one loaded model, so that a real one compiles once."""
-
-    model: Model
-    solo: bool = False
-
-    def load(self, config: EngineConfig) -> LoadedModel:
-        if config.speculation and config.speculation.model is None:
-            config = replace(config, speculation=None)
-        loaded = _load_once(self, replace(config, enable_prefix_caching=True))
-        for executor in loaded.executors:
-            executor.reset_pool()
-        return loaded
-
-
-@lru_cache(maxsize=4)
-def _load_once(source: _Reused, config: EngineConfig) -> LoadedModel:
-    return load(source.model, config)
 
 
 def _name(model: Model) -> str | os.PathLike[str]:

@@ -10,12 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hypothesis import HealthCheck, Phase, given, seed, settings
-from hypothesis import strategies as st
 
 from tpullm.config import CacheGroup
 from tpullm.testing.faults import FAULTS
 from tpullm.testing.scenario import SMALL_TOY, Scenario
-from tpullm.testing.strategies import prompts, sampling_fields
+from tpullm.testing.strategies import requests as request_strategy
 
 _ALLOWED_GROWTH = 2000  # live objects; a leak of one a request passes this within 20,000 steps
 
@@ -33,7 +32,7 @@ def soak(steps: int, random_seed: int = 0) -> SoakReport:
     rng, requests = random.Random(random_seed), _requests(random_seed, min(1000, 20 + steps // 500))
     toy = replace(SMALL_TOY, groups=(CacheGroup(), CacheGroup(window=5)))
     options = {"block_size": 3, "num_blocks": 24, "max_num_seqs": 4, "max_num_batched_tokens": 12}
-    scenario = Scenario(toy, "mixed", scheduling_policy="priority", record=False, **options)
+    scenario = Scenario(toy, "mixed", scheduling_policy="priority", max_loras=2, record=False, **options)
     operations: Counter[str] = Counter()
     live_objects = []
     for tenth in range(1, 11):
@@ -56,8 +55,9 @@ def _operate(scenario: Scenario, rng: random.Random, requests: list[tuple[list[i
         "fail": 25,
         "interrupt": 3,
         "reset": 1,
+        "update_weights": 1,
     }
-    (operation,) = rng.choices(list(weights), list(weights.values()) if live else [1, 0, 0, 0, 0, 0])
+    (operation,) = rng.choices(list(weights), list(weights.values()) if live else [1, 0, 0, 0, 0, 0, 0])
     match operation:
         case "add":
             prompt, fields = rng.choice(requests)
@@ -72,6 +72,8 @@ def _operate(scenario: Scenario, rng: random.Random, requests: list[tuple[list[i
             scenario.interrupt(rng.randrange(3000))
         case "reset":
             scenario.reset_prefix_cache()
+        case "update_weights":
+            scenario.update_weights()
     return operation
 
 
@@ -87,7 +89,7 @@ def _requests(random_seed: int, count: int) -> list[tuple[list[int], dict[str, A
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @given(st.tuples(prompts(), sampling_fields()))
+    @given(request_strategy())
     def draw(request: tuple[list[int], dict[str, Any]]) -> None:
         drawn.append(request)
 

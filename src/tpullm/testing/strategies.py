@@ -12,6 +12,7 @@ from tpullm.testing.toy import ToyModel
 
 _TOKENS = st.integers(0, SMALL_TOY.vocab_size - 1)
 _TEXTS = st.text("abcd", min_size=1, max_size=2)
+_IMAGES = st.sampled_from([(0, 1, 3), (0, 1, 3), (1, 1, 3), (0, 2, 2), (1, 1, 1)])
 
 
 def toy_models() -> st.SearchStrategy[ToyModel]:
@@ -45,6 +46,21 @@ def prompts() -> st.SearchStrategy[list[int]]:
 
 
 @st.composite
+def requests(draw: st.DrawFn, toy: bool = True) -> tuple[list[int], dict[str, Any]]:
+    """A prompt and keywords for `Scenario.add`. Those for the toy may need `max_loras`."""
+    prompt, fields = draw(prompts()), draw(sampling_fields())
+    kind = draw(st.sampled_from(["text", "text", "embedded", *["images"] * 2 * toy]))
+    if kind == "embedded" and "prompt_logprobs" not in fields:
+        fields["embedded"] = True
+    count = prompt.count(SMALL_TOY.image_token_id or 0)
+    if kind == "images" and 0 < count <= (MAX_MODEL_LEN - 1 - len(prompt)) // 3:
+        fields["images"] = draw(st.lists(_IMAGES, min_size=count, max_size=count))
+    if toy and (lora := draw(st.sampled_from([None, None, None, 1, 2, 3]))):
+        fields["lora"] = lora
+    return prompt, fields
+
+
+@st.composite
 def sampling_fields(draw: st.DrawFn, text: bool = True) -> dict[str, Any]:
     """Arguments for SamplingParams that are greedy or seeded. With `text`, some need a tokenizer."""
     features = {
@@ -60,6 +76,8 @@ def sampling_fields(draw: st.DrawFn, text: bool = True) -> dict[str, Any]:
         "presence_penalty": st.just(-0.7),
         "logit_bias": st.dictionaries(_TOKENS, st.sampled_from([3.0, -3.0]), min_size=1, max_size=2),
         "allowed_token_ids": st.lists(_TOKENS, min_size=1, max_size=4),
+        "hidden_states": st.sampled_from([[0], [1], [0, 1]]),
+        "steering": st.dictionaries(st.integers(0, 1), st.sampled_from([0.5, -1.0]), min_size=1),
         "logits_processors": st.builds(Processor, st.none() | st.integers(0, 3)).map(lambda p: [p]),
     }
     if text:

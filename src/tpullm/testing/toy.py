@@ -5,20 +5,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from tpullm.arguments import config_check
 from tpullm.config import CacheGroup, EngineConfig, Limits, ModelVocabulary
 from tpullm.engine import Engine
-from tpullm.errors import ConfigError
+from tpullm.errors import ConfigError, RequestError
 from tpullm.executor import Batch, Selection
 from tpullm.inputs.chat import ChatTemplates
 from tpullm.inputs.tokenizer import Tokenizer
 from tpullm.inputs.vocabulary import Vocabulary
+from tpullm.media import EncoderInput, Layout, Span
 from tpullm.model_source import LoadedModel
 from tpullm.observer import Observer
 from tpullm.plan import StepPlan
 from tpullm.sampling.grammar import GrammarCompiler
 from tpullm.sched.planner import Decision
-from tpullm.testing.toy_model import ToyExecutor
+from tpullm.testing.toy_model import TOY_SHAPE, ToyExecutor, ToyWeights
 
 # The options that describe a checkpoint or a device.
 _UNUSABLE = (
@@ -31,6 +34,8 @@ _UNUSABLE = (
     "kv_cache_dtype",
     "attention_backend",
     "tensor_parallel_size",
+    "max_lora_rank",
+    "mm_processor_kwargs",
 )
 
 
@@ -75,6 +80,9 @@ class ToyModel:
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     letters: bool = False
     """Give it a tokenizer in which token 0 is "a", 1 is "b" and so on, for stop strings and grammars."""
+    image_token_id: int | None = None
+    """Let it read images, of up to four pixels, in the places of this token."""
+    weights: int = 0
     observers: tuple[Observer, ...] = ()
 
     def load(self, config: EngineConfig) -> LoadedModel:
@@ -83,26 +91,69 @@ class ToyModel:
                 raise ConfigError(
                     f"the simulator has no model, so {name}={getattr(config, name)!r} would do nothing"
                 )
+        images = None if self.image_token_id is None else ToyImages(self.image_token_id)
         length, seqs = config.max_model_len or 16_384, config.max_num_seqs or 256
         limits = Limits(
             length, seqs, config.max_num_batched_tokens or 2048, config.block_size or 16, 1, self.groups
         )
         limits = replace(
-            limits, num_blocks=config.num_blocks or min(65_536, seqs * limits.peak_blocks(length))
+            limits,
+            num_blocks=config.num_blocks or min(65_536, seqs * limits.peak_blocks(length)),
+            max_loras=config.max_loras,
+            # With images, tight enough to make rows wait and entries go.
+            encoder_budget=max(
+                limits.block_size, ToyImages.max_tokens if images else limits.max_num_batched_tokens
+            ),
+            encoder_cache=2 * ToyImages.max_tokens,
         )
         eos_ids = () if self.eos_token_id is None else (self.eos_token_id,)
         vocabulary = ModelVocabulary(self.vocab_size, self.vocab_size, eos_ids)
-        model = LoadedModel(ToyExecutor(limits, vocabulary), limits, vocabulary)
+        weights = ToyWeights(self.weights)
+        executor = ToyExecutor(limits, vocabulary, weights, config.logprobs_mode == "processed_logprobs")
+        model = LoadedModel(executor, limits, vocabulary, shape=TOY_SHAPE, images=images, weights=weights)
         if config.speculation and config.speculation.model is not None:
             if self.groups != (CacheGroup(),):
                 raise ConfigError("a draft model needs a toy without windows")
-            model = replace(model, draft=replace(model, executor=ToyExecutor(limits, vocabulary)))
+            model = replace(model, draft=replace(model, executor=ToyExecutor(limits, vocabulary, weights)))
         if self.letters and not config.skip_tokenizer_init:
             letters = {i: letter.encode() for i, letter in enumerate(string.ascii_letters[: self.vocab_size])}
             tokenizer = spelling_tokenizer(letters, eos_ids)
             grammars = GrammarCompiler(tokenizer, self.vocab_size, eos_ids).compile if eos_ids else None
             model = replace(model, tokenizer=tokenizer, compile_grammar=grammars)
         return replace(model, observers=self.observers)
+
+
+@dataclass(frozen=True)
+class ToyImages:
+    """A pixel is a token. As with M-RoPE, an image's tokens share a time and differ in row and column."""
+
+    placeholder: int
+    max_tokens = 4
+
+    def lay_out(
+        self,
+        prompt: str | tuple[int, ...],
+        images: Sequence[object],
+        max_length: int,
+        *,
+        add_special_tokens: bool = True,
+    ) -> Layout:
+        if isinstance(prompt, str) or prompt.count(self.placeholder) != len(images):
+            raise RequestError(
+                f"the toy needs token ids with {len(images)} placeholders, id {self.placeholder}"
+            )
+        token_ids, spans, positions = list[int](), [], list[tuple[int, ...]]()
+        pictures, time = iter(images), 0
+        for token_id in prompt:
+            grid = [(0, 0)]
+            if token_id == self.placeholder:
+                pixels = np.asarray(next(pictures), np.uint8)
+                grid = list(np.ndindex(pixels.shape[:2]))
+                spans.append(Span(len(token_ids), EncoderInput.of(pixels, len(grid))))
+            token_ids += [token_id] * len(grid)
+            positions += [(time, time + row, time + column) for row, column in grid]
+            time += 1 + max(grid[-1])
+        return Layout(tuple(token_ids), tuple(spans), np.array(positions, np.int32).T)
 
 
 def spelling_tokenizer(spellings: Mapping[int, bytes], special_ids: Sequence[int]) -> Tokenizer:

@@ -3,45 +3,98 @@
 import numpy as np
 from jaxtyping import Bool, Float, Float32, Int, UInt64
 
-from tpullm.config import Limits, ModelVocabulary
+from tpullm.adapters import Adapter
+from tpullm.arguments import config_check
+from tpullm.config import Limits, ModelShape, ModelVocabulary
 from tpullm.executor import NO_TOKEN, Batch, Edits, Scores, Selected, Selection
+from tpullm.media import Features, Pixels
 
-Hidden = tuple[UInt64[np.ndarray, "draws"], Int[np.ndarray, "draws"]]
+Hashes = UInt64[np.ndarray, "tokens"]
+Hidden = tuple[UInt64[np.ndarray, "draws"], Int[np.ndarray, "draws"], Float32[np.ndarray, "taps tokens 1"]]
+TOY_SHAPE = ModelShape(num_layers=2, hidden_size=1)
+
+
+class ToyWeights:
+    """The toy's weights are one integer, and so is an adapter."""
+
+    module = model = None
+
+    def __init__(self, params: int) -> None:
+        self.params = params
+
+    def conform(self, params: object) -> int:
+        return config_check.integer("the toy's weights", params, 0, 2**32)
+
+    def install(self, params: int) -> None:
+        self.params = params
+
+    def read_adapter(self, source: object) -> Adapter:
+        value = config_check.integer("the toy's adapter", source, 1, 2**32)
+        return Adapter(value.to_bytes(8), value)
 
 
 class ToyExecutor:
     """Two layers, each a hash of all that a token sees through its block tables.
 
     The first layer's pages hold token ids. The second's hold the first's hashes, so that, as with real KV,
-    a block is only good after the same prefix.
+    a block is only good after the same prefix. Whatever else a batch carries is mixed in.
     """
 
-    def __init__(self, limits: Limits, vocabulary: ModelVocabulary) -> None:
-        self._limits, self._vocabulary = limits, vocabulary
-        self._weights = _scramble(np.arange(limits.max_blocks_per_row * limits.block_size)) | np.uint64(1)
+    def __init__(
+        self,
+        limits: Limits,
+        vocabulary: ModelVocabulary,
+        weights: ToyWeights,
+        processed_logprobs: bool = False,
+    ) -> None:
+        self._limits, self._vocabulary, self._weights = limits, vocabulary, weights
+        self._processed_logprobs = processed_logprobs
+        self._factors = _scramble(np.arange(limits.max_blocks_per_row * limits.block_size)) | np.uint64(1)
         self._token_keys = _scramble(np.arange(vocabulary.size) + 2**40)
         self.reset_pool()
+
+    def encode(self, pixels: Pixels) -> Features:
+        """A token for each pixel, with two levels."""
+        red = pixels[..., 0].reshape(1, -1, 1).astype(np.float32).cumsum(axis=1) + self._weights.params
+        return np.concatenate([red + 0.5, red + 0.25])
 
     def forward(self, batch: Batch) -> Hidden:
         layout = batch.groups[0]
         rows = np.repeat(np.arange(layout.num_rows), np.diff(layout.query_starts))
-        values = batch.token_ids.astype(np.uint64)
-        for pages in self.pages:
+        values, outputs = self._embedded(batch), []
+        for layer, pages in enumerate(self.pages):
             for ragged in batch.groups:
                 pages.reshape(-1)[ragged.slots] = values
             seen = _scramble(layout.positions)
             for group, ragged in zip(self._limits.groups, batch.groups, strict=True):
                 context = pages[ragged.block_tables].reshape(layout.num_rows, -1)
-                sums = np.cumsum(context * self._weights[: context.shape[1]], axis=1)
+                sums = np.cumsum(context * self._factors[: context.shape[1]], axis=1)
                 seen = seen * np.uint64(31) + sums[rows, layout.positions]
                 if group.reach:
                     first = np.array([group.first_visible(p) for p in layout.positions.tolist()])
                     seen -= np.where(first > 0, sums[rows, first - 1], np.uint64(0))
             values = _scramble(seen)
-        return values[batch.draw_indices], batch.draw_indices
+            for tokens, steered, vector in batch.steering:
+                values[tokens] += vector.view(np.uint32) * (steered == layer)
+            outputs.append(values.copy())
+            _add_features(values, batch, layer + 1)
+        tapped = _uniform(np.array(outputs)[list(batch.taps), :, None]).astype(np.float32)
+        return values[batch.draw_indices], batch.draw_indices, tapped
+
+    def _embedded(self, batch: Batch) -> Hashes:
+        values = batch.token_ids.astype(np.uint64) + np.uint64(self._weights.params << 20)
+        _add_features(values, batch, 0)
+        if batch.rope_positions is not None:
+            values += ((batch.rope_positions - batch.groups[0].positions).T @ [3, 5, 7] << 10).astype(
+                np.uint64
+            )
+        if batch.adapter_indices is not None:
+            own = np.array([*(adapter.weights for adapter in batch.adapters), 0], np.uint64)
+            values += own[batch.adapter_indices] << np.uint64(30)
+        return values
 
     def select(self, hidden: Hidden, selection: Selection) -> Selected:
-        digests, draw_indices = hidden
+        digests, draw_indices, tapped = hidden
         raw = (6 * _uniform(digests[:, None] ^ self._token_keys)).astype(np.float32)
         logits, errors = adjusted_logits(raw, selection)
         logits[:, self._vocabulary.num_tokens :] = -np.inf
@@ -49,6 +102,10 @@ class ToyExecutor:
         logits[~possible] = 0
         keys = selection.seeds.astype(np.uint64)
         keys = _scramble(_scramble(_scramble(keys[:, 0]) + keys[:, 1]) + selection.counters.astype(np.uint64))
+        if self._processed_logprobs:
+            with np.errstate(divide="ignore"):
+                sampled = np.log(token_probabilities(logits, selection)).astype(np.float32)
+            raw = np.where(selection.given[:, None] == NO_TOKEN, sampled, raw)
         if selection.temperature.any():
             races = -np.log(_uniform(keys[:, None] ^ self._token_keys))
             logits = np.where(
@@ -57,7 +114,7 @@ class ToyExecutor:
         tokens = np.where(possible, logits.argmax(axis=1), NO_TOKEN).astype(np.int32)
         scored = np.where(selection.given == NO_TOKEN, tokens, selection.given)
         scores = None if selection.num_logprobs is None else _scores(raw, scored, selection.num_logprobs)
-        return Selected(draw_indices, tokens, np.ones(len(tokens), bool), scores, errors)
+        return Selected(draw_indices, tokens, np.ones(len(tokens), bool), scores, errors, tapped)
 
     def pool_lost(self) -> bool:
         return False
@@ -70,6 +127,12 @@ class ToyExecutor:
 
     def close(self) -> None:
         self.pages = self.pages[:, :0].copy()
+
+
+def _add_features(values: Hashes, batch: Batch, level: int) -> None:
+    for insert in batch.inserts:
+        for rows in batch.features_of(insert)[level : level + 1]:
+            values[insert.tokens] += rows[:, 0].view(np.uint32)
 
 
 def adjusted_logits(

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 
-from tpullm.config import EngineConfig
+from tpullm.config import EngineConfig, Resume
 from tpullm.errors import ConfigError
 from tpullm.model_source import LoadedModel
 from tpullm.observer import Observer
@@ -22,7 +22,12 @@ from tpullm.tracing.trace import END, FORMAT, VERSION, Record, Trace, encode, ro
 
 class Recorder(Observer):
     def __init__(
-        self, model: LoadedModel, config: EngineConfig, policy: object, path: str | os.PathLike[str] | None
+        self,
+        model: LoadedModel,
+        config: EngineConfig,
+        resume: Resume,
+        policy: object,
+        path: str | os.PathLike[str] | None,
     ) -> None:
         """With a path, each operation is also written there as it ends, so that a crash loses little."""
         self._model = model
@@ -31,6 +36,7 @@ class Recorder(Observer):
             "version": VERSION,
             "limits": _as_json(asdict(model.limits)),
             "vocabulary": _as_json(asdict(model.vocabulary)),
+            "shape": asdict(model.shape),
             "special_token_ids": sorted(model.tokenizer.special_token_ids) if model.tokenizer else None,
             "options": {
                 "enable_prefix_caching": bool(config.enable_prefix_caching),
@@ -39,8 +45,8 @@ class Recorder(Observer):
                 if config.speculation
                 else 0,
                 "max_logprobs": config.max_logprobs,
-                "seed": config.seed,
             },
+            "resume": asdict(resume),
         }
         self._records: list[Record] = []
         self._last: tuple[str, object, int] = ("", None, 0)
@@ -65,6 +71,9 @@ class Recorder(Observer):
             prompt=order.prompt,
             prompt_token_ids=list(order.prompt_token_ids),
             cache_salt=order.cache_salt,
+            spans=[[span.start, span.input.num_tokens, span.input.key.hex()] for span in order.spans],
+            adapter=order.adapter and order.adapter.key.hex(),
+            scored_from=order.scored_from,
             params=_params(order.params),
             priority=request.priority,
             time=request.arrival_time,
@@ -77,6 +86,10 @@ class Recorder(Observer):
 
     def cache_reset(self) -> None:
         self._append("reset_prefix_cache", object())
+
+    def weights_updated(self, version: int) -> None:
+        if self._records[-1:] != [{"op": "update_weights", "version": version}]:
+            self._append("update_weights", object(), version=version)
 
     def planned(self, step: int, decision: Decision, now: float) -> None:
         rows = list(map(row_entry, decision.plan.rows))
@@ -147,6 +160,8 @@ def _params(params: SamplingParams) -> Record:
     }
     if params.logit_bias is not None:
         fields["logit_bias"] = {str(token): _number(bias) for token, bias in params.logit_bias.items()}
+    if params.steering is not None:
+        fields["steering"] = {str(layer): list(vector) for layer, vector in params.steering.items()}
     if params.structured_outputs:
         fields["structured_outputs"] = list(params.structured_outputs.source)
     if params.logits_processors:

@@ -27,6 +27,9 @@ _KEYS = {
         "prompt",
         "prompt_token_ids",
         "cache_salt",
+        "spans",
+        "adapter",
+        "scored_from",
         "params",
         "priority",
         "time",
@@ -35,6 +38,7 @@ _KEYS = {
     },
     "abort": {"ids"},
     "reset_prefix_cache": set(),
+    "update_weights": {"version"},
     "plan": {"step", "time", "rows", "choices"},
     "result": {"time", "token_ids", "errors", "corrupt", "scored_ids", "logprobs", "ranks", "bytes"},
     "commit": {"drafts", "finished"},
@@ -126,7 +130,7 @@ def _header(path: Path, line: str) -> Record:
             f"{VERSION}; "
             "upgrade tpullm"
         )
-    if missing := {"limits", "vocabulary", "options", "special_token_ids"} - header.keys():
+    if missing := {"limits", "vocabulary", "shape", "resume", "options", "special_token_ids"} - header.keys():
         raise TraceError(f"{path}, line 1: the header lacks {sorted(missing)}")
     return header
 

@@ -4,7 +4,7 @@ Importing this package does not import JAX.
 """
 
 from tpullm.beams import Beam
-from tpullm.engine import Engine, register_model
+from tpullm.engine import Engine, load_extra, register_model
 from tpullm.errors import (
     CheckpointError,
     ConfigError,
@@ -43,5 +43,6 @@ __all__ = [
     "TpullmError",
     "TraceError",
     "compile_for_tpu",
+    "load_extra",
     "register_model",
 ]

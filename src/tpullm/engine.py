@@ -354,6 +354,13 @@ class Engine(Displayed):
         return saver
 
 
+def load_extra(path: str | os.PathLike[str], *, like: object = None) -> Any:
+    """A checkpoint's `extra`, as dicts, lists and NumPy arrays, or in the classes and places of `like`."""
+    from tpullm.training.extra import read_extra  # this imports JAX
+
+    return read_extra(path, like)
+
+
 def register_model(model_type: str, cls: type) -> None:
     """Open checkpoints of this `model_type` with `cls`, a subclass of `Decoder`. Provisional."""
     from tpullm.models.registry import register  # this imports JAX

@@ -2,13 +2,15 @@
 
 import os
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.hub import locate
+from tpullm.checkpoints.saved import check_save, is_saved
 from tpullm.checkpoints.tensors import RandomTensors, StoredTensors
-from tpullm.config import EngineConfig, Limits, ModelShape, ModelVocabulary
+from tpullm.config import EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
 from tpullm.errors import CheckpointError, ConfigError, RequestError
 from tpullm.inputs.image_processors import load_image_processor
 from tpullm.inputs.tokenizer import Tokenizer, load_tokenizer
@@ -23,6 +25,7 @@ from tpullm.runtime.build import Blueprint
 from tpullm.runtime.instruments import JaxInstruments
 from tpullm.runtime.platform import choose_devices, free_bytes
 from tpullm.sampling.grammar import GrammarCompiler
+from tpullm.training.saving import Saver
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -59,6 +62,8 @@ class _Checkpoint:
     """A checkpoint whose small files have been read and checked."""
 
     folder: Path
+    tokenizer_folder: Path
+    resume: Resume
     config: EngineConfig
     model_config: ModelConfig
     blueprint: Blueprint
@@ -68,21 +73,22 @@ class _Checkpoint:
     @classmethod
     def open(cls, model: str | os.PathLike[str], config: EngineConfig) -> "_Checkpoint":
         folder = locate(model, config.revision, weights=False)
+        resume = check_save(folder) if is_saved(folder) else Resume()
         model_config = ModelConfig.read(folder, config.hf_overrides)
         blueprint = Blueprint(model_config, config, choose_devices(config.tensor_parallel_size))
         if config.load_format != "dummy":
             folder = locate(model, config.revision)
-        tokenizer = None
+        tokenizer_folder, tokenizer = folder, None
         if not config.skip_tokenizer_init:
-            tokenizer = load_tokenizer(
-                folder if config.tokenizer is None else locate(config.tokenizer, weights=False)
-            )
+            if config.tokenizer is not None:
+                tokenizer_folder = locate(config.tokenizer, weights=False)
+            tokenizer = load_tokenizer(tokenizer_folder)
         images = None
         if isinstance(blueprint.shapes, VisionDecoder):
             images = load_image_processor(folder, model_config, tokenizer, config.mm_processor_kwargs)
         if config.mm_processor_kwargs and images is None:
             raise ConfigError("mm_processor_kwargs was given, and this model reads text only")
-        return cls(folder, config, model_config, blueprint, tokenizer, images)
+        return cls(folder, tokenizer_folder, resume, config, model_config, blueprint, tokenizer, images)
 
     def load(self, limits: Limits) -> LoadedModel:
         generation = ModelConfig.read_generation(self.folder)
@@ -90,7 +96,8 @@ class _Checkpoint:
         if self.images:
             budget = max(limits.encoder_budget, min(self.images.max_tokens, limits.max_model_len))
             limits = replace(limits, encoder_budget=budget, encoder_cache=max(limits.encoder_cache, budget))
-        executor = self.blueprint.executor(self._weights(), limits, vocabulary.num_tokens)
+        model, names = self._weights()
+        executor = self.blueprint.executor(model, limits, vocabulary.num_tokens)
         executor.reset_pool()
         grammars = None
         if self.tokenizer and vocabulary.eos_token_ids:
@@ -105,12 +112,15 @@ class _Checkpoint:
             shape=ModelShape(len(executor.model.layers), executor.model.hidden_size),
             images=self.images,
             weights=LiveWeights(executor, self.blueprint.mesh),
+            saver=Saver(self.folder, self.tokenizer_folder, self.config, self.blueprint, names),
+            resume=self.resume,
             instruments=JaxInstruments(),
         )
 
-    def _weights(self) -> Decoder:
+    def _weights(self) -> tuple[Decoder, Collection[str]]:
+        """The model, and the names of the stored tensors."""
         if self.config.load_format == "dummy":
-            return self.blueprint.model(RandomTensors(self.config.seed or 0, self.blueprint.dtype))
+            return self.blueprint.model(RandomTensors(self.config.seed or 0, self.blueprint.dtype)), ()
         tensors = StoredTensors(self.folder)
         with progress("Loading", len(tensors.unread), "tensor") as bar:
             tensors.on_read = bar.update
@@ -120,7 +130,7 @@ class _Checkpoint:
             if not self.config.hf_overrides:
                 raise CheckpointError(problem)
             warnings.warn(f"With these hf_overrides, {problem}", stacklevel=2)
-        return model
+        return model, tensors.names
 
     def _vocabulary(self, generation: ModelConfig) -> ModelVocabulary:
         size, tokenizer = self.blueprint.shapes.vocab_size, self.tokenizer

@@ -85,6 +85,20 @@ class ModelConfig:
         return self.values.get(key, default)
 
 
+def overridden(stored: Mapping[str, object], overrides: Mapping[str, object]) -> dict[str, object]:
+    """A config.json that reads as `stored` does with `overrides`, and keeps its nesting."""
+    text, before = stored.get("text_config"), _lifted(stored)
+    after = _lifted({**before, **overrides})
+    changes = {key: value for key, value in after.items() if key not in before or value is not before[key]}
+    if not isinstance(text, Mapping):
+        return {**stored, **changes}
+    outer = {key: value for key, value in changes.items() if key in stored or key in _OUTER_FIRST}
+    inner = {key: value for key, value in changes.items() if key in text or key not in outer}
+    if changes.get("model_type"):  # the text model has a type of its own
+        inner.pop("model_type", None)
+    return {**stored, **outer, "text_config": {**text, **inner}}
+
+
 def _lifted(values: Mapping[str, object]) -> Mapping[str, object]:
     text = values.get("text_config")
     if not isinstance(text, Mapping):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tpullm.checkpoints.hub_cache import CachedRepo
 from tpullm.checkpoints.layout import INDEX, SINGLE, no_weights_error
+from tpullm.checkpoints.records import latest_save
 from tpullm.errors import CheckpointError
 
 _REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -21,7 +22,7 @@ class _Unreachable(CheckpointError):
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
-    """The folder of `model`, which is a local folder or a Hub id.
+    """The folder of `model`, which is a local folder, a tpullm checkpoint or a Hub id.
 
     A complete cached copy is used without asking the Hub, even if its branch has moved since.
     """
@@ -30,7 +31,7 @@ def locate(model: str | os.PathLike[str], revision: str | None = None, *, weight
         raise CheckpointError(f"The model is {name!r}. Give a folder, or a Hub id such as 'owner/name'.")
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if os.path.lexists(path) or not isinstance(model, str) or not _REPO_ID.fullmatch(name):
-        return _local_folder(name, path, revision)
+        return latest_save(_local_folder(name, path, revision))
     if revision is not None and (not revision.strip() or revision.startswith("/") or ".." in revision):
         raise CheckpointError(f"revision={revision!r} is not valid. Give a branch, a tag or a commit.")
     return _hub_folder(name, revision or "main", weights)

@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from tpullm.checkpoints.safetensors import Weights
+from tpullm.checkpoints.saved import SavedWeights, is_saved
 from tpullm.errors import CheckpointError
 
 # Buffers that older versions of transformers saved, and that are derived from the config.
@@ -29,11 +30,16 @@ class Tensors(Protocol):
         """Leave the tensors whose names start with `prefix` unread on purpose."""
 
 
+def open_weights(folder: Path) -> Weights | SavedWeights:
+    return SavedWeights(folder) if is_saved(folder) else Weights(folder)
+
+
 class StoredTensors:
     """A checkpoint's tensors. It keeps count of those that have been read."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._weights = folder, Weights(folder)
+        self._folder, self._weights = folder, open_weights(folder)
+        self.names = self._weights.names
         self._unread = {name for name in self._weights.names if not _DERIVED.fullmatch(name)}
         self.on_read: Callable[[], object] = lambda: None
 

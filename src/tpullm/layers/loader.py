@@ -1,5 +1,6 @@
 """Hands each layer its weights as it is built, already on their devices."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,15 @@ from jax.sharding import Mesh
 from tpullm.checkpoints.schemes import Scheme
 from tpullm.checkpoints.tensors import NoTensors, Tensors
 from tpullm.layers.sharding import Axes, UnevenSplit, sharding_for
+
+
+class Witness(Tensors):
+    """Tensors that are told where they went. The model that is built from them has shapes alone."""
+
+    @abstractmethod
+    def placed(
+        self, parts: Sequence[np.ndarray], along: int, dtype: np.dtype, result: jax.ShapeDtypeStruct
+    ) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,7 @@ class Loader:
 
     @property
     def is_abstract(self) -> bool:
-        return isinstance(self.tensors, NoTensors)
+        return isinstance(self.tensors, (NoTensors, Witness))
 
     def has(self, name: str) -> bool:
         return self.tensors.has(self.prefix + name)
@@ -58,7 +68,11 @@ class Loader:
         return self.place([self.read(name, *shape)], (None,) * len(shape))
 
     def scalar(self, value: np.ndarray) -> nnx.Param:
-        return nnx.Param(jax.make_array_from_callback((), sharding_for(self.mesh, ()), lambda _: value))
+        sharding = sharding_for(self.mesh, ())
+        if isinstance(self.tensors, Witness):
+            self.tensors.placed([value], 0, value.dtype, result := jax.ShapeDtypeStruct((), value.dtype))
+            return nnx.Param(result)
+        return nnx.Param(jax.make_array_from_callback((), sharding, lambda _: value))
 
     def place(
         self, parts: Sequence[np.ndarray], axes: Axes, along: int = 0, dtype: np.dtype | None = None
@@ -70,8 +84,11 @@ class Loader:
         for size, axis, mesh_axis in zip(shape, axes, sharding.spec, strict=True):
             if mesh_axis and size % self.num_shards:
                 raise UnevenSplit(f"the {axis} axis of {self.prefix.rstrip('.')} has size {size}")
+        result = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+        if isinstance(self.tensors, Witness):
+            self.tensors.placed(parts, along, dtype, result)
         if self.is_abstract:
-            return nnx.Param(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
+            return nnx.Param(result)
 
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:
             assert index is not None

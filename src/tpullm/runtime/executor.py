@@ -20,6 +20,7 @@ from tpullm.media import Features, Pixels
 from tpullm.progress import progress
 from tpullm.ragged import Ragged, padded
 from tpullm.runtime.adapters import AdapterSlots
+from tpullm.runtime.encoder import Encoder
 from tpullm.runtime.forward import Forward, LayerDeltas, Leaves, Weights, draws_in, weights_of
 from tpullm.runtime.groups import CacheLayout
 from tpullm.runtime.platform import sizes_up_to
@@ -83,11 +84,9 @@ class JaxExecutor:
             if limits.max_loras
             else None
         )
-        self.encoder = None
-        if isinstance(model, VisionDecoder):
-            from tpullm.runtime.encoder import Encoder
-
-            self.encoder = Encoder(model, compiler, limits.encoder_budget)
+        self.encoder = (
+            Encoder(model, compiler, limits.encoder_budget) if isinstance(model, VisionDecoder) else None
+        )
         deltas: LayerDeltas = self.adapters.deltas if self.adapters else [(None, None)] * len(model.layers)
         self.arguments = Arguments.of(model, deltas)
         paging = paging_for(limits, kv_dtype)

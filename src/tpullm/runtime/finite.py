@@ -1,6 +1,8 @@
 """Finds weights that hold an infinity or a NaN."""
 
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
@@ -9,16 +11,17 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 _CACHED_BYTES = 1 << 19
+_THREADS = 4
+"""One core cannot use all of the memory's bandwidth."""
 
 
 def are_finite(arrays: Sequence[Array], dtypes: Sequence[np.dtype]) -> list[bool]:
     """For each array, whose bits are those of floats of its item of `dtypes`."""
     if all(a.is_fully_addressable and next(iter(a.devices())).platform == "cpu" for a in arrays):
         # XLA's reductions on a CPU take several times as long, and NumPy reads the same memory.
-        return [
-            all(_on_host(np.asarray(shard.data), dtype) for shard in array.addressable_shards)
-            for array, dtype in zip(arrays, dtypes, strict=True)
-        ]
+        shards = [[np.asarray(s.data) for s in a.addressable_shards if not s.replica_id] for a in arrays]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _THREADS)) as pool:
+            return list(pool.map(lambda own, dtype: all(_on_host(s, dtype) for s in own), shards, dtypes))
     return np.asarray(_on_device(list(arrays), tuple(dtypes))).tolist()
 
 

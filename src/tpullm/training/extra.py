@@ -1,0 +1,159 @@
+"""A checkpoint's `extra`: its arrays go to Orbax, and the rest of the tree to JSON. No class is stored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
+
+from tpullm.checkpoints.arrays import read_arrays, write_arrays
+from tpullm.checkpoints.records import EXTRA, interpreting, latest_save, read_record, write_record
+from tpullm.checkpoints.saved import is_saved
+from tpullm.checkpoints.staging import local_path
+from tpullm.errors import CheckpointError, ConfigError
+
+Node = dict[str, Any]
+Key = str | int
+_PLAIN = (type(None), bool, int, float, str)
+_KEY_KINDS = ("threefry2x32", "rbg", "unsafe_rbg")
+
+
+@dataclass(frozen=True)
+class Extra:
+    tree: Node
+    arrays: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, extra: object) -> "Extra":
+        arrays: dict[str, np.ndarray] = {}
+        try:
+            return cls(_encode("extra", extra, arrays), arrays)
+        except RecursionError:
+            raise ConfigError("extra contains itself, or is nested too deeply to be saved") from None
+
+    def write(self, save: Path) -> None:
+        checksums = write_arrays(save / "extra", self.arrays) if self.arrays else {}
+        write_record(save / EXTRA, {"tree": self.tree, "arrays": checksums})
+
+
+def read_extra(path: object, like: object) -> Any:
+    folder = local_path(path)
+    if not is_saved(save := latest_save(folder)):
+        raise CheckpointError(f"{folder} is not a folder that save_checkpoint wrote.")
+    record = read_record(save / EXTRA)
+    with interpreting(save / EXTRA):
+        arrays = read_arrays(save / "extra", record["arrays"]) if record["arrays"] else {}
+        plain = _decode(record["tree"], arrays)
+    return plain if like is None else _fit("extra", plain, like)
+
+
+def _children(value: object) -> tuple[list[tuple[Key, object]], Any] | None:
+    """A node's keys and children, and the structure that rebuilds it from them. None for a leaf."""
+    met = iter([False])
+    flat, structure = jax.tree.flatten_with_path(value, is_leaf=lambda _: next(met, True))
+    if value is None or (len(flat) == 1 and not flat[0][0]):
+        return None
+    return [(_key(path), child) for path, child in flat], structure
+
+
+def _key(path: KeyPath) -> Key:
+    match path[0]:
+        case SequenceKey(idx=key) | GetAttrKey(name=key):
+            return key
+        case DictKey(key=key):
+            return key  # type: ignore[return-value]
+    return str(path[0])
+
+
+def _encode(name: str, value: object, arrays: dict[str, np.ndarray]) -> Node:
+    if isinstance(value, dict):
+        if len(kinds := set(map(type, value))) > 1 or not kinds <= {str, int}:
+            raise ConfigError(
+                f"the keys of {name} must be all strings or all integers, got {list(value)[:4]}"
+            )
+    elif type(value) in _PLAIN:
+        return {"value": value}
+    if (node := _children(value)) is None:
+        return _encode_array(name, value, arrays)
+    items = [[key, _encode(f"{name}[{key!r}]", child, arrays)] for key, child in node[0]]
+    if type(value) in (list, tuple):
+        return {type(value).__name__: [child for _, child in items]}
+    return {"dict": items}
+
+
+def _encode_array(name: str, value: object, arrays: dict[str, np.ndarray]) -> Node:
+    node: Node = {}
+    if isinstance(value, jax.Array):
+        if isinstance(value, jax.core.Tracer) or value.is_deleted():
+            raise ConfigError(
+                f"{name} has no values: it was donated to a jitted function, or is being traced"
+            )
+        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            node["key"], value = str(jax.random.key_impl(value)), jax.random.key_data(value)
+            if node["key"] not in _KEY_KINDS:
+                raise ConfigError(f"{name} is a key of kind {node['key']}; save its jax.random.key_data")
+    is_array = isinstance(value, (jax.Array, np.ndarray, np.generic))
+    if not is_array or not any(jnp.issubdtype(np.asarray(value).dtype, k) for k in (jnp.number, jnp.bool_)):
+        raise ConfigError(
+            f"{name} is a {type(value).__name__}{' of objects or text' if is_array else ''}, and extra can "
+            "hold only a pytree of numeric arrays, numbers, strings, booleans and None"
+        )
+    array = np.asarray(value)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
+    if not array.size:  # which Orbax refuses
+        return node | {"empty": list(array.shape), "dtype": array.dtype.name}
+    arrays[number := str(len(arrays))] = array
+    return node | {"array": number}
+
+
+def _decode(node: Node, arrays: dict[str, np.ndarray]) -> object:
+    def each(nodes: list[Node]) -> Iterator[object]:
+        return (_decode(child, arrays) for child in nodes)
+
+    match node:
+        case {"value": value}:
+            return value
+        case {"list": nodes}:
+            return list(each(nodes))
+        case {"tuple": nodes}:
+            return tuple(each(nodes))
+        case {"dict": items}:
+            return {key: _decode(child, arrays) for key, child in items}
+    array = arrays[node["array"]] if "array" in node else np.zeros(node["empty"], jnp.dtype(node["dtype"]))
+    return jax.random.wrap_key_data(array, impl=node["key"]) if "key" in node else array
+
+
+def _fit(name: str, saved: object, like: object) -> object:
+    if like is None:
+        return saved
+    is_node = isinstance(saved, (dict, list, tuple))
+    if (node := _children(like)) is None:
+        if is_node:
+            raise CheckpointError(
+                f"{name} was saved as a {type(saved).__name__}, but `like` has a leaf there"
+            )
+        return _fit_leaf(name, saved, like)
+    if not isinstance(saved, (dict, list, tuple)):
+        raise CheckpointError(f"{name} was saved as a leaf, but `like` has a {type(like).__name__} there")
+    children, structure = node
+    items = saved if isinstance(saved, dict) else dict(enumerate(saved))
+    if odd := sorted(items.keys() ^ dict(children).keys(), key=str):
+        holder = "the checkpoint" if odd[0] in items else "`like`"
+        raise CheckpointError(f"only {holder} has {name}[{odd[0]!r}]; `like` must have the saved structure")
+    return jax.tree.unflatten(structure, [_fit(f"{name}[{k!r}]", items[k], child) for k, child in children])
+
+
+def _fit_leaf(name: str, saved: Any, like: object) -> object:
+    if not isinstance(like, (jax.Array, jax.ShapeDtypeStruct, np.ndarray)):
+        return saved
+    if isinstance(saved, (str, type(None))) or np.shape(saved) != like.shape:
+        got = repr(saved) if isinstance(saved, (str, type(None))) else f"with shape {np.shape(saved)}"
+        raise CheckpointError(f"{name} was saved {got}, but `like` has an array of shape {like.shape} there")
+    if isinstance(like, np.ndarray):
+        return saved
+    is_placed = like.committed if isinstance(like, jax.Array) else like.sharding is not None
+    return jax.device_put(saved, like.sharding if is_placed else None)

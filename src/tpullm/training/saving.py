@@ -1,0 +1,174 @@
+"""Writes a live model as a tpullm checkpoint, or as a folder that transformers loads."""
+
+import json
+import os
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from tpullm.checkpoints import staging
+from tpullm.checkpoints.arrays import write_arrays
+from tpullm.checkpoints.config import ModelConfig, overridden
+from tpullm.checkpoints.hub_cache import small_files
+from tpullm.checkpoints.layout import INDEX, SINGLE
+from tpullm.checkpoints.records import CONTENTS, is_save, latest_save, write_record
+from tpullm.checkpoints.saved import file_checksum
+from tpullm.checkpoints.schemes import Scheme
+from tpullm.checkpoints.tensors import open_weights
+from tpullm.config import EngineConfig, Resume
+from tpullm.errors import CheckpointError, ConfigError
+from tpullm.files import read_bytes, read_json
+from tpullm.layers.decoder import Decoder
+from tpullm.runtime.build import Blueprint
+from tpullm.training.extra import Extra
+from tpullm.training.unloading import unload
+
+SHARD_BYTES = 1 << 30
+"""Tensors are written, and an Orbax folder is read, about this much at a time."""
+
+_MODEL_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
+Shard = Mapping[str, np.ndarray]
+
+
+class Saver:
+    def __init__(
+        self,
+        folder: Path,
+        tokenizer_folder: Path,
+        config: EngineConfig,
+        blueprint: Blueprint,
+        names: Collection[str],
+    ) -> None:
+        """`names` are those of the tensors in `folder`. Its small files are read now, as it may not last."""
+        self._blueprint, self._names, self._quantization = blueprint, names, config.quantization
+        values = overridden(read_json(folder / "config.json"), config.hf_overrides or {})
+        self._config = _with_dtype({**values, "dtype": None}, blueprint.dtype.name)
+        self._files = _read_files(folder, tokenizer_folder)
+        # A save is removed when its checkpoint is saved over, and the next one holds the same unused tensors.
+        self._holders = [folder, folder.parent] if is_save(folder.name) else [folder]
+
+    def save(self, path: str | os.PathLike[str], model: Decoder, resume: Resume, extra: object) -> None:
+        folder, files = staging.local_path(path), self._small_files()
+        encoded = Extra.of(extra)
+        weights: dict[str, dict[str, int]] = {}
+
+        def write(shard: Shard) -> None:
+            name = f"weights-{len(weights)}"
+            weights[name] = write_arrays(save / name, shard)
+
+        with staging.new_save(folder) as save:
+            self._write(save, files, model, write)
+            encoded.write(save)
+            checksums = {name: file_checksum(data) for name, data in files.items()}
+            write_record(save / CONTENTS, {"resume": asdict(resume), "files": checksums, "weights": weights})
+        self._holders = [*(holder for holder in self._holders if holder != folder), folder]
+
+    def export(self, path: str | os.PathLike[str], model: Decoder) -> None:
+        from safetensors import SafetensorError
+        from safetensors.numpy import save_file
+
+        folder, files = staging.local_path(path), self._small_files()
+        sizes: list[dict[str, int]] = []
+
+        def write(shard: Shard) -> None:
+            try:
+                save_file(dict(shard), save / str(len(sizes)), {"format": "pt"})
+            except SafetensorError as error:
+                raise OSError(str(error)) from error
+            sizes.append({name: tensor.nbytes for name, tensor in shard.items()})
+
+        with staging.new_export(folder) as save:
+            self._write(save, files, model, write)
+            _name_shards(save, sizes)
+
+    def _small_files(self) -> dict[str, bytes]:
+        """Also refuses what cannot be saved, before anything is written."""
+        if self._quantization or Scheme.of(ModelConfig(self._config)):
+            cause = f"quantization={self._quantization!r}" if self._quantization else "quantization_config"
+            raise ConfigError(
+                f"a quantized model cannot be saved, and this one has {cause}; save an unquantized engine, "
+                "and pass quantization when you open the result"
+            )
+        if jax.process_count() > 1:
+            raise ConfigError(f"saving works on one host, and this program runs on {jax.process_count()}")
+        try:
+            return {**self._files, "config.json": json.dumps(self._config, indent=2).encode() + b"\n"}
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"hf_overrides cannot be written to config.json: {error}") from None
+
+    def _write(
+        self, save: Path, files: Mapping[str, bytes], model: Decoder, write: Callable[[Shard], None]
+    ) -> None:
+        for name, data in files.items():
+            (save / name).parent.mkdir(exist_ok=True)
+            (save / name).write_bytes(data)
+        shards = _Shards(write)
+        if unused := unload(self._blueprint.model, self._names, model, shards.add):
+            read = self._reader_of(unused)
+            for name in unused:
+                shards.add(name, np.array(read(name)))
+        shards.flush()
+
+    def _reader_of(self, unused: list[str]) -> Callable[[str], np.ndarray]:
+        """The engine never held these tensors, but transformers needs them, so they are copied."""
+        for folder in self._holders:
+            try:
+                weights = open_weights(latest_save(folder))
+            except CheckpointError:
+                continue
+            if weights.names >= set(unused):
+                return weights.read
+        raise CheckpointError(
+            f"{len(unused)} tensors that tpullm does not run, such as {unused[0]!r}, have to be copied from "
+            f"{self._holders[0]}, which no longer has them. Put that folder back, and save again."
+        )
+
+
+class _Shards:
+    def __init__(self, write: Callable[[Shard], None]) -> None:
+        self._write, self._bytes = write, 0
+        self._held: dict[str, np.ndarray] = {}
+
+    def add(self, name: str, tensor: np.ndarray) -> None:
+        if self._bytes + tensor.nbytes > SHARD_BYTES:
+            self.flush()
+        self._held[name], self._bytes = tensor, self._bytes + tensor.nbytes
+
+    def flush(self) -> None:
+        if self._held:
+            self._write(self._held)
+        self._held, self._bytes = {}, 0
+
+
+def _with_dtype(values: Mapping[str, object], dtype: str) -> dict[str, object]:
+    """Weights are saved as the engine holds them, and a reader that believed the old type would round them."""
+    sections = {k: _with_dtype(v, dtype) for k, v in values.items() if isinstance(v, Mapping)}
+    return {**values, **sections, **{key: dtype for key in ("dtype", "torch_dtype") if key in values}}
+
+
+def _read_files(folder: Path, tokenizer_folder: Path) -> dict[str, bytes]:
+    listing = [path.name for path in tokenizer_folder.glob("*")]
+    listing += [f"{p.parent.name}/{p.name}" for p in tokenizer_folder.glob("additional_chat_templates/*")]
+    names = [name for name in small_files(listing) if name not in ("config.json", *_MODEL_FILES)]
+    paths = {name: tokenizer_folder / name for name in names} | {n: folder / n for n in _MODEL_FILES}
+    files = {}
+    for name, path in paths.items():
+        # Whatever the engine needs it has read already, so one that is absent or unreadable is of no use.
+        with suppress(CheckpointError):
+            files[name] = read_bytes(path)
+    return files
+
+
+def _name_shards(save: Path, sizes: list[dict[str, int]]) -> None:
+    count = len(sizes)
+    names = [SINGLE] if count == 1 else [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+    for number, name in enumerate(names):
+        (save / str(number)).rename(save / name).chmod((save / "config.json").stat().st_mode)
+    if count > 1:
+        places = {tensor: name for name, shard in zip(names, sizes, strict=True) for tensor in shard}
+        total = sum(sum(shard.values()) for shard in sizes)
+        (save / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}))

@@ -1,0 +1,184 @@
+"""A step-time model fitted to the steps of a real engine's trace."""
+
+import os
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from operator import mul
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from tpullm.bench.simulator import StepTime, padded_size
+from tpullm.config import Limits
+from tpullm.engine import Engine
+from tpullm.errors import TraceError
+from tpullm.plan import Row, StepPlan
+from tpullm.results import Results
+from tpullm.sched.planner import Decision
+from tpullm.testing.replay import Watcher, watch
+from tpullm.tracing.trace import Trace
+
+_MIN_STEPS = 8
+_OUTLIER = 2.5
+"""A step this many times slower than the trend compiled something, or was disturbed."""
+_DOUBT = 0.5
+"""Steps' worth of belief that a padded size costs what the trend says."""
+
+
+class Work(NamedTuple):
+    """What a step's time is linear in."""
+
+    step: float
+    padded_token: float
+    draw: float
+    """A position with logits; as a rule, one a row."""
+    kv_token: float
+    """Read from the pool. A prefix that rows share counts once."""
+    query_key_pair: float
+
+    @classmethod
+    def of(cls, plan: StepPlan, limits: Limits, token_sizes: Sequence[int]) -> "Work":
+        rows = plan.rows
+        spans = [(row.start, len(row.token_ids)) for row in rows]
+        keys = pairs = 0
+        for group in limits.groups:
+            seen = [(start - group.first_visible(start), n) for start, n in spans] if group.reach else spans
+            keys += sum(map(sum, seen)) - (0 if group.reach else limits.block_size * _repeated_blocks(rows))
+            pairs += sum([n * past + n * (n + 1) // 2 for past, n in seen])
+        tokens = padded_size(sum([n for _, n in spans]), token_sizes)
+        return cls(1, tokens, sum([row.num_logits for row in rows]), keys, pairs)
+
+
+@dataclass(frozen=True, repr=False)
+class FittedStepTime(StepTime):
+    limits: Limits
+    token_sizes: tuple[int, ...]
+    seconds: Work
+    """What one of each costs."""
+    offsets: Mapping[int, float]
+    """By padded size, the seconds that it departs from that trend."""
+    num_steps: int
+    error: float
+    """The median relative error over the steps that it was fitted to."""
+
+    @property
+    def basis(self) -> str:
+        return f"Simulated with a step time fitted to {self.num_steps:,} recorded steps"
+
+    def __call__(self, plan: StepPlan) -> float:
+        work = Work.of(plan, self.limits, self.token_sizes)
+        trend = sum(map(mul, self.seconds, work))
+        return max(trend + self.offsets.get(int(work.padded_token), 0.0), trend / 4)
+
+    def __repr__(self) -> str:
+        terms = (f"{1000 * cost:.3g} ms a {name}" for name, cost in self.seconds._asdict().items() if cost)
+        return (
+            f"FittedStepTime({', '.join(terms)}; median error {self.error:.1%} on {self.num_steps:,} steps)"
+        )
+
+
+def fit_step_time(source: Trace | Engine | str | os.PathLike[str]) -> FittedStepTime:
+    """Fit the trace of a real engine, so that a `Simulator` can stand in for it.
+
+    Steps that compiled are left out. Record a varied load: the model cannot tell apart costs that always
+    came together, such as those of rows and of their contexts.
+    """
+    steps = _Steps()
+    header = watch(source, steps).header
+    sizes = tuple(header["limits"].get("token_sizes", ()))
+    work = np.array([Work.of(plan, steps.limits, sizes) for plan in steps.plans], float).reshape(-1, 5)
+    seconds = steps.durations()
+    kept = (seconds > 0) & ~_may_have_compiled(work, sizes)
+    if kept.sum() < _MIN_STEPS:
+        raise TraceError(
+            f"a step time needs at least {_MIN_STEPS} steps that took time and did not compile, "
+            f"and this trace has {kept.sum()}; record a longer run"
+        )
+    kept = (seconds > 0) & (seconds < np.where(kept, _OUTLIER, 1.25) * _trend(work, seconds, kept))
+    work, seconds = work[kept], seconds[kept]
+
+    seen = np.unique(work[:, 1]) if sizes else np.zeros(0)
+    terms = np.hstack([work, work[:, 1:2] == seen])
+    typical = _trend(work, seconds, np.ones(len(work), bool))
+    doubts = [_DOUBT**0.5 / np.median(typical[work[:, 1] == size]) for size in seen]
+    prior = np.hstack([np.zeros((len(seen), work.shape[1])), np.diag(doubts).reshape(len(seen), len(seen))])
+    # Weighed by the trend and not by the observed times, which would make every total come out short.
+    costs = _least_squares(
+        np.vstack([terms / typical[:, None], prior]), np.append(seconds / typical, np.zeros(len(seen)))
+    )
+    offsets = dict(zip(map(int, seen), costs[work.shape[1] :].tolist(), strict=True))
+    error = float(np.median(abs(terms @ costs / seconds - 1)))
+    return FittedStepTime(
+        steps.limits, sizes, Work(*costs[: work.shape[1]].tolist()), offsets, len(work), error
+    )
+
+
+class _Steps(Watcher):
+    def __init__(self) -> None:
+        self.plans: list[StepPlan] = []
+        self._times: list[tuple[float, float]] = []
+        self._began = 0.0
+
+    def planned(self, step: int, decision: Decision, now: float) -> None:
+        self._began = now
+
+    def executed(self, decision: Decision, results: Results, now: float) -> None:
+        self.plans.append(decision.plan)
+        self._times.append((self._began, now))
+
+    def durations(self) -> Float[np.ndarray, "steps"]:
+        """With the host's work before the next step. A gap longer than the step was the caller's pause."""
+        began, ended = np.array(self._times).reshape(-1, 2).T
+        own, gaps = ended - began, np.append(began[1:], np.inf)[: len(began)] - ended
+        busy = (gaps >= 0) & (gaps < own)
+        return own + np.where(busy, gaps, np.median(gaps[busy]) if busy.any() else 0)
+
+
+def _may_have_compiled(
+    work: Float[np.ndarray, "steps terms"], sizes: Sequence[int]
+) -> Bool[np.ndarray, "steps"]:
+    """The first step of each padded size, and of each power of two of draws."""
+    first = np.zeros(len(work), bool)
+    if sizes:
+        for shapes in (work[:, 1], np.ceil(np.log2(work[:, 2]))):
+            first[np.unique(shapes, return_index=True)[1]] = True
+    return first
+
+
+def _trend(
+    work: Float[np.ndarray, "steps terms"],
+    seconds: Float[np.ndarray, "steps"],
+    use: Bool[np.ndarray, "steps"],
+) -> Float[np.ndarray, "steps"]:
+    """Each step's time by a fit of relative errors, on which a step that is far too slow has little pull."""
+    costs = _least_squares(work[use] / seconds[use, None], np.ones(use.sum()))
+    return work @ costs
+
+
+def _least_squares(terms: Float[np.ndarray, "steps terms"], target: Float[np.ndarray, "steps"]) -> np.ndarray:
+    """No kind of `Work` may come out as saving time, which would go badly wrong on a larger load."""
+    scale = np.linalg.norm(terms, axis=0)
+    free = np.ones(terms.shape[1], bool)
+    while True:
+        costs = np.zeros(len(free))
+        costs[free] = np.linalg.lstsq(terms[:, free] / scale[free], target, rcond=1e-9)[0]
+        worst = costs[: len(Work._fields)].argmin()
+        if costs[worst] >= 0:
+            return np.where(abs(costs) > 1e-9, costs / scale, 0)
+        free[worst] = False
+
+
+def _repeated_blocks(rows: Sequence[Row]) -> int:
+    """How many fewer blocks there are than the rows list. Only prefixes are ever shared."""
+    tables = [row.tables[0] for row in rows]
+    if len({table[0] for table in tables}) == len(tables):
+        return 0
+    tables.sort()
+    return sum(map(_common_length, tables, tables[1:]))
+
+
+def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Tables that have parted never meet again, so the place can be found by bisection."""
+    return bisect_left(range(min(len(first), len(second))), True, key=lambda i: first[i] != second[i])

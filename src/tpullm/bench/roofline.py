@@ -1,0 +1,112 @@
+"""An estimate of a step's time on a TPU slice, from the chips' published peaks. Nothing is measured."""
+
+import math
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tpullm.arguments import config_check as check
+from tpullm.bench.simulator import StepTime, padded_size
+from tpullm.config import EngineConfig, Limits
+from tpullm.errors import ConfigError
+from tpullm.plan import StepPlan
+from tpullm.tpu_fit import GIB
+
+if TYPE_CHECKING:
+    from tpullm.bench.model_costs import ModelCosts, Weights
+
+
+class Device(NamedTuple):
+    """Rates are a second. A 7x chip is two devices, each with half of everything."""
+
+    flops: float
+    memory_bandwidth: float
+    link_bandwidth: float
+    """What it can send to its neighbours."""
+    memory: float
+    per_chip: int = 1
+
+
+DEVICES = {
+    "v5e": Device(197e12, 820e9, 200e9, 15.75 * GIB),
+    "v5p": Device(459e12, 2765e9, 600e9, 95 * GIB),
+    "v6e": Device(918e12, 1640e9, 400e9, 31.25 * GIB),
+    "tpu7x": Device(1155e12, 3700e9, 300e9, 94.75 * GIB, 2),
+}
+_OPTIONS = ("revision", "hf_overrides", "dtype", "quantization", "kv_cache_dtype", "tensor_parallel_size")
+
+
+@dataclass(frozen=True, repr=False)
+class Roofline(StepTime):
+    """Each part of a step takes the longer of its arithmetic and its memory traffic, one after another."""
+
+    limits: Limits
+    tpu: str
+    device: Device
+    num_devices: int
+    model: "ModelCosts"
+
+    @property
+    def basis(self) -> str:
+        return f"ESTIMATE from peak rates, for {self.num_devices} of the devices of {self.tpu}; a real one is slower"
+
+    def __call__(self, plan: StepPlan) -> float:
+        model, spans = self.model, [(row.start, len(row.token_ids)) for row in plan.rows]
+        tokens = padded_size(sum([n for _, n in spans]), model.token_sizes)
+        seconds = self._products(model.head, sum([row.num_logits for row in plan.rows]))
+        seconds += sum(self._products(weights, tokens) for weights in model.layers)
+        for kind in model.attention:
+            seen = (
+                [(start - kind.group.first_visible(start), n) for start, n in spans]
+                if kind.group.reach
+                else spans
+            )
+            pairs = sum([n * past + n * (n + 1) // 2 for past, n in seen])
+            seconds += self._longer(kind.flops_per_pair * pairs, kind.bytes_per_key * sum(map(sum, seen)))
+        # In an all-reduce, a device sends all but its own share of the array twice.
+        sent = 2 * (1 - 1 / self.num_devices) * model.reduced_bytes * tokens
+        return seconds + sent / self.device.link_bandwidth
+
+    def __repr__(self) -> str:
+        return f"Roofline({self.basis})"
+
+    def _products(self, weights: "Weights", tokens: int) -> float:
+        touched = 1 - (1 - weights.share) ** tokens
+        return self._longer(2 * weights.count * weights.share * tokens, weights.num_bytes * touched)
+
+    def _longer(self, flops: float, num_bytes: float) -> float:
+        return max(flops / self.device.flops, num_bytes / self.device.memory_bandwidth)
+
+
+def roofline(model: str | os.PathLike[str], tpu: str, **options: Any) -> Roofline:
+    """A step-time model of `model` on a topology such as "v6e:2x4", from config.json alone.
+
+    `options` are those of `Engine` that decide the weights and the cache. The model is split over all the
+    devices unless `tensor_parallel_size` says otherwise, and the KV pool takes the memory that is left.
+    """
+    match = re.fullmatch(r"(\w+):([1-9]\d?(?:x[1-9]\d?){0,2})", tpu) if isinstance(tpu, str) else None
+    if not match or match[1] not in DEVICES:
+        raise check.refuse("tpu", tpu, f"a topology such as 'v6e:2x4', of {', '.join(DEVICES)}")
+    if not isinstance(model, (str, os.PathLike)):
+        raise check.refuse("model", model, "a hub id or a folder")
+    check.names("roofline", options, _OPTIONS, {})
+    device = DEVICES[match[1]]
+    count = device.per_chip * math.prod(map(int, match[2].split("x")))
+    config = EngineConfig(**{"tensor_parallel_size": count, **options})
+    if config.tensor_parallel_size > count:
+        raise ConfigError(
+            f"tensor_parallel_size={config.tensor_parallel_size}, but {tpu} has {count} devices"
+        )
+    from tpullm.bench.model_costs import model_costs  # this imports JAX, which the simulator does without
+
+    costs = model_costs(model, config)
+    num_blocks = int(0.9 * device.memory - costs.weight_bytes) // costs.block_bytes  # as the engine sizes it
+    if num_blocks < len(costs.limits.groups):
+        raise ConfigError(
+            f"the weights take {costs.weight_bytes / GIB:.1f} GiB a device, which leaves no room for KV in "
+            f"{device.memory / GIB:.1f} GiB; use quantization or a larger slice"
+        )
+    return Roofline(
+        replace(costs.limits, num_blocks=num_blocks), tpu, device, config.tensor_parallel_size, costs
+    )

@@ -1,0 +1,111 @@
+"""The real engine on an executor that computes nothing, with a clock that a step-time model drives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tpullm.arguments import config_check as check
+from tpullm.config import EngineConfig, Limits, ModelVocabulary
+from tpullm.engine import Engine
+from tpullm.executor import Batch, Selected, Selection
+from tpullm.inputs.tokenizer import load_tokenizer
+from tpullm.model_source import LoadedModel
+from tpullm.observer import Observer
+from tpullm.plan import StepPlan
+from tpullm.testing.toy import VirtualClock
+
+_LIMITS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks")
+_OPTIONS = (*_LIMITS, "enable_prefix_caching", "scheduling_policy", "tokenizer", "check_invariants", "record")
+_ADVICE = {"speculative_config": "it has no model, so it cannot tell which drafts would be accepted"}
+_ROOMY = Limits(
+    max_model_len=131_072, max_num_seqs=256, max_num_batched_tokens=2048, block_size=16, num_blocks=65_536
+)
+_VOCAB_SIZE = 2**18
+
+
+class StepTime(ABC):
+    """A step-time model that also knows the engine that it stands for."""
+
+    limits: Limits
+
+    @property
+    @abstractmethod
+    def basis(self) -> str:
+        """The line that heads its reports."""
+
+    @abstractmethod
+    def __call__(self, plan: StepPlan) -> float:
+        """Seconds."""
+
+
+class Simulator(Engine):
+    """An engine whose steps take `step_time(plan)` seconds on its clock, and whose every token is 0.
+
+    It takes `Engine`'s scheduling options. A fitted or roofline model brings the limits of the engine that
+    it stands for. `tokenizer`, a hub id or a folder, lets it count the tokens of text prompts.
+    """
+
+    def __init__(self, step_time: Callable[[StepPlan], float], **engine_options: Any) -> None:
+        if not callable(step_time):
+            raise check.refuse("step_time", step_time, "a function from a plan to seconds")
+        check.names("the simulator", engine_options, _OPTIONS, _ADVICE)
+        limits, self.basis = _ROOMY, "Simulated with a given step time; nothing was measured"
+        if isinstance(step_time, StepTime):
+            limits, self.basis = step_time.limits, step_time.basis
+        clock = VirtualClock(step_time)
+        super().__init__(_NoModel(limits, clock), clock=clock, max_logprobs=0, **engine_options)
+
+
+def padded_size(num_tokens: int, sizes: Sequence[int]) -> int:
+    """What a step of `num_tokens` is padded to. Past the last of `sizes`, they double."""
+    if not sizes or not num_tokens:
+        return num_tokens
+    size = next((size for size in sizes if size >= num_tokens), sizes[-1])
+    while size < num_tokens:
+        size *= 2
+    return size
+
+
+@dataclass(frozen=True)
+class _NoModel:
+    """Its own executor."""
+
+    limits: Limits
+    clock: Observer
+
+    def load(self, config: EngineConfig) -> LoadedModel:
+        limits = replace(self.limits, **{name: value for name in _LIMITS if (value := getattr(config, name))})
+        if not config.num_blocks:  # other blocks would be cut from the same memory
+            slots = self.limits.num_blocks * self.limits.block_size
+            limits = replace(limits, num_blocks=max(1, slots // limits.block_size))
+        tokenizer = None
+        if config.tokenizer is not None:
+            from tpullm.checkpoints.hub import locate  # the hub's client is slow to import
+
+            tokenizer = load_tokenizer(locate(config.tokenizer, weights=False))
+        size = tokenizer.vocab_size if tokenizer else _VOCAB_SIZE
+        return LoadedModel(self, limits, ModelVocabulary(size, size, ()), tokenizer, observers=(self.clock,))
+
+    def forward(self, batch: Batch) -> Batch:
+        return batch
+
+    def select(self, batch: Batch, selection: Selection) -> Selected:
+        count, scores = len(batch.draw_indices), None
+        if selection.num_logprobs is not None:
+            raise check.refuse("logprobs on the simulator", selection.num_logprobs, "None")
+        return Selected(batch.draw_indices, np.zeros(count, np.int32), np.ones(count, bool), scores)
+
+    def pool_lost(self) -> bool:
+        return False
+
+    def reset_pool(self) -> None:
+        """There is no pool."""
+
+    def warmup(self) -> None:
+        """There is nothing to compile."""
+
+    def close(self) -> None:
+        """There is nothing to free."""

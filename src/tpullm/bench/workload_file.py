@@ -1,0 +1,190 @@
+"""Reads a workload from CSV or JSON Lines, as people's tools save them."""
+
+import csv
+import io
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tpullm.arguments import config_check as check
+from tpullm.bench import cells
+from tpullm.bench.workload import Request
+from tpullm.errors import CheckpointError, ConfigError
+from tpullm.files import read_bytes, read_text
+
+Line = tuple[str, Mapping[str, object]]
+"""Where a request stands in the file, and its values under the file's own names."""
+
+_NAMES = {
+    "input_len": "input_length input_tokens prompt_len prompt_length prompt_tokens context_tokens request_tokens",
+    "output_len": "output_length output_tokens max_tokens completion_tokens generated_tokens response_tokens",
+    "prompt": "text prompt_token_ids",
+    "arrival_time": "arrival arrival_s arrival_time_s time time_s timestamp timestamp_s",
+    "arrival_ms": "arrival_time_ms time_ms timestamp_ms",
+    "prefix_len": "prefix_length prefix_tokens",
+    "prefix_id": "",
+    "priority": "",
+}
+_FIELDS = {
+    name.replace("_", ""): field for field, others in _NAMES.items() for name in (field, *others.split())
+}
+_DELIMITERS = ",;\t|"
+_WANTED = "input_len or prompt, and output_len"
+
+
+def read_workload(
+    path: str | os.PathLike[str], *, output_len: int | None = None, time_scale: float = 1.0
+) -> list[Request]:
+    """The requests of a CSV, JSON Lines or JSON file. docs/load.md lists the columns.
+
+    `output_len` serves the requests that have none. Times count from the earliest, and are multiplied by
+    `time_scale`: 0.5 replays twice as fast, and 0 sends everything at once.
+    """
+    if not isinstance(path, (str, os.PathLike)):
+        raise check.refuse("path", path, "the path of a file")
+    default = None if output_len is None else check.integer("output_len", output_len, 1)
+    scale, file = check.number("time_scale", time_scale, 0), Path(path).expanduser()
+    try:
+        text = _text(file)
+        is_json = text.lstrip().startswith(("{", "["))
+        lines, delimiter = (list(_json_lines(text)), ",") if is_json else _csv_lines(text)
+        requests, unknown = _requests(lines, delimiter, default, scale)
+    except ConfigError as error:
+        raise ConfigError(f"{file}: {error}") from None
+    if unknown:
+        warnings.warn(f"{file}: these columns are not used: {', '.join(map(repr, unknown))}", stacklevel=2)
+    return requests
+
+
+def _text(file: Path) -> str:
+    if not file.exists():
+        raise ConfigError("there is no such file")
+    try:
+        start = read_bytes(file, 4)
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+            raise ConfigError("this is a workbook or an archive; save it as CSV")
+        try:
+            return read_text(file)
+        except CheckpointError:
+            if b"\0" in start or start.startswith((b"\xff\xfe", b"\xfe\xff", b"\xef\xbb\xbf")):
+                raise
+            warnings.warn(f"{file} is not UTF-8, so it is read as Windows-1252", stacklevel=3)
+            return read_bytes(file).decode("cp1252", "replace").replace("\r\n", "\n").replace("\r", "\n")
+    except CheckpointError as error:
+        raise ConfigError(str(error).removeprefix(f"{file}").lstrip(", ")) from None
+
+
+def _json_lines(text: str) -> Iterator[Line]:
+    """Objects one after another, however they are laid out in lines, or one list of them."""
+    decoder, space, at, number = json.JSONDecoder(), re.compile(r"[\s\ufeff\x1a]*"), 0, 1
+    counted = 0
+    while (at := space.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        number, counted = number + text.count("\n", counted, at), at
+        try:
+            value, at = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"line {number}: not valid JSON: {error}") from None
+        for index, item in enumerate(value if isinstance(value, list) else [value], 1):
+            place = (
+                f"item {index} of the list on line {number}" if isinstance(value, list) else f"line {number}"
+            )
+            if not isinstance(item, dict):
+                raise check.refuse(place, item, f"an object with {_WANTED}")
+            yield place, item
+
+
+def _csv_lines(text: str) -> tuple[list[Line], str]:
+    """The header is the first row with a column of inputs, which may come after a title or a `sep=` line."""
+    limit = csv.field_size_limit(min(sys.maxsize, 2**31 - 1))
+    try:
+        rows = text.rstrip("\x1a\0").split("\n")
+        for skipped, row in enumerate(rows[:50]):
+            for delimiter in sorted(_DELIMITERS, key=row.count, reverse=True):
+                header = next(csv.reader([row], delimiter=delimiter, skipinitialspace=True), [])
+                if {"input_len", "prompt"} & set(map(_field, header)):
+                    body = "\n".join(rows[skipped + 1 :])
+                    return list(_csv_body(body, header, delimiter, skipped + 1)), delimiter
+    finally:
+        csv.field_size_limit(limit)
+    raise ConfigError(f"found no header with {_WANTED}; the file begins {text[:60]!r}")
+
+
+def _csv_body(body: str, header: Sequence[str], delimiter: str, skipped: int) -> Iterator[Line]:
+    if len(known := [name for name in header if _field(name)]) > len(set(known)):
+        raise ConfigError(f"line {skipped}: a column comes twice in {known}")
+    reader = csv.reader(io.StringIO(body), delimiter=delimiter, strict=True)
+    number = skipped + 1
+    try:
+        for row in reader:
+            if any(cell.strip() for cell in row[len(header) :]):
+                raise ConfigError(
+                    f"line {number} has {len(row)} cells and the header has {len(header)}; "
+                    f"a value with {delimiter!r} in it needs quotes"
+                )
+            if any(cell.strip() for cell in row) and row != header:
+                yield f"line {number}", dict(zip(header, row, strict=False))
+            number = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise ConfigError(
+            f"line {number}: a quotation mark is out of place or never closed ({error})"
+        ) from None
+
+
+def _field(name: str) -> str | None:
+    """Case, spaces and punctuation do not matter, so "Arrival time (ms)" is arrival_time_ms."""
+    return _FIELDS.get(re.sub(r"[\W_]", "", name).lower())
+
+
+def _requests(
+    lines: Sequence[Line], delimiter: str, output_len: int | None, scale: float
+) -> tuple[list[Request], list[str]]:
+    if not lines:
+        raise ConfigError("it holds no requests")
+    names = dict.fromkeys(name for _, values in lines for name in values)
+    timed = [name for name in names if _field(name) in ("arrival_time", "arrival_ms")]
+    clock = cells.Clock([values.get(name) for _, values in lines for name in timed], delimiter)
+    requests, times = [], []
+    for place, values in lines:
+        try:
+            given = _by_field(values)
+            requests.append(_request(given, delimiter, output_len))
+            if "arrival_ms" in given:
+                times.append(clock.seconds(given["arrival_ms"], 0.001))
+            else:
+                times.append(clock.seconds(given.get("arrival_time"), 1) if timed else 0.0)
+        except ConfigError as error:
+            raise ConfigError(f"{place}: {error}") from None
+    first = min(times)
+    placed = [
+        replace(r, arrival_time=round(t - first, 6) * scale) for r, t in zip(requests, times, strict=True)
+    ]
+    return placed, [name for name in names if name.strip() and not _field(name)]
+
+
+def _by_field(values: Mapping[str, object]) -> dict[str, Any]:
+    given: dict[str, object] = {}
+    for name, value in values.items():
+        field = _field(name)
+        if field is None or value is None or (isinstance(value, str) and not value.strip()):
+            continue
+        if given.setdefault(field, value) != value:
+            raise ConfigError(f"{name!r} and another column both give {field}; remove one")
+    return given
+
+
+def _request(given: Mapping[str, Any], delimiter: str, output_len: int | None) -> Request:
+    counts: dict[str, Any] = {"output_len": output_len}
+    for name in ("input_len", "output_len", "prefix_len", "priority"):
+        if name in given:
+            counts[name] = cells.whole_number(name, given[name], delimiter)
+    if counts["output_len"] is None:
+        raise ConfigError("it has no output_len; add one, or give an output_len for the whole file")
+    if "prompt" in given:  # its own length is the true one
+        counts.pop("input_len", None)
+    return Request(prompt=given.get("prompt"), prefix_id=str(given.get("prefix_id", "")).strip(), **counts)

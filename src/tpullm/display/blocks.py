@@ -1,0 +1,53 @@
+"""The block pool as a bounded number of cells."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tpullm.display.parts import BlockKind, BlockMap, Cell, Owner
+from tpullm.plan import NO_BLOCK
+from tpullm.sched.state import EngineState
+
+MAX_CELLS = 192
+_MIN_CELLS = 48
+_MAX_RUNS = 4
+
+
+def block_map(state: EngineState) -> BlockMap:
+    """A cell for each block, or for each run of them if the part of the pool that is in use is large."""
+    holders: dict[int, list[Owner]] = {}
+    for view in state.running:
+        owner = Owner(view.id, view.sample_index)
+        for block in view.block_ids:
+            holders.setdefault(block, []).append(owner)
+    kinds: dict[int, BlockKind] = dict.fromkeys(state.cached_block_ids, "cached")
+    for block, owners in holders.items():
+        kinds[block] = "shared" if len(owners) > 1 else "owned"
+
+    extent = min(state.num_blocks, max(_MIN_CELLS, max(kinds, default=0) + 1))
+    width = -(-extent // MAX_CELLS)
+    cells = []
+    for first in range(0, extent, width):
+        blocks = range(first, min(first + width, extent))
+        # A run looks like most of its blocks in use, so that a few of them among free ones still show.
+        if used := [block for block in blocks if block in kinds]:
+            kind = Counter(kinds[block] for block in used).most_common(1)[0][0]
+            alike = [block for block in used if kinds[block] == kind]
+            cells.append(Cell(blocks, kind, holders.get(alike[len(alike) // 2], ())))
+        else:
+            cells.append(Cell(blocks, "free"))
+    counts = Counter(kinds.values())
+    totals: dict[BlockKind, int] = {kind: counts[kind] for kind in ("owned", "shared", "cached")}  # type: ignore[index, misc]
+    return BlockMap(cells, totals | {"free": state.num_blocks - len(kinds)}, state.num_blocks - extent)
+
+
+def block_runs(block_ids: Sequence[int]) -> str:
+    """Such as "0-3, 7"."""
+    runs: list[list[int]] = []
+    for block in block_ids:
+        if runs and block == runs[-1][1] + 1:
+            runs[-1][1] = block
+        elif block != NO_BLOCK:
+            runs.append([block, block])
+    shown = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:_MAX_RUNS]]
+    rest = sum(last - first + 1 for first, last in runs[_MAX_RUNS:])
+    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")

@@ -1,0 +1,174 @@
+"""What happened in each step and to each sample, found by replaying a trace."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from tpullm.bench.report import Timing
+from tpullm.bench.simulator import padded_size
+from tpullm.display.parts import Owner
+from tpullm.engine import Engine
+from tpullm.errors import TraceError
+from tpullm.executor import Batch, Selection
+from tpullm.plan import Row
+from tpullm.request import Request, Sample
+from tpullm.results import Results
+from tpullm.sched.planner import Decision
+from tpullm.testing.replay import Watcher, watch
+from tpullm.tracing.trace import Trace
+
+Source = Trace | Engine | str | os.PathLike[str]
+Phase = Literal["waiting", "prefill", "decode", "drafts", "preempted"]
+
+
+@dataclass
+class Step:
+    number: int
+    start: float
+    end: float
+    """Its start, if it ran nothing or failed."""
+    num_rows: int = 0
+    prefill: int = 0
+    decode: int = 0
+    drafts: int = 0
+    padding: int = 0
+    held_blocks: int = 0
+    cached_blocks: int = 0
+    """Those that nobody holds."""
+    num_waiting: int = 0
+    num_preempted: int = 0
+
+
+class Stretch(NamedTuple):
+    """Consecutive steps that a sample spent in one phase."""
+
+    phase: Phase
+    first: int
+    last: int
+    start: float
+    end: float
+
+
+class Mark(NamedTuple):
+    kind: Literal["cache hit", "preemption", "abort", "error"]
+    step: int
+    """The step that it came just before."""
+    time: float
+
+
+@dataclass
+class Lane:
+    """One sample's life. Its stretches cover, without a gap, all steps before `next_step`."""
+
+    owner: Owner
+    timing: Timing
+    next_step: int
+    covered_until: float
+    idle: Phase = "waiting"
+    ending: str | None = None
+    stretches: list[Stretch] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
+
+    def spend(self, phase: Phase, last: int, end: float) -> None:
+        if self.stretches and self.stretches[-1].phase == phase:
+            self.stretches[-1] = self.stretches[-1]._replace(last=last, end=end)
+        else:
+            self.stretches.append(Stretch(phase, self.next_step, last, self.covered_until, end))
+        self.next_step, self.covered_until = last + 1, end
+
+    def wait_until(self, step: int, time: float) -> None:
+        """A request may arrive in mid-step, and so wait for some time but for no whole step."""
+        if step > self.next_step or (not self.stretches and time > self.covered_until):
+            self.spend(self.idle, step - 1, max(time, self.covered_until))
+
+
+class History(Watcher):
+    def __init__(self, source: Source) -> None:
+        self.steps: list[Step] = []
+        self.lanes: list[Lane] = []
+        self._live: dict[Sample, Lane] = {}
+        self._phases: list[Phase] = []
+        sizes = watch(source, self).header["limits"].get("token_sizes", ())
+        if not self.steps:
+            raise TraceError("this trace has no steps yet, so there is nothing to show")
+        self.origin = min([self.steps[0].start, *(lane.timing.sent for lane in self.lanes)])
+        for lane in self._live.values():
+            lane.wait_until(*self._present())
+        for step in self.steps:
+            tokens = step.prefill + step.decode + step.drafts
+            step.padding = padded_size(tokens, sizes) - tokens
+
+    def added(self, request: Request) -> None:
+        for sample in request.samples:
+            timing = Timing(request.arrival_time, len(sample.prompt_ids))
+            self.lanes.append(Lane(Owner(request.id, sample.index), timing, len(self.steps) + 1, timing.sent))
+            self._live[sample] = self.lanes[-1]
+
+    def aborted(self, requests: Sequence[Request]) -> None:
+        for sample in (sample for request in requests for sample in request.samples):
+            if lane := self._live.pop(sample, None):
+                lane.wait_until(*self._present())
+                lane.marks.append(Mark("abort", lane.next_step, lane.covered_until))
+                lane.ending = "abort"
+
+    def planned(self, step: int, decision: Decision, now: float) -> None:
+        self.steps.append(Step(step, now, now, len(decision.seats), num_preempted=len(decision.preempted)))
+        self._count_blocks()
+        for sample in decision.preempted:
+            self._unseat(self._live[sample], step, now)
+        for seat in decision.seats:
+            lane = self._live[seat.sample]
+            lane.wait_until(step, now)
+            lane.idle = "waiting"
+            if seat.num_hits:
+                lane.marks.append(Mark("cache hit", step, now))
+
+    def reserved(self, decision: Decision, batch: Batch, selection: Selection) -> None:
+        self._count_blocks()
+        step = self.steps[-1]
+        self._phases = list(map(_phase, decision.plan.rows, decision.samples))
+        for row, phase in zip(decision.plan.rows, self._phases, strict=True):
+            step.prefill += row.num_tokens if phase == "prefill" else 0
+            step.decode += phase != "prefill"
+            step.drafts += row.num_drafts
+
+    def executed(self, decision: Decision, results: Results, now: float) -> None:
+        step = self.steps[-1]
+        step.end = now
+        for sample, phase in zip(decision.samples, self._phases, strict=True):
+            if (lane := self._live.get(sample)) is None:  # aborted in mid-step
+                continue
+            lane.spend(phase, step.number, now)
+            if len(sample.output_ids) > lane.timing.num_output_tokens:
+                lane.timing.num_output_tokens = len(sample.output_ids)
+                lane.timing.times.append(now)
+            if sample.finish:
+                lane.ending = sample.finish.reason
+                del self._live[sample]
+            if lane.ending == "error":
+                lane.marks.append(Mark("error", step.number + 1, now))
+
+    def rebuilt(self) -> None:
+        """The pool was lost, so whatever had begun is computed again."""
+        for lane in self._live.values():
+            if lane.idle == "waiting" and any(stretch.phase != "waiting" for stretch in lane.stretches):
+                self._unseat(lane, *self._present())
+
+    def _unseat(self, lane: Lane, step: int, time: float) -> None:
+        lane.wait_until(step, time)
+        lane.marks.append(Mark("preemption", step, time))
+        lane.idle = "preempted"
+
+    def _present(self) -> tuple[int, float]:
+        return len(self.steps) + 1, self.steps[-1].end if self.steps else float("-inf")
+
+    def _count_blocks(self) -> None:
+        step = self.steps[-1]
+        step.held_blocks, step.cached_blocks, step.num_waiting = self.census()
+
+
+def _phase(row: Row, sample: Sample) -> Phase:
+    if row.num_drafts:
+        return "drafts"
+    return "decode" if sample.output_ids and row.start == sample.num_tokens - 1 else "prefill"

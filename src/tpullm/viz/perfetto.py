@@ -1,0 +1,78 @@
+"""A trace in the Chrome trace event format, which ui.perfetto.dev opens."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tpullm.arguments import config_check as check
+from tpullm.display.plain import printable
+from tpullm.errors import ConfigError
+from tpullm.viz.history import History, Source
+
+_ENGINE, _REQUESTS = 1, 2
+
+Event = dict[str, object]
+
+
+def save_perfetto(source: Source, path: str | os.PathLike[str]) -> None:
+    """Write a track of steps, counters of blocks, tokens and the queue, and a track for each sample."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise check.refuse("path", path, "the path of a file")
+    target = Path(path).expanduser()
+    history = History(source)
+    if (
+        isinstance(source, (str, os.PathLike))
+        and target.exists()
+        and target.samefile(Path(source).expanduser())
+    ):
+        raise ConfigError(f"{target} is the trace itself; give the export another name")
+    text = json.dumps({"displayTimeUnit": "ms", "traceEvents": list(_events(history))}, separators=(",", ":"))
+    try:
+        target.write_text(text, encoding="ascii")
+    except OSError as error:
+        raise ConfigError(f"{target} cannot be written: {error.strerror}") from None
+
+
+def _events(history: History) -> Iterator[Event]:
+    def at(time: float) -> int:
+        """Whole microseconds, so that rounding never makes neighbours overlap."""
+        return round(1e6 * (time - history.origin))
+
+    def stretch(name: str, pid: int, tid: int, start: float, end: float, **args: object) -> Event:
+        duration = max(0, at(end) - at(start))
+        return {
+            "ph": "X",
+            "name": name,
+            "pid": pid,
+            "tid": tid,
+            "ts": at(start),
+            "dur": duration,
+            "args": args,
+        }
+
+    yield _name("process", _ENGINE, _ENGINE, "Engine")
+    yield _name("thread", _ENGINE, _ENGINE, "Steps")
+    yield _name("process", _REQUESTS, _REQUESTS, "Requests")
+    for step in history.steps:
+        tokens = {kind: getattr(step, kind) for kind in ("prefill", "decode", "drafts", "padding")}
+        yield stretch(
+            "step", _ENGINE, _ENGINE, step.start, step.end, step=step.number, rows=step.num_rows, **tokens
+        )
+        for name, values in (
+            ("tokens", tokens),
+            ("KV blocks", {"held": step.held_blocks, "cached": step.cached_blocks}),
+            ("samples", {"waiting": step.num_waiting}),
+        ):
+            yield {"ph": "C", "name": name, "pid": _ENGINE, "ts": at(step.start), "args": values}
+    for tid, lane in enumerate(history.lanes, _REQUESTS + 1):
+        request_id, index = lane.owner
+        yield _name("thread", _REQUESTS, tid, printable(request_id) + (f"[{index}]" if index else ""))
+        for phase, first, last, start, end in lane.stretches:
+            yield stretch(phase, _REQUESTS, tid, start, end, first_step=first, num_steps=last - first + 1)
+        for mark in lane.marks:
+            yield {"ph": "i", "s": "t", "name": mark.kind, "pid": _REQUESTS, "tid": tid, "ts": at(mark.time)}
+
+
+def _name(kind: str, pid: int, tid: int, name: str) -> Event:
+    return {"ph": "M", "name": f"{kind}_name", "pid": pid, "tid": tid, "args": {"name": name}}

@@ -1,0 +1,198 @@
+"""The plots. Each draws on `ax`, or on a new figure, and returns the axes."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from tpullm.arguments import config_check as check
+from tpullm.bench.report import LATENCIES, Report, latencies
+from tpullm.display.plain import printable
+from tpullm.errors import ConfigError, TpullmError, TraceError
+from tpullm.viz.history import History, Lane, Source
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Axis = Literal["step", "time"]
+
+_COLOURS = {
+    "waiting": "#c4c8cc",
+    "prefill": "#3b7dd8",
+    "decode": "#5cb87a",
+    "drafts": "#a070d8",
+    "preempted": "#f2b5a0",
+    "padding": "#c4c8cc",
+    "held": "#3b7dd8",
+    "cached": "#c4c8cc",
+}
+_MARKS = {
+    "cache hit": ("o", "#f0b400"),
+    "preemption": ("v", "#d43d2a"),
+    "abort": ("s", "#666666"),
+    "error": ("X", "#d43d2a"),
+}
+_MAX_LABELS = 24
+
+
+def timeline(
+    source: Source, ax: "Axes | None" = None, *, x: Axis = "step", requests: Iterable[str] | None = None
+) -> "Axes":
+    """A lane for each sample, or for those of `requests`, coloured by what it did in each step."""
+    check.choice("x", x, ["step", "time"])
+    history = History(source)
+    lanes, origin = _chosen(history.lanes, requests), history.origin
+    ax = _axes(ax, min(5.0, 1.2 + 0.22 * len(lanes)))
+    from matplotlib.collections import PolyCollection
+
+    half = 0.4 if len(lanes) <= 100 else 0.5
+    bars: dict[str, list] = {phase: [] for phase in _COLOURS}
+    marks: dict[str, list] = {kind: [] for kind in _MARKS}
+    for y, lane in enumerate(lanes):
+        for phase, first, last, start, end in lane.stretches:
+            left, right = (first - 0.5, last + 0.5) if x == "step" else (start - origin, end - origin)
+            if right > left:
+                bars[phase].append([(left, y - half), (left, y + half), (right, y + half), (right, y - half)])
+        for kind, step, time in lane.marks:
+            marks[kind].append((step - 0.5 if x == "step" else time - origin, y))
+    for name, boxes in bars.items():
+        if boxes:
+            ax.add_collection(PolyCollection(boxes, facecolors=_COLOURS[name], linewidths=0, label=name))
+    for name, points in marks.items():
+        if points:
+            marker, colour = _MARKS[name]
+            size = max(6.0, min(30.0, 900 / len(lanes)))
+            ax.scatter(
+                *np.transpose(points), s=size, marker=marker, c=colour, label=name, clip_on=False, zorder=3
+            )
+    named = range(0, len(lanes), -(-len(lanes) // _MAX_LABELS))
+    ax.set_yticks(named, [_label(str(lanes[y].owner)) for y in named])
+    ax.set_ylim(len(lanes) - 0.5, -0.5)
+    return _finish(ax, history, x, "request")
+
+
+def kv_use(source: Source, ax: "Axes | None" = None, *, x: Axis = "step") -> "Axes":
+    """The blocks that are held in each step, and on top of them those that are only cached."""
+    check.choice("x", x, ["step", "time"])
+    history, ax = History(source), _axes(ax)
+    steps, edges = history.steps, _edges(history, x)
+    held, cached = [step.held_blocks for step in steps], [step.cached_blocks for step in steps]
+    _stack(ax, edges, {"held": held, "cached": cached}, history.limits.num_blocks, "pool")
+    if hit := [i for i, step in enumerate(steps) if step.num_preempted]:
+        marker, colour = _MARKS["preemption"]
+        ax.scatter(
+            edges[hit], np.take(held, hit), s=24, marker=marker, c=colour, label="preemption", zorder=3
+        )
+    return _finish(ax, history, x, f"KV blocks of {history.limits.block_size} tokens")
+
+
+def budget_use(source: Source, ax: "Axes | None" = None, *, x: Axis = "step") -> "Axes":
+    """Each step's tokens by kind, and the padding up to the size of its compiled program."""
+    check.choice("x", x, ["step", "time"])
+    history, ax = History(source), _axes(ax)
+    layers = {
+        kind: [getattr(s, kind) for s in history.steps] for kind in ("decode", "drafts", "prefill", "padding")
+    }
+    _stack(ax, _edges(history, x), layers, history.limits.max_num_batched_tokens, "budget")
+    return _finish(ax, history, x, "tokens")
+
+
+def latency(
+    source: Source | Report,
+    ax: "Axes | None" = None,
+    *,
+    metrics: str | Sequence[str] = LATENCIES,
+    label: str | None = None,
+) -> "Axes":
+    """The cumulative distributions of TTFT, TPOT, ITL and end-to-end latency, over completed samples.
+
+    It also takes a load replay's report. To compare runs, draw each on the same axes with a `label`.
+    """
+    names = check.texts("metrics", metrics)
+    check.optional_text("label", label)
+    if isinstance(source, Report):
+        timings = source.timings
+    else:
+        timings = [lane.timing for lane in History(source).lanes if lane.ending in ("stop", "length")]
+    curves = {name: 1000 * values for name in names if len(values := latencies(timings, name))}
+    if not curves:
+        raise TraceError(f"no completed request has a value for {', '.join(names)}")
+    ax = _axes(ax)
+    for name, values in curves.items():
+        shares = np.linspace(0, 1, min(len(values), 1000) + 1)
+        heading = name.upper() if label is None else f"{name.upper()}, {_label(label)}"
+        ax.step(np.quantile(values, shares, method="inverted_cdf"), shares, where="pre", label=heading)
+    drawn = np.concatenate([np.asarray(line.get_xdata(), float) for line in ax.lines])
+    ax.set_xscale("log" if 0 < 20 * drawn.min() < drawn.max() else "linear")
+    ax.set(xlabel="milliseconds", ylabel="share at or below", ylim=(0, 1.02))
+    _legend(ax)
+    return ax
+
+
+def _chosen(lanes: Sequence[Lane], requests: object) -> Sequence[Lane]:
+    if requests is not None:
+        wanted = set(check.texts("requests", requests))
+        lanes = [lane for lane in lanes if lane.owner.request_id in wanted]
+        if missing := wanted - {lane.owner.request_id for lane in lanes}:
+            raise ConfigError(f"the trace has no request {min(missing)!r}")
+    if not lanes:
+        raise TraceError("there are no requests to show")
+    return lanes
+
+
+def _axes(ax: object, height: float = 2.6) -> "Axes":
+    try:
+        from matplotlib import pyplot
+        from matplotlib.axes import Axes
+    except ImportError as error:
+        raise TpullmError(
+            "plots need matplotlib: install tpullm with its viz extra, 'tpullm[viz]'"
+        ) from error
+    if ax is None:
+        return pyplot.subplots(figsize=(8, height), layout="constrained")[1]
+    if not isinstance(ax, Axes):
+        raise check.refuse("ax", ax, "one matplotlib Axes")
+    return ax
+
+
+def _edges(history: History, x: Axis) -> np.ndarray:
+    steps = history.steps
+    if x == "step":
+        return np.arange(len(steps) + 1) + 0.5
+    return np.array([*(step.start for step in steps), steps[-1].end]) - history.origin
+
+
+def _stack(ax: "Axes", edges: np.ndarray, layers: dict[str, list[int]], limit: int, name: str) -> None:
+    """A limit far above all use is left to the legend, so that it does not flatten the plot."""
+    top = np.zeros(len(edges))
+    for kind, values in layers.items():
+        if any(values):
+            bottom, top = top, top + np.append(values, values[-1])
+            ax.fill_between(edges, bottom, top, step="post", color=_COLOURS[kind], linewidth=0, label=kind)
+    ax.axhline(limit, color="#777777", linestyle="--", linewidth=1, label=f"{name}: {limit:,}")
+    ax.set_ylim(0, 1.08 * max(1, top.max(), limit if limit <= 4 * top.max() else 0))
+    ax.locator_params(axis="y", integer=True)
+
+
+def _finish(ax: "Axes", history: History, x: Axis, ylabel: str) -> "Axes":
+    edges = _edges(history, x)
+    left = 0.5 if x == "step" else 0.0
+    ax.set_xlim(left, edges[-1] if edges[-1] > left else left + 1)
+    ax.set(xlabel="step" if x == "step" else "seconds", ylabel=ylabel)
+    if x == "step":
+        ax.locator_params(axis="x", integer=True)
+    _legend(ax)
+    return ax
+
+
+def _legend(ax: "Axes") -> None:
+    ax.spines[["top", "right"]].set_visible(False)
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(
+            loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize="small", borderaxespad=0
+        )
+
+
+def _label(text: str) -> str:
+    """Matplotlib would typeset what lies between two dollar signs."""
+    return printable(text).replace("$", r"\$")

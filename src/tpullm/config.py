@@ -1,9 +1,9 @@
 """An engine's options, checked, and the limits that they settle into once a model is known."""
 
 import os
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -85,6 +85,17 @@ class Limits:
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
+
+    def with_room_to_encode(self, num_tokens: int) -> "Limits":
+        budget = max(self.encoder_budget, min(num_tokens, self.max_model_len))
+        return replace(self, encoder_budget=budget, encoder_cache=max(self.encoder_cache, budget))
+
+    def padded(self, num_tokens: int) -> int:
+        """How many tokens the executor computes for a step of this many. A long one takes several passes."""
+        if not self.token_sizes:
+            return num_tokens
+        rest = num_tokens % self.token_sizes[-1]
+        return num_tokens - rest + (rest and self.token_sizes[bisect_left(self.token_sizes, rest)])
 
     def peak_blocks(self, num_tokens: int) -> int:
         """The most blocks that a sample needs at once on its way to this length."""

@@ -315,6 +315,15 @@ class Engine(Displayed):
     def max_model_len(self) -> int:
         return self._core.model.limits.max_model_len
 
+    @property
+    def vocab_size(self) -> int:
+        return self._core.model.vocabulary.size
+
+    @property
+    def clock(self) -> Callable[[], float]:
+        """What `arrival_time` and every metric are read from."""
+        return self._core.clock
+
     # Housekeeping
 
     def reset_prefix_cache(self) -> None:

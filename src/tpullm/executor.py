@@ -5,6 +5,7 @@ nothing between steps but the KV pool and copies of the adapters that it was las
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple, Protocol, TypeVar
@@ -182,3 +183,15 @@ class Executor(Protocol[Hidden]):
     def warmup(self) -> None: ...
 
     def close(self) -> None: ...
+
+
+class Instruments:
+    """How the device's side of a step is watched. A simulated model has nothing to watch."""
+
+    num_compilations = 0
+
+    def step(self, number: int) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def warmup(self) -> AbstractContextManager[object]:
+        return nullcontext()

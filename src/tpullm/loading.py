@@ -94,8 +94,7 @@ class _Checkpoint:
         generation = ModelConfig.read_generation(self.folder)
         vocabulary, defaults = self._vocabulary(generation), _default_params(generation)
         if self.images:
-            budget = max(limits.encoder_budget, min(self.images.max_tokens, limits.max_model_len))
-            limits = replace(limits, encoder_budget=budget, encoder_cache=max(limits.encoder_cache, budget))
+            limits = limits.with_room_to_encode(self.images.max_tokens)
         model, names = self._weights()
         executor = self.blueprint.executor(model, limits, vocabulary.num_tokens)
         executor.reset_pool()

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 from tpullm.adapters import Adapter
 from tpullm.arguments import config_check
 from tpullm.config import EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
-from tpullm.executor import Executor
+from tpullm.executor import Executor, Instruments
 from tpullm.inputs.tokenizer import Tokenizer
 from tpullm.media import ImageProcessor
 from tpullm.observer import Observer
@@ -46,18 +45,6 @@ class Saver(Protocol):
     def save(self, path: Path, model: Any, resume: Resume, extra: object) -> None: ...
 
     def export(self, path: Path, model: Any) -> None: ...
-
-
-class Instruments:
-    """How the device's side of a step is watched. A simulated model has nothing to watch."""
-
-    num_compilations = 0
-
-    def step(self, number: int) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def warmup(self) -> AbstractContextManager[object]:
-        return nullcontext()
 
 
 @dataclass(frozen=True)

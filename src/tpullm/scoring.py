@@ -50,7 +50,7 @@ def loglikelihood(
 
     def order(pair: object, params: object, adapter: object) -> Order:
         assert isinstance(pair, tuple)
-        context, continuation = _tokens(core.model, *pair)
+        context, continuation = token_pair(core.model, *pair)
         return intake.order(
             Reading(Layout(context + continuation), scored_from=len(context)), params, adapter
         )
@@ -59,7 +59,7 @@ def loglikelihood(
     return list(map(_score, run_to_end(core, orders, use_tqdm=False)))
 
 
-def _tokens(model: LoadedModel, context: object, continuation: object) -> tuple[tuple[int, ...], ...]:
+def token_pair(model: LoadedModel, context: object, continuation: object) -> tuple[tuple[int, ...], ...]:
     tokenizer = model.tokenizer
     if tokenizer is None:
         if isinstance(context, str) or isinstance(continuation, str):

@@ -1,6 +1,5 @@
 """A step-time model fitted to the steps of a real engine's trace."""
 
-import os
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,15 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from tpullm.bench.simulator import StepTime, padded_size
+from tpullm.bench.simulator import StepTime
 from tpullm.config import Limits
-from tpullm.engine import Engine
 from tpullm.errors import TraceError
 from tpullm.plan import Row, StepPlan
 from tpullm.results import Results
 from tpullm.sched.planner import Decision
-from tpullm.testing.replay import Watcher, watch
-from tpullm.tracing.trace import Trace
+from tpullm.testing.replay import Source, Watcher
 
 _MIN_STEPS = 8
 _OUTLIER = 2.5
@@ -39,7 +36,7 @@ class Work(NamedTuple):
     query_key_pair: float
 
     @classmethod
-    def of(cls, plan: StepPlan, limits: Limits, token_sizes: Sequence[int]) -> "Work":
+    def of(cls, plan: StepPlan, limits: Limits) -> "Work":
         rows = plan.rows
         spans = [(row.start, len(row.token_ids)) for row in rows]
         keys = pairs = 0
@@ -47,14 +44,13 @@ class Work(NamedTuple):
             seen = [(start - group.first_visible(start), n) for start, n in spans] if group.reach else spans
             keys += sum(map(sum, seen)) - (0 if group.reach else limits.block_size * _repeated_blocks(rows))
             pairs += sum([n * past + n * (n + 1) // 2 for past, n in seen])
-        tokens = padded_size(sum([n for _, n in spans]), token_sizes)
+        tokens = limits.padded(sum([n for _, n in spans]))
         return cls(1, tokens, sum([row.num_logits for row in rows]), keys, pairs)
 
 
 @dataclass(frozen=True, repr=False)
 class FittedStepTime(StepTime):
     limits: Limits
-    token_sizes: tuple[int, ...]
     seconds: Work
     """What one of each costs."""
     offsets: Mapping[int, float]
@@ -68,7 +64,7 @@ class FittedStepTime(StepTime):
         return f"Simulated with a step time fitted to {self.num_steps:,} recorded steps"
 
     def __call__(self, plan: StepPlan) -> float:
-        work = Work.of(plan, self.limits, self.token_sizes)
+        work = Work.of(plan, self.limits)
         trend = sum(map(mul, self.seconds, work))
         return max(trend + self.offsets.get(int(work.padded_token), 0.0), trend / 4)
 
@@ -79,16 +75,17 @@ class FittedStepTime(StepTime):
         )
 
 
-def fit_step_time(source: Trace | Engine | str | os.PathLike[str]) -> FittedStepTime:
+def fit_step_time(source: Source) -> FittedStepTime:
     """Fit the trace of a real engine, so that a `Simulator` can stand in for it.
 
     Steps that compiled are left out. Record a varied load: the model cannot tell apart costs that always
     came together, such as those of rows and of their contexts.
     """
     steps = _Steps()
-    header = watch(source, steps).header
-    sizes = tuple(header["limits"].get("token_sizes", ()))
-    work = np.array([Work.of(plan, steps.limits, sizes) for plan in steps.plans], float).reshape(-1, 5)
+    steps.watch(source)
+    limits = steps.scheduler.limits
+    sizes = limits.token_sizes
+    work = np.array([Work.of(plan, limits) for plan in steps.plans], float).reshape(-1, 5)
     seconds = steps.durations()
     kept = (seconds > 0) & ~_may_have_compiled(work, sizes)
     if kept.sum() < _MIN_STEPS:
@@ -110,9 +107,7 @@ def fit_step_time(source: Trace | Engine | str | os.PathLike[str]) -> FittedStep
     )
     offsets = dict(zip(map(int, seen), costs[work.shape[1] :].tolist(), strict=True))
     error = float(np.median(abs(terms @ costs / seconds - 1)))
-    return FittedStepTime(
-        steps.limits, sizes, Work(*costs[: work.shape[1]].tolist()), offsets, len(work), error
-    )
+    return FittedStepTime(limits, Work(*costs[: work.shape[1]].tolist()), offsets, len(work), error)
 
 
 class _Steps(Watcher):

@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -28,7 +28,7 @@ from tpullm.runtime.platform import TPU
 
 
 class Weights(NamedTuple):
-    count: int
+    num_items: int
     num_bytes: int
     share: float = 1
     """The part of them that one token uses, which is less than all for experts."""
@@ -45,7 +45,6 @@ class AttentionCost(NamedTuple):
 @dataclass(frozen=True)
 class ModelCosts:
     limits: Limits
-    token_sizes: Sequence[int]
     weight_bytes: int
     block_bytes: int
     layers: Sequence[Weights]
@@ -72,11 +71,9 @@ def model_costs(name: str | os.PathLike[str], config: EngineConfig) -> ModelCost
         CacheLayout.of(specs, model.max_length, True),
         (model.ends.head or model.ends.embedding).rows,
     )
+    limits = Limits(model.max_length, TPU.max_num_seqs, TPU.max_num_batched_tokens, TPU.block_size, 1)
     return ModelCosts(
-        Limits(
-            model.max_length, TPU.max_num_seqs, TPU.max_num_batched_tokens, TPU.block_size, 1, layout.groups
-        ),
-        TPU.token_sizes,
+        replace(limits, groups=layout.groups, token_sizes=tuple(TPU.token_sizes)),
         _bytes(model),
         TPU.block_size * sum(map(key_bytes, layout.caches)),
         _layer_weights(model),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tpullm.arguments import config_check as check
-from tpullm.bench.simulator import StepTime, padded_size
+from tpullm.bench.simulator import StepTime
 from tpullm.config import EngineConfig, Limits
 from tpullm.errors import ConfigError
 from tpullm.plan import StepPlan
@@ -34,7 +34,14 @@ DEVICES = {
     "v6e": Device(918e12, 1640e9, 400e9, 31.25 * GIB),
     "tpu7x": Device(1155e12, 3700e9, 300e9, 94.75 * GIB, 2),
 }
-_OPTIONS = ("revision", "hf_overrides", "dtype", "quantization", "kv_cache_dtype", "tensor_parallel_size")
+MODEL_OPTIONS = (
+    "revision",
+    "hf_overrides",
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "tensor_parallel_size",
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,11 +56,11 @@ class Roofline(StepTime):
 
     @property
     def basis(self) -> str:
-        return f"ESTIMATE from peak rates, for {self.num_devices} of the devices of {self.tpu}; a real one is slower"
+        return f"ESTIMATE from the peak rates of {self.num_devices} devices of {self.tpu}; not measured"
 
     def __call__(self, plan: StepPlan) -> float:
         model, spans = self.model, [(row.start, len(row.token_ids)) for row in plan.rows]
-        tokens = padded_size(sum([n for _, n in spans]), model.token_sizes)
+        tokens = self.limits.padded(sum([n for _, n in spans]))
         seconds = self._products(model.head, sum([row.num_logits for row in plan.rows]))
         seconds += sum(self._products(weights, tokens) for weights in model.layers)
         for kind in model.attention:
@@ -73,7 +80,7 @@ class Roofline(StepTime):
 
     def _products(self, weights: "Weights", tokens: int) -> float:
         touched = 1 - (1 - weights.share) ** tokens
-        return self._longer(2 * weights.count * weights.share * tokens, weights.num_bytes * touched)
+        return self._longer(2 * weights.num_items * weights.share * tokens, weights.num_bytes * touched)
 
     def _longer(self, flops: float, num_bytes: float) -> float:
         return max(flops / self.device.flops, num_bytes / self.device.memory_bandwidth)
@@ -90,7 +97,7 @@ def roofline(model: str | os.PathLike[str], tpu: str, **options: Any) -> Rooflin
         raise check.refuse("tpu", tpu, f"a topology such as 'v6e:2x4', of {', '.join(DEVICES)}")
     if not isinstance(model, (str, os.PathLike)):
         raise check.refuse("model", model, "a hub id or a folder")
-    check.names("roofline", options, _OPTIONS, {})
+    check.names("roofline", options, MODEL_OPTIONS, {})
     device = DEVICES[match[1]]
     count = device.per_chip * math.prod(map(int, match[2].split("x")))
     config = EngineConfig(**{"tensor_parallel_size": count, **options})

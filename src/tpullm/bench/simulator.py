@@ -1,7 +1,7 @@
 """The real engine on an executor that computes nothing, with a clock that a step-time model drives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from tpullm.config import EngineConfig, Limits, ModelVocabulary
 from tpullm.engine import Engine
 from tpullm.executor import Batch, Selected, Selection
 from tpullm.inputs.tokenizer import load_tokenizer
+from tpullm.media import Features, Pixels
 from tpullm.model_source import LoadedModel
 from tpullm.observer import Observer
 from tpullm.plan import StepPlan
@@ -59,16 +60,6 @@ class Simulator(Engine):
         super().__init__(_NoModel(limits, clock), clock=clock, max_logprobs=0, **engine_options)
 
 
-def padded_size(num_tokens: int, sizes: Sequence[int]) -> int:
-    """What a step of `num_tokens` is padded to. Past the last of `sizes`, they double."""
-    if not sizes or not num_tokens:
-        return num_tokens
-    size = next((size for size in sizes if size >= num_tokens), sizes[-1])
-    while size < num_tokens:
-        size *= 2
-    return size
-
-
 @dataclass(frozen=True)
 class _NoModel:
     """Its own executor."""
@@ -88,6 +79,9 @@ class _NoModel:
             tokenizer = load_tokenizer(locate(config.tokenizer, weights=False))
         size = tokenizer.vocab_size if tokenizer else _VOCAB_SIZE
         return LoadedModel(self, limits, ModelVocabulary(size, size, ()), tokenizer, observers=(self.clock,))
+
+    def encode(self, pixels: Pixels) -> Features:
+        raise AssertionError("the simulator reads no images, so its intake refuses them")
 
     def forward(self, batch: Batch) -> Batch:
         return batch

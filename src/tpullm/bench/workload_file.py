@@ -22,7 +22,7 @@ Line = tuple[str, Mapping[str, object]]
 """Where a request stands in the file, and its values under the file's own names."""
 
 _NAMES = {
-    "input_len": "input_length input_tokens prompt_len prompt_length prompt_tokens context_tokens request_tokens",
+    "input_len": "input_length input_tokens prompt_len prompt_length prompt_tokens context_tokens",
     "output_len": "output_length output_tokens max_tokens completion_tokens generated_tokens response_tokens",
     "prompt": "text prompt_token_ids",
     "arrival_time": "arrival arrival_s arrival_time_s time time_s timestamp timestamp_s",

@@ -29,7 +29,7 @@ def read_arrays(folder: Path, checksums: Mapping[str, int]) -> dict[str, np.ndar
     wanted = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in checksums}
     advice = "Copy the checkpoint again, or open it again if it was being saved over."
     try:
-        # The handler is named here and not by the folder, and without a Checkpointer no host waits for others.
+        # The folder does not get to name the handler, and without a Checkpointer no host waits for others.
         found = ocp.PyTreeCheckpointHandler().restore(
             epath.Path(folder), args=ocp.args.PyTreeRestore(restore_args=wanted)
         )

@@ -26,7 +26,9 @@ _SHARED, _GREY, _SURPRISE = "150,90,255", "128,128,128", "255,110,0"
 _MONO = "font-family:monospace;"
 _FAINT = "opacity:0.7;"
 _BOX = "display:inline-block;box-sizing:border-box;vertical-align:middle;border-radius:3px;"
-_CELL = f"{_BOX}width:22px;height:20px;margin:1px;font-size:10px;line-height:18px;text-align:center;overflow:hidden;"
+_CELL = (
+    f"{_BOX}width:22px;height:20px;margin:1px;font:10px/18px sans-serif;text-align:center;overflow:hidden;"
+)
 _DATUM = "text-align:left;padding:1px 14px 1px 0;border:0;"
 _DARKEST = 6.0
 """The surprise, in nats, past which a token's shade gets no deeper."""
@@ -41,10 +43,8 @@ def render(panel: Panel) -> str:
             body.append(_block_map(part))
         else:
             body.append(_passage(part))
-    frame = (
-        f"border:1px solid rgba({_GREY},0.4);border-radius:6px;padding:8px 12px;margin:4px 0;max-width:820px;"
-    )
-    font = "font-family:sans-serif;font-size:13px;line-height:1.5;overflow-wrap:anywhere"
+    frame = f"border:1px solid rgba({_GREY},0.4);border-radius:6px;padding:8px 12px;margin:4px 0;"
+    font = "max-width:820px;font-family:sans-serif;font-size:13px;line-height:1.5;overflow-wrap:anywhere"
     # The classes keep MathJax from reading a user's "$" as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{frame}{font}">{"".join(body)}</div>'
 

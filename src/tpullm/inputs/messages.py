@@ -21,7 +21,7 @@ def read_messages(messages: object) -> list[Message]:
     return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
-def split_images(messages: object) -> tuple[object, list[object]]:
+def split_images(messages: object) -> tuple[Any, list[object]]:
     """The conversation with a bare {"type": "image"} for each picture, and the pictures in order.
 
     Whatever else is wrong with it is left for `read_messages` to name.

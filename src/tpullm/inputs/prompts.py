@@ -81,9 +81,10 @@ def _laid_out(
     source: str | tuple[int, ...], images: Sequence[object], model: LoadedModel, add_special_tokens: bool
 ) -> Layout:
     tokenizer = _tokenizer(model) if isinstance(source, str) else None
-    if images:
-        if model.images is None:
-            raise RequestError("the prompt has an image, and this model reads text only")
+    if images and model.images is None:
+        raise RequestError("the prompt has an image, and this model reads text only")
+    # A placeholder in a text has lost its picture. Bare ids may be a model's own output, and run as they are.
+    if model.images and (images or isinstance(source, str)):
         layout = model.images.lay_out(
             source, images, model.limits.max_model_len - 1, add_special_tokens=add_special_tokens
         )

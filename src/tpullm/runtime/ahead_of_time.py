@@ -17,6 +17,7 @@ from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.hub import locate
 from tpullm.config import EngineConfig
 from tpullm.errors import ConfigError, TpullmError
+from tpullm.inputs.image_processors import load_image_processor
 from tpullm.runtime.build import Blueprint
 from tpullm.runtime.executor import JaxExecutor, every_kind_of_selection
 from tpullm.runtime.programs import Compiler
@@ -45,10 +46,13 @@ def report(model: str, tpu: str, options: Mapping[str, object]) -> CompileReport
         raise ConfigError(
             f"tensor_parallel_size={config.tensor_parallel_size}, but {tpu} has {len(devices)} devices"
         )
-    model_config = ModelConfig.read(locate(model, config.revision, weights=False), config.hf_overrides)
+    folder = locate(model, config.revision, weights=False)
+    model_config = ModelConfig.read(folder, config.hf_overrides)
     blueprint = Blueprint(model_config, config, devices[: config.tensor_parallel_size])
     memory = int(_MEMORY[devices[0].device_kind] * GIB)
     limits = blueprint.fit_pool(memory)
+    if images := load_image_processor(folder, model_config, None, config.mm_processor_kwargs):
+        limits = limits.with_room_to_encode(images.max_tokens)
     executor = blueprint.executor(blueprint.shapes, limits, blueprint.shapes.vocab_size)
 
     cache = executor.model_pass.cache_types()[0]
@@ -111,6 +115,8 @@ def _programs(executor: JaxExecutor, compiler: Compiler) -> Iterator[tuple[str, 
         ("score", selector.score, [tokens, tokens]),
     ):
         yield f"{name}[{size}]", program.lower(logits, *map(described, arguments)).compile()
+    if executor.encoder:
+        yield from executor.encoder.compile_largest()
 
 
 def _result_sizes(hlo: str) -> dict[str, list[int]]:

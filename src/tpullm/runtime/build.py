@@ -35,7 +35,7 @@ class Blueprint:
         self._model_config, self._config = model_config, config
         self.mesh = Mesh(np.array(devices), (TENSOR,))
         self.platform = platform_of(devices[0])
-        self.dtype = _dtype(config.dtype, model_config)
+        self.dtype = compute_dtype(config.dtype, model_config)
         self.kv_dtype = jnp.dtype("float8_e4m3fn") if config.kv_cache_dtype == "fp8" else self.dtype
         self.backend = choose_backend(config.attention_backend, devices[0])
         if config.deterministic:
@@ -136,7 +136,7 @@ class Blueprint:
         return True
 
 
-def _dtype(wanted: str, model_config: ModelConfig) -> np.dtype:
+def compute_dtype(wanted: str, model_config: ModelConfig) -> np.dtype:
     if wanted == "auto":
         stored = model_config.values.get("dtype", model_config.values.get("torch_dtype"))
         narrow = stored in ("bfloat16", "float16") or (not stored and "quantization_config" in model_config)

@@ -22,7 +22,7 @@ class Encoder:
 
     def __init__(self, model: VisionDecoder, compiler: Compiler, max_tokens: int) -> None:
         self._compiler = compiler
-        self._program: Callable[[Wrapped], Wrapped] = cache(compiler.jit)
+        self._program: Callable[..., Wrapped] = cache(compiler.jit)
         self._patching, self._sources = model.tower.patching, model.tower.sources
         self.sizes = [self._patching.tile_tokens] if self._patching.side else _sizes(max_tokens)
         """What an input's tokens are padded to."""

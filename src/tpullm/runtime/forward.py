@@ -82,7 +82,7 @@ class Forward:
             for i in range(len(mixers))
         ]
         self._stretches = cache(self._cut)
-        self._program = cache(compiler.jit)
+        self._program: Callable[..., Callable] = cache(compiler.jit)
         self.whole = compiler.jit(self._whole, donate=(1,))
 
     def cache_types(self) -> list[jax.ShapeDtypeStruct]:

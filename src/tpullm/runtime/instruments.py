@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 import jax
 
 from tpullm.compat import COMPILATION_EVENT
-from tpullm.model_source import Instruments
+from tpullm.executor import Instruments
 
 
 class JaxInstruments(Instruments):

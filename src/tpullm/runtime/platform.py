@@ -35,6 +35,7 @@ class Platform:
 
 _ACCELERATOR_TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048)
 _ACCELERATOR_SIZES = (_ACCELERATOR_TOKENS, _ACCELERATOR_TOKENS[1::2], (8, 32, 128, 256))
+TPU = Platform(256, 2048, 128, *_ACCELERATOR_SIZES, "pallas")
 _PLATFORMS = {
     # A CPU's sizes start at 2 because XLA multiplies a single row far more slowly.
     "cpu": Platform(
@@ -53,7 +54,7 @@ _PLATFORMS = {
         },
     ),
     "gpu": Platform(256, 2048, 16, *_ACCELERATOR_SIZES, "xla"),
-    "tpu": Platform(256, 2048, 128, *_ACCELERATOR_SIZES, "pallas"),
+    "tpu": TPU,
 }
 
 

@@ -98,7 +98,7 @@ class Scheduler:
             self.limits.block_size,
             self.limits.num_blocks,
             len(self.pool.free),
-            len(self.pool.key_of),
+            tuple(self.pool.key_of),
         )
 
     def _take_blocks(self, seat: Seat) -> list[Event]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from tpullm.displayed import Displayed
 from tpullm.params import SamplingParams
 from tpullm.plan import blocks_in
 from tpullm.request import Sample
@@ -50,7 +51,7 @@ class RequestView:
 
 
 @dataclass(frozen=True, slots=True)
-class EngineState:
+class EngineState(Displayed):
     num_steps: int
     waiting: tuple[RequestView, ...]
     running: tuple[RequestView, ...]
@@ -58,5 +59,9 @@ class EngineState:
     num_blocks: int
     num_free_blocks: int
     """Blocks that nobody holds, cached ones included."""
-    num_cached_blocks: int
+    cached_block_ids: tuple[int, ...] = field(repr=False)
     """Blocks in the prefix cache, held or not."""
+
+    @property
+    def num_cached_blocks(self) -> int:
+        return len(self.cached_block_ids)

@@ -1,8 +1,8 @@
 """Rebuilds an engine from a trace. The scheduler runs for real; the executor's answers come from the file."""
 
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import zip_longest
 
 import numpy as np
@@ -20,31 +20,61 @@ from tpullm.observer import Observer
 from tpullm.params import SamplingParams
 from tpullm.sampling.drafters import DraftContext
 from tpullm.sched.planner import Decision
+from tpullm.sched.scheduler import Scheduler
 from tpullm.sched.state import EngineState, RequestView
 from tpullm.testing.toy import spelling_tokenizer
 from tpullm.tracing.trace import Record, Trace, load_trace, row_entry
 
+Source = Trace | Engine | str | os.PathLike[str]
+
+_check = Checks(TraceError)
 _COMMANDS = ("add", "abort", "reset_prefix_cache", "update_weights")
 
 
-def replay(
-    trace: Trace | str | os.PathLike[str], until: int | None = None, *, check_invariants: bool = False
-) -> Engine:
+def replay(trace: Source, until: int | None = None, *, check_invariants: bool = False) -> Engine:
     """The engine as it was after step `until`, or at the end. It can step on as far as the trace goes.
 
     Raises TraceError at the first step that is planned or committed differently from the record.
     """
-    trace = trace if isinstance(trace, Trace) else load_trace(trace)
+    trace = _opened(trace)
     if until is not None:
-        Checks(TraceError).integer("until", until, 0, trace.num_steps)
-    try:
+        _check.integer("until", until, 0, trace.num_steps)
+    with _interpreting():
         player = _Player(trace, check_invariants)
         player.play(until)
+    return player.engine
+
+
+class Watcher(Observer):
+    """Follows the replay of a whole trace."""
+
+    scheduler: Scheduler
+
+    def watch(self, source: Source) -> None:
+        trace = _opened(source)
+        with _interpreting():
+            player = _Player(trace, check_invariants=False)
+            self.scheduler = player.engine._core.scheduler
+            player.engine._core.observers.append(self)
+            player.play(None)
+
+
+def _opened(source: object) -> Trace:
+    if isinstance(source, (str, os.PathLike)):
+        return load_trace(source)
+    if not isinstance(source, (Trace, Engine)):
+        raise _check.refuse("the trace", source, "a Trace, its file, or an engine built with record=True")
+    return source.trace if isinstance(source, Engine) else source
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    try:
+        yield
     except TraceError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise TraceError(f"the trace holds a record that cannot be replayed: {error!r}") from error
-    return player.engine
 
 
 class RecordedFailure(Exception):
@@ -150,9 +180,10 @@ class _Player(Observer):
         spellings = {
             int(i): bytes.fromhex(text) for r in self._records for i, text in r.get("bytes", {}).items()
         }
+        groups = tuple(CacheGroup(**group) for group in limits["groups"])
         return LoadedModel(
             self,
-            Limits(**{**limits, "groups": tuple(CacheGroup(**group) for group in limits["groups"])}),
+            Limits(**{**limits, "groups": groups, "token_sizes": tuple(limits["token_sizes"])}),
             ModelVocabulary(ids["size"], ids["num_tokens"], tuple(ids["eos_token_ids"])),
             None if special is None else spelling_tokenizer(spellings, special),
             observers=(self,),

@@ -117,7 +117,7 @@ class Scenario:
             steering = {layer: [value] * width for layer, value in params.get("steering", {}).items()}
             sampling = SamplingParams(**{"temperature": 0, **params, "steering": steering or None})
             job = Job(tuple(prompt), sampling, tuple(images), width * embedded, lora)
-            solo = run_solo(self._model, job, **self._solo_options)
+            solo = run_solo(self._model, job, **self._solo_options)  # type: ignore[arg-type]
             try:
                 request_id = job.submit(self.engine, request_id=request_id, priority=priority)
             except RequestError as error:

@@ -91,7 +91,8 @@ class ToyModel:
                 raise ConfigError(
                     f"the simulator has no model, so {name}={getattr(config, name)!r} would do nothing"
                 )
-        images = None if self.image_token_id is None else ToyImages(self.image_token_id)
+        alphabet = string.ascii_letters[: self.vocab_size]
+        images = None if self.image_token_id is None else ToyImages(self.image_token_id, alphabet)
         length, seqs = config.max_model_len or 16_384, config.max_num_seqs or 256
         limits = Limits(
             length, seqs, config.max_num_batched_tokens or 2048, config.block_size or 16, 1, self.groups
@@ -116,7 +117,7 @@ class ToyModel:
                 raise ConfigError("a draft model needs a toy without windows")
             model = replace(model, draft=replace(model, executor=ToyExecutor(limits, vocabulary, weights)))
         if self.letters and not config.skip_tokenizer_init:
-            letters = {i: letter.encode() for i, letter in enumerate(string.ascii_letters[: self.vocab_size])}
+            letters = {i: letter.encode() for i, letter in enumerate(alphabet)}
             tokenizer = spelling_tokenizer(letters, eos_ids)
             grammars = GrammarCompiler(tokenizer, self.vocab_size, eos_ids).compile if eos_ids else None
             model = replace(model, tokenizer=tokenizer, compile_grammar=grammars)
@@ -128,6 +129,7 @@ class ToyImages:
     """A pixel is a token. As with M-RoPE, an image's tokens share a time and differ in row and column."""
 
     placeholder: int
+    letters: str
     max_tokens = 4
 
     def lay_out(
@@ -138,6 +140,8 @@ class ToyImages:
         *,
         add_special_tokens: bool = True,
     ) -> Layout:
+        if isinstance(prompt, str) and not images:
+            return Layout(tuple(self.letters.index(c) for c in prompt if c in self.letters))
         if isinstance(prompt, str) or prompt.count(self.placeholder) != len(images):
             raise RequestError(
                 f"the toy needs token ids with {len(images)} placeholders, id {self.placeholder}"

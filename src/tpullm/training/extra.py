@@ -124,7 +124,7 @@ def _decode(node: Node, arrays: dict[str, np.ndarray]) -> object:
         case {"dict": items}:
             return {key: _decode(child, arrays) for key, child in items}
     array = arrays[node["array"]] if "array" in node else np.zeros(node["empty"], jnp.dtype(node["dtype"]))
-    return jax.random.wrap_key_data(array, impl=node["key"]) if "key" in node else array
+    return jax.random.wrap_key_data(jnp.asarray(array), impl=node["key"]) if "key" in node else array
 
 
 def _fit(name: str, saved: object, like: object) -> object:

@@ -145,7 +145,7 @@ class _Shards:
 
 
 def _with_dtype(values: Mapping[str, object], dtype: str) -> dict[str, object]:
-    """Weights are saved as the engine holds them, and a reader that believed the old type would round them."""
+    """Weights are saved as the engine holds them, and a reader that believed the old type would round."""
     sections = {k: _with_dtype(v, dtype) for k, v in values.items() if isinstance(v, Mapping)}
     return {**values, **sections, **{key: dtype for key in ("dtype", "torch_dtype") if key in values}}
 

@@ -61,7 +61,7 @@ class _Labels(Witness):
             raise
         except (TypeError, ValueError) as error:
             raise ConfigError(
-                f"this model cannot be saved, because its family computes with a tensor as it loads ({error}); "
+                f"this model cannot be saved, since its family computes with a tensor on loading ({error}); "
                 "only slicing, joining, reshaping and transposing can be undone"
             ) from error
 
@@ -206,7 +206,7 @@ class _Tensor:
 
 
 def _on_host(array: jax.Array) -> np.ndarray:
-    """Through a copy, because JAX would keep what it fetched from an accelerator as long as the array lives."""
+    """Through a copy, or JAX would keep what it fetched from an accelerator as long as the array lives."""
     is_local = len(array.devices()) == 1 and next(iter(array.devices())).platform == "cpu"
     return np.asarray(array if is_local else jax.device_put(array, array.sharding, may_alias=False))
 

@@ -1,24 +1,19 @@
 """What happened in each step and to each sample, found by replaying a trace."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tpullm.bench.report import Timing
-from tpullm.bench.simulator import padded_size
 from tpullm.display.parts import Owner
-from tpullm.engine import Engine
 from tpullm.errors import TraceError
 from tpullm.executor import Batch, Selection
 from tpullm.plan import Row
 from tpullm.request import Request, Sample
 from tpullm.results import Results
 from tpullm.sched.planner import Decision
-from tpullm.testing.replay import Watcher, watch
-from tpullm.tracing.trace import Trace
+from tpullm.testing.replay import Source, Watcher
 
-Source = Trace | Engine | str | os.PathLike[str]
 Phase = Literal["waiting", "prefill", "decode", "drafts", "preempted"]
 
 
@@ -89,7 +84,8 @@ class History(Watcher):
         self.lanes: list[Lane] = []
         self._live: dict[Sample, Lane] = {}
         self._phases: list[Phase] = []
-        sizes = watch(source, self).header["limits"].get("token_sizes", ())
+        self.watch(source)
+        self.limits = self.scheduler.limits
         if not self.steps:
             raise TraceError("this trace has no steps yet, so there is nothing to show")
         self.origin = min([self.steps[0].start, *(lane.timing.sent for lane in self.lanes)])
@@ -97,7 +93,7 @@ class History(Watcher):
             lane.wait_until(*self._present())
         for step in self.steps:
             tokens = step.prefill + step.decode + step.drafts
-            step.padding = padded_size(tokens, sizes) - tokens
+            step.padding = self.limits.padded(tokens) - tokens
 
     def added(self, request: Request) -> None:
         for sample in request.samples:
@@ -164,8 +160,12 @@ class History(Watcher):
         return len(self.steps) + 1, self.steps[-1].end if self.steps else float("-inf")
 
     def _count_blocks(self) -> None:
-        step = self.steps[-1]
-        step.held_blocks, step.cached_blocks, step.num_waiting = self.census()
+        step, pool = self.steps[-1], self.scheduler.pool
+        step.held_blocks, step.num_waiting = (
+            len(pool.ref_counts) - len(pool.free),
+            len(self.scheduler.waiting),
+        )
+        step.cached_blocks = len(pool.key_of.keys() & pool.free.keys())
 
 
 def _phase(row: Row, sample: Sample) -> Phase:

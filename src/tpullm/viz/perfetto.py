@@ -8,7 +8,8 @@ from pathlib import Path
 from tpullm.arguments import config_check as check
 from tpullm.display.plain import printable
 from tpullm.errors import ConfigError
-from tpullm.viz.history import History, Source
+from tpullm.testing.replay import Source
+from tpullm.viz.history import History
 
 _ENGINE, _REQUESTS = 1, 2
 

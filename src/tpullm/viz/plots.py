@@ -9,7 +9,8 @@ from tpullm.arguments import config_check as check
 from tpullm.bench.report import LATENCIES, Report, latencies
 from tpullm.display.plain import printable
 from tpullm.errors import ConfigError, TpullmError, TraceError
-from tpullm.viz.history import History, Lane, Source
+from tpullm.testing.replay import Source
+from tpullm.viz.history import History, Lane
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -60,10 +61,17 @@ def timeline(
             ax.add_collection(PolyCollection(boxes, facecolors=_COLOURS[name], linewidths=0, label=name))
     for name, points in marks.items():
         if points:
-            marker, colour = _MARKS[name]
+            (xs, ys), (marker, colour) = np.transpose(points), _MARKS[name]
             size = max(6.0, min(30.0, 900 / len(lanes)))
             ax.scatter(
-                *np.transpose(points), s=size, marker=marker, c=colour, label=name, clip_on=False, zorder=3
+                xs,
+                ys,
+                s=size,
+                marker=marker,
+                c=colour,
+                label=name,
+                clip_on=False,
+                zorder=3,
             )
     named = range(0, len(lanes), -(-len(lanes) // _MAX_LABELS))
     ax.set_yticks(named, [_label(str(lanes[y].owner)) for y in named])

@@ -49,6 +49,8 @@ class BaseProcessor(ABC):
         given = self._encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
         placeholder = self.placeholder
         self._check_count(given.count(placeholder), len(images))
+        if not images:
+            return Layout(given)
         pictures = [Picture(image, f"Image {index}") for index, image in enumerate(images)]
         least = sum(self.count_tokens(picture.width, picture.height) for picture in pictures)
         _check_length(len(given) - len(images) + least, max_length)

@@ -66,7 +66,7 @@ class Processor(BaseProcessor):
         add_special_tokens: bool = True,
     ) -> Layout:
         layout = super().lay_out(prompt, images, max_length, add_special_tokens=add_special_tokens)
-        return replace(layout, positions=self._positions(layout))
+        return replace(layout, positions=self._positions(layout)) if images else layout
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
         """Columns and rows of tokens."""

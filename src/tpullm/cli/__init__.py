@@ -1,24 +1,14 @@
 """The `tpullm` command."""
 
-import argparse
 import os
 import sys
 from collections.abc import Sequence
 
+from tpullm.cli.options import DEFAULT_MODEL, engine_options, new_parser
 from tpullm.engine import Engine
 from tpullm.errors import TpullmError
 from tpullm.params import SamplingParams
 from tpullm.tpu_fit import compile_for_tpu
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_ENGINE_OPTIONS = {
-    "dtype": str,
-    "quantization": str,
-    "kv_cache_dtype": str,
-    "max_model_len": int,
-    "max_num_batched_tokens": int,
-    "tensor_parallel_size": int,
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,6 +16,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if words[:1] == ["compile"]:
             _compile(words[1:])
+        elif words[:1] == ["bench"]:
+            from tpullm.cli import load_replay  # its imports would hold up a first token
+
+            load_replay.main(words[1:])
         else:
             _generate(words)
     except TpullmError as error:
@@ -40,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _generate(words: Sequence[str]) -> None:
-    parser = _parser("tpullm", "Stream a model's answer to a prompt. See also `tpullm compile --help`.")
+    parser = new_parser(
+        "tpullm", "Stream a model's answer to a prompt. See also `tpullm compile` and `tpullm bench`."
+    )
     parser.add_argument("prompt")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")
@@ -50,7 +46,7 @@ def _generate(words: Sequence[str]) -> None:
     given = parser.parse_args(words)
     seed = int.from_bytes(os.urandom(8)) if given.seed is None else given.seed
     params = SamplingParams(max_tokens=given.max_tokens, temperature=given.temperature, seed=seed)
-    with Engine(given.model, max_num_seqs=1, **_engine_options(given)) as engine:
+    with Engine(given.model, **{"max_num_seqs": 1, **engine_options(given)}) as engine:
         prompt = given.prompt
         if not given.raw and engine.tokenizer and engine.tokenizer.has_chat_template:
             prompt = engine.tokenizer.apply_chat_template(
@@ -62,22 +58,10 @@ def _generate(words: Sequence[str]) -> None:
 
 
 def _compile(words: Sequence[str]) -> None:
-    parser = _parser(
+    parser = new_parser(
         "tpullm compile", "Compile a model's steps for a TPU, without one, and report the memory."
     )
     parser.add_argument("model", help="a hub id or a folder; only config.json is read")
     parser.add_argument("--tpu", required=True, help="a topology, such as v5e:2x2, v6e:2x4 or tpu7x:2x2x1")
     given = parser.parse_args(words)
-    print(compile_for_tpu(given.model, given.tpu, **_engine_options(given)))
-
-
-def _parser(name: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(name, description=description)
-    group = parser.add_argument_group("engine options, as in Engine(...)")
-    for option, kind in _ENGINE_OPTIONS.items():
-        group.add_argument("--" + option.replace("_", "-"), type=kind)
-    return parser
-
-
-def _engine_options(given: argparse.Namespace) -> dict:
-    return {option: value for option in _ENGINE_OPTIONS if (value := getattr(given, option)) is not None}
+    print(compile_for_tpu(given.model, given.tpu, **engine_options(given)))

@@ -1,0 +1,38 @@
+"""The flags that every command shares."""
+
+import argparse
+from typing import Any
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ENGINE_OPTIONS = {
+    "dtype": str,
+    "load_format": str,
+    "quantization": str,
+    "kv_cache_dtype": str,
+    "max_model_len": int,
+    "max_num_seqs": int,
+    "max_num_batched_tokens": int,
+    "block_size": int,
+    "num_blocks": int,
+    "tensor_parallel_size": int,
+}
+
+
+def new_parser(name: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(name, description=description)
+    group = parser.add_argument_group("engine options, as in Engine(...)")
+    for option, kind in _ENGINE_OPTIONS.items():
+        group.add_argument(flag(option), type=kind)
+    return parser
+
+
+def engine_options(given: argparse.Namespace) -> dict[str, Any]:
+    return chosen(given, *_ENGINE_OPTIONS)
+
+
+def chosen(given: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(given, name)) is not None}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

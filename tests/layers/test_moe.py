@@ -75,6 +75,25 @@ def test_quantizing_while_loading_spares_the_router(tmp_path):
     np.testing.assert_allclose(run(mixture(loader), loader, X), expected(X, tensors=meant), atol=1e-4)
 
 
+def test_the_gradient_equals_that_of_running_every_expert(tmp_path):
+    layer = mixture(loader_of(tmp_path, TENSORS))
+    x = np.concatenate([X[:5], X[0] + X / 1000])  # some experts take several tiles, and some share one
+
+    def dense(layer, x):
+        chosen, weights = layer.router(x)
+        gate, up, down = (
+            part.weight[...] for part in (layer.experts.gate, layer.experts.up, layer.experts.down)
+        )
+        every = (jax.nn.relu(x @ gate.mT) * (x @ up.mT)) @ down.mT
+        return (every[chosen, np.arange(len(x))[:, None]] * weights[..., None]).sum(axis=1)
+
+    ours, theirs = (
+        jax.jit(jax.grad(lambda *args, f=f: (f(*args) * x).sum(), (0, 1)))(layer, x)
+        for f in (MixtureOfExperts.__call__, dense)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), ours, theirs)
+
+
 def test_only_chosen_experts_run():
     ran = []
 

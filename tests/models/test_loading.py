@@ -48,7 +48,7 @@ def engine(folder, **options):
 @pytest.mark.parametrize(
     ("family", "keys", "message"),
     [
-        ("mamba", {}, "'mamba', and tpullm knows gemma3, .* qwen3_moe; tpullm.register_model"),
+        ("mamba", {}, "'mamba', and tpullm knows gemma3, .* smolvlm; tpullm.register_model"),
         ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "rope_type .*'yarn', got 'longrope'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"hidden_act": "xielu"}, "hidden_act"),

@@ -100,12 +100,15 @@ def test_nothing_compiles_after_warmup(engine, caplog):
         greedy(logit_bias={3: 1}, logits_processors=[lambda ids, logits: -logits], repetition_penalty=2),
         SamplingParams(n=3, top_k=5, top_p=0.5, logprobs=0, frequency_penalty=1, bad_words=["the"]),
         SamplingParams(structured_outputs=StructuredOutputsParams(json_object=True)),
+        greedy(hidden_states=[0, 1], steering={0: [1] * 40}),
+        greedy(steering={1: [1] * 40}, logprobs=1),
     ]
     rng = random.Random(0)
     with jax.log_compiles():
         for _ in range(25):
             params = rng.choices(kinds, k=rng.randint(1, 5))
             engine.generate([rng.choices(range(300), k=rng.randint(1, 20)) for _ in params], params)
+            engine.generate({"prompt_embeds": np.ones((rng.randint(1, 20), 40))}, greedy(2))
         assert not caplog.records
         jax.jit(lambda x: x + 1)(0)
         assert caplog.records
@@ -173,16 +176,15 @@ def test_ctrl_c_at_every_line_of_the_executor(engine):
 def test_real_signals(engine):
     params = SamplingParams(seed=1, max_tokens=12, logprobs=0)
     expected = [output.outputs[0].token_ids for output in engine.generate(PROMPTS, params)]
-    rng = random.Random(0)
+    rng, ctrl_c = random.Random(0), [threading.get_ident(), signal.SIGINT]
     for attempt in range(60):
         engine.add_request(PROMPTS[1], params, request_id="bystander")
-        timer = threading.Timer(
-            rng.uniform(0, 0.02), signal.pthread_kill, [threading.get_ident(), signal.SIGINT]
-        )
         with pytest.raises(KeyboardInterrupt):
-            timer.start()
-            for _ in range(1000):
-                engine.generate(PROMPTS, params) if attempt % 2 else list(engine.stream(PROMPTS[0], params))
+            for _ in range(3):  # Python drops one that lands in a callback of the garbage collector
+                timer = threading.Timer(rng.uniform(0, 0.02), signal.pthread_kill, ctrl_c)
+                timer.start()
+                while timer.is_alive():
+                    engine.generate(PROMPTS, params) if attempt % 2 else list(engine.stream("the", params))
         timer.join()
         assert finals(run(engine))["bystander"].outputs[0].token_ids == expected[1]
     assert [output.outputs[0].token_ids for output in engine.generate(PROMPTS, params)] == expected

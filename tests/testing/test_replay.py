@@ -2,12 +2,14 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.helpers import faulty_engine, finals, greedy, run
 from tpullm import SamplingParams, StructuredOutputsParams, TpullmError, TraceError
 from tpullm.testing import InjectedFault, Processor, load_trace, replay, toy_engine
 from tpullm.testing.scenario import SMALL_TOY
+from tpullm.testing.toy_model import TOY_SHAPE
 
 SAMPLE = Path(__file__).with_name("trace-v1.jsonl")
 
@@ -20,6 +22,7 @@ def eventful(record=True):
         "num_blocks": 9,
         "max_num_batched_tokens": 6,
         "speculative_config": speculation,
+        "max_loras": 1,
     }
     engine, executor = faulty_engine(SMALL_TOY, record=record, **options)
     engine.add_request(
@@ -30,6 +33,9 @@ def eventful(record=True):
     )
     engine.add_request([2, 2], greedy(logits_processors=[Processor(2)], logit_bias={1: float("-inf")}))
     engine.add_request([3] * 4, greedy(prompt_logprobs=1), request_id="aborted")
+    engine.add_lora("mine", 1)
+    picture = {"prompt_token_ids": [1, 2], "multi_modal_data": {"image": np.ones((1, 3, 3), np.uint8)}}
+    engine.add_request(picture, greedy(2, steering={0: [0.5] * TOY_SHAPE.hidden_size}), lora="mine")
     history = []
     while engine.has_unfinished_requests():
         executor.inject({2: "lose_pool", 4: "raise_in_select"}.get(len(history)))
@@ -41,6 +47,7 @@ def eventful(record=True):
         if len(history) == 7:
             engine.abort_request("aborted")
             engine.reset_prefix_cache()
+            engine.update_weights(1)
     return engine, history
 
 
@@ -61,10 +68,12 @@ def test_the_stored_sample_of_version_1_opens_whole():
     trace = load_trace(SAMPLE)
     assert (trace.header["version"], trace.cut_off) == (1, False)
     ended = finals(run(replay(trace, until=8, check_invariants=True)))
-    assert trace.num_steps == 12
+    assert trace.num_steps == 13
     assert {name: [(c.text, c.finish_reason) for c in o.outputs] for name, o in ended.items()} == {
         "é\n": [("bcdb", "stop")],
-        "2": [("aa", "error")],
+        "0": [("ecfgf", "length"), ("fegb", "stop")],
+        "2": [("a", "stop")],
+        "4": [("bg", "length")],
     }
 
 

@@ -43,21 +43,23 @@ class Origin:
     out_axes: Axes
     in_axis: str
     out_shape: tuple[int, ...]
-    packed_rows: bytes = field(repr=False)
+    outputs: Outputs = field(repr=False, compare=False)
 
     @classmethod
-    def of(cls, prefix: str, outputs: Outputs, in_size: int, in_axis: str) -> "Origin":
-        within, start, parts = re.sub(r"^(.*?\.)??\d+\.", "", prefix), 0, []
-        for name, size in outputs.sizes.items():
-            parts.append(outputs.arrange(name, np.arange(start, start := start + size, dtype=np.int32)))
-        rows = np.concatenate(parts, outputs.along)
+    def of(
+        cls, prefix: str, outputs: Outputs, in_size: int, in_axis: str, out_shape: tuple[int, ...]
+    ) -> "Origin":
+        within = re.sub(r"^(.*?\.)??\d+\.", "", prefix)
         sizes = tuple((within + name, size) for name, size in outputs.sizes.items())
-        return cls(sizes, in_size, outputs.axes, in_axis, rows.shape, rows.tobytes())
+        return cls(sizes, in_size, outputs.axes, in_axis, out_shape, outputs)
 
     @property
     def rows(self) -> Int[np.ndarray, "*out"]:
         """The stored row of each output, counted through the matrices in turn."""
-        return np.frombuffer(self.packed_rows, np.int32).reshape(self.out_shape)
+        start, parts = 0, []
+        for name, size in self.outputs.sizes.items():
+            parts.append(self.outputs.arrange(name, np.arange(start, start := start + size, dtype=np.int32)))
+        return np.concatenate(parts, self.outputs.along)
 
 
 class Linear(nnx.Module):
@@ -122,7 +124,7 @@ class Linear(nnx.Module):
 
         parts = [read(name, size) for name, size in outputs.sizes.items()]
         layer = cls(loader, parts, outputs.axes, in_axis, outputs.along, outliers=outliers)
-        layer.origin = Origin.of(loader.prefix, outputs, in_size, in_axis)
+        layer.origin = Origin.of(loader.prefix, outputs, in_size, in_axis, layer.weight.shape[:-1])
         return layer
 
     def __call__(

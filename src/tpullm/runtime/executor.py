@@ -216,7 +216,8 @@ class JaxExecutor:
             if not array.is_deleted():
                 array.delete()
         self.adapters = self.encoder = None
-        vars(self).pop("arguments", None)
+        for name in ("arguments", "_no_shift"):
+            vars(self).pop(name, None)
 
 
 def _idle_batch(num_groups: int) -> Batch:

@@ -114,12 +114,11 @@ def test_crash_2_qwen3_vl_reads_a_page_of_8132_image_tokens(tmp_path):
 def test_crash_7_llama_4_reads_35_images_beside_json_requests(tmp_path):
     """A tile is 144 tokens, as in the published model, and the images fill more than one budget."""
     folder = write_config(tmp_path, "llama4", vision={"image_size": 72, "num_hidden_layers": 1})
-    engine = Engine(
-        folder, **DUMMY | {"check_invariants": False}, scheduling_policy="priority", num_blocks=1400
-    )
+    shape = {"num_blocks": 1400, "max_num_batched_tokens": 128}
+    engine = Engine(folder, **DUMMY | {"check_invariants": False}, scheduling_policy="priority", **shape)
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 6, "maxItems": 6}
     params = greedy(60, structured_outputs=StructuredOutputsParams(json=schema))
-    solo = [engine.generate([5 + i], params)[0].outputs for i in range(7)]
+    solo = [output.outputs for output in engine.generate([[5 + i] for i in range(7)], params)]
     for i in range(7):
         engine.add_request([5 + i], params, request_id=str(i), priority=2 * (i >= 4))
     steps = [engine.step()]

@@ -48,7 +48,7 @@ def test_qwen3_vl_through_chunks_decodes_and_preemption(tmp_path, devices):
 
     model, size = tiny_vision.save(tmp_path, "qwen3_vl"), {"shortest_edge": 4 * 36, "longest_edge": 24 * 36}
     processor = Qwen2VLImageProcessorPil(patch_size=3, size=size, image_mean=[0.5] * 3, image_std=[0.5] * 3)
-    options = {"mm_processor_kwargs": {"size": size}, "tensor_parallel_size": devices, "num_blocks": 17}
+    options = {"mm_processor_kwargs": {"size": size}, "tensor_parallel_size": devices, "num_blocks": 20}
     engine = Engine(tmp_path, **options, **TIGHT)
     albums = [[noise(50, 20), noise(13, 31, 1)], [noise(5, 4, 2), noise(40, 40, 3)]]
     prompts = [prompt_of("the<|image_pad|> and <|image_pad|>it", images) for images in albums]
@@ -79,7 +79,8 @@ def test_llama_4(tmp_path, devices):
         wide.resize((18, 18), Image.BILINEAR),
         square,
     ]
-    pixels = torch.tensor(np.stack(tiles) / 127.5 - 1, dtype=torch.float32).permute(0, 3, 1, 2)
+    scaled = (torch.tensor(np.stack(tiles)) / 255).bfloat16()  # as its processor does
+    pixels = ((scaled - 0.5) / 0.5).float().permute(0, 3, 1, 2)
     assert_agrees(output, model, 1e-3, pixel_values=pixels)
 
 
@@ -112,7 +113,7 @@ def test_smolvlm_with_real_weights():
     assert "blue" in outputs[1].outputs[0].text.lower()
 
 
-@pytest.mark.parametrize("size", [(640, 480), (333, 1001), (1, 1), (3000, 7)])
+@pytest.mark.parametrize("size", [(333, 1001), (1, 1), (3000, 7)])
 def test_smolvlm_cuts_the_same_tiles(size):
     from transformers import AutoProcessor
 

@@ -12,7 +12,9 @@ DTYPES = ["bfloat16", "float32"]
 
 
 def assert_repeats(model, dtype, length):
-    prompts = [[3 + (i * i + row * (i > 20)) % 7 for i in range(length + 3 * row)] for row in range(3)]
+    prompts = [
+        [3 + (i * i + row * (i > length - 5)) % 7 for i in range(length + 3 * row)] for row in range(3)
+    ]
     sampling = SamplingParams(seed=1, temperature=0.7, max_tokens=14, logprobs=3, ignore_eos=True)
     options = {
         "dtype": dtype,

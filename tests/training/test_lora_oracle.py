@@ -1,5 +1,7 @@
 """Adapters that PEFT saved, through the engine, against PEFT."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -66,10 +68,9 @@ def test_a_mixed_batch_equals_peft_and_compiles_nothing(tmp_path, family, target
     assert any(len(step.plan.rows) == 3 for step in steps)
     for request_id, name in names.items():
         (sample,) = finals(steps)[request_id].outputs
-        with torch.no_grad():
-            logits = model(
-                torch.tensor([PROMPT + sample.token_ids]), adapter_names=[name or "__base__"]
-            ).logits
+        model.set_adapter(name or "wide")
+        with torch.no_grad(), nullcontext() if name else model.disable_adapter():
+            logits = model(torch.tensor([PROMPT + sample.token_ids])).logits
         for row, entry in zip(logits[0, len(PROMPT) - 1 : -1].log_softmax(-1), sample.logprobs, strict=True):
             np.testing.assert_allclose(
                 [score.logprob for score in entry.values()], row[list(entry)], atol=2e-4

@@ -22,10 +22,11 @@ def test_loglikelihood_equals_a_dense_model_and_computes_its_context_once(engine
     continuations, before = [[5, 6, 7], [8], tokens(engine, PROMPT, greedy(2))], engine.stats()
     scores = engine.loglikelihood(PROMPT, continuations)
     assert engine.stats().num_cached_tokens - before.num_cached_tokens == 3 * 8
+    known = engine.tokenizer.vocab_size  # the head's rows past it take no rank
     for score, ids in zip(scores, continuations, strict=True):
         rows = dense_logprobs(tiny_llama, PROMPT + ids)[len(PROMPT) - 1 : -1]
         expected = rows[np.arange(len(ids)), ids]
-        assert (score.token_ids, score.ranks) == (ids, (rows >= expected[:, None]).sum(1).tolist())
+        assert (score.token_ids, score.ranks) == (ids, (rows[:, :known] >= expected[:, None]).sum(1).tolist())
         np.testing.assert_allclose(score.logprobs, expected, atol=2e-4)
     assert [score.is_greedy for score in scores] == [False, False, True]
     assert engine.loglikelihood("the ", "end") == engine.loglikelihood("the", " end")
@@ -138,6 +139,6 @@ def test_hidden_states_and_steering_equal_transformers_with_hooks(tmp_path, fami
         (sample,) = output.outputs
         with torch.no_grad():
             logprobs = model(torch.tensor([PROMPT + sample.token_ids[:-1]])).logits[0, 10:].log_softmax(-1)
-        assert sample.cumulative_logprob == pytest.approx(logprobs.max(-1).values.sum(), abs=1e-3)
+        assert sample.cumulative_logprob == pytest.approx(logprobs.max(-1).values.sum().item(), abs=1e-3)
         for index in (0, 1):
             np.testing.assert_allclose(output.hidden_states[index], seen[index][0], atol=5e-4)

@@ -1,4 +1,4 @@
-"""What grammars and drafts cost or gain, each beside the same requests without them."""
+"""What grammars, drafts and determinism cost or gain, each beside the same requests without them."""
 
 import argparse
 import statistics
@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
+from workloads import WORKLOADS
 
 from tpullm import Engine, SamplingParams, StructuredOutputsParams
 
@@ -82,8 +83,22 @@ def draft_model(engine):
     compare("135M drafting for 360M", (Engine(LARGE), prompt, GREEDY), (drafting, prompt, GREEDY), repeats=3)
 
 
+def determinism(engine):
+    batch = WORKLOADS["batch"]
+    work = (
+        batch.prompts(np.random.default_rng(0)),
+        [replace(GREEDY, max_tokens=n) for n in batch.output_lengths],
+    )
+    compare(
+        "deterministic=True on `batch`",
+        (engine, *work),
+        (Engine(SMALL, deterministic=True), *work),
+        repeats=2,
+    )
+
+
 def main():
-    parts = {part.__name__: part for part in (grammars, ngrams, draft_model)}
+    parts = {part.__name__: part for part in (grammars, ngrams, draft_model, determinism)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     chosen, engine = parser.parse_args().only, Engine(SMALL)

@@ -1,6 +1,5 @@
-"""The examples in the docs and the notebooks run. A page's blocks share their variables."""
+"""The examples in the docs run. A page's blocks share their variables."""
 
-import json
 import re
 from pathlib import Path
 
@@ -13,19 +12,18 @@ ROOT = Path(__file__).parents[1]
     "page",
     [
         "docs/testing.md",
-        "notebooks/stepping.ipynb",
+        pytest.param("docs/extending.md", marks=pytest.mark.oracle),
+        "docs/inspecting.md",
+        "docs/load.md",
+        pytest.param("docs/images.md", marks=pytest.mark.hub),
+        pytest.param("docs/research.md", marks=pytest.mark.hub),
+        pytest.param("docs/training.md", marks=pytest.mark.hub),
         pytest.param("docs/reference.md", marks=pytest.mark.hub),
         pytest.param("README.md", marks=pytest.mark.hub),
     ],
 )
 def test_examples(page, tmp_path, monkeypatch):
-    text = (ROOT / page).read_text()
-    if page.endswith(".ipynb"):
-        blocks = [
-            "".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"
-        ]
-    else:
-        blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks), page, "exec"), {})

@@ -339,6 +339,12 @@ class Engine(Displayed):
         self._core.close()
         self._intake.adapters.clear()
 
+    def __repr__(self) -> str:
+        """Unlike `str`, it never recovers the engine, so a debugger may call it in mid-step."""
+        return (
+            f"<Engine after {self._core.num_steps} steps, with {len(self._core.ledger.live)} live requests>"
+        )
+
     def __enter__(self) -> Self:
         return self
 

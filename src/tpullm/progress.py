@@ -2,7 +2,11 @@
 
 import os
 
-from tqdm.auto import tqdm
+import warnings
+
+# In a notebook without ipywidgets it warns, and then draws text bars, which do as well.
+with warnings.catch_warnings(action="ignore"):
+    from tqdm.auto import tqdm
 
 
 def progress(label: str, total: int, unit: str, *, show: bool = True) -> tqdm:

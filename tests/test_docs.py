@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tpullm.models import registry
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -26,4 +28,5 @@ def test_examples(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "FAMILIES", dict(registry.FAMILIES))
     exec(compile("\n".join(blocks), page, "exec"), {})

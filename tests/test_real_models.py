@@ -10,6 +10,7 @@ import pytest
 from tests.helpers import greedy
 from tpullm import ConfigError, Engine, SamplingParams, StructuredOutputsParams
 
+pytestmark = pytest.mark.hub
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 SHARED = "Rivers carry water from the hills down to the sea, and along the way they shape the land, so that "
 PROMPTS = [SHARED + "the oldest towns", SHARED + "every map of", "def fibonacci(n):"]
@@ -93,16 +94,14 @@ def smol():
         yield engine
 
 
-@pytest.mark.hub
 def test_a_batch_of_chats(smol):
     chats = [[{"role": "user", "content": f"What is the capital of {land}?"}] for land in ("France", "Japan")]
     first, second = (output.outputs[0] for output in smol.chat(chats, greedy(64)))
     assert "Paris" in first.text and "Tokyo" in second.text and first.finish_reason == "stop"
 
 
-@pytest.mark.hub
 def test_json_from_a_pydantic_class_with_forced_drafts(smol):
-    class City(pydantic.BaseModel):
+    class City(pydantic.BaseModel, extra="forbid"):
         name_of_the_city: str = pydantic.Field(max_length=20)
         population: int = pydantic.Field(ge=0, le=10**8)
 
@@ -114,7 +113,6 @@ def test_json_from_a_pydantic_class_with_forced_drafts(smol):
     assert output.metrics.num_accepted_tokens > 10
 
 
-@pytest.mark.hub
 def test_a_draft_model_with_another_vocabulary_is_refused():
     with pytest.raises(ConfigError, match="same vocabulary"):
         Engine(SMOL, speculative_config={"model": GPT2})

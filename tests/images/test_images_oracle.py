@@ -90,6 +90,7 @@ def drawing(colour, size):
     return image
 
 
+@pytest.mark.hub
 def test_smolvlm_with_real_weights():
     import torch
     from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -113,6 +114,7 @@ def test_smolvlm_with_real_weights():
     assert "blue" in outputs[1].outputs[0].text.lower()
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("size", [(333, 1001), (1, 1), (3000, 7)])
 def test_smolvlm_cuts_the_same_tiles(size):
     from transformers import AutoProcessor

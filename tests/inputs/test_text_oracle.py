@@ -73,6 +73,7 @@ def compare(folder):
     return theirs
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_real_tokenizers(name):
     compare(locate(name, weights=False))

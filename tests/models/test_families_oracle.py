@@ -1,12 +1,8 @@
 """Every family against transformers."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from tests.models import folders, tiny
-from tpullm.models import registry
 from tpullm.testing.parity import check_parity
 
 pytestmark = pytest.mark.oracle
@@ -123,12 +119,3 @@ def test_text_part_of_a_multimodal_checkpoint(tmp_path, family):
     tiny.randomized(AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path)
     assert any("vision" in name for name in folders.read(tmp_path)[1])
     check_parity(tmp_path)
-
-
-def test_the_example_in_the_docs(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
-    (example,) = [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "register_model" in code]
-    monkeypatch.setattr(registry, "FAMILIES", dict(registry.FAMILIES))
-    monkeypatch.chdir(tmp_path)
-    exec(example, {"__name__": "__main__"})
-    assert "granite" in registry.FAMILIES

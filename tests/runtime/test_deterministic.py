@@ -7,6 +7,7 @@ from tpullm import ConfigError, Engine, SamplingParams
 from tpullm.runtime.deterministic import VERIFIED_FAMILIES
 from tpullm.testing import check_engine
 
+pytestmark = pytest.mark.optimized  # bits depend on the machine code
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = ["bfloat16", "float32"]
 

@@ -76,3 +76,10 @@ def test_the_command_reports_and_refuses(tmp_path, capsys):
     assert "all-reduce" in capsys.readouterr().out
     with pytest.raises(ConfigError, match="the weights take 32.9 GiB a device"):
         compile_for_tpu(folder_of("Llama-3.3-70B", tmp_path), "v6e:2x2")
+
+
+def test_qwen3_vl_8b_and_its_tower_on_four_chips(tmp_path):
+    options = {"max_model_len": 22_528, "max_num_batched_tokens": 16}
+    report = compile_for_tpu(folder_of("Qwen3-VL-8B", tmp_path), "v6e:2x2", **options)
+    assert_lean(report, 4096)
+    assert "vision_block[16384]" in report.programs and report.pool_tokens > 22_528

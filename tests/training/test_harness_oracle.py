@@ -6,7 +6,7 @@ import pytest
 
 from tpullm import Engine
 
-pytestmark = pytest.mark.oracle
+pytestmark = [pytest.mark.oracle, pytest.mark.hub]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = [
     {"text": "The capital of France is", "choices": ["Paris", "a small Rome"], "label": 0},

@@ -59,6 +59,8 @@ class Compiler:
     def jit(self, function: Callable, donate: Sequence[int] = (), static: Sequence[int] = ()) -> Wrapped:
         """A program. It cannot be called from another."""
         options = dict(self.platform.compiler_options)
+        if jax.config.read("jax_disable_most_optimizations"):
+            options.pop("xla_backend_optimization_level", None)
         return jax.jit(function, donate_argnums=donate, static_argnums=static, compiler_options=options)
 
     def stage(

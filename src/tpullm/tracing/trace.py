@@ -62,7 +62,7 @@ class Trace:
 
     def __repr__(self) -> str:
         requests = sum(record["op"] == "add" for record in self.records)
-        return f"Trace({requests} requests, {self.num_steps} steps{', cut off' if self.cut_off else ''})"
+        return f"Trace(requests={requests}, steps={self.num_steps}{', cut off' if self.cut_off else ''})"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """A file that is already there stays whole until the new one is."""

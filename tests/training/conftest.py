@@ -1,1 +1,0 @@
-from tests.models.conftest import quick_compiles  # noqa: F401

@@ -1,7 +1,6 @@
 """Progress bars, which stay away unless the wait is long enough to notice. TQDM_DISABLE=1 hides them all."""
 
 import os
-
 import warnings
 
 # In a notebook without ipywidgets it warns, and then draws text bars, which do as well.

@@ -71,7 +71,8 @@ def test_llama_4(tmp_path, devices):
     prompt = prompt_of("the<|image|> and <|image|>it", [wide, square])
     (output,) = engine.generate(prompt, greedy(10, logprobs=5, ignore_eos=True))
     tile, end = "<|patch|>" * 9, "<|image|>" + "<|patch|>" * 9 + "<|image_end|>"
-    text = f"the<|image_start|>{tile}<|tile_x_separator|>{tile}<|tile_y_separator|>{end} and <|image_start|>{end}it"
+    row = f"{tile}<|tile_x_separator|>{tile}<|tile_y_separator|>"
+    text = f"the<|image_start|>{row}{end} and <|image_start|>{end}it"
     assert output.prompt_token_ids == engine.tokenizer.encode(text)
     tiles = [
         wide.crop((0, 0, 18, 18)),

@@ -69,11 +69,12 @@ def test_the_roofline_of_a_lone_decode_is_the_time_to_read_the_weights(tmp_path)
     "data",
     [
         b"arrival_time,input_len,output_len\n0,1024,7\n1.5,3,8\n",
-        '\ufeff"Arrival time (ms)","Input tokens",Max tokens\r\n0,"1,024",7\r\n"1,500",3,8\r\n,,\r\n'.encode(),
+        b'\xef\xbb\xbf"Arrival time (ms)","Input tokens",Max tokens\r\n0,"1,024",7\r\n"1,500",3,8\r\n,,\r\n',
         b"sep=;\rtime;input_len;output_len\r2,25;1.024;7\r3,75;3;8,0",
-        "TIMESTAMP\tContextTokens\tGeneratedTokens\n2025-01-31 23:59:59\t1024\t7\n2025-02-01 00:00:00.5\t3\t8".encode(
-            "utf-16"
-        ),
+        (
+            "TIMESTAMP\tContextTokens\tGeneratedTokens\n"
+            "2025-01-31 23:59:59\t1024\t7\n2025-02-01 00:00:00.5\t3\t8"
+        ).encode("utf-16"),
         b'\xef\xbb\xbf{"time": 1, "input_len": 1024, "output_len": 7}\r\n\r\n'
         b'{"time": 2.5, "input_len": 3, "output_len": 8}',
     ],

@@ -13,9 +13,8 @@ from tpullm.tpu_fit import COMPILE_ONLY_ENVIRONMENT, LIBTPU_VARIABLE
 
 def libtpu_requirement() -> str:
     """The libtpu that this JAX pins."""
-    return next(r for r in importlib.metadata.requires("jax") or () if r.startswith("libtpu")).partition(";")[
-        0
-    ]
+    requirements = importlib.metadata.requires("jax") or ()
+    return next(line.partition(";")[0] for line in requirements if line.startswith("libtpu"))
 
 
 def described_devices(topology: str) -> list[jax.Device]:
@@ -30,8 +29,8 @@ def described_devices(topology: str) -> list[jax.Device]:
     if importlib.util.find_spec("libtpu") is None:
         raise ConfigError(
             "compiling for a TPU needs libtpu. Run `pip install --no-deps --target DIR "
-            f"'{libtpu_requirement()}'` "
-            f"and set {LIBTPU_VARIABLE}=DIR, which keeps it away from your everyday JAX."
+            f"'{libtpu_requirement()}'` and set {LIBTPU_VARIABLE}=DIR, "
+            "which keeps it away from your everyday JAX."
         )
     try:
         return list(topologies.get_topology_desc(topology, "tpu").devices)

@@ -173,7 +173,15 @@ def test_ctrl_c_at_every_line_of_the_executor(engine):
     assert line > 50
 
 
-def test_real_signals(engine):
+@pytest.fixture
+def hearing_ctrl_c():
+    """A job that a shell starts in the background inherits a SIGINT that is ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_real_signals(engine, hearing_ctrl_c):
     params = SamplingParams(seed=1, max_tokens=12, logprobs=0)
     expected = [output.outputs[0].token_ids for output in engine.generate(PROMPTS, params)]
     rng, ctrl_c = random.Random(0), [threading.get_ident(), signal.SIGINT]

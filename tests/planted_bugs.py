@@ -1,4 +1,4 @@
-"""Shows that the harness can fail: `python tests/planted_bugs.py [NAME...]`.
+"""Shows that the harness can fail: `python tests/planted_bugs.py [--quick | NAME...]`.
 
 Each bug is planted in a copy of the package. The harness must find it and shrink it to a short script,
 and that script must fail on the copy and pass on the real package.
@@ -16,6 +16,14 @@ from pathlib import Path
 import tpullm
 
 MAX_OPERATIONS = 10
+QUICK = [
+    "leaked reference",
+    "hash published early",
+    "slot off by one",
+    "stale table after preemption",
+    "window freed too soon",
+    "wrong draft accepted",
+]
 
 # name: (file, text, its replacement)
 BUGS = {
@@ -138,7 +146,7 @@ def hunt(name):
 
 
 if __name__ == "__main__":
-    names = sys.argv[1:] or list(BUGS)
+    names = QUICK if sys.argv[1:] == ["--quick"] else sys.argv[1:] or list(BUGS)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         failures = list(filter(None, pool.map(hunt, names)))
     print(*failures, f"{len(names) - len(failures)} passed, {len(failures)} failed", sep="\n")

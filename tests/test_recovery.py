@@ -25,6 +25,7 @@ def busy_scenario():
     return s
 
 
+@pytest.mark.once
 def test_ctrl_c_at_every_line_of_a_step():
     for line in itertools.count():
         scenario = busy_scenario()

@@ -99,6 +99,7 @@ def test_crash_2_a_model_cannot_be_built_without_the_m_rope_that_it_declares(tin
         Engine(tiny_llama)
 
 
+@pytest.mark.once
 def test_crash_2_qwen3_vl_reads_a_page_of_8132_image_tokens(tmp_path):
     shallow = {"depth": 1, "deepstack_visual_indexes": [0], "num_heads": 1}
     folder = write_config(tmp_path, "qwen3_vl", {"num_hidden_layers": 2}, shallow)
@@ -111,6 +112,7 @@ def test_crash_2_qwen3_vl_reads_a_page_of_8132_image_tokens(tmp_path):
     engine.check_invariants()
 
 
+@pytest.mark.once
 def test_crash_7_llama_4_reads_35_images_beside_json_requests(tmp_path):
     """A tile is 144 tokens, as in the published model, and the images fill more than one budget."""
     folder = write_config(tmp_path, "llama4", vision={"image_size": 72, "num_hidden_layers": 1})

@@ -12,11 +12,14 @@ from tpullm.testing.attention import AttentionCase, RaggedRow, check_attention_c
 SPEC = AttentionSpec(6, 2, 16, 0.25)
 
 
-@pytest.mark.parametrize(
-    ("backend", "examples"), [(ReferenceAttention(), 5), (XlaAttention(), 10)], ids=["reference", "xla"]
-)
-def test_conformance(backend, examples):
-    check_attention_backend(backend, max_examples=examples)
+@pytest.mark.once
+@pytest.mark.optimized
+def test_the_reference_conforms():
+    check_attention_backend(ReferenceAttention(), max_examples=5)
+
+
+def test_xla_conforms():
+    check_attention_backend(XlaAttention(), max_examples=10)
 
 
 def test_long_rows_and_nested_shared_prefixes():

@@ -46,8 +46,8 @@ class ReferenceAttention:
         cache = cache.at[1, slots].set(to_stored(v, paging.dtype, params.v_scale), mode="drop")
         at = jnp.arange(paging.max_blocks_per_row * paging.block_size)
 
-        def one_token(token: tuple[Array, Array, Array]) -> Float[Array, "heads head_dim"]:
-            query, position, row = token
+        def one_token(i: Int[Array, ""]) -> Float[Array, "heads head_dim"]:
+            query, position, row = q[i], positions[i], rows[i]
             visible = (spec.first_visible(position) <= at) & (at <= position)
             context = cache[
                 :, tables[row, at // paging.block_size] * paging.block_size + at % paging.block_size
@@ -62,4 +62,6 @@ class ReferenceAttention:
                 scores = jnp.concatenate([scores, params.sinks[None]])
             return (jax.nn.softmax(scores, axis=0)[: len(at), :, None] * values).sum(0)
 
-        return jax.lax.map(one_token, (q, positions, rows)).astype(q.dtype), cache
+        num_live = (slots < cache.shape[1]).sum()
+        out = jax.lax.fori_loop(0, num_live, lambda i, out: out.at[i].set(one_token(i)), jnp.zeros(q.shape))
+        return out.astype(q.dtype), cache

@@ -95,6 +95,7 @@ def test_files_as_people_save_them(data, tmp_path):
         (b"input_len,output_len\n1,2\n1,2.5", "line 3: output_len must be a whole number"),
         (b"prompt,output_len\nyes, no,2", "line 2 has 3 cells.*needs quotes"),
         (b'prompt,output_len\n"open,2', "line 2: a quotation mark"),
+        (b'{"time": NaN, "input_len": 1, "output_len": 1}', "line 1: arrival_time must be a number"),
         (b"input_len\n1", "line 2: it has no output_len"),
         (b'{"input_len": 1, "output_len": 1}\n{"input', "line 2: not valid JSON"),
     ],

@@ -173,8 +173,9 @@ def _by_field(values: Mapping[str, object]) -> dict[str, Any]:
         field = _field(name)
         if field is None or value is None or (isinstance(value, str) and not value.strip()):
             continue
-        if given.setdefault(field, value) != value:
+        if field in given and given[field] != value:
             raise ConfigError(f"{name!r} and another column both give {field}; remove one")
+        given[field] = value
     return given
 
 

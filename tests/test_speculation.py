@@ -85,3 +85,13 @@ def test_a_broken_drafter_raises_and_loses_nothing(answer, error):
         engine.step()
     drafter.answer = lambda contexts: [["x", 1.5, None]] * len(contexts)
     assert finals(run(engine))["0"].outputs == engine_with(None).generate([1, 2], greedy(6))[0].outputs
+
+
+def test_a_failure_after_accepted_drafts_keeps_their_hidden_states():
+    dead_end = {"allowed_token_ids": [3], "structured_outputs": StructuredOutputsParams(regex="ddda")}
+    params = greedy(8, hidden_states=[0], **dead_end)
+    (alone,) = engine_with(None).generate([1, 2], params)
+    (drafted,) = engine_with({"method": Fixed(lambda contexts: [[3, 3, 3]])}).generate([1, 2], params)
+    assert (drafted.outputs[0].token_ids, drafted.outputs[0].finish_reason) == ([3, 3, 3], "error")
+    assert drafted.hidden_states[0].tolist() == alone.hidden_states[0].tolist()
+    assert len(drafted.hidden_states[0]) == 4

@@ -93,9 +93,9 @@ class Ledger:
 def _keep_hidden_states(decision: Decision, results: Results) -> None:
     at = 0
     for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
-        # Rejected drafts do not count, and a sample that failed may have computed rubbish.
+        # Rejected drafts do not count, and a sample that ended with no token may have computed rubbish.
         first, end = sample.first_untapped, min(row.end, sample.num_tokens - 1)
-        if first < end and not (sample.finish and sample.finish.reason in ("error", "abort")):
+        if first < end and not (sample.finish and not sample.output_ids):
             own = slice(at + first - row.start, at + end - row.start)
             layers = sample.rules.params.hidden_states or ()
             states = {layer: results.hidden_states[layer][own].copy() for layer in layers}

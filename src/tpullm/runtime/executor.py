@@ -181,10 +181,7 @@ class JaxExecutor:
         if self._in_doubt:
             try:
                 jax.block_until_ready(self._caches)
-            except (
-                RuntimeError,
-                ValueError,
-            ):  # donated to a call that never returned, or the result of one that failed
+            except (RuntimeError, ValueError):  # donated to a call that never returned, or that failed
                 return True
             self._in_doubt = False
         return not self._caches

@@ -137,9 +137,8 @@ class Planner:
     def _fits(self, sample: Sample, hits: Sequence[int]) -> bool:
         """Whether all of a sample's tokens fit, not just its first chunk, which would soon be thrown away."""
         missing = self._limits.peak_blocks(sample.num_tokens) - len(hits)
-        return missing + sum(map(self._pool.is_free, hits)) <= self._pool.num_free and self._adapter_fits(
-            sample
-        )
+        taken = missing + sum(map(self._pool.is_free, hits))
+        return taken <= self._pool.num_free and self._adapter_fits(sample)
 
     def _adapter_fits(self, sample: Sample) -> bool:
         if sample.request.order.adapter is None:

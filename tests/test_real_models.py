@@ -47,7 +47,9 @@ def assert_equals_oracle(outputs, tokenizer, expected):
 
 @pytest.mark.oracle
 @pytest.mark.parametrize(
-    "options", [ROOMY, TIGHT, {**ROOMY, "attention_backend": "pallas"}], ids=["roomy", "tight", "pallas"]
+    "options",
+    [pytest.param(ROOMY, marks=pytest.mark.thorough), TIGHT, {**ROOMY, "attention_backend": "pallas"}],
+    ids=["roomy", "tight", "pallas"],
 )
 def test_float32_gives_transformers_tokens_and_logprobs(oracle, options):
     name, _, tokenizer, expected = oracle

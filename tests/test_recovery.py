@@ -49,6 +49,7 @@ def test_ctrl_c_at_every_line_of_a_recovery():
     assert line > 50
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     "call",
     [

@@ -53,6 +53,7 @@ def tiny(request, tmp_path_factory):
     return Engine(folder, **DUMMY, **options), PLACEHOLDERS[request.param]
 
 
+@pytest.mark.once
 def test_one_pixel_and_thin_strips_through_chat(tiny):
     engine, _ = tiny
     for size in ((1, 1), (600, 1), (2, 600)):

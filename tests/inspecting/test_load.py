@@ -106,6 +106,7 @@ def test_a_bad_file_is_refused_with_its_line(data, message, tmp_path):
         bench.read_workload(tmp_path / "load")
 
 
+@pytest.mark.once
 def test_the_command_sweeps_records_and_fits(tiny_llama, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "load.csv").write_text('prompt\n"one, two"\nthree\n')

@@ -61,11 +61,13 @@ def test_conforms_in_the_fast_interpreter():
     check_attention_backend(PallasAttention(interpret=True), max_examples=4)
 
 
+@pytest.mark.once
 def test_conforms_without_races_or_stray_accesses(capfd):
     with simulated(capfd, Tiles(Tile(4, 8, 1), Tile(64, 8, 1))) as backend:
         check_attention_backend(backend, max_examples=2)
 
 
+@pytest.mark.once
 def test_rows_that_cross_tiles_do_not_race(capfd):
     # The draft straddles two KV tiles; the prefill's second item reads the strip that its first wrote.
     spec = AttentionSpec(3, 1, 64, 0.125, window=45)
@@ -96,6 +98,7 @@ EDGES = (
 )
 
 
+@pytest.mark.once
 def test_tile_edges_with_every_dma_awaited(retraced):
     """A TPU halts on a semaphore that is left signalled, which neither interpreter notices."""
     sizes, make_copy = Counter(), pltpu.make_async_copy
@@ -115,11 +118,13 @@ def test_tile_edges_with_every_dma_awaited(retraced):
     assert sizes["started"] == sizes["awaited"] > 0
 
 
+@pytest.mark.once
 def test_a_block_size_that_only_interprets():
     case = AttentionCase(AttentionSpec(2, 1, 8, 0.3, window=9), EDGES, block_size=3)
     check_attention_case(PallasAttention(True, tiles=SMALL_TILES), case)
 
 
+@pytest.mark.once
 def test_the_tiles_that_a_tpu_gets():
     rows = (Row(510, 4), Row(400, 270))
     case = AttentionCase(AttentionSpec(8, 2, 128, 0.09), (rows,), 128, "bfloat16", fp8_cache=True)
@@ -149,6 +154,7 @@ def test_tiles_shrink_to_a_smaller_vmem():
     assert small.prefill.queries * small.prefill.blocks < large.prefill.queries * large.prefill.blocks
 
 
+@pytest.mark.once
 def test_autotune_keeps_the_fastest_tiles(caplog):
     decodes, prefills = [Tile(1, 1, 1)], [Tile(8, 1, 1), Tile(32, 2, 1)]
     spec, pool = AttentionSpec(2, 1, 64, 0.125), paging(16, "float32", blocks_per_row=2)

@@ -59,6 +59,7 @@ def test_draws_follow_the_truncated_distribution(settings):
     assert chi_square < len(cells) + 4 * np.sqrt(2 * len(cells))
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     "settings",
     [

@@ -40,6 +40,7 @@ def assert_repeats(model, dtype, length):
         assert stats.num_preemptions and stats.num_draft_tokens and stats.num_cached_tokens
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_machine_on_a_tiny_model(tiny_llama, dtype):
     shape = {"block_size": 4, "num_blocks": 10, "max_num_seqs": 4, "max_num_batched_tokens": 7}
@@ -54,7 +55,7 @@ def test_each_verified_family(tmp_path, family, dtype):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.thorough)])
 def test_smollm2(dtype):
     assert_repeats(SMOL, dtype, 137)
 

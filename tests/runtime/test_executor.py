@@ -58,9 +58,11 @@ def assert_matches_numpy(engine, folder, tolerance=1e-4):
     "options",
     [
         {},
-        {"attention_backend": "reference"},
-        {"attention_backend": "pallas"},
-        *({"tensor_parallel_size": n} for n in (2, 4, 8)),
+        pytest.param({"attention_backend": "reference"}, marks=pytest.mark.once),
+        pytest.param({"attention_backend": "pallas"}, marks=pytest.mark.once),
+        pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.once),
+        {"tensor_parallel_size": 4},
+        pytest.param({"tensor_parallel_size": 8}, marks=pytest.mark.once),
     ],
     ids=str,
 )
@@ -68,6 +70,7 @@ def test_logprobs_through_chunks_and_preemption(tiny_llama, options):
     assert_matches_numpy(Engine(tiny_llama, **SHAPE, **options), tiny_llama)
 
 
+@pytest.mark.once
 def test_bfloat16_is_close(tiny_llama):
     assert_matches_numpy(Engine(tiny_llama, dtype="bfloat16", **SHAPE), tiny_llama, tolerance=0.5)
 
@@ -157,6 +160,7 @@ def test_a_token_whose_embedding_is_nan_fails_only_its_request(engine, tmp_path)
         ]
 
 
+@pytest.mark.once
 def test_ctrl_c_at_every_line_of_the_executor(engine):
     expected = tokens(engine, [5, 6], greedy(3))
     host = [name for name in os.listdir(os.path.dirname(main.__code__.co_filename)) if name != "runtime"]
@@ -230,6 +234,7 @@ def test_dummy_weights_are_seeded_and_close_gives_the_memory_back(tiny_llama, tm
     assert dummy_tokens(0) == dummy_tokens(0) != dummy_tokens(1)
 
 
+@pytest.mark.once
 def test_a_draft_model_changes_nothing_and_must_share_the_vocabulary(engine, tiny_llama, tmp_path):
     shorter = write_tiny_llama(tmp_path / "short", max_position_embeddings=24)
     drafted = Engine(tiny_llama, speculative_config={"method": "draft_model", "model": shorter}, **SHAPE)

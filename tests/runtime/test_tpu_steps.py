@@ -49,6 +49,7 @@ def test_llama_70b_on_eight_chips(tmp_path):
     assert {c.operation for c in report.collectives if c.program.startswith("forward")} == {"all-reduce"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["Llama-3.3-70B-FP8-dynamic", "gpt-oss-120b", "Llama-4-Maverick"])
 def test_four_layers_of_the_other_kinds_of_model(name, tmp_path):
     assert_lean(
@@ -78,6 +79,7 @@ def test_the_command_reports_and_refuses(tmp_path, capsys):
         compile_for_tpu(folder_of("Llama-3.3-70B", tmp_path), "v6e:2x2")
 
 
+@pytest.mark.thorough
 def test_qwen3_vl_8b_and_its_tower_on_four_chips(tmp_path):
     options = {"max_model_len": 22_528, "max_num_batched_tokens": 16}
     report = compile_for_tpu(folder_of("Qwen3-VL-8B", tmp_path), "v6e:2x2", **options)

@@ -13,6 +13,7 @@ def test_the_machine_on_toys():
     check_engine(max_examples=400)
 
 
+@pytest.mark.once
 def test_the_machine_on_a_real_model(tiny_llama):
     shape = {"block_size": 4, "num_blocks": 10, "max_num_seqs": 4, "max_num_batched_tokens": 8}
     check_engine(tiny_llama, max_examples=25, **shape)

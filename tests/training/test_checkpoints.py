@@ -76,6 +76,7 @@ tpullm.Engine(sys.argv[1], load_format="dummy", num_blocks=8).save_checkpoint(sy
 """
 
 
+@pytest.mark.once
 def test_a_kill_in_mid_save_leaves_the_previous_checkpoint_whole(engine, tiny_llama, tmp_path):
     engine.save_checkpoint(tmp_path, extra="old")
     assert subprocess.run([sys.executable, "-c", KILLED, tiny_llama, tmp_path], check=False).returncode == -9

@@ -27,6 +27,7 @@ def reference(folder, ids):
     return dense_logprobs(folder, ids)[np.arange(len(ids) - 1), ids[1:]]
 
 
+@pytest.mark.once
 def test_long_padded_rows_and_their_gradient_on_four_devices(tmp_path):
     """The rows take several pieces of attention and of logits, and the KV heads are copied."""
     folder = write_tiny_llama(tmp_path / "model", max_position_embeddings=301)
@@ -65,6 +66,7 @@ def test_it_agrees_with_the_sampler_at_a_temperature(tiny_llama):
     np.testing.assert_allclose(trained[0, 1:], sampled, atol=2e-4)
 
 
+@pytest.mark.once
 def test_gradients_pass_through_int8_products(tiny_llama, engine):
     def gradient(engine):
         def total(lora, params):

@@ -1,5 +1,7 @@
 """Short ways to drive an engine."""
 
+import pytest
+
 from tpullm import Engine, SamplingParams
 from tpullm.testing import FaultyModel, ToyModel
 
@@ -36,3 +38,8 @@ def events(steps, kind):
 def faulty_engine(model=None, **options):
     source = FaultyModel(model or ToyModel())
     return Engine(source, **{"check_invariants": True, "num_blocks": 64, **options}), source.executor
+
+
+def or_when_thorough(name, usual, more):
+    """Runs a test with `usual`, and under --thorough with `more` too."""
+    return pytest.mark.parametrize(name, [usual, pytest.param(more, marks=pytest.mark.thorough)])

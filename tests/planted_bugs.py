@@ -21,8 +21,8 @@ QUICK = [
     "hash published early",
     "slot off by one",
     "stale table after preemption",
-    "window freed too soon",
-    "wrong draft accepted",
+    "hit without its state",
+    "state slot reused without clearing",
 ]
 
 # name: (file, text, its replacement)
@@ -35,8 +35,8 @@ BUGS = {
     "hit not held": ("sched/scheduler.py", "self.pool.hold(hits)", "pass"),
     "hash published early": (
         "sched/scheduler.py",
-        "size, sample.num_computed // size)",
-        "size, min(sample.num_tokens // size, len(row.block_ids)))",
+        "size, sample.num_computed // size\n",
+        "size, min(sample.num_tokens // size, len(row.block_ids))\n",
     ),
     "hash ignores the prefix": (
         "sched/blocks.py",
@@ -49,7 +49,11 @@ BUGS = {
         "self.key_of.pop(block)",
     ),
     "hit on a block just evicted": ("sched/blocks.py", " or block in self._overwritten", ""),
-    "slot off by one": ("ragged.py", "* block_size + offset", "* block_size + (offset + 1) % block_size"),
+    "slot off by one": (
+        "boundary/ragged.py",
+        "* block_size + offset",
+        "* block_size + (offset + 1) % block_size",
+    ),
     "stale table after preemption": (
         "sched/scheduler.py",
         "            self.remove(sample)\n            self.add(sample)",
@@ -57,50 +61,80 @@ BUGS = {
     ),
     "hit skips prompt logprobs": (
         "sched/planner.py",
-        "min(sample.first_owed, sample.first_untapped)",
-        "min(sample.num_tokens - 1, sample.first_untapped)",
+        "min(sample.first_owed, sample.captures.end)",
+        "min(sample.num_tokens - 1, sample.captures.end)",
     ),
     "hit skips hidden states": (
         "sched/planner.py",
-        "min(sample.first_owed, sample.first_untapped)",
+        "min(sample.first_owed, sample.captures.end)",
         "sample.first_owed",
     ),
     "hash ignores the picture": ("sched/blocks.py", ".tobytes() + contents)", ".tobytes())"),
-    "hash ignores the adapter": ("sched/blocks.py", "order.adapter and order.adapter.key", "None"),
-    "chunk restarts its picture": ("batching.py", "max(0, row.start - span.start)", "0"),
+    "hash ignores the adapter": ("sched/blocks.py", "spec.adapter and spec.adapter.key", "None"),
+    "chunk restarts its picture": ("core/batching.py", "max(0, row.start - span.start)", "0"),
     "new weights keep the cache": (
-        "core.py",
-        "self.scheduler.restart(self.ledger.live_samples())\n        self._end()",
-        "self._end()",
+        "core/step.py",
+        "lambda replica: replica.scheduler.restart(replica.samples())",
+        "lambda replica: None",
     ),
+    "kept KV offered to new requests": ("sched/scheduler.py", "self._epoch += 1", "pass"),
+    "fork loses its pictures' positions": ("core/forks.py", "old.spans, old.positions", "old.spans"),
+    "fork computes everything again": ("core/forks.py", "core.add(request, parent)", "core.add(request)"),
     "admission ignores the budget": (
         "sched/planner.py",
-        "(end := self._reach(sample, start))",
+        "(end := self._reach(sample, start, parting, tables))",
         "(end := sample.num_tokens)",
     ),
-    "output outgrows the pool": ("intake.py", "limits.capacity + 1 - length", "limits.capacity + 2 - length"),
+    "output outgrows the pool": (
+        "core/intake.py",
+        "limits.capacity + 1 - length",
+        "limits.capacity + 2 - length",
+    ),
     "window freed too soon": (
         "sched/scheduler.py",
-        "group.first_visible(sample.num_computed)",
-        "group.first_visible(sample.num_tokens)",
+        "group.first_block(sample.num_computed",
+        "group.first_block(sample.num_tokens",
     ),
+    "block of another pool": ("sched/planner.py", "allocate(group.pool, ", "allocate(0, "),
     "NaN blocks stay cached": ("sched/scheduler.py", "if sample in corrupt:", "if False:"),
     "bad id appended": (
-        "results.py",
+        "boundary/results.py",
         "(tokens >= vocabulary.num_tokens)",
         "(tokens > vocabulary.num_tokens)",
     ),
     "lost pool goes unnoticed": (
-        "core.py",
-        "if not lost and not self._unfinished:",
-        "if not self._unfinished:",
+        "core/replica.py",
+        "if not lost and not self.unfinished:",
+        "if not self.unfinished:",
     ),
+    "a replica keeps the old weights": ("core/step.py", "store.install(own)", "stores[0].install(own)"),
     "abort not reported": (
-        "ledger.py",
+        "core/ledger.py",
         "            self.outbox[request] = None\n            for sample",
         "            for sample",
     ),
-    "wrong draft accepted": ("ledger.py", "return  # the draft was wrong", "pass  # the draft was wrong"),
+    "wrong draft accepted": (
+        "core/ledger.py",
+        "return  # the draft was wrong",
+        "pass  # the draft was wrong",
+    ),
+    "hit without its state": (
+        "sched/recurrent.py",
+        "        if hits:\n",
+        "        if False:\n",
+    ),
+    "state advanced by a rejected draft": (
+        "boundary/executor.py",
+        "(row.kept_end - row.start, *row.state)",
+        "(row.end - row.start, *row.state)",
+    ),
+    # The executor's own fault, which no invariant can see.
+    "state slot reused without clearing": (
+        "testing/toy_model.py",
+        "np.where(source < 0, np.uint64(0), slots[source])",
+        "slots[np.where(source < 0, target, source)]",
+    ),
+    "snapshot overwritten": ("sched/recurrent.py", "self.slots.forget([slots.target])", "pass"),
     "drafts move the grammar": ("sampling/sampler.py", "matcher.rollback(len(drafts))", "pass"),
     "penalties ignore drafts": ("sampling/sampler.py", "+ list(drafts[:ahead])", "+ []"),
     "drafts reuse a random key": (

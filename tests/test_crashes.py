@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import events, faulty_engine, finals, greedy, run, tokens
 from tpullm import Engine, ExecutorError, RequestError, StructuredOutputsParams
-from tpullm.executor import Batch
+from tpullm.boundary.executor import Batch
 from tpullm.testing import InjectedFault, ToyModel, toy_engine
 
 PROMPTS = {"a": [1, 2, 3], "b": [4, 5, 6, 7], "c": [8]}
@@ -70,12 +70,12 @@ def test_crash_3_a_chunk_a_decode_and_drafts_come_back_as_one_type():
     assert_equal_solo(ended, "ab")
 
 
-@pytest.mark.parametrize("backend", ["reference", "xla", "pallas"])
+@pytest.mark.parametrize("backend", ["reference", "xla", "pallas", "auto"])
 def test_crash_4_every_back_end_prepares_int32_slots_on_the_cpu(backend):
     import jax
 
     from tpullm.kernels.contract import AttentionSpec, Paging
-    from tpullm.runtime.backends import choose_backend
+    from tpullm.runtime.kernel_choice import choose_backend, choose_kernels
 
     engine = toy_engine(block_size=4, num_blocks=8)
     engine.generate([1] * 5, greedy(1))
@@ -86,7 +86,8 @@ def test_crash_4_every_back_end_prepares_int32_slots_on_the_cpu(backend):
     expected = [row.block_ids[p // 4] * 4 + p % 4 for row in plan.rows for p in range(row.start, row.end)]
     assert ragged.slots.tolist() == expected and len(set(expected)) == 7
     paging = Paging(8, 4, np.dtype("float32"), 4, 8)
-    prepared = choose_backend(backend, jax.devices()[0]).prepare(
+    device = jax.devices()[0]
+    prepared = choose_backend(backend, choose_kernels("auto", device), device).prepare(
         ragged, 8, AttentionSpec(2, 1, 8, 1.0), paging
     )
     assert {(type(array), array.dtype.name) for array in (ragged.slots, *prepared)} == {(np.ndarray, "int32")}

@@ -21,6 +21,8 @@ ROOT = Path(__file__).parents[1]
         pytest.param("docs/research.md", marks=pytest.mark.hub),
         pytest.param("docs/training.md", marks=pytest.mark.hub),
         pytest.param("docs/reference.md", marks=pytest.mark.hub),
+        pytest.param("docs/tools.md", marks=pytest.mark.hub),
+        pytest.param("docs/datasets.md", marks=pytest.mark.hub),
         pytest.param("README.md", marks=pytest.mark.hub),
     ],
 )

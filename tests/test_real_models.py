@@ -9,6 +9,7 @@ import pytest
 
 from tests.helpers import greedy
 from tpullm import ConfigError, Engine, SamplingParams, StructuredOutputsParams
+from tpullm.testing import check_parity
 
 pytestmark = pytest.mark.hub
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -48,7 +49,11 @@ def assert_equals_oracle(outputs, tokenizer, expected):
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     "options",
-    [pytest.param(ROOMY, marks=pytest.mark.thorough), TIGHT, {**ROOMY, "attention_backend": "pallas"}],
+    [
+        pytest.param(ROOMY, marks=pytest.mark.thorough),
+        TIGHT,
+        pytest.param({**ROOMY, "attention_backend": "pallas"}, marks=pytest.mark.thorough),
+    ],
     ids=["roomy", "tight", "pallas"],
 )
 def test_float32_gives_transformers_tokens_and_logprobs(oracle, options):
@@ -86,6 +91,48 @@ def test_beam_search_equals_transformers(oracle):
             ]
             np.testing.assert_allclose([beam.score for beam in beams], expected.sequences_scores, atol=2e-3)
         assert engine.stats().cache_hit_rate > 0.5
+
+
+@pytest.mark.oracle
+@pytest.mark.thorough
+def test_phi():
+    check_parity("microsoft/phi-1_5", prompt_lengths=(12,))
+
+
+@pytest.mark.oracle
+@pytest.mark.thorough
+def test_smollm3():
+    """It takes 12 GB in float32, so the two sides take turns."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    name = "HuggingFaceTB/SmolLM3-3B"
+    with Engine(name, dtype="float32", max_model_len=64, num_blocks=8) as engine:
+        (output,) = engine.generate("The three laws of motion are", greedy(8, logprobs=0))
+    (sample,), start = output.outputs, len(output.prompt_token_ids) - 1
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        logits = model(torch.tensor([output.prompt_token_ids + sample.token_ids])).logits
+    best = logits[0, start:-1].log_softmax(-1).max(-1)
+    assert sample.token_ids == best.indices.tolist()
+    ours = [entry[token].logprob for entry, token in zip(sample.logprobs, sample.token_ids, strict=True)]
+    np.testing.assert_allclose(ours, best.values, atol=2e-3)
+
+
+@pytest.mark.oracle
+@pytest.mark.thorough
+def test_pythia():
+    """Its logits pass 1,000, where transformers' own float32 is 1e-3 off. So the oracle is float64."""
+    import torch
+    import transformers
+
+    name = "EleutherAI/pythia-70m"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = model.generate(**tokenizer(PROMPTS[0], return_tensors="pt"), do_sample=False, max_new_tokens=8)
+    expected = [(ids[0].tolist(), model(ids).logits[0].log_softmax(-1).detach().numpy())]
+    outputs = Engine(name, **ROOMY).generate(PROMPTS[0], greedy(8, logprobs=3, prompt_logprobs=3))
+    assert_equals_oracle(outputs, tokenizer, expected)
 
 
 @pytest.fixture(scope="module")

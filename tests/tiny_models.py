@@ -49,8 +49,8 @@ def write_tiny_llama(folder, seed=0, **changes):
     return folder
 
 
-def dense_logprobs(folder, token_ids):
-    """[position, vocab], in float64 and with no cache."""
+def dense_logprobs(folder, token_ids, visible=None):
+    """[position, vocab], in float64 and with no cache. `visible` is a mask by query and key."""
     config = json.loads((folder / "config.json").read_text())
     weights = {name[:-7]: w.astype(float) for name, w in load_file(folder / "model.safetensors").items()}
     count, size = len(token_ids), config["head_dim"]
@@ -69,7 +69,7 @@ def dense_logprobs(folder, token_ids):
     for at in (f"model.layers.{layer}." for layer in range(config["num_hidden_layers"])):
         h = norm(x, at + "input_layernorm")
         scores = heads(h, at + "self_attn.q_proj") @ heads(h, at + "self_attn.k_proj").swapaxes(1, 2)
-        attention = np.tril(np.exp(scores / size**0.5))
+        attention = np.tril(np.exp(scores / size**0.5)) * (1 if visible is None else visible)
         mixed = attention / attention.sum(-1, keepdims=True) @ heads(h, at + "self_attn.v_proj", False)
         x = x + mixed.swapaxes(0, 1).reshape(count, -1) @ weights[at + "self_attn.o_proj"].T
         h = norm(x, at + "post_attention_layernorm")

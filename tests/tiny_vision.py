@@ -14,6 +14,7 @@ _MARKERS = [f"<|{name}|>" for name in (*_LLAMA_4_MARKERS, "image_pad")] + [
     "<fake_token_around_image>",
 ]
 PLACEHOLDERS = {"idefics3": "<image>", "qwen3_vl": "<|image_pad|>", "llama4": "<|image|>"}
+SELDOM = {"gemma3": "<|image_start|>", "qwen3_vl_moe": "<|image_pad|>"}
 _TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
     "{{ 'PLACEHOLDER' if part.type == 'image' else part.text }}{% endfor %}\n{% endfor %}assistant:"
@@ -22,6 +23,7 @@ _FIRST_MARKER = 340
 IDS = {marker: _FIRST_MARKER + index for index, marker in enumerate(_MARKERS)}
 
 _TEXT = {"vocab_size": 353, "max_position_embeddings": 32_768}
+_ALL_SPELT = _TEXT | {"vocab_size": _FIRST_MARKER + len(IDS)}
 _LLAMA = tiny.FAMILIES["llama"] | _TEXT | {"attention_bias": False, "mlp_bias": False}
 _TILES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 3}
 CONFIGS = {
@@ -56,7 +58,26 @@ CONFIGS = {
         | dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 28),
         "image_token_index": IDS["<|patch|>"],
     },
+    "gemma3": {
+        "text_config": tiny.FAMILIES["gemma3_text"] | _ALL_SPELT | {"final_logit_softcapping": None},
+        "vision_config": _TILES | {"image_size": 18, "intermediate_size": 20, "vision_use_head": False},
+        "mm_tokens_per_image": 9,
+        "image_token_index": IDS["<|patch|>"],
+        "boi_token_index": IDS["<|image_start|>"],
+        "eoi_token_index": IDS["<|image_end|>"],
+    },
 }
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "mlp_only_layers": [1]}
+CONFIGS["qwen3_vl_moe"] = CONFIGS["qwen3_vl"] | {
+    "text_config": CONFIGS["qwen3_vl"]["text_config"] | _EXPERTS | _ALL_SPELT
+}
+CONFIGS["qwen3_5_moe"] = CONFIGS["qwen3_vl"] | {
+    "text_config": tiny.FAMILIES["qwen3_5_moe_text"]
+    | _TEXT
+    | {"rope_parameters": {"rope_theta": 30.0, "partial_rotary_factor": 0.5, "mrope_section": [1, 1, 1]}},
+    "vision_config": CONFIGS["qwen3_vl"]["vision_config"] | {"deepstack_visual_indexes": []},
+}
+PLACEHOLDERS["qwen3_5_moe"] = PLACEHOLDERS["qwen3_vl"]
 
 
 def write_config(folder, family, text=None, vision=None):
@@ -92,4 +113,6 @@ def _write_tokenizer(folder, family):
     vocab |= {f"unused{id_}": id_ for id_ in range(len(vocab), _FIRST_MARKER)} | IDS
     tokenizer["added_tokens"] += [special | {"id": id_, "content": marker} for marker, id_ in IDS.items()]
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "chat_template.jinja").write_text(_TEMPLATE.replace("PLACEHOLDER", PLACEHOLDERS[family]))
+    (folder / "chat_template.jinja").write_text(
+        _TEMPLATE.replace("PLACEHOLDER", (PLACEHOLDERS | SELDOM)[family])
+    )

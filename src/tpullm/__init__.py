@@ -3,7 +3,11 @@
 Importing this package does not import JAX.
 """
 
-from tpullm.beams import Beam
+from tpullm.base import vllm_names as _vllm_names
+from tpullm.boundary.plan import Event, Row, StepPlan
+from tpullm.drivers.beams import Beam
+from tpullm.drivers.pooling import PoolingOutput
+from tpullm.drivers.scoring import Score
 from tpullm.engine import Engine, load_extra, register_model
 from tpullm.errors import (
     CheckpointError,
@@ -16,28 +20,43 @@ from tpullm.errors import (
     TpullmError,
     TraceError,
 )
+from tpullm.inputs.conversation import Conversation
 from tpullm.outputs import CompletionOutput, Logprob, RequestOutput, StepResult
 from tpullm.params import SamplingParams, StructuredOutputsParams
+from tpullm.sampling.drafters import DraftContext, Drafter
 from tpullm.sched.policies import Policy
-from tpullm.scoring import Score
-from tpullm.tpu_fit import compile_for_tpu
+from tpullm.sched.state import EngineState, RequestView
+from tpullm.tpu.fit import compile_for_tpu
+
+LLM = Engine
+"""vLLM's name for it."""
 
 __all__ = [
+    "LLM",
     "Beam",
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",
+    "Conversation",
+    "DraftContext",
+    "Drafter",
     "Engine",
+    "EngineState",
+    "Event",
     "ExecutorError",
     "InvariantViolation",
     "LockstepError",
     "Logprob",
     "Policy",
     "PolicyError",
+    "PoolingOutput",
     "RequestError",
     "RequestOutput",
+    "RequestView",
+    "Row",
     "SamplingParams",
     "Score",
+    "StepPlan",
     "StepResult",
     "StructuredOutputsParams",
     "TpullmError",
@@ -46,3 +65,9 @@ __all__ = [
     "load_extra",
     "register_model",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name in _vllm_names.IMPORTS:  # `from ... import` would drop an AttributeError's message
+        raise ImportError(f"tpullm has no {name}: {_vllm_names.IMPORTS[name]}")
+    raise AttributeError(f"module 'tpullm' has no attribute {name!r}")

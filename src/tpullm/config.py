@@ -1,14 +1,24 @@
 """An engine's options, checked, and the limits that they settle into once a model is known."""
 
 import os
-from bisect import bisect_left, bisect_right
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate, pairwise, starmap
+from operator import gt
 from typing import Any
 
-from tpullm.arguments import config_check as check
+from tpullm.base.arguments import config_check as check
 from tpullm.errors import ConfigError
+
+GIB = 2**30
+_METHODS = {
+    "ngram": ["prompt_lookup_min", "prompt_lookup_max"],
+    **dict.fromkeys(["draft_model", "eagle3", "dflash"], ("model",)),
+    "mtp": [],
+}
+"""The ways to draft, with the keys that each takes."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,8 @@ class ModelVocabulary:
 class ModelShape:
     num_layers: int
     hidden_size: int
+    needs_token_ids: bool = False
+    """Its layers have embeddings of their own, so a prompt's embeddings cannot stand in for its ids."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +50,12 @@ class Resume:
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """Layers that see equally far back. A sample has a block table for each group, all from one pool."""
+    """Layers that see equally far back. A sample has a block table for each group."""
 
     window: int | None = None
     chunk: int | None = None
+    pool: int = field(default=0, repr=False)
+    """Where its blocks come from. Groups share a pool if their pages have one shape."""
 
     @property
     def reach(self) -> int | None:
@@ -51,6 +65,17 @@ class CacheGroup:
         if self.window:
             return max(0, position - self.window + 1)
         return position - position % self.chunk if self.chunk else 0
+
+    def first_block(self, position: int, block_size: int) -> int:
+        """Blocks before it are freed once a sample has reached `position`, and a hit there needs none."""
+        return self.first_visible(position) // block_size
+
+    def peak_blocks(self, num_tokens: int, limits: "Limits") -> int:
+        """The most blocks that a sample holds at once on its way to this length."""
+        whole = limits.blocks_for(num_tokens)
+        if not self.reach:
+            return whole
+        return min(whole, limits.blocks_for(self.reach - 1 + limits.max_num_batched_tokens) + 1)
 
 
 @dataclass(frozen=True)
@@ -69,6 +94,18 @@ class Limits:
     """The most tokens whose features are kept when no running sample needs them."""
     token_sizes: tuple[int, ...] = ()
     """The sizes that the executor pads a step's tokens to, if it does."""
+    pool_shares: tuple[int, ...] = (1,)
+    """The pools divide `num_blocks` in these proportions."""
+    num_states: int = 0
+    """The slots for recurrent states: two for each sample that may run, and some for snapshots."""
+    drops_blocks: bool = False
+    """The policy may drop a sample's blocks, so a text may be longer than the pool."""
+
+    @cached_property
+    def pools(self) -> list[range]:
+        """The ids of each pool's blocks."""
+        shares = accumulate(self.pool_shares, initial=0)
+        return list(starmap(range, pairwise(self.num_blocks * n // sum(self.pool_shares) for n in shares)))
 
     @property
     def max_rows(self) -> int:
@@ -76,8 +113,14 @@ class Limits:
 
     @cached_property
     def capacity(self) -> int:
-        """The most tokens that a sample can compute with the pool to itself."""
-        return bisect_right(range(1, self.max_model_len + 1), self.num_blocks, key=self.peak_blocks)
+        """The most tokens that a sample can compute with the pools to itself."""
+
+        def overflows(num_tokens: int) -> bool:
+            return any(map(gt, self.peak_blocks_by_pool(num_tokens), map(len, self.pools)))
+
+        if self.drops_blocks:
+            return self.max_model_len
+        return bisect_left(range(1, self.max_model_len + 1), True, key=overflows)
 
     @property
     def max_blocks_per_row(self) -> int:
@@ -97,48 +140,64 @@ class Limits:
         rest = num_tokens % self.token_sizes[-1]
         return num_tokens - rest + (rest and self.token_sizes[bisect_left(self.token_sizes, rest)])
 
-    def peak_blocks(self, num_tokens: int) -> int:
-        """The most blocks that a sample needs at once on its way to this length."""
-        whole, budget = self.blocks_for(num_tokens), self.max_num_batched_tokens
-        return sum(
-            min(whole, self.blocks_for(g.reach - 1 + budget) + 1) if g.reach else whole for g in self.groups
-        )
+    def peak_blocks_by_pool(self, num_tokens: int) -> list[int]:
+        counts = [0] * (1 + max(group.pool for group in self.groups))
+        for group in self.groups:
+            counts[group.pool] += group.peak_blocks(num_tokens, self)
+        return counts
+
+    def with_pools(self, sizes: Sequence[int]) -> "Limits":
+        return replace(self, num_blocks=sum(sizes), pool_shares=tuple(sizes) if sizes[1:] else (1,))
 
 
 @dataclass(frozen=True)
 class Speculation:
     method: object
-    """"ngram", "draft_model", or a user's drafter."""
+    """One of `_METHODS`, or a user's drafter."""
     num_speculative_tokens: int = 4
     model: str | os.PathLike[str] | None = None
     prompt_lookup_min: int = 3
     prompt_lookup_max: int = 6
+    adaptive: bool = True
+
+    @property
+    def has_head(self) -> bool:
+        return self.method in ("mtp", "eagle3", "dflash")
+
+    @property
+    def has_pool(self) -> bool:
+        return self.has_head or self.model is not None
 
     @classmethod
     def parse(cls, given: object) -> "Speculation":
         if not isinstance(given, Mapping):
             raise check.refuse("speculative_config", given, 'a dict such as {"method": "ngram"}')
         method = given.get("method", "draft_model" if "model" in given else None)
-        own = {"ngram": ["prompt_lookup_min", "prompt_lookup_max"], "draft_model": ["model"]}
         if method is None or isinstance(method, str):
-            check.choice("speculative_config's method, unless it is a drafter,", method, list(own))
+            check.choice("speculative_config's method, unless it is a drafter,", method, list(_METHODS))
         elif not callable(getattr(method, "propose", None)) or isinstance(method, type):
             raise check.refuse("speculative_config's method", method, "a name, or an object with propose()")
-        known = ["method", "num_speculative_tokens", *(own[method] if isinstance(method, str) else [])]
+        known = [
+            "method",
+            "num_speculative_tokens",
+            "adaptive",
+            *(_METHODS[method] if isinstance(method, str) else []),
+        ]
         check.names("this speculative_config", given, known, {})
-        if method == "draft_model" and not isinstance(given.get("model"), (str, os.PathLike)):
+        if "model" in known and not isinstance(given.get("model"), (str, os.PathLike)):
             raise check.refuse("speculative_config's model", given.get("model"), "a hub id or a folder")
         counts = {
             name: check.integer(name, value, 1, 64)
             for name, value in given.items()
-            if name not in ("method", "model")
+            if name not in ("method", "model", "adaptive")
         }
         high = counts.setdefault(
             "prompt_lookup_max", max(cls.prompt_lookup_max, counts.get("prompt_lookup_min", 0))
         )
         low = counts.setdefault("prompt_lookup_min", min(cls.prompt_lookup_min, high))
         check.integer("prompt_lookup_min", low, 1, high)
-        return cls(method, model=given.get("model"), **counts)
+        adaptive = check.flag("adaptive", given.get("adaptive", True))
+        return cls(method, model=given.get("model"), adaptive=adaptive, **counts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,8 +219,12 @@ class EngineConfig:
     num_blocks: int | None = None
     enable_prefix_caching: bool = True
     attention_backend: object = field(default="auto", hash=False)
+    kernels: str = "auto"
+    devices: Sequence[Any] | None = None
     tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
     speculation: Speculation | None = None
+    num_scheduler_steps: int = 1
     max_loras: int = 0
     max_lora_rank: int = 16
     max_logprobs: int = 20
@@ -170,21 +233,17 @@ class EngineConfig:
     seed: int | None = None
     deterministic: bool = False
 
-    @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "EngineConfig":
-        """From all the arguments of `Engine`."""
-        given = arguments["speculative_config"]
-        own = {f.name: arguments[f.name] for f in fields(cls) if f.name != "speculation"}
-        return cls(**own, speculation=None if given is None else Speculation.parse(given))
-
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks"):
             if getattr(self, name) is not None:
                 self._keep_integer(name, 2 if name == "max_model_len" else 1)
         self._keep_integer("tensor_parallel_size", 1)
+        self._keep_integer("data_parallel_size", 1, 1024)
         self._keep_integer("max_logprobs", 0)
         self._keep_integer("max_loras", 0)
         self._keep_integer("max_lora_rank", 1)
+        self._keep_integer("num_scheduler_steps", 1, 64)
+        self.refuse_steps_with("speculative_config", self.speculation)
         if self.seed is not None:
             object.__setattr__(self, "seed", check.integer("seed", self.seed))
         check.flag("deterministic", self.deterministic)
@@ -193,7 +252,8 @@ class EngineConfig:
         check.flag("enable_prefix_caching", self.enable_prefix_caching)
         check.choice("load_format", self.load_format, ["auto", "dummy"])
         check.choice("dtype", self.dtype, ["auto", "float32", "bfloat16"])
-        check.choice("quantization", self.quantization, [None, "int8", "fp8"])
+        check.choice("quantization", self.quantization, [None, "int8", "int4", "fp8"])
+        check.choice("kernels", self.kernels, ["auto", "native", "pallas", "xla"])
         check.choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "fp8"])
         for name, kind, wanted in (
             ("tokenizer", (str, os.PathLike), "a hub id or a folder"),
@@ -203,8 +263,18 @@ class EngineConfig:
         ):
             if not isinstance(getattr(self, name), (kind, type(None))):
                 raise check.refuse(name, getattr(self, name), wanted)
+        if self.devices is not None:
+            object.__setattr__(
+                self, "devices", tuple(check.items("devices", self.devices, "a list of jax.Device"))
+            )
         if self.skip_tokenizer_init and self.tokenizer is not None:
             raise ConfigError("tokenizer was given, but skip_tokenizer_init=True would never load it")
 
-    def _keep_integer(self, name: str, low: int) -> None:
-        object.__setattr__(self, name, check.integer(name, getattr(self, name), low, 2**31 - 1))
+    def refuse_steps_with(self, obstacle: str, applies: object) -> None:
+        if applies and self.num_scheduler_steps > 1:
+            raise ConfigError(
+                f"num_scheduler_steps={self.num_scheduler_steps} cannot be used with {obstacle}; leave it out"
+            )
+
+    def _keep_integer(self, name: str, low: int, high: int = 2**31 - 1) -> None:
+        object.__setattr__(self, name, check.integer(name, getattr(self, name), low, high))

@@ -4,20 +4,30 @@ import json
 import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import FrozenInstanceError, dataclass, field, fields
 from typing import Literal, Protocol, Self, runtime_checkable
 
 import numpy as np
 from jaxtyping import Float
 
-from tpullm import vllm_names
-from tpullm.arguments import request_check as check
+from tpullm.base import vllm_names
+from tpullm.base.arguments import request_check as check
 from tpullm.errors import RequestError
 
 MAX_SAMPLES = 16_384
 
+_REWEIGHING = {
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "steering",
+    "edit",
+}
+_REWEIGHING |= {"logits_processors", "logits_transform"}
+
 LogitsProcessor = Callable[[list[int], Float[np.ndarray, "vocab"]], Float[np.ndarray, "vocab"]]
-GrammarKind = Literal["json", "json_object", "regex", "choice", "grammar"]
+GrammarKind = Literal["json", "json_object", "regex", "choice", "grammar", "structural_tag"]
 
 
 @runtime_checkable
@@ -36,6 +46,8 @@ class StructuredOutputsParams:
     choice: Sequence[str] | None = None
     grammar: str | None = None
     """Lark or GBNF."""
+    structural_tag: Mapping[str, object] | str | None = field(default=None, hash=False)
+    """Text with constrained stretches, in either of vLLM's forms. It is kept as text."""
 
     def __new__(cls, **given: object) -> Self:
         check.names(cls.__name__, given, [f.name for f in fields(cls)], {})
@@ -50,6 +62,8 @@ class StructuredOutputsParams:
             raise RequestError(f"StructuredOutputsParams takes exactly one of {names}; got {given or 'none'}")
         if self.json is not None:
             object.__setattr__(self, "json", _schema_text(self.json))
+        elif isinstance(self.structural_tag, Mapping):
+            object.__setattr__(self, "structural_tag", _schema_text(self.structural_tag, "structural_tag"))
         elif self.choice is not None:
             choice = check.items("choice", self.choice, "a list of strings")
             if not choice or not all(isinstance(item, str) for item in choice):
@@ -63,6 +77,8 @@ class StructuredOutputsParams:
         """The field that is set, and its value as text."""
         if isinstance(self.json, str):
             return "json", self.json
+        if isinstance(self.structural_tag, str):
+            return "structural_tag", self.structural_tag
         if self.choice is not None:
             return "choice", json.dumps(self.choice)
         if self.regex is not None:
@@ -70,7 +86,7 @@ class StructuredOutputsParams:
         return ("json_object", "") if self.grammar is None else ("grammar", self.grammar)
 
 
-def _schema_text(schema: object) -> str:
+def _schema_text(schema: object, name: str = "json") -> str:
     if isinstance(schema, str):
         return schema
     if not isinstance(schema, (Mapping, PydanticClass)):
@@ -78,15 +94,15 @@ def _schema_text(schema: object) -> str:
     try:
         return json.dumps(dict(schema) if isinstance(schema, Mapping) else schema.model_json_schema())
     except (TypeError, ValueError, RuntimeError) as error:
-        raise RequestError(f"json cannot be written as a JSON Schema: {error}") from error
+        raise RequestError(f"{name} cannot be written as JSON: {error}") from error
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class SamplingParams:
     """How to choose tokens and when to stop. docs/reference.md describes each field.
 
-    Logits pass through masks and bias, processors, penalties, temperature, min_p, top_k and top_p,
-    in that order.
+    Logits pass through masks and bias, processors, penalties, the transform, temperature, min_p,
+    top_k and top_p, in that order.
     """
 
     n: int = 1
@@ -113,8 +129,13 @@ class SamplingParams:
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None
     logits_processors: Sequence[LogitsProcessor] | None = None
-    hidden_states: Sequence[int] | None = None
+    hidden_states: Sequence[int] | Literal["all"] | None = None
     steering: Mapping[int, Sequence[float] | np.ndarray] | None = field(default=None, hash=False)
+    capture: str | Sequence[str] | None = None
+    edit: Mapping[str, Callable] | None = field(default=None, hash=False)
+    logits_transform: Callable | None = None
+    entropy: bool = False
+    record_choices: bool = False
 
     def __new__(cls, **given: object) -> Self:
         check.names(cls.__name__, given, list(_FIELDS), vllm_names.SAMPLING)
@@ -133,10 +154,15 @@ class SamplingParams:
             raise RequestError("allowed_token_ids is empty, so no token could be chosen; None allows all")
         if self.stop and not self.detokenize:
             raise RequestError("stop strings are found in the text, so they need detokenize=True")
-        if self.structured_outputs and (self.stop or self.ignore_eos):
+        if self.structured_outputs and self.ignore_eos:
             raise RequestError(
-                f"{'stop' if self.stop else 'ignore_eos'} cannot be used with structured_outputs: "
-                "the grammar decides where the text ends, or the text might not validate"
+                "ignore_eos cannot be used with structured_outputs: the grammar decides where the text ends"
+            )
+
+        if self.record_choices and (reweighing := self.changed().keys() & _REWEIGHING):
+            raise RequestError(
+                f"record_choices keeps which tokens were permitted, and {min(reweighing)} also changes their "
+                "odds, which a trainer could not repeat"
             )
 
     def changed(self) -> dict[str, object]:
@@ -146,6 +172,14 @@ class SamplingParams:
     def __repr__(self) -> str:
         shown = {n: reprlib.repr(v) if n == "steering" else repr(v) for n, v in self.changed().items()}
         return f"SamplingParams({', '.join(f'{name}={value}' for name, value in shown.items())})"
+
+
+def _refuse_assignment(params: SamplingParams, name: str, value: object) -> None:
+    raise FrozenInstanceError(f"SamplingParams cannot change; use dataclasses.replace(params, {name}=...)")
+
+
+# vLLM's examples assign to fields, and a frozen dataclass cannot define this itself.
+SamplingParams.__setattr__ = _refuse_assignment  # type: ignore[method-assign, assignment]
 
 
 def _bias(name: str, value: object) -> dict[int, float]:
@@ -169,8 +203,10 @@ def _processors(name: str, value: object) -> tuple[LogitsProcessor, ...]:
     return processors
 
 
-def _layers(name: str, value: object) -> tuple[int, ...]:
-    layers = check.items(name, value, "a list of layers, counted from 0")
+def _layers(name: str, value: object) -> tuple[int, ...] | str:
+    if isinstance(value, str) and value == "all":
+        return value
+    layers = check.items(name, value, 'a list of layers, counted from 0, or "all"')
     return tuple(sorted({check.integer(f"each of {name}", layer, 0) for layer in layers}))
 
 
@@ -197,7 +233,7 @@ _FIELDS: dict[str, Callable[[str, object], object]] = {
     "top_k": lambda name, value: check.integer(name, value, -1),
     "min_p": lambda name, value: check.number(name, value, 0, 1),
     "seed": check.integer,
-    "max_tokens": lambda name, value: check.integer(name, value, 1),
+    "max_tokens": lambda name, value: check.integer(name, value, 0),
     "min_tokens": lambda name, value: check.integer(name, value, 0),
     "stop": check.texts,
     "stop_token_ids": check.token_ids,
@@ -217,5 +253,10 @@ _FIELDS: dict[str, Callable[[str, object], object]] = {
     "logits_processors": _processors,
     "hidden_states": _layers,
     "steering": _steering,
+    "capture": check.texts,
+    "edit": check.functions,
+    "logits_transform": check.function,
+    "entropy": check.flag,
+    "record_choices": check.flag,
 }
 _OPTIONAL = {"max_tokens"} | {f.name for f in fields(SamplingParams) if f.default is None}

@@ -1,15 +1,15 @@
 import errno
-import fnmatch
 import json
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants, errors
+from huggingface_hub import constants
 
+from tests.checkpoints.mock_hub import serving
+from tpullm import Engine
 from tpullm.checkpoints.hub import locate
 from tpullm.errors import CheckpointError
 
@@ -20,47 +20,20 @@ SHARDS = {"a[1].safetensors", "b.safetensors"}
 STRAYS = {"pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "tokenizer.model", "run.py"}
 
 
-class FakeHub:
-    """One repository, fetched into a cache laid out as huggingface_hub does."""
-
-    def __init__(self):
-        self.files = {*SMALL, INDEX, *SHARDS, *STRAYS}
-        self.commits = {"main": "a" * 40, "v2": "b" * 40, "b" * 40: "b" * 40}
-        self.error = None
-        self.breaks_at = None
-
-    def model_info(self, repo_id, *, revision, timeout):
-        if self.error:
-            raise self.error
-        siblings = [SimpleNamespace(rfilename=name) for name in self.files]
-        return SimpleNamespace(sha=self.commits[revision], siblings=siblings)
-
-    def snapshot_download(self, repo_id, *, revision, allow_patterns, cache_dir):
-        folder = cache_dir / "models--owner--model" / "snapshots" / revision
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in sorted(self.files):
-            if any(fnmatch.fnmatch(name, pattern) for pattern in allow_patterns):
-                if name == self.breaks_at:
-                    raise ConnectionResetError("reset")
-                (folder / name).write_text(json.dumps({"weight_map": {shard: shard for shard in SHARDS}}))
+def holding(*names):
+    return dict.fromkeys(names, json.dumps({"weight_map": {shard: shard for shard in SHARDS}}).encode())
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    fake = FakeHub()
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub, "model_info", fake.model_info)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fake.snapshot_download)
     monkeypatch.chdir(tmp_path)
-    return fake
+    with serving(tmp_path / "cache", monkeypatch) as server:
+        server.files = holding(*SMALL, INDEX, *SHARDS, *STRAYS)
+        yield server
 
 
 def names(folder):
     return {path.name for path in folder.iterdir()}
-
-
-def http_error(kind, status):
-    return kind("refused", response=Mock(status_code=status, headers={}))
 
 
 def test_local_folders(hub, tmp_path, monkeypatch):
@@ -93,78 +66,131 @@ def test_only_what_is_needed_is_fetched(hub):
     assert names(locate(NAME)) == {*SMALL, INDEX, *SHARDS}
 
 
-def test_a_single_file_and_a_sentencepiece_tokenizer(hub):
-    hub.files = {"config.json", "model.safetensors", *STRAYS}
+@pytest.mark.parametrize("others", [(), (INDEX,), (INDEX, *SHARDS)])
+def test_a_single_file_and_a_sentencepiece_tokenizer(hub, others):
+    hub.files = holding("config.json", "model.safetensors", *STRAYS, *others)
     assert names(locate(NAME)) == {"config.json", "model.safetensors", "tokenizer.model"}
 
 
 def test_a_complete_copy_never_asks_the_hub(hub):
     main, other = locate(NAME), locate(NAME, "v2")
-    hub.error = http_error(errors.GatedRepoError, 403)
+    hub.asked.clear()
     assert main != other
     assert [locate(NAME), locate(NAME, "v2"), locate(NAME, "b" * 40)] == [main, other, other]
+    assert not hub.asked
 
 
 @pytest.mark.parametrize("name", ["b.safetensors", INDEX, "chat_template.jinja", "generation_config.json"])
 def test_a_partial_copy_is_never_taken_for_complete(hub, name):
     (locate(NAME) / name).unlink()
-    hub.error = errors.OfflineModeIsEnabled("offline")
-    with pytest.raises(CheckpointError, match=r"not completely cached.*HF_HUB_OFFLINE"):
+    with hub.offline(), pytest.raises(CheckpointError, match=r"not completely cached.*HF_HUB_OFFLINE"):
         locate(NAME)
-    hub.error = None
     assert name in names(locate(NAME))
 
 
+@pytest.mark.parametrize(
+    ("older", "newer", "key"),
+    [
+        ("special_tokens_map.json", "tokenizer_config.json", "added_tokens_decoder"),
+        ("added_tokens.json", "tokenizer_config.json", "added_tokens_decoder"),
+        ("preprocessor_config.json", "processor_config.json", "image_processor"),
+    ],
+)
+def test_an_older_file_is_needed_only_if_the_newer_one_leaves_it_to_be_read(hub, older, newer, key):
+    hub.files |= {older: b"{}", newer: b"{}"}
+    folder = locate(NAME)
+    (folder / older).unlink()
+    with hub.offline():
+        with pytest.raises(CheckpointError, match="not completely cached"):
+            locate(NAME)
+        (folder / newer).write_text(json.dumps({key: {}}))
+        assert locate(NAME) == folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("unread", "options"),
+    [
+        (["preprocessor_config.json", "chat_template.json"], {}),
+        (["tokenizer.json", "chat_template.jinja"], {"skip_tokenizer_init": True}),
+    ],
+)
+def test_an_engine_starts_offline_without_the_files_that_it_never_reads(hub, tiny_llama, unread, options):
+    hub.files = {path.name: path.read_bytes() for path in tiny_llama.iterdir()}
+    hub.files |= holding("preprocessor_config.json", "chat_template.json", "chat_template.jinja")
+    folder = locate(NAME)
+    for name in unread:
+        (folder / name).unlink()
+    with hub.offline():
+        assert Engine(NAME, max_model_len=16, **options).max_model_len == 16
+
+
+@pytest.mark.slow
+def test_a_tokenizers_repository_needs_no_model(hub, tiny_llama):
+    hub.files = {path.name: path.read_bytes() for path in tiny_llama.glob("tokenizer*")}
+    assert Engine(tiny_llama, tokenizer=NAME, max_model_len=16).tokenizer.encode("hello")
+
+
 def test_an_interrupted_download_resumes(hub):
-    hub.breaks_at = "b.safetensors"
-    with pytest.raises(CheckpointError, match="reset"):
+    hub.failing = {"/b.safetensors": (503, None)}
+    with pytest.raises(CheckpointError, match="503"):
         locate(NAME)
-    hub.breaks_at = None
+    hub.failing = {}
     assert names(locate(NAME)) >= SHARDS
 
 
 def test_another_programs_copy_serves_offline_with_a_warning(hub):
-    folder = locate(NAME)
-    shutil.rmtree(folder.parents[1] / "tpullm-listings")
-    hub.error = ConnectionError("no route")
-    with pytest.warns(UserWarning, match="without checking"):
-        assert locate(NAME) == folder
-    (folder / "b.safetensors").unlink()
-    with pytest.raises(CheckpointError, match="no route"):
+    for name in (*SMALL, INDEX, *SHARDS):
+        folder = Path(huggingface_hub.hf_hub_download(NAME, name)).parent
+    shutil.rmtree(folder.parents[1] / "trees", ignore_errors=True)
+    with hub.offline():
+        with pytest.warns(UserWarning, match="without checking"):
+            assert locate(NAME) == folder
+        (folder / "b.safetensors").unlink()
+        with pytest.raises(CheckpointError, match="not completely cached"):
+            locate(NAME)
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        ((403, "GatedRepo"), "gated.*HF_TOKEN"),
+        ((404, "RepoNotFound"), "spelling"),
+        ((404, "RevisionNotFound"), "no revision 'v2'"),
+        ((403, None), "(?s:403.*HF_TOKEN)"),
+        ((429, None), "(?s:429.*Wait)"),
+        ((503, None), "cannot be reached"),
+    ],
+)
+@pytest.mark.parametrize("route", ["/revision/", "/tree/", "/resolve/"])
+def test_failures_name_cause_and_remedy(hub, failure, message, route):
+    hub.failing = {route: failure}
+    with pytest.raises(CheckpointError, match=f"{NAME}.*{message}") as caught:
+        locate(NAME, "v2")
+    assert ("Check the network" in str(caught.value)) == (failure[0] == 503)
+
+
+def test_a_full_disk_is_named(hub, monkeypatch):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", Mock(side_effect=full))
+    with pytest.raises(CheckpointError, match=f"{NAME}.*No space.*HF_HOME"):
         locate(NAME)
 
 
 @pytest.mark.parametrize(
-    ("error", "message"),
+    ("files", "message"),
     [
-        (http_error(errors.GatedRepoError, 403), "gated.*HF_TOKEN"),
-        (http_error(errors.RepositoryNotFoundError, 404), "spelling"),
-        (http_error(errors.RevisionNotFoundError, 404), "no revision 'v2'"),
-        (http_error(errors.HfHubHTTPError, 401), "refused"),
-        (http_error(errors.HfHubHTTPError, 503), "cannot be reached"),
-        (OSError(errno.ENOSPC, "No space left on device"), "No space.*HF_HOME"),
+        ([*SMALL, "pytorch_model.bin"], "pickle"),
+        ([*SMALL, INDEX, "a[1].safetensors"], "names b.safetensors"),
+        (["tokenizer.json", INDEX, *SHARDS], "no config.json"),
+        (["model.Q4.gguf"], "GGUF"),
     ],
 )
-@pytest.mark.parametrize("call", ["model_info", "snapshot_download"])
-def test_failures_name_cause_and_remedy(hub, monkeypatch, error, message, call):
-    monkeypatch.setattr(huggingface_hub, call, Mock(side_effect=error))
-    with pytest.raises(CheckpointError, match=f"{NAME}.*{message}"):
-        locate(NAME, "v2")
-
-
-@pytest.mark.parametrize(
-    ("absent", "message"),
-    [
-        ({INDEX, *SHARDS, "consolidated.safetensors"}, "pickle"),
-        ({"b.safetensors"}, "names b.safetensors"),
-        ({"config.json"}, "no config.json"),
-    ],
-)
-def test_unusable_repositories_are_refused_before_any_weights_are_fetched(hub, tmp_path, absent, message):
-    hub.files -= absent
+def test_unusable_repositories_are_refused_before_any_weights_are_fetched(hub, files, message):
+    hub.files = holding(*files)
     with pytest.raises(CheckpointError, match=message):
         locate(NAME)
-    assert not list(tmp_path.rglob("*.safetensors"))
+    assert not [path for path in hub.asked if path.endswith((".safetensors", ".bin", ".gguf"))]
 
 
 @pytest.mark.hub
@@ -177,6 +203,6 @@ def test_a_real_download_into_an_empty_cache(tmp_path, monkeypatch):
         "tokenizer.json",
         "tokenizer_config.json",
     }
-    monkeypatch.setattr(huggingface_hub, "model_info", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", Mock(side_effect=AssertionError))
     assert locate("openai-community/gpt2", weights=False) == folder
     assert huggingface_hub.scan_cache_dir(tmp_path).warnings == []

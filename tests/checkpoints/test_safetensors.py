@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tpullm.checkpoints.safetensors import Weights
+from tpullm.checkpoints.safetensors import SafetensorsFolder
 from tpullm.errors import CheckpointError
 
 DTYPES = [
@@ -35,7 +35,7 @@ def test_reads_what_the_safetensors_library_wrote(tmp_path):
         for shape in [(), (0, 3), (7,), (61, 3, 25)]
     }
     save_file(tensors, tmp_path / "model.safetensors", metadata={"format": "pt"})
-    weights = Weights(tmp_path)
+    weights = SafetensorsFolder(tmp_path)
     assert weights.names == frozenset(tensors)
     for name, expected in tensors.items():
         array = weights.read(name)
@@ -50,15 +50,40 @@ def test_reads_what_the_safetensors_library_wrote(tmp_path):
 def test_the_index_is_obeyed_and_strays_are_ignored(sharded):
     (sharded / "model.safetensors").write_bytes(b"stale")
     (sharded / "consolidated.safetensors").write_bytes(b"stray")
-    weights = Weights(sharded)
+    with pytest.warns(UserWarning, match="shards .* are loaded, since .*model.safetensors is cut off"):
+        weights = SafetensorsFolder(sharded)
     assert weights.names == {"a", "b"} and weights.read("b").tolist() == list(range(500))
     with pytest.raises(CheckpointError, match="no tensor named 'unlisted'"):
         weights.read("unlisted")
 
 
+def test_of_two_whole_sets_the_single_file_is_chosen_with_a_warning(sharded):
+    save_file({"a": np.full(3, 7.0)}, sharded / "model.safetensors")
+    with pytest.warns(UserWarning, match="two whole sets"):
+        assert SafetensorsFolder(sharded).read("a").tolist() == [7, 7, 7]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("shards", "expected"),
+    [
+        ({"a": "deleted.safetensors"}, {"a", "c"}),
+        ({"renamed": "model.safetensors"}, {"a", "c"}),
+        ({}, {"a", "c"}),
+        ({"a": "model.safetensors"}, {"a", "c"}),
+        ({"a": "model.safetensors", "b": "two.safetensors"}, {"a", "b", "c"}),
+    ],
+)
+def test_an_index_never_hides_the_single_file(sharded, shards, expected):
+    save_file({"a": np.full(3, 7.0), "c": np.ones(1)}, sharded / "model.safetensors")
+    write_index(sharded, shards)
+    weights = SafetensorsFolder(sharded)
+    assert weights.names == expected and weights.read("a").tolist() == [7, 7, 7]
+
+
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's list of memory maps")
 def test_dropping_a_tensor_unmaps_it(sharded):
-    weights = Weights(sharded)
+    weights = SafetensorsFolder(sharded)
     array = weights.read("b")
     assert str(sharded) in Path("/proc/self/maps").read_text()
     del array
@@ -85,7 +110,7 @@ def test_a_damaged_shard_is_named(sharded, damage, message):
     shard = sharded / "two.safetensors"
     shard.write_bytes(damage(shard.read_bytes()))
     with pytest.raises(CheckpointError, match=f"two.safetensors.*{message}"):
-        Weights(sharded)
+        SafetensorsFolder(sharded)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +127,7 @@ def test_a_damaged_shard_is_named(sharded, damage, message):
 def test_a_wrong_index_is_named(sharded, shards, message):
     write_index(sharded, shards)
     with pytest.raises(CheckpointError, match=message):
-        Weights(sharded)
+        SafetensorsFolder(sharded)
 
 
 @pytest.mark.parametrize(
@@ -117,4 +142,4 @@ def test_a_wrong_index_is_named(sharded, shards, message):
 def test_a_folder_without_usable_weights(tmp_path, name, message):
     (tmp_path / name).touch()
     with pytest.raises(CheckpointError, match=message):
-        Weights(tmp_path)
+        SafetensorsFolder(tmp_path)

@@ -9,7 +9,7 @@ from tests.tiny_tokenizers import write_byte_level_tokenizer, write_sentencepiec
 from tpullm.checkpoints.hub import locate
 from tpullm.inputs.tokenizer import load_tokenizer
 
-pytestmark = pytest.mark.oracle
+pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore:The chat template leaves out")]
 
 CHAT = [
     {"role": "system", "content": "Be brief. "},

@@ -144,6 +144,26 @@ def test_a_tokenizer_json_in_sentencepieces_style(tmp_path):
     assert tokenizer.token_bytes(3) == b" a" and tokenizer.bos_token_id is tokenizer.eos_token_id is None
 
 
+@pytest.mark.parametrize("normalized", [True, False], ids=["Llama 1", "Llama 2"])
+def test_a_special_token_needs_no_space_before_it(tmp_path, normalized):
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "special": True}
+    normalizers = [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]
+    vocab = {piece: id_ for id_, piece in enumerate(["</s>", "▁", *"ab</s>"])}
+    fields = {
+        "version": "1.0",
+        "added_tokens": [{"id": 0, "content": "</s>", "normalized": normalized, **flags}],
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "decoder": {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(fields))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"legacy": False}))
+    assert load_tokenizer(tmp_path).encode("a</s>b") == [1, 2, 0, 1, 3]
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -190,7 +210,7 @@ def test_loading_imports_nothing_heavy(tmp_path):
 import sys
 from tpullm.checkpoints.hub import locate
 from tpullm.inputs.tokenizer import load_tokenizer
-from tpullm.sampling.grammar import GrammarCompiler
+from tpullm.grammar.compiler import GrammarCompiler
 GrammarCompiler(load_tokenizer(locate(sys.argv[1])), 384, [1])
 print(sorted({"jax", "jinja2", "llguidance", "sentencepiece", "huggingface_hub"} & set(sys.modules)))
 """

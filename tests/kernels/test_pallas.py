@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
+from tests.helpers import or_when_thorough
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import AttentionBackend, AttentionSpec, Paging
 from tpullm.kernels.pallas import PallasAttention, Tile, Tiles
@@ -57,21 +58,33 @@ def test_is_a_hashable_backend():
     )
 
 
-def test_conforms_in_the_fast_interpreter():
-    check_attention_backend(PallasAttention(interpret=True), max_examples=4)
+@pytest.mark.slow
+@or_when_thorough("examples", 1, 4)
+def test_conforms_in_the_fast_interpreter(examples):
+    check_attention_backend(PallasAttention(interpret=True), max_examples=examples)
 
 
-@pytest.mark.once
+@pytest.mark.slow
+@pytest.mark.thorough
 def test_conforms_without_races_or_stray_accesses(capfd):
     with simulated(capfd, Tiles(Tile(4, 8, 1), Tile(64, 8, 1))) as backend:
         check_attention_backend(backend, max_examples=2)
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_rows_that_cross_tiles_do_not_race(capfd):
     # The draft straddles two KV tiles; the prefill's second item reads the strip that its first wrote.
     spec = AttentionSpec(3, 1, 64, 0.125, window=45)
     case = AttentionCase(spec, ((Row(62, 4), Row(21, 50), Row(0, 1)),), 32, "bfloat16", sinks=True)
+    with simulated(capfd, SMALL_TILES) as backend:
+        check_attention_case(backend, case)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_latent_rows_that_see_ahead_do_not_race(capfd):
+    spec = AttentionSpec(2, 1, 160, 0.08, latent=128, bidirectional=30)
+    case = AttentionCase(spec, ((Row(62, 3, stretches=(63,)), Row(5, 50, stretches=(44,))),), 32, "bfloat16")
     with simulated(capfd, SMALL_TILES) as backend:
         check_attention_case(backend, case)
 
@@ -98,7 +111,7 @@ EDGES = (
 )
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_tile_edges_with_every_dma_awaited(retraced):
     """A TPU halts on a semaphore that is left signalled, which neither interpreter notices."""
     sizes, make_copy = Counter(), pltpu.make_async_copy
@@ -118,13 +131,13 @@ def test_tile_edges_with_every_dma_awaited(retraced):
     assert sizes["started"] == sizes["awaited"] > 0
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_block_size_that_only_interprets():
     case = AttentionCase(AttentionSpec(2, 1, 8, 0.3, window=9), EDGES, block_size=3)
     check_attention_case(PallasAttention(True, tiles=SMALL_TILES), case)
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_the_tiles_that_a_tpu_gets():
     rows = (Row(510, 4), Row(400, 270))
     case = AttentionCase(AttentionSpec(8, 2, 128, 0.09), (rows,), 128, "bfloat16", fp8_cache=True)
@@ -140,7 +153,7 @@ def test_the_tiles_that_a_tpu_gets():
         (PallasAttention(device_kind=V6E), LLAMA, paging(16, blocks_per_row=2**16), "at least 32"),
         (PallasAttention(False, V6E, Tiles(None, Tile(4096, 8, 8))), LLAMA, paging(), "MiB of VMEM"),
         (PallasAttention(True, tiles=Tiles(None, Tile(8, 1, 3))), LLAMA, paging(), "must divide"),
-        (PallasAttention(True), AttentionSpec(1, 1, 512, 1.0), paging(), "up to 256"),
+        (PallasAttention(True), AttentionSpec(1, 1, 768, 1.0), paging(), "up to 640"),
         (PallasAttention(device_kind="cpu"), LLAMA, paging(), "interpret=True"),
     ],
 )
@@ -154,7 +167,8 @@ def test_tiles_shrink_to_a_smaller_vmem():
     assert small.prefill.queries * small.prefill.blocks < large.prefill.queries * large.prefill.blocks
 
 
-@pytest.mark.once
+@pytest.mark.slow
+@pytest.mark.thorough
 def test_autotune_keeps_the_fastest_tiles(caplog):
     decodes, prefills = [Tile(1, 1, 1)], [Tile(8, 1, 1), Tile(32, 2, 1)]
     spec, pool = AttentionSpec(2, 1, 64, 0.125), paging(16, "float32", blocks_per_row=2)

@@ -1,4 +1,4 @@
-"""The Pallas kernel through the real TPU compiler, for described chips. docs/kernel.md gives the command."""
+"""The Pallas kernel, lowered for TPUs and put through their real compiler. docs/kernel.md has the command."""
 
 import math
 import re
@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.tpus import abstract_mesh, lowered_for_tpu
+from tpullm.boundary.ragged import Ragged
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.pallas import PallasAttention
-from tpullm.ragged import Ragged
-from tpullm.runtime.topology import described_devices
-
-pytestmark = pytest.mark.tpu_compiler
+from tpullm.runtime.platform import mesh_of
+from tpullm.tpu.topology import described_devices
 
 V5E, V6E, TPU7X = CHIPS = "v5e:2x2", "v6e:2x2", "tpu7x:2x2x1"
 FP8 = "float8_e4m3fn"
@@ -43,15 +43,16 @@ LAYERS = {
     "float32": (Layer(AttentionSpec(4, 2, 128, 0.1), 32, dtype="float32", cache_dtype="float32"), [V5E, V6E]),
     "one-kv-head": (Layer(AttentionSpec(8, 1, 256, 0.06), block_size=256), [V6E, TPU7X]),
     "many-wide-heads": (Layer(AttentionSpec(32, 32, 256, 0.06)), [TPU7X]),
+    "gemma-4-31b": (Layer(AttentionSpec(32, 4, 512, 1.0)), CHIPS),
+    "deepseek-v3": (Layer(AttentionSpec(16, 1, 576, 0.1, latent=512)), CHIPS),
+    "gemma-3-images": (Layer(AttentionSpec(8, 4, 256, 0.06, window=1024, bidirectional=256)), [V6E]),
     "256-rows-of-128k": (Layer(LLAMA, tokens=8192, block_size=16, max_length=2**17), [V6E]),
 }
 
 
-def compile_layer(layer, topology):
-    """The compiled call, and its pool's type."""
-    device, spec = described_devices(topology)[0], layer.spec
-    mesh = jax.sharding.Mesh(np.array([device]), ("chip",))
-    size = layer.block_size
+def attention_call(layer, mesh):
+    """The jitted function and the types of its arguments, of which the pool is the first."""
+    device, spec, size = mesh.abstract_mesh.abstract_device, layer.spec, layer.block_size
     paging = Paging(2**17 // size, size, jnp.dtype(layer.cache_dtype), 256, layer.max_length // size)
     backend = PallasAttention(device_kind=device.device_kind)
 
@@ -59,20 +60,37 @@ def compile_layer(layer, topology):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
 
     pool = backend.cache_type(spec, paging)
-    heads = (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)
-    qkv = [placed((layer.tokens, n, spec.head_dim), layer.dtype) for n in heads]
+    heads = zip(
+        (spec.num_heads, *[spec.num_kv_heads] * 2),
+        (spec.head_dim, spec.head_dim, spec.value_dim),
+        strict=True,
+    )
+    qkv = [placed((layer.tokens, *shape), layer.dtype) for shape in heads]
     ragged = Ragged.of([0], [1], np.zeros((1, 1), np.int32), size)
     metadata = tuple(placed(x.shape, x.dtype) for x in backend.prepare(ragged, layer.tokens, spec, paging))
     learned = [placed(shape, "float32") for shape in ((spec.num_heads,), (), ()) if layer.learned]
     attend = jax.jit(lambda *arrays: backend.attend(*arrays, spec, paging), donate_argnums=0)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        lowered = attend.lower(placed(pool.shape, pool.dtype), *qkv, metadata, AttentionParams(*learned))
-        return lowered.compile(), pool
+    return attend, (placed(pool.shape, pool.dtype), *qkv, metadata, AttentionParams(*learned))
 
 
+@pytest.mark.tpu_lowering
+@pytest.mark.parametrize("name", LAYERS)
+def test_lowers_to_one_mosaic_call_that_aliases_the_pool(name):
+    layer, chips = LAYERS[name]
+    mesh = abstract_mesh(chips[list(LAYERS).index(name) % len(chips)], 1)
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = lowered_for_tpu(*attention_call(layer, mesh))
+    (call,) = (line for line in text.splitlines() if "@tpu_custom_call" in line)
+    assert "output_operand_aliases" in call
+
+
+@pytest.mark.tpu_compiler
 @pytest.mark.parametrize(("name", "chip"), [(name, chip) for name in LAYERS for chip in LAYERS[name][1]])
 def test_compiles_with_the_pool_in_place(name, chip):
-    compiled, pool = compile_layer(LAYERS[name][0], chip)
+    mesh = mesh_of(described_devices(chip)[:1])
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        attend, (pool, *rest) = attention_call(LAYERS[name][0], mesh)
+        compiled = attend.lower(pool, *rest).compile()
     # Equality also shows that the chip's own tiling adds no padding to the pool.
     assert compiled.memory_analysis().alias_size_in_bytes == math.prod(pool.shape) * pool.dtype.itemsize
     shape = re.escape(f"[{','.join(map(str, pool.shape))}]")
@@ -87,6 +105,7 @@ def test_libtpu_is_left_alone_without_its_variables(monkeypatch):
         described_devices(V6E)
 
 
+@pytest.mark.tpu_compiler
 def test_an_unknown_topology_is_refused():
     with pytest.raises(ConfigError, match="could not describe 'v6e:3'"):
         described_devices("v6e:3")

@@ -8,6 +8,7 @@ from tests.models import folders
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.schemes import Scheme
 from tpullm.checkpoints.tensors import StoredTensors
+from tpullm.kernels.base import XLA
 from tpullm.layers.loader import Loader
 from tpullm.layers.sharding import TENSOR
 
@@ -16,10 +17,10 @@ def mesh_of(devices):
     return Mesh(np.array(jax.devices()[:devices]), (TENSOR,))
 
 
-def loader_of(folder, tensors, devices=1, scheme=None, quantization=None):
+def loader_of(folder, tensors, devices=1, scheme=None, quantization=None, kernels=XLA):
     stored = StoredTensors(folders.write(folder, {}, tensors))
     scheme = Scheme.of(ModelConfig({"quantization_config": scheme}))
-    return Loader(stored, mesh_of(devices), np.dtype(np.float32), quantization, scheme)
+    return Loader(stored, mesh_of(devices), np.dtype(np.float32), quantization, scheme, kernels=kernels)
 
 
 def run(layer, loader, x, x_axes=()):

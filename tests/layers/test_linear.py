@@ -6,6 +6,8 @@ import pytest
 
 from tests.layers.devices import loader_of, run
 from tests.models import formats
+from tpullm import ConfigError
+from tpullm.kernels.base import XLA
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.matrices import read_mxfp4
 from tpullm.layers.sharding import TENSOR
@@ -23,14 +25,21 @@ def product(tmp_path, parts, devices=1, x=X, outliers=False, **options):
     return layer, run(layer, loader, x, (None, TENSOR))
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("name", formats.FORMATS)
-def test_format_stays_quantized_and_means_what_numpy_says(tmp_path, name, devices):
-    scheme, encode = formats.FORMATS[name]
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [
+        *((name, 1) for name in formats.FORMATS),
+        ("gptq-4-desc-act", 1),
+        *((n, 2) for n in formats.ALL_FORMATS),
+    ],
+)
+def test_format_stays_quantized_and_means_what_numpy_says(tmp_path, name, devices, kernels):
+    scheme, encode = formats.ALL_FORMATS[name]
     parts, meant = encode(MATRIX)
-    layer, y = product(tmp_path, parts, devices, scheme=scheme)
+    layer, y = product(tmp_path, parts, devices, scheme=scheme, kernels=kernels)
     np.testing.assert_allclose(y, X @ meant.T, atol=1e-4)
-    assert layer.weight[...].nbytes == MATRIX.size // (2 if name == "awq" else 1)
+    held = MATRIX.size if kernels is XLA else 64 * (96, 128)[devices - 1]  # packing pads both sizes to 32s
+    assert layer.weight[...].nbytes == held // (2 if name.startswith(("awq", "gptq-4", "w4")) else 1)
 
 
 def test_mxfp4(tmp_path):
@@ -64,6 +73,26 @@ def test_int8_keeps_small_inputs_beside_an_outlier(tmp_path):
         for outliers in (False, True)
     )
     assert careful < plain / 100
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_int4_while_loading(tmp_path, devices, kernels):
+    matrix = MATRIX.copy()
+    matrix[3], matrix[4, :32] = 0, np.arange(-8, 8).repeat(2) / -4
+    _, values = product(
+        tmp_path, {"weight": matrix}, devices, np.eye(96), quantization="int4", kernels=kernels
+    )
+    groups, rounded = matrix.reshape(-1, 32), values.T.reshape(-1, 32)
+    np.testing.assert_array_equal(rounded[9:13], groups[9:13])
+    assert max(len(set(group)) for group in rounded) <= 16
+    step = np.abs(groups).max(axis=1, keepdims=True).clip(1e-9) / 7  # of the plainest rounding to 4 bits
+    assert np.square(rounded - groups).sum() < 0.85 * np.square(np.rint(groups / step) * step - groups).sum()
+
+
+def test_int4_refuses_inputs_that_cannot_be_paired(tmp_path):
+    loader = loader_of(tmp_path, {"proj.weight": MATRIX[:, :95]}, quantization="int4")
+    with pytest.raises(ConfigError, match="int4' packs inputs in pairs, but .* has 95"):
+        Linear.load(loader, Outputs({"proj": 40}), 95)
 
 
 def test_fp8_while_loading(tmp_path):

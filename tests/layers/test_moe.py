@@ -1,5 +1,7 @@
 """The mixture of experts against a loop over tokens in NumPy."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +10,8 @@ import pytest
 from tests.layers.devices import loader_of, mesh_of, run
 from tests.models import formats
 from tpullm.checkpoints.tensors import NoTensors
+from tpullm.kernels.grouped import grouped
 from tpullm.layers.experts import Experts
-from tpullm.layers.grouped import grouped
 from tpullm.layers.loader import Loader
 from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.sharding import UnevenSplit
@@ -48,8 +50,8 @@ def expected(x, scoring="softmax", tensors=TENSORS):
 
 
 @pytest.mark.parametrize(("scoring", "devices"), [("softmax", 1), ("softmax_of_chosen", 2), ("sigmoid", 3)])
-def test_each_token_gets_its_own_experts_and_nothing_else(tmp_path, scoring, devices):
-    loader = loader_of(tmp_path, TENSORS, devices)
+def test_each_token_gets_its_own_experts_and_nothing_else(tmp_path, scoring, devices, kernels):
+    loader = loader_of(tmp_path, TENSORS, devices, kernels=kernels)
     layer = mixture(loader, scoring)
     np.testing.assert_allclose(run(layer, loader, X), expected(X, scoring), atol=1e-4)
 
@@ -62,10 +64,18 @@ def test_each_token_gets_its_own_experts_and_nothing_else(tmp_path, scoring, dev
 
 
 @pytest.mark.parametrize("name", ["fp8-channel", "fp8-block", "awq"])
-def test_quantized_experts(tmp_path, name):
+def test_quantized_experts(tmp_path, name, kernels):
     scheme, encode = formats.FORMATS[name]
     stored, meant = formats.encoded(TENSORS, encode)
-    loader = loader_of(tmp_path, stored, 2, scheme)
+    loader = loader_of(tmp_path, stored, 2, scheme, kernels=kernels)
+    np.testing.assert_allclose(run(mixture(loader), loader, X), expected(X, tensors=meant), atol=1e-4)
+
+
+def test_each_expert_has_its_own_order_of_inputs(tmp_path, kernels):
+    scheme, encode = formats.gptq(group_size=16, desc_act=True)
+    seeds = itertools.count()  # the first leaves its inputs in order
+    stored, meant = formats.encoded(TENSORS, lambda matrix: encode(matrix, next(seeds)))
+    loader = loader_of(tmp_path, stored, 2, scheme, kernels=kernels)
     np.testing.assert_allclose(run(mixture(loader), loader, X), expected(X, tensors=meant), atol=1e-4)
 
 
@@ -107,7 +117,7 @@ def test_only_chosen_experts_run():
     assert results[:11, 0].tolist() == [1] * 9 + [4] * 2
 
 
-@pytest.mark.parametrize("quantization", [None, "fp8", "int8"])
+@pytest.mark.parametrize("quantization", [None, "fp8", "int8", "int4"])
 def test_no_step_copies_all_the_experts(quantization):
     loader = Loader(NoTensors(), mesh_of(1), jnp.dtype("bfloat16"), quantization)
     router, experts = Router(loader, 256, 128, 2, "softmax"), Experts.load(loader, 128, 256, 256, "silu")

@@ -5,10 +5,10 @@ import shutil
 
 import numpy as np
 
-from tpullm.checkpoints.safetensors import Weights
+from tpullm.checkpoints.safetensors import SafetensorsFolder
 
 _CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
-_CODES |= {"int8": "I8", "uint8": "U8", "int32": "I32"}
+_CODES |= {"int8": "I8", "uint8": "U8", "int32": "I32", "int64": "I64"}
 
 
 def write(folder, config, tensors):
@@ -26,7 +26,7 @@ def write(folder, config, tensors):
 
 
 def read(folder):
-    weights = Weights(folder)
+    weights = SafetensorsFolder(folder)
     tensors = {name: np.array(weights.read(name)) for name in sorted(weights.names)}
     return json.loads((folder / "config.json").read_text()), tensors
 

@@ -3,19 +3,37 @@
 import pytest
 
 from tests.models import folders, tiny
+from tpullm import Engine
 from tpullm.testing.parity import check_parity
 
 pytestmark = pytest.mark.oracle
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"attention_backend": "xla"}, {"attention_backend": "pallas"}, {"tensor_parallel_size": 2}],
-    ids=["xla", "pallas", "two-devices"],
-)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_family(tmp_path, family, options):
-    check_parity(tiny.save(tmp_path, family), **options)
+OPTIONS = {
+    "native": {},
+    "xla": {"kernels": "xla"},
+    "pallas": {"kernels": "pallas"},
+    "two-devices": {"tensor_parallel_size": 2},
+}
+# These two have every kind of attention, so the slow interpreter takes the others only when thorough.
+IN_PALLAS = ("gpt_oss", "llama4_text")
+# test_recorded_oracle.py has the others on XLA, with the newest JAX.
+IN_XLA = ("gemma3_text", "gpt2")
+
+
+def cases():
+    for family in tiny.FAMILIES:
+        for name in OPTIONS:
+            seldom = (name == "pallas" and family not in IN_PALLAS) or (
+                name == "xla" and family not in IN_XLA
+            )
+            seldom |= family in tiny.SELDOM and name != "two-devices"
+            yield pytest.param(family, name, marks=[pytest.mark.thorough] if seldom else [])
+
+
+@pytest.mark.parametrize(("family", "name"), list(cases()))
+def test_family(tmp_path, family, name):
+    check_parity(tiny.save(tmp_path, family), **OPTIONS[name])
 
 
 @pytest.mark.parametrize(
@@ -40,6 +58,7 @@ OLD_SPELLINGS = {
         ["layer_types"],
         {"sliding_window_pattern": 2, "rope_local_base_freq": 50.0, "rope_scaling": tiny.LINEAR},
     ),
+    "gpt_neox": ([], {"rope_theta": None, "rotary_pct": 0.5, "rotary_emb_base": 300}),
     "gpt_oss": (["layer_types", "swiglu_alpha"], {"rope_scaling": tiny.GPT_OSS_YARN}),
     "llama4_text": (
         ["layer_types", "moe_layers"],
@@ -65,10 +84,30 @@ def test_published_spellings(tmp_path, family):
         ("mistral", {"sliding_window": None, "head_dim": None}),
         ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 3}),
         ("llama4_text", {"use_qk_norm": False, "attn_temperature_tuning": False, "num_experts_per_tok": 1}),
+        pytest.param(
+            "gpt_neox", {"use_parallel_residual": False, "attention_bias": False}, marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_other_options(tmp_path, family, keys):
     check_parity(tiny.save(tmp_path, family, keys))
+
+
+@pytest.mark.parametrize("lengths", [(14, 9), (29, 25)], ids=["short", "long"])
+def test_longrope_takes_the_factors_for_the_engines_length(tmp_path, lengths):
+    factors = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0]}
+    keys = {"hidden_size": 72, "original_max_position_embeddings": 20, "rope_scaling": factors}
+    tiny.save(tmp_path, "phi3", keys)
+    check_parity(tmp_path, prompt_lengths=lengths)
+    assert Engine(tmp_path, skip_tokenizer_init=True).max_model_len == 20
+
+
+@pytest.mark.thorough
+def test_olmo3_as_it_was_published(tmp_path):
+    by_type = {"sliding_attention": {"rope_type": "default"}, "full_attention": dict(tiny.YARN)}
+    new = tiny.save(tmp_path / "new", "olmo3", {"rope_parameters": by_type})
+    keys = {"rope_theta": 500_000, "rope_scaling": tiny.YARN}
+    check_parity(folders.respelled(new, tmp_path / "old", ["rope_parameters"], **keys), reference=new)
 
 
 @pytest.mark.parametrize("head", ["absent", "equal", "different"])

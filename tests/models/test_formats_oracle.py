@@ -66,6 +66,54 @@ def test_format(tmp_path, name):
     )
 
 
+@pytest.mark.parametrize("name", ["w4a16", "w8a16", "w8a16-zeros"])
+def test_packed_integers_mean_what_compressed_tensors_says(name):
+    from compressed_tensors.compressors.pack_quantized import PackedQuantizationCompressor
+    from compressed_tensors.quantization import QuantizationConfig
+
+    config, encode = formats.MORE_FORMATS[name]
+    parts, meant = encode(np.random.default_rng(0).standard_normal((42, 96), np.float32))
+    parts = {k: to_torch(v.astype(np.float32) if k == "weight_scale" else v) for k, v in parts.items()}
+    scheme = QuantizationConfig.model_validate(config).config_groups["group_0"]
+    np.testing.assert_array_equal(PackedQuantizationCompressor.decompress(parts, scheme)["weight"], meant)
+
+
+def test_several_config_groups_as_compressed_tensors_writes_them(tmp_path):
+    import torch
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
+    from compressed_tensors.quantization.utils import calculate_qparams
+    from transformers import AutoModelForCausalLM
+
+    def group(target, **weights):
+        return {"targets": [target], "weights": {"type": "int", "strategy": "group"} | weights}
+
+    groups = {
+        "rest": group("Linear", num_bits=4, group_size=32, symmetric=False, actorder="weight"),
+        "attention": group("re:.*self_attn", num_bits=4, group_size=16),
+        "down": group("re:.*down_proj", num_bits=8, group_size=32, symmetric=False),
+        "one": group("model.layers.0.mlp.down_proj", num_bits=8, type="float", strategy="channel"),
+    }
+    saved = tiny.save(tmp_path / "saved", "qwen3", SHAPE)
+    model, (config, meant) = AutoModelForCausalLM.from_pretrained(saved), folders.read(saved)
+    ignored = ["lm_head", "model.layers.1.self_attn.o_proj"]
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=ignored))
+    for name, layer in model.named_modules():
+        if hasattr(layer, "weight_scale"):
+            args, weight = layer.quantization_scheme.weights, layer.weight.data
+            scale, zero = calculate_qparams(
+                *torch.aminmax(weight.view(*layer.weight_scale.shape, -1), dim=2), args
+            )
+            layer.weight_scale.data, layer.weight_zero_point.data = scale, zero
+            meant[f"{name}.weight"] = fake_quantize(weight, scale, zero, args).numpy()
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path / "quantized")
+    compressor.update_config(tmp_path / "quantized")
+    reference = folders.write(tmp_path / "dequantized", config, meant)
+    check_parity(tmp_path / "quantized", reference=reference)
+
+
 def test_scales_follow_llama4s_reordered_heads(tmp_path):
     scheme, encode = formats.FORMATS["fp8-channel"]
     config, tensors = folders.read(tiny.save(tmp_path / "saved", "llama4_text"))

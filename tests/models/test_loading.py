@@ -1,5 +1,7 @@
 """What loading accepts and refuses, without transformers."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +10,10 @@ import pytest
 from tests.layers.devices import mesh_of
 from tests.models import folders, formats, tiny
 from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, register_model
+from tpullm.bench.model_costs import model_costs
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.tensors import NoTensors, RandomTensors, StoredTensors
+from tpullm.config import EngineConfig
 from tpullm.layers.decoder import Decoder
 from tpullm.models import registry
 from tpullm.models.llama import Llama
@@ -48,8 +52,11 @@ def engine(folder, **options):
 @pytest.mark.parametrize(
     ("family", "keys", "message"),
     [
-        ("mamba", {}, "'mamba', and tpullm knows gemma3, .* smolvlm; tpullm.register_model"),
-        ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "rope_type .*'yarn', got 'longrope'"),
+        ("mamba", {}, "'mamba', and tpullm knows deepseek_v3, .* smolvlm; tpullm.register_model"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic"}}, "rope_type .*'yarn', got 'dynamic'"),
+        ("phi", {"qk_layernorm": True}, "qk_layernorm"),
+        ("phi", {"partial_rotary_factor": 0.25}, "RoPE on 3 of a head's 12"),
+        ("phi", {"tie_word_embeddings": True}, "head has a bias"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"hidden_act": "xielu"}, "hidden_act"),
         ("llama", {"num_key_value_heads": 4}, "6 query heads cannot share 4"),
@@ -71,12 +78,24 @@ def test_refuses_an_option_by_name(family, keys, message):
 @pytest.mark.parametrize(
     ("scheme", "message"),
     [
-        ({"quant_method": "gptq"}, "'awq', 'compressed-tensors', 'fp8', 'mxfp4', got 'gptq'"),
+        (
+            {"quant_method": "hqq"},
+            "'awq', 'compressed-tensors', 'fp8', 'gptq', 'modelopt', 'mxfp4', got 'hqq'",
+        ),
+        (formats.gptq(bits=3)[0], "bits .*3"),
+        (formats.gptq(checkpoint_format="marlin")[0], "checkpoint_format .*marlin"),
+        (formats.gptq(rotation="hadamard")[0], "rotation .*hadamard"),
+        (formats.gptq(dynamic={"+:.*mlp": {"bits": 2}})[0], "bits in .*mlp in dynamic .*2"),
+        (formats.gptq(dynamic={".*k_proj": {"group_size": 2}})[0], "self_attn run as one, but differ"),
+        (formats.gptq(dynamic={"-:(": {}})[0], "not a regex"),
+        (formats.packed(num_bits=3)[0], "num_bits .*3"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo .*NVFP4"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt .*e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
         (AWQ | {"version": "gemv"}, "version .*gemv"),
         (AWQ | {"bits": 8}, "bits .*8"),
-        (formats.compressed() | {"format": "pack-quantized"}, "pack-quantized"),
+        (formats.compressed() | {"format": "nvfp4-pack-quantized"}, "nvfp4-pack-quantized"),
+        (formats.compressed() | {"format": "pack-quantized"}, "input_activations"),
         (formats.compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (formats.compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (formats.compressed() | {"kv_cache_scheme": {"type": "int"}}, "kv_cache_scheme"),
@@ -101,6 +120,9 @@ def test_refuses_to_quantize_twice():
     [
         formats.compressed() | {"ignore": ["re:.*self_attn"]},
         AWQ | {"modules_to_not_convert": ["self_attn", "mlp.gate"]},
+        formats.compressed() | {"ignore": ["re:model.language_model.layers.0.self_attn"]},
+        formats.gptq(dynamic={r"-:.*\.self_attn\.": {}})[0],
+        {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["model.layers.0.self*"]},
     ],
 )
 def test_listed_modules_stay_unquantized(scheme):
@@ -168,6 +190,35 @@ def test_random_weights_have_the_planned_types_and_ordinary_sizes(name):
         assert (plan.shape, plan.dtype) == (leaf.shape, leaf.dtype)
     weights = jax.jit(lambda gate: gate(jnp.eye(64), 0))(model.layers[0].feed_forward.mlp.experts.gate)
     assert 0.01 < np.std(np.asarray(weights)) < 0.04
+
+
+@pytest.mark.parametrize("name", formats.MORE_FORMATS)
+def test_the_plan_has_the_types_of_stored_and_of_random_weights(tmp_path, name):
+    (scheme, encode), plain = formats.MORE_FORMATS[name], config_of("llama", **EVEN, num_hidden_layers=1)
+    config = plain | {"quantization_config": scheme}
+    stored = StoredTensors(folders.write(tmp_path, config, formats.encoded(tensors_for(plain), encode)[0]))
+    planned, *others = (
+        [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(build(config, tensors))]
+        for tensors in (NoTensors(), stored, RandomTensors(0, FLOAT32))
+    )
+    assert others == [planned, planned] and stored.unread == []
+
+
+def test_nvidias_own_file_makes_a_checkpoint_quantized(tmp_path):
+    config = config_of("llama", **EVEN, num_hidden_layers=1)
+    folders.write(tmp_path, config, formats.encoded(tensors_for(config), formats.fp8_tensor)[0])
+    unquantized = model_costs(tmp_path, EngineConfig(dtype="bfloat16")).layers[0]
+    file, settings = tmp_path / "hf_quant_config.json", {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    file.write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": settings}))
+    sized = model_costs(tmp_path, EngineConfig(dtype="bfloat16")).layers[0]
+    assert sized.num_items == unquantized.num_items and sized.num_bytes < 0.6 * unquantized.num_bytes
+    with engine(tmp_path) as loaded:
+        assert formats.FP8 in [leaf.dtype for leaf in jax.tree.leaves(loaded.params)]
+        with pytest.raises(ConfigError, match="a quantized model cannot be saved"):
+            loaded.save_checkpoint(tmp_path / "saved")
+    file.write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
+    with pytest.raises(CheckpointError, match="quant_algo in hf_quant_config.json .*W4A8_AWQ"):
+        engine(tmp_path)
 
 
 def test_text_config_is_lifted_and_can_be_overridden(tmp_path):

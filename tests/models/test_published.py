@@ -20,7 +20,11 @@ SIZES = {
     "Llama-3.3-70B-FP8-dynamic": (70.55, 72.7),
     "Qwen3-32B": (32.76, 65.5),
     "Qwen3-VL-8B": (8.767, 17.53),
+    "DeepSeek-V3": (671.03, 693.9),
+    "Kimi-K2": (1026.41, 1061.4),
     "gpt-oss-120b": (116.83, 65.2),
+    "Qwen3.5-35B-A3B": (35.11, 70.22),  # without its MTP head
+    "Gemma-4-31B": (30.70, 61.39),  # without its tower
     "Llama-4-Scout": (108.64, 217.3),
     "Llama-4-Maverick": (401.58, 803.2),
 }
@@ -33,18 +37,27 @@ def shapes(name, devices, quantization=None):
     )
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_has_its_known_size_and_splits_eight_ways(name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow, pytest.mark.thorough] * (SIZES[name][0] > 600))
+        for name in PUBLISHED
+    ],
+)
+def test_has_its_known_size_and_splits_evenly(name):
     parameters = total = on_one = 0
-    for path, leaf in jax.tree.leaves_with_path(shapes(name, 8)):
+    devices = {"Qwen3.5-35B-A3B": 2, "Gemma-4-31B": 4}.get(name, 8)  # more would copy KV heads
+    for path, leaf in jax.tree.leaves_with_path(shapes(name, devices)):
         if "scale" not in jax.tree_util.keystr(path):
             parameters += leaf.size * (2 if leaf.dtype == jnp.uint8 else 1)
         total += leaf.size * leaf.dtype.itemsize
         on_one += math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
     assert (parameters / 1e9, total / 1e9) == pytest.approx(SIZES[name], rel=2e-3)
-    assert on_one < 1.01 * total / 8
+    # Every device holds the whole of latent attention's first projections.
+    assert on_one < (1.02 if "kv_lora_rank" in PUBLISHED[name] else 1.01) * total / devices
 
 
+@pytest.mark.slow
 def test_sizing_allocates_no_weights():
     tracemalloc.start()
     try:

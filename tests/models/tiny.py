@@ -1,5 +1,7 @@
 """Tiny random checkpoints of odd shapes, saved by transformers."""
 
+import pytest
+
 _SHAPE = {
     "vocab_size": 131,
     "hidden_size": 36,
@@ -23,7 +25,17 @@ LLAMA3 = {
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 GPT_OSS_YARN = YARN | {"truncate": False, "beta_fast": 2.0, "beta_slow": 0.25}
 LINEAR = {"rope_type": "linear", "factor": 4.0}
+_PLAIN_HEADS = {key: _SHAPE[key] for key in _SHAPE.keys() - {"num_key_value_heads", "head_dim"}}
 _THETA = {"rope_theta": 300.0}
+_HYBRID = _SHAPE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 6,
+    "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5} | _THETA,
+}
 
 FAMILIES = {
     "gpt2": {"vocab_size": 131, "n_embd": 36, "n_head": 6, "n_layer": 2, "n_positions": 64, "n_inner": 44},
@@ -71,7 +83,79 @@ FAMILIES = {
         "attn_scale": 0.4,
         "rope_parameters": LLAMA3 | _THETA | {"high_freq_factor": 1.0},
     },
+    "deepseek_v3": _PLAIN_HEADS
+    | {
+        "num_key_value_heads": 6,
+        "q_lora_rank": 20,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 10,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 12,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 12,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 20,
+        "rope_parameters": YARN | _THETA | {"mscale": 0.7, "mscale_all_dim": 1.3},
+    },
+    "mixtral": _SHAPE | {"num_local_experts": 6, "num_experts_per_tok": 2},
+    "smollm3": _SHAPE | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 7},
+    "gpt_neox": _PLAIN_HEADS | {"hidden_size": 48, "rotary_pct": 0.5, "rotary_emb_base": 300},
+    "olmo2": _SHAPE | {"num_key_value_heads": 1},
+    "olmo3": _SHAPE
+    | {
+        "sliding_window": 7,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+            "full_attention": YARN | _THETA,
+        },
+    },
+    "phi": _SHAPE,
+    "phi3": _SHAPE | {"sliding_window": 7, "partial_rotary_factor": 0.5},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID
+    | {
+        "linear_num_value_heads": 2,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 20,
+        "shared_expert_intermediate_size": 28,
+    },
+    "gemma4_text": _SHAPE
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2],
+        "sliding_window": 7,
+        "global_head_dim": 16,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": 131,
+        "final_logit_softcapping": 5.0,
+    },
 }
+GEMMA4_MOE = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 20,
+}
+SELDOM = ("mixtral", "smollm3", "gpt_neox", "olmo2", "olmo3", "phi", "phi3", "qwen3_5_moe_text")
+SELDOM += ("deepseek_v3",)
+"""CI compares each of these with transformers once. Their other checks wait for --thorough."""
+
+
+def families():
+    return [pytest.param(name, marks=[pytest.mark.thorough] * (name in SELDOM)) for name in FAMILIES]
 
 
 def randomized(model):
@@ -84,10 +168,17 @@ def randomized(model):
             noise = torch.randn(tensor.shape, generator=generator)
             if name.endswith("sinks"):
                 tensor.copy_(2 + noise)
-            elif tensor.ndim == 1 and name.endswith("weight"):
+            elif name.endswith("A_log"):  # a memory that decays fast would hide a lost state
+                tensor.copy_(noise - 3)
+            elif tensor.ndim == 1 and name.endswith(("weight", "scale")):
                 tensor.copy_(1 + 0.3 * noise)
             else:
                 tensor.copy_(0.22 * noise)
+        for name, tensor in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                tensor.copy_(0.5 + torch.rand(1, generator=generator))
+            if name.endswith("e_score_correction_bias"):
+                tensor.copy_(0.3 * torch.randn(tensor.shape, generator=generator))
     return model
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import tpullm
 from tests.helpers import finals, greedy, run, tokens
 from tests.tiny_models import dense_logprobs, write_tiny_llama
 from tpullm import ConfigError, Engine, RequestError, SamplingParams, StructuredOutputsParams
@@ -24,6 +25,7 @@ SHAPE = {
     "max_num_batched_tokens": 8,
     "max_model_len": 40,
 }
+SELDOM = [pytest.mark.slow, pytest.mark.thorough]
 PROMPTS = [list(range(5, 22)), [*range(5, 14), 99, 98], [7]]
 
 
@@ -58,11 +60,13 @@ def assert_matches_numpy(engine, folder, tolerance=1e-4):
     "options",
     [
         {},
-        pytest.param({"attention_backend": "reference"}, marks=pytest.mark.once),
-        pytest.param({"attention_backend": "pallas"}, marks=pytest.mark.once),
-        pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.once),
+        {"kernels": "xla"},
+        pytest.param({"kernels": "xla", "tensor_parallel_size": 4}, marks=SELDOM),
+        pytest.param({"attention_backend": "reference"}, marks=pytest.mark.slow),
+        pytest.param({"attention_backend": "pallas"}, marks=SELDOM),
+        pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.slow),
         {"tensor_parallel_size": 4},
-        pytest.param({"tensor_parallel_size": 8}, marks=pytest.mark.once),
+        pytest.param({"tensor_parallel_size": 8}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -70,9 +74,9 @@ def test_logprobs_through_chunks_and_preemption(tiny_llama, options):
     assert_matches_numpy(Engine(tiny_llama, **SHAPE, **options), tiny_llama)
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_bfloat16_is_close(tiny_llama):
-    assert_matches_numpy(Engine(tiny_llama, dtype="bfloat16", **SHAPE), tiny_llama, tolerance=0.5)
+    assert_matches_numpy(Engine(tiny_llama, dtype="bfloat16", **SHAPE), tiny_llama, tolerance=0.15)
 
 
 def test_a_split_that_cannot_work_names_those_that_can(tiny_llama):
@@ -160,10 +164,11 @@ def test_a_token_whose_embedding_is_nan_fails_only_its_request(engine, tmp_path)
         ]
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_ctrl_c_at_every_line_of_the_executor(engine):
     expected = tokens(engine, [5, 6], greedy(3))
-    host = [name for name in os.listdir(os.path.dirname(main.__code__.co_filename)) if name != "runtime"]
+    host = [name for name in os.listdir(tpullm.__path__[0]) if name != "runtime"]
+    assert "sched" in host
     for line in range(10_000):
         engine.add_request([5, 6], greedy(3), request_id="a")
         engine.step()
@@ -234,7 +239,7 @@ def test_dummy_weights_are_seeded_and_close_gives_the_memory_back(tiny_llama, tm
     assert dummy_tokens(0) == dummy_tokens(0) != dummy_tokens(1)
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_draft_model_changes_nothing_and_must_share_the_vocabulary(engine, tiny_llama, tmp_path):
     shorter = write_tiny_llama(tmp_path / "short", max_position_embeddings=24)
     drafted = Engine(tiny_llama, speculative_config={"method": "draft_model", "model": shorter}, **SHAPE)

@@ -101,5 +101,5 @@ def test_both_finite_checks_agree_with_numpy(dtype):
     largest = float(jnp.finfo(dtype).max)
     values = np.array([0, -0.0, largest, -largest, np.inf, -np.inf, np.nan, -np.nan]).astype(dtype)
     arrays = [jax.device_put(np.array([-1, value, 1], dtype)) for value in values]
-    assert finite.are_finite(arrays, [dtype] * 8) == [True] * 4 + [False] * 4
-    assert finite._on_device(arrays, (dtype,) * 8).tolist() == [True] * 4 + [False] * 4
+    assert finite.are_finite(arrays) == [True] * 4 + [False] * 4
+    assert finite._on_device(arrays).tolist() == [True] * 4 + [False] * 4

@@ -9,16 +9,16 @@ import pytest
 
 from tests.helpers import greedy
 from tpullm import Engine, InvariantViolation
-from tpullm.executor import Batch
-from tpullm.plan import BlockTable
+from tpullm.boundary.executor import Batch
+from tpullm.boundary.plan import BlockTable
 from tpullm.sched.planner import Decision
-from tpullm.testing import CacheGroup, ToyModel
+from tpullm.testing import CacheGroup, ToyModel, toy_engine
 
 
 def change_limits(core, **changes):
-    decision = core.scheduler.plan(0)
-    core.scheduler.plan = lambda _: decision
-    core.scheduler.limits = replace(core.scheduler.limits, **changes)
+    decision = core.schedulers[0].plan(0)
+    core.schedulers[0].plan = lambda _: decision
+    core.schedulers[0].limits = replace(core.schedulers[0].limits, **changes)
 
 
 def change_batch(patch, spoil):
@@ -31,44 +31,60 @@ def change_batch(patch, spoil):
 
 
 def share_last_block(core, a, b):
-    core.scheduler.pool.release(b.tables[0][-1:])
-    core.scheduler.pool.hold(a.tables[0][-1:])
+    core.schedulers[0].pool.release(b.tables[0][-1:])
+    core.schedulers[0].pool.hold(a.tables[0][-1:])
     b.tables = (BlockTable((*b.tables[0][:-1], a.tables[0][-1])), b.tables[1])
 
 
+def swap_states(a, b):
+    a.state, b.state = b.state, a.state
+
+
+def offer_old_blocks(core, a, patch):
+    patch.setattr(core.schedulers[0], "begin_epoch", lambda: None)
+    core.call("update_weights", lambda: core.update_weights(1, keep_kv=True))
+    core.add(core.new_request(a.request.spec))
+
+
 BREAKS = {
-    "reference_counts": lambda core, a, b, patch: core.scheduler.pool.hold(a.tables[0][:1]),
-    "block_conservation": lambda core, a, b, patch: core.scheduler.pool.free.popitem(),
-    "prefix_index": lambda core, a, b, patch: core.scheduler.pool.block_of.popitem(),
+    "reference_counts": lambda core, a, b, patch: core.schedulers[0].pool.hold(a.tables[0][:1]),
+    "block_conservation": lambda core, a, b, patch: core.schedulers[0].pool.free.popitem(),
+    "prefix_index": lambda core, a, b, patch: core.schedulers[0].pool.block_of.popitem(),
     "hash_chain": lambda core, a, b, patch: a.block_hashes.reverse(),
     "exclusive_writes": lambda core, a, b, patch: share_last_block(core, a, b),
     "windows": lambda core, a, b, patch: change_limits(core, groups=(CacheGroup(), CacheGroup(window=99))),
-    "queues": lambda core, a, b, patch: core.scheduler.waiting.add(a),
+    "queues": lambda core, a, b, patch: core.schedulers[0].waiting.add(a),
     "ids_in_range": lambda core, a, b, patch: a.output_ids.append(-1),
     "token_budget": lambda core, a, b, patch: change_limits(core, max_num_batched_tokens=1),
     "row_budget": lambda core, a, b, patch: change_limits(core, max_num_seqs=1),
     "encoder_budget": lambda core, a, b, patch: change_limits(core, encoder_budget=1),
-    "encoder_cache": lambda core, a, b, patch: core.scheduler.encoded.keep({b"": np.zeros((1, 99, 1))}),
+    "encoder_cache": lambda core, a, b, patch: core.schedulers[0].encoded.keep({b"": np.zeros((1, 99, 1))}),
     "adapter_budget": lambda core, a, b, patch: change_limits(core, max_loras=0),
     "unique_slots": lambda core, a, b, patch: change_batch(
         patch, lambda batch: batch.groups[0].slots.fill(3)
     ),
     "arrays_match_rows": lambda core, a, b, patch: change_batch(patch, lambda batch: batch.token_ids.fill(0)),
-    "ends_once": lambda core, a, b, patch: (core.scheduler.remove(a), core.ledger.live.pop("a")),
-    "progress": lambda core, a, b, patch: patch.setattr(core.scheduler, "plan", lambda _: Decision()),
+    "state_slots": lambda core, a, b, patch: core.schedulers[0].states.slots.hold(a.state[:1]),
+    "recurrent_state": lambda core, a, b, patch: swap_states(a, b),
+    "kept_kv": lambda core, a, b, patch: offer_old_blocks(core, a, patch),
+    "steps": lambda core, a, b, patch: patch.setattr(type(a), "steps_alone", lambda *_: 9),
+    "ends_once": lambda core, a, b, patch: (core.schedulers[0].remove(a), core.ledger.live.pop("a")),
+    "progress": lambda core, a, b, patch: patch.setattr(core.schedulers[0], "plan", lambda _: Decision()),
 }
 
 
 @pytest.mark.parametrize("rule", BREAKS)
 def test_a_broken_rule_is_named(rule, monkeypatch):
-    model = ToyModel(groups=(CacheGroup(), CacheGroup(window=3)), image_token_id=7)
-    engine = Engine(model, block_size=4, num_blocks=20, max_loras=1, check_invariants=True)
+    snapshots = 0 if "state" in rule else None
+    model = ToyModel(groups=(CacheGroup(), CacheGroup(window=3)), image_token_id=7, snapshots=snapshots)
+    options = {"num_scheduler_steps": 2} if rule == "steps" else {}
+    engine = Engine(model, block_size=4, num_blocks=20, max_loras=1, check_invariants=True, **options)
     engine.add_lora("mine", 1)
     for name, token in (("a", 1), ("b", 2)):
         engine.add_request([token] * 9, greedy(), request_id=name, lora="mine")
     engine.step()
     engine.add_request({"prompt_token_ids": [7], "multi_modal_data": {"image": np.ones((1, 2, 3))}})
-    BREAKS[rule](engine._core, *engine._core.scheduler.running, monkeypatch)
+    BREAKS[rule](engine._core, *engine._core.schedulers[0].running, monkeypatch)
     with pytest.raises(InvariantViolation, match=f"{rule} broken at step 2") as caught:
         engine.step()
     assert caught.value.rule == rule
@@ -81,3 +97,20 @@ def test_the_docs_list_exactly_the_rules_that_are_checked():
     source = "".join(path.read_text() for path in root.glob("src/tpullm/**/*.py"))
     documented = re.findall(r"^\| `(\w+)`", (root / "docs/invariants.md").read_text(), re.MULTILINE)
     assert set(re.findall(r'Breach\(\s*"(\w+)"', source)) == set(documented) == set(BREAKS)
+
+
+@pytest.mark.parametrize(
+    ("other", "difference"),
+    [({"lora": "a"}, "adapter"), ({"salt": "s"}, "salt"), ({"steering": {0: [1.0]}}, "steering")],
+)
+def test_a_hash_that_leaves_something_out_is_caught_by_the_blocks_contents(monkeypatch, other, difference):
+    for module in ("tpullm.sched.blocks", "tpullm.sched.invariants.state"):
+        monkeypatch.setattr(f"{module}.root_hash", lambda spec: b"")
+    engine = toy_engine(block_size=4, num_blocks=8, max_loras=1)
+    engine.add_lora("a", 5)
+    engine.generate([1] * 9, greedy(1))
+    prompt = {"prompt_token_ids": [1] * 9, "cache_salt": other.get("salt")}
+    engine.add_request(prompt, greedy(3, steering=other.get("steering")), lora=other.get("lora"))
+    engine.step()
+    with pytest.raises(InvariantViolation, match=f"hash_chain.*computed with another {difference}"):
+        engine.check_invariants()

@@ -1,6 +1,8 @@
+import copy
+
 import pytest
 
-from tests.helpers import events, finals, greedy, run
+from tests.helpers import events, finals, greedy, or_when_thorough, run
 from tpullm import ConfigError, PolicyError
 from tpullm.testing import check_engine, replay, toy_engine
 
@@ -32,8 +34,10 @@ def test_a_policy_orders_and_preempts_and_replays_without_it():
     assert finals(run(replay(engine.trace, until=0))) == finals(steps)
 
 
-def test_the_harness_takes_a_users_policy():
-    check_engine(scheduling_policy=ShortestFirst(), max_examples=40)
+@pytest.mark.slow
+@or_when_thorough("examples", 15, 40)
+def test_the_harness_takes_a_users_policy(examples):
+    check_engine(scheduling_policy=ShortestFirst(), max_examples=examples)
 
 
 @pytest.mark.parametrize(
@@ -65,3 +69,15 @@ def test_a_broken_policy_is_named_and_corrupts_nothing(method, answer, message):
 def test_what_is_not_a_policy_is_refused(policy):
     with pytest.raises(ConfigError, match="scheduling_policy"):
         toy_engine(scheduling_policy=policy)
+
+
+def test_a_policy_may_sort_in_place_and_answer_with_copies():
+    class Copying:
+        def order(self, requests, state):
+            requests.sort(key=lambda request: request.num_tokens)
+            return map(copy.copy, requests)
+
+        def victim(self, running, state):
+            return copy.copy(running.pop(0))
+
+    assert run(crowded(Copying())) == run(crowded(ShortestFirst()))

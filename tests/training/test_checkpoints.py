@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 from tests.helpers import greedy, tokens
 from tests.models import folders, tiny
 from tests.tiny_models import dense_logprobs
-from tests.tiny_vision import PLACEHOLDERS, save
+from tests.tiny_vision import PLACEHOLDERS, SELDOM, save
 from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, load_extra
 from tpullm.training import saving
 
@@ -68,6 +68,27 @@ def test_extra_comes_back_plain_or_like_a_given_tree(engine, tmp_path):
     assert load_extra(tmp_path)["plain"] == extra["plain"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["run[1]", "a\\b*"])
+def test_a_folder_may_have_any_name(engine, tmp_path, name):
+    engine.save_checkpoint(tmp_path / name, extra=np.arange(3))
+    assert_same(Engine(tmp_path / name, **SMALL).params, engine.params)
+    assert load_extra(tmp_path / name).tolist() == [0, 1, 2] and list(tmp_path.iterdir()) == [tmp_path / name]
+
+
+@pytest.mark.parametrize("lost", ["weights-0", "extra"])
+def test_a_save_that_does_not_read_back_replaces_nothing(engine, tmp_path, monkeypatch, lost):
+    def write_and_lose(self, save, write=saving.Extra.write):
+        write(self, save)
+        (save / lost / "manifest.ocdbt").unlink()
+
+    before = sorted(shutil.copytree(SAMPLE, path := tmp_path / "run").rglob("*"))
+    monkeypatch.setattr(saving.Extra, "write", write_and_lose)
+    with pytest.raises(CheckpointError, match="does not read back"):
+        engine.save_checkpoint(path, extra=np.arange(3))
+    assert sorted(path.rglob("*")) == before and load_extra(path).keys() == load_extra(SAMPLE).keys()
+
+
 KILLED = """
 import os, signal, sys, tpullm
 from tpullm.training.extra import Extra
@@ -76,7 +97,7 @@ tpullm.Engine(sys.argv[1], load_format="dummy", num_blocks=8).save_checkpoint(sy
 """
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_kill_in_mid_save_leaves_the_previous_checkpoint_whole(engine, tiny_llama, tmp_path):
     engine.save_checkpoint(tmp_path, extra="old")
     assert subprocess.run([sys.executable, "-c", KILLED, tiny_llama, tmp_path], check=False).returncode == -9
@@ -145,11 +166,14 @@ def test_a_newer_or_damaged_checkpoint_is_refused(tmp_path, pattern, spoil, mess
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, *PLACEHOLDERS])
+@pytest.mark.parametrize(
+    "family",
+    [*tiny.families(), *PLACEHOLDERS, *(pytest.param(name, marks=pytest.mark.thorough) for name in SELDOM)],
+)
 def test_transformers_loads_every_familys_export(tmp_path, family):
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    is_vision = family in PLACEHOLDERS
+    is_vision = family in PLACEHOLDERS | SELDOM
     (save if is_vision else tiny.save)(tmp_path / "before", family)
     options = {"skip_tokenizer_init": True, **SMALL}
     Engine(tmp_path / "before", tensor_parallel_size=2, **options).save_checkpoint(tmp_path / "saved")

@@ -12,7 +12,8 @@ from tests.tiny_models import write_tiny_llama
 EXAMPLE = Path(__file__).parents[2] / "examples" / "grpo.py"
 
 
-@pytest.mark.once
+@pytest.mark.slow
+@pytest.mark.thorough
 def test_resuming_gives_the_same_result(tmp_path, capsys):
     example = runpy.run_path(str(EXAMPLE))
     assert [example["reward"](text, "12") for text in ("12", "5+7 = 12", "12 or 13", "")] == [1, 0.25, 0, 0]

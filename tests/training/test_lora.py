@@ -1,7 +1,10 @@
 """Adapters on the device, against checkpoints that have them merged in."""
 
 import itertools
+import json
 import sys
+import weakref
+from functools import partial
 
 import jax
 import numpy as np
@@ -9,6 +12,7 @@ import pytest
 
 from tests.helpers import finals, greedy, run
 from tests.layers.devices import mesh_of
+from tests.models import tiny
 from tests.tiny_models import dense_logprobs
 from tests.training.adapters import merged, random_lora, write_peft
 from tpullm import CheckpointError, ConfigError, Engine
@@ -22,13 +26,20 @@ from tpullm.runtime.programs import Compiler
 PROMPT = [7, 300, 41, 5, 88]
 Q = "model.layers.0.self_attn.q_proj"
 PAIR = {"A": np.ones((2, 40), "f4"), "B": np.ones((64, 2), "f4")}
+HEAD = {"A": np.ones((2, 40), "f4"), "B": np.ones((389, 2), "f4")}
 
 
 @pytest.fixture(scope="module")
 def new_slots(tiny_llama):
     config, mesh = ModelConfig.read(tiny_llama), mesh_of(1)
     model = build_model(config, StoredTensors(tiny_llama), mesh, np.dtype("f4"), None, False)
-    return lambda: adapters.AdapterSlots(model, Compiler(mesh, platform_of(jax.devices()[0])), 2, 4)
+
+    def new():
+        slots = adapters.AdapterSlots(model, Compiler(mesh, platform_of(jax.devices()[0])), 2, 4)
+        slots.read = partial(slots.read, model=model)
+        return slots
+
+    return new
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +52,7 @@ def filled(slots, value):
 
 
 def contents(slots):
-    return np.asarray(slots.deltas[0][0]["self_attn.q_proj"].down)[:, 0, 0].tolist()
+    return np.asarray(slots.deltas()[0]["self_attn.q_proj"].down)[:, 0, 0].tolist()
 
 
 def test_three_adapters_and_none_share_two_slots(tiny_llama, tmp_path):
@@ -80,10 +91,56 @@ def test_the_least_recently_used_goes(new_slots):
     slots = new_slots()
     one, two, three = (filled(slots, value) for value in (1, 2, 3))
     assert slots.load([one, two, one]) == [0, 1, 0]
-    before = slots.deltas
-    assert slots.load([filled(slots, 1)]) == [0] and slots.deltas is before
+    before = slots.deltas()
+    assert slots.load([filled(slots, 1)]) == [0] and slots.deltas() is before
     assert slots.load([three]) == [1] and contents(slots) == [1, 3]
     assert slots.load([two, one]) == [1, 0] and contents(slots) == [1, 2]
+
+
+def test_slots_for_the_ends_exist_only_while_an_adapter_has_them(new_slots):
+    def heads():
+        return np.asarray(slots.deltas(slots.groups_in([0, 1]))[-1]["lm_head"].down)[:, 0, 0].tolist()
+
+    slots = new_slots()
+    one, two = (slots.read({"lm_head": HEAD | {"A": value * HEAD["A"]}}) for value in (1, 2))
+    assert slots.load([one, two]) == [0, 1] and heads() == [1, 2]
+    assert slots.load([filled(slots, 3), two]) == [0, 1] and heads() == [0, 2]
+    assert slots.groups_in([0]) == adapters.USUAL and slots.deltas()[-1] == {}
+    stack = weakref.ref(slots.deltas(slots.groups_in([1]))[-1]["lm_head"].up)
+    slots.load([filled(slots, 3), filled(slots, 4)])
+    assert stack() is None
+
+
+@pytest.mark.slow
+def test_experts_and_ends_are_served_as_trained_and_leave_other_steps_alone(tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "qwen3_moe", **tiny.FAMILIES["qwen3_moe"]})
+    )
+    options = {"max_loras": 2, "max_lora_rank": 2, "max_num_batched_tokens": 4, "max_num_seqs": 4}
+    engine = Engine(tmp_path, load_format="dummy", dtype="float32", skip_tokenizer_init=True, **options)
+    assert list(engine.model.init_lora(1, targets="down_proj")) == ["layers.1.mlp.down_proj"]
+    ends = ["embed_tokens", "lm_head", "gate", "gate_up_proj", "experts.down_proj"]
+    loras, rng = {"usual": engine.model.init_lora(2)}, np.random.default_rng(0)
+    loras |= {name: engine.model.init_lora(2, targets=ends) for name in ("one", "two")}
+    loras = jax.tree.map(lambda x: rng.normal(0, 0.2, x.shape).astype("f4"), loras)
+    for name, lora in loras.items():
+        engine.add_lora(name, lora)
+    prompt, sampling = [7, 100, 41], greedy(3, logprobs=0, ignore_eos=True)
+
+    def generated(*names):
+        return [output.outputs[0] for output in engine.generate([prompt] * len(names), sampling, lora=names)]
+
+    usual = generated("usual", None)
+    one, *beside = generated("one", "usual", None)
+    assert [sample.token_ids for sample in beside] == [sample.token_ids for sample in usual]
+    compiled = engine.stats().num_compilations
+    two, *_ = generated("two", "usual", None)
+    assert generated("usual", None) == usual and engine.stats().num_compilations == compiled
+    assert engine._core.model.executor.arguments.groups == adapters.USUAL
+    for name, sample in {"one": one, "two": two}.items():
+        ids = np.array([prompt + sample.token_ids])
+        logprobs = engine.model.logprobs(engine.params, ids, ids >= 0, lora=loras[name])
+        assert sample.cumulative_logprob == pytest.approx(np.asarray(logprobs)[0, 2:].sum(), abs=1e-3)
 
 
 def test_an_interrupt_at_any_line_leaves_the_slots_right(slots):
@@ -116,6 +173,8 @@ def test_the_key_follows_content_and_scale_but_not_spelling(slots, tmp_path):
         assert slots.read({f"{prefix}layers.0.self_attn.q_proj": PAIR}).key == key
     narrow = {Q: {name: matrix.astype(jax.numpy.bfloat16) for name, matrix in PAIR.items()}}
     assert slots.read(write_peft(tmp_path, narrow)).key == key
+    tower = {"model.vision_tower.encoder.layers.0.self_attn.q_proj": PAIR}  # which a text model never runs
+    assert slots.read(write_peft(tmp_path, {Q: PAIR} | tower)).key == key
     assert slots.read(write_peft(tmp_path, {Q: PAIR}, lora_alpha=3)).key != key
     assert slots.read({Q.replace("0", "1"): PAIR}).key != key
 
@@ -124,7 +183,7 @@ def test_the_key_follows_content_and_scale_but_not_spelling(slots, tmp_path):
     ("lora", "message"),
     [
         (None, "an adapter must be a dict"),
-        ({"lm_head": PAIR}, "targets 'lm_head', but only these .* self_attn.v_proj"),
+        ({"model.norm": PAIR}, "targets 'model.norm', but only these .* self_attn.v_proj"),
         ({"model.vision_model.encoder.layers.0.self_attn.q_proj": PAIR}, "targets 'model.vision_model"),
         ({Q.replace("0", "2"): PAIR}, "the 2 layers"),
         ({Q: PAIR, Q.removeprefix("model."): PAIR}, "twice"),
@@ -144,7 +203,10 @@ def test_bad_pytrees_are_refused(slots, lora, message):
     ("config", "message"),
     [
         *(({key: True}, key) for key in ("use_dora", "lora_bias", "an_option_of_the_future")),
-        *(({key: ["x"]}, key) for key in ("modules_to_save", "target_parameters", "alora_invocation_tokens")),
+        *(
+            ({key: ["x"]}, key)
+            for key in ("modules_to_save", "trainable_token_indices", "alora_invocation_tokens")
+        ),
         ({"peft_type": "IA3"}, "peft_type"),
         ({"bias": "all"}, "bias"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
@@ -153,6 +215,8 @@ def test_bad_pytrees_are_refused(slots, lora, message):
         ({"alpha_pattern": {"[": 1}}, "not a valid pattern"),
         ({"alpha_pattern": {"(.*)*x": 1}}, "repeats too much"),
         ({"extra_tensors": {"base_model.model.lm_head.weight": PAIR["A"]}}, "lm_head.weight"),
+        ({"extra_tensors": {f"{Q}.base_layer.weight": PAIR["A"]}}, "whole of .*q_proj.weight"),
+        ({"extra_tensors": {f"{Q}.lora_magnitude_vector": PAIR["A"]}}, "lora_magnitude_vector"),
         ({"extra_tensors": {"model.layers.1.self_attn.q_proj.lora_A.weight": PAIR["A"]}}, "only lora_A"),
     ],
 )

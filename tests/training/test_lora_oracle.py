@@ -13,6 +13,7 @@ pytestmark = pytest.mark.oracle
 
 PROMPT = np.random.default_rng(0).integers(131, size=9).tolist()
 PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 SOME_LAYERS = {"r": 2, "use_rslora": True, "layers_to_transform": [1]}
 PATTERNS = {"rank_pattern": {"k_proj": 1, "c_fc": 1}, "alpha_pattern": {r"1\..*_proj": 9}}
 
@@ -43,6 +44,8 @@ def with_adapters(folder, targets, saved):
         ("gpt2", ["c_attn", "c_proj", "c_fc"], 2, None),
         ("llama4_text", PROJECTIONS, 1, None),
         ("llama", PROJECTIONS, 1, "fp8-channel"),
+        pytest.param("deepseek_v3", LATENT, 2, None, marks=pytest.mark.thorough),
+        pytest.param("llama", PROJECTIONS, 2, "gptq-4-desc-act", marks=pytest.mark.thorough),
     ],
 )
 def test_a_mixed_batch_equals_peft_and_compiles_nothing(tmp_path, family, targets, devices, stored_as):
@@ -50,7 +53,7 @@ def test_a_mixed_batch_equals_peft_and_compiles_nothing(tmp_path, family, target
 
     folder = reference = tiny.save(tmp_path / "base", family)
     if stored_as:
-        (config, tensors), (scheme, encode) = folders.read(folder), formats.FORMATS[stored_as]
+        (config, tensors), (scheme, encode) = folders.read(folder), formats.ALL_FORMATS[stored_as]
         stored, meant = formats.encoded(tensors, encode)
         folder = folders.write(tmp_path / "stored", config | {"quantization_config": scheme}, stored)
         reference = folders.write(tmp_path / "meant", config, meant)

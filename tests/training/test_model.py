@@ -27,7 +27,7 @@ def reference(folder, ids):
     return dense_logprobs(folder, ids)[np.arange(len(ids) - 1), ids[1:]]
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_long_padded_rows_and_their_gradient_on_four_devices(tmp_path):
     """The rows take several pieces of attention and of logits, and the KV heads are copied."""
     folder = write_tiny_llama(tmp_path / "model", max_position_embeddings=301)
@@ -66,7 +66,7 @@ def test_it_agrees_with_the_sampler_at_a_temperature(tiny_llama):
     np.testing.assert_allclose(trained[0, 1:], sampled, atol=2e-4)
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_gradients_pass_through_int8_products(tiny_llama, engine):
     def gradient(engine):
         def total(lora, params):
@@ -113,8 +113,8 @@ def test_a_new_adapter_is_seeded_and_adds_nothing(engine):
         assert not pair["B"].any()
         assert (pair["A"] == again[name]["A"]).all() and (pair["A"] != other[name]["A"]).all()
     assert len(engine.model.init_lora(1)) == 14
-    with pytest.raises(ConfigError, match="targets must be .*mlp.down_proj.*lm_head"):
-        engine.model.init_lora(1, targets=["q_proj", "lm_head"])
+    with pytest.raises(ConfigError, match="targets must be .*mlp.down_proj.*norm"):
+        engine.model.init_lora(1, targets=["q_proj", "norm"])
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ def test_loglikelihood_equals_a_dense_model_and_computes_its_context_once(engine
         np.testing.assert_allclose(score.logprobs, expected, atol=2e-4)
     assert [score.is_greedy for score in scores] == [False, False, True]
     assert engine.loglikelihood("the ", "end") == engine.loglikelihood("the", " end")
+    assert engine.loglikelihood("the wor", "ld") == engine.loglikelihood("the", " world")
     assert engine.loglikelihood("the", "")[0].total == 0
     with pytest.raises(RequestError, match="2 contexts and 1 continuations"):
         engine.loglikelihood(["a", "b"], ["c"])

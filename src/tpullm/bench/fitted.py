@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from tpullm.bench.simulator import StepTime
+from tpullm.boundary.plan import Row, StepPlan
+from tpullm.boundary.results import Results
 from tpullm.config import Limits
 from tpullm.errors import TraceError
-from tpullm.plan import Row, StepPlan
-from tpullm.results import Results
 from tpullm.sched.planner import Decision
 from tpullm.testing.replay import Source, Watcher
 
@@ -28,15 +28,22 @@ class Work(NamedTuple):
     """What a step's time is linear in."""
 
     step: float
+    """A pass of the model, of which a step with `num_scheduler_steps` has several."""
     padded_token: float
     draw: float
     """A position with logits; as a rule, one a row."""
     kv_token: float
     """Read from the pool. A prefix that rows share counts once."""
     query_key_pair: float
+    token: float
+    """Without the padding, which some kernels skip."""
 
     @classmethod
     def of(cls, plan: StepPlan, limits: Limits) -> "Work":
+        return cls(*map(sum, zip(*(cls._of_pass(one, limits) for one in plan.passes()), strict=True)))
+
+    @classmethod
+    def _of_pass(cls, plan: StepPlan, limits: Limits) -> "Work":
         rows = plan.rows
         spans = [(row.start, len(row.token_ids)) for row in rows]
         keys = pairs = 0
@@ -44,8 +51,8 @@ class Work(NamedTuple):
             seen = [(start - group.first_visible(start), n) for start, n in spans] if group.reach else spans
             keys += sum(map(sum, seen)) - (0 if group.reach else limits.block_size * _repeated_blocks(rows))
             pairs += sum([n * past + n * (n + 1) // 2 for past, n in seen])
-        tokens = limits.padded(sum([n for _, n in spans]))
-        return cls(1, tokens, sum([row.num_logits for row in rows]), keys, pairs)
+        tokens = sum([n for _, n in spans])
+        return cls(1, limits.padded(tokens), sum([row.num_logits for row in rows]), keys, pairs, tokens)
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,9 +90,11 @@ def fit_step_time(source: Source) -> FittedStepTime:
     """
     steps = _Steps()
     steps.watch(source)
-    limits = steps.scheduler.limits
+    if steps.schedulers[1:]:
+        raise TraceError("a step time is fitted to one replica; record a run without data_parallel_size")
+    limits = steps.schedulers[0].limits
     sizes = limits.token_sizes
-    work = np.array([Work.of(plan, limits) for plan in steps.plans], float).reshape(-1, 5)
+    work = np.array([Work.of(plan, limits) for plan in steps.plans], float).reshape(-1, len(Work._fields))
     seconds = steps.durations()
     kept = (seconds > 0) & ~_may_have_compiled(work, sizes)
     if kept.sum() < _MIN_STEPS:

@@ -1,33 +1,34 @@
 """One device's share of a model's sizes, read off the real layers built without weights. This imports JAX."""
 
-import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.hub import locate
+from tpullm.checkpoints.layout import CONFIG_FILES
 from tpullm.checkpoints.tensors import NoTensors
 from tpullm.config import CacheGroup, EngineConfig, Limits
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import AttentionSpec
+from tpullm.kernels.recurrent import DeltaSpec
+from tpullm.layers.context import SharedKV
 from tpullm.layers.decoder import Decoder
-from tpullm.layers.linear import Linear
 from tpullm.layers.moe import MixtureOfExperts
 from tpullm.layers.sharding import TENSOR, UnevenSplit
 from tpullm.models.registry import build_model
 from tpullm.runtime.build import compute_dtype
-from tpullm.runtime.groups import CacheLayout
+from tpullm.runtime.groups import CacheLayout, pool_sizes_in, with_states_in
 from tpullm.runtime.platform import TPU
+from tpullm.tpu.sizes import bytes_in, modules_in, multiplied_in
 
 
-class Weights(NamedTuple):
+class WeightCost(NamedTuple):
     num_items: int
     num_bytes: int
     share: float = 1
@@ -46,16 +47,24 @@ class AttentionCost(NamedTuple):
 class ModelCosts:
     limits: Limits
     weight_bytes: int
-    block_bytes: int
-    layers: Sequence[Weights]
-    head: Weights
+    page_bytes: Sequence[int]
+    layers: Sequence[WeightCost]
+    head: WeightCost
     attention: Sequence[AttentionCost]
     reduced_bytes: int
     """What each token puts through all-reduces."""
+    slot_bytes: int
+    """Of a sample's recurrent state."""
+
+    def limits_in(self, room: int) -> Limits:
+        limits = with_states_in(room, self.slot_bytes, self.limits, 1)
+        sizes = pool_sizes_in(room - limits.num_states * self.slot_bytes, self.page_bytes, limits)
+        return limits.with_pools(sizes)
 
 
 def model_costs(name: str | os.PathLike[str], config: EngineConfig) -> ModelCosts:
-    model_config = ModelConfig.read(locate(name, config.revision, weights=False), config.hf_overrides)
+    folder = locate(name, config.revision, weights=False, files=CONFIG_FILES)
+    model_config = ModelConfig.read(folder, config.hf_overrides)
     dtype, fp8_cache = compute_dtype(config.dtype, model_config), config.kv_cache_dtype == "fp8"
     mesh = jax.sharding.AbstractMesh((config.tensor_parallel_size,), (TENSOR,))
     try:
@@ -66,50 +75,34 @@ def model_costs(name: str | os.PathLike[str], config: EngineConfig) -> ModelCost
     def key_bytes(spec: AttentionSpec) -> int:
         return 2 * spec.num_kv_heads * spec.head_dim * (1 if fp8_cache else jnp.dtype(dtype).itemsize)
 
-    specs = [layer.mixer.attention.spec for layer in model.layers]
-    layout, table = (
-        CacheLayout.of(specs, model.max_length, True),
-        (model.ends.head or model.ends.embedding).rows,
-    )
+    caches = [layer.cache for layer in model.layers]
+    specs = [c.spec if isinstance(c, SharedKV) else c for c in caches if not isinstance(c, DeltaSpec)]
+    layout = CacheLayout.of(caches, model.max_length, True)
+    table = (model.ends.head or model.ends.embedding).rows
     limits = Limits(model.max_length, TPU.max_num_seqs, TPU.max_num_batched_tokens, TPU.block_size, 1)
     return ModelCosts(
-        replace(limits, groups=layout.groups, token_sizes=tuple(TPU.token_sizes)),
-        _bytes(model),
-        TPU.block_size * sum(map(key_bytes, layout.caches)),
+        replace(
+            limits,
+            groups=layout.groups,
+            token_sizes=tuple(TPU.token_sizes),
+            num_states=layout.most_states(limits),
+        ),
+        bytes_in(model),
+        layout.page_bytes(lambda spec: TPU.block_size * key_bytes(spec)),
         _layer_weights(model),
-        Weights(_count(table), _bytes(table)),
+        WeightCost(multiplied_in(table), bytes_in(table)),
         [
             AttentionCost(CacheGroup(s.window, s.chunk), n * 4 * s.num_heads * s.head_dim, n * key_bytes(s))
             for s, n in Counter(specs).items()
         ],
-        2 * len(specs) * table.weight.shape[-1] * 4,  # two a layer, of the float32 residual
+        2 * len(caches) * table.weight.shape[-1] * 4,  # two a layer, of the float32 residual
+        layout.slot_bytes,
     )
 
 
-def _layer_weights(model: Decoder) -> list[Weights]:
-    mixtures = [module for module in _modules(model.layers) if isinstance(module, MixtureOfExperts)]
+def _layer_weights(model: Decoder) -> list[WeightCost]:
+    mixtures = modules_in(model.layers, MixtureOfExperts)
     experts = [mixture.experts for mixture in mixtures]
-    count, size = sum(map(_count, experts)), sum(map(_bytes, experts))
-    dense = Weights(_count(model.layers) - count, _bytes(model.layers) - size)
-    return [dense, *(Weights(count, size, m.router.top_k / m.router.count) for m in mixtures[:1])]
-
-
-def _modules(root: nnx.Module) -> Iterator[object]:
-    return (node for _, node in nnx.iter_graph(root))
-
-
-def _count(root: nnx.Module) -> int:
-    """Of the weights that are multiplied. Four-bit formats hold two in an item."""
-    return sum(
-        _items(jax.tree.leaves(layer.weight)[0]) * (2 if layer.encoding in ("awq", "mxfp4") else 1)
-        for layer in _modules(root)
-        if isinstance(layer, Linear)
-    )
-
-
-def _bytes(root: nnx.Module) -> int:
-    return sum(_items(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(root))
-
-
-def _items(leaf: jax.ShapeDtypeStruct) -> int:
-    return math.prod(leaf.sharding.shard_shape(leaf.shape))
+    count, size = sum(map(multiplied_in, experts)), sum(map(bytes_in, experts))
+    dense = WeightCost(multiplied_in(model.layers) - count, bytes_in(model.layers) - size)
+    return [dense, *(WeightCost(count, size, m.router.top_k / m.router.count) for m in mixtures[:1])]

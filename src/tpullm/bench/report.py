@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Float
 
-from tpullm.arguments import config_check as check
+from tpullm.base.arguments import config_check as check
 from tpullm.errors import ConfigError
 
 LATENCIES = ("ttft", "tpot", "itl", "e2el")

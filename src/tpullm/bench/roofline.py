@@ -1,39 +1,20 @@
 """An estimate of a step's time on a TPU slice, from the chips' published peaks. Nothing is measured."""
 
-import math
 import os
-import re
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from tpullm.arguments import config_check as check
+from tpullm.base.arguments import config_check as check
 from tpullm.bench.simulator import StepTime
-from tpullm.config import EngineConfig, Limits
+from tpullm.boundary.plan import StepPlan
+from tpullm.config import GIB, EngineConfig, Limits
 from tpullm.errors import ConfigError
-from tpullm.plan import StepPlan
-from tpullm.tpu_fit import GIB
+from tpullm.tpu.chips import DEVICES, Device, read_topology
 
 if TYPE_CHECKING:
-    from tpullm.bench.model_costs import ModelCosts, Weights
+    from tpullm.bench.model_costs import ModelCosts, WeightCost
 
 
-class Device(NamedTuple):
-    """Rates are a second. A 7x chip is two devices, each with half of everything."""
-
-    flops: float
-    memory_bandwidth: float
-    link_bandwidth: float
-    """What it can send to its neighbours."""
-    memory: float
-    per_chip: int = 1
-
-
-DEVICES = {
-    "v5e": Device(197e12, 820e9, 200e9, 15.75 * GIB),
-    "v5p": Device(459e12, 2765e9, 600e9, 95 * GIB),
-    "v6e": Device(918e12, 1640e9, 400e9, 31.25 * GIB),
-    "tpu7x": Device(1155e12, 3700e9, 300e9, 94.75 * GIB, 2),
-}
 MODEL_OPTIONS = (
     "revision",
     "hf_overrides",
@@ -59,6 +40,9 @@ class Roofline(StepTime):
         return f"ESTIMATE from the peak rates of {self.num_devices} devices of {self.tpu}; not measured"
 
     def __call__(self, plan: StepPlan) -> float:
+        return sum(map(self._one_pass, plan.passes()))
+
+    def _one_pass(self, plan: StepPlan) -> float:
         model, spans = self.model, [(row.start, len(row.token_ids)) for row in plan.rows]
         tokens = self.limits.padded(sum([n for _, n in spans]))
         seconds = self._products(model.head, sum([row.num_logits for row in plan.rows]))
@@ -71,6 +55,8 @@ class Roofline(StepTime):
             )
             pairs = sum([n * past + n * (n + 1) // 2 for past, n in seen])
             seconds += self._longer(kind.flops_per_pair * pairs, kind.bytes_per_key * sum(map(sum, seen)))
+        # Each token takes three multiply-adds for each number of a state, which its row reads and writes.
+        seconds += self._longer(6 * model.slot_bytes / 4 * tokens, 2 * model.slot_bytes * len(spans))
         # In an all-reduce, a device sends all but its own share of the array twice.
         sent = 2 * (1 - 1 / self.num_devices) * model.reduced_bytes * tokens
         return seconds + sent / self.device.link_bandwidth
@@ -78,7 +64,7 @@ class Roofline(StepTime):
     def __repr__(self) -> str:
         return f"Roofline({self.basis})"
 
-    def _products(self, weights: "Weights", tokens: int) -> float:
+    def _products(self, weights: "WeightCost", tokens: int) -> float:
         touched = 1 - (1 - weights.share) ** tokens
         return self._longer(2 * weights.num_items * weights.share * tokens, weights.num_bytes * touched)
 
@@ -92,14 +78,11 @@ def roofline(model: str | os.PathLike[str], tpu: str, **options: Any) -> Rooflin
     `options` are those of `Engine` that decide the weights and the cache. The model is split over all the
     devices unless `tensor_parallel_size` says otherwise, and the KV pool takes the memory that is left.
     """
-    match = re.fullmatch(r"(\w+):([1-9]\d?(?:x[1-9]\d?){0,2})", tpu) if isinstance(tpu, str) else None
-    if not match or match[1] not in DEVICES:
-        raise check.refuse("tpu", tpu, f"a topology such as 'v6e:2x4', of {', '.join(DEVICES)}")
+    chip, count = read_topology(tpu)
     if not isinstance(model, (str, os.PathLike)):
         raise check.refuse("model", model, "a hub id or a folder")
     check.names("roofline", options, MODEL_OPTIONS, {})
-    device = DEVICES[match[1]]
-    count = device.per_chip * math.prod(map(int, match[2].split("x")))
+    device = DEVICES[chip]
     config = EngineConfig(**{"tensor_parallel_size": count, **options})
     if config.tensor_parallel_size > count:
         raise ConfigError(
@@ -108,12 +91,10 @@ def roofline(model: str | os.PathLike[str], tpu: str, **options: Any) -> Rooflin
     from tpullm.bench.model_costs import model_costs  # this imports JAX, which the simulator does without
 
     costs = model_costs(model, config)
-    num_blocks = int(0.9 * device.memory - costs.weight_bytes) // costs.block_bytes  # as the engine sizes it
-    if num_blocks < len(costs.limits.groups):
+    limits = costs.limits_in(int(0.9 * device.memory - costs.weight_bytes))  # as the engine sizes them
+    if limits.num_blocks <= 0 or not limits.capacity:
         raise ConfigError(
             f"the weights take {costs.weight_bytes / GIB:.1f} GiB a device, which leaves no room for KV in "
             f"{device.memory / GIB:.1f} GiB; use quantization or a larger slice"
         )
-    return Roofline(
-        replace(costs.limits, num_blocks=num_blocks), tpu, device, config.tensor_parallel_size, costs
-    )
+    return Roofline(limits, tpu, device, config.tensor_parallel_size, costs)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from tpullm.arguments import config_check as check
+from tpullm.base.arguments import config_check as check
 from tpullm.bench.report import Report, Timing
 from tpullm.bench.simulator import Simulator
 from tpullm.bench.workload import Request

@@ -7,19 +7,30 @@ from typing import Any
 
 import numpy as np
 
-from tpullm.arguments import config_check as check
+from tpullm.base.arguments import config_check as check
+from tpullm.boundary.executor import Batch, Executor, Selected, Selection
+from tpullm.boundary.loop import origins
+from tpullm.boundary.media import Features, Pixels
+from tpullm.boundary.plan import StepPlan
+from tpullm.checkpoints.hub import locate
+from tpullm.checkpoints.layout import TOKENIZER_FILES
 from tpullm.config import EngineConfig, Limits, ModelVocabulary
+from tpullm.core.model import LoadedModel
+from tpullm.core.observer import Observer
 from tpullm.engine import Engine
-from tpullm.executor import Batch, Selected, Selection
 from tpullm.inputs.tokenizer import load_tokenizer
-from tpullm.media import Features, Pixels
-from tpullm.model_source import LoadedModel
-from tpullm.observer import Observer
-from tpullm.plan import StepPlan
 from tpullm.testing.toy import VirtualClock
 
 _LIMITS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks")
-_OPTIONS = (*_LIMITS, "enable_prefix_caching", "scheduling_policy", "tokenizer", "check_invariants", "record")
+_OPTIONS = (
+    *_LIMITS,
+    "num_scheduler_steps",
+    "enable_prefix_caching",
+    "scheduling_policy",
+    "tokenizer",
+    "check_invariants",
+    "record",
+)
 _ADVICE = {"speculative_config": "it has no model, so it cannot tell which drafts would be accepted"}
 _ROOMY = Limits(
     max_model_len=131_072, max_num_seqs=256, max_num_batched_tokens=2048, block_size=16, num_blocks=65_536
@@ -61,7 +72,7 @@ class Simulator(Engine):
 
 
 @dataclass(frozen=True)
-class _NoModel:
+class _NoModel(Executor[Batch]):
     """Its own executor."""
 
     limits: Limits
@@ -72,11 +83,12 @@ class _NoModel:
         if not config.num_blocks:  # other blocks would be cut from the same memory
             slots = self.limits.num_blocks * self.limits.block_size
             limits = replace(limits, num_blocks=max(1, slots // limits.block_size))
+        config.refuse_steps_with("a model with recurrent layers", limits.num_states)
+        if limits.num_states:
+            limits = replace(limits, num_states=max(limits.num_states, 2 * limits.max_num_seqs + 2))
         tokenizer = None
         if config.tokenizer is not None:
-            from tpullm.checkpoints.hub import locate  # the hub's client is slow to import
-
-            tokenizer = load_tokenizer(locate(config.tokenizer, weights=False))
+            tokenizer = load_tokenizer(locate(config.tokenizer, weights=False, files=TOKENIZER_FILES))
         size = tokenizer.vocab_size if tokenizer else _VOCAB_SIZE
         return LoadedModel(self, limits, ModelVocabulary(size, size, ()), tokenizer, observers=(self.clock,))
 
@@ -87,7 +99,7 @@ class _NoModel:
         return batch
 
     def select(self, batch: Batch, selection: Selection) -> Selected:
-        count, scores = len(batch.draw_indices), None
+        count, scores = len(origins(batch)), None
         if selection.num_logprobs is not None:
             raise check.refuse("logprobs on the simulator", selection.num_logprobs, "None")
         return Selected(batch.draw_indices, np.zeros(count, np.int32), np.ones(count, bool), scores)
@@ -97,6 +109,9 @@ class _NoModel:
 
     def reset_pool(self) -> None:
         """There is no pool."""
+
+    def release_pool(self) -> None:
+        """There is none."""
 
     def warmup(self) -> None:
         """There is nothing to compile."""

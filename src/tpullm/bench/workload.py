@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tpullm.arguments import config_check as check
+from tpullm.base.arguments import config_check as check
 from tpullm.errors import ConfigError
 
 Lengths = int | tuple[int, int] | str | Callable[[np.random.Generator], int]

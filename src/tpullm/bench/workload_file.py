@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tpullm.arguments import config_check as check
+from tpullm.base.arguments import config_check as check
+from tpullm.base.files import read_bytes, read_text
 from tpullm.bench import cells
 from tpullm.bench.workload import Request
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.files import read_bytes, read_text
 
 Line = tuple[str, Mapping[str, object]]
 """Where a request stands in the file, and its values under the file's own names."""
@@ -24,9 +24,10 @@ Line = tuple[str, Mapping[str, object]]
 _NAMES = {
     "input_len": "input_length input_tokens prompt_len prompt_length prompt_tokens context_tokens",
     "output_len": "output_length output_tokens max_tokens completion_tokens generated_tokens response_tokens",
-    "prompt": "text prompt_token_ids",
-    "arrival_time": "arrival arrival_s arrival_time_s time time_s timestamp timestamp_s",
-    "arrival_ms": "arrival_time_ms time_ms timestamp_ms",
+    "prompt": "text",
+    "prompt_token_ids": "",
+    "arrival_time": "arrival time timestamp",
+    **{f"arrival_{unit}": f"arrival_time_{unit} time_{unit} timestamp_{unit}" for unit in cells.UNITS},
     "prefix_len": "prefix_length prefix_tokens",
     "prefix_id": "",
     "priority": "",
@@ -34,6 +35,7 @@ _NAMES = {
 _FIELDS = {
     name.replace("_", ""): field for field, others in _NAMES.items() for name in (field, *others.split())
 }
+_TIME_UNITS = {"arrival_time": None} | {f"arrival_{unit}": unit for unit in cells.UNITS}
 _DELIMITERS = ",;\t|"
 _WANTED = "input_len or prompt, and output_len"
 
@@ -54,11 +56,11 @@ def read_workload(
         text = _text(file)
         is_json = text.lstrip().startswith(("{", "["))
         lines, delimiter = (list(_json_lines(text)), ",") if is_json else _csv_lines(text)
-        requests, unknown = _requests(lines, delimiter, default, scale)
+        requests, remarks = _requests(lines, delimiter, default, scale)
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
-    if unknown:
-        warnings.warn(f"{file}: these columns are not used: {', '.join(map(repr, unknown))}", stacklevel=2)
+    for remark in remarks:
+        warnings.warn(f"{file}: {remark}", stacklevel=2)
     return requests
 
 
@@ -66,16 +68,9 @@ def _text(file: Path) -> str:
     if not file.exists():
         raise ConfigError("there is no such file")
     try:
-        start = read_bytes(file, 4)
-        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        if read_bytes(file, 4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
             raise ConfigError("this is a workbook or an archive; save it as CSV")
-        try:
-            return read_text(file)
-        except CheckpointError:
-            if b"\0" in start or start.startswith((b"\xff\xfe", b"\xfe\xff", b"\xef\xbb\xbf")):
-                raise
-            warnings.warn(f"{file} is not UTF-8, so it is read as Windows-1252", stacklevel=3)
-            return read_bytes(file).decode("cp1252", "replace").replace("\r\n", "\n").replace("\r", "\n")
+        return read_text(file)
     except CheckpointError as error:
         raise ConfigError(str(error).removeprefix(f"{file}").lstrip(", ")) from None
 
@@ -106,19 +101,28 @@ def _csv_lines(text: str) -> tuple[list[Line], str]:
         rows = text.rstrip("\x1a\0").split("\n")
         for skipped, row in enumerate(rows[:50]):
             for delimiter in sorted(_DELIMITERS, key=row.count, reverse=True):
-                header = next(csv.reader([row], delimiter=delimiter, skipinitialspace=True), [])
-                if {"input_len", "prompt"} & set(map(_field, header)):
-                    body = "\n".join(rows[skipped + 1 :])
-                    return list(_csv_body(body, header, delimiter, skipped + 1)), delimiter
+                header = next(csv.reader([_unpadded(row, delimiter)], delimiter=delimiter), [])
+                if {"input_len", "prompt", "prompt_token_ids"} & set(map(_field, header)):
+                    body = _unpadded("\n".join(rows[skipped + 1 :]), delimiter)
+                    # A prompt may begin with a space, unless the header shows that spaces are only layout.
+                    spaced = f"{delimiter} " in row
+                    return list(_csv_body(body, header, delimiter, spaced, skipped + 1)), delimiter
     finally:
         csv.field_size_limit(limit)
     raise ConfigError(f"found no header with {_WANTED}; the file begins {text[:60]!r}")
 
 
-def _csv_body(body: str, header: Sequence[str], delimiter: str, skipped: int) -> Iterator[Line]:
-    if len(known := [name for name in header if _field(name)]) > len(set(known)):
+def _unpadded(text: str, delimiter: str) -> str:
+    """Without the spaces that people type around a quoted cell, which `csv` would take for its text."""
+    space, edge = " " if delimiter == "\t" else "[ \t]", f"[^\n{delimiter}]"
+    return re.sub(rf'(?<!{edge}){space}*+("(?:[^"]++|"")*+"){space}*+(?!{edge})', r"\1", text)
+
+
+def _csv_body(body: str, header: Sequence[str], delimiter: str, spaced: bool, skipped: int) -> Iterator[Line]:
+    names = [name.strip() for name in header]
+    if len(known := [name for name in names if _field(name)]) > len(set(known)):
         raise ConfigError(f"line {skipped}: a column comes twice in {known}")
-    reader = csv.reader(io.StringIO(body), delimiter=delimiter, strict=True)
+    reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     number = skipped + 1
     try:
         for row in reader:
@@ -127,8 +131,8 @@ def _csv_body(body: str, header: Sequence[str], delimiter: str, skipped: int) ->
                     f"line {number} has {len(row)} cells and the header has {len(header)}; "
                     f"a value with {delimiter!r} in it needs quotes"
                 )
-            if any(cell.strip() for cell in row) and row != header:
-                yield f"line {number}", dict(zip(header, row, strict=False))
+            if any(cell.strip() for cell in row) and [cell.strip() for cell in row] != names:
+                yield f"line {number}", dict(zip(names, row, strict=False))
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         raise ConfigError(
@@ -147,24 +151,29 @@ def _requests(
     if not lines:
         raise ConfigError("it holds no requests")
     names = dict.fromkeys(name for _, values in lines for name in values)
-    timed = [name for name in names if _field(name) in ("arrival_time", "arrival_ms")]
+    timed = [name for name in names if _field(name) in _TIME_UNITS]
     clock = cells.Clock([values.get(name) for _, values in lines for name in timed], delimiter)
     requests, times = [], []
     for place, values in lines:
         try:
             given = _by_field(values)
             requests.append(_request(given, delimiter, output_len))
-            if "arrival_ms" in given:
-                times.append(clock.seconds(given["arrival_ms"], 0.001))
-            else:
-                times.append(clock.seconds(given.get("arrival_time"), 1) if timed else 0.0)
+            column = next((field for field in reversed(_TIME_UNITS) if field in given), "arrival_time")
+            times.append(clock.seconds(given.get(column), _TIME_UNITS[column]) if timed else 0.0)
         except ConfigError as error:
             raise ConfigError(f"{place}: {error}") from None
     first = min(times)
     placed = [
         replace(r, arrival_time=round(t - first, 6) * scale) for r, t in zip(requests, times, strict=True)
     ]
-    return placed, [name for name in names if name.strip() and not _field(name)]
+    remarks = []
+    if unknown := [name for name in names if name.strip() and not _field(name)]:
+        remarks.append(f"these columns are not used: {', '.join(map(repr, unknown))}")
+    if unit := clock.inferred_unit:
+        remarks.append(
+            f"the times are read as {cells.UNITS[unit].name} since 1970; name the column time_{unit}"
+        )
+    return placed, remarks
 
 
 def _by_field(values: Mapping[str, object]) -> dict[str, Any]:
@@ -186,6 +195,9 @@ def _request(given: Mapping[str, Any], delimiter: str, output_len: int | None) -
             counts[name] = cells.whole_number(name, given[name], delimiter)
     if counts["output_len"] is None:
         raise ConfigError("it has no output_len; add one, or give an output_len for the whole file")
-    if "prompt" in given:  # its own length is the true one
+    prompt = (
+        cells.token_ids(given["prompt_token_ids"]) if "prompt_token_ids" in given else given.get("prompt")
+    )
+    if prompt is not None:  # its own length is the true one
         counts.pop("input_len", None)
-    return Request(prompt=given.get("prompt"), prefix_id=str(given.get("prefix_id", "")).strip(), **counts)
+    return Request(prompt=prompt, prefix_id=str(given.get("prefix_id", "")).strip(), **counts)

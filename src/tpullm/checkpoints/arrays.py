@@ -1,7 +1,10 @@
 """Named NumPy arrays in an Orbax folder. Orbax does not check their bytes, so a checksum is kept for each."""
 
+import re
+import tempfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +17,10 @@ def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, in
     import orbax.checkpoint as ocp
 
     # Weights hardly compress, and trying takes most of the time.
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False)) as checkpointer:
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False)
+    with _plainly_named(folder) as plain, ocp.Checkpointer(handler) as checkpointer:
         try:
-            checkpointer.save(folder, dict(arrays))
+            checkpointer.save(plain, dict(arrays))
         except ValueError as error:  # which is how TensorStore reports a full disk
             raise OSError(_summary(error)) from error
     return {name: _checksum(array) for name, array in arrays.items()}
@@ -30,9 +34,10 @@ def read_arrays(folder: Path, checksums: Mapping[str, int]) -> dict[str, np.ndar
     advice = "Copy the checkpoint again, or open it again if it was being saved over."
     try:
         # The folder does not get to name the handler, and without a Checkpointer no host waits for others.
-        found = ocp.PyTreeCheckpointHandler().restore(
-            epath.Path(folder), args=ocp.args.PyTreeRestore(restore_args=wanted)
-        )
+        with _plainly_named(folder) as plain:
+            found = ocp.PyTreeCheckpointHandler().restore(
+                epath.Path(plain), args=ocp.args.PyTreeRestore(restore_args=wanted)
+            )
         wrong = [name for name, checksum in checksums.items() if _checksum(found[name]) != checksum]
     except MemoryError:
         raise
@@ -41,6 +46,17 @@ def read_arrays(folder: Path, checksums: Mapping[str, int]) -> dict[str, np.ndar
     if wrong:
         raise CheckpointError(f"{folder} is damaged: the checksum of {wrong[0]!r} does not match. {advice}")
     return {name: found[name] for name in checksums}
+
+
+@contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """Orbax takes a path for a glob, and TensorStore for a key, so an unusual one is reached by a link."""
+    if re.search(r"[][*?\\\ud800-\udfff]|\.__lock", folder.absolute().as_posix()):
+        with tempfile.TemporaryDirectory() as links:
+            (parent := Path(links) / "save").symlink_to(folder.absolute().parent)
+            yield parent / folder.name
+    else:
+        yield folder
 
 
 def _checksum(array: np.ndarray) -> int:

@@ -1,15 +1,31 @@
 """config.json and generation_config.json, read with their types checked."""
 
+import difflib
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-from tpullm.arguments import Checks
+from tpullm.base.arguments import Checks
+from tpullm.base.files import is_present, read_json
+from tpullm.checkpoints.layout import MODELOPT_FILE
 from tpullm.errors import CheckpointError
-from tpullm.files import is_present, read_json
 
 _check = Checks(CheckpointError)
 # These describe the whole checkpoint, whatever its text_config says.
 _OUTER_FIRST = ("model_type", "eos_token_id", "quantization_config", "dtype", "torch_dtype")
+
+
+class _Values(dict[str, object]):
+    """It notes the keys that are asked for."""
+
+    asked: set[object]
+
+    def __contains__(self, key: object) -> bool:
+        self.asked.add(key)
+        return super().__contains__(key)
+
+    def get(self, key: str, default: object = None) -> object:
+        return self[key] if key in self else default  # noqa: SIM401
 
 
 class ModelConfig:
@@ -18,14 +34,20 @@ class ModelConfig:
     A multimodal model's `text_config` is lifted to the top level.
     """
 
-    def __init__(self, values: Mapping[str, object], origin: str = "config.json") -> None:
+    def __init__(
+        self, values: Mapping[str, object], origin: str = "config.json", asked: set[object] | None = None
+    ) -> None:
         self._given = _lifted(values)
-        self.values = {key: value for key, value in self._given.items() if value is not None}
+        self.values = _Values({key: value for key, value in self._given.items() if value is not None})
+        self.values.asked = set() if asked is None else asked
         self.origin = origin
 
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, object] | None = None) -> "ModelConfig":
-        return cls({**_lifted(read_json(folder / "config.json")), **(overrides or {})})
+        values, path = dict(_lifted(read_json(folder / "config.json"))), folder / MODELOPT_FILE
+        if is_present(path) and "quant_method" not in cls(values).section("quantization_config"):
+            values["quantization_config"] = read_json(path) | {"quant_method": "modelopt"}
+        return cls(_changed(values, overrides or {}))
 
     @classmethod
     def read_generation(cls, folder: Path) -> "ModelConfig":
@@ -37,7 +59,10 @@ class ModelConfig:
 
     def with_defaults(self, defaults: Mapping[str, object]) -> "ModelConfig":
         """A default fills a key that is left out. An explicit null stays: it turns a feature off."""
-        return ModelConfig({**defaults, **self._given}, self.origin)
+        return ModelConfig({**defaults, **self._given}, self.origin, self.values.asked)
+
+    def overriding(self, values: Mapping[str, object]) -> "ModelConfig":
+        return ModelConfig({**self._given, **values}, self.origin, self.values.asked)
 
     def integer(self, key: str, default: int | None = None, *, low: int = 1) -> int:
         return _check.integer(self.name(key), self._get(key, default), low)
@@ -45,6 +70,10 @@ class ModelConfig:
     def integers(self, key: str) -> tuple[int, ...]:
         items = _check.items(self.name(key), self._get(key, []), "a list of integers")
         return tuple(_check.integer(f"each of {self.name(key)}", item, 0) for item in items)
+
+    def numbers(self, key: str) -> tuple[float, ...]:
+        items = _check.items(self.name(key), self._get(key, None), "a list of numbers")
+        return tuple(_check.number(f"each of {self.name(key)}", item, 0) for item in items)
 
     def texts(self, key: str) -> tuple[str, ...]:
         return _check.texts(self.name(key), self._get(key, []))
@@ -85,10 +114,21 @@ class ModelConfig:
         return self.values.get(key, default)
 
 
+def warn_of_unused(config: ModelConfig, stored: ModelConfig, overrides: Mapping[str, object]) -> None:
+    """Once the model is built. An override that nothing read, and that the file lacks, is likely a slip."""
+    known = sorted(map(str, config.values.asked | stored._given.keys()))
+    for key in _lifted(overrides):
+        if key not in known:
+            guess = "".join(
+                f"; did you mean {close!r}?" for close in difflib.get_close_matches(str(key), known, 1)
+            )
+            warnings.warn(f"hf_overrides has {key!r}, which this model does not read{guess}", stacklevel=2)
+
+
 def overridden(stored: Mapping[str, object], overrides: Mapping[str, object]) -> dict[str, object]:
     """A config.json that reads as `stored` does with `overrides`, and keeps its nesting."""
     text, before = stored.get("text_config"), _lifted(stored)
-    after = _lifted({**before, **overrides})
+    after = _changed(before, overrides)
     changes = {key: value for key, value in after.items() if key not in before or value is not before[key]}
     if not isinstance(text, Mapping):
         return {**stored, **changes}
@@ -97,6 +137,21 @@ def overridden(stored: Mapping[str, object], overrides: Mapping[str, object]) ->
     if changes.get("model_type"):  # the text model has a type of its own
         inner.pop("model_type", None)
     return {**stored, **outer, "text_config": {**text, **inner}}
+
+
+def _changed(before: Mapping[str, object], overrides: Mapping[str, object]) -> Mapping[str, object]:
+    """RoPE has two spellings, and an override counts whichever one the file has."""
+    after, given = dict(_lifted({**before, **overrides})), _lifted(overrides)
+    old, new = before.get("rope_parameters"), given.get("rope_parameters")
+    if new and "rope_scaling" in before and "rope_scaling" not in given:
+        after["rope_scaling"] = None
+    if isinstance(old, Mapping) and "rope_theta" in old:
+        theta = {"rope_theta": given.get("rope_theta", old["rope_theta"])}
+        if isinstance(new, Mapping):
+            after["rope_parameters"] = {**theta, **new}
+        elif "rope_theta" in given and "rope_parameters" not in given:
+            after["rope_parameters"] = {**old, **theta}
+    return after
 
 
 def _lifted(values: Mapping[str, object]) -> Mapping[str, object]:

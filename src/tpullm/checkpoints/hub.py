@@ -1,14 +1,14 @@
 """Turn a model's name into a folder, downloading from the Hugging Face Hub if need be."""
 
-import contextlib
 import glob
 import os
 import re
 import warnings
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
-from tpullm.checkpoints.hub_cache import CachedRepo
-from tpullm.checkpoints.layout import INDEX, SINGLE, no_weights_error
+from tpullm.checkpoints.layout import SMALL_FILES, files_among, missing_files
 from tpullm.checkpoints.records import latest_save
 from tpullm.errors import CheckpointError
 
@@ -21,10 +21,17 @@ class _Unreachable(CheckpointError):
     """The Hub gave no answer, as opposed to a refusal."""
 
 
-def locate(model: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
+def locate(
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    files: Collection[str] = SMALL_FILES,
+) -> Path:
     """The folder of `model`, which is a local folder, a tpullm checkpoint or a Hub id.
 
-    A complete cached copy is used without asking the Hub, even if its branch has moved since.
+    A cached copy that has what the caller will read is used without asking the Hub, even if its branch
+    has moved since.
     """
     name = os.fspath(model)
     if not name.strip():
@@ -34,7 +41,7 @@ def locate(model: str | os.PathLike[str], revision: str | None = None, *, weight
         return latest_save(_local_folder(name, path, revision))
     if revision is not None and (not revision.strip() or revision.startswith("/") or ".." in revision):
         raise CheckpointError(f"revision={revision!r} is not valid. Give a branch, a tag or a commit.")
-    return _hub_folder(name, revision or "main", weights)
+    return _hub_folder(name, revision or "main", files, weights)
 
 
 def _local_folder(name: str, path: Path, revision: str | None) -> Path:
@@ -55,89 +62,64 @@ def _local_folder(name: str, path: Path, revision: str | None) -> Path:
     return path
 
 
-def _hub_folder(repo_id: str, revision: str, weights: bool) -> Path:
-    from huggingface_hub import constants
-
-    repo = CachedRepo(Path(constants.HF_HUB_CACHE), repo_id)
-    snapshot = repo.find(revision)
-    listing = repo.listing(snapshot.name) if snapshot else None
-    if snapshot and listing is not None:
-        # A listing without safetensors is no reason to stop here: the branch may have gained them.
-        with contextlib.suppress(CheckpointError):
-            if "config.json" in listing and not repo.missing(snapshot, listing, weights):
-                return snapshot
+def _hub_folder(repo_id: str, revision: str, files: Collection[str], weights: bool) -> Path:
+    snapshot, listing = _cached(repo_id, revision)
+    usable = None
+    with suppress(CheckpointError):  # no reason to stop here: the branch may have gained what is lacking
+        if snapshot and not missing_files(repo_id, snapshot, listing or os.listdir(snapshot), files, weights):
+            usable = snapshot
+    if usable and listing:
+        return usable
     try:
-        return _download(repo, revision, weights)
-    except _Unreachable:
-        if not snapshot or listing is not None or not _has_essentials(repo, snapshot, weights):
-            raise
+        return _download(repo_id, revision, files, weights)
+    except CheckpointError:
+        raise
+    except Exception as error:  # the HTTP client, and so its errors, differs between versions
+        problem = _explain(error, repo_id, revision)
+        if not (usable and isinstance(problem, _Unreachable)):
+            raise problem from error
     warnings.warn(
         f"The Hub cannot be reached, so the cached copy of {repo_id}, which another program fetched, "
         "is used without checking that it has the model's generation config and chat template.",
-        stacklevel=3,
+        stacklevel=1,  # an engine asks twice, and should warn once
     )
+    return usable
+
+
+def _cached(repo_id: str, revision: str) -> tuple[Path | None, list[str]]:
+    """The revision's folder in the cache, and its files on the Hub if the cache has their list."""
+    from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
+
+    snapshot, listing = None, []
+    with suppress(errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
+        found = (try_to_load_from_cache(repo_id, name, revision=revision) for name in SMALL_FILES)
+        snapshot = next((Path(path).parent for path in found if isinstance(path, str)), None)
+        listing = [file.path for file in get_cached_repo_tree(repo_id, revision=revision)]
+    return snapshot, listing
+
+
+def _download(repo_id: str, revision: str, files: Collection[str], weights: bool) -> Path:
+    from huggingface_hub import HfApi, snapshot_download
+
+    def fetch(names: list[str], at: str) -> Path:
+        return Path(snapshot_download(repo_id, revision=at, allow_patterns=list(map(glob.escape, names))))
+
+    # snapshot_download would ask as well, but with no time limit.
+    info = HfApi().model_info(repo_id, revision=revision, timeout=_LISTING_TIMEOUT_S)
+    listing = [file.rfilename for file in info.siblings or ()]
+    # All the small files, since a save copies even those that the engine does not read.
+    snapshot = fetch(files_among(listing, SMALL_FILES), revision)
+    for _ in range(2):  # the second round is for the shards, which the index names
+        if names := missing_files(repo_id, snapshot, listing, files, weights):
+            fetch(names, snapshot.name)
     return snapshot
 
 
-def _has_essentials(repo: CachedRepo, snapshot: Path, weights: bool) -> bool:
-    tokenizer = "tokenizer.model" if (snapshot / "tokenizer.model").is_file() else "tokenizer.json"
-    tensors = INDEX if (snapshot / INDEX).is_file() else SINGLE
-    return not repo.missing(snapshot, ["config.json", tokenizer, tensors], weights)
+def _explain(error: BaseException, name: str, revision: str) -> CheckpointError:
+    from huggingface_hub import constants, errors
 
-
-def _download(repo: CachedRepo, revision: str, weights: bool) -> Path:
-    commit, listing = _ask_hub(repo, revision)
-    snapshot = repo.snapshot(commit)
-    if "config.json" not in listing:
-        if any(name.endswith(".gguf") for name in listing):
-            raise no_weights_error(repo.repo_id, listing)
-        raise CheckpointError(f"{repo.repo_id} has no config.json. Name a model in transformers' format.")
-    # The second round is for the shards, which the index fetched in the first one names.
-    for _ in range(2):
-        if names := repo.missing(snapshot, listing, weights):
-            if absent := [name for name in names if name not in listing]:
-                raise CheckpointError(
-                    f"The index of {repo.repo_id} names {absent[0]}, which the repository lacks at "
-                    f"revision {revision!r}. Try another revision."
-                )
-            _fetch(repo, revision, commit, names)
-    if names := repo.missing(snapshot, listing, weights):
-        raise CheckpointError(f"The download of {repo.repo_id} ended without {names[0]}. Try again.")
-    # A read-only cache that is complete still serves; the Hub is then asked on every start.
-    with contextlib.suppress(OSError):
-        repo.record(revision, commit, listing)
-    return snapshot
-
-
-def _ask_hub(repo: CachedRepo, revision: str) -> tuple[str, list[str]]:
-    """The revision's commit and its files."""
-    import huggingface_hub
-
-    try:
-        info = huggingface_hub.model_info(repo.repo_id, revision=revision, timeout=_LISTING_TIMEOUT_S)
-    except Exception as error:  # The HTTP client, and so its errors, differs between versions.
-        raise _explain(error, repo, revision) from error
-    if info.sha is None or info.siblings is None:
-        raise CheckpointError(f"The Hub did not list the files of {repo.repo_id}. Check HF_ENDPOINT.")
-    return info.sha, [file.rfilename for file in info.siblings]
-
-
-def _fetch(repo: CachedRepo, revision: str, commit: str, names: list[str]) -> None:
-    import huggingface_hub
-
-    patterns = [glob.escape(name) for name in names]
-    try:
-        huggingface_hub.snapshot_download(
-            repo.repo_id, revision=commit, allow_patterns=patterns, cache_dir=repo.cache
-        )
-    except Exception as error:
-        raise _explain(error, repo, revision) from error
-
-
-def _explain(error: Exception, repo: CachedRepo, revision: str) -> CheckpointError:
-    from huggingface_hub import errors
-
-    name = repo.repo_id
+    if isinstance(error, errors.LocalEntryNotFoundError):  # it blames the network for a 403 too
+        error = error.__cause__ or error
     if isinstance(error, errors.GatedRepoError):
         return CheckpointError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {_LOG_IN}."
@@ -151,16 +133,20 @@ def _explain(error: Exception, repo: CachedRepo, revision: str) -> CheckpointErr
             f"{name!r} is neither a folder under {Path.cwd()} nor a model on the Hub. "
             f"Check the spelling; if the model is private, {_LOG_IN}."
         )
-    cause = f"{type(error).__name__}: {str(error).strip()}"
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+    cause, cache = f"{type(error).__name__}: {str(error).strip()}", constants.HF_HUB_CACHE
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
+    if status == 429:
+        return _Unreachable(f"The Hub has had too many requests for {name} ({cause}). Wait, or {_LOG_IN}.")
+    if 400 <= status < 500:
         return CheckpointError(
-            f"The Hub refused {name} ({cause}). Check the name and revision, and {_LOG_IN}."
+            f"The Hub refused {name} ({cause}). Check the name and revision, and {_LOG_IN} "
+            "with a token that may read it."
         )
     if isinstance(error, OSError) and error.errno is not None and not isinstance(error, ConnectionError):
         return CheckpointError(
-            f"{name} cannot be saved in {repo.cache} ({cause}). Make room there, or set HF_HOME."
+            f"{name} cannot be saved in {cache} ({cause}). Make room there, or set HF_HOME."
         )
     return _Unreachable(
-        f"{name} (revision {revision!r}) is not completely cached in {repo.cache}, and the Hub cannot be "
+        f"{name} (revision {revision!r}) is not completely cached in {cache}, and the Hub cannot be "
         f"reached ({cause}). Check the network and HF_HUB_OFFLINE, or give a local folder."
     )

@@ -1,13 +1,71 @@
-"""Which files of a model folder hold its weights."""
+"""Which files of a model folder tpullm reads."""
 
+import fnmatch
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
+from tpullm.base.files import RESTORE, read_json
 from tpullm.errors import CheckpointError
-from tpullm.files import RESTORE, read_json
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+MODELOPT_FILE = "hf_quant_config.json"
+MODULES_FILE, POOLING_FILE = "modules.json", "1_Pooling/config.json"
+CONFIG_FILES = ("config.json", MODELOPT_FILE, MODULES_FILE, POOLING_FILE)
+GENERATION_FILES = ("generation_config.json",)
+IMAGE_FILES = ("processor_config.json", "preprocessor_config.json")
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    "tiktoken.model",
+)
+SMALL_FILES = (*CONFIG_FILES, *GENERATION_FILES, *IMAGE_FILES, *TOKENIZER_FILES)
+# An older file is not read if the newer one is there and has this key, if one is given.
+_REPLACED_BY = {
+    "chat_template.json": ("chat_template.jinja", None),
+    "special_tokens_map.json": ("tokenizer_config.json", "added_tokens_decoder"),
+    "added_tokens.json": ("tokenizer_config.json", "added_tokens_decoder"),
+    "preprocessor_config.json": ("processor_config.json", "image_processor"),
+}
+
+
+def files_among(listing: Collection[str], patterns: Collection[str]) -> list[str]:
+    """Those that match, with only the better of two tokenizers."""
+    names = [name for pattern in patterns for name in fnmatch.filter(listing, pattern)]
+    return [name for name in names if name != "tokenizer.model" or "tokenizer.json" not in names]
+
+
+def missing_files(
+    model: str, folder: Path, listing: Collection[str], files: Collection[str], weights: bool
+) -> list[str]:
+    """What a reader of `files`, and perhaps of the weights, lacks in a partial copy of `listing`."""
+    if "config.json" in files and "config.json" not in listing:
+        if fnmatch.filter(listing, "*.gguf"):
+            raise no_weights_error(model, listing)
+        raise CheckpointError(f"{model} has no config.json. Name a model in transformers' format.")
+    needed = files_among(listing, files) + (_weight_files(model, folder, listing) if weights else [])
+    return [name for name in needed if not (folder / name).is_file() and not _is_replaced(folder, name)]
+
+
+def _is_replaced(folder: Path, name: str) -> bool:
+    newer, key = _REPLACED_BY.get(name, (name, None))
+    return (folder / newer).is_file() and (key is None or key in read_json(folder / newer))
+
+
+def _weight_files(model: str, folder: Path, listing: Collection[str]) -> list[str]:
+    """Shards are known only once the index is in the folder."""
+    if SINGLE in listing:
+        return [SINGLE]
+    if INDEX not in listing:
+        raise no_weights_error(model, listing)
+    if not (folder / INDEX).is_file():
+        return [INDEX]
+    shards = sorted({str(PurePosixPath(shard)) for shard in read_index(folder).values()})
+    if absent := set(shards).difference(listing):
+        raise CheckpointError(
+            f"The index of {model} names {min(absent)}, which it lacks. Try another revision."
+        )
+    return shards
 
 
 def read_index(folder: Path) -> dict[str, str]:

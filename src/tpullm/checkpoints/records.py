@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from tpullm.base.files import RESTORE, is_present, read_json
 from tpullm.errors import CheckpointError
-from tpullm.files import RESTORE, is_present, read_json
 
 FORMAT, VERSION = "tpullm-checkpoint", 1
 POINTER, CONTENTS, EXTRA = "tpullm-checkpoint.json", "tpullm-contents.json", "tpullm-extra.json"

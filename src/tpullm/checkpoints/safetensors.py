@@ -3,15 +3,16 @@
 import json
 import math
 import mmap
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
+from tpullm.base.files import RESTORE, is_present, read_bytes
 from tpullm.checkpoints.layout import INDEX, SINGLE, no_weights_error, read_index
 from tpullm.errors import CheckpointError
-from tpullm.files import RESTORE, is_present, read_bytes
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -46,13 +47,13 @@ class _Tensor:
     end: int
 
 
-class Weights:
+class SafetensorsFolder:
     """The tensors of a model folder. Every shard's header and size are checked on opening."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder = Path(folder)
         if is_present(folder / INDEX):
-            self._tensors = _indexed_tensors(folder)
+            self._tensors = _either_set(folder) if is_present(folder / SINGLE) else _indexed_tensors(folder)
         elif is_present(folder / SINGLE):
             self._tensors = _read_header(folder / SINGLE)
         else:
@@ -74,6 +75,27 @@ class Weights:
         except (OSError, ValueError) as error:
             raise CheckpointError(f"{name!r} cannot be mapped from {tensor.path}: {error}.") from error
         return np.frombuffer(pages, tensor.dtype, offset=skip).reshape(tensor.shape)
+
+
+def _either_set(folder: Path) -> dict[str, _Tensor]:
+    """Saving over an earlier save can leave an index beside the single file. Either may be stale."""
+    try:
+        indexed = _indexed_tensors(folder)
+    except CheckpointError:
+        return _read_header(folder / SINGLE)
+    try:
+        single = _read_header(folder / SINGLE)
+    except CheckpointError as error:
+        warnings.warn(f"The shards that {INDEX} names are loaded, since {error}", stacklevel=2)
+        return indexed
+    if any(tensor.path == folder / SINGLE for tensor in indexed.values()):  # it is one of the shards
+        return single | indexed
+    warnings.warn(
+        f"{folder} has two whole sets of weights. {SINGLE} is loaded, as in transformers, and the shards "
+        f"that {INDEX} names are not. Delete the set that is stale.",
+        stacklevel=2,
+    )
+    return single
 
 
 def _indexed_tensors(folder: Path) -> dict[str, _Tensor]:

@@ -7,12 +7,12 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from tpullm.arguments import Checks
+from tpullm.base.arguments import Checks
+from tpullm.base.files import RESTORE, is_present, read_bytes
 from tpullm.checkpoints.arrays import read_arrays
 from tpullm.checkpoints.records import CONTENTS, interpreting, read_record
 from tpullm.config import Resume
 from tpullm.errors import CheckpointError
-from tpullm.files import RESTORE, is_present, read_bytes
 
 _check = Checks(CheckpointError)
 
@@ -69,6 +69,10 @@ class SavedWeights:
         self._places = {name: shard for shard, names in self._checksums.items() for name in names}
         self._held: dict[str, np.ndarray] = {}
         self.names = frozenset(self._places)
+
+    def check(self) -> None:
+        for shard, checksums in self._checksums.items():
+            read_arrays(self._folder / shard, checksums)
 
     def read(self, name: str) -> np.ndarray:
         if name not in self._held:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tpullm.arguments import config_check
+from tpullm.base.arguments import config_check
+from tpullm.base.files import is_present
 from tpullm.checkpoints.records import POINTER, SAVE_PREFIX, is_save, read_record, write_record
 from tpullm.errors import CheckpointError
-from tpullm.files import is_present
 
 
 def local_path(path: object) -> Path:

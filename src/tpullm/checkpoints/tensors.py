@@ -3,13 +3,14 @@
 import math
 import re
 import zlib
+from bisect import bisect_left
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
-from tpullm.checkpoints.safetensors import Weights
+from tpullm.checkpoints.safetensors import SafetensorsFolder
 from tpullm.checkpoints.saved import SavedWeights, is_saved
 from tpullm.errors import CheckpointError
 
@@ -30,8 +31,8 @@ class Tensors(Protocol):
         """Leave the tensors whose names start with `prefix` unread on purpose."""
 
 
-def open_weights(folder: Path) -> Weights | SavedWeights:
-    return SavedWeights(folder) if is_saved(folder) else Weights(folder)
+def open_weights(folder: Path) -> SafetensorsFolder | SavedWeights:
+    return SavedWeights(folder) if is_saved(folder) else SafetensorsFolder(folder)
 
 
 class StoredTensors:
@@ -40,6 +41,7 @@ class StoredTensors:
     def __init__(self, folder: Path) -> None:
         self._folder, self._weights = folder, open_weights(folder)
         self.names = self._weights.names
+        self._sorted = sorted(self.names)
         self._unread = {name for name in self._weights.names if not _DERIVED.fullmatch(name)}
         self.on_read: Callable[[], object] = lambda: None
 
@@ -64,8 +66,10 @@ class StoredTensors:
         return tensor.reshape(shape)
 
     def skip(self, prefix: str) -> None:
-        for name in [name for name in self._unread if name.startswith(prefix)]:
-            self._count(name)
+        at = bisect_left(self._sorted, prefix)
+        while at < len(self._sorted) and self._sorted[at].startswith(prefix):
+            self._count(self._sorted[at])
+            at += 1
 
     @property
     def unread(self) -> list[str]:

@@ -1,5 +1,6 @@
 """What a vision family's tower and its preprocessing must agree on, from config.json."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -18,16 +19,25 @@ _IDEFICS3 = {
     "image_size": 224,
     "patch_size": 32,
 }
+_QWEN: dict[str, object] = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "patch_size": 16,
+}
 _DEFAULTS: Mapping[str, Mapping[str, object]] = {
     "idefics3": _IDEFICS3,
     "smolvlm": _IDEFICS3,
-    "qwen3_vl": {
-        "depth": 27,
-        "hidden_size": 1152,
-        "intermediate_size": 4304,
-        "num_heads": 16,
+    "qwen3_vl": _QWEN | {"deepstack_visual_indexes": [8, 16, 24]},
+    "qwen3_5": _QWEN,
+    "gemma3": {
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "image_size": 224,
         "patch_size": 16,
-        "deepstack_visual_indexes": [8, 16, 24],
     },
     "llama4": {"num_hidden_layers": 34, "num_attention_heads": 16, "image_size": 448, "patch_size": 14},
 }
@@ -37,7 +47,8 @@ def vision_config(config: ModelConfig) -> ModelConfig:
     vision = config.section("vision_config")
     vision.require("num_channels", 3)
     vision.require("in_channels", 3)
-    return vision.with_defaults(_DEFAULTS.get(str(config.values.get("model_type")), {}))
+    family = str(config.values.get("model_type")).removesuffix("_moe")
+    return vision.with_defaults(_DEFAULTS.get(family, {}))
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,17 @@ class Patching:
     @classmethod
     def of_smolvlm(cls, config: ModelConfig) -> "Patching":
         return cls._of_tiles(vision_config(config), config.integer("scale_factor", 2))
+
+    @classmethod
+    def of_gemma3(cls, config: ModelConfig) -> "Patching":
+        vision, count = vision_config(config), config.integer("mm_tokens_per_image", 256)
+        side = vision.integer("image_size") // vision.integer("patch_size")
+        if math.isqrt(count) ** 2 != count or not side or side % math.isqrt(count):
+            raise CheckpointError(
+                f"{config.name('mm_tokens_per_image')} is {count}, and {side} x {side} patches cannot be "
+                "pooled into that many squares"
+            )
+        return cls._of_tiles(vision, side // math.isqrt(count))
 
     @classmethod
     def of_llama4(cls, config: ModelConfig) -> "Patching":

@@ -4,11 +4,12 @@ import os
 import sys
 from collections.abc import Sequence
 
+from tpullm.cli import info
 from tpullm.cli.options import DEFAULT_MODEL, engine_options, new_parser
 from tpullm.engine import Engine
-from tpullm.errors import TpullmError
+from tpullm.errors import RequestError, TpullmError
 from tpullm.params import SamplingParams
-from tpullm.tpu_fit import compile_for_tpu
+from tpullm.tpu.fit import compile_for_tpu
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,6 +21,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             from tpullm.cli import load_replay  # its imports would hold up a first token
 
             load_replay.main(words[1:])
+        elif words[:1] == ["run-batch"]:
+            from tpullm.cli import run_batch
+
+            run_batch.main(words[1:])
+        elif words[:1] == ["info"]:
+            info.main(words[1:])
         else:
             _generate(words)
     except TpullmError as error:
@@ -35,9 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _generate(words: Sequence[str]) -> None:
     parser = new_parser(
-        "tpullm", "Stream a model's answer to a prompt. See also `tpullm compile` and `tpullm bench`."
+        "tpullm",
+        "Stream a model's answer to a prompt. See also `tpullm run-batch`, `info`, `compile` and `bench`.",
     )
-    parser.add_argument("prompt")
+    parser.add_argument("prompt", help="or - to read standard input")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")
     parser.add_argument("--max-tokens", type=int, default=256, help="default: %(default)s")
@@ -46,8 +54,10 @@ def _generate(words: Sequence[str]) -> None:
     given = parser.parse_args(words)
     seed = int.from_bytes(os.urandom(8)) if given.seed is None else given.seed
     params = SamplingParams(max_tokens=given.max_tokens, temperature=given.temperature, seed=seed)
+    prompt = sys.stdin.read().removeprefix("\ufeff").rstrip("\r\n") if given.prompt == "-" else given.prompt
+    if not prompt and given.prompt == "-":
+        raise RequestError("standard input is empty, so there is no prompt")
     with Engine(given.model, **{"max_num_seqs": 1, **engine_options(given)}) as engine:
-        prompt = given.prompt
         if not given.raw and engine.tokenizer and engine.tokenizer.has_chat_template:
             prompt = engine.tokenizer.apply_chat_template(
                 [{"role": "user", "content": prompt}], add_generation_prompt=True
@@ -59,7 +69,7 @@ def _generate(words: Sequence[str]) -> None:
 
 def _compile(words: Sequence[str]) -> None:
     parser = new_parser(
-        "tpullm compile", "Compile a model's steps for a TPU, without one, and report the memory."
+        "tpullm compile", "Report the memory and the traffic of a model's steps on a TPU, without one."
     )
     parser.add_argument("model", help="a hub id or a folder; only config.json is read")
     parser.add_argument("--tpu", required=True, help="a topology, such as v5e:2x2, v6e:2x4 or tpu7x:2x2x1")

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tpullm import bench
+from tpullm.base.files import write_whole
 from tpullm.bench.roofline import MODEL_OPTIONS
 from tpullm.bench.runner import checked_percentiles, checked_targets
+from tpullm.boundary.plan import StepPlan
 from tpullm.cli.options import DEFAULT_MODEL, chosen, engine_options, flag, new_parser
 from tpullm.engine import Engine
 from tpullm.errors import ConfigError
-from tpullm.plan import StepPlan
 
 _SYNTHETIC = ("num_requests", "input_len", "request_rate", "burstiness", "prefix_len", "num_prefixes", "seed")
 
@@ -33,7 +34,7 @@ def main(words: Sequence[str]) -> None:
     if given.json:
         runs = [{"max_concurrency": limit, **report.to_dict()} for limit, report in reports.items()]
         try:
-            given.json.write_text(json.dumps(runs, indent=2) + "\n")
+            write_whole(given.json, json.dumps(runs, indent=2).encode() + b"\n")
         except OSError as error:
             raise ConfigError(f"{given.json} cannot be written: {error.strerror}") from None
 

@@ -9,12 +9,15 @@ _ENGINE_OPTIONS = {
     "load_format": str,
     "quantization": str,
     "kv_cache_dtype": str,
+    "kernels": str,
     "max_model_len": int,
     "max_num_seqs": int,
     "max_num_batched_tokens": int,
     "block_size": int,
     "num_blocks": int,
     "tensor_parallel_size": int,
+    "data_parallel_size": int,
+    "num_scheduler_steps": int,
 }
 
 

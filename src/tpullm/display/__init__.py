@@ -1,17 +1,21 @@
-"""The text and HTML forms of an engine, a state, a plan, a step and an output.
-
-`panels.py` decides what is shown, once for both forms. Neither form needs JAX or matplotlib.
-"""
+"""Panels, and their text and HTML forms. Each class that is shown builds its own panel."""
 
 from tpullm.display import markup, plain
-from tpullm.display.panels import panel_of
-
-__all__ = ["as_html", "as_text"]
+from tpullm.display.parts import Panel
 
 
-def as_text(thing: object) -> str:
-    return plain.render(panel_of(thing))
+class Displayed:
+    __slots__ = ()
 
+    def _panel(self) -> Panel:
+        """What both forms show, cut to a bounded size."""
+        raise NotImplementedError
 
-def as_html(thing: object) -> str:
-    return markup.render(panel_of(thing))
+    def __str__(self) -> str:
+        return plain.render(self._panel())
+
+    def _repr_mimebundle_(self, **wanted: object) -> dict[str, str]:
+        return {"text/plain": str(self)}
+
+    def _repr_html_(self) -> str:
+        return markup.render(self._panel())

@@ -1,29 +1,26 @@
 """The block pool as a bounded number of cells."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tpullm.display.parts import BlockKind, BlockMap, Cell, Owner
-from tpullm.plan import NO_BLOCK
-from tpullm.sched.state import EngineState
 
 MAX_CELLS = 192
 _MIN_CELLS = 48
 _MAX_RUNS = 4
 
 
-def block_map(state: EngineState) -> BlockMap:
+def block_map(held: Mapping[Owner, Sequence[int]], cached: Iterable[int], num_blocks: int) -> BlockMap:
     """A cell for each block, or for each run of them if the part of the pool that is in use is large."""
     holders: dict[int, list[Owner]] = {}
-    for view in state.running:
-        owner = Owner(view.id, view.sample_index)
-        for block in view.block_ids:
+    for owner, own in held.items():
+        for block in own:
             holders.setdefault(block, []).append(owner)
-    kinds: dict[int, BlockKind] = dict.fromkeys(state.cached_block_ids, "cached")
+    kinds: dict[int, BlockKind] = dict.fromkeys(cached, "cached")
     for block, owners in holders.items():
         kinds[block] = "shared" if len(owners) > 1 else "owned"
 
-    extent = min(state.num_blocks, max(_MIN_CELLS, max(kinds, default=0) + 1))
+    extent = min(num_blocks, max(_MIN_CELLS, max(kinds, default=0) + 1))
     width = -(-extent // MAX_CELLS)
     cells = []
     for first in range(0, extent, width):
@@ -37,16 +34,16 @@ def block_map(state: EngineState) -> BlockMap:
             cells.append(Cell(blocks, "free"))
     counts = Counter(kinds.values())
     totals: dict[BlockKind, int] = {kind: counts[kind] for kind in ("owned", "shared", "cached")}  # type: ignore[index, misc]
-    return BlockMap(cells, totals | {"free": state.num_blocks - len(kinds)}, state.num_blocks - extent)
+    return BlockMap(cells, totals | {"free": num_blocks - len(kinds)}, num_blocks - extent)
 
 
 def block_runs(block_ids: Sequence[int]) -> str:
-    """Such as "0-3, 7"."""
+    """Such as "0-3, 7". A negative id stands for no block."""
     runs: list[list[int]] = []
     for block in block_ids:
         if runs and block == runs[-1][1] + 1:
             runs[-1][1] = block
-        elif block != NO_BLOCK:
+        elif block >= 0:
             runs.append([block, block])
     shown = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:_MAX_RUNS]]
     rest = sum(last - first + 1 for first, last in runs[_MAX_RUNS:])

@@ -26,9 +26,8 @@ _SHARED, _GREY, _SURPRISE = "150,90,255", "128,128,128", "255,110,0"
 _MONO = "font-family:monospace;"
 _FAINT = "opacity:0.7;"
 _BOX = "display:inline-block;box-sizing:border-box;vertical-align:middle;border-radius:3px;"
-_CELL = (
-    f"{_BOX}width:22px;height:20px;margin:1px;font:10px/18px sans-serif;text-align:center;overflow:hidden;"
-)
+_CELL = f"{_BOX}min-width:22px;height:20px;margin:1px;font:10px/18px sans-serif;text-align:center;"
+_CELL += "white-space:nowrap;"
 _DATUM = "text-align:left;padding:1px 14px 1px 0;border:0;"
 _DARKEST = 6.0
 """The surprise, in nats, past which a token's shade gets no deeper."""
@@ -89,7 +88,7 @@ def _block_map(pool: BlockMap) -> str:
     if (width := len(pool.cells[0].blocks)) > 1:
         legend += _span(f" &nbsp; a cell is {width:,} blocks", _FAINT)
     rest = _span(f" and {pool.num_hidden:,} more free", _FAINT) if pool.num_hidden else ""
-    heading = _div(_span("<b>Blocks</b> &nbsp; ", _FAINT) + legend, "margin-top:6px")
+    heading = _div(_span(f"<b>{_escaped(pool.caption)}</b> &nbsp; ", _FAINT) + legend, "margin-top:6px")
     return heading + _div("".join(map(_cell, pool.cells)) + rest, "")
 
 

@@ -1,10 +1,13 @@
 """What a display is made of. Strings here are raw, and each renderer escapes them in its own way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 BlockKind = Literal["owned", "shared", "cached", "free"]
+T = TypeVar("T")
+
+MAX_ROWS = 12
 
 
 class Owner(NamedTuple):
@@ -45,6 +48,7 @@ class BlockMap:
     counts: dict[BlockKind, int]
     num_hidden: int
     """Free blocks at the end of the pool that have no cell."""
+    caption: str = "Blocks"
 
 
 class Token(NamedTuple):
@@ -66,6 +70,19 @@ class Panel:
     title: str
     facts: Sequence[str]
     parts: Sequence[Table | BlockMap | Passage] = ()
+
+
+Cells = Sequence[str | Owner | Share]
+
+
+def table(
+    caption: str, columns: Sequence[str], items: Sequence[T], cells: Callable[[T], Cells]
+) -> list[Table]:
+    """No table for no items, and no column that would be blank."""
+    rows = [cells(item) for item in items[:MAX_ROWS]]
+    kept = [i for i in range(len(columns)) if any(row[i] != "" for row in rows)]
+    trimmed = [[row[i] for i in kept] for row in rows]
+    return [Table(caption, [columns[i] for i in kept], trimmed, len(items) - len(rows))] if rows else []
 
 
 def clipped(text: str, limit: int) -> str:

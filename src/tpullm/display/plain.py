@@ -70,7 +70,7 @@ def _block_map(pool: BlockMap, letters: dict[Owner, str]) -> list[str]:
     lines = [f"  {line}" for line in textwrap.wrap(marks, _LINE)]
     if pool.num_hidden:
         lines[-1] += f" and {pool.num_hidden:,} more free"
-    return [f"Blocks: {legend}" + (f"; a mark is {width:,} blocks" if width > 1 else ""), *lines]
+    return [f"{pool.caption}: {legend}" + (f"; a mark is {width:,} blocks" if width > 1 else ""), *lines]
 
 
 def _passage(passage: Passage) -> str:

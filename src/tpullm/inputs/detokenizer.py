@@ -35,6 +35,18 @@ class Detokenizer:
         self._partial = data[used:]
         return text
 
+    def push_all(self, token_ids: Sequence[int]) -> str:
+        if self._owed_to_prompt or not self._skipped.isdisjoint(token_ids):
+            return "".join(map(self.push, token_ids))
+        data = self._partial + b"".join(map(self._token_bytes, token_ids))
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
+
+    def skipped_text(self, token_id: int) -> str:
+        """The spelling of a token that `push` leaves out, and nothing for any other."""
+        return self._token_bytes(token_id).decode(errors="replace") if token_id in self._skipped else ""
+
     def flush(self) -> str:
         """What is left when the output ends: U+FFFD for an unfinished character, or nothing."""
         partial, self._partial = self._partial, b""

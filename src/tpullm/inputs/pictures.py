@@ -11,9 +11,9 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from tpullm.arguments import is_array
+from tpullm.base.arguments import is_array
 from tpullm.errors import RequestError
 
 MAX_PIXELS = 80_000_000
@@ -23,15 +23,6 @@ MAX_EDGE = 65_535
 # Pillow knows many more, and reads one of them, EPS, by running a program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 class Picture:
@@ -52,10 +43,9 @@ class Picture:
         if isinstance(self._source, np.ndarray):
             return _flattened(Image.fromarray(self._bytes(self._source)))
         with self._opened() as image:
-            image.load()
-            turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-            flat = _flattened(self._narrowed(image) if image.mode.startswith(("I", "F")) else image)
-        return flat if turn is None else flat.transpose(turn)
+            upright = ImageOps.exif_transpose(image)
+            is_deep = upright.mode.startswith(("I", "F"))
+            return _flattened(self._narrowed(upright, image.format) if is_deep else upright)
 
     def _resolved(self, source: object) -> Image.Image | np.ndarray | Path | bytes:
         if isinstance(source, Image.Image):
@@ -135,10 +125,12 @@ class Picture:
                 f"with {MAX_EDGE:,} along an edge. Scale it down"
             )
 
-    def _narrowed(self, image: Image.Image) -> Image.Image:
+    def _narrowed(self, image: Image.Image, file_format: str | None) -> Image.Image:
         """Pillow's own conversion of deep greys would clip them at 255."""
         values = np.asarray(image)
-        grey = self._bytes(values, 1 if image.mode == "F" else 65_535)
+        # Mode I states no depth. Pillow uses it for converted 8-bit pictures, and for some 16-bit files.
+        is_8_bit = image.mode == "I" and file_format not in ("PNG", "PPM") and values.max() <= 255
+        grey = self._bytes(values, 1 if image.mode == "F" else 255 if is_8_bit else 65_535)
         if "transparency" in image.info:
             grey = np.where(values == image.info["transparency"], np.uint8(255), grey)
         return Image.fromarray(grey)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpullm.arguments import is_array
-from tpullm.arguments import request_check as check
+from tpullm.base.arguments import is_array
+from tpullm.base.arguments import request_check as check
+from tpullm.boundary.media import EncoderInput, ImageProcessor, Layout, Span
 from tpullm.errors import RequestError
+from tpullm.inputs.replies import Turn
 from tpullm.inputs.tokenizer import Tokenizer
-from tpullm.media import EncoderInput, Layout, Span
-from tpullm.model_source import LoadedModel
 
 _KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "multi_modal_data", "cache_salt")
 _ADVICE = {
@@ -21,26 +21,43 @@ _ADVICE = {
     "mm_processor_kwargs": "pass it to Engine(...)",
     **dict.fromkeys(["image", "images"], 'use multi_modal_data={"image": ...}'),
 }
+_PIECE = 2**16  # Characters.
 _MEDIA_ADVICE = dict.fromkeys(["video", "audio"], "tpullm reads text and still images only")
 
 
 @dataclass(frozen=True)
-class Reading:
-    """A prompt that has been read."""
-
+class ParsedPrompt:
     layout: Layout
     text: str | None = None
     cache_salt: str | None = None
     scored_from: int = 1
     """The first position to get a prompt logprob."""
+    turn: Turn | None = None
+    """If it was made from messages."""
+    num_routed: int = 0
+    """How many of its tokens had their experts recorded in an earlier turn."""
+    captured_from: int = 0
+    """The first position whose activations are wanted."""
 
 
-Prompt = str | Sequence[int] | np.ndarray | Mapping[str, object] | Reading
+@dataclass(frozen=True)
+class PromptTarget:
+    """What reading a prompt needs to know of a model."""
+
+    tokenizer: Tokenizer | None
+    images: ImageProcessor | None
+    vocab_size: int
+    hidden_size: int
+    max_model_len: int
+    block_size: int
 
 
-def read_prompt(prompt: object, model: LoadedModel, *, add_special_tokens: bool = True) -> Reading:
+Prompt = str | Sequence[int] | np.ndarray | Mapping[str, object] | ParsedPrompt
+
+
+def read_prompt(prompt: object, model: PromptTarget, *, add_special_tokens: bool = True) -> ParsedPrompt:
     """Given both text and ids, the ids are what runs."""
-    if isinstance(prompt, Reading):
+    if isinstance(prompt, ParsedPrompt):
         return prompt
     if isinstance(prompt, str):
         prompt = {"prompt": prompt}
@@ -58,13 +75,32 @@ def read_prompt(prompt: object, model: LoadedModel, *, add_special_tokens: bool 
     else:
         if ids is None and text is None:
             raise RequestError("a prompt dict needs 'prompt', 'prompt_token_ids' or 'prompt_embeds'")
-        source = (
-            text or "" if ids is None else check.token_ids("prompt_token_ids", ids, model.vocabulary.size)
-        )
+        refuse_if_far_too_long(text if ids is None else ids, model.tokenizer, model.max_model_len)
+        source = text or "" if ids is None else check.token_ids("prompt_token_ids", ids, model.vocab_size)
         layout = _laid_out(source, images, model, add_special_tokens)
     if not layout.token_ids:
         raise RequestError("the prompt is empty; it needs at least one token")
-    return Reading(layout, text, salt)
+    return ParsedPrompt(layout, text, salt)
+
+
+def refuse_if_far_too_long(source: object, tokenizer: Tokenizer | None, max_model_len: int) -> None:
+    """Spare a huge text or list the cost of being read whole. The exact length is checked later."""
+    count = 0
+    if not isinstance(source, str):
+        count = len(source) if isinstance(source, list | tuple) else 0
+    elif tokenizer and len(source) > max(_PIECE, 8 * max_model_len):
+        for start in range(0, len(source), _PIECE):
+            piece = source[start : start + _PIECE].encode(errors="replace").decode()
+            count += len(tokenizer.encode(piece, add_special_tokens=False))
+            if count > 2 * max_model_len:
+                break
+    # Cutting a text adds a few tokens, but never doubles them.
+    if count > 2 * max_model_len:
+        size = f"{len(source):,} characters" if isinstance(source, str) else f"{count} tokens"
+        raise RequestError(
+            f"a prompt of {size} leaves no room for output under max_model_len={max_model_len}; "
+            "shorten it, or raise max_model_len"
+        )
 
 
 def _images(media: object) -> Sequence[object]:
@@ -78,7 +114,7 @@ def _images(media: object) -> Sequence[object]:
 
 
 def _laid_out(
-    source: str | tuple[int, ...], images: Sequence[object], model: LoadedModel, add_special_tokens: bool
+    source: str | tuple[int, ...], images: Sequence[object], model: PromptTarget, add_special_tokens: bool
 ) -> Layout:
     tokenizer = _tokenizer(model) if isinstance(source, str) else None
     if images and model.images is None:
@@ -86,26 +122,26 @@ def _laid_out(
     # A placeholder in a text has lost its picture. Bare ids may be a model's own output, and run as they are.
     if model.images and (images or isinstance(source, str)):
         layout = model.images.lay_out(
-            source, images, model.limits.max_model_len - 1, add_special_tokens=add_special_tokens
+            source, images, model.max_model_len - 1, add_special_tokens=add_special_tokens
         )
     else:
         layout = Layout(tuple(tokenizer.encode(str(source), add_special_tokens) if tokenizer else source))  # type: ignore[arg-type]
-    check.token_ids("prompt_token_ids", layout.token_ids, model.vocabulary.size)
+    check.token_ids("prompt_token_ids", layout.token_ids, model.vocab_size)
     return layout
 
 
-def _tokenizer(model: LoadedModel) -> Tokenizer:
+def _tokenizer(model: PromptTarget) -> Tokenizer:
     if model.tokenizer is None:
         raise RequestError("this engine has no tokenizer, so a prompt must be a list of token ids")
     return model.tokenizer
 
 
-def _embedded(given: object, model: LoadedModel) -> Layout:
+def _embedded(given: object, model: PromptTarget) -> Layout:
     """An input for each block, so that prompts that begin alike share blocks."""
-    embeds, size = check.floats("prompt_embeds", given, "tokens", "hidden"), model.limits.block_size
-    if embeds.shape[1] != model.shape.hidden_size:
+    embeds, size = check.floats("prompt_embeds", given, "tokens", "hidden"), model.block_size
+    if embeds.shape[1] != model.hidden_size:
         raise RequestError(
-            f"prompt_embeds has shape {embeds.shape}, and the hidden size is {model.shape.hidden_size}"
+            f"prompt_embeds has shape {embeds.shape}, and the hidden size is {model.hidden_size}"
         )
     pieces = {start: embeds[start : start + size] for start in range(0, len(embeds), size)}
     spans = tuple(Span(start, EncoderInput.of(piece, len(piece))) for start, piece in pieces.items())

@@ -1,16 +1,21 @@
-"""A model's tokenizer, from tokenizer.json or SentencePiece's tokenizer.model."""
+"""A model's tokenizer, from tokenizer.json, SentencePiece's tokenizer.model or Kimi's tiktoken.model."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
+import numpy as np
+
+from tpullm.base import vllm_names
+from tpullm.base.arguments import request_check as check
+from tpullm.base.files import is_present
+from tpullm.chat.templates import ChatTemplates, read_chat_templates
 from tpullm.errors import CheckpointError, RequestError
-from tpullm.files import is_present
-from tpullm.inputs.chat import ChatTemplates, read_chat_templates
 from tpullm.inputs.tokenizer_config import read_tokenizer_config
 from tpullm.inputs.tokenizer_json import read_tokenizer_json
+from tpullm.inputs.tokenizer_tiktoken import read_tiktoken_model
 from tpullm.inputs.vocabulary import Vocabulary
 
 
@@ -19,7 +24,7 @@ class Tokenizer:
 
     def __init__(self, vocabulary: Vocabulary, templates: ChatTemplates) -> None:
         self._vocabulary = vocabulary
-        self._templates = templates
+        self.templates = templates
         self._bytes: dict[int, bytes] = {}
         ids, named = vocabulary.ids, vocabulary.named_tokens
         self.vocab_size: int = max(ids.values()) + 1
@@ -65,17 +70,11 @@ class Tokenizer:
 
     @overload
     def apply_chat_template(
-        self,
-        messages: Sequence[Mapping[str, object]],
-        *,
-        tokenize: Literal[True] = True,
-        **options: object,
-    ) -> list[int]: ...
-
-    @overload
-    def apply_chat_template(
         self, messages: Sequence[Mapping[str, object]], *, tokenize: Literal[False], **options: object
     ) -> str: ...
+
+    @overload
+    def apply_chat_template(self, messages: Sequence[Mapping[str, object]], **options: object) -> Any: ...
 
     def apply_chat_template(
         self,
@@ -85,24 +84,59 @@ class Tokenizer:
         chat_template: object = None,
         add_generation_prompt: object = False,
         continue_final_message: object = False,
-        tokenize: bool = True,
+        tokenize: object = True,
+        return_dict: object = False,
+        return_tensors: object = None,
         **template_kwargs: object,
-    ) -> list[int] | str:
+    ) -> Any:
         """The conversation as the model's chat template writes it: ids, or text if not `tokenize`.
 
         `tools` is a list of JSON-schema dicts. `chat_template` is Jinja source, or the name of one of
-        the model's templates. Other keyword arguments become variables of the template.
+        the model's templates. `continue_final_message` may name the field to continue, such as
+        "reasoning_content". `return_dict` gives "input_ids" and "attention_mask", and `return_tensors="np"`
+        makes each a batch of one. Other keyword arguments become variables of the template.
         """
-        text = self._templates.render(
+        check.choice("return_tensors", return_tensors, [None, "np"])
+        for name, advice in vllm_names.CHAT_TEMPLATE.items():
+            if template_kwargs.get(name):
+                raise RequestError(f"apply_chat_template does not take {name}: {advice}")
+        text = self.render_chat(
+            messages,
+            tools=tools,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=template_kwargs,
+        )
+        if not tokenize:
+            return text
+        ids = self.encode(
+            text, add_special_tokens=False
+        )  # The template writes the BOS, if the model wants one.
+        rows = {"input_ids": ids, "attention_mask": [1] * len(ids)}
+        shaped = {name: np.array([row]) if return_tensors else row for name, row in rows.items()}
+        return shaped if return_dict else shaped["input_ids"]
+
+    def render_chat(
+        self,
+        messages: object,
+        *,
+        tools: object,
+        chat_template: object,
+        add_generation_prompt: object,
+        continue_final_message: object,
+        variables: Mapping[str, object],
+    ) -> str:
+        """The text of `apply_chat_template`, for variables of any name."""
+        field = continue_final_message if isinstance(continue_final_message, str) else None
+        return self.templates.render(
             messages,
             tools=tools,
             chat_template=chat_template,
             add_generation_prompt=bool(add_generation_prompt),
-            continue_final_message=bool(continue_final_message),
-            variables={**self._vocabulary.named_tokens, **template_kwargs},
+            continue_final_message=field or bool(continue_final_message),
+            variables={**self._vocabulary.named_tokens, **variables},
         )
-        # The template writes the BOS, if the model wants one.
-        return self.encode(text, add_special_tokens=False) if tokenize else text
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
@@ -115,9 +149,11 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         from tpullm.inputs.tokenizer_model import read_tokenizer_model
 
         vocabulary = read_tokenizer_model(folder / "tokenizer.model", config)
+    elif is_present(folder / "tiktoken.model"):
+        vocabulary = read_tiktoken_model(folder / "tiktoken.model", config)
     else:
         raise CheckpointError(
             f"{folder} has neither tokenizer.json nor tokenizer.model. Copy the model's tokenizer files "
             "there; transformers' save_pretrained() writes tokenizer.json from other formats."
         )
-    return Tokenizer(vocabulary, read_chat_templates(folder, config.chat_template))
+    return Tokenizer(vocabulary, read_chat_templates(folder, config.chat_template, config.response_template))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tpullm.base.files import RESTORE, is_present, read_json
 from tpullm.errors import CheckpointError
-from tpullm.files import RESTORE, is_present, read_json
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
@@ -29,6 +29,7 @@ class TokenizerConfig:
     named_tokens: Mapping[str, str]  # Such as {"bos_token": "<s>"}; chat templates see these.
     special_texts: tuple[str, ...]  # The named tokens, and special ones without a name.
     chat_template: object  # As the file has it.
+    response_template: object
     # The rest matter to tokenizer.model alone: tokenizer.json has them built in.
     add_bos_token: bool | None
     add_eos_token: bool | None
@@ -52,6 +53,7 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
         named_tokens=named,
         special_texts=tuple(dict.fromkeys([*named.values(), *unnamed])),
         chat_template=fields.get("chat_template"),
+        response_template=fields.get("response_template"),
         add_bos_token=_flag(fields, "add_bos_token", path),
         add_eos_token=_flag(fields, "add_eos_token", path),
         add_prefix_space=_flag(fields, "add_prefix_space", path),

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tpullm.base.files import RESTORE, parse_json, read_text
 from tpullm.errors import CheckpointError
-from tpullm.files import RESTORE, parse_json, read_text
 from tpullm.inputs.tokenizer_config import AddedToken, TokenizerConfig
 from tpullm.inputs.vocabulary import Vocabulary, fallback_bytes
 
 # Byte-level pieces show a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
@@ -28,12 +28,15 @@ class _Decoder:
 
 
 def read_tokenizer_json(path: Path, config: TokenizerConfig) -> Vocabulary:
-    text = read_text(path)
+    return parse_tokenizer_json(read_text(path), path, config)
+
+
+def parse_tokenizer_json(text: str, path: Path, config: TokenizerConfig) -> Vocabulary:
     fields = parse_json(text, path)
     decoder = _read_decoder(fields.get("decoder"), path)
     try:
         ids = _model_ids(fields["model"]["vocab"])
-        if _add_configured_tokens(fields, ids, config):
+        if _add_configured_tokens(fields, ids, config) | _match_special_tokens_as_written(fields, config):
             text = json.dumps(fields)
         encode, token_to_id = _compile(text)
         added = {token["content"]: token for token in fields["added_tokens"]}
@@ -95,6 +98,15 @@ def _add_configured_tokens(fields: dict[str, Any], ids: dict[str, int], config: 
     return len(entries) > count
 
 
+def _match_special_tokens_as_written(fields: dict[str, Any], config: TokenizerConfig) -> bool:
+    """Llama 1's file has them normalized, which puts a space before each, so "a</s>" would hold no EOS."""
+    changed = False
+    for entry in fields["added_tokens"] if fields.get("normalizer") else ():
+        if entry.get("normalized") and (entry["special"] or entry["content"] in config.special_texts):
+            entry["normalized"], changed = False, True
+    return changed
+
+
 def _default_names(special: set[str]) -> dict[str, str]:
     """GPT-2's files name no tokens, and leave its one special token to play every role."""
     if special == {"<|endoftext|>"}:
@@ -141,6 +153,6 @@ def _steps(spec: object) -> list[object]:
 
 def _byte_level_bytes(piece: str) -> bytes:
     try:
-        return bytes([_BYTE_OF[character] for character in piece])
+        return bytes([BYTE_OF[character] for character in piece])
     except KeyError:  # The library takes a piece outside the byte alphabet as plain text.
         return piece.encode()

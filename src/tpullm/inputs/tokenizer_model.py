@@ -6,8 +6,8 @@ from pathlib import Path
 
 import sentencepiece
 
+from tpullm.base.files import RESTORE, read_bytes
 from tpullm.errors import CheckpointError
-from tpullm.files import RESTORE, read_bytes
 from tpullm.inputs.tokenizer_config import AddedToken, TokenizerConfig
 from tpullm.inputs.vocabulary import SPACE_MARK, Vocabulary, fallback_bytes
 

@@ -1,4 +1,4 @@
-"""The one form that both kinds of tokenizer file are read into."""
+"""The one form that every kind of tokenizer file is read into."""
 
 import re
 from collections.abc import Callable, Mapping

@@ -4,6 +4,8 @@ A back end owns its cache layout, the write and the read. For each token of a st
 in the token's slot, then attends over the positions of its sequence up to and including its own,
 as they are stored. Scores and sums are float32. Slots that a sequence does not own, or has not yet
 reached, may hold NaN, and so may another row's tokens: neither may change a row's result.
+
+A back end may also serve a spec's `latent` and `bidirectional`, and then names them in its `extensions`.
 """
 
 from dataclasses import dataclass
@@ -14,9 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Int32, Shaped
 
-from tpullm.ragged import Ragged
+from tpullm.boundary.ragged import Ragged
 
 Positions = TypeVar("Positions", np.ndarray, Array)
+EXTENSIONS = frozenset({"latent", "bidirectional"})
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,19 @@ class AttentionSpec:
     """A token sees only its own aligned stretch of this many positions."""
     soft_cap: float | None = None
     """Scaled scores become `soft_cap * tanh(score / soft_cap)`."""
+    latent: int | None = None
+    """A value is this many of its key's first numbers. Only keys are stored, and `v_scale` is `k_scale`."""
+    bidirectional: int | None = None
+    """The length of a stretch, such as an image, whose tokens see each other. `Ragged.ahead` says where."""
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.head_dim
+
+    @property
+    def stored_parts(self) -> int:
+        """Keys and values, or keys alone."""
+        return 1 if self.latent else 2
 
     @property
     def group(self) -> int:
@@ -72,6 +88,23 @@ class AttentionParams:
 
 
 @runtime_checkable
+class MakesCaches(Protocol):
+    """A back end whose caches need not start as zeros."""
+
+    def empty_cache(self, spec: AttentionSpec, paging: Paging) -> Shaped[Array, "..."]:
+        """Under `jit`, for one device."""
+
+
+@runtime_checkable
+class Extended(Protocol):
+    """A back end that serves more than every one must."""
+
+    @property
+    def extensions(self) -> frozenset[str]:
+        """Some of `EXTENSIONS`."""
+
+
+@runtime_checkable
 class AttentionBackend(Protocol):
     @property
     def head_axis(self) -> int:
@@ -93,16 +126,20 @@ class AttentionBackend(Protocol):
         cache: Shaped[Array, "..."],
         q: Float[Array, "tokens heads head_dim"],
         k: Float[Array, "tokens kv_heads head_dim"],
-        v: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads value_dim"],
         metadata: tuple[Int[Array, "..."], ...],
         params: AttentionParams,
         spec: AttentionSpec,
         paging: Paging,
-    ) -> tuple[Float[Array, "tokens heads head_dim"], Shaped[Array, "..."]]:
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Shaped[Array, "..."]]:
         """Under `jit`, with the cache donated: the output, in `q`'s dtype, and the new cache.
 
         Padding tokens write nothing, and their output may be anything.
         """
+
+
+def serves(backend: AttentionBackend, extension: str) -> bool:
+    return isinstance(backend, Extended) and extension in backend.extensions
 
 
 def to_stored(

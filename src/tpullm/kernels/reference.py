@@ -7,17 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Int32
 
-from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging, to_stored
-from tpullm.ragged import Ragged, padded
+from tpullm.boundary.ragged import Ragged, padded
+from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, Paging, to_stored
 
 
 @dataclass(frozen=True)
 class ReferenceAttention:
     head_axis = 2
+    extensions = EXTENSIONS
 
     def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
         slots = paging.num_blocks * paging.block_size
-        return jax.ShapeDtypeStruct((2, slots, spec.num_kv_heads, spec.head_dim), paging.dtype)
+        return jax.ShapeDtypeStruct(
+            (spec.stored_parts, slots, spec.num_kv_heads, spec.head_dim), paging.dtype
+        )
 
     def prepare(
         self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
@@ -26,34 +29,37 @@ class ReferenceAttention:
         return (
             padded(ragged.slots, num_tokens, fill=paging.num_blocks * paging.block_size),
             padded(ragged.positions, num_tokens),
+            padded(ragged.last_visible, num_tokens),
             padded(rows, num_tokens),
             padded(ragged.block_tables, paging.max_rows, paging.max_blocks_per_row),
         )
 
     def attend(
         self,
-        cache: Float[Array, "2 slots kv_heads head_dim"],
+        cache: Float[Array, "parts slots kv_heads head_dim"],
         q: Float[Array, "tokens heads head_dim"],
         k: Float[Array, "tokens kv_heads head_dim"],
-        v: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads value_dim"],
         metadata: tuple[Int[Array, "..."], ...],
         params: AttentionParams,
         spec: AttentionSpec,
         paging: Paging,
-    ) -> tuple[Float[Array, "tokens heads head_dim"], Float[Array, "2 slots kv_heads head_dim"]]:
-        slots, positions, rows, tables = metadata
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "parts slots kv_heads head_dim"]]:
+        slots, positions, last, rows, tables = metadata
         cache = cache.at[0, slots].set(to_stored(k, paging.dtype, params.k_scale), mode="drop")
-        cache = cache.at[1, slots].set(to_stored(v, paging.dtype, params.v_scale), mode="drop")
+        if not spec.latent:
+            cache = cache.at[1, slots].set(to_stored(v, paging.dtype, params.v_scale), mode="drop")
         at = jnp.arange(paging.max_blocks_per_row * paging.block_size)
 
-        def one_token(i: Int[Array, ""]) -> Float[Array, "heads head_dim"]:
+        def one_token(i: Int[Array, ""]) -> Float[Array, "heads value_dim"]:
             query, position, row = q[i], positions[i], rows[i]
-            visible = (spec.first_visible(position) <= at) & (at <= position)
+            visible = (spec.first_visible(position) <= at) & (at <= last[i])
             context = cache[
                 :, tables[row, at // paging.block_size] * paging.block_size + at % paging.block_size
             ]
             context = jnp.where(visible[:, None, None], context.astype(jnp.float32), 0)
-            keys, values = jnp.repeat(context, spec.group, axis=2)
+            context = jnp.repeat(context, spec.group, axis=2)
+            keys, values = context[0], context[-1, ..., : spec.value_dim]
             keys *= 1 if params.k_scale is None else params.k_scale
             values *= 1 if params.v_scale is None else params.v_scale
             scores = spec.capped((query.astype(jnp.float32) * keys).sum(-1) * spec.scale)
@@ -63,5 +69,6 @@ class ReferenceAttention:
             return (jax.nn.softmax(scores, axis=0)[: len(at), :, None] * values).sum(0)
 
         num_live = (slots < cache.shape[1]).sum()
-        out = jax.lax.fori_loop(0, num_live, lambda i, out: out.at[i].set(one_token(i)), jnp.zeros(q.shape))
+        out = jnp.zeros((*q.shape[:2], spec.value_dim))
+        out = jax.lax.fori_loop(0, num_live, lambda i, out: out.at[i].set(one_token(i)), out)
         return out.astype(q.dtype), cache

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from tpullm.boundary.ragged import Ragged
 from tpullm.kernels.contract import AttentionSpec
-from tpullm.ragged import Ragged
 
 _LONGEST_SHARER = 32  # a row with more tokens than this makes good use of the KV that it reads
 _SHORTEST_SHARE = 64

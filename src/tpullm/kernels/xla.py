@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Int32, Shaped
 
-from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging, to_stored
+from tpullm.boundary.ragged import Ragged, padded
+from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, Paging, to_stored
 from tpullm.kernels.spans import Span, spans_of
-from tpullm.ragged import Ragged, padded
 
-Cache = Shaped[Array, "kv_heads 2 blocks block_size head_dim"]
+Cache = Shaped[Array, "kv_heads parts blocks block_size head_dim"]
 _FLOOR = -1e30  # the peak of no scores; -inf would make NaN
 
 
@@ -36,7 +36,7 @@ class Softmax(NamedTuple):
 
     peak: Float[Array, "*queries 1"]
     total: Float[Array, "*queries 1"]
-    weighted: Float[Array, "*queries head_dim"]
+    weighted: Float[Array, "*queries value_dim"]
 
     @classmethod
     def empty(cls, *shape: int) -> "Softmax":
@@ -64,12 +64,13 @@ class Softmax(NamedTuple):
 @dataclass(frozen=True)
 class XlaAttention:
     head_axis = 0
+    extensions = EXTENSIONS
 
     def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
         # Held as integers: on a CPU, JAX 0.10 converts a whole bfloat16 array to scatter into it.
         bits = jnp.dtype(f"uint{8 * paging.dtype.itemsize}")
         return jax.ShapeDtypeStruct(
-            (spec.num_kv_heads, 2, paging.num_blocks, paging.block_size, spec.head_dim), bits
+            (spec.num_kv_heads, spec.stored_parts, paging.num_blocks, paging.block_size, spec.head_dim), bits
         )
 
     def tiles(self, num_tokens: int) -> list[Tile]:
@@ -107,30 +108,29 @@ class XlaAttention:
         cache: Cache,
         q: Float[Array, "tokens heads head_dim"],
         k: Float[Array, "tokens kv_heads head_dim"],
-        v: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads value_dim"],
         metadata: tuple[Int[Array, "..."], ...],
         params: AttentionParams,
         spec: AttentionSpec,
         paging: Paging,
-    ) -> tuple[Float[Array, "tokens heads head_dim"], Cache]:
-        slots, positions, tables, *work = metadata
-        new = jnp.stack(
-            [to_stored(k, paging.dtype, params.k_scale), to_stored(v, paging.dtype, params.v_scale)], 2
-        )
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Cache]:
+        slots, positions, last, tables, *work = metadata
+        parts = [to_stored(k, paging.dtype, params.k_scale), to_stored(v, paging.dtype, params.v_scale)]
+        new = jnp.stack(parts[: spec.stored_parts], 2)
         cache = _write(cache, jax.lax.bitcast_convert_type(new, cache.dtype), slots)
 
         q = q.reshape(len(q), spec.num_kv_heads, spec.group, spec.head_dim)
-        state = Softmax.empty(*q.shape)
+        state = Softmax.empty(*q.shape[:-1], spec.value_dim)
         if params.sinks is not None:
             sinks = params.sinks.astype(jnp.float32).reshape(*q.shape[1:3], 1)
             state = Softmax(jnp.zeros_like(state.peak) + sinks, state.total + 1, state.weighted)
         scale = spec.scale if params.k_scale is None else spec.scale * params.k_scale
-        step = _Step(cache, q, positions, tables, scale, spec, paging)
+        step = _Step(cache, q, positions, last, tables, scale, spec, paging)
         state = self._fold(step, state, work)
         out = state.weighted / state.total
         if params.v_scale is not None:
             out *= params.v_scale
-        return out.reshape(len(q), -1, spec.head_dim).astype(q.dtype), cache
+        return out.reshape(len(q), -1, spec.value_dim).astype(q.dtype), cache
 
     def _fold(self, step: "_Step", state: Softmax, work: Sequence[Int[Array, "spans _"]]) -> Softmax:
         for tile, table in zip(self.tiles(len(step.q)), work, strict=True):
@@ -146,8 +146,8 @@ class TokenwiseAttention(XlaAttention):
         self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
     ) -> tuple[Int32[np.ndarray, "..."], ...]:
         rows = np.repeat(np.arange(ragged.num_rows), np.diff(ragged.query_starts))
-        start, stop = spec.first_visible(ragged.positions), ragged.positions + 1
-        num_blocks = ragged.positions // paging.block_size + 1 - start // paging.block_size
+        start, stop = spec.first_visible(ragged.positions), ragged.last_visible + 1
+        num_blocks = ragged.last_visible // paging.block_size + 1 - start // paging.block_size
         spans = np.column_stack([num_blocks, rows, start, stop, np.arange(len(rows))]).astype(np.int32)
         return *_layout(ragged, num_tokens, paging), padded(spans, num_tokens)
 
@@ -159,6 +159,7 @@ def _layout(ragged: Ragged, num_tokens: int, paging: Paging) -> tuple[Int32[np.n
     return (
         padded(ragged.slots, num_tokens, fill=paging.num_blocks * paging.block_size),
         padded(ragged.positions, num_tokens + 1),
+        padded(ragged.last_visible, num_tokens + 1),
         padded(ragged.block_tables, min(paging.max_rows, num_tokens), paging.max_blocks_per_row),
     )
 
@@ -184,9 +185,9 @@ def _work_lists(
     for tile, rows in zip(tiles, entries, strict=True):
         table = np.array(rows, np.int32).reshape(-1, 4 + tile.queries)
         queries = table[:, 4:]
-        positions = ragged.positions[queries % (num_tokens + 1)]
-        table[:, 2] = np.maximum(table[:, 2], spec.first_visible(positions.min(axis=1)))
-        table[:, 3] = np.minimum(table[:, 3], positions.max(axis=1) + 1)
+        tokens = queries % (num_tokens + 1)
+        table[:, 2] = np.maximum(table[:, 2], spec.first_visible(ragged.positions[tokens].min(axis=1)))
+        table[:, 3] = np.minimum(table[:, 3], ragged.last_visible[tokens].max(axis=1) + 1)
         queries[queries < 0] = num_tokens
         num_blocks = (table[:, 3] - 1) // paging.block_size + 1 - table[:, 2] // paging.block_size
         table[:, 0] = np.cumsum(-(-num_blocks // _pages(tile, paging)))
@@ -195,9 +196,9 @@ def _work_lists(
 
 
 def _write(
-    cache: Cache, new: Shaped[Array, "tokens kv_heads 2 head_dim"], slots: Int[Array, "tokens"]
+    cache: Cache, new: Shaped[Array, "tokens kv_heads parts head_dim"], slots: Int[Array, "tokens"]
 ) -> Cache:
-    planes, num_slots = cache.shape[0] * 2, cache.shape[2] * cache.shape[3]
+    planes, num_slots = cache.shape[0] * cache.shape[1], cache.shape[2] * cache.shape[3]
     lines = jnp.where(slots < num_slots, slots, planes * num_slots)[:, None] + jnp.arange(planes) * num_slots
     flat = cache.reshape(-1, cache.shape[-1])
     return flat.at[lines.ravel()].set(new.reshape(lines.size, -1), mode="drop").reshape(cache.shape)
@@ -208,6 +209,7 @@ class _Step:
     cache: Cache
     q: Float[Array, "tokens kv_heads group head_dim"]
     positions: Int[Array, "tokens+1"]
+    last_visible: Int[Array, "tokens+1"]
     tables: Int[Array, "rows blocks"]
     scale: float | Float[Array, ""]
     spec: AttentionSpec
@@ -238,7 +240,7 @@ class _Step:
                 0,
                 counts[index],
                 lambda i, own: own.plus(self._tiles(q, span, i[None], pages)),
-                Softmax.empty(*q.shape),
+                Softmax.empty(*q.shape[:-1], self.spec.value_dim),
             )
             return self._merged(state, span, own)
 
@@ -251,7 +253,7 @@ class _Step:
             0,
             -(-spans[:, 0].max() // pages),
             lambda i, own: own.plus(self._tiles(q, spans, jnp.full(count, i), pages)),
-            Softmax.empty(*q.shape),
+            Softmax.empty(*q.shape[:-1], self.spec.value_dim),
         )
         return state.plus(Softmax(*(x.reshape(heads, count, group, -1).swapaxes(0, 1) for x in own)))
 
@@ -281,12 +283,16 @@ class _Step:
         first_block = start // size + index[:, None] * pages
         blocks = self.tables.at[row, first_block + jnp.arange(pages)].get(mode="clip")
         at = first_block * size + jnp.arange(pages * size)
-        position = self.positions[spans[:, 4:]].repeat(spec.group, axis=1)
-        low, high = jnp.maximum(start, spec.first_visible(position)), jnp.minimum(stop, position + 1)
+        position, last = (
+            x[spans[:, 4:]].repeat(spec.group, axis=1) for x in (self.positions, self.last_visible)
+        )
+        low, high = jnp.maximum(start, spec.first_visible(position)), jnp.minimum(stop, last + 1)
         visible = (low[:, :, None] <= at[:, None]) & (at[:, None] < high[:, :, None])
+        keys = self._read(0, blocks)
+        values = keys[..., : spec.latent] if spec.latent else self._read(1, blocks)
         # Zero times NaN is NaN, so values are masked too.
-        values = jnp.where(((start <= at) & (at < stop))[:, :, None], self._read(1, blocks), 0)
-        keys, values = (x.reshape(len(q), -1, spec.head_dim) for x in (self._read(0, blocks), values))
+        values = jnp.where(((start <= at) & (at < stop))[:, :, None], values, 0)
+        keys, values = (x.reshape(len(q), -1, x.shape[-1]) for x in (keys, values))
 
         precision = jax.lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
         scores = jax.lax.dot_general(q, keys, (((2,), (2,)), ((0,), (0,))), precision, jnp.float32)
@@ -302,8 +308,8 @@ class _Step:
     def _read(
         self, plane: int, blocks: Int[Array, "batch pages"]
     ) -> Float[Array, "kv_heads batch keys head_dim"]:
-        heads, _, num_blocks, size, head_dim = self.cache.shape
-        pages = (2 * jnp.arange(heads)[:, None, None] + plane) * num_blocks + blocks
+        heads, parts, num_blocks, size, head_dim = self.cache.shape
+        pages = (parts * jnp.arange(heads)[:, None, None] + plane) * num_blocks + blocks
         bits = self.cache.reshape(-1, size, head_dim).at[pages].get(mode="promise_in_bounds")
         stored = jax.lax.bitcast_convert_type(bits, self.paging.dtype)
         return stored.astype(self.q.dtype).reshape(heads, len(blocks), -1, head_dim)

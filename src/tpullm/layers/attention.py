@@ -3,20 +3,22 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from tpullm.errors import CheckpointError
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
+from tpullm.kernels.operands import Normalization
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
-from tpullm.layers.norms import Norm
-from tpullm.layers.rope import Heads, Rotation
+from tpullm.layers.norms import Norm, can_fuse
+from tpullm.layers.rope import Angles, Heads, Rotation
 from tpullm.layers.sharding import UnevenSplit
 
 Attend = Callable[[Heads, Heads, Heads, AttentionParams], Heads]
+
+Projected = Float[Array, "tokens kv_heads _ head_dim"]
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -34,7 +36,7 @@ class Attention(nnx.Module):
     ) -> None:
         """`qkv` gives each KV head's queries, key and value: [tokens, kv_heads, (group + 2) x head_dim].
 
-        `norms` are applied to each head of the queries and of the keys, before their rotation.
+        `norms` are applied to the heads of the queries and of the keys, before their rotation.
         """
         self.qkv, self.out = qkv, out
         self.q_norm = norms[0] if norms else None
@@ -42,10 +44,10 @@ class Attention(nnx.Module):
         self.sinks = (
             loader.place([loader.read("sinks", spec.num_heads)], ("heads",), 0, _FLOAT32) if sinks else None
         )
-        self.k_scale, self.v_scale = _cache_scale(loader, "k"), _cache_scale(loader, "v")
+        self.k_scale, self.v_scale = cache_scale(loader, "k"), cache_scale(loader, "v")
         if loader.has("q_scale"):  # queries are never quantized
             loader.skip("q_scale")
-        kv_heads = _stored_kv_heads(spec, loader.num_shards) // loader.num_shards
+        kv_heads = stored_kv_heads(spec, loader.num_shards) // loader.num_shards
         self.spec = replace(spec, num_heads=spec.num_heads // loader.num_shards, num_kv_heads=kv_heads)
 
     @classmethod
@@ -60,50 +62,84 @@ class Attention(nnx.Module):
         norms: tuple[Norm, Norm] | None = None,
         sinks: bool = False,
         adjacent_pairs: bool = False,
+        fused: str | None = None,
+        out: str = "o_proj",
+        in_size: int | None = None,
     ) -> "Attention":
-        """From q_proj, k_proj, v_proj and o_proj, which has a bias like the others unless `out_bias` says.
+        """From q_proj, k_proj, v_proj and `out`, which has a bias like the others unless `out_bias` says.
 
+        `fused` names one matrix that holds the first three in turn.
         With `adjacent_pairs` the checkpoint's RoPE pairs neighbouring dimensions, so they are reordered.
         """
-        kv_heads = _stored_kv_heads(spec, loader.num_shards)
         q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        sizes = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
 
-        def by_kv_head(name: str, tensor: np.ndarray) -> np.ndarray:
-            rest = tensor.shape[1:]
+        def arrange(name: str, tensor: np.ndarray) -> np.ndarray:
+            if name == fused:
+                parts = np.split(tensor, [q_size, q_size + kv_size])
+                return np.concatenate(list(map(arrange, sizes, parts)), axis=1)
             if adjacent_pairs and name != "v_proj":
-                tensor = tensor.reshape(-1, spec.head_dim // 2, 2, *rest).swapaxes(1, 2)
-            if name != "q_proj":
-                heads = tensor.reshape(spec.num_kv_heads, 1, -1)
-                tensor = np.broadcast_to(heads, (len(heads), kv_heads // len(heads), heads.shape[2]))
-            return tensor.reshape(kv_heads, -1, *rest)
+                pairs = tensor.reshape(-1, spec.head_dim // 2, 2, *tensor.shape[1:])
+                tensor = pairs.swapaxes(1, 2).reshape(tensor.shape)
+            return by_kv_head(spec, loader.num_shards, name, tensor)
 
-        outputs = Outputs(
-            {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}, ("heads", None), 1, by_kv_head
-        )
-        qkv = Linear.load(loader, outputs, hidden_size, bias=bias)
+        outputs = Outputs({fused: sum(sizes.values())} if fused else sizes, ("heads", None), 1, arrange)
+        qkv = Linear.load(loader, outputs, in_size or hidden_size, bias=bias)
         out_bias = bias if out_bias is None else out_bias
-        out = Linear.load(loader, Outputs({"o_proj": hidden_size}), q_size, "heads", bias=out_bias)
-        return cls(spec, qkv, out, loader, norms=norms, sinks=sinks)
+        merge = Linear.load(loader, Outputs({out: hidden_size}), q_size, "heads", bias=out_bias)
+        return cls(spec, qkv, merge, loader, norms=norms, sinks=sinks)
 
     def __call__(
-        self, x: Float[Array, "tokens hidden"], rotation: Rotation | None, attend: Attend
+        self,
+        x: Float[Array, "tokens hidden"],
+        rotation: Rotation | None,
+        attend: Attend,
+        *,
+        norm: Normalization | None = None,
+        residual: Float[Array, "tokens hidden"] | None = None,
     ) -> Float[Array, "tokens hidden"]:
-        spec = self.spec
-        heads = self.qkv(x).reshape(len(x), spec.num_kv_heads, spec.group + 2, spec.head_dim)
-        q, k, v = heads[:, :, :-2].reshape(len(x), -1, spec.head_dim), heads[:, :, -2], heads[:, :, -1]
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if rotation is not None:
-            q, k = rotation.apply(q, k)
-        dtype = self.qkv.dtype
+        projected = self.qkv(x, norm=norm).reshape(len(x), self.spec.num_kv_heads, -1, self.spec.head_dim)
         params = AttentionParams(
             *(None if p is None else p[...] for p in (self.sinks, self.k_scale, self.v_scale))
         )
-        mixed = attend(q.astype(dtype), k.astype(dtype), v.astype(dtype), params)
-        return self.out(mixed.reshape(len(x), -1).astype(jnp.float32))
+        return self.out(
+            self.mixed(projected, rotation, attend, params).reshape(len(x), -1), residual=residual
+        )
+
+    def mixed(
+        self, projected: Projected, rotation: Rotation | None, attend: Attend, params: AttentionParams
+    ) -> Heads:
+        """What lies between the two projections."""
+        return attend(*self._heads(projected, rotation), params)
+
+    def _heads(
+        self, qkv: Float[Array, "tokens kv_heads group+2 head_dim"], rotation: Rotation | None
+    ) -> tuple[Heads, Heads, Heads]:
+        """Queries, keys and values. One kernel makes them, if it knows the norms and the rotation."""
+        kernels, dtype = self.qkv.kernels, self.qkv.dtype
+        norms = [norm for norm in (self.q_norm, self.k_norm) if norm is not None]
+        angles = rotation if isinstance(rotation, Angles) and rotation.size == self.spec.head_dim else None
+        if all(map(can_fuse, norms)) and rotation is angles:
+            q_norm, k_norm = (norms[0].normalization, norms[1].normalization) if norms else (None, None)
+            return kernels.split_heads(qkv, dtype, q_norm, k_norm, angles.cos_sin if angles else None)
+        q, k, v = kernels.split_heads(qkv, _FLOAT32)
+        if norms:
+            q, k = norms[0](q), norms[1](k)
+        if rotation is not None:
+            q, k = rotation.apply(q, k)
+        return q.astype(dtype), k.astype(dtype), v.astype(dtype)
 
 
-def _cache_scale(loader: Loader, which: str) -> nnx.Param | None:
+def by_kv_head(spec: AttentionSpec, num_shards: int, name: str, tensor: np.ndarray) -> np.ndarray:
+    """Gives the rows of q_proj, k_proj or v_proj a first axis of the KV heads that the devices hold."""
+    kv_heads, rest = stored_kv_heads(spec, num_shards), tensor.shape[1:]
+    if name != "q_proj":
+        heads = tensor.reshape(spec.num_kv_heads, 1, -1)
+        tensor = np.broadcast_to(heads, (len(heads), kv_heads // len(heads), heads.shape[2]))
+    return tensor.reshape(kv_heads, -1, *rest)
+
+
+def cache_scale(loader: Loader, which: str) -> nnx.Param | None:
     """The calibrated scale of "k" or "v", if the checkpoint has one and the cache is fp8."""
     spellings = (f"{which}_scale", f"{which}_proj.{which}_scale", f"{which}_proj.output_scale", "kv_scale")
     name = next(filter(loader.has, spellings), None)
@@ -118,7 +154,7 @@ def _cache_scale(loader: Loader, which: str) -> nnx.Param | None:
     return loader.scalar(scale)
 
 
-def _stored_kv_heads(spec: AttentionSpec, num_shards: int) -> int:
+def stored_kv_heads(spec: AttentionSpec, num_shards: int) -> int:
     """With fewer KV heads than devices, whole heads are copied side by side: 0, 0, 1, 1."""
     if spec.num_heads % spec.num_kv_heads:
         raise CheckpointError(

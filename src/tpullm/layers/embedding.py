@@ -1,5 +1,7 @@
 """A table with a row for each token, split between devices by token."""
 
+from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 
 import jax
@@ -8,45 +10,66 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from tpullm.errors import CheckpointError
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
 from tpullm.layers.matrices import Matrix, read_matrix
 from tpullm.layers.sharding import TENSOR, summed
 
+_FOR_TABLES: dict[str | None, str | None] = {"fp8": None, "int4": "int8"}
+"""So few bits of mantissa would cost more here than in all the layers."""
 
-class TokenTable(nnx.Module):
-    """The input embedding, the LM head, or both."""
 
+class Table(nnx.Module):
     def __init__(self, loader: Loader, table: Matrix) -> None:
-        if loader.quantization == "fp8":  # its three bits of mantissa cost more here than in all the layers
-            loader = replace(loader, quantization=None)
+        loader = replace(loader, quantization=_FOR_TABLES.get(loader.quantization, loader.quantization))
         self.vocab_size, self.num_shards = len(table.weight), loader.num_shards
         missing = -self.vocab_size % self.num_shards
         padding = table.map(lambda array: np.zeros((missing, *array.shape[1:]), array.dtype))
         self.rows = Linear(loader, [table, padding], ("vocab",))
 
     def embed(self, token_ids: Int[Array, "tokens"]) -> Float[Array, "tokens hidden"]:
-        held = self.rows.weight.shape[0]
+        held = self.rows.form.out_shape[0]
         local = token_ids if self.num_shards == 1 else token_ids - jax.lax.axis_index(TENSOR) * held
-        rows = self.rows.weight[...].at[local].get(mode="clip").astype(jnp.float32)
-        if self.rows.scale is not None:
-            rows *= self.rows.scale[...][local, None]
+        rows = self.rows.kernels.lookup(self.rows.matrix, local)
         return summed(jnp.where(((local >= 0) & (local < held))[:, None], rows, 0), self.num_shards)
+
+
+class TokenTable(Table):
+    """The input embedding, the LM head, or both."""
+
+    correction: Callable[[Int[Array, "tokens"]], Float[Array, "tokens hidden"]] | None = None
+    """What adapters add to the embeddings."""
+    gathers: bool = True
+
+    def embed(self, token_ids: Int[Array, "tokens"]) -> Float[Array, "tokens hidden"]:
+        rows = super().embed(token_ids)
+        return rows if self.correction is None else rows + self.correction(token_ids)
 
     def logits(self, x: Float[Array, "draws hidden"]) -> Float[Array, "draws vocab"]:
         logits = self.rows(x)
+        if not self.gathers:
+            return logits
         if self.num_shards > 1:
             logits = jax.lax.all_gather(logits, TENSOR, axis=1, tiled=True)
         return logits[:, : self.vocab_size]
 
+    def left_in_shards(self) -> "TokenTable":
+        """A copy whose logits are a device's own, with the padding of the last."""
+        other = copy(self)
+        other.gathers = False
+        return other
+
 
 def load_tables(
-    embedding: Loader, head: Loader, vocab_size: int, hidden_size: int, *, tied: bool
+    embedding: Loader, head: Loader, vocab_size: int, hidden_size: int, *, tied: bool, bias: bool = False
 ) -> tuple[TokenTable, TokenTable | None]:
     """The embedding and, unless it serves as both, the head.
 
     As in transformers, a checkpoint that says they are tied but holds two different tables keeps both.
     """
+    if tied and bias:
+        raise CheckpointError("tie_word_embeddings cannot be true for a model whose head has a bias")
     if tied and head.has("weight") and not embedding.has("weight"):
         embedding = head
 
@@ -55,7 +78,7 @@ def load_tables(
         return Matrix(embedding.read("weight", vocab_size, hidden_size))
 
     def second() -> Matrix:
-        return read_matrix(head, vocab_size, hidden_size, seldom_quantized=True)
+        return read_matrix(head, vocab_size, hidden_size, bias=bias, seldom_quantized=True)
 
     if tied and (not head.has("weight") or _equal(first(), second())):
         return TokenTable(embedding, first()), None

@@ -50,6 +50,7 @@ class Experts(nnx.Module):
         activation: str,
         *,
         transposed: bool = False,
+        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> "Experts":
         """From a module for each expert, or from two fused tensors, which are [in, out] if `transposed`."""
 
@@ -65,9 +66,9 @@ class Experts(nnx.Module):
             both, down = fused("gate_up_proj", 2 * size, hidden_size), fused("down_proj", hidden_size, size)
             return cls.of_stacks(loader, both[:, :size], both[:, size:], down, Gating(activation))
         return cls(
-            _stacked(loader, separate("gate_proj", size, hidden_size)),
-            _stacked(loader, separate("up_proj", size, hidden_size)),
-            _stacked(loader, separate("down_proj", hidden_size, size), outliers=True),
+            _stacked(loader, separate(names[0], size, hidden_size)),
+            _stacked(loader, separate(names[1], size, hidden_size)),
+            _stacked(loader, separate(names[2], hidden_size, size), outliers=True),
             Gating(activation),
         )
 
@@ -80,9 +81,9 @@ class Experts(nnx.Module):
         )
 
     def __call__(
-        self, x: Float[Array, "rows hidden"], expert: Int[Array, ""] | None
+        self, x: Float[Array, "rows hidden"], expert: Int[Array, "..."] | None
     ) -> Float[Array, "rows hidden"]:
-        """`expert` is None if the arrays are already one expert's."""
+        """`Kernels.run_experts` calls this, and its `matmul` knows what `expert` means."""
         return self.down(self.gating(self.gate(x, expert), self.up(x, expert)), expert)
 
 

@@ -2,19 +2,23 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int
 
-from tpullm.errors import CheckpointError
-from tpullm.layers import products
+from tpullm.kernels import products
+from tpullm.kernels.base import Kernels, finished
+from tpullm.kernels.operands import DeviceMatrix, Form, Normalization
+from tpullm.layers.kernel_user import KernelUser
 from tpullm.layers.loader import Loader
-from tpullm.layers.matrices import Matrix, quantized, read_matrix
+from tpullm.layers.matrices import Matrix, joint_order, quantized, read_matrix
 from tpullm.layers.sharding import MESH_AXES, Axes, summed
 
 
@@ -49,9 +53,12 @@ class Origin:
     def of(
         cls, prefix: str, outputs: Outputs, in_size: int, in_axis: str, out_shape: tuple[int, ...]
     ) -> "Origin":
-        within = re.sub(r"^(.*?\.)??\d+\.", "", prefix)
-        sizes = tuple((within + name, size) for name, size in outputs.sizes.items())
+        sizes = tuple((within_layer(prefix) + name, size) for name, size in outputs.sizes.items())
         return cls(sizes, in_size, outputs.axes, in_axis, out_shape, outputs)
+
+    @property
+    def key(self) -> str:
+        return self.sizes[0][0]
 
     @property
     def rows(self) -> Int[np.ndarray, "*out"]:
@@ -62,12 +69,12 @@ class Origin:
         return np.concatenate(parts, self.outputs.along)
 
 
-class Linear(nnx.Module):
-    """Weights are kept [out, in], as checkpoints store them: no slower on a CPU, and faster for the head."""
+class Linear(KernelUser):
+    """Weights are [out, in], as checkpoints store them, unless the kernels have packed them."""
 
     origin: Origin | None = None
     correction: Callable[[products.Inputs], products.Product] | None = None
-    """What adapters add to the product. It is set only on a copy inside a trace."""
+    """What adapters add to the product."""
 
     def __init__(
         self,
@@ -78,13 +85,13 @@ class Linear(nnx.Module):
         along: int = 0,
         *,
         outliers: bool = False,
+        gated: bool = False,
     ) -> None:
-        """Joins `parts` along an output axis. `outliers` says that a few inputs may dwarf the others."""
-        if len({part.encoding for part in parts}) > 1:
-            raise CheckpointError(
-                f"only some of the matrices in {loader.prefix[:-1]} are quantized, but they run as one"
-            )
-        parts = [quantized(part, loader) for part in parts]
+        """Joins `parts` along an output axis. `Form` says what the flags mean."""
+        stacked = out_axes[0] == "experts"
+        order = joint_order(loader, parts, stacked=stacked)
+        in_shards = _shards(loader, in_axis)
+        parts = [quantized(part, loader, in_shards) for part in parts]
 
         def place(arrays: Sequence[np.ndarray | None], *, as_stored: bool) -> nnx.Param | None:
             if not (held := [array for array in arrays if array is not None]):
@@ -92,14 +99,17 @@ class Linear(nnx.Module):
             axes = (*out_axes, in_axis)[: held[0].ndim]
             return loader.place(held, axes, along, held[0].dtype if as_stored else None)
 
-        self.encoding, self.dtype, self.outliers = parts[0].encoding, loader.dtype, outliers
-        self.in_shards = _shards(loader, in_axis)
-        self.weight_dtype = loader.dtype if self.encoding == "float" else parts[0].weight.dtype
-        weights = [part.weight for part in parts]
-        self.weight = loader.place(weights, (*out_axes, in_axis), along, self.weight_dtype)
+        encoding, self.dtype = parts[0].encoding, loader.dtype
+        stored = loader.dtype if encoding == "float" else parts[0].weight.dtype
+        self.weight = loader.place([part.weight for part in parts], (*out_axes, in_axis), along, stored)
         self.scale = place([part.scale for part in parts], as_stored=True)
         self.zero = place([part.zero for part in parts], as_stored=True)
         self.bias = place([part.bias for part in parts], as_stored=False)
+        order_axes = ("experts", in_axis) if stacked else (in_axis,)
+        self.order = None if order is None else loader.place([order], order_axes, 0, order.dtype)
+        types = tuple(map(_type_of, (self.weight, self.scale, self.zero)))
+        self.form = Form(encoding, loader.dtype, types, stacked, gated, in_shards, outliers)
+        self.use(loader.kernels)
 
     @classmethod
     def load(
@@ -112,66 +122,68 @@ class Linear(nnx.Module):
         bias: bool = False,
         transposed: bool = False,
         outliers: bool = False,
-    ) -> "Linear":
+        gated: bool = False,
+    ) -> Self:
         def read(name: str, size: int) -> Matrix:
             stored = loader / name
             if transposed:
-                matrix = Matrix(stored.read("weight", in_size, size).T)
+                weight = stored.read("weight", in_size, size).T
+                matrix = Matrix(weight, bias=stored.read("bias", size) if bias else None)
             else:
-                matrix = read_matrix(stored, size, in_size, _shards(loader, in_axis))
-            matrix = replace(matrix, bias=stored.read("bias", size) if bias else None)
+                matrix = read_matrix(stored, size, in_size, _shards(loader, in_axis), bias=bias)
             return matrix.map(partial(outputs.arrange, name))
 
         parts = [read(name, size) for name, size in outputs.sizes.items()]
-        layer = cls(loader, parts, outputs.axes, in_axis, outputs.along, outliers=outliers)
-        layer.origin = Origin.of(loader.prefix, outputs, in_size, in_axis, layer.weight.shape[:-1])
+        layer = cls(loader, parts, outputs.axes, in_axis, outputs.along, outliers=outliers, gated=gated)
+        layer.origin = Origin.of(loader.prefix, outputs, in_size, in_axis, layer.form.weight_type.shape[:-1])
         return layer
 
+    @property
+    def matrix(self) -> DeviceMatrix:
+        params = (self.weight, self.scale, self.zero, self.bias, self.order)
+        return DeviceMatrix(self.form, *(None if p is None else p.get_value() for p in params))  # type: ignore[arg-type]
+
+    def corrected(self, correction: Callable[[products.Inputs], products.Product]) -> "Linear":
+        other = copy(self)
+        other.correction = correction
+        return other
+
+    def use(self, kernels: Kernels) -> None:
+        matrix = kernels.pack(self.kernels.unpack(self.matrix))
+        for param, array in zip((self.weight, self.scale, self.zero), matrix[1:], strict=False):
+            if param is not None:
+                param.set_value(array)
+        self.kernels = kernels
+
     def __call__(
-        self, x: Float[Array, "tokens in"], expert: Int[Array, ""] | None = None
+        self,
+        x: Float[Array, "tokens in"],
+        expert: Int[Array, "..."] | None = None,
+        *,
+        norm: Normalization | None = None,
+        activation: str | None = None,
+        residual: Float[Array, "tokens *out"] | None = None,
     ) -> Float[Array, "tokens *out"]:
-        """The result is float32. `expert` picks one matrix out of a stack."""
-
-        def take(param: nnx.Param | None) -> Array:
-            assert param is not None
-            return param[...] if expert is None else picked(param[...], expert)
-
-        y = self._product(x, take)
+        """`residual + activation(linear(norm(x)))`, in float32. `expert` picks matrices out of a stack."""
+        matrix, shards = self.matrix, self.form.in_shards
+        if self.correction is None and shards == 1:
+            return self.kernels.matmul(x, matrix, expert, norm, activation, residual)
+        x = self.kernels.norm(x, norm)
+        y = self.kernels.matmul(x, matrix._replace(bias=None))
         if self.correction is not None:
             y += self.correction(x)
-        if self.in_shards > 1:
-            y = summed(y.astype(self.dtype), self.in_shards).astype(jnp.float32)
-        return y if self.bias is None else y + take(self.bias)
-
-    def _product(
-        self, x: Float[Array, "tokens in"], take: Callable[[nnx.Param | None], Array]
-    ) -> Float[Array, "tokens *out"]:
-        weight, narrow = take(self.weight), x.astype(self.dtype)
-        match self.encoding:
-            case "float":
-                return products.dot(narrow, weight)
-            case "int8":
-                return products.int8_dot(x, weight, self.in_shards, self.outliers) * take(self.scale)
-            case "channel":
-                return products.dot(narrow, weight) * take(self.scale)
-            case "block":
-                return products.block_dot(narrow, weight, take(self.scale))
-            case "awq":
-                return products.awq_dot(narrow, weight, take(self.scale), take(self.zero))
-            case "mxfp4":
-                return products.mxfp4_dot(narrow, weight, take(self.scale))
+        if shards > 1:
+            y = summed(y.astype(self.dtype), shards).astype(jnp.float32)
+        return finished(y if matrix.bias is None else y + matrix.bias, self.form.gated, activation, residual)
 
 
-def picked(stack: Shaped[Array, "count *shape"], index: Int[Array, ""]) -> Shaped[Array, "*shape"]:
-    """`stack[index]`, for which XLA's CPU back end would widen a whole stack of narrow floats."""
+def within_layer(name: str) -> str:
+    return re.sub(r"^(.*?\.)??\d+\.", "", name)
 
-    def as_integers(stack: Array, index: Array) -> Array:
-        stack, index = jax.lax.optimization_barrier((stack, index))  # keeps the cast inside a loop
-        return stack.view(f"u{stack.dtype.itemsize}")[index].view(stack.dtype)
 
-    return jax.lax.platform_dependent(
-        stack, index, cpu=as_integers, default=lambda stack, index: stack[index]
-    )
+def _type_of(param: nnx.Param | None) -> jax.ShapeDtypeStruct | None:
+    array = None if param is None else param.get_value()
+    return None if array is None else jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
 
 
 def _shards(loader: Loader, axis: str) -> int:

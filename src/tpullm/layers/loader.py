@@ -11,10 +11,11 @@ from jax.sharding import Mesh
 
 from tpullm.checkpoints.schemes import Scheme
 from tpullm.checkpoints.tensors import NoTensors, Tensors
+from tpullm.kernels.base import XLA, Kernels
 from tpullm.layers.sharding import Axes, UnevenSplit, sharding_for
 
 
-class Witness(Tensors):
+class TrackedTensors(Tensors):
     """Tensors that are told where they went. The model that is built from them has shapes alone."""
 
     @abstractmethod
@@ -36,6 +37,7 @@ class Loader:
     """How the checkpoint's own matrices are quantized."""
     fp8_cache: bool = False
     prefix: str = ""
+    kernels: Kernels = XLA
 
     def __truediv__(self, name: str | int) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.") if name != "" else self
@@ -46,7 +48,7 @@ class Loader:
 
     @property
     def is_abstract(self) -> bool:
-        return isinstance(self.tensors, (NoTensors, Witness))
+        return isinstance(self.tensors, (NoTensors, TrackedTensors))
 
     def has(self, name: str) -> bool:
         return self.tensors.has(self.prefix + name)
@@ -69,7 +71,7 @@ class Loader:
 
     def scalar(self, value: np.ndarray) -> nnx.Param:
         sharding = sharding_for(self.mesh, ())
-        if isinstance(self.tensors, Witness):
+        if isinstance(self.tensors, TrackedTensors):
             self.tensors.placed([value], 0, value.dtype, result := jax.ShapeDtypeStruct((), value.dtype))
             return nnx.Param(result)
         return nnx.Param(jax.make_array_from_callback((), sharding, lambda _: value))
@@ -85,7 +87,7 @@ class Loader:
             if mesh_axis and size % self.num_shards:
                 raise UnevenSplit(f"the {axis} axis of {self.prefix.rstrip('.')} has size {size}")
         result = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-        if isinstance(self.tensors, Witness):
+        if isinstance(self.tensors, TrackedTensors):
             self.tensors.placed(parts, along, dtype, result)
         if self.is_abstract:
             return nnx.Param(result)

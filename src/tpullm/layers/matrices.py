@@ -1,35 +1,30 @@
 """Matrices on the host: read from each checkpoint format into one layout, or quantized while loading."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
 
 import ml_dtypes
 import numpy as np
-from jaxtyping import Int32, Shaped, UInt8
+from jaxtyping import Float32, Int32, Shaped, UInt8
 
-from tpullm.checkpoints.schemes import Scheme
+from tpullm.checkpoints.schemes import Storage
 from tpullm.checkpoints.tensors import hollow
-from tpullm.errors import CheckpointError
+from tpullm.errors import CheckpointError, ConfigError
+from tpullm.kernels.operands import Encoding
 from tpullm.layers.loader import Loader
+from tpullm.layers.packed import read_integers
 from tpullm.layers.sharding import UnevenSplit
-
-Encoding = Literal["float", "int8", "channel", "block", "awq", "mxfp4"]
-"""
-float    `weight` alone.
-int8     8-bit weights with a scale for each output, multiplied by int8 activations.
-channel  the same, int8 or fp8, multiplied by unquantized activations.
-block    fp8 weights with a scale for each output and group of inputs.
-awq      two 4-bit integers a byte, the even input's in the low half; a scale and a zero for each group.
-mxfp4    two 4-bit floats a byte, likewise; a biased exponent for each group.
-"""
 
 _FP8, _INT8, _UINT8 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(np.int8), np.dtype(np.uint8)
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
-_AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.int32)
-_MX_GROUP = 32
-_ROWS_AT_ONCE = 256
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_MX_GROUP = _INT4_GROUP = 32
+_WEIGHTS_AT_ONCE = 1 << 16
+
+Rows = Float32[np.ndarray, "rows columns"]
 
 
 @dataclass(frozen=True)
@@ -41,28 +36,70 @@ class Matrix:
     scale: np.ndarray | None = None
     zero: np.ndarray | None = None
     bias: np.ndarray | None = None
+    order: Int32[np.ndarray, "in"] | None = None
+    """The input that each column multiplies, unless it is its own. All outputs have the same."""
 
     def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "Matrix":
         scale, zero, bias = (None if a is None else change(a) for a in (self.scale, self.zero, self.bias))
-        return Matrix(change(self.weight), self.encoding, scale, zero, bias)
+        return Matrix(change(self.weight), self.encoding, scale, zero, bias, self.order)
 
     def __getitem__(self, index: int | slice | tuple[slice, ...] | None) -> "Matrix":
         return self.map(lambda array: array[index])
 
 
 def read_matrix(
-    loader: Loader, out_size: int, in_size: int, in_shards: int = 1, *, seldom_quantized: bool = False
+    loader: Loader,
+    out_size: int,
+    in_size: int,
+    in_shards: int = 1,
+    *,
+    bias: bool = False,
+    seldom_quantized: bool = False,
 ) -> Matrix:
     """One module's matrix. Routers and heads are `seldom_quantized`, and configs often fail to list them."""
-    scheme = loader.scheme
-    if scheme is None or scheme.values == "mxfp4":
-        return Matrix(loader.read("weight", out_size, in_size))
-    if not loader.has(scheme.scale_name) and (seldom_quantized or not scheme.covers(loader.prefix[:-1])):
-        return Matrix(loader.read("weight", out_size, in_size))
-    if in_size % in_shards:
-        raise UnevenSplit(f"{loader.prefix[:-1]} has {in_size} inputs")
-    read = _read_awq if scheme.values == "awq" else _read_8_bits
-    return read(loader, scheme, out_size, in_size, in_size // in_shards)
+    first, *others = _storages(loader, seldom_quantized)
+    try:
+        matrix = _read(loader, first, out_size, in_size, in_shards)
+    except CheckpointError:
+        for other in others:
+            with suppress(CheckpointError):
+                matrix = _read(loader, other, out_size, in_size, in_shards)
+                break
+        else:
+            raise
+    if bias:
+        return replace(matrix, bias=loader.read("bias", out_size))
+    # AutoGPTQ gave every matrix a bias, of zeros where the model has none.
+    if loader.has("qweight") and loader.has("bias") and loader.read("bias", out_size).any():
+        raise CheckpointError(f"{loader.prefix[:-1]} has a bias, which its config.json does not call for")
+    return matrix
+
+
+def joint_order(loader: Loader, parts: Sequence[Matrix], *, stacked: bool) -> np.ndarray | None:
+    """The order of inputs for `parts` that run as one matrix, or each one's if they are `stacked`.
+
+    Refuses parts that are not stored alike.
+    """
+
+    def kind(part: Matrix) -> object:
+        if part.scale is None:
+            return None
+        return part.encoding, part.weight.dtype, part.scale.shape[part.weight.ndim - 1 :], part.zero is None
+
+    kinds, matrices = set(map(kind, parts)), f"the matrices in {loader.prefix[:-1]}"
+    if len(kinds) > 1 and None in kinds:
+        raise CheckpointError(f"only some of {matrices} are quantized, but they run as one")
+    if len(kinds) > 1:
+        raise CheckpointError(f"{matrices} run as one, but differ in their bits, groups or zero points")
+    known = [part.order for part in parts if part.order is not None]
+    if not known:
+        return None
+    orders = [np.arange(len(known[0]), dtype=_INT32) if p.order is None else p.order for p in parts]
+    if stacked:
+        return np.stack(orders)
+    if not all(np.array_equal(order, orders[0]) for order in orders):
+        raise CheckpointError(f"{matrices} run as one, but their g_idx put the inputs in different orders")
+    return orders[0]
 
 
 def read_mxfp4(loader: Loader, name: str, count: int, out_size: int, in_size: int) -> Matrix:
@@ -76,67 +113,129 @@ def read_mxfp4(loader: Loader, name: str, count: int, out_size: int, in_size: in
     )
 
 
-def quantized(matrix: Matrix, loader: Loader) -> Matrix:
-    """As the loader's `quantization` asks: symmetric, with a scale for each output."""
+def quantized(matrix: Matrix, loader: Loader, in_shards: int = 1) -> Matrix:
+    """As the loader's `quantization` asks."""
     if loader.quantization is None:
         return matrix
-    is_int, shape = loader.quantization == "int8", matrix.weight.shape
-    dtype, limit = (_INT8, 127) if is_int else (_FP8, 448)
-    encoding: Encoding = "int8" if is_int else "channel"
-    if loader.is_abstract:
+    *out, in_size = matrix.weight.shape
+    if loader.quantization != "int4":
+        is_int = loader.quantization == "int8"
+        dtype = _INT8 if is_int else _FP8
+        values, scale = _by_rows(matrix, loader, partial(_by_channel, dtype), (in_size, dtype), (1, _FLOAT32))
         return replace(
-            matrix, weight=hollow(shape, dtype), encoding=encoding, scale=hollow(shape[:-1], _FLOAT32)
+            matrix, weight=values, encoding="int8" if is_int else "channel", scale=scale.reshape(out)
         )
-    rows = matrix.weight.reshape(-1, shape[-1])
-    values, scale = np.empty(rows.shape, dtype), np.empty(len(rows), np.float32)
-    for at in range(0, len(rows), _ROWS_AT_ONCE):  # a float32 copy of the whole would raise the peak
-        some = slice(at, at + _ROWS_AT_ONCE)
-        exact = rows[some].astype(np.float32)
-        scale[some] = np.maximum(np.abs(exact).max(axis=1), 1e-30) / limit
-        exact /= scale[some, None]
-        values[some] = np.rint(exact) if is_int else exact
-    return replace(matrix, weight=values.reshape(shape), encoding=encoding, scale=scale.reshape(shape[:-1]))
+    group, held = math.gcd(in_size, _INT4_GROUP), in_size // in_shards
+    if in_size % 2:
+        raise ConfigError(
+            f"quantization='int4' packs inputs in pairs, but {loader.prefix[:-1]} has {in_size}"
+        )
+    if in_size % (2 * in_shards):
+        raise UnevenSplit(f"{loader.prefix[:-1]} has {in_size} inputs, which are packed in pairs")
+    kinds = (in_size // 2, _UINT8), (in_size // group, _BFLOAT16)
+    values, scale = _by_rows(matrix, loader, partial(_to_int4, group), *kinds)
+    return replace(matrix, weight=values, encoding="int4", scale=_regrouped(scale, group, in_size, held))
 
 
-def _read_8_bits(loader: Loader, scheme: Scheme, out_size: int, in_size: int, held: int) -> Matrix:
-    weight = loader.read("weight", out_size, in_size, dtype=_INT8 if scheme.values == "int8" else _FP8)
-    rows, columns = scheme.block[0] or out_size, scheme.block[1] or in_size
-    shape = () if scheme.block == (None, None) else (-(-out_size // rows), -(-in_size // columns))
-    stored = np.atleast_2d(loader.read(scheme.scale_name, *shape))
+def _by_rows(
+    matrix: Matrix, loader: Loader, convert: Callable[[Rows], tuple], *kinds: tuple[int, np.dtype]
+) -> list[np.ndarray]:
+    """`convert`'s results, of these widths and dtypes. A float32 copy of the whole would raise the peak."""
+    *out, in_size = matrix.weight.shape
+    if loader.is_abstract:
+        return [hollow((*out, width), dtype) for width, dtype in kinds]
+    rows, count = matrix.weight.reshape(-1, in_size), max(1, _WEIGHTS_AT_ONCE // in_size)
+    results = [np.empty((len(rows), width), dtype) for width, dtype in kinds]
+    for at in range(0, len(rows), count):
+        for result, piece in zip(results, convert(rows[at : at + count].astype(np.float32)), strict=True):
+            result[at : at + count] = piece
+    return [result.reshape(*out, result.shape[1]) for result in results]
+
+
+def _by_channel(dtype: np.dtype, rows: Rows) -> tuple[Rows, Rows]:
+    """Symmetric, with a scale for each output."""
+    scale = np.maximum(np.abs(rows).max(axis=1, keepdims=True), 1e-30) / (127 if dtype == _INT8 else 448)
+    return np.rint(rows / scale) if dtype == _INT8 else rows / scale, scale
+
+
+def _to_int4(size: int, rows: Rows) -> tuple[UInt8[np.ndarray, "rows pairs"], Rows]:
+    """Values run from -8 to 7, so a group's scale takes the sign that gives its extreme the longer side."""
+    groups = np.ascontiguousarray(rows.reshape(-1, size).T)  # NumPy is slow along a short last axis
+    low, high = groups.min(axis=0), groups.max(axis=0)
+    scale = np.where(high > -low, high, low) / -8
+
+    def levels() -> Rows:
+        return np.rint(groups / np.where(np.abs(scale) > 1e-30, scale, 1)).clip(-8, 7)
+
+    # The scale that fits those levels best is a little off the first, and moves a few of them.
+    first = levels()
+    fitted = (first * groups).sum(axis=0) / np.maximum((first * first).sum(axis=0), 1)
+    scale = fitted.astype(_BFLOAT16).astype(np.float32)
+    codes = (np.nan_to_num(levels(), copy=False) + 8).astype(np.uint8)
+    return (codes[0::2] | codes[1::2] << 4).T.reshape(len(rows), -1), scale.reshape(len(rows), -1)
+
+
+def _storages(loader: Loader, seldom_quantized: bool) -> list[Storage | None]:
+    """How a module may be stored, the config's word first. Its tensors decide, as configs misname modules."""
+    if loader.scheme is None:
+        return [None]
+    present = [storage for storage in loader.scheme.storages if loader.has(storage.scale_name)]
+    if not present and seldom_quantized:
+        return [None]
+    named = loader.scheme.storage_of(loader.prefix[:-1])
+    if present:
+        return [*sorted(present, key=lambda storage: storage != named)]
+    return [named, None] if loader.has("weight") else [named]
+
+
+def _read(loader: Loader, storage: Storage | None, out_size: int, in_size: int, in_shards: int) -> Matrix:
+    if storage is None:
+        return Matrix(loader.read("weight", out_size, in_size))
+    if in_size % in_shards:
+        raise UnevenSplit(f"{loader.prefix[:-1]} has {in_size} inputs")
+    read = _read_8_bits if storage.layout in ("fp8", "int8") else _read_packed
+    return read(loader, storage, out_size, in_size, in_size // in_shards)
+
+
+def _read_8_bits(loader: Loader, storage: Storage, out_size: int, in_size: int, held: int) -> Matrix:
+    rows, columns = storage.block[0] or out_size, storage.block[1] or in_size
+    shape = () if storage.block == (None, None) else (-(-out_size // rows), -(-in_size // columns))
+    weight = loader.read("weight", out_size, in_size, dtype=_INT8 if storage.layout == "int8" else _FP8)
+    stored = np.atleast_2d(loader.read(storage.scale_name, *shape))
     # Activations are never given a fixed range, so a calibrated one has no use.
-    for name in ("input_scale", "input_zero_point"):
-        if loader.has(name):
-            loader.skip(name)
-    scale = stored.astype(np.float32).repeat(rows, axis=0)[:out_size]
-    if scheme.block[1] is None:
-        return Matrix(weight, "int8" if scheme.int8_activations else "channel", scale[:, 0])
+    loader.skip(*filter(loader.has, ("input_scale", "input_zero_point", "activation_scale")))
+    if loader.is_abstract:  # DeepSeek's would come to 20 GB
+        scale = hollow((out_size, stored.shape[1]), _FLOAT32)
+    else:
+        scale = stored.astype(np.float32).repeat(rows, axis=0)[:out_size]
+    if storage.block[1] is None:
+        return Matrix(weight, "int8" if storage.int8_activations else "channel", scale[:, 0])
     return Matrix(weight, "block", _regrouped(scale, columns, in_size, held))
 
 
-def _read_awq(loader: Loader, scheme: Scheme, out_size: int, in_size: int, held: int) -> Matrix:
-    group, name = scheme.block[1] or in_size, loader.prefix[:-1]
-    if out_size % 8 or in_size % group or group % 2:
-        raise CheckpointError(f"AWQ cannot pack {name}, of shape {out_size, in_size}, in groups of {group}")
-    if held % 2:
+def _read_packed(loader: Loader, storage: Storage, out_size: int, in_size: int, held: int) -> Matrix:
+    group, name = storage.block[1] or in_size, loader.prefix[:-1]
+    if storage.bits == 4 and (in_size % 2 or group % 2):
+        raise CheckpointError(
+            f"4-bit inputs are held in pairs, but {name} has {in_size} in groups of {group}"
+        )
+    if storage.bits == 4 and held % 2:
         raise UnevenSplit(f"{name} has {in_size} inputs, which are packed in pairs")
-    packed = loader.read("qweight", in_size, out_size // 8, dtype=_INT32)
-    zeros = loader.read("qzeros", in_size // group, out_size // 8, dtype=_INT32)
-    scales = loader.read("scales", in_size // group, out_size)
+    storage = replace(storage, reordered=storage.reordered and group < in_size)
+    encoding: Encoding = "uint4" if storage.bits == 4 else "uint8"
     if loader.is_abstract:
         groups = (out_size, in_size // math.gcd(group, held))
         return Matrix(
-            hollow((out_size, in_size // 2), _UINT8), "awq", hollow(groups, _FLOAT32), hollow(groups, _UINT8)
+            hollow((out_size, in_size * storage.bits // 8), _UINT8),
+            encoding,
+            hollow(groups, _FLOAT32),
+            hollow(groups, _UINT8) if storage.has_zeros else None,
+            order=hollow((in_size,), _INT32) if storage.reordered else None,
         )
-    weight = _awq_columns(packed[0::2]) | _awq_columns(packed[1::2]) << 4
-    scale, zero = (
-        _regrouped(a.T, group, in_size, held) for a in (scales.astype(np.float32), _awq_columns(zeros))
-    )
-    return Matrix(weight.T, "awq", scale, zero)
-
-
-def _awq_columns(packed: Int32[np.ndarray, "rows words"]) -> UInt8[np.ndarray, "rows columns"]:
-    columns = [(packed >> shift & 15).astype(np.uint8) for shift in _AWQ_SHIFTS]
-    return np.stack(columns, axis=-1).reshape(len(packed), -1)
+    codes, scale, zero, order = read_integers(loader, storage, out_size, in_size)
+    scale = _regrouped(scale.astype(np.float32), group, in_size, held)
+    zero = None if zero is None else _regrouped(zero, group, in_size, held)
+    return Matrix(codes, encoding, scale, zero, order=order)
 
 
 def _regrouped(
@@ -144,4 +243,4 @@ def _regrouped(
 ) -> Shaped[np.ndarray, "out _"]:
     """For groups small enough that the `held` inputs of each device are a whole number of them."""
     size = math.gcd(group, held)
-    return by_group if size == group else by_group.repeat(group // size, axis=1)[:, : in_size // size]
+    return by_group if size == group else by_group.repeat(group // size, axis=-1)[..., : in_size // size]

@@ -1,45 +1,67 @@
 """Feed-forward layers."""
 
-from collections.abc import Callable
 from functools import partial
 
-import jax
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from tpullm.kernels.operands import ACTIVATIONS, Normalization
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
-    "relu": jax.nn.relu,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_new": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-}
+__all__ = ["ACTIVATIONS", "MLP", "GatedMLP"]
+
+Rows = Float[Array, "tokens hidden"]
 
 
 class MLP(nnx.Module):
     def __init__(self, up: Linear, activation: str, down: Linear) -> None:
         self.up, self.activation, self.down = up, activation, down
 
-    def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
-        return self.down(ACTIVATIONS[self.activation](self.up(x)))
+    @classmethod
+    def load(
+        cls,
+        loader: Loader,
+        names: tuple[str, str],
+        hidden_size: int,
+        size: int,
+        activation: str,
+        *,
+        transposed: bool = False,
+    ) -> "MLP":
+        """From two matrices with biases."""
+        linear = partial(Linear.load, loader, bias=True, transposed=transposed)
+        up = linear(Outputs({names[0]: size}, ("mlp",)), hidden_size)
+        return cls(up, activation, linear(Outputs({names[1]: hidden_size}), size, "mlp", outliers=True))
+
+    def __call__(self, x: Rows, *, norm: Normalization | None = None, residual: Rows | None = None) -> Rows:
+        return self.down(self.up(x, norm=norm, activation=self.activation), residual=residual)
 
 
 class GatedMLP(nnx.Module):
     def __init__(
-        self, loader: Loader, hidden_size: int, size: int, activation: str, *, bias: bool = False
+        self,
+        loader: Loader,
+        hidden_size: int,
+        size: int,
+        activation: str,
+        *,
+        bias: bool = False,
+        fused: str | None = None,
     ) -> None:
-        outputs = Outputs(
-            {"gate_proj": size, "up_proj": size}, (None, "mlp"), 0, lambda _, tensor: tensor[None]
-        )
-        self.gate_up = Linear.load(loader, outputs, hidden_size, bias=bias)
+        """`fused` names one matrix that holds the gate and then the values."""
+
+        def stacked(_: str, tensor: np.ndarray) -> np.ndarray:
+            return tensor.reshape(-1, size, *tensor.shape[1:])
+
+        sizes = {fused: 2 * size} if fused else {"gate_proj": size, "up_proj": size}
+        outputs = Outputs(sizes, (None, "mlp"), 0, stacked)
+        self.gate_up = Linear.load(loader, outputs, hidden_size, bias=bias, gated=True)
         self.down = Linear.load(
             loader, Outputs({"down_proj": hidden_size}), size, "mlp", bias=bias, outliers=True
         )
         self.activation = activation
 
-    def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
-        both = self.gate_up(x)
-        return self.down(ACTIVATIONS[self.activation](both[:, 0]) * both[:, 1])
+    def __call__(self, x: Rows, *, norm: Normalization | None = None, residual: Rows | None = None) -> Rows:
+        return self.down(self.gate_up(x, norm=norm, activation=self.activation), residual=residual)

@@ -1,17 +1,19 @@
 """A mixture of experts. Work follows the experts that tokens chose, and no token is dropped."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from tpullm.errors import CheckpointError
 from tpullm.layers.experts import Experts
-from tpullm.layers.grouped import run_experts
-from tpullm.layers.linear import Linear
+from tpullm.layers.linear import Linear, within_layer
 from tpullm.layers.loader import Loader
 from tpullm.layers.matrices import read_matrix
 from tpullm.layers.mlp import GatedMLP
@@ -35,25 +37,84 @@ class Router(nnx.Module):
     ) -> None:
         if top_k > count:
             raise CheckpointError(f"num_experts_per_tok is {top_k}, but there are only {count} experts")
-        matrix = read_matrix(loader, count, hidden_size, seldom_quantized=True)
-        matrix = replace(matrix, bias=loader.read("bias", count) if bias else None)
+        matrix = read_matrix(loader, count, hidden_size, bias=bias, seldom_quantized=True)
         # It is tiny, and a rounding error here would change which expert runs.
         self.scores = Linear(replace(loader, quantization=None), [matrix], (None,))
         self.count, self.top_k, self.scoring = count, top_k, scoring
+        self.name = within_layer(loader.prefix).removesuffix(".")
 
     def __call__(
         self, x: Float[Array, "tokens hidden"]
     ) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
         """Each token's experts, and their weights."""
         scores = self.scores(x)
-        best, chosen = jax.lax.top_k(scores, self.top_k)
+        chosen = self.choose(scores)
+        return chosen, self.weigh(scores, jnp.take_along_axis(scores, chosen, axis=1))
+
+    def choose(self, scores: Float[Array, "tokens experts"]) -> Int[Array, "tokens k"]:
+        return jax.lax.top_k(scores, self.top_k)[1]
+
+    def weigh(
+        self, scores: Float[Array, "tokens experts"], best: Float[Array, "tokens k"]
+    ) -> Float[Array, "tokens k"]:
         if self.scoring == "sigmoid":
-            return chosen, jax.nn.sigmoid(best)
+            return jax.nn.sigmoid(best)
         among = scores if self.scoring == "softmax" else best
-        return chosen, jnp.exp(best - jax.nn.logsumexp(among, axis=1, keepdims=True))
+        return jnp.exp(best - self.scores.kernels.logsumexp(among))
+
+
+class GroupedRouter(Router):
+    """It keeps the groups whose best two experts are best, and chooses among their experts."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        hidden_size: int,
+        count: int,
+        top_k: int,
+        *,
+        groups: int,
+        top_groups: int,
+        normalized: bool,
+        gain: float,
+    ) -> None:
+        super().__init__(loader, hidden_size, count, top_k, "sigmoid")
+        if count % groups or top_groups > groups or count // groups * top_groups < top_k:
+            raise CheckpointError(
+                f"{top_k} of {count} experts cannot be chosen from topk_group={top_groups} of "
+                f"n_group={groups} equal groups"
+            )
+        # Neighbouring biases differ by less than bfloat16 resolves.
+        self.balance = loader.place(
+            [loader.read("e_score_correction_bias", count)], (None,), 0, np.dtype(np.float32)
+        )
+        self.groups, self.top_groups, self.normalized, self.gain = groups, top_groups, normalized, gain
+
+    def choose(self, scores: Float[Array, "tokens experts"]) -> Int[Array, "tokens k"]:
+        """The bias that balances the load sways the choice, and not the weights."""
+        merits = (jax.nn.sigmoid(scores) + self.balance[...]).reshape(len(scores), self.groups, -1)
+        if self.top_groups < self.groups:
+            _, kept = jax.lax.top_k(
+                jax.lax.top_k(merits, min(2, merits.shape[2]))[0].sum(axis=2), self.top_groups
+            )
+            merits = jnp.where(
+                (kept[:, None] == jnp.arange(self.groups)[:, None]).any(2, keepdims=True), merits, -jnp.inf
+            )
+        return super().choose(merits.reshape(scores.shape))
+
+    def weigh(
+        self, scores: Float[Array, "tokens experts"], best: Float[Array, "tokens k"]
+    ) -> Float[Array, "tokens k"]:
+        weights = jax.nn.sigmoid(best)
+        if self.normalized:
+            weights /= weights.sum(axis=1, keepdims=True) + 1e-20
+        return weights * self.gain
 
 
 class MixtureOfExperts(nnx.Module):
+    run_adapted: Callable[..., Float[Array, "rows hidden"]] | None = None
+    """`Kernels.run_experts` with adapters. It is also told each row's token."""
+
     def __init__(
         self,
         loader: Loader,
@@ -62,28 +123,45 @@ class MixtureOfExperts(nnx.Module):
         shared: GatedMLP | None = None,
         *,
         weigh_inputs: bool = False,
+        interleaved: bool = False,
     ) -> None:
-        """`shared` runs for every token. With `weigh_inputs`, the weights apply before the experts."""
+        """`shared` runs for every token. With `weigh_inputs`, the weights apply before the experts.
+
+        Adapters go by `interleaved`, which says that the checkpoint alternates the rows of gate and up.
+        """
         self.router, self.experts, self.shared = router, experts, shared
-        self.weigh_inputs, self.num_shards = weigh_inputs, loader.num_shards
+        self.weigh_inputs, self.interleaved, self.num_shards = weigh_inputs, interleaved, loader.num_shards
 
     def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
-        chosen, weights = self.router(x)
+        return self.combined(x, *self.router(x))
+
+    def combined(
+        self,
+        x: Float[Array, "tokens hidden"],
+        chosen: Int[Array, "tokens k"],
+        weights: Float[Array, "tokens k"],
+    ) -> Float[Array, "tokens hidden"]:
         held = self.router.count // self.num_shards
         local = chosen if self.num_shards == 1 else chosen - jax.lax.axis_index(TENSOR) * held
         ours = (local >= 0) & (local < held)
         groups = jnp.where(ours, local, held).ravel()  # other devices' rows sort last, and are not run
         order = jnp.argsort(groups)
-        rows = x[order // self.router.top_k]
+        tokens = order // self.router.top_k
+        rows = x[tokens]
         if self.weigh_inputs:
             rows *= weights.ravel()[order, None]
         counts = (groups[:, None] == jnp.arange(held)).sum(axis=0)
-        results = run_experts(self.experts, rows, counts, self._tile(len(x)))
+        if self.run_adapted is None:
+            results = self.experts.down.kernels.run_experts(self.experts, rows, counts, self._tile(len(x)))
+        else:
+            results = self.run_adapted(self.experts, rows, counts, self._tile(len(x)), tokens)
         results = results[jnp.argsort(order)].reshape(*chosen.shape, -1)
         if not self.weigh_inputs:
             results *= weights[..., None]
         # A select and not a product: a row that was not run may hold another token's NaN.
-        y = summed(jnp.where(ours[..., None], results, 0).sum(axis=1), self.num_shards)
+        results = jnp.where(ours[..., None], results, 0)
+        # Added in turn: the order of XLA's own sum may depend on the number of tokens.
+        y = summed(reduce(jnp.add, jnp.unstack(results, axis=1)), self.num_shards)
         return y if self.shared is None else y + self.shared(x)
 
     def _tile(self, num_tokens: int) -> int:

@@ -1,41 +1,78 @@
 """Normalization over the last axis, in float32."""
 
+from typing import TypeGuard
+
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float
 
+from tpullm.kernels.operands import Normalization
+from tpullm.layers.kernel_user import KernelUser
 from tpullm.layers.loader import Loader
+from tpullm.layers.sharding import summed
 
 
-class RMSNorm(nnx.Module):
+class Norm(KernelUser):
+    @property
+    def normalization(self) -> Normalization:
+        raise NotImplementedError
+
+    def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        return self.kernels.norm(x, self.normalization)
+
+
+class RMSNorm(Norm):
     def __init__(self, loader: Loader, size: int, eps: float, *, from_one: bool = False) -> None:
         """With `from_one`, the stored weight is the gain less one."""
         self.weight, self.eps, self.from_one = loader.param("weight", size), eps, from_one
+        self.use(loader.kernels)
 
-    def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        gain = self.weight[...].astype(jnp.float32)
-        return _unit_rms(x, self.eps) * (gain + 1 if self.from_one else gain)
+    @property
+    def normalization(self) -> Normalization:
+        return Normalization(self.eps, self.weight[...], offset=float(self.from_one))
 
 
-class WeightlessRMSNorm(nnx.Module):
+class WeightlessRMSNorm(Norm):
     def __init__(self, eps: float) -> None:
         self.eps = eps
 
-    def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        return _unit_rms(x, self.eps)
+    @property
+    def normalization(self) -> Normalization:
+        return Normalization(self.eps)
 
 
-class LayerNorm(nnx.Module):
+class LayerNorm(Norm):
     def __init__(self, loader: Loader, size: int, eps: float) -> None:
         self.weight, self.bias, self.eps = loader.param("weight", size), loader.param("bias", size), eps
+        self.use(loader.kernels)
 
+    @property
+    def normalization(self) -> Normalization:
+        return Normalization(self.eps, self.weight[...], self.bias[...], centred=True)
+
+
+class NoNorm(Norm):
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        return _unit_rms(x - x.mean(axis=-1, keepdims=True), self.eps) * self.weight[...] + self.bias[...]
+        return x
 
 
-Norm = RMSNorm | WeightlessRMSNorm | LayerNorm
+class AllHeadsRMSNorm(Norm):
+    """Over all of a token's heads together, whichever devices hold them."""
+
+    def __init__(self, loader: Loader, heads: int, head_dim: int, eps: float, copies: int = 1) -> None:
+        """The devices hold `copies` of each head, side by side."""
+        gains = loader.read("weight", heads * head_dim).reshape(heads, head_dim).repeat(copies, axis=0)
+        self.weight, self.eps, self.num_shards = (
+            loader.place([gains], ("heads", None)),
+            eps,
+            loader.num_shards,
+        )
+
+    def __call__(self, x: Float[Array, "tokens heads head_dim"]) -> Float[Array, "tokens heads head_dim"]:
+        mean = summed(jnp.square(x).mean(axis=(1, 2), keepdims=True), self.num_shards) / self.num_shards
+        return x * jax.lax.rsqrt(mean + self.eps) * self.weight[...]
 
 
-def _unit_rms(x: Float[Array, "*batch size"], eps: float) -> Float[Array, "*batch size"]:
-    return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + eps)
+def can_fuse(norm: object) -> TypeGuard[Norm]:
+    """Whether its `normalization` says all that it does. A user's family may bring any module as a norm."""
+    return type(norm).__call__ is Norm.__call__

@@ -12,9 +12,11 @@ from jaxtyping import Array, Float, Int
 
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.errors import CheckpointError
+from tpullm.kernels.base import Heads, rotated
 
 Frequencies = Float[np.ndarray, "pairs"]
-Heads = Float[Array, "tokens _ head_dim"]
+REQUESTED_LENGTH = "tpullm_max_model_len"
+"""Under this key, the config that a family is given has the engine's `max_model_len`."""
 
 
 class Rotation(Protocol):
@@ -29,24 +31,32 @@ Positional = Callable[[Int[Array, "tokens"]], Rotation]
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Angles:
+class Angles:
     cos_sin: Float[Array, "2 tokens pairs"]
 
     def apply(self, q: Heads, k: Heads) -> tuple[Heads, Heads]:
-        return self._rotate(q), self._rotate(k)
+        return self._turned(q), self._turned(k)
 
-    def _rotate(self, x: Heads) -> Heads:
-        cos, sin = self.cos_sin[:, :, None, None]
-        halves = x.reshape(*x.shape[:2], 2, -1)
-        return (halves * cos + halves[:, :, ::-1] * sin * np.array([[-1], [1]], np.float32)).reshape(x.shape)
+    @property
+    def size(self) -> int:
+        """How many of a head's first dimensions are turned."""
+        return 2 * self.cos_sin.shape[2]
+
+    def _turned(self, x: Heads) -> Heads:
+        return jnp.concatenate([rotated(x[..., : self.size], self.cos_sin), x[..., self.size :]], axis=-1)
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary embeddings. Dimension i of a head is paired with dimension i + head_dim / 2."""
+    """Rotary embeddings. Dimension i of a head is paired with dimension i + len(frequencies)."""
 
     frequencies: tuple[float, ...]
     gain: float = 1.0
+
+    @classmethod
+    def plain(cls, head_dim: int, theta: float = 10_000) -> "Rope":
+        """For a model with no config."""
+        return cls._of_size(ModelConfig({}), head_dim, theta)
 
     @classmethod
     def of(cls, config: ModelConfig, head_dim: int, theta: float = 10_000) -> "Rope":
@@ -55,22 +65,51 @@ class Rope:
         return cls.scaled(config, head_dim, theta)
 
     @classmethod
+    def partial(cls, config: ModelConfig, head_dim: int, share: float, theta: float = 10_000) -> "Rope":
+        """On the first `share` of each head, unless the config's `partial_rotary_factor` says otherwise."""
+        for source in _sources(config):
+            share = source.number("partial_rotary_factor", share)
+        if not 0 < (size := int(head_dim * share)) <= head_dim or size % 2:
+            raise CheckpointError(f"{config.origin} puts RoPE on {size} of a head's {head_dim} dimensions")
+        return cls._of_size(config, size, theta)
+
+    @classmethod
+    def proportional(cls, settings: ModelConfig, head_dim: int) -> "Rope":
+        """Pairs and frequencies are those of the whole head, but only the first pairs turn."""
+        pairs, turning = np.arange(head_dim // 2), settings.number("partial_rotary_factor", 1) * head_dim // 2
+        base = 1 / np.float32(settings.number("rope_theta")) ** (2 * pairs.astype(np.float32) / head_dim)
+        return cls(tuple(np.where(pairs < turning, base / settings.number("factor", 1), 0).tolist()))
+
+    @classmethod
+    def by_layer_type(cls, config: ModelConfig, head_dim: int, slides: bool, theta: float) -> "Rope":
+        """Where `rope_parameters` has a section for each type. `rope_scaling` is for full attention alone."""
+        own = config.section("rope_parameters").section("sliding_attention" if slides else "full_attention")
+        values = {**config.values, "rope_parameters": own.values}
+        return cls.of(ModelConfig(values | {"rope_scaling": None} if slides else values), head_dim, theta)
+
+    @classmethod
     def scaled(cls, config: ModelConfig, head_dim: int, theta: float) -> "Rope":
         """The frequencies alone, whichever positions turn them."""
-        settings = _settings(config)
-        for source in (config.section("rope_parameters"), config, settings):
-            theta = source.number("rope_theta", theta)
+        for source in _sources(config):
             source.require("partial_rotary_factor", 1)
-        kinds = ["default", "linear", "llama3", "yarn"]
+        return cls._of_size(config, head_dim, theta)
+
+    @classmethod
+    def _of_size(cls, config: ModelConfig, head_dim: int, theta: float) -> "Rope":
+        settings = _settings(config)
+        for source in _sources(config):
+            theta = source.number("rope_theta", theta)
         base = 1 / np.float32(theta) ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
         gain = 1.0
-        match settings.choice("rope_type" if "rope_type" in settings else "type", kinds, "default"):
+        match _kind(settings):
             case "linear":
                 base = base / settings.number("factor")
             case "llama3":
                 base = _llama3(base, settings)
             case "yarn":
                 base, gain = _yarn(base, theta, settings, config)
+            case "longrope":
+                base, gain = _longrope(base, settings, config)
         return cls(tuple(base.tolist()), gain)
 
     def __call__(self, positions: Int[Array, "tokens"]) -> Rotation:
@@ -79,7 +118,7 @@ class Rope:
     def turned(self, positions: Int[Array, "tokens _"]) -> Rotation:
         """By one position for all the pairs, or one for each."""
         angles = positions.astype(jnp.float32) * np.array(self.frequencies, np.float32)
-        return _Angles(jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.gain)
+        return Angles(jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.gain)
 
 
 @dataclass(frozen=True)
@@ -91,16 +130,22 @@ class MRope:
 
     @classmethod
     def interleaved(
-        cls, config: ModelConfig, head_dim: int, theta: float, sections: tuple[int, int, int]
+        cls,
+        config: ModelConfig,
+        head_dim: int,
+        theta: float,
+        sections: tuple[int, int, int],
+        share: float = 1,
     ) -> "MRope":
         """Time, row and column take turns until the last two have had their sections."""
+        rope = Rope.partial(config, head_dim, share, theta)
         settings = _settings(config)
         settings.require("mrope_interleaved", True)
         counts = settings.integers("mrope_section") or sections
         if len(counts) != 3:
             raise CheckpointError(f"{settings.name('mrope_section')} is {list(counts)}, and needs 3 numbers")
-        axes = tuple(pair % 3 if pair // 3 < counts[pair % 3] else 0 for pair in range(head_dim // 2))
-        return cls(Rope.scaled(config, head_dim, theta), axes)
+        axes = tuple(pair % 3 if pair // 3 < counts[pair % 3] else 0 for pair in range(len(rope.frequencies)))
+        return cls(rope, axes)
 
     @classmethod
     def axial(cls, config: ModelConfig, head_dim: int) -> "MRope":
@@ -140,8 +185,71 @@ class TemperatureTuning:
         return _QueryGains(1 + self.strength * jnp.log1p((positions + 1) // self.period))
 
 
+def max_positions(config: ModelConfig) -> int:
+    """Qwen's recipe for long contexts adds YaRN, and leaves `max_position_embeddings` as it is."""
+    longest, settings = config.integer("max_position_embeddings"), _settings(config)
+    if _kind(settings) == "longrope" and not _is_long(config):
+        return _trained_length(config)
+    if _kind(settings) != "yarn":
+        return longest
+    original, factor = _stretch(settings, config)
+    return max(longest, int(min(original * factor, np.iinfo(np.int32).max)))
+
+
+def yarn_sharpening(config: ModelConfig) -> float:
+    """What DeepSeek multiplies whole scores by, besides the gain of the rotated dimensions."""
+    settings = _settings(config)
+    if _kind(settings) == "default" or not (strength := settings.number("mscale_all_dim", 0)):
+        return 1.0
+    return _yarn_gain(_stretch(settings, config)[1], strength) ** 2
+
+
+def _yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def _kind(settings: ModelConfig) -> str:
+    if "long_factor" in settings:  # it has gone by three names
+        return "longrope"
+    kinds = ["default", "linear", "llama3", "longrope", "yarn"]
+    return settings.choice("rope_type" if "rope_type" in settings else "type", kinds, "default")
+
+
+def _stretch(settings: ModelConfig, config: ModelConfig) -> tuple[int, float]:
+    """The length that the model was trained on, and YaRN's factor."""
+    longest = config.integer("max_position_embeddings")
+    original = settings.integer("original_max_position_embeddings", longest)
+    return original, settings.number("factor", longest / original)
+
+
 def _settings(config: ModelConfig) -> ModelConfig:
     return config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+
+
+def _sources(config: ModelConfig) -> tuple[ModelConfig, ...]:
+    """Where a setting may be. The last that has it counts."""
+    return config.section("rope_parameters"), config, _settings(config)
+
+
+def _trained_length(config: ModelConfig) -> int:
+    key = "original_max_position_embeddings"
+    return (config if key in config else _settings(config)).integer(key)
+
+
+def _is_long(config: ModelConfig) -> bool:
+    """Cached keys cannot change their frequencies as a text grows, so the engine's own limit chooses."""
+    return config.integer(REQUESTED_LENGTH, 1) > _trained_length(config)
+
+
+def _longrope(base: Frequencies, settings: ModelConfig, config: ModelConfig) -> tuple[Frequencies, float]:
+    """A factor for each pair: one set for the trained length, and another for more."""
+    key, trained = "long_factor" if _is_long(config) else "short_factor", _trained_length(config)
+    factors = np.array(settings.numbers(key), np.float32)
+    if factors.shape != base.shape or not factors.all():
+        raise CheckpointError(f"{settings.name(key)} must be {len(base)} positive numbers")
+    stretch = settings.number("factor", config.integer("max_position_embeddings") / trained)
+    gain = math.sqrt(1 + math.log(max(stretch, 1), max(trained, 2)))
+    return base / factors, settings.number("attention_factor", gain)
 
 
 def _llama3(base: Frequencies, settings: ModelConfig) -> Frequencies:
@@ -156,15 +264,10 @@ def _yarn(
     base: Frequencies, theta: float, settings: ModelConfig, config: ModelConfig
 ) -> tuple[Frequencies, float]:
     """The same idea, with a ramp over the pairs' indices, and a gain that grows with the stretch."""
-    longest = config.integer("max_position_embeddings")
-    original = settings.integer("original_max_position_embeddings", longest)
-    factor = settings.number("factor", longest / original)
+    original, factor = _stretch(settings, config)
 
     def pair_that_turns(times: float) -> float:
         return len(base) * math.log(original / (2 * math.pi * times), theta)
-
-    def gain_at(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
 
     first = pair_that_turns(settings.number("beta_fast", 0) or 32)
     last = pair_that_turns(settings.number("beta_slow", 0) or 1)
@@ -173,5 +276,5 @@ def _yarn(
     first, last = max(first, 0), min(last, 2 * len(base) - 1)
     slowed = np.clip((np.arange(len(base), dtype=np.float32) - first) / (last - first or 1e-3), 0, 1)
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
-    gain = gain_at(above) / gain_at(below) if above and below else gain_at(1)
+    gain = _yarn_gain(factor, above) / _yarn_gain(factor, below) if above and below else _yarn_gain(factor, 1)
     return base / factor * slowed + base * (1 - slowed), settings.number("attention_factor", gain)

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-TENSOR = "tensor"
+from tpullm.kernels.operands import TENSOR
 
 MESH_AXES: dict[str | None, str | None] = {
     "heads": TENSOR,
@@ -19,6 +19,9 @@ MESH_AXES: dict[str | None, str | None] = {
     None: None,
 }
 """The mesh axis that each logical axis of a weight is split along."""
+
+BY_HEAD = PartitionSpec(None, TENSOR)
+"""For an array whose second axis is of heads."""
 
 Axes = tuple[str | None, ...]
 

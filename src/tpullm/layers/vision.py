@@ -30,7 +30,7 @@ Stream = Float[Array, "rows width"]
 """A tower's residual stream, in float32."""
 
 
-class Surroundings(NamedTuple):
+class BlockInputs(NamedTuple):
     """What a stem works out once for all the blocks."""
 
     rotation: Rotation | None = None
@@ -38,7 +38,7 @@ class Surroundings(NamedTuple):
     """How many rows are not padding, for a tower whose pictures vary in size."""
 
 
-Stem = Callable[[Patches, Grid], tuple[Stream, Surroundings]]
+Stem = Callable[[Patches, Grid], tuple[Stream, BlockInputs]]
 """A module that normalizes and embeds the patches."""
 Merger = Callable[[Stream], Float[Array, "tokens hidden"]]
 """A module that gives one level of the features."""
@@ -51,13 +51,13 @@ class Block(nnx.Module):
         self.attention_norm, self.mlp_norm = norms
         self.qkv, self.out, self.mlp = qkv, out, mlp
 
-    def __call__(self, x: Stream, surroundings: Surroundings) -> Stream:
+    def __call__(self, x: Stream, block_inputs: BlockInputs) -> Stream:
         q, k, v = jnp.unstack(self.qkv(self.attention_norm(x)), axis=1)
-        if surroundings.rotation is not None:
-            q, k = surroundings.rotation.apply(q, k)
+        if block_inputs.rotation is not None:
+            q, k = block_inputs.rotation.apply(q, k)
         q, k, v = (part.astype(self.qkv.dtype) for part in (q * q.shape[-1] ** -0.5, k, v))
-        x += self.out(attend_fully(q, k, v, surroundings.num_live).reshape(len(x), -1).astype(jnp.float32))
-        return x + self.mlp(self.mlp_norm(x))
+        x = self.out(attend_fully(q, k, v, block_inputs.num_live).reshape(len(x), -1), residual=x)
+        return self.mlp(self.mlp_norm(x), residual=x)
 
 
 class Tower(nnx.Module):
@@ -142,5 +142,4 @@ def load_attention(
 
 
 def _read(at: Loader, out_size: int, in_size: int, bias: bool, in_shards: int = 1) -> Matrix:
-    matrix = read_matrix(at, out_size, in_size, in_shards, seldom_quantized=True)
-    return replace(matrix, bias=at.read("bias", out_size) if bias else None)
+    return read_matrix(at, out_size, in_size, in_shards, bias=bias, seldom_quantized=True)

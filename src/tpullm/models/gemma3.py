@@ -28,7 +28,7 @@ class Gemma3(Llama):
         "sliding_window": 4096,
         "tie_word_embeddings": True,
     }
-    unused = (
+    unused: ClassVar[tuple[str, ...]] = (
         "vision_tower.",
         "multi_modal_projector.",
         "model.vision_tower.",
@@ -72,13 +72,10 @@ class Gemma3(Llama):
         return config.choice("hidden_activation", list(ACTIVATIONS), "gelu_pytorch_tanh")
 
     def rope(self, config: ModelConfig, index: int) -> Rope:
-        by_kind, values = config.section("rope_parameters"), dict(config.values)
-        if self.slides(config, index):
-            values["rope_parameters"] = by_kind.section("sliding_attention").values
-            values |= {"rope_theta": values.get("rope_local_base_freq"), "rope_scaling": None}
-            return Rope.of(ModelConfig(values), head_dim(config))
-        values["rope_parameters"] = by_kind.section("full_attention").values
-        return Rope.of(ModelConfig(values), head_dim(config), theta=1_000_000)
+        if not self.slides(config, index):
+            return Rope.by_layer_type(config, head_dim(config), False, theta=1_000_000)
+        local = ModelConfig(config.values | {"rope_theta": config.values.get("rope_local_base_freq")})
+        return Rope.by_layer_type(local, head_dim(config), True, theta=10_000)
 
     def slides(self, config: ModelConfig, index: int) -> bool:
         return is_local(config, index, (index + 1) % config.integer("sliding_window_pattern", 6) != 0)

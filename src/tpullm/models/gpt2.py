@@ -40,11 +40,7 @@ class GPT2(Decoder):
                 linear(at / "attn", Outputs({"c_proj": hidden}), hidden, "heads"),
                 at / "attn",
             )
-            mlp = MLP(
-                linear(at / "mlp", Outputs({"c_fc": inner}, ("mlp",)), hidden),
-                activation,
-                linear(at / "mlp", Outputs({"c_proj": hidden}), inner, "mlp", outliers=True),
-            )
+            mlp = MLP.load(at / "mlp", ("c_fc", "c_proj"), hidden, inner, activation, transposed=True)
             return Layer(Mixer(norm(at / "ln_1"), attention, rope=None), FeedForward(norm(at / "ln_2"), mlp))
 
         body = loader.under("transformer", "", holding="ln_f.weight")

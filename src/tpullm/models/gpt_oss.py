@@ -37,7 +37,7 @@ class GptOss(Llama):
         at, top_k = layer / "mlp" / "experts", config.integer("num_experts_per_tok", 4)
 
         def stack(name: str, out_size: int, in_size: int) -> Matrix:
-            if at.scheme and at.scheme.values == "mxfp4":
+            if at.scheme and at.scheme.method == "mxfp4":
                 matrix = read_mxfp4(at, name, count, out_size, in_size)
             else:
                 matrix = Matrix(at.read(name, count, in_size, out_size).swapaxes(1, 2))
@@ -49,6 +49,7 @@ class GptOss(Llama):
             at,
             Router(layer / "mlp" / "router", hidden, count, top_k, "softmax_of_chosen", bias=True),
             Experts.of_stacks(at, both[:, 0::2], both[:, 1::2], down, gating),
+            interleaved=True,
         )
 
     def rope(self, config: ModelConfig, index: int) -> Rope:

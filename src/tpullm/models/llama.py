@@ -12,10 +12,12 @@ from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer, Tokenwise
 from tpullm.layers.embedding import TokenTable, load_tables
+from tpullm.layers.heads import MtpHead
+from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import ACTIVATIONS, GatedMLP
 from tpullm.layers.norms import Norm, RMSNorm
-from tpullm.layers.rope import Positional, Rope
+from tpullm.layers.rope import Positional, Rope, max_positions
 
 Defaults = Mapping[str, object]
 
@@ -28,6 +30,7 @@ class Llama(Decoder):
     bodies: ClassVar[tuple[str, ...]] = ("model", "language_model.model", "model.language_model", "")
     """Where checkpoints keep the text model, with the usual spelling first."""
     heads: ClassVar[tuple[str, ...]] = ("lm_head", "language_model.lm_head")
+    head_bias: ClassVar[bool] = False
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config = config.with_defaults(self.defaults)
@@ -40,6 +43,7 @@ class Llama(Decoder):
             config.integer("vocab_size"),
             config.integer("hidden_size"),
             tied=config.flag("tie_word_embeddings", False),
+            bias=self.head_bias,
         )
         super().__init__(
             self.load_ends(config, body, tables),
@@ -47,8 +51,20 @@ class Llama(Decoder):
                 self.load_layer(config, body / "layers" / i, i)
                 for i in range(config.integer("num_hidden_layers"))
             ],
-            config.integer("max_position_embeddings"),
+            max_positions(config),
         )
+
+    def load_mtp(self, config: ModelConfig, loader: Loader) -> MtpHead | None:
+        """The head in its checkpoints that predicts further tokens, if the family has one."""
+        return None
+
+    def mtp_head(
+        self, config: ModelConfig, at: Loader, layer: Layer, names: tuple[str, str, str, str]
+    ) -> MtpHead:
+        """`names` are those of the embedding's norm, the features' norm, the last norm and their matrix."""
+        *norms, last = (self.load_norm(config, at / name) for name in names[:3])
+        join = Linear.load(at, Outputs({names[3]: self.hidden_size}), 2 * self.hidden_size)
+        return MtpHead(len(self.layers) - 1, (norms[0], norms[1]), join, layer, last, self.max_length)
 
     def load_ends(
         self, config: ModelConfig, at: Loader, tables: tuple[TokenTable, TokenTable | None]
@@ -110,3 +126,13 @@ def is_local(config: ModelConfig, index: int, default: bool, kind: str = "slidin
         got = repr(types[index]) if index < len(types) else "nothing"
         raise CheckpointError(f"{config.name('layer_types')} has {got} for layer {index}, not one of {known}")
     return types[index] == kind
+
+
+def has_rope(config: ModelConfig, index: int) -> bool:
+    """Despite its name, `no_rope_layers` has 1 for a layer with RoPE."""
+    listed = config.integers("no_rope_layers")
+    if not listed:
+        return (index + 1) % config.integer("no_rope_layer_interval", 4) != 0
+    if index >= len(listed):
+        raise CheckpointError(f"{config.name('no_rope_layers')} has nothing for layer {index}")
+    return bool(listed[index])

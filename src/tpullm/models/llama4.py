@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import ClassVar
 
 from tpullm.checkpoints.config import ModelConfig
-from tpullm.errors import CheckpointError
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Tokenwise
 from tpullm.layers.experts import Experts
@@ -13,7 +12,7 @@ from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.norms import WeightlessRMSNorm
 from tpullm.layers.rope import Positional, Rope, TemperatureTuning
-from tpullm.models.llama import Defaults, Llama, head_dim, is_local
+from tpullm.models.llama import Defaults, Llama, has_rope, head_dim, is_local
 
 
 class Llama4(Llama):
@@ -33,7 +32,7 @@ class Llama4(Llama):
     )
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
-        rotates, eps = _rotates(config, index), config.number("rms_norm_eps")
+        rotates, eps = has_rope(config, index), config.number("rms_norm_eps")
         chunked = is_local(config, index, rotates and "attention_chunk_size" in config, "chunked_attention")
         normed = rotates and config.flag("use_qk_norm", True)
         return Attention.load(
@@ -66,20 +65,10 @@ class Llama4(Llama):
         )
 
     def rope(self, config: ModelConfig, index: int) -> Positional | None:
-        if _rotates(config, index):
+        if has_rope(config, index):
             rope = Rope.of(config, head_dim(config), theta=500_000)
             # The model's norm follows the rotation. They commute, except that the norm undoes a gain.
             return replace(rope, gain=1.0) if config.flag("use_qk_norm", True) else rope
         if not config.values.get("attn_temperature_tuning"):  # published configs have 4 for true
             return None
         return TemperatureTuning(config.integer("floor_scale", 8192), config.number("attn_scale", 0.1))
-
-
-def _rotates(config: ModelConfig, index: int) -> bool:
-    """Despite its name, `no_rope_layers` has 1 for a layer with RoPE."""
-    listed = config.integers("no_rope_layers")
-    if not listed:
-        return (index + 1) % config.integer("no_rope_layer_interval", 4) != 0
-    if index >= len(listed):
-        raise CheckpointError(f"{config.name('no_rope_layers')} has nothing for layer {index}")
-    return bool(listed[index])

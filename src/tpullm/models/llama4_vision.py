@@ -13,7 +13,7 @@ from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import ACTIVATIONS
 from tpullm.layers.norms import LayerNorm
 from tpullm.layers.rope import MRope
-from tpullm.layers.vision import Block, Grid, Patches, Stream, Surroundings, Tower
+from tpullm.layers.vision import Block, BlockInputs, Grid, Patches, Stream, Tower
 from tpullm.models.llama4 import Llama4
 
 _EPS = 1e-5
@@ -53,14 +53,14 @@ class _Stem(nnx.Module):
         self.norm, self.merge = LayerNorm(at / "layernorm_pre", width, _EPS), patching.merge
         self.rope = MRope.axial(config, width // config.integer("num_attention_heads"))
 
-    def __call__(self, patches: Patches, grid: Grid) -> tuple[Stream, Surroundings]:
+    def __call__(self, patches: Patches, grid: Grid) -> tuple[Stream, BlockInputs]:
         """The class token comes last, and is not rotated."""
         row, column = places = vision.places(len(patches), grid, self.merge)
         # The model was trained on pixels that were normalized in bfloat16.
         pixels = 2 * _rounded(_rounded(patches.astype(jnp.float32) / 255) - 0.5)
         x = jnp.concatenate([self.projection(pixels), self.summary[...][None]])
         x += self.positions[...][jnp.append(row * grid[1] + column, len(patches))]
-        return self.norm(x), Surroundings(self.rope(jnp.pad(places[::-1] + 1, ((0, 0), (0, 1)))))
+        return self.norm(x), BlockInputs(self.rope(jnp.pad(places[::-1] + 1, ((0, 0), (0, 1)))))
 
 
 class _Adapter(nnx.Module):

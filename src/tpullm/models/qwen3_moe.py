@@ -30,8 +30,11 @@ class Qwen3MoE(Qwen3):
         return MixtureOfExperts(
             at,
             Router(at / "gate", hidden, count, config.integer("num_experts_per_tok", 8), scoring),
-            Experts.load(at / "experts", count, hidden, size, self.activation(config)),
+            self.load_experts(at / "experts", count, hidden, size, self.activation(config)),
         )
+
+    def load_experts(self, at: Loader, count: int, hidden: int, size: int, activation: str) -> Experts:
+        return Experts.load(at, count, hidden, size, activation)
 
     def slides(self, config: ModelConfig, index: int) -> bool:
         return config.flag("use_sliding_window", False) and "sliding_window" in config

@@ -16,7 +16,7 @@ from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import ACTIVATIONS
 from tpullm.layers.norms import LayerNorm
 from tpullm.layers.rope import MRope, Positional
-from tpullm.layers.vision import Block, Grid, Patches, Stream, Surroundings, Tower
+from tpullm.layers.vision import Block, BlockInputs, Grid, Patches, Stream, Tower
 from tpullm.models.llama import Defaults, head_dim
 from tpullm.models.qwen3 import Qwen3
 
@@ -30,33 +30,37 @@ class Qwen3VL(Qwen3, VisionDecoder):
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         super().__init__(config, loader)
-        own, patching = vision_config(config), Patching.of_qwen3_vl(config)
-        own.require("out_hidden_size", self.hidden_size)
-        at = vision.unquantized(loader).under("model.visual", "visual", holding="pos_embed.weight")
-        width, depth = own.integer("hidden_size"), own.integer("depth")
-        tapped = own.integers("deepstack_visual_indexes")
-        if list(tapped) != sorted(set(tapped)) or max(tapped, default=0) >= depth:
-            raise CheckpointError(
-                f"{own.name('deepstack_visual_indexes')} is {list(tapped)}, and must name some of the "
-                f"tower's {depth} blocks in order"
-            )
-        joined = width * patching.merge**2
-        self.tower = Tower(
-            patching,
-            _Stem(own, at, patching),
-            [_block(own, at / "blocks" / i) for i in range(depth)],
-            _Merger(at / "merger", width, joined, self.hidden_size),
-            [
-                (block, _Merger(at / "deepstack_merger_list" / i, joined, joined, self.hidden_size))
-                for i, block in enumerate(tapped)
-            ],
-        )
+        self.tower = load_tower(config, loader, self.hidden_size)
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
         return MRope.interleaved(config, head_dim(config), theta=500_000, sections=(24, 20, 20))
 
     def slides(self, config: ModelConfig, index: int) -> bool:
         return False
+
+
+def load_tower(config: ModelConfig, loader: Loader, hidden_size: int) -> Tower:
+    own, patching = vision_config(config), Patching.of_qwen3_vl(config)
+    own.require("out_hidden_size", hidden_size)
+    at = vision.unquantized(loader).under("model.visual", "visual", holding="pos_embed.weight")
+    width, depth = own.integer("hidden_size"), own.integer("depth")
+    tapped = own.integers("deepstack_visual_indexes")
+    if list(tapped) != sorted(set(tapped)) or max(tapped, default=0) >= depth:
+        raise CheckpointError(
+            f"{own.name('deepstack_visual_indexes')} is {list(tapped)}, and must name some of the "
+            f"tower's {depth} blocks in order"
+        )
+    joined = width * patching.merge**2
+    return Tower(
+        patching,
+        _Stem(own, at, patching),
+        [_block(own, at / "blocks" / i) for i in range(depth)],
+        _Merger(at / "merger", width, joined, hidden_size),
+        [
+            (block, _Merger(at / "deepstack_merger_list" / i, joined, joined, hidden_size))
+            for i, block in enumerate(tapped)
+        ],
+    )
 
 
 class _Stem(nnx.Module):
@@ -68,12 +72,12 @@ class _Stem(nnx.Module):
         self.positions, self.side = at.param("pos_embed.weight", count, width), math.isqrt(count)
         self.rope = MRope.axial(config, width // config.integer("num_heads"))
 
-    def __call__(self, patches: Patches, grid: Grid) -> tuple[Stream, Surroundings]:
+    def __call__(self, patches: Patches, grid: Grid) -> tuple[Stream, BlockInputs]:
         # A picture is a video whose frames are all the same.
         frames = vision.centred(patches).reshape(len(patches), 3, 1, -1).repeat(self.frames, axis=2)
         places = vision.places(len(patches), grid, self.merge)
         x = self.projection(frames.reshape(len(patches), -1)) + self._stretched_positions(places, grid)
-        return x, Surroundings(self.rope(places), grid[0] * grid[1])
+        return x, BlockInputs(self.rope(places), grid[0] * grid[1])
 
     def _stretched_positions(self, places: Int[Array, "2 patches"], grid: Grid) -> Stream:
         """The learned square of embeddings, interpolated so that its corners meet the picture's."""

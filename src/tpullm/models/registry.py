@@ -5,42 +5,70 @@ from collections.abc import Callable
 import numpy as np
 from jax.sharding import Mesh
 
-from tpullm.arguments import config_check
+from tpullm.base.arguments import config_check
 from tpullm.checkpoints.config import ModelConfig
+from tpullm.checkpoints.pooling import Classifier
 from tpullm.checkpoints.schemes import Scheme
 from tpullm.checkpoints.tensors import Tensors
 from tpullm.errors import CheckpointError, ConfigError
+from tpullm.kernels.base import XLA, Kernels
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.loader import Loader
+from tpullm.models.deepseek import DeepseekV3
 from tpullm.models.gemma3 import Gemma3
+from tpullm.models.gemma3_vision import load_gemma3
+from tpullm.models.gemma4 import Gemma4
 from tpullm.models.gpt2 import GPT2
+from tpullm.models.gpt_neox import GPTNeoX
 from tpullm.models.gpt_oss import GptOss
 from tpullm.models.llama import Llama
 from tpullm.models.llama4 import Llama4
 from tpullm.models.llama4_vision import load_llama4
 from tpullm.models.mistral import Mistral
+from tpullm.models.mixtral import Mixtral
+from tpullm.models.olmo import Olmo2, Olmo3
+from tpullm.models.phi import Phi, Phi3
 from tpullm.models.qwen2 import Qwen2
 from tpullm.models.qwen3 import Qwen3
+from tpullm.models.qwen3_5 import Qwen35, Qwen35Vision
 from tpullm.models.qwen3_moe import Qwen3MoE
 from tpullm.models.qwen3_vl import Qwen3VL
+from tpullm.models.qwen3_vl_moe import Qwen3VLMoE
+from tpullm.models.smollm3 import SmolLM3
 from tpullm.models.smolvlm import SmolVLM
 
 Family = Callable[[ModelConfig, Loader], Decoder]
 
 FAMILIES: dict[str, Family] = {
-    "gemma3": Gemma3,
+    "deepseek_v3": DeepseekV3,
+    "gemma3": load_gemma3,
     "gemma3_text": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4_text": Gemma4,
     "gpt2": GPT2,
+    "gpt_neox": GPTNeoX,
     "gpt_oss": GptOss,
     "idefics3": SmolVLM,
+    "kimi_k2": DeepseekV3,
     "llama": Llama,
     "llama4": load_llama4,
     "llama4_text": Llama4,
     "mistral": Mistral,
+    "mixtral": Mixtral,
+    "olmo2": Olmo2,
+    "olmo3": Olmo3,
+    "phi": Phi,
+    "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5": Qwen35Vision,
+    "qwen3_5_moe": Qwen35Vision,
+    "qwen3_5_moe_text": Qwen35,
+    "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3MoE,
     "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VLMoE,
+    "smollm3": SmolLM3,
     "smolvlm": SmolVLM,
 }
 
@@ -62,9 +90,11 @@ def build_model(
     dtype: np.dtype,
     quantization: str | None,
     fp8_cache: bool,
+    kernels: Kernels = XLA,
+    family: Family | None = None,
 ) -> Decoder:
     model_type = config.values.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    if (family := family or FAMILIES.get(str(model_type))) is None:
         raise CheckpointError(
             f"{config.name('model_type')} is {model_type!r}, and tpullm knows {', '.join(sorted(FAMILIES))}; "
             "tpullm.register_model adds a family"
@@ -75,6 +105,9 @@ def build_model(
             f"quantization={quantization!r} is for unquantized checkpoints, and this one is already "
             f"quantized with {scheme.method}; leave the option out"
         )
-    model = FAMILIES[model_type](config, Loader(tensors, mesh, dtype, quantization, scheme, fp8_cache))
+    loader = Loader(tensors, mesh, dtype, quantization, scheme, fp8_cache, kernels=kernels)
+    model = family(config, loader)
+    if classifier := Classifier.of(config):
+        model.ends.score = loader.param("score.weight", classifier.num_labels, model.hidden_size)
     model.check_parts()
     return model

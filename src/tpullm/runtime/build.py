@@ -1,7 +1,6 @@
 """Puts a model, its KV pool and its programs on a set of devices."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
@@ -11,42 +10,75 @@ from jax.sharding import Mesh
 
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.tensors import NoTensors, Tensors
-from tpullm.config import EngineConfig, Limits
+from tpullm.config import GIB, EngineConfig, Limits
 from tpullm.errors import ConfigError
+from tpullm.kernels.contract import AttentionSpec
+from tpullm.kernels.cpu.native import NativeKernels
 from tpullm.kernels.xla import TokenwiseAttention
 from tpullm.layers.decoder import Decoder
+from tpullm.layers.rope import REQUESTED_LENGTH
 from tpullm.layers.sharding import TENSOR, UnevenSplit
-from tpullm.models.registry import build_model
-from tpullm.runtime.backends import choose_backend
+from tpullm.models.registry import Family, build_model
 from tpullm.runtime.deterministic import one_shape, refuse_unverified
-from tpullm.runtime.executor import JaxExecutor, paging_for
-from tpullm.runtime.groups import CacheLayout
-from tpullm.runtime.platform import platform_of
+from tpullm.runtime.executor import JaxExecutor
+from tpullm.runtime.groups import CacheLayout, pool_sizes_in, with_states_in
+from tpullm.runtime.kernel_choice import check_serves, choose_backend, choose_kernels, describe
+from tpullm.runtime.paged import Pools, paging_for
+from tpullm.runtime.platform import NATIVE_CPU, device_of, for_depth, platform_of
 from tpullm.runtime.programs import Compiler
-from tpullm.tpu_fit import GIB
 
 
 class Blueprint:
     """All that config.json and the engine's options decide, checked before any weight is read."""
 
     def __init__(
-        self, model_config: ModelConfig, config: EngineConfig, devices: Sequence[jax.Device]
+        self,
+        model_config: ModelConfig,
+        config: EngineConfig,
+        mesh: Mesh,
+        family: Family | None = None,
+        *,
+        is_draft: bool = False,
     ) -> None:
-        self._model_config, self._config = model_config, config
-        self.mesh = Mesh(np.array(devices), (TENSOR,))
-        self.platform = platform_of(devices[0])
+        """An abstract mesh will do for a model that is only lowered. `family` overrides the `model_type`."""
+        self._model_config = model_config.with_defaults({REQUESTED_LENGTH: config.max_model_len})
+        self._config, self.mesh, self._family = config, mesh, family
+        self._is_draft = is_draft
+        self._device = device = device_of(mesh)
         self.dtype = compute_dtype(config.dtype, model_config)
         self.kv_dtype = jnp.dtype("float8_e4m3fn") if config.kv_cache_dtype == "fp8" else self.dtype
-        self.backend = choose_backend(config.attention_backend, devices[0])
+        self.kernels = choose_kernels(config.kernels, device)
+        self.backend = choose_backend(config.attention_backend, self.kernels, device)
+        self.description = describe(self.kernels, self.backend)
+        all_native = isinstance(self.kernels, NativeKernels) and self.backend == self.kernels.attention
+        self.platform = NATIVE_CPU if all_native else platform_of(device)
         if config.deterministic:
-            refuse_unverified(config, model_config, devices[0])
+            refuse_unverified(config, model_config, device, all_native)
+        self.fixed_programs = config.deterministic and not all_native
+        if self.fixed_programs:
             self.platform, self.backend = one_shape(self.platform), TokenwiseAttention()
         self.shapes = self._abstract_model()
-        specs = [layer.mixer.attention.spec for layer in self.shapes.layers]
-        # A draft model reads the same blocks, and might see further back.
-        drafted = config.speculation is not None and config.speculation.model is not None
-        self.layout = CacheLayout.of(specs, config.max_model_len or self.shapes.max_length, not drafted)
+        self.platform = for_depth(self.platform, len(self.shapes.layers))
+        specs = [layer.cache for layer in self.shapes.layers]
+        check_serves(self.backend, specs)
+        drafted = config.speculation is not None and config.speculation.has_pool
+        self.layout = CacheLayout.of(
+            specs, config.max_model_len or self.shapes.max_length, not is_draft, drafted
+        )
         self.limits = self._limits()
+        config.refuse_steps_with("a model with recurrent layers", self.layout.states)
+        config.refuse_steps_with("deterministic=True on these kernels", self.fixed_programs)
+
+    def on(self, mesh: Mesh) -> "Blueprint":
+        return Blueprint(self._model_config, self._config, mesh, self._family, is_draft=self._is_draft)
+
+    @property
+    def model_type(self) -> object:
+        return self._model_config.values["model_type"]
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self._config.quantization) or "quantization_config" in self._model_config
 
     @property
     def weight_bytes(self) -> int:
@@ -57,57 +89,71 @@ class Blueprint:
         )
 
     @property
-    def block_bytes(self) -> int:
-        """What one block takes on each device."""
-        paging = replace(paging_for(self.limits, self.kv_dtype), num_blocks=1)
-        caches = [self.backend.cache_type(spec, paging) for spec in self.layout.caches]
-        return sum(cache.size * cache.dtype.itemsize for cache in caches)
+    def page_bytes(self) -> list[int]:
+        """What one block of each pool takes on each device."""
 
-    def model(self, tensors: Tensors, mesh: Mesh | None = None) -> Decoder:
+        def of_cache(spec: AttentionSpec) -> int:
+            cache = self.backend.cache_type(spec, paging_for(self.limits, self.kv_dtype, 1))
+            return cache.size * cache.dtype.itemsize
+
+        return self.layout.page_bytes(of_cache)
+
+    def model(self, tensors: Tensors, mesh: Mesh | None = None, *, packed: bool = False) -> Decoder:
+        """Unless it is `packed` for the engine's kernels, its arrays are laid out as in `engine.params`."""
         quantization, fp8_cache = self._config.quantization, self._config.kv_cache_dtype == "fp8"
+        kernels = self.kernels if packed else self.kernels.differentiable
         return build_model(
-            self._model_config, tensors, mesh or self.mesh, self.dtype, quantization, fp8_cache
+            self._model_config,
+            tensors,
+            mesh or self.mesh,
+            self.dtype,
+            quantization,
+            fp8_cache,
+            kernels,
+            self._family,
         )
+
+    def pools(self, limits: Limits) -> Pools:
+        return Pools(self.layout, self.backend, self.kernels.recurrence, limits, self.kv_dtype, self.mesh)
 
     def executor(self, model: Decoder, limits: Limits, num_tokens: int) -> JaxExecutor:
-        compiler = Compiler(self.mesh, self.platform)
-        return JaxExecutor(
-            model,
-            self.layout,
-            self.backend,
-            compiler,
-            limits,
-            self.kv_dtype,
-            num_tokens,
-            self._config,
-        )
+        pools, compiler = self.pools(limits), Compiler(self.mesh, self.platform)
+        return JaxExecutor(model, pools, self.kernels, compiler, limits, num_tokens, self._config)
 
     def fit_pool(self, free: int, draft: "Blueprint | None" = None) -> Limits:
-        """The limits, with a pool that fits beside the weights in `free` bytes a device."""
-        weights = self.weight_bytes + (draft.weight_bytes if draft else 0)
-        block = self.block_bytes + (draft.block_bytes if draft else 0)
-        least = self._config.num_blocks or len(self.limits.groups)
-        if weights + block * least > free:
-            raise ConfigError(
-                f"the weights take {weights / GIB:.1f} GiB a device and {least} KV blocks take "
-                f"{block * least / GIB:.1f} GiB, but only {free / GIB:.1f} GiB are free; "
-                "use quantization, a larger tensor_parallel_size or fewer num_blocks"
-            )
-        if self._config.num_blocks:
-            return self.limits
-        if self.mesh.devices[0].platform == "cpu":  # its memory is everyone's
+        """The limits, with pools that fit beside the weights in `free` bytes a device."""
+        weights, pages = self.weight_bytes + (draft.weight_bytes if draft else 0), self.page_bytes
+        pages[0] += draft.page_bytes[0] if draft else 0
+        if self._device.platform == "cpu":  # its memory is everyone's
             room = min(max(GIB // 2 // self.mesh.size, weights), (free - weights) // 2)
         else:  # a tenth is left for activations and programs
             room = int(0.9 * free) - weights
-        return replace(self.limits, num_blocks=max(least, min(self.limits.num_blocks, room // block)))
+        slot_bytes = self.layout.slot_bytes + (draft.layout.slot_bytes if draft else 0)
+        limits = with_states_in(room, slot_bytes, self.limits, self._config.max_num_seqs or 1)
+        states, most = limits.num_states * slot_bytes, [len(blocks) for blocks in limits.pools]
+        least = most if self._config.num_blocks else limits.peak_blocks_by_pool(1)
+        if weights + states + (needed := int(np.dot(pages, least))) > free:
+            recurrent = (
+                f", {limits.num_states} recurrent states take {states / GIB:.1f} GiB" if states else ""
+            )
+            raise ConfigError(
+                f"the weights take {weights / GIB:.1f} GiB a device{recurrent} and {sum(least)} KV blocks "
+                f"take {needed / GIB:.1f} GiB, but only {free / GIB:.1f} GiB are free; use quantization, a "
+                f"larger tensor_parallel_size{', fewer max_num_seqs' if states else ''} or fewer num_blocks"
+            )
+        return limits.with_pools(np.clip(pool_sizes_in(room - states, pages, limits), least, most).tolist())
 
     def _limits(self) -> Limits:
-        """Unless it is given, the pool is as large as could ever be used."""
+        """Unless its size is given, a pool is as large as could ever be used."""
         config, platform, longest = self._config, self.platform, self.shapes.max_length
         if config.max_model_len and config.max_model_len > longest:
+            source = (
+                "of the Decoder's max_length"
+                if self._family
+                else "that config.json gives the model; lower it, or change that with hf_overrides"
+            )
             raise ConfigError(
-                f"max_model_len={config.max_model_len} is more than the {longest} positions that config.json "
-                "gives the model; lower it, or change that with hf_overrides"
+                f"max_model_len={config.max_model_len} is more than the {longest} positions {source}"
             )
         length, block_size = config.max_model_len or longest, config.block_size or platform.block_size
         seqs = config.max_num_seqs or platform.max_num_seqs
@@ -117,7 +163,8 @@ class Blueprint:
         limits = Limits(
             length, seqs, budget, block_size, 1, self.layout.groups, config.max_loras, max(budget, block_size)
         )
-        return replace(limits, num_blocks=config.num_blocks or seqs * limits.peak_blocks(length))
+        limits = replace(limits, num_states=self.layout.most_states(limits))
+        return limits.with_pools([config.num_blocks or seqs * n for n in limits.peak_blocks_by_pool(length)])
 
     def _abstract_model(self) -> Decoder:
         try:

@@ -6,13 +6,13 @@ from functools import cache
 
 import jax
 import numpy as np
-from jax.stages import Compiled, Wrapped
+from jax.stages import Wrapped
 
+from tpullm.boundary.media import Features, Pixels
+from tpullm.boundary.ragged import padded
 from tpullm.layers.decoder import VisionDecoder
 from tpullm.layers.vision import Grid, Patches
-from tpullm.media import Features, Pixels
-from tpullm.ragged import padded
-from tpullm.runtime.programs import WHOLE, Compiler, Flat
+from tpullm.runtime.programs import WHOLE, Compiler, Flat, Program, described
 
 _SMALLEST = 64
 
@@ -47,26 +47,20 @@ class Encoder:
             # With a picture of one token, attention skips the padding.
             jax.block_until_ready(self._run(*self._blank(size)))
 
-    def compile_largest(self) -> Iterator[tuple[str, Compiled]]:
+    def largest_programs(self) -> Iterator[Program]:
         """Its programs at the largest size. The weights may be shapes alone."""
-
-        def described(tree: object) -> object:
-            replicated = self._compiler.replicated
-            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), tree)
-
-        size, (stem, leaves) = self.sizes[-1], self._stem
-        begun = stem.lower(leaves, *map(described, self._blank(size)))
-        yield f"vision_stem[{size}]", begun.compile()
-        x, surroundings = map(described, begun.out_info)
+        size, mesh, (stem, leaves) = self.sizes[-1], self._compiler.mesh, self._stem
+        yield (begun := Program(f"vision_stem[{size}]", stem, (leaves, *described(self._blank(size), mesh))))
+        x, block_inputs = begun.results(mesh)
         for block, leaves in dict(self._blocks).items():
-            yield f"vision_block[{size}]", block.lower(leaves, x, surroundings).compile()
+            yield Program(f"vision_block[{size}]", block, (leaves, x, block_inputs))
         for index, (merger, leaves) in enumerate(dict(self._mergers).items()):
             name = "vision_deepstack" if index else "vision_merger"
-            yield f"{name}[{size}]", merger.lower(leaves, x).compile()
+            yield Program(f"{name}[{size}]", merger, (leaves, x))
 
     def _part(self, module: Callable, num_inputs: int) -> tuple[Wrapped, list[jax.Array]]:
         part = Flat(module)
-        return self._program(self._compiler.stage(_vision, part, [WHOLE] * num_inputs)), part.leaves
+        return self._program(self._compiler.stage("vision", _vision, part, [WHOLE] * num_inputs)), part.leaves
 
     def _blank(self, size: int) -> tuple[Patches, Grid]:
         patching = self._patching
@@ -75,10 +69,10 @@ class Encoder:
 
     def _run(self, patches: Patches, grid: Grid) -> list[jax.Array]:
         stem, leaves = self._stem
-        x, surroundings = stem(leaves, patches, grid)
+        x, block_inputs = stem(leaves, patches, grid)
         levels = {}
         for index, (block, leaves) in enumerate(self._blocks):
-            x = block(leaves, x, surroundings)
+            x = block(leaves, x, block_inputs)
             for level, (merger, own) in enumerate(self._mergers):
                 if self._sources[level] == index:
                     levels[level] = merger(own, x)

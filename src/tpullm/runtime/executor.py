@@ -1,40 +1,51 @@
 """The executor that runs a model with JAX."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.profiler import annotate_function
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Float32, Int32, Shaped
 
+from tpullm.base.progress import progress
+from tpullm.boundary.executor import NO_TOKEN, Batch, Edits, Masks, Processing, Scores, Selected, Selection
+from tpullm.boundary.loop import with_loop
+from tpullm.boundary.media import Features, Pixels
+from tpullm.boundary.ragged import Ragged
 from tpullm.config import EngineConfig, Limits
 from tpullm.errors import TpullmError
-from tpullm.executor import NO_TOKEN, Batch, Edits, Insert, Masks, Scores, Selected, Selection, Steer
-from tpullm.kernels.contract import AttentionBackend, Paging
+from tpullm.kernels.base import Kernels
 from tpullm.layers.decoder import Decoder, VisionDecoder
-from tpullm.media import Features, Pixels
-from tpullm.progress import progress
-from tpullm.ragged import Ragged, padded
-from tpullm.runtime.adapters import AdapterSlots
+from tpullm.layers.lora import parts_of
+from tpullm.runtime.adapters import USUAL, AdapterSlots, Groups
 from tpullm.runtime.encoder import Encoder
-from tpullm.runtime.forward import Forward, LayerDeltas, Leaves, Weights, draws_in, weights_of
-from tpullm.runtime.groups import CacheLayout
-from tpullm.runtime.platform import sizes_up_to
-from tpullm.runtime.probe import Probe, needs_probe
+from tpullm.runtime.forward import DrawStates, FlatWeights, Forward, LayerDeltas, Leaves, draws_in, weights_of
+from tpullm.runtime.hooked import HookedForward
+from tpullm.runtime.hooks import ModelHooks, Seen, failed_draws, needs_hooks
+from tpullm.runtime.loop import Decoded, Looper, fetched, idle_loop
+from tpullm.runtime.paged import PoolKeeper, Pools
+from tpullm.runtime.platform import on_own_mesh, sizes_up_to
+from tpullm.runtime.probe import Probe, Tapped, needs_probe
 from tpullm.runtime.programs import Compiler
-from tpullm.runtime.selector import NOT_FINITE, Selector, Turn, top_of
+from tpullm.runtime.selector import NOT_FINITE, Found, Selector, top_of
+from tpullm.runtime.sharded_selector import ShardedSelector, chooses_on_shards
 
 
-@dataclass(frozen=True)
+@dataclass
 class Hidden:
-    turns: Sequence[tuple[Turn, int]]
+    turns: Sequence[tuple[DrawStates, int]]
     """Each with the number of its draws that are real."""
     draw_indices: Int32[np.ndarray, "draws"]
     tapped: Float32[np.ndarray, "taps tokens hidden"] | None = None
+    captured: Mapping[str, Shaped[np.ndarray, "tokens ..."]] = field(default_factory=dict)
+    errors: Mapping[int, str] = field(default_factory=dict)
+    looping: tuple[Batch, Sequence[tuple[Decoded, int]]] | None = None
+    """The loops that were launched, each with its number of rows."""
+    begun: Found | None = None
+    """The first turn's tokens, still on the device."""
 
 
 class Arguments(NamedTuple):
@@ -42,32 +53,27 @@ class Arguments(NamedTuple):
 
     model: Decoder
     deltas: LayerDeltas
-    weights: Weights
+    groups: Groups
+    weights: FlatWeights
     top: Leaves
 
     @classmethod
-    def of(cls, model: Decoder, deltas: LayerDeltas) -> "Arguments":
-        return cls(model, deltas, weights_of(model, deltas), top_of(model, deltas).leaves)
+    def of(cls, model: Decoder, deltas: LayerDeltas, groups: Groups = USUAL) -> "Arguments":
+        return cls(model, deltas, groups, weights_of(model, deltas), top_of(model, deltas).leaves)
 
 
-def paging_for(limits: Limits, dtype: np.dtype) -> Paging:
-    return Paging(limits.num_blocks, limits.block_size, dtype, limits.max_rows, limits.max_blocks_per_row)
-
-
-class JaxExecutor:
-    """Call `reset_pool` before the first step."""
-
+class JaxExecutor(PoolKeeper):
     def __init__(
         self,
         model: Decoder,
-        layout: CacheLayout,
-        backend: AttentionBackend,
+        pools: Pools,
+        kernels: Kernels,
         compiler: Compiler,
         limits: Limits,
-        kv_dtype: np.dtype,
         num_tokens: int,
         config: EngineConfig,
     ) -> None:
+        super().__init__(pools)
         platform = compiler.platform
         longest = min(limits.max_num_batched_tokens, platform.longest_pass)
         self.token_sizes = sizes_up_to(platform.token_sizes, longest)
@@ -77,7 +83,6 @@ class JaxExecutor:
             if s in platform.probed_sizes or s >= min(longest, platform.probed_sizes[-1])
         ]
         draw_sizes = sizes_up_to(platform.draw_sizes, min(longest, platform.draw_sizes[-1]))
-        self._replicated, self._shift_shape = compiler.replicated, (draw_sizes[-1], model.hidden_size)
 
         self.adapters = (
             AdapterSlots(model, compiler, limits.max_loras, config.max_lora_rank)
@@ -87,14 +92,18 @@ class JaxExecutor:
         self.encoder = (
             Encoder(model, compiler, limits.encoder_budget) if isinstance(model, VisionDecoder) else None
         )
-        deltas: LayerDeltas = self.adapters.deltas if self.adapters else [(None, None)] * len(model.layers)
+        deltas: LayerDeltas = self.adapters.deltas() if self.adapters else [None] * len(parts_of(model))
         self.arguments = Arguments.of(model, deltas)
-        paging = paging_for(limits, kv_dtype)
-        self.model_pass = Forward(model, deltas, layout, backend, paging, compiler, draw_sizes[-1])
-        self.selector = Selector(top_of(model, deltas), compiler, draw_sizes, num_tokens, config)
-        self.idle_batch = _idle_batch(len(layout.groups))
-        self._caches: list[Array] = []
-        self._in_doubt = False
+        self.model_pass = Forward(model, deltas, pools, compiler, draw_sizes[-1])
+        kind = ShardedSelector if chooses_on_shards(model, kernels) else Selector
+        self.selector = kind(top_of(model, deltas), kernels, compiler, draw_sizes, num_tokens, config)
+        self._compiler, self._programs = compiler, {USUAL: (self.model_pass, self.selector)}
+        self.idle_batch = _idle_batch(len(limits.groups))
+        self._reading: tuple[object, Probe] | None = None
+        self._hooked: dict[Groups, HookedForward] = {}
+        self._loopers: dict[Groups, Looper] = {}
+        self.max_steps, self._max_rows = config.num_scheduler_steps, limits.max_rows
+        self.hooks = ModelHooks(model, compiler.mesh)
 
     @property
     def model(self) -> Decoder:
@@ -102,38 +111,92 @@ class JaxExecutor:
 
     def set_model(self, model: Decoder) -> None:
         """Other weights of the same shapes."""
-        self.arguments = Arguments.of(model, self.arguments.deltas)
+        self.arguments = Arguments.of(model, self.arguments.deltas, self.arguments.groups)
         if self.encoder and isinstance(model, VisionDecoder):
             self.encoder.set_model(model)
 
     @annotate_function
+    @on_own_mesh
     def encode(self, pixels: Pixels) -> Features:
         assert self.encoder
         return self.encoder.encode(pixels)
 
     @annotate_function
+    @on_own_mesh
     def forward(self, batch: Batch) -> Hidden:
-        slots = self.adapters.load(batch.adapters) if self.adapters else ()
-        if self.adapters and self.adapters.deltas is not self.arguments.deltas:
-            self.arguments = Arguments.of(self.model, self.adapters.deltas)
-        sizes, count = self._probed_sizes if needs_probe(batch) else self.token_sizes, len(batch.token_ids)
-        turns, tapped = [], []
+        if batch.depths and not self._compiler.platform.stops_early:
+            batch = replace(batch, depths=())
+        slots = self._load_adapters(batch)
+        is_probed, count = needs_probe(batch) and not needs_hooks(batch), len(batch.token_ids)
+        sizes = self._probed_sizes if is_probed else self.token_sizes
+        turns, tapped, read = [], [], []
         for start in range(0, count, sizes[-1]):
             piece = range(start, min(start + sizes[-1], count))
-            own, probe = self._pass(batch, piece, next(size for size in sizes if size >= len(piece)), slots)
-            turns += own
-            if probe and probe.taps:
-                tapped.append(np.stack(probe.tapped)[:, : len(piece)])
-        return Hidden(turns, batch.draw_indices, np.concatenate(tapped, axis=1) if tapped else None)
+            states, taps, seen = self._pass(batch, piece, next(s for s in sizes if s >= len(piece)), slots)
+            num_draws, width = len(draws_in(batch, piece)), self.selector.sizes[-1]
+            turns += [(states[at // width], min(width, num_draws - at)) for at in range(0, num_draws, width)]
+            if batch.taps:
+                tapped.append(np.asarray(taps)[: len(batch.taps), : len(piece)])
+            if seen:
+                read.append(self.hooks.read(batch, seen, len(piece)))
+        hidden = Hidden(turns, batch.draw_indices, np.concatenate(tapped, axis=1) if tapped else None)
+        if batch.loop:
+            hidden = replace(hidden, looping=(batch, self._launch_loops(batch, turns, slots)))
+        if not read:
+            return hidden
+        captured, spoilt = _joined(read)
+        return replace(hidden, captured=captured, errors=failed_draws(batch, spoilt))
+
+    def looper(self) -> Looper:
+        if (groups := self.arguments.groups) not in self._loopers:
+            programs = self._programs[groups]
+            self._loopers[groups] = Looper(*programs, self._compiler, self.token_sizes, self.max_steps)
+        return self._loopers[groups]
+
+    def _launch_loops(
+        self, batch: Batch, turns: Sequence[tuple[DrawStates, int]], slots: Sequence[int]
+    ) -> list[tuple[Decoded, int]]:
+        assert batch.loop
+        looper, rows, launched = self.looper(), range(len(batch.loop.rows)), []
+        *_, weights, top = self.arguments
+        for at in rows[:: looper.max_rows]:
+            part = rows[at : at + looper.max_rows]
+            arguments = looper.arguments(top, batch, part, turns, slots)
+            decoded, self._caches = looper.program(weights, top, self._caches, *arguments)
+            launched.append((decoded, len(part)))
+        return launched
+
+    def _load_adapters(self, batch: Batch) -> Sequence[int]:
+        """Their slots. Adapters on the experts or the ends have programs of their own."""
+        if not self.adapters:
+            return ()
+        slots = self.adapters.load(batch.adapters)
+        groups = self.adapters.groups_in(slots)
+        deltas, model = self.adapters.deltas(groups), self.model
+        if groups not in self._programs:
+            forward = Forward(model, deltas, self.pools, self._compiler, self.selector.sizes[-1])
+            self._programs[groups] = forward, self.selector.with_top(top_of(model, deltas))
+        if deltas is not self.arguments.deltas:
+            self.arguments = Arguments.of(model, deltas, groups)
+        return slots
 
     def _pass(
         self, batch: Batch, piece: range, size: int, slots: Sequence[int]
-    ) -> tuple[list[tuple[Turn, int]], Probe | None]:
-        inputs, draws = self.model_pass.pack(batch, piece, size, slots), draws_in(batch, piece)
-        probe = Probe(batch, piece, size, self._shift_shape[1]) if needs_probe(batch) else None
+    ) -> tuple[Sequence[DrawStates], Tapped | None, Seen | None]:
+        model, deltas, groups, weights, _ = self.arguments
+        forward, _ = self._programs[groups]
+        inputs, seen = forward.pack(batch, piece, size, slots), None
+        hooks = self.hooks.of(batch, piece, size) if needs_hooks(batch) else None
+        probe = self._probe(batch, piece, size) if needs_probe(batch) else None
+        if hooks and groups not in self._hooked:
+            self._hooked[groups] = HookedForward(forward, model, deltas, self._compiler)
         self._in_doubt = True
         try:
-            states, self._caches = self.model_pass.run(self.arguments.weights, self._caches, inputs, probe)
+            if hooks:
+                run = self._hooked[groups].run
+                states, self._caches, (tapped, seen) = run(weights, self._caches, inputs, probe, hooks)
+            else:
+                states, self._caches, tapped = forward.run(weights, self._caches, inputs, probe)
         except (RuntimeError, ValueError) as error:
             if any(array.is_deleted() for array in jax.tree.leaves(self.model)):
                 raise TpullmError(
@@ -141,67 +204,73 @@ class JaxExecutor:
                     "jitted function; give it new ones with update_weights"
                 ) from error
             raise
-        turns, width = [], self._shift_shape[0]
-        for state, at in zip(states, range(0, max(len(draws), not piece), width), strict=False):
-            own = draws[at : at + width]
-            shift = probe.added_after(len(self.arguments.deltas) - 1, own) if probe else None
-            turns.append((Turn(*state, self._no_shift if shift is None else self._placed(shift)), len(own)))
-        return turns, probe
+        return states, tapped, seen
 
-    @cached_property
-    def _no_shift(self) -> Float[Array, "turn hidden"]:
-        return self._placed(np.zeros(self._shift_shape, np.float32))
-
-    def _placed(self, shift: Float32[np.ndarray, "draws hidden"]) -> Float[Array, "turn hidden"]:
-        rows = padded(shift, *self._shift_shape)
-        return jax.make_array_from_callback(rows.shape, self._replicated, rows.__getitem__)
+    def _probe(self, batch: Batch, piece: range, size: int) -> Probe:
+        """One that only reads is the same from step to step, so it stays on the device."""
+        if batch.inserts or batch.steering:
+            return Probe.of(batch, piece, size, self.model)
+        if self._reading is None or self._reading[0] != (batch.taps, size):
+            probe = Probe.of(batch, piece, size, self.model)
+            self._reading = (batch.taps, size), jax.tree.map(jnp.asarray, probe)
+        return self._reading[1]
 
     @annotate_function
+    @on_own_mesh
+    def begin_select(self, hidden: Hidden, selection: Selection) -> Hidden:
+        if hidden.looping or selection.processing or selection.transforms:
+            return hidden
+        (turn, count), (_, selector) = hidden.turns[0], self._programs[self.arguments.groups]
+        hidden.begun = selector.select(self.arguments.top, turn, selection, range(count), {})
+        return hidden
+
+    @annotate_function
+    @on_own_mesh
     def select(self, hidden: Hidden, selection: Selection) -> Selected:
-        errors: dict[int, str] = {}
+        if hidden.looping is None:
+            selected = self._select_draws(hidden, selection)
+        else:
+            (batch, loops), scored = hidden.looping, selection.num_logprobs is not None
+            all_looped = sum(count for _, count in loops) == len(hidden.draw_indices)
+            first = None if all_looped else self._select_draws(hidden, selection)
+            found = _joined([fetched(decoded, count, scored) for decoded, count in loops])
+            selected = with_loop(batch, first, *_tokens_and_scores(found, selection))
+        self._in_doubt = False
+        return selected
+
+    def _select_draws(self, hidden: Hidden, selection: Selection) -> Selected:
+        errors = dict(hidden.errors)
+        _, selector = self._programs[self.arguments.groups]
         parts, at = [], 0
         for turn, count in hidden.turns:
             # Each turn is fetched before the next begins, so that only one turn's logits exist at a time.
-            found = self.selector.select(self.arguments.top, turn, selection, range(at, at + count), errors)
+            if at or (found := hidden.begun) is None:
+                found = selector.select(self.arguments.top, turn, selection, range(at, at + count), errors)
             parts.append(jax.tree.map(lambda array, count=count: np.asarray(array)[:count], found))
             at += count
-        self._in_doubt = False
-        tokens, scores = parts[0] if len(parts) == 1 else jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
-        if scores is not None:
-            ids, logprobs, ranks = scores
-            columns = 1 + (selection.num_logprobs or 0)
-            scores = Scores(ids[:, :columns].astype(np.int32), logprobs[:, :columns], ranks.astype(np.int32))
-        tokens = tokens.astype(np.int32)
-        finite = tokens != NOT_FINITE
+        found = _joined(parts)
+        (tokens, finite, scores), notes = _tokens_and_scores(found, selection), found[2:]
         return Selected(
-            hidden.draw_indices, np.maximum(tokens, NO_TOKEN), finite, scores, errors, hidden.tapped
+            hidden.draw_indices, tokens, finite, scores, errors, hidden.tapped, hidden.captured, *notes
         )
 
-    def pool_lost(self) -> bool:
-        if self._in_doubt:
-            try:
-                jax.block_until_ready(self._caches)
-            except (RuntimeError, ValueError):  # donated to a call that never returned, or that failed
-                return True
-            self._in_doubt = False
-        return not self._caches
-
-    def reset_pool(self) -> None:
-        self._caches, self._in_doubt = [], False
-        self._caches = [jnp.zeros(t.shape, t.dtype, device=t.sharding) for t in self.model_pass.cache_types()]
-
+    @on_own_mesh
     def warmup(self) -> None:
-        probed = _with_every_probe(self.idle_batch, len(self.model.layers), self.model.hidden_size)
-        passes = [(self.idle_batch, size) for size in self.token_sizes] + [
-            (probed, size) for size in self._probed_sizes
-        ]
-        with progress("Compiling", len(passes) + len(self.selector.sizes), "shape") as bar:
+        self._load_adapters(self.idle_batch)
+        probed = replace(self.idle_batch, taps=(0,))
+        passes = [(probed, size) for size in self._probed_sizes]
+        passes += [(self.idle_batch, size) for size in self.token_sizes]
+        looped = self.looper().row_counts(self._max_rows) if self.max_steps > 1 else []
+        with progress("Compiling", len(passes) + len(self.selector.sizes) + len(looped), "shape") as bar:
             for batch, size in passes:
-                [(turn, _)], _ = jax.block_until_ready(self._pass(batch, range(0), size, ()))
+                [turn, *_], _, _ = jax.block_until_ready(self._pass(batch, range(0), size, ()))
                 bar.update()
             for size in self.selector.sizes:
                 for selection in every_kind_of_selection(size, self.model.vocab_size):
                     self.select(Hidden([(turn, size)], np.zeros(size, np.int32)), selection)
+                bar.update()
+            for count in looped:
+                jax.block_until_ready(self._launch_loops(idle_loop(self.idle_batch, count), [(turn, 1)], ()))
                 bar.update()
         for part in (self.adapters, self.encoder):
             if part:
@@ -209,31 +278,29 @@ class JaxExecutor:
 
     def close(self) -> None:
         """The weights are let go, not deleted, since the user may hold them too."""
-        for array in self._caches:
-            if not array.is_deleted():
-                array.delete()
+        self.release_pool()
         self.adapters = self.encoder = None
-        for name in ("arguments", "_no_shift"):
-            vars(self).pop(name, None)
+        vars(self).pop("arguments", None)
+
+
+def _tokens_and_scores(found: Found, selection: Selection) -> tuple[np.ndarray, np.ndarray, Scores | None]:
+    """And between them, whether each draw's logits were finite."""
+    tokens, scores = np.asarray(found.tokens, np.int32), None
+    if found.scores is not None:
+        (ids, logprobs, ranks), columns = map(np.asarray, found.scores), 1 + (selection.num_logprobs or 0)
+        scores = Scores(ids[..., :columns].astype(np.int32), logprobs[..., :columns], ranks.astype(np.int32))
+    return np.maximum(tokens, NO_TOKEN), tokens != NOT_FINITE, scores
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """Trees of NumPy arrays, as one."""
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
 
 
 def _idle_batch(num_groups: int) -> Batch:
     """No rows: it is all padding, and so writes nothing."""
     nothing = np.zeros(0, np.int32)
     return Batch(nothing, (Ragged.of([], [], np.zeros((0, 1), np.int32), 1),) * num_groups, nothing)
-
-
-def _with_every_probe(batch: Batch, num_layers: int, hidden_size: int) -> Batch:
-    nothing = np.zeros((1, 0, hidden_size), np.float32)
-    steer = Steer(range(0), num_layers - 1, np.zeros(hidden_size, np.float32))
-    inserts = (Insert(range(0), b"", 0),)
-    return replace(
-        batch,
-        inserts=inserts,
-        features={b"": nothing},
-        steering=(steer, steer._replace(layer=0)),
-        taps=(steer.layer,),
-    )
 
 
 def every_kind_of_selection(size: int, vocab_size: int) -> Iterator[Selection]:
@@ -243,4 +310,4 @@ def every_kind_of_selection(size: int, vocab_size: int) -> Iterator[Selection]:
     )
     masks = Masks(ints[:1], np.ones((1, -(-vocab_size // 32)), np.uint32))
     yield replace(greedy, masks=masks, bias=Edits(ints[:1], ints[:1], ones[:1], ones[:1]))
-    yield replace(greedy, temperature=ones)
+    yield replace(greedy, temperature=ones, processing=(Processing(0, (), ()),))

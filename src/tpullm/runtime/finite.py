@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +14,23 @@ _THREADS = 4
 """One core cannot use all of the memory's bandwidth."""
 
 
-def are_finite(arrays: Sequence[Array], dtypes: Sequence[np.dtype]) -> list[bool]:
-    """For each array, whose bits are those of floats of its item of `dtypes`."""
+def are_finite(arrays: Sequence[Array]) -> list[bool]:
     if all(a.is_fully_addressable and next(iter(a.devices())).platform == "cpu" for a in arrays):
         # XLA's reductions on a CPU take several times as long, and NumPy reads the same memory.
         shards = [[np.asarray(s.data) for s in a.addressable_shards if not s.replica_id] for a in arrays]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _THREADS)) as pool:
-            return list(pool.map(lambda own, dtype: all(_on_host(s, dtype) for s in own), shards, dtypes))
-    return np.asarray(_on_device(list(arrays), tuple(dtypes))).tolist()
+            return list(pool.map(lambda own: all(map(_on_host, own)), shards))
+    return np.asarray(_on_device(list(arrays))).tolist()
 
 
-@partial(jax.jit, static_argnums=1)
-def _on_device(arrays: list[Array], dtypes: tuple[np.dtype, ...]) -> Bool[Array, "arrays"]:
-    return jnp.stack([jnp.isfinite(a.view(dtype)).all() for a, dtype in zip(arrays, dtypes, strict=True)])
+@jax.jit
+def _on_device(arrays: list[Array]) -> Bool[Array, "arrays"]:
+    return jnp.stack([jnp.isfinite(array).all() for array in arrays])
 
 
-def _on_host(array: np.ndarray, dtype: np.dtype) -> bool:
+def _on_host(array: np.ndarray) -> bool:
     """Read as integers, the floats of one sign are in order of size, and those not finite come last."""
+    dtype = array.dtype
     unsigned, signed = f"u{dtype.itemsize}", f"i{dtype.itemsize}"
     largest, lowest = np.array([jnp.finfo(dtype).max, jnp.finfo(dtype).min], dtype).view(unsigned).tolist()
     bits, step = array.reshape(-1).view(unsigned), _CACHED_BYTES // dtype.itemsize

@@ -1,43 +1,115 @@
-"""Sorts a model's layers into cache groups that draw on one pool of blocks.
+"""Sorts a model's layers into cache groups, and the groups into pools.
 
-Every group has at most as many layers as there are caches, and its n-th layer uses the n-th cache. So a
-block is the same memory whichever group holds it, and what a window frees can serve any other group.
+A block's *page* has a slice of each cache of its pool, and the n-th layer of a group uses the n-th cache.
+Groups with pages of one shape share a pool, so that what a window frees can serve any of them.
+Recurrent layers are in no group: a *slot* has a state of each.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-from tpullm.config import CacheGroup
+from tpullm.config import CacheGroup, Limits
+from tpullm.errors import CheckpointError
 from tpullm.kernels.contract import AttentionSpec
+from tpullm.kernels.recurrent import DeltaSpec
+from tpullm.layers.context import Cache, SharedKV
+
+_MOST_GROUPS = 8
+"""Each costs every sample a block table, and every step its arrays."""
 
 
 @dataclass(frozen=True)
 class CacheLayout:
     groups: tuple[CacheGroup, ...]
-    places: tuple[tuple[int, int], ...]
+    places: tuple[tuple[int | None, int], ...]
     """Each layer's group and cache."""
-    caches: tuple[AttentionSpec, ...]
-    """For each cache, a layer that has its shape."""
+    caches: tuple[tuple[int, AttentionSpec], ...]
+    """Each cache's pool, and a layer that has its shape."""
+    states: tuple[DeltaSpec, ...]
+    """The recurrent layers' caches, which are counted after those."""
 
     @classmethod
-    def of(cls, specs: Sequence[AttentionSpec], max_model_len: int, free_windows: bool) -> "CacheLayout":
-        interchangeable = len({(spec.num_kv_heads, spec.head_dim) for spec in specs}) == 1
+    def of(
+        cls, declared: Sequence[Cache], max_model_len: int, free_windows: bool, drafted: bool = False
+    ) -> "CacheLayout":
+        """If it is `drafted`, the first group keeps every position, and shares its pool with no other."""
+        specs = {layer: spec for layer, spec in enumerate(declared) if isinstance(spec, AttentionSpec)}
+        if not specs:
+            raise CheckpointError("the model has no layer of attention, and tpullm needs at least one")
         kinds: dict[CacheGroup, list[int]] = {}
-        for layer, spec in enumerate(specs):
+        for layer, spec in specs.items():
             kind = CacheGroup(spec.window, None if spec.window else spec.chunk)
-            frees = free_windows and interchangeable and kind.reach and kind.reach < max_model_len
+            frees = free_windows and kind.reach and kind.reach < max_model_len
             kinds.setdefault(kind if frees else CacheGroup(), []).append(layer)
+        members = sorted(kinds.items(), key=lambda item: item[0].reach or 0)
         depth = min(map(len, kinds.values()))
-        members = [
-            (kind, kinds[kind][at : at + depth])
-            for kind in sorted(kinds, key=lambda kind: kind.reach or 0)
-            for at in range(0, len(kinds[kind]), depth)
-        ]
-        places = {
-            layer: (g, cache) for g, (_, layers) in enumerate(members) for cache, layer in enumerate(layers)
-        }
+        cut = [(kind, own[at : at + depth]) for kind, own in members for at in range(0, len(own), depth)]
+        if (
+            len({(spec.num_kv_heads, spec.head_dim) for spec in specs.values()}) == 1
+            and len(cut) <= _MOST_GROUPS
+            and not drafted
+        ):
+            pools = [cut]
+        else:
+            pools = [[member] for member in members]
+        if drafted and CacheGroup() not in kinds:
+            pools.insert(0, [(CacheGroup(), [])])
+
+        groups: list[CacheGroup] = []
+        places: dict[int, tuple[int | None, int]] = {}
+        caches: list[tuple[int, AttentionSpec]] = []
+        for pool, sharing in enumerate(pools):
+            for kind, layers in sharing:
+                places |= {layer: (len(groups), len(caches) + i) for i, layer in enumerate(layers)}
+                groups.append(replace(kind, pool=pool))
+            caches += [(pool, specs[layer]) for layer in sharing[0][1]]
+        states: list[DeltaSpec] = []
+        for layer, cache in enumerate(declared):
+            if isinstance(cache, SharedKV):
+                places[layer] = places[max(i for i in specs if i < layer and specs[i] == cache.spec)]
+            elif isinstance(cache, DeltaSpec):
+                places[layer] = None, len(caches) + len(states)
+                states.append(cache)
         return cls(
-            tuple(kind for kind, _ in members),
-            tuple(places[layer] for layer in range(len(specs))),
-            tuple(specs[layer] for layer in members[0][1]),
+            tuple(groups), tuple(places[i] for i in range(len(declared))), tuple(caches), tuple(states)
         )
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(kind.size * kind.dtype.itemsize for spec in self.states for kind in spec.state_types(1))
+
+    def most_states(self, limits: Limits) -> int:
+        """Each sample has two slots and leaves two snapshots."""
+        return 4 * limits.max_num_seqs + 16 if self.states else 0
+
+    def page_bytes(self, of_cache: Callable[[AttentionSpec], int]) -> list[int]:
+        """For each pool."""
+        sizes = [0] * (self.groups[-1].pool + 1)
+        for pool, spec in self.caches:
+            sizes[pool] += of_cache(spec)
+        return sizes
+
+
+def pool_sizes_in(room: int, page_bytes: Sequence[int], limits: Limits) -> list[int]:
+    """How many blocks each pool gets of `room` bytes.
+
+    Short samples need as many blocks in a window's pool as in the first, and long ones far fewer. So a later
+    pool gets no more blocks than the first, and no more than an equal part of the bytes.
+    """
+    even, part = room // sum(page_bytes), room // len(page_bytes)
+    for_one = limits.peak_blocks_by_pool(limits.max_model_len)
+    later = [
+        min(even, max(part // size, one), limits.max_num_seqs * one)
+        for size, one in zip(page_bytes[1:], for_one[1:], strict=True)
+    ]
+    left = room - sum(count * size for count, size in zip(later, page_bytes[1:], strict=True))
+    return [left // page_bytes[0], *later]
+
+
+def with_states_in(room: int, slot_bytes: int, limits: Limits, least_seqs: int) -> Limits:
+    """Recurrent states get half of `room`, and no more samples run than then have their two slots each."""
+    if not slot_bytes:
+        return limits
+    seqs = min(max(least_seqs, room // 2 // slot_bytes // 2 - 1), limits.max_num_seqs)
+    num_states = min(max(2 * seqs + 2, room // 2 // slot_bytes), limits.num_states)
+    return replace(limits, max_num_seqs=seqs, num_states=num_states)

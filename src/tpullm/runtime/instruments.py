@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 import jax
 
-from tpullm.compat import COMPILATION_EVENT
-from tpullm.executor import Instruments
+from tpullm.boundary.executor import Instruments
+from tpullm.runtime.compat import COMPILATION_EVENT
 
 
 class JaxInstruments(Instruments):

@@ -1,48 +1,97 @@
-"""What one pass adds to the residual stream, and reads from it, between its layers."""
+"""What a pass adds to the residual stream and reads from it: image features, steering and hidden states.
 
-from collections import defaultdict
+Which layers and tokens are meant is data, so no choice of them compiles anything.
+"""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float32, Int
+from jaxtyping import Array, Float, Int
 
-from tpullm.executor import Batch
+from tpullm.boundary.executor import Batch
+from tpullm.boundary.ragged import padded
+from tpullm.layers.context import Context
+from tpullm.layers.decoder import Decoder, Residual, VisionDecoder
+from tpullm.runtime.programs import grown, overlap
 
-Rows = Float32[np.ndarray, "tokens hidden"]
+Tapped = Float[Array, "slots+1 tokens hidden"]
+"""The last slot takes the layers that nobody asked for."""
+
+_TAPS = 4
+_VECTORS_PER_LAYER = 4
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Probe:
-    """For the tokens of `batch` in `piece`, padded to `size`.
+    """`embeds`, `steering` and `features` index `rows`, whose first row is zeros."""
 
-    A layer's output is steered, then tapped, and then given its level of the encoder's features.
-    """
+    rows: Float[Array, "rows hidden"]
+    embeds: Int[Array, "tokens"]
+    """What takes the place of a token's embedding, unless it is 0."""
+    steering: Int[Array, "layers tokens"]
+    features: Int[Array, "layers tokens"] | None
+    """The encoder's deeper levels, if it has any."""
+    slots: Int[Array, "layers"]
+    """Where each layer's output goes in `Tapped`."""
+    numbers: tuple[Int[Array, ""], ...]
+    """Each layer's own. Were they constants, XLA would compile the hook anew for each layer."""
+    num_slots: int = field(metadata={"static": True})
 
-    def __init__(self, batch: Batch, piece: range, size: int, hidden_size: int) -> None:
-        def blank() -> Rows:
-            return np.zeros((size, hidden_size), np.float32)
-
-        self.taps, self.tapped = batch.taps, list[Rows]()
-        self.embedded = np.zeros(size, bool)
-        self.steering: dict[int, Rows] = defaultdict(blank)
-        self.features: dict[int, Rows] = defaultdict(blank)
-        """By the layer that they follow. The embeddings are at -1."""
+    @classmethod
+    def of(cls, batch: Batch, piece: range, size: int, model: Decoder) -> "Probe":
+        """For the tokens of `batch` in `piece`, padded to `size`."""
+        num_layers = len(model.layers)
+        levels = model.tower.num_levels if isinstance(model, VisionDecoder) else 1
+        rows = [np.zeros(model.hidden_size, np.float32)]
+        steering, features = (
+            np.zeros((num_layers, size), np.int32),
+            np.zeros((1 + num_layers, size), np.int32),
+        )
         for tokens, layer, vector in batch.steering:
-            self.steering[layer][_overlap(tokens, piece)] += vector
+            steering[layer, overlap(tokens, piece)] = len(rows)
+            rows.append(vector)
         for insert in batch.inserts:
-            here = _overlap(insert.tokens, piece)
-            self.embedded[here] = True
-            for layer, rows in enumerate(batch.features_of(insert), -1):
-                self.features[layer][here] = rows[_overlap(piece, insert.tokens)]
+            for level, own in enumerate(batch.features_of(insert)[:, overlap(piece, insert.tokens)]):
+                features[level, overlap(insert.tokens, piece)] = range(len(rows), len(rows) + len(own))
+                rows.extend(own)
+        num_rows = grown(levels * size + _VECTORS_PER_LAYER * num_layers, len(rows))
+        num_slots = min(grown(_TAPS, len(batch.taps)), num_layers)
+        slots = np.full(num_layers, num_slots, np.int32)
+        slots[list(batch.taps)] = range(len(batch.taps))
+        table, deeper = padded(np.array(rows, np.float32), num_rows), features[1:] if levels > 1 else None
+        numbers = tuple(np.arange(num_layers, dtype=np.int32))
+        return cls(table, features[0], steering, deeper, slots, numbers, num_slots)  # type: ignore[arg-type]
 
-    def added_after(self, layer: int, tokens: Int[np.ndarray, "n"]) -> Float32[np.ndarray, "n hidden"] | None:
-        parts = [rows[layer][tokens] for rows in (self.steering, self.features) if layer in rows]
-        return np.sum(parts, axis=0) if parts else None
+    def nothing_tapped(self) -> Tapped:
+        return jnp.zeros((self.num_slots + 1, len(self.embeds), self.rows.shape[1]), jnp.float32)
+
+    def added(self, layer: int, tokens: Int[Array, "some"]) -> Float[Array, "some hidden"]:
+        """All that is added to a layer's output at these tokens."""
+        steering = self.rows[self.steering[layer, tokens]]
+        return steering if self.features is None else steering + self.rows[self.features[layer, tokens]]
+
+
+@dataclass
+class ProbedContext(Context):
+    """A layer's output is steered, edited and tapped, and then given its level of the encoder's features."""
+
+    probe: Probe
+    layer: Int[Array, ""]
+    tapped: Tapped
+    edit: Callable[[Residual], Residual] = lambda x: x
+
+    def hook(self, site: str, x: Residual) -> Residual:
+        if site != "resid_post":
+            return x
+        probe, layer = self.probe, self.layer
+        x = self.edit(x + probe.rows[probe.steering[layer]])
+        self.tapped = jax.lax.dynamic_update_index_in_dim(self.tapped, x, probe.slots[layer], 0)
+        return x if probe.features is None else x + probe.rows[probe.features[layer]]
 
 
 def needs_probe(batch: Batch) -> bool:
     return bool(batch.inserts or batch.steering or batch.taps)
-
-
-def _overlap(tokens: range, within: range) -> slice:
-    """Counted from the start of `within`."""
-    start, stop = (min(max(at - within.start, 0), len(within)) for at in (tokens.start, tokens.stop))
-    return slice(start, stop)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Wrapped
 from jaxtyping import Array, Int32
 
+from tpullm.boundary.ragged import padded
 from tpullm.runtime.platform import Platform
 
 WHOLE = PartitionSpec()
@@ -26,6 +28,14 @@ class Packed:
     def of(cls, arrays: Sequence[np.ndarray]) -> "Packed":
         words = np.concatenate([array.ravel().view(np.int32) for array in arrays])
         return cls(words, tuple((array.shape, array.dtype) for array in arrays))
+
+    @classmethod
+    def stacked(cls, steps: Sequence["Packed"], count: int) -> "Packed":
+        """Several of one layout, with a row of words for each of `count` steps."""
+        return cls(padded(np.stack([step.words for step in steps]), count), steps[0].layout)
+
+    def at(self, step: Int32[Array, ""] | int) -> "Packed":
+        return Packed(self.words[step], self.layout)
 
     def unpack(self) -> list[Array]:
         arrays, at = [], 0
@@ -50,21 +60,53 @@ class Flat:
         self.leaves, self.structure = jax.tree.flatten(module)
 
 
+class Program(NamedTuple):
+    """A jitted function, with the types of the arguments to lower it for."""
+
+    name: str
+    function: Wrapped
+    arguments: tuple
+
+    def results(self, mesh: Mesh) -> Any:
+        return described(self.function.trace(*self.arguments).out_info, mesh)
+
+
+def described(tree: object, mesh: Mesh) -> Any:
+    """The types of a tree's arrays, which every device holds whole."""
+    whole = NamedSharding(mesh, WHOLE)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), tree)
+
+
+def grown(size: int, needed: int) -> int:
+    """Each size is a program, so there are few."""
+    while size < needed:
+        size *= 4
+    return size
+
+
+def overlap(tokens: range, within: range) -> slice:
+    """Counted from the start of `within`."""
+    start, stop = (min(max(at - within.start, 0), len(within)) for at in (tokens.start, tokens.stop))
+    return slice(start, stop)
+
+
 class Compiler:
     def __init__(self, mesh: Mesh, platform: Platform) -> None:
         self.mesh, self.platform = mesh, platform
-        self.replicated = NamedSharding(mesh, WHOLE)
         self._stages: dict[Hashable, Wrapped] = {}
 
     def jit(self, function: Callable, donate: Sequence[int] = (), static: Sequence[int] = ()) -> Wrapped:
         """A program. It cannot be called from another."""
         options = dict(self.platform.compiler_options)
-        if jax.config.read("jax_disable_most_optimizations"):
-            options.pop("xla_backend_optimization_level", None)
         return jax.jit(function, donate_argnums=donate, static_argnums=static, compiler_options=options)
 
     def stage(
-        self, function: Callable, part: Flat, in_specs: Sequence[PartitionSpec], out_specs: object = WHOLE
+        self,
+        name: str,
+        function: Callable,
+        part: Flat,
+        in_specs: Sequence[PartitionSpec],
+        out_specs: object = WHOLE,
     ) -> Wrapped:
         """`function(module, *arrays)` as a piece of a program, which takes `(leaves, *arrays)`.
 
@@ -76,7 +118,7 @@ class Compiler:
             def run(leaves: Sequence[Array], *arrays: Array) -> object:
                 return function(jax.tree.unflatten(structure, leaves), *arrays)
 
-            run.__name__ = function.__name__.strip("_")
+            run.__name__ = name
             program: Callable = run
             if self.mesh.size > 1:
                 specs = ([leaf.sharding.spec for leaf in part.leaves], *in_specs)

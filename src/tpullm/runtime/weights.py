@@ -1,4 +1,4 @@
-"""A model's weights as users see them: nested dicts of arrays, in the layout that the steps run on."""
+"""A model's weights as users see them: nested dicts of arrays, laid out alike for all kernels."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath
+from flax.traverse_util import unflatten_dict
+from jax.tree_util import keystr
 
-from tpullm.arguments import config_check
+from tpullm.base.arguments import config_check
 from tpullm.errors import ConfigError
 from tpullm.layers.decoder import Decoder
-from tpullm.layers.linear import Linear
 from tpullm.runtime.finite import are_finite
 
 Params = dict[str, Any]
@@ -22,19 +22,10 @@ class ParamTree:
 
     def __init__(self, model: Decoder) -> None:
         flat, self._model_structure = jax.tree.flatten_with_path(model)
-        places: Params = {}
-        for index, (path, _) in enumerate(flat):
-            *parents, name = _names(path)
-            node = places
-            for parent in parents:
-                node = node.setdefault(parent, {})
-            node[name] = index
-        self._order, self._structure = jax.tree.flatten(places)
-        self.types: Params = self.params(
-            jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), model)
-        )
-        meanings = _meanings(model)
-        self._meanings = [meanings[index] for index in self._order]
+        # The last key of a path is that of the array inside its `nnx.Param`.
+        names = [tuple(keystr((key,), simple=True) for key in path[:-1]) for path, _ in flat]
+        self._order, self._structure = jax.tree.flatten(unflatten_dict({n: i for i, n in enumerate(names)}))
+        self.types: Params = self.params(types_of(model))
 
     def params(self, model: Decoder) -> Params:
         leaves = jax.tree.leaves(model)
@@ -51,13 +42,13 @@ class ParamTree:
         """
         given = _matched("params", params, self.types)
         arrays = [_placed(name, leaf, wanted) for name, leaf, wanted in given]
-        floats = [i for i, dtype in enumerate(self._meanings) if jnp.issubdtype(dtype, jnp.floating)]
-        finite = are_finite([arrays[i] for i in floats], [self._meanings[i] for i in floats])
+        floats = [i for i, array in enumerate(arrays) if jnp.issubdtype(array.dtype, jnp.floating)]
+        finite = are_finite([arrays[i] for i in floats])
         if faulty := [i for i, is_finite in zip(floats, finite, strict=True) if not is_finite]:
             others = f", and so do {len(faulty) - 1} more arrays" if faulty[1:] else ""
             raise ConfigError(
                 f"{given[faulty[0]][0]} holds a NaN, an infinity or a value too large for "
-                f"{self._meanings[faulty[0]]}{others}; weights must be finite"
+                f"{arrays[faulty[0]].dtype}{others}; weights must be finite"
             )
         return jax.tree.unflatten(self._structure, arrays)
 
@@ -65,6 +56,10 @@ class ParamTree:
     def deleted(params: object) -> bool:
         """Whether an array of any tree is gone, as it is once it has been donated to a jitted function."""
         return any(leaf.is_deleted() for leaf in jax.tree.leaves(params))
+
+
+def types_of(model: Decoder) -> Decoder:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), model)
 
 
 def _matched(name: str, given: object, wanted: object) -> list[tuple[str, object, Any]]:
@@ -104,17 +99,3 @@ def _placed(name: str, leaf: object, wanted: jax.ShapeDtypeStruct) -> jax.Array:
         leaf = jax.lax.convert_element_type(leaf, wanted.dtype)
     fits = leaf.committed and leaf.sharding == wanted.sharding
     return leaf if fits else jax.device_put(leaf, wanted.sharding)
-
-
-def _meanings(model: Decoder) -> list[np.dtype]:
-    """The type of each leaf's values, which for a stack of experts is not the type that holds them."""
-    dtypes = []
-    for node in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Linear)):
-        weight = jax.tree.leaves(node.weight)[0] if isinstance(node, Linear) else None
-        dtypes += [node.weight_dtype if leaf is weight else leaf.dtype for leaf in jax.tree.leaves(node)]
-    return dtypes
-
-
-def _names(path: KeyPath) -> list[str]:
-    """The last key is that of the array inside its `nnx.Param`."""
-    return [jax.tree_util.keystr((key,), simple=True) for key in path[:-1]]

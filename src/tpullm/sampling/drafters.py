@@ -2,33 +2,14 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from dataclasses import dataclass
 
+from tpullm.boundary.drafts import DraftContext, Drafter
+from tpullm.boundary.executor import GREEDY, Batch, Executor, Selection
+from tpullm.boundary.plan import BlockTable, Row, StateSlots
 from tpullm.config import Limits
-from tpullm.executor import Batch, Executor
-from tpullm.plan import BlockTable, Row
-from tpullm.sampling.sampler import GREEDY, Settings, plain_selection
 
-
-@dataclass(frozen=True, slots=True)
-class DraftContext:
-    """A sample that has just run. Most drafters need only its first two fields."""
-
-    token_ids: tuple[int, ...]
-    """Its prompt and output so far."""
-    max_drafts: int
-    """0 in mid-prompt, at its end, or when it has no room."""
-    row: Row = field(repr=False)
-    """What it has just computed. Its blocks have room for the drafts."""
-    settings: Sequence[Settings] = field(repr=False)
-    """How the model will sample each drafted position, random key included."""
-
-
-@runtime_checkable
-class Drafter(Protocol):
-    def propose(self, contexts: Sequence[DraftContext]) -> Sequence[Sequence[int]]:
-        """For each context, the tokens that may follow it. Those past `max_drafts` are dropped."""
+__all__ = ["DraftContext", "Drafter", "ModelDrafter", "NgramDrafter"]
 
 
 @dataclass(frozen=True)
@@ -52,42 +33,96 @@ class NgramDrafter:
         return ()
 
 
-@dataclass(frozen=True)
 class ModelDrafter:
     """A small model that keeps its KV under the same block ids as the large one.
 
-    It computes every token that the large model commits, in the step that commits it, so whatever the
-    prefix cache holds is there for both. It samples with the same keys, so the two tend to agree.
+    So whatever it has computed of a cached prefix is there for the next request. It computes a sample's
+    tokens only when asked for drafts. It samples with the large one's keys, so the two tend to agree.
     """
 
-    executor: Executor
-    limits: Limits
+    def __init__(self, executor: Executor, limits: Limits, *, keeps_up: bool) -> None:
+        """One that `keeps_up` computes every step's tokens, since it could not go back for them."""
+        self.executor, self.limits, self._keeps_up = executor, limits, keeps_up
+        self._filled: dict[int, int] = {}
+        """By block, how many of its first slots hold the KV of the tokens that the large model has there."""
 
     def propose(self, contexts: Sequence[DraftContext]) -> Sequence[Sequence[int]]:
-        drafts: list[list[int]] = [[] for _ in contexts]
-        longest = self.limits.max_model_len
+        longest, size = self.limits.max_model_len, self.limits.block_size
         wanted = [min(context.max_drafts, longest - len(context.token_ids)) for context in contexts]
-        rows = {
-            i: self._row(
-                c, c.row.start, c.token_ids[c.row.start : None if wanted[i] > 0 else min(c.row.end, longest)]
-            )
-            for i, c in enumerate(contexts)
-            if c.row.start < longest
-        }
+        for row in (context.row for context in contexts):
+            for index in range(row.start // size, self.limits.blocks_for(row.end)):
+                block = row.block_ids[index]
+                self._filled[block] = min(self._filled.get(block, 0), max(0, row.start - index * size))
+        rows = {}
+        for i, context in enumerate(contexts):
+            if wanted[i] > 0:
+                self._go_back(context)
+                rows[i] = self._catching_up(context, len(context.token_ids))
+            elif self._keeps_up and context.row.start < longest:
+                rows[i] = self._catching_up(context, min(context.row.end, longest))
+        drafts = self._guess(contexts, wanted, rows)
+        for row in rows.values():
+            self._note_filled(row)
+        return drafts
+
+    def _go_back(self, context: DraftContext) -> None:
+        """For the tokens before its row. Their blocks may be shared, so no other row runs beside it."""
+        row, size = context.row, self.limits.block_size
+        if self._keeps_up:
+            return
+        counts = (self._filled.get(block, 0) for block in row.block_ids)
+        first = next((i * size + count for i, count in enumerate(counts) if count < size), row.start)
+        for start in range(first, row.start, self.limits.max_num_batched_tokens):
+            end = min(row.start, start + self.limits.max_num_batched_tokens)
+            piece = self._row(row, start, context.token_ids[start:end], None)
+            self.executor.select(self.executor.forward(Batch.of([piece], size)), Selection.of([GREEDY]))
+            self._note_filled(piece)
+
+    def _note_filled(self, row: Row) -> None:
+        size = self.limits.block_size
+        for index in range(row.start // size, self.limits.blocks_for(row.end)):
+            block = row.block_ids[index]
+            self._filled[block] = max(self._filled.get(block, 0), min(size, row.end - index * size))
+
+    def _guess(
+        self, contexts: Sequence[DraftContext], wanted: Sequence[int], rows: dict[int, Row]
+    ) -> list[list[int]]:
+        drafts: list[list[int]] = [[] for _ in contexts]
         while rows:
             settings = [contexts[i].settings[len(drafts[i])] if wanted[i] > 0 else GREEDY for i in rows]
             hidden = self.executor.forward(Batch.of(list(rows.values()), self.limits.block_size))
-            tokens = self.executor.select(hidden, plain_selection(settings)).token_ids.tolist()
-            for (i, row), token_id in zip(list(rows.items()), tokens, strict=True):
+            tokens = self.executor.select(hidden, Selection.of(settings)).token_ids.tolist()
+            room, going_on = self.limits.max_num_batched_tokens, {}
+            for i, token_id in zip(rows, tokens, strict=True):
                 if wanted[i] > 0 and token_id >= 0:
                     drafts[i].append(token_id)
                 if token_id >= 0 and len(drafts[i]) < wanted[i]:
-                    rows[i] = self._row(contexts[i], row.end, (token_id,))
-                else:
-                    del rows[i]
+                    row = self._guessing(contexts[i], drafts[i])
+                    if (room := room - row.num_tokens) >= 0:
+                        going_on[i] = row
+            rows = going_on
         return drafts
 
-    def _row(self, context: DraftContext, start: int, token_ids: tuple[int, ...]) -> Row:
+    def _catching_up(self, context: DraftContext, end: int) -> Row:
+        """A recurrent state is kept at the same position and in the same slot as the large model's."""
         row = context.row
-        table = BlockTable(row.block_ids[: self.limits.blocks_for(start + len(token_ids))])
-        return Row(row.request_id, row.sample_index, start, token_ids, row.num_prompt_tokens, (table,))
+        return self._row(row, row.start, context.token_ids[row.start : end], row.state)
+
+    def _guessing(self, context: DraftContext, drafts: Sequence[int]) -> Row:
+        row = context.row
+        if not (self.limits.num_states and row.state):
+            return self._row(row, len(context.token_ids) + len(drafts) - 1, (drafts[-1],), None)
+        # No slot can take a state that has guesses in it, so they are all run again from the kept one.
+        since = (*context.token_ids[row.kept_end :], *drafts)
+        return self._row(row, row.kept_end, since, StateSlots(row.state.target))
+
+    def _row(self, like: Row, start: int, token_ids: tuple[int, ...], state: StateSlots | None) -> Row:
+        end = start + len(token_ids)
+        return like._replace(
+            start=start,
+            token_ids=token_ids,
+            tables=(BlockTable(like.block_ids[: self.limits.blocks_for(end)]),),
+            num_logits=1,
+            num_drafts=max(0, end - like.kept_end),
+            state=state,
+        )

@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import UInt32
+from jaxtyping import Int, UInt32
 
-from tpullm.executor import NO_TOKEN, Edits, Masks, Processing, Selection
-from tpullm.plan import Row
-from tpullm.request import Sample
-from tpullm.sampling.rules import Rules
-
-Settings = tuple[float, ...]
-"""One draw's temperature, top_p, min_p, top_k, two seed words, counter and given token."""
-GREEDY: Settings = (0, 1, 0, 0, 0, 0, 0, NO_TOKEN)
+from tpullm.boundary.executor import GREEDY, NO_TOKEN, Edits, Masks, Processing, Selection, Settings
+from tpullm.boundary.plan import Row
+from tpullm.boundary.sites import Function
+from tpullm.samples.request import Sample
+from tpullm.samples.rules import Rules
 
 Bits = UInt32[np.ndarray, "words"]
 _COLDEST = 1e-20  # any colder is greedy, and would not survive float32
@@ -30,6 +27,10 @@ class Sampler:
         changes = _Changes(self._vocab_size)
         for row, sample in zip(rows, samples, strict=True):
             params, end = sample.rules.params, row.end
+            is_decode = row.num_logits == 1 and end == sample.num_tokens
+            if is_decode and sample.rules.plain and sample.rules.ids_suffice:
+                settings.append(self.settings(sample, len(sample.output_ids)))
+                continue
             samples_here = end >= sample.num_tokens
             num_chosen = 1 + row.num_drafts if samples_here else 0
             if row.num_logits > num_chosen:
@@ -37,7 +38,9 @@ class Sampler:
                 settings += [(*GREEDY[:-1], token_id) for token_id in known]
                 if params.prompt_logprobs is not None:
                     wanted.append(params.prompt_logprobs)
-            if samples_here:
+            if samples_here and not sample.rules.max_tokens:
+                settings.append((*GREEDY[:-1], 0))  # nothing is sampled, so any token will do
+            elif samples_here:
                 if not sample.rules.plain:
                     changes.add_row(len(settings), sample, row.token_ids[row.num_tokens - row.num_drafts :])
                 for ahead in range(num_chosen):
@@ -49,7 +52,7 @@ class Sampler:
     def settings(self, sample: Sample, output_position: int) -> Settings:
         params = sample.rules.params
         if params.temperature < _COLDEST:
-            return GREEDY
+            return (*GREEDY[:-2], output_position, NO_TOKEN) if params.logits_transform else GREEDY
         top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
         return (
             params.temperature,
@@ -62,11 +65,6 @@ class Sampler:
         )
 
 
-def plain_selection(settings: Sequence[Settings]) -> Selection:
-    """A selection that changes no logits and reports no logprobs."""
-    return _Changes(0).selection(settings, None)
-
-
 class _Changes:
     """Collects what the draws of one step do to their logits before the temperature."""
 
@@ -76,10 +74,14 @@ class _Changes:
         self._bias: list[tuple[np.ndarray, ...]] = []
         self._processing: list[Processing] = []
         self._penalties: list[tuple[np.ndarray, ...]] = []
+        self._transforms: dict[int, Function] = {}
+        self._entropies = self._permitted = False
 
     def add_row(self, first_draw: int, sample: Sample, drafts: tuple[int, ...]) -> None:
         """Each draw is set up as if the drafts before it had been committed."""
         rules, params = sample.rules, sample.rules.params
+        self._entropies |= params.entropy
+        self._permitted |= params.record_choices
         for ahead, grammar_mask in enumerate(_grammar_masks(sample, drafts)):
             draw = first_draw + ahead
             output = sample.output_ids + list(drafts[:ahead]) if ahead else sample.output_ids
@@ -93,24 +95,21 @@ class _Changes:
                 self._processing.append(Processing(draw, tuple(output), params.logits_processors))
             if rules.penalized:
                 self._penalties.append(_penalties(draw, sample, output))
+            if transform := sample.request.spec.hooks.transform:
+                self._transforms[draw] = transform
 
     def selection(self, settings: Sequence[Settings], num_logprobs: int | None) -> Selection:
-        table = np.array(settings, np.float64)
-        floats, ints = table[:, :3].astype(np.float32), table[:, 3:].astype(np.int32)
         masks = self._masks
-        return Selection(
-            temperature=floats[:, 0],
-            top_p=floats[:, 1],
-            min_p=floats[:, 2],
-            top_k=ints[:, 0],
-            seeds=ints[:, 1:3],
-            counters=ints[:, 3],
-            given=ints[:, 4],
+        return Selection.of(
+            settings,
             num_logprobs=num_logprobs,
             masks=Masks(np.array(list(masks), np.int32), np.stack(list(masks.values()))) if masks else None,
-            bias=_joined(self._bias),
+            bias=joined_edits(self._bias),
             processing=tuple(self._processing),
-            penalties=_joined(self._penalties),
+            penalties=joined_edits(self._penalties),
+            transforms=self._transforms,
+            wants_entropies=self._entropies,
+            wants_permitted=self._permitted,
         )
 
     def _mask(self, rules: Rules, output: list[int], mask: Bits | None) -> Bits | None:
@@ -158,18 +157,24 @@ def _grammar_masks(sample: Sample, drafts: tuple[int, ...]) -> Sequence[Bits | N
     return masks
 
 
-def _penalties(draw: int, sample: Sample, output: list[int]) -> tuple[np.ndarray, ...]:
-    """Repetition counts the prompt too; frequency and presence count the output alone."""
-    params = sample.rules.params
+def token_counts(sample: Sample, output: list[int]) -> tuple[Int[np.ndarray, "ids"], Int[np.ndarray, "ids"]]:
+    """The tokens to penalize, and how often each is in `output`. Repetition counts the prompt's too."""
     token_ids, counts = np.unique(np.array(output, np.int32), return_counts=True)
-    shift = -params.frequency_penalty * counts - params.presence_penalty
-    if params.repetition_penalty != 1:
-        others = np.setdiff1d(sample.request.order.distinct_prompt_ids, token_ids, assume_unique=True)
-        token_ids, shift = np.append(token_ids, others), np.append(shift, np.zeros(len(others)))
-    return np.broadcast_arrays(draw, token_ids, params.repetition_penalty, shift)
+    if sample.rules.params.repetition_penalty == 1:
+        return token_ids, counts
+    others = np.setdiff1d(sample.request.spec.distinct_prompt_ids, token_ids, assume_unique=True)
+    return np.append(token_ids, others), np.append(counts, np.zeros(len(others), int))
 
 
-def _joined(parts: list[tuple[np.ndarray, ...]]) -> Edits | None:
+def _penalties(draw: int, sample: Sample, output: list[int]) -> tuple[np.ndarray, ...]:
+    """In float32, as an executor's loop works them out."""
+    repetition, frequency, presence = np.array(sample.rules.penalties, np.float32)
+    token_ids, counts = token_counts(sample, output)
+    shift = np.where(counts > 0, -frequency * counts.astype(np.float32) - presence, 0)
+    return np.broadcast_arrays(draw, token_ids, repetition, shift)
+
+
+def joined_edits(parts: list[tuple[np.ndarray, ...]]) -> Edits | None:
     if not parts:
         return None
     kinds = (np.int32, np.int32, np.float32, np.float32)

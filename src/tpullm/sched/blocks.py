@@ -2,30 +2,35 @@
 
 import hashlib
 from array import array
-from collections import Counter, OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections import ChainMap, Counter, OrderedDict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from operator import le
 
+from tpullm.boundary.media import Span
+from tpullm.boundary.plan import NO_BLOCK, BlockTable, Tables
 from tpullm.config import Limits
-from tpullm.media import Span
-from tpullm.plan import NO_BLOCK, BlockTable, Tables
-from tpullm.request import Order, Sample
+from tpullm.samples.request import Epochs, RequestSpec, Sample
+from tpullm.sched.contents import Contents
 
 Key = tuple[int, bytes]
 """A cache group, and the hash of all the tokens up to a block's end."""
 
 
-def root_hash(order: Order) -> bytes:
+def root_hash(spec: RequestSpec) -> bytes:
     """The start of a hash chain: all that decides a request's KV besides its tokens and the weights.
 
-    New weights empty the pool, so they need no place here.
+    New weights empty the pool or begin an epoch, so they need no place here.
     """
-    steering = [(layer, vector.tobytes()) for layer, vector in order.steering.items()]
+    steering = [(layer, vector.tobytes()) for layer, vector in spec.steering.items()]
     return hashlib.sha256(
-        ascii((order.cache_salt, order.adapter and order.adapter.key, steering)).encode()
+        ascii((spec.cache_salt, spec.adapter and spec.adapter.key, steering, spec.hooks.changes_kv)).encode()
     ).digest()
 
 
-def block_hash(parent: bytes, token_ids: Sequence[int], spans: Iterable[Span]) -> bytes:
+def block_hash(parent: bytes, token_ids: Sequence[int], spans: Iterable[Span], epochs: Epochs = ()) -> bytes:
+    """`epochs` are those that begin in the block."""
+    if epochs:
+        parent = hashlib.sha256(b"epochs" + parent + repr(epochs).encode()).digest()
     contents = b"".join(span.start.to_bytes(8) + span.input.key for span in spans)
     return hashlib.sha256(parent + array("i", token_ids).tobytes() + contents).digest()
 
@@ -35,28 +40,53 @@ def hash_chain(sample: Sample, block_size: int) -> list[bytes]:
 
     The chain belongs to the sample, not to its blocks, so no eviction can break it.
     """
-    chain, order = sample.block_hashes, sample.request.order
+    chain, spec = sample.block_hashes, sample.request.spec
     for index in range(len(chain), sample.num_tokens // block_size):
         parent, start, end = (
-            chain[-1] if chain else root_hash(order),
+            chain[-1] if chain else root_hash(spec),
             index * block_size,
             (index + 1) * block_size,
         )
-        chain.append(block_hash(parent, sample.tokens(start, end), order.spans_in(start, end)))
+        epochs = sample.epochs and tuple(epoch for epoch in sample.epochs if start <= epoch[0] < end)
+        chain.append(block_hash(parent, sample.tokens(start, end), spec.spans_in(start, end), epochs))
     return chain
 
 
+def enter_epoch(sample: Sample, epoch: int, position: int, block_size: int) -> None:
+    """The sample's KV from `position` on will be of this epoch, and so its blocks there get other names."""
+    epochs = tuple(earlier for earlier in sample.epochs if earlier[0] < position)
+    if epoch != (epochs[-1][1] if epochs else 0):
+        epochs += ((position, epoch),)
+    if epochs != sample.epochs:
+        del sample.block_hashes[position // block_size :]
+        sample.epochs = epochs
+
+
 class BlockPool:
-    def __init__(self, num_blocks: int) -> None:
+    """The blocks of all the pools, numbered through. By default there is one."""
+
+    def __init__(self, num_blocks: int, pools: Sequence[range] = ()) -> None:
+        pools = pools or [range(num_blocks)]
         self.ref_counts = [0] * num_blocks
-        self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_blocks))
+        self.pool_of = [pool for pool, blocks in enumerate(pools) for _ in blocks]
+        self.free_in: list[OrderedDict[int, None]] = [OrderedDict.fromkeys(blocks) for blocks in pools]
         """In the order they will be reused: blocks with nothing cached, then the least recently used."""
         self.key_of: dict[int, Key] = {}
         self.block_of: dict[Key, int] = {}
+        self.contents: dict[int, Contents] = {}
+        """What each cached block was computed from. Only the invariants read it."""
+
+    @property
+    def free(self) -> Mapping[int, None]:
+        return ChainMap(*self.free_in) if self.free_in[1:] else self.free_in[0]
+
+    @property
+    def num_free(self) -> int:
+        return sum(map(len, self.free_in))
 
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            self.free.pop(block, None)
+            self.free_in[self.pool_of[block]].pop(block, None)
             self.ref_counts[block] += 1
 
     def release(self, blocks: Sequence[int]) -> None:
@@ -64,9 +94,10 @@ class BlockPool:
         for block in reversed(blocks):
             self.ref_counts[block] -= 1
             if self.ref_counts[block] == 0:
-                self.free[block] = None
+                free = self.free_in[self.pool_of[block]]
+                free[block] = None
                 if block not in self.key_of:
-                    self.free.move_to_end(block, last=False)
+                    free.move_to_end(block, last=False)
 
     def publish(self, block: int, key: Key) -> None:
         """Make a block findable. Its KV must be written. Of two equal blocks, the first stays."""
@@ -74,11 +105,17 @@ class BlockPool:
             self.block_of[key] = block
             self.key_of[block] = key
 
+    def describe(self, block: int, contents: Contents) -> None:
+        """Note what a block holds, if it has just been published."""
+        if block in self.key_of:
+            self.contents.setdefault(block, contents)
+
     def forget(self, blocks: Iterable[int]) -> tuple[int, ...]:
         """Drop these blocks from the prefix cache, and return those that were in it."""
         cached = tuple(block for block in blocks if block in self.key_of)
         for block in cached:
             del self.block_of[self.key_of.pop(block)]
+            self.contents.pop(block, None)
         return cached
 
 
@@ -86,19 +123,20 @@ class PoolSketch:
     """The pool as it would be after some changes, at a cost that follows the changes and not the pool."""
 
     def __init__(self, pool: BlockPool) -> None:
-        self.num_free = len(pool.free)
+        self.num_free = [len(free) for free in pool.free_in]
+        """In each pool."""
         self._pool = pool
         self._ref_changes: Counter[int] = Counter()
         self._overwritten: set[int] = set()
-        self._never_held = iter(pool.free)
-        self._released: deque[int] = deque()
+        self._never_held = [iter(free) for free in pool.free_in]
+        self._released: list[deque[int]] = [deque() for _ in pool.free_in]
 
     def lookup(self, hashes: Sequence[bytes], limits: Limits) -> Tables:
         """The longest prefix after which every group has all the blocks that its next token would see."""
         length, size = len(hashes), limits.block_size
         while True:
-            firsts = [group.first_visible(length * size) // size for group in limits.groups]
-            runs = [self._cached_run(group, hashes[first:length]) for group, first in enumerate(firsts)]
+            firsts = [group.first_block(length * size, size) for group in limits.groups]
+            runs = [self.cached_run(group, hashes[first:length]) for group, first in enumerate(firsts)]
             reached = min(first + len(run) for first, run in zip(firsts, runs, strict=True))
             if reached == length:
                 return tuple(
@@ -106,7 +144,7 @@ class PoolSketch:
                 )
             length = reached
 
-    def _cached_run(self, group: int, hashes: Iterable[bytes]) -> list[int]:
+    def cached_run(self, group: int, hashes: Iterable[bytes]) -> list[int]:
         found = []
         for digest in hashes:
             block = self._pool.block_of.get((group, digest))
@@ -115,27 +153,34 @@ class PoolSketch:
             found.append(block)
         return found
 
+    def has_room(self, needed: Sequence[int], hits: Iterable[int]) -> bool:
+        """For a sample that needs so many blocks of each pool, `hits` among them."""
+        room = list(self.num_free)
+        for block in hits:
+            room[self._pool.pool_of[block]] += not self.is_free(block)
+        return all(map(le, needed, room))
+
     def is_free(self, block: int) -> bool:
         return self._pool.ref_counts[block] + self._ref_changes[block] == 0
 
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            self.num_free -= self.is_free(block)
+            self.num_free[self._pool.pool_of[block]] -= self.is_free(block)
             self._ref_changes[block] += 1
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):
             self._ref_changes[block] -= 1
             if self.is_free(block):
-                self.num_free += 1
-                self._released.append(block)
+                self.num_free[self._pool.pool_of[block]] += 1
+                self._released[self._pool.pool_of[block]].append(block)
 
-    def allocate(self, count: int) -> list[int]:
+    def allocate(self, pool: int, count: int) -> list[int]:
         blocks: list[int] = []
         while len(blocks) < count:
-            block = next(self._never_held, None)
+            block = next(self._never_held[pool], None)
             if block is None:
-                block = self._released.popleft()
+                block = self._released[pool].popleft()
             if self.is_free(block):
                 self.hold([block])
                 blocks.append(block)

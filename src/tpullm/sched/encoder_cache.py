@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 
-from tpullm.media import EncoderInput, Features
-from tpullm.request import Sample
+from tpullm.boundary.media import EncoderInput, Features, Span
+from tpullm.samples.request import Sample
 
 
 class EncoderCache:
@@ -28,7 +28,7 @@ class EncoderCache:
         pinned = {
             span.input.key
             for sample in running
-            for span in sample.request.order.spans_in(sample.num_computed, sample.num_tokens)
+            for span in sample.request.spec.spans_in(sample.num_computed, sample.num_tokens)
         }
         for key in [key for key in reversed(self.features) if key not in pinned]:
             idle_tokens -= self.features[key].shape[1]
@@ -44,22 +44,25 @@ class EncoderWork:
         self.inputs: dict[bytes, EncoderInput] = {}
 
     def reach(self, sample: Sample, start: int, end: int) -> int:
-        """`end`, or the place before it where the budget runs out."""
+        """`end`, or the place before it where the budget runs out or an image begins that cannot be cut."""
+        for span in sample.request.spec.spans_in(end - 1, end):
+            if span.bidirectional and end < span.end:
+                end = max(start, span.start)
         left = self._budget
-        for first, needed in self._missing(sample, start, end):
-            left -= needed.num_tokens
+        for span in self._missing(sample, start, end):
+            left -= span.input.num_tokens
             if left < 0:
-                return max(start, first)
+                return max(start, span.start)
         return end
 
     def take(self, sample: Sample, start: int, end: int) -> None:
-        for _, needed in self._missing(sample, start, end):
-            self.inputs[needed.key] = needed
-            self._budget -= needed.num_tokens
+        for span in self._missing(sample, start, end):
+            self.inputs[span.input.key] = span.input
+            self._budget -= span.input.num_tokens
 
-    def _missing(self, sample: Sample, start: int, end: int) -> Iterable[tuple[int, EncoderInput]]:
-        missing: dict[bytes, tuple[int, EncoderInput]] = {}
-        for span in sample.request.order.spans_in(start, end):
+    def _missing(self, sample: Sample, start: int, end: int) -> Iterable[Span]:
+        missing: dict[bytes, Span] = {}
+        for span in sample.request.spec.spans_in(start, end):
             if span.input.key not in self._cache.features and span.input.key not in self.inputs:
                 missing.setdefault(span.input.key, span)
         return missing.values()

@@ -1,27 +1,68 @@
 """Who is served first, and who is preempted."""
 
+import numbers
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol, TypeVar, runtime_checkable
+from bisect import insort
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from operator import attrgetter
+from typing import Protocol, TypeVar, cast, runtime_checkable
 
-from tpullm.arguments import config_check
-from tpullm.errors import PolicyError
-from tpullm.request import Sample
+from sortedcontainers import SortedKeyList
+
+from tpullm.base.arguments import config_check
+from tpullm.boundary.plan import NO_BLOCK, BlockTable, Tables, blocks_in
+from tpullm.config import CacheGroup, Limits
+from tpullm.errors import ConfigError, PolicyError
+from tpullm.samples.request import Sample
 from tpullm.sched.state import EngineState, RequestView
 
 T = TypeVar("T")
 SampleKey = tuple[int, ...]
+view_key: Callable[[RequestView], SampleKey] = attrgetter("arrival", "sample_index")
 
 
 @runtime_checkable
 class Policy(Protocol):
-    """A user's scheduling policy. It must be pure: `engine.plan()` calls it too."""
+    """A user's scheduling policy. It must be pure: `engine.plan()` calls it too.
+
+    It may also have the method of `Granting`, of `Dropping`, or both.
+    """
 
     def order(self, requests: Sequence[RequestView], state: EngineState) -> Iterable[RequestView]:
         """All of `requests`, the first to be served first. Those running go before those waiting."""
 
     def victim(self, running: Sequence[RequestView], state: EngineState) -> RequestView:
         """Which of `running` gives up its blocks. They come in the order that `order` chose."""
+
+
+@runtime_checkable
+class Granting(Protocol):
+    def grant(self, request: RequestView, state: EngineState, wanted: int) -> int:
+        """How many of `wanted` tokens it runs in this step. 0 holds it back."""
+
+
+@runtime_checkable
+class Dropping(Protocol):
+    def drop_blocks(self, request: RequestView, state: EngineState) -> Iterable[int]:
+        """Which of its full blocks it stops attending to and frees, counted from the start of its text.
+
+        Here `request.block_ids` is counted in the same way, with -1 for each block that is already gone.
+        """
+
+
+def limits_under(policy: object, limits: Limits, deterministic: bool) -> Limits:
+    if not isinstance(policy, Dropping):
+        return limits
+    obstacles = {
+        "a model with sliding windows, chunks or several sizes of head": limits.groups != (CacheGroup(),),
+        "a model with recurrent layers": limits.num_states,
+        "deterministic=True": deterministic,
+    }
+    for name in filter(obstacles.get, obstacles):
+        raise ConfigError(f"{type(policy).__name__}.drop_blocks cannot be used with {name}")
+    return replace(limits, drops_blocks=True)
 
 
 def by_arrival(sample: Sample) -> SampleKey:
@@ -44,40 +85,95 @@ def queue_key(policy: object) -> Callable[[Sample], SampleKey]:
 class Ranking:
     """One step's order of service: that of the queues, with the last to be preempted first."""
 
-    def __init__(self, running: Sequence[Sample], waiting: Sequence[Sample]) -> None:
+    def __init__(self, running: Sequence[Sample], waiting: Iterable[Sample]) -> None:
         self.running, self.waiting = running, waiting
         self.choices: list[Sequence[Sample]] = []
         """What a user's policy answered, call by call, so that a trace can do without it."""
+        self.grants: list[int] = []
+        self.drops: list[Sequence[int]] = []
 
     def victim(self, candidates: Sequence[Sample]) -> Sample:
         return candidates[-1]
 
+    def grant(self, sample: Sample, start: int, tables: Tables, wanted: int) -> int:
+        return wanted
+
+    def dropped(self, sample: Sample, start: int, table: BlockTable) -> Sequence[int]:
+        """Indices of blocks that it still holds."""
+        return ()
+
+    def explain_idle(self) -> None:
+        """Raise if the policy is why a plan has no rows."""
+
 
 class UserRanking(Ranking):
-    """Asks a user's policy, and checks its answers before anything is changed."""
+    """Asks a user's policy, and checks its answers before anything is changed.
+
+    It is asked every step, so no line here runs once for each sample of a long queue.
+    """
 
     def __init__(
-        self, policy: Policy, running: Sequence[Sample], waiting: Sequence[Sample], state: EngineState
+        self, policy: Policy, running: Sequence[Sample], waiting: SortedKeyList, state: EngineState
     ) -> None:
+        """`waiting` is the queue, or empty if none of it can be admitted."""
         self._policy, self._state = policy, state
-        self._views = dict(zip([*running, *waiting], state.running + state.waiting, strict=True))
-        offered = sorted(self._views, key=by_arrival)
-        answer = self._ask("order", lambda: list(policy.order([self._views[s] for s in offered], state)))
-        ordered = self._samples("order", answer, offered)
-        if len(set(ordered)) != len(ordered) or len(ordered) != len(offered):
-            missing = [sample.request.id for sample in sorted(set(offered) - set(ordered), key=by_arrival)]
-            fault = f"left out {reprlib.repr(missing)}" if missing else "repeated some"
-            raise PolicyError(f"{self._name('order')} must return each request once, but it {fault}")
-        is_running = set(running)
-        super().__init__([s for s in ordered if s in is_running], [s for s in ordered if s not in is_running])
-        self.choices.append(ordered)
+        self._grant = policy.grant if isinstance(policy, Granting) else None
+        self._views = dict(zip(running, state.running, strict=True))
+        offered = list(state.waiting if waiting else ())
+        for view in state.running:
+            insort(offered, view, key=view_key)
+        ordered = self._ask("order", lambda: list(policy.order(offered.copy(), state)))
+        if len(ordered) != len(offered) or set(map(id, ordered)) != set(map(id, offered)):
+            ordered = self._originals("order", ordered, offered)
+            self._check_each_once(ordered, offered)
+        samples = {id(view): sample for sample, view in self._views.items()}
+        served = [samples[key] for key in filter(samples.__contains__, map(id, ordered))]
+        considered = served.copy()
+        super().__init__(served, _looked_up(ordered, waiting, considered))
+        self.choices.append(considered)
 
     def victim(self, candidates: Sequence[Sample]) -> Sample:
-        answer = self._ask(
-            "victim", lambda: self._policy.victim([self._views[s] for s in candidates], self._state)
-        )
-        self.choices.append(self._samples("victim", [answer], candidates))
+        offered = [self._views[sample] for sample in candidates]
+        answer = self._ask("victim", lambda: self._policy.victim(offered.copy(), self._state))
+        (view,) = self._originals("victim", [answer], offered)
+        self.choices.append([candidates[offered.index(view)]])
         return self.choices[-1][0]
+
+    def grant(self, sample: Sample, start: int, tables: Tables, wanted: int) -> int:
+        if (ask := self._grant) is None:
+            return wanted
+        view = self._view(sample, start, blocks_in(tables))
+        answer = self._ask("grant", lambda: ask(view, self._state, wanted))
+        if not _is_below(answer, wanted + 1):
+            raise PolicyError(
+                f"{self._name('grant')} must return an integer from 0 to {wanted}, got {reprlib.repr(answer)}"
+            )
+        self.grants.append(int(answer))
+        return int(answer)
+
+    def dropped(self, sample: Sample, start: int, table: BlockTable) -> Sequence[int]:
+        view, num_full = self._view(sample, start, table[:]), start // self._state.block_size
+        ask = cast(Dropping, self._policy).drop_blocks
+        # A long answer has repeats or a wrong index, and an endless one must not be read to its end.
+        answer = self._ask("drop_blocks", lambda: list(islice(ask(view, self._state), 2 * num_full + 1)))
+        if len(answer) > 2 * num_full or not all(_is_below(index, num_full) for index in answer):
+            raise PolicyError(
+                f"{self._name('drop_blocks')} must return indices below {num_full}, which is how many blocks "
+                f"request {view.id!r} has filled, got {reprlib.repr(answer)}"
+            )
+        self.drops.append(sorted({int(index) for index in answer if table[index] != NO_BLOCK}))
+        return self.drops[-1]
+
+    def explain_idle(self) -> None:
+        if 0 in self.grants:
+            raise PolicyError(
+                f"{self._name('grant')} held requests back until nothing could run in this step"
+            )
+
+    def _view(self, sample: Sample, start: int, block_ids: tuple[int, ...]) -> RequestView:
+        """A waiting sample is shown with what the prefix cache has for it."""
+        view = self._views.get(sample) or RequestView.of(sample)
+        return replace(view, num_computed_tokens=start, block_ids=block_ids)
 
     def _ask(self, method: str, call: Callable[[], T]) -> T:
         try:
@@ -85,17 +181,39 @@ class UserRanking(Ranking):
         except Exception as error:
             raise PolicyError(f"{self._name(method)} failed with {error!r}") from error
 
-    def _samples(self, method: str, answer: Sequence[object], offered: Sequence[Sample]) -> list[Sample]:
-        by_key = {by_arrival(sample): sample for sample in offered}
-        samples = []
+    def _originals(
+        self, method: str, answer: Sequence[object], offered: list[RequestView]
+    ) -> list[RequestView]:
+        """A policy may answer with copies."""
+        by_key, views = {view_key(view): view for view in offered}, []
         for view in answer:
-            if not isinstance(view, RequestView) or (view.arrival, view.sample_index) not in by_key:
+            if not isinstance(view, RequestView) or view_key(view) not in by_key:
                 raise PolicyError(
                     f"{self._name(method)} returned {reprlib.repr(view)}, "
                     "which is not one of the requests that it was given"
                 )
-            samples.append(by_key[view.arrival, view.sample_index])
-        return samples
+            views.append(by_key[view_key(view)])
+        return views
+
+    def _check_each_once(self, ordered: list[RequestView], offered: list[RequestView]) -> None:
+        returned = set(map(id, ordered))
+        missing = [view.id for view in offered if id(view) not in returned]
+        if missing or len(ordered) != len(offered):
+            fault = f"left out {reprlib.repr(missing)}" if missing else "repeated some"
+            raise PolicyError(f"{self._name('order')} must return each request once, but it {fault}")
 
     def _name(self, method: str) -> str:
         return f"{type(self._policy).__name__}.{method}"
+
+
+def _is_below(value: object, limit: int) -> bool:
+    is_integer = type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+    return is_integer and 0 <= cast(int, value) < limit
+
+
+def _looked_up(views: list[RequestView], queue: SortedKeyList, considered: list[Sample]) -> Iterator[Sample]:
+    """Those of `views` that are in the queue: only as many as the planner takes, and a trace needs."""
+    for key in map(view_key, views):
+        for sample in queue.irange_key(key, key):
+            considered.append(sample)
+            yield sample

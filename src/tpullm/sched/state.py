@@ -1,11 +1,14 @@
 """Immutable views of the scheduler, for users and their policies."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from tpullm.displayed import Displayed
+from tpullm.boundary.plan import blocks_in
+from tpullm.display import Displayed
+from tpullm.display.blocks import block_map, block_runs
+from tpullm.display.parts import BlockMap, Cells, Owner, Panel, Share, Table, counted, table
 from tpullm.params import SamplingParams
-from tpullm.plan import blocks_in
-from tpullm.request import Sample
+from tpullm.samples.request import Sample
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +26,7 @@ class RequestView:
     block_ids: tuple[int, ...]
     params: SamplingParams = field(repr=False, compare=False)
     metadata: object = field(repr=False, compare=False)
+    replica: int = field(default=0, repr=False)
 
     @classmethod
     def of(cls, sample: Sample) -> "RequestView":
@@ -36,8 +40,9 @@ class RequestView:
             len(sample.output_ids),
             sample.num_computed,
             blocks_in(sample.tables),
-            request.order.params,
+            request.spec.params,
             request.metadata,
+            request.replica,
         )
 
     @property
@@ -61,7 +66,57 @@ class EngineState(Displayed):
     """Blocks that nobody holds, cached ones included."""
     cached_block_ids: tuple[int, ...] = field(repr=False)
     """Blocks in the prefix cache, held or not."""
+    replicas: tuple["EngineState", ...] = field(default=(), repr=False)
+    """With `data_parallel_size`, each one's own, of which this is the sum. Block ids are a replica's."""
+
+    @classmethod
+    def joined(cls, states: Sequence["EngineState"]) -> "EngineState":
+        if len(states) == 1:
+            return states[0]
+        return cls(
+            states[0].num_steps,
+            tuple(view for state in states for view in state.waiting),
+            tuple(view for state in states for view in state.running),
+            states[0].block_size,
+            sum(state.num_blocks for state in states),
+            sum(state.num_free_blocks for state in states),
+            tuple(block for state in states for block in state.cached_block_ids),
+            tuple(states),
+        )
 
     @property
     def num_cached_blocks(self) -> int:
         return len(self.cached_block_ids)
+
+    def _panel(self) -> Panel:
+        facts = [
+            f"{len(self.running):,} running",
+            f"{len(self.waiting):,} waiting",
+            f"{counted(self.num_blocks, 'block')} of {counted(self.block_size, 'token')}",
+        ]
+        parts = [part for i, own in enumerate(self.replicas) for part in own._parts(f" of replica {i}")]
+        return Panel(f"State after {counted(self.num_steps, 'step')}", facts, parts or self._parts(""))
+
+    def _parts(self, whose: str) -> list[Table | BlockMap]:
+        def progress(view: RequestView) -> Cells:
+            return (
+                Owner(view.id, view.sample_index),
+                *(
+                    f"{n:,}"
+                    for n in (view.num_prompt_tokens, view.num_output_tokens, view.num_computed_tokens)
+                ),
+                Share(view.num_computed_tokens, 0, view.num_tokens),
+                block_runs(view.block_ids),
+            )
+
+        def place(view: RequestView) -> Cells:
+            counts = (view.num_prompt_tokens, view.num_output_tokens, view.priority)
+            return Owner(view.id, view.sample_index), *(f"{n:,}" for n in counts)
+
+        held = {Owner(view.id, view.sample_index): view.block_ids for view in self.running}
+        columns = ("request", "prompt", "output", "computed", "", "blocks")
+        return [
+            *table(f"Running{whose}", columns, self.running, progress),
+            *table(f"Waiting{whose}", ("request", "prompt", "output", "priority"), self.waiting, place),
+            replace(block_map(held, self.cached_block_ids, self.num_blocks), caption=f"Blocks{whose}"),
+        ]

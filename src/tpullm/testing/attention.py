@@ -1,6 +1,6 @@
 """A conformance check for attention back ends, against dense attention in NumPy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jaxtyping import Float, Int32
 
-from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, Paging
-from tpullm.ragged import Ragged
+from tpullm.boundary.ragged import Ragged
+from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, Paging, serves
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class RaggedRow:
     """How many of its first blocks are those of the row before, as far as both have filled them."""
     poisoned: bool = False
     """Its new tokens are NaN, which must not reach another row."""
+    stretches: tuple[int, ...] = ()
+    """The last position of each bidirectional stretch, which must be among its new tokens."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,31 @@ class AttentionCase:
     fp8_cache: bool = False
     sinks: bool = False
     seed: int = 0
+
+
+_SPEC = AttentionSpec(4, 2, 64, 0.125)
+_STEP = (
+    RaggedRow(70, 1),
+    RaggedRow(66, 5, shared_blocks=4),
+    RaggedRow(3, 2, poisoned=True),
+    RaggedRow(0, 21),
+)
+FEATURES = {
+    "shared blocks and a row of NaN": AttentionCase(_SPEC, (_STEP,)),
+    "a window and sinks": AttentionCase(replace(_SPEC, window=9), (_STEP,), sinks=True),
+    "a chunk and a soft cap": AttentionCase(replace(_SPEC, chunk=12, soft_cap=1.5), (_STEP,)),
+    "bfloat16 and an fp8 cache with scales": AttentionCase(_SPEC, (_STEP,), 32, "bfloat16", fp8_cache=True),
+}
+_IMAGES = (
+    RaggedRow(70, 1),
+    RaggedRow(66, 3, shared_blocks=4, stretches=(67,)),
+    RaggedRow(3, 2, poisoned=True),
+    RaggedRow(9, 70, stretches=(12, 32, 70)),
+)
+EXTENSIONS = {
+    "latent": AttentionCase(AttentionSpec(4, 1, 40, 0.16, latent=32), (_STEP,)),
+    "bidirectional": AttentionCase(replace(_SPEC, window=9, bidirectional=20), (_IMAGES,)),
+}
 
 
 def ragged_batches(max_rows: int = 6, max_length: int = 320) -> st.SearchStrategy[tuple[RaggedRow, ...]]:
@@ -76,7 +103,17 @@ def attention_cases(draw: st.DrawFn) -> AttentionCase:
 
 
 def check_attention_backend(backend: AttentionBackend, *, max_examples: int = 25) -> None:
-    """Raise AssertionError, with a shrunk case, if `backend` departs from the contract."""
+    """Raise AssertionError, with a shrunk case, if `backend` departs from the contract.
+
+    Each feature has a case that always runs, before `max_examples` random ones. So has each extension
+    that the back end names.
+    """
+    extensions = {f"{name} attention": case for name, case in EXTENSIONS.items() if serves(backend, name)}
+    for feature, case in (FEATURES | extensions).items():
+        try:
+            check_attention_case(backend, case)
+        except AssertionError as error:
+            raise AssertionError(f"the back end fails with {feature}: {case}\n{error}") from None
 
     @settings(
         max_examples=max_examples,
@@ -112,8 +149,8 @@ class _Bench:
             max_blocks_per_row=max(map(max, blocks)),
         )
         self.bucket = self.paging.num_blocks * case.block_size
-        # Powers of two keep the division exact; the small one pushes some values out of fp8's range.
-        self.scales = (2.0, 2.0**-8) if case.fp8_cache else (1.0, 1.0)
+        # Powers of two keep the division exact; small ones push some numbers out of fp8's range.
+        self.scales = (2.0**-9, 2.0 ** (-9 if self.spec.latent else -8)) if case.fp8_cache else (1.0, 1.0)
         self.sinks = self.rng.normal(2, 2, self.spec.num_heads).astype(np.float32) if case.sinks else None
         self.params = AttentionParams(
             None if self.sinks is None else jnp.asarray(self.sinks),
@@ -130,18 +167,27 @@ class _Bench:
         starts = [row.num_computed for row in rows]
         for table, first in zip(tables, self.spec.first_visible(np.array(starts)), strict=True):
             table[: first // self.case.block_size] = self.unused_block  # the engine frees these
-        outs = self._run(starts, [s[n:] for s, n in zip(sequences, starts, strict=True)], tables)
+        ahead = [self._ahead(row) for row in rows]
+        new = [[x[n:] for x, n in zip(whole, starts, strict=True)] for whole in (sequences, ahead)]
+        outs = self._run(starts, new[0], tables, np.concatenate(new[1]))
         tolerance = 1e-4 if self.case.dtype == "float32" else 3e-2
         for r, (row, sequence) in enumerate(zip(rows, sequences, strict=True)):
             if row.poisoned:
                 continue
-            expected = self._dense(sequence)[row.num_computed :]
+            expected = self._dense(sequence, ahead[r])[row.num_computed :]
             np.testing.assert_allclose(outs[r], expected, tolerance, tolerance, err_msg=f"row {r} of {rows}")
             # Reading back through the cache shows that the step wrote where it should have.
             (again,) = self._run([len(sequence) - 1], [sequence[-1:]], tables[r : r + 1])
             np.testing.assert_allclose(
                 again, expected[-1:], tolerance, tolerance, err_msg=f"the cache of row {r} of {rows}"
             )
+
+    def _ahead(self, row: RaggedRow) -> Int32[np.ndarray, "length"]:
+        ahead = np.zeros(row.num_computed + row.num_new, np.int32)
+        for last in row.stretches:
+            count = min(self.spec.bidirectional or 1, last + 1)
+            ahead[last + 1 - count : last + 1] = np.arange(count)[::-1]
+        return ahead
 
     def _lay_out(self, rows: tuple[RaggedRow, ...]) -> tuple[np.ndarray, list[np.ndarray]]:
         """Block tables, and each row's sequence as [position, Q heads + K heads + V heads, head_dim]."""
@@ -177,9 +223,15 @@ class _Bench:
             self._run([0], [np.full(shape, np.nan, jnp.dtype(self.case.dtype))], table[None])
 
     def _run(
-        self, starts: list[int], pieces: list[np.ndarray], tables: Int32[np.ndarray, "rows blocks"]
-    ) -> list[Float[np.ndarray, "tokens heads head_dim"]]:
+        self,
+        starts: list[int],
+        pieces: list[np.ndarray],
+        tables: Int32[np.ndarray, "rows blocks"],
+        ahead: Int32[np.ndarray, "tokens"] | None = None,
+    ) -> list[Float[np.ndarray, "tokens heads value_dim"]]:
         ragged = Ragged.of(starts, [len(piece) for piece in pieces], tables, self.case.block_size)
+        if ahead is not None and ahead.any():
+            ragged = replace(ragged, ahead=ahead)
         qkv = np.full((self.bucket, *pieces[0].shape[1:]), np.nan, pieces[0].dtype)
         qkv[: ragged.num_tokens] = np.concatenate(pieces)
         metadata = self.backend.prepare(ragged, self.bucket, self.spec, self.paging)
@@ -189,9 +241,12 @@ class _Bench:
         return np.split(np.asarray(out).astype(np.float32), ragged.query_starts[1:])[:-1]
 
     def _split(self, qkv: np.ndarray) -> list[np.ndarray]:
-        return np.split(qkv, [self.spec.num_heads, self.spec.num_heads + self.spec.num_kv_heads], axis=1)
+        q, k, v = np.split(qkv, [self.spec.num_heads, self.spec.num_heads + self.spec.num_kv_heads], axis=1)
+        return [q, k, k[..., : self.spec.latent] if self.spec.latent else v]
 
-    def _dense(self, sequence: np.ndarray) -> Float[np.ndarray, "length heads head_dim"]:
+    def _dense(
+        self, sequence: np.ndarray, ahead: Int32[np.ndarray, "length"]
+    ) -> Float[np.ndarray, "length heads value_dim"]:
         spec = self.spec
         q, k, v = self._split(sequence.astype(np.float64))
         if self.case.fp8_cache:
@@ -204,11 +259,11 @@ class _Bench:
         if spec.soft_cap:
             scores = spec.soft_cap * np.tanh(scores / spec.soft_cap)
         i, j = np.ogrid[: len(q), : len(q)]
-        visible = j <= i
+        visible = j <= i + ahead[:, None]
         if spec.window:
             visible &= i - j < spec.window
         if spec.chunk:
-            visible &= i // spec.chunk == j // spec.chunk
+            visible &= i // spec.chunk <= j // spec.chunk
         weights = np.exp(scores) * visible
         total = weights.sum(-1, keepdims=True)
         if self.sinks is not None:

@@ -9,12 +9,14 @@ from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 
-import tpullm
-from tpullm.arguments import config_check
+from tpullm.base.arguments import config_check
+from tpullm.boundary.executor import Batch, Executor, Selected, Selection
+from tpullm.boundary.loop import origins
+from tpullm.boundary.media import Features, Pixels
 from tpullm.config import EngineConfig, ModelShape
-from tpullm.executor import Batch, Executor, Selected, Selection
-from tpullm.media import Features, Pixels
-from tpullm.model_source import LoadedModel, ModelSource, load
+from tpullm.core.model import LoadedModel, ModelSource
+from tpullm.core.turns import names_on_stack
+from tpullm.loading import open_model
 
 T = TypeVar("T")
 Raising = Literal["raise_in_forward", "raise_in_select", "lose_pool"]
@@ -23,6 +25,7 @@ Poison = Literal["nan", "negative_id", "huge_id"]
 Fault = Raising | Malformed | Poison
 RAISING, MALFORMED, POISONS = get_args(Raising), get_args(Malformed), get_args(Poison)
 FAULTS = RAISING + MALFORMED + POISONS
+_Hidden = tuple[object, Fault | None, np.ndarray]
 
 
 class InjectedFault(Exception):
@@ -36,6 +39,8 @@ class FaultyExecutor:
         self._inner, self._vocab_size = inner, vocab_size
         self._armed: tuple[Fault, int] | None = None
         self._lost = False
+        self.meanwhile: Callable[[], None] = lambda: None
+        """Called between the forward pass and sampling, as a logits processor is."""
 
     def inject(self, fault: Fault | None, row: int = 0) -> None:
         """Spoil the next step that runs anything. A poison hits one row, counted modulo their number."""
@@ -45,7 +50,7 @@ class FaultyExecutor:
     def encode(self, pixels: Pixels) -> Features:
         return self._inner.encode(pixels)
 
-    def forward(self, batch: Batch) -> tuple[object, Fault | None, np.ndarray]:
+    def forward(self, batch: Batch) -> _Hidden:
         (fault, row), self._armed = self._armed or (None, 0), None
         if fault == "raise_in_forward":
             raise InjectedFault(fault)
@@ -60,10 +65,14 @@ class FaultyExecutor:
             self._lost = True
             self._inner.reset_pool()
             raise InjectedFault(fault)
-        return hidden, fault, chosen[batch.draw_indices]
+        return hidden, fault, chosen[batch.draw_indices][origins(batch)]
 
-    def select(self, hidden: tuple[object, Fault | None, np.ndarray], selection: Selection) -> Selected:
+    def begin_select(self, hidden: _Hidden, selection: Selection) -> _Hidden:
+        return self._inner.begin_select(hidden[0], selection), *hidden[1:]
+
+    def select(self, hidden: _Hidden, selection: Selection) -> Selected:
         state, fault, hit = hidden
+        self.meanwhile()
         good = self._inner.select(state, selection)
         match fault:
             case "raise_in_select":
@@ -72,7 +81,7 @@ class FaultyExecutor:
                 count = len(hit) + (1 if fault == "too_many" else -1)
                 return replace(good, token_ids=np.resize(good.token_ids, count))
             case "reordered":  # a lone result is sent for the wrong token instead
-                return replace(good, draw_indices=good.draw_indices[::-1] + (len(hit) == 1))
+                return replace(good, draw_indices=good.draw_indices[::-1] + (len(good.draw_indices) == 1))
             case "lists":
                 return replace(good, token_ids=good.token_ids.tolist())
             case "nan":
@@ -89,6 +98,9 @@ class FaultyExecutor:
         self._inner.reset_pool()
         self._lost = False
 
+    def release_pool(self) -> None:
+        self._inner.release_pool()
+
     def warmup(self) -> None:
         self._inner.warmup()
 
@@ -102,12 +114,17 @@ class FaultyModel:
 
     model: str | os.PathLike[str] | ModelSource
     executor: FaultyExecutor = field(init=False)
+    executors: list[FaultyExecutor] = field(init=False)
+    """Each replica's. The first is `executor`."""
     shape: ModelShape = field(init=False)
 
     def load(self, config: EngineConfig) -> LoadedModel:
-        loaded = load(self.model, config)
-        self.executor, self.shape = FaultyExecutor(loaded.executor, loaded.vocabulary.size), loaded.shape
-        return replace(loaded, executor=self.executor)
+        loaded = open_model(self.model, config)
+        self.executors = [FaultyExecutor(own.executor, own.vocabulary.size) for own in loaded.replicas]
+        self.executor, self.shape = self.executors[0], loaded.shape
+        pairs = zip(loaded.replicas, self.executors, strict=True)
+        first, *others = (replace(own, executor=executor) for own, executor in pairs)
+        return replace(first, others=tuple(others))
 
 
 class Interrupt(KeyboardInterrupt):
@@ -115,19 +132,37 @@ class Interrupt(KeyboardInterrupt):
 
 
 def interrupted(call: Callable[[], T], line: int, skip: Sequence[str] = ()) -> T:
-    """Make `call`, and raise Interrupt before the `line`-th line of tpullm that it runs, counted from 0.
+    raised = Interrupt()
 
-    Lines in files whose path in the package starts with one of `skip` do not count.
+    def interrupt() -> None:
+        raise raised
+
+    try:
+        return at_line(call, line, interrupt, skip)
+    except KeyboardInterrupt:
+        if raised.__traceback__ is None:
+            raise
+        raise Interrupt from None  # one that passes through compiled code comes out as a new one
+    finally:
+        raised.__traceback__ = None
+
+
+def at_line(call: Callable[[], T], line: int, handler: Callable[[], object], skip: Sequence[str] = ()) -> T:
+    """Make `call`, and run `handler` before the `line`-th line of tpullm that it runs, as a signal would.
+
+    Lines count from 0. Those in files whose path in the package starts with one of `skip` do not count.
     """
-    package = os.path.dirname(tpullm.__file__)
+    package = os.path.dirname(os.path.dirname(__file__))
     skipped = tuple(os.path.join(package, *start.split("/")) for start in ("testing", *skip))
 
     def trace(frame: FrameType, event: str, argument: object) -> Any:
         nonlocal line
         if not frame.f_code.co_filename.startswith(package) or frame.f_code.co_filename.startswith(skipped):
             return None
+        if frame.f_code is names_on_stack.__code__:  # its lines would vary with who runs the script
+            return None
         if event == "line" and (line := line - 1) == -1:
-            raise Interrupt
+            handler()
         return trace
 
     previous = sys.gettrace()

@@ -1,17 +1,22 @@
-"""A Hypothesis state machine that adds, steps, aborts, resets and breaks things, and then drains."""
+"""A Hypothesis state machine that adds, forks, steps, aborts, resets and breaks things, and then drains."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, get_args
 
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
+from tpullm.sched.policies import Dropping
 from tpullm.testing.faults import FAULTS, Fault
-from tpullm.testing.scenario import SMALL_TOY, Scenario
+from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario
 from tpullm.testing.solo import Model
-from tpullm.testing.strategies import engine_configs, requests, toy_models
+from tpullm.testing.strategies import engine_configs, requests, sampling_fields, toy_models
+from tpullm.testing.toy import ToyModel
 
 _IDS = st.sampled_from("abcdef")
+_LINES = st.builds(lambda hundreds, units: 100 * hundreds + units, st.integers(0, 12), st.integers(0, 99))
+_PLACES = st.sampled_from(["executor", "drafter"]) | _LINES
 
 
 def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedStateMachine]:
@@ -31,18 +36,32 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
             toy=toy_models(),
             config=engine_configs(),
             drafts=st.none() | st.sampled_from(["mixed", "good", "bad", "ngram", "model"]),
+            steps=st.sampled_from([1, 3, 8]) if is_toy else st.just(1),
+            replicas=st.sampled_from([1, 1, 2, 3]) if is_toy else st.just(1),
             max_loras=st.integers(1, 2) if is_toy else st.none(),
             first=st.lists(arrivals, max_size=3),
         )
         def start(
             self,
-            toy: Model,
+            toy: ToyModel,
             config: dict[str, Any],
             drafts: str | None,
+            steps: int,
+            replicas: int,
             max_loras: int | None,
             first: list[tuple],
         ) -> None:
-            source = model or (SMALL_TOY if drafts == "model" else toy)
+            if isinstance(fixed.get("scheduling_policy"), Dropping):
+                toy, steps = SMALL_TOY, 1
+            if fixed.get("num_scheduler_steps", 1) > 1:
+                toy, drafts = replace(toy, snapshots=None), None
+            elif fixed.get("drafts", drafts) is None and toy.snapshots is None and steps > 1:
+                config = {**config, "num_scheduler_steps": steps}
+            if replicas > 1:
+                config = {**config, "data_parallel_size": replicas}
+            if drafts == "model" and toy.groups[0].reach:
+                toy = replace(toy, groups=SMALL_TOY.groups)
+            source = model or toy
             self.scenario = Scenario(
                 source, **{"drafts": drafts, **config, "max_loras": max_loras or 0, **fixed}
             )
@@ -52,6 +71,8 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
         @rule(request=arrivals)
         def add(self, request: tuple) -> None:
             (prompt, fields), request_id, priority = request
+            if self.scenario and self.scenario.engine._core.model.fixed_programs:  # it refuses these
+                fields = {name: value for name, value in fields.items() if name not in ("capture", "edit")}
             self._do("add", prompt, request_id, priority, **fields)
 
         @rule(count=st.integers(1, 8))
@@ -62,6 +83,33 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
         def abort(self, choice: int) -> None:
             ids = [*(self.scenario.live_ids() if self.scenario else ()), "a"]
             self._do("abort", ids[choice % len(ids)])
+
+        @rule(
+            steps=st.integers(0, 2), reset=st.booleans(), choice=st.integers(0, 7), fields=sampling_fields()
+        )
+        def fork(self, steps: int, reset: bool, choice: int, fields: dict[str, Any]) -> None:
+            """Steps come first, since few samples would otherwise be running."""
+            if steps:
+                self.step(count=steps)
+            if reset:
+                self.reset_prefix_cache()
+            state = self.scenario.engine.state() if self.scenario else None
+            if views := state and state.running + state.waiting:
+                view = views[choice % len(views)]
+                fields = {name: value for name, value in fields.items() if name not in ("steering", "edit")}
+                self._do("fork", view.id, view.sample_index, **fields)
+
+        @rule(weights=st.integers(0, 2), steps=st.integers(1, 3), request=arrivals)
+        def keep_kv(self, weights: int, steps: int, request: tuple) -> None:
+            """Between two equal requests, of which the second must not be given the first's blocks."""
+            self.add(request=request)
+            self.step(count=steps)
+            self._do("update_weights", weights, keep_kv=True)
+            self.add(request=request)
+
+        @rule()
+        def release_pool(self) -> None:
+            self._do("release_pool")
 
         @rule()
         def reset_prefix_cache(self) -> None:
@@ -77,9 +125,13 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
         def fail(self, fault: Fault, row: int) -> None:
             self._do("fail", fault, row)
 
-        @rule(hundreds=st.integers(0, 12), units=st.integers(0, 99))
-        def interrupt(self, hundreds: int, units: int) -> None:
-            self._do("interrupt", 100 * hundreds + units)
+        @rule(line=_LINES)
+        def interrupt(self, line: int) -> None:
+            self._do("interrupt", line)
+
+        @rule(call=st.sampled_from(get_args(Call)), at=_PLACES)
+        def intrude(self, call: Call, at: Place) -> None:
+            self._do("intrude", call, at)
 
         def teardown(self) -> None:
             if self.scenario:

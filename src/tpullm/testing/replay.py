@@ -1,25 +1,30 @@
 """Rebuilds an engine from a trace. The scheduler runs for real; the executor's answers come from the file."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import zip_longest
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile, zip_longest
 
 import numpy as np
 
-from tpullm.adapters import Adapter
-from tpullm.arguments import Checks, request_check
+from tpullm.base.arguments import Checks, request_check
+from tpullm.boundary.adapters import Adapter
+from tpullm.boundary.executor import Batch, Executor, Scores, Selected, Selection
+from tpullm.boundary.media import EncoderInput, Features, Layout, Pixels, Span
+from tpullm.boundary.sites import Function
 from tpullm.config import CacheGroup, EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
+from tpullm.core.model import LoadedModel
+from tpullm.core.observer import Observer
 from tpullm.engine import Engine
 from tpullm.errors import PolicyError, TraceError
-from tpullm.executor import Batch, Scores, Selected, Selection
-from tpullm.inputs.prompts import Reading
-from tpullm.media import EncoderInput, Features, Layout, Pixels, Span
-from tpullm.model_source import LoadedModel
-from tpullm.observer import Observer
+from tpullm.inputs.prompts import ParsedPrompt
+from tpullm.inputs.replies import recorded_turn
 from tpullm.params import SamplingParams
 from tpullm.sampling.drafters import DraftContext
 from tpullm.sched.planner import Decision
+from tpullm.sched.policies import view_key
 from tpullm.sched.scheduler import Scheduler
 from tpullm.sched.state import EngineState, RequestView
 from tpullm.testing.toy import spelling_tokenizer
@@ -28,7 +33,6 @@ from tpullm.tracing.trace import Record, Trace, load_trace, row_entry
 Source = Trace | Engine | str | os.PathLike[str]
 
 _check = Checks(TraceError)
-_COMMANDS = ("add", "abort", "reset_prefix_cache", "update_weights")
 
 
 def replay(trace: Source, until: int | None = None, *, check_invariants: bool = False) -> Engine:
@@ -40,7 +44,7 @@ def replay(trace: Source, until: int | None = None, *, check_invariants: bool = 
     if until is not None:
         _check.integer("until", until, 0, trace.num_steps)
     with _interpreting():
-        player = _Player(trace, check_invariants)
+        player = _player(trace, check_invariants)
         player.play(until)
     return player.engine
 
@@ -48,13 +52,13 @@ def replay(trace: Source, until: int | None = None, *, check_invariants: bool = 
 class Watcher(Observer):
     """Follows the replay of a whole trace."""
 
-    scheduler: Scheduler
+    schedulers: list[Scheduler]
 
     def watch(self, source: Source) -> None:
         trace = _opened(source)
         with _interpreting():
-            player = _Player(trace, check_invariants=False)
-            self.scheduler = player.engine._core.scheduler
+            player = _player(trace, check_invariants=False)
+            self.schedulers = player.engine._core.schedulers
             player.engine._core.observers.append(self)
             player.play(None)
 
@@ -86,16 +90,21 @@ class _Player(Observer):
 
     def __init__(self, trace: Trace, check_invariants: bool) -> None:
         self._header, self._records = trace.header, trace.records
-        self._at, self._step, self._lost = 0, 0, False
+        self._at, self._step = 0, 0
+        self._executors: list[_RecordedExecutor] = []
         self._ended: float | None = None
         self._fault: str | None = None
         self._victims: list[list[list[int]]] = []
+        self._grants: Iterator[int] = iter(())
+        self._drops: Iterator[list[int]] = iter(())
         options = dict(trace.header["options"])
         drafts = options.pop("num_speculative_tokens")
         self.engine = Engine(
             self,
             **{**options, "scheduling_policy": options["scheduling_policy"] or self},
-            speculative_config={"method": self, "num_speculative_tokens": drafts} if drafts else None,
+            speculative_config={"method": self, "num_speculative_tokens": drafts, "adaptive": False}
+            if drafts
+            else None,
             check_invariants=check_invariants,
             clock=self._clock,
         )
@@ -107,7 +116,7 @@ class _Player(Observer):
             if op == "plan":
                 self._play_step()
             elif op == "rebuild":
-                self._at, self._lost = self._at + 1, True
+                self._executors[self._take().get("replica", 0)].release_pool()
                 self.engine.state()
             elif self._step == until and until:
                 break
@@ -123,12 +132,16 @@ class _Player(Observer):
 
     def _play_command(self) -> None:
         record = self._take()
-        if record["op"] == "add":
-            if record["adapter"]:
-                self.engine.add_lora(record["adapter"], record["adapter"])
+        if record["op"] == "add" and "forked_from" in record:
+            (parent, index), self._ended = record["forked_from"], record["time"]
+            self.engine.fork(parent, sample_index=index, sampling_params=_params(record))
+        elif record["op"] == "add":
+            if name := record["adapter"]:
+                adapter = Adapter(bytes.fromhex(name), version=record.get("adapter_version", 0))
+                self.engine._intake.adapters[name] = adapter
             self.engine.add_request(
                 self._reading(record),
-                _params(record["params"]),
+                _params(record),
                 request_id=record["id"],
                 priority=record["priority"],
                 lora=record["adapter"],
@@ -138,7 +151,7 @@ class _Player(Observer):
         elif record["op"] == "abort":
             self.engine.abort_request(record["ids"])
         elif record["op"] == "update_weights":
-            self.engine.update_weights(None)
+            self.engine.update_weights(None, keep_kv=record.get("keep_kv", False))
         elif record["op"] == "reset_prefix_cache":
             self.engine.reset_prefix_cache()
         else:
@@ -146,16 +159,30 @@ class _Player(Observer):
                 f"the replay diverged after step {self._step}: the trace has a {record['op']!r} next"
             )
 
-    def _reading(self, record: Record) -> Reading:
+    def _reading(self, record: Record) -> ParsedPrompt:
         """Pictures are not recorded. A blank strip, a pixel for each token, stands for each."""
         spans = tuple(
-            Span(start, EncoderInput(bytes.fromhex(key), count, np.broadcast_to(np.uint8(0), (1, count, 3))))
-            for start, count, key in record["spans"]
+            Span(
+                start,
+                EncoderInput(bytes.fromhex(key), count, np.broadcast_to(np.uint8(0), (1, count, 3))),
+                any(flags),
+            )
+            for start, count, key, *flags in record["spans"]
         )
         ids = request_check.token_ids(
             "prompt_token_ids", record["prompt_token_ids"], self._header["vocabulary"]["size"]
         )
-        return Reading(Layout(ids, spans), record["prompt"], record["cache_salt"], record["scored_from"])
+        tokenizer, first = self.engine.tokenizer, record.get("hooks", {}).get("first", 0)
+        turn = recorded_turn(tokenizer, record.get("reply")) if tokenizer else None
+        return ParsedPrompt(
+            Layout(ids, spans),
+            record["prompt"],
+            record["cache_salt"],
+            record["scored_from"],
+            num_routed=first,
+            captured_from=first,
+            turn=turn,
+        )
 
     def _next_op(self) -> str | None:
         return self._records[self._at]["op"] if self._at < len(self._records) else None
@@ -165,7 +192,7 @@ class _Player(Observer):
         return self._records[self._at - 1]
 
     def _clock(self) -> float:
-        """The engine reads it once before it reserves and once after it executes."""
+        """The engine reads it before it reserves, after it executes, and when a fork arrives."""
         ended, self._ended = self._ended, None
         return (
             ended
@@ -181,18 +208,33 @@ class _Player(Observer):
             int(i): bytes.fromhex(text) for r in self._records for i, text in r.get("bytes", {}).items()
         }
         groups = tuple(CacheGroup(**group) for group in limits["groups"])
-        return LoadedModel(
-            self,
-            Limits(**{**limits, "groups": groups, "token_sizes": tuple(limits["token_sizes"])}),
+        sizes = {name: tuple(limits[name]) for name in ("token_sizes", "pool_shares") if name in limits}
+        self._executors = [_RecordedExecutor(self, i, self._header) for i in range(config.data_parallel_size)]
+        model = LoadedModel(
+            self._executors[0],
+            Limits(**{**limits, **sizes, "groups": groups}),
             ModelVocabulary(ids["size"], ids["num_tokens"], tuple(ids["eos_token_ids"])),
             None if special is None else spelling_tokenizer(spellings, special),
             observers=(self,),
             shape=ModelShape(**self._header["shape"]),
             weights=_NoWeights(),
+            hooks=_RecordedHooks(self._records),
             resume=Resume(**self._header["resume"]),
         )
+        return replace(model, others=tuple(replace(model, executor=other) for other in self._executors[1:]))
 
-    # As an observer. These hooks must not raise, so a divergence waits for the next one that may.
+    # As an observer. Most of these hooks must not raise, so a divergence waits for the next one that may.
+
+    def planning(self, replica: int) -> None:
+        if self._next_op() == "plan" and self._plan_of(replica) is None:
+            raise RecordedFailure(f"replica {replica} made no plan for step {self._step + 1}")
+
+    def _plan_of(self, replica: int) -> Record | None:
+        plans = takewhile(lambda r: r["op"] == "plan" and r["step"] == self._step + 1, self._ahead())
+        return next((plan for plan in plans if plan.get("replica", 0) == replica), None)
+
+    def _ahead(self) -> Iterator[Record]:
+        return map(self._records.__getitem__, range(self._at, len(self._records)))
 
     def planned(self, step: int, decision: Decision, now: float) -> None:
         self._step, rows = step, list(map(row_entry, decision.plan.rows))
@@ -214,7 +256,62 @@ class _Player(Observer):
         if fault:
             raise TraceError(f"the replay diverged at step {self._step}: {fault}")
 
-    # As an executor
+    # For the executors
+
+    def require_result(self, replica: int) -> None:
+        self.settled()
+        rest = takewhile(lambda record: record["op"] not in ("plan", "rebuild"), self._ahead())
+        if not any(record["op"] == "result" and record.get("replica", 0) == replica for record in rest):
+            raise RecordedFailure(f"step {self._step} failed when it was recorded")
+
+    def next_result(self) -> Record:
+        while self._next_op() != "result":  # a logits processor gave these in mid-step
+            self._play_command()
+        record = self._take()
+        self._ended = record["time"]
+        return record
+
+    # As a drafter and a policy
+
+    def propose(self, contexts: Sequence[DraftContext]) -> list[list[int]]:
+        drafts = self._records[self._at]["drafts"] if self._next_op() == "commit" else {}
+        return [drafts.get(str(i), []) for i in range(len(contexts))]
+
+    def order(self, requests: Sequence[RequestView], state: EngineState) -> Iterable[RequestView]:
+        if (record := self._plan_of((state.running + state.waiting)[0].replica)) is None:
+            raise TraceError("the trace does not say what the user's policy would choose here")
+        order, *self._victims = record["choices"]
+        self._grants, self._drops = iter(record.get("grants", ())), iter(record.get("drops", ()))
+        # A trace names those that the planner looked at, and an older one names them all.
+        rest = dict(zip(map(view_key, requests), requests, strict=True))
+        first = [rest.pop(key) for key in map(tuple, order) if key in rest]
+        return [*first, *rest.values()]
+
+    def victim(self, running: Sequence[RequestView], state: EngineState) -> RequestView:
+        (key,) = self._victims.pop(0)
+        return next(view for view in running if list(view_key(view)) == key)
+
+    def grant(self, request: RequestView, state: EngineState, wanted: int) -> int:
+        return next(self._grants, wanted)
+
+
+class _DroppingPlayer(_Player):
+    """Apart, because an engine works differently if its policy has this method."""
+
+    def drop_blocks(self, request: RequestView, state: EngineState) -> list[int]:
+        return next(self._drops)
+
+
+def _player(trace: Trace, check_invariants: bool) -> _Player:
+    return (_DroppingPlayer if trace.header["limits"].get("drops_blocks") else _Player)(
+        trace, check_invariants
+    )
+
+
+class _RecordedExecutor(Executor[Batch]):
+    def __init__(self, player: _Player, replica: int, header: Record) -> None:
+        self._player, self._replica, self._header = player, replica, header
+        self._lost = False
 
     def encode(self, pixels: Pixels) -> Features:
         return self._unknown(1, pixels.shape[1])
@@ -223,17 +320,12 @@ class _Player(Observer):
         return np.broadcast_to(np.float32("nan"), (*shape, self._header["shape"]["hidden_size"]))
 
     def forward(self, batch: Batch) -> Batch:
-        self.settled()
-        ahead = (r["op"] for r in map(self._records.__getitem__, range(self._at, len(self._records))))
-        if next((op for op in ahead if op not in _COMMANDS), None) != "result":
-            raise RecordedFailure(f"step {self._step} failed when it was recorded")
-        while self._next_op() != "result":  # a logits processor gave these in mid-step
-            self._play_command()
+        self._player.require_result(self._replica)
         return batch
 
     def select(self, batch: Batch, selection: Selection) -> Selected:
-        record = self._take()
-        self._ended, finite = record["time"], np.ones(len(record["token_ids"]), bool)
+        record = self._player.next_result()
+        finite = np.ones(len(record["token_ids"]), bool)
         finite[record["corrupt"]] = False
         scores = None
         if record["ranks"]:
@@ -246,7 +338,10 @@ class _Player(Observer):
             np.array(record["token_ids"], np.int32),
             self._unknown(len(batch.taps), len(batch.token_ids)),
         )
-        return Selected(batch.draw_indices, tokens, finite, scores, errors, states)
+        captured = dict.fromkeys(batch.captures, self._unknown(len(batch.token_ids)))
+        words = -(-self._header["vocabulary"]["size"] // 32)
+        notes = np.full(len(tokens), np.nan, np.float32), np.broadcast_to(np.uint32(0), (len(tokens), words))
+        return Selected(batch.draw_indices, tokens, finite, scores, errors, states, captured, *notes)
 
     def pool_lost(self) -> bool:
         return self._lost
@@ -254,30 +349,18 @@ class _Player(Observer):
     def reset_pool(self) -> None:
         self._lost = False
 
+    def release_pool(self) -> None:
+        self._lost = True
+
     def warmup(self) -> None:
         """There is nothing to compile."""
 
     def close(self) -> None:
         """There is nothing to free."""
 
-    # As a drafter and a policy
-
-    def propose(self, contexts: Sequence[DraftContext]) -> list[list[int]]:
-        drafts = self._records[self._at]["drafts"] if self._next_op() == "commit" else {}
-        return [drafts.get(str(i), []) for i in range(len(contexts))]
-
-    def order(self, requests: Sequence[RequestView], state: EngineState) -> Iterable[RequestView]:
-        if self._next_op() != "plan":
-            raise TraceError("the trace does not say what the user's policy would choose here")
-        order, *self._victims = self._records[self._at]["choices"]
-        return [_named(key, requests) for key in order]
-
-    def victim(self, running: Sequence[RequestView], state: EngineState) -> RequestView:
-        return _named(self._victims.pop(0)[0], running)
-
 
 class _NoWeights:
-    params = module = model = None
+    params = module = model = score = None
 
     def conform(self, params: object) -> None:
         """A trace holds none."""
@@ -289,17 +372,33 @@ class _NoWeights:
         return Adapter(bytes.fromhex(source))
 
 
-def _named(key: list[int], views: Sequence[RequestView]) -> RequestView:
-    return next(view for view in views if [view.arrival, view.sample_index] == key)
+class _RecordedHooks:
+    """The sites that the trace names. An edit is a function that gives its recorded key."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        named = [record["hooks"] for record in records if "hooks" in record]
+        sites = [site for own in named for key in ("captured", "routed", "edits") for site in own[key]]
+        self.sites: dict[str, tuple[int, ...]] = dict.fromkeys(sites, ())
+
+    def edit(self, site: str, function: Callable) -> Function:
+        return Function(function())
+
+    def transform(self, function: Callable) -> Function:
+        return Function(function())
 
 
-def _params(fields: Record) -> SamplingParams:
+def _params(record: Record) -> SamplingParams:
     """Without processors and grammars, whose effects are in the recorded results."""
     kept = {
         name: value
-        for name, value in fields.items()
-        if name not in ("logits_processors", "structured_outputs")
+        for name, value in record["params"].items()
+        if name not in ("logits_processors", "structured_outputs", "logits_transform")
     }
+    if record.get("needs_host"):  # it is never called, and holds the request to a token a step
+        kept["logits_processors"] = [lambda token_ids, logits: logits]
+    if hooks := record.get("hooks"):
+        kept["capture"] = hooks["captured"]
+        kept["edit"] = {site: partial(bytes.fromhex, key) for site, key in hooks["edits"].items()} or None
     if "logit_bias" in kept:
         kept["logit_bias"] = {int(token): float(bias) for token, bias in kept["logit_bias"].items()}
     if "steering" in kept:

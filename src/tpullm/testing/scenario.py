@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,12 +10,13 @@ from typing import Any, Literal
 import numpy as np
 from jaxtyping import Float
 
+from tpullm.core.model import ModelSource
 from tpullm.engine import Engine
-from tpullm.errors import ExecutorError, RequestError
-from tpullm.model_source import ModelSource
-from tpullm.outputs import StepResult
+from tpullm.errors import ExecutorError, RequestError, TpullmError
+from tpullm.outputs import RequestOutput, StepResult
 from tpullm.params import SamplingParams
 from tpullm.sampling.drafters import DraftContext
+from tpullm.sched.policies import Dropping
 from tpullm.testing.faults import (
     MALFORMED,
     POISONS,
@@ -24,6 +25,7 @@ from tpullm.testing.faults import (
     FaultyModel,
     InjectedFault,
     Interrupt,
+    at_line,
     interrupted,
 )
 from tpullm.testing.replay import replay
@@ -31,6 +33,8 @@ from tpullm.testing.solo import AS_SOLO, Expected, Job, Model, Reused, compare, 
 from tpullm.testing.toy import ToyModel
 
 Drafts = Literal["ngram", "good", "bad", "mixed", "model"]
+Call = Literal["look", "plan", "add", "abort", "reset", "update_weights", "generate", "drop_stream", "fork"]
+Place = Literal["executor", "drafter"] | int
 
 SMALL_TOY = ToyModel(vocab_size=8, eos_token_id=7, letters=True, image_token_id=2)
 """So few tokens that prefixes repeat, stop strings match and EOS comes often."""
@@ -38,6 +42,21 @@ MAX_MODEL_LEN = 40
 
 # These run more lines the first time, so counting them would move an interrupt from one run to the next.
 _CACHING_CODE = ("config", "inputs/tokenizer", "inputs/vocabulary", "kernels", "layers", "models", "runtime")
+
+_REFUSED_IN = {
+    "executor": {"update_weights", "generate"},
+    "drafter": {"add", "fork", "update_weights", "generate"},
+}
+_NO_FORK = (
+    "ended",
+    "sample_index",
+    "enable_prefix_caching",
+    "deterministic=True",
+    "drop_blocks",
+    "does not compute its prompt again",
+    "prompt_embeds",
+)
+_REFUSED_SOMEWHERE = {"plan", *_REFUSED_IN["drafter"]}
 
 
 @dataclass(frozen=True)
@@ -53,6 +72,14 @@ class Processor:
             raise ValueError("planned failure")
         logits[sum(output_token_ids) % len(logits)] += 2
         return logits
+
+
+@dataclass(frozen=True)
+class _Shift:
+    by: float
+
+    def __call__(self, activation: Any) -> Any:
+        return activation + self.by
 
 
 class Scenario:
@@ -89,9 +116,14 @@ class Scenario:
         self._exact = bool(options.get("deterministic"))
         shared = [*AS_SOLO, "block_size"] if self._exact else AS_SOLO
         self._model, self._solo_options = model, {name: options[name] for name in shared if name in options}
+        if isinstance(options.get("scheduling_policy"), Dropping):  # it changes what a token sees
+            self._solo_options |= {name: options.get(name) for name in ("scheduling_policy", "block_size")}
         if self._exact:
             self._solo_options.setdefault("block_size", None)
         self._version = 0
+        self._intruders: dict[Place, Callable[[], None]] = {}
+        for executor in self._faulty.executors:
+            executor.meanwhile = lambda: self._reach("executor")
 
     def add(
         self,
@@ -104,7 +136,7 @@ class Scenario:
         lora: int | None = None,
         **params: Any,
     ) -> None:
-        """`params` are SamplingParams' fields, with a number for each vector of `steering`.
+        """`params` are SamplingParams' fields, with a number to add for each value of `steering` and `edit`.
 
         A request that samples needs a seed. `images` (shade, height, width) and `lora` are for the toy.
         """
@@ -115,8 +147,11 @@ class Scenario:
         with self._line("add", repr(prompt), *given):
             width, before = self._faulty.shape.hidden_size, self.engine.state()
             steering = {layer: [value] * width for layer, value in params.get("steering", {}).items()}
-            sampling = SamplingParams(**{"temperature": 0, **params, "steering": steering or None})
-            job = Job(tuple(prompt), sampling, tuple(images), width * embedded, lora)
+            edit = {site: _Shift(by) for site, by in params.get("edit", {}).items()}
+            changes = {"steering": steering or None, "edit": edit or None}
+            sampling = SamplingParams(**{"temperature": 0, **params, **changes})
+            embeds = embedded and not self._faulty.shape.needs_token_ids
+            job = Job(tuple(prompt), sampling, tuple(images), width * embeds, lora)
             solo = run_solo(self._model, job, **self._solo_options)  # type: ignore[arg-type]
             try:
                 request_id = job.submit(self.engine, request_id=request_id, priority=priority)
@@ -126,8 +161,25 @@ class Scenario:
                 )
                 assert self.engine.state() == before, "a refused request changed the engine"
             else:
-                self._expected.setdefault(request_id, deque()).append(
-                    Expected(solo, first_version=self._version, tolerance=0 if self._exact else 1e-3)
+                self._expect(request_id, job, solo)
+
+    def fork(self, request_id: str, sample_index: int = 0, **params: Any) -> None:
+        """It must go on as a request for that sample's tokens would, without computing them."""
+        with self._line("fork", repr(request_id), *_keywords(sample_index=sample_index or None, **params)):
+            before = self.engine.state()
+            name, parents = self._fork(request_id, sample_index, params), before.running
+            if name is None:
+                assert self.engine.state() == before, "a refused fork changed the engine"
+                return
+            computed = [
+                v.num_computed_tokens for v in parents if (v.id, v.sample_index) == (request_id, sample_index)
+            ]
+            starts = [row.start for row in self.engine.plan().rows if row.request_id == name]
+            limits = self.engine._core.model.limits
+            # A block behind a window and a snapshot are the cache's, and so may have been evicted.
+            if computed and starts and not limits.num_states and not any(g.reach for g in limits.groups):
+                assert computed[0] - starts[0] < limits.block_size + limits.drops_blocks, (
+                    f"a fork at {computed[0]} starts from {starts[0]}"
                 )
 
     def step(self, count: int = 1) -> None:
@@ -149,22 +201,34 @@ class Scenario:
             self.engine.reset_prefix_cache()
             assert self.engine.state().num_cached_blocks == 0, "blocks are still cached"
 
-    def update_weights(self, weights: int = 0) -> None:
-        """An idle toy gets these weights. Otherwise the same are given again, so solo runs still hold."""
-        with self._line("update_weights", repr(weights)):
-            params = self.engine.params
-            if isinstance(self._model, ToyModel) and not self.live_ids():
+    def update_weights(self, weights: int = 0, keep_kv: bool = False) -> None:
+        """A toy gets these weights if it is idle or keeps its KV. Otherwise the same are given again.
+
+        Requests that live through a real change are then held to the invariants alone.
+        """
+        with self._line("update_weights", repr(weights), *_keywords(keep_kv=keep_kv or None)):
+            params, before = self.engine.params, self.engine.state()
+            if isinstance(self._model, ToyModel) and (keep_kv or not self.live_ids()):
+                for request_id in self.live_ids():
+                    self._expected[request_id][-1].comparable &= weights == params
                 self._model, params = replace(self._model, weights=weights), weights
-            self.engine.update_weights(params)
+            self.engine.update_weights(params, keep_kv=keep_kv)
+            assert not keep_kv or self.engine.state() == before, "keep_kv did not keep it"
             self._version += 1
+
+    def release_pool(self) -> None:
+        with self._line("release_pool"), self.engine.released_pool():
+            self.engine.check_invariants()
+            assert not self.engine.state().running, "a sample holds blocks of a pool that is gone"
 
     def fail(self, fault: Fault, row: int = 0) -> None:
         """A step in which the executor misbehaves."""
         with self._line("fail", repr(fault), *_keywords(row=row or None)):
             if not (rows := self.engine.plan().rows):
                 return
-            self._faulty.executor.inject(fault, row)
             victim = rows[row % len(rows)]
+            beside = [other for other in rows if other.replica == victim.replica]
+            self._faulty.executors[victim.replica].inject(fault, beside.index(victim))
             if fault in POISONS:
                 self._expected[victim.request_id][-1].may_fail = True
                 outputs = {output.request_id: output for output in self._take(self.engine.step())}
@@ -193,6 +257,36 @@ class Scenario:
                 return True
             return False
 
+    def intrude(self, call: Call, at: Place) -> bool:
+        """A step with a call inside it: from a callback, or at that line as from a signal handler.
+
+        Returns whether the step came to that place. If not, the call follows it.
+        """
+        with self._line("intrude", repr(call), repr(at)):
+            action, errors = self._intrusion(call), list[Exception]()
+
+            def intruder() -> None:
+                try:
+                    action()
+                except Exception as error:  # which the step might swallow
+                    errors.append(error)
+
+            self._intruders[at] = intruder
+            line = at if isinstance(at, int) else -1
+            self._take(at_line(self.engine.step, line, lambda: self._reach(line), skip=_CACHING_CODE))
+            reached = at not in self._intruders
+            self._reach(at)
+            for error in errors:
+                if type(error) is not TpullmError or "in the middle of" not in str(error):
+                    raise error
+                assert reached and call in _REFUSED_SOMEWHERE, f"{call} was refused"
+            if reached and isinstance(at, str):
+                assert bool(errors) == (call in _REFUSED_IN[at]), f"{call} in the {at} gave {errors}"
+            self.engine.check_invariants()
+            wanted = {id_ for id_, holders in self._expected.items() if not holders[-1].aborted}
+            assert wanted >= set(self.live_ids()), "a request that was aborted or dropped is still queued"
+            return reached
+
     def drain(self) -> None:
         """Step to the end, which must come, and check that nothing is lost or left over."""
         with self._line("drain"):
@@ -217,13 +311,91 @@ class Scenario:
 
     def propose(self, contexts: Sequence[DraftContext]) -> list[list[int]]:
         """As a drafter: the solo run's next tokens, spoilt never, always or now and then."""
+        self._reach("drafter")
         answers = []
         for context in contexts:
             row, made = context.row, len(context.token_ids) - context.row.num_prompt_tokens
-            truth = self._expected[row.request_id][-1].solo.outputs[row.sample_index].token_ids[made:]
+            holders = self._expected.get(row.request_id)  # `generate` and `stream` name their own
+            truth = holders[-1].solo.outputs[row.sample_index].token_ids[made:] if holders else []
             spoilt = {"good": len(truth), "bad": 0}.get(str(self._drafts), sum(context.token_ids) % 4)
             answers.append([*truth[:spoilt], *(token ^ 1 for token in truth[spoilt:][:2]), -1, 2**40])
         return answers
+
+    def _expect(self, request_id: str, job: Job, solo: RequestOutput, comparable: bool = True) -> None:
+        tolerance = 0 if self._exact else 1e-3
+        self._expected.setdefault(request_id, deque()).append(
+            Expected(solo, first_version=self._version, tolerance=tolerance, job=job, comparable=comparable)
+        )
+
+    def _fork(self, request_id: str, sample_index: int, params: dict[str, Any]) -> str | None:
+        """The new id, unless the fork is refused."""
+        parent = self._expected[request_id][-1] if request_id in self._expected else None
+        old = parent.job.params if parent and parent.job else SamplingParams()
+        sampling = SamplingParams(**{"temperature": 0, **params, "steering": old.steering, "edit": old.edit})
+        try:
+            name = self.engine.fork(request_id, sample_index=sample_index, sampling_params=sampling)
+        except RequestError as error:
+            stops_early = 0 in (old.max_tokens, sampling.max_tokens)  # and then has no KV in later layers
+            assert stops_early or any(reason in str(error) for reason in _NO_FORK), (
+                f"refused for no good reason: {error}"
+            )
+            return None
+        assert parent and parent.job
+        tokens = self.engine._core.ledger.live[request_id].samples[sample_index].output_ids
+        job = replace(parent.job, params=sampling, continued=(*parent.job.continued, *tokens))
+        # Under its parent's grammar it goes on in mid-text, which a solo run cannot.
+        resumed = (
+            sampling.structured_outputs
+            and sampling.structured_outputs == parent.job.params.structured_outputs
+        )
+        solo = run_solo(self._model, job, **self._solo_options)  # type: ignore[arg-type]
+        self._expect(name, job, solo, parent.comparable and not resumed)
+        return name
+
+    def _reach(self, place: Place) -> None:
+        if intruder := self._intruders.pop(place, None):
+            intruder()
+
+    def _intrusion(self, call: Call) -> Callable[[], object]:
+        engine, params = self.engine, SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+        victims, streams = [row.request_id for row in engine.plan().rows[:1]], []
+        if call == "drop_stream" and engine.tokenizer:
+            streams.append(engine.stream("a", params))
+            next(streams[0], None)
+
+        def look() -> object:
+            return str(engine), engine.has_unfinished_requests(), self._recording and engine.trace
+
+        def add() -> None:
+            lines = self.lines.copy()
+            try:
+                self.add([1], max_tokens=3)
+            finally:
+                self.lines = lines
+
+        def abort() -> None:
+            engine.abort_request(victims)
+            for request_id in self._expected.keys() & victims:
+                self._expected[request_id][-1].aborted = True
+
+        def update_weights() -> None:
+            engine.update_weights(engine.params)
+            self._version += 1
+
+        def generate() -> None:
+            (output,) = engine.generate([1], params, use_tqdm=False)
+            solo = run_solo(self._model, Job((1,), params), **self._solo_options)  # type: ignore[arg-type]
+            compare(output, Expected(solo))
+
+        def plan() -> None:
+            engine.plan()
+            engine.check_invariants()
+
+        def fork() -> None:
+            self._fork(victims[0] if victims else "", 0, {"max_tokens": 3})
+
+        own = {f.__name__: f for f in (look, plan, add, abort, update_weights, generate, fork)}
+        return {**own, "reset": engine.reset_prefix_cache, "drop_stream": streams.clear}[call]
 
     @contextmanager
     def _line(self, method: str, *arguments: str) -> Iterator[None]:
@@ -236,6 +408,8 @@ class Scenario:
 
     def _take(self, step: StepResult) -> StepResult:
         for output in step:
+            if output.prompt is not None:  # only streams are given text
+                continue
             assert output.request_id in self._expected, f"{output.request_id!r} was reported after its end"
             holders = self._expected[output.request_id]
             compare(output, holders[0])

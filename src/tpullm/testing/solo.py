@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from tpullm.config import EngineConfig
+from tpullm.core.model import LoadedModel, ModelSource
 from tpullm.engine import Engine
-from tpullm.model_source import LoadedModel, ModelSource, load
+from tpullm.inputs.prompts import read_prompt
+from tpullm.loading import open_model
 from tpullm.outputs import CompletionOutput, Logprobs, RequestOutput
 from tpullm.params import SamplingParams
 from tpullm.testing.toy import ToyModel
@@ -23,8 +25,10 @@ AS_SOLO = (
     "dtype",
     "revision",
     "tokenizer",
+    "skip_tokenizer_init",
     "load_format",
     "quantization",
+    "kernels",
     "seed",
     "max_loras",
     "logprobs_mode",
@@ -44,12 +48,19 @@ class Job:
     embedded_in: int = 0
     """If not 0, the prompt is given as embeddings of this size, made up from its ids."""
     lora: int | None = None
+    continued: tuple[int, ...] = ()
+    """For a fork, the tokens that follow the prompt."""
 
     def submit(self, engine: Engine, **options: Any) -> str:
         pictures = [np.full((height, width, 3), shade, np.uint8) for shade, height, width in self.images]
-        prompt = {"prompt_token_ids": self.token_ids, "multi_modal_data": {"image": pictures}}
+        prompt: Any = {"prompt_token_ids": self.token_ids, "multi_modal_data": {"image": pictures}}
         if self.embedded_in:
             prompt = {"prompt_embeds": np.sin(np.add.outer(self.token_ids, 3 * np.arange(self.embedded_in)))}
+        if self.continued:  # these ids are never placeholders
+            parsed = read_prompt(prompt, engine._intake._target)
+            prompt = replace(
+                parsed, layout=replace(parsed.layout, token_ids=parsed.layout.token_ids + self.continued)
+            )
         if self.lora:  # always under one name, so that only its contents tell it apart
             engine.add_lora("adapter", self.lora)
         return engine.add_request(prompt, self.params, lora="adapter" if self.lora else None, **options)
@@ -74,19 +85,20 @@ class Reused:
     solo: bool = False
 
     def load(self, config: EngineConfig) -> LoadedModel:
-        if config.speculation and config.speculation.model is None:
+        if config.speculation and not config.speculation.has_pool:
             config = replace(config, speculation=None)
         loaded = _load_once(self, replace(config, enable_prefix_caching=True))
-        for executor in loaded.executors:
+        for executor in loaded.all_executors:
             executor.reset_pool()
-        if isinstance(self.model, ToyModel) and loaded.weights:
-            loaded.weights.install(self.model.weights)
+        for replica in loaded.replicas:
+            if isinstance(self.model, ToyModel) and replica.weights:
+                replica.weights.install(self.model.weights)
         return loaded
 
 
 @lru_cache(maxsize=4)
 def _load_once(source: Reused, config: EngineConfig) -> LoadedModel:
-    return load(source.model, config)
+    return open_model(source.model, config)
 
 
 @dataclass
@@ -97,9 +109,14 @@ class Expected:
     aborted: bool = False
     first_version: int = 0
     tolerance: float = 1e-3
+    job: Job | None = None
+    comparable: bool = True
+    """False once its KV may be of two sets of weights, which no solo run has."""
 
 
 def compare(output: RequestOutput, expected: Expected) -> None:
+    if not expected.comparable:
+        return
     for got, solo in zip(output.outputs, expected.solo.outputs, strict=True):
         difference = f"request {output.request_id!r} gave\n  {got!r}\nand alone\n  {solo!r}"
         cut_short = (
@@ -118,6 +135,20 @@ def compare(output: RequestOutput, expected: Expected) -> None:
             assert (
                 len(output.prompt_logprobs or ()) == len(expected.solo.prompt_logprobs or ()) or got.index
             ), difference
+        for site, rows in (solo.captured or {}).items():
+            own = (got.captured or {}).get(site, rows[:0])
+            assert cut_short or len(own) == len(rows), (
+                f"it has {len(own)} rows of {site}, and not {len(rows)}"
+            )
+            known = np.arange(min(len(own), len(rows)))
+            if got.index:  # it has NaN for the part of the prompt that the first sample lacks
+                lacking = range(len((output.captured or {}).get(site, ())), len(output.prompt_token_ids) - 1)
+                known = known[
+                    ~(np.isin(known, lacking) & np.isnan(own[known].sum(tuple(range(1, own.ndim)))))
+                ]
+            assert np.allclose(own[known], rows[known], expected.tolerance, expected.tolerance), (
+                f"{output.request_id!r} captures another {site} alone"
+            )
         versions = [expected.first_version, *got.weight_versions]
         assert versions == sorted(versions) and len(versions) == 1 + len(got.token_ids), (
             f"it has weight versions {versions[1:]}"

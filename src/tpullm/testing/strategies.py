@@ -1,6 +1,7 @@
 """Hypothesis strategies for small engines and awkward requests."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hypothesis import strategies as st
@@ -12,14 +13,19 @@ from tpullm.testing.toy import ToyModel
 
 _TOKENS = st.integers(0, SMALL_TOY.vocab_size - 1)
 _TEXTS = st.text("abcd", min_size=1, max_size=2)
+_SITES = st.sampled_from(["layers.0.resid_post", "layers.1.resid_post"])
 _IMAGES = st.sampled_from([(0, 1, 3), (0, 1, 3), (1, 1, 3), (0, 2, 2), (1, 1, 1)])
 
 
 def toy_models() -> st.SearchStrategy[ToyModel]:
-    """The small toy, with full attention or with windows and chunks."""
+    """The small toy, with full attention or with windows and chunks, in one pool or two, recurrent or not."""
     limited = st.builds(CacheGroup, window=st.integers(1, 9)) | st.builds(CacheGroup, chunk=st.integers(2, 9))
     groups = st.tuples(st.just(CacheGroup()), limited) | st.lists(limited, min_size=1, max_size=2).map(tuple)
-    return st.just(SMALL_TOY) | groups.map(lambda groups: replace(SMALL_TOY, groups=groups))
+    groups |= limited.map(lambda group: (CacheGroup(), replace(group, pool=1)))
+    snapshots = st.sampled_from([None, None, 4, 0])
+    return st.builds(
+        partial(replace, SMALL_TOY), groups=st.just(SMALL_TOY.groups) | groups, snapshots=snapshots
+    )
 
 
 def engine_configs() -> st.SearchStrategy[dict[str, Any]]:
@@ -78,6 +84,8 @@ def sampling_fields(draw: st.DrawFn, text: bool = True) -> dict[str, Any]:
         "allowed_token_ids": st.lists(_TOKENS, min_size=1, max_size=4),
         "hidden_states": st.sampled_from([[0], [1], [0, 1]]),
         "steering": st.dictionaries(st.integers(0, 1), st.sampled_from([0.5, -1.0]), min_size=1),
+        "capture": st.lists(_SITES, min_size=1, max_size=2, unique=True),
+        "edit": st.dictionaries(_SITES, st.sampled_from([0.5, -1.0]), min_size=1),
         "logits_processors": st.builds(Processor, st.none() | st.integers(0, 3)).map(lambda p: [p]),
     }
     if text:
@@ -91,9 +99,11 @@ def sampling_fields(draw: st.DrawFn, text: bool = True) -> dict[str, Any]:
     names = draw(st.lists(st.sampled_from(list(features)), max_size=4, unique=True))
     fields: dict[str, Any] = {"temperature": 0, **{name: draw(features[name]) for name in names}}
     fields["max_tokens"] = draw(st.integers(fields.get("min_tokens", 1), 12))
+    if fields.keys() & {"capture", "hidden_states"} and "min_tokens" not in fields:
+        fields["max_tokens"] = draw(st.sampled_from([fields["max_tokens"], 0]))
     if "seed" in fields:
         cut: dict[str, float] = draw(st.sampled_from([{}, {"top_k": 3}, {"top_p": 0.7}, {"min_p": 0.2}]))
         fields |= {"temperature": 1.5, **cut}
     if "structured_outputs" in fields:
-        fields = {name: value for name, value in fields.items() if name not in ("stop", "ignore_eos")}
+        fields = {name: value for name, value in fields.items() if name != "ignore_eos"}
     return fields

@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from tpullm.arguments import config_check
+from tpullm.base.arguments import config_check
+from tpullm.boundary.executor import Batch, Selection
+from tpullm.boundary.media import EncoderInput, Layout, Span
+from tpullm.boundary.plan import StepPlan
+from tpullm.chat.templates import ChatTemplates
 from tpullm.config import CacheGroup, EngineConfig, Limits, ModelVocabulary
+from tpullm.core.model import LoadedModel
+from tpullm.core.observer import Observer
 from tpullm.engine import Engine
 from tpullm.errors import ConfigError, RequestError
-from tpullm.executor import Batch, Selection
-from tpullm.inputs.chat import ChatTemplates
+from tpullm.grammar.compiler import GrammarCompiler
 from tpullm.inputs.tokenizer import Tokenizer
 from tpullm.inputs.vocabulary import Vocabulary
-from tpullm.media import EncoderInput, Layout, Span
-from tpullm.model_source import LoadedModel
-from tpullm.observer import Observer
-from tpullm.plan import StepPlan
-from tpullm.sampling.grammar import GrammarCompiler
 from tpullm.sched.planner import Decision
-from tpullm.testing.toy_model import TOY_SHAPE, ToyExecutor, ToyWeights
+from tpullm.testing.toy_model import TOY_SHAPE, ToyExecutor, ToyHooks, ToyWeights
 
 # The options that describe a checkpoint or a device.
 _UNUSABLE = (
@@ -33,6 +33,8 @@ _UNUSABLE = (
     "quantization",
     "kv_cache_dtype",
     "attention_backend",
+    "kernels",
+    "devices",
     "tensor_parallel_size",
     "max_lora_rank",
     "mm_processor_kwargs",
@@ -62,13 +64,18 @@ def toy_engine(
 
 class VirtualClock(Observer):
     def __init__(self, step_time: Callable[[StepPlan], float]) -> None:
-        self._step_time, self._now = step_time, 0.0
+        self._step_time, self._began, self._now = step_time, 0.0, 0.0
 
     def __call__(self) -> float:
         return self._now
 
+    def planning(self, replica: int) -> None:
+        self._began = self._now
+
     def reserved(self, decision: Decision, batch: Batch, selection: Selection) -> None:
-        self._now += config_check.number("what step_time returns", self._step_time(decision.plan), 0)
+        """A step takes as long as its slowest replica."""
+        seconds = config_check.number("what step_time returns", self._step_time(decision.plan), 0)
+        self._now = max(self._now, self._began + seconds)
 
 
 @dataclass(frozen=True)
@@ -84,23 +91,31 @@ class ToyModel:
     """Let it read images, of up to four pixels, in the places of this token."""
     weights: int = 0
     observers: tuple[Observer, ...] = ()
+    snapshots: int | None = None
+    """Give it a recurrent state, with this many slots besides the two of each sample that may run."""
 
     def load(self, config: EngineConfig) -> LoadedModel:
+        first, *others = (self._replica(config) for _ in range(config.data_parallel_size))
+        return replace(first, others=tuple(others))
+
+    def _replica(self, config: EngineConfig) -> LoadedModel:
         for name in _UNUSABLE:
             if getattr(config, name) != getattr(EngineConfig, name):
                 raise ConfigError(
                     f"the simulator has no model, so {name}={getattr(config, name)!r} would do nothing"
                 )
+        config.refuse_steps_with("a model with recurrent layers", self.snapshots is not None)
         alphabet = string.ascii_letters[: self.vocab_size]
         images = None if self.image_token_id is None else ToyImages(self.image_token_id, alphabet)
         length, seqs = config.max_model_len or 16_384, config.max_num_seqs or 256
         limits = Limits(
             length, seqs, config.max_num_batched_tokens or 2048, config.block_size or 16, 1, self.groups
         )
+        sizes = [config.num_blocks or min(65_536, seqs * n) for n in limits.peak_blocks_by_pool(length)]
         limits = replace(
-            limits,
-            num_blocks=config.num_blocks or min(65_536, seqs * limits.peak_blocks(length)),
+            limits.with_pools(sizes),
             max_loras=config.max_loras,
+            num_states=0 if self.snapshots is None else 2 * seqs + self.snapshots,
             # With images, tight enough to make rows wait and entries go.
             encoder_budget=max(
                 limits.block_size, ToyImages.max_tokens if images else limits.max_num_batched_tokens
@@ -111,11 +126,15 @@ class ToyModel:
         vocabulary = ModelVocabulary(self.vocab_size, self.vocab_size, eos_ids)
         weights = ToyWeights(self.weights)
         executor = ToyExecutor(limits, vocabulary, weights, config.logprobs_mode == "processed_logprobs")
-        model = LoadedModel(executor, limits, vocabulary, shape=TOY_SHAPE, images=images, weights=weights)
-        if config.speculation and config.speculation.model is not None:
-            if self.groups != (CacheGroup(),):
-                raise ConfigError("a draft model needs a toy without windows")
-            model = replace(model, draft=replace(model, executor=ToyExecutor(limits, vocabulary, weights)))
+        model = LoadedModel(
+            executor, limits, vocabulary, shape=TOY_SHAPE, images=images, weights=weights, hooks=ToyHooks()
+        )
+        if config.speculation and config.speculation.method == "draft_model":
+            if self.groups[0] != CacheGroup():
+                raise ConfigError("a draft model needs a toy whose first cache group has no window")
+            own = replace(limits, groups=self.groups[:1]).with_pools(sizes[:1])
+            draft = replace(model, executor=ToyExecutor(own, vocabulary, weights), limits=own)
+            model = replace(model, draft=draft)
         if self.letters and not config.skip_tokenizer_init:
             letters = {i: letter.encode() for i, letter in enumerate(alphabet)}
             tokenizer = spelling_tokenizer(letters, eos_ids)

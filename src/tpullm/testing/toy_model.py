@@ -1,23 +1,29 @@
 """An executor with no model and no JAX, whose output any mistake in paging, caching or slots changes."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
 import numpy as np
 from jaxtyping import Bool, Float, Float32, Int, UInt64
 
-from tpullm.adapters import Adapter
-from tpullm.arguments import config_check
+from tpullm.base.arguments import config_check
+from tpullm.boundary.adapters import Adapter
+from tpullm.boundary.executor import NO_TOKEN, Batch, Edits, Loop, Scores, Selected, Selection
+from tpullm.boundary.loop import later_pass, selection_at, with_loop
+from tpullm.boundary.media import Features, Pixels
+from tpullm.boundary.sites import RESID_POST, Function, layer_and_kind, site_name
 from tpullm.config import Limits, ModelShape, ModelVocabulary
-from tpullm.executor import NO_TOKEN, Batch, Edits, Scores, Selected, Selection
-from tpullm.media import Features, Pixels
+from tpullm.errors import RequestError
 
 Hashes = UInt64[np.ndarray, "tokens"]
-Hidden = tuple[UInt64[np.ndarray, "draws"], Int[np.ndarray, "draws"], Float32[np.ndarray, "taps tokens 1"]]
+Hidden = tuple[UInt64[np.ndarray, "draws"], Batch, Float32[np.ndarray, "taps tokens 1"]]
 TOY_SHAPE = ModelShape(num_layers=2, hidden_size=1)
 
 
 class ToyWeights:
     """The toy's weights are one integer, and so is an adapter."""
 
-    module = model = None
+    module = model = score = None
 
     def __init__(self, params: int) -> None:
         self.params = params
@@ -33,11 +39,24 @@ class ToyWeights:
         return Adapter(value.to_bytes(8), value)
 
 
+class ToyHooks:
+    """Its sites are its layers' outputs. A function is called once, on ones, and its result is mixed in."""
+
+    sites: Mapping[str, tuple[int, ...]] = {site_name(layer, RESID_POST): (1,) for layer in range(2)}
+
+    def edit(self, site: str, function: Callable) -> Function:
+        return Function(np.float32(np.sum(function(np.ones((1, 1, 1))))).tobytes())
+
+    def transform(self, function: Callable) -> Function:
+        raise RequestError("the simulator has no device for a logits_transform; use logits_processors")
+
+
 class ToyExecutor:
     """Two layers, each a hash of all that a token sees through its block tables.
 
     The first layer's pages hold token ids. The second's hold the first's hashes, so that, as with real KV,
-    a block is only good after the same prefix. Whatever else a batch carries is mixed in.
+    a block is only good after the same prefix. Whatever else a batch carries is mixed in, and so is a
+    recurrent state, which sums every token so far.
     """
 
     def __init__(
@@ -65,7 +84,7 @@ class ToyExecutor:
         for layer, pages in enumerate(self.pages):
             for ragged in batch.groups:
                 pages.reshape(-1)[ragged.slots] = values
-            seen = _scramble(layout.positions)
+            seen = _scramble(batch.positions)
             for group, ragged in zip(self._limits.groups, batch.groups, strict=True):
                 context = pages[ragged.block_tables].reshape(layout.num_rows, -1)
                 sums = np.cumsum(context * self._factors[: context.shape[1]], axis=1)
@@ -73,33 +92,81 @@ class ToyExecutor:
                 if group.reach:
                     first = np.array([group.first_visible(p) for p in layout.positions.tolist()])
                     seen -= np.where(first > 0, sums[rows, first - 1], np.uint64(0))
+            if batch.states is not None:
+                seen += self._recur(self.states[layer], batch, rows, values)
             values = _scramble(seen)
             for tokens, steered, vector in batch.steering:
                 values[tokens] += vector.view(np.uint32) * (steered == layer)
+            for tokens, site, function in batch.edits:
+                values[tokens] += np.frombuffer(function.key, np.uint32) * (layer_and_kind(site)[0] == layer)
             outputs.append(values.copy())
             _add_features(values, batch, layer + 1)
         tapped = _uniform(np.array(outputs)[list(batch.taps), :, None]).astype(np.float32)
-        return values[batch.draw_indices], batch.draw_indices, tapped
+        return values[batch.draw_indices], batch, tapped
+
+    def _recur(self, slots: Hashes, batch: Batch, rows: Int[np.ndarray, "tokens"], values: Hashes) -> Hashes:
+        """Each token's state."""
+        assert batch.states is not None
+        (num_kept, source, target), layout = batch.states.T, batch.groups[0]
+        sums = np.cumsum(np.append(np.uint64(0), _scramble(values) * self._factors[layout.positions]))
+        before = np.where(source < 0, np.uint64(0), slots[source]) - sums[layout.query_starts[:-1]]
+        slots[target[target >= 0]] = (before + sums[layout.query_starts[:-1] + num_kept])[target >= 0]
+        return before[rows] + sums[1:]
 
     def _embedded(self, batch: Batch) -> Hashes:
         values = batch.token_ids.astype(np.uint64) + np.uint64(self._weights.params << 20)
         _add_features(values, batch, 0)
         if batch.rope_positions is not None:
-            values += ((batch.rope_positions - batch.groups[0].positions).T @ [3, 5, 7] << 10).astype(
-                np.uint64
-            )
+            values += ((batch.rope_positions - batch.positions).T @ [3, 5, 7] << 10).astype(np.uint64)
         if batch.adapter_indices is not None:
             own = np.array([*(adapter.weights for adapter in batch.adapters), 0], np.uint64)
             values += own[batch.adapter_indices] << np.uint64(30)
         return values
 
+    def begin_select(self, hidden: Hidden, selection: Selection) -> Hidden:
+        return hidden
+
     def select(self, hidden: Hidden, selection: Selection) -> Selected:
-        digests, draw_indices, tapped = hidden
+        _, batch, _ = hidden
+        first = self._select_draws(hidden, selection)
+        return self._go_on(batch, batch.loop, first) if batch.loop else first
+
+    def _go_on(self, batch: Batch, loop: Loop, first: Selected) -> Selected:
+        """A single step after another. A row that meets a stop id repeats it, so a wrong one shows."""
+        shape = (len(loop.rows), loop.num_steps[0])
+        spread = np.broadcast_to(loop.draws[:, None], shape)
+        tokens, scores = first.token_ids[spread], first.scores
+        columns = [scores.token_ids[spread], scores.logprobs[spread], scores.ranks[spread]] if scores else []
+        counts = np.zeros((shape[0], self._vocabulary.size), np.float32)
+        if loop.seen:
+            counts[loop.seen.draws, loop.seen.token_ids] = loop.seen.shift
+        for step in range(1, shape[1]):
+            later = later_pass(batch, loop, step)
+            rows = np.arange(len(later.token_ids))
+            latest = tokens[rows, step - 1]
+            counts[rows, latest] += 1
+            selection = selection_at(loop.selection, rows)
+            selection = replace(
+                selection,
+                counters=selection.counters + step,
+                penalties=_penalties(counts[rows], loop.penalties),
+            )
+            new = self._select_draws(self.forward(replace(later, token_ids=np.maximum(latest, 0))), selection)
+            going = (latest[:, None] != loop.stop_ids[rows]).all(axis=1)
+            news = [new.scores.token_ids, new.scores.logprobs, new.scores.ranks] if new.scores else []
+            for column, values in zip([tokens, *columns], [new.token_ids, *news], strict=True):
+                column[rows, step] = column[rows, step - 1]
+                column[rows[going], step] = values[going]
+        return with_loop(batch, first, tokens, np.ones(shape, bool), Scores(*columns) if scores else None)
+
+    def _select_draws(self, hidden: Hidden, selection: Selection) -> Selected:
+        digests, batch, tapped = hidden
         raw = (6 * _uniform(digests[:, None] ^ self._token_keys)).astype(np.float32)
         logits, errors = adjusted_logits(raw, selection)
         logits[:, self._vocabulary.num_tokens :] = -np.inf
         possible = (logits > -np.inf).any(axis=1)
         logits[~possible] = 0
+        adjusted = logits
         keys = selection.seeds.astype(np.uint64)
         keys = _scramble(_scramble(_scramble(keys[:, 0]) + keys[:, 1]) + selection.counters.astype(np.uint64))
         if self._processed_logprobs:
@@ -114,19 +181,30 @@ class ToyExecutor:
         tokens = np.where(possible, logits.argmax(axis=1), NO_TOKEN).astype(np.int32)
         scored = np.where(selection.given == NO_TOKEN, tokens, selection.given)
         scores = None if selection.num_logprobs is None else _scores(raw, scored, selection.num_logprobs)
-        return Selected(draw_indices, tokens, np.ones(len(tokens), bool), scores, errors, tapped)
+        selected = Selected(batch.draw_indices, tokens, np.ones(len(tokens), bool), scores, errors, tapped)
+        if not (selection.wants_entropies or selection.wants_permitted):
+            return selected
+        odds = np.exp(raw - raw.max(axis=1, keepdims=True))
+        odds /= odds.sum(axis=1, keepdims=True)
+        entropies = -(odds * np.log(np.where(odds > 0, odds, 1))).sum(axis=1, dtype=np.float32)
+        flags = np.pad(token_probabilities(adjusted, selection) > 0, ((0, 0), (0, -raw.shape[1] % 32)))
+        return replace(selected, entropies=entropies, permitted=np.packbits(flags, 1, "little").view("<u4"))
 
     def pool_lost(self) -> bool:
-        return False
+        return not self.pages.size
 
     def reset_pool(self) -> None:
         self.pages = np.zeros((2, self._limits.num_blocks, self._limits.block_size), np.uint64)
+        self.states = np.zeros((2, self._limits.num_states), np.uint64)
 
     def warmup(self) -> None:
         """There is nothing to compile."""
 
-    def close(self) -> None:
+    def release_pool(self) -> None:
         self.pages = self.pages[:, :0].copy()
+
+    def close(self) -> None:
+        self.release_pool()
 
 
 def _add_features(values: Hashes, batch: Batch, level: int) -> None:
@@ -186,6 +264,12 @@ def _edit(logits: Float32[np.ndarray, "draws vocab"], edits: Edits | None) -> No
         logits[edits.draws, edits.token_ids] = (
             np.where(old > 0, old / edits.penalty, old * edits.penalty) + edits.shift
         )
+
+
+def _penalties(seen: Float32[np.ndarray, "draws vocab"], penalties: Float32[np.ndarray, "looped 3"]) -> Edits:
+    draws, token_ids = np.nonzero(seen)
+    (repetition, frequency, presence), counts = penalties[draws].T, np.floor(seen[draws, token_ids])
+    return Edits(draws, token_ids, repetition, np.where(counts > 0, -frequency * counts - presence, 0))
 
 
 def _scores(

@@ -2,22 +2,23 @@
 
 import json
 import math
-import os
 import reprlib
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 
+from tpullm.boundary.results import Results
 from tpullm.config import EngineConfig, Resume
-from tpullm.errors import ConfigError
-from tpullm.model_source import LoadedModel
-from tpullm.observer import Observer
+from tpullm.core.model import LoadedModel
+from tpullm.core.observer import Observer
 from tpullm.params import SamplingParams
-from tpullm.request import Request
-from tpullm.results import Results
+from tpullm.samples.captures import NO_HOOKS, RequestHooks
+from tpullm.samples.request import Request
 from tpullm.sched.planner import Decision
-from tpullm.tracing.trace import END, FORMAT, VERSION, Record, Trace, encode, row_entry
+from tpullm.tracing.live_file import LiveFile
+from tpullm.tracing.trace import END, FORMAT, VERSION, Record, Trace, row_entry
 
 
 class Recorder(Observer):
@@ -27,10 +28,10 @@ class Recorder(Observer):
         config: EngineConfig,
         resume: Resume,
         policy: object,
-        path: str | os.PathLike[str] | None,
+        path: Path | None,
     ) -> None:
         """With a path, each operation is also written there as it ends, so that a crash loses little."""
-        self._model = model
+        self._model, self._loops = model, config.num_scheduler_steps > 1
         self._header = {
             "format": FORMAT,
             "version": VERSION,
@@ -45,40 +46,45 @@ class Recorder(Observer):
                 if config.speculation
                 else 0,
                 "max_logprobs": config.max_logprobs,
+                **_given(num_scheduler_steps=self._loops and config.num_scheduler_steps),
+                **_given(data_parallel_size=bool(model.others) and config.data_parallel_size),
             },
             "resume": asdict(resume),
         }
         self._records: list[Record] = []
         self._last: tuple[str, object, int] = ("", None, 0)
         self._spelt: set[int] = set()
-        self._path = None if path is None else Path(path).expanduser().absolute()
-        self._written = (0, len(encode([self._header])))
-        if self._path:
-            try:
-                self._path.write_bytes(encode([self._header]))
-            except OSError as error:
-                raise ConfigError(f"record={str(path)!r} cannot be written: {error.strerror}") from None
+        self._file = LiveFile(path, self._header, self._records) if path else None
+        if self._file:
+            weakref.finalize(self, self._file.close)
 
     def trace(self) -> Trace:
-        return Trace(self._header, tuple(self._records))
+        return Trace(self._header, tuple(self._records), _source=self._file.path if self._file else None)
 
     def added(self, request: Request) -> None:
-        order = request.order
+        spec = request.spec
         self._append(
             "add",
             request,
             id=request.id,
-            prompt=order.prompt,
-            prompt_token_ids=list(order.prompt_token_ids),
-            cache_salt=order.cache_salt,
-            spans=[[span.start, span.input.num_tokens, span.input.key.hex()] for span in order.spans],
-            adapter=order.adapter and order.adapter.key.hex(),
-            scored_from=order.scored_from,
-            params=_params(order.params),
+            prompt=spec.prompt,
+            prompt_token_ids=list(spec.prompt_token_ids),
+            cache_salt=spec.cache_salt,
+            spans=[
+                [span.start, span.input.num_tokens, span.input.key.hex(), *[True] * span.bidirectional]
+                for span in spec.spans
+            ],
+            adapter=spec.adapter and spec.adapter.key.hex(),
+            scored_from=spec.scored_from,
+            **_given(adapter_version=spec.adapter_version, forked_from=list(request.forked_from or ())),
+            **_given(needs_host=self._loops and spec.needs_host),
+            params=_params(spec.params),
+            **_hooks(spec.hooks),
             priority=request.priority,
             time=request.arrival_time,
             metadata=_as_json(request.metadata),
-            bytes=self._spellings(order.prompt_token_ids[-4:]),
+            bytes=self._spellings(spec.prompt_token_ids[-4:]),
+            **({"reply": reply} if (reply := spec.rules.reply and spec.rules.reply.record()) else {}),
         )
 
     def aborted(self, requests: Sequence[Request]) -> None:
@@ -87,14 +93,16 @@ class Recorder(Observer):
     def cache_reset(self) -> None:
         self._append("reset_prefix_cache", object())
 
-    def weights_updated(self, version: int) -> None:
-        if self._records[-1:] != [{"op": "update_weights", "version": version}]:
-            self._append("update_weights", object(), version=version)
+    def weights_updated(self, version: int, keep_kv: bool) -> None:
+        fields = {"version": version, **_given(keep_kv=keep_kv)}
+        if self._records[-1:] != [{"op": "update_weights", **fields}]:
+            self._append("update_weights", object(), **fields)
 
     def planned(self, step: int, decision: Decision, now: float) -> None:
         rows = list(map(row_entry, decision.plan.rows))
         choices = [[[s.request.arrival, s.index] for s in answer] for answer in decision.policy_choices]
-        self._append("plan", decision, step=step, time=now, rows=rows, choices=choices)
+        answers = _given(grants=decision.policy_grants, drops=decision.policy_drops, replica=decision.replica)
+        self._append("plan", decision, step=step, time=now, rows=rows, choices=choices, **answers)
 
     def executed(self, decision: Decision, results: Results, now: float) -> None:
         self._append(
@@ -108,6 +116,7 @@ class Recorder(Observer):
             logprobs=[list(map(_number, row)) for row in results.logprobs],
             ranks=results.ranks,
             bytes=self._spellings(chain(results.token_ids, *results.scored_ids)),
+            **_given(replica=decision.replica),
         )
 
     def committed(self, decision: Decision) -> None:
@@ -119,14 +128,16 @@ class Recorder(Observer):
             finished={str(i): sample.finish.reason for i, sample in enumerate(samples) if sample.finish},
         )
 
-    def rebuilt(self) -> None:
-        self._append("rebuild", object())
+    def rebuilt(self, replica: int) -> None:
+        self._append("rebuild", object(), **_given(replica=replica))
 
     def settled(self) -> None:
-        self._write([])
+        if self._file:
+            self._file.catch_up()
 
     def closed(self) -> None:
-        self._write([END])
+        if self._file:
+            self._file.close([END])
 
     def _append(self, op: str, subject: object, **fields: object) -> None:
         """A call that is repeated after an interrupt takes the place of the first."""
@@ -145,13 +156,25 @@ class Recorder(Observer):
             else {}
         )
 
-    def _write(self, ending: list[Record]) -> None:
-        if self._path:
-            count, offset = self._written
-            with self._path.open("r+b") as file:
-                file.seek(offset)
-                file.write(encode([*self._records[count:], *ending]))
-                self._written = (len(self._records), file.tell())
+
+def _given(**fields: object) -> Record:
+    """Fields that a record has only where they say something."""
+    return {name: value for name, value in fields.items() if value}
+
+
+def _hooks(hooks: RequestHooks) -> Record:
+    """A replay needs to know which KV is alike, and which positions are owed."""
+    if hooks is NO_HOOKS:
+        return {}
+    edits = {site: function.key.hex() for site, function in hooks.edits.items()}
+    return {
+        "hooks": {
+            "captured": list(hooks.captured),
+            "routed": list(hooks.routed),
+            "first": hooks.first,
+            "edits": edits,
+        }
+    }
 
 
 def _params(params: SamplingParams) -> Record:
@@ -166,6 +189,10 @@ def _params(params: SamplingParams) -> Record:
         fields["structured_outputs"] = list(params.structured_outputs.source)
     if params.logits_processors:
         fields["logits_processors"] = [reprlib.repr(processor) for processor in params.logits_processors]
+    if params.edit:
+        fields["edit"] = {site: reprlib.repr(function) for site, function in params.edit.items()}
+    if params.logits_transform:
+        fields["logits_transform"] = reprlib.repr(params.logits_transform)
     return fields
 
 

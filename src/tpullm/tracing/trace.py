@@ -2,18 +2,17 @@
 
 import json
 import os
-import tempfile
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tpullm.base.files import read_text, write_whole
+from tpullm.boundary.plan import Row
 from tpullm.errors import CheckpointError, TraceError
-from tpullm.files import read_text
-from tpullm.plan import Row
 
 FORMAT = "tpullm-trace"
 VERSION = 1
@@ -55,10 +54,11 @@ class Trace:
     records: Sequence[Record]
     cut_off: bool = False
     """Whether the file lacked its last line, as after a crash."""
+    _source: Path | None = field(default=None, compare=False)
 
     @property
     def num_steps(self) -> int:
-        return sum(record["op"] == "plan" for record in self.records)
+        return len({record["step"] for record in self.records if record["op"] == "plan"})
 
     def __repr__(self) -> str:
         requests = sum(record["op"] == "add" for record in self.records)
@@ -67,10 +67,9 @@ class Trace:
     def save(self, path: str | os.PathLike[str]) -> None:
         """A file that is already there stays whole until the new one is."""
         target = Path(path).expanduser()
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder) / "trace"
-            draft.write_bytes(encode([self.header, *self.records, END]))
-            draft.replace(target)
+        if self._source and os.path.realpath(target) == os.path.realpath(self._source):
+            raise TraceError(f"{target} is the file that this trace comes from; give the copy another name")
+        write_whole(target, encode([self.header, *self.records, END]))
 
 
 def encode(records: Iterable[Record]) -> bytes:
@@ -81,17 +80,36 @@ def encode(records: Iterable[Record]) -> bytes:
 
 def row_entry(row: Row) -> list[object]:
     """A checksum stands for the row's tokens and blocks, which would fill the file."""
-    content = np.concatenate([row.token_ids, *(table.array for table in row.tables)]).astype("<i4")
-    return [row.request_id, row.sample_index, row.start, row.num_tokens, zlib.crc32(content.tobytes())]
+    content = np.concatenate([row.token_ids, *(t.array for t in row.tables), row.state or ()]).astype("<i4")
+    steps = [row.num_steps] if row.num_steps > 1 else []
+    return [
+        row.request_id,
+        row.sample_index,
+        row.start,
+        row.num_tokens,
+        zlib.crc32(content.tobytes()),
+        *steps,
+    ]
+
+
+def is_trace(path: Path) -> bool:
+    """Whether a file begins as a trace does, of whatever version."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(1024)
+    first_line = start.decode(json.detect_encoding(start), "replace").lstrip().partition("\n")[0]
+    return first_line.startswith("{") and f'"{FORMAT}"' in first_line
 
 
 def load_trace(path: str | os.PathLike[str]) -> Trace:
     """Open a saved trace. One that a crash cut off opens up to its last whole step."""
     path = Path(path).expanduser()
     try:
-        lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+        text = read_text(path).partition("\0")[0]  # a full disk or a power cut can leave a hole of zeros
     except CheckpointError as error:
         raise TraceError(f"{path} cannot be read as a tpullm trace: {error}") from None
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     header = _header(path, lines[0][1] if lines else "")
     records: list[Record] = []
     for number, line in lines[1:]:
@@ -106,8 +124,8 @@ def load_trace(path: str | os.PathLike[str]) -> Trace:
             raise TraceError(f"{path}, line {number}: the trace has already ended")
         records.append(record)
     if records and records[-1]["op"] == "end":
-        return Trace(header, tuple(records[:-1]))
-    return Trace(header, tuple(_whole_steps(records)), cut_off=True)
+        return Trace(header, tuple(records[:-1]), _source=path.absolute())
+    return Trace(header, tuple(_whole_steps(records)), cut_off=True, _source=path.absolute())
 
 
 def _parse(line: str) -> Record | None:
@@ -136,10 +154,10 @@ def _header(path: Path, line: str) -> Record:
 
 
 def _whole_steps(records: list[Record]) -> list[Record]:
-    for index in reversed(range(len(records))):
-        op = records[index]["op"]
-        if op == "plan" and records[index]["rows"]:
-            return records[:index]
-        if op in ("plan", "commit", "rebuild"):
-            break
-    return records
+    """A step has a plan for each replica, and each of those that has rows must have come to an end."""
+    plans = [index for index, record in enumerate(records) if record["op"] == "plan"]
+    last = [index for index in plans if records[index]["step"] == records[plans[-1]]["step"]]
+    if not last:
+        return records
+    num_ended = sum(record["op"] in ("commit", "rebuild") for record in records[last[0] :])
+    return records if num_ended >= sum(bool(records[index]["rows"]) for index in last) else records[: last[0]]

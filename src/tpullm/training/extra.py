@@ -53,8 +53,7 @@ def read_extra(path: object, like: object) -> Any:
 
 def _children(value: object) -> tuple[list[tuple[Key, object]], Any] | None:
     """A node's keys and children, and the structure that rebuilds it from them. None for a leaf."""
-    met = iter([False])
-    flat, structure = jax.tree.flatten_with_path(value, is_leaf=lambda _: next(met, True))
+    flat, structure = jax.tree.flatten_with_path(value, is_leaf=lambda node: node is not value)
     if value is None or (len(flat) == 1 and not flat[0][0]):
         return None
     return [(_key(path), child) for path, child in flat], structure

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 Item = TypeVar("Item")
+Carry = TypeVar("Carry")
 
 
 def in_pieces(function: Callable[..., Array], most: int, *arrays: Array) -> Array:
@@ -23,7 +24,7 @@ def in_pieces(function: Callable[..., Array], most: int, *arrays: Array) -> Arra
     return results.reshape(count * size, *results.shape[2:])[:rows]
 
 
-def through(apply: Callable[[Item, Array], Array], items: Sequence[Item], x: Array) -> Array:
+def through(apply: Callable[[Item, Carry], Carry], items: Sequence[Item], x: Carry) -> Carry:
     """`x = apply(item, x)` for each pytree in turn. A pattern of like ones is compiled once, as a loop."""
     flat = [jax.tree.flatten(item) for item in items]
     kinds = [(structure, *((a.shape, a.dtype) for a in leaves)) for leaves, structure in flat]
@@ -31,7 +32,7 @@ def through(apply: Callable[[Item, Array], Array], items: Sequence[Item], x: Arr
     for start, period, stop in _repeats([numbers[kind] for kind in kinds]):
         structures = [structure for _, structure in flat[start : start + period]]
 
-        def turn(x: Array, leaves: list[list[Array]], structures: list = structures) -> tuple[Array, None]:
+        def turn(x: Carry, leaves: list[list[Array]], structures: list = structures) -> tuple[Carry, None]:
             for structure, own in zip(structures, leaves, strict=True):
                 x = jax.checkpoint(apply)(jax.tree.unflatten(structure, own), x)
             return x, None

@@ -1,7 +1,8 @@
 """`engine.model`: the modules that inference runs, with dense attention in place of the paged kind."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import cast
 
 import jax
@@ -9,33 +10,40 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from tpullm.arguments import config_check, is_array, request_check
+from tpullm.base.arguments import config_check, is_array, request_check
+from tpullm.boundary.choices import Choices
+from tpullm.boundary.sites import EMBED, EXPERTS, FINAL_NORM, layer_and_kind, matching, one_each
 from tpullm.errors import ConfigError, RequestError
-from tpullm.layers.decoder import Decoder, Ends, Layer, Residual
-from tpullm.layers.lora import Deltas, Factors, adapted, delta_types, fused, origins
+from tpullm.kernels.contract import AttentionBackend
+from tpullm.layers.decoder import Decoder
+from tpullm.layers.lora import EMBEDDING, Factors
 from tpullm.layers.lora_targets import Lora, Targets
+from tpullm.layers.sites import site_shapes
 from tpullm.runtime.programs import WHOLE
 from tpullm.runtime.weights import Params, ParamTree
-from tpullm.training.dense import dense_attention
-from tpullm.training.loops import in_pieces, through
+from tpullm.training.choices import ChoiceArrays
+from tpullm.training.loops import through
+from tpullm.training.passes import Captured, DensePass, Integers, LayerInputs, Tokens
+from tpullm.training.watching import Wanted
 
-Integers = Int[Array, "batch length"]
 Real = Bool[Array, "batch length"]
-_LOGITS_AT_ONCE = 256
-"""In positions."""
+AllFactors = list[dict[str, Factors]]
 
 
 class Model:
     """It holds shapes alone: every call is given its weights."""
 
-    def __init__(self, model: Decoder, mesh: Mesh) -> None:
+    def __init__(self, model: Decoder, mesh: Mesh, backend: AttentionBackend) -> None:
+        self._backend_type = type(backend)
         self._mesh, self._tree, self._targets = mesh, ParamTree(model), Targets(model)
         self._vocab_size, self._max_length = model.vocab_size, model.max_length
-        self._ends_specs = _specs(model.ends)
-        self._layer_specs = {jax.tree.structure(layer): _specs(layer) for layer in model.layers}
-        self._program = jax.jit(self._logprobs)
+        self._pass, self._program = DensePass(model, mesh), jax.jit(self._logprobs)
+        shapes = site_shapes(model)
+        self._routed = {layer_and_kind(site)[0]: s[0] for site, s in shapes.items() if site.endswith(EXPERTS)}
+        self.sites = [site for site in shapes if not site.endswith(EXPERTS)]
+        """The names of all that can be captured or edited, in the order in which it is computed."""
 
     def logprobs(
         self,
@@ -45,122 +53,179 @@ class Model:
         temperature: ArrayLike = 1.0,
         *,
         lora: Lora | None = None,
+        choices: ChoiceArrays | None = None,
     ) -> Float[Array, "batch length-1"]:
         """The logprob of each token but the first, given those before it. Pure and differentiable.
 
         `mask` is 1 on real tokens and 0 on padding, which may be on either side. The result is 0 where a
-        token or the one before it is padding.
+        token or the one before it is padding. `choices` come from `self.choices`.
         """
-        ids, real = self._checked_batch(token_ids, mask)
+        ids, real, factors = self._checked(params, token_ids, mask, lora, 2)
         if not isinstance(temperature, jax.core.Tracer):
             value = np.asarray(temperature)[()] if is_array(temperature) else temperature
             temperature = request_check.number("temperature", value, 0, above=True)
         elif temperature.ndim:
             raise request_check.refuse("temperature", temperature, "one number")
+        if choices is not None and not (
+            isinstance(choices, ChoiceArrays) and choices.permitted.shape == ids.shape
+        ):
+            raise request_check.refuse(
+                "choices", choices, f"from model.choices, for a mask of shape {ids.shape}"
+            )
+        return self._program(params, factors, ids, real, temperature, choices)
+
+    def choices(self, rollouts: Sequence[object], mask: ArrayLike) -> ChoiceArrays:
+        """What `logprobs` needs to score rollouts among the tokens and with the experts that they had.
+
+        Each is a completion or a conversation that was sampled with `record_choices=True`. Its row of `mask`
+        covers its prompt too.
+        """
+        real = np.asarray(_matrix("mask", mask, "biuf")) != 0
+        given = request_check.items("rollouts", rollouts, "a list of completions or conversations")
+        recorded = [getattr(rollout, "choices", None) for rollout in given]
+        if not all(isinstance(choices, Choices) for choices in recorded):
+            raise RequestError(
+                "rollouts must be completions or conversations, sampled with record_choices=True"
+            )
+        if len(given) != len(real):
+            raise RequestError(f"there are {len(given)} rollouts, and mask has {len(real)} rows")
+        routed = len(self._routed), max(self._routed.values(), default=0)
+        return ChoiceArrays.of(cast("list[Choices]", recorded), real, self._vocab_size, routed)
+
+    def apply(
+        self,
+        params: Params,
+        token_ids: ArrayLike,
+        mask: ArrayLike | None = None,
+        *,
+        capture: str | Sequence[str] = (),
+        edit: Mapping[str, Callable] | None = None,
+        lora: Lora | None = None,
+    ) -> tuple[Float[Array, "batch length vocab"], Captured]:
+        """The logits, and the value of each site in `capture`. Pure and differentiable.
+
+        An edit is `f(x)` or `f(x, positions)`, and the model goes on with its result. A name may have `*`.
+        """
+        ids, real, factors = self._checked(params, token_ids, mask, lora, 1)
+        edit = request_check.functions("edit", {} if edit is None else edit)
+        captures = matching("capture", request_check.texts("capture", capture), self.sites)
+        edits = {site: edit[key] for site, key in one_each(edit, self.sites).items()}
+        model, ids, tokens, unknown = self._begun(params, ids, real)
+
+        ends, run, wanted = (model.ends, factors[-1]), self._pass.watched, partial(Wanted.of, captures, edits)
+        carry, embeddings, captured = run(self._pass.begin, wanted(EMBED), ends, ids, tokens)
+        for index, own in enumerate(zip_longest(model.layers, factors[:-1], embeddings)):
+            carry, found = run(self._pass.layer, wanted(f"layers.{index}."), tokens, LayerInputs(*own), carry)
+            captured |= found
+        x = jnp.where(unknown.repeat(ids.shape[1])[:, None], jnp.nan, carry[0])
+        logits, found = run(self._pass.logits, wanted(FINAL_NORM), ends, x, tokens.positions)
+        captured |= found
+        return logits.reshape(*ids.shape, -1), {site: captured[site] for site in captures}
+
+    def unembed(
+        self, params: Params, hidden: ArrayLike, *, lora: Lora | None = None
+    ) -> Float[Array, "... vocab"]:
+        """The final norm and the head, on any residual stream: the logit lens."""
         _check_params(params, self._tree.types)
-        factors = (
-            [{}] * len(self._targets.shapes) if lora is None else self._targets.match(lora, config_check)
+        ends, x = self._model(params).ends, jnp.asarray(hidden, jnp.float32)
+        if x.shape[-1:] != (width := ends.embedding.rows.form.in_size,):
+            raise RequestError(f"hidden has shape {x.shape}, and its last axis must be the model's {width}")
+        weights = ends, self._factors(lora)[-1]
+        logits, _ = self._pass.watched(
+            self._pass.logits, Wanted(), weights, x.reshape(-1, width), jnp.zeros((1, 1), jnp.int32)
         )
-        return self._program(params, factors, ids, real, temperature)
+        return logits.reshape(*x.shape[:-1], -1)
 
     def init_lora(self, rank: int, *, seed: int = 0, targets: str | Sequence[str] | None = None) -> Lora:
         """A float32 adapter that changes nothing yet. It adds `B @ A` to each matrix, with no further scale.
 
-        `targets` are the ends of matrices' names, such as "q_proj". The default is all that can be adapted.
+        `targets` are the ends of matrices' names, such as "q_proj". The default is all the projections.
         """
-        rank, names = config_check.integer("rank", rank, 1), self._targets.names
+        rank, every = config_check.integer("rank", rank, 1), self._targets.by_label.values()
         rng = np.random.default_rng(config_check.integer("seed", seed, 0))
-        ends = names if targets is None else config_check.texts("targets", targets)
-        chosen = [[name for name in names if f".{name}".endswith(f".{end}")] for end in ends]
+        if targets is None:
+            chosen = [[target for target in every if target.site.group == "projections"]]
+        else:
+            chosen = [self._targets.ending_in(end) for end in config_check.texts("targets", targets)]
         if not chosen or not all(chosen):
-            raise config_check.refuse("targets", targets, f"the ends of some of {', '.join(names)}")
-        lora = {
-            f"layers.{index}.{name}": {
-                "A": rng.uniform(-1, 1, (rank, in_size)).astype(np.float32) / in_size**0.5,  # as in PEFT
-                "B": np.zeros((out_size, rank), np.float32),
+            names = ", ".join(self._targets.names)
+            raise config_check.refuse("targets", targets, f"the ends of some of {names}")
+        labels, lora = {target.label for some in chosen for target in some}, {}
+        for target in (target for target in every if target.label in labels):
+            stack, inputs = target.site.stack, 1 if target.name == EMBEDDING else target.in_size
+            lora[target.label] = {
+                "A": rng.uniform(-1, 1, (*stack, rank, target.in_size)).astype(np.float32) / inputs**0.5,
+                "B": np.zeros((*stack, target.out_size, rank), np.float32),
             }
-            for index, shapes in enumerate(self._targets.shapes)
-            for name, (out_size, in_size) in shapes.items()
-            if any(name in some for some in chosen)
-        }
         whole = NamedSharding(self._mesh, WHOLE)
         return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, whole, x.__getitem__), lora)
 
-    def _checked_batch(self, token_ids: ArrayLike, mask: ArrayLike) -> tuple[Array, Array]:
-        ids, real = _matrix("token_ids", token_ids, "iu"), _matrix("mask", mask, "biuf")
+    def _checked(
+        self, params: Params, token_ids: ArrayLike, mask: ArrayLike | None, lora: Lora | None, shortest: int
+    ) -> tuple[Array, Array, AllFactors]:
+        if not self._backend_type.__module__.startswith("tpullm.kernels."):
+            raise ConfigError(
+                f"this engine samples with attention_backend={self._backend_type.__name__}, and its model "
+                "has only the built-in attention, so the two might disagree; train on an engine without it"
+            )
+        ids = _matrix("token_ids", token_ids, "iu")
+        real = _matrix("mask", np.ones(ids.shape, bool) if mask is None else mask, "biuf")
         if ids.shape != real.shape:
             raise RequestError(
                 f"token_ids has shape {ids.shape} and mask has shape {real.shape}; they must agree"
             )
-        if not len(ids) or not 2 <= ids.shape[1] <= self._max_length:
+        if not len(ids) or not shortest <= ids.shape[1] <= self._max_length:
             raise RequestError(
-                f"token_ids has shape {ids.shape}, and needs a row or more of 2 to {self._max_length} tokens"
+                f"token_ids has shape {ids.shape}, and needs a row or more of {shortest} to "
+                f"{self._max_length} tokens"
             )
         if isinstance(ids, np.ndarray) and isinstance(real, np.ndarray):
             wrong = ids[(real != 0) & ((ids < 0) | (ids >= self._vocab_size))]
             if wrong.size:
                 raise request_check.refuse("token_ids", int(wrong[0]), f"from 0 to {self._vocab_size - 1}")
-        return ids.astype(np.int32), real != 0
+        _check_params(params, self._tree.types)
+        return ids.astype(np.int32), real != 0, self._factors(lora)
+
+    def _factors(self, lora: Lora | None) -> AllFactors:
+        return [{}] * len(self._targets.sites) if lora is None else self._targets.match(lora, config_check)
+
+    def _model(self, params: Params) -> Decoder:
+        return self._tree.model(
+            jax.tree.map(lambda x, held: jnp.asarray(x, held.dtype), params, self._tree.types)
+        )
+
+    def _begun(
+        self, params: Params, ids: Integers, real: Real
+    ) -> tuple[Decoder, Integers, Tokens, Bool[Array, "batch 1"]]:
+        """Traced ids cannot be refused, so the last result has the rows with an unknown one, to be NaN."""
+        known = (ids >= 0) & (ids < self._vocab_size)
+        tokens = Tokens(jnp.maximum(jnp.cumsum(real, axis=1) - 1, 0), jnp.asarray(real))
+        unknown = (real & ~known).any(axis=1, keepdims=True)
+        return self._model(params), jnp.where(real & known, ids, 0), tokens, unknown
 
     def _logprobs(
-        self, params: Params, factors: list[dict[str, Factors]], ids: Integers, real: Real, temperature: Array
+        self,
+        params: Params,
+        factors: AllFactors,
+        ids: Integers,
+        real: Real,
+        temperature: Array,
+        choices: ChoiceArrays | None,
     ) -> Float[Array, "batch length-1"]:
-        params = jax.tree.map(lambda x, held: x.astype(held.dtype), params, self._tree.types)
-        model, known = self._tree.model(params), (ids >= 0) & (ids < self._vocab_size)
-        ids, positions = jnp.where(real & known, ids, 0), jnp.maximum(jnp.cumsum(real, axis=1) - 1, 0)
-        embed = self._on_devices(type(model.ends).embed, model.ends, self._ends_specs)
-        x = embed(ids.ravel(), positions.ravel())
-        x = through(partial(self._layer, positions, real), list(zip(model.layers, factors, strict=True)), x)
+        model, ids, tokens, unknown = self._begun(params, ids, real)
+        carry, embeddings, _ = self._pass.begin((model.ends, factors[-1]), ids, tokens)
+        layers = [LayerInputs(*own) for own in zip_longest(model.layers, factors[:-1], embeddings)]
+        if choices is not None and choices.experts is not None:
+            for column, index in enumerate(self._routed):
+                experts = choices.experts[:, :, column].reshape(ids.size, -1).astype(jnp.int32)
+                layers[index] = layers[index]._replace(experts=experts)
+        x, _ = through(lambda own, carry: self._pass.layer(tokens, own, carry)[0], layers, carry)
         x = x.reshape(*ids.shape, -1)[:, :-1].reshape(-1, x.shape[1])
-        scores = self._on_devices(_scores, model.ends, self._ends_specs)(x, ids[:, 1:].ravel(), temperature)
-        # Traced ids cannot be refused, so a row with an unknown one is NaN.
-        scores = jnp.where((real & ~known).any(axis=1, keepdims=True), jnp.nan, scores.reshape(len(ids), -1))
-        return jnp.where(real[:, 1:] & real[:, :-1], scores, 0)
-
-    def _layer(
-        self, positions: Integers, real: Real, weights: tuple[Layer, dict[str, Factors]], x: Residual
-    ) -> Residual:
-        layer, factors = weights
-        deltas, types = {}, {}
-        for key, origin in origins(layer).items():
-            if rank := max((len(factors[name].a) for name, _ in origin.sizes if name in factors), default=0):
-                deltas[key] = jax.tree.map(lambda x: x.astype(jnp.float32), fused(origin, factors, rank, jnp))
-                types[key] = delta_types(origin, 1, rank, self._mesh)
-        specs = self._layer_specs[jax.tree.structure(layer)] + _specs(types)
-        return self._on_devices(_run_layer, (layer, deltas), specs)(x, positions, real)
-
-    def _on_devices(self, function: Callable[..., Array], part: object, specs: list) -> Callable[..., Array]:
-        """`partial(function, part)`, which each device runs on its own slices of a copy of `part`."""
-        leaves, structure = jax.tree.flatten(part)
-
-        def run(leaves: list[Array], arrays: tuple[Array, ...]) -> Array:
-            return function(jax.tree.unflatten(structure, leaves), *arrays)
-
-        spread = jax.shard_map(
-            run, mesh=self._mesh, in_specs=(specs, WHOLE), out_specs=WHOLE, check_vma=False
+        permitted = () if choices is None else (choices.sets, choices.permitted[:, 1:].ravel())
+        scores = self._pass.scores((model.ends, factors[-1]), x, ids[:, 1:].ravel(), temperature, *permitted)
+        return jnp.where(
+            real[:, 1:] & real[:, :-1], jnp.where(unknown, jnp.nan, scores.reshape(len(ids), -1)), 0
         )
-        return lambda *arrays: (run if self._mesh.size == 1 else spread)(leaves, arrays)
-
-
-def _run_layer(weights: tuple[Layer, Deltas], x: Residual, positions: Integers, real: Real) -> Residual:
-    layer = adapted(*weights, jnp.zeros(len(x), jnp.int32))
-    mixer = layer.mixer
-    attend = partial(dense_attention, mixer.attention.spec, positions, real)
-    return layer.feed_forward(mixer(x, mixer.rope(positions.ravel()) if mixer.rope else None, attend))
-
-
-def _scores(
-    ends: Ends, x: Residual, targets: Int[Array, "tokens"], temperature: Array
-) -> Float[Array, "tokens"]:
-    def score(x: Residual, targets: Int[Array, "tokens"]) -> Float[Array, "tokens"]:
-        logits = ends.logits(x) / temperature
-        return jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
-
-    return in_pieces(score, _LOGITS_AT_ONCE, x, targets)
-
-
-def _specs(part: object) -> list:
-    return [leaf.sharding.spec for leaf in jax.tree.leaves(part)]
 
 
 def _check_params(params: object, types: Params) -> None:

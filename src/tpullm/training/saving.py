@@ -10,47 +10,54 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from tpullm.base.files import read_bytes, read_json
 from tpullm.checkpoints import staging
 from tpullm.checkpoints.arrays import write_arrays
-from tpullm.checkpoints.config import ModelConfig, overridden
-from tpullm.checkpoints.hub_cache import small_files
-from tpullm.checkpoints.layout import INDEX, SINGLE
+from tpullm.checkpoints.config import overridden
+from tpullm.checkpoints.layout import INDEX, MODULES_FILE, POOLING_FILE, SINGLE, TOKENIZER_FILES, files_among
 from tpullm.checkpoints.records import CONTENTS, is_save, latest_save, write_record
-from tpullm.checkpoints.saved import file_checksum
-from tpullm.checkpoints.schemes import Scheme
+from tpullm.checkpoints.saved import SavedWeights, check_save, file_checksum
 from tpullm.checkpoints.tensors import open_weights
 from tpullm.config import EngineConfig, Resume
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.files import read_bytes, read_json
 from tpullm.layers.decoder import Decoder
 from tpullm.runtime.build import Blueprint
-from tpullm.training.extra import Extra
+from tpullm.runtime.platform import on_own_mesh
+from tpullm.training.extra import Extra, read_extra
 from tpullm.training.unloading import unload
 
 SHARD_BYTES = 1 << 30
 """Tensors are written, and an Orbax folder is read, about this much at a time."""
 
-_MODEL_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
+_MODEL_FILES = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    MODULES_FILE,
+    POOLING_FILE,
+)
 Shard = Mapping[str, np.ndarray]
 
 
 class Saver:
     def __init__(
         self,
-        folder: Path,
-        tokenizer_folder: Path,
+        folder: Path | None,
+        tokenizer_folder: Path | None,
         config: EngineConfig,
         blueprint: Blueprint,
         names: Collection[str],
     ) -> None:
         """`names` are those of the tensors in `folder`. Its small files are read now, as it may not last."""
         self._blueprint, self._names, self._quantization = blueprint, names, config.quantization
-        values = overridden(read_json(folder / "config.json"), config.hf_overrides or {})
+        stored = read_json(folder / "config.json") if folder else {"model_type": blueprint.model_type}
+        values = overridden(stored, config.hf_overrides or {})
         self._config = _with_dtype({**values, "dtype": None}, blueprint.dtype.name)
         self._files = _read_files(folder, tokenizer_folder)
         # A save is removed when its checkpoint is saved over, and the next one holds the same unused tensors.
-        self._holders = [folder, folder.parent] if is_save(folder.name) else [folder]
+        self._holders = [] if not folder else [folder, folder.parent] if is_save(folder.name) else [folder]
 
+    @on_own_mesh
     def save(self, path: str | os.PathLike[str], model: Decoder, resume: Resume, extra: object) -> None:
         folder, files = staging.local_path(path), self._small_files()
         encoded = Extra.of(extra)
@@ -65,8 +72,10 @@ class Saver:
             encoded.write(save)
             checksums = {name: file_checksum(data) for name, data in files.items()}
             write_record(save / CONTENTS, {"resume": asdict(resume), "files": checksums, "weights": weights})
+            _check_opens(save)
         self._holders = [*(holder for holder in self._holders if holder != folder), folder]
 
+    @on_own_mesh
     def export(self, path: str | os.PathLike[str], model: Decoder) -> None:
         from safetensors import SafetensorError
         from safetensors.numpy import save_file
@@ -87,7 +96,7 @@ class Saver:
 
     def _small_files(self) -> dict[str, bytes]:
         """Also refuses what cannot be saved, before anything is written."""
-        if self._quantization or Scheme.of(ModelConfig(self._config)):
+        if self._blueprint.is_quantized:
             cause = f"quantization={self._quantization!r}" if self._quantization else "quantization_config"
             raise ConfigError(
                 f"a quantized model cannot be saved, and this one has {cause}; save an unquantized engine, "
@@ -144,17 +153,31 @@ class _Shards:
         self._held, self._bytes = {}, 0
 
 
+def _check_opens(save: Path) -> None:
+    """Reads it all back, as the save before it is about to be deleted."""
+    try:
+        check_save(save)
+        SavedWeights(save).check()
+        read_extra(save, None)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"What was written to {save.parent} does not read back, so it was dropped and any earlier save "
+            f"was kept. Try another folder. The cause: {error}"
+        ) from error
+
+
 def _with_dtype(values: Mapping[str, object], dtype: str) -> dict[str, object]:
     """Weights are saved as the engine holds them, and a reader that believed the old type would round."""
     sections = {k: _with_dtype(v, dtype) for k, v in values.items() if isinstance(v, Mapping)}
     return {**values, **sections, **{key: dtype for key in ("dtype", "torch_dtype") if key in values}}
 
 
-def _read_files(folder: Path, tokenizer_folder: Path) -> dict[str, bytes]:
-    listing = [path.name for path in tokenizer_folder.glob("*")]
-    listing += [f"{p.parent.name}/{p.name}" for p in tokenizer_folder.glob("additional_chat_templates/*")]
-    names = [name for name in small_files(listing) if name not in ("config.json", *_MODEL_FILES)]
-    paths = {name: tokenizer_folder / name for name in names} | {n: folder / n for n in _MODEL_FILES}
+def _read_files(folder: Path | None, tokenizer_folder: Path | None) -> dict[str, bytes]:
+    paths = {name: folder / name for name in _MODEL_FILES} if folder else {}
+    if tokenizer_folder:
+        listing = [path.name for path in tokenizer_folder.glob("*")]
+        listing += [f"{p.parent.name}/{p.name}" for p in tokenizer_folder.glob("additional_chat_templates/*")]
+        paths = {name: tokenizer_folder / name for name in files_among(listing, TOKENIZER_FILES)} | paths
     files = {}
     for name, path in paths.items():
         # Whatever the engine needs it has read already, so one that is absent or unreadable is of no use.

@@ -14,7 +14,7 @@ import numpy as np
 from tpullm.checkpoints.tensors import Tensors
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.layers.decoder import Decoder
-from tpullm.layers.loader import Witness
+from tpullm.layers.loader import TrackedTensors
 
 Build = Callable[[Tensors], Decoder]
 Sink = Callable[[str, np.ndarray], None]
@@ -47,7 +47,7 @@ class _Placement:
     sources: frozenset[str]
 
 
-class _Labels(Witness):
+class _Labels(TrackedTensors):
     def __init__(self, names: Collection[str]) -> None:
         self.names = names
         self.shapes: dict[str, tuple[int, ...]] = {}

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tpullm.bench.report import Timing
+from tpullm.boundary.executor import Batch, Selection
+from tpullm.boundary.plan import Row
+from tpullm.boundary.results import Results
 from tpullm.display.parts import Owner
 from tpullm.errors import TraceError
-from tpullm.executor import Batch, Selection
-from tpullm.plan import Row
-from tpullm.request import Request, Sample
-from tpullm.results import Results
+from tpullm.samples.request import Request, Sample
 from tpullm.sched.planner import Decision
 from tpullm.testing.replay import Source, Watcher
 
@@ -83,17 +83,14 @@ class History(Watcher):
         self.steps: list[Step] = []
         self.lanes: list[Lane] = []
         self._live: dict[Sample, Lane] = {}
-        self._phases: list[Phase] = []
+        self._phases: dict[int, list[Phase]] = {}
         self.watch(source)
-        self.limits = self.scheduler.limits
+        self.limits, self.num_replicas = self.schedulers[0].limits, len(self.schedulers)
         if not self.steps:
             raise TraceError("this trace has no steps yet, so there is nothing to show")
         self.origin = min([self.steps[0].start, *(lane.timing.sent for lane in self.lanes)])
         for lane in self._live.values():
             lane.wait_until(*self._present())
-        for step in self.steps:
-            tokens = step.prefill + step.decode + step.drafts
-            step.padding = self.limits.padded(tokens) - tokens
 
     def added(self, request: Request) -> None:
         for sample in request.samples:
@@ -109,22 +106,26 @@ class History(Watcher):
                 lane.ending = "abort"
 
     def planned(self, step: int, decision: Decision, now: float) -> None:
-        self.steps.append(Step(step, now, now, len(decision.seats), num_preempted=len(decision.preempted)))
+        if not self.steps or self.steps[-1].number != step:
+            self.steps.append(Step(step, now, now))
+        self.steps[-1].num_rows += len(decision.planned_rows)
+        self.steps[-1].num_preempted += len(decision.preempted)
         self._count_blocks()
         for sample in decision.preempted:
-            self._unseat(self._live[sample], step, now)
-        for seat in decision.seats:
-            lane = self._live[seat.sample]
+            self._reset(self._live[sample], step, now)
+        for planned in decision.planned_rows:
+            lane = self._live[planned.sample]
             lane.wait_until(step, now)
             lane.idle = "waiting"
-            if seat.num_hits:
+            if planned.num_hits:
                 lane.marks.append(Mark("cache hit", step, now))
 
     def reserved(self, decision: Decision, batch: Batch, selection: Selection) -> None:
         self._count_blocks()
         step = self.steps[-1]
-        self._phases = list(map(_phase, decision.plan.rows, decision.samples))
-        for row, phase in zip(decision.plan.rows, self._phases, strict=True):
+        phases = self._phases[decision.replica] = list(map(_phase, decision.plan.rows, decision.samples))
+        step.padding += self.schedulers[0].limits.padded(decision.plan.num_tokens) - decision.plan.num_tokens
+        for row, phase in zip(decision.plan.rows, phases, strict=True):
             step.prefill += row.num_tokens if phase == "prefill" else 0
             step.decode += phase != "prefill"
             step.drafts += row.num_drafts
@@ -132,7 +133,7 @@ class History(Watcher):
     def executed(self, decision: Decision, results: Results, now: float) -> None:
         step = self.steps[-1]
         step.end = now
-        for sample, phase in zip(decision.samples, self._phases, strict=True):
+        for sample, phase in zip(decision.samples, self._phases[decision.replica], strict=True):
             if (lane := self._live.get(sample)) is None:  # aborted in mid-step
                 continue
             lane.spend(phase, step.number, now)
@@ -145,13 +146,14 @@ class History(Watcher):
             if lane.ending == "error":
                 lane.marks.append(Mark("error", step.number + 1, now))
 
-    def rebuilt(self) -> None:
+    def rebuilt(self, replica: int) -> None:
         """The pool was lost, so whatever had begun is computed again."""
-        for lane in self._live.values():
-            if lane.idle == "waiting" and any(stretch.phase != "waiting" for stretch in lane.stretches):
-                self._unseat(lane, *self._present())
+        for sample, lane in self._live.items():
+            has_begun = any(stretch.phase != "waiting" for stretch in lane.stretches)
+            if sample.request.replica == replica and lane.idle == "waiting" and has_begun:
+                self._reset(lane, *self._present())
 
-    def _unseat(self, lane: Lane, step: int, time: float) -> None:
+    def _reset(self, lane: Lane, step: int, time: float) -> None:
         lane.wait_until(step, time)
         lane.marks.append(Mark("preemption", step, time))
         lane.idle = "preempted"
@@ -160,12 +162,10 @@ class History(Watcher):
         return len(self.steps) + 1, self.steps[-1].end if self.steps else float("-inf")
 
     def _count_blocks(self) -> None:
-        step, pool = self.steps[-1], self.scheduler.pool
-        step.held_blocks, step.num_waiting = (
-            len(pool.ref_counts) - len(pool.free),
-            len(self.scheduler.waiting),
-        )
-        step.cached_blocks = len(pool.key_of.keys() & pool.free.keys())
+        step, pools = self.steps[-1], [scheduler.pool for scheduler in self.schedulers]
+        step.held_blocks = sum(len(pool.ref_counts) - pool.num_free for pool in pools)
+        step.cached_blocks = sum(len(p.key_of.keys() & free.keys()) for p in pools for free in p.free_in)
+        step.num_waiting = sum(len(scheduler.waiting) for scheduler in self.schedulers)
 
 
 def _phase(row: Row, sample: Sample) -> Phase:

@@ -5,10 +5,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from tpullm.arguments import config_check as check
+from tpullm.base.arguments import config_check as check
+from tpullm.base.files import write_whole
 from tpullm.display.plain import printable
 from tpullm.errors import ConfigError
 from tpullm.testing.replay import Source
+from tpullm.tracing.trace import is_trace
 from tpullm.viz.history import History
 
 _ENGINE, _REQUESTS = 1, 2
@@ -22,15 +24,11 @@ def save_perfetto(source: Source, path: str | os.PathLike[str]) -> None:
         raise check.refuse("path", path, "the path of a file")
     target = Path(path).expanduser()
     history = History(source)
-    if (
-        isinstance(source, (str, os.PathLike))
-        and target.exists()
-        and target.samefile(Path(source).expanduser())
-    ):
-        raise ConfigError(f"{target} is the trace itself; give the export another name")
     text = json.dumps({"displayTimeUnit": "ms", "traceEvents": list(_events(history))}, separators=(",", ":"))
     try:
-        target.write_text(text, encoding="ascii")
+        if is_trace(target):
+            raise ConfigError(f"{target} is the trace itself, or another; give the export another name")
+        write_whole(target, text.encode())
     except OSError as error:
         raise ConfigError(f"{target} cannot be written: {error.strerror}") from None
 

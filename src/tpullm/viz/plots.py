@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from tpullm.arguments import config_check as check
+from tpullm.base.arguments import config_check as check
 from tpullm.bench.report import LATENCIES, Report, latencies
 from tpullm.display.plain import printable
 from tpullm.errors import ConfigError, TpullmError, TraceError
@@ -34,6 +34,8 @@ _MARKS = {
     "error": ("X", "#d43d2a"),
 }
 _MAX_LABELS = 24
+_LANES_POINTS = 320
+"""The height of a full timeline's lanes, together."""
 
 
 def timeline(
@@ -62,13 +64,14 @@ def timeline(
     for name, points in marks.items():
         if points:
             (xs, ys), (marker, colour) = np.transpose(points), _MARKS[name]
-            size = max(6.0, min(30.0, 900 / len(lanes)))
+            size = min(30.0, (_LANES_POINTS / len(lanes)) ** 2)  # never taller than its lane
             ax.scatter(
                 xs,
                 ys,
                 s=size,
                 marker=marker,
                 c=colour,
+                linewidths=0,
                 label=name,
                 clip_on=False,
                 zorder=3,
@@ -85,7 +88,9 @@ def kv_use(source: Source, ax: "Axes | None" = None, *, x: Axis = "step") -> "Ax
     history, ax = History(source), _axes(ax)
     steps, edges = history.steps, _edges(history, x)
     held, cached = [step.held_blocks for step in steps], [step.cached_blocks for step in steps]
-    _stack(ax, edges, {"held": held, "cached": cached}, history.limits.num_blocks, "pool")
+    _stack(
+        ax, edges, {"held": held, "cached": cached}, history.num_replicas * history.limits.num_blocks, "pool"
+    )
     if hit := [i for i, step in enumerate(steps) if step.num_preempted]:
         marker, colour = _MARKS["preemption"]
         ax.scatter(
@@ -101,7 +106,8 @@ def budget_use(source: Source, ax: "Axes | None" = None, *, x: Axis = "step") ->
     layers = {
         kind: [getattr(s, kind) for s in history.steps] for kind in ("decode", "drafts", "prefill", "padding")
     }
-    _stack(ax, _edges(history, x), layers, history.limits.max_num_batched_tokens, "budget")
+    budget = history.num_replicas * history.limits.max_num_batched_tokens
+    _stack(ax, _edges(history, x), layers, budget, "budget")
     return _finish(ax, history, x, "tokens")
 
 
@@ -196,9 +202,12 @@ def _finish(ax: "Axes", history: History, x: Axis, ylabel: str) -> "Axes":
 def _legend(ax: "Axes") -> None:
     ax.spines[["top", "right"]].set_visible(False)
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(
+        legend = ax.legend(
             loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize="small", borderaxespad=0
         )
+        for handle in legend.legend_handles:
+            if handle and hasattr(handle, "set_sizes"):  # marks may be tiny in the plot
+                handle.set_sizes([30])
 
 
 def _label(text: str) -> str:

@@ -4,12 +4,13 @@ import importlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from tpullm.boundary.media import ImageProcessor
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.inputs.tokenizer import Tokenizer
-from tpullm.media import ImageProcessor
 
 # Named rather than imported, so that a text model does not wait for Pillow.
-_MODULES = {"idefics3": "smolvlm", "smolvlm": "smolvlm", "qwen3_vl": "qwen3_vl", "llama4": "llama4"}
+_MODULES = {"idefics3": "smolvlm", "smolvlm": "smolvlm", "llama4": "llama4", "gemma3": "gemma3"}
+_MODULES |= dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "qwen3_vl")
 
 
 def load_image_processor(
@@ -17,6 +18,6 @@ def load_image_processor(
 ) -> ImageProcessor | None:
     """None for a text model. `options` are the user's `mm_processor_kwargs`."""
     name = _MODULES.get(str(model_config.values.get("model_type")))
-    if name is None or (name == "llama4" and "vision_config" not in model_config):
+    if name is None or (name in ("llama4", "gemma3") and "vision_config" not in model_config):
         return None
     return importlib.import_module(f"{__name__}.{name}").Processor(folder, model_config, tokenizer, options)

@@ -1,25 +1,32 @@
 """What the families share: checking a prompt's pictures, and putting them in place of its placeholders."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from tpullm.base.files import is_present
+from tpullm.boundary.media import EncoderInput, Layout, Span
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.errors import RequestError
-from tpullm.files import is_present
 from tpullm.inputs.pictures import Picture
 from tpullm.inputs.tokenizer import Tokenizer, load_tokenizer
-from tpullm.media import EncoderInput, Layout, Span
 
-Piece = int | EncoderInput
-"""A token id, or what fills a span."""
+Piece = int | str | EncoderInput
+"""A token id, some text, or what fills a span."""
 
 
 class BaseProcessor(ABC):
+    bidirectional = False
+    """As in `Span`."""
+    takes_bare_placeholders = False
+    """Whether a text with placeholders and no image runs, with a warning."""
+
     def __init__(self, folder: Path, config: ModelConfig, tokenizer: Tokenizer | None, filler: int) -> None:
         """`filler` is the token id that stands at each position of a span."""
         self._folder, self._tokenizer, self.filler = folder, tokenizer, filler
@@ -48,7 +55,10 @@ class BaseProcessor(ABC):
     ) -> Layout:
         given = self._encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
         placeholder = self.placeholder
-        self._check_count(given.count(placeholder), len(images))
+        if self.takes_bare_placeholders and placeholder in given and not images:
+            warnings.warn("The prompt has an image placeholder and no image.", stacklevel=2)
+        else:
+            self._check_count(given.count(placeholder), len(images))
         if not images:
             return Layout(given)
         pictures = [Picture(image, f"Image {index}") for index, image in enumerate(images)]
@@ -57,13 +67,17 @@ class BaseProcessor(ABC):
         ids: list[int] = []
         spans: list[Span] = []
         waiting = iter(pictures)
-        for token in given:
-            for piece in self.pieces(next(waiting).decode()) if token == placeholder else [token]:
-                if isinstance(piece, EncoderInput):
-                    spans.append(Span(len(ids), piece))
-                    ids += [self.filler] * piece.num_tokens
-                else:
-                    ids.append(piece)
+        pieces = [
+            piece
+            for token in given
+            for piece in (self.pieces(next(waiting).decode()) if token == placeholder else [token])
+        ]
+        for piece in self._without_text(pieces):
+            if isinstance(piece, EncoderInput):
+                spans.append(Span(len(ids), piece, self.bidirectional))
+                ids += [self.filler] * piece.num_tokens
+            else:
+                ids.append(piece)
         _check_length(len(ids), max_length)
         if max(ids) >= self._vocab_size:
             raise RequestError(
@@ -84,6 +98,23 @@ class BaseProcessor(ABC):
                 f"This model's images need the ids of {text!r:.60}, and {self._folder} has no tokenizer."
             )
         return tuple(self.tokenizer.encode(text, add_special_tokens))
+
+    def _without_text(self, pieces: Sequence[Piece]) -> Iterator[int | EncoderInput]:
+        """Text is encoded with the white space beside it, as it would be had the prompt been written so."""
+
+        def text_of(piece: Piece) -> str:
+            if (
+                isinstance(piece, int)
+                and self.tokenizer
+                and (data := self.tokenizer.token_bytes(piece)).isspace()
+            ):
+                return data.decode()
+            return piece if isinstance(piece, str) else ""
+
+        for _, group in groupby(pieces, lambda piece: bool(text_of(piece))):
+            run = list(group)
+            ready = [piece for piece in run if not isinstance(piece, str)]
+            yield from ready if len(ready) == len(run) else self._encode("".join(map(text_of, run)))
 
     def _check_count(self, placeholders: int, images: int) -> None:
         if placeholders != images:

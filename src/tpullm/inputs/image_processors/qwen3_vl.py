@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Int32
 from PIL import Image
 
+from tpullm.boundary.media import EncoderInput, Layout
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.vision import Patching
 from tpullm.errors import ConfigError
@@ -16,7 +17,6 @@ from tpullm.inputs.image_processors.base import BaseProcessor, Piece
 from tpullm.inputs.image_processors.settings import Settings
 from tpullm.inputs.pictures import MAX_PIXELS
 from tpullm.inputs.tokenizer import Tokenizer
-from tpullm.media import EncoderInput, Layout
 
 _LEAST = ("min_pixels", "size.shortest_edge", "size.min_pixels")
 _MOST = ("max_pixels", "size.longest_edge", "size.max_pixels")
@@ -28,7 +28,8 @@ class Processor(BaseProcessor):
     def __init__(
         self, folder: Path, config: ModelConfig, tokenizer: Tokenizer | None, options: Mapping | None
     ) -> None:
-        super().__init__(folder, config, tokenizer, config.integer("image_token_id", 151_655, low=0))
+        usual = 248_056 if str(config.values.get("model_type")).startswith("qwen3_5") else 151_655
+        super().__init__(folder, config, tokenizer, config.integer("image_token_id", usual, low=0))
         patching = Patching.of_qwen3_vl(config)
         self._unit = patching.size * patching.merge
         settings = Settings(folder, options, ["size", "min_pixels", "max_pixels"])

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from tpullm.arguments import Checks, config_check
+from tpullm.base.arguments import Checks, config_check
+from tpullm.base.files import is_present, read_json
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.errors import CheckpointError
-from tpullm.files import is_present, read_json
 
 _OPTION = "mm_processor_kwargs"
 
@@ -43,6 +43,10 @@ class Settings:
         """A spelling such as "size.longest_edge" looks inside a dict. The first that is set wins."""
         check, name, value = self._find(spellings, default)
         return check.integer(name, value, 1, high)
+
+    def number(self, key: str, default: float) -> float:
+        check, name, value = self._find([key], default)
+        return check.number(name, value, 0)
 
     def flag(self, key: str, default: bool) -> bool:
         check, name, value = self._find([key], default)

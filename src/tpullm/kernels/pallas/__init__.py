@@ -1,4 +1,4 @@
-"""Ragged paged attention for TPUs, in Pallas. docs/kernel.md describes it."""
+"""Kernels for TPUs, in Pallas. docs/kernel.md describes them."""
 
 from tpullm.kernels.pallas.backend import PallasAttention
 from tpullm.kernels.pallas.tiles import Tile, Tiles

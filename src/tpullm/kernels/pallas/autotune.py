@@ -13,12 +13,12 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from tpullm.boundary.ragged import Ragged
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.pallas.backend import PallasAttention
 from tpullm.kernels.pallas.layout import Layout
 from tpullm.kernels.pallas.tiles import Tile, Tiles, blocks_for, heads_for
-from tpullm.ragged import Ragged
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +122,9 @@ class _Workload:
             def layer(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
                 q, pool = carry
                 kv = q[:, : spec.num_kv_heads]
-                return backend.attend(pool, q, kv, kv, metadata, AttentionParams(), spec, paging)
+                v = kv[..., : spec.value_dim]
+                out, pool = backend.attend(pool, q, kv, v, metadata, AttentionParams(), spec, paging)
+                return q.at[..., : spec.value_dim].set(out), pool
 
             return jax.lax.fori_loop(0, _CALLS_PER_RUN, layer, (q, pool))
 

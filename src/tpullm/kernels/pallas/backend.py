@@ -10,15 +10,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Float32, Int, Int32
 
+from tpullm.boundary.ragged import Ragged, padded
 from tpullm.errors import ConfigError
-from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging, to_stored
+from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, Paging, to_stored
 from tpullm.kernels.pallas.kernel import attention_kernel
 from tpullm.kernels.pallas.layout import LANES, Layout, round_up
 from tpullm.kernels.pallas.tiles import Tiles, check_fits, choose_tiles, interpreter_tiles, vmem_budget
-from tpullm.kernels.pallas.work import list_items
-from tpullm.ragged import Ragged, padded
+from tpullm.kernels.pallas.work import list_items, most_items
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 640
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class PallasAttention:
     """Overrides the tiles chosen from the shape and the chip."""
 
     head_axis = 1
+    extensions = EXTENSIONS
 
     def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
         self.tiles_for(spec, paging)
@@ -48,11 +49,13 @@ class PallasAttention:
         tiles, max_rows = self._bucket_tiles(num_tokens, spec, paging), min(paging.max_rows, num_tokens)
         short = 0 if tiles.decode is None else tiles.decode.queries
         is_short = np.diff(ragged.query_starts) <= short
+        if ragged.ahead is not None:  # a decode item must be a whole row
+            is_short &= np.maximum.reduceat(ragged.ahead, ragged.query_starts[:-1]) == 0
         decodes, prefills = (np.flatnonzero(chosen).astype(np.int32) for chosen in (is_short, ~is_short))
         queries = tiles.prefill.queries
         return (
             list_items(ragged, decodes, max(short, 1), max_rows, spec),
-            list_items(ragged, prefills, queries, max_rows + num_tokens // queries, spec),
+            list_items(ragged, prefills, queries, most_items(max_rows, num_tokens, queries, spec), spec),
             padded(ragged.block_tables[:, None], max_rows, 1, round_up(paging.max_blocks_per_row, LANES)),
         )
 
@@ -61,12 +64,12 @@ class PallasAttention:
         cache: Int[Array, "blocks kv_heads planes block_size 128"],
         q: Float[Array, "tokens heads head_dim"],
         k: Float[Array, "tokens kv_heads head_dim"],
-        v: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads value_dim"],
         metadata: tuple[Int[Array, "..."], ...],
         params: AttentionParams,
         spec: AttentionSpec,
         paging: Paging,
-    ) -> tuple[Float[Array, "tokens heads head_dim"], Int[Array, "blocks kv_heads planes block_size 128"]]:
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Int[Array, "blocks kv_heads planes block_size 128"]]:
         layout, tiles = Layout(spec, paging), self._bucket_tiles(len(q), spec, paging)
         decode_items, prefill_items, tables = metadata
         spare = tiles.prefill.queries
@@ -130,9 +133,10 @@ def _launch(
 ) -> tuple[Float32[Array, "kv_heads planes rows 128"], Int[Array, "blocks kv_heads planes block_size 128"]]:
     smem, hbm = pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec(memory_space=pltpu.HBM)
     _, queries, _ = in_hbm
+    outputs = (len(queries), len(layout.value_planes), *queries.shape[2:])
     return pl.pallas_call(
         partial(attention_kernel, layout=layout, tiles=tiles, operand_dtype=operand_dtype),
-        out_shape=(jax.ShapeDtypeStruct(queries.shape, queries.dtype), layout.pool),
+        out_shape=(jax.ShapeDtypeStruct(outputs, queries.dtype), layout.pool),
         in_specs=[smem] * len(in_smem) + [hbm] * (len(in_hbm) + 1),
         out_specs=(hbm, hbm),
         input_output_aliases={len(in_smem) + len(in_hbm): 1},

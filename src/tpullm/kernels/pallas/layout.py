@@ -26,6 +26,7 @@ class Layout:
     """The pool is [block, KV head, plane, slot, 128]: a slot's K, then its V, cut into planes of 128 lanes.
 
     One DMA moves a block for all heads, and a plane is laid out in HBM as it is in VMEM.
+    A latent slot has K alone.
     """
 
     spec: AttentionSpec
@@ -34,11 +35,12 @@ class Layout:
     @property
     def head_width(self) -> int:
         """The lanes that K, and then V, take in a slot. Heads of up to 64 share one register."""
-        return LANES // 2 if self.spec.head_dim <= LANES // 2 else round_up(self.spec.head_dim, LANES)
+        shares = self.spec.head_dim <= LANES // 2 and not self.spec.latent
+        return LANES // 2 if shares else round_up(self.spec.head_dim, LANES)
 
     @property
     def slot_width(self) -> int:
-        return 2 * self.head_width
+        return self.spec.stored_parts * self.head_width
 
     @property
     def operand_width(self) -> int:
@@ -55,6 +57,8 @@ class Layout:
 
     @property
     def value_planes(self) -> range:
+        if self.spec.latent:
+            return range(-(-self.spec.latent // LANES))
         return range((self.slot_width - self.operand_width) // LANES, self.slot_width // LANES)
 
     @property
@@ -92,23 +96,23 @@ class Layout:
     def pack_slots(
         self,
         k: Float[Array, "tokens kv_heads head_dim"],
-        v: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads value_dim"],
         spare: int,
     ) -> Int32[Array, "kv_heads planes rows 128"]:
         """K and V, already in the pool's dtype, as the bits that their slots will hold."""
-        halves = [
-            _widened(jax.lax.bitcast_convert_type(x, self.bits), spare, self.head_width) for x in (k, v)
-        ]
-        slots = jnp.concatenate(halves, axis=-1).astype(jnp.int32)
+        bits = [jax.lax.bitcast_convert_type(x, self.bits) for x in (k, v)[: self.spec.stored_parts]]
+        slots = jnp.concatenate([_widened(x, spare, self.head_width) for x in bits], axis=-1).astype(
+            jnp.int32
+        )
         return slots.reshape(*slots.shape[:2], -1, LANES).transpose(1, 2, 0, 3)
 
     def unpack_outputs(
         self, out: Float32[Array, "kv_heads planes rows 128"], num_tokens: int
-    ) -> Float32[Array, "tokens heads head_dim"]:
+    ) -> Float32[Array, "tokens heads value_dim"]:
         spec, first = self.spec, self.operand_width - self.head_width
         out = out[:, :, : num_tokens * spec.group].reshape(*out.shape[:2], num_tokens, spec.group, LANES)
         out = out.transpose(2, 0, 3, 1, 4).reshape(num_tokens, spec.num_heads, -1)
-        return out[..., first : first + spec.head_dim]
+        return out[..., first : first + spec.value_dim]
 
 
 def _widened(x: Shaped[Array, "tokens heads head_dim"], spare: int, width: int) -> Shaped[Array, "_ heads _"]:

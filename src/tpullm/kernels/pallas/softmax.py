@@ -49,7 +49,7 @@ def allocate_state(layout: Layout, tile: Tile, operand_dtype: np.dtype) -> State
             statistic,
             statistic,
             statistic,
-            pltpu.VMEM((heads, rows, layout.operand_width), jnp.float32),
+            pltpu.VMEM((heads, rows, len(layout.value_planes) * LANES), jnp.float32),
         )
     )
 
@@ -82,7 +82,7 @@ class Softmax:
         state, spec = self.state, self.layout.spec
         position = item.position + lax.div(self._row_numbers(), spec.group)
         state.visible[0] = spec.first_visible(position)
-        state.visible[1] = position
+        state.visible[1] = jnp.maximum(position, item.stored - 1) if spec.bidirectional else position
         for plane in range(planes.shape[2]):
             state.queries[:, :, pl.ds(plane * LANES, LANES)] = planes[buffer, :, plane].astype(
                 state.queries.dtype

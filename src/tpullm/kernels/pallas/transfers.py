@@ -55,15 +55,17 @@ class Buffers(NamedTuple):
 
 def allocate_buffers(layout: Layout, tile: Tile, table_width: int) -> Buffers:
     heads, strips, dma = layout.spec.num_kv_heads, tile.strips_written(layout), pltpu.SemaphoreType.DMA
-    planes = (heads, layout.operand_width // LANES, tile.rows(layout), LANES)
+    queries, outputs = (
+        (heads, len(p), tile.rows(layout), LANES) for p in (layout.key_planes, layout.value_planes)
+    )
     return Buffers._make(
         (
             pltpu.SMEM((TABLE_BUFFERS, 1, table_width), jnp.int32),
-            pltpu.VMEM((2, *planes), jnp.float32),
+            pltpu.VMEM((2, *queries), jnp.float32),
             pltpu.VMEM((2, *layout.slots_shape(strips * layout.strip)), jnp.int32),
             pltpu.VMEM((2, *layout.slots_shape(tile.slots(layout))), layout.bits),
             pltpu.VMEM((strips, *layout.slots_shape(layout.strip)), layout.bits),
-            pltpu.VMEM(planes, jnp.float32),
+            pltpu.VMEM(outputs, jnp.float32),
             dma((TABLE_BUFFERS,)),
             dma((2,)),
             dma((2,)),
@@ -136,7 +138,7 @@ class Transfers:
         """The strips of a tile that the item sees and earlier tokens filled; whole blocks where it can."""
         size, strip = self.layout.paging.block_size, self.layout.strip
         first = self._strips_before(step, step.item.first_visible)
-        last = self._strips_before(step, step.item.position + strip - 1)
+        last = self._strips_before(step, step.item.stored + strip - 1)
 
         def move(offset: Scalar, count: int) -> None:
             action(
@@ -157,17 +159,18 @@ class Transfers:
         layout, kv, strip = self.layout, self.buffers.kv, self.layout.strip
         first = self._strips_before(step, step.item.first_visible)
         used = self._strips_before(step, step.item.end + strip - 1) - first
-        zeros = jnp.zeros((kv.shape[1], len(layout.value_planes), strip, LANES), kv.dtype)
+        planes = layout.value_planes
+        zeros = jnp.zeros((kv.shape[1], len(planes), strip, LANES), kv.dtype)
 
         def clear(i: Scalar) -> None:
-            kv[step.buffer, :, layout.value_planes.start :, self._strip(i)] = zeros
+            kv[step.buffer, :, planes.start : planes.stop, self._strip(i)] = zeros
 
         _around(0, first, used, self.tile.slots(layout) // strip, clear)
 
     def write(self, step: Step, in_flight: Scalar) -> Scalar:
         """Put the item's new tokens into the tile and send them to the pool. Returns the strips in flight."""
         buffers, strip = self.buffers, self.layout.strip
-        first = self._strips_before(step, step.item.position)
+        first = self._strips_before(step, step.item.stored)
         count = self._strips_before(step, step.item.end + strip - 1) - first
         in_flight = self.settle_writes(in_flight, when=count > 0)
 
@@ -189,11 +192,11 @@ class Transfers:
         """A strip is its old slots, then the new ones, then zeros where the sequence has yet to reach."""
         buffers, item, strip = self.buffers, step.item, self.layout.strip
         begins = step.start + in_tile * strip
-        among_new = self._strip(quotient(begins, strip) - quotient(item.position, strip))
+        among_new = self._strip(quotient(begins, strip) - quotient(item.stored, strip))
         old = buffers.kv[step.buffer, :, :, self._strip(in_tile)].astype(jnp.int32)
         new = buffers.new_slots[remainder(step.item_index, 2), :, :, among_new]
         position = begins + lax.broadcasted_iota(jnp.int32, new.shape, 2)
-        merged = jnp.where(position < item.position, old, jnp.where(position < item.end, new, 0))
+        merged = jnp.where(position < item.stored, old, jnp.where(position < item.end, new, 0))
         merged = merged.astype(buffers.kv.dtype)
         buffers.kv[step.buffer, :, :, self._strip(in_tile)] = merged
         buffers.outbox[in_outbox] = merged

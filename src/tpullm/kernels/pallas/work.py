@@ -1,4 +1,8 @@
-"""The kernel's list of work. An *item* is a run of one row's tokens that fits a query tile."""
+"""The kernel's list of work. An *item* is a run of one row's tokens that fits a query tile.
+
+An item writes its tokens' K and V as it attends. The tokens of a bidirectional stretch need those of later
+items, so they come twice: once to write, and once more to read.
+"""
 
 from typing import NamedTuple
 
@@ -7,8 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int32
 
+from tpullm.boundary.ragged import Ragged, padded
 from tpullm.kernels.contract import AttentionSpec
-from tpullm.ragged import Ragged, padded
 
 Scalar = Int32[Array, ""]
 
@@ -22,30 +26,60 @@ class Item(NamedTuple):
     """Its first token's position in the sequence."""
     first_visible: Scalar
     """The first position that its first token attends to."""
+    stored: Scalar
+    """The pool has the positions before this, and all the item's tokens see them."""
+    end: Scalar
+    """The item writes the positions from `stored` up to this, and sees no further."""
 
-    @property
-    def end(self) -> Scalar:
-        return self.position + self.num_tokens
+
+def most_items(num_rows: int, num_tokens: int, queries: int, spec: AttentionSpec) -> int:
+    if not spec.bidirectional:
+        return num_rows + num_tokens // queries
+    # A stretch brings three runs: its own two, and the text after it. A row may begin inside one.
+    return num_rows + 3 * (num_rows + num_tokens // spec.bidirectional) + 2 * (num_tokens // queries)
 
 
 def list_items(
     ragged: Ragged, rows: Int32[np.ndarray, "chosen"], queries: int, capacity: int, spec: AttentionSpec
-) -> Int32[np.ndarray, "1+5*capacity"]:
+) -> Int32[np.ndarray, "1+7*capacity"]:
     """Cut `rows` into items of up to `queries` tokens: their number, then their fields, flat for SMEM."""
-    starts, ends = ragged.query_starts[rows], ragged.query_starts[rows + 1]
+    rows, starts, ends, rereads = _runs(ragged, rows)
     pieces = -((starts - ends) // queries)
     owner = np.repeat(np.arange(len(rows)), pieces)
     token = starts[owner] + queries * (np.arange(len(owner)) - (np.cumsum(pieces) - pieces)[owner])
-    position = ragged.positions[token]
+    count, position = np.minimum(ends[owner] - token, queries), ragged.positions[token]
+    last, rereads = ragged.last_visible[token], rereads[owner] > 0
+    only_writes = ~rereads & (ragged.last_visible[starts] > ragged.positions[starts])[owner]
     fields = (
         rows[owner],
         token,
-        np.minimum(ends[owner] - token, queries),
+        count,
         position,
-        spec.first_visible(position),
+        np.where(only_writes, position, spec.first_visible(position)),
+        np.where(rereads, last + 1, position),
+        np.where(rereads, last + 1, position + count),
     )
     flat = np.concatenate([[len(owner)], np.stack(fields, axis=1).ravel()], dtype=np.int32)
     return padded(flat, 1 + len(Item._fields) * capacity)
+
+
+def _runs(ragged: Ragged, rows: Int32[np.ndarray, "chosen"]) -> Int32[np.ndarray, "4 runs"]:
+    """Each run's row, first token and end, and whether its tokens have come before."""
+    starts, ends = ragged.query_starts[rows], ragged.query_starts[rows + 1]
+    if ragged.ahead is None:
+        return np.stack([rows, starts, ends, np.zeros_like(rows)])
+    runs = []
+    for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True):
+        at = start
+        while at < end:
+            if ahead := int(ragged.ahead[at]):
+                stop = at + ahead + 1
+                runs += [(row, at, stop, False), (row, at, stop, True)]
+            else:
+                stop = at + int(np.argmax(np.append(ragged.ahead[at:end], 1) > 0))
+                runs.append((row, at, stop, False))
+            at = stop
+    return np.array(runs, np.int32).reshape(-1, 4).T
 
 
 def quotient(x: Scalar, n: int) -> Scalar:

@@ -1,9 +1,10 @@
-"""The rules about pictures, adapters, steering and taps."""
+"""The rules about pictures, adapters, steering, captures and edits."""
 
 from collections.abc import Iterator
 
-from tpullm.executor import NO_ADAPTER, Batch
-from tpullm.request import Order
+from tpullm.boundary.executor import NO_ADAPTER, Batch
+from tpullm.boundary.sites import RESID_POST, site_name
+from tpullm.samples.request import RequestSpec
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.planner import Decision
 from tpullm.sched.scheduler import Scheduler
@@ -13,7 +14,7 @@ def idle_features(scheduler: Scheduler) -> Iterator[Breach]:
     needed = {
         span.input.key
         for sample in scheduler.running
-        for span in sample.request.order.spans
+        for span in sample.request.spec.spans
         if span.end > sample.num_computed
     }
     idle = sum(features.shape[1] for key, features in scheduler.encoded.features.items() if key not in needed)
@@ -25,8 +26,8 @@ def idle_features(scheduler: Scheduler) -> Iterator[Breach]:
 
 
 def running_adapters(scheduler: Scheduler) -> Iterator[Breach]:
-    users = [sample.request for sample in scheduler.running if sample.request.order.adapter]
-    if (count := len({request.order.adapter for request in users})) > scheduler.limits.max_loras:
+    users = [sample.request for sample in scheduler.running if sample.request.spec.adapter]
+    if (count := len({request.spec.adapter for request in users})) > scheduler.limits.max_loras:
         detail = f"{count} adapters run, over max_loras={scheduler.limits.max_loras}"
         yield Breach("adapter_budget", detail, [request.id for request in users])
 
@@ -36,7 +37,7 @@ def encoder_work(scheduler: Scheduler, decision: Decision) -> Iterator[Breach]:
     missing = {
         span.input.key: row.request_id
         for row, sample in zip(plan.rows, decision.samples, strict=True)
-        for span in sample.request.order.spans
+        for span in sample.request.spec.spans
         if span.start < row.end and row.start < span.end and span.input.key not in scheduler.encoded.features
     }
     if sorted(job.key for job in plan.encodes) != sorted(missing):
@@ -48,38 +49,44 @@ def encoder_work(scheduler: Scheduler, decision: Decision) -> Iterator[Breach]:
 def token_extras(decision: Decision, batch: Batch) -> Iterator[Breach]:
     at = 0
     for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
-        order, taken = sample.request.order, sample.request.hidden_rows
+        spec = sample.request.spec
         for token, position in enumerate(range(row.start, row.end), at):
             carried = _carried(batch, token)
-            for name, value in _wanted(order, position).items():
+            for name, value in _wanted(spec, position).items():
                 if value != carried[name]:
                     yield Breach("arrays_match_rows", f"token {token} has the wrong {name}", [row.request_id])
         at += row.num_tokens
-        if sample.index == 0 and (layers := order.params.hidden_states):
-            have = sum(len(rows.states[layers[0]]) for rows in taken)
-            if have < row.start or (have < row.end and not set(layers) <= set(batch.taps)):
-                yield Breach("arrays_match_rows", "a row skips hidden states that are owed", [row.request_id])
+        read = {*batch.captures, *(site_name(layer, RESID_POST) for layer in batch.taps)}
+        have = sample.captures.end
+        if have < row.start or (have < row.end and not read >= set(sample.captures.sites)):
+            yield Breach("arrays_match_rows", "a row skips activations that are owed", [row.request_id])
 
 
 def _carried(batch: Batch, token: int) -> dict[str, object]:
     index = NO_ADAPTER if batch.adapter_indices is None else batch.adapter_indices[token]
-    plain, axes = batch.groups[0].positions, batch.rope_positions
+    plain, axes = batch.positions, batch.rope_positions
     return {
         "features": [(i.key, i.first + token - i.tokens.start) for i in batch.inserts if token in i.tokens],
+        "last visible position": {(ragged.last_visible + batch.skipped)[token] for ragged in batch.groups},
         "steering": {s.layer: tuple(s.vector.tolist()) for s in batch.steering if token in s.tokens},
+        "edits": {edit.site: edit.function for edit in batch.edits if token in edit.tokens},
         "adapter": None if index == NO_ADAPTER else batch.adapters[index],
         "RoPE positions": [plain[token]] * 3 if axes is None else axes[:, token].tolist(),
     }
 
 
-def _wanted(order: Order, position: int) -> dict[str, object]:
+def _wanted(spec: RequestSpec, position: int) -> dict[str, object]:
     axes = [position] * 3
-    if order.positions is not None:
-        beyond = position + 1 - order.positions.shape[1]
-        axes = [order.positions.max() + beyond] * 3 if beyond > 0 else order.positions[:, position].tolist()
+    if spec.positions is not None:
+        beyond = position + 1 - spec.positions.shape[1]
+        axes = [spec.positions.max() + beyond] * 3 if beyond > 0 else spec.positions[:, position].tolist()
     return {
-        "features": [(s.input.key, position - s.start) for s in order.spans if s.start <= position < s.end],
-        "steering": order.params.steering or {},
-        "adapter": order.adapter,
+        "features": [(s.input.key, position - s.start) for s in spec.spans if s.start <= position < s.end],
+        "last visible position": {
+            max([position, *(s.end - 1 for s in spec.spans if s.bidirectional and s.start <= position)])
+        },
+        "steering": spec.params.steering or {},
+        "edits": spec.hooks.edits,
+        "adapter": spec.adapter,
         "RoPE positions": axes,
     }

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tpullm.executor import NO_TOKEN, Batch, Selection
-from tpullm.plan import Row
-from tpullm.ragged import Ragged
-from tpullm.request import Sample
+from tpullm.boundary.executor import NO_TOKEN, Batch, Selection
+from tpullm.boundary.plan import Row
+from tpullm.boundary.ragged import Ragged
+from tpullm.config import Limits
+from tpullm.samples.request import Sample
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.invariants.extras import encoder_work, token_extras
+from tpullm.sched.invariants.loops import loop_breaches
 from tpullm.sched.planner import Decision
 from tpullm.sched.scheduler import Scheduler
 
@@ -36,8 +38,9 @@ def plan_breaches(
                 "unique_slots", f"{count} tokens share slot {slot}", sharing, [slot // limits.block_size]
             )
     for group, ragged in zip(range(len(limits.groups)), batch.groups, strict=True):
-        yield from _batch(rows, batch, ragged, group, limits.block_size)
+        yield from _batch(rows, batch, ragged, group, limits)
     yield from _selection(rows, decision.samples, selection)
+    yield from loop_breaches(scheduler, decision, batch, selection)
     yield from encoder_work(scheduler, decision)
     yield from token_extras(decision, batch)
 
@@ -46,7 +49,10 @@ def _row(scheduler: Scheduler, row: Row, sample: Sample, vocab_size: int) -> Ite
     size, ids, end = scheduler.limits.block_size, [row.request_id], row.start + len(row.token_ids)
     if not row.token_ids:
         yield Breach("progress", "a row has no tokens", ids)
-    if not all(0 <= id_ < vocab_size for id_ in row.token_ids) or end >= scheduler.limits.max_model_len:
+    if (
+        not all(0 <= id_ < vocab_size for id_ in row.token_ids)
+        or end + bool(sample.rules.max_tokens) > scheduler.limits.max_model_len
+    ):
         yield Breach("ids_in_range", f"a row has tokens {row.token_ids} from position {row.start}", ids)
     own = (*sample.prompt_ids, *sample.output_ids, *sample.drafts)[row.start : end]
     if (row.request_id, row.start, row.token_ids, row.tables) != (
@@ -66,8 +72,8 @@ def _row(scheduler: Scheduler, row: Row, sample: Sample, vocab_size: int) -> Ite
         yield Breach("exclusive_writes", "a row writes to a block that is shared or cached", ids, shared)
 
 
-def _batch(rows: Sequence[Row], batch: Batch, ragged: Ragged, group: int, size: int) -> Iterator[Breach]:
-    at, draw = 0, 0
+def _batch(rows: Sequence[Row], batch: Batch, ragged: Ragged, group: int, limits: Limits) -> Iterator[Breach]:
+    at, draw, size = 0, 0, limits.block_size
     arrays = (
         batch.token_ids,
         batch.draw_indices,
@@ -81,8 +87,9 @@ def _batch(rows: Sequence[Row], batch: Batch, ragged: Ragged, group: int, size: 
         yield Breach("arrays_match_rows", "a batch must be int32 NumPy arrays")
     tokens, draws, starts, lengths, tables, positions, slots = (array.tolist() for array in arrays)
     for r, row in enumerate(rows):
-        stop, own = at + len(row.token_ids), range(row.start, row.start + len(row.token_ids))
-        blocks = [max(block, 0) for block in row.tables[group]]
+        blocks = [max(block, 0) for block in row.tables[group] if block >= 0 or not limits.drops_blocks]
+        first = row.start - (len(row.tables[group]) - len(blocks)) * size
+        stop, own = at + len(row.token_ids), range(first, first + len(row.token_ids))
         for name, got, expected in (
             ("token_ids", tokens[at:stop], list(row.token_ids)),
             ("draw_indices", draws[draw : draw + row.num_logits], list(range(stop - row.num_logits, stop))),
@@ -94,6 +101,7 @@ def _batch(rows: Sequence[Row], batch: Batch, ragged: Ragged, group: int, size: 
                 [blocks],
             ),
             ("positions", positions[at:stop], list(own)),
+            ("places in the text", batch.positions[at:stop].tolist(), list(range(row.start, row.end))),
             ("slots", slots[at:stop], [blocks[p // size] * size + p % size for p in own]),
         ):
             if got != expected:
@@ -123,12 +131,13 @@ def _selection(rows: Sequence[Row], samples: Sequence[Sample], selection: Select
     ):
         yield Breach("arrays_match_rows", f"the selection is not for the plan's {len(draws)} draws")
     for draw, (sample, position) in enumerate(draws):
-        tokens, params = [*sample.prompt_ids, *sample.output_ids], sample.request.order.params
-        chosen = position >= len(tokens)
-        constrained = bool(params.structured_outputs or params.allowed_token_ids)
+        tokens, params = [*sample.prompt_ids, *sample.output_ids], sample.request.spec.params
+        chosen = position >= len(tokens) and params.max_tokens != 0
+        constrained = bool(sample.rules.grammar or params.allowed_token_ids)
         key = (*s.seeds[draw].tolist(), s.counters[draw])
         for name, sound in (
-            ("given token", s.given[draw] == (NO_TOKEN if chosen else tokens[position])),
+            ("given token", s.given[draw] == (NO_TOKEN if chosen else [*tokens, 0][position])),
+            ("transform", (draw in s.transforms) == bool(chosen and params.logits_transform)),
             (
                 "temperature",
                 abs(s.temperature[draw] - chosen * params.temperature) <= 1e-6 * (1 + params.temperature),

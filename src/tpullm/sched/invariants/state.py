@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from tpullm.plan import NO_BLOCK
-from tpullm.request import Request, Sample
+from tpullm.boundary.plan import NO_BLOCK
+from tpullm.samples.request import Request, Sample
 from tpullm.sched.blocks import block_hash, root_hash
+from tpullm.sched.contents import Contents
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.invariants.extras import idle_features, running_adapters
+from tpullm.sched.invariants.recurrent import slot_breaches
 from tpullm.sched.scheduler import Scheduler
 
 
@@ -16,6 +18,7 @@ def state_breaches(scheduler: Scheduler, live: Collection[Request], vocab_size: 
     yield from _queues(scheduler, live, samples)
     yield from _blocks(scheduler, samples)
     yield from _index(scheduler)
+    yield from slot_breaches(scheduler, samples)
     yield from idle_features(scheduler)
     yield from running_adapters(scheduler)
     for sample in samples:
@@ -89,10 +92,11 @@ def _chain(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
         [*sample.prompt_ids, *sample.output_ids],
         [sample.request.id],
     )
-    chain = [root_hash(sample.request.order)]
+    chain = [root_hash(sample.request.spec)]
     for start in range(0, len(tokens) - size + 1, size):
-        spans = [s for s in sample.request.order.spans if s.start < start + size and start < s.end]
-        chain.append(block_hash(chain[-1], tokens[start : start + size], spans))
+        spans = [s for s in sample.request.spec.spans if s.start < start + size and start < s.end]
+        epochs = tuple(epoch for epoch in sample.epochs if epoch[0] in range(start, start + size))
+        chain.append(block_hash(chain[-1], tokens[start : start + size], spans, epochs))
     if sample.block_hashes != chain[1 : 1 + len(sample.block_hashes)]:
         yield Breach("hash_chain", "its hashes are not those of its tokens", ids, _held(sample))
     for group, table in enumerate(sample.tables):
@@ -103,17 +107,26 @@ def _chain(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
                 yield Breach("prefix_index", "a block can be found before its KV is written", ids, [block])
             elif scheduler.pool.key_of[block] != (group, chain[index + 1]):
                 yield Breach("hash_chain", "a block is cached under the hash of other tokens", ids, [block])
+            elif differences := scheduler.pool.contents[block].differences(Contents.of(sample, index, size)):
+                yield Breach(
+                    "hash_chain", f"a cached block was computed with another {differences[0]}", ids, [block]
+                )
 
 
 def _windows(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
     size, next_position = scheduler.limits.block_size, sample.num_computed
     for group, table in zip(scheduler.limits.groups, sample.tables, strict=False):
+        if foreign := [block for block in table.held if block not in scheduler.limits.pools[group.pool]]:
+            yield Breach(
+                "ids_in_range", f"{group} holds blocks of another pool", [sample.request.id], foreign
+            )
         for index, block in enumerate(table):
             last = (index + 1) * size - 1
             behind = (group.window and next_position - last >= group.window) or (
                 group.chunk and last // group.chunk < next_position // group.chunk
             )
-            if bool(behind) != (block == NO_BLOCK):
+            may_drop = scheduler.limits.drops_blocks and last < next_position
+            if bool(behind) != (block == NO_BLOCK) and not may_drop:
                 detail = f"it {'holds' if behind else 'lacks'} block {index} of {group} at {next_position}"
                 yield Breach("windows", detail, [sample.request.id], [block] if behind else [])
 

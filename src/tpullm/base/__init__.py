@@ -1,0 +1,1 @@
+"""Argument checks, text files and progress bars, which know nothing of engines."""

@@ -1,0 +1,15 @@
+"""A LoRA adapter, as the host knows it."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Adapter:
+    key: bytes
+    """A digest of its weights and scale. Equal adapters share a slot and their cached blocks."""
+    weights: object = field(default=None, repr=False, compare=False)
+    """In whatever form the executor that read it wants."""
+    version: int = field(default=0, compare=False)
+    """How many adapters had its name before it."""
+    changes_tower: bool = field(default=False, compare=False)
+    """That part is left out, so it serves only requests with no image."""

@@ -1,0 +1,81 @@
+"""The parts of a prompt whose embeddings do not come from its token ids."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Float32, Int32, UInt8
+
+Pixels = UInt8[np.ndarray, "height width 3"]
+Features = Float32[np.ndarray, "levels tokens hidden"]
+"""Level 0 takes the place of the embeddings. Level i after it is added to the output of layer i - 1."""
+
+
+@dataclass(frozen=True)
+class EncoderInput:
+    """What is encoded in one go, and cached under `key`: a picture, one tile of it, or given embeddings."""
+
+    key: bytes = field(repr=False)
+    num_tokens: int
+    data: Pixels | Float32[np.ndarray, "tokens hidden"] = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, data: np.ndarray, num_tokens: int) -> "EncoderInput":
+        own = np.array(data, order="C")  # the caller may go on to change theirs
+        digest = hashlib.sha256(repr((own.shape, own.dtype.name)).encode())
+        digest.update(own.data)
+        return cls(digest.digest(), num_tokens, own)
+
+    @property
+    def is_picture(self) -> bool:
+        return self.data.ndim == 3
+
+
+class Span(NamedTuple):
+    """The positions of a prompt that one input fills."""
+
+    start: int
+    input: EncoderInput
+    bidirectional: bool = False
+    """Its tokens all see each other, so a row may begin among them but not end there."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.input.num_tokens
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A prompt as the model reads it."""
+
+    token_ids: tuple[int, ...]
+    spans: tuple[Span, ...] = ()
+    """In order, and apart."""
+    positions: Int32[np.ndarray, "3 tokens"] | None = field(default=None, compare=False)
+    """For M-RoPE. The output's positions count on from the largest."""
+
+
+class ImageProcessor(Protocol):
+    """A family's preprocessing, on the host."""
+
+    @property
+    def max_tokens(self) -> int:
+        """The most that one of its encoder inputs can have."""
+
+    def lay_out(
+        self,
+        prompt: str | tuple[int, ...],
+        images: Sequence[object],
+        max_length: int,
+        *,
+        add_special_tokens: bool = True,
+    ) -> Layout:
+        """Give each image the place of one of the prompt's placeholders.
+
+        `add_special_tokens` is for a prompt that is text: False if a chat template has written its BOS.
+
+        Raises RequestError, before any large allocation, for a bad image, a count of placeholders that
+        does not match, or a result of more than `max_length` tokens.
+        """

@@ -1,0 +1,63 @@
+"""The names of the places in a model whose values can be captured or edited."""
+
+import difflib
+import fnmatch
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from tpullm.errors import RequestError
+
+EMBED, FINAL_NORM = "embed", "final_norm"
+RESID_POST, PATTERN = "resid_post", "pattern"
+EXPERTS = "experts"
+"""The experts that a token was routed to. It is recorded for a trainer, and is not offered as a site."""
+
+
+@dataclass(frozen=True)
+class Function:
+    """A user's JAX function, traced. Those that compute the same from the same values have equal keys."""
+
+    key: bytes
+    error: str | None = None
+    """Why it could not be traced. Its request then ends with this."""
+    traced: object = field(default=None, repr=False, compare=False)
+    """In whatever form the executor that traced it wants."""
+
+
+def site_name(layer: int, kind: str) -> str:
+    return f"layers.{layer}.{kind}"
+
+
+def layer_and_kind(site: str) -> tuple[int, str]:
+    """The two ends count as layer 0."""
+    *before, kind = site.split(".")
+    return int(before[1]) if before else 0, kind
+
+
+def depth_of(sites: Iterable[str], num_layers: int) -> int:
+    """How many layers must run to reach them all."""
+    return max(num_layers if site == FINAL_NORM else layer_and_kind(site)[0] + 1 for site in sites)
+
+
+def matching(option: str, patterns: Iterable[str], sites: Collection[str]) -> list[str]:
+    """In the model's own order. A `*` stands for anything."""
+    found: set[str] = set()
+    for pattern in patterns:
+        if not (own := [pattern] if pattern in sites else fnmatch.filter(sites, pattern)):
+            nearest = difflib.get_close_matches(pattern.replace("*", "0")[:100], sites, 3, 0)
+            raise RequestError(
+                f"{option} names {pattern!r}, which this model does not have; the nearest are "
+                f"{', '.join(map(repr, nearest))}, and engine.model.sites has them all"
+            )
+        found.update(own)
+    return [site for site in sites if site in found]
+
+
+def one_each(edits: Iterable[str], sites: Collection[str]) -> dict[str, str]:
+    """For each site that `edit` names, the key that names it."""
+    keys: dict[str, str] = {}
+    for pattern in edits:
+        for site in matching("edit", [pattern], sites):
+            if keys.setdefault(site, pattern) != pattern:
+                raise RequestError(f"edit names {site} twice, as {keys[site]!r} and as {pattern!r}")
+    return keys

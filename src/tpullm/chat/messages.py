@@ -1,0 +1,194 @@
+"""Check chat messages and tools, and copy them into the plain data that templates see."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tpullm.errors import RequestError
+
+Message = dict[str, Any]  # JSON data.
+
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
+_IMAGE = '{"type": "image", "image": picture}'
+_PART_NOTES = ("annotations", "cache_control")
+IMAGE = {"type": "image"}  # A picture's place, once it has been taken out.
+TOOL_ROLES = ("tool", "ipython", "tool_results", "function")
+# Templates read an assistant's reasoning under one of the first two names.
+REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+def read_messages(messages: object) -> list[Message]:
+    """Copies whose content, where they have any, is a str, a list of parts, or a tool's data."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError(f"messages must be a non-empty list such as [{_EXAMPLE}], not {messages!r:.80}.")
+    return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def split_images(messages: object) -> tuple[Any, list[object]]:
+    """The conversation with a bare {"type": "image"} for each picture, and the pictures in order.
+
+    Whatever else is wrong with it is left for `read_messages` to name.
+    """
+    if not isinstance(messages, list | tuple):
+        return messages, []
+    kept: list[object] = []
+    images: list[object] = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not has_parts(message):
+            kept.append(message)
+            continue
+        parts = list(message["content"])
+        for i, part in enumerate(parts):
+            if (image := _image_of(part, f"messages[{index}]['content'][{i}]")) is not None:
+                images.append(image)
+                parts[i] = dict(IMAGE)
+        kept.append({**message, "content": parts})
+    return kept, images
+
+
+def has_data(message: Mapping[str, Any]) -> bool:
+    """Whether it holds what a tool returned, as a value that is neither text nor parts."""
+    content = message.get("content")
+    if message.get("role") not in TOOL_ROLES or content is None or isinstance(content, str):
+        return False
+    if not isinstance(content, list | tuple) or not content:
+        return True
+    return not any(map(_is_media, content)) and not all(map(_is_text_part, content))
+
+
+def has_parts(message: Mapping[str, Any]) -> bool:
+    return isinstance(message.get("content"), list | tuple) and not has_data(message)
+
+
+def function_of(call: Message) -> Message:
+    """The part of a tool call that has its name and arguments. OpenAI nests it, and some others do not."""
+    return call["function"] if isinstance(call.get("function"), dict) else call
+
+
+def json_object(text: str) -> Message | None:
+    """The arguments that `text` spells, if it does. A call that has none may give an empty text."""
+    try:
+        value = json.loads(text.strip() or "{}")
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def read_tools(tools: object) -> list[Any] | None:
+    """Copies of the tools, or None if there are none: templates take even [] as a call to use tools."""
+    if tools is None:
+        return None
+    if not isinstance(tools, list | tuple):
+        raise RequestError(f"tools must be a list of JSON-schema dicts, not {type(tools).__name__}.")
+    for index, tool in enumerate(tools):
+        if not isinstance(tool, Mapping):
+            raise RequestError(
+                f"tools[{index}] is a {type(tool).__name__}. Describe it with a dict such as "
+                '{"type": "function", "function": {"name": ..., "parameters": ...}}.'
+            )
+    return as_json([dict(tool) for tool in tools], "tools") or None
+
+
+def as_json(value: object, where: str) -> Any:
+    """A copy made of JSON's types. A template comes from a stranger, and may call any object's methods."""
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{where} must hold only JSON values: {error}.") from None
+
+
+def _read_message(message: object, where: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise RequestError(f"{where} is a {type(message).__name__}. Give a dict such as {_EXAMPLE}.")
+    fields = {key: value for key, value in message.items() if value is not None}
+    if not isinstance(fields.get("role"), str) or not fields["role"]:
+        raise RequestError(f'{where} has the role {fields.get("role")!r}. Give a str, such as "user".')
+    reasoning = next((fields[key] for key in REASONING if key in fields), None)
+    if reasoning is not None:
+        fields = {"thinking": reasoning, **fields, "reasoning_content": reasoning}
+    content = fields.get("content")
+    if has_parts(fields):
+        parts = enumerate(fields["content"])
+        fields["content"] = [_read_part(part, f"{where}['content'][{i}]") for i, part in parts]
+    elif content is None:
+        may_be_null = fields["role"] in ("assistant", *TOOL_ROLES) and "function_call" not in fields
+        if not (fields.get("tool_calls") or reasoning is not None or ("content" in message and may_be_null)):
+            raise RequestError(
+                f'{where} has no "content", only {list(fields)}. Give a dict such as {_EXAMPLE}.'
+            )
+    elif not isinstance(content, str) and not has_data(fields):
+        raise RequestError(
+            f"{where}['content'] is a {type(content).__name__}. Give a str or a list of parts."
+        )
+    if type(content) is str:  # It may be huge, and needs no copy.
+        copied = as_json(fields | {"content": ""}, where) | {"content": content}
+    else:
+        copied = as_json(fields, where)
+    # Templates take even [] for a call.
+    if copied.get("tool_calls"):
+        _read_calls(copied["tool_calls"], f"{where}['tool_calls']")
+    else:
+        copied.pop("tool_calls", None)
+    return copied
+
+
+def _read_calls(calls: object, where: str) -> None:
+    """OpenAI gives arguments as JSON text, and most templates write that text themselves."""
+    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+        raise RequestError(
+            f"{where} is {calls!r:.80}. Give a list of dicts such as "
+            '{"type": "function", "function": {"name": ..., "arguments": ...}}.'
+        )
+    for function in map(function_of, calls):
+        # A malformed call stays as it is, since some templates can show one.
+        if isinstance(text := function.get("arguments"), str) and (parsed := json_object(text)) is not None:
+            function["arguments"] = parsed
+
+
+def _is_media(item: object) -> bool:
+    match item:
+        case {"type": "image" | "image_url"}:
+            return True
+        case {"type": str(kind), **others} if kind in others:
+            return "audio" in kind or "video" in kind
+    return False
+
+
+def _is_text_part(item: object) -> bool:
+    match item:
+        case {"type": "text", "text": str(), **others}:
+            return all(value is None or key in _PART_NOTES for key, value in others.items())
+    return False
+
+
+def _image_of(part: object, where: str) -> object | None:
+    match part:
+        case {"type": "image", "image": image} if image is not None:
+            return image
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            # Such parts often come straight from someone else, who must not get to name a local file.
+            if url[:5].lower() != "data:":
+                raise RequestError(
+                    f"{where} has the URL {url!r:.80}, and tpullm fetches no URLs. "
+                    f"Give a data URL, or {_IMAGE}."
+                )
+            return url
+        case {"type": str(kind), **others} if "image" in kind:
+            raise RequestError(
+                f"{where} is of type {kind!r} and its other keys are {list(others)}. Give {_IMAGE}, or "
+                '{"type": "image_url", "image_url": {"url": data_url}}.'
+            )
+    return None
+
+
+def _read_part(part: object, where: str) -> dict[str, str]:
+    match part:
+        case {"type": "text", "text": str(text)} | str(text):
+            return {"type": "text", "text": text}
+        case {"type": "image" | "image_url"}:
+            return IMAGE
+        case {"type": str(kind)} if "audio" in kind or "video" in kind:
+            raise RequestError(
+                f"{where} is of type {kind!r}, and tpullm takes only text and images. Remove the part."
+            )
+    raise RequestError(f'{where} is {part!r:.80}. Give a part such as {{"type": "text", "text": "Hello"}}.')

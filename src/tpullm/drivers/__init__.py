@@ -1,0 +1,1 @@
+"""Loops over the step: generation, beams and scoring."""

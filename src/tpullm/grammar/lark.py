@@ -1,0 +1,105 @@
+"""Write llguidance's Lark, and ask llguidance about pieces of it."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+
+from llguidance import LLMatcher, LLTokenizer
+
+
+def escape(text: str) -> str:
+    """A regex for exactly `text`, which is also safe in a class and between Lark's slashes."""
+    return re.sub("[^0-9A-Za-z]", lambda match: f"\\x{{{ord(match[0]):x}}}", text)
+
+
+def one_of(texts: Iterable[str]) -> str:
+    """A terminal for any of `texts`."""
+    return f"/(?:{'|'.join(map(escape, texts))})/"
+
+
+def acceptor(lark: str) -> Callable[[str], bool]:
+    """A test of whether a text is in the grammar."""
+    matcher, end = _matcher(lark), _bytes().eos_token
+    return lambda text: matcher.validate_tokens([*text.encode(), end]) > len(text.encode())
+
+
+def may_match(terminals: Sequence[str], definitions: str = "") -> list[bool]:
+    """For each terminal, False if it is proved to match no text."""
+    labels = [f"{index}:" for index in range(len(terminals))]
+    lines = [f'MAY_{index}: "{labels[index]}" ({terminal})' for index, terminal in enumerate(terminals)]
+    start = " | ".join(['"none"', *(f"MAY_{index}" for index in range(len(terminals)))])
+    matcher = _matcher("\n".join([f"start: {start}", *lines, definitions]))
+    # The lexer takes a byte only if some match lies beyond it.
+    taken = [matcher.validate_tokens(list(label.encode())) == len(label) for label in labels]
+    return [True] * len(terminals) if not matcher.validate_tokens(list(b"none")) else taken
+
+
+def _matcher(lark: str) -> LLMatcher:
+    return LLMatcher(_bytes(), LLMatcher.grammar_from_lark(lark), log_level=0)
+
+
+@functools.cache
+def _bytes() -> LLTokenizer:
+    return LLTokenizer("byte", slices=[])
+
+
+class Rules:
+    """A grammar in the making. A branch is a list of symbols, which may end in a count, as in r1{2,}."""
+
+    def __init__(self) -> None:
+        self.branches: dict[str, list[list[str]]] = {}
+        self._terminals: dict[str, str] = {}
+
+    def terminal(self, definition: str) -> str:
+        return self._terminals.setdefault(definition, f"T{len(self._terminals)}")
+
+    def rule(self, *branches: list[str]) -> str:
+        name = f"r{len(self.branches)}"
+        self.branches[name] = list(branches)
+        return name
+
+    def needs(self, branch: list[str]) -> list[str]:
+        """The rules in a branch."""
+        return [name for symbol in branch if (name := symbol.partition("{")[0]) in self.branches]
+
+    def finite(self) -> set[str]:
+        """The rules that match some text. Output that entered any other would never end."""
+        ready, waiting = [], defaultdict(list)
+        for name, branches in self.branches.items():
+            for missing in (set(self.needs(branch)) for branch in branches):
+                for needed in missing:
+                    waiting[needed].append((name, missing))
+                if not missing:
+                    ready.append(name)
+        for found in ready:
+            for name, missing in waiting.pop(found, ()):
+                missing.remove(found)
+                if not missing:
+                    ready.append(name)
+        return set(ready)
+
+    def prune(self, finite: set[str]) -> None:
+        self.branches = {
+            name: [branch for branch in branches if finite.issuperset(self.needs(branch))]
+            for name, branches in self.branches.items()
+            if name in finite
+        }
+
+    def depth(self, start: str) -> int:
+        """How far down llguidance goes, as it compiles each rule where it first meets it."""
+        stack, seen, deepest = [iter([start])], set(), 0
+        while stack:
+            deepest = max(deepest, len(stack))
+            if (name := next(stack[-1], None)) is None:
+                stack.pop()
+            elif name not in seen:
+                seen.add(name)
+                stack.append(chain.from_iterable(map(self.needs, self.branches[name])))
+        return deepest
+
+    def lark(self, start: str) -> str:
+        rules = [f"{name}: {' | '.join(map(' '.join, branches))}" for name, branches in self.branches.items()]
+        terminals = [f"{name}: {definition}" for definition, name in self._terminals.items()]
+        return "\n".join([f"start: {start}", *rules, *terminals])

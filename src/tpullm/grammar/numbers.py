@@ -1,0 +1,139 @@
+"""Regular expressions for the JSON numbers in a range.
+
+llguidance's own mask some numbers that are in range, and let digits run on for ever.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TypeVar
+
+MAX_DIGITS = 20  # On each side of the point, which is enough for any 64-bit integer or float.
+
+_Tail = TypeVar("_Tail", int, str)
+_SCALE = 10**MAX_DIGITS
+_LARGEST = sys.float_info.max
+_PLAIN = (Fraction(1, 10**4), 10**16)
+_SMALLEST = Fraction(repr(math.ulp(0)))
+
+
+@dataclass(frozen=True)
+class Range:
+    """Inclusive bounds for each way in which a parser reads a number: as an exact integer, or as a float."""
+
+    least_integer: int = 1 - _SCALE
+    greatest_integer: int = _SCALE - 1
+    least_float: float = -_LARGEST
+    greatest_float: float = _LARGEST
+
+    def above(self, bound: float, exclusive: bool) -> "Range":
+        nearest = float(bound)
+        if nearest < bound or (exclusive and nearest == bound):
+            nearest = math.nextafter(nearest, math.inf)
+        integer = max(self.least_integer, math.floor(bound) + 1 if exclusive else math.ceil(bound))
+        return Range(integer, self.greatest_integer, max(self.least_float, nearest), self.greatest_float)
+
+    def __neg__(self) -> "Range":
+        return Range(-self.greatest_integer, -self.least_integer, -self.greatest_float, -self.least_float)
+
+    def below(self, bound: float, exclusive: bool) -> "Range":
+        return -(-self).above(-bound, exclusive)
+
+    def patterns(self, floats: bool) -> list[str]:
+        """Regexes that together match the range's integers and, if asked, its floats."""
+        found = []
+        for sign, side in (("", self), ("-", -self)):
+            branches = _integers(max(side.least_integer, 0), side.greatest_integer)
+            if floats and (least := max(side.least_float, 0.0)) <= side.greatest_float:
+                # Rounding keeps order, so text between two floats' shortest spellings is read between them.
+                low, high = Fraction(repr(least)), Fraction(repr(side.greatest_float))
+                branches += _decimals(low, high) + _scientific(max(low, _SMALLEST), high)
+                if (least, side.greatest_float) == (0, _LARGEST):
+                    digits = _either(_integers(0, _SCALE - 1) + _decimals(low, high))
+                    branches.append(digits + _exponents(-999, sys.float_info.max_10_exp - MAX_DIGITS))
+            found += [sign + _either(branches)] if branches else []
+        return found
+
+
+def _integers(low: int, high: int) -> list[str]:
+    if low > high:
+        return []
+    first, last = str(low), str(high)
+    if len(first) == len(last):
+        return [_digits(first, last, len(first))]
+    between = [f"[1-9][0-9]{{{len(first)},{len(last) - 2}}}"] if len(last) - len(first) > 1 else []
+    return _integers(low, 10 ** len(first) - 1) + between + _integers(10 ** (len(last) - 1), high)
+
+
+def _decimals(low: Fraction, high: Fraction) -> list[str]:
+    def spell(first: int, last: int, least: int, greatest: int) -> str:
+        fraction = _digits(f"{least:0{MAX_DIGITS}}", f"{greatest:0{MAX_DIGITS}}", 1)
+        return rf"{_either(_integers(first, last))}\.{fraction}"
+
+    start = divmod(math.ceil(low * _SCALE), _SCALE)
+    end = divmod(min(math.floor(high * _SCALE), _SCALE**2 - 1), _SCALE)
+    return _spans(start, end, (0, _SCALE - 1), spell)
+
+
+def _scientific(low: Fraction, high: Fraction) -> list[str]:
+    """Numbers with one digit before the point, and an exponent."""
+    if low > high:
+        return []
+    # From 0 to 1, a model that began "9.5" would have to go on to "e-1" or, as it turns out, "e-50".
+    # So the mantissa must be in range by itself, unless the range is one that programs print with exponents.
+    floor, ceiling = (low, high) if _PLAIN[0] <= high < _PLAIN[1] else (Fraction(1), Fraction(10))
+
+    def split(value: Fraction) -> tuple[int, int]:
+        exponent = len(str(value.numerator * 10**400 // value.denominator)) - 401
+        return exponent, int(value / Fraction(10) ** exponent * _SCALE)
+
+    def spell(first: int, last: int, least: int, greatest: int) -> str:
+        start, end = max(Fraction(least, _SCALE), floor), min(Fraction(greatest, _SCALE), ceiling)
+        mantissas = _integers(math.ceil(start), int(end)) + _decimals(start, end)
+        return _either(mantissas) + _exponents(first, last) if mantissas else ""
+
+    return list(filter(None, _spans(split(low), split(high), (_SCALE, 10 * _SCALE - 1), spell)))
+
+
+def _exponents(low: int, high: int) -> str:
+    sides = {r"\+?": _integers(max(low, 0), high), "-": _integers(max(-high, 0), -low)}
+    return "[eE]" + _either([f"{sign}0{{0,2}}{_either(side)}" for sign, side in sides.items() if side])
+
+
+def _digits(low: str, high: str, fewest: int) -> str:
+    """At least `fewest` digits that, once padded with zeros, lie from `low` to `high`."""
+    if not low.strip("0") and set(high) in ({"0"}, {"9"}, set()):
+        return f"[0-{high[0]}]{{{fewest},{len(high)}}}" if high else ""
+
+    def spell(first: int, last: int, least: str, greatest: str) -> str:
+        return f"[{first}-{last}]{_digits(least, greatest, max(fewest - 1, 0))}"
+
+    rest = len(low) - 1
+    branches = _spans((int(low[0]), low[1:]), (int(high[0]), high[1:]), ("0" * rest, "9" * rest), spell)
+    return _either(branches if fewest or low.strip("0") else [*branches, ""])
+
+
+def _spans(
+    start: tuple[int, _Tail],
+    end: tuple[int, _Tail],
+    tails: tuple[_Tail, _Tail],
+    spell: Callable[[int, int, _Tail, _Tail], str],
+) -> list[str]:
+    """Spell the (head, tail) pairs from `start` to `end`, as ranges of heads that share a range of tails."""
+    (first, least), (last, greatest) = start, end
+    if first >= last:
+        return [spell(first, last, least, greatest)] if start <= end else []
+    spans: list[str] = []
+    if least != tails[0]:
+        spans.append(spell(first, first, least, tails[1]))
+        first += 1
+    if greatest != tails[1]:
+        spans.append(spell(last, last, tails[0], greatest))
+        last -= 1
+    return [*spans, spell(first, last, *tails)] if first <= last else spans
+
+
+def _either(branches: list[str]) -> str:
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

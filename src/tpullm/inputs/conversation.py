@@ -1,0 +1,204 @@
+"""A conversation that is kept in tokens, so that what was sampled is never tokenized again."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tpullm.base.arguments import request_check as check
+from tpullm.boundary.choices import Choices
+from tpullm.boundary.media import Layout, Span
+from tpullm.chat.messages import Message, read_messages, split_images
+from tpullm.errors import RequestError
+from tpullm.inputs.chats import Chat
+from tpullm.inputs.glue import answering, glue_ids, stand_in
+from tpullm.inputs.prompts import ParsedPrompt
+from tpullm.inputs.replies import Reply
+from tpullm.outputs import CompletionOutput, RequestOutput
+
+
+@dataclass(frozen=True)
+class _Sampled:
+    """One of the assistant's turns."""
+
+    start: int
+    logprobs: tuple[float, ...]
+    message: Message
+    is_cut: bool
+    choices: Choices | None
+    """Of this turn and all before it, unless one of them recorded none."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.logprobs)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Conversation:
+    """Made by `engine.conversation`. It never changes, and is a prompt for `generate` and `add_request`."""
+
+    _chat: Chat
+    _layout: Layout
+    _given: tuple[tuple[Message, ...], ...]
+    """The caller's messages: those before each sampled turn, and those after the last."""
+    _turns: tuple[_Sampled, ...] = ()
+
+    @property
+    def messages(self) -> list[Message]:
+        """A copy, in the form that `chat` takes."""
+        messages = list(self._given[0])
+        for turn, after in zip(self._turns, self._given[1:], strict=True):
+            messages += [turn.message, *after]
+        return _copied(messages)
+
+    @property
+    def token_ids(self) -> list[int]:
+        """After messages, they end with the opening of the assistant's turn."""
+        return list(self._layout.token_ids)
+
+    @property
+    def loss_mask(self) -> list[int]:
+        """1 for each token that was sampled, and 0 for the others."""
+        mask = [0] * len(self._layout.token_ids)
+        for turn in self._turns:
+            mask[turn.start : turn.end] = [1] * len(turn.logprobs)
+        return mask
+
+    @property
+    def logprobs(self) -> list[float]:
+        """Each sampled token's, or NaN if its request asked for none. The others have 0."""
+        logprobs = [0.0] * len(self._layout.token_ids)
+        for turn in self._turns:
+            logprobs[turn.start : turn.end] = turn.logprobs
+        return logprobs
+
+    @property
+    def choices(self) -> Choices | None:
+        """For `engine.model.choices`, if every turn was sampled with `record_choices=True`."""
+        latest = self._turns[-1].choices if self._turns else None
+        return latest and replace(latest, num_tokens=len(self._layout.token_ids))
+
+    def with_output(self, completion: CompletionOutput) -> "Conversation":
+        """Add a sample of this conversation, with its ids as they are. It continues a turn that was cut."""
+        before = self._layout.token_ids
+        _check_completion(completion, before)
+        ids, entries = completion.token_ids, completion.logprobs
+        logprobs = (
+            [e[id_].logprob for id_, e in zip(ids, entries, strict=True)]
+            if entries
+            else [math.nan] * len(ids)
+        )
+        layout = _joined(self._layout, Layout(tuple(ids)))
+        given, turns, start = (*self._given, ()), self._turns, len(before)
+        if self._is_cut:
+            given, turns, start = self._given, turns[:-1], turns[-1].start
+            logprobs = [*self._turns[-1].logprobs, *logprobs]
+        turn = replace(self._chat.turn, is_new=True)
+        reply = Reply(turn, before[:start], with_calls=turn.choice != "none")
+        own = completion._reply and (completion._reply.turn.voice, completion._reply.turn.tools)
+        if own == (turn.voice, turn.tools) and not self._is_cut:
+            message = _copied(completion.message)
+        else:
+            message = reply.message(layout.token_ids[start:], completion._finish)
+        sampled = _Sampled(
+            start,
+            tuple(logprobs),
+            message,
+            completion.finish_reason != "stop",
+            self._with_choices(completion.choices),
+        )
+        return Conversation(self._chat, layout, given, (*turns, sampled))
+
+    def with_messages(self, messages: Sequence[Mapping[str, object]]) -> "Conversation":
+        """Add a tool's results or a user's words, and open the assistant's next turn."""
+        given = (*self._given[:-1], (*self._given[-1], *_checked(messages)))
+        if not self._turns:
+            return start_conversation(self._chat, given[0])
+        history = list(given[0])
+        for turn, after in zip(self._turns[:-1], given[1:], strict=False):
+            history += [stand_in(turn.message, self._chat), *answering(turn.message, after)]
+        last, target = self._turns[-1], self._chat.target
+        new = answering(last.message, given[-1])
+        kept = _until(self._layout, last.end)
+        added = Layout(glue_ids(self._chat, history, last.message, kept.token_ids[last.start :], new))
+        if target.images:
+            _, images = split_images(new)
+            room = target.max_model_len - 1 - last.end
+            added = target.images.lay_out(added.token_ids, images, room, add_special_tokens=False)
+        return Conversation(self._chat, _joined(kept, added), given, self._turns)
+
+    def with_tool_choice(self, tool_choice: str | Mapping[str, object]) -> "Conversation":
+        """The same tokens, with another `tool_choice` for the turns to come."""
+        return replace(self, _chat=self._chat.choosing(tool_choice))
+
+    def as_prompt(self) -> ParsedPrompt:
+        is_new = bool(self._given[-1])
+        num_routed = self.choices.num_routed if self.choices else 0
+        return ParsedPrompt(self._layout, turn=replace(self._chat.turn, is_new=is_new), num_routed=num_routed)
+
+    def _with_choices(self, later: Choices | None) -> Choices | None:
+        if not self._turns or later is None:
+            return later
+        return self.choices and self.choices.then(later)
+
+    @property
+    def _is_cut(self) -> bool:
+        return not self._given[-1] and self._turns[-1].is_cut
+
+    def __repr__(self) -> str:
+        counts = len(self.messages), len(self._layout.token_ids), sum(self.loss_mask)
+        return "<Conversation of {} messages in {} tokens, {} of them sampled>".format(*counts)
+
+
+def start_conversation(chat: Chat, messages: object) -> Conversation:
+    given = _checked(messages)
+    return Conversation(chat, chat.prompt(given).layout, (given,))
+
+
+def _checked(messages: object) -> tuple[Message, ...]:
+    read_messages(split_images(messages)[0])
+    return tuple(_copied(messages))
+
+
+def _copied(value: Any) -> Any:
+    """Its dicts and lists. Texts and pictures are shared."""
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if isinstance(value, list | tuple) else value
+
+
+def _check_completion(completion: object, prompt_ids: tuple[int, ...]) -> None:
+    if not isinstance(completion, CompletionOutput):
+        wanted = "one of its .outputs" if isinstance(completion, RequestOutput) else "a CompletionOutput"
+        raise check.refuse("completion", completion, wanted)
+    if completion.finish_reason in (None, "error"):
+        raise RequestError(
+            f"the completion {f'failed: {completion.error}' if completion.error else 'is unfinished'}"
+        )
+    if completion._reply and completion._reply.prompt_ids != prompt_ids:
+        raise RequestError(
+            "the completion was sampled after other tokens than this conversation's, so its logprobs would "
+            "be wrong here; add it to the conversation that was its prompt"
+        )
+
+
+def _until(layout: Layout, end: int) -> Layout:
+    spans = tuple(span for span in layout.spans if span.start < end)
+    positions = layout.positions[:, :end] if spans and layout.positions is not None else None
+    return Layout(layout.token_ids[:end], spans, positions)
+
+
+def _joined(first: Layout, second: Layout) -> Layout:
+    shift, positions = len(first.token_ids), None
+    if first.positions is not None or second.positions is not None:
+        before, after = (
+            np.tile(np.arange(len(part.token_ids), dtype=np.int32), (3, 1))
+            if part.positions is None
+            else part.positions
+            for part in (first, second)
+        )
+        positions = np.concatenate([before, after + before.max() + 1], axis=1)
+    spans = (*first.spans, *(Span(span.start + shift, span.input) for span in second.spans))
+    return Layout(first.token_ids + second.token_ids, spans, positions)

@@ -1,0 +1,209 @@
+"""Read what a model says after a prompt as an assistant's message."""
+
+import hashlib
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any, Literal, Self
+
+from tpullm.chat.call_formats import ENDINGS, PLAIN, Format, Reasoning
+from tpullm.chat.messages import Message
+from tpullm.chat.parsing import parse_message
+from tpullm.chat.response_template import ResponseTemplate
+from tpullm.chat.scanner import GUARD
+from tpullm.chat.tools import Tools
+from tpullm.inputs.detokenizer import Detokenizer
+from tpullm.inputs.tokenizer import Tokenizer
+from tpullm.outputs import Finish
+
+Phase = Literal["before", "inside", "after"]
+"""Where a prompt leaves the model, as to its reasoning."""
+
+
+@dataclass(frozen=True, eq=False)
+class Voice:
+    """How one model speaks under one chat template."""
+
+    tokenizer: Tokenizer
+    eos_token_ids: tuple[int, ...]
+    format: Format
+    chat_template: str
+    """Its source, or "" if there is none."""
+
+    @cached_property
+    def endings(self) -> list[str]:
+        """What may end a turn, the model's own EOS tokens first."""
+        own = [self.spell(id_) for id_ in self.eos_token_ids if id_ in self.tokenizer.special_token_ids]
+        return list(dict.fromkeys(filter(None, [*own, *(ending for group in ENDINGS for ending in group)])))
+
+    @cached_property
+    def markers(self) -> dict[int, str]:
+        """The special tokens that mean something to the format."""
+        spelt = {id_: self.spell(id_) for id_ in self.tokenizer.special_token_ids}
+        return {
+            id_: text for id_, text in spelt.items() if len(text) > 1 and self.format.template.mentions(text)
+        }
+
+    def spell(self, token_id: int) -> str:
+        return self.tokenizer.token_bytes(token_id).decode(errors="replace")
+
+    def guarded(self, text: str) -> str:
+        """Ordinary tokens that spell a marker are only text."""
+        for marker in self.markers.values():
+            text = text.replace(marker, marker[0] + GUARD + marker[1:])
+        return text
+
+    def parse(self, text: str, tools: Tools | None) -> Message:
+        """A message from text alone, which may have the turn's opening and ending, or begin in reasoning."""
+        if (anchor := self.format.template.anchor) and (opening := anchor.match(text)):
+            text = text[opening.end() :]
+        end = at = len(text)
+        while at:
+            if ending := next((ending for ending in self.endings if text.endswith(ending, 0, at)), None):
+                end = at = at - len(ending)
+            elif text[at - 1].isspace():
+                at -= 1
+            else:
+                break
+
+        def parse(text: str, ending: str) -> Message:
+            salt = hashlib.sha256(text.encode(errors="replace")).digest()
+            format = self.format
+            return parse_message(
+                format.template, text, ending=ending, tools=tools, marked=format.marked, salt=salt
+            )
+
+        message = parse(text[:end], text[end:])
+        for reasoning in self.format.reasoning:
+            before, closed, _ = text.partition(reasoning.close)
+            if (
+                closed
+                and not reasoning.resume
+                and reasoning.open not in before
+                and closed in message["content"]
+            ):
+                return parse(reasoning.open + text[:end], text[end:])
+        return message
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """What a chat asks of the assistant's next turn."""
+
+    voice: Voice
+    tools: Tools | None = None
+    choice: str | tuple[str] = "auto"
+    is_new: bool = False
+    """Whether the prompt is known to end where the turn begins."""
+    begun: str | None = None
+    """What the prompt has of the turn. A replay is told, since it cannot spell its prompts."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    """The replies to one prompt. Nothing is worked out until it is asked for."""
+
+    turn: Turn
+    prompt_ids: tuple[int, ...]
+    skip_special_tokens: bool = True
+    with_calls: bool = True
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @property
+    def begun(self) -> str:
+        """What the prompt has of the reply: the opening of its reasoning, say, or a message to continue."""
+        return self._begun or ""
+
+    @cached_property
+    def _begun(self) -> str | None:
+        """None if the prompt shows no turn that is under way."""
+        voice = self.turn.voice
+        if self.turn.begun is not None:
+            return self.turn.begun
+        prompt, anchor = voice.tokenizer.decode(self.prompt_ids), voice.format.template.anchor
+        if starts := [found.end() for found in anchor.finditer(prompt)] if anchor else []:
+            begun = prompt[starts[-1] :]
+            if not any(ending in begun for ending in voice.endings):
+                return begun
+        for reasoning in voice.format.reasoning:
+            block = rf"{re.escape(reasoning.open)}\s*+(?:{re.escape(reasoning.close)}\s*+)?\Z"
+            if found := re.search(block, prompt):
+                return found[0]
+        return "" if self.turn.is_new else None
+
+    def record(self) -> dict[str, Any] | None:
+        """What a trace must keep for `recorded_turn`, if anything."""
+        format, tools = self.turn.voice.format, self.turn.tools
+        if format is PLAIN and not self.begun:
+            return None
+        return {
+            "template": format.template.given,
+            "marked": format.marked,
+            "is_built_in": format.is_built_in,
+            "tools": tools and tools.given,
+            "with_calls": self.with_calls,
+            "begun": self.begun,
+        }
+
+    def reasoning(self) -> tuple[Reasoning, Phase] | None:
+        """The reasoning that a grammar must wait for. A model may reason if its chat template knows how."""
+        voice, begun = self.turn.voice, self.begun.lstrip()
+        for reasoning in voice.format.reasoning:
+            if begun.startswith(reasoning.open.strip()):
+                return reasoning, "after" if reasoning.close in begun else "inside"
+            if self._begun is not None and not begun and reasoning.close in voice.chat_template:
+                return reasoning, "before"
+        return None
+
+    def message(self, token_ids: Sequence[int], finish: Finish | None) -> Message:
+        voice, tools = self.turn.voice, self.turn.tools
+        if tools and self.with_calls and not voice.format.template.field("tool_calls"):
+            warnings.warn(
+                "The chat template shows no format of calls that tpullm knows, so any call stays in the "
+                "content. Pass tool_call_parser to Engine.",
+                stacklevel=4,
+            )
+        stop = finish.stop_reason if finish and finish.reason == "stop" else ""
+        if isinstance(stop, str):
+            text, ending = "".join(self._pieces(token_ids, finish is not None)), ""
+            earliest = len(text) - len(voice.spell(token_ids[-1])) - len(stop) + 1 if stop else 0
+            if stop and (at := text.find(stop, max(0, earliest))) >= 0:  # The last token completed it.
+                text, ending = text[:at], stop
+        else:
+            text, ending = "".join(self._pieces(token_ids[:-1], True)), voice.spell(token_ids[-1]) or " "
+        return parse_message(
+            voice.format.template,
+            self.begun + text,
+            ending=ending,
+            tools=tools,
+            with_calls=self.with_calls,
+            marked=voice.format.marked,
+            salt=repr(self.prompt_ids).encode(),
+        )
+
+    def _pieces(self, token_ids: Sequence[int], is_whole: bool) -> Iterator[str]:
+        voice = self.turn.voice
+        decoder = Detokenizer(
+            voice.tokenizer, self.prompt_ids, self.skip_special_tokens and voice.format.is_built_in
+        )
+        for is_marker, run in groupby(token_ids, voice.markers.__contains__):
+            if is_marker:
+                yield decoder.flush() + "".join(voice.markers[id_] for id_ in run)
+            else:
+                yield voice.guarded("".join(map(decoder.push, run)))
+        if is_whole:
+            yield decoder.flush()
+
+
+def recorded_turn(tokenizer: Tokenizer, record: dict[str, Any] | None) -> Turn:
+    """It reads replies as the recorded request did, and constrains none."""
+    if record is None:
+        return Turn(Voice(tokenizer, (), PLAIN, ""), begun="")
+    format = Format(ResponseTemplate(record["template"]), None, (), record["marked"], record["is_built_in"])
+    tools, choice = record["tools"] and Tools(record["tools"]), "auto" if record["with_calls"] else "none"
+    return Turn(Voice(tokenizer, (), format, ""), tools, choice, begun=record["begun"])

@@ -1,0 +1,1 @@
+"""Adapters for other libraries, each of which needs an extra."""

@@ -1,0 +1,1 @@
+"""The compiled kernels for CPUs. docs/cpu.md describes them."""

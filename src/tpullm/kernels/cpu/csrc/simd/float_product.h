@@ -1,0 +1,162 @@
+// Products with activations as floats. A few rows widen the weights in registers; more rows widen a chunk of
+// a panel into the L1 cache, once for them all. Both take the same steps in the same order.
+#pragma once
+
+#include "formats.h"
+
+namespace tpullm {
+namespace {
+
+// Activations are laid out as [chunks, rows, kChunk], so that a tile's are one piece with a fixed stride.
+constexpr Size kChunk = WholePanel<1>::kInputStride;
+// Up to this many rows, bfloat16 is cheaper to widen for each tile than once through memory.
+constexpr Size kRowsInPlace = 48;
+// How far ahead weights are asked for, in all streams together.
+constexpr Size kStreamWords = 1024;
+
+INLINE void ask_for_word(const Word* words) {
+  __builtin_prefetch(words, 0, 2);
+  __builtin_prefetch(words + kLine / 4, 0, 2);
+}
+
+template <class Math>
+struct FloatInputs {
+  const MatmulJob& job;
+  const Size steps = round_up(job.inputs, kGroup) / Math::kInputs;
+  Word* const words = Scratch<1>(Owner::kJob, {round_up(steps, kChunk) * job.rows}).next<Word>();
+
+  // Of the chunk that starts at `step`.
+  Word* at(Size step, Size row) const { return words + step * job.rows + row * kChunk; }
+
+  void set(Size row, const float* x) const {
+    for (Size step = 0; step < steps; step += kChunk) {
+      Word* to = at(step, row);
+      const Size count = least(kChunk, steps - step) * Math::kInputs;
+      for (Size i = 0; i < count; i += kLanes) store_inputs<Math>(to, i, load(x + step * Math::kInputs + i));
+    }
+  }
+};
+
+template <class Format, class Math>
+struct FloatProduct {
+  using Inputs = FloatInputs<Math>;
+  using Reader = PanelReader<Format, Math>;
+  static constexpr int kSteps = Reader::kStepsInAWord;
+
+  // `sums` is [panels, block.count, kPanel].
+  static void run(const Inputs& x, const Block& block, Size first_panel, Size panels, float* sums) {
+    if (block.count > kDirectRows || !Reader::has_whole_words(x.job)) {
+      return staged(x, block, first_panel, panels, sums);
+    }
+    with_constant<kDirectRows>(block.count, [&](auto rows) {
+      // Two streams of memory arrive faster than one.
+      constexpr int kTogether = rows.value == 1 && !Format::kGrouped && kPanelVectors <= 4 ? 2 : 1;
+      Size i = 0;
+      const auto take = [&](auto count) {
+        for (; i + count.value <= panels; i += count.value) {
+          direct<rows.value, count.value>(x, block.first, first_panel + i, sums + i * rows.value * kPanel);
+        }
+      };
+      take(Constant<kTogether>()), take(Constant<1>());
+    });
+  }
+
+  template <int kRows, int kPanels>
+  static void direct(const Inputs& x, Size row, Size panel, float* result) {
+    static_assert(kPanels == 1 || !Format::kGrouped);
+    Reader reader(x.job, panel);
+    const Word* words = panel_words(x.job, panel);
+    const Size apart = x.job.words * kPanel;
+    for (Size first = 0; first < x.steps; first += kChunk) {
+      Floats sums[kPanels][kRows][kPanelVectors] = {};
+      const Word* inputs = x.at(first, row);
+      for (Size at = 0, stop = least(kChunk, x.steps - first); at < stop; at += kSteps, words += kPanel) {
+        // Past a panel's end, a stream goes on in the next panel that no other stream is reading.
+        const bool near_end = (x.steps - first - at) * (kPanel / kSteps) <= kStreamWords / kPanels;
+        const Size skip = kStreamWords / kPanels + (near_end ? (kPanels - 1) * apart : 0);
+        UNROLL for (int p = 0; p < kPanels; ++p) ask_for_word(words + p * apart + skip);
+        reader.reach((first + at) * Math::kInputs);
+        UNROLL for (int step = 0; step < kSteps; ++step) {
+          UNROLL for (int i = 0; i < kPanels * kPanelVectors; ++i) {
+            const int p = i / kPanelVectors, v = i % kPanelVectors;
+            const Words weights = reader.operand(load_words(words + p * apart + v * kLanes), step, v);
+            UNROLL for (int r = 0; r < kRows; ++r) {
+              sums[p][r][v] = Math::step(sums[p][r][v], weights, splat(inputs[r * kChunk + at + step]));
+            }
+          }
+        }
+      }
+      UNROLL for (int i = 0; i < kPanels * kRows; ++i) {
+        UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          float* const total = result + i * kPanel + v * kLanes;
+          store(total, first ? sums[i / kRows][i % kRows][v] + load(total) : sums[i / kRows][i % kRows][v]);
+        }
+      }
+    }
+  }
+
+  static void staged(const Inputs& x, const Block& block, Size first_panel, Size panels, float* sums) {
+    alignas(kLine) Word stage[kChunk * kPanel];
+    const auto words_at = [&](Size panel, Size step) {
+      return panel_words(x.job, panel) + step / kSteps * kPanel;
+    };
+    const Size last_panel = first_panel + panels - 1;
+    for (Size step = 0; step < x.steps; step += kChunk) {
+      const Size steps = least(kChunk, x.steps - step);
+      for (Size panel = first_panel; panel <= last_panel; ++panel) {
+        const Word* words = words_at(panel, step);
+        // After the last chunk, this thread is likely to get the next panels.
+        const Size next_step = panel < last_panel ? step : step + steps < x.steps ? step + steps : 0;
+        const Size next_panel = panel < last_panel || !next_step ? panel + 1 : first_panel;
+        const Size next_bytes = least(kChunk, x.steps - next_step) / kSteps * kPanel * sizeof(Word);
+        Ahead ahead(words_at(next_panel, next_step), next_bytes, turns_of(block.count, steps));
+        float* own = sums + (panel - first_panel) * block.count * kPanel;
+        const Tile tile{x.at(step, block.first), steps, own, step == 0};
+        if constexpr (Format::kPerWord <= 2) {
+          if (kSteps == 1 || block.count <= kRowsInPlace) {
+            multiply<Math>(tile, block.count, WholePanel<kSteps>{words}, ahead);
+            continue;
+          }
+        }
+        widen(x.job, panel, words, step, steps, stage);
+        multiply<Math>(tile, block.count, WholePanel<1>{stage}, ahead);
+      }
+    }
+  }
+
+  static void widen(const MatmulJob& job, Size panel, const Word* words, Size first, Size steps,
+                    Word* stage) {
+    Reader reader(job, panel);
+    if (Format::kGrouped && !Reader::has_whole_words(job))
+      return widen_slowly(reader, words, first, steps, stage);
+    for (Size at = 0; at < steps; at += kSteps, words += kPanel) {
+      reader.reach((first + at) * Math::kInputs);
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const Words word = load_words(words + v * kLanes);
+        UNROLL for (int step = 0; step < kSteps; ++step) {
+          store(stage + (at + step) * kPanel + v * kLanes, reader.operand(word, step, v));
+        }
+      }
+    }
+  }
+
+  // A group may end at any weight.
+  static void widen_slowly(Reader reader, const Word* words, Size first, Size steps, Word* stage) {
+    for (Size at = 0; at < steps; ++at) {
+      Floats weights[Math::kInputs][kPanelVectors];
+      for (int i = 0; i < Math::kInputs; ++i) {
+        reader.reach((first + at) * Math::kInputs + i);
+        for (int v = 0; v < kPanelVectors; ++v) {
+          const Words word = load_words(words + at / kSteps * kPanel + v * kLanes);
+          weights[i][v] = reader.weight(word, at % kSteps * Math::kInputs + i, v);
+        }
+      }
+      for (int v = 0; v < kPanelVectors; ++v) {
+        store(stage + at * kPanel + v * kLanes, operand<Math, false>([&](int i) { return weights[i][v]; }));
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace tpullm

@@ -1,0 +1,208 @@
+// Everything that differs between instruction sets. The rest of simd/ is written in these terms.
+//
+// All of simd/ is in unnamed namespaces, so that the linker never takes one level's code for another's.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __x86_64__
+#pragma GCC diagnostic push  // GCC 12 warns of the undefined vectors in its own header
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#else
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace tpullm {
+namespace {
+
+// A tile of a product is kTileRows x kTileVectors sums, which must leave a few registers for its operands.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kTileRows = 12, kTileVectors = 2, kDirectRows = 4, kIntegerRows = 6;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2, kDirectRows = 2, kIntegerRows = 4;
+#else
+constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 4, kDirectRows = 2, kIntegerRows = 3;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+
+// Each set gives:
+//   fused           a * b + c, rounded once
+//   larger, smaller the second operand if that is NaN
+//   sum_of, max_of, any_of
+//   widened         kLanes unsigned integers from memory
+//   store_low       the low bits of each lane, which must hold a number that fits
+//   shuffled        16 bytes in another order
+//   add_products    adds to each lane the products of four weights, which are small or unsigned bytes, with
+//                   four signed bytes. `finished` gives the sums of up to kGroup of those products.
+//                   Only VNNI and Arm's dot products take weights of more than 4 bits.
+//   starting        what such a sum begins as, if it is to end up `offset` larger
+
+#if defined(__AVX512F__)
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+INLINE float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }
+INLINE float max_of(Floats x) { return _mm512_reduce_max_ps(x); }
+INLINE bool any_of(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+INLINE Words widened(const std::uint16_t* at) {
+  return Words(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(at))));
+}
+INLINE Words widened(const std::uint8_t* at) {
+  return Words(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at))));
+}
+INLINE void store_low(std::uint16_t* at, Words x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(at), _mm512_cvtepi32_epi16(__m512i(x)));
+}
+INLINE void store_low(std::int8_t* at, Ints x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(at), _mm512_cvtepi32_epi8(__m512i(x)));
+}
+
+#elif defined(__AVX2__)
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+INLINE float sum_of(Floats x) {
+  __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+  half += _mm_movehl_ps(half, half);
+  return half[0] + half[1];
+}
+INLINE float max_of(Floats x) {
+  __m128 half = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+  half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+  return half[0] > half[1] ? half[0] : half[1];
+}
+INLINE bool any_of(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
+INLINE Words widened(const std::uint16_t* at) {
+  return Words(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at))));
+}
+INLINE Words widened(const std::uint8_t* at) { return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(at))); }
+INLINE void store_low(std::uint16_t* at, Words x) {
+  const __m128i low = _mm256_castsi256_si128(__m256i(x)), high = _mm256_extracti128_si256(__m256i(x), 1);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(at), _mm_packus_epi32(low, high));
+}
+INLINE void store_low(std::int8_t* at, Ints x) {
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  _mm_storeu_si64(at, _mm_packs_epi16(halves, halves));
+}
+
+#else
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats larger(Floats a, Floats b) { return vmaxq_f32(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return vminq_f32(a, b); }
+INLINE float sum_of(Floats x) { return vaddvq_f32(x); }
+INLINE float max_of(Floats x) { return vmaxvq_f32(x); }
+INLINE bool any_of(Ints mask) { return vmaxvq_u32(Words(mask)); }
+INLINE Words widened(const std::uint16_t* at) { return vmovl_u16(vld1_u16(at)); }
+INLINE Words widened(const std::uint8_t* at) {
+  std::uint32_t bytes;
+  __builtin_memcpy(&bytes, at, 4);
+  return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bytes))));
+}
+INLINE void store_low(std::uint16_t* at, Words x) { vst1_u16(at, vmovn_u32(x)); }
+INLINE void store_low(std::int8_t* at, Ints x) {
+  const int8x8_t bytes = vmovn_s16(vcombine_s16(vmovn_s32(x), vmovn_s32(x)));
+  __builtin_memcpy(at, &bytes, 4);
+}
+
+#endif
+
+using Bytes = std::uint8_t __attribute__((vector_size(16)));
+#ifdef __x86_64__
+INLINE Bytes shuffled(Bytes x, Bytes order) { return Bytes(_mm_shuffle_epi8(__m128i(x), __m128i(order))); }
+#else
+INLINE Bytes shuffled(Bytes x, Bytes order) { return vqtbl1q_u8(x, order); }
+#endif
+
+#if defined(__AVX512VNNI__)
+
+constexpr bool kSignedWeights = false;
+INLINE Ints add_products(Ints sums, Words weights, Words x) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(x)));
+}
+INLINE Ints finished(Ints sums) { return sums; }
+INLINE std::int32_t starting(std::int32_t offset) { return offset; }
+
+#elif defined(__x86_64__)
+
+// The sums are kept as two 16-bit halves, which a group of 4-bit weights cannot overflow.
+constexpr bool kSignedWeights = false;
+INLINE Ints add_products(Ints sums, Words weights, Words x) {
+#ifdef __AVX512F__
+  sums = Ints(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(weights), __m512i(x))));
+#else
+  sums = Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(weights), __m256i(x))));
+#endif
+  asm("" : "+v"(sums));  // or the compiler regroups the additions, and runs out of registers
+  return sums;
+}
+#ifdef __AVX512F__
+INLINE Ints finished(Ints sums) { return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1))); }
+#else
+INLINE Ints finished(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
+#endif
+INLINE std::int32_t starting(std::int32_t offset) { return std::uint16_t(offset / 2) * 0x10001u; }
+
+#else
+
+constexpr bool kSignedWeights = true;
+#ifdef __ARM_FEATURE_DOTPROD
+INLINE Ints add_products(Ints sums, Words weights, Words x) {
+  return vdotq_s32(sums, int8x16_t(weights), int8x16_t(x));
+}
+#else
+INLINE Ints add_products(Ints sums, Words weights, Words x) {
+  const int16x8_t low = vmull_s8(vget_low_s8(int8x16_t(weights)), vget_low_s8(int8x16_t(x)));
+  return vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(int8x16_t(weights), int8x16_t(x))));
+}
+#endif
+INLINE Ints finished(Ints sums) { return sums; }
+INLINE std::int32_t starting(std::int32_t offset) { return offset; }
+
+#endif
+
+// How a product takes its steps. Either way an operand is a 32-bit word: one float32, or two bfloat16.
+struct Wide {
+  static constexpr int kInputs = 1;
+  static INLINE Floats step(Floats sums, Words a, Words b) { return fused(Floats(a), Floats(b), sums); }
+
+  // The same, with an input for all lanes that is still in memory.
+  static INLINE Floats step_from(Floats sums, Words a, const std::uint32_t& b) {
+#ifdef __AVX512F__
+    // One instruction, where the compiler would choose two if the input is used again.
+    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(a), "m"(b));
+    return sums;
+#else
+    return step(sums, a, b + Words{});
+#endif
+  }
+};
+
+#ifdef __AVX512BF16__
+struct Narrow {
+  static constexpr int kInputs = 2;
+  static INLINE Floats step(Floats sums, Words a, Words b) {
+    return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+  }
+  static INLINE Floats step_from(Floats sums, Words a, const std::uint32_t& b) {
+    return step(sums, a, b + Words{});
+  }
+};
+#endif
+
+}  // namespace
+}  // namespace tpullm

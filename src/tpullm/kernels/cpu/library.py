@@ -1,0 +1,89 @@
+"""Opens the compiled library, and calls it from inside a program."""
+
+import ctypes
+import importlib.util
+import itertools
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from tpullm.base.arguments import config_check
+from tpullm.kernels.cpu import toolchain
+
+ISA_VARIABLE = "TPULLM_CPU_ISA"
+_TARGET = "tpullm_kernel"
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_REINSTALL = "install tpullm again with a C++17 compiler on the PATH (pip's -v shows the build)"
+
+
+class Unavailable(Exception):
+    """Why the native kernels cannot run here."""
+
+
+@dataclass(frozen=True)
+class Library:
+    level: str
+    num_threads: int
+
+    def call(
+        self,
+        kernel: str,
+        inputs: Mapping[str, Array | None],
+        results: Mapping[str, jax.ShapeDtypeStruct],
+        settings: Mapping[str, float],
+    ) -> Sequence[Array]:
+        """Inputs that are None are left out. A result named "new_x" takes the memory of the input "x"."""
+        given = {name: array for name, array in inputs.items() if array is not None}
+        aliases = {i: list(results).index(f"new_{n}") for i, n in enumerate(given) if f"new_{n}" in results}
+        return jax.ffi.ffi_call(_TARGET, list(results.values()), input_output_aliases=aliases)(
+            *given.values(),
+            kernel=kernel,
+            arrays=" ".join([*given, *results]),
+            settings=" ".join(settings) or "unused",  # XLA has no empty list of numbers
+            values=np.array(list(settings.values()) or [0], np.float64),
+        )
+
+
+@cache
+def open_library() -> Library:
+    """Raises Unavailable. The instruction set and the threads are chosen once for the process."""
+    found = importlib.util.find_spec("tpullm.kernels.cpu._kernels")
+    if found is None:
+        raise Unavailable(f"they were not compiled; {_REINSTALL}")
+    try:
+        library = ctypes.CDLL(found.origin)
+    except OSError as error:
+        raise Unavailable(f"their library cannot be loaded ({error}); {_REINSTALL}") from None
+    library.tpullm_level.restype, library.tpullm_checksum.restype = ctypes.c_char_p, ctypes.c_uint
+    if library.tpullm_checksum() != toolchain.checksum():
+        raise Unavailable(f"their sources have changed since they were compiled; {_REINSTALL}")
+    levels = [
+        name.decode() for name in itertools.takewhile(bool, map(library.tpullm_level, itertools.count()))
+    ]
+    if not levels:
+        raise Unavailable("this CPU has no AVX2")
+    level, num_threads = _capped(levels), _allowed_cores()
+    library.tpullm_start(level.encode(), num_threads)
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.tpullm_xla_call), platform="cpu")
+    return Library(level, num_threads)
+
+
+def _capped(levels: list[str]) -> str:
+    if cap := os.environ.get(ISA_VARIABLE):
+        known = next(list(own) for own in toolchain.LEVELS.values() if levels[0] in own)
+        config_check.choice(ISA_VARIABLE, cap, known)
+    return cap if cap in levels else levels[-1]
+
+
+def _allowed_cores() -> int:
+    """Those of the process's affinity, or fewer in a container with a quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota, period = _CPU_QUOTA.read_text().split() if os.access(_CPU_QUOTA, os.R_OK) else ("max", "")
+    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))

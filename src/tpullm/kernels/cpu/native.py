@@ -1,0 +1,209 @@
+"""`Kernels` that call the compiled library."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from tpullm.kernels.base import Heads, Kernels, finished
+from tpullm.kernels.choice import Logits
+from tpullm.kernels.cpu import packing
+from tpullm.kernels.cpu.attention import NativeAttention
+from tpullm.kernels.cpu.library import Library
+from tpullm.kernels.cpu.recurrent import NativeRecurrence
+from tpullm.kernels.operands import DeviceMatrix, Normalization
+from tpullm.kernels.products import reordered
+
+_ACTIVATIONS = {None: 0, "silu": 1, "relu": 2, "gelu": 3, "gelu_new": 4, "gelu_pytorch_tanh": 4}
+"""Their numbers in csrc/jobs.h."""
+_SAMPLING = ("temperature", "top_p", "min_p", "top_k", "seeds", "counters")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NativeKernels(Kernels):
+    """A row's result is the same to the bit whatever the other rows are, and however many."""
+
+    library: Library
+
+    @classmethod
+    def of(cls, library: Library) -> "NativeKernels":
+        threads = f"{library.num_threads} thread{'s' * (library.num_threads > 1)}"
+        name = f"native ({library.level}, {threads})"
+        return cls(name, NativeAttention(library), NativeRecurrence(library), library=library)
+
+    @property
+    def differentiable(self) -> Kernels:
+        return Kernels(int8_tokens=False)  # these round activations far more finely, if at all
+
+    def pack(self, matrix: DeviceMatrix) -> DeviceMatrix:
+        return packing.pack(matrix)
+
+    def unpack(self, matrix: DeviceMatrix) -> DeviceMatrix:
+        return packing.unpack(matrix)
+
+    def matmul(
+        self,
+        x: Float[Array, "tokens in"],
+        matrix: DeviceMatrix,
+        expert: Int[Array, "..."] | None = None,
+        norm: Normalization | None = None,
+        activation: str | None = None,
+        residual: Float[Array, "tokens *out"] | None = None,
+    ) -> Float[Array, "tokens *out"]:
+        """`expert` has the number of rows of each."""
+        form, weight, scale, zero, bias, order = matrix
+        if activation not in _ACTIVATIONS:  # one that a user's family added
+            return finished(self.matmul(x, matrix, expert, norm), form.gated, activation, residual)
+        if x.shape[1:] != (form.in_size,):  # padding would hide a small difference from the kernel
+            raise TypeError(f"a matrix of {form.in_size} inputs cannot multiply an array of shape {x.shape}")
+        if order is not None:
+            if expert is not None:
+                order = jnp.repeat(order, expert, axis=0, total_repeat_length=len(x))
+            x, norm = reordered(self.norm(x, norm), order, form.in_shards), None
+        shape = form.out_shape[1:] if form.gated and activation else form.out_shape
+        parts, narrow, (gains, norming) = 1 + form.gated, form.dtype == jnp.bfloat16, _named("x", norm)
+        inputs = {
+            "x": _floats(x),
+            "weight": weight,
+            "bias": _flat(bias, len(weight)),
+            "counts": _ints(expert),
+        }
+        if packing.has_groups(form):
+            inputs |= {"group_scale": scale, "group_zero": zero}
+        else:
+            inputs["scale"] = _flat(scale, len(weight))
+        if residual is not None:
+            inputs["residual"] = residual.astype(jnp.float32).reshape(len(x), -1)
+        settings = {
+            "format": packing.format_of(form),
+            "parts": parts,
+            "outputs": math.prod(form.out_shape) // parts,
+            "activation": _ACTIVATIONS[activation],
+            "narrow": narrow,
+            "integers": narrow and form.encoding in ("int8", "int4"),
+        }
+        (y,) = self.library.call(
+            "matmul", inputs | gains, {"y": _array(len(x), math.prod(shape))}, settings | norming
+        )
+        return y.reshape(len(x), *shape)
+
+    def run_experts(
+        self, experts: Callable, rows: Float[Array, "rows hidden"], counts: Int[Array, "experts"], tile: int
+    ) -> Float[Array, "rows hidden"]:
+        return experts(rows, counts)
+
+    def stored_rows(self, matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Array:
+        return packing.stored_rows(matrix, ids)
+
+    def low_rank(
+        self,
+        x: Float[Array, "tokens in"],
+        down: Float[Array, "*experts slots rank in"],
+        up: Float[Array, "*experts slots rank out"],
+        slots: Int[Array, "tokens"],
+        expert: Int[Array, "..."] | None = None,
+    ) -> Float[Array, "tokens out"]:
+        if expert is not None:  # each expert's slots follow those of the one before
+            owners = jnp.repeat(jnp.arange(len(down)), expert, total_repeat_length=len(x))
+            slots = jnp.where(slots < 0, slots, owners * down.shape[1] + slots)
+            down, up = down.reshape(-1, *down.shape[2:]), up.reshape(-1, *up.shape[2:])
+        inputs = {"x": x.astype(jnp.float32), "down": down, "up": up, "slots": slots}
+        return self.library.call("low_rank", inputs, {"y": _array(len(x), up.shape[2])}, {})[0]
+
+    def norm(self, x: Float[Array, "*batch size"], norm: Normalization | None) -> Float[Array, "*batch size"]:
+        if norm is None:
+            return x.astype(jnp.float32)
+        rows, (gains, settings) = _floats(x).reshape(-1, x.shape[-1]), _named("x", norm)
+        (y,) = self.library.call("norm", {"x": rows, **gains}, {"y": _array(*rows.shape)}, settings)
+        return y.reshape(x.shape)
+
+    def logsumexp(self, x: Float[Array, "rows few"]) -> Float[Array, "rows 1"]:
+        """Scoring any one token gives its logit less this."""
+        return x[:, :1] - self.score(x, x.shape[1], jnp.zeros(len(x), jnp.int32), 0)[1]
+
+    def split_heads(
+        self,
+        qkv: Float[Array, "tokens kv_heads group+2 head_dim"],
+        dtype: np.dtype,
+        q_norm: Normalization | None = None,
+        k_norm: Normalization | None = None,
+        cos_sin: Float[Array, "2 tokens pairs"] | None = None,
+    ) -> tuple[Heads, Heads, Heads]:
+        tokens, kv_heads, members, size = qkv.shape
+        (q_gains, q_settings), (k_gains, k_settings) = _named("q", q_norm), _named("k", k_norm)
+        heads = {"q": kv_heads * (members - 2), "k": kv_heads, "v": kv_heads}
+        q, k, v = self.library.call(
+            "split_heads",
+            {"qkv": qkv, "cos_sin": cos_sin, **q_gains, **k_gains},
+            {name: _array(tokens, count, size, dtype=dtype) for name, count in heads.items()},
+            q_settings | k_settings,
+        )
+        return q, k, v
+
+    def best(self, logits: Logits, num_tokens: int) -> tuple[Int[Array, "draws"], Bool[Array, "draws"]]:
+        each = _array(len(logits), dtype=np.int32)
+        tokens, finite = self._over(logits, num_tokens, "best", {}, {"tokens": each, "finite": each})
+        return tokens, finite != 0
+
+    def sample(self, logits: Logits, num_tokens: int, *settings: Array) -> Int[Array, "draws"]:
+        inputs, tokens = dict(zip(_SAMPLING, settings, strict=True)), _array(len(logits), dtype=np.int32)
+        return self._over(logits, num_tokens, "sample", inputs, {"tokens": tokens})[0]
+
+    def truncated(
+        self, logits: Logits, num_tokens: int, chosen: Int[Array, "draws"], *settings: Array
+    ) -> Logits:
+        inputs = dict(zip(_SAMPLING[:4], settings, strict=True), chosen=chosen)
+        return self._over(
+            logits, num_tokens, "truncate", inputs, {"result": _array(len(logits), num_tokens)}
+        )[0]
+
+    def score(
+        self, logits: Logits, num_tokens: int, token_ids: Int[Array, "draws"], num_top: int
+    ) -> tuple[Array, Array, Array]:
+        results = {
+            "ids": _array(len(logits), 1 + num_top, dtype=np.int32),
+            "logprobs": _array(len(logits), 1 + num_top),
+            "ranks": _array(len(logits), dtype=np.int32),
+        }
+        ids, logprobs, ranks = self._over(
+            logits, num_tokens, "score", {"tokens": token_ids}, results, num_top=num_top
+        )
+        return ids, logprobs, ranks
+
+    def _over(
+        self, logits: Logits, num_tokens: int, kernel: str, inputs: dict, results: dict, **settings: int
+    ) -> list[Array]:
+        inputs = {"logits": logits.astype(jnp.float32), **inputs}
+        return list(self.library.call(kernel, inputs, results, {"num_tokens": num_tokens, **settings}))
+
+
+def _array(*shape: int, dtype: np.dtype | type = np.float32) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _floats(x: Array) -> Array:
+    return x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
+
+
+def _ints(x: Array | None) -> Array | None:
+    return None if x is None else x.astype(jnp.int32)
+
+
+def _flat(by_output: Array | None, num_matrices: int) -> Array | None:
+    return None if by_output is None else by_output.reshape(num_matrices, -1)
+
+
+def _named(owner: str, norm: Normalization | None) -> tuple[dict[str, Array | None], dict[str, float]]:
+    """A norm's arrays and settings, as the library looks for them."""
+    if norm is None:
+        return {}, {}
+    arrays = {f"{owner}_gain": norm.gain, f"{owner}_bias": norm.bias}
+    return arrays, {
+        f"{owner}_eps": norm.eps,
+        f"{owner}_offset": norm.offset,
+        f"{owner}_centred": norm.centred,
+    }

@@ -1,0 +1,120 @@
+"""Matrices as the native kernels read them. No value changes, so unpacking gives back the same bits.
+
+A device's rows are taken 32 at a time, as a panel. A panel is stored transposed, in 32-bit words, so that one
+load gives a vector the next weights of many outputs, whatever their width. The scales and zeros of groups are
+laid out likewise. Each array becomes [devices x matrices, panels, words, 32].
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, Int, Shaped
+
+from tpullm.kernels.cpu import memory
+from tpullm.kernels.operands import FOUR_BITS, TENSOR, DeviceMatrix, Form
+
+PANEL = GROUP = 32
+_WORD = np.dtype(np.uint32)
+_BY_DTYPE = {"float32": 0, "bfloat16": 1, "int8": 2, "float8_e4m3fn": 3, "uint8": 6}
+_FOUR_BITS = {"int4": 4, "uint4": 4, "mxfp4": 5}
+
+
+def format_of(form: Form) -> int:
+    """Its number in csrc/jobs.h."""
+    return _FOUR_BITS.get(form.encoding) or _BY_DTYPE[form.weight_type.dtype.name]
+
+
+def has_groups(form: Form) -> bool:
+    return form.encoding in ("block", "uint8", *FOUR_BITS)
+
+
+def pack(matrix: DeviceMatrix) -> DeviceMatrix:
+    return _each_array(_Panels.pack, matrix)
+
+
+def unpack(matrix: DeviceMatrix) -> DeviceMatrix:
+    return _each_array(_Panels.unpack, matrix)
+
+
+def stored_rows(matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Shaped[Array, "tokens in"]:
+    """Under `jit`."""
+    words = matrix.weight.at[0, ids // PANEL, :, ids % PANEL].get(mode="clip")
+    items = jax.lax.bitcast_convert_type(words, matrix.form.weight_type.dtype)
+    return items.reshape(len(ids), -1)[:, : matrix.form.in_size]
+
+
+def _each_array(convert: Callable[["_Panels", Array], Array], matrix: DeviceMatrix) -> DeviceMatrix:
+    """The weight, and the scales and zeros of groups. Those of whole outputs stay as they are."""
+    form = matrix.form
+
+    def by_group(array: Array | None, plain: jax.ShapeDtypeStruct | None) -> Array | None:
+        if array is None or plain is None or not has_groups(form):
+            return array
+        unit = np.dtype(np.uint16) if plain.dtype.itemsize == 2 else plain.dtype
+        return convert(_Panels(form, plain, unit, plain.shape[-1] // form.in_shards), array)
+
+    bits = 4 if form.encoding in FOUR_BITS else 8 * form.weight_type.dtype.itemsize
+    words = -(-form.in_size // GROUP) * GROUP * bits // 32
+    return matrix._replace(
+        weight=convert(_Panels(form, form.weight_type, _WORD, words), matrix.weight),
+        scale=by_group(matrix.scale, form.types[1]),
+        zero=by_group(matrix.zero, form.types[2]),
+    )
+
+
+class _Panels:
+    """One array's two layouts. It is moved in units, of which a row has `width` once it is padded."""
+
+    def __init__(self, form: Form, plain: jax.ShapeDtypeStruct, unit: np.dtype, width: int) -> None:
+        self._plain, self._local = plain, plain.sharding.shard_shape(plain.shape)
+        count, parts = self._local[0] if form.stacked else 1, 2 if form.gated else 1
+        self._rows = (count, parts, math.prod(form.out_shape) // parts, self._local[-1])
+        panels = -(-self._rows[2] // PANEL)
+        self._padded = (count, parts, panels * PANEL, width * unit.itemsize // plain.dtype.itemsize)
+        self._units = (count, parts, panels, PANEL, width)
+        mesh = plain.sharding.mesh
+        shape, sharding = (
+            (mesh.size * count, panels * parts, width, PANEL),
+            NamedSharding(mesh, PartitionSpec(TENSOR)),
+        )
+        self._packed = jax.ShapeDtypeStruct(shape, unit, sharding=sharding)
+
+    def pack(self, array: Array) -> Array:
+        def fill(packed: np.ndarray, plain: np.ndarray) -> None:
+            rows = plain.reshape(self._rows)
+            if rows.shape != self._padded:
+                rows = np.pad(
+                    rows, [(0, full - size) for full, size in zip(self._padded, self._rows, strict=True)]
+                )
+            self._by_row(packed)[...] = rows.view(packed.dtype).reshape(self._units)
+
+        return _converted(array, self._packed, memory.for_weights, fill)
+
+    def unpack(self, array: Array) -> Array:
+        def fill(plain: np.ndarray, packed: np.ndarray) -> None:
+            rows = plain if self._rows == self._padded else np.empty(self._padded, plain.dtype)
+            rows.view(packed.dtype).reshape(self._units)[...] = self._by_row(packed)
+            if rows is not plain:
+                plain.reshape(self._rows)[...] = rows[:, :, : self._rows[2], : self._rows[3]]
+
+        return _converted(array, self._plain, memory.aligned, fill)
+
+    def _by_row(self, packed: np.ndarray) -> Shaped[np.ndarray, "count parts panels 32 width"]:
+        count, parts, panels, _, width = self._units
+        return packed.reshape(count, panels, parts, width, PANEL).transpose(0, 2, 1, 4, 3)
+
+
+def _converted(array: Array, result: jax.ShapeDtypeStruct, allocate: Callable, fill: Callable) -> Array:
+    """Each device's slice on its own, by NumPy: a CPU device shares its memory, and nothing is compiled."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return result  # type: ignore[return-value]
+    shards, shape = [], result.sharding.shard_shape(result.shape)
+    with jax.ensure_compile_time_eval():  # `engine.params` may be read inside the user's `jit`
+        for shard in array.addressable_shards:
+            own = allocate(shape, result.dtype)
+            fill(own, np.asarray(shard.data))
+            shards.append(jax.device_put(own, shard.device))
+        return jax.make_array_from_single_device_arrays(result.shape, result.sharding, shards)

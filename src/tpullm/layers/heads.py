@@ -1,0 +1,132 @@
+"""Small networks that draft from a model's hidden states. They borrow its embedding, and most its LM head."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from tpullm.layers.context import Context
+from tpullm.layers.decoder import Ends, Layer, Residual
+from tpullm.layers.embedding import TokenTable
+from tpullm.layers.linear import Linear
+from tpullm.layers.norms import Norm
+
+Tapped = Float[Array, "tokens taps*hidden"]
+TokenIds = Int[Array, "tokens"]
+Logits = Float[Array, "tokens vocab"]
+
+
+class DraftHead(nnx.Module):
+    def __init__(self, taps: Sequence[int], layers: Sequence[Layer], norm: Norm, max_length: int) -> None:
+        """`taps` are the model's layers whose outputs it reads, side by side."""
+        self.taps, self.layers, self.norm, self.max_length = tuple(taps), nnx.List(layers), norm, max_length
+
+    def check_parts(self) -> None:
+        """It has none that could be missing."""
+
+    def absorb(self, ends: Ends, tapped: Tapped, next_ids: TokenIds, contexts: Sequence[Context]) -> Residual:
+        """Write the KV of tokens that the model has computed. There is a context for each layer."""
+        raise NotImplementedError
+
+    def logits(self, ends: Ends, normed: Residual) -> Logits:
+        return (ends.embedding if ends.head is None else ends.head).logits(normed)
+
+
+class ChainHead(DraftHead):
+    """One layer. From a position's features and the next token, it predicts the token after that."""
+
+    def absorb(self, ends: Ends, tapped: Tapped, next_ids: TokenIds, contexts: Sequence[Context]) -> Residual:
+        return self.mix(ends, self.features(ends, tapped), next_ids, contexts[0])
+
+    def features(self, ends: Ends, tapped: Tapped) -> Residual:
+        raise NotImplementedError
+
+    def mix(self, ends: Ends, features: Residual, next_ids: TokenIds, ctx: Context) -> Residual:
+        raise NotImplementedError
+
+    def finish(self, ends: Ends, x: Residual) -> tuple[Residual, Logits]:
+        """From what `mix` gave: its own guess of the next position's features, and the logits."""
+        raise NotImplementedError
+
+
+class MtpHead(ChainHead):
+    """Multi-token prediction. It reads the model's final norm, and then its own."""
+
+    def __init__(
+        self, last: int, norms: tuple[Norm, Norm], join: Linear, layer: Layer, norm: Norm, max_length: int
+    ) -> None:
+        """`norms` are those of the embedding and of the features, which `join` takes in that order."""
+        super().__init__([last], [layer], norm, max_length)
+        (self.token_norm, self.feature_norm), self.join = norms, join
+
+    def features(self, ends: Ends, tapped: Tapped) -> Residual:
+        return ends.norm(tapped)
+
+    def mix(self, ends: Ends, features: Residual, next_ids: TokenIds, ctx: Context) -> Residual:
+        both = [self.token_norm(ends.embedding.embed(next_ids)), self.feature_norm(features)]
+        return self.layers[0].mix(self.join(jnp.concatenate(both, axis=1)), ctx)
+
+    def finish(self, ends: Ends, x: Residual) -> tuple[Residual, Logits]:
+        normed = self.norm(self.layers[0].feed(x, Context()))
+        return normed, self.logits(ends, normed)
+
+
+class Eagle3Head(ChainHead):
+    """Its attention reads the embedding beside the features, and its LM head may know only some tokens."""
+
+    fuse: Linear
+    feature_norm: Norm
+    norm_before_residual: bool
+    embedding: TokenTable | None
+    head: TokenTable
+    offsets: nnx.Param | None
+    """From each token of its own vocabulary to the model's."""
+
+    def features(self, ends: Ends, tapped: Tapped) -> Residual:
+        return self.fuse(tapped)
+
+    def mix(self, ends: Ends, features: Residual, next_ids: TokenIds, ctx: Context) -> Residual:
+        table, normed = (
+            ends.embedding if self.embedding is None else self.embedding,
+            self.feature_norm(features),
+        )
+        both = jnp.concatenate([self.layers[0].mixer.norm(table.embed(next_ids)), normed], axis=1)
+        return (normed if self.norm_before_residual else features) + _attended(self.layers[0], both, ctx)
+
+    def finish(self, ends: Ends, x: Residual) -> tuple[Residual, Logits]:
+        x = self.layers[0].feed(x, Context())
+        logits = self.head.logits(self.norm(x))
+        if self.offsets is None:
+            return x, logits
+        # Sampling's noise goes by a token's id, so each must be where the model has it.
+        whole = jnp.full((len(x), ends.embedding.vocab_size), -jnp.inf, logits.dtype)
+        return x, whole.at[:, self.offsets[...] + jnp.arange(logits.shape[1])].set(logits)
+
+
+class BlockHead(DraftHead):
+    """DFlash. The last token and some masks see each other and the model's features, in one pass."""
+
+    fuse: Linear
+    feature_norm: Norm
+    mask_token_id: int
+
+    def absorb(self, ends: Ends, tapped: Tapped, next_ids: TokenIds, contexts: Sequence[Context]) -> Residual:
+        features = self.feature_norm(self.fuse(tapped))
+        for layer, ctx in zip(self.layers, contexts, strict=True):
+            _attended(layer, features, ctx)  # only its keys and values count
+        return features
+
+    def fill(self, ends: Ends, token_ids: TokenIds, contexts: Sequence[Context]) -> Logits:
+        """Each position's own token, where other heads give the next."""
+        x = ends.embedding.embed(token_ids)
+        for layer, ctx in zip(self.layers, contexts, strict=True):
+            x = layer(x, ctx)
+        return self.logits(ends, self.norm(x))
+
+
+def _attended(layer: Layer, inputs: Float[Array, "tokens in"], ctx: Context) -> Residual:
+    """A layer's attention alone, with no norm before it and no residual."""
+    attention, rope = layer.mixer.attention, layer.mixer.rope
+    return attention(inputs, ctx.rotation(rope) if rope else None, partial(ctx.attend, attention.spec))

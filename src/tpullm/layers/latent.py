@@ -1,0 +1,140 @@
+"""Latent attention: a token caches one short vector, from which every head's key and value follow.
+
+They are never made. The matrix that would make the keys is applied, transposed, to the queries, and the
+one that would make the values is applied to attention's output. What is left is attention over one KV head.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool, Float
+
+from tpullm.kernels import products
+from tpullm.kernels.base import Kernels
+from tpullm.kernels.contract import AttentionParams, AttentionSpec
+from tpullm.layers.attention import Attend, cache_scale
+from tpullm.layers.linear import Linear, Outputs
+from tpullm.layers.loader import Loader
+from tpullm.layers.norms import RMSNorm
+from tpullm.layers.rope import Heads, Rotation
+from tpullm.layers.sharding import UnevenSplit
+
+_EPS = 1e-6  # of the latents' norms, whatever the config says of the others
+
+Adapters = tuple[
+    Float[Array, "slots rank latent"], Float[Array, "slots rank heads size"], Bool[Array, "tokens slots"]
+]
+
+
+@dataclass(frozen=True)
+class LatentSizes:
+    heads: int
+    query_rank: int | None
+    """None for queries that come straight from the input."""
+    rank: int
+    unrotated: int
+    """The part of a head's key that comes from the latent."""
+    rotated: int
+    """The rest, which all heads share."""
+    value: int
+
+
+class Expansion(Linear):
+    """From a latent to each head's key and value. No kernel packs it, as it is only used a head at a time."""
+
+    adapters: Callable[[], Adapters] | None = None
+
+    def use(self, kernels: Kernels) -> None:
+        pass
+
+    def absorbed(self, q: Heads) -> Heads:
+        """Queries whose products with latents are those of `q` with keys."""
+        keys = slice(q.shape[-1])
+        y = _product("thk,hkl->thl", q.astype(self.dtype), products.widened(self.matrix)[:, keys])
+        if self.adapters is None:
+            return y
+        down, up, own = self.adapters()
+        low = jnp.where(own[:, None, :, None], _product("thk,srhk->thsr", q, up[..., keys]), 0)
+        return y + _product("thsr,srl->thl", low, down)
+
+    def values(self, latents: Heads, size: int) -> Heads:
+        y = _product("thl,hvl->thv", latents, products.widened(self.matrix)[:, -size:])
+        if self.adapters is None:
+            return y
+        down, up, own = self.adapters()
+        low = _product("thl,srl->thsr", latents.astype(jnp.float32), down)
+        return y + _product("thsr,srhv->thv", jnp.where(own[:, None, :, None], low, 0), up[..., -size:])
+
+
+class LatentAttention(nnx.Module):
+    def __init__(
+        self,
+        at: Loader,
+        sizes: LatentSizes,
+        hidden_size: int,
+        scale: float,
+        *,
+        bias: bool,
+        adjacent_pairs: bool,
+    ) -> None:
+        """Each device has some of the heads, and all of the cache. `adjacent_pairs` is as in `Attention`."""
+        heads, cached = sizes.heads, sizes.rank + sizes.rotated
+        if heads % at.num_shards:
+            raise UnevenSplit(f"the model has {heads} heads")
+
+        def by_head(name: str, size: int) -> Outputs:
+            def arrange(_: str, tensor: np.ndarray) -> np.ndarray:
+                return tensor.reshape(heads, size, *tensor.shape[1:])
+
+            return Outputs({name: heads * size}, ("heads", None), arrange=arrange)
+
+        first = {"q_a_proj": sizes.query_rank} if sizes.query_rank else {}
+        self.down = Linear.load(at, Outputs(first | {"kv_a_proj_with_mqa": cached}), hidden_size, bias=bias)
+        self.q_norm = RMSNorm(at / "q_a_layernorm", sizes.query_rank, _EPS) if sizes.query_rank else None
+        queries = by_head("q_b_proj" if sizes.query_rank else "q_proj", sizes.unrotated + sizes.rotated)
+        self.q = Linear.load(at, queries, sizes.query_rank or hidden_size)
+        self.kv_norm = RMSNorm(at / "kv_a_layernorm", sizes.rank, _EPS)
+        self.kv = Expansion.load(at, by_head("kv_b_proj", sizes.unrotated + sizes.value), sizes.rank)
+        self.out = Linear.load(at, Outputs({"o_proj": hidden_size}), heads * sizes.value, "heads", bias=bias)
+        self.k_scale = cache_scale(at, "k")
+        at.skip("v_scale", "q_scale")  # values lie in the keys, and queries are never quantized
+        self.sizes, self.adjacent_pairs = sizes, adjacent_pairs
+        self.spec = AttentionSpec(heads // at.num_shards, 1, cached, scale, latent=sizes.rank)
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], rotation: Rotation, attend: Attend
+    ) -> Float[Array, "tokens hidden"]:
+        sizes, dtype = self.sizes, self.down.dtype
+        low_q, latent, shared = jnp.split(
+            self.down(x), np.cumsum([sizes.query_rank or 0, sizes.rank]), axis=1
+        )
+        q = self.q(x) if self.q_norm is None else self.q(low_q, norm=self.q_norm.normalization)
+        q_turned, k_turned = rotation.apply(
+            *map(self._in_halves, (q[..., sizes.unrotated :], shared[:, None]))
+        )
+        q = jnp.concatenate([self.kv.absorbed(q[..., : sizes.unrotated]), q_turned], axis=-1).astype(dtype)
+        k = jnp.concatenate([self.kv_norm(latent)[:, None], k_turned], axis=-1).astype(dtype)
+        scale = None if self.k_scale is None else self.k_scale[...]
+        mixed = attend(q, k, k[..., : sizes.rank], AttentionParams(None, scale, scale))
+        return self.out(self.kv.values(mixed, sizes.value).reshape(len(x), -1))
+
+    def _in_halves(self, x: Heads) -> Heads:
+        return jnp.concatenate([x[..., 0::2], x[..., 1::2]], axis=-1) if self.adjacent_pairs else x
+
+
+def _product(subscripts: str, x: Array, weight: Array) -> Array:
+    """XLA's CPU back end has no bfloat16 product of these forms."""
+
+    def in_type(dtype: np.dtype | type, x: Array, weight: Array) -> Array:
+        precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+        operands = x.astype(dtype), weight.astype(dtype)
+        return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=jnp.float32)
+
+    return jax.lax.platform_dependent(
+        x, weight, cpu=partial(in_type, jnp.float32), default=partial(in_type, x.dtype)
+    )

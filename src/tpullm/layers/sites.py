@@ -1,0 +1,187 @@
+"""Finds a model's sites, and puts hooks on them from outside, so that no family has to.
+
+A site is the input or the output of some part of a layer. A hook gets it as transformers has it: whole,
+in float32, and in the checkpoint's order, however the layer has fused, reordered and split it.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, Shaped
+
+from tpullm.boundary.sites import EMBED, EXPERTS, FINAL_NORM, PATTERN, RESID_POST, site_name
+from tpullm.layers.attention import Attention
+from tpullm.layers.decoder import Decoder, Ends, Layer, ParallelLayer
+from tpullm.layers.delta_net import DeltaNet
+from tpullm.layers.gemma4 import ExpertsBeside
+from tpullm.layers.latent import LatentAttention
+from tpullm.layers.linear import Linear
+from tpullm.layers.mlp import MLP, GatedMLP
+from tpullm.layers.moe import MixtureOfExperts
+from tpullm.layers.sharding import TENSOR
+
+Part = TypeVar("Part", Layer, Ends)
+Local = Shaped[Array, "tokens ..."]
+Whole = Shaped[Array, "tokens *shape"]
+Path = tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Turns what one device holds into a site's value, and back."""
+
+    shape: tuple[int, ...]
+    """Of one token's value."""
+    num_shards: int = 1
+    sources: Int[np.ndarray, "columns"] | None = None
+    """For each column of all devices, its place in the value, or -1 if it belongs to another site."""
+    dtype: type = np.float32
+
+    def whole(self, x: Local) -> Whole:
+        columns = self._gathered(x)
+        if self.sources is not None:
+            places, first = np.unique(self.sources, return_index=True)
+            columns = columns[:, first[places >= 0]]
+        return columns.reshape(len(x), *self.shape).astype(self.dtype)
+
+    def local(self, whole: Whole, x: Local) -> Local:
+        """`x` with this value."""
+        columns, old = whole.reshape(len(x), -1).astype(x.dtype), x.reshape(len(x), -1)
+        first = jax.lax.axis_index(TENSOR) * old.shape[1] if self.num_shards > 1 else 0
+        if self.sources is None:
+            return jax.lax.dynamic_slice_in_dim(columns, first, old.shape[1], axis=1).reshape(x.shape)
+        own = jax.lax.dynamic_slice_in_dim(self.sources, first, old.shape[1])
+        return jnp.where(own >= 0, columns[:, own], old).reshape(x.shape)
+
+    def _gathered(self, x: Local) -> Shaped[Array, "tokens columns"]:
+        x = x.reshape(len(x), -1)
+        return x if self.num_shards == 1 else jax.lax.all_gather(x, TENSOR, axis=1, tiled=True)
+
+
+Hook = Callable[[str, View, Local], Local]
+"""It is told a site's kind. The layer goes on with its result."""
+
+
+class Site(NamedTuple):
+    view: View
+    path: Path = ()
+    """To the part that it belongs to. Without one, whoever runs the layer calls the hook."""
+    is_input: bool = False
+
+
+def sites_of(part: Layer | Ends, hidden_size: int) -> dict[str, Site]:
+    """By kind, in the order in which they are computed."""
+    stream = View((hidden_size,))
+    if isinstance(part, Ends):
+        return {EMBED: Site(stream, ("positioned",), True), FINAL_NORM: Site(stream, ("norm",))}
+    found = {"resid_pre": Site(stream), **dict(_mixer_sites(part, stream))}
+    if not isinstance(part, ParallelLayer):
+        found["resid_mid"] = Site(stream, ("feed_forward",), True)
+    mlp, path = part.feed_forward.mlp, ("feed_forward", "mlp")
+    found |= _mlp_sites(mlp, path)
+    found["mlp_out"] = Site(stream, (*path, "down") if type(mlp) in (MLP, GatedMLP) else path)
+    return found | {RESID_POST: Site(stream)}
+
+
+def site_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
+    """Every site's, for one token. A pattern's is that of its heads."""
+    shapes: dict[str, tuple[int, ...]] = {EMBED: (model.hidden_size,)}
+    for index, layer in enumerate(model.layers):
+        found = sites_of(layer, model.hidden_size)
+        shapes |= {site_name(index, kind): site.view.shape for kind, site in found.items()}
+    return {**shapes, FINAL_NORM: (model.hidden_size,)}
+
+
+def hooked(part: Part, sites: dict[str, Site], kinds: Collection[str], hook: Hook) -> Part:
+    """A copy that calls `hook` at these of its sites. The others stay fused."""
+    chosen = [(kind, site) for kind, site in sites.items() if kind in kinds and site.path]
+    for kind, (view, path, is_input) in sorted(chosen, key=lambda pair: -len(pair[1].path)):
+        part = replaced(part, path, partial(_Hooked, partial(hook, kind, view), is_input))
+    return part
+
+
+def replaced(module: Any, path: Sequence[str], change: Callable[[Any], object]) -> Any:
+    """A copy, with what `change` makes of the part at `path`."""
+    if not path:
+        return change(module)
+    other = copy(module)
+    vars(other)[path[0]] = replaced(getattr(module, path[0]), path[1:], change)
+    return other
+
+
+class _Hooked:
+    """Stands in for a part of a layer."""
+
+    def __init__(self, hook: Callable[[Local], Local], on_input: bool, inner: Callable) -> None:
+        self._hook, self._on_input, self._inner = hook, on_input, inner
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._inner, name)
+
+    def __call__(self, x: Array, *rest: object, **options: Any) -> Array:
+        if self._on_input:
+            return self._inner(self._hook(x), *rest, **options)
+        residual = options.pop("residual", None)
+        y = self._hook(self._inner(x, *rest, **options))
+        return y if residual is None else residual + y
+
+
+def _mixer_sites(layer: Layer, stream: View) -> Iterator[tuple[str, Site]]:
+    if isinstance(layer.mixer, DeltaNet):
+        module, path, heads = layer.mixer, ("mixer",), layer.mixer.spec.key_heads * layer.mixer.spec.group
+    else:
+        module, path, heads = (
+            layer.mixer.attention,
+            ("mixer", "attention"),
+            layer.mixer.attention.spec.num_heads,
+        )
+    if not isinstance(out := getattr(module, "out", None), Linear):  # a user's own module
+        yield "attn_out", Site(stream, path)
+        return
+    shards = out.form.in_shards
+    if isinstance(module, Attention):
+        yield from ((kind, Site(view, (*path, "qkv"))) for kind, view in _projections(module, shards))
+    if isinstance(module, LatentAttention):  # whose keys and values are never made
+        yield "q", Site(View(module.q.form.weight_type.shape[:-1], shards), (*path, "q"))
+    if not isinstance(module, DeltaNet):
+        yield PATTERN, Site(View((heads * shards,), shards))
+    yield "z", Site(View((heads * shards, out.form.in_size // heads), shards), (*path, "out"), True)
+    yield "attn_out", Site(stream, (*path, "out"))
+
+
+def _projections(attention: Attention, shards: int) -> Iterator[tuple[str, View]]:
+    """Whichever stored rows make the queries, their own order is the checkpoint's. So too for the others."""
+    spec, origin = attention.spec, attention.qkv.origin
+    count = int(np.prod(attention.qkv.form.weight_type.shape[:-1]))
+    rows = np.arange(count) if origin is None else origin.rows
+    rows = rows.reshape(spec.num_kv_heads * shards, -1, spec.head_dim)
+    first = max(0, rows.shape[1] - spec.group - 2)  # any gates come before the queries
+    bounds = first + np.array([0, spec.group, spec.group + 1, spec.group + 2])
+    for kind, start, stop in zip("qkv", bounds, bounds[1:], strict=False):
+        if stop <= rows.shape[1]:
+            own, places = np.unique(rows[:, start:stop], return_inverse=True)
+            sources = np.full(rows.shape, -1, np.int32)
+            sources[:, start:stop] = places
+            yield kind, View((len(own) // spec.head_dim, spec.head_dim), shards, sources.ravel())
+
+
+def _mlp_sites(mlp: object, path: Path) -> dict[str, Site]:
+    if isinstance(mlp, ExpertsBeside):
+        return _mlp_sites(mlp.mlp, (*path, "mlp")) | _mlp_sites(mlp.mixture, (*path, "mixture"))
+    if isinstance(mlp, (MLP, GatedMLP)):
+        form = mlp.down.form
+        return {
+            "mlp_hidden": Site(View((form.in_size * form.in_shards,), form.in_shards), (*path, "down"), True)
+        }
+    if isinstance(mlp, MixtureOfExperts):
+        return {
+            "router_logits": Site(View((mlp.router.count,)), (*path, "router", "scores")),
+            EXPERTS: Site(View((mlp.router.top_k,), dtype=np.int16), (*path, "router", "choose")),
+        }
+    return {}

@@ -1,0 +1,51 @@
+"""Puts an engine's parts together."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from tpullm.base.arguments import config_check
+from tpullm.chat.call_formats import PARSERS
+from tpullm.config import EngineConfig, Speculation
+from tpullm.core.auditor import Auditor
+from tpullm.core.intake import Intake
+from tpullm.core.step import Core
+from tpullm.errors import ConfigError
+from tpullm.loading import open_model
+from tpullm.sched.policies import Dropping, limits_under, queue_key
+from tpullm.tracing.live_file import checked_path
+from tpullm.tracing.recorder import Recorder
+
+
+def assemble(given: Mapping[str, Any]) -> tuple[Core, Intake, Recorder | None]:
+    """`given` has the arguments of `Engine`. A wrong one is refused now, not after a long download."""
+    speculative, policy = given["speculative_config"], given["scheduling_policy"]
+    record, clock = given["record"], given["clock"]
+    config = EngineConfig(
+        speculation=None if speculative is None else Speculation.parse(speculative),
+        **{field.name: given[field.name] for field in fields(EngineConfig) if field.name != "speculation"},
+    )
+    queue_key(policy)
+    config.refuse_steps_with("a policy that has drop_blocks", isinstance(policy, Dropping))
+    config_check.choice("tool_call_parser", given["tool_call_parser"], PARSERS)
+    audited = config_check.flag("check_invariants", given["check_invariants"])
+    if not isinstance(record, (bool, str, os.PathLike)):
+        raise config_check.refuse("record", record, "True, False or the path of a file")
+    path = checked_path(record) if record and record is not True else None
+    if clock is not None and not callable(clock):
+        raise config_check.refuse("clock", clock, "a function that returns seconds")
+
+    model = open_model(given["model"], config)
+    if len(model.replicas) != config.data_parallel_size:
+        raise ConfigError("this kind of model has no replicas; leave data_parallel_size out")
+    limits = limits_under(policy, model.limits, config.deterministic)
+    model = replace(model, limits=limits, others=tuple(replace(own, limits=limits) for own in model.others))
+    core = Core(model, config, policy, (lambda: float(clock())) if clock else time.monotonic)
+    recorder = Recorder(model, config, core.resume, policy, path) if record else None
+    if recorder:
+        core.observers.append(recorder)
+    if audited:
+        core.observers.append(Auditor(core))
+    return core, Intake(model, config.max_logprobs, given["tool_call_parser"]), recorder

@@ -1,0 +1,149 @@
+"""Gemma 4's text model: wider heads for full attention, shared KV, per-layer embeddings and experts."""
+
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
+
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.errors import CheckpointError, ConfigError
+from tpullm.kernels.contract import AttentionSpec
+from tpullm.layers.attention import Attention, by_kv_head
+from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer
+from tpullm.layers.embedding import TokenTable
+from tpullm.layers.experts import Experts
+from tpullm.layers.gemma4 import ExpertsBeside, Gemma4Layer, NormedValues, QueriesOnly
+from tpullm.layers.linear import Linear, Outputs
+from tpullm.layers.loader import Loader
+from tpullm.layers.mlp import GatedMLP
+from tpullm.layers.moe import MixtureOfExperts, Router
+from tpullm.layers.norms import NoNorm, Norm, WeightlessRMSNorm
+from tpullm.layers.per_layer import OwnEmbeddingGate, PerLayerEnds
+from tpullm.layers.rope import Rope
+from tpullm.models.gemma3 import Gemma3
+from tpullm.models.llama import Defaults, Llama
+
+_FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000}
+_OTHER_SENSES = ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.")
+
+
+class Gemma4(Gemma3):
+    defaults: ClassVar[Defaults] = {
+        **Gemma3.defaults,
+        "vocab_size": 262144,
+        "num_hidden_layers": 30,
+        "sliding_window": 512,
+        "hidden_size_per_layer_input": 256,
+        "rope_parameters": {"full_attention": _FULL_ROPE},
+    }
+    unused = (*_OTHER_SENSES, *(f"model.{name}" for name in _OTHER_SENSES))
+
+    def load_ends(
+        self, config: ModelConfig, at: Loader, tables: tuple[TokenTable, TokenTable | None]
+    ) -> Ends:
+        ends, size = super().load_ends(config, at, tables), _own_size(config)
+        if not size:
+            return ends
+        config.require("vocab_size_per_layer_input", config.integer("vocab_size"))
+        norm = self.load_norm(config, at / "per_layer_projection_norm", size)
+        return PerLayerEnds(ends, at, norm, config.integer("num_hidden_layers"), size)
+
+    def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
+        def norm(name: str) -> Norm:
+            return self.load_norm(config, at / name)
+
+        hidden, activation = config.integer("hidden_size"), self.activation(config)
+        attention = self.load_attention(config, at / "self_attn", index)
+        mixer = Mixer(
+            norm("input_layernorm"), attention, self.rope(config, index), norm("post_attention_layernorm")
+        )
+        doubled = config.flag("use_double_wide_mlp", False) and isinstance(attention, QueriesOnly)
+        mlp = GatedMLP(at / "mlp", hidden, config.integer("intermediate_size") * (1 + doubled), activation)
+        before, after = norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm")
+        feed_forward, gate = FeedForward(before, mlp, after), None
+        if config.flag("enable_moe_block", False):
+            count, size = config.integer("num_experts"), config.integer("moe_intermediate_size")
+            router = Router(
+                at / "router.proj", hidden, count, config.integer("top_k_experts"), "softmax_of_chosen"
+            )
+            mixture = MixtureOfExperts(
+                at, router, Experts.load(at / "experts", count, hidden, size, activation)
+            )
+            names = (
+                "post_feedforward_layernorm_1",
+                "pre_feedforward_layernorm_2",
+                "post_feedforward_layernorm_2",
+            )
+            both = ExpertsBeside(at, mlp, mixture, [before, *map(norm, names)], hidden)
+            feed_forward = FeedForward(NoNorm(), both, after)
+        if size := _own_size(config):
+            gate = OwnEmbeddingGate(at, norm("post_per_layer_input_norm"), hidden, size, activation)
+        return Gemma4Layer(at, mixer, feed_forward, gate)
+
+    def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
+        config.require("use_bidirectional_attention", "vision")  # which leaves text causal
+        spec, hidden = self.spec(config, index), config.integer("hidden_size")
+        first_shared = config.integer("num_hidden_layers") - config.integer("num_kv_shared_layers", 0, low=0)
+        sizes = {"q_proj": spec.num_heads * spec.head_dim}
+        if index < first_shared:
+            same = config.flag("attention_k_eq_v", False) and spec.window is None
+            sizes |= dict.fromkeys(
+                ["k_proj"] if same else ["k_proj", "v_proj"], spec.num_kv_heads * spec.head_dim
+            )
+            kind, k_norm = NormedValues, self.load_norm(config, at / "k_norm", spec.head_dim)
+        elif spec in [self.spec(config, earlier) for earlier in range(first_shared)]:
+            at.skip("k_proj.", "v_proj.", "k_norm.")  # published checkpoints have them all the same
+            kind, k_norm = QueriesOnly, WeightlessRMSNorm(1)  # type: ignore[assignment]
+        else:
+            raise CheckpointError(
+                f"with this num_kv_shared_layers, layer {index} has no like layer to share KV with"
+            )
+        linear = partial(Linear.load, at, bias=config.flag("attention_bias", False))
+        qkv = linear(Outputs(sizes, ("heads", None), 1, partial(by_kv_head, spec, at.num_shards)), hidden)
+        out = linear(Outputs({"o_proj": hidden}), sizes["q_proj"], "heads")
+        attention = kind(
+            spec, qkv, out, at, norms=(self.load_norm(config, at / "q_norm", spec.head_dim), k_norm)
+        )
+        if attention.k_scale is not None and first_shared < config.integer("num_hidden_layers"):
+            raise ConfigError(
+                "layers that share KV cannot use this checkpoint's KV scales; leave kv_cache_dtype out"
+            )
+        return attention
+
+    def load_norm(self, config: ModelConfig, at: Loader, size: int | None = None) -> Norm:
+        return Llama.load_norm(self, config, at, size)
+
+    def spec(self, config: ModelConfig, index: int) -> AttentionSpec:
+        """The full layers' own sizes have two spellings."""
+        spec = replace(super().spec(config, index), scale=1.0)
+        if "per_layer_config" in config:
+            layers = config.section("per_layer_config")
+            own = layers.section(
+                next((key for key in layers.values if str(key).lstrip("0") == str(index or "")), "")
+            )
+            for key in own.values.keys() - {"head_dim", "num_key_value_heads"}:
+                own.require(key, config.values.get(key))
+            size, heads = (
+                own.integer("head_dim", spec.head_dim),
+                own.integer("num_key_value_heads", spec.num_kv_heads),
+            )
+        elif spec.window is None:
+            size, heads = config.integer("global_head_dim", 512), spec.num_kv_heads
+            if config.flag("attention_k_eq_v", False):
+                heads = config.integer("num_global_key_value_heads", heads)
+        else:
+            return spec
+        return replace(spec, head_dim=size, num_kv_heads=heads)
+
+    def rope(self, config: ModelConfig, index: int) -> Rope:
+        slides, size = self.slides(config, index), self.spec(config, index).head_dim
+        own = config.section("rope_parameters").section("sliding_attention" if slides else "full_attention")
+        if own.values.get("rope_type") == "proportional":
+            return Rope.proportional(own, size)
+        return Rope.by_layer_type(config, size, slides, theta=10_000)
+
+    def slides(self, config: ModelConfig, index: int) -> bool:
+        return index < config.integer("num_hidden_layers") - 1 and super().slides(config, index)
+
+
+def _own_size(config: ModelConfig) -> int:
+    return config.integer("hidden_size_per_layer_input", 0, low=0)

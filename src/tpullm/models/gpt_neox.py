@@ -1,0 +1,65 @@
+"""GPT-NeoX and Pythia: attention beside the MLP, and RoPE on part of each head."""
+
+from functools import partial
+
+import numpy as np
+
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.kernels.contract import AttentionSpec
+from tpullm.layers.attention import Attention
+from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer, ParallelLayer
+from tpullm.layers.embedding import load_tables
+from tpullm.layers.linear import Linear, Outputs
+from tpullm.layers.loader import Loader
+from tpullm.layers.mlp import ACTIVATIONS, MLP
+from tpullm.layers.norms import LayerNorm
+from tpullm.layers.rope import Rope, max_positions
+
+
+class GPTNeoX(Decoder):
+    def __init__(self, config: ModelConfig, loader: Loader) -> None:
+        config = config.with_defaults({"max_position_embeddings": 2048})
+        hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+        size, activation = hidden // heads, config.choice("hidden_act", list(ACTIVATIONS), "gelu")
+        rope = Rope.partial(
+            config, size, config.number("rotary_pct", 0.25), config.number("rotary_emb_base", 10_000)
+        )
+        norm = partial(LayerNorm, size=hidden, eps=config.number("layer_norm_eps", 1e-5))
+        linear = partial(Linear.load, bias=config.flag("attention_bias", True))
+        kind = ParallelLayer if config.flag("use_parallel_residual", True) else Layer
+
+        def by_head(_: str, tensor: np.ndarray) -> np.ndarray:
+            return tensor.reshape(heads, -1, *tensor.shape[1:])
+
+        def layer(at: Loader) -> Layer:
+            qkv, own = (
+                Outputs({"query_key_value": 3 * hidden}, ("heads", None), arrange=by_head),
+                at / "attention",
+            )
+            own.skip("bias", "masked_bias")  # the causal mask, which older checkpoints hold
+            attention = Attention(
+                AttentionSpec(heads, heads, size, size**-0.5),
+                linear(own, qkv, hidden),
+                linear(own, Outputs({"dense": hidden}), hidden, "heads"),
+                own,
+            )
+            names = ("dense_h_to_4h", "dense_4h_to_h")
+            mlp = MLP.load(at / "mlp", names, hidden, config.integer("intermediate_size"), activation)
+            return kind(
+                Mixer(norm(at / "input_layernorm"), attention, rope),
+                FeedForward(norm(at / "post_attention_layernorm"), mlp),
+            )
+
+        body = loader.under("gpt_neox", "", holding="final_layer_norm.weight")
+        head, tied = (
+            loader.under("embed_out", "lm_head", holding="weight"),
+            config.flag("tie_word_embeddings", False),
+        )
+        super().__init__(
+            Ends(
+                load_tables(body / "embed_in", head, config.integer("vocab_size"), hidden, tied=tied),
+                norm(body / "final_layer_norm"),
+            ),
+            [layer(body / "layers" / i) for i in range(config.integer("num_hidden_layers"))],
+            max_positions(config),
+        )

@@ -1,0 +1,29 @@
+"""Mixtral: Mistral with experts in place of every MLP."""
+
+from typing import ClassVar
+
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.layers.decoder import Tokenwise
+from tpullm.layers.experts import Experts
+from tpullm.layers.loader import Loader
+from tpullm.layers.moe import MixtureOfExperts, Router
+from tpullm.layers.rope import Positional, Rope
+from tpullm.models.llama import Defaults, head_dim
+from tpullm.models.mistral import Mistral
+
+
+class Mixtral(Mistral):
+    defaults: ClassVar[Defaults] = {**Mistral.defaults, "sliding_window": None, "rms_norm_eps": 1e-5}
+
+    def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
+        at = layer.under("block_sparse_moe", "mlp", holding="gate.weight")
+        count, hidden = config.integer("num_local_experts", 8), config.integer("hidden_size")
+        size, activation = config.integer("intermediate_size"), self.activation(config)
+        return MixtureOfExperts(
+            at,
+            Router(at / "gate", hidden, count, config.integer("num_experts_per_tok", 2), "softmax_of_chosen"),
+            Experts.load(at / "experts", count, hidden, size, activation, names=("w1", "w3", "w2")),
+        )
+
+    def rope(self, config: ModelConfig, index: int) -> Positional:
+        return Rope.of(config, head_dim(config), theta=1_000_000)

@@ -1,0 +1,136 @@
+"""Qwen3.5 and 3.6, dense and MoE: gated delta nets, with gated attention in every fourth layer."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+import jax
+import numpy as np
+
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.kernels.contract import AttentionParams
+from tpullm.kernels.recurrent import DeltaSpec
+from tpullm.layers.attention import Attend, Attention, Projected, by_kv_head
+from tpullm.layers.decoder import FeedForward, Layer, Residual, Tokenwise, VisionDecoder
+from tpullm.layers.delta_net import DeltaNet, RecurrentLayer
+from tpullm.layers.experts import Experts
+from tpullm.layers.heads import MtpHead
+from tpullm.layers.linear import Linear, Outputs
+from tpullm.layers.loader import Loader
+from tpullm.layers.mlp import GatedMLP
+from tpullm.layers.moe import MixtureOfExperts, Router
+from tpullm.layers.norms import Norm, RMSNorm
+from tpullm.layers.rope import Heads, MRope, Positional, Rope, Rotation
+from tpullm.models.llama import Defaults, Llama, head_dim, is_local
+from tpullm.models.qwen3_vl import load_tower
+
+
+class Qwen35(Llama):
+    defaults: ClassVar[Defaults] = {
+        "max_position_embeddings": 32768,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    }
+    unused: ClassVar[tuple[str, ...]] = ("mtp.", "model.visual.")
+
+    def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
+        usual = (index + 1) % config.integer("full_attention_interval", 4) != 0
+        if not is_local(config, index, usual, "linear_attention"):
+            return super().load_layer(config, at, index)
+        config.require("hidden_act", "silu")
+        keys, values = (config.integer(f"linear_num_{kind}_heads") for kind in ("key", "value"))
+        config.require("linear_num_value_heads", keys * max(1, values // keys))
+        sizes = (config.integer(f"linear_{name}_dim") for name in ("key_head", "value_head", "conv_kernel"))
+        spec = DeltaSpec(keys, values // keys, *sizes, eps=config.number("rms_norm_eps", 1e-6))  # type: ignore[misc]
+        first, second = (
+            self.load_norm(config, at / f"{name}_layernorm") for name in ("input", "post_attention")
+        )
+        return RecurrentLayer(
+            DeltaNet(at / "linear_attn", first, spec, config.integer("hidden_size")),
+            FeedForward(second, self.load_mlp(config, at, index)),
+        )
+
+    def load_mtp(self, config: ModelConfig, loader: Loader) -> MtpHead:
+        layer = super().load_layer(config, loader / "mtp.layers.0", 0)
+        return self.mtp_head(
+            config, loader / "mtp", layer, ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")
+        )
+
+    def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
+        config.require("attn_output_gate", True)
+        spec, hidden = self.spec(config, index), config.integer("hidden_size")
+        bias, queries, keys = (
+            config.flag("attention_bias", False),
+            *(n * spec.head_dim for n in (spec.num_heads, spec.num_kv_heads)),
+        )
+
+        def arrange(name: str, tensor: np.ndarray) -> np.ndarray:
+            heads = by_kv_head(spec, at.num_shards, name, tensor)
+            if name != "q_proj":
+                return heads
+            pairs = heads.reshape(len(heads), -1, 2, spec.head_dim, *tensor.shape[1:])
+            return pairs[:, :, ::-1].swapaxes(1, 2).reshape(heads.shape)
+
+        outputs = Outputs(
+            {"q_proj": 2 * queries, "k_proj": keys, "v_proj": keys}, ("heads", None), 1, arrange
+        )
+        qkv = Linear.load(at, outputs, hidden, bias=bias)
+        out = Linear.load(at, Outputs({"o_proj": hidden}), queries, "heads", bias=bias)
+        return GatedAttention(spec, qkv, out, at, norms=self.load_head_norms(config, at))
+
+    def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
+        if "moe" not in str(config.values["model_type"]):
+            return super().load_mlp(config, layer, index)
+        at, hidden, activation = layer / "mlp", config.integer("hidden_size"), self.activation(config)
+        count, size = config.integer("num_experts", 256), config.integer("moe_intermediate_size", 512)
+        return MixtureOfExperts(
+            at,
+            Router(at / "gate", hidden, count, config.integer("num_experts_per_tok", 8), "softmax_of_chosen"),
+            Experts.load(at / "experts", count, hidden, size, activation),
+            SharedExpert(at, hidden, config.integer("shared_expert_intermediate_size", 512), activation),
+        )
+
+    def load_norm(self, config: ModelConfig, at: Loader, size: int | None = None) -> Norm:
+        return RMSNorm(
+            at, size or config.integer("hidden_size"), config.number("rms_norm_eps", 1e-6), from_one=True
+        )
+
+    def rope(self, config: ModelConfig, index: int) -> Positional:
+        return Rope.partial(config, head_dim(config), 0.25)
+
+
+class Qwen35Vision(Qwen35, VisionDecoder):
+    unused = ("mtp.",)
+    bodies = ("model.language_model", "language_model.model", "model")
+    position_axes = 3
+
+    def __init__(self, config: ModelConfig, loader: Loader) -> None:
+        super().__init__(config, loader)
+        self.tower = load_tower(config, loader, self.hidden_size)
+
+    def rope(self, config: ModelConfig, index: int) -> Positional:
+        return MRope.interleaved(config, head_dim(config), 10_000, (11, 11, 10), share=0.25)
+
+
+class GatedAttention(Attention):
+    """Before a KV head's queries come the gates of their outputs."""
+
+    def mixed(
+        self, projected: Projected, rotation: Rotation | None, attend: Attend, params: AttentionParams
+    ) -> Heads:
+        out = super().mixed(projected[:, :, self.spec.group :], rotation, attend, params)
+        return out * jax.nn.sigmoid(projected[:, :, : self.spec.group]).reshape(out.shape)
+
+
+class SharedExpert(GatedMLP):
+    def __init__(self, at: Loader, hidden_size: int, size: int, activation: str) -> None:
+        super().__init__(at / "shared_expert", hidden_size, size, activation)
+        self.share = Linear.load(
+            replace(at, quantization=None), Outputs({"shared_expert_gate": 1}), hidden_size
+        )
+
+    def __call__(self, x: Residual) -> Residual:  # type: ignore[override]
+        return jax.nn.sigmoid(self.share(x)) * super().__call__(x)

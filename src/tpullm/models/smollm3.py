@@ -1,0 +1,22 @@
+"""SmolLM3: Llama with no RoPE in every fourth layer."""
+
+from typing import ClassVar
+
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.layers.rope import Positional, Rope
+from tpullm.models.llama import Defaults, Llama, has_rope, head_dim, is_local
+
+
+class SmolLM3(Llama):
+    defaults: ClassVar[Defaults] = {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "tie_word_embeddings": True,
+    }
+
+    def rope(self, config: ModelConfig, index: int) -> Positional | None:
+        return Rope.of(config, head_dim(config), theta=2_000_000) if has_rope(config, index) else None
+
+    def slides(self, config: ModelConfig, index: int) -> bool:
+        enabled = config.flag("use_sliding_window", False) and "sliding_window" in config
+        return is_local(config, index, enabled and not has_rope(config, index))

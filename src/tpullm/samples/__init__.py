@@ -1,0 +1,1 @@
+"""A request's state: its samples, their rules and their text."""

@@ -1,0 +1,73 @@
+"""The rules about rows that take several tokens in one step."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+
+from tpullm.boundary.executor import NO_TOKEN, Batch, Edits, Loop, Masks, Selection
+from tpullm.boundary.plan import Row
+from tpullm.samples.request import Sample
+from tpullm.sched.invariants.breach import Breach
+from tpullm.sched.planner import Decision
+from tpullm.sched.scheduler import Scheduler
+
+
+def loop_breaches(
+    scheduler: Scheduler, decision: Decision, batch: Batch, selection: Selection
+) -> Iterator[Breach]:
+    rows, loop = decision.plan.rows, batch.loop
+    looped = sorted((i for i, row in enumerate(rows) if row.num_steps != 1), key=lambda i: -rows[i].num_steps)
+    if looped != (loop.rows.tolist() if loop else []):
+        yield Breach("arrays_match_rows", f"the batch's loop is not of rows {looped}")
+    ends = list(accumulate(row.num_logits for row in rows))
+    for place, index in enumerate(looped):
+        row, sample = rows[index], decision.samples[index]
+        if fault := _overreach(scheduler, row, sample):
+            yield Breach("steps", f"a row has {row.num_steps} steps, {fault}", [row.request_id])
+        if loop and (name := _mismatch(loop, place, row, sample, selection, ends[index] - 1)):
+            yield Breach("arrays_match_rows", f"the loop has the wrong {name}", [row.request_id])
+
+
+def _overreach(scheduler: Scheduler, row: Row, sample: Sample) -> str | None:
+    spec, made = sample.request.spec, len(sample.output_ids)
+    params, slots = spec.params, len(row.block_ids) * scheduler.limits.block_size
+    on_host = (sample.rules.grammar, params.logits_processors, params.bad_words, params.logits_transform)
+    inside = (params.steering, spec.hooks.edits, sample.captures.sites, params.entropy, params.record_choices)
+    faults = {
+        "outside num_scheduler_steps": not 1 <= row.num_steps <= scheduler.max_steps,
+        "and has not caught up": row.end != sample.num_tokens,
+        "and needs the host": any((*on_host, *inside)),
+        "past max_tokens": made + row.num_steps > sample.rules.max_tokens,
+        "across min_tokens": made < params.min_tokens < made + row.num_steps,
+        "past its blocks": row.end + row.num_steps - 1 > slots,
+    }
+    return next(filter(faults.get, faults), None)
+
+
+def _mismatch(
+    loop: Loop, place: int, row: Row, sample: Sample, selection: Selection, draw: int
+) -> str | None:
+    spec, rules = sample.request.spec, sample.rules
+    _, seen_ids, _, counts = _entries(loop.seen, place) or [[]] * 4
+    seen = {token: int(count) for token, count in zip(seen_ids, counts, strict=True) if count > 1}
+    offset = 0 if loop.rope_offsets is None else loop.rope_offsets[place]
+    sound = {
+        "draw or steps": (loop.draws[place], loop.num_steps[place]) == (draw, row.num_steps),
+        "settings": _settings(loop.selection, place) == _settings(selection, draw),
+        "stop ids": set(loop.stop_ids[place].tolist()) <= {*rules.stop_tokens, NO_TOKEN},
+        "counts": seen == (Counter(sample.output_ids) if rules.penalized else {}),
+        "RoPE offset": row.end + offset == spec.rope_positions(row.end, row.end + 1)[0, 0],
+    }
+    return next((name for name in sound if not sound[name]), None)
+
+
+def _settings(s: Selection, draw: int) -> list[object]:
+    columns = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters)
+    changes = [_entries(part, draw)[1:] for part in (s.masks, s.bias, s.penalties)]
+    return [*(column[draw].tolist() for column in columns), *changes]
+
+
+def _entries(part: Masks | Edits | None, draw: int) -> list[list]:
+    if part is None or draw not in part.draws:
+        return []
+    return [getattr(part, name)[part.draws == draw].tolist() for name in part.__slots__]

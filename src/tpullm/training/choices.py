@@ -1,0 +1,62 @@
+"""The recorded choices of a batch of rollouts, as arrays that a jitted loss can take."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from tpullm.boundary.choices import Choices, unpacked
+from tpullm.errors import RequestError
+
+NOT_ROUTED = -1
+
+
+class ChoiceArrays(NamedTuple):
+    sets: UInt32[Array, "sets words"]
+    """The distinct sets of permitted tokens, as bits. The first permits all."""
+    permitted: Int[Array, "batch length"]
+    """The set that each token was sampled from."""
+    experts: Int[Array, "batch length layers k"] | None
+
+    @classmethod
+    def of(
+        cls,
+        rollouts: Sequence[Choices],
+        real: Bool[np.ndarray, "batch length"],
+        vocab_size: int,
+        routed: tuple[int, int],
+    ) -> "ChoiceArrays":
+        """`routed` is how many layers have experts, and how many of those a token takes."""
+        numbers: dict[bytes, int] = {}
+        permitted, num_words = np.zeros(real.shape, np.int32), -(-vocab_size // 32)
+        experts = np.full((*real.shape, *routed), NOT_ROUTED, np.int16) if routed[0] else None
+        for row, choices in enumerate(rollouts):
+            if len(columns := np.flatnonzero(real[row])) != choices.num_tokens:
+                raise RequestError(
+                    f"rollout {row} has {choices.num_tokens} tokens with its prompt, and its row of the "
+                    f"mask has {len(columns)}"
+                )
+            for position, own in choices.permitted.items():
+                permitted[row, columns[position]] = numbers.setdefault(own, 1 + len(numbers))
+            if (() if choices.experts is None else choices.experts.shape[1:]) != (
+                routed if routed[0] else ()
+            ):
+                raise RequestError(f"rollout {row} was routed by a model with other experts")
+            if experts is not None and choices.experts is not None:
+                experts[row, columns[choices.first_routed : choices.num_routed]] = choices.experts
+        # A power of two, since each shape compiles the loss again.
+        sets = np.full((1 << len(numbers).bit_length(), num_words), 0xFFFFFFFF, np.uint32)
+        for own, number in numbers.items():
+            if len(bits := unpacked(own)) != num_words:
+                raise RequestError("a rollout was sampled by a model with another vocabulary")
+            sets[number] = bits
+        return cls(sets, permitted, experts)  # type: ignore[arg-type]
+
+
+def restricted(
+    logits: Float[Array, "tokens vocab"], bits: UInt32[Array, "tokens words"]
+) -> Float[Array, "tokens vocab"]:
+    flags = (bits[:, :, None] >> np.arange(32, dtype=np.uint32) & 1).reshape(len(bits), -1)
+    return jnp.where(flags[:, : logits.shape[1]] == 1, logits, -jnp.inf)

@@ -1,0 +1,120 @@
+"""Each template here wants one form of a message, and fails on the others or drops them."""
+
+import copy
+import json
+
+import pytest
+
+from tpullm.chat.templates import ChatTemplates
+from tpullm.errors import RequestError
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+ARGUMENTS = {"city": "Zürich", "days": 2}
+WRITTEN = '{"city": "Zürich", "days": 2}'
+PARTS = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+CALLS = "{% for call in m.tool_calls %}BODY{% endfor %}"
+STRINGS_ONLY = "{% if m.content is string %}{{ m.content }}{% endif %}"
+KNOWN_ROLES = "{% if m.role in ['system', 'user'] %}{{ m.role }}: {{ m.content }};{% endif %}"
+
+
+def render(body, *messages):
+    """`body` is the template for one message, `m`."""
+    templates = ChatTemplates({"default": "{% for m in messages %}" + body + "{% endfor %}"})
+    before = copy.deepcopy(messages)
+    flags = {"add_generation_prompt": False, "continue_final_message": False}
+    text = templates.render(messages, tools=None, chat_template=None, variables={}, **flags)
+    assert messages == before
+    return text
+
+
+def said(role, content, **others):
+    return {"role": role, "content": content, **others}
+
+
+def calling(*arguments, content=None):
+    calls = [{"type": "function", "function": {"name": "f", "arguments": each}} for each in arguments]
+    return said("assistant", content, tool_calls=calls)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [["Paris", "Rome"], {"a": [1.5, None]}, 0, False, [], {}, [{"type": "text", "text": "a", "score": 1}]],
+    ids=str,
+)
+def test_a_tools_data_is_given_as_it_is_or_as_json_where_that_would_be_lost(result):
+    message = said("tool", result)
+    assert render("{{ m.content }}", message) == str(result)
+    for body in ("{{ m.content | tojson }}", STRINGS_ONLY, "{{ '' + m.content }}"):
+        assert render(body, message) == json.dumps(result)
+
+
+def test_a_template_may_pick_one_field_of_a_tools_data():
+    assert render("{{ m.content.value }}", said("tool", {"unit": "km", "value": 3})) == "3"
+
+
+@pytest.mark.parametrize("given", [ARGUMENTS, json.dumps(ARGUMENTS, separators=(",", ":"))], ids=type)
+@pytest.mark.parametrize("body", ["{{ ARGS | tojson }}", "{{ ARGS }}", "{{ '' + ARGS }}"])
+def test_arguments_are_encoded_once(body, given):
+    template = CALLS.replace("BODY", body)
+    assert render(template.replace("ARGS", "call.function.arguments"), calling(given)) == WRITTEN
+    flat = said("assistant", None, tool_calls=[{"name": "f", "arguments": given}])
+    assert render(template.replace("ARGS", "call.arguments"), flat) == WRITTEN
+
+
+def test_arguments_that_are_empty_or_malformed():
+    encodes, prints = (
+        CALLS.replace("BODY", f"{{{{ call.function.arguments{f} }}}}") for f in ("|tojson", "")
+    )
+    assert render(encodes, calling("")) == "{}"
+    assert render(prints, calling('{"ci')) == '{"ci'
+    with pytest.raises(RequestError, match=r"messages\[0\]\['tool_calls'\]\[0\].*not a JSON object"):
+        render(encodes, calling('{"ci'))
+
+
+@pytest.mark.parametrize("content", [None, ""])
+@pytest.mark.parametrize(
+    "body",
+    ["{{ m.content }}CALLS", "{{ '' + m.content }}CALLS", "{% if m.content is none %}CALLS{% endif %}"],
+)
+def test_a_call_without_content(body, content):
+    calls = CALLS.replace("BODY", "{{ call.function.arguments | tojson }}")
+    assert render(body.replace("CALLS", calls), calling(ARGUMENTS, content=content)) == WRITTEN
+
+
+def test_null_content_and_an_empty_list_of_calls():
+    body = "{{ '[' + m.content + ']' }}{% if 'tool_calls' in m %}calls{% endif %}"
+    messages = said("assistant", None), said("tool", None), said("assistant", "a", tool_calls=[])
+    assert render(body, *messages) == "[][][a]"
+
+
+@pytest.mark.parametrize(
+    ("others", "text"),
+    [("PARTS", "onetwo"), ("{{ m.content[0].text }}", "one\ntwo"), ("{{ m.content }}", "one\ntwo")],
+)
+def test_parts_are_joined_for_a_role_whose_parts_the_template_cannot_show(others, text):
+    body = (
+        "{% if m.content is string %}{{ m.content }}{% elif m.role == 'user' %}PARTS"
+        f"{{% else %}}{others}{{% endif %}}"
+    ).replace("PARTS", "{% for part in m.content %}{{ part.text }}{% endfor %}")
+    for role in ("system", "assistant", "tool"):
+        assert render(body, said(role, PARTS), said("user", PARTS)) == text + "onetwo"
+
+
+def test_a_developer_message_is_shown_or_refused():
+    messages = said("developer", "a"), said("user", "a")
+    assert render("{{ m.role }}: {{ m.content }};", *messages) == "developer: a;user: a;"
+    objects = KNOWN_ROLES.replace("{% endif %}", "{% else %}{{ raise_exception('Bad role') }}{% endif %}")
+    assert render(KNOWN_ROLES, *messages) == render(objects, *messages) == "system: a;user: a;"
+    only_first = "{% if m.role == 'user' or loop.first %}{{ m.content }}{% endif %}"
+    with pytest.raises(RequestError, match=r"no place for messages\[1\], whose role is 'developer'"):
+        render(only_first, *messages[::-1])
+    with pytest.raises(RequestError, match="no place for .*'User'"):
+        render(KNOWN_ROLES, said("User", "a"))
+
+
+def test_what_a_template_chooses_to_leave_out_brings_a_warning():
+    with pytest.warns(UserWarning, match=r"leaves out messages\[0\], whose role is 'system'"):
+        assert render("{{ m.content if loop.last }}", said("system", "a"), said("user", "b")) == "b"
+    with pytest.warns(UserWarning, match=r"leaves out messages\[0\]\['tool_calls'\]\[1\]"):
+        assert render("{{ m.tool_calls[0].function.arguments | tojson }}", calling(ARGUMENTS, {})) == WRITTEN

@@ -1,0 +1,89 @@
+"""One repository, served on loopback to the real huggingface_hub."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock, patch
+from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
+from huggingface_hub.utils import _http
+
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+
+
+class MockHub(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files, self.asked = {}, []
+        self.failing = {}  # a part of a path, and the status and error code to answer it with
+
+    def offline(self):
+        return patch.object(constants, "HF_HUB_OFFLINE", True)
+
+    def answer(self, path):
+        self.asked.append(path)
+        for part, (status, code) in self.failing.items():
+            if part in path:
+                return status, {"X-Error-Code": code or ""}, b""
+        match path.split("/")[1:]:
+            case ["api", "models", owner, name, "revision", revision]:
+                siblings = [{"rfilename": file} for file in self.files]
+                info = {"id": f"{owner}/{name}", "sha": COMMITS.get(revision, revision), "siblings": siblings}
+                return 200, {}, json.dumps(info).encode()
+            case ["api", "models", _, _, "tree", _]:
+                tree = [
+                    {"type": "file", "path": file, "size": len(data), "oid": self.digest(file)}
+                    for file, data in self.files.items()
+                ]
+                return 200, {}, json.dumps(tree).encode()
+            case [_, _, "resolve", revision, *parts] if (file := "/".join(parts)) in self.files:
+                headers = {"X-Repo-Commit": COMMITS.get(revision, revision), "ETag": self.digest(file)}
+                return 200, headers, self.files[file]
+        return 404, {"X-Error-Code": "EntryNotFound"}, b""
+
+    def digest(self, file):
+        return hashlib.sha1(file.encode() + self.files[file]).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        status, headers, body = self.server.answer(unquote(urlsplit(self.path).path))
+        self.send_response(status)
+        for key, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving(cache, monkeypatch):
+    with MockHub() as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(cache),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(_http, "time", Mock(wraps=_http.time, sleep=Mock()))  # its waits between retries
+        monkeypatch.setenv("no_proxy", "127.0.0.1", prepend=",")
+        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

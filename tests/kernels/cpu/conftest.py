@@ -1,0 +1,38 @@
+"""Each test that takes `native` runs on the installed library, and in CI on every instruction set too."""
+
+from functools import cache
+
+import pytest
+
+from tests.kernels.cpu import remote
+from tpullm.kernels.cpu import toolchain
+from tpullm.kernels.cpu.native import NativeKernels
+
+REMOTES = [
+    pytest.param(
+        (machine, level),
+        id=level,
+        marks=pytest.mark.sanitized if machine == remote.MACHINE else pytest.mark.qemu,
+    )
+    for machine, levels in toolchain.LEVELS.items()
+    for level in levels
+    if machine in (remote.MACHINE, "aarch64")
+]
+
+
+@pytest.fixture(scope="session")
+def driver_for(tmp_path_factory):
+    return cache(lambda machine: remote.build_driver(machine, tmp_path_factory.mktemp(machine)))
+
+
+@pytest.fixture(scope="session", params=["installed", *REMOTES])
+def native(request, driver_for):
+    if request.param == "installed":
+        yield request.getfixturevalue("installed")
+        return
+    machine, level = request.param
+    if machine == remote.MACHINE and not remote.runs_here(level):
+        pytest.skip(f"this CPU cannot run {level}")
+    library = remote.Remote(driver_for(machine), level)
+    yield NativeKernels.of(library)
+    library.close()

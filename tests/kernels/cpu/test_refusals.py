@@ -1,0 +1,120 @@
+"""A bad call is an error, and never touches memory that is not its own."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.kernels.cpu import cases
+from tests.kernels.cpu.cases import FLOAT32, MatrixCase
+from tests.kernels.cpu.conftest import REMOTES
+from tests.kernels.cpu.remote import Refused
+from tests.kernels.cpu.test_rowwise import choices
+from tpullm.boundary.ragged import Ragged
+from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
+from tpullm.kernels.cpu.native import NativeKernels
+
+
+@dataclass(eq=False)
+class Recorder:
+    level, num_threads = "none", 1
+    calls: list = field(default_factory=list)
+
+    def call(self, kernel, inputs, results, settings):
+        given = {name: np.array(array) for name, array in inputs.items() if array is not None}
+        self.calls.append((kernel, given, dict(results), dict(settings)))
+        return [np.zeros(result.shape, result.dtype) for result in results.values()]
+
+
+@cache
+def good_calls():
+    """Every kernel, with every optional array."""
+    kernels, rng = NativeKernels.of(Recorder()), np.random.default_rng(0)
+    x, ints = np.ones((6, 64), "f4").cumsum(0), np.array([0, 1, 0, 1, 1, -1], "i4")
+    norm = cases.random_norm(rng, "layer", 64)
+    for kind in cases.KINDS:
+        matrix = cases.packed(kernels, MatrixCase(kind, 33, 2, 32, cases.BFLOAT16, 2, bias=True).make()[0])
+        kernels.matmul(x, matrix, np.array([1, 5]), norm, "silu", x[:, :33])
+    kernels.norm(x, norm)
+    kernels.split_heads(x.reshape(2, 1, 3, 64), FLOAT32, norm, norm, x[:2].reshape(2, 2, 32))
+    kernels.low_rank(x, x.reshape(2, 3, 64), x.reshape(2, 3, 64), ints)
+    choices(kernels, x, 60, [x[:, 0], x[:, 0] / 7, x[:, 0] / 9, ints, np.zeros((6, 2), "i4"), ints], 3)
+    spec, paging = AttentionSpec(2, 1, 32, 0.1, window=20, bidirectional=2), Paging(4, 16, FLOAT32, 2, 2)
+    table = kernels.attention.prepare(
+        Ragged.of([0, 24], [2, 3], ints[:4].reshape(2, 2) * 3, 16), 6, spec, paging
+    )
+    pool, heads = np.zeros((1, 4, 2, 512), "u4"), x.reshape(6, 2, 32)
+    learned = AttentionParams(x[0, :2], np.float32(2), np.float32(3))
+    kernels.attention.attend(pool, heads, heads[:, :1], heads[:, 1:], table, learned, spec, paging)
+    return kernels.library.calls
+
+
+def changed(kernel, name, change):
+    _, *parts = next(call for call in good_calls() if call[0] == kernel)
+    return kernel, *(
+        {key: change(value) if key == name else value for key, value in part.items()} for part in parts
+    )
+
+
+def setting(index, value):
+    def change(array):
+        array = array.copy()
+        array[index] = value
+        return array
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name", "change", "message"),
+    [
+        ("attention", "table", setting((1, 3), 4), "row 1 has block 4, and the pool has 4 blocks"),
+        ("attention", "table", setting((0, 2), -1), "row 0 has block -1"),
+        ("attention", "table", setting((1, 1), 33), "row 1 has 3 new tokens of 33.* the table for 32"),
+        ("attention", "table", setting((1, 0), 5), "the step has room for 4"),
+        ("attention", "last_visible", setting(1, 2), "the token at 1 of 2 cannot see up to 2"),
+        ("attention", "k", lambda k: k[:5], r"k has shape \[5, 1, 32\], and must have shape \[6, 1, 32\]"),
+        ("matmul", "counts", setting(1, 6), r"counts\[1\] is 6, with 5 rows left"),
+        ("matmul", "counts", setting(0, -1), r"counts\[0\] is -1"),
+        ("matmul", "weight", lambda weight: weight[:, :1], "weight has shape"),
+        ("matmul", "x", lambda x: x.astype("f2"), "x has a dtype"),
+        ("matmul", "format", lambda _: 7, "format is 7, and must be from 0 to 6"),
+        ("low_rank", "slots", setting(2, 2), r"slots\[2\] is 2, and must be below 2"),
+        ("score", "tokens", setting(0, 64), r"tokens\[0\] is 64"),
+        ("best", "num_tokens", lambda _: 65, "num_tokens is 65"),
+    ],
+)
+def test_a_bad_call_names_its_fault(native, kernel, name, change, message):
+    with pytest.raises((Refused, jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(native.library.call(*changed(kernel, name, change)))
+    assert jax.block_until_ready(native.library.call(*changed(kernel, name, lambda value: value)))
+
+
+@pytest.mark.parametrize("native", [param for param in REMOTES if param.id != "neon_dotprod"], indirect=True)
+def test_no_mangled_call_crashes(native):
+    numbers = st.integers(-2, 70) | st.sampled_from([2**31 - 1, -(2**31)])
+
+    @settings(max_examples=400)
+    @given(st.sampled_from(good_calls()), st.data())
+    def check(call, data):
+        kernel, inputs, results, options = call[0], *map(dict, call[1:])
+        name = data.draw(st.sampled_from([*inputs, *results, *options]))
+        if name in options:
+            options[name] = data.draw(numbers)
+        elif name in inputs and inputs[name].dtype == np.int32 and data.draw(st.booleans()):
+            inputs[name] = inputs[name].copy()
+            inputs[name].flat[data.draw(st.integers(0, inputs[name].size - 1))] = data.draw(numbers)
+        elif not name.endswith("cache"):  # XLA keeps the two alike
+            array = (inputs | results)[name]
+            shape = [max(0, size + data.draw(st.sampled_from([0, 0, -1, 1, -size]))) for size in array.shape]
+            dtype = data.draw(st.sampled_from([array.dtype] * 3 + [cases.BFLOAT16, np.dtype("u1")]))
+            (inputs if name in inputs else results)[name] = np.ones(shape, dtype)
+        with suppress(Refused):  # a crash is an AssertionError
+            native.library.call(kernel, inputs, results, options)
+
+    check()

@@ -1,0 +1,283 @@
+"""Each head's drafts, against transformers' modules or, for EAGLE-3, NumPy written from the paper."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.helpers import greedy, tokens
+from tests.models import folders, tiny
+from tests.tiny_models import CONFIG
+from tests.tiny_vision import PLACEHOLDERS, noise, write_config
+from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, StructuredOutputsParams
+from tpullm.testing import replay
+
+SHAPE = {
+    "dtype": "float32",
+    "block_size": 4,
+    "max_num_batched_tokens": 8,
+    "max_num_seqs": 2,
+    "max_model_len": 40,
+}
+PROMPTS = [list(range(3, 16)), [9, 8, 7]]
+thorough = pytest.mark.thorough
+
+
+def drafting(folder, method, head=None, **options):
+    """An engine, and a list that gains the tokens and the drafts of each proposal."""
+    speculation = {"method": method, "num_speculative_tokens": 3, "adaptive": False}
+    speculation |= {"model": head} if head else {}
+    engine = Engine(folder, speculative_config=speculation, check_invariants=True, **SHAPE | options)
+    drafter, proposals = engine._core.model.head, []
+    propose = drafter.propose
+
+    def noted(contexts):
+        answers = propose(contexts)
+        proposals.extend(
+            (c.token_ids, list(own[: c.max_drafts])) for c, own in zip(contexts, answers, strict=True)
+        )
+        return answers
+
+    drafter.propose = noted
+    return engine, proposals
+
+
+def assert_drafts(engine, proposals, reference):
+    engine.generate(PROMPTS, greedy(6, ignore_eos=True))
+    checked = [(ids, drafts) for ids, drafts in proposals if drafts]
+    assert len(checked) > 4 and len({token for _, drafts in checked for token in drafts}) > 4
+    for ids, drafts in checked:
+        assert drafts == reference(list(ids), len(drafts))
+
+
+def write_eagle3(folder, speculators=False, **changes):
+    rng, hidden = np.random.default_rng(1), CONFIG["hidden_size"]
+    layer = {
+        **dict.fromkeys(["hidden_norm", "input_layernorm", "post_attention_layernorm"], (hidden,)),
+        "self_attn.q_proj": (32, 2 * hidden),
+        "self_attn.k_proj": (16, 2 * hidden),
+        "self_attn.v_proj": (16, 2 * hidden),
+        "self_attn.o_proj": (hidden, 32),
+        "mlp.gate_proj": (24, hidden),
+        "mlp.up_proj": (24, hidden),
+        "mlp.down_proj": (hidden, 24),
+    }
+    shapes = {f"{'layers.0' if speculators else 'midlayer'}.{name}": shape for name, shape in layer.items()}
+    shapes |= {"fc": (hidden, 2 * hidden), "norm": (hidden,), "lm_head": (100, hidden)}
+    shapes |= {"embed_tokens": (CONFIG["vocab_size"], hidden)} if speculators else {}
+    tensors = {f"{name}.weight": rng.normal(len(s) == 1, 0.25, s).astype("f4") for name, s in shapes.items()}
+    tensors["d2t"] = 2 + 2 * np.arange(100)
+    own = CONFIG | {"num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 24}
+    key = "eagle_aux_hidden_state_layer_ids"
+    config = own | {"eagle_config": {key: [1, 0]}}
+    if speculators:
+        config = {"transformer_layer_config": own, key: [2, 1], "norm_before_residual": True}
+    return folders.write(folder, config | {"draft_vocab_size": 100} | changes, tensors)
+
+
+def eagle3_reference(target, head):
+    config, stored = folders.read(head)
+    weights = {
+        name.removesuffix(".weight").removeprefix("midlayer.").removeprefix("layers.0."): w
+        for name, w in stored.items()
+    }
+    table = weights.get("embed_tokens", folders.read(target)[1]["model.embed_tokens.weight"])
+    plain = Engine(target, **SHAPE)
+
+    def norm(x, name):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * weights[name]
+
+    def layer(features, next_ids):
+        count, normed = len(features), norm(features, "hidden_norm")
+        both = np.hstack([norm(table[next_ids], "input_layernorm"), normed])
+        q, k, v = ((both @ weights[f"self_attn.{n}_proj"].T).reshape(count, -1, 8) for n in "qkv")
+        turns = np.exp(1j * np.arange(count)[:, None, None] * 100.0 ** (-np.arange(4) / 4))
+        q, k = ((x[..., :4] + 1j * x[..., 4:]) * turns for x in (q, k))
+        scores = np.einsum("qhd,khd->hqk", q, k.repeat(2, 1).conj()).real / 8**0.5
+        shares = np.tril(np.exp(scores - scores.max()))
+        mixed = np.einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), v.repeat(2, 1))
+        x = normed if config.get("norm_before_residual") else features
+        x = x + mixed.reshape(count, -1) @ weights["self_attn.o_proj"].T
+        gate, up = (norm(x, "post_attention_layernorm") @ weights[f"mlp.{n}_proj"].T for n in ("gate", "up"))
+        return x + (gate / (1 + np.exp(-gate)) * up) @ weights["mlp.down_proj"].T
+
+    def reference(ids, count):
+        states = plain.generate(ids[:-1], greedy(0, hidden_states="all"))[0].hidden_states
+        features = np.hstack([states[1], states[0]]).astype(float) @ weights["fc"].T
+        for _ in range(count):
+            last = layer(features, ids[1:])[-1]
+            best = (norm(last, "norm") @ weights["lm_head"].T).argmax()
+            features, ids = np.vstack([features, last]), [*ids, int(best + weights["d2t"][best])]
+        return ids[-count:]
+
+    return reference
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("speculators", "options"),
+    [
+        (False, {}),
+        (True, {"tensor_parallel_size": 2}),
+        pytest.param(False, {"kernels": "xla", "tensor_parallel_size": 2}, marks=thorough),
+        pytest.param(False, {"kernels": "pallas"}, marks=thorough),
+    ],
+)
+def test_eagle3(tiny_llama, tmp_path, speculators, options):
+    head = write_eagle3(tmp_path, speculators)
+    assert_drafts(*drafting(tiny_llama, "eagle3", head, **options), eagle3_reference(tiny_llama, head))
+
+
+@pytest.mark.slow
+def test_a_head_changes_no_output_and_compiles_nothing_after_warmup(tiny_llama, tmp_path):
+    engine, _ = drafting(tiny_llama, "eagle3", write_eagle3(tmp_path), num_blocks=8, record=True)
+    engine.warmup()
+    compiled, form = engine.stats().num_compilations, StructuredOutputsParams(regex="[a-c]{9}")
+    # The first leaves the model no choice but tokens that the head is likely to guess.
+    params = [
+        SamplingParams(n=2, seed=0, max_tokens=12, allowed_token_ids=list(range(2, 300, 3)), temperature=50)
+    ]
+    params += [SamplingParams(seed=1, max_tokens=12, structured_outputs=form)]
+    with engine.released_pool():
+        engine.update_weights(engine.params)
+    assert engine.generate(PROMPTS, params) == Engine(tiny_llama, **SHAPE).generate(PROMPTS, params)
+    stats = engine.stats()
+    assert stats.num_preemptions and stats.num_cached_tokens and stats.num_compilations == compiled
+    assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
+    assert replay(engine.trace).state() == engine.state()
+
+
+@pytest.mark.parametrize(
+    ("changes", "method", "error", "message"),
+    [
+        ({"vocab_size": 400}, "eagle3", ConfigError, "for another model: it has 400 tokens"),
+        ({"eagle_config": {}}, "eagle3", ConfigError, "outputs of layers"),
+        ({"num_hidden_layers": 2}, "eagle3", CheckpointError, "num_hidden_layers"),
+        ({}, "dflash", CheckpointError, "block_size"),
+        ({}, "mtp", ConfigError, "needs Qwen3.5 or DeepSeek"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused(tiny_llama, tmp_path, changes, method, error, message):
+    with pytest.raises(error, match=message):
+        drafting(tiny_llama, method, None if method == "mtp" else write_eagle3(tmp_path, **changes))
+
+
+MTP_NAMES = {
+    "deepseek_v3": {"mtp_block.": "", "post_norm": "shared_head.norm"},
+    "qwen3_5_text": {
+        **{"mtp_block.": "layers.0.", "post_norm": "norm", "eh_proj": "fc"},
+        **{"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden"},
+    },
+}
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("model_type", MTP_NAMES)
+def test_mtp(tmp_path, model_type):
+    import torch
+    from transformers import AutoModelForCausalLM
+    from transformers.modeling_layers import MtpLayer
+
+    folder = tiny.save(tmp_path / "model", model_type)
+    with pytest.raises(ConfigError, match="mtp head cannot be loaded"):
+        drafting(folder, "mtp", skip_tokenizer_init=True)
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    body, config, tensors = model.model, *folders.read(folder)
+    prefix = f"model.layers.{len(body.layers)}." if model_type == "deepseek_v3" else "mtp."
+    head = tiny.randomized(MtpLayer(model.config, type(body.layers[1]), type(body.norm), layer_idx=1))
+    for name, tensor in head.state_dict().items():
+        for old, new in MTP_NAMES[model_type].items():
+            name = name.replace(old, new)  # noqa: PLW2901
+        tensors[prefix + name] = tensor.numpy()
+
+    @torch.no_grad()
+    def reference(ids, count):
+        features = body(torch.tensor([ids[:-1]])).last_hidden_state
+        for _ in range(count):
+            positions, embeds = torch.arange(1, len(ids))[None], body.embed_tokens(torch.tensor([ids[1:]]))
+            mask = torch.full((1, 1, len(ids) - 1, len(ids) - 1), -torch.inf).triu(1)
+            axes = positions if model_type == "deepseek_v3" else positions.expand(3, 1, -1)
+            last = head(embeds, features, body.rotary_emb(embeds, axes), mask, positions, None)[:, -1:]
+            features, ids = torch.cat([features, last], 1), [*ids, int(model.lm_head(last).argmax())]
+        return ids[-count:]
+
+    engine, proposals = drafting(
+        folders.write(tmp_path / "both", config, tensors), "mtp", skip_tokenizer_init=True
+    )
+    assert_drafts(engine, proposals, reference)
+    wanted = model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=6, do_sample=False, eos_token_id=None)
+    assert tokens(engine, PROMPTS[0], greedy(6, ignore_eos=True)) == wanted[0, -6:].tolist()
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        *(pytest.param(own, marks=thorough) for own in ({"tensor_parallel_size": 2}, {"kernels": "pallas"})),
+    ],
+)
+def test_dflash_on_a_model_whose_every_layer_has_a_window(tmp_path, options):
+    import torch
+    from transformers import AutoModelForCausalLM, MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel
+
+    folder = tiny.save(tmp_path / "model", "mistral")
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    keys = {"hidden_size": 36, "intermediate_size": 20, "num_hidden_layers": 2, "num_attention_heads": 4}
+    keys |= {"num_key_value_heads": 2, "head_dim": 8, "rms_norm_eps": 1e-5, "block_size": 4}
+    keys |= {
+        "layer_types": ["full_attention"] * 2,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 90.0},
+    }
+    own = {"target_layer_ids": [0, 1], "mask_token_id": 130}
+    head = tiny.randomized(MuseGlimmerAssistantModel(MuseGlimmerAssistantConfig(**keys, **own)))
+    tensors = {
+        name.removeprefix("encoder.").replace("output_norm_enc", "hidden_norm"): tensor.numpy()
+        for name, tensor in head.state_dict().items()
+    }
+    saved = folders.write(tmp_path / "head", keys | {"dflash_config": own}, tensors)
+    outputs = []
+    for layer in model.model.layers:
+        layer.register_forward_hook(lambda _, __, x: outputs.append(x))
+
+    @torch.no_grad()
+    def reference(ids, count):
+        model(torch.tensor([ids[:-1]]))
+        block = model.model.embed_tokens(torch.tensor([[ids[-1], *[130] * count]]))
+        states = head(block, torch.cat(outputs[-2:], -1), use_cache=False).last_hidden_state
+        return model.lm_head(states)[0, 1:].argmax(-1).tolist()
+
+    engine, proposals = drafting(folder, "dflash", saved, skip_tokenizer_init=True, **options)
+    engine.warmup()
+    compiled = engine.stats().num_compilations
+    assert_drafts(engine, proposals, reference)
+    assert engine.stats().num_compilations == compiled
+    assert [group.window for group in engine._core.model.limits.groups] == [None, 7]
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@thorough
+def test_the_example_trains_a_head_that_is_accepted(tmp_path):
+    script = Path(__file__).parents[2] / "examples/draft_head.py"
+    flags = ["--topics", "4", "--steps", "100", "--tests", "1"]
+    shown = subprocess.check_output([sys.executable, script, tmp_path / "head", *flags], text=True)
+    assert int(re.search(r"(\d+)% of drafts accepted", shown)[1]) > 5
+
+
+@thorough
+@pytest.mark.parametrize("options", [{"quantization": "int8"}, {"data_parallel_size": 2}], ids=str)
+def test_mtp_with_experts_and_pictures(tmp_path, options):
+    folder, options = (
+        write_config(tmp_path, "qwen3_5_moe"),
+        {"load_format": "dummy", "max_model_len": 96, **options},
+    )
+    prompt = {"prompt": PLACEHOLDERS["qwen3_5_moe"] + "a", "multi_modal_data": {"image": noise(16, 16)}}
+    (engine, _), params = drafting(folder, "mtp", **options), greedy(6, ignore_eos=True)
+    assert engine.generate([prompt, "b"], params) == Engine(folder, **SHAPE | options).generate(
+        [prompt, "b"], params
+    )
+    assert engine.stats().num_draft_tokens

@@ -1,16 +1,20 @@
-"""What the device can do at best through JAX, and what a workload needs at least.
+"""What the device can do at best, and what a workload needs at least.
 
 Run alone, it prints the device's name, bytes a second and FLOPs a second as JSON.
 """
 
 import json
+import platform
+import subprocess
+import tempfile
 import time
+from pathlib import Path
 
 from workloads import Workload
 
 
-def least_work(config: dict, workload: Workload) -> tuple[float, float]:
-    """The bytes that a dense bfloat16 model must read and the FLOPs that it must do."""
+def least_work(config: dict, workload: Workload, quantization: str | None = None) -> tuple[float, float]:
+    """The bytes that a dense model must read and the FLOPs that it must do."""
     hidden, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
     head_dim = config.get("head_dim") or hidden // heads
     q, kv = heads * head_dim, config["num_key_value_heads"] * head_dim
@@ -18,7 +22,8 @@ def least_work(config: dict, workload: Workload) -> tuple[float, float]:
         layers * hidden * (2 * q + 2 * kv + 3 * config["intermediate_size"]),
         hidden * config["vocab_size"],
     )
-    flops, read = 2 * head * workload.num_generated, 2 * (body + head) * max(workload.output_lengths)
+    weights = {"int8": body + head, "int4": body * 9 / 16 + head}.get(quantization, 2 * (body + head))
+    flops, read = 2 * head * workload.num_generated, weights * max(workload.output_lengths)
     for prompt, output in zip(workload.prompt_lengths, workload.output_lengths, strict=True):
         decodes = workload.samples * (output - 1)
         flops += 2 * body * (prompt + decodes) + 4 * layers * q * (
@@ -26,6 +31,32 @@ def least_work(config: dict, workload: Workload) -> tuple[float, float]:
         )
         read += 4 * layers * kv * ((output - 1) * prompt + decodes * output / 2)
     return read, flops
+
+
+def measure_cpu() -> dict:
+    """In C++, with the instruction set and the threads that the native kernels use."""
+    from tpullm.kernels.cpu import toolchain
+    from tpullm.kernels.cpu.library import open_library
+
+    library = open_library()
+    flags = toolchain.LEVELS[platform.machine().replace("arm64", "aarch64")][library.level]
+    with tempfile.TemporaryDirectory() as scratch:
+        source, program = Path(__file__).with_suffix(".cc"), Path(scratch) / "ceilings"
+        build = [
+            "c++",
+            "-std=c++17",
+            "-O2",
+            "-pthread",
+            *flags,
+            "-I",
+            toolchain.SOURCES,
+            source,
+            "-o",
+            program,
+        ]
+        subprocess.run(build, check=True)
+        bytes_, flops = map(float, subprocess.check_output([program, str(library.num_threads)]).split())
+    return {"device": f"cpu, {library.level}, {library.num_threads} threads", "bytes": bytes_, "flops": flops}
 
 
 def measure() -> dict:
@@ -41,7 +72,9 @@ def measure() -> dict:
         return min(times)
 
     device = jax.local_devices()[0]
-    size, stream = (2048, 2**27) if device.platform == "cpu" else (8192, 2**29)
+    if device.platform == "cpu":
+        return measure_cpu()
+    size, stream = 8192, 2**29
     square = jax.random.normal(jax.random.key(0), (size, size), jnp.bfloat16)
     matmul = jax.jit(lambda a, b: jnp.dot(a, b, preferred_element_type=jnp.float32))
     return {

@@ -1,6 +1,6 @@
 """Runs the workloads on one engine, in that engine's own environment. `race.py` starts it.
 
-It reads a workload's name from each line of its input, and answers with a line that holds the seconds.
+Each line of its input has a workload's name and "whole" or "short". It answers with the seconds.
 """
 
 import json
@@ -9,12 +9,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from workloads import MAX_MODEL_LEN, MAX_SEQS, TOP_P, WORKLOADS, Workload
 
 ANSWER = "seconds:"
+GGUF_FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
 Run = Callable[[Workload, list[list[int]]], int]
 """Returns how many tokens it generated."""
 
@@ -60,7 +62,9 @@ def vllm(folder: str, options: dict) -> Run:
         os.environ.setdefault(name, value)
     from vllm import LLM, SamplingParams
 
-    engine = LLM(folder, dtype="bfloat16", max_model_len=MAX_MODEL_LEN, max_num_seqs=MAX_SEQS, **options)
+    engine = LLM(
+        folder, max_model_len=MAX_MODEL_LEN, max_num_seqs=MAX_SEQS, **{"dtype": "bfloat16"} | options
+    )
     return _through_generate(engine, SamplingParams)
 
 
@@ -70,7 +74,7 @@ def transformers(folder: str, options: dict) -> Run:
     from transformers import AutoModelForCausalLM
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=options.get("dtype", "bfloat16")).to(device)
 
     def run(workload, prompts):
         rows = [torch.tensor(ids) for ids in prompts]
@@ -89,14 +93,26 @@ def transformers(folder: str, options: dict) -> Run:
     return run
 
 
-def llama_cpp(folder: str, options: dict) -> Run:
-    """Forward passes alone, with no sampling and no text, which is in its favour."""
+def open_in_llama_cpp(folder: str, quantization: str | None):
+    """`quantization` is tpullm's name for the format. llama.cpp does the rounding itself."""
     import llama_cpp as api
     from gguf_export import write_gguf
 
     with tempfile.TemporaryDirectory() as scratch:
         path = write_gguf(Path(folder), Path(scratch) / "model.gguf")
-        model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        if quantization:
+            settings, source, path = api.llama_model_quantize_default_params(), path, path.with_stem("small")
+            settings.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{GGUF_FORMATS[quantization]}")
+            if status := api.llama_model_quantize(bytes(source), bytes(path), settings):
+                raise RuntimeError(f"llama_model_quantize returned {status}")
+        return api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+
+
+def llama_cpp(folder: str, options: dict) -> Run:
+    """Forward passes alone, with no sampling and no text, which is in its favour."""
+    import llama_cpp as api
+
+    model = open_in_llama_cpp(folder, options.get("quantization"))
     batch, contexts = api.llama_batch_init(8192, 0, 1), {}
 
     def context_for(workload):
@@ -155,7 +171,9 @@ if __name__ == "__main__":
         np.random.default_rng(1),
     )
     for line in sys.stdin:
-        chosen = WORKLOADS[line.strip()]
+        chosen, extent = WORKLOADS[line.split()[0]], line.split()[1]
+        if extent == "short":
+            chosen = replace(chosen, prompt_lengths=chosen.prompt_lengths[:1], output_lengths=[4])
         new_prompts, began = chosen.prompts(prompt_rng), time.perf_counter()
         if (generated := run_workload(chosen, new_prompts)) != chosen.num_generated:
             raise RuntimeError(f"{engine_name} generated {generated} tokens, not {chosen.num_generated}")

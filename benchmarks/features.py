@@ -10,7 +10,7 @@ from workloads import WORKLOADS
 
 from tpullm import Engine, SamplingParams, StructuredOutputsParams
 
-SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GREEDY = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
 PERSON = {
     "type": "object",
@@ -29,7 +29,7 @@ NOTE = (
 )
 
 
-def compare(label, baseline, variant, repeats=5):
+def compare(label, baseline, variant, repeats=3):
     """Each side is an engine, prompts and params. They take turns, and the first turn warms them up."""
 
     def rate(engine, prompts, params):
@@ -79,8 +79,21 @@ def ngrams(engine):
 
 def draft_model(engine):
     prompt = chat(engine, "Explain how rain forms.")
-    drafting = Engine(LARGE, speculative_config={"model": SMALL, "num_speculative_tokens": 3})
-    compare("135M drafting for 360M", (Engine(LARGE), prompt, GREEDY), (drafting, prompt, GREEDY), repeats=3)
+    plain, drafting = Engine(LARGE), Engine(LARGE, speculative_config={"model": SMALL})
+    params = replace(GREEDY, max_tokens=64)
+    compare("135M drafting for 1.7B", (plain, prompt, params), (drafting, prompt, params), repeats=2)
+
+
+class Wrong:
+    def propose(self, contexts):
+        return [[5] * context.max_drafts for context in contexts]
+
+
+def bad_drafts(engine):
+    drafting, rng = Engine(SMALL, speculative_config={"method": Wrong()}), np.random.default_rng(0)
+    for count in (1, 32):
+        work = rng.integers(100, 40_000, (count, 8)), replace(GREEDY, max_tokens=128 if count == 1 else 48)
+        compare(f"drafts that are always wrong, {count} at once", (engine, *work), (drafting, *work))
 
 
 def determinism(engine):
@@ -98,7 +111,7 @@ def determinism(engine):
 
 
 def main():
-    parts = {part.__name__: part for part in (grammars, ngrams, draft_model, determinism)}
+    parts = {part.__name__: part for part in (grammars, ngrams, draft_model, bad_drafts, determinism)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     chosen, engine = parser.parse_args().only, Engine(SMALL)

@@ -68,14 +68,16 @@ def step_times():
         "the one of 4,096 alone": decoding([4096]),
         "one of 128 alone": decoding([128]),
     }
-    times = {name: [] for name in engines}
+    times, in_python = {name: [] for name in engines}, {name: [] for name in engines}
     for _ in range(40):
         for name, engine in engines.items():
-            start = time.perf_counter()
+            start, busy = time.perf_counter(), time.thread_time()
             engine.step()
+            in_python[name].append(time.thread_time() - busy)  # the kernels run on other threads
             times[name].append(time.perf_counter() - start)
     for name, own in times.items():
-        print(f"a step of {name}: {1000 * statistics.median(own):.1f} ms")
+        print(f"a step of {name}: {1000 * statistics.median(own):.1f} ms,", end=" ")
+        print(f"{1000 * statistics.median(in_python[name]):.1f} of them in Python and JAX's dispatch")
 
 
 def in_new_process(part, **variables):

@@ -1,4 +1,4 @@
-"""Gives llama.cpp a Llama checkpoint's weights in bfloat16. It is for timing: there is no tokenizer."""
+"""Gives llama.cpp a Llama checkpoint's weights in bfloat16. There is no tokenizer."""
 
 import json
 from pathlib import Path
@@ -11,6 +11,8 @@ from safetensors.numpy import load_file
 
 def write_gguf(folder: Path, target: Path) -> Path:
     config = json.loads((folder / "config.json").read_text())
+    hidden = config["hidden_size"]
+    head_dim = hidden // config["num_attention_heads"]
     writer = gguf.GGUFWriter(target, "llama")
     for setter, key in (
         (writer.add_vocab_size, "vocab_size"),
@@ -27,8 +29,10 @@ def write_gguf(folder: Path, target: Path) -> Path:
     writer.add_tokenizer_model("no_vocab")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for file in sorted(folder.glob("model*.safetensors")):
-        for key, tensor in load_file(file).items():
-            name = names.get_name(key, try_suffixes=[".weight"])
+        for key, stored in load_file(file).items():
+            name, tensor = names.get_name(key, try_suffixes=[".weight"]), stored
+            if key.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE pairs neighbouring dimensions
+                tensor = tensor.reshape(-1, 2, head_dim // 2, hidden).swapaxes(1, 2).reshape(tensor.shape)
             if tensor.ndim == 1:
                 writer.add_tensor(name, tensor.astype(np.float32))
             else:

@@ -4,16 +4,18 @@ import argparse
 import json
 import math
 import platform
+import subprocess
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import ml_dtypes
 import numpy as np
+from drivers import GGUF_FORMATS
 
 from tpullm import Engine, SamplingParams
 from tpullm.checkpoints.hub import locate
-from tpullm.checkpoints.safetensors import Weights
+from tpullm.checkpoints.safetensors import SafetensorsFolder
 from tpullm.inputs.tokenizer import load_tokenizer
 
 TOPICS = ("objects", "execmodel", "exceptions", "naming", "import", "class", "function", "try")
@@ -35,7 +37,7 @@ CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn"
 
 
 def store_as_fp8(source: Path, folder: Path) -> None:
-    weights, tensors = Weights(source), {}
+    weights, tensors = SafetensorsFolder(source), {}
     for name in sorted(weights.names):
         tensors[name] = tensor = weights.read(name)
         if name.endswith("_proj.weight"):
@@ -71,23 +73,42 @@ def perplexity(folder: Path, passages: list[list[int]], **options: object) -> fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    source = locate(parser.parse_args().model)
+    parser.add_argument(
+        "--llama-cpp", metavar="PYTHON", help="of an environment with llama.cpp, to score beside"
+    )
+    parser.add_argument("--integers", action="store_true", help="leave out the fp8 settings")
+    arguments = parser.parse_args()
+    source = locate(arguments.model)
     tokenizer = load_tokenizer(source)
     passages = [list(tokenizer.encode(" ".join(topics[topic].split())))[:LENGTH] for topic in TOPICS]
     print(f"{sum(map(len, passages))} tokens of the Python {platform.python_version()} language reference")
     with tempfile.TemporaryDirectory() as stored:
-        store_as_fp8(source, Path(stored))
+        if not arguments.integers:
+            store_as_fp8(source, Path(stored))
         baseline = None
         for label, folder, options in (
             ("bf16", source, {}),
             ('quantization="int8"', source, {"quantization": "int8"}),
+            ('quantization="int4"', source, {"quantization": "int4"}),
             ('quantization="fp8"', source, {"quantization": "fp8"}),
             ("compressed-tensors FP8", Path(stored), {}),
             ('kv_cache_dtype="fp8"', source, {"kv_cache_dtype": "fp8"}),
         ):
+            if arguments.integers and "fp8" in label.lower():
+                continue
             value = perplexity(folder, passages, **options)
             baseline = baseline or value
             print(f"{label:24} {value:7.3f} {value / baseline - 1:+7.2%}", flush=True)
+    for quantization, name in GGUF_FORMATS.items() if arguments.llama_cpp else ():
+        command = [
+            arguments.llama_cpp,
+            Path(__file__).with_name("llama_cpp_perplexity.py"),
+            source,
+            quantization,
+        ]
+        done = subprocess.run(command, input=json.dumps(passages), text=True, capture_output=True, check=True)
+        value = float(done.stdout)
+        print(f"{'llama.cpp ' + name:24} {value:7.3f} {value / baseline - 1:+7.2%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,10 +15,11 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
+from itertools import cycle
 from pathlib import Path
 
 from ceilings import least_work
-from drivers import ANSWER, DRIVERS
+from drivers import ANSWER, DRIVERS, GGUF_FORMATS
 from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
@@ -53,22 +54,24 @@ class Runner:
         raise SystemExit(f"{self.name} failed:\n{self._log.read()[-3000:]}")
 
 
-def time_together(entrants: dict, folder: Path, workloads: list[str], repeats: int) -> dict:
+def time_together(entrants: dict, folder: Path, repeats: dict[str, int], warm_up: str) -> dict:
     """Each entrant's median seconds for each workload, after a run that warms it up."""
     times = {name: {} for name in entrants}
     with ExitStack() as stack:
         runners = [
             Runner(name, python, folder, options, stack) for name, (python, options) in entrants.items()
         ]
-        for workload in workloads:
+        for workload, count in repeats.items():
             print(f"{workload}: {', '.join(entrants)}", file=sys.stderr)
-            _, *runs = ([runner.seconds(workload) for runner in runners] for _ in range(1 + repeats))
+            rounds = [f"{workload} {warm_up}", *[f"{workload} whole"] * count]
+            _, *runs = ([runner.seconds(line) for runner in runners] for line in rounds)
             for name, seconds in zip(entrants, zip(*runs, strict=True), strict=True):
                 times[name][workload] = statistics.median(seconds)
     return times
 
 
-def print_table(times: dict, config: dict, ceilings: dict, num_devices: int) -> None:
+def print_table(times: dict, config: dict, ceilings: dict, options: dict) -> None:
+    num_devices, quantization = options.get("tensor_parallel_size", 1), options.get("quantization")
     ours = [name for name in times if name.startswith("tpullm")]
     peers = [name for name in times if name not in ours]
     ratios = {name: [] for name in ours if peers}
@@ -80,7 +83,9 @@ def print_table(times: dict, config: dict, ceilings: dict, num_devices: int) -> 
             column.append(min(times[peer][workload] for peer in peers) / times[name][workload])
             cells.append(f"{column[-1]:.2f}x")
         needs = zip(
-            least_work(config, WORKLOADS[workload]), (ceilings["bytes"], ceilings["flops"]), strict=True
+            least_work(config, WORKLOADS[workload], quantization),
+            (ceilings["bytes"], ceilings["flops"]),
+            strict=True,
         )
         print(
             "|",
@@ -115,23 +120,36 @@ def parse_arguments() -> argparse.Namespace:
         "--options", type=json.loads, default={}, help="more arguments for tpullm's Engine, as JSON"
     )
     parser.add_argument("--int8", action="store_true", help="add tpullm with quantization='int8'")
+    parser.add_argument(
+        "--quantization", choices=GGUF_FORMATS, help="race in this format, against llama.cpp's like"
+    )
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, nargs="+", default=[3], help="one number, or one a workload")
+    parser.add_argument(
+        "--warm-up", choices=["whole", "short"], default="whole", help="short is one prompt and 4 new tokens"
+    )
     arguments = parser.parse_args()
+    if len(arguments.repeats) not in (1, len(arguments.workloads)):
+        parser.error("--repeats takes one number, or one for each workload")
     if not all("=" in peer and peer.partition("=")[0] in DRIVERS for peer in arguments.peer):
         parser.error(f"--peer takes NAME=PYTHON, where NAME is one of {list(DRIVERS)}")
     return arguments
+
+
+def measure_ceilings() -> dict:
+    return json.loads(subprocess.check_output([sys.executable, HERE / "ceilings.py"]).splitlines()[-1])
 
 
 def main() -> None:
     from tpullm.checkpoints.hub import locate
 
     arguments = parse_arguments()
-    ceilings = json.loads(subprocess.check_output([sys.executable, HERE / "ceilings.py"]).splitlines()[-1])
+    ceilings, repeats = measure_ceilings(), dict(zip(arguments.workloads, cycle(arguments.repeats)))
     on_cpu = ceilings["device"].startswith("cpu")
     model = arguments.model or ("HuggingFaceTB/SmolLM2-135M-Instruct" if on_cpu else DUMMY)
     common = {"load_format": "dummy", "skip_tokenizer_init": True} if model == DUMMY else {}
-    ours = common | arguments.options
+    quantized = {"quantization": arguments.quantization} if arguments.quantization else {}
+    ours = common | quantized | arguments.options
     entrants = {"tpullm": (sys.executable, ours)}
     if arguments.int8:
         entrants["tpullm int8"] = (sys.executable, ours | {"quantization": "int8"})
@@ -139,20 +157,30 @@ def main() -> None:
     for name, python in (peers | dict(peer.split("=", 1) for peer in arguments.peer)).items():
         if model == DUMMY and name in ("llama_cpp", "transformers"):
             print(f"{name} is left out: its driver needs real weights", file=sys.stderr)
-        elif name not in arguments.skip:
-            entrants["tpullm (other)" if name == "tpullm" else name] = (
-                python,
-                ours if name == "tpullm" else common,
-            )
+        elif name in arguments.skip:
+            continue
+        elif name == "tpullm":
+            entrants["tpullm (other)"] = (python, ours)
+        elif quantized:
+            if name == "llama_cpp":
+                entrants[f"{name} {GGUF_FORMATS[arguments.quantization]}"] = (python, quantized)
+        elif name == "vllm" and on_cpu and "bf16" not in ceilings["device"]:
+            # Without bfloat16 instructions, this is many times faster than its bfloat16.
+            entrants["vllm float32"] = (python, common | {"dtype": "float32"})
+        else:
+            entrants[name] = (python, common)
+            if name == "transformers" and on_cpu and "bf16" not in ceilings["device"]:
+                entrants["transformers float32"] = (python, {"dtype": "float32"})
 
     with tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / "config.json").write_text(json.dumps(LLAMA_8B))
         folder, times = Path(scratch) if model == DUMMY else locate(model), {}
         for heat in [entrants] if on_cpu else [{name: entrant} for name, entrant in entrants.items()]:
-            times |= time_together(heat, folder, arguments.workloads, arguments.repeats)
+            times |= time_together(heat, folder, repeats, arguments.warm_up)
         config = json.loads((folder / "config.json").read_text()) | ours.get("hf_overrides", {})
-    print(f"{model}, bfloat16\n")
-    print_table(times, config, ceilings, ours.get("tensor_parallel_size", 1))
+    ceilings = {key: max(value, ceilings[key]) for key, value in measure_ceilings().items()}
+    print(f"{model}, {arguments.quantization or 'bfloat16'}\n")
+    print_table(times, config, ceilings, ours)
 
 
 if __name__ == "__main__":

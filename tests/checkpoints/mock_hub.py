@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+UNHELD_COMMIT = "c" * 40
 
 
 class MockHub(ThreadingHTTPServer):
@@ -21,6 +22,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.asked = {}, []
         self.failing = {}  # a part of a path, and the status and error code to answer it with
+        self.unheld = []  # files of a newer commit, which a mirror lists but does not serve
 
     def offline(self):
         return patch.object(constants, "HF_HUB_OFFLINE", True)
@@ -32,10 +34,11 @@ class MockHub(ThreadingHTTPServer):
                 return status, {"X-Error-Code": code or ""}, b""
         match path.split("/")[1:]:
             case ["api", "models", owner, name, "revision", revision]:
-                siblings = [{"rfilename": file} for file in self.files]
-                info = {"id": f"{owner}/{name}", "sha": COMMITS.get(revision, revision), "siblings": siblings}
+                siblings = [{"rfilename": file} for file in (*self.files, *self.unheld)]
+                commit = UNHELD_COMMIT if self.unheld else COMMITS.get(revision, revision)
+                info = {"id": f"{owner}/{name}", "sha": commit, "siblings": siblings}
                 return 200, {}, json.dumps(info).encode()
-            case ["api", "models", _, _, "tree", _]:
+            case ["api", "models", _, _, "tree", revision] if revision != UNHELD_COMMIT:
                 tree = [
                     {"type": "file", "path": file, "size": len(data), "oid": self.digest(file)}
                     for file, data in self.files.items()

@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from tests.checkpoints.mock_hub import serving
+from tests.checkpoints.mock_hub import COMMITS, serving
 from tpullm import Engine
 from tpullm.checkpoints.hub import locate
 from tpullm.errors import CheckpointError
@@ -78,6 +78,23 @@ def test_a_complete_copy_never_asks_the_hub(hub):
     assert main != other
     assert [locate(NAME), locate(NAME, "v2"), locate(NAME, "b" * 40)] == [main, other, other]
     assert not hub.asked
+
+
+def test_a_mirror_that_lists_a_newer_commit_gives_the_one_that_it_holds(hub):
+    hub.unheld = ["model.safetensors", "tokenizer_config.json"]
+    folder = locate(NAME)
+    assert (folder.name, names(folder)) == (COMMITS["main"], {*SMALL, INDEX, *SHARDS})
+    with hub.offline():
+        assert locate(NAME) == folder
+
+
+def test_a_partial_copy_of_a_branch_that_has_moved_is_not_mixed_with_the_new_commit(hub, monkeypatch):
+    locate(NAME, weights=False)
+    monkeypatch.setitem(COMMITS, "main", "d" * 40)
+    folder = locate(NAME)
+    assert (folder.name, names(folder)) == ("d" * 40, {*SMALL, INDEX, *SHARDS})
+    with hub.offline():
+        assert locate(NAME) == folder
 
 
 @pytest.mark.parametrize("name", ["b.safetensors", INDEX, "chat_template.jinja", "generation_config.json"])

@@ -99,14 +99,18 @@ def _cached(repo_id: str, revision: str) -> tuple[Path | None, list[str]]:
 
 
 def _download(repo_id: str, revision: str, files: Collection[str], weights: bool) -> Path:
-    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
     def fetch(names: list[str], at: str) -> Path:
         return Path(snapshot_download(repo_id, revision=at, allow_patterns=list(map(glob.escape, names))))
 
-    # snapshot_download would ask as well, but with no time limit.
+    # The calls below would ask as well, but with no time limit.
     info = HfApi().model_info(repo_id, revision=revision, timeout=_LISTING_TIMEOUT_S)
-    listing = [file.rfilename for file in info.siblings or ()]
+    # A mirror may list a newer commit than it holds, so the folder of a file that it serves decides.
+    if small := files_among([file.rfilename for file in info.siblings or ()], SMALL_FILES):
+        path = Path(hf_hub_download(repo_id, small[0], revision=revision))
+        revision = path.parents[small[0].count("/")].name
+    listing = HfApi().list_repo_files(repo_id, revision=revision)
     # All the small files, since a save copies even those that the engine does not read.
     snapshot = fetch(files_among(listing, SMALL_FILES), revision)
     for _ in range(2):  # the second round is for the shards, which the index names

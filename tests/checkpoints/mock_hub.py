@@ -11,7 +11,6 @@ from urllib.parse import unquote, urlsplit
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 UNHELD_COMMIT = "c" * 40
 
 
@@ -21,11 +20,22 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.asked = {}, []
+        self.commits = {"main": "a" * 40, "v2": "b" * 40}
+        self.earlier = {}  # the files of each commit that main has left
         self.failing = {}  # a part of a path, and the status and error code to answer it with
         self.unheld = []  # files of a newer commit, which a mirror lists but does not serve
 
     def offline(self):
         return patch.object(constants, "HF_HUB_OFFLINE", True)
+
+    def push(self, files):
+        """Move main to a new commit with these files."""
+        self.earlier[self.commits["main"]], self.files = self.files, files
+        self.commits["main"] = f"{len(self.earlier):040x}"
+        return self.commits["main"]
+
+    def files_at(self, revision):
+        return {} if revision == UNHELD_COMMIT else self.earlier.get(revision, self.files)
 
     def answer(self, path):
         self.asked.append(path)
@@ -35,22 +45,24 @@ class MockHub(ThreadingHTTPServer):
         match path.split("/")[1:]:
             case ["api", "models", owner, name, "revision", revision]:
                 siblings = [{"rfilename": file} for file in (*self.files, *self.unheld)]
-                commit = UNHELD_COMMIT if self.unheld else COMMITS.get(revision, revision)
+                commit = UNHELD_COMMIT if self.unheld else self.commits.get(revision, revision)
                 info = {"id": f"{owner}/{name}", "sha": commit, "siblings": siblings}
                 return 200, {}, json.dumps(info).encode()
             case ["api", "models", _, _, "tree", revision] if revision != UNHELD_COMMIT:
                 tree = [
-                    {"type": "file", "path": file, "size": len(data), "oid": self.digest(file)}
-                    for file, data in self.files.items()
+                    {"type": "file", "path": file, "size": len(data), "oid": digest(file, data)}
+                    for file, data in self.files_at(revision).items()
                 ]
                 return 200, {}, json.dumps(tree).encode()
-            case [_, _, "resolve", revision, *parts] if (file := "/".join(parts)) in self.files:
-                headers = {"X-Repo-Commit": COMMITS.get(revision, revision), "ETag": self.digest(file)}
-                return 200, headers, self.files[file]
+            case [_, _, "resolve", revision, *parts] if (file := "/".join(parts)) in self.files_at(revision):
+                data = self.files_at(revision)[file]
+                headers = {"X-Repo-Commit": self.commits.get(revision, revision), "ETag": digest(file, data)}
+                return 200, headers, data
         return 404, {"X-Error-Code": "EntryNotFound"}, b""
 
-    def digest(self, file):
-        return hashlib.sha1(file.encode() + self.files[file]).hexdigest()
+
+def digest(file, data):
+    return hashlib.sha1(file.encode() + data).hexdigest()
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -5,16 +5,21 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub import constants
+from safetensors.numpy import save
 
-from tests.checkpoints.mock_hub import COMMITS, serving
+from tests.checkpoints.mock_hub import serving
 from tpullm import Engine
+from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.hub import locate
+from tpullm.checkpoints.layout import TOKENIZER_FILES
+from tpullm.checkpoints.safetensors import SafetensorsFolder
 from tpullm.errors import CheckpointError
 
 NAME = "owner/model"
-INDEX = "model.safetensors.index.json"
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 SMALL = {"config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"}
 SHARDS = {"a[1].safetensors", "b.safetensors"}
 STRAYS = {"pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "tokenizer.model", "run.py"}
@@ -48,12 +53,17 @@ def test_local_folders(hub, tmp_path, monkeypatch):
 
 def test_bad_local_paths(hub, tmp_path):
     (tmp_path / "model.gguf").touch()
+    (tmp_path / "model.safetensors").touch()
     for model, revision, message in [
         ("./gone", None, "not a folder"),
         (Path(NAME), None, "not a folder"),
         ("a/b/c", None, "not a folder"),
         ("", None, "Give a folder"),
-        ("model.gguf", None, "is a file"),
+        ("model.safetensors", None, "is a file. Give the folder"),
+        ("model.gguf", None, "does not read GGUF"),
+        ("owner/model-GGUF:Q4_K_M", None, "does not read GGUF"),
+        ("owner/model-GGUF/model.gguf", None, "does not read GGUF"),
+        ("https://huggingface.co/owner/model/tree/main", None, "Give the Hub id, 'owner/model'"),
         (tmp_path, "main", "only to Hub ids"),
         (NAME, "../x", "not valid"),
     ]:
@@ -68,31 +78,79 @@ def test_only_what_is_needed_is_fetched(hub):
 
 @pytest.mark.parametrize("others", [(), (INDEX,), (INDEX, *SHARDS)])
 def test_a_single_file_and_a_sentencepiece_tokenizer(hub, others):
-    hub.files = holding("config.json", "model.safetensors", *STRAYS, *others)
-    assert names(locate(NAME)) == {"config.json", "model.safetensors", "tokenizer.model"}
+    hub.files = holding("config.json", SINGLE, *STRAYS, *others)
+    assert names(locate(NAME)) - {INDEX} == {"config.json", SINGLE, "tokenizer.model"}
 
 
-def test_a_complete_copy_never_asks_the_hub(hub):
+@pytest.mark.parametrize(
+    ("extra", "is_indexed"),
+    [("model_mtp.safetensors", True), ("model_mtp.safetensors", False), ("model_visual.safetensors", True)],
+)
+def test_weights_beside_the_single_file_are_fetched_and_read(hub, extra, is_indexed):
+    weight_map = {"body": SINGLE, "extra": extra}
+    hub.files = holding("config.json") | {file: save({name: np.ones(1)}) for name, file in weight_map.items()}
+    if is_indexed:
+        hub.files[INDEX] = json.dumps({"weight_map": weight_map}).encode()
+    assert SafetensorsFolder(locate(NAME)).names == {"body", "extra"}
+
+
+def test_a_cached_branch_costs_one_request_and_a_cached_commit_none(hub):
     main, other = locate(NAME), locate(NAME, "v2")
     hub.asked.clear()
     assert main != other
     assert [locate(NAME), locate(NAME, "v2"), locate(NAME, "b" * 40)] == [main, other, other]
-    assert not hub.asked
+    assert hub.asked == [f"/{NAME}/resolve/{revision}/config.json" for revision in ("main", "v2")]
+
+
+@pytest.mark.parametrize("dropped", [(), ("config.json",)])
+def test_a_branch_that_has_moved_is_followed(hub, dropped):
+    old = locate(NAME)
+    hub.push(
+        {name: data for name, data in hub.files.items() if name not in dropped} | {"tokenizer.json": b"1"}
+    )
+    with hub.offline():
+        assert locate(NAME) == old
+    new = locate(NAME, files=TOKENIZER_FILES)
+    assert (new / "tokenizer.json").read_bytes() == b"1" != (old / "tokenizer.json").read_bytes()
+    with hub.offline():
+        assert locate(NAME, files=TOKENIZER_FILES) == new
+
+
+@pytest.mark.parametrize("failure", [(503, None), (429, None), (401, "GatedRepo"), (401, "RepoNotFound")])
+def test_the_cache_serves_when_the_hub_does_not(hub, failure):
+    folder = locate(NAME)
+    hub.failing = {"/": failure}
+    assert locate(NAME) == folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokenizer", [None, NAME])
+def test_a_push_during_a_load_changes_nothing_that_it_reads(hub, tiny_llama, monkeypatch, tokenizer):
+    hub.files = {path.name: path.read_bytes() for path in tiny_llama.iterdir()}
+    read = ModelConfig.read
+
+    def read_and_push(*arguments):
+        hub.push(dict.fromkeys(hub.files, b"damaged"))
+        return read(*arguments)
+
+    monkeypatch.setattr(ModelConfig, "read", read_and_push)
+    assert Engine(NAME, tokenizer=tokenizer, max_model_len=16).tokenizer.encode("hello")
 
 
 def test_a_mirror_that_lists_a_newer_commit_gives_the_one_that_it_holds(hub):
     hub.unheld = ["model.safetensors", "tokenizer_config.json"]
     folder = locate(NAME)
-    assert (folder.name, names(folder)) == (COMMITS["main"], {*SMALL, INDEX, *SHARDS})
+    assert (folder.name, names(folder)) == (hub.commits["main"], {*SMALL, INDEX, *SHARDS})
+    assert locate(NAME) == folder
     with hub.offline():
         assert locate(NAME) == folder
 
 
-def test_a_partial_copy_of_a_branch_that_has_moved_is_not_mixed_with_the_new_commit(hub, monkeypatch):
+def test_a_partial_copy_of_a_branch_that_has_moved_is_not_mixed_with_the_new_commit(hub):
     locate(NAME, weights=False)
-    monkeypatch.setitem(COMMITS, "main", "d" * 40)
+    commit = hub.push(hub.files)
     folder = locate(NAME)
-    assert (folder.name, names(folder)) == ("d" * 40, {*SMALL, INDEX, *SHARDS})
+    assert (folder.name, names(folder)) == (commit, {*SMALL, INDEX, *SHARDS})
     with hub.offline():
         assert locate(NAME) == folder
 
@@ -201,6 +259,8 @@ def test_a_full_disk_is_named(hub, monkeypatch):
         ([*SMALL, INDEX, "a[1].safetensors"], "names b.safetensors"),
         (["tokenizer.json", INDEX, *SHARDS], "no config.json"),
         (["model.Q4.gguf"], "GGUF"),
+        (["config.json", "Q4/model.gguf"], "GGUF"),
+        (["tokenizer.json", "adapter_config.json", "adapter_model.safetensors"], "PEFT.*add_lora"),
     ],
 )
 def test_unusable_repositories_are_refused_before_any_weights_are_fetched(hub, files, message):
@@ -208,6 +268,29 @@ def test_unusable_repositories_are_refused_before_any_weights_are_fetched(hub, f
     with pytest.raises(CheckpointError, match=message):
         locate(NAME)
     assert not [path for path in hub.asked if path.endswith((".safetensors", ".bin", ".gguf"))]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["Q4_K_M/model-00001-of-00002.GGUF"], "does not read GGUF"),
+        (["adapter_config.json", "adapter_model.bin", "tokenizer.json"], "PEFT.*add_lora"),
+        (["params.json", "consolidated.safetensors"], "Mistral's own layout"),
+        (["model_index.json", "unet/config.json"], "diffusers"),
+        (["onnx/model.onnx"], "ONNX"),
+        (["_CHECKPOINT_METADATA"], "Orbax"),
+        (["training_args.bin", "checkpoint-500/config.json"], "subfolder checkpoint-500"),
+        (["refs/main", "snapshots/abc/config.json"], "Hub id, or its folder snapshots/abc"),
+        (["tokenizer.json"], "tokenizer="),
+        ([], "no config.json. Give a model in transformers' format"),
+    ],
+)
+def test_a_folder_of_something_else_is_told_what_it_is(tmp_path, files, message):
+    for name in files:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    with pytest.raises(CheckpointError, match=message):
+        Engine(tmp_path)
 
 
 @pytest.mark.hub

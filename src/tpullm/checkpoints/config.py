@@ -7,7 +7,8 @@ from pathlib import Path
 
 from tpullm.base.arguments import Checks
 from tpullm.base.files import is_present, read_json
-from tpullm.checkpoints.layout import MODELOPT_FILE
+from tpullm.checkpoints.layout import MODELOPT_FILE, files_in
+from tpullm.checkpoints.other_formats import no_config_error
 from tpullm.errors import CheckpointError
 
 _check = Checks(CheckpointError)
@@ -44,6 +45,8 @@ class ModelConfig:
 
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, object] | None = None) -> "ModelConfig":
+        if not is_present(folder / "config.json"):
+            raise no_config_error(str(folder), files_in(folder))
         values, path = dict(_lifted(read_json(folder / "config.json"))), folder / MODELOPT_FILE
         if is_present(path) and "quant_method" not in cls(values).section("quantization_config"):
             values["quantization_config"] = read_json(path) | {"quant_method": "modelopt"}

@@ -5,10 +5,13 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from tpullm.base.files import RESTORE, read_json
+from tpullm.checkpoints.other_formats import no_config_error, other_weights
 from tpullm.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+MTP_FILE = "model_mtp.safetensors"
+"""Quantizers put a model's MTP head here, beside the weights that they rewrote."""
 MODELOPT_FILE = "hf_quant_config.json"
 MODULES_FILE, POOLING_FILE = "modules.json", "1_Pooling/config.json"
 CONFIG_FILES = ("config.json", MODELOPT_FILE, MODULES_FILE, POOLING_FILE)
@@ -29,6 +32,11 @@ _REPLACED_BY = {
 }
 
 
+def files_in(folder: Path) -> list[str]:
+    """List a folder's entries and those of its subfolders, named as the Hub would name them."""
+    return [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
+
+
 def files_among(listing: Collection[str], patterns: Collection[str]) -> list[str]:
     """Those that match, with only the better of two tokenizers."""
     names = [name for pattern in patterns for name in fnmatch.filter(listing, pattern)]
@@ -40,10 +48,10 @@ def missing_files(
 ) -> list[str]:
     """What a reader of `files`, and perhaps of the weights, lacks in a partial copy of `listing`."""
     if "config.json" in files and "config.json" not in listing:
-        if fnmatch.filter(listing, "*.gguf"):
-            raise no_weights_error(model, listing)
-        raise CheckpointError(f"{model} has no config.json. Name a model in transformers' format.")
-    needed = files_among(listing, files) + (_weight_files(model, folder, listing) if weights else [])
+        raise no_config_error(model, listing)
+    needed = files_among(listing, files)
+    if weights:
+        needed += _weight_files(model, folder, listing) + files_among(listing, [MTP_FILE])
     return [name for name in needed if not (folder / name).is_file() and not _is_replaced(folder, name)]
 
 
@@ -54,13 +62,15 @@ def _is_replaced(folder: Path, name: str) -> bool:
 
 def _weight_files(model: str, folder: Path, listing: Collection[str]) -> list[str]:
     """Shards are known only once the index is in the folder."""
-    if SINGLE in listing:
+    if SINGLE in listing and (INDEX not in listing or len(fnmatch.filter(listing, "*.safetensors")) == 1):
         return [SINGLE]
     if INDEX not in listing:
         raise no_weights_error(model, listing)
     if not (folder / INDEX).is_file():
         return [INDEX]
     shards = sorted({str(PurePosixPath(shard)) for shard in read_index(folder).values()})
+    if SINGLE in listing and (SINGLE not in shards or not set(shards) <= set(listing)):
+        return [SINGLE]  # the index is left from an earlier save
     if absent := set(shards).difference(listing):
         raise CheckpointError(
             f"The index of {model} names {min(absent)}, which it lacks. Try another revision."
@@ -87,20 +97,13 @@ def read_index(folder: Path) -> dict[str, str]:
 def no_weights_error(model: str, file_names: Collection[str]) -> CheckpointError:
     """Why a model with these files has nothing to load."""
     problem = f"{model} has neither {SINGLE} nor {INDEX}"
-    for suffixes, advice in (
-        (
-            (".safetensors",),
-            f"Add the index that belongs to it, or rename it to {SINGLE} if it holds the whole model.",
-        ),
-        (
-            (".bin", ".pt", ".pth", ".ckpt"),
-            "That is a pickle, which can run code when read, so tpullm never opens it. "
-            "Convert the model to safetensors, for example with transformers' save_pretrained().",
-        ),
-        ((".gguf",), "tpullm does not read GGUF. Use the safetensors release of the same model."),
-    ):
-        if found := sorted(name for name in file_names if name.lower().endswith(suffixes)):
-            return CheckpointError(f"{problem}, only {found[0]}. {advice}")
+    if other := other_weights(file_names):
+        return CheckpointError(f"{problem}, only {other}")
+    if stray := sorted(fnmatch.filter(file_names, "*.safetensors")):
+        return CheckpointError(
+            f"{problem}, only {stray[0]}. "
+            f"Add the index that belongs to it, or rename it to {SINGLE} if it holds the whole model."
+        )
     return CheckpointError(f"{problem}. Download the model's weights, or name the folder that holds them.")
 
 

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from tpullm.base.files import RESTORE, is_present, read_bytes
-from tpullm.checkpoints.layout import INDEX, SINGLE, no_weights_error, read_index
+from tpullm.checkpoints.layout import INDEX, MTP_FILE, SINGLE, no_weights_error, read_index
 from tpullm.errors import CheckpointError
 
 _LENGTH_BYTES = 8
@@ -58,6 +58,8 @@ class SafetensorsFolder:
             self._tensors = _read_header(folder / SINGLE)
         else:
             raise no_weights_error(str(folder), [path.name for path in folder.glob("*")])
+        if is_present(folder / MTP_FILE):  # no index may name it
+            self._tensors = _read_header(folder / MTP_FILE) | self._tensors
         self.names = frozenset(self._tensors)
 
     def read(self, name: str) -> np.ndarray:

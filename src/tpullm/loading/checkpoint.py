@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from tpullm.base.progress import progress
 from tpullm.boundary.media import ImageProcessor
 from tpullm.checkpoints.config import ModelConfig, warn_of_unused
-from tpullm.checkpoints.hub import locate
+from tpullm.checkpoints.hub import locate, open_snapshot
 from tpullm.checkpoints.layout import (
     CONFIG_FILES,
     GENERATION_FILES,
@@ -121,7 +121,8 @@ class _Checkpoint:
     def open(
         cls, model: str | os.PathLike[str], config: EngineConfig, *, is_draft: bool = False
     ) -> "_Checkpoint":
-        folder = locate(model, config.revision, weights=False, files=CONFIG_FILES)
+        snapshot = open_snapshot(model, config.revision)
+        folder = snapshot.fetch(CONFIG_FILES)
         resume = check_save(folder) if is_saved(folder) else Resume()
         model_config = ModelConfig.read(folder, config.hf_overrides)
         if model_config.values.get("model_type") == MODEL_TYPE:
@@ -133,11 +134,12 @@ class _Checkpoint:
         blueprint = blueprint_of(model_config)
         has_head = Classifier.of(model_config) is None
         files = [*CONFIG_FILES, *GENERATION_FILES]
-        if config.tokenizer is None and not config.skip_tokenizer_init:
+        other_tokenizer = None if config.tokenizer == model else config.tokenizer
+        if other_tokenizer is None and not config.skip_tokenizer_init:
             files += TOKENIZER_FILES
         if isinstance(blueprint.shapes, VisionDecoder):
             files += IMAGE_FILES
-        folder = locate(model, config.revision, weights=config.load_format != "dummy", files=files)
+        snapshot.fetch(files, weights=config.load_format != "dummy")
         if config.load_format != "dummy" and _lacks_head(folder, model_config, blueprint):
             model_config, has_head = model_config.overriding({"tie_word_embeddings": True}), False
             blueprint = blueprint_of(model_config)
@@ -146,8 +148,8 @@ class _Checkpoint:
             blueprint = blueprint_of(model_config)
         tokenizer_folder, tokenizer = folder, None
         if not config.skip_tokenizer_init:
-            if config.tokenizer is not None:
-                tokenizer_folder = locate(config.tokenizer, weights=False, files=TOKENIZER_FILES)
+            if other_tokenizer is not None:
+                tokenizer_folder = locate(other_tokenizer, weights=False, files=TOKENIZER_FILES)
             tokenizer = load_tokenizer(tokenizer_folder)
         images = None
         if isinstance(blueprint.shapes, VisionDecoder):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 from tpullm.base import vllm_names
 from tpullm.base.arguments import config_check
 from tpullm.base.arguments import request_check as check
+from tpullm.base.forking import refuse_inherited_jax
 from tpullm.boundary.plan import StepPlan
 from tpullm.core.auditor import audit
 from tpullm.core.forks import fork
@@ -365,6 +366,7 @@ class Engine(Displayed):
         return self._weights().params
 
     @property
+    @_in_turn
     def model(self) -> Any:
         """The model as pure functions of `params`. See docs/training.md."""
         if not self._core.model.has_head:
@@ -536,6 +538,7 @@ class Engine(Displayed):
 
 def load_extra(path: str | os.PathLike[str], *, like: object = None) -> Any:
     """A checkpoint's `extra`, as dicts, lists and NumPy arrays, or in the classes and places of `like`."""
+    refuse_inherited_jax("load_extra()")
     from tpullm.training.extra import read_extra  # this imports JAX
 
     return read_extra(path, like)

@@ -54,6 +54,10 @@ class AdapterSlots:
         self._count, self._max_rank, self._targets, self._compiler = count, max_rank, Targets(model), compiler
         self._writer = cache(lambda sharding: jax.jit(_with_slot, out_shardings=sharding))
         self._abstract = isinstance(jax.tree.leaves(model)[0], jax.ShapeDtypeStruct)
+        self.clear()
+
+    def clear(self) -> None:
+        """Empty every slot."""
         self._contents = _Contents({group: self._empty(group) for group in USUAL}, {}, {}, {})
 
     def groups_in(self, slots: Sequence[int]) -> Groups:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 from tpullm.config import CacheGroup
 from tpullm.testing.faults import FaultyModel, InjectedFault
+from tpullm.testing.job import DropOddBlocks, Processor
 from tpullm.testing.replay import replay
-from tpullm.testing.scenario import Processor, Scenario
+from tpullm.testing.scenario import Scenario
 from tpullm.testing.toy import ToyModel, toy_engine
 from tpullm.tracing.trace import load_trace
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CacheGroup",
+    "DropOddBlocks",
     "FaultyModel",
     "InjectedFault",
     "Processor",

@@ -1,7 +1,10 @@
 """A Hypothesis state machine that adds, forks, steps, aborts, resets and breaks things, and then drains."""
 
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any, ClassVar, get_args
 
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
@@ -9,70 +12,62 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 from tpullm.sched.policies import Dropping
 from tpullm.testing.faults import FAULTS, Fault
+from tpullm.testing.job import DropOddBlocks
 from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario
+from tpullm.testing.setups import abilities_of, device_setups, open_scenario
 from tpullm.testing.solo import Model
-from tpullm.testing.strategies import engine_configs, requests, sampling_fields, toy_models
+from tpullm.testing.strategies import TOY_ABILITIES, engine_configs, requests, sampling_fields, toy_models
 from tpullm.testing.toy import ToyModel
+
+EXAMPLES_PER_SETUP = 25
 
 _IDS = st.sampled_from("abcdef")
 _LINES = st.builds(lambda hundreds, units: 100 * hundreds + units, st.integers(0, 12), st.integers(0, 99))
 _PLACES = st.sampled_from(["executor", "drafter"]) | _LINES
 
 
-def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedStateMachine]:
-    """A machine for `model`, or for toys. Options that `fixed` leaves out are drawn.
+def engine_machine(
+    model: Model | None = None, *, sites: Sequence[str] | None = None, **fixed: Any
+) -> type[RuleBasedStateMachine]:
+    """A machine for `model`, or for toys. Options that `fixed` leaves out are drawn, if they compile nothing.
 
     A real model compiles once for each shape of engine, so fix `block_size`, `num_blocks`, `max_num_seqs`
     and `max_num_batched_tokens` for one. It must be float32 or deterministic, to match its solo runs.
+    `sites` are the names that requests capture and edit, and are all the model's by default.
     """
-
-    is_toy = model is None
-    arrivals = st.tuples(requests(is_toy), st.none() | _IDS, st.integers(0, 2))
+    is_toy = model is None or isinstance(model, ToyModel)
+    abilities = TOY_ABILITIES if model is None else abilities_of(model, fixed, sites)
+    arrivals = st.tuples(requests(abilities), st.none() | _IDS, st.integers(0, 2))
+    options = {
+        "drafts": st.none() | st.sampled_from(["mixed", "good", "bad", "ngram", *["model"] * is_toy]),
+        "drops_blocks": st.sampled_from([False, False, False, True]),
+    }
+    if is_toy:
+        options["num_scheduler_steps"] = st.sampled_from([1, 3, 8])
+        options["data_parallel_size"] = st.sampled_from([1, 1, 2, 3])
+        options["max_loras"] = st.integers(1, 2)
 
     class EngineMachine(RuleBasedStateMachine):
         scenario: Scenario | None = None
+        checked: ClassVar[Counter[str]] = Counter()
 
         @initialize(
-            toy=toy_models(),
+            toy=toy_models() if model is None else st.just(SMALL_TOY),
             config=engine_configs(),
-            drafts=st.none() | st.sampled_from(["mixed", "good", "bad", "ngram", "model"]),
-            steps=st.sampled_from([1, 3, 8]) if is_toy else st.just(1),
-            replicas=st.sampled_from([1, 1, 2, 3]) if is_toy else st.just(1),
-            max_loras=st.integers(1, 2) if is_toy else st.none(),
+            drawn=st.fixed_dictionaries(options),
             first=st.lists(arrivals, max_size=3),
         )
-        def start(
-            self,
-            toy: ToyModel,
-            config: dict[str, Any],
-            drafts: str | None,
-            steps: int,
-            replicas: int,
-            max_loras: int | None,
-            first: list[tuple],
-        ) -> None:
-            if isinstance(fixed.get("scheduling_policy"), Dropping):
-                toy, steps = SMALL_TOY, 1
-            if fixed.get("num_scheduler_steps", 1) > 1:
-                toy, drafts = replace(toy, snapshots=None), None
-            elif fixed.get("drafts", drafts) is None and toy.snapshots is None and steps > 1:
-                config = {**config, "num_scheduler_steps": steps}
-            if replicas > 1:
-                config = {**config, "data_parallel_size": replicas}
-            if drafts == "model" and toy.groups[0].reach:
-                toy = replace(toy, groups=SMALL_TOY.groups)
-            source = model or toy
-            self.scenario = Scenario(
-                source, **{"drafts": drafts, **config, "max_loras": max_loras or 0, **fixed}
-            )
+        def start(self, toy: ToyModel, config: dict[str, Any], drawn: dict[str, Any], first: list) -> None:
+            config = config | drawn
+            if config.pop("drops_blocks"):
+                config["scheduling_policy"] = DropOddBlocks()
+            self.scenario, _ = open_scenario(model or _suited(toy, config | fixed, fixed), config, fixed)
             for request in first:
                 self.add(request=request)
 
         @rule(request=arrivals)
         def add(self, request: tuple) -> None:
             (prompt, fields), request_id, priority = request
-            if self.scenario and self.scenario.engine._core.model.fixed_programs:  # it refuses these
-                fields = {name: value for name, value in fields.items() if name not in ("capture", "edit")}
             self._do("add", prompt, request_id, priority, **fields)
 
         @rule(count=st.integers(1, 8))
@@ -85,7 +80,10 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
             self._do("abort", ids[choice % len(ids)])
 
         @rule(
-            steps=st.integers(0, 2), reset=st.booleans(), choice=st.integers(0, 7), fields=sampling_fields()
+            steps=st.integers(0, 2),
+            reset=st.booleans(),
+            choice=st.integers(0, 7),
+            fields=sampling_fields(abilities),
         )
         def fork(self, steps: int, reset: bool, choice: int, fields: dict[str, Any]) -> None:
             """Steps come first, since few samples would otherwise be running."""
@@ -136,6 +134,7 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
         def teardown(self) -> None:
             if self.scenario:
                 self._do("drain")
+                self.checked.update(self.scenario.checked)
 
         def _do(self, method: str, *args: object, **kwargs: object) -> None:
             # After a failure there is no scenario, so that draining cannot hide it behind another.
@@ -146,10 +145,41 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
     return EngineMachine
 
 
+def _suited(toy: ToyModel, options: Mapping[str, Any], fixed: Mapping[str, Any]) -> ToyModel:
+    """The toy, less whatever these options are refused with."""
+    if isinstance(options.get("scheduling_policy"), Dropping):
+        return SMALL_TOY
+    if fixed.get("num_scheduler_steps", 1) > 1:
+        toy = replace(toy, snapshots=None)
+    if options.get("drafts") == "model" and toy.groups[0].reach:
+        toy = replace(toy, groups=SMALL_TOY.groups)
+    return toy
+
+
 def check_engine(
-    model: Model | None = None, *, max_examples: int = 200, seeded: bool = True, **fixed: Any
-) -> None:
-    """Run the machine. A failure is raised with a note that holds the shortest script found to cause it."""
+    model: Model | None = None,
+    *,
+    max_examples: int = 200,
+    seeded: bool = True,
+    draft_heads: Sequence[Mapping[str, object]] = (),
+    **fixed: Any,
+) -> Counter[str]:
+    """Run the machine, and count by feature the requests that it judged.
+
+    A failure is raised with a note that holds the shortest script found to cause it. For a real model, the
+    options that compile are drawn once for every 25 examples. `draft_heads` are the `speculative_config`s
+    of heads to draw among them.
+    """
+    if model is None or isinstance(model, ToyModel):
+        return _run(engine_machine(model, **fixed), max_examples, seeded)
+    checked, count = Counter[str](), -(-max_examples // EXAMPLES_PER_SETUP)
+    for setup in device_setups(model, count, random.Random(0 if seeded else None), draft_heads, fixed):
+        own = _run(engine_machine(model, **setup), max_examples // count, seeded)
+        checked += own + Counter({f"{name}={value!r}": own["solo"] for name, value in setup.items()})
+    return checked
+
+
+def _run(machine: Any, max_examples: int, seeded: bool) -> Counter[str]:
     options = settings(
         max_examples=max_examples,
         stateful_step_count=25,
@@ -160,4 +190,5 @@ def check_engine(
         phases=[Phase.generate, Phase.shrink],
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(engine_machine(model, **fixed), settings=options)
+    run_state_machine_as_test(machine, settings=options)
+    return machine.checked

@@ -394,7 +394,8 @@ def _params(record: Record) -> SamplingParams:
         for name, value in record["params"].items()
         if name not in ("logits_processors", "structured_outputs", "logits_transform")
     }
-    if record.get("needs_host"):  # it is never called, and holds the request to a token a step
+    if record.get("needs_host") and "record_choices" not in kept:  # which needs the host by itself
+        # It is never called, and holds the request to a token a step.
         kept["logits_processors"] = [lambda token_ids, logits: logits]
     if hooks := record.get("hooks"):
         kept["capture"] = hooks["captured"]

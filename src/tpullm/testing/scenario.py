@@ -1,22 +1,21 @@
 """An engine under test, with the checks that need a memory of what it was asked and what it answered."""
 
+import fnmatch
 import os
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
-import numpy as np
-from jaxtyping import Float
-
+from tpullm.boundary.sites import EMBED, EXPERTS, PATTERN
 from tpullm.core.model import ModelSource
 from tpullm.engine import Engine
 from tpullm.errors import ExecutorError, RequestError, TpullmError
 from tpullm.outputs import RequestOutput, StepResult
 from tpullm.params import SamplingParams
 from tpullm.sampling.drafters import DraftContext
-from tpullm.sched.policies import Dropping
+from tpullm.testing.agreement import TOLERANCE, Expected, compare
 from tpullm.testing.faults import (
     MALFORMED,
     POISONS,
@@ -28,15 +27,17 @@ from tpullm.testing.faults import (
     at_line,
     interrupted,
 )
+from tpullm.testing.job import PLACEHOLDER, Job, Ripple
 from tpullm.testing.replay import replay
-from tpullm.testing.solo import AS_SOLO, Expected, Job, Model, Reused, compare, run_solo
+from tpullm.testing.solo import Model, Reused, Solo, run_solo
 from tpullm.testing.toy import ToyModel
 
-Drafts = Literal["ngram", "good", "bad", "mixed", "model"]
+Drafts = Literal["ngram", "good", "bad", "mixed", "model"] | Mapping[str, object]
+"""A kind of drafter, or the `speculative_config` of a draft head."""
 Call = Literal["look", "plan", "add", "abort", "reset", "update_weights", "generate", "drop_stream", "fork"]
 Place = Literal["executor", "drafter"] | int
 
-SMALL_TOY = ToyModel(vocab_size=8, eos_token_id=7, letters=True, image_token_id=2)
+SMALL_TOY = ToyModel(vocab_size=8, eos_token_id=7, letters=True, image_token_id=PLACEHOLDER)
 """So few tokens that prefixes repeat, stop strings match and EOS comes often."""
 MAX_MODEL_LEN = 40
 
@@ -47,6 +48,7 @@ _REFUSED_IN = {
     "executor": {"update_weights", "generate"},
     "drafter": {"add", "fork", "update_weights", "generate"},
 }
+_NO_ROOM = ("in use", "does not fit", "With its images", "all see each other")
 _NO_FORK = (
     "ended",
     "sample_index",
@@ -59,34 +61,10 @@ _NO_FORK = (
 _REFUSED_SOMEWHERE = {"plan", *_REFUSED_IN["drafter"]}
 
 
-@dataclass(frozen=True)
-class Processor:
-    """A logits processor that reads the history, and raises once that is `fails_at` long."""
-
-    fails_at: int | None = None
-
-    def __call__(
-        self, output_token_ids: list[int], logits: Float[np.ndarray, "vocab"]
-    ) -> Float[np.ndarray, "vocab"]:
-        if len(output_token_ids) == self.fails_at:
-            raise ValueError("planned failure")
-        logits[sum(output_token_ids) % len(logits)] += 2
-        return logits
-
-
-@dataclass(frozen=True)
-class _Shift:
-    by: float
-
-    def __call__(self, activation: Any) -> Any:
-        return activation + self.by
-
-
 class Scenario:
-    """Each method does one thing to the engine and checks the outcome against solo runs.
+    """Each method does one thing to the engine and checks the outcome against solo runs and the dense pass.
 
-    A solo run is the same request alone in a roomy engine, with no caching, chunking or drafts. When a
-    check fails, the error's note is a script that makes it fail again.
+    When a check fails, the error's note is a script that makes it fail again.
     """
 
     def __init__(self, model: Model = SMALL_TOY, drafts: Drafts | None = None, **engine_options: Any) -> None:
@@ -101,25 +79,16 @@ class Scenario:
         self._drafts = drafts
         self._expected: dict[str, deque[Expected]] = {}
         """By id. An id may be used again before its last holder's last output has been returned."""
-        self._faulty = FaultyModel(Reused(model))
+        self.checked: Counter[str] = Counter()
+        """By feature, how many requests have ended and been judged."""
+        self._source = Reused(model)
+        self._faulty = FaultyModel(self._source)
         options = {"max_model_len": MAX_MODEL_LEN, "check_invariants": True, "record": True, **engine_options}
         if drafts:
-            method: dict[str, dict[str, object]] = {
-                "ngram": {"method": "ngram", "prompt_lookup_min": 1},
-                "model": {"model": _name(model)},
-            }
-            options["speculative_config"] = {
-                **method.get(drafts, {"method": self}),
-                "num_speculative_tokens": 3,
-            }
+            options["speculative_config"] = {"num_speculative_tokens": 3, **self._drafter(model, drafts)}
         self.engine, self._recording = Engine(self._faulty, **options), options["record"]
-        self._exact = bool(options.get("deterministic"))
-        shared = [*AS_SOLO, "block_size"] if self._exact else AS_SOLO
-        self._model, self._solo_options = model, {name: options[name] for name in shared if name in options}
-        if isinstance(options.get("scheduling_policy"), Dropping):  # it changes what a token sees
-            self._solo_options |= {name: options.get(name) for name in ("scheduling_policy", "block_size")}
-        if self._exact:
-            self._solo_options.setdefault("block_size", None)
+        self._tolerance = 0 if options.get("deterministic") else TOLERANCE
+        self._solo = Solo.beside(model, options)
         self._version = 0
         self._intruders: dict[Place, Callable[[], None]] = {}
         for executor in self._faulty.executors:
@@ -136,32 +105,28 @@ class Scenario:
         lora: int | None = None,
         **params: Any,
     ) -> None:
-        """`params` are SamplingParams' fields, with a number to add for each value of `steering` and `edit`.
+        """`params` are SamplingParams' fields, with an amount for each function and each steering vector.
 
-        A request that samples needs a seed. `images` (shade, height, width) and `lora` are for the toy.
+        A request that samples needs a seed. Each of `images` is a shade, a height and a width, and takes the
+        place of a token 2. `lora` is the number of an adapter.
         """
         extras = {"priority": priority, "images": images, "embedded": embedded, "lora": lora}
         given = _keywords(
             request_id=request_id, **{name: value or None for name, value in extras.items()}, **params
         )
         with self._line("add", repr(prompt), *given):
-            width, before = self._faulty.shape.hidden_size, self.engine.state()
-            steering = {layer: [value] * width for layer, value in params.get("steering", {}).items()}
-            edit = {site: _Shift(by) for site, by in params.get("edit", {}).items()}
-            changes = {"steering": steering or None, "edit": edit or None}
-            sampling = SamplingParams(**{"temperature": 0, **params, **changes})
-            embeds = embedded and not self._faulty.shape.needs_token_ids
-            job = Job(tuple(prompt), sampling, tuple(images), width * embeds, lora)
-            solo = run_solo(self._model, job, **self._solo_options)  # type: ignore[arg-type]
+            embedded = embedded and not self._faulty.shape.needs_token_ids
+            job = Job(tuple(prompt), self._sampling(params, embedded), tuple(images), embedded, lora)
+            before = self.engine.state()
             try:
                 request_id = job.submit(self.engine, request_id=request_id, priority=priority)
             except RequestError as error:
-                assert "in use" in str(error) or "does not fit" in str(error), (
+                assert any(reason in str(error) for reason in _NO_ROOM), (
                     f"refused for no good reason: {error}"
                 )
                 assert self.engine.state() == before, "a refused request changed the engine"
             else:
-                self._expect(request_id, job, solo)
+                self._expect(request_id, job)
 
     def fork(self, request_id: str, sample_index: int = 0, **params: Any) -> None:
         """It must go on as a request for that sample's tokens would, without computing them."""
@@ -202,17 +167,18 @@ class Scenario:
             assert self.engine.state().num_cached_blocks == 0, "blocks are still cached"
 
     def update_weights(self, weights: int = 0, keep_kv: bool = False) -> None:
-        """A toy gets these weights if it is idle or keeps its KV. Otherwise the same are given again.
-
-        Requests that live through a real change are then held to the invariants alone.
-        """
+        """Swap in the weights with this number, of which 0 is those that the model was loaded with."""
         with self._line("update_weights", repr(weights), *_keywords(keep_kv=keep_kv or None)):
-            params, before = self.engine.params, self.engine.state()
-            if isinstance(self._model, ToyModel) and (keep_kv or not self.live_ids()):
-                for request_id in self.live_ids():
-                    self._expected[request_id][-1].comparable &= weights == params
-                self._model, params = replace(self._model, weights=weights), weights
-            self.engine.update_weights(params, keep_kv=keep_kv)
+            before = self.engine.state()
+            self.engine.update_weights(self._source.shared.params(weights), keep_kv=keep_kv)
+            for request_id in set(self.live_ids()):
+                expected = self._expected[request_id][-1]
+                if weights != self._solo.weights:
+                    views = [view for view in before.running + before.waiting if view.id == request_id]
+                    expected.updates.append(({v.sample_index: v.num_output_tokens for v in views}, weights))
+                    expected.comparable = False
+                    expected.has_stale_kv |= keep_kv
+            self._solo = replace(self._solo, weights=weights)
             assert not keep_kv or self.engine.state() == before, "keep_kv did not keep it"
             self._version += 1
 
@@ -321,17 +287,39 @@ class Scenario:
             answers.append([*truth[:spoilt], *(token ^ 1 for token in truth[spoilt:][:2]), -1, 2**40])
         return answers
 
-    def _expect(self, request_id: str, job: Job, solo: RequestOutput, comparable: bool = True) -> None:
-        tolerance = 0 if self._exact else 1e-3
-        self._expected.setdefault(request_id, deque()).append(
-            Expected(solo, first_version=self._version, tolerance=tolerance, job=job, comparable=comparable)
+    def _drafter(self, model: Model, drafts: Drafts) -> Mapping[str, object]:
+        if isinstance(drafts, Mapping):
+            return drafts
+        if drafts == "model":
+            return {"model": "toy" if isinstance(model, ModelSource) else model}
+        return {"method": "ngram", "prompt_lookup_min": 1} if drafts == "ngram" else {"method": self}
+
+    def _sampling(self, fields: Mapping[str, Any], embedded: bool = False) -> SamplingParams:
+        """Names of sites stand for those that this request can have, so "*" is all of them."""
+        sites = [site for site in paged_sites(self.engine) if not (embedded and site == EMBED)]
+        edits, width = fields.get("edit", {}).items(), self.engine.hidden_size
+        transform = fields.get("logits_transform")
+        made = {
+            "capture": [site for name in fields.get("capture", ()) for site in fnmatch.filter(sites, name)],
+            "edit": {site: Ripple(amount) for name, amount in edits for site in fnmatch.filter(sites, name)},
+            "steering": {layer: [amount] * width for layer, amount in fields.get("steering", {}).items()},
+            "logits_transform": transform and Ripple(transform),
+        }
+        return SamplingParams(**{"temperature": 0, **fields, **{k: v or None for k, v in made.items()}})
+
+    def _expect(self, request_id: str, job: Job) -> Expected:
+        expected = Expected(
+            job, run_solo(self._solo, job), self._solo.weights, self._version, self._tolerance
         )
+        self._expected.setdefault(request_id, deque()).append(expected)
+        return expected
 
     def _fork(self, request_id: str, sample_index: int, params: dict[str, Any]) -> str | None:
         """The new id, unless the fork is refused."""
         parent = self._expected[request_id][-1] if request_id in self._expected else None
-        old = parent.job.params if parent and parent.job else SamplingParams()
-        sampling = SamplingParams(**{"temperature": 0, **params, "steering": old.steering, "edit": old.edit})
+        old, sampling = parent.job.params if parent else SamplingParams(), self._sampling(params)
+        if old.steering or old.edit:
+            sampling = replace(sampling, steering=old.steering, edit=old.edit, record_choices=False)
         try:
             name = self.engine.fork(request_id, sample_index=sample_index, sampling_params=sampling)
         except RequestError as error:
@@ -340,16 +328,13 @@ class Scenario:
                 f"refused for no good reason: {error}"
             )
             return None
-        assert parent and parent.job
+        assert parent
         tokens = self.engine._core.ledger.live[request_id].samples[sample_index].output_ids
         job = replace(parent.job, params=sampling, continued=(*parent.job.continued, *tokens))
         # Under its parent's grammar it goes on in mid-text, which a solo run cannot.
-        resumed = (
-            sampling.structured_outputs
-            and sampling.structured_outputs == parent.job.params.structured_outputs
-        )
-        solo = run_solo(self._model, job, **self._solo_options)  # type: ignore[arg-type]
-        self._expect(name, job, solo, parent.comparable and not resumed)
+        resumed = sampling.structured_outputs and sampling.structured_outputs == old.structured_outputs
+        expected = self._expect(name, job)
+        expected.comparable, expected.has_stale_kv = not (parent.has_stale_kv or resumed), parent.has_stale_kv
         return name
 
     def _reach(self, place: Place) -> None:
@@ -384,8 +369,8 @@ class Scenario:
 
         def generate() -> None:
             (output,) = engine.generate([1], params, use_tqdm=False)
-            solo = run_solo(self._model, Job((1,), params), **self._solo_options)  # type: ignore[arg-type]
-            compare(output, Expected(solo))
+            job = Job((1,), params)
+            compare(output, Expected(job, run_solo(self._solo, job)))
 
         def plan() -> None:
             engine.plan()
@@ -415,18 +400,33 @@ class Scenario:
             compare(output, holders[0])
             holders[0].latest = output
             if output.finished:
-                holders.popleft()
+                self._judge(output, holders.popleft())
             if not holders:
                 del self._expected[output.request_id]
         endings = [event.request_id for event in step.events if event.kind == "finished"]
         assert endings == [output.request_id for output in step if output.finished], (
             "events and outputs disagree"
         )
+        self.checked.update(event.kind for event in step.events)
         return step
 
+    def _judge(self, output: RequestOutput, expected: Expected) -> None:
+        """Check a last output against the dense pass, if the model has one, and count what it tested."""
+        judges = ["solo"] if expected.comparable else []
+        if self.engine.model is not None:
+            from tpullm.testing.dense import dense_judge  # this imports JAX, which the toy does without
 
-def _name(model: Model) -> str | os.PathLike[str]:
-    return "toy" if isinstance(model, ModelSource) else model
+            if (judge := dense_judge(replace(self._solo, weights=0))) and judge.check(output, expected):
+                judges.append("dense")
+        if judges and any(sample.finish_reason in ("stop", "length") for sample in output.outputs):
+            self.checked.update([*judges, *expected.features(output)])
+
+
+def paged_sites(engine: Engine) -> list[str]:
+    """The sites that this engine's requests can capture and edit."""
+    model = engine._core.model
+    sites = model.hooks.sites if model.hooks and not model.fixed_programs else ()
+    return [site for site in sites if not site.endswith((PATTERN, EXPERTS))]
 
 
 def _keywords(**values: object) -> list[str]:

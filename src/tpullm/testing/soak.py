@@ -82,7 +82,7 @@ def _operate(scenario: Scenario, rng: random.Random, requests: list[tuple[list[i
         case "reset":
             scenario.reset_prefix_cache()
         case "update_weights":
-            scenario.update_weights(keep_kv=rng.random() < 0.5)
+            scenario.update_weights(rng.randrange(3), keep_kv=rng.random() < 0.5)
     return operation
 
 

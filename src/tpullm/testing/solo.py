@@ -1,75 +1,74 @@
-"""Solo runs, and what it takes to agree with one."""
+"""Solo runs, and the loaded models that the harness's many engines share."""
 
-import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any
-
-import numpy as np
 
 from tpullm.config import EngineConfig
 from tpullm.core.model import LoadedModel, ModelSource
 from tpullm.engine import Engine
-from tpullm.inputs.prompts import read_prompt
 from tpullm.loading import open_model
-from tpullm.outputs import CompletionOutput, Logprobs, RequestOutput
-from tpullm.params import SamplingParams
-from tpullm.testing.toy import ToyModel
+from tpullm.outputs import RequestOutput
+from tpullm.sched.policies import Dropping
+from tpullm.testing.job import Job, changed_weights
 
 Model = str | os.PathLike[str] | ModelSource
 
-AS_SOLO = (
+_SHARED_OPTIONS = (
     "max_model_len",
     "dtype",
     "revision",
     "tokenizer",
+    "hf_overrides",
     "skip_tokenizer_init",
     "load_format",
     "quantization",
+    "kv_cache_dtype",
     "kernels",
     "seed",
     "max_loras",
+    "max_lora_rank",
+    "mm_processor_kwargs",
     "logprobs_mode",
     "deterministic",
 )
-"""The options that a solo run shares with the engine under test."""
+
+
+def rounds_activations(options: Mapping[str, Any]) -> bool:
+    """Whether an engine rounds values so coarsely that a change in their last bit can show in a result."""
+    return options.get("quantization") in ("int8", "int4") or options.get("kv_cache_dtype") == "fp8"
 
 
 @dataclass(frozen=True)
-class Job:
-    """A request, in a form that is short to print."""
+class Solo:
+    """Runs a request alone in a roomy engine, on one device, with no caching, chunking or drafts."""
 
-    token_ids: tuple[int, ...]
-    params: SamplingParams
-    images: tuple[tuple[int, int, int], ...] = ()
-    """Each a shade, a height and a width."""
-    embedded_in: int = 0
-    """If not 0, the prompt is given as embeddings of this size, made up from its ids."""
-    lora: int | None = None
-    continued: tuple[int, ...] = ()
-    """For a fork, the tokens that follow the prompt."""
+    model: Model
+    options: Mapping[str, Any] = field(hash=False)
+    weights: int = 0
 
-    def submit(self, engine: Engine, **options: Any) -> str:
-        pictures = [np.full((height, width, 3), shade, np.uint8) for shade, height, width in self.images]
-        prompt: Any = {"prompt_token_ids": self.token_ids, "multi_modal_data": {"image": pictures}}
-        if self.embedded_in:
-            prompt = {"prompt_embeds": np.sin(np.add.outer(self.token_ids, 3 * np.arange(self.embedded_in)))}
-        if self.continued:  # these ids are never placeholders
-            parsed = read_prompt(prompt, engine._intake._target)
-            prompt = replace(
-                parsed, layout=replace(parsed.layout, token_ids=parsed.layout.token_ids + self.continued)
-            )
-        if self.lora:  # always under one name, so that only its contents tell it apart
-            engine.add_lora("adapter", self.lora)
-        return engine.add_request(prompt, self.params, lora="adapter" if self.lora else None, **options)
+    @classmethod
+    def beside(cls, model: Model, options: Mapping[str, Any]) -> "Solo":
+        """For an engine with these options. It shares those that change what the model computes."""
+        own = {"max_num_seqs": 1, "block_size": options["max_model_len"], "enable_prefix_caching": False}
+        own |= {name: options[name] for name in _SHARED_OPTIONS if name in options}
+        if options.get("deterministic") or options.get("quantization") or rounds_activations(options):
+            # These set the order of sums, and how weights are grouped to be quantized.
+            own |= {"block_size": options.get("block_size")}
+            own |= {"tensor_parallel_size": options.get("tensor_parallel_size", 1)}
+        if isinstance(options.get("scheduling_policy"), Dropping):  # it changes what a token sees
+            own |= {name: options.get(name) for name in ("scheduling_policy", "block_size")}
+        return cls(model, own)
+
+    def engine(self) -> Engine:
+        return Engine(Reused(self.model, self.weights, solo=True), **self.options)
 
 
 @lru_cache(maxsize=4096)
-def run_solo(model: Model, job: Job, **options: Any) -> RequestOutput:
-    roomy = {"max_num_seqs": 1, "block_size": options["max_model_len"], "enable_prefix_caching": False}
-    engine = Engine(Reused(model, solo=True), **{**roomy, **options})
+def run_solo(solo: Solo, job: Job) -> RequestOutput:
+    engine = solo.engine()
     job.submit(engine)
     while True:
         for output in engine.step():
@@ -77,116 +76,51 @@ def run_solo(model: Model, job: Job, **options: Any) -> RequestOutput:
                 return output
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reused:
     """Engines that differ only on the host share one loaded model, so that a real one compiles once."""
 
     model: Model
+    weights: int = 0
     solo: bool = False
+    """A solo run happens while the engine under test is live, so the two never share."""
+    shared: "SharedModel" = field(init=False)
 
     def load(self, config: EngineConfig) -> LoadedModel:
         if config.speculation and not config.speculation.has_pool:
             config = replace(config, speculation=None)
-        loaded = _load_once(self, replace(config, enable_prefix_caching=True))
-        for executor in loaded.all_executors:
+        self.shared = _load_once(self.model, replace(config, enable_prefix_caching=True), self.solo)
+        self.shared.reset(self.weights)
+        return self.shared.model
+
+
+class SharedModel:
+    """A loaded model that can be put back as it was, so that no failure depends on an earlier engine."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self.model = model
+        self._stores = [replica.weights for replica in model.replicas if replica.weights]
+        self._conformed: dict[int, list[object]] = {}
+
+    @cached_property
+    def _first_params(self) -> Any:
+        return self._stores[0].params
+
+    def params(self, weights: int) -> Any:
+        """The weights with this number, for `update_weights`."""
+        return changed_weights(self._first_params, weights)
+
+    def reset(self, weights: int) -> None:
+        for executor in self.model.all_executors:
             executor.reset_pool()
-        for replica in loaded.replicas:
-            if isinstance(self.model, ToyModel) and replica.weights:
-                replica.weights.install(self.model.weights)
-        return loaded
+            if slots := getattr(executor, "adapters", None):  # only the real executor has slots
+                slots.clear()
+        if weights not in self._conformed:
+            self._conformed[weights] = [store.conform(self.params(weights)) for store in self._stores]
+        for store, conformed in zip(self._stores, self._conformed[weights], strict=True):
+            store.install(conformed)
 
 
-@lru_cache(maxsize=4)
-def _load_once(source: Reused, config: EngineConfig) -> LoadedModel:
-    return open_model(source.model, config)
-
-
-@dataclass
-class Expected:
-    solo: RequestOutput
-    latest: RequestOutput | None = None
-    may_fail: bool = False
-    aborted: bool = False
-    first_version: int = 0
-    tolerance: float = 1e-3
-    job: Job | None = None
-    comparable: bool = True
-    """False once its KV may be of two sets of weights, which no solo run has."""
-
-
-def compare(output: RequestOutput, expected: Expected) -> None:
-    if not expected.comparable:
-        return
-    for got, solo in zip(output.outputs, expected.solo.outputs, strict=True):
-        difference = f"request {output.request_id!r} gave\n  {got!r}\nand alone\n  {solo!r}"
-        cut_short = (
-            got.finish_reason is None
-            or got.stop_reason == "kv_capacity"
-            or (got.finish_reason == "abort" and expected.aborted)
-            or (got.finish_reason == "error" and expected.may_fail)
-        )
-        assert got.token_ids == solo.token_ids[: len(got.token_ids)], difference
-        assert _agree(got.logprobs, solo.logprobs, expected.tolerance), difference
-        if cut_short:
-            # Ending early releases what a stop string or an unfinished character was holding back.
-            assert got.finish_reason or solo.text.startswith(got.text), difference
-        else:
-            assert _ending(got) == _ending(solo), difference
-            assert (
-                len(output.prompt_logprobs or ()) == len(expected.solo.prompt_logprobs or ()) or got.index
-            ), difference
-        for site, rows in (solo.captured or {}).items():
-            own = (got.captured or {}).get(site, rows[:0])
-            assert cut_short or len(own) == len(rows), (
-                f"it has {len(own)} rows of {site}, and not {len(rows)}"
-            )
-            known = np.arange(min(len(own), len(rows)))
-            if got.index:  # it has NaN for the part of the prompt that the first sample lacks
-                lacking = range(len((output.captured or {}).get(site, ())), len(output.prompt_token_ids) - 1)
-                known = known[
-                    ~(np.isin(known, lacking) & np.isnan(own[known].sum(tuple(range(1, own.ndim)))))
-                ]
-            assert np.allclose(own[known], rows[known], expected.tolerance, expected.tolerance), (
-                f"{output.request_id!r} captures another {site} alone"
-            )
-        versions = [expected.first_version, *got.weight_versions]
-        assert versions == sorted(versions) and len(versions) == 1 + len(got.token_ids), (
-            f"it has weight versions {versions[1:]}"
-        )
-        if expected.latest:
-            earlier = expected.latest.outputs[got.index]
-            assert got.text.startswith(earlier.text) and len(got.token_ids) >= len(earlier.token_ids), (
-                "output was taken back"
-            )
-    assert _agree(output.prompt_logprobs, expected.solo.prompt_logprobs, expected.tolerance), (
-        f"{output.request_id!r} has other prompt logprobs alone"
-    )
-    for layer, solo_states in (expected.solo.hidden_states or {}).items():
-        states, first = (output.hidden_states or {}).get(layer, solo_states[:0]), output.outputs[0]
-        if first.token_ids:
-            assert len(states) == len(output.prompt_token_ids) + len(first.token_ids) - 1, (
-                f"{output.request_id!r} has {len(states)} hidden states"
-            )
-        if expected.solo.outputs[0].token_ids or len(states) <= len(solo_states):
-            assert np.allclose(states, solo_states[: len(states)], expected.tolerance, expected.tolerance), (
-                f"{output.request_id!r} has other hidden states alone"
-            )
-
-
-def _ending(output: CompletionOutput) -> tuple[object, ...]:
-    return output.token_ids, output.text, output.finish_reason, output.stop_reason
-
-
-def _agree(
-    got: Sequence[Logprobs | None] | None, solo: Sequence[Logprobs | None] | None, tolerance: float
-) -> bool:
-    """Whether `got` begins `solo`, up to rounding."""
-    if got is None or solo is None:
-        return got is solo
-    return len(got) <= len(solo) and all(
-        a is b
-        if a is None or b is None
-        else a.keys() == b.keys()
-        and all(math.isclose(a[t].logprob, b[t].logprob, rel_tol=0, abs_tol=tolerance) for t in a)
-        for a, b in zip(got, solo, strict=False)
-    )
+@lru_cache(maxsize=6)
+def _load_once(model: Model, config: EngineConfig, solo: bool) -> SharedModel:
+    return SharedModel(open_model(model, config))

@@ -1,6 +1,6 @@
 """Hypothesis strategies for small engines and awkward requests."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -8,13 +8,31 @@ from hypothesis import strategies as st
 
 from tpullm.config import CacheGroup
 from tpullm.params import StructuredOutputsParams
-from tpullm.testing.scenario import MAX_MODEL_LEN, SMALL_TOY, Processor
+from tpullm.testing.job import PLACEHOLDER, Processor
+from tpullm.testing.scenario import MAX_MODEL_LEN, SMALL_TOY
 from tpullm.testing.toy import ToyModel
 
 _TOKENS = st.integers(0, SMALL_TOY.vocab_size - 1)
 _TEXTS = st.text("abcd", min_size=1, max_size=2)
-_SITES = st.sampled_from(["layers.0.resid_post", "layers.1.resid_post"])
+_AMOUNTS = st.sampled_from([0.5, -1.0])
 _IMAGES = st.sampled_from([(0, 1, 3), (0, 1, 3), (1, 1, 3), (0, 2, 2), (1, 1, 1)])
+_REWEIGHING = {"repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"}
+_REWEIGHING |= {"steering", "edit", "logits_processors", "logits_transform"}
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What requests may ask of a model. The defaults are the small toy's."""
+
+    sites: tuple[str, ...] = ("layers.0.resid_post", "layers.1.resid_post")
+    """Names to capture and edit, which may have `*`."""
+    text: bool = True
+    images: bool = True
+    adapters: bool = True
+    transforms: bool = False
+
+
+TOY_ABILITIES = Abilities()
 
 
 def toy_models() -> st.SearchStrategy[ToyModel]:
@@ -52,23 +70,23 @@ def prompts() -> st.SearchStrategy[list[int]]:
 
 
 @st.composite
-def requests(draw: st.DrawFn, toy: bool = True) -> tuple[list[int], dict[str, Any]]:
-    """A prompt and keywords for `Scenario.add`. Those for the toy may need `max_loras`."""
-    prompt, fields = draw(prompts()), draw(sampling_fields())
-    kind = draw(st.sampled_from(["text", "text", "embedded", *["images"] * 2 * toy]))
+def requests(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> tuple[list[int], dict[str, Any]]:
+    """A prompt and keywords for `Scenario.add`. One with an adapter needs `max_loras`."""
+    prompt, fields = draw(prompts()), draw(sampling_fields(abilities))
+    kind = draw(st.sampled_from(["text", "text", "embedded", *["images"] * 2 * abilities.images]))
     if kind == "embedded" and "prompt_logprobs" not in fields:
         fields["embedded"] = True
-    count = prompt.count(SMALL_TOY.image_token_id or 0)
+    count = prompt.count(PLACEHOLDER)
     if kind == "images" and 0 < count <= (MAX_MODEL_LEN - 1 - len(prompt)) // 3:
         fields["images"] = draw(st.lists(_IMAGES, min_size=count, max_size=count))
-    if toy and (lora := draw(st.sampled_from([None, None, None, 1, 2, 3]))):
+    if abilities.adapters and (lora := draw(st.sampled_from([None, None, None, 1, 2, 3]))):
         fields["lora"] = lora
     return prompt, fields
 
 
 @st.composite
-def sampling_fields(draw: st.DrawFn, text: bool = True) -> dict[str, Any]:
-    """Arguments for SamplingParams that are greedy or seeded. With `text`, some need a tokenizer."""
+def sampling_fields(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> dict[str, Any]:
+    """Arguments for SamplingParams that are greedy or seeded, as `Scenario.add` takes them."""
     features = {
         "n": st.integers(2, 3),
         "seed": st.integers(0, 3),
@@ -83,12 +101,18 @@ def sampling_fields(draw: st.DrawFn, text: bool = True) -> dict[str, Any]:
         "logit_bias": st.dictionaries(_TOKENS, st.sampled_from([3.0, -3.0]), min_size=1, max_size=2),
         "allowed_token_ids": st.lists(_TOKENS, min_size=1, max_size=4),
         "hidden_states": st.sampled_from([[0], [1], [0, 1]]),
-        "steering": st.dictionaries(st.integers(0, 1), st.sampled_from([0.5, -1.0]), min_size=1),
-        "capture": st.lists(_SITES, min_size=1, max_size=2, unique=True),
-        "edit": st.dictionaries(_SITES, st.sampled_from([0.5, -1.0]), min_size=1),
+        "steering": st.dictionaries(st.integers(0, 1), _AMOUNTS, min_size=1),
         "logits_processors": st.builds(Processor, st.none() | st.integers(0, 3)).map(lambda p: [p]),
+        "entropy": st.just(True),
+        "record_choices": st.just(True),
     }
-    if text:
+    if abilities.sites:
+        sites = st.sampled_from(abilities.sites)
+        features["capture"] = st.lists(sites, min_size=1, max_size=2, unique=True)
+        features["edit"] = st.dictionaries(sites, _AMOUNTS, min_size=1, max_size=2)
+    if abilities.transforms:
+        features["logits_transform"] = _AMOUNTS
+    if abilities.text:
         features |= {
             "structured_outputs": st.sampled_from(["[a-d]{2,9}", "(abc|d)+", "a[bc]dda*b"]).map(
                 lambda r: StructuredOutputsParams(regex=r)
@@ -97,6 +121,8 @@ def sampling_fields(draw: st.DrawFn, text: bool = True) -> dict[str, Any]:
             "bad_words": st.lists(_TEXTS, min_size=1, max_size=2),
         }
     names = draw(st.lists(st.sampled_from(list(features)), max_size=4, unique=True))
+    if "record_choices" in names:  # it is refused beside whatever changes the odds
+        names = [name for name in names if name not in _REWEIGHING]
     fields: dict[str, Any] = {"temperature": 0, **{name: draw(features[name]) for name in names}}
     fields["max_tokens"] = draw(st.integers(fields.get("min_tokens", 1), 12))
     if fields.keys() & {"capture", "hidden_states"} and "min_tokens" not in fields:

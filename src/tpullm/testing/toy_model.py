@@ -1,5 +1,6 @@
 """An executor with no model and no JAX, whose output any mistake in paging, caching or slots changes."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -45,7 +46,9 @@ class ToyHooks:
     sites: Mapping[str, tuple[int, ...]] = {site_name(layer, RESID_POST): (1,) for layer in range(2)}
 
     def edit(self, site: str, function: Callable) -> Function:
-        return Function(np.float32(np.sum(function(np.ones((1, 1, 1))))).tobytes())
+        arguments = np.ones((1, 1, 1)), np.zeros((1, 1), np.int32)
+        result = function(*arguments[: len(inspect.signature(function).parameters)])
+        return Function(np.float32(np.sum(result)).tobytes())
 
     def transform(self, function: Callable) -> Function:
         raise RequestError("the simulator has no device for a logits_transform; use logits_processors")

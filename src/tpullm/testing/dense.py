@@ -1,0 +1,208 @@
+"""Judges outputs by `engine.model.apply`, which has no executor, no pages and no native kernel.
+
+A solo run shares all of those with the engine under test, and so repeats any fault of theirs that does not
+depend on the batch.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from tpullm.boundary.choices import unpacked
+from tpullm.boundary.executor import Selection
+from tpullm.boundary.sites import PATTERN, RESID_POST, site_name
+from tpullm.engine import Engine
+from tpullm.outputs import CompletionOutput, Logprobs, RequestOutput
+from tpullm.params import SamplingParams
+from tpullm.sched.policies import Dropping
+from tpullm.testing.agreement import TOLERANCE, Expected
+from tpullm.testing.job import (
+    ADAPTER_RANK,
+    FULLEST_ADAPTER,
+    DropOddBlocks,
+    Job,
+    Ripple,
+    adapter,
+    changed_weights,
+)
+from tpullm.testing.solo import Solo, rounds_activations
+from tpullm.testing.toy_model import token_probabilities
+
+Logits = Float[np.ndarray, "vocab"]
+
+
+class DenseResult(NamedTuple):
+    logits: Float[np.ndarray, "length vocab"]
+    captured: Mapping[str, Float[np.ndarray, "length ..."]]
+
+
+@lru_cache(maxsize=4)
+def dense_judge(solo: Solo) -> "DenseJudge | None":
+    """None where the dense pass rounds otherwise than the engine, or cannot know what a token saw."""
+    engine, policy = solo.engine(), solo.options.get("scheduling_policy")
+    exact = {leaf.dtype.name for leaf in jax.tree.leaves(engine.params)} <= {"float32", "float8_e4m3fn"}
+    if not exact or rounds_activations(solo.options):
+        return None
+    if isinstance(policy, Dropping) and not isinstance(policy, DropOddBlocks):
+        return None
+    return DenseJudge(engine, policy is not None, solo.options.get("logprobs_mode") == "processed_logprobs")
+
+
+class DenseJudge:
+    """One program serves every request: it edits and captures every site, by amounts that are data."""
+
+    def __init__(self, engine: Engine, drops_blocks: bool, processed_logprobs: bool) -> None:
+        self._model, params = engine.model, engine.params
+        self._length, self._hidden_size = engine.max_model_len, engine.hidden_size
+        self._num_tokens = engine._core.model.vocabulary.num_tokens
+        self._num_layers = engine.num_layers
+        self._processed = processed_logprobs
+        self._visible = _visible(self._length, engine.state().block_size) if drops_blocks else None
+        self._sites = [site for site in self._model.sites if not site.endswith(PATTERN)]
+        self._weights = cache(lambda number: changed_weights(params, number))
+        self._adapter = cache(self._padded_adapter)
+        self._program = jax.jit(self._apply)
+
+    def check(self, output: RequestOutput, expected: Expected) -> bool:
+        """Check a request's last output. Returns False if the dense pass cannot compute that request."""
+        job = expected.job
+        if job.images or job.embedded or expected.has_stale_kv:
+            return False
+        for sample in output.outputs:
+            token_ids, start = output.prompt_token_ids + sample.token_ids, len(output.prompt_token_ids)
+            used = [expected.weights_of(sample.index, index) for index in range(len(sample.token_ids))]
+            results = {weights: self._run(job, token_ids, weights) for weights in {expected.weights, *used}}
+            for index, weights in enumerate(used):
+                self._check_token(
+                    job.params, output, sample, index, results[weights].logits[start + index - 1]
+                )
+            if sample.index == 0 and not expected.updates:
+                self._check_prompt_and_captures(output, results[expected.weights])
+        return True
+
+    def _run(self, job: Job, token_ids: Sequence[int], weights: int) -> DenseResult:
+        padded = np.zeros((1, self._length), np.int32)
+        padded[0, : len(token_ids)] = token_ids
+        edits: Mapping[str, Any] = job.params.edit or {}
+        amounts = np.array([edits[site].amount if site in edits else 0 for site in self._sites], np.float32)
+        steering = np.zeros((self._num_layers, self._hidden_size), np.float32)
+        for layer, vector in (job.params.steering or {}).items():
+            steering[layer] = vector
+        results = self._program(self._weights(weights), self._adapter(job.lora), padded, amounts, steering)
+        return DenseResult(*jax.tree.map(lambda x: np.asarray(x)[0], results))
+
+    def _apply(
+        self,
+        params: Any,
+        lora: Any,
+        token_ids: Int[Array, "1 length"],
+        amounts: Float[Array, "sites"],
+        steering: Float[Array, "layers hidden"],
+    ) -> tuple[Float[Array, "1 length vocab"], dict[str, Array]]:
+        edits: dict[str, Any] = {site: Ripple(amounts[index]) for index, site in enumerate(self._sites)}
+        for layer in range(self._num_layers):
+            site = site_name(layer, RESID_POST)
+            edits[site] = _after_steering(edits[site], steering[layer])
+        if self._visible is not None:
+            edits[f"layers.*.{PATTERN}"] = self._among_visible
+        return self._model.apply(params, token_ids, capture=self._sites, edit=edits, lora=lora)
+
+    def _among_visible(self, pattern: Float[Array, "1 heads query key"]) -> Float[Array, "1 heads query key"]:
+        kept = jnp.where(self._visible, pattern, 0)  # type: ignore[arg-type]
+        return kept / kept.sum(axis=-1, keepdims=True)
+
+    def _padded_adapter(self, number: int | None) -> Any:
+        """Every adapter, and none, in the shapes of the fullest."""
+        padded = jax.tree.map(np.zeros_like, adapter(self._model, FULLEST_ADAPTER))
+        for label, factors in (adapter(self._model, number) if number else {}).items():
+            rank = min(ADAPTER_RANK, factors["B"].shape[-1])
+            padded[label]["A"][..., :rank, :] = factors["A"]
+            padded[label]["B"][..., :rank] = factors["B"]
+        return padded
+
+    def _check_prompt_and_captures(self, output: RequestOutput, result: DenseResult) -> None:
+        for position, logprobs in enumerate(output.prompt_logprobs or ()):
+            if logprobs:
+                where = f"prompt token {position} of {output.request_id!r}"
+                _check_logprobs(where, logprobs, _log_softmax(result.logits[position - 1]))
+        states = {site_name(layer, RESID_POST): rows for layer, rows in (output.hidden_states or {}).items()}
+        for site, rows in [*(output.captured or {}).items(), *states.items()]:
+            assert np.allclose(rows, result.captured[site][: len(rows)], TOLERANCE, TOLERANCE), (
+                f"{output.request_id!r} has another {site} than the dense pass"
+            )
+
+    def _check_token(
+        self, params: SamplingParams, output: RequestOutput, sample: CompletionOutput, index: int, raw: Logits
+    ) -> None:
+        where = f"token {index} of sample {sample.index} of {output.request_id!r}"
+        logprobs = _log_softmax(raw)
+        if params.structured_outputs or params.bad_words or index < params.min_tokens:
+            if self._processed:  # only the host knows its masks, and the solo run checks those
+                return
+        else:
+            logits = _adjusted(
+                params, output.prompt_token_ids, sample.token_ids[:index], raw, self._num_tokens
+            )
+            odds, token = _odds(params, logits), sample.token_ids[index]
+            assert odds[token] > 0 if params.temperature else logits[token] >= logits.max() - TOLERANCE, (
+                f"{where} is {token}, which the dense pass could not have chosen"
+            )
+            if sample.choices:
+                bits = unpacked(sample.choices.permitted[len(output.prompt_token_ids) + index])
+                permitted = np.unpackbits(bits.view(np.uint8), count=len(raw), bitorder="little")
+                assert np.array_equal(permitted, odds > 0), f"{where} had other choices in the dense pass"
+            if self._processed:
+                logprobs = np.log(odds, out=np.full_like(odds, -np.inf), where=odds > 0)
+        if sample.logprobs:
+            _check_logprobs(where, sample.logprobs[index], logprobs)
+        if sample.entropies:
+            possible = logprobs[logprobs > -np.inf]
+            got, wanted = sample.entropies[index], -(np.exp(possible) * possible).sum()
+            assert abs(got - wanted) <= TOLERANCE, f"{where} has the entropy {got}, and {wanted} when dense"
+
+
+def _after_steering(edit: Ripple, vector: Float[Array, "hidden"]) -> Any:
+    return lambda x, positions: edit(x + vector, positions)
+
+
+def _visible(length: int, block_size: int) -> Bool[np.ndarray, "length length"]:
+    blocks = np.arange(length) // block_size
+    return np.array([~np.isin(blocks, DropOddBlocks.hidden_from(block)) for block in blocks.tolist()])
+
+
+def _adjusted(
+    params: SamplingParams, prompt: list[int], output: list[int], raw: Logits, num_tokens: int
+) -> Logits:
+    """The logits after the mask, the bias, processors, penalties and the transform."""
+    ids, logits = np.arange(len(raw)), raw.copy()
+    logits[~np.isin(ids, params.allowed_token_ids or range(num_tokens))] = -np.inf
+    for token, bias in (params.logit_bias or {}).items():
+        logits[token] += bias
+    for processor in params.logits_processors or ():
+        logits = processor(output, logits)
+    penalized = np.where(logits > 0, logits / params.repetition_penalty, logits * params.repetition_penalty)
+    logits = np.where(np.isin(ids, prompt + output), penalized, logits)
+    counts = np.bincount(np.array(output, int), minlength=len(raw))
+    logits = logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+    return params.logits_transform(logits, np.array(len(output))) if params.logits_transform else logits
+
+
+def _odds(params: SamplingParams, logits: Logits) -> Logits:
+    settings = (params.temperature, params.top_p, params.min_p, max(0, params.top_k), 0, 0, 0, 0)
+    return token_probabilities(logits[None], Selection.of([settings]))[0]
+
+
+def _log_softmax(logits: Logits) -> Logits:
+    return logits - np.logaddexp.reduce(logits)
+
+
+def _check_logprobs(where: str, got: Logprobs, wanted: Logits) -> None:
+    for token, entry in got.items():
+        assert np.isclose(entry.logprob, wanted[token], 0, TOLERANCE), (
+            f"at {where}, {token} has the logprob {entry.logprob}, and {wanted[token]} in the dense pass"
+        )

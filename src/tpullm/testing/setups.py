@@ -1,0 +1,91 @@
+"""Draws the options that make a real model compile, and leaves out of any draw what the engine refuses."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tpullm.boundary.sites import layer_and_kind
+from tpullm.errors import ConfigError
+from tpullm.testing.job import ADAPTER_RANK
+from tpullm.testing.scenario import Scenario, paged_sites
+from tpullm.testing.solo import Model
+from tpullm.testing.strategies import Abilities
+from tpullm.testing.toy import ToyModel
+
+_COMPILED_OPTIONS: dict[str, list[Any]] = {
+    "block_size": [4, 3, 2],
+    "num_blocks": [10, 16],
+    "max_num_seqs": [4, 2],
+    "max_num_batched_tokens": [8, 5],
+    "max_loras": [2, 1, 0],
+    "max_lora_rank": [ADAPTER_RANK],
+    "logprobs_mode": ["raw_logprobs", "processed_logprobs"],
+    "kernels": ["auto", "xla"],
+    "data_parallel_size": [1, 2],
+    "tensor_parallel_size": [1, 2],
+    "quantization": [None, "int8", None, "int4", "fp8"],
+    "num_scheduler_steps": [1, 3],
+}
+_SPELLINGS = {
+    "drafts": ("speculative_config", "draft"),
+    "scheduling_policy": ("drop_blocks",),
+    "kernels": ("on these kernels",),
+}
+"""How refusals speak of an option, besides by its name."""
+
+
+def open_scenario(
+    model: Model, drawn: Mapping[str, Any], fixed: Mapping[str, Any]
+) -> tuple[Scenario, dict[str, Any]]:
+    """A scenario and its options. A drawn option is left out if a refusal names it, the last one first."""
+    drawn = {name: value for name, value in drawn.items() if name not in fixed}
+    while True:
+        try:
+            return Scenario(model, **drawn, **fixed), {**drawn, **fixed}
+        except ConfigError as error:
+            named = [n for n in drawn if any(word in str(error) for word in (n, *_SPELLINGS.get(n, ())))]
+            if not named:
+                raise
+            del drawn[named[-1]]
+
+
+def device_setups(
+    model: Model,
+    count: int,
+    rng: random.Random,
+    draft_heads: Sequence[Mapping[str, object]],
+    fixed: Mapping[str, Any],
+) -> Iterator[dict[str, Any]]:
+    """Arguments for `engine_machine`. Each option takes all its values before it takes one again."""
+    choices = {"drafts": [*draft_heads, "model", None, None], **_COMPILED_OPTIONS}
+    values = {name: _shuffled_rounds(rng, own) for name, own in choices.items()}
+    options = {name: value for name, value in fixed.items() if name != "sites"}
+    kinds: Iterator[str] | None = None
+    for _ in range(count):
+        drawn = {name: value for name, own in values.items() if (value := next(own)) is not None}
+        scenario, setup = open_scenario(model, drawn, options)
+        # Activations in 8 bits magnify any change in the order of sums, and XLA's follows the batch.
+        is_native = scenario.engine.kernels.startswith("native") and "with" not in scenario.engine.kernels
+        if drawn.get("quantization") == "int8" and not is_native:
+            scenario, setup = open_scenario(model, drawn | {"quantization": "fp8"}, options)
+        # Each choice of sites compiles. So a request names all of them, or some of one kind.
+        sites = paged_sites(scenario.engine)
+        kinds = kinds or _shuffled_rounds(rng, sorted({layer_and_kind(site)[1] for site in sites}) or [""])
+        kind = next(kinds)
+        yield {"sites": ["*", *(site for site in sites if layer_and_kind(site)[1] == kind)], **setup, **fixed}
+
+
+def abilities_of(model: Model, options: Mapping[str, Any], sites: Sequence[str] | None) -> Abilities:
+    engine, is_toy = Scenario(model, **options).engine, isinstance(model, ToyModel)
+    return Abilities(
+        sites=tuple(paged_sites(engine) if sites is None else sites),
+        text=engine.tokenizer is not None,
+        images=engine._core.model.images is not None,
+        adapters=bool(options.get("max_loras", is_toy)),
+        transforms=not is_toy,
+    )
+
+
+def _shuffled_rounds(rng: random.Random, values: Sequence[Any]) -> Iterator[Any]:
+    while True:
+        yield from rng.sample(values, len(values))

@@ -195,7 +195,7 @@ class CompletionOutput(_CompletionFields):
     def to_dict(self) -> dict[str, Any]:
         """For `json.dumps`."""
         own = {name: getattr(self, name) for name in ("weight_versions", "entropies", "captured")}
-        return _plain(asdict(self) | own | ({"message": self.message} if self._reply else {}))
+        return _plain(asdict(self) | own | ({"message": self.message} if self._prompt_ids else {}))
 
     @cached_property
     def text(self) -> str:
@@ -220,7 +220,13 @@ class CompletionOutput(_CompletionFields):
 
     def __getstate__(self) -> dict[str, object]:
         """A tokenizer cannot be pickled, so the message is read first."""
-        return vars(self) | ({"message": self.message, "_reply": None} if self._reply else {})
+        read = {"message": self.message, "_prompt_ids": self._prompt_ids} if self._reply else {}
+        return vars(self) | read | {"_reply": None}
+
+    @cached_property
+    def _prompt_ids(self) -> tuple[int, ...] | None:
+        """What it was sampled after, if its engine has a tokenizer."""
+        return self._reply.prompt_ids if self._reply else None
 
     @cached_property
     def weight_versions(self) -> list[int]:

@@ -1,6 +1,11 @@
 """Conversations that are kept in tokens."""
 
+import copy
 import math
+import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +14,7 @@ from tests.chat.families import (
     ASK,
     FAMILIES,
     TOOLS,
+    Family,
     calling,
     calls_of,
     encode,
@@ -108,6 +114,106 @@ def test_another_ending_takes_the_templates_place():
         '<|python_tag|>{"name": "get_time", "parameters": {}}<|eom_id|>',
     )
     assert tail(engine, called.with_messages([RESULT]), called).startswith("<|start_header_id|>ipython")
+
+
+# OLMo 3's template closes the last turn with the EOS token, and the others with <|im_end|>.
+TWO_ENDINGS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}"
+    "{{ eos_token if loop.last and m.role == 'assistant' else '<|im_end|> ' }}{% endfor %}"
+    "{{ '<|im_start|>assistant ' if add_generation_prompt }}"
+)
+
+
+@pytest.mark.parametrize("ending", ["<|endoftext|>", "<|im_end|>"])
+def test_a_turn_ends_once(ending):
+    engine = speaker(Family(TWO_ENDINGS, ("<|endoftext|>", "<|im_end|>"), ("<|im_start|>",)))
+    said = spoken(engine, engine.conversation(ASK), "Blue." + ending)
+    assert tail(engine, said.with_messages([AGAIN]), said).startswith(" <|im_start|>user")
+    spelt = spoken(
+        engine, engine.conversation(ASK), [encode(engine.tokenizer, letter)[0] for letter in ending]
+    )
+    assert tail(engine, spelt.with_messages([AGAIN]), spelt).startswith("<|im_end|> <|im_start|>user")
+
+
+def test_an_ending_that_opens_what_follows_is_written_unless_it_was_sampled():
+    template = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}{% endfor %}"
+    engine = speaker(Family(template, ("<|endoftext|>", "<|user|>"), ("<|assistant|>",)))
+    for ending, added in (("<|endoftext|>", "<|user|>And now?"), ("<|user|>", "And now?")):
+        said = spoken(engine, engine.conversation(ASK), "Blue." + ending)
+        assert tail(engine, said.with_messages([AGAIN]), said) == added
+    engine = speaker("gemma")
+    text = written(engine, calling(OSLO)).replace("<|tool_response>", "<turn|>")
+    called = spoken(engine, engine.conversation(ASK, TOOLS), text)
+    assert tail(engine, called.with_messages([RESULT]), called).startswith("<|tool_response>rain")
+
+
+def test_its_messages_go_back_into_chat_though_a_result_has_no_id():
+    engine = speaker("mistral-ids")
+    called = spoken(engine, engine.conversation(ASK, TOOLS), written(engine, calling(OSLO, OSLO)))
+    talk = called.with_messages([RESULT] * 2)
+    assert engine.chat(talk.messages, greedy(1), tools=TOOLS)[0].prompt_token_ids == talk.token_ids
+
+
+def test_only_a_new_message_must_follow_the_sampled_turn():
+    system = {"role": "system", "content": "Be brief."}
+    others = "{% for m in messages if m.role != 'system' %}{{ m.content }}</s>{% endfor %}"
+    engine = speaker(Family("{{ messages[0].content if messages | length == 2 }}" + others, ("</s>",)))
+    said = spoken(engine, engine.conversation([system, *ASK]), "Blue.</s>")
+    assert tail(engine, said.with_messages([AGAIN]), said) == "And now?</s>"
+    # DeepSeek's template gathers the system messages at the top, which is in tokens already.
+    gathers = "{{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | join }}" + others
+    said = spoken(engine, engine.conversation(ASK, chat_template=gathers), "Blue.</s>")
+    with pytest.raises(RequestError, match=r"no place for messages\[1\].*'system' after the sampled turn"):
+        said.with_messages([AGAIN, system])
+
+
+ELSEWHERE = """
+import pickle, sys
+import pytest
+from tests.chat.test_conversation import go_on, speaker, RequestError, RESULT
+
+talk = pickle.load(sys.stdin.buffer)
+assert talk.messages[-1]["tool_calls"] and sum(talk.loss_mask)
+other = speaker("llama3")
+with pytest.raises(RequestError, match="no engine in this process has that tokenizer"):
+    talk.with_messages([RESULT])
+pickle.dump(go_on(speaker("hermes"), talk), sys.stdout.buffer)
+"""
+
+
+def go_on(engine, talk):
+    picture = {"type": "image", "image": np.ones((2, 2, 3), np.uint8)}
+    talk = talk.with_messages([RESULT, {"role": "user", "content": [picture]}])
+    return talk.with_output(reply(engine, talk, SamplingParams(temperature=0, max_tokens=12, logprobs=0)))
+
+
+def test_it_goes_to_another_process_and_back():
+    engine = speaker("hermes")
+    talk = spoken(engine, engine.conversation(ASK, TOOLS), written(engine, calling(OSLO)))
+    talk = talk.with_tool_choice(TOOLS[1])
+    data = pickle.dumps(talk)
+    assert b" world" not in data and "Ġworld".encode() not in data  # A piece of the vocabulary.
+    child = subprocess.check_output(
+        [sys.executable, "-c", ELSEWHERE], input=data, cwd=Path(__file__).parents[2]
+    )
+    expected = go_on(engine, talk)
+    assert engine.tokenizer.decode(expected.token_ids[-12:]).count("<t")
+    for other in (pickle.loads(child), go_on(engine, pickle.loads(data)), go_on(engine, copy.deepcopy(talk))):
+        for name in ("token_ids", "loss_mask", "logprobs"):
+            assert getattr(other, name) == getattr(expected, name)
+        assert other.messages[-1] == expected.messages[-1]
+        assert other.with_messages([AGAIN]).token_ids == expected.with_messages([AGAIN]).token_ids
+
+
+def test_pickled_outputs_are_whole_and_still_belong_to_their_prompt():
+    engine = speaker("hermes")
+    talk = engine.conversation(ASK, TOOLS)
+    (output,) = engine.generate(talk, saying(engine, written(engine, calling(OSLO)), logprobs=1))
+    copied = pickle.loads(pickle.dumps(output))
+    assert copied.to_dict() == output.to_dict()
+    assert talk.with_output(copied.outputs[0]).messages[-1] == output.outputs[0].message
+    with pytest.raises(RequestError, match="other tokens"):
+        engine.conversation([AGAIN]).with_output(copied.outputs[0])
 
 
 def test_pictures_in_any_turn():

@@ -113,8 +113,43 @@ def test_a_developer_message_is_shown_or_refused():
         render(KNOWN_ROLES, said("User", "a"))
 
 
-def test_what_a_template_chooses_to_leave_out_brings_a_warning():
-    with pytest.warns(UserWarning, match=r"leaves out messages\[0\], whose role is 'system'"):
-        assert render("{{ m.content if loop.last }}", said("system", "a"), said("user", "b")) == "b"
-    with pytest.warns(UserWarning, match=r"leaves out messages\[0\]\['tool_calls'\]\[1\]"):
-        assert render("{{ m.tool_calls[0].function.arguments | tojson }}", calling(ARGUMENTS, {})) == WRITTEN
+@pytest.mark.parametrize("content", ["a", PARTS], ids=type)
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
+def test_a_message_that_would_be_left_out_is_refused(role, content):
+    with pytest.raises(RequestError, match=rf"no place for messages\[0\], whose role is '{role}'"):
+        render("{{ m.content if loop.last }}", said(role, content), said("user", "b"))
+
+
+@pytest.mark.parametrize("arguments", [{}, None])
+def test_a_call_or_an_empty_result_that_would_be_left_out_is_refused(arguments):
+    with pytest.raises(RequestError, match=r"no place for messages\[0\]\['tool_calls'\]\[1\]"):
+        render("{{ m.tool_calls[0].function | tojson }}", calling(ARGUMENTS, arguments))
+    with pytest.raises(RequestError, match="no place for .*'tool'"):
+        render(KNOWN_ROLES, said("tool", ""))
+
+
+def test_reasoning_and_the_words_beside_a_call_may_be_left_out():
+    assert render("{{ m.content.split('</think>')[-1] }}", said("assistant", "<think>a</think>b")) == "b"
+    assert render("{{ m.content.split('<think>')[0] }}", said("assistant", "b<think>a")) == "b"
+    assert render("{{ m.content }}", said("assistant", "b", reasoning_content="a")) == "b"
+    calls = CALLS.replace("BODY", "{{ call.function.arguments | tojson }}")
+    assert render(calls, calling(ARGUMENTS, content="Let me see.")) == WRITTEN
+
+
+def test_a_users_parts_are_joined_where_the_template_would_print_their_list():
+    body = "{{ m.content if m.content is string or not loop.last else m.content[0].text }}"
+    assert render(body, said("user", PARTS), said("user", "!")) == "one\ntwo!"
+
+
+def test_a_refusal_is_the_assistants_text():
+    messages = said("assistant", None, refusal="a"), said("assistant", [{"type": "refusal", "refusal": "b"}])
+    assert render("{{ m.content }}", *messages) == "ab"
+
+
+def test_a_result_without_an_id_answers_the_first_open_call():
+    asks = calling({}, {}, {})
+    for call, id_ in zip(asks["tool_calls"], "abc", strict=True):
+        call["id"] = id_
+    results = said("tool", "1"), said("tool", "2", tool_call_id="a"), said("tool", "3"), said("tool", "4")
+    body = "{{ m.tool_call_id }}{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }};"
+    assert render(body, asks, *results).endswith(";b1;a2;c3;4;")

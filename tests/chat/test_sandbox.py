@@ -14,7 +14,7 @@ def looping(body):
 
 
 def render(source):
-    return ChatTemplate(source).render([{"role": "user", "content": "Hi"}], {})
+    return ChatTemplate(source).render([{"role": "user", "content": ""}], {})
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from tpullm.errors import RequestError
 from tpullm.inputs.tokenizer import load_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
+EMPTY = [{"role": "user", "content": ""}]  # For templates that show no message.
 PARTS = [{"role": "user", "content": [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]}]
 TOOLS = [{"type": "function", "function": {"name": "<é>", "a": 1}}]
 
@@ -41,15 +42,19 @@ def test_each_place_for_a_template_wins_over_the_older_ones(folder):
         {"name": "tool_use", "template": "{{ tools | length }}"},
     ]
     edit_config(folder, chat_template=named)
-    assert [render(folder), render(folder, tools=[]), render(folder, tools=TOOLS)] == ["plain", "plain", "1"]
-    assert render(folder, tools=TOOLS, chat_template="tool_use") == "1"
+    assert [render(folder, EMPTY), render(folder, EMPTY, tools=[]), render(folder, EMPTY, tools=TOOLS)] == [
+        "plain",
+        "plain",
+        "1",
+    ]
+    assert render(folder, EMPTY, tools=TOOLS, chat_template="tool_use") == "1"
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": "json"}))
-    assert render(folder) == "json"
+    assert render(folder, EMPTY) == "json"
     (folder / "chat_template.jinja").write_bytes("\ufeff{% if true %}\r\njin\r\nja{% endif %}\r\n".encode())
-    assert render(folder) == "jin\nja"
+    assert render(folder, EMPTY) == "jin\nja"
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools[0].type }}")
-    assert render(folder, tools=TOOLS) == "function"
+    assert render(folder, EMPTY, tools=TOOLS) == "function"
 
 
 @pytest.mark.parametrize(
@@ -69,7 +74,7 @@ def test_continuing_the_final_message(folder):
     before = copy.deepcopy(messages)
     assert render(folder, messages, continue_final_message=True) == "<s>user: Hello</s>\nassistant: Hello "
     trims = "{{ messages[-1].content | trim }}{{ eos_token }}"
-    assert render(folder, messages, continue_final_message=True, chat_template=trims) == "Hello"
+    assert render(folder, messages[1:], continue_final_message=True, chat_template=trims) == "Hello"
     assert render(folder, PARTS, continue_final_message=True) == "<s>user: Hel\nlo"
     assert messages == before
 
@@ -79,7 +84,7 @@ def test_continuing_the_reasoning(folder, name):
     messages = [*HELLO, {"role": "assistant", "content": None, "reasoning_content": "Let me"}]
     template = f"<think>{{{{ messages[-1].{name} }}}}</think>{{{{ messages[-1].content }}}}"
     options = {"continue_final_message": "reasoning_content"}
-    assert render(folder, messages, chat_template=template, **options) == "<think>Let me"
+    assert render(folder, messages[1:], chat_template=template, **options) == "<think>Let me"
     with pytest.raises(RequestError, match="leaves the final message out, or its reasoning_content"):
         render(folder, messages, **options)
 
@@ -89,7 +94,7 @@ def test_the_dialect(folder):
         "{% for n in range(9) %}{% if n == 1 %}{% continue %}{% elif n == 3 %}{% break %}{% endif %}"
         "{% generation %}{{ n }}{% endgeneration %}{% endfor %}{{ strftime_now('%Y') | length }}{{ think }}"
     )
-    assert render(folder, chat_template=template, think=False) == "024False"
+    assert render(folder, EMPTY, chat_template=template, think=False) == "024False"
 
 
 @pytest.mark.parametrize(
@@ -111,7 +116,7 @@ def test_the_dialect(folder):
         (HELLO, {"tools": TOOLS, "chat_template": "no tools {{ messages }}"}, "never reads `tools`"),
         (HELLO, {"extra": object()}, "only JSON values"),
         (HELLO, {"add_generation_prompt": True, "continue_final_message": True}, "only one"),
-        (HELLO, {"continue_final_message": True, "chat_template": "{{ 1 }}"}, "leaves the final message out"),
+        (HELLO, {"continue_final_message": True, "chat_template": "{{ 1 }}"}, "no place for messages"),
         (HELLO, {"continue_final_message": "reasoning_content"}, "has no reasoning_content"),
         ([{"role": "user", "content": None}], {}, 'no "content"'),
         ([{"role": "assistant", "content": None, "function_call": {"name": "f"}}], {}, 'no "content"'),

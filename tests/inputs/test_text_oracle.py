@@ -9,7 +9,7 @@ from tests.tiny_tokenizers import write_byte_level_tokenizer, write_sentencepiec
 from tpullm.checkpoints.hub import locate
 from tpullm.inputs.tokenizer import load_tokenizer
 
-pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore:The chat template leaves out")]
+pytestmark = pytest.mark.oracle
 
 CHAT = [
     {"role": "system", "content": "Be brief. "},
@@ -23,7 +23,7 @@ TEMPLATE = """{{ bos_token }}{{ unk_token }}
     {{ tool | tojson(indent=2) }}
 {% endfor %}
 {% for message in messages %}
-    {% if loop.first %}{% continue %}{% endif %}
+    {% if loop.first %}{{ message.content }}{% continue %}{% endif %}
     {% generation %}
     {% set state.count = state.count + 1 %}{{ message.content | trim }}{{ eos_token }}
     {% endgeneration %}

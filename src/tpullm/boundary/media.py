@@ -64,17 +64,8 @@ class ImageProcessor(Protocol):
     def max_tokens(self) -> int:
         """The most that one of its encoder inputs can have."""
 
-    def lay_out(
-        self,
-        prompt: str | tuple[int, ...],
-        images: Sequence[object],
-        max_length: int,
-        *,
-        add_special_tokens: bool = True,
-    ) -> Layout:
+    def lay_out(self, prompt: str | tuple[int, ...], images: Sequence[object], max_length: int) -> Layout:
         """Give each image the place of one of the prompt's placeholders.
-
-        `add_special_tokens` is for a prompt that is text: False if a chat template has written its BOS.
 
         Raises RequestError, before any large allocation, for a bad image, a count of placeholders that
         does not match, or a result of more than `max_length` tokens.

@@ -85,5 +85,5 @@ _CHOICES: tuple[tuple[Form, ...], ...] = (
     (_no_content_as_text, _no_content_as_null),
     (_arguments_as_text,),
     (_data_as_text,),
-    (_others_parts_as_text,),
+    (_others_parts_as_text, parts_as_text),
 )

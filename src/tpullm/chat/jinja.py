@@ -1,11 +1,11 @@
 """Give a chat template a conversation in the form that it expects."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 
+from tpullm.chat.control_tokens import Structure
 from tpullm.chat.forms import forms_of, parts_as_text
-from tpullm.chat.messages import IMAGE, Message, has_parts
+from tpullm.chat.messages import IMAGE, Message, Sampled, has_parts
 from tpullm.chat.sandbox import Deadline, LimitError, Objection, Program
 from tpullm.chat.tracers import Loss, Traced
 from tpullm.errors import RequestError
@@ -23,7 +23,10 @@ class ChatTemplate:
         self._takes_parts = self._shows([{"type": "text", "text": _PROBE}])
         self._needs_parts = self._takes_parts and not self._shows(_PROBE)
 
-    def render(self, messages: list[Message], variables: Mapping[str, object]) -> str:
+    def render(
+        self, messages: list[Message], variables: Mapping[str, object], sampled: Sampled | None = None
+    ) -> str:
+        """Return the chat's text, or only what follows the `sampled` turn."""
         if not self._takes_parts:
             messages = [parts_as_text(message) for message in messages]
             if any(has_parts(message) and IMAGE in message["content"] for message in messages):
@@ -33,23 +36,44 @@ class ChatTemplate:
         deadline = Deadline(len(messages))
 
         def run(form: list[Message]) -> str:
-            adapted = [_text_as_part(message) for message in form] if self._needs_parts else form
-            return self._program.run({**variables, "messages": adapted}, deadline)
+            text = self._program.run({**variables, "messages": self._adapted(form)}, deadline)
+            return _after_mark(text, sampled.mark) if sampled else text
 
-        return _render_best_form(messages, run)
+        return _render_best_form(messages, run, sampled.position + 1 if sampled else 0)
+
+    def structure(self, named_tokens: Mapping[str, str]) -> Structure:
+        """Find what the template writes by itself, by rendering a short chat."""
+
+        def chat(content: object) -> str:
+            messages: list[Message] = [
+                {"role": "user", "content": "Hi"},
+                {"role": "assistant", "content": _PROBE},
+                {"role": "user", "content": content},
+            ]
+            return self._try({**named_tokens, "messages": self._adapted(messages), "tools": []})
+
+        plain = chat(_PROBE)
+        pictured = chat([IMAGE, {"type": "text", "text": _PROBE}]) if self._takes_parts else plain
+        between_turns = plain.partition(_PROBE)[2].rpartition(_PROBE)[0] + named_tokens.get("eos_token", "")
+        return Structure(self._program.literals, plain, pictured, between_turns)
+
+    def _adapted(self, messages: list[Message]) -> list[Message]:
+        return [_text_as_part(message) for message in messages] if self._needs_parts else messages
 
     def _shows(self, content: object) -> bool:
         """Whether content of this form comes out as its bare text."""
         messages = [{"role": "user", "content": content}]
+        text = self._try({"messages": messages, "tools": None})
+        return _PROBE in text and f"'{_PROBE}'" not in text and f'"{_PROBE}"' not in text
+
+    def _try(self, variables: Mapping[str, object]) -> str:
+        """Return a probe's text, which is empty if the template refuses it."""
         try:
-            text = self._program.run(
-                {"messages": messages, "tools": None, "bos_token": "", "eos_token": ""}, Deadline()
-            )
+            return self._program.run({"bos_token": "", "eos_token": "", **variables}, Deadline())
         except LimitError:
             raise
         except RequestError:
-            return False
-        return _PROBE in text and f"'{_PROBE}'" not in text and f'"{_PROBE}"' not in text
+            return ""
 
 
 @functools.lru_cache(maxsize=32)
@@ -62,8 +86,17 @@ def _text_as_part(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
-def _render_best_form(messages: list[Message], run: Callable[[list[Message]], str]) -> str:
-    """The text of the first form that loses nothing, or else of the one that loses least."""
+def _after_mark(text: str, mark: str) -> str:
+    if mark not in text:
+        raise RequestError(
+            "The chat template leaves out the assistant's turn once messages follow it, so they cannot "
+            "be appended. Pass a chat_template that keeps it."
+        )
+    return text.rpartition(mark)[2]
+
+
+def _render_best_form(messages: list[Message], run: Callable[[list[Message]], str], first: int) -> str:
+    """Return the text of the first form that loses nothing from `first` on, or else nothing grave."""
     results: list[tuple[str, list[Loss]]] = []
     errors: list[RequestError] = []
     for form in forms_of(messages):
@@ -74,26 +107,25 @@ def _render_best_form(messages: list[Message], run: Callable[[list[Message]], st
         except RequestError as error:
             errors.append(error)
             continue
-        losses = _losses(form, run)
+        losses = _losses(form, run, first)
         if not losses:
             return text
         results.append((text, losses))
     if not results:
         raise next((error for error in errors if isinstance(error.__cause__, Objection)), errors[0])
-    text, losses = min(results, key=lambda result: len(result[1]))
+    text, losses = min(results, key=lambda result: (sum(loss.is_grave for loss in result[1]), len(result[1])))
     if grave := next((loss for loss in losses if loss.is_grave), None):
+        where = " after the sampled turn" if first else ""
         raise RequestError(
-            f"The chat template has no place for {grave.what}, so the model would not see it. "
-            "Change the message, or pass a chat_template that shows it."
+            f"The chat template has no place for {grave.what}{where}, so the model would not see it. "
+            "Put its text in another message, or pass a chat_template that shows it."
         )
-    if named := next((loss for loss in losses if loss.what), None):
-        warnings.warn(f"The chat template leaves out {named.what}: the model will not see it.", stacklevel=2)
     return text
 
 
-def _losses(form: list[Message], run: Callable[[list[Message]], str]) -> list[Loss]:
+def _losses(form: list[Message], run: Callable[[list[Message]], str], first: int) -> list[Loss]:
     try:
-        traced = Traced(form)
+        traced = Traced(form, first)
         return traced.losses(run(traced.messages)) if traced else []
     except LimitError:
         raise

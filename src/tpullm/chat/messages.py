@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from tpullm.errors import RequestError
 
@@ -10,18 +11,27 @@ Message = dict[str, Any]  # JSON data.
 
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _IMAGE = '{"type": "image", "image": picture}'
-_PART_NOTES = ("annotations", "cache_control")
+_PART_NOTES = ("annotations", "cache_control", "prompt_cache_breakpoint")
 IMAGE = {"type": "image"}  # A picture's place, once it has been taken out.
 TOOL_ROLES = ("tool", "ipython", "tool_results", "function")
 # Templates read an assistant's reasoning under one of the first two names.
 REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
+class Sampled(NamedTuple):
+    """A turn that is in tokens already, as is all before it. Its message has `mark` for its text."""
+
+    position: int
+    mark: str
+
+
 def read_messages(messages: object) -> list[Message]:
     """Copies whose content, where they have any, is a str, a list of parts, or a tool's data."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError(f"messages must be a non-empty list such as [{_EXAMPLE}], not {messages!r:.80}.")
-    return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    copies = [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    _match_results_to_calls(copies)
+    return copies
 
 
 def split_images(messages: object) -> tuple[Any, list[object]]:
@@ -106,6 +116,8 @@ def _read_message(message: object, where: str) -> Message:
     reasoning = next((fields[key] for key in REASONING if key in fields), None)
     if reasoning is not None:
         fields = {"thinking": reasoning, **fields, "reasoning_content": reasoning}
+    if "content" not in fields and isinstance(fields.get("refusal"), str):
+        fields["content"] = fields.pop("refusal")
     content = fields.get("content")
     if has_parts(fields):
         parts = enumerate(fields["content"])
@@ -143,6 +155,19 @@ def _read_calls(calls: object, where: str) -> None:
         # A malformed call stays as it is, since some templates can show one.
         if isinstance(text := function.get("arguments"), str) and (parsed := json_object(text)) is not None:
             function["arguments"] = parsed
+
+
+def _match_results_to_calls(messages: list[Message]) -> None:
+    """A tool's result that names no call answers the first one that is still open."""
+    starts = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    for start, end in pairwise([*starts, len(messages)]):
+        results = [message for message in messages[start:end] if message["role"] in TOOL_ROLES]
+        answered = {str(result["tool_call_id"]) for result in results if "tool_call_id" in result}
+        calls = messages[start].get("tool_calls", ())
+        open_ids = [call["id"] for call in calls if call.get("id") and str(call["id"]) not in answered]
+        unnamed = [result for result in results if "tool_call_id" not in result]
+        for result, call_id in zip(unnamed, open_ids, strict=False):
+            result["tool_call_id"] = call_id
 
 
 def _is_media(item: object) -> bool:
@@ -183,7 +208,7 @@ def _image_of(part: object, where: str) -> object | None:
 
 def _read_part(part: object, where: str) -> dict[str, str]:
     match part:
-        case {"type": "text", "text": str(text)} | str(text):
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)} | str(text):
             return {"type": "text", "text": text}
         case {"type": "image" | "image_url"}:
             return IMAGE

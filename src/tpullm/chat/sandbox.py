@@ -56,6 +56,7 @@ class Program:
         try:
             tree = sandbox.parse(source)
             self.variables = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+            self.literals = frozenset(_literals(tree))
             self._template = sandbox.from_string(_AddChecks().visit(tree).set_environment(sandbox))
         except jinja2.TemplateSyntaxError as error:
             raise RequestError(
@@ -131,6 +132,12 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _literals(tree: nodes.Template) -> Iterator[str]:
+    yield from (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
+    yield from (node.data for node in tree.find_all(nodes.TemplateData))
+    yield from (node.attr for node in tree.find_all(nodes.Getattr))
 
 
 @functools.cache

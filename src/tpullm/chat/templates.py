@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tpullm.base.files import is_present, read_json, read_text
-from tpullm.chat.messages import REASONING, Message, as_json, has_parts, read_messages, read_tools
+from tpullm.chat.control_tokens import ControlTokens
+from tpullm.chat.messages import REASONING, Message, Sampled, as_json, has_parts, read_messages, read_tools
 from tpullm.errors import CheckpointError, RequestError
 
 # Put after the final message to find where it ends. Its last space shows whether the template trims.
@@ -29,7 +30,10 @@ class ChatTemplates:
         add_generation_prompt: bool,
         continue_final_message: bool | str,
         variables: Mapping[str, object],
+        controls: ControlTokens | None = None,
+        sampled: Sampled | None = None,
     ) -> str:
+        """Return the chat's text. With `controls` it has their breaks, and is ready to be tokenized."""
         from tpullm.chat.jinja import compile_template
 
         if add_generation_prompt and continue_final_message:
@@ -44,12 +48,18 @@ class ChatTemplates:
                 "The chat template never reads `tools`, so the model would not see them. "
                 "Pass a chat_template that does, or describe the tools in a message."
             )
+        context = {"documents": None} | as_json(dict(variables), "The chat template's arguments")
+        context |= {"tools": schemas, "add_generation_prompt": add_generation_prompt}
+        if controls:
+            conversation = list(map(controls.escape_message, conversation))
+            # A variable that is a text, such as bos_token, is the caller's. Tools and documents are data.
+            context |= {
+                name: controls.escape(value) for name, value in context.items() if not isinstance(value, str)
+            }
         if continue_final_message:
             field = continue_final_message if isinstance(continue_final_message, str) else "content"
             _mark_end(conversation[-1], field)
-        context = {"documents": None} | as_json(dict(variables), "The chat template's arguments")
-        context |= {"tools": schemas, "add_generation_prompt": add_generation_prompt}
-        text = template.render(conversation, context)
+        text = template.render(conversation, context, sampled)
         return _cut_at_mark(text, field) if continue_final_message else text
 
     def choose(self, given: object, has_tools: bool) -> str:

@@ -1,7 +1,7 @@
 """Find what a template would leave out of a conversation, by rendering a copy that has numbers planted in it.
 
-Templates skip what they do not expect, without a word. What they do with a user's or an assistant's plain
-text is their own affair, and is not followed.
+Templates skip what they do not expect, without a word. Reasoning, and what an assistant says beside its
+calls, they drop on purpose.
 """
 
 import copy
@@ -19,17 +19,18 @@ _FOUND = re.compile(r"(73105951\d{7})(?=(.?.?))")
 @dataclass(frozen=True)
 class Loss:
     what: str
-    """Empty for the assistant's text, which templates drop on purpose."""
-    is_grave: bool = False
+    is_grave: bool = True
+    """If not, a form that avoids it is better, but the chat may go ahead."""
 
 
 class Traced:
     """A conversation with a tracer in each thing that must reach the prompt."""
 
-    def __init__(self, messages: list[Message]) -> None:
+    def __init__(self, messages: list[Message], first: int) -> None:
+        """The messages before `first` need not reach it, and the others are numbered from there."""
         self._tracers: dict[str, tuple[Loss, tuple[str, ...]]] = {}
-        self.messages = copy.deepcopy(messages)
-        for index, message in enumerate(self.messages):
+        self.messages = [*messages[:first], *map(copy.deepcopy, messages[first:])]
+        for index, message in enumerate(self.messages[first:]):
             self._trace_content(message, index)
             for number, call in enumerate(message.get("tool_calls", ())):
                 self._trace_call(function_of(call), f"messages[{index}]['tool_calls'][{number}]")
@@ -50,24 +51,27 @@ class Traced:
 
     def _trace_content(self, message: Message, index: int) -> None:
         role, content = message["role"], message.get("content")
-        what = "" if role == "assistant" else f"messages[{index}], whose role is {role!r}"
-        loss = Loss(what, is_grave=role not in ("system", "assistant", *TOOL_ROLES))
+        loss = Loss(f"messages[{index}], whose role is {role!r}", is_grave="tool_calls" not in message)
         if has_data(message):
             message["content"] = _planted(content, self._new(loss))
-        elif has_parts(message) and role != "user":
+        elif has_parts(message):
             for part in message["content"]:
                 if part != IMAGE:
                     part["text"] += self._new(loss, dumped=("'}", '"}'))
-        elif content and isinstance(content, str) and role not in ("user", "assistant"):
-            message["content"] += self._new(loss)
+        elif content or (content == "" and role in TOOL_ROLES):
+            tracer = self._new(loss)
+            # A template may take reasoning out of an assistant's text, at either end.
+            message["content"] = f"{tracer if role == 'assistant' else ''}{content}{tracer}"
 
     def _trace_call(self, function: Message, place: str) -> None:
         match function.get("arguments"):
             case dict(arguments):
                 tracer = self._new(Loss(place), dumped=("'}",))
                 function["arguments"] = _planted(arguments, tracer) | {tracer: tracer}
+            case None:
+                function["name"] = f"{function.get('name')}{self._new(Loss(place))}"
             case str(text):
-                malformed = Loss(f"{place}, whose arguments are not a JSON object", is_grave=True)
+                malformed = Loss(f"{place}, whose arguments are not a JSON object")
                 tracer = self._new(malformed if json_object(text) is None else Loss(place), dumped=('\\"',))
                 function["arguments"] = f'{{"a": "{tracer}"}}'
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from tpullm.boundary.choices import Choices
 from tpullm.boundary.media import Layout, Span
 from tpullm.chat.messages import Message, read_messages, split_images
 from tpullm.errors import RequestError
-from tpullm.inputs.chats import Chat
-from tpullm.inputs.glue import answering, glue_ids, stand_in
+from tpullm.inputs.chats import Chat, Chats, SavedChat
+from tpullm.inputs.glue import glue, stand_in
 from tpullm.inputs.prompts import ParsedPrompt
 from tpullm.inputs.replies import Reply
 from tpullm.outputs import CompletionOutput, RequestOutput
@@ -39,7 +40,8 @@ class _Sampled:
 class Conversation:
     """Made by `engine.conversation`. It never changes, and is a prompt for `generate` and `add_request`."""
 
-    _chat: Chat
+    _source: Chat | SavedChat
+    """It is saved if the conversation was unpickled."""
     _layout: Layout
     _given: tuple[tuple[Message, ...], ...]
     """The caller's messages: those before each sampled turn, and those after the last."""
@@ -114,29 +116,42 @@ class Conversation:
     def with_messages(self, messages: Sequence[Mapping[str, object]]) -> "Conversation":
         """Add a tool's results or a user's words, and open the assistant's next turn."""
         given = (*self._given[:-1], (*self._given[-1], *_checked(messages)))
+        chat = self._chat
         if not self._turns:
-            return start_conversation(self._chat, given[0])
+            return start_conversation(chat, given[0])
         history = list(given[0])
         for turn, after in zip(self._turns[:-1], given[1:], strict=False):
-            history += [stand_in(turn.message, self._chat), *answering(turn.message, after)]
-        last, target = self._turns[-1], self._chat.target
-        new = answering(last.message, given[-1])
+            history += [stand_in(turn.message, chat), *after]
+        history, _ = chat.split_images(history)
+        new, images = chat.split_images(given[-1])
+        last = self._turns[-1]
         kept = _until(self._layout, last.end)
-        added = Layout(glue_ids(self._chat, history, last.message, kept.token_ids[last.start :], new))
-        if target.images:
-            _, images = split_images(new)
-            room = target.max_model_len - 1 - last.end
-            added = target.images.lay_out(added.token_ids, images, room, add_special_tokens=False)
-        return Conversation(self._chat, _joined(kept, added), given, self._turns)
+        ending, text = glue(chat, history, last.message, kept.token_ids[last.start :], new)
+        added = chat.lay_out(text, images, last.end, after=ending)
+        return Conversation(chat, _joined(kept, added), given, self._turns)
 
     def with_tool_choice(self, tool_choice: str | Mapping[str, object]) -> "Conversation":
         """The same tokens, with another `tool_choice` for the turns to come."""
-        return replace(self, _chat=self._chat.choosing(tool_choice))
+        return replace(self, _source=self._chat.choosing(tool_choice))
 
-    def as_prompt(self) -> ParsedPrompt:
-        is_new = bool(self._given[-1])
+    def as_prompt(self, chats: Chats | None = None) -> ParsedPrompt:
+        """Return the prompt for the engine that has these `chats`, unless its tokenizer is another."""
+        turn = replace(
+            (chats.adopt(self._source) if chats else self._chat).turn, is_new=bool(self._given[-1])
+        )
         num_routed = self.choices.num_routed if self.choices else 0
-        return ParsedPrompt(self._layout, turn=replace(self._chat.turn, is_new=is_new), num_routed=num_routed)
+        return ParsedPrompt(self._layout, turn=turn, num_routed=num_routed)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        source = self._source.saved() if isinstance(self._source, Chat) else self._source
+        return type(self), (source, self._layout, self._given, self._turns)
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return self._source if isinstance(self._source, Chat) else self._source.reopen()
 
     def _with_choices(self, later: Choices | None) -> Choices | None:
         if not self._turns or later is None:
@@ -177,7 +192,7 @@ def _check_completion(completion: object, prompt_ids: tuple[int, ...]) -> None:
         raise RequestError(
             f"the completion {f'failed: {completion.error}' if completion.error else 'is unfinished'}"
         )
-    if completion._reply and completion._reply.prompt_ids != prompt_ids:
+    if completion._prompt_ids not in (None, prompt_ids):
         raise RequestError(
             "the completion was sampled after other tokens than this conversation's, so its logprobs would "
             "be wrong here; add it to the conversation that was its prompt"

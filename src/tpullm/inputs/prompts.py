@@ -55,7 +55,7 @@ class PromptTarget:
 Prompt = str | Sequence[int] | np.ndarray | Mapping[str, object] | ParsedPrompt
 
 
-def read_prompt(prompt: object, model: PromptTarget, *, add_special_tokens: bool = True) -> ParsedPrompt:
+def read_prompt(prompt: object, model: PromptTarget) -> ParsedPrompt:
     """Given both text and ids, the ids are what runs."""
     if isinstance(prompt, ParsedPrompt):
         return prompt
@@ -77,7 +77,7 @@ def read_prompt(prompt: object, model: PromptTarget, *, add_special_tokens: bool
             raise RequestError("a prompt dict needs 'prompt', 'prompt_token_ids' or 'prompt_embeds'")
         refuse_if_far_too_long(text if ids is None else ids, model.tokenizer, model.max_model_len)
         source = text or "" if ids is None else check.token_ids("prompt_token_ids", ids, model.vocab_size)
-        layout = _laid_out(source, images, model, add_special_tokens)
+        layout = _laid_out(source, images, model)
     if not layout.token_ids:
         raise RequestError("the prompt is empty; it needs at least one token")
     return ParsedPrompt(layout, text, salt)
@@ -113,19 +113,15 @@ def _images(media: object) -> Sequence[object]:
     return () if images is None else images if isinstance(images, (list, tuple)) else [images]
 
 
-def _laid_out(
-    source: str | tuple[int, ...], images: Sequence[object], model: PromptTarget, add_special_tokens: bool
-) -> Layout:
+def _laid_out(source: str | tuple[int, ...], images: Sequence[object], model: PromptTarget) -> Layout:
     tokenizer = _tokenizer(model) if isinstance(source, str) else None
     if images and model.images is None:
         raise RequestError("the prompt has an image, and this model reads text only")
     # A placeholder in a text has lost its picture. Bare ids may be a model's own output, and run as they are.
     if model.images and (images or isinstance(source, str)):
-        layout = model.images.lay_out(
-            source, images, model.max_model_len - 1, add_special_tokens=add_special_tokens
-        )
+        layout = model.images.lay_out(source, images, model.max_model_len - 1)
     else:
-        layout = Layout(tuple(tokenizer.encode(str(source), add_special_tokens) if tokenizer else source))  # type: ignore[arg-type]
+        layout = Layout(tuple(tokenizer.encode(str(source)) if tokenizer else source))  # type: ignore[arg-type]
     check.token_ids("prompt_token_ids", layout.token_ids, model.vocab_size)
     return layout
 

@@ -1,6 +1,9 @@
 """A model's tokenizer, from tokenizer.json, SentencePiece's tokenizer.model or Kimi's tiktoken.model."""
 
+import hashlib
+import json
 import operator
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,12 +14,16 @@ import numpy as np
 from tpullm.base import vllm_names
 from tpullm.base.arguments import request_check as check
 from tpullm.base.files import is_present
+from tpullm.chat.control_tokens import ControlTokens
+from tpullm.chat.messages import Sampled, read_tools
 from tpullm.chat.templates import ChatTemplates, read_chat_templates
 from tpullm.errors import CheckpointError, RequestError
 from tpullm.inputs.tokenizer_config import read_tokenizer_config
 from tpullm.inputs.tokenizer_json import read_tokenizer_json
 from tpullm.inputs.tokenizer_tiktoken import read_tiktoken_model
 from tpullm.inputs.vocabulary import Vocabulary
+
+_TEMPLATES_KEPT = 32
 
 
 class Tokenizer:
@@ -32,6 +39,8 @@ class Tokenizer:
         self.eos_token_id: int | None = ids.get(named["eos_token"]) if "eos_token" in named else None
         self.has_chat_template = bool(templates.sources)
         self.special_token_ids: frozenset[int] = vocabulary.special_ids
+        self.added_token_ids: Mapping[str, int] = {piece: ids[piece] for piece in vocabulary.added_pieces}
+        self._controls: dict[str, ControlTokens] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The text's ids; by default with the BOS or EOS that this model puts around a text."""
@@ -68,6 +77,11 @@ class Tokenizer:
     def _pieces(self) -> dict[int, str]:
         return {id_: piece for piece, id_ in self._vocabulary.ids.items()}
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest that two tokenizers share if each id means the same token to both."""
+        return hashlib.sha256(json.dumps(sorted(self._pieces.items())).encode()).hexdigest()
+
     @overload
     def apply_chat_template(
         self, messages: Sequence[Mapping[str, object]], *, tokenize: Literal[False], **options: object
@@ -95,24 +109,27 @@ class Tokenizer:
         the model's templates. `continue_final_message` may name the field to continue, such as
         "reasoning_content". `return_dict` gives "input_ids" and "attention_mask", and `return_tensors="np"`
         makes each a batch of one. Other keyword arguments become variables of the template.
+
+        In the ids, what users and tools wrote is ordinary text, even where it spells a special token.
         """
         check.choice("return_tensors", return_tensors, [None, "np"])
         for name, advice in vllm_names.CHAT_TEMPLATE.items():
             if template_kwargs.get(name):
                 raise RequestError(f"apply_chat_template does not take {name}: {advice}")
+        source = self.templates.choose(chat_template, read_tools(tools) is not None)
+        controls = self.control_tokens(source)
         text = self.render_chat(
             messages,
             tools=tools,
-            chat_template=chat_template,
+            chat_template=source,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             variables=template_kwargs,
+            controls=controls if tokenize else None,
         )
         if not tokenize:
             return text
-        ids = self.encode(
-            text, add_special_tokens=False
-        )  # The template writes the BOS, if the model wants one.
+        ids = self.encode_chat(text, controls)
         rows = {"input_ids": ids, "attention_mask": [1] * len(ids)}
         shaped = {name: np.array([row]) if return_tensors else row for name, row in rows.items()}
         return shaped if return_dict else shaped["input_ids"]
@@ -126,6 +143,8 @@ class Tokenizer:
         add_generation_prompt: object,
         continue_final_message: object,
         variables: Mapping[str, object],
+        controls: ControlTokens | None,
+        sampled: Sampled | None = None,
     ) -> str:
         """The text of `apply_chat_template`, for variables of any name."""
         field = continue_final_message if isinstance(continue_final_message, str) else None
@@ -136,7 +155,55 @@ class Tokenizer:
             add_generation_prompt=bool(add_generation_prompt),
             continue_final_message=field or bool(continue_final_message),
             variables={**self._vocabulary.named_tokens, **variables},
+            controls=controls,
+            sampled=sampled,
         )
+
+    def control_tokens(self, source: str) -> ControlTokens:
+        """Return the tokens that only the chat template with this source may write."""
+        from tpullm.chat.jinja import compile_template
+
+        if (controls := self._controls.get(source)) is None:
+            added = self.added_token_ids
+            special = [piece for piece, id_ in added.items() if id_ in self.special_token_ids]
+            structure = compile_template(source).structure(self._vocabulary.named_tokens)
+            controls = ControlTokens(special, added, structure, self.templates.sources.values())
+            if len(self._controls) >= _TEMPLATES_KEPT:
+                self._controls.clear()
+            self._controls[source] = controls
+        return controls
+
+    def encode_chat(self, text: str, controls: ControlTokens, after: str | None = None) -> list[int]:
+        """Tokenize what `render_chat` wrote. The template writes the BOS, if the model wants one.
+
+        If the text goes on from earlier tokens, `after` is the token that it follows, or "" for any text.
+        """
+        first, *others = pieces = controls.split(text)
+        ids = self.encode(first, False) if after is None else self._encode_after(after, first)
+        for piece in others:
+            ids += self._encode_after("", piece)
+        if not unicodedata.is_normalized("NFKC", text):
+            self._refuse_disguised_tokens(ids, pieces, controls)
+        return ids
+
+    def _encode_after(self, ending: str, text: str) -> list[int]:
+        """SentencePiece puts a space before a text, unless something comes first."""
+        alone = self.encode(text, False)
+        if ending or b"".join(map(self.token_bytes, alone)) != text.encode():
+            for lead in [ending] if ending else ["\n", "0"]:
+                lead_ids, ids = self.encode(lead, False), self.encode(lead + text, False)
+                if ids[: len(lead_ids)] == lead_ids:
+                    return ids[len(lead_ids) :]
+        return alone
+
+    def _refuse_disguised_tokens(self, ids: list[int], pieces: list[str], controls: ControlTokens) -> None:
+        """A tokenizer that normalizes can make a token of characters that only look like its own."""
+        known = {self.added_token_ids[token] for token in controls.tokens if "unk" not in token.lower()}
+        if sum(id_ in known for id_ in ids) > sum(map(controls.count, pieces)):
+            raise RequestError(
+                "A message has text that the tokenizer would normalize into a special token. "
+                'Pass the text through unicodedata.normalize("NFKC", text) first.'
+            )
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

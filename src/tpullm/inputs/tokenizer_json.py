@@ -62,6 +62,7 @@ def parse_tokenizer_json(text: str, path: Path, config: TokenizerConfig) -> Voca
         encode=encode,
         piece_bytes=piece_bytes,
         strips_first_space=decoder.strips_first_space,
+        added_pieces=frozenset(filter(None, added)),
     )
 
 

@@ -21,6 +21,10 @@ def read_tokenizer_model(path: Path, config: TokenizerConfig) -> Vocabulary:
     data = read_bytes(path)
     model = _load(data + _KEEP_SPACES, path)
     ids = {piece: id_ for id_, piece in enumerate(model.id_to_piece(list(range(model.get_piece_size()))))}
+    # The library does not tell a piece's type, but the symbols that a model's makers defined have no score.
+    user_defined = [
+        piece for piece, id_ in ids.items() if not model.get_score(id_) and not model.is_byte(id_)
+    ]
     own = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
     named = {role: model.id_to_piece(id_) for role, id_ in own.items() if id_ >= 0} | dict(
         config.named_tokens
@@ -55,6 +59,7 @@ def read_tokenizer_model(path: Path, config: TokenizerConfig) -> Vocabulary:
         encode=encode,
         piece_bytes=lambda piece: fallback_bytes(piece.replace(SPACE_MARK, " ")),
         strips_first_space=adds_space,
+        added_pieces=frozenset(added).union(user_defined),
     )
 
 

@@ -16,6 +16,7 @@ class Vocabulary:
     encode: Callable[[str, bool], list[int]]  # The flag asks for BOS and EOS, where the model has them.
     piece_bytes: Callable[[str], bytes]
     strips_first_space: bool  # Encoding puts a space before the text, which decoding takes off.
+    added_pieces: frozenset[str] = frozenset()  # Those that are found whole wherever a text spells them.
 
 
 def fallback_bytes(piece: str) -> bytes:

@@ -45,15 +45,8 @@ class BaseProcessor(ABC):
     def pieces(self, image: Image.Image) -> Sequence[Piece]:
         """What takes a placeholder's place."""
 
-    def lay_out(
-        self,
-        prompt: str | tuple[int, ...],
-        images: Sequence[object],
-        max_length: int,
-        *,
-        add_special_tokens: bool = True,
-    ) -> Layout:
-        given = self._encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
+    def lay_out(self, prompt: str | tuple[int, ...], images: Sequence[object], max_length: int) -> Layout:
+        given = self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
         placeholder = self.placeholder
         if self.takes_bare_placeholders and placeholder in given and not images:
             warnings.warn("The prompt has an image placeholder and no image.", stacklevel=2)

@@ -58,15 +58,8 @@ class Processor(BaseProcessor):
         resized = image.resize((columns * self._unit, rows * self._unit), self._filter)
         return [EncoderInput.of(np.asarray(resized), rows * columns)]
 
-    def lay_out(
-        self,
-        prompt: str | tuple[int, ...],
-        images: Sequence[object],
-        max_length: int,
-        *,
-        add_special_tokens: bool = True,
-    ) -> Layout:
-        layout = super().lay_out(prompt, images, max_length, add_special_tokens=add_special_tokens)
+    def lay_out(self, prompt: str | tuple[int, ...], images: Sequence[object], max_length: int) -> Layout:
+        layout = super().lay_out(prompt, images, max_length)
         return replace(layout, positions=self._positions(layout)) if images else layout
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:

@@ -89,7 +89,7 @@ class Intake:
 
     def read(self, prompt: object) -> ParsedPrompt:
         if isinstance(prompt, Conversation):
-            prompt = prompt.as_prompt()
+            prompt = prompt.as_prompt(self.chats)
             check.token_ids("the conversation", prompt.layout.token_ids, self._vocabulary.size)
         return read_prompt(prompt, self._target)
 

@@ -1,6 +1,7 @@
 """Small chat templates with the published ones' traps, and an engine without a model that speaks them."""
 
 import json
+import re
 import tempfile
 from dataclasses import dataclass, replace
 from functools import cache
@@ -85,6 +86,31 @@ def _llama(start, end, eot, eom, call, special, several):
     return Family(template, (eot, eom), (start, end, *special), ("(x", '",\n'), several)
 
 
+def _deepseek(call, between):
+    calls = _calls(f"<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>", between)
+    template = _turns(
+        "<｜User｜>{{ m.content }}",
+        "{% if loop.previtem.role != 'tool' %}<｜Assistant｜>{% endif %}{{ m.content }}"
+        "{% if m.tool_calls %}<｜tool▁calls▁begin｜>" + calls + "<｜tool▁calls▁end｜>{% endif %}"
+        "<｜end▁of▁sentence｜>",
+        "<｜tool▁output▁begin｜>{{ m.content }}<｜tool▁output▁end｜>",
+        "{% if messages[-1].role != 'tool' %}<｜Assistant｜>{% endif %}",
+    )
+    # Its tokenizer calls none of its marks special.
+    return Family(template, ("<｜end▁of▁sentence｜>",), (), tuple(re.findall("<｜.*?｜>", template)))
+
+
+_KIMI = _turns(
+    "<|im_user|>user<|im_middle|>{{ m.content }}<|im_end|>",
+    "<|im_assistant|>assistant<|im_middle|>{{ m.content }}{% if m.tool_calls %}<|tool_calls_section_begin|>"
+    + _calls(
+        "<|tool_call_begin|>functions.{{ f.name }}:{{ loop.index0 }}<|tool_call_argument_begin|>"
+        "{{ f.arguments | tojson }}<|tool_call_end|>"
+    )
+    + "<|tool_calls_section_end|>{% endif %}<|im_end|>",
+    "<|im_system|>tool<|im_middle|>{{ m.tool_call_id }} {{ m.content }}<|im_end|>",
+    "<|im_assistant|>assistant<|im_middle|>",
+)
 _JSON = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}'
 _HERMES = _chatml("<tool_call>\n" + _JSON + "}\n</tool_call>")
 _XML = (
@@ -130,6 +156,17 @@ FAMILIES = {
         ("<|python_start|>", "<|python_end|>"),
         several=True,
     ),
+    "llama4-json": _llama(
+        *("<|header_start|>", "<|header_end|>", "<|eot|>", "<|eom|>"),
+        "<|python_start|><|python_end|>" + _calls(_JSON.replace('"arguments"', '"parameters"') + "}"),
+        ("<|python_start|>", "<|python_end|>"),
+        several=True,
+    ),
+    "deepseek3": _deepseek(
+        "function<｜tool▁sep｜>{{ f.name }}\n```json\n{{ f.arguments | tojson }}\n```", "\n"
+    ),
+    "deepseek31": _deepseek("{{ f.name }}<｜tool▁sep｜>{{ f.arguments | tojson }}", ""),
+    "kimi": Family(_KIMI, ("<|im_end|>",), tuple(re.findall(r"<\|\w+\|>", _KIMI))),
     "mistral-list": _mistral(
         "{% if m.tool_calls %}[TOOL_CALLS]["
         + _calls(_JSON + ', "id": "{{ call.id }}"}', ", ")
@@ -280,8 +317,8 @@ class _Images:
     def __init__(self, tokenizer, placeholder):
         self._tokenizer, self._toy = tokenizer, ToyImages(placeholder, "")
 
-    def lay_out(self, prompt, images, max_length, *, add_special_tokens=True):
-        ids = tuple(self._tokenizer.encode(prompt, add_special_tokens)) if isinstance(prompt, str) else prompt
+    def lay_out(self, prompt, images, max_length):
+        ids = tuple(self._tokenizer.encode(prompt)) if isinstance(prompt, str) else prompt
         return self._toy.lay_out(ids, images, max_length) if images else Layout(ids)
 
 

@@ -48,7 +48,8 @@ def test_what_the_template_writes_is_read_back_and_goes_back_into_chat(family):
         assert calls_of(message) == calls and message["content"] == ""
         assert message.get("reasoning_content") == ("Hm." if "Hm." in text else None)
         ids = [call["id"] for call in message["tool_calls"]]
-        assert len(set(ids)) == len(ids) and all(re.fullmatch("[a-z0-9]{9}", id_) for id_ in ids)
+        form = r"functions\.\w+:\d" if family == "kimi" else "[a-z0-9]{9}"
+        assert len(set(ids)) == len(ids) and all(re.fullmatch(form, id_) for id_ in ids)
         assert written(engine, message) == text
 
 
@@ -66,7 +67,12 @@ def test_a_call_that_is_cut_off_stays_in_the_content(family):
     [
         ("hermes", f"Before\n{CALL}\nbetween {CALL} after<|im_end|>", "Before\nbetween\nafter", 2),
         ("hermes", f"<tool_call>{{oops}}</tool_call>{CALL}", "<tool_call>{oops}</tool_call>", 1),
-        ("hermes", '<tool_call>[{"name": "a"}, {"name": "b", "arguments": "{}"}]</tool_call>', "", 2),
+        (
+            "hermes",
+            '<tool_call>[{"name": "get_time"}, {"name": "get_time", "arguments": "{}"}]</tool_call>',
+            "",
+            2,
+        ),
         ("hermes", CALL.removesuffix("</tool_call>") + "<|im_end|>", "", 1),
         ("hermes", "<|im_start|>assistant\nYes <|im_end|>\n</s></s>\n", "Yes ", 0),
         ("hermes", f"<think>{CALL}</think>No.", "No.", 0),
@@ -78,7 +84,7 @@ def test_a_call_that_is_cut_off_stays_in_the_content(family):
         ("xml", "<tool_call>\n<function=get>\n<parameter=city>\nOslo\n</function>\n</tool_call>", None, 0),
         (
             "llama3",
-            '<|python_tag|>{"name": "get", "parameters": {}}; {"name": "get", "parameters": {}}<|eom_id|>',
+            '<|python_tag|>{"name": "get_time", "parameters": {}}; {"name": "get_time"}<|eom_id|>',
             "",
             2,
         ),
@@ -93,14 +99,14 @@ def test_a_call_that_is_cut_off_stays_in_the_content(family):
         ("llama4", '[get(city=__import__("os").getcwd())] or [get(x) for x in y]', None, 0),
         (
             "mistral-list",
-            'Yes.[TOOL_CALLS]get{"city": "a"}[TOOL_CALLS] [{"name": "get", "arguments": {}}]',
+            'Yes.[TOOL_CALLS]get{"city": "a"}[TOOL_CALLS] [{"name": "get_time", "arguments": {}}]',
             "Yes.",
             2,
         ),
         (
             "harmony",
             "<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant<|channel|>commentary "
-            "to=functions.get <|constrain|>json<|message|>{}<|call|>",
+            "to=functions.get_time <|constrain|>json<|message|>{}<|call|>",
             "One moment.",
             1,
         ),

@@ -62,7 +62,7 @@ CASES = [
     ),
     (
         call(content="xml-inline", content_args={"tag_pattern": TAG, "merge_duplicates": True}),
-        "<f get><days>1</v><days>2</v></f>",
+        "<f get><city>a</v><days>1</v><days>2</v></f>",
     ),
     (
         call(content="xml-inline", content_args={"tag_pattern": TAG, "value_parser_by": CHOSEN}),

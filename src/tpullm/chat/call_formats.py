@@ -3,11 +3,14 @@
 A format is read by a `response_template`, and written by pieces of a structural tag (`grammar/tags.py`).
 """
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tpullm.chat.response_template import ResponseTemplate
+from tpullm.chat.scanner import TOOL_NAME
 
 NAME = "\0"  # Stands for the tool's name in a piece of text.
 ARGUMENTS = {"type": "arguments"}
@@ -18,11 +21,12 @@ ANCHORS = [
     *("<|im_start|>assistant\n", "<|start_header_id|>assistant<|end_header_id|>\n\n", "<｜Assistant｜>"),
     *("<|header_start|>assistant<|header_end|>\n\n", "[/INST]", "[/TOOL_RESULTS]", "<|start|>assistant"),
     *("<start_of_turn>model\n", "<|turn>model\n", "<tool_response|>"),
+    *("<｜tool▁output▁end｜>", "<｜tool▁outputs▁end｜>", "<|im_assistant|>assistant<|im_middle|>"),
 ]
 """An assistant's turn begins after one of these."""
 ENDINGS = [
     *(("<|im_end|>",), ("<|eot_id|>", "<|eom_id|>"), ("<|eot|>", "<|eom|>"), ("</s>",), ("<end_of_turn>",)),
-    *(("<|end|>", "<|return|>", "<|call|>"), ("<turn|>",), ("<|tool_response>",)),
+    *(("<|end|>", "<|return|>", "<|call|>"), ("<turn|>",), ("<|tool_response>",), ("<｜end▁of▁sentence｜>",)),
 ]
 """It ends with one of these. Those of a group take each other's place."""
 
@@ -50,6 +54,12 @@ class Syntax:
     """What goes around all of a turn's calls, if they are a list."""
     style: str = "json"
     """How the arguments are written."""
+
+    def spells(self, name: str) -> bool:
+        """Whether a call to a tool of this name can be written with the name as it is, and read back."""
+        if all('"name":' in layout for layout in self.layouts):
+            return json.dumps(name, ensure_ascii=False) == f'"{name}"'
+        return NAME not in name and re.fullmatch(TOOL_NAME, name) is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +104,9 @@ def _format(
     marked: bool = True,
 ) -> Format:
     """`markup` matches what is in no field. Every format has <think> blocks, beside its own `thinking`."""
-    fields: dict[str, Any] = {"reasoning_content": {"open_pattern": r"\A\s*<think>", "close": "</think>"}}
+    # DeepSeek V3.1 turns reasoning off with a close that nothing opened.
+    think = {"open_pattern": r"\A\s*+(?:<think>|(?=</think>))", "close": "</think>"}
+    fields: dict[str, Any] = {"reasoning_content": think}
     fields |= {"thinking": thinking[1]} if thinking else {}
     fields |= {f"tool_calls{index or ''}": call | {"repeats": True} for index, call in enumerate(calls)}
     # A reply that has no other field is its content exactly, which the standard has no word for.
@@ -106,7 +118,8 @@ def _format(
 
 
 _NAMED = {"transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}}
-_NAME = r"(?P<name>[^\s<>\[\]{}]{1,256}+)"
+_NAMED_WITH_ID = {"transform": {"id": "{id}", **_NAMED["transform"]}}
+_NAME = f"(?P<name>{TOOL_NAME}+)"
 
 PLAIN = _format([], None)
 
@@ -144,41 +157,43 @@ _QWEN_XML = _format(
     ),
 )
 
+_LLAMA_CALL = {
+    "open_pattern": r"(?:<\|python_tag\|>\s*+|(?<=\});\s*+)?"
+    r'(?=(?:\[\s*+)?\{\s*+"(?:name|type|id|parameters|arguments)")',
+    "content": "json",
+}
+_LLAMA_TRIGGERS = f'{{"name": "{NAME}"', f'{{"name":"{NAME}"', f'{{"type": "function", "name": "{NAME}"'
+_LLAMA_OBJECT = "{", _maybe('"type": "function", '), *_object("parameters")
+_LLAMA4_MARKUP = r"<\|python_(?:start|end)\|>"
+
 _LLAMA = _format(
-    [
-        {
-            "open_pattern": r'(?:<\|python_tag\|>\s*+|(?<=\});\s*+)?(?=\{\s*+"(?:name|type|parameters)")',
-            "content": "json",
-        }
-    ],
-    Syntax(
-        (
-            "<|python_tag|>",
-            f'{{"name": "{NAME}"',
-            f'{{"name":"{NAME}"',
-            f'{{"type": "function", "name": "{NAME}"',
-        ),
-        ((_maybe("<|python_tag|>"), "{", _maybe('"type": "function", '), *_object("parameters")),),
-        None,
-    ),
+    [_LLAMA_CALL],
+    Syntax(("<|python_tag|>", *_LLAMA_TRIGGERS), ((_maybe("<|python_tag|>"), *_LLAMA_OBJECT),), None),
+    marked=False,
+)
+
+# Meta's template puts the content between these marks, and the calls after them.
+_LLAMA4_JSON = _format(
+    [_LLAMA_CALL],
+    Syntax(_LLAMA_TRIGGERS, ((_maybe("<|python_start|><|python_end|>"), *_LLAMA_OBJECT),), _GAP),
+    markup=_LLAMA4_MARKUP,
     marked=False,
 )
 
 _PYTHONIC = _format(
-    [{"open_pattern": r"(?=\[\s*+\w[\w.-]*+\()", "content": "python-call-list"}],
+    [{"open_pattern": rf"(?=\[\s*+{TOOL_NAME}+\()", "content": "python-call-list"}],
     Syntax((f"[{NAME}(",), ((f"{NAME}(", ARGUMENTS, ")"),), _COMMA, ("[", "]"), "python"),
-    markup=r"<\|python_(?:start|end)\|>",
+    markup=_LLAMA4_MARKUP,
     marked=False,
 )
 
 
 def _mistral(syntax: Syntax) -> Format:
     """Its three generations write calls in three ways, and any of them is read."""
-    with_id = {"id": "{id}", **_NAMED["transform"]}
     calls: list[dict[str, Any]] = [
         {"open_pattern": r"\[TOOL_CALLS\](?=\s*+[\[{])"},
-        {"open_pattern": rf"\[TOOL_CALLS\]{_NAME}(?:\[ARGS\]|(?=\{{))", **_NAMED},
-        {"open_pattern": rf"\[TOOL_CALLS\]{_NAME}\[CALL_ID\](?P<id>\w++)\[ARGS\]", "transform": with_id},
+        {"open_pattern": rf"\[TOOL_CALLS\]{_NAME}\s*+(?:\[ARGS\]|(?=\{{))", **_NAMED},
+        {"open_pattern": rf"\[TOOL_CALLS\]{_NAME}\[CALL_ID\](?P<id>\w++)\[ARGS\]", **_NAMED_WITH_ID},
     ]
     thinking = Reasoning("[THINK]", "[/THINK]"), {"open_pattern": r"\A\s*\[THINK\]", "close": "[/THINK]"}
     return _format([call | {"content": "json"} for call in calls], syntax, thinking=thinking)
@@ -207,12 +222,12 @@ _MISTRAL_IDS = _mistral(
 )
 
 # The recipient comes before the channel or after it, and then the type of the content may come.
-_CHANNEL, _KIND = r"(?:<\|channel\|>\w++)?", r" ?(?:<\|constrain\|>)?\w*+<\|message\|>"
+_CHANNEL, _KIND = r"(?:<\|channel\|>\w++)?", r"\s*+(?:<\|constrain\|>)?\s*+\w*+<\|message\|>"
 _AS_JSON = _maybe(" json", " <|constrain|>json", "<|constrain|>json"), "<|message|>", ARGUMENTS, "<|call|>"
 _HARMONY = _format(
     [
         {
-            "open_pattern": rf"{_CHANNEL} to=(?:functions\.)?{_NAME} ?{_CHANNEL}{_KIND}",
+            "open_pattern": rf"{_CHANNEL} to=(?:functions\.)?{_NAME}\s*+{_CHANNEL}{_KIND}",
             "content": "json",
             **_NAMED,
         }
@@ -254,7 +269,54 @@ _GEMMA = _format(
     ),
 )
 
+
+def _in_section(section: tuple[str, str], call: dict[str, Any], layout: tuple[Piece, ...]) -> Format:
+    """The calls of a turn are inside one more pair of marks, which go with the first call and the last."""
+    opening, closing = map(re.escape, section)
+    patterns = {
+        "open_pattern": rf"(?:{opening}\s*+)?{call['open_pattern']}",
+        "close_pattern": rf"{call['close_pattern']}(?:\s*+{closing})?",
+    }
+    return _format([call | patterns | {"content": "json"}], Syntax(section[:1], (layout,), _GAP, section))
+
+
+_DEEPSEEK_SECTION = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+_BEGIN, _SEPARATOR, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+_DEEPSEEK_V3 = _in_section(
+    _DEEPSEEK_SECTION,
+    {
+        "open_pattern": rf"{_BEGIN}\s*+function\s*+{_SEPARATOR}\s*+(?P<name>{TOOL_NAME}?)\s*+```(?:json)?",
+        "close_pattern": rf"```\s*+{_END}",
+        **_NAMED,
+    },
+    (f"{_BEGIN}function{_SEPARATOR}{NAME}\n```json\n", ARGUMENTS, f"\n```{_END}"),
+)
+_DEEPSEEK_V31 = _in_section(
+    _DEEPSEEK_SECTION,
+    {"open_pattern": rf"{_BEGIN}\s*+{_NAME}\s*+{_SEPARATOR}", "close_pattern": _END, **_NAMED},
+    (f"{_BEGIN}{NAME}{_SEPARATOR}", ARGUMENTS, _END),
+)
+
+# The id has the name in it, and the template shows a result under that id.
+_KIMI_K2 = _in_section(
+    ("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    {
+        "open_pattern": rf"<\|tool_call_begin\|>\s*+(?P<id>(?:functions\.)?(?P<name>{TOOL_NAME}):[0-9]++)"
+        r"\s*+<\|tool_call_argument_begin\|>",
+        "close_pattern": r"<\|tool_call_end\|>",
+        **_NAMED_WITH_ID,
+    },
+    (
+        f"<|tool_call_begin|>functions.{NAME}:",
+        {"type": "regex", "pattern": "[0-9]{1,9}"},
+        *("<|tool_call_argument_begin|>", ARGUMENTS, "<|tool_call_end|>"),
+    ),
+)
+
 KNOWN: list[tuple[str, str, Format]] = [
+    ("kimi_k2", r"<\|tool_call_argument_begin\|>", _KIMI_K2),
+    ("deepseek_v3", rf"(?s){_SEPARATOR}.{{0,200}}```json", _DEEPSEEK_V3),
+    ("deepseek_v31", _SEPARATOR, _DEEPSEEK_V31),
     ("gemma4", r"<\|tool_call>", _GEMMA),
     ("openai", r"<\|channel\|>", _HARMONY),
     ("qwen3_xml", r"<parameter=", _QWEN_XML),
@@ -265,9 +327,11 @@ KNOWN: list[tuple[str, str, Format]] = [
     ("mistral", r"\[ARGS\]", _MISTRAL_ARGS),
     ("mistral", r"\[TOOL_CALLS\] \[", _MISTRAL_LIST),
     ("mistral", r"\[TOOL_CALLS\]", _MISTRAL_TIGHT_LIST),
-    ("pythonic", r"<\|python_start\|>|<\|header_start\|>|\[func_name1\(", _PYTHONIC),
+    ("pythonic", r"\[func_name1\(", _PYTHONIC),
+    ("llama4_json", r'(?s)\A(?=.*<\|header_start\|>).*"parameters": ', _LLAMA4_JSON),
+    ("pythonic", r"<\|python_start\|>|<\|header_start\|>", _PYTHONIC),
     ("llama3_json", r'<\|python_tag\|>|<\|start_header_id\|>ipython|"parameters": dictionary', _LLAMA),
 ]
 """Each format's name for `tool_call_parser`, and what shows it in a chat template. The first wins."""
-ALIASES = {"qwen3_coder": "qwen3_xml", "llama4_pythonic": "pythonic", "llama4_json": "llama3_json"}
+ALIASES = {"qwen3_coder": "qwen3_xml", "llama4_pythonic": "pythonic"}
 PARSERS = ["auto", *sorted({name for name, _, _ in KNOWN if name} | ALIASES.keys())]

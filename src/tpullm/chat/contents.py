@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tpullm.chat.scanner import Malformed, Scanner, unguarded, whole
+from tpullm.chat.scanner import TOOL_NAME, Malformed, Scanner, unguarded, whole
 
 Options = Mapping[str, Any]
 
@@ -24,6 +24,12 @@ class Content:
 def compile_pattern(source: str) -> re.Pattern[str]:
     """Published patterns have \\s* where it would be tried from each space of a run. Once is enough."""
     source = re.sub(r"(?:^|(?<=\.\*\?\)))\\s\*(?![+?])", lambda _: r"(?:(?<!\s)\s*)?", source)
+    # They also take a tool's name for a word, which would lose get-time and files/read.
+    source = re.sub(
+        r"(\(\?P?<name>)(?:\\w|\[(?:\\w|a-z|A-Z|0-9|\\?[_.-])+\])\+\)",
+        lambda found: f"{found[1]}{TOOL_NAME})",
+        source,
+    )
     # The standard's regex library has a second way to name a group.
     return re.compile(re.sub(r"(?<!\\)\(\?<(?=\w)", "(?P<", source), re.DOTALL)
 

@@ -6,14 +6,22 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
 from tpullm.chat.messages import Message, json_object
 from tpullm.chat.response_template import Field, ResponseTemplate
-from tpullm.chat.scanner import Malformed, Scanner, unguarded
+from tpullm.chat.scanner import Malformed, Scanner, unguarded, whole
 from tpullm.chat.tools import Tools
 
+if TYPE_CHECKING:
+    from tpullm.chat.validation import CallValidator
+
+Progress = Literal["running", "cut", "whole"]
+"""Whether a reply is still being written, was cut off, or has ended."""
+
 _UNREADABLE = (ValueError, LookupError, TypeError, RecursionError)
+_CALL_KEYS = {"type", "id", "name", "arguments", "parameters"}
 _ID_LENGTH = 9  # Mistral's templates take no other.
 
 
@@ -25,17 +33,18 @@ def parse_message(
     tools: Tools | None = None,
     with_calls: bool = True,
     marked: bool = True,
+    progress: Progress = "whole",
     salt: bytes = b"",
 ) -> Message:
     """`ending` stopped the reply, and comes after `text`. It may close a field, and is in none.
 
-    Unless calls are `marked`, text may look like one by chance, so each must name one of the `tools`.
-    `salt` goes into the calls' ids.
+    If there are `tools`, a call must name one and fit its schema. Unless calls are `marked`, text may look
+    like one by chance. `salt` goes into the calls' ids.
     """
     reading = _Reading(template, text, ending, tools, marked)
     found: dict[Field | None, list[Any]] = defaultdict(list)
     calls: list[Message] = []
-    for field, value in reading.values(with_calls):
+    for field, value in reading.values(with_calls, progress):
         if field and field.key == "tool_calls":
             calls += value
         else:
@@ -62,18 +71,15 @@ class _Reading:
         self._template, self._tools, self._marked = template, tools, marked
         self._text, self._limit, self._ended = text + ending, len(text), bool(ending)
         self._ahead: dict[re.Pattern[str], re.Match[str] | None] = {}
+        self._call_fields = [field for field in template.fields if field.key == "tool_calls"]
 
-    def values(self, with_calls: bool) -> Iterator[tuple[Field | None, Any]]:
+    def values(self, with_calls: bool, progress: Progress) -> Iterator[tuple[Field | None, Any]]:
         """Each field's values in order. Those of no field are content."""
         rest = self._template.rest
-        marks = [
-            (pattern, field)
-            for field in self._template.fields
-            if (pattern := field.open or field.close) and (with_calls or field.key != "tool_calls")
-        ]
+        fields = [field for field in self._template.fields if with_calls or field not in self._call_fields]
         start = at = 0  # Text from `start` on is in no field so far.
-        while ahead := [(found, field) for pattern, field in marks if (found := self._next(pattern, at))]:
-            found, field = min(ahead, key=lambda pair: (pair[0].start(), -pair[0].end(), pair[1] is rest))
+        while mark := self._next_mark(fields, at):
+            found, field = mark
             try:
                 value, end = (None, found.end()) if field is rest else self._region(field, found)
             except Malformed as error:
@@ -82,10 +88,45 @@ class _Reading:
                     yield None, unguarded(self._slice(found.start(), self._close_after(field, at)))
                 continue
             yield from self._between(start, found.start(), alone=found.start() >= self._limit and not start)
-            if field is not rest:
+            if with_calls and progress != "running" and self._is_open_reasoning(field, found):
+                yield from self._calls_in_reasoning(field, found.end(), progress) or [(field, value)]
+            elif field is not rest:
                 yield field, value
             start, at = end, max(end, found.start() + 1)
         yield from self._between(start, self._limit, alone=not start)
+
+    def _next_mark(self, fields: list[Field], at: int) -> tuple[re.Match[str], Field] | None:
+        """The first opening of one of these fields, or the close of the one that has no opening."""
+        ahead = [
+            (found, field)
+            for field in fields
+            if (pattern := field.open or field.close) and (found := self._next(pattern, at))
+        ]
+        return min(ahead, key=lambda pair: (pair[0].start(), -pair[0].end(), not pair[1].open), default=None)
+
+    def _is_open_reasoning(self, field: Field, opening: re.Match[str]) -> bool:
+        if field.key != "reasoning_content" or not (field.open and field.close) or field.content.scan:
+            return False
+        return self._next(field.close, opening.end()) is None
+
+    def _calls_in_reasoning(
+        self, reasoning: Field, start: int, progress: Progress
+    ) -> list[tuple[Field, Any]]:
+        """Models forget to close their reasoning before a call. Empty if the rest of the text has none."""
+        values: list[tuple[Field, Any]] = []
+        at = start
+        while mark := self._next_mark([field for field in self._call_fields if field.open], at):
+            found, field = mark
+            try:
+                calls, end = self._region(field, found)
+            except Malformed as error:
+                at = max(error.at, found.end(), found.start() + 1)
+                continue
+            values += [(reasoning, unguarded(self._slice(start, found.start())).strip()), (field, calls)]
+            start, at = end, max(end, found.start() + 1)
+        after = unguarded(self._slice(start, self._limit)).strip()
+        # Reasoning that went on after a call until it was cut off was only drafting that call.
+        return [*values, (reasoning, after)] if values and not (after and progress == "cut") else []
 
     def _between(self, start: int, end: int, alone: bool) -> Iterator[tuple[Field | None, Any]]:
         rest, text = self._template.rest, self._slice(start, end)
@@ -139,16 +180,35 @@ class _Reading:
             case {"function": dict() | list() as inner}:
                 yield from self._calls(inner, value.get("id"), quoted)
             case {"name": str(name)} if name:
-                arguments = value.get("arguments", value.get("parameters", {} if self._marked else None))
-                arguments = json_object(arguments) if isinstance(arguments, str) else arguments
-                unknown = self._tools is not None and name not in self._tools.parameters
-                if not isinstance(arguments, dict) or (unknown and not self._marked):
-                    raise Malformed
-                arguments = (self._tools or Tools([])).typed(name, arguments, quoted)
+                arguments = self._checked(name, self._arguments(value), quoted)
                 json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()  # It can go back.
                 yield {"id": value.get("id", id_), "name": name, "arguments": arguments}
             case _:
                 raise Malformed
+
+    def _arguments(self, call: Message) -> Message:
+        """A call may leave them out, if it is marked as one or has nothing but a tool's name."""
+        arguments = call.get("arguments", call.get("parameters"))
+        if arguments is None and (self._marked or (self._tools and call.keys() <= _CALL_KEYS)):
+            return {}
+        arguments = json_object(arguments) if isinstance(arguments, str) else arguments
+        if not isinstance(arguments, dict):
+            raise Malformed
+        return arguments
+
+    def _checked(self, name: str, written: Message, quoted: bool) -> Message:
+        readings = {key: _readings(value, quoted) for key, value in written.items()}
+        if self._tools is None:
+            return {key: values[0] for key, values in readings.items()}
+        if (arguments := self._validator.arguments(name, readings)) is None:
+            raise Malformed
+        return arguments
+
+    @cached_property
+    def _validator(self) -> "CallValidator":
+        from tpullm.chat.validation import CallValidator
+
+        return CallValidator(self._tools.schemas if self._tools else {}, len(self._text))
 
     def _close_after(self, field: Field, at: int) -> int:
         """Where a malformed field ends: after its close, or else where another like it opens."""
@@ -164,6 +224,22 @@ class _Reading:
 
     def _slice(self, start: int, end: int) -> str:
         return self._text[start : min(end, self._limit)]
+
+
+def _readings(value: Any, quoted: bool) -> list[Any]:
+    """What an argument may stand for, the likeliest first. Models also put quotes around numbers."""
+    if isinstance(value, list) and not quoted:  # These are the values of a tag that was repeated.
+        return [[_readings(item, quoted)[0] for item in value], value]
+    if not isinstance(value, str):
+        return [value]
+    try:
+        read: Any = whole(Scanner(value, python=True))
+    except Malformed:
+        return [value]
+    if isinstance(read, str):
+        return [value]
+    as_boolean = [bool(read)] if value.strip() in ("0", "1") else []
+    return [value, read, *as_boolean] if quoted else [read, value, *as_boolean]
 
 
 def _merged(field: Field | None, values: list[Any]) -> Any:

@@ -5,16 +5,17 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, Literal, Self
 
 from tpullm.chat.call_formats import ENDINGS, PLAIN, Format, Reasoning
 from tpullm.chat.messages import Message
-from tpullm.chat.parsing import parse_message
+from tpullm.chat.parsing import Progress, parse_message
 from tpullm.chat.response_template import ResponseTemplate
 from tpullm.chat.scanner import GUARD
-from tpullm.chat.tools import Tools
+from tpullm.chat.tools import Tools, read_tools
+from tpullm.errors import RequestError
 from tpullm.inputs.detokenizer import Detokenizer
 from tpullm.inputs.tokenizer import Tokenizer
 from tpullm.outputs import Finish
@@ -100,6 +101,12 @@ class Turn:
     """Whether the prompt is known to end where the turn begins."""
     begun: str | None = None
     """What the prompt has of the turn. A replay is told, since it cannot spell its prompts."""
+    start: int | None = None
+    """Where the reply begins in the prompt's tokens, if a cut turn or a fork's parent sampled the rest."""
+    continued: str = ""
+    """The text of the message that is continued, with which the prompt ends, or its tokens before `start`."""
+    calls_alone: bool = False
+    """Whether the reply is either calls or an answer, so that what looks like a call in an answer is none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,20 +122,38 @@ class Reply:
         return self
 
     @property
+    def sampled_ids(self) -> tuple[int, ...]:
+        """The prompt's last tokens, if they were sampled as the beginning of this reply."""
+        return self.prompt_ids[len(self._written_ids) :]
+
+    @property
+    def _written_ids(self) -> tuple[int, ...]:
+        return self.prompt_ids[: self.turn.start]
+
+    @property
     def begun(self) -> str:
-        """What the prompt has of the reply: the opening of its reasoning, say, or a message to continue."""
+        """What the prompt has of the reply before `sampled_ids`: the opening of its reasoning, say."""
         return self._begun or ""
 
     @cached_property
     def _begun(self) -> str | None:
         """None if the prompt shows no turn that is under way."""
-        voice = self.turn.voice
-        if self.turn.begun is not None:
-            return self.turn.begun
-        prompt, anchor = voice.tokenizer.decode(self.prompt_ids), voice.format.template.anchor
+        turn, voice = self.turn, self.turn.voice
+        if turn.begun is not None:
+            return turn.begun
+        prompt = voice.tokenizer.decode(self._written_ids)
+        # The template may have trimmed the message, or rewritten it.
+        continued = next(filter(prompt.endswith, (turn.continued, turn.continued.strip())), "")
+        opening = self._opening(prompt.removesuffix(continued))
+        return (opening or "") + continued if continued else opening
+
+    def _opening(self, prompt: str) -> str | None:
+        voice, anchor = self.turn.voice, self.turn.voice.format.template.anchor
         if starts := [found.end() for found in anchor.finditer(prompt)] if anchor else []:
             begun = prompt[starts[-1] :]
-            if not any(ending in begun for ending in voice.endings):
+            # A new turn has only the template's words. Otherwise a message has spelt the anchor.
+            is_spelt = self.turn.is_new and not all(word in voice.chat_template for word in begun.split())
+            if not is_spelt and not any(ending in begun for ending in voice.endings):
                 return begun
         for reasoning in voice.format.reasoning:
             block = rf"{re.escape(reasoning.open)}\s*+(?:{re.escape(reasoning.close)}\s*+)?\Z"
@@ -139,7 +164,7 @@ class Reply:
     def record(self) -> dict[str, Any] | None:
         """What a trace must keep for `recorded_turn`, if anything."""
         format, tools = self.turn.voice.format, self.turn.tools
-        if format is PLAIN and not self.begun:
+        if format is PLAIN and not self.begun and not self.sampled_ids:
             return None
         return {
             "template": format.template.given,
@@ -148,13 +173,15 @@ class Reply:
             "tools": tools and tools.given,
             "with_calls": self.with_calls,
             "begun": self.begun,
+            **({"start": self.turn.start} if self.sampled_ids else {}),
+            **({"calls_alone": True} if self.turn.calls_alone else {}),
         }
 
     def reasoning(self) -> tuple[Reasoning, Phase] | None:
         """The reasoning that a grammar must wait for. A model may reason if its chat template knows how."""
         voice, begun = self.turn.voice, self.begun.lstrip()
         for reasoning in voice.format.reasoning:
-            if begun.startswith(reasoning.open.strip()):
+            if begun.startswith((reasoning.open.strip(), reasoning.close)):
                 return reasoning, "after" if reasoning.close in begun else "inside"
             if self._begun is not None and not begun and reasoning.close in voice.chat_template:
                 return reasoning, "before"
@@ -168,28 +195,38 @@ class Reply:
                 "content. Pass tool_call_parser to Engine.",
                 stacklevel=4,
             )
-        stop = finish.stop_reason if finish and finish.reason == "stop" else ""
-        if isinstance(stop, str):
-            text, ending = "".join(self._pieces(token_ids, finish is not None)), ""
-            earliest = len(text) - len(voice.spell(token_ids[-1])) - len(stop) + 1 if stop else 0
-            if stop and (at := text.find(stop, max(0, earliest))) >= 0:  # The last token completed it.
-                text, ending = text[:at], stop
-        else:
-            text, ending = "".join(self._pieces(token_ids[:-1], True)), voice.spell(token_ids[-1]) or " "
-        return parse_message(
+        text, ending = self._text([*self.sampled_ids, *token_ids], finish)
+        progress: Progress = "running" if finish is None else "whole" if finish.reason == "stop" else "cut"
+        parse = partial(
+            parse_message,
             voice.format.template,
             self.begun + text,
             ending=ending,
             tools=tools,
-            with_calls=self.with_calls,
             marked=voice.format.marked,
-            salt=repr(self.prompt_ids).encode(),
+            progress=progress,
+            salt=repr(self._written_ids).encode(),
         )
+        message = parse(with_calls=self.with_calls)
+        is_answer = self.turn.calls_alone and message["content"] and "tool_calls" in message
+        return parse(with_calls=False) if is_answer else message
+
+    def _text(self, token_ids: Sequence[int], finish: Finish | None) -> tuple[str, str]:
+        """Return the reply's text, and the stop string or token that came after it."""
+        voice = self.turn.voice
+        stop = finish.stop_reason if finish and finish.reason == "stop" else ""
+        if not isinstance(stop, str):
+            return "".join(self._pieces(token_ids[:-1], True)), voice.spell(token_ids[-1]) or " "
+        text = "".join(self._pieces(token_ids, finish is not None))
+        earliest = len(text) - len(voice.spell(token_ids[-1])) - len(stop) + 1 if stop else 0
+        if stop and (at := text.find(stop, max(0, earliest))) >= 0:  # The last token completed it.
+            return text[:at], stop
+        return text, ""
 
     def _pieces(self, token_ids: Sequence[int], is_whole: bool) -> Iterator[str]:
         voice = self.turn.voice
         decoder = Detokenizer(
-            voice.tokenizer, self.prompt_ids, self.skip_special_tokens and voice.format.is_built_in
+            voice.tokenizer, self._written_ids, self.skip_special_tokens and voice.format.is_built_in
         )
         for is_marker, run in groupby(token_ids, voice.markers.__contains__):
             if is_marker:
@@ -205,5 +242,15 @@ def recorded_turn(tokenizer: Tokenizer, record: dict[str, Any] | None) -> Turn:
     if record is None:
         return Turn(Voice(tokenizer, (), PLAIN, ""), begun="")
     format = Format(ResponseTemplate(record["template"]), None, (), record["marked"], record["is_built_in"])
-    tools, choice = record["tools"] and Tools(record["tools"]), "auto" if record["with_calls"] else "none"
-    return Turn(Voice(tokenizer, (), format, ""), tools, choice, begun=record["begun"])
+    try:
+        tools = Tools(given) if (given := read_tools(record["tools"])) else None
+    except RequestError:  # A trace may hold tools that were never checked.
+        tools = None
+    return Turn(
+        Voice(tokenizer, (), format, ""),
+        tools,
+        "auto" if record["with_calls"] else "none",
+        begun=record["begun"],
+        start=record.get("start"),
+        calls_alone=record.get("calls_alone", False),
+    )

@@ -62,7 +62,7 @@ class Recorder(Observer):
         return Trace(self._header, tuple(self._records), _source=self._file.path if self._file else None)
 
     def added(self, request: Request) -> None:
-        spec = request.spec
+        spec, reply = request.spec, request.spec.rules.reply
         self._append(
             "add",
             request,
@@ -83,8 +83,8 @@ class Recorder(Observer):
             priority=request.priority,
             time=request.arrival_time,
             metadata=_as_json(request.metadata),
-            bytes=self._spellings(spec.prompt_token_ids[-4:]),
-            **({"reply": reply} if (reply := spec.rules.reply and spec.rules.reply.record()) else {}),
+            bytes=self._spellings(spec.prompt_token_ids[-4 - len(reply.sampled_ids if reply else ()) :]),
+            **_given(reply=reply and reply.record()),
         )
 
     def aborted(self, requests: Sequence[Request]) -> None:

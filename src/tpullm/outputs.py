@@ -220,13 +220,19 @@ class CompletionOutput(_CompletionFields):
 
     def __getstate__(self) -> dict[str, object]:
         """A tokenizer cannot be pickled, so the message is read first."""
-        read = {"message": self.message, "_prompt_ids": self._prompt_ids} if self._reply else {}
-        return vars(self) | read | {"_reply": None}
+        names = ("message", "_prompt_ids", "_turn_start") if self._reply else ()
+        return vars(self) | {name: getattr(self, name) for name in names} | {"_reply": None}
 
     @cached_property
     def _prompt_ids(self) -> tuple[int, ...] | None:
         """What it was sampled after, if its engine has a tokenizer."""
         return self._reply.prompt_ids if self._reply else None
+
+    @cached_property
+    def _turn_start(self) -> int | None:
+        """Where its message begins in the tokens, if a chat opened its turn."""
+        reply = self._reply
+        return len(reply.prompt_ids) - len(reply.sampled_ids) if reply and reply.turn.is_new else None
 
     @cached_property
     def weight_versions(self) -> list[int]:

@@ -106,6 +106,22 @@ def test_a_turn_that_was_cut_off_is_closed_or_goes_on():
     assert sum(whole.loss_mask) == len(encode(engine.tokenizer, text))
 
 
+def test_a_sample_of_its_bare_ids_is_read_with_its_tools():
+    engine = speaker("xml")
+    talk, asked = engine.conversation(ASK, TOOLS), ("get", {"city": "7", "days": 7})
+    sampled = reply(engine, talk.token_ids, saying(engine, written(engine, calling(asked))))
+    assert calls_of(talk.with_output(sampled).messages[-1]) == [asked]
+
+
+@pytest.mark.parametrize("content", ['{"a": ', [{"type": "text", "text": text} for text in ('{"a"', ": ")]])
+def test_a_continued_message_is_known_as_the_prompt_ends_with_it(content):
+    template = "{% for m in messages %}<think></think>{{ m.content | trim }}{% endfor %}"
+    chat = speaker("hermes").conversation(ASK, chat_template=template)._chat
+    messages = [*ASK, {"role": "assistant", "content": content}]
+    prompt = chat.prompt(messages, add_generation_prompt=False, continue_final_message=True)
+    assert prompt.turn.continued == prompt.text.rpartition("</think>")[2] != ""
+
+
 def test_another_ending_takes_the_templates_place():
     engine = speaker("llama3")
     called = spoken(
@@ -203,6 +219,13 @@ def test_it_goes_to_another_process_and_back():
             assert getattr(other, name) == getattr(expected, name)
         assert other.messages[-1] == expected.messages[-1]
         assert other.with_messages([AGAIN]).token_ids == expected.with_messages([AGAIN]).token_ids
+
+
+def test_an_engine_with_another_tokenizer_refuses_it():
+    talk, other = speaker("hermes").conversation(ASK), speaker("spelt")
+    for given in (talk, pickle.loads(pickle.dumps(talk))):
+        with pytest.raises(RequestError, match="another tokenizer"):
+            other.generate(given, greedy())
 
 
 def test_pickled_outputs_are_whole_and_still_belong_to_their_prompt():

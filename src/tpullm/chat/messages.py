@@ -1,4 +1,4 @@
-"""Check chat messages and tools, and copy them into the plain data that templates see."""
+"""Check chat messages, and copy them into the plain data that templates see."""
 
 import json
 from collections.abc import Mapping
@@ -82,21 +82,6 @@ def json_object(text: str) -> Message | None:
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
-
-
-def read_tools(tools: object) -> list[Any] | None:
-    """Copies of the tools, or None if there are none: templates take even [] as a call to use tools."""
-    if tools is None:
-        return None
-    if not isinstance(tools, list | tuple):
-        raise RequestError(f"tools must be a list of JSON-schema dicts, not {type(tools).__name__}.")
-    for index, tool in enumerate(tools):
-        if not isinstance(tool, Mapping):
-            raise RequestError(
-                f"tools[{index}] is a {type(tool).__name__}. Describe it with a dict such as "
-                '{"type": "function", "function": {"name": ..., "parameters": ...}}.'
-            )
-    return as_json([dict(tool) for tool in tools], "tools") or None
 
 
 def as_json(value: object, where: str) -> Any:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tpullm.base.files import is_present, read_json, read_text
 from tpullm.chat.control_tokens import ControlTokens
-from tpullm.chat.messages import REASONING, Message, Sampled, as_json, has_parts, read_messages, read_tools
+from tpullm.chat.messages import REASONING, Message, Sampled, as_json, has_parts, read_messages
+from tpullm.chat.tools import read_tools
 from tpullm.errors import CheckpointError, RequestError
 
 # Put after the final message to find where it ends. Its last space shows whether the template trims.

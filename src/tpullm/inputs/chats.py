@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 from tpullm.base.arguments import request_check as check
 from tpullm.boundary.media import Layout
-from tpullm.chat.calls import calls_in_content, choose_format
-from tpullm.chat.control_tokens import ControlTokens, without_breaks
-from tpullm.chat.messages import Message, Sampled, as_json, read_messages, read_tools, split_images
-from tpullm.chat.tools import Tools, read_tool_choice
+from tpullm.chat.calls import calls_in_content
+from tpullm.chat.control_tokens import ControlTokens, common_start, without_breaks
+from tpullm.chat.detection import choose_format
+from tpullm.chat.messages import Message, Sampled, as_json, read_messages, split_images
+from tpullm.chat.tools import Tools, read_tool_choice, read_tools
 from tpullm.errors import RequestError
 from tpullm.inputs.prompts import ParsedPrompt, PromptTarget, refuse_if_far_too_long
 from tpullm.inputs.replies import Turn, Voice
@@ -115,7 +116,10 @@ class Chat:
         layout, text = self.lay_out(text, images), without_breaks(text)
         if not layout.token_ids:
             raise RequestError("the prompt is empty; it needs at least one token")
-        turn = replace(self.turn, is_new=bool(add_generation_prompt))
+        continued = (
+            _continued(text, conversation[-1], continue_final_message) if continue_final_message else ""
+        )
+        turn = replace(self.turn, is_new=bool(add_generation_prompt), continued=continued)
         return ParsedPrompt(layout, text, turn=turn)
 
     def saved(self) -> "SavedChat":
@@ -132,6 +136,15 @@ class Chat:
 
     def choosing(self, tool_choice: object) -> "Chat":
         return replace(self, turn=replace(self.turn, choice=read_tool_choice(tool_choice, self.turn.tools)))
+
+
+def _continued(prompt: str, message: Message, field: bool | str) -> str:
+    """Return as much of a message's text as the prompt ends with, since a template may trim or split it."""
+    given = read_messages([message])[0][field if isinstance(field, str) else "content"]
+    texts = [given] if isinstance(given, str) else [part.get("text", "") for part in given]
+    spellings = (joiner.join(trimmed) for joiner in ("", "\n") for trimmed in (texts, map(str.strip, texts)))
+    ends = (common_start(prompt[::-1], end[::-1]) for text in spellings for end in (text, text.rstrip()))
+    return max(ends, key=len)[::-1]
 
 
 @dataclass(frozen=True)

@@ -97,12 +97,11 @@ class Conversation:
         if self._is_cut:
             given, turns, start = self._given, turns[:-1], turns[-1].start
             logprobs = [*self._turns[-1].logprobs, *logprobs]
-        turn = replace(self._chat.turn, is_new=True)
-        reply = Reply(turn, before[:start], with_calls=turn.choice != "none")
-        own = completion._reply and (completion._reply.turn.voice, completion._reply.turn.tools)
-        if own == (turn.voice, turn.tools) and not self._is_cut:
+        if completion._turn_start == start:
             message = _copied(completion.message)
-        else:
+        else:  # It was sampled from bare ids, so it was read without the chat's template and tools.
+            turn = replace(self._chat.turn, is_new=True)
+            reply = Reply(turn, before[:start], with_calls=turn.choice != "none")
             message = reply.message(layout.token_ids[start:], completion._finish)
         sampled = _Sampled(
             start,
@@ -136,9 +135,9 @@ class Conversation:
 
     def as_prompt(self, chats: Chats | None = None) -> ParsedPrompt:
         """Return the prompt for the engine that has these `chats`, unless its tokenizer is another."""
-        turn = replace(
-            (chats.adopt(self._source) if chats else self._chat).turn, is_new=bool(self._given[-1])
-        )
+        chat = chats.adopt(self._source) if chats else self._chat
+        start = self._turns[-1].start if self._is_cut else None
+        turn = replace(chat.turn, is_new=bool(self._given[-1]) or self._is_cut, start=start)
         num_routed = self.choices.num_routed if self.choices else 0
         return ParsedPrompt(self._layout, turn=turn, num_routed=num_routed)
 

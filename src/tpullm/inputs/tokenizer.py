@@ -15,8 +15,9 @@ from tpullm.base import vllm_names
 from tpullm.base.arguments import request_check as check
 from tpullm.base.files import is_present
 from tpullm.chat.control_tokens import ControlTokens
-from tpullm.chat.messages import Sampled, read_tools
+from tpullm.chat.messages import Sampled
 from tpullm.chat.templates import ChatTemplates, read_chat_templates
+from tpullm.chat.tools import read_tools
 from tpullm.errors import CheckpointError, RequestError
 from tpullm.inputs.tokenizer_config import read_tokenizer_config
 from tpullm.inputs.tokenizer_json import read_tokenizer_json

@@ -11,7 +11,7 @@ from tests.helpers import greedy
 from tests.models import tiny
 from tpullm import Engine, RequestError, SamplingParams
 from tpullm.runtime.deterministic import NATIVE_FAMILIES
-from tpullm.runtime.functions import trace
+from tpullm.runtime.functions import trace_edit
 
 PROMPT, SITE, READ = [5, 9, 6, 7], "layers.0.mlp_out", "layers.1.attn_out"
 
@@ -51,6 +51,12 @@ def kinds(width):
         own = jnp.asarray(vector(seed))
         return lambda x: jax.lax.cond(own[0] > 0, lambda: x + own, lambda: x - own)
 
+    def with_derivative(seed):
+        own = vector(seed)
+        function = jax.custom_vjp(lambda x: x * (seed + 0.5) + own)
+        function.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent,))
+        return jax.checkpoint(lambda x: function(x) + 1)
+
     def looping(seed):
         return lambda x: jax.lax.fori_loop(0, jnp.int32(seed + 1), lambda _, x: jnp.tanh(x) + 1, x)
 
@@ -58,6 +64,7 @@ def kinds(width):
         "partial": lambda seed: partial(shifted, vector(seed), gain=seed + 1.0),
         "jit": jitted,
         "cond": branching,
+        "custom derivative": with_derivative,
         "loop": looping,
         "key": lambda seed: noisy(jax.random.key(seed)),
         "old key": lambda seed: noisy(jax.random.PRNGKey(seed)),
@@ -69,23 +76,46 @@ def kinds(width):
 
 @pytest.mark.parametrize("kind", kinds(8))
 def test_functions_that_differ_in_values_alone_have_one_program(kind):
-    first, same, other = (trace("it", kinds(8)[kind](seed), (1, 1, 8), (1, 1)) for seed in (1, 1, 2))
+    first, same, other = (trace_edit("it", kinds(8)[kind](seed), (8,), 32) for seed in (1, 1, 2))
     assert first.error is None and first.key == same.key != other.key
     assert first.traced.pure == other.traced.pure
 
 
 def test_functions_that_differ_in_anything_else_do_not():
     functions = [lambda x: x - x * x, lambda x: x * x - x, lambda x: x**2, lambda x: x**3, jnp.sin, jnp.cos]
-    assert len({trace("it", f, (1, 1, 8), (1, 1)).traced.pure for f in functions}) == len(functions)
+    assert len({trace_edit("it", f, (8,), 32).traced.pure for f in functions}) == len(functions)
 
 
 def test_a_large_value_is_held_once_and_read_anew_if_it_can_change():
     encoder = matrix(0, 8).astype("f4")
-    first, second = (trace("it", clamped(encoder, feature), (1, 1, 8), (1, 1)) for feature in (1, 2))
+    first, second = (trace_edit("it", clamped(encoder, feature), (8,), 32) for feature in (1, 2))
     assert first.traced.large is second.traced.large and first.traced.large.values
     encoder[0, 0] += 1
-    changed = trace("it", clamped(encoder, 1), (1, 1, 8), (1, 1))
+    changed = trace_edit("it", clamped(encoder, 1), (8,), 32)
     assert changed.key != first.key and changed.traced.large is not first.traced.large
+
+
+def test_large_values_with_equal_bytes_differ_by_shape_and_type():
+    flat = np.ones(2**15, "f4")
+    tables = [flat.reshape(-1, 8), flat.reshape(-1, 16), flat.view("i4").reshape(-1, 8)]
+    functions = [trace_edit("it", lambda x, t=t: x + jnp.asarray(t)[0, :8], (8,), 32) for t in tables]
+    for function, table in zip(functions, tables, strict=True):
+        (held,) = function.traced.large.values
+        assert (held.shape, held.dtype) == (table.shape, table.dtype)
+
+
+def test_an_array_that_is_jitted_inside_a_branch_is_copied_too():
+    vector = np.ones(8, "f4")
+    inner = jax.jit(lambda x: x + vector)
+
+    def edit(x):
+        return jax.lax.cond(jnp.sin(1.0) > 0, inner, jnp.negative, x)
+
+    before = trace_edit("it", edit, (8,), 32)
+    vector += 1
+    assert trace_edit("it", edit, (8,), 32).key != before.key
+    x, positions = jnp.zeros((1, 1, 8)), jnp.zeros((1, 1), int)
+    assert (before.traced.pure.hoisted.run(before.traced.small, x, positions) == 1).all()
 
 
 @pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.thorough)])

@@ -1,14 +1,17 @@
 """What depends on JAX's version or on its private modules, in one place."""
 
 from collections.abc import Hashable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 COMPILATION_EVENT = "/jax/core/compile/backend_compile_duration"
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
+"""These primitives only call a jaxpr, unless they are differentiated."""
 
 
 class KeyValueStore(Protocol):
@@ -27,6 +30,14 @@ def coordination_store() -> KeyValueStore:
     return global_state.client
 
 
+def uncommitted(array: jax.Array) -> jax.Array:
+    """Return an array on one device as `jnp.asarray` would have made it. The two share their memory."""
+    from jax._src.array import ArrayImpl
+
+    data = array.addressable_data(0)
+    return ArrayImpl(jax.core.ShapedArray(data.shape, data.dtype), data.sharding, [data], committed=False)
+
+
 @dataclass(frozen=True)
 class Hoisted:
     """A jaxpr of one result, whose constants and numbers have become its first inputs, smallest first."""
@@ -37,7 +48,7 @@ class Hoisted:
 
     @classmethod
     def of(cls, closed: Any) -> tuple["Hoisted", list]:
-        """With the values. Jitted functions are opened, since they hide what they close over."""
+        """Return it with its values. Calls are opened, since they hide what they close over."""
         values: dict[Var, Any] = {}
         equations = []
 
@@ -57,11 +68,11 @@ class Hoisted:
 
             for equation in jaxpr.eqns:
                 inputs = list(map(read, equation.invars))
-                if equation.primitive.name == "jit":
-                    results = opened(equation.params["jaxpr"], inputs)
+                if (callee := called_jaxpr(equation)) is not None:
+                    results = opened(callee, inputs)
                 else:
                     results = [Var(var.aval) for var in equation.outvars]
-                    equations.append(equation.replace(invars=inputs, outvars=results))
+                    equations.append(_with_own_constants(equation).replace(invars=inputs, outvars=results))
                 renamed.update(zip(equation.outvars, results, strict=True))
             return list(map(read, jaxpr.outvars))
 
@@ -86,11 +97,56 @@ class Hoisted:
     def run(self, values: Sequence, *arguments: object) -> Any:
         """A random key's value is its data."""
         typed = [
-            jax.random.wrap_key_data(value, impl=var.aval.dtype._impl) if is_key(var.aval) else value  # type: ignore[attr-defined]
+            jax.random.wrap_key_data(value, impl=var.aval.dtype._impl) if _is_key(var.aval) else value  # type: ignore[attr-defined]
             for value, var in zip(values, self.jaxpr.invars, strict=False)
         ]
         return jax.core.eval_jaxpr(self.jaxpr, (), *typed, *arguments)[0]
 
 
-def is_key(array: Any) -> bool:
+def nested_jaxprs(equation: JaxprEqn) -> list[ClosedJaxpr]:
+    """Return the jaxprs among an equation's parameters, such as a loop's body or the branches of a `cond`."""
+    params = [
+        item for param in equation.params.values() for item in (param if type(param) is tuple else [param])
+    ]
+    return [_closed(param) for param in params if isinstance(param, (Jaxpr, ClosedJaxpr))]
+
+
+def called_jaxpr(equation: JaxprEqn) -> ClosedJaxpr | None:
+    """Return the jaxpr that an equation calls, if it does nothing else."""
+    return nested_jaxprs(equation)[0] if equation.primitive.name in _CALLS else None
+
+
+def key_data(value: Any) -> Any:
+    """Return a random key's bits, and any other value as it is."""
+    return jax.random.key_data(value) if isinstance(value, jax.Array) and _is_key(value) else value
+
+
+def _is_key(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _closed(jaxpr: Any) -> ClosedJaxpr:
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def _holds_constants(equation: JaxprEqn) -> bool:
+    return any(
+        inner.consts or any(map(_holds_constants, inner.jaxpr.eqns)) for inner in nested_jaxprs(equation)
+    )
+
+
+def _with_own_constants(equation: JaxprEqn) -> JaxprEqn:
+    """Copy the arrays inside a loop or a branch, which share their memory with the caller's."""
+
+    def copied(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(copied, param))
+        if not isinstance(param, (Jaxpr, ClosedJaxpr)):
+            return param
+        closed = _closed(param)
+        jaxpr = closed.jaxpr.replace(eqns=list(map(_with_own_constants, closed.jaxpr.eqns)))
+        return ClosedJaxpr(jaxpr, deepcopy(closed.consts)) if closed is param else jaxpr
+
+    if not _holds_constants(equation):
+        return equation
+    return equation.replace(params={name: copied(param) for name, param in equation.params.items()})

@@ -1,6 +1,7 @@
 """The executor that runs a model with JAX."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -23,8 +24,9 @@ from tpullm.layers.lora import parts_of
 from tpullm.runtime.adapters import USUAL, AdapterSlots, Groups
 from tpullm.runtime.encoder import Encoder
 from tpullm.runtime.forward import DrawStates, FlatWeights, Forward, LayerDeltas, Leaves, draws_in, weights_of
+from tpullm.runtime.function_runner import FunctionRunner
 from tpullm.runtime.hooked import HookedForward
-from tpullm.runtime.hooks import ModelHooks, Seen, failed_draws, needs_hooks
+from tpullm.runtime.hooks import ModelHooks, PassHooks, failed_draws, needs_hooks, tapped_sites
 from tpullm.runtime.loop import Decoded, Looper, fetched, idle_loop
 from tpullm.runtime.paged import PoolKeeper, Pools
 from tpullm.runtime.platform import on_own_mesh, sizes_up_to
@@ -42,6 +44,7 @@ class Hidden:
     tapped: Float32[np.ndarray, "taps tokens hidden"] | None = None
     captured: Mapping[str, Shaped[np.ndarray, "tokens ..."]] = field(default_factory=dict)
     errors: Mapping[int, str] = field(default_factory=dict)
+    """The draws that follow a failed edit or a value that is not finite. Their KV cannot be trusted."""
     looping: tuple[Batch, Sequence[tuple[Decoded, int]]] | None = None
     """The loops that were launched, each with its number of rows."""
     begun: Found | None = None
@@ -96,14 +99,16 @@ class JaxExecutor(PoolKeeper):
         self.arguments = Arguments.of(model, deltas)
         self.model_pass = Forward(model, deltas, pools, compiler, draw_sizes[-1])
         kind = ShardedSelector if chooses_on_shards(model, kernels) else Selector
-        self.selector = kind(top_of(model, deltas), kernels, compiler, draw_sizes, num_tokens, config)
+        self._runner = FunctionRunner(compiler)
+        top = top_of(model, deltas)
+        self.selector = kind(top, kernels, compiler, draw_sizes, num_tokens, config, self._runner)
         self._compiler, self._programs = compiler, {USUAL: (self.model_pass, self.selector)}
         self.idle_batch = _idle_batch(len(limits.groups))
         self._reading: tuple[object, Probe] | None = None
         self._hooked: dict[Groups, HookedForward] = {}
         self._loopers: dict[Groups, Looper] = {}
         self.max_steps, self._max_rows = config.num_scheduler_steps, limits.max_rows
-        self.hooks = ModelHooks(model, compiler.mesh)
+        self.hooks = ModelHooks(model, limits.max_model_len)
 
     @property
     def model(self) -> Decoder:
@@ -126,26 +131,36 @@ class JaxExecutor(PoolKeeper):
     def forward(self, batch: Batch) -> Hidden:
         if batch.depths and not self._compiler.platform.stops_early:
             batch = replace(batch, depths=())
+        self._runner.begin_step()
         slots = self._load_adapters(batch)
         is_probed, count = needs_probe(batch) and not needs_hooks(batch), len(batch.token_ids)
         sizes = self._probed_sizes if is_probed else self.token_sizes
-        turns, tapped, read = [], [], []
+        turns, read, failures = [], [], dict[int, str]()
         for start in range(0, count, sizes[-1]):
             piece = range(start, min(start + sizes[-1], count))
-            states, taps, seen = self._pass(batch, piece, next(s for s in sizes if s >= len(piece)), slots)
+            size = next(s for s in sizes if s >= len(piece))
+            if needs_hooks(batch):
+                hooks = PassHooks(batch, piece, size, len(self.model.layers), self._runner)
+                states = self._hooked_pass(batch, piece, size, slots, hooks)
+                read.append(hooks.fetched())
+                failures |= hooks.failures
+            else:
+                states, taps = self._pass(batch, piece, size, slots)
+                if batch.taps:
+                    read.append(
+                        dict(zip(tapped_sites(batch), np.asarray(taps)[:, : len(piece)], strict=False))
+                    )
             num_draws, width = len(draws_in(batch, piece)), self.selector.sizes[-1]
             turns += [(states[at // width], min(width, num_draws - at)) for at in range(0, num_draws, width)]
-            if batch.taps:
-                tapped.append(np.asarray(taps)[: len(batch.taps), : len(piece)])
-            if seen:
-                read.append(self.hooks.read(batch, seen, len(piece)))
-        hidden = Hidden(turns, batch.draw_indices, np.concatenate(tapped, axis=1) if tapped else None)
+        hidden = Hidden(turns, batch.draw_indices)
         if batch.loop:
-            hidden = replace(hidden, looping=(batch, self._launch_loops(batch, turns, slots)))
-        if not read:
-            return hidden
-        captured, spoilt = _joined(read)
-        return replace(hidden, captured=captured, errors=failed_draws(batch, spoilt))
+            hidden.looping = batch, self._launch_loops(batch, turns, slots)
+        if read:
+            values = _joined(read)
+            hidden.tapped = np.stack([values[site] for site in tapped_sites(batch)]) if batch.taps else None
+            hidden.captured = {site: values[site] for site in batch.captures}
+            hidden.errors = failed_draws(batch, values, failures, len(self.model.layers))
+        return hidden
 
     def looper(self) -> Looper:
         if (groups := self.arguments.groups) not in self._loopers:
@@ -182,21 +197,33 @@ class JaxExecutor(PoolKeeper):
 
     def _pass(
         self, batch: Batch, piece: range, size: int, slots: Sequence[int]
-    ) -> tuple[Sequence[DrawStates], Tapped | None, Seen | None]:
+    ) -> tuple[Sequence[DrawStates], Tapped | None]:
+        forward, _ = self._programs[self.arguments.groups]
+        inputs = forward.pack(batch, piece, size, slots)
+        probe = self._probe(batch, piece, size) if needs_probe(batch) else None
+        with self._donating_caches():
+            states, self._caches, tapped = forward.run(self.arguments.weights, self._caches, inputs, probe)
+        return states, tapped
+
+    def _hooked_pass(
+        self, batch: Batch, piece: range, size: int, slots: Sequence[int], hooks: PassHooks
+    ) -> Sequence[DrawStates]:
         model, deltas, groups, weights, _ = self.arguments
         forward, _ = self._programs[groups]
-        inputs, seen = forward.pack(batch, piece, size, slots), None
-        hooks = self.hooks.of(batch, piece, size) if needs_hooks(batch) else None
-        probe = self._probe(batch, piece, size) if needs_probe(batch) else None
-        if hooks and groups not in self._hooked:
+        if groups not in self._hooked:
             self._hooked[groups] = HookedForward(forward, model, deltas, self._compiler)
+        inputs = forward.pack(batch, piece, size, slots)
+        untapped = replace(batch, taps=())  # the hooks read those
+        probe = Probe.of(untapped, piece, size, model) if needs_probe(untapped) else None
+        with self._donating_caches():
+            states, self._caches = self._hooked[groups].run(weights, self._caches, inputs, probe, hooks)
+        return states
+
+    @contextmanager
+    def _donating_caches(self) -> Iterator[None]:
         self._in_doubt = True
         try:
-            if hooks:
-                run = self._hooked[groups].run
-                states, self._caches, (tapped, seen) = run(weights, self._caches, inputs, probe, hooks)
-            else:
-                states, self._caches, tapped = forward.run(weights, self._caches, inputs, probe)
+            yield
         except (RuntimeError, ValueError) as error:
             if any(array.is_deleted() for array in jax.tree.leaves(self.model)):
                 raise TpullmError(
@@ -204,7 +231,6 @@ class JaxExecutor(PoolKeeper):
                     "jitted function; give it new ones with update_weights"
                 ) from error
             raise
-        return states, tapped, seen
 
     def _probe(self, batch: Batch, piece: range, size: int) -> Probe:
         """One that only reads is the same from step to step, so it stays on the device."""
@@ -250,6 +276,7 @@ class JaxExecutor(PoolKeeper):
             at += count
         found = _joined(parts)
         (tokens, finite, scores), notes = _tokens_and_scores(found, selection), found[2:]
+        finite[list(hidden.errors)] = False
         return Selected(
             hidden.draw_indices, tokens, finite, scores, errors, hidden.tapped, hidden.captured, *notes
         )
@@ -263,7 +290,7 @@ class JaxExecutor(PoolKeeper):
         looped = self.looper().row_counts(self._max_rows) if self.max_steps > 1 else []
         with progress("Compiling", len(passes) + len(self.selector.sizes) + len(looped), "shape") as bar:
             for batch, size in passes:
-                [turn, *_], _, _ = jax.block_until_ready(self._pass(batch, range(0), size, ()))
+                [turn, *_], _ = jax.block_until_ready(self._pass(batch, range(0), size, ()))
                 bar.update()
             for size in self.selector.sizes:
                 for selection in every_kind_of_selection(size, self.model.vocab_size):
@@ -279,6 +306,8 @@ class JaxExecutor(PoolKeeper):
     def close(self) -> None:
         """The weights are let go, not deleted, since the user may hold them too."""
         self.release_pool()
+        self._runner.clear()
+        self._hooked.clear()
         self.adapters = self.encoder = None
         vars(self).pop("arguments", None)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from tpullm.layers.decoder import Decoder, Ends, Layer
 from tpullm.layers.lora import Deltas, adapted
 from tpullm.layers.sites import replaced
 from tpullm.runtime.forward import DrawStates, LayerDeltas, Leaves
-from tpullm.runtime.functions import Pure, Traced
+from tpullm.runtime.function_runner import FunctionRunner
 from tpullm.runtime.programs import WHOLE, Compiler, Flat, Packed
 
 NOT_FINITE = -2
@@ -52,10 +52,11 @@ class Selector:
         sizes: Sequence[int],
         num_tokens: int,
         config: EngineConfig,
+        runner: FunctionRunner,
     ) -> None:
         self.sizes, self.num_tokens, self._kernels = sizes, num_tokens, kernels
         self.num_top = min(config.max_logprobs, num_tokens)
-        self._compiler = compiler
+        self._compiler, self._runner = compiler, runner
         self.head = self._heads(top)
         self.mask = compiler.jit(choice.mask)
         self.edit = compiler.jit(_edit)
@@ -63,7 +64,6 @@ class Selector:
         self.sample = compiler.jit(self._sample)
         self.score = compiler.jit(self._score)
         self.as_sampled = compiler.jit(self._as_sampled)
-        self.transform = compiler.jit(_transform, static=(0,))
         self.entropy, self.permitted = compiler.jit(_entropy), compiler.jit(choice.permitted)
         self.scores_as_sampled = config.logprobs_mode == "processed_logprobs"
 
@@ -146,18 +146,16 @@ class Selector:
     def _transformed(
         self, logits: Logits, selection: Selection, turn: range, errors: dict[int, str]
     ) -> Logits:
-        by_function: dict[Traced, list[int]] = {}
-        for draw in filter(selection.transforms.__contains__, turn):
-            if error := selection.transforms[draw].error:
-                errors[draw] = error
-            else:
-                by_function.setdefault(cast(Traced, selection.transforms[draw].traced), []).append(draw)
+        transforms = [
+            (slice(row, row + 1), selection.transforms[draw])
+            for row, draw in enumerate(turn)
+            if draw in selection.transforms
+        ]
         counters = padded(selection.counters[turn.start : turn.stop], len(logits))
-        for traced, draws in by_function.items():
-            own = np.isin(turn.start + np.arange(len(logits)), draws)
-            logits, spoilt = self.transform(traced.pure, traced.values, logits, counters, own)
-            for draw in np.flatnonzero(spoilt).tolist():
-                errors[turn.start + draw] = "its logits_transform gave NaN or +inf"
+        logits, failures = self._runner.apply(
+            "its logits_transform", transforms, logits, counters, masks=True
+        )
+        errors.update({turn.start + row: message for row, message in failures.items()})
         return logits
 
     def _heads(self, top: Flat) -> dict[int, Wrapped]:
@@ -212,15 +210,6 @@ def sampling_settings(s: Selection, turn: range, size: int) -> Packed:
 
 def _edit(logits: Logits, edits: Packed) -> Logits:
     return choice.edit(logits, *edits.unpack())
-
-
-def _transform(
-    pure: Pure, values: Sequence[Array], logits: Logits, positions: Tokens, own: Bool[Array, "draws"]
-) -> tuple[Logits, Bool[Array, "draws"]]:
-    """A token that was masked stays so, whatever the function made of its -inf."""
-    new = jnp.where(logits == -jnp.inf, logits, jax.vmap(pure.run, (None, 0, 0))(values, logits, positions))
-    sound = (new < jnp.inf).all(axis=1)
-    return jnp.where((own & sound)[:, None], new, logits), own & ~sound
 
 
 def _entropy(logits: Logits) -> Float[Array, "draws"]:

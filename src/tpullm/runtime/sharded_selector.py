@@ -18,6 +18,7 @@ from tpullm.layers.decoder import Decoder, Ends
 from tpullm.layers.embedding import TokenTable
 from tpullm.layers.sharding import TENSOR
 from tpullm.layers.sites import replaced
+from tpullm.runtime.function_runner import FunctionRunner
 from tpullm.runtime.programs import WHOLE, Compiler, Flat
 from tpullm.runtime.selector import Selector
 
@@ -43,10 +44,11 @@ class ShardedSelector(Selector):
         sizes: Sequence[int],
         num_tokens: int,
         config: EngineConfig,
+        runner: FunctionRunner,
     ) -> None:
         _, (ends, _) = jax.tree.unflatten(top.structure, top.leaves)
         shards = ShardedChoice(vocab_size=ends.embedding.vocab_size)
-        super().__init__(top, shards, compiler, sizes, num_tokens, config)
+        super().__init__(top, shards, compiler, sizes, num_tokens, config, runner)
 
         def program(function: Callable, result: PartitionSpec, *specs: PartitionSpec) -> Wrapped:
             mesh = compiler.mesh

@@ -102,7 +102,8 @@ class Job:
             return {"prompt_embeds": np.sin(np.add.outer(self.token_ids, 3 * np.arange(engine.hidden_size)))}
         if not self.images:
             return {"prompt_token_ids": self.token_ids}
-        processor: Any = engine._core.model.images
+        processor = engine._core.model.images
+        assert processor, "this model reads text only"
         token_ids = [processor.placeholder if id_ == PLACEHOLDER else id_ for id_ in self.token_ids]
         pictures = [_picture(*image) for image in self.images]
         return {"prompt_token_ids": token_ids, "multi_modal_data": {"image": pictures}}

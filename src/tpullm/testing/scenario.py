@@ -88,7 +88,7 @@ class Scenario:
             options["speculative_config"] = {"num_speculative_tokens": 3, **self._drafter(model, drafts)}
         self.engine, self._recording = Engine(self._faulty, **options), options["record"]
         self._tolerance = 0 if options.get("deterministic") else TOLERANCE
-        self._solo = Solo.beside(model, options)
+        self._solo = Solo.beside(model, self._source.shared.model, options)
         self._version = 0
         self._intruders: dict[Place, Callable[[], None]] = {}
         for executor in self._faulty.executors:

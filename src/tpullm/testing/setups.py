@@ -82,7 +82,7 @@ def abilities_of(model: Model, options: Mapping[str, Any], sites: Sequence[str] 
         text=engine.tokenizer is not None,
         images=engine._core.model.images is not None,
         adapters=bool(options.get("max_loras", is_toy)),
-        transforms=not is_toy,
+        on_device=not is_toy,
     )
 
 

@@ -13,6 +13,7 @@ from tpullm.loading import open_model
 from tpullm.outputs import RequestOutput
 from tpullm.sched.policies import Dropping
 from tpullm.testing.job import Job, changed_weights
+from tpullm.testing.toy import ToyModel
 
 Model = str | os.PathLike[str] | ModelSource
 
@@ -43,17 +44,19 @@ def rounds_activations(options: Mapping[str, Any]) -> bool:
 
 @dataclass(frozen=True)
 class Solo:
-    """Runs a request alone in a roomy engine, on one device, with no caching, chunking or drafts."""
+    """Runs a request alone in a roomy engine, on one device, with no caching or drafts."""
 
     model: Model
     options: Mapping[str, Any] = field(hash=False)
     weights: int = 0
 
     @classmethod
-    def beside(cls, model: Model, options: Mapping[str, Any]) -> "Solo":
+    def beside(cls, model: Model, loaded: LoadedModel, options: Mapping[str, Any]) -> "Solo":
         """For an engine with these options. It shares those that change what the model computes."""
         own = {"max_num_seqs": 1, "block_size": options["max_model_len"], "enable_prefix_caching": False}
         own |= {name: options[name] for name in _SHARED_OPTIONS if name in options}
+        if not isinstance(model, ToyModel) and not (loaded.images and loaded.images.bidirectional):
+            own["max_num_batched_tokens"] = 1  # so that each kind of pass compiles for one size
         if options.get("deterministic") or options.get("quantization") or rounds_activations(options):
             # These set the order of sums, and how weights are grouped to be quantized.
             own |= {"block_size": options.get("block_size")}

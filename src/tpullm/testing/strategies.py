@@ -18,6 +18,9 @@ _AMOUNTS = st.sampled_from([0.5, -1.0])
 _IMAGES = st.sampled_from([(0, 1, 3), (0, 1, 3), (1, 1, 3), (0, 2, 2), (1, 1, 1)])
 _REWEIGHING = {"repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"}
 _REWEIGHING |= {"steering", "edit", "logits_processors", "logits_transform"}
+_ON_DEVICE = {"logprobs": 2, "seed": 3, "capture": 4, "edit": 4, "entropy": 4, "logits_transform": 5}
+_ON_DEVICE |= {"record_choices": 7}
+"""One in so many of a real model's requests has each of these, besides those that would have anyway."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,8 @@ class Abilities:
     text: bool = True
     images: bool = True
     adapters: bool = True
-    transforms: bool = False
+    on_device: bool = False
+    """It is a real model. That takes transforms, and its few examples should dwell on the device."""
 
 
 TOY_ABILITIES = Abilities()
@@ -110,7 +114,7 @@ def sampling_fields(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> di
         sites = st.sampled_from(abilities.sites)
         features["capture"] = st.lists(sites, min_size=1, max_size=2, unique=True)
         features["edit"] = st.dictionaries(sites, _AMOUNTS, min_size=1, max_size=2)
-    if abilities.transforms:
+    if abilities.on_device:
         features["logits_transform"] = _AMOUNTS
     if abilities.text:
         features |= {
@@ -121,6 +125,9 @@ def sampling_fields(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> di
             "bad_words": st.lists(_TEXTS, min_size=1, max_size=2),
         }
     names = draw(st.lists(st.sampled_from(list(features)), max_size=4, unique=True))
+    if abilities.on_device:
+        likely = [name for name in _ON_DEVICE if name in features and name not in names]
+        names += [name for name in likely if draw(st.integers(0, 99)) % _ON_DEVICE[name] == 1]
     if "record_choices" in names:  # it is refused beside whatever changes the odds
         names = [name for name in names if name not in _REWEIGHING]
     fields: dict[str, Any] = {"temperature": 0, **{name: draw(features[name]) for name in names}}

@@ -150,14 +150,13 @@ class ToyImages:
     placeholder: int
     letters: str
     max_tokens = 4
+    bidirectional = False
 
     def lay_out(
         self,
         prompt: str | tuple[int, ...],
         images: Sequence[object],
         max_length: int,
-        *,
-        add_special_tokens: bool = True,
     ) -> Layout:
         if isinstance(prompt, str) and not images:
             return Layout(tuple(self.letters.index(c) for c in prompt if c in self.letters))

@@ -83,6 +83,7 @@ def _maybe(*texts: str) -> dict[str, Any]:
 
 _SPACE, _GAP = _maybe(" "), _maybe("\n", " ")
 _ID = {"type": "regex", "pattern": "[a-zA-Z0-9]{9}"}
+_INDEX = {"type": "regex", "pattern": "[0-9]{1,9}"}
 _COMMA = {"type": "regex", "pattern": ", ?"}
 
 
@@ -209,21 +210,17 @@ _MISTRAL_LIST = _mistral(
 _MISTRAL_TIGHT_LIST = _mistral(
     Syntax(("[TOOL_CALLS]",), (("{", *_object("arguments", _MAYBE_ID)),), _COMMA, ("[TOOL_CALLS][", "]"))
 )
-_MISTRAL_ARGS = _mistral(Syntax(("[TOOL_CALLS]",), ((f"[TOOL_CALLS]{NAME}[ARGS]", ARGUMENTS),), ""))
+_MISTRAL_NAME = f"[TOOL_CALLS]{NAME}"
+_WITHOUT_ID = (_MISTRAL_NAME, "[ARGS]", ARGUMENTS), (_MISTRAL_NAME, ARGUMENTS)
+_MISTRAL_ARGS = _mistral(Syntax(("[TOOL_CALLS]",), _WITHOUT_ID, ""))
 _MISTRAL_IDS = _mistral(
-    Syntax(
-        ("[TOOL_CALLS]",),
-        (
-            (f"[TOOL_CALLS]{NAME}", "[CALL_ID]", _ID, "[ARGS]", ARGUMENTS),
-            (f"[TOOL_CALLS]{NAME}", "[ARGS]", ARGUMENTS),
-        ),
-        "",
-    )
+    Syntax(("[TOOL_CALLS]",), ((_MISTRAL_NAME, "[CALL_ID]", _ID, "[ARGS]", ARGUMENTS), *_WITHOUT_ID), "")
 )
 
 # The recipient comes before the channel or after it, and then the type of the content may come.
 _CHANNEL, _KIND = r"(?:<\|channel\|>\w++)?", r"\s*+(?:<\|constrain\|>)?\s*+\w*+<\|message\|>"
-_AS_JSON = _maybe(" json", " <|constrain|>json", "<|constrain|>json"), "<|message|>", ARGUMENTS, "<|call|>"
+_CONSTRAINTS = (f"{before}<|constrain|>{after}json" for before in (" ", "") for after in ("", " "))
+_AS_JSON = _maybe(" json", " code", *_CONSTRAINTS), "<|message|>", ARGUMENTS, "<|call|>"
 _HARMONY = _format(
     [
         {
@@ -237,7 +234,8 @@ _HARMONY = _format(
         (
             (f"<|channel|>commentary to=functions.{NAME}", *_AS_JSON),
             (f"<|channel|>analysis to=functions.{NAME}", *_AS_JSON),
-            (f" to=functions.{NAME}", "<|channel|>commentary", *_AS_JSON),
+            (f" to=functions.{NAME}", _SPACE, "<|channel|>commentary", *_AS_JSON),
+            (f" to=functions.{NAME}", _SPACE, "<|channel|>analysis", *_AS_JSON),
         ),
         None,
     ),
@@ -307,8 +305,7 @@ _KIMI_K2 = _in_section(
         **_NAMED_WITH_ID,
     },
     (
-        f"<|tool_call_begin|>functions.{NAME}:",
-        {"type": "regex", "pattern": "[0-9]{1,9}"},
+        *("<|tool_call_begin|>", _GAP, _maybe("functions."), f"{NAME}:", _INDEX, _GAP),
         *("<|tool_call_argument_begin|>", ARGUMENTS, "<|tool_call_end|>"),
     ),
 )

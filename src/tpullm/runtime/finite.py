@@ -1,6 +1,5 @@
 """Finds weights that hold an infinity or a NaN."""
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
+
+from tpullm.base.resources import allowed_cores
 
 _CACHED_BYTES = 1 << 19
 _THREADS = 4
@@ -18,7 +19,7 @@ def are_finite(arrays: Sequence[Array]) -> list[bool]:
     if all(a.is_fully_addressable and next(iter(a.devices())).platform == "cpu" for a in arrays):
         # XLA's reductions on a CPU take several times as long, and NumPy reads the same memory.
         shards = [[np.asarray(s.data) for s in a.addressable_shards if not s.replica_id] for a in arrays]
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _THREADS)) as pool:
+        with ThreadPoolExecutor(min(allowed_cores(), _THREADS)) as pool:
             return list(pool.map(lambda own: all(map(_on_host, own)), shards))
     return np.asarray(_on_device(list(arrays))).tolist()
 

@@ -8,10 +8,10 @@ from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
-import psutil
 from jax.sharding import AbstractDevice, Mesh
 
 from tpullm.base.arguments import config_check
+from tpullm.base.resources import available_memory
 from tpullm.boundary.drafts import TOKEN_COST_ON_CPU
 from tpullm.errors import ConfigError
 from tpullm.layers.sharding import TENSOR
@@ -164,4 +164,4 @@ def free_bytes(devices: Sequence[jax.Device]) -> int:
     stats = [device.memory_stats() for device in devices]
     if all(stats):
         return min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats)
-    return psutil.virtual_memory().available // len(devices)
+    return available_memory() // len(devices)

@@ -70,14 +70,6 @@ def test_the_command_shows_a_capped_instruction_set_and_the_allowed_cores(instal
         library.open_library.__wrapped__()
 
 
-@pytest.mark.parametrize(("quota", "cores"), [("150000 100000\n", 2), ("max 100000\n", 8), ("9900 100\n", 8)])
-def test_a_containers_quota_bounds_the_threads(tmp_path, monkeypatch, quota, cores):
-    (tmp_path / "cpu.max").write_text(quota)
-    monkeypatch.setattr(library, "_CPU_QUOTA", tmp_path / "cpu.max")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    assert library._allowed_cores() == cores
-
-
 def test_engines_in_threads_share_the_pool_which_then_sleeps(installed, wide_llama):
     engines, params = [Engine(wide_llama, **SMALL) for _ in range(3)], greedy(50, logprobs=1, ignore_eos=True)
     alone = engines[0].generate([5, 6, 7], params)[0].outputs

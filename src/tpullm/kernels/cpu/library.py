@@ -3,23 +3,21 @@
 import ctypes
 import importlib.util
 import itertools
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
 from tpullm.base.arguments import config_check
+from tpullm.base.resources import allowed_cores
 from tpullm.kernels.cpu import toolchain
 
 ISA_VARIABLE = "TPULLM_CPU_ISA"
 _TARGET = "tpullm_kernel"
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _REINSTALL = "install tpullm again with a C++17 compiler on the PATH (pip's -v shows the build)"
 
 
@@ -69,7 +67,7 @@ def open_library() -> Library:
     ]
     if not levels:
         raise Unavailable("this CPU has no AVX2")
-    level, num_threads = _capped(levels), _allowed_cores()
+    level, num_threads = _capped(levels), allowed_cores()
     library.tpullm_start(level.encode(), num_threads)
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.tpullm_xla_call), platform="cpu")
     return Library(level, num_threads)
@@ -80,10 +78,3 @@ def _capped(levels: list[str]) -> str:
         known = next(list(own) for own in toolchain.LEVELS.values() if levels[0] in own)
         config_check.choice(ISA_VARIABLE, cap, known)
     return cap if cap in levels else levels[-1]
-
-
-def _allowed_cores() -> int:
-    """Those of the process's affinity, or fewer in a container with a quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota, period = _CPU_QUOTA.read_text().split() if os.access(_CPU_QUOTA, os.R_OK) else ("max", "")
-    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))

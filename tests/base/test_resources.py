@@ -1,0 +1,108 @@
+"""Limits of cgroups, in folders that are laid out as Linux lays them out."""
+
+import os
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tpullm import ConfigError, Engine
+from tpullm.base import resources
+from tpullm.base.resources import allowed_cores, available_memory
+
+GIB = 2**30
+V1_UNLIMITED = 9223372036854771712
+
+
+@pytest.fixture
+def lay_out(tmp_path, monkeypatch):
+    """Put the process in these cgroups, on a machine with 8 cores and 64 GiB available."""
+    monkeypatch.setattr(resources, "_OWN_PROC", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
+
+    def lay_out(path, files, root="/"):
+        (tmp_path / "cgroup").write_text(
+            f"4:cpuset:/other\n3:cpu,cpuacct:{path}\n2:memory:{path}\n0::{path}\n"
+        )
+        (tmp_path / "mountinfo").write_text(
+            "21 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n"
+            f"30 21 0:26 {root} {tmp_path}/v2 rw shared:4 master:2 - cgroup2 cgroup2 rw,nsdelegate\n"
+            f"31 21 0:27 {root} {tmp_path}/cpuset rw - cgroup cgroup rw,cpuset\n"
+            f"32 21 0:28 {root} {tmp_path}/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n"
+            f"33 21 0:29 {root} {tmp_path}/memory rw - cgroup cgroup rw,memory\n"
+        )
+        for name, value in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{value}\n")
+
+    return lay_out
+
+
+def v1_quota(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": 100000}
+
+
+@pytest.mark.parametrize(
+    ("path", "files", "cores"),
+    [
+        ("/", {"v2/cpu.max": "150000 100000"}, 2),
+        ("/", {"v2/cpu.max": "max 100000"}, 8),
+        ("/", {"v2/cpu.max": "9900 100"}, 8),
+        ("/jobs/7", {"v2/jobs/7/cpu.max": "300000 100000", "v2/jobs/8/cpu.max": "1000 100000"}, 3),
+        ("/jobs/7", {"v2/jobs/7/cpu.max": "max 100000", "v2/jobs/cpu.max": "5000 100000"}, 1),
+        ("/jobs/7", v1_quota("cpu,cpuacct/jobs/7", 600000) | v1_quota("cpu,cpuacct/jobs", 400000), 4),
+        ("/jobs/7", v1_quota("cpu,cpuacct/jobs/7", -1), 8),
+    ],
+)
+def test_the_tightest_quota_bounds_the_cores(lay_out, path, files, cores):
+    lay_out(path, files)
+    assert allowed_cores() == cores
+
+
+def test_a_container_may_see_only_its_own_part_of_the_hierarchy(lay_out):
+    lay_out(r"/docker/a\x2db", v1_quota("cpu,cpuacct", 200000), root=r"/docker/a\134x2db")
+    assert allowed_cores() == 2
+    lay_out("/docker/c", {}, root="/docker/d")
+    assert allowed_cores() == 8
+
+
+def test_a_system_without_cgroups_has_all_of_the_machine(lay_out):
+    assert (allowed_cores(), available_memory()) == (8, 64 * GIB)
+
+
+def v2_memory(folder, limit, high="max"):
+    stat = f"anon {GIB}\nfile {3 * GIB}\nshmem {GIB}\nactive_file {GIB}\ninactive_file {GIB}"
+    files = {"max": limit, "high": high, "current": 4 * GIB, "stat": stat}
+    return {f"{folder}/memory.{name}": value for name, value in files.items()}
+
+
+def v1_memory(folder, limit):
+    stat = f"inactive_file 0\ntotal_active_file {GIB}\ntotal_inactive_file {GIB}"
+    files = {"limit_in_bytes": limit, "usage_in_bytes": 4 * GIB, "stat": stat}
+    return {f"{folder}/memory.{name}": value for name, value in files.items()}
+
+
+@pytest.mark.parametrize(
+    ("files", "gib"),
+    [
+        (v2_memory("v2/jobs/7", 5 * GIB), 3),
+        (v2_memory("v2/jobs/7", "max") | v2_memory("v2/jobs", 6 * GIB), 4),
+        (v2_memory("v2/jobs/7", 9 * GIB, high=GIB), 0),
+        (v2_memory("v2/jobs/7", 100 * GIB), 64),
+        (v1_memory("memory/jobs/7", V1_UNLIMITED), 64),
+        (v1_memory("memory/jobs/7", V1_UNLIMITED) | v1_memory("memory/jobs", 7 * GIB), 5),
+    ],
+)
+def test_memory_is_what_the_tightest_limit_leaves_besides_cached_files(lay_out, files, gib):
+    lay_out("/jobs/7", files)
+    assert available_memory() == gib * GIB
+
+
+def test_a_pool_fits_its_container_or_is_refused(lay_out, tiny_llama):
+    unlimited = Engine(tiny_llama).state().num_blocks
+    lay_out("/", {"v2/memory.max": 1_000_000, "v2/memory.current": 0})
+    block_bytes = 16 * 2 * 2 * 2 * 8 * 4
+    assert Engine(tiny_llama).state().num_blocks < 500_000 // block_bytes < unlimited
+    with pytest.raises(ConfigError, match="GiB are free"):
+        Engine(tiny_llama, num_blocks=1000)

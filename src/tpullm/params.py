@@ -5,7 +5,7 @@ import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import FrozenInstanceError, dataclass, field, fields
-from typing import Literal, Protocol, Self, runtime_checkable
+from typing import Literal, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from jaxtyping import Float
@@ -28,6 +28,17 @@ _REWEIGHING |= {"logits_processors", "logits_transform"}
 
 LogitsProcessor = Callable[[list[int], Float[np.ndarray, "vocab"]], Float[np.ndarray, "vocab"]]
 GrammarKind = Literal["json", "json_object", "regex", "choice", "grammar", "structural_tag"]
+Dataclass = TypeVar("Dataclass")
+
+
+def _checking_keywords(advice: Mapping[str, str]) -> Callable[[type[Dataclass]], type[Dataclass]]:
+    """Decorate a dataclass, so that an unknown field gets the right name or `advice`."""
+
+    def decorate(cls: type[Dataclass]) -> type[Dataclass]:
+        cls.__init__ = check.keywords(advice)(cls.__init__)  # type: ignore[method-assign]
+        return cls
+
+    return decorate
 
 
 @runtime_checkable
@@ -35,6 +46,7 @@ class PydanticClass(Protocol):
     def model_json_schema(self) -> Mapping[str, object]: ...
 
 
+@_checking_keywords({})
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
     """The form that an output must take. Set exactly one field."""
@@ -48,10 +60,6 @@ class StructuredOutputsParams:
     """Lark or GBNF."""
     structural_tag: Mapping[str, object] | str | None = field(default=None, hash=False)
     """Text with constrained stretches, in either of vLLM's forms. It is kept as text."""
-
-    def __new__(cls, **given: object) -> Self:
-        check.names(cls.__name__, given, [f.name for f in fields(cls)], {})
-        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         if self.json_object is not None:
@@ -97,6 +105,7 @@ def _schema_text(schema: object, name: str = "json") -> str:
         raise RequestError(f"{name} cannot be written as JSON: {error}") from error
 
 
+@_checking_keywords(vllm_names.SAMPLING)
 @dataclass(frozen=True, kw_only=True, repr=False)
 class SamplingParams:
     """How to choose tokens and when to stop. docs/reference.md describes each field.
@@ -136,10 +145,6 @@ class SamplingParams:
     logits_transform: Callable | None = None
     entropy: bool = False
     record_choices: bool = False
-
-    def __new__(cls, **given: object) -> Self:
-        check.names(cls.__name__, given, list(_FIELDS), vllm_names.SAMPLING)
-        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for name, clean in _FIELDS.items():

@@ -1,10 +1,12 @@
 """What the engine needs from a model, real or simulated."""
 
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
+from tpullm.base.resources import trim_heap
 from tpullm.boundary.adapters import Adapter
 from tpullm.boundary.drafts import DraftCosts, HeadDrafter
 from tpullm.boundary.executor import Executor, Instruments, PoolOwner
@@ -65,6 +67,13 @@ class Saver(Protocol):
     def export(self, path: Path, model: Any) -> None: ...
 
 
+class DeviceMemory:
+    """Marks a model that JAX runs. When the model is dropped, its memory goes back to the system."""
+
+    def __init__(self) -> None:
+        weakref.finalize(self, trim_heap)
+
+
 @dataclass(frozen=True)
 class LoadedModel:
     executor: Executor
@@ -93,6 +102,8 @@ class LoadedModel:
     """False for a classifier, or an embedding model that was saved without one."""
     others: tuple["LoadedModel", ...] = ()
     """With `data_parallel_size`, the same model with the same limits on each further set of devices."""
+    device_memory: "DeviceMemory | None" = None
+    """None for a simulated model. It is the last field, so that the others are freed before it."""
 
     @property
     def replicas(self) -> list["LoadedModel"]:

@@ -7,7 +7,8 @@ from itertools import groupby
 from typing import TypeVar
 from weakref import WeakSet
 
-from tpullm.boundary.plan import Event, StepPlan
+from tpullm.base.resources import trim_heap
+from tpullm.boundary.plan import Event, Row, StepPlan
 from tpullm.config import EngineConfig, Resume
 from tpullm.core.ledger import Ledger
 from tpullm.core.model import LoadedModel
@@ -25,6 +26,9 @@ from tpullm.sched.state import EngineState
 T = TypeVar("T")
 U = TypeVar("U")
 
+_MOST_WAITS = 8
+"""How often a step is put off for other threads' calls. A driver makes fewer between two of its steps."""
+
 
 class Core:
     """Any line may be the one where a callback, a signal handler or a finalizer calls the engine.
@@ -41,6 +45,7 @@ class Core:
         self.turns, self.tally, self.observers = shared.turns, shared.tally, shared.observers
         self.replicas = [Replica(i, own, config, policy, shared) for i, own in enumerate(model.replicas)]
         self.closed = False
+        self._num_calls = 0
         self._seed = model.resume.seed if config.seed is None else config.seed
         self._borrowers: WeakSet[Generator[None, None, None]] = WeakSet()
         self._router = Router(self.schedulers) if model.others else None
@@ -58,6 +63,10 @@ class Core:
     # Calls
 
     def call(self, name: str, action: Callable[[], T]) -> T:
+        self._num_calls += 1
+        return self._in_turn(name, action)
+
+    def _in_turn(self, name: str, action: Callable[[], T]) -> T:
         result = self.turns.take(name, action)
         if self.turns.put_off:
             self.turns.take(name, self.catch_up)
@@ -106,17 +115,41 @@ class Core:
             self.ledger.outbox, self.ledger.events = {}, []
             return result
 
+        def put_back() -> None:
+            outbox, events = taken[0]
+            if self.ledger.outbox is not outbox:
+                self.ledger.outbox, self.ledger.events = (
+                    outbox | self.ledger.outbox,
+                    events + self.ledger.events,
+                )
+
         try:
             return self.call("step", hand_over)
         except BaseException:  # outputs stay in the outbox until they have really been returned
-            with self.turns.lock:
-                if taken and self.ledger.outbox is not taken[0][0]:
-                    outbox, events = taken[0]
-                    self.ledger.outbox, self.ledger.events = (
-                        outbox | self.ledger.outbox,
-                        events + self.ledger.events,
-                    )
+            if taken:
+                self.turns.take("step", put_back)
             raise
+
+    def share_step(self, name: str, awaited: Sequence[Request]) -> Sequence[Row]:
+        """Run a step and return its rows, unless another thread runs one first or one of `awaited` ends.
+
+        Other threads' calls go first, so that the requests which they are about to add join the step.
+        """
+        num_steps = self.num_steps
+
+        def attempt(num_calls: int, may_wait: bool) -> Sequence[Row] | None:
+            self.ready()
+            if self.num_steps != num_steps or any(request.finished for request in awaited):
+                return ()
+            if may_wait and self._num_calls != num_calls:
+                return None
+            return self.advance().rows
+
+        rows, num_waits = None, 0
+        while rows is None:
+            rows = self._in_turn(name, partial(attempt, self._num_calls, num_waits < _MOST_WAITS))
+            num_waits += 1
+        return rows
 
     def plan(self) -> StepPlan:
         return StepPlan.joined([replica.plan().plan for replica in self.replicas])
@@ -293,6 +326,8 @@ class Core:
         self.turns.forget()
         for observer in self.observers:
             observer.closed()
+        if self.model.device_memory:
+            trim_heap()
 
     def recover(self) -> None:
         for replica in self.replicas:

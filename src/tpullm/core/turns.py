@@ -6,12 +6,14 @@ which the interpreter keeps right.
 """
 
 import inspect
+import os
 import threading
 import weakref
 from collections.abc import Callable, Generator
 from types import GeneratorType
 from typing import Any, TypeVar, cast
 
+from tpullm.base.forking import fork_error
 from tpullm.errors import TpullmError
 from tpullm.samples.request import Request
 
@@ -26,13 +28,37 @@ def never(outer: list[str]) -> bool:
 
 class Turns:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
         self.put_off: list[Callable[[], None]] = []
+        self.fork_obstacle: str | None = None
+        """Why a forked child could not go on with this engine, if it could not."""
+        self._forked = False
+        self._lock = threading.RLock()
+        self._last_ticket = threading.RLock()
         self._owners: dict[weakref.ref[GeneratorType[Any, None, None]], list[Request]] = {}
+        _all_turns.add(self)
 
     def take(self, name: str, action: Callable[[], T]) -> T:
-        with self.lock:
-            return action()
+        """Run `action` alone, after the calls of the threads that asked earlier.
+
+        A lock alone is unfair: the thread that releases it takes it again before another has woken. So each
+        caller holds a ticket until it is done, and first waits for the ticket of the one before it.
+        """
+        if self._forked and self.fork_obstacle:
+            raise fork_error(f"the engine's {name}", self.fork_obstacle)
+        ticket = ticket_ahead = threading.RLock()
+        with ticket:
+            if not self.outer():  # a call inside another must not wait for those who wait for that one
+                ticket_ahead, self._last_ticket = self._last_ticket, ticket
+            with ticket_ahead, self._lock:
+                return action()
+
+    def note_fork(self) -> None:
+        """Take note, in a forked child, that every other thread is gone."""
+        self._forked, self._last_ticket = True, threading.RLock()
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self.fork_obstacle = "another thread was in the middle of a call to this engine at the fork"
 
     def outer(self) -> list[str]:
         """The turns around the one that asks."""
@@ -69,6 +95,17 @@ class Turns:
 
     def forget(self) -> None:
         self.put_off, self._owners = [], {}
+
+
+_all_turns: weakref.WeakSet[Turns] = weakref.WeakSet()
+
+
+def _note_fork() -> None:
+    for turns in _all_turns:
+        turns.note_fork()
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def names_on_stack(turns: Turns) -> list[str]:

@@ -1,10 +1,10 @@
 """Runs a stream of requests of any length, and holds only those that the engine has room for."""
 
 from collections.abc import Generator, Iterable, Iterator
-from functools import partial
 from typing import TypeVar
 
 from tpullm.core.step import Core
+from tpullm.drivers.generation import add_all
 from tpullm.outputs import RequestOutput
 from tpullm.samples.request import Request, RequestSpec
 
@@ -23,35 +23,33 @@ def as_completed(
 def _outputs(
     core: Core, specs: Iterator[tuple[Key, RequestSpec | RequestOutput]], owned: list[Request]
 ) -> Generator[tuple[Key, RequestOutput], None, None]:
-    keys: dict[Request, Key] = {}
+    keys: list[Key] = []  # one for each of `owned`
     # As many may wait as run, so that a step in which all end leaves the next one full.
     room = 2 * core.model.limits.max_num_seqs * len(core.replicas)
 
-    def add(key: Key, spec: RequestSpec) -> None:
-        owned.append(request := core.ready().new_request(spec))
-        keys[request] = key
-        core.add(request)
-
     def take_ended() -> list[tuple[Key, RequestOutput]]:
-        """Another thread's step, or an abort, may have ended some."""
         core.ready()
-        if not (ended := [request for request in owned if request.finished]):
-            core.advance()
-            ended = [request for request in owned if request.finished]
-        outputs = [(keys.pop(request), request.output()) for request in ended]
+        running = dict(zip(owned, keys, strict=True))
+        ended = [request for request in owned if request.finished]
+        outputs = [(running.pop(request), request.output()) for request in ended]
         core.discard(ended)
-        owned[:] = keys
+        owned[:], keys[:] = running.keys(), running.values()
         return outputs
 
     while True:
         held = sum(not sample.finish for request in owned for sample in request.samples)
+        arrivals = []
         while held < room and (item := next(specs, None)):
             key, spec = item
             if isinstance(spec, RequestOutput):
                 yield key, spec
             else:
-                core.call("as_completed", partial(add, key, spec))
+                keys.append(key)
+                arrivals.append(spec)
                 held += spec.params.n
+        if arrivals:
+            add_all(core, "as_completed", arrivals, owned)
         if not owned:
             return
+        core.share_step("as_completed", owned)
         yield from core.call("as_completed", take_ended)

@@ -2,8 +2,8 @@
 
 Each call's requests belong to a generator, and the core discards them once that has ended. So there is no
 clean-up for Ctrl-C to cut short, or for the garbage collector to run in mid-step. The outputs of other
-requests that a call happened to advance wait for the next `step()`. It takes a turn for each step, so the
-requests of several threads share their batches.
+requests that a call happened to advance wait for the next `step()`. A call adds its requests in one turn, and
+then asks for one step at a time with `Core.share_step`, so the requests of several threads share batches.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from tpullm.core.step import Core
 from tpullm.errors import RequestError
 from tpullm.outputs import CompletionOutput, Finish, RequestMetrics, RequestOutput
 from tpullm.params import SamplingParams
-from tpullm.samples.request import Request, RequestSpec, Sample
+from tpullm.samples.request import Request, RequestSpec
 
 
 def check_requests(
@@ -97,38 +97,38 @@ def stream_text(core: Core, spec: RequestSpec) -> Iterator[str]:
     core.call("stream", core.catch_up)
 
 
-def _add(core: Core, name: str, spec: RequestSpec, requests: list[Request]) -> Sample:
-    """Returns the request's first sample."""
+def add_all(core: Core, name: str, specs: Sequence[RequestSpec], owned: list[Request]) -> None:
+    """Queue a request for each spec, with no other thread's step in between, and append it to `owned`."""
 
-    def add() -> Sample:
-        requests.append(request := core.ready().new_request(spec))
-        core.add(request)
-        return request.samples[0]
+    def add() -> None:
+        core.ready()
+        for spec in specs:
+            owned.append(request := core.new_request(spec))
+            core.add(request)
 
-    return core.call(name, add)
+    core.call(name, add)
 
 
 def _outputs(
     core: Core, specs: Sequence[RequestSpec | RequestOutput], requests: list[Request], use_tqdm: bool
 ) -> Generator[RequestOutput, None, None]:
-    for spec in specs:
-        if isinstance(spec, RequestSpec):
-            _add(core, "generate", spec, requests)
+    add_all(core, "generate", [spec for spec in specs if isinstance(spec, RequestSpec)], requests)
     _drain(core, requests, use_tqdm)
-    done = iter(requests)
+    outputs = iter(core.call("generate", lambda: [request.output() for request in requests]))
     for spec in specs:
-        yield core.call("generate", next(done).output) if isinstance(spec, RequestSpec) else spec
+        yield next(outputs) if isinstance(spec, RequestSpec) else spec
 
 
 def _pieces(core: Core, spec: RequestSpec, requests: list[Request]) -> Generator[str, None, None]:
-    sample, sent = _add(core, "stream", spec, requests), 0
+    add_all(core, "stream", [spec], requests)
+    (request,), sent = requests, 0
     while True:
-        output = core.call("stream", sample.output)
+        output = core.call("stream", request.samples[0].output)
         if len(output.text) > sent:
             piece, sent = output.text[sent:], len(output.text)
             yield piece
         elif output.finish_reason is None:
-            core.call("stream", lambda: core.ready().advance())
+            core.share_step("stream", [request])
         elif output.error:
             raise RequestError(f"the request failed: {output.error}")
         else:
@@ -142,7 +142,7 @@ def _drain(core: Core, requests: Sequence[Request], use_tqdm: bool) -> None:
         for oldest in requests:
             while oldest.id in pending:
                 # Another thread's step, or an abort, may have ended it.
-                rows = () if oldest.finished else core.call("generate", lambda: core.ready().advance()).rows
+                rows = () if oldest.finished else core.share_step("generate", [oldest])
                 ids = [oldest.id, *(row.request_id for row in rows)]
                 ended = [pending.pop(id_) for id_ in ids if id_ in pending and pending[id_].finished]
                 if use_tqdm:

@@ -1,11 +1,14 @@
 """The one place that joins the host and the device."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from tpullm.base.arguments import config_check
+from tpullm.base.forking import refuse_inherited_jax
+from tpullm.base.resources import trim_heap
 from tpullm.config import EngineConfig
-from tpullm.core.model import LoadedModel, ModelSource
+from tpullm.core.model import DeviceMemory, LoadedModel, ModelSource
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class OwnModule:
             raise config_check.refuse("checkpoint", self.checkpoint, "a folder that such an engine saved")
         from tpullm.loading.checkpoint import load_module
 
-        return load_module(self.decoder, self.checkpoint, config)
+        return _with_jax(lambda: load_module(self.decoder, self.checkpoint, config))
 
 
 def open_model(model: object, config: EngineConfig) -> LoadedModel:
@@ -30,4 +33,11 @@ def open_model(model: object, config: EngineConfig) -> LoadedModel:
         raise config_check.refuse("model", model, "a hub id or a folder")
     from tpullm.loading.checkpoint import load_model  # this imports JAX, which the simulator does without
 
-    return load_model(model, config)
+    return _with_jax(lambda: load_model(model, config))
+
+
+def _with_jax(load: Callable[[], LoadedModel]) -> LoadedModel:
+    refuse_inherited_jax("a new engine")
+    model = replace(load(), device_memory=DeviceMemory())
+    trim_heap()  # loading leaves much behind, and so may an earlier engine
+    return model

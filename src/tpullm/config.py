@@ -10,6 +10,7 @@ from operator import gt
 from typing import Any
 
 from tpullm.base.arguments import config_check as check
+from tpullm.base.spelling import refuse_misspelt
 from tpullm.errors import ConfigError
 
 GIB = 2**30
@@ -177,6 +178,8 @@ class Speculation:
             check.choice("speculative_config's method, unless it is a drafter,", method, list(_METHODS))
         elif not callable(getattr(method, "propose", None)) or isinstance(method, type):
             raise check.refuse("speculative_config's method", method, "a name, or an object with propose()")
+        else:
+            refuse_misspelt(method, attributes=["hidden_layers"])
         known = [
             "method",
             "num_speculative_tokens",
@@ -208,6 +211,7 @@ class EngineConfig:
     revision: str | None = None
     hf_overrides: Mapping[str, object] | None = field(default=None, hash=False)
     skip_tokenizer_init: bool = False
+    language_model_only: bool = False
     load_format: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
@@ -249,6 +253,7 @@ class EngineConfig:
         check.flag("deterministic", self.deterministic)
         check.choice("logprobs_mode", self.logprobs_mode, ["raw_logprobs", "processed_logprobs"])
         check.flag("skip_tokenizer_init", self.skip_tokenizer_init)
+        check.flag("language_model_only", self.language_model_only)
         check.flag("enable_prefix_caching", self.enable_prefix_caching)
         check.choice("load_format", self.load_format, ["auto", "dummy"])
         check.choice("dtype", self.dtype, ["auto", "float32", "bfloat16"])

@@ -16,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Int32, Shaped
 
+from tpullm.base.arguments import config_check
+from tpullm.base.spelling import refuse_misspelt
 from tpullm.boundary.ragged import Ragged
 
 Positions = TypeVar("Positions", np.ndarray, Array)
@@ -136,6 +138,15 @@ class AttentionBackend(Protocol):
 
         Padding tokens write nothing, and their output may be anything.
         """
+
+
+def check_optional_members(backend: AttentionBackend) -> None:
+    """Raise ConfigError for a misspelt optional member or extension, which would be ignored."""
+    refuse_misspelt(backend, methods=["empty_cache"], attributes=["extensions"])
+    if isinstance(backend, Extended):
+        name = f"{type(backend).__name__}.extensions"
+        for extension in config_check.texts(name, backend.extensions):
+            config_check.choice(f"each of {name}", extension, sorted(EXTENSIONS))
 
 
 def serves(backend: AttentionBackend, extension: str) -> bool:

@@ -14,7 +14,7 @@ from tpullm.core.intake import Intake
 from tpullm.core.step import Core
 from tpullm.errors import ConfigError
 from tpullm.loading import open_model
-from tpullm.sched.policies import Dropping, limits_under, queue_key
+from tpullm.sched.policies import check_policy, drops_blocks, limits_under
 from tpullm.tracing.live_file import checked_path
 from tpullm.tracing.recorder import Recorder
 
@@ -25,10 +25,10 @@ def assemble(given: Mapping[str, Any]) -> tuple[Core, Intake, Recorder | None]:
     record, clock = given["record"], given["clock"]
     config = EngineConfig(
         speculation=None if speculative is None else Speculation.parse(speculative),
-        **{field.name: given[field.name] for field in fields(EngineConfig) if field.name != "speculation"},
+        **{field.name: given[field.name] for field in fields(EngineConfig) if field.name in given},
     )
-    queue_key(policy)
-    config.refuse_steps_with("a policy that has drop_blocks", isinstance(policy, Dropping))
+    check_policy(policy)
+    config.refuse_steps_with("a policy that has drop_blocks", drops_blocks(policy))
     config_check.choice("tool_call_parser", given["tool_call_parser"], PARSERS)
     audited = config_check.flag("check_invariants", given["check_invariants"])
     if not isinstance(record, (bool, str, os.PathLike)):
@@ -43,6 +43,10 @@ def assemble(given: Mapping[str, Any]) -> tuple[Core, Intake, Recorder | None]:
     limits = limits_under(policy, model.limits, config.deterministic)
     model = replace(model, limits=limits, others=tuple(replace(own, limits=limits) for own in model.others))
     core = Core(model, config, policy, (lambda: float(clock())) if clock else time.monotonic)
+    if model.device_memory:  # only JAX's models have any
+        core.turns.fork_obstacle = "it was built in the parent, and JAX's threads do not survive a fork"
+    elif path:
+        core.turns.fork_obstacle = f"it would write over the parent's trace in {path}"
     recorder = Recorder(model, config, core.resume, policy, path) if record else None
     if recorder:
         core.observers.append(recorder)

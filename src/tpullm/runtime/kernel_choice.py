@@ -10,7 +10,7 @@ from jax.sharding import AbstractDevice
 from tpullm.base.arguments import config_check
 from tpullm.errors import ConfigError
 from tpullm.kernels.base import XLA, Kernels
-from tpullm.kernels.contract import AttentionBackend, AttentionSpec, serves
+from tpullm.kernels.contract import AttentionBackend, AttentionSpec, check_optional_members, serves
 from tpullm.kernels.cpu.library import Unavailable, open_library
 from tpullm.kernels.cpu.native import NativeKernels
 from tpullm.kernels.reference import ReferenceAttention
@@ -36,6 +36,7 @@ def choose_kernels(wanted: str, device: AbstractDevice) -> Kernels:
 
 def choose_backend(wanted: object, kernels: Kernels, device: AbstractDevice) -> AttentionBackend:
     if isinstance(wanted, AttentionBackend) and not isinstance(wanted, type):
+        check_optional_members(wanted)
         return wanted
     config_check.choice("attention_backend, unless it is a back-end object,", wanted, _BACKENDS)
     match wanted:

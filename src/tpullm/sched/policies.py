@@ -12,6 +12,7 @@ from typing import Protocol, TypeVar, cast, runtime_checkable
 from sortedcontainers import SortedKeyList
 
 from tpullm.base.arguments import config_check
+from tpullm.base.spelling import refuse_misspelt
 from tpullm.boundary.plan import NO_BLOCK, BlockTable, Tables, blocks_in
 from tpullm.config import CacheGroup, Limits
 from tpullm.errors import ConfigError, PolicyError
@@ -37,7 +38,6 @@ class Policy(Protocol):
         """Which of `running` gives up its blocks. They come in the order that `order` chose."""
 
 
-@runtime_checkable
 class Granting(Protocol):
     def grant(self, request: RequestView, state: EngineState, wanted: int) -> int:
         """How many of `wanted` tokens it runs in this step. 0 holds it back."""
@@ -52,8 +52,22 @@ class Dropping(Protocol):
         """
 
 
+def check_policy(policy: object) -> None:
+    """Raise ConfigError unless it names a built-in policy, or is a user's with every method spelt right."""
+    if not isinstance(policy, Policy) or isinstance(policy, type):
+        name = "scheduling_policy, unless it is an object with order() and victim(),"
+        config_check.choice(name, policy, ["fcfs", "priority"])
+    else:
+        refuse_misspelt(policy, methods=["grant", "drop_blocks"])
+
+
+def drops_blocks(policy: object) -> bool:
+    """Unlike `isinstance` with a protocol, this sees a method that a wrapper's `__getattr__` passes on."""
+    return getattr(policy, "drop_blocks", None) is not None
+
+
 def limits_under(policy: object, limits: Limits, deterministic: bool) -> Limits:
-    if not isinstance(policy, Dropping):
+    if not drops_blocks(policy):
         return limits
     obstacles = {
         "a model with sliding windows, chunks or several sizes of head": limits.groups != (CacheGroup(),),
@@ -75,10 +89,6 @@ def by_priority(sample: Sample) -> SampleKey:
 
 def queue_key(policy: object) -> Callable[[Sample], SampleKey]:
     """The order in which queues are kept. The built-in policies need nothing more, so they never sort."""
-    if isinstance(policy, Policy) and not isinstance(policy, type):
-        return by_arrival
-    name = "scheduling_policy, unless it is an object with order() and victim(),"
-    config_check.choice(name, policy, ["fcfs", "priority"])
     return by_priority if policy == "priority" else by_arrival
 
 
@@ -117,7 +127,7 @@ class UserRanking(Ranking):
     ) -> None:
         """`waiting` is the queue, or empty if none of it can be admitted."""
         self._policy, self._state = policy, state
-        self._grant = policy.grant if isinstance(policy, Granting) else None
+        self._grant = getattr(policy, "grant", None)
         self._views = dict(zip(running, state.running, strict=True))
         offered = list(state.waiting if waiting else ())
         for view in state.running:

@@ -1,18 +1,26 @@
-"""Each head's drafts, against transformers' modules or, for EAGLE-3, NumPy written from the paper."""
+"""Each head's drafts, against transformers' modules or dense NumPy."""
 
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.helpers import greedy, tokens
+from tests.layers.devices import mesh_of
 from tests.models import folders, tiny
+from tests.models.dense_heads import QWEN3_VL_LAYER, SLIDING, DenseHead, write_dflash, write_eagle3
+from tests.models.test_loading import build, tensors_for
 from tests.tiny_models import CONFIG
 from tests.tiny_vision import PLACEHOLDERS, noise, write_config
 from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, StructuredOutputsParams
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.checkpoints.tensors import NoTensors
+from tpullm.layers.loader import Loader
+from tpullm.models.draft_heads import load_dflash
 from tpullm.testing import replay
 
 SHAPE = {
@@ -53,82 +61,65 @@ def assert_drafts(engine, proposals, reference):
         assert drafts == reference(list(ids), len(drafts))
 
 
-def write_eagle3(folder, speculators=False, **changes):
-    rng, hidden = np.random.default_rng(1), CONFIG["hidden_size"]
-    layer = {
-        **dict.fromkeys(["hidden_norm", "input_layernorm", "post_attention_layernorm"], (hidden,)),
-        "self_attn.q_proj": (32, 2 * hidden),
-        "self_attn.k_proj": (16, 2 * hidden),
-        "self_attn.v_proj": (16, 2 * hidden),
-        "self_attn.o_proj": (hidden, 32),
-        "mlp.gate_proj": (24, hidden),
-        "mlp.up_proj": (24, hidden),
-        "mlp.down_proj": (hidden, 24),
-    }
-    shapes = {f"{'layers.0' if speculators else 'midlayer'}.{name}": shape for name, shape in layer.items()}
-    shapes |= {"fc": (hidden, 2 * hidden), "norm": (hidden,), "lm_head": (100, hidden)}
-    shapes |= {"embed_tokens": (CONFIG["vocab_size"], hidden)} if speculators else {}
-    tensors = {f"{name}.weight": rng.normal(len(s) == 1, 0.25, s).astype("f4") for name, s in shapes.items()}
-    tensors["d2t"] = 2 + 2 * np.arange(100)
-    own = CONFIG | {"num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 24}
-    key = "eagle_aux_hidden_state_layer_ids"
-    config = own | {"eagle_config": {key: [1, 0]}}
-    if speculators:
-        config = {"transformer_layer_config": own, key: [2, 1], "norm_before_residual": True}
-    return folders.write(folder, config | {"draft_vocab_size": 100} | changes, tensors)
-
-
-def eagle3_reference(target, head):
-    config, stored = folders.read(head)
-    weights = {
-        name.removesuffix(".weight").removeprefix("midlayer.").removeprefix("layers.0."): w
-        for name, w in stored.items()
-    }
-    table = weights.get("embed_tokens", folders.read(target)[1]["model.embed_tokens.weight"])
-    plain = Engine(target, **SHAPE)
-
-    def norm(x, name):
-        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * weights[name]
-
-    def layer(features, next_ids):
-        count, normed = len(features), norm(features, "hidden_norm")
-        both = np.hstack([norm(table[next_ids], "input_layernorm"), normed])
-        q, k, v = ((both @ weights[f"self_attn.{n}_proj"].T).reshape(count, -1, 8) for n in "qkv")
-        turns = np.exp(1j * np.arange(count)[:, None, None] * 100.0 ** (-np.arange(4) / 4))
-        q, k = ((x[..., :4] + 1j * x[..., 4:]) * turns for x in (q, k))
-        scores = np.einsum("qhd,khd->hqk", q, k.repeat(2, 1).conj()).real / 8**0.5
-        shares = np.tril(np.exp(scores - scores.max()))
-        mixed = np.einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), v.repeat(2, 1))
-        x = normed if config.get("norm_before_residual") else features
-        x = x + mixed.reshape(count, -1) @ weights["self_attn.o_proj"].T
-        gate, up = (norm(x, "post_attention_layernorm") @ weights[f"mlp.{n}_proj"].T for n in ("gate", "up"))
-        return x + (gate / (1 + np.exp(-gate)) * up) @ weights["mlp.down_proj"].T
-
-    def reference(ids, count):
-        states = plain.generate(ids[:-1], greedy(0, hidden_states="all"))[0].hidden_states
-        features = np.hstack([states[1], states[0]]).astype(float) @ weights["fc"].T
-        for _ in range(count):
-            last = layer(features, ids[1:])[-1]
-            best = (norm(last, "norm") @ weights["lm_head"].T).argmax()
-            features, ids = np.vstack([features, last]), [*ids, int(best + weights["d2t"][best])]
-        return ids[-count:]
-
-    return reference
+SPECULATORS_DEFAULTS = {"norm_before_fc": True, "norm_output": True, "layer": SLIDING}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("speculators", "options"),
+    ("layout", "options"),
     [
-        (False, {}),
-        (True, {"tensor_parallel_size": 2}),
-        pytest.param(False, {"kernels": "xla", "tensor_parallel_size": 2}, marks=thorough),
-        pytest.param(False, {"kernels": "pallas"}, marks=thorough),
+        ({}, {}),
+        ({"fc_norm": True, "norm_output": True}, {}),
+        ({"speculators": True, **SPECULATORS_DEFAULTS}, {"tensor_parallel_size": 2}),
+        pytest.param({"speculators": True, "layer": QWEN3_VL_LAYER}, {}, marks=thorough),
+        pytest.param({"fc_norm": True}, {"kernels": "xla", "tensor_parallel_size": 2}, marks=thorough),
+        pytest.param(SPECULATORS_DEFAULTS, {"kernels": "pallas"}, marks=thorough),
     ],
 )
-def test_eagle3(tiny_llama, tmp_path, speculators, options):
-    head = write_eagle3(tmp_path, speculators)
-    assert_drafts(*drafting(tiny_llama, "eagle3", head, **options), eagle3_reference(tiny_llama, head))
+def test_eagle3(tiny_llama, tmp_path, layout, options):
+    head = write_eagle3(tmp_path, **layout)
+    reference = DenseHead(tiny_llama, head, Engine(tiny_llama, **SHAPE)).eagle3
+    assert_drafts(*drafting(tiny_llama, "eagle3", head, **options), reference)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "causal", "options"),
+    [
+        ({}, [True, False], {}),
+        pytest.param({}, [True, False], {"kernels": "xla", "tensor_parallel_size": 2}, marks=thorough),
+        pytest.param({}, [True, False], {"kernels": "pallas"}, marks=thorough),
+        pytest.param({"speculators": True}, [True, False], {}, marks=thorough),
+        pytest.param({"is_causal": True}, [True, True], {}, marks=thorough),
+        pytest.param(
+            {"speculators": True, "sliding_window_non_causal": True}, [False] * 2, {}, marks=thorough
+        ),
+    ],
+)
+def test_dflash_with_a_sliding_layer_on_gemma(tmp_path, layout, causal, options):
+    config = CONFIG | {"model_type": "gemma3_text", "head_dim": 8, "tie_word_embeddings": False}
+    target = folders.write(tmp_path / "model", config, tensors_for(config))
+    head, options = write_dflash(tmp_path / "head", **layout), {"skip_tokenizer_init": True, **options}
+    dense = DenseHead(target, head, Engine(target, skip_tokenizer_init=True, **SHAPE))
+    gain = 1 if layout.get("speculators") else CONFIG["hidden_size"] ** 0.5
+    assert_drafts(*drafting(target, "dflash", head, **options), partial(dense.dflash, gain, causal))
+
+
+@pytest.mark.parametrize(
+    ("keys", "windows", "causal"),
+    [
+        ({}, [5, None], [True, False]),
+        ({"causal": False}, [5, None], [False, False]),
+        ({"causal": False, "is_causal": True}, [5, None], [True, True]),
+        ({"layer_types": None, "use_swa": True, "swa_window_size": 3}, [3, 3], [False, False]),
+        ({"layer_types": None, "use_sliding_window": True, "max_window_layers": 1}, [None, 5], [False, True]),
+    ],
+)
+def test_each_way_to_say_what_a_dflash_layer_sees(tmp_path, keys, windows, causal):
+    config = ModelConfig.read(write_dflash(tmp_path, **keys))
+    head = load_dflash(build(CONFIG), 3, config, Loader(NoTensors(), mesh_of(1), np.dtype(np.float32)))
+    assert [layer.cache.window for layer in head.layers] == windows
+    assert [layer.cache.bidirectional is None for layer in head.layers] == causal
 
 
 @pytest.mark.slow
@@ -138,7 +129,7 @@ def test_a_head_changes_no_output_and_compiles_nothing_after_warmup(tiny_llama, 
     compiled, form = engine.stats().num_compilations, StructuredOutputsParams(regex="[a-c]{9}")
     # The first leaves the model no choice but tokens that the head is likely to guess.
     params = [
-        SamplingParams(n=2, seed=0, max_tokens=12, allowed_token_ids=list(range(2, 300, 3)), temperature=50)
+        SamplingParams(n=2, seed=0, max_tokens=12, allowed_token_ids=list(range(2, 300, 3)), temperature=5)
     ]
     params += [SamplingParams(seed=1, max_tokens=12, structured_outputs=form)]
     with engine.released_pool():
@@ -156,6 +147,11 @@ def test_a_head_changes_no_output_and_compiles_nothing_after_warmup(tiny_llama, 
         ({"vocab_size": 400}, "eagle3", ConfigError, "for another model: it has 400 tokens"),
         ({"eagle_config": {}}, "eagle3", ConfigError, "outputs of layers"),
         ({"num_hidden_layers": 2}, "eagle3", CheckpointError, "num_hidden_layers"),
+        ({"num_aux_hidden_states": 3}, "eagle3", CheckpointError, "num_aux_hidden_states"),
+        ({"speculators_model_type": "peagle"}, "eagle3", CheckpointError, "'eagle3'.*'peagle'"),
+        ({"eagle_config": {"use_last_layernorm": False}}, "eagle3", CheckpointError, "use_last_layernorm"),
+        ({"dflash_config": {"attention_value_scale": 0.6}}, "dflash", CheckpointError, "value_scale"),
+        ({"is_neox_style": False}, "dflash", CheckpointError, "is_neox_style"),
         ({}, "dflash", CheckpointError, "block_size"),
         ({}, "mtp", ConfigError, "needs Qwen3.5 or DeepSeek"),
     ],
@@ -163,6 +159,12 @@ def test_a_head_changes_no_output_and_compiles_nothing_after_warmup(tiny_llama, 
 def test_a_head_that_does_not_fit_is_refused(tiny_llama, tmp_path, changes, method, error, message):
     with pytest.raises(error, match=message):
         drafting(tiny_llama, method, None if method == "mtp" else write_eagle3(tmp_path, **changes))
+
+
+def test_a_pickled_mask_embedding_is_refused(tiny_llama, tmp_path):
+    (write_dflash(tmp_path) / "mask_embedding.pt").touch()
+    with pytest.raises(CheckpointError, match="mask_embedding.pt, a pickle"):
+        drafting(tiny_llama, "dflash", tmp_path)
 
 
 MTP_NAMES = {

@@ -1,4 +1,4 @@
-"""Small networks that draft from a model's hidden states. They borrow its embedding, and most its LM head."""
+"""Small networks that draft from a model's hidden states. Most borrow its embedding and LM head."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,6 +19,15 @@ Logits = Float[Array, "tokens vocab"]
 
 
 class DraftHead(nnx.Module):
+    # Where these are None, it uses the model's.
+    embedding: TokenTable | None = None
+    lm_head: TokenTable | None = None
+    offsets: nnx.Param | None = None
+    """From each token of its LM head, which may know only some, to the model's."""
+    embedding_gain: float = 1
+    logit_scale: float = 1
+    soft_cap: float | None = None
+
     def __init__(self, taps: Sequence[int], layers: Sequence[Layer], norm: Norm, max_length: int) -> None:
         """`taps` are the model's layers whose outputs it reads, side by side."""
         self.taps, self.layers, self.norm, self.max_length = tuple(taps), nnx.List(layers), norm, max_length
@@ -30,8 +39,19 @@ class DraftHead(nnx.Module):
         """Write the KV of tokens that the model has computed. There is a context for each layer."""
         raise NotImplementedError
 
+    def embed(self, ends: Ends, token_ids: TokenIds) -> Residual:
+        return (self.embedding or ends.embedding).embed(token_ids) * self.embedding_gain
+
     def logits(self, ends: Ends, normed: Residual) -> Logits:
-        return (ends.embedding if ends.head is None else ends.head).logits(normed)
+        logits = (self.lm_head or ends.head or ends.embedding).logits(normed)
+        if self.soft_cap is not None:
+            logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
+        logits *= self.logit_scale
+        if self.offsets is None:
+            return logits
+        # Sampling's noise goes by a token's id, so each must be where the model has it.
+        whole = jnp.full((len(normed), ends.embedding.vocab_size), -jnp.inf, logits.dtype)
+        return whole.at[:, self.offsets[...] + jnp.arange(logits.shape[1])].set(logits)
 
 
 class ChainHead(DraftHead):
@@ -65,7 +85,7 @@ class MtpHead(ChainHead):
         return ends.norm(tapped)
 
     def mix(self, ends: Ends, features: Residual, next_ids: TokenIds, ctx: Context) -> Residual:
-        both = [self.token_norm(ends.embedding.embed(next_ids)), self.feature_norm(features)]
+        both = [self.token_norm(self.embed(ends, next_ids)), self.feature_norm(features)]
         return self.layers[0].mix(self.join(jnp.concatenate(both, axis=1)), ctx)
 
     def finish(self, ends: Ends, x: Residual) -> tuple[Residual, Logits]:
@@ -74,39 +94,34 @@ class MtpHead(ChainHead):
 
 
 class Eagle3Head(ChainHead):
-    """Its attention reads the embedding beside the features, and its LM head may know only some tokens."""
+    """Its attention reads the embedding beside the features."""
 
+    input_norm: Norm
+    """Over all the taps together."""
+    tap_norms: nnx.List[Norm]
     fuse: Linear
     feature_norm: Norm
     norm_before_residual: bool
-    embedding: TokenTable | None
-    head: TokenTable
-    offsets: nnx.Param | None
-    """From each token of its own vocabulary to the model's."""
+    norm_output: bool
+    """Whether the features that it hands itself have passed its last norm."""
 
     def features(self, ends: Ends, tapped: Tapped) -> Residual:
-        return self.fuse(tapped)
+        taps = jnp.split(self.input_norm(tapped), len(self.taps), axis=1)
+        return self.fuse(jnp.hstack([norm(tap) for norm, tap in zip(self.tap_norms, taps, strict=True)]))
 
     def mix(self, ends: Ends, features: Residual, next_ids: TokenIds, ctx: Context) -> Residual:
-        table, normed = (
-            ends.embedding if self.embedding is None else self.embedding,
-            self.feature_norm(features),
-        )
-        both = jnp.concatenate([self.layers[0].mixer.norm(table.embed(next_ids)), normed], axis=1)
+        normed = self.feature_norm(features)
+        both = jnp.concatenate([self.layers[0].mixer.norm(self.embed(ends, next_ids)), normed], axis=1)
         return (normed if self.norm_before_residual else features) + _attended(self.layers[0], both, ctx)
 
     def finish(self, ends: Ends, x: Residual) -> tuple[Residual, Logits]:
         x = self.layers[0].feed(x, Context())
-        logits = self.head.logits(self.norm(x))
-        if self.offsets is None:
-            return x, logits
-        # Sampling's noise goes by a token's id, so each must be where the model has it.
-        whole = jnp.full((len(x), ends.embedding.vocab_size), -jnp.inf, logits.dtype)
-        return x, whole.at[:, self.offsets[...] + jnp.arange(logits.shape[1])].set(logits)
+        normed = self.norm(x)
+        return normed if self.norm_output else x, self.logits(ends, normed)
 
 
 class BlockHead(DraftHead):
-    """DFlash. The last token and some masks see each other and the model's features, in one pass."""
+    """DFlash. The last token and some masks after it attend to the model's features, in one pass."""
 
     fuse: Linear
     feature_norm: Norm
@@ -120,7 +135,7 @@ class BlockHead(DraftHead):
 
     def fill(self, ends: Ends, token_ids: TokenIds, contexts: Sequence[Context]) -> Logits:
         """Each position's own token, where other heads give the next."""
-        x = ends.embedding.embed(token_ids)
+        x = self.embed(ends, token_ids)
         for layer, ctx in zip(self.layers, contexts, strict=True):
             x = layer(x, ctx)
         return self.logits(ends, self.norm(x))

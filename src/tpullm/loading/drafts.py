@@ -8,6 +8,7 @@ from typing import cast
 from flax import nnx
 from jax.sharding import Mesh
 
+from tpullm.base.files import is_present
 from tpullm.boundary.drafts import DraftCosts, HeadDrafter
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.hub import locate
@@ -17,7 +18,7 @@ from tpullm.config import CacheGroup, EngineConfig, Limits
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.kernels.contract import serves
 from tpullm.layers.decoder import Decoder
-from tpullm.layers.heads import BlockHead, DraftHead, Eagle3Head
+from tpullm.layers.heads import BlockHead, DraftHead
 from tpullm.layers.moe import MixtureOfExperts
 from tpullm.models.draft_heads import HEADS
 from tpullm.models.registry import Family
@@ -32,6 +33,7 @@ _TOKEN_COST_WITH_EXPERTS = 1 / 3
 _CALLS = 0.02
 """What a pass of a drafter costs besides its weights."""
 _SMALLEST_TO_WEIGH = 2**24
+_MASK_EMBEDDING = "mask_embedding.pt"
 
 
 def draft_options(config: EngineConfig) -> EngineConfig:
@@ -61,7 +63,12 @@ class HeadCheckpoint:
         speculation, is_real = config.speculation, config.load_format != "dummy"
         assert speculation
         if speculation.model is not None:
-            folder = locate(speculation.model, weights=is_real, files=CONFIG_FILES)
+            folder = locate(speculation.model, weights=is_real, files=(*CONFIG_FILES, _MASK_EMBEDDING))
+            if is_present(folder / _MASK_EMBEDDING):
+                raise CheckpointError(
+                    f"{speculation.model} keeps its mask's embedding in {_MASK_EMBEDDING}, a pickle, which "
+                    "tpullm never opens; use a head that embeds its mask_token_id"
+                )
             model_config = ModelConfig.read(folder)
         family = partial(HEADS[str(speculation.method)], target.shapes, speculation.num_speculative_tokens)
         own = replace(draft_options(config), dtype=target.dtype.name, deterministic=False)
@@ -111,7 +118,8 @@ def draft_costs(target: Blueprint, draft: Blueprint | None) -> DraftCosts:
 def _read_in_a_pass(own: nnx.Module, model: Decoder) -> float:
     """The bytes of weights, for one token."""
     ends = own.ends if isinstance(own, Decoder) else model.ends
-    size = bytes_in([own.layers, own.head if isinstance(own, Eagle3Head) else ends.head or ends.embedding])  # type: ignore[attr-defined]
+    own_lm_head = own.lm_head if isinstance(own, DraftHead) else None
+    size = bytes_in([own.layers, own_lm_head or ends.head or ends.embedding])  # type: ignore[attr-defined]
     for mixture in modules_in(own, MixtureOfExperts):
         size -= int(bytes_in(mixture.experts) * (1 - mixture.router.top_k / mixture.router.count))
     return size

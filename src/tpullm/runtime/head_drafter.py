@@ -43,7 +43,7 @@ class _HeadDrafter(PoolKeeper):
         num_drafts: int,
     ) -> None:
         super().__init__(pools)
-        self.hidden_layers, self._head, self._target = head.taps, head, target
+        self.hidden_layers, self.head, self._target = head.taps, head, target
         self._limits, self._num_drafts, self._compiler = limits, num_drafts, compiler
         self._specs = [layer.mixer.attention.spec for layer in head.layers]
         self._sizes = sizes_up_to(compiler.platform.token_sizes, limits.max_num_batched_tokens)
@@ -72,10 +72,14 @@ class _HeadDrafter(PoolKeeper):
         for width in self._widths:
             jax.block_until_ready(self._launch([], turns[0], width))
 
+    def set_head(self, head: DraftHead) -> None:
+        """Draft with other weights of the same shapes."""
+        self.head, self._flat = head, None
+
     def close(self) -> None:
         self.release_pool()
         self._flat = None
-        vars(self).pop("_head", None)
+        vars(self).pop("head", None)
 
     # Each kind of head has these of its own.
 
@@ -123,7 +127,9 @@ class _HeadDrafter(PoolKeeper):
 
     def _packed(self, ragged: Ragged, size: int, *own: np.ndarray) -> Packed:
         """Two arrays of the caller's, the positions, and each layer's metadata."""
-        metadata = [array for spec in self._specs for array in self.pools.prepare([ragged], 0, size, spec)]
+        causal, metadata = replace(ragged, ahead=None), []
+        for spec in self._specs:
+            metadata += self.pools.prepare([ragged if spec.bidirectional else causal], 0, size, spec)
         return Packed.of([*own, padded(ragged.positions, size), *metadata])
 
     def _settings(self, settings: Sequence[Settings], width: int) -> Packed:
@@ -133,11 +139,11 @@ class _HeadDrafter(PoolKeeper):
         """The model's ends may have been replaced."""
         ends = self._target.model.ends
         if self._flat is None or self._flat[0] is not ends:
-            self._flat = ends, Flat((self._head, ends))
+            self._flat = ends, Flat((self.head, ends))
         return self._flat[1].leaves
 
     def _program(self, function: Callable, num_inputs: int) -> Callable:
-        held, parts = self.pools.spec_of(0), Flat((self._head, self._target.model.ends))
+        held, parts = self.pools.spec_of(0), Flat((self.head, self._target.model.ends))
         stage = self._compiler.stage("draft", function, parts, [held, *[WHOLE] * num_inputs], (WHOLE, held))
         return self._compiler.jit(stage, donate=(1,))
 
@@ -168,7 +174,7 @@ class _HeadDrafter(PoolKeeper):
 
     def _sampled(self, logits: Logits, settings: Packed) -> Int[Array, "tokens"]:
         """With the model's own keys, so that the two tend to agree."""
-        tokens = self._head.norm.kernels.sample(logits, self._target.selector.num_tokens, *settings.unpack())
+        tokens = self.head.norm.kernels.sample(logits, self._target.selector.num_tokens, *settings.unpack())
         return jnp.maximum(tokens, 0).astype(jnp.int32)
 
 
@@ -235,11 +241,11 @@ class BlockDrafter(_HeadDrafter):
             yield from (list(islice(blocks, 1, 1 + context.max_drafts)) for context in some)
 
     def _launch(self, contexts: Sequence[DraftContext], x: Residual, width: int) -> Array:
-        assert isinstance(self._head, BlockHead)
+        assert isinstance(self.head, BlockHead)
         counts = [1 + context.max_drafts for context in contexts]
         ragged = self._ragged(contexts, [len(context.token_ids) - 1 for context in contexts], counts)
         ahead = (ragged.seq_lens - 1).repeat(counts) - ragged.positions
-        token_ids = np.full(width, self._head.mask_token_id, np.int32)
+        token_ids = np.full(width, self.head.mask_token_id, np.int32)
         token_ids[ragged.query_starts[:-1]] = [context.token_ids[-1] for context in contexts]
         inputs = self._packed(replace(ragged, ahead=ahead), width, token_ids, token_ids[:1])
         settings = self._settings([own for context in contexts for own in (GREEDY, *context.settings)], width)

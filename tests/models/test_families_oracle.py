@@ -102,11 +102,18 @@ def test_longrope_takes_the_factors_for_the_engines_length(tmp_path, lengths):
     assert Engine(tmp_path, skip_tokenizer_init=True).max_model_len == 20
 
 
-@pytest.mark.thorough
-def test_olmo3_as_it_was_published(tmp_path):
-    by_type = {"sliding_attention": {"rope_type": "default"}, "full_attention": dict(tiny.YARN)}
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"rope_parameters": tiny.YARN | {"rope_theta": 300.0}},
+        pytest.param({"rope_theta": 300.0, "rope_scaling": tiny.YARN}, marks=pytest.mark.thorough),
+    ],
+    ids=["saved again", "published"],
+)
+def test_olmo3_with_one_set_of_rope_settings(tmp_path, keys):
+    by_type = {"sliding_attention": {"rope_type": "default"}, "full_attention": tiny.YARN}
+    by_type = {kind: settings | {"rope_theta": 300.0} for kind, settings in by_type.items()}
     new = tiny.save(tmp_path / "new", "olmo3", {"rope_parameters": by_type})
-    keys = {"rope_theta": 500_000, "rope_scaling": tiny.YARN}
     check_parity(folders.respelled(new, tmp_path / "old", ["rope_parameters"], **keys), reference=new)
 
 

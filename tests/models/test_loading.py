@@ -15,6 +15,7 @@ from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.tensors import NoTensors, RandomTensors, StoredTensors
 from tpullm.config import EngineConfig
 from tpullm.layers.decoder import Decoder
+from tpullm.layers.rope import Rope
 from tpullm.models import registry
 from tpullm.models.llama import Llama
 
@@ -63,6 +64,15 @@ def engine(folder, **options):
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention .*causal"),
+        ("qwen3", {"use_bidirectional_attention": True}, "use_bidirectional_attention .*causal"),
+        ("qwen3", {"is_causal": False}, "is_causal .*only causal"),
+        ("llama", {"architectures": ["LlamaForCausalLMEagle3"]}, 'draft head.*"eagle3"'),
+        ("qwen3", {"architectures": ["DFlashDraftModel"]}, 'draft head.*"dflash"'),
+        ("qwen3", {"rope_parameters": {"full_attention": tiny.YARN}}, "one RoPE for all its layers"),
+        ("gemma4_text", {"rope_parameters": tiny.YARN}, "sections full_attention and sliding_attention"),
+        ("gemma4_text", {"rope_scaling": tiny.YARN}, "no rope_scaling"),
+        ("olmo3", {"rope_parameters": tiny.YARN | {"full_attention": {}}}, "yarn scaling that its full"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gpt_oss", {"layer_types": ["linear_attention"] * 2}, "layer_types .*'linear_attention'"),
         ("gpt_oss", {"layer_types": ["full_attention"]}, "nothing for layer 1"),
@@ -108,6 +118,32 @@ def test_refuses_an_option_by_name(family, keys, message):
 def test_refuses_a_scheme_by_name(scheme, message):
     with pytest.raises(CheckpointError, match=message):
         build(config_of("llama", quantization_config=scheme))
+
+
+def by_layer_type(full, sliding_theta):
+    return {"rope_parameters": {"full_attention": full, "sliding_attention": {"rope_theta": sliding_theta}}}
+
+
+SCALED, UNSCALED = tiny.YARN | {"rope_theta": 300.0, "factor": 8.0}, {"rope_theta": 300.0}
+
+
+@pytest.mark.parametrize(("family", "sliding_theta"), [("olmo3", 300.0), ("gemma3_text", 10_000.0)])
+def test_every_spelling_scales_full_attention_alone(tmp_path, family, sliding_theta):
+    def ropes(stored, overrides=None):
+        folder = folders.write(tmp_path, config_of(family, **{"rope_parameters": None} | stored), {})
+        model = build(ModelConfig.read(folder, overrides).values)
+        return [layer.mixer.rope for layer in model.layers], model.max_length
+
+    expected, scaling = ropes(by_layer_type(SCALED, sliding_theta)), tiny.YARN | {"factor": 8.0}
+    (sliding, full), max_length = expected
+    assert (sliding, max_length) == (Rope.plain(12, sliding_theta), 128) and full.gain > 1
+    assert ropes({"rope_parameters": SCALED}) == expected
+    assert ropes({"rope_scaling": scaling} | UNSCALED) == expected
+    for stored in (by_layer_type(UNSCALED, sliding_theta), {"rope_parameters": UNSCALED}, UNSCALED):
+        for key in ("rope_parameters", "rope_scaling"):
+            assert ropes(stored, {key: scaling}) == expected
+    other_base = by_layer_type(SCALED | {"rope_theta": 7.0}, 7.0 if family == "olmo3" else sliding_theta)
+    assert ropes(other_base, {"rope_theta": 300.0}) == expected
 
 
 def test_refuses_to_quantize_twice():

@@ -4,6 +4,7 @@ import difflib
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tpullm.base.arguments import Checks
 from tpullm.base.files import is_present, read_json
@@ -14,6 +15,9 @@ from tpullm.errors import CheckpointError
 _check = Checks(CheckpointError)
 # These describe the whole checkpoint, whatever its text_config says.
 _OUTER_FIRST = ("model_type", "eos_token_id", "quantization_config", "dtype", "torch_dtype")
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+# These describe the weights, so an override that changes RoPE's scaling leaves them.
+_KEPT_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section")
 
 
 class _Values(dict[str, object]):
@@ -44,13 +48,18 @@ class ModelConfig:
         self.origin = origin
 
     @classmethod
-    def read(cls, folder: Path, overrides: Mapping[str, object] | None = None) -> "ModelConfig":
+    def read(
+        cls, folder: Path, overrides: Mapping[str, object] | None = None, language_model_only: bool = False
+    ) -> "ModelConfig":
         if not is_present(folder / "config.json"):
             raise no_config_error(str(folder), files_in(folder))
         values, path = dict(_lifted(read_json(folder / "config.json"))), folder / MODELOPT_FILE
         if is_present(path) and "quant_method" not in cls(values).section("quantization_config"):
             values["quantization_config"] = read_json(path) | {"quant_method": "modelopt"}
-        return cls(_changed(values, overrides or {}))
+        config = cls(_changed(values, overrides or {}))
+        if config.flag("language_model_only", False) or language_model_only:
+            return config.overriding({"vision_config": None})
+        return config
 
     @classmethod
     def read_generation(cls, folder: Path) -> "ModelConfig":
@@ -117,6 +126,10 @@ class ModelConfig:
         return self.values.get(key, default)
 
 
+def is_by_layer_type(rope_parameters: ModelConfig) -> bool:
+    return any(kind in rope_parameters for kind in _LAYER_TYPES)
+
+
 def warn_of_unused(config: ModelConfig, stored: ModelConfig, overrides: Mapping[str, object]) -> None:
     """Once the model is built. An override that nothing read, and that the file lacks, is likely a slip."""
     known = sorted(map(str, config.values.asked | stored._given.keys()))
@@ -148,13 +161,29 @@ def _changed(before: Mapping[str, object], overrides: Mapping[str, object]) -> M
     old, new = before.get("rope_parameters"), given.get("rope_parameters")
     if new and "rope_scaling" in before and "rope_scaling" not in given:
         after["rope_scaling"] = None
-    if isinstance(old, Mapping) and "rope_theta" in old:
-        theta = {"rope_theta": given.get("rope_theta", old["rope_theta"])}
-        if isinstance(new, Mapping):
-            after["rope_parameters"] = {**theta, **new}
-        elif "rope_theta" in given and "rope_parameters" not in given:
-            after["rope_parameters"] = {**old, **theta}
+    if isinstance(old, Mapping) and (isinstance(new, Mapping) or "rope_parameters" not in given):
+        after["rope_parameters"] = _changed_rope(old, new, given.get("rope_theta"))
     return after
+
+
+def _changed_rope(old: Mapping[str, Any], new: Any, theta: object) -> Mapping[str, object]:
+    """Apply overrides of `rope_parameters` and `rope_theta`, either of which may be None."""
+    if new is None and theta is None:
+        return old
+    if not any(isinstance(old.get(kind), Mapping) for kind in _LAYER_TYPES):
+        if new and any(kind in new for kind in _LAYER_TYPES):
+            return new
+        kept = old if new is None else {key: old[key] for key in _KEPT_ROPE_KEYS if key in old}
+        return {**kept, **({} if theta is None else {"rope_theta": theta}), **(new or {})}
+    if new is not None and not any(kind in new for kind in _LAYER_TYPES):
+        new = {"full_attention": new}
+    full, sliding = (old.get(kind) or {} for kind in _LAYER_TYPES)
+    # A base that the two types of layer share changes for both.
+    sliding_theta = theta if sliding.get("rope_theta") == full.get("rope_theta") else None
+    return {
+        "full_attention": _changed_rope(full, (new or {}).get("full_attention"), theta),
+        "sliding_attention": _changed_rope(sliding, (new or {}).get("sliding_attention"), sliding_theta),
+    }
 
 
 def _lifted(values: Mapping[str, object]) -> Mapping[str, object]:

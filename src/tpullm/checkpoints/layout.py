@@ -52,10 +52,11 @@ def missing_files(
     needed = files_among(listing, files)
     if weights:
         needed += _weight_files(model, folder, listing) + files_among(listing, [MTP_FILE])
-    return [name for name in needed if not (folder / name).is_file() and not _is_replaced(folder, name)]
+    return [name for name in needed if not (folder / name).is_file() and not is_replaced(folder, name)]
 
 
-def _is_replaced(folder: Path, name: str) -> bool:
+def is_replaced(folder: Path, name: str) -> bool:
+    """Tell whether a newer file in the folder leaves this one unread."""
     newer, key = _REPLACED_BY.get(name, (name, None))
     return (folder / newer).is_file() and (key is None or key in read_json(folder / newer))
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tpullm.checkpoints.config import ModelConfig
+from tpullm.checkpoints.config import ModelConfig, is_by_layer_type
 from tpullm.errors import CheckpointError
 from tpullm.kernels.base import Heads, rotated
 
@@ -81,13 +81,6 @@ class Rope:
         return cls(tuple(np.where(pairs < turning, base / settings.number("factor", 1), 0).tolist()))
 
     @classmethod
-    def by_layer_type(cls, config: ModelConfig, head_dim: int, slides: bool, theta: float) -> "Rope":
-        """Where `rope_parameters` has a section for each type. `rope_scaling` is for full attention alone."""
-        own = config.section("rope_parameters").section("sliding_attention" if slides else "full_attention")
-        values = {**config.values, "rope_parameters": own.values}
-        return cls.of(ModelConfig(values | {"rope_scaling": None} if slides else values), head_dim, theta)
-
-    @classmethod
     def scaled(cls, config: ModelConfig, head_dim: int, theta: float) -> "Rope":
         """The frequencies alone, whichever positions turn them."""
         for source in _sources(config):
@@ -96,9 +89,12 @@ class Rope:
 
     @classmethod
     def _of_size(cls, config: ModelConfig, head_dim: int, theta: float) -> "Rope":
-        settings = _settings(config)
-        for source in _sources(config):
-            theta = source.number("rope_theta", theta)
+        settings, theta = _settings(config), rope_theta(config, theta)
+        if is_by_layer_type(settings):
+            raise CheckpointError(
+                f"{settings.origin} has a section for each type of layer, and this family has one RoPE for "
+                "all its layers; give those settings without sections"
+            )
         base = 1 / np.float32(theta) ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
         gain = 1.0
         match _kind(settings):
@@ -185,9 +181,42 @@ class TemperatureTuning:
         return _QueryGains(1 + self.strength * jnp.log1p((positions + 1) // self.period))
 
 
+def for_full_attention(config: ModelConfig) -> ModelConfig:
+    """Return the config as a full-attention layer's RoPE reads it, in a family with two types of layer.
+
+    Settings in no section are these layers' alone, be they in `rope_scaling` or in `rope_parameters`.
+    """
+    parameters = config.section("rope_parameters")
+    if not is_by_layer_type(parameters):
+        return config
+    full = parameters.section("full_attention")
+    if _kind(parameters) != "default" and parameters.values.get("factor") != full.values.get("factor"):
+        # transformers writes this when it saves a flat config again, having ignored the flat keys.
+        raise CheckpointError(
+            f"{parameters.origin} names a {_kind(parameters)} scaling that its full_attention section lacks; "
+            "move those keys into that section, or delete them if the model was trained without them"
+        )
+    return config.overriding({"rope_parameters": full.values})
+
+
+def for_sliding_attention(config: ModelConfig, theta: float) -> ModelConfig:
+    """Return the config as a sliding layer's RoPE reads it: unscaled, unless its own section says so."""
+    sliding = config.section("rope_parameters").section("sliding_attention")
+    return config.overriding({"rope_parameters": sliding.values, "rope_scaling": None, "rope_theta": theta})
+
+
+def rope_theta(config: ModelConfig, default: float) -> float:
+    for source in _sources(config):
+        default = source.number("rope_theta", default)
+    return default
+
+
 def max_positions(config: ModelConfig) -> int:
     """Qwen's recipe for long contexts adds YaRN, and leaves `max_position_embeddings` as it is."""
+    config = for_full_attention(config)
     longest, settings = config.integer("max_position_embeddings"), _settings(config)
+    if settings.values.get("rope_type") == "proportional":  # only Gemma 4 gets this far with it
+        return longest
     if _kind(settings) == "longrope" and not _is_long(config):
         return _trained_length(config)
     if _kind(settings) != "yarn":

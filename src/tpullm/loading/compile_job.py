@@ -34,7 +34,9 @@ def run(model: str, tpu: str, options: Mapping[str, object]) -> CompileReport:
         )
     folder = locate(model, config.revision, weights=False, files=CONFIG_FILES + IMAGE_FILES)
     model_config = ModelConfig.read(folder, config.hf_overrides)
-    images = load_image_processor(folder, model_config, None, config.mm_processor_kwargs)
+    images = None
+    if "vision_config" in model_config:
+        images = load_image_processor(folder, model_config, None, config.mm_processor_kwargs)
     size = config.tensor_parallel_size
     mesh = mesh_of(devices[:size]) if devices else abstract_mesh(KINDS[read_topology(tpu)[0]], size)
     return report(tpu, mesh, model_config, config, images.max_tokens if images else 0)  # type: ignore[arg-type]

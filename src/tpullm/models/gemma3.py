@@ -10,7 +10,7 @@ from tpullm.layers.embedding import TokenTable
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import ACTIVATIONS
 from tpullm.layers.norms import Norm, RMSNorm
-from tpullm.layers.rope import Rope
+from tpullm.layers.rope import Rope, for_full_attention, for_sliding_attention
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local
 
 
@@ -53,7 +53,6 @@ class Gemma3(Llama):
         )
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
-        config.require("use_bidirectional_attention", False)
         config.require("attn_logit_softcapping")  # transformers reads it but does not apply it
         return Attention.load(
             at,
@@ -72,10 +71,10 @@ class Gemma3(Llama):
         return config.choice("hidden_activation", list(ACTIVATIONS), "gelu_pytorch_tanh")
 
     def rope(self, config: ModelConfig, index: int) -> Rope:
-        if not self.slides(config, index):
-            return Rope.by_layer_type(config, head_dim(config), False, theta=1_000_000)
-        local = ModelConfig(config.values | {"rope_theta": config.values.get("rope_local_base_freq")})
-        return Rope.by_layer_type(local, head_dim(config), True, theta=10_000)
+        if self.slides(config, index):
+            theta = config.number("rope_local_base_freq", 10_000)
+            return Rope.of(for_sliding_attention(config, theta), head_dim(config))
+        return Rope.of(for_full_attention(config), head_dim(config), theta=1_000_000)
 
     def slides(self, config: ModelConfig, index: int) -> bool:
         return is_local(config, index, (index + 1) % config.integer("sliding_window_pattern", 6) != 0)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
+from tpullm.checkpoints.config import ModelConfig, is_by_layer_type
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.attention import Attention, by_kv_head
@@ -18,7 +18,7 @@ from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.norms import NoNorm, Norm, WeightlessRMSNorm
 from tpullm.layers.per_layer import OwnEmbeddingGate, PerLayerEnds
-from tpullm.layers.rope import Rope
+from tpullm.layers.rope import Rope, for_full_attention, for_sliding_attention
 from tpullm.models.gemma3 import Gemma3
 from tpullm.models.llama import Defaults, Llama
 
@@ -80,7 +80,6 @@ class Gemma4(Gemma3):
         return Gemma4Layer(at, mixer, feed_forward, gate)
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
-        config.require("use_bidirectional_attention", "vision")  # which leaves text causal
         spec, hidden = self.spec(config, index), config.integer("hidden_size")
         first_shared = config.integer("num_hidden_layers") - config.integer("num_kv_shared_layers", 0, low=0)
         sizes = {"q_proj": spec.num_heads * spec.head_dim}
@@ -136,10 +135,15 @@ class Gemma4(Gemma3):
 
     def rope(self, config: ModelConfig, index: int) -> Rope:
         slides, size = self.slides(config, index), self.spec(config, index).head_dim
-        own = config.section("rope_parameters").section("sliding_attention" if slides else "full_attention")
-        if own.values.get("rope_type") == "proportional":
-            return Rope.proportional(own, size)
-        return Rope.by_layer_type(config, size, slides, theta=10_000)
+        if "rope_scaling" in config or not is_by_layer_type(config.section("rope_parameters")):
+            raise CheckpointError(
+                f"{config.origin} must give Gemma 4's RoPE as rope_parameters with the sections "
+                "full_attention and sliding_attention, and with no rope_scaling"
+            )
+        layer = for_sliding_attention(config, 10_000) if slides else for_full_attention(config)
+        if (settings := layer.section("rope_parameters")).values.get("rope_type") == "proportional":
+            return Rope.proportional(settings, size)
+        return Rope.of(layer, size)
 
     def slides(self, config: ModelConfig, index: int) -> bool:
         return index < config.integer("num_hidden_layers") - 1 and super().slides(config, index)

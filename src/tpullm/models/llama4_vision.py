@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.vision import Patching, vision_config
 from tpullm.layers import vision
-from tpullm.layers.decoder import Decoder, VisionDecoder
+from tpullm.layers.decoder import VisionDecoder
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import ACTIVATIONS
 from tpullm.layers.norms import LayerNorm
@@ -35,11 +35,6 @@ class Llama4Vision(Llama4, VisionDecoder):
             [_block(own, at / "model.layers" / i) for i in range(depth)],
             _Adapter(own, model, patching, self.hidden_size),
         )
-
-
-def load_llama4(config: ModelConfig, loader: Loader) -> Decoder:
-    """A config.json that describes no tower gives the text model."""
-    return (Llama4Vision if "vision_config" in config else Llama4)(config, loader)
 
 
 class _Stem(nnx.Module):

@@ -7,7 +7,7 @@ from tpullm.layers.attention import Attention, stored_kv_heads
 from tpullm.layers.decoder import FeedForward, Layer, Mixer
 from tpullm.layers.loader import Loader
 from tpullm.layers.norms import AllHeadsRMSNorm, NoNorm
-from tpullm.layers.rope import Positional, Rope
+from tpullm.layers.rope import Positional, Rope, for_full_attention, for_sliding_attention, rope_theta
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local
 
 
@@ -41,7 +41,10 @@ class Olmo3(Olmo2):
     defaults: ClassVar[Defaults] = {**Olmo2.defaults, "sliding_window": 4096}
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
-        return Rope.by_layer_type(config, head_dim(config), self.slides(config, index), theta=500_000)
+        layer = for_full_attention(config)
+        if self.slides(config, index):
+            layer = for_sliding_attention(config, rope_theta(layer, 500_000))
+        return Rope.of(layer, head_dim(config), theta=500_000)
 
     def slides(self, config: ModelConfig, index: int) -> bool:
         return is_local(config, index, (index + 1) % 4 != 0)

@@ -21,7 +21,7 @@ from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.norms import Norm, RMSNorm
 from tpullm.layers.rope import Heads, MRope, Positional, Rope, Rotation
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local
-from tpullm.models.qwen3_vl import load_tower
+from tpullm.models.qwen3_vl import TOWER_PREFIXES, load_tower
 
 
 class Qwen35(Llama):
@@ -34,7 +34,7 @@ class Qwen35(Llama):
         "linear_value_head_dim": 128,
         "linear_conv_kernel_dim": 4,
     }
-    unused: ClassVar[tuple[str, ...]] = ("mtp.", "model.visual.")
+    unused: ClassVar[tuple[str, ...]] = ("mtp.", *TOWER_PREFIXES)
 
     def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
         usual = (index + 1) % config.integer("full_attention_interval", 4) != 0

@@ -15,17 +15,30 @@ from tpullm.layers.decoder import VisionDecoder
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import ACTIVATIONS
 from tpullm.layers.norms import LayerNorm
-from tpullm.layers.rope import MRope, Positional
+from tpullm.layers.rope import MRope, Positional, Rope
 from tpullm.layers.vision import Block, BlockInputs, Grid, Patches, Stream, Tower
 from tpullm.models.llama import Defaults, head_dim
 from tpullm.models.qwen3 import Qwen3
 
+TOWER_PREFIXES = ("model.visual.", "visual.")
 _EPS = 1e-6
+_THETA = 500_000
 
 
-class Qwen3VL(Qwen3, VisionDecoder):
+class Qwen3VLText(Qwen3):
     defaults: ClassVar[Defaults] = {**Qwen3.defaults, "max_position_embeddings": 128_000}
     bodies = ("model.language_model", "language_model.model", "model")
+    unused: ClassVar[tuple[str, ...]] = TOWER_PREFIXES
+
+    def rope(self, config: ModelConfig, index: int) -> Positional:
+        return Rope.partial(config, head_dim(config), 1, _THETA)
+
+    def slides(self, config: ModelConfig, index: int) -> bool:
+        return False
+
+
+class Qwen3VL(Qwen3VLText, VisionDecoder):
+    unused = ()
     position_axes = 3
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
@@ -33,10 +46,7 @@ class Qwen3VL(Qwen3, VisionDecoder):
         self.tower = load_tower(config, loader, self.hidden_size)
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
-        return MRope.interleaved(config, head_dim(config), theta=500_000, sections=(24, 20, 20))
-
-    def slides(self, config: ModelConfig, index: int) -> bool:
-        return False
+        return MRope.interleaved(config, head_dim(config), _THETA, sections=(24, 20, 20))
 
 
 def load_tower(config: ModelConfig, loader: Loader, hidden_size: int) -> Tower:

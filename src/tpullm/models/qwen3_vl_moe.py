@@ -9,10 +9,10 @@ from tpullm.layers.experts import Experts
 from tpullm.layers.loader import Loader
 from tpullm.models.llama import Defaults
 from tpullm.models.qwen3_moe import Qwen3MoE
-from tpullm.models.qwen3_vl import Qwen3VL
+from tpullm.models.qwen3_vl import Qwen3VL, Qwen3VLText
 
 
-class Qwen3VLMoE(Qwen3VL, Qwen3MoE):
+class Qwen3VLMoEText(Qwen3VLText, Qwen3MoE):
     defaults: ClassVar[Defaults] = {
         "max_position_embeddings": 128_000,
         "num_key_value_heads": 16,
@@ -29,3 +29,7 @@ class Qwen3VLMoE(Qwen3VL, Qwen3MoE):
             return Experts.load(at, count, hidden, size, activation, transposed=True)
         except CheckpointError:
             return super().load_experts(at, count, hidden, size, activation)
+
+
+class Qwen3VLMoE(Qwen3VLMoEText, Qwen3VL):
+    """The same text model, behind Qwen3-VL's tower."""

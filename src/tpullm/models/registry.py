@@ -23,7 +23,7 @@ from tpullm.models.gpt_neox import GPTNeoX
 from tpullm.models.gpt_oss import GptOss
 from tpullm.models.llama import Llama
 from tpullm.models.llama4 import Llama4
-from tpullm.models.llama4_vision import load_llama4
+from tpullm.models.llama4_vision import Llama4Vision
 from tpullm.models.mistral import Mistral
 from tpullm.models.mixtral import Mixtral
 from tpullm.models.olmo import Olmo2, Olmo3
@@ -32,12 +32,18 @@ from tpullm.models.qwen2 import Qwen2
 from tpullm.models.qwen3 import Qwen3
 from tpullm.models.qwen3_5 import Qwen35, Qwen35Vision
 from tpullm.models.qwen3_moe import Qwen3MoE
-from tpullm.models.qwen3_vl import Qwen3VL
-from tpullm.models.qwen3_vl_moe import Qwen3VLMoE
+from tpullm.models.qwen3_vl import Qwen3VL, Qwen3VLText
+from tpullm.models.qwen3_vl_moe import Qwen3VLMoE, Qwen3VLMoEText
 from tpullm.models.smollm3 import SmolLM3
-from tpullm.models.smolvlm import SmolVLM
+from tpullm.models.smolvlm import SmolVLM, SmolVLMText
 
 Family = Callable[[ModelConfig, Loader], Decoder]
+
+
+def _by_tower(with_tower: Family, text_only: Family) -> Family:
+    """A config that describes no vision tower gives the text model."""
+    return lambda config, loader: (with_tower if "vision_config" in config else text_only)(config, loader)
+
 
 FAMILIES: dict[str, Family] = {
     "deepseek_v3": DeepseekV3,
@@ -48,10 +54,10 @@ FAMILIES: dict[str, Family] = {
     "gpt2": GPT2,
     "gpt_neox": GPTNeoX,
     "gpt_oss": GptOss,
-    "idefics3": SmolVLM,
+    "idefics3": _by_tower(SmolVLM, SmolVLMText),
     "kimi_k2": DeepseekV3,
     "llama": Llama,
-    "llama4": load_llama4,
+    "llama4": _by_tower(Llama4Vision, Llama4),
     "llama4_text": Llama4,
     "mistral": Mistral,
     "mixtral": Mixtral,
@@ -61,15 +67,15 @@ FAMILIES: dict[str, Family] = {
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
-    "qwen3_5": Qwen35Vision,
-    "qwen3_5_moe": Qwen35Vision,
+    "qwen3_5": _by_tower(Qwen35Vision, Qwen35),
+    "qwen3_5_moe": _by_tower(Qwen35Vision, Qwen35),
     "qwen3_5_moe_text": Qwen35,
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3MoE,
-    "qwen3_vl": Qwen3VL,
-    "qwen3_vl_moe": Qwen3VLMoE,
+    "qwen3_vl": _by_tower(Qwen3VL, Qwen3VLText),
+    "qwen3_vl_moe": _by_tower(Qwen3VLMoE, Qwen3VLMoEText),
     "smollm3": SmolLM3,
-    "smolvlm": SmolVLM,
+    "smolvlm": _by_tower(SmolVLM, SmolVLMText),
 }
 
 
@@ -93,12 +99,7 @@ def build_model(
     kernels: Kernels = XLA,
     family: Family | None = None,
 ) -> Decoder:
-    model_type = config.values.get("model_type")
-    if (family := family or FAMILIES.get(str(model_type))) is None:
-        raise CheckpointError(
-            f"{config.name('model_type')} is {model_type!r}, and tpullm knows {', '.join(sorted(FAMILIES))}; "
-            "tpullm.register_model adds a family"
-        )
+    family = family or _family_of(config)
     scheme = Scheme.of(config)
     if scheme and quantization:
         raise ConfigError(
@@ -111,3 +112,27 @@ def build_model(
         model.ends.score = loader.param("score.weight", classifier.num_labels, model.hidden_size)
     model.check_parts()
     return model
+
+
+def _family_of(config: ModelConfig) -> Family:
+    """Also refuses what has a family's `model_type`, and is no causal language model."""
+    architectures = str(config.values.get("architectures")).lower()
+    for method in ("eagle3", "dflash"):
+        if method in architectures:
+            raise CheckpointError(
+                f"this is a draft head, not a whole model; open the model that it was trained for, with "
+                f'speculative_config={{"method": "{method}", "model": ...}}'
+            )
+    if (model_type := config.values.get("model_type")) not in list(FAMILIES):
+        raise CheckpointError(
+            f"{config.name('model_type')} is {model_type!r}, and tpullm knows {', '.join(sorted(FAMILIES))}; "
+            "tpullm.register_model adds a family"
+        )
+    # Gemma 4's "vision" leaves text causal.
+    for key, causal in (("is_causal", (True,)), ("use_bidirectional_attention", (False, "vision"))):
+        if key in config and config.values[key] not in causal:
+            raise CheckpointError(
+                f"{config.name(key)} is {config.values[key]!r}, so each token sees those after it, and "
+                "tpullm runs only causal models; run this one with transformers or sentence-transformers"
+            )
+    return FAMILIES[str(model_type)]

@@ -1,5 +1,7 @@
 """SmolVLM and Idefics3: a SigLIP tower on square tiles, before a Llama."""
 
+from typing import ClassVar
+
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -13,8 +15,13 @@ from tpullm.layers.vision_siglip import last_norm, load_siglip
 from tpullm.models.llama import Llama
 
 
-class SmolVLM(Llama, VisionDecoder):
+class SmolVLMText(Llama):
     bodies = ("model.text_model",)
+    unused: ClassVar[tuple[str, ...]] = ("model.vision_model.", "model.connector.")
+
+
+class SmolVLM(SmolVLMText, VisionDecoder):
+    unused = ()
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         super().__init__(config, loader)

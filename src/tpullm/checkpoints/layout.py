@@ -14,7 +14,14 @@ MTP_FILE = "model_mtp.safetensors"
 """Quantizers put a model's MTP head here, beside the weights that they rewrote."""
 MODELOPT_FILE = "hf_quant_config.json"
 MODULES_FILE, POOLING_FILE = "modules.json", "1_Pooling/config.json"
-CONFIG_FILES = ("config.json", MODELOPT_FILE, MODULES_FILE, POOLING_FILE)
+CONFIG_FILES = ("config.json", MODELOPT_FILE)
+TRANSFORMER_FILE, PROMPTS_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
+EMBEDDING_FILES = (
+    *(MODULES_FILE, TRANSFORMER_FILE, PROMPTS_FILE),
+    *(f"[0-9]_{module}/config.json" for module in ("Pooling", "Normalize", "Dense", "LayerNorm")),
+    *(f"[0-9]_{module}/{SINGLE}" for module in ("Dense", "LayerNorm")),
+)
+"""What sentence-transformers adds to a model's folder."""
 GENERATION_FILES = ("generation_config.json",)
 IMAGE_FILES = ("processor_config.json", "preprocessor_config.json")
 TOKENIZER_FILES = (
@@ -22,7 +29,7 @@ TOKENIZER_FILES = (
     *("added_tokens.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     "tiktoken.model",
 )
-SMALL_FILES = (*CONFIG_FILES, *GENERATION_FILES, *IMAGE_FILES, *TOKENIZER_FILES)
+SMALL_FILES = (*CONFIG_FILES, *EMBEDDING_FILES, *GENERATION_FILES, *IMAGE_FILES, *TOKENIZER_FILES)
 # An older file is not read if the newer one is there and has this key, if one is given.
 _REPLACED_BY = {
     "chat_template.json": ("chat_template.jinja", None),

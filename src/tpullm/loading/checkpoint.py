@@ -16,6 +16,7 @@ from tpullm.checkpoints.config import ModelConfig, warn_of_unused
 from tpullm.checkpoints.hub import locate, open_snapshot
 from tpullm.checkpoints.layout import (
     CONFIG_FILES,
+    EMBEDDING_FILES,
     GENERATION_FILES,
     IMAGE_FILES,
     TOKENIZER_FILES,
@@ -124,7 +125,7 @@ class _Checkpoint:
         snapshot = open_snapshot(model, config.revision)
         folder = snapshot.fetch(CONFIG_FILES)
         resume = check_save(folder) if is_saved(folder) else Resume()
-        model_config = ModelConfig.read(folder, config.hf_overrides)
+        model_config = ModelConfig.read(folder, config.hf_overrides, config.language_model_only)
         if model_config.values.get("model_type") == MODEL_TYPE:
             raise CheckpointError(
                 f"{model} holds the weights of a module, and not its code; "
@@ -133,7 +134,7 @@ class _Checkpoint:
         blueprint_of = partial(Blueprint, config=config, mesh=_meshes(config)[0], is_draft=is_draft)
         blueprint = blueprint_of(model_config)
         has_head = Classifier.of(model_config) is None
-        files = [*CONFIG_FILES, *GENERATION_FILES]
+        files = [*CONFIG_FILES, *EMBEDDING_FILES, *GENERATION_FILES]
         other_tokenizer = None if config.tokenizer == model else config.tokenizer
         if other_tokenizer is None and not config.skip_tokenizer_init:
             files += TOKENIZER_FILES

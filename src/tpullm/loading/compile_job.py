@@ -33,7 +33,7 @@ def run(model: str, tpu: str, options: Mapping[str, object]) -> CompileReport:
             f"tensor_parallel_size={config.tensor_parallel_size}, but {tpu} has {count} devices"
         )
     folder = locate(model, config.revision, weights=False, files=CONFIG_FILES + IMAGE_FILES)
-    model_config = ModelConfig.read(folder, config.hf_overrides)
+    model_config = ModelConfig.read(folder, config.hf_overrides, config.language_model_only)
     images = None
     if "vision_config" in model_config:
         images = load_image_processor(folder, model_config, None, config.mm_processor_kwargs)

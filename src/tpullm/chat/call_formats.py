@@ -289,7 +289,7 @@ _DEEPSEEK_V3 = _in_section(
     },
     (f"{_BEGIN}function{_SEPARATOR}{NAME}\n```json\n", ARGUMENTS, f"\n```{_END}"),
 )
-_DEEPSEEK_V31 = _in_section(
+DEEPSEEK_V31 = _in_section(
     _DEEPSEEK_SECTION,
     {"open_pattern": rf"{_BEGIN}\s*+{_NAME}\s*+{_SEPARATOR}", "close_pattern": _END, **_NAMED},
     (f"{_BEGIN}{NAME}{_SEPARATOR}", ARGUMENTS, _END),
@@ -313,7 +313,7 @@ _KIMI_K2 = _in_section(
 KNOWN: list[tuple[str, str, Format]] = [
     ("kimi_k2", r"<\|tool_call_argument_begin\|>", _KIMI_K2),
     ("deepseek_v3", rf"(?s){_SEPARATOR}.{{0,200}}```json", _DEEPSEEK_V3),
-    ("deepseek_v31", _SEPARATOR, _DEEPSEEK_V31),
+    ("deepseek_v31", _SEPARATOR, DEEPSEEK_V31),
     ("gemma4", r"<\|tool_call>", _GEMMA),
     ("openai", r"<\|channel\|>", _HARMONY),
     ("qwen3_xml", r"<parameter=", _QWEN_XML),

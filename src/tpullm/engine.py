@@ -71,6 +71,7 @@ class Engine(Displayed):
         revision: str | None = None,
         hf_overrides: Mapping[str, object] | None = None,
         skip_tokenizer_init: bool = False,
+        language_model_only: bool = False,
         load_format: Literal["auto", "dummy"] = "auto",
         dtype: Literal["auto", "float32", "bfloat16"] = "auto",
         max_model_len: int | None = None,

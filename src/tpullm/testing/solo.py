@@ -24,6 +24,7 @@ _SHARED_OPTIONS = (
     "tokenizer",
     "hf_overrides",
     "skip_tokenizer_init",
+    "language_model_only",
     "load_format",
     "quantization",
     "kv_cache_dtype",

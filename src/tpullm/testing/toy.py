@@ -28,6 +28,7 @@ _UNUSABLE = (
     "tokenizer",
     "revision",
     "hf_overrides",
+    "language_model_only",
     "load_format",
     "dtype",
     "quantization",

@@ -64,6 +64,14 @@ class ImageProcessor(Protocol):
     def max_tokens(self) -> int:
         """The most that one of its encoder inputs can have."""
 
+    @property
+    def placeholder(self) -> int:
+        """The token id that stands for a whole picture in a prompt."""
+
+    @property
+    def bidirectional(self) -> bool:
+        """Whether the tokens of a picture all see each other."""
+
     def lay_out(self, prompt: str | tuple[int, ...], images: Sequence[object], max_length: int) -> Layout:
         """Give each image the place of one of the prompt's placeholders.
 

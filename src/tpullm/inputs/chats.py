@@ -12,6 +12,7 @@ from tpullm.chat.calls import calls_in_content
 from tpullm.chat.control_tokens import ControlTokens, common_start, without_breaks
 from tpullm.chat.detection import choose_format
 from tpullm.chat.messages import Message, Sampled, as_json, read_messages, split_images
+from tpullm.chat.tool_listing import with_tool_listing
 from tpullm.chat.tools import Tools, read_tool_choice, read_tools
 from tpullm.errors import RequestError
 from tpullm.inputs.prompts import ParsedPrompt, PromptTarget, refuse_if_far_too_long
@@ -180,7 +181,7 @@ class Chats:
         def voice(source: str, parser: str) -> Voice:
             assert target.tokenizer
             format = choose_format(parser, source, target.tokenizer.templates.response)
-            return Voice(target.tokenizer, eos_token_ids, format, source)
+            return Voice(target.tokenizer, eos_token_ids, format, with_tool_listing(source, format))
 
         self._voice = voice
         self.id = uuid.uuid4()

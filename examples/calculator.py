@@ -18,7 +18,7 @@ STEPS, GROUP, LENGTH = 20, 8, 128
 engine = tpullm.Engine("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", max_loras=1, max_lora_rank=4)
 sampling = tpullm.SamplingParams(max_tokens=40, record_choices=True)
 lora, optimizer = engine.model.init_lora(4, targets=["q_proj", "v_proj"]), optax.adam(2e-3)
-state, params = optimizer.init(lora), engine.params
+state, params = engine.model.place(optimizer.init(lora)), engine.params
 
 
 def roll_out(a, b, c):

@@ -49,7 +49,7 @@ def train(model, checkpoint, steps, save_every):
     engine = tpullm.Engine(checkpoint if resuming else model, **options)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3))
     lora = engine.model.init_lora(RANK)
-    state = {"lora": lora, "optimizer": optimizer.init(lora), "step": 0}
+    state = {"lora": lora, "optimizer": engine.model.place(optimizer.init(lora)), "step": 0}
     if resuming:
         state = tpullm.load_extra(checkpoint, like=state)
 

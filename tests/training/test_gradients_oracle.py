@@ -8,17 +8,22 @@ from tests.models import tiny
 from tpullm import Engine
 
 pytestmark = pytest.mark.oracle
+thorough = pytest.mark.thorough
 
+USUAL = ("gpt_oss", "llama4_text")
 RNG = np.random.default_rng(0)
 IDS = RNG.integers(131, size=(3, 24))
-SPANS = [slice(0, 24), slice(9, 24), slice(0, 13)]
-MASK = np.array([[span.start <= i < span.stop for i in range(24)] for span in SPANS])
+TEXTS = [(0, slice(0, 24)), (1, slice(2, 4)), (1, slice(4, 5)), (1, slice(5, 24))]
+TEXTS += [(2, slice(0, 13)), (2, slice(15, 22))]
+MASK = np.zeros(IDS.shape, int)
+for segment, text in enumerate(TEXTS, 1):
+    MASK[text] = segment
 WEIGHTS = RNG.standard_normal((3, 23), np.float32)
 TEMPERATURE = 0.8
 
 
 def expected(folder, gradients):
-    """The logprobs, each row computed alone. The gradients are saved as though they were a model."""
+    """The logprobs, each text computed alone. The gradients are saved as though they were a model."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -26,7 +31,7 @@ def expected(folder, gradients):
     # Gemma 4's layers have a gain that transformers stores and never trains.
     gains = [x.requires_grad_() for name, x in model.named_buffers() if name.endswith("layer_scalar")]
     logprobs = torch.zeros(WEIGHTS.shape)
-    for row, span in enumerate(SPANS):
+    for row, span in TEXTS:
         ids = torch.tensor(IDS[row, span])
         scores = (model(ids[None]).logits[0, :-1] / TEMPERATURE).log_softmax(-1)
         logprobs[row, span.start : span.stop - 1] = scores.gather(1, ids[1:, None])[:, 0]
@@ -39,21 +44,33 @@ def expected(folder, gradients):
     return logprobs.detach().numpy()
 
 
+def sizes_for_four_devices(family):
+    """Two devices share each KV head, in the families that let queries share them."""
+    keys = tiny.FAMILIES[family]
+    sizes = {"num_attention_heads": 8, "num_experts": 8, "num_local_experts": 8}
+    sizes |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "n_head": 4}
+    if "head_dim" not in keys:
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4}
+    return {key: size for key, size in sizes.items() if key in keys}
+
+
 @pytest.mark.parametrize(
-    ("family", "devices"),
+    ("family", "devices", "keys"),
     [
-        *(pytest.param(*family.values, 1, marks=family.marks) for family in tiny.families()),
-        ("gpt_oss", 2),
-        ("llama4_text", 2),
-        pytest.param("qwen3_5_text", 2, marks=pytest.mark.thorough),
-        pytest.param("gemma4_text", 2, marks=pytest.mark.thorough),
+        *(pytest.param(*family.values, 1, {}, marks=family.marks) for family in tiny.families()),
+        *(
+            pytest.param(family, 4, sizes_for_four_devices(family), marks=[thorough] * (family not in USUAL))
+            for family in tiny.FAMILIES
+        ),
+        pytest.param("olmo2", 4, {"num_attention_heads": 8, "num_key_value_heads": 2}, marks=thorough),
+        pytest.param("gemma4_text", 2, tiny.GEMMA4_MOE, marks=thorough),
     ],
 )
-def test_family(tmp_path, family, devices):
-    folder = tiny.save(tmp_path / "model", family)
+def test_family(tmp_path, family, devices, keys):
+    folder = tiny.save(tmp_path / "model", family, keys)
     logprobs = expected(folder, tmp_path / "gradients")
-    options = {"skip_tokenizer_init": True, "tensor_parallel_size": devices, "num_blocks": 8}
-    engine = Engine(folder, **options)
+    options = {"skip_tokenizer_init": True, "num_blocks": 8}
+    engine = Engine(folder, tensor_parallel_size=devices, **options)
 
     def loss(params):
         scores = engine.model.logprobs(params, IDS, MASK, TEMPERATURE)
@@ -61,10 +78,13 @@ def test_family(tmp_path, family, devices):
 
     gradients, scores = jax.jit(jax.grad(loss, has_aux=True))(engine.params)
     np.testing.assert_allclose(scores, logprobs, atol=2e-4)
-    # Loading only moves numbers about, so it puts transformers' gradients in the layout of ours.
+    # Loading only moves numbers about, so it puts transformers' gradients in our layout for one device.
     wanted = jax.tree.leaves(jax.device_get(Engine(tmp_path / "gradients", **options).params))
-    for (path, ours), theirs in zip(jax.tree.leaves_with_path(gradients), wanted, strict=True):
-        if jax.tree_util.keystr(path) == "['layers']['4']['gain']":  # the final norm undoes it
+    last_gain = f"['layers']['{len(gradients['layers']) - 1}']['gain']"
+    for (path, padded), theirs in zip(jax.tree.leaves_with_path(gradients), wanted, strict=True):
+        ours, padding = np.split(np.asarray(padded), [len(theirs)])  # a table's rows are split evenly
+        assert len(padding) < devices and not padding.any()
+        if jax.tree_util.keystr(path) == last_gain:  # the final norm undoes it
             assert abs(ours) < 1e-4 and abs(theirs) < 1e-4
             continue
         np.testing.assert_allclose(ours, theirs, atol=2e-4 * abs(theirs).max(), err_msg=str(path))

@@ -47,7 +47,8 @@ class Attention(nnx.Module):
         self.k_scale, self.v_scale = cache_scale(loader, "k"), cache_scale(loader, "v")
         if loader.has("q_scale"):  # queries are never quantized
             loader.skip("q_scale")
-        kv_heads = stored_kv_heads(spec, loader.num_shards) // loader.num_shards
+        stored = stored_kv_heads(spec, loader.num_shards)
+        self.kv_copies, kv_heads = stored // spec.num_kv_heads, stored // loader.num_shards
         self.spec = replace(spec, num_heads=spec.num_heads // loader.num_shards, num_kv_heads=kv_heads)
 
     @classmethod

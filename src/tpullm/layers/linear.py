@@ -104,6 +104,7 @@ class Linear(KernelUser):
         self.weight = loader.place([part.weight for part in parts], (*out_axes, in_axis), along, stored)
         self.scale = place([part.scale for part in parts], as_stored=True)
         self.zero = place([part.zero for part in parts], as_stored=True)
+        self.scale_copies = parts[0].scale_copies
         self.bias = place([part.bias for part in parts], as_stored=False)
         order_axes = ("experts", in_axis) if stacked else (in_axis,)
         self.order = None if order is None else loader.place([order], order_axes, 0, order.dtype)

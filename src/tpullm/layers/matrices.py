@@ -38,10 +38,12 @@ class Matrix:
     bias: np.ndarray | None = None
     order: Int32[np.ndarray, "in"] | None = None
     """The input that each column multiplies, unless it is its own. All outputs have the same."""
+    scale_copies: int = 1
+    """How many times each group's scale and zero come in a row, because devices split the group."""
 
     def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "Matrix":
         scale, zero, bias = (None if a is None else change(a) for a in (self.scale, self.zero, self.bias))
-        return Matrix(change(self.weight), self.encoding, scale, zero, bias, self.order)
+        return replace(self, weight=change(self.weight), scale=scale, zero=zero, bias=bias)
 
     def __getitem__(self, index: int | slice | tuple[slice, ...] | None) -> "Matrix":
         return self.map(lambda array: array[index])
@@ -134,7 +136,7 @@ def quantized(matrix: Matrix, loader: Loader, in_shards: int = 1) -> Matrix:
         raise UnevenSplit(f"{loader.prefix[:-1]} has {in_size} inputs, which are packed in pairs")
     kinds = (in_size // 2, _UINT8), (in_size // group, _BFLOAT16)
     values, scale = _by_rows(matrix, loader, partial(_to_int4, group), *kinds)
-    return replace(matrix, weight=values, encoding="int4", scale=_regrouped(scale, group, in_size, held))
+    return _regrouped(replace(matrix, weight=values, encoding="int4", scale=scale), group, in_size, held)
 
 
 def _by_rows(
@@ -210,7 +212,7 @@ def _read_8_bits(loader: Loader, storage: Storage, out_size: int, in_size: int, 
         scale = stored.astype(np.float32).repeat(rows, axis=0)[:out_size]
     if storage.block[1] is None:
         return Matrix(weight, "int8" if storage.int8_activations else "channel", scale[:, 0])
-    return Matrix(weight, "block", _regrouped(scale, columns, in_size, held))
+    return _regrouped(Matrix(weight, "block", scale), columns, in_size, held)
 
 
 def _read_packed(loader: Loader, storage: Storage, out_size: int, in_size: int, held: int) -> Matrix:
@@ -231,16 +233,24 @@ def _read_packed(loader: Loader, storage: Storage, out_size: int, in_size: int, 
             hollow(groups, _FLOAT32),
             hollow(groups, _UINT8) if storage.has_zeros else None,
             order=hollow((in_size,), _INT32) if storage.reordered else None,
+            scale_copies=_scale_copies(group, in_size, held),
         )
     codes, scale, zero, order = read_integers(loader, storage, out_size, in_size)
-    scale = _regrouped(scale.astype(np.float32), group, in_size, held)
-    zero = None if zero is None else _regrouped(zero, group, in_size, held)
-    return Matrix(codes, encoding, scale, zero, order=order)
+    matrix = Matrix(codes, encoding, scale.astype(np.float32), zero, order=order)
+    return _regrouped(matrix, group, in_size, held)
 
 
-def _regrouped(
-    by_group: Shaped[np.ndarray, "out groups"], group: int, in_size: int, held: int
-) -> Shaped[np.ndarray, "out _"]:
-    """For groups small enough that the `held` inputs of each device are a whole number of them."""
+def _regrouped(matrix: Matrix, group: int, in_size: int, held: int) -> Matrix:
+    """Return it with groups small enough that the `held` inputs of each device are a whole number of them."""
     size = math.gcd(group, held)
-    return by_group if size == group else by_group.repeat(group // size, axis=-1)[..., : in_size // size]
+    if size == group:
+        return matrix
+    scale, zero = (
+        None if by_group is None else by_group.repeat(group // size, axis=-1)[..., : in_size // size]
+        for by_group in (matrix.scale, matrix.zero)
+    )
+    return replace(matrix, scale=scale, zero=zero, scale_copies=_scale_copies(group, in_size, held))
+
+
+def _scale_copies(group: int, in_size: int, held: int) -> int:
+    return math.gcd(group, in_size) // math.gcd(group, held)

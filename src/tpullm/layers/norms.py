@@ -62,11 +62,8 @@ class AllHeadsRMSNorm(Norm):
     def __init__(self, loader: Loader, heads: int, head_dim: int, eps: float, copies: int = 1) -> None:
         """The devices hold `copies` of each head, side by side."""
         gains = loader.read("weight", heads * head_dim).reshape(heads, head_dim).repeat(copies, axis=0)
-        self.weight, self.eps, self.num_shards = (
-            loader.place([gains], ("heads", None)),
-            eps,
-            loader.num_shards,
-        )
+        self.weight = loader.place([gains], ("heads", None))
+        self.eps, self.num_shards, self.copies = eps, loader.num_shards, copies
 
     def __call__(self, x: Float[Array, "tokens heads head_dim"]) -> Float[Array, "tokens heads head_dim"]:
         mean = summed(jnp.square(x).mean(axis=(1, 2), keepdims=True), self.num_shards) / self.num_shards

@@ -1,42 +1,52 @@
-"""A model's weights as users see them: nested dicts of arrays, laid out alike for all kernels."""
+"""A model's weights as users see them: nested dicts of arrays, laid out alike for all kernels and meshes."""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, Generic
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import keystr
 
 from tpullm.base.arguments import config_check
 from tpullm.errors import ConfigError
-from tpullm.layers.decoder import Decoder
+from tpullm.layers.copies import Copies, copies_in, gather
+from tpullm.layers.kernel_user import Module
+from tpullm.layers.sharding import TENSOR
 from tpullm.runtime.finite import are_finite
+from tpullm.runtime.placement import lent_sharding, pinned, placed
 
 Params = dict[str, Any]
 
 
-class ParamTree:
-    """Converts between a Decoder and its `Params`, without touching an array."""
+class ParamTree(Generic[Module]):
+    """Converts between a module and its `Params`, which hold once what the devices hold in copies."""
 
-    def __init__(self, model: Decoder) -> None:
+    def __init__(self, model: Module) -> None:
         flat, self._model_structure = jax.tree.flatten_with_path(model)
         # The last key of a path is that of the array inside its `nnx.Param`.
         names = [tuple(keystr((key,), simple=True) for key in path[:-1]) for path, _ in flat]
         self._order, self._structure = jax.tree.flatten(unflatten_dict({n: i for i, n in enumerate(names)}))
-        self.types: Params = self.params(types_of(model))
+        copies = copies_in(model)
+        self._leaves = [_Leaf(leaf, copies.get(id(leaf))) for _, leaf in flat]
+        self.types = self._nested([leaf.lent_type for leaf in self._leaves])
 
-    def params(self, model: Decoder) -> Params:
-        leaves = jax.tree.leaves(model)
-        return jax.tree.unflatten(self._structure, [leaves[index] for index in self._order])
+    def params(self, model: Module) -> Params:
+        return self._nested(list(map(_Leaf.lend, self._leaves, jax.tree.leaves(model))))
 
-    def model(self, params: Params) -> Decoder:
-        leaves = dict(zip(self._order, self._structure.flatten_up_to(params), strict=True))  # type: ignore[attr-defined]
-        return jax.tree.unflatten(self._model_structure, [leaves[index] for index in range(len(leaves))])
+    def model(self, params: Params) -> Module:
+        """Return the module with these params, in its own dtypes. It is pure and differentiable."""
+        return jax.tree.unflatten(self._model_structure, map(_Leaf.expand, self._leaves, self._flat(params)))
+
+    def as_loaded(self, params: Params) -> Module:
+        """Return the module with conformed params, which lie just where those that were loaded did."""
+        return jax.tree.unflatten(self._model_structure, map(_Leaf.load, self._leaves, self._flat(params)))
 
     def conform(self, params: object) -> Params:
-        """`params` as committed arrays of `self.types`, or a ConfigError that names the leaf at fault.
+        """`params` as arrays of `self.types`, or a ConfigError that names the leaf at fault.
 
         A JAX array that already fits is shared with the caller, so it must never be deleted or donated.
         """
@@ -57,8 +67,55 @@ class ParamTree:
         """Whether an array of any tree is gone, as it is once it has been donated to a jitted function."""
         return any(leaf.is_deleted() for leaf in jax.tree.leaves(params))
 
+    def _nested(self, leaves: list) -> Params:
+        return jax.tree.unflatten(self._structure, [leaves[index] for index in self._order])
 
-def types_of(model: Decoder) -> Decoder:
+    def _flat(self, params: Params) -> list:
+        leaves = dict(zip(self._order, self._structure.flatten_up_to(params), strict=True))  # type: ignore[attr-defined]
+        return [leaves[index] for index in range(len(leaves))]
+
+
+class _Leaf:
+    """One array, as the engine holds it and as it is lent to users."""
+
+    def __init__(self, held: jax.ShapeDtypeStruct, copies: Copies | None) -> None:
+        self._copies, self._sharding = copies, held.sharding
+        shape, sharding = held.shape, held.sharding
+        if copies:
+            shape = (*shape[: copies.axes.start], *copies.shape, *shape[copies.axes.stop :])
+            sharding = _split_beside(copies.axes, shape, sharding)
+        self.lent_type = jax.ShapeDtypeStruct(shape, held.dtype, sharding=lent_sharding(sharding))
+
+    def lend(self, held: jax.Array) -> jax.Array:
+        if self._copies:
+            held = _gather_to(held, self._copies.originals, self._copies.axes, self.lent_type.sharding)
+        return placed(held, self.lent_type.sharding)
+
+    def load(self, lent: jax.Array) -> jax.Array:
+        if self._copies:
+            lent = _gather_to(lent, self._copies.sources, self._copies.axes, self._sharding)
+        return placed(lent, self._sharding)
+
+    def expand(self, lent: jax.Array) -> jax.Array:
+        array = pinned(lent, self.lent_type.sharding)
+        if self._copies:  # before the cast, so that the copies' gradients are summed in a master copy's type
+            array = gather(jnp.asarray(array), self._copies.sources, self._copies.axes)
+        return jnp.asarray(array, self.lent_type.dtype)
+
+
+def _split_beside(axes: range, shape: tuple[int, ...], sharding: NamedSharding) -> NamedSharding:
+    """The `axes` that had copies are too short to split, so another is split if one divides evenly."""
+    even = [axis for axis, size in enumerate(shape) if axis not in axes and size % sharding.mesh.size == 0]
+    spec = [TENSOR if axis in even[:1] else None for axis in range(len(shape))]
+    return NamedSharding(sharding.mesh, PartitionSpec(*spec))
+
+
+@partial(jax.jit, static_argnames=("axes", "sharding"))
+def _gather_to(array: jax.Array, indices: jax.Array, axes: range, sharding: NamedSharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(gather(array, indices, axes), sharding)
+
+
+def types_of(model: Module) -> Module:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), model)
 
 
@@ -92,10 +149,9 @@ def _placed(name: str, leaf: object, wanted: jax.ShapeDtypeStruct) -> jax.Array:
         # Always a copy: a CPU device would otherwise go on reading the caller's memory.
         with np.errstate(over="ignore", invalid="ignore"):
             copy = np.array(leaf, wanted.dtype, order="C")
-        return jax.make_array_from_callback(wanted.shape, wanted.sharding, lambda index: copy[index])
+        return placed(copy, wanted.sharding)
     if leaf.is_deleted():
         raise ConfigError(f"{name} has been deleted, as an array is when it is donated to a jitted function")
     if leaf.dtype != wanted.dtype or leaf.weak_type:
         leaf = jax.lax.convert_element_type(leaf, wanted.dtype)
-    fits = leaf.committed and leaf.sharding == wanted.sharding
-    return leaf if fits else jax.device_put(leaf, wanted.sharding)
+    return placed(leaf, wanted.sharding)

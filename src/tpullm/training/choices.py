@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from tpullm.boundary.choices import Choices, unpacked
 from tpullm.errors import RequestError
+from tpullm.training.tokens import columns_of_texts
 
 NOT_ROUTED = -1
 
@@ -24,26 +25,31 @@ class ChoiceArrays(NamedTuple):
     def of(
         cls,
         rollouts: Sequence[Choices],
-        real: Bool[np.ndarray, "batch length"],
+        segments: Int[np.ndarray, "batch length"],
         vocab_size: int,
         routed: tuple[int, int],
     ) -> "ChoiceArrays":
         """`routed` is how many layers have experts, and how many of those a token takes."""
         numbers: dict[bytes, int] = {}
-        permitted, num_words = np.zeros(real.shape, np.int32), -(-vocab_size // 32)
-        experts = np.full((*real.shape, *routed), NOT_ROUTED, np.int16) if routed[0] else None
-        for row, choices in enumerate(rollouts):
-            if len(columns := np.flatnonzero(real[row])) != choices.num_tokens:
+        permitted, num_words = np.zeros(segments.shape, np.int32), -(-vocab_size // 32)
+        experts = np.full((*segments.shape, *routed), NOT_ROUTED, np.int16) if routed[0] else None
+        texts = [(row, columns) for row, own in enumerate(segments) for columns in columns_of_texts(own)]
+        if len(rollouts) != len(texts):
+            raise RequestError(
+                f"there are {len(rollouts)} rollouts, and mask has {len(texts)} texts in {len(segments)} rows"
+            )
+        for index, (choices, (row, columns)) in enumerate(zip(rollouts, texts, strict=True)):
+            if len(columns) != choices.num_tokens:
                 raise RequestError(
-                    f"rollout {row} has {choices.num_tokens} tokens with its prompt, and its row of the "
-                    f"mask has {len(columns)}"
+                    f"rollout {index} has {choices.num_tokens} tokens with its prompt, and its text in row "
+                    f"{row} of the mask has {len(columns)}"
                 )
             for position, own in choices.permitted.items():
                 permitted[row, columns[position]] = numbers.setdefault(own, 1 + len(numbers))
             if (() if choices.experts is None else choices.experts.shape[1:]) != (
                 routed if routed[0] else ()
             ):
-                raise RequestError(f"rollout {row} was routed by a model with other experts")
+                raise RequestError(f"rollout {index} was routed by a model with other experts")
             if experts is not None and choices.experts is not None:
                 experts[row, columns[choices.first_routed : choices.num_routed]] = choices.experts
         # A power of two, since each shape compiles the loss again.

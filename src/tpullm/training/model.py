@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from tpullm.base.arguments import config_check, is_array, request_check
+from tpullm.base.forking import refuse_inherited_jax
 from tpullm.boundary.choices import Choices
 from tpullm.boundary.sites import EMBED, EXPERTS, FINAL_NORM, layer_and_kind, matching, one_each
 from tpullm.errors import ConfigError, RequestError
@@ -21,14 +22,24 @@ from tpullm.layers.decoder import Decoder
 from tpullm.layers.lora import EMBEDDING, Factors
 from tpullm.layers.lora_targets import Lora, Targets
 from tpullm.layers.sites import site_shapes
+from tpullm.runtime.placement import lent_sharding, pinned, placed
 from tpullm.runtime.programs import WHOLE
 from tpullm.runtime.weights import Params, ParamTree
 from tpullm.training.choices import ChoiceArrays
 from tpullm.training.loops import through
-from tpullm.training.passes import Captured, DensePass, Integers, LayerInputs, Tokens
+from tpullm.training.passes import Captured, DensePass, LayerInputs
+from tpullm.training.tokens import (
+    Integers,
+    Matrix,
+    Tokens,
+    checked_batch,
+    checked_segments,
+    invalid_rows,
+    with_nan_in,
+)
 from tpullm.training.watching import Wanted
 
-Real = Bool[Array, "batch length"]
+Tree = TypeVar("Tree")
 AllFactors = list[dict[str, Factors]]
 
 
@@ -37,7 +48,8 @@ class Model:
 
     def __init__(self, model: Decoder, mesh: Mesh, backend: AttentionBackend) -> None:
         self._backend_type = type(backend)
-        self._mesh, self._tree, self._targets = mesh, ParamTree(model), Targets(model)
+        self._tree, self._targets = ParamTree(model), Targets(model)
+        self._whole = lent_sharding(NamedSharding(mesh, WHOLE))
         self._vocab_size, self._max_length = model.vocab_size, model.max_length
         self._pass, self._program = DensePass(model, mesh), jax.jit(self._logprobs)
         shapes = site_shapes(model)
@@ -57,10 +69,10 @@ class Model:
     ) -> Float[Array, "batch length-1"]:
         """The logprob of each token but the first, given those before it. Pure and differentiable.
 
-        `mask` is 1 on real tokens and 0 on padding, which may be on either side. The result is 0 where a
-        token or the one before it is padding. `choices` come from `self.choices`.
+        `mask` is 0 on padding and 1 on real tokens, or a number of its own for each text of a packed row.
+        The result is 0 for padding and for each text's first token. `choices` come from `self.choices`.
         """
-        ids, real, factors = self._checked(params, token_ids, mask, lora, 2)
+        ids, segments, factors = self._checked(params, token_ids, mask, lora, 2)
         if not isinstance(temperature, jax.core.Tracer):
             value = np.asarray(temperature)[()] if is_array(temperature) else temperature
             temperature = request_check.number("temperature", value, 0, above=True)
@@ -72,25 +84,25 @@ class Model:
             raise request_check.refuse(
                 "choices", choices, f"from model.choices, for a mask of shape {ids.shape}"
             )
-        return self._program(params, factors, ids, real, temperature, choices)
+        return self._program(params, factors, ids, segments, temperature, choices)
 
     def choices(self, rollouts: Sequence[object], mask: ArrayLike) -> ChoiceArrays:
         """What `logprobs` needs to score rollouts among the tokens and with the experts that they had.
 
-        Each is a completion or a conversation that was sampled with `record_choices=True`. Its row of `mask`
-        covers its prompt too.
+        Each is a completion or a conversation that was sampled with `record_choices=True`. They fill the
+        texts of `mask` row by row, each with its prompt.
         """
-        real = np.asarray(_matrix("mask", mask, "biuf")) != 0
+        refuse_inherited_jax("engine.model")
+        if not isinstance(segments := checked_segments(mask), np.ndarray):
+            raise RequestError("model.choices reads its mask on the host; call it outside jax.jit")
         given = request_check.items("rollouts", rollouts, "a list of completions or conversations")
         recorded = [getattr(rollout, "choices", None) for rollout in given]
         if not all(isinstance(choices, Choices) for choices in recorded):
             raise RequestError(
                 "rollouts must be completions or conversations, sampled with record_choices=True"
             )
-        if len(given) != len(real):
-            raise RequestError(f"there are {len(given)} rollouts, and mask has {len(real)} rows")
         routed = len(self._routed), max(self._routed.values(), default=0)
-        return ChoiceArrays.of(cast("list[Choices]", recorded), real, self._vocab_size, routed)
+        return ChoiceArrays.of(cast("list[Choices]", recorded), segments, self._vocab_size, routed)
 
     def apply(
         self,
@@ -106,28 +118,29 @@ class Model:
 
         An edit is `f(x)` or `f(x, positions)`, and the model goes on with its result. A name may have `*`.
         """
-        ids, real, factors = self._checked(params, token_ids, mask, lora, 1)
+        ids, segments, factors = self._checked(params, token_ids, mask, lora, 1)
         edit = request_check.functions("edit", {} if edit is None else edit)
         captures = matching("capture", request_check.texts("capture", capture), self.sites)
         edits = {site: edit[key] for site, key in one_each(edit, self.sites).items()}
-        model, ids, tokens, unknown = self._begun(params, ids, real)
+        model, (ids, tokens, invalid) = self._tree.model(params), _prepared(ids, segments)
 
         ends, run, wanted = (model.ends, factors[-1]), self._pass.watched, partial(Wanted.of, captures, edits)
         carry, embeddings, captured = run(self._pass.begin, wanted(EMBED), ends, ids, tokens)
         for index, own in enumerate(zip_longest(model.layers, factors[:-1], embeddings)):
             carry, found = run(self._pass.layer, wanted(f"layers.{index}."), tokens, LayerInputs(*own), carry)
             captured |= found
-        x = jnp.where(unknown.repeat(ids.shape[1])[:, None], jnp.nan, carry[0])
-        logits, found = run(self._pass.logits, wanted(FINAL_NORM), ends, x, tokens.positions)
+        logits, found = run(self._pass.logits, wanted(FINAL_NORM), ends, carry[0], tokens.positions)
         captured |= found
-        return logits.reshape(*ids.shape, -1), {site: captured[site] for site in captures}
+        spoiled = partial(with_nan_in, invalid)
+        return spoiled(logits.reshape(*ids.shape, -1)), {site: spoiled(captured[site]) for site in captures}
 
     def unembed(
         self, params: Params, hidden: ArrayLike, *, lora: Lora | None = None
     ) -> Float[Array, "... vocab"]:
         """The final norm and the head, on any residual stream: the logit lens."""
+        refuse_inherited_jax("engine.model")
         _check_params(params, self._tree.types)
-        ends, x = self._model(params).ends, jnp.asarray(hidden, jnp.float32)
+        ends, x = self._tree.model(params).ends, jnp.asarray(hidden, jnp.float32)
         if x.shape[-1:] != (width := ends.embedding.rows.form.in_size,):
             raise RequestError(f"hidden has shape {x.shape}, and its last axis must be the model's {width}")
         weights = ends, self._factors(lora)[-1]
@@ -141,6 +154,7 @@ class Model:
 
         `targets` are the ends of matrices' names, such as "q_proj". The default is all the projections.
         """
+        refuse_inherited_jax("engine.model")
         rank, every = config_check.integer("rank", rank, 1), self._targets.by_label.values()
         rng = np.random.default_rng(config_check.integer("seed", seed, 0))
         if targets is None:
@@ -157,62 +171,53 @@ class Model:
                 "A": rng.uniform(-1, 1, (*stack, rank, target.in_size)).astype(np.float32) / inputs**0.5,
                 "B": np.zeros((*stack, target.out_size, rank), np.float32),
             }
-        whole = NamedSharding(self._mesh, WHOLE)
-        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, whole, x.__getitem__), lora)
+        return jax.tree.map(lambda x: placed(x, self._whole), lora)
+
+    def place(self, state: Tree) -> Tree:
+        """Return an optimizer's first state with what it made afresh, such as Adam's count, on our devices.
+
+        A jitted update returns the state there, so the first call and the later ones then share a program.
+        """
+        refuse_inherited_jax("engine.model")
+
+        def place_if_loose(x: object) -> object:
+            return placed(x, self._whole) if isinstance(x, jax.Array) and not x.committed else x
+
+        return jax.tree.map(place_if_loose, state)
 
     def _checked(
         self, params: Params, token_ids: ArrayLike, mask: ArrayLike | None, lora: Lora | None, shortest: int
-    ) -> tuple[Array, Array, AllFactors]:
+    ) -> tuple[Matrix, Matrix, AllFactors]:
+        refuse_inherited_jax("engine.model")
         if not self._backend_type.__module__.startswith("tpullm.kernels."):
             raise ConfigError(
                 f"this engine samples with attention_backend={self._backend_type.__name__}, and its model "
                 "has only the built-in attention, so the two might disagree; train on an engine without it"
             )
-        ids = _matrix("token_ids", token_ids, "iu")
-        real = _matrix("mask", np.ones(ids.shape, bool) if mask is None else mask, "biuf")
-        if ids.shape != real.shape:
-            raise RequestError(
-                f"token_ids has shape {ids.shape} and mask has shape {real.shape}; they must agree"
-            )
+        ids, segments = checked_batch(token_ids, mask, self._vocab_size)
         if not len(ids) or not shortest <= ids.shape[1] <= self._max_length:
             raise RequestError(
                 f"token_ids has shape {ids.shape}, and needs a row or more of {shortest} to "
                 f"{self._max_length} tokens"
             )
-        if isinstance(ids, np.ndarray) and isinstance(real, np.ndarray):
-            wrong = ids[(real != 0) & ((ids < 0) | (ids >= self._vocab_size))]
-            if wrong.size:
-                raise request_check.refuse("token_ids", int(wrong[0]), f"from 0 to {self._vocab_size - 1}")
         _check_params(params, self._tree.types)
-        return ids.astype(np.int32), real != 0, self._factors(lora)
+        return ids, segments, self._factors(lora)
 
     def _factors(self, lora: Lora | None) -> AllFactors:
-        return [{}] * len(self._targets.sites) if lora is None else self._targets.match(lora, config_check)
-
-    def _model(self, params: Params) -> Decoder:
-        return self._tree.model(
-            jax.tree.map(lambda x, held: jnp.asarray(x, held.dtype), params, self._tree.types)
-        )
-
-    def _begun(
-        self, params: Params, ids: Integers, real: Real
-    ) -> tuple[Decoder, Integers, Tokens, Bool[Array, "batch 1"]]:
-        """Traced ids cannot be refused, so the last result has the rows with an unknown one, to be NaN."""
-        known = (ids >= 0) & (ids < self._vocab_size)
-        tokens = Tokens(jnp.maximum(jnp.cumsum(real, axis=1) - 1, 0), jnp.asarray(real))
-        unknown = (real & ~known).any(axis=1, keepdims=True)
-        return self._model(params), jnp.where(real & known, ids, 0), tokens, unknown
+        if lora is None:
+            return [{}] * len(self._targets.sites)
+        return jax.tree.map(lambda x: pinned(x, self._whole), self._targets.match(lora, config_check))
 
     def _logprobs(
         self,
         params: Params,
         factors: AllFactors,
         ids: Integers,
-        real: Real,
+        segments: Integers,
         temperature: Array,
         choices: ChoiceArrays | None,
     ) -> Float[Array, "batch length-1"]:
-        model, ids, tokens, unknown = self._begun(params, ids, real)
+        model, (ids, tokens, invalid) = self._tree.model(params), _prepared(ids, segments)
         carry, embeddings, _ = self._pass.begin((model.ends, factors[-1]), ids, tokens)
         layers = [LayerInputs(*own) for own in zip_longest(model.layers, factors[:-1], embeddings)]
         if choices is not None and choices.experts is not None:
@@ -220,12 +225,19 @@ class Model:
                 experts = choices.experts[:, :, column].reshape(ids.size, -1).astype(jnp.int32)
                 layers[index] = layers[index]._replace(experts=experts)
         x, _ = through(lambda own, carry: self._pass.layer(tokens, own, carry)[0], layers, carry)
-        x = x.reshape(*ids.shape, -1)[:, :-1].reshape(-1, x.shape[1])
+        x = jnp.take_along_axis(x.reshape(*ids.shape, -1), tokens.previous[:, :, None], axis=1)
+        x = x.reshape(-1, x.shape[2])
         permitted = () if choices is None else (choices.sets, choices.permitted[:, 1:].ravel())
         scores = self._pass.scores((model.ends, factors[-1]), x, ids[:, 1:].ravel(), temperature, *permitted)
-        return jnp.where(
-            real[:, 1:] & real[:, :-1], jnp.where(unknown, jnp.nan, scores.reshape(len(ids), -1)), 0
-        )
+        scores = jnp.where(tokens.predicted, scores.reshape(len(ids), -1), 0)
+        return with_nan_in(invalid | ~(temperature > 0), scores)
+
+
+@jax.jit
+def _prepared(ids: Integers, segments: Integers) -> tuple[Integers, Tokens, Bool[Array, "batch"]]:
+    """Return ids that can all be looked up, where they lie, and the rows whose results must be NaN."""
+    tokens = Tokens.of(segments)
+    return jnp.where(tokens.real & (ids >= 0), ids, 0), tokens, invalid_rows(ids, segments)
 
 
 def _check_params(params: object, types: Params) -> None:
@@ -248,18 +260,3 @@ def _check_params(params: object, types: Params) -> None:
                 f"params{name} holds {given.get(name, 'nothing')}, "
                 f"where engine.params holds {wanted.get(name, 'nothing')}"
             )
-
-
-def _matrix(name: str, value: ArrayLike, kinds: str) -> Array:
-    """As a NumPy array if its values can be read here."""
-    wanted = "a [batch, length] array of integers, with shorter rows padded"
-    unreadable = isinstance(value, jax.core.Tracer) or (
-        isinstance(value, jax.Array) and not value.is_fully_addressable
-    )
-    try:
-        array = cast(Array, value if unreadable else np.asarray(value))
-    except (ValueError, TypeError):
-        raise request_check.refuse(name, value, wanted) from None
-    if array.ndim != 2 or array.dtype.kind not in kinds:
-        raise request_check.refuse(name, value, wanted)
-    return array

@@ -1,98 +1,102 @@
-"""Tensors under a checkpoint's names, turned into params. The family's own loading does the work."""
+"""Tensors under a checkpoint's names, turned into a module. The family's own loading does the work."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpullm.base.arguments import config_check as check
-from tpullm.base.arguments import is_array
-from tpullm.checkpoints.tensors import Tensors
+from tpullm.checkpoints.tensors import NoTensors, Tensors
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.layers.decoder import Decoder
+from tpullm.layers.kernel_user import Module
 from tpullm.layers.loader import TrackedTensors
+from tpullm.training.given import HEAD, GivenTensors, bare_name
 from tpullm.training.unloading import Build
 
-_HEADS = ("lm_head.weight", "embed_out.weight")
 
-
-def is_by_name(params: object) -> bool:
-    return isinstance(params, Mapping) and any("." in str(key) for key in params)
-
-
-def reloaded(
-    build: Build, names: Collection[str], model: Decoder, given: Mapping[str, Any], quantized: bool
-) -> Decoder:
-    """`model` with the `given` tensors in place of its own. `names` are those that its checkpoint had."""
-    tensors = (_Whole if quantized else _Part)(names, given, model)
-    try:
-        built = build(tensors)
-    except CheckpointError as error:
-        raise ConfigError(f"update_weights cannot use these tensors: {error}") from None
-    tensors.check_all_used()
-    new, (old, structure) = jax.tree.leaves(built), jax.tree.flatten(model)
+def reloaded(build: Build, module: Module, given: GivenTensors, quantized: bool) -> tuple[Module, set[str]]:
+    """Return a model or a draft head with the `given` tensors in place of its own, and the names it reads."""
+    is_tied = isinstance(module, Decoder) and module.ends.head is None
+    table_shape = (module.vocab_size, module.hidden_size) if is_tied else None  # type: ignore[attr-defined]
+    tensors = (_Whole if quantized else _Part)(given, table_shape)
+    new, (old, structure) = jax.tree.leaves(build(tensors)), jax.tree.flatten(module)
     if len(new) != len(old):
         raise ConfigError(
             "these tensors make a model of another structure, as an embedding and a head do if equal"
         )
-    return jax.tree.unflatten(structure, map(tensors.merged, new, old))
+    return jax.tree.unflatten(structure, map(tensors.merged, new, old)), tensors.names
+
+
+def names_read_by(build: Build, stored: Collection[str]) -> set[str]:
+    """Return the names of the tensors that a module is made of, without reading any."""
+    build(survey := _NameSurvey(stored))
+    return survey.names
+
+
+class _NameSurvey(NoTensors):
+    def __init__(self, stored: Collection[str]) -> None:
+        self._stored = stored
+        self.names: set[str] = set()
+
+    def has(self, name: str) -> bool:
+        if name in self._stored:  # packed integers are asked for, and not read, when only shapes are wanted
+            self.names.add(name)
+        return name in self._stored
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
+        self.names.add(name)
+        return super().read(name, shape, dtype)
 
 
 class _Whole(Tensors):
-    def __init__(self, names: Collection[str], given: Mapping[str, Any], model: Decoder) -> None:
-        self._given, self._stored, self._known = dict(given), set(names), set(names)
-        # A trainer lists a tied table twice, and a checkpoint may not.
-        self._table_shape = (model.vocab_size, model.hidden_size) if model.ends.head is None else None
-        self._heads = [name for name in map(str, given) if self._table_shape and name.endswith(_HEADS)]
-        self._stored -= {name for name in names if self._table_shape and name.endswith(_HEADS)}
+    """Every tensor must be given."""
+
+    def __init__(self, given: GivenTensors, tied_table_shape: tuple[int, int] | None) -> None:
+        self._given, self._is_tied = given, tied_table_shape is not None
+        self._unread_table_shape = tied_table_shape
+        self.names: set[str] = set()
 
     def has(self, name: str) -> bool:
-        return name in self._stored
+        return self._given.has(name) and not (self._is_tied and bare_name(name) == HEAD)
 
     def skip(self, prefix: str) -> None:
         pass
 
     def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
-        self._known.add(name)
-        if shape == self._table_shape:
-            self._tie(name, shape)
-        if name not in self._given:
+        self.names.add(name)
+        spellings = [found] if (found := self._given.find(name)) else []
+        if shape == self._unread_table_shape:  # a trainer lists a tied table twice, and a checkpoint may not
+            self._unread_table_shape = None
+            spellings += self._given.heads
+        if not spellings:
             return self.missing(name, shape)
-        return _checked(name, self._given[name], shape, dtype)
+        tensor = self._given.read(spellings[0], shape, dtype)
+        for other in spellings[1:]:
+            if not np.array_equal(tensor, self._given.read(other, shape)):
+                raise ConfigError(
+                    f"{other!r} differs from {spellings[0]!r}, and this model has one table for both"
+                )
+        return tensor
 
     def missing(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        raise ConfigError(f"{name!r} is missing; a quantized model takes all its tensors at once")
+        raise CheckpointError(f"{name!r} is missing; a quantized model takes all its tensors at once")
 
     def merged(self, new: Any, old: jax.Array) -> jax.Array:
         return new
-
-    def check_all_used(self) -> None:
-        if unknown := [name for name in self._given if name not in self._known]:
-            check.names("update_weights", unknown, sorted(self._known), {})
-
-    def _tie(self, name: str, shape: tuple[int, ...]) -> None:
-        self._table_shape = None
-        for head in self._heads:
-            self._known.add(head)
-            table, other = self._given.setdefault(name, self._given[head]), self._given[head]
-            if table is not other and not np.array_equal(
-                _checked(name, table, shape), _checked(head, other, shape)
-            ):
-                raise ConfigError(f"{head!r} differs from {name!r}, and this model has one table for both")
 
 
 class _Part(_Whole, TrackedTensors):
     """A tensor that is not given is all NaN, which marks what to keep however it is joined to others."""
 
-    def __init__(self, names: Collection[str], given: Mapping[str, Any], model: Decoder) -> None:
-        super().__init__(names, given, model)
+    def __init__(self, given: GivenTensors, tied_table_shape: tuple[int, int] | None) -> None:
+        super().__init__(given, tied_table_shape)
         self._arrays: dict[int, tuple[object, jax.Array]] = {}
         self._has_scale = False
 
     def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
-        self._has_scale = not shape and name in self._given
+        self._has_scale = not shape and self._given.find(name) is not None
         return super().read(name, shape, dtype)
 
     def missing(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -119,20 +123,3 @@ class _Part(_Whole, TrackedTensors):
 @jax.jit
 def _filled(new: jax.Array, old: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(new), old, new)
-
-
-def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
-    """`dtype` is that of quantized values."""
-    if not is_array(value):
-        raise check.refuse(repr(name), value, "a NumPy, JAX or PyTorch array")
-    if type(value).__module__.startswith("torch"):  # NumPy cannot read its bfloat16, or its GPUs
-        value = value.detach().cpu().float() if dtype is None else value.cpu()
-    if tuple(value.shape) != shape and not (shape == () and tuple(value.shape) == (1,)):
-        raise ConfigError(f"{name!r} has shape {tuple(value.shape)}, and the checkpoint's has shape {shape}")
-    if dtype is None and not str(value.dtype).removeprefix("torch.").startswith(("float", "bfloat")):
-        raise ConfigError(f"{name!r} holds {value.dtype}, and must hold floats")
-    if dtype is None:
-        return check.floats(repr(name), value, *map(str, value.shape)).reshape(shape)
-    if str(value.dtype).removeprefix("torch.") != dtype.name:
-        raise ConfigError(f"{name!r} holds {value.dtype}, and must hold {dtype}")
-    return np.asarray(value).reshape(shape)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from tpullm.boundary.sites import EXPERTS
 from tpullm.kernels.contract import AttentionSpec
@@ -20,9 +20,9 @@ from tpullm.runtime.programs import WHOLE
 from tpullm.training.choices import NOT_ROUTED, restricted
 from tpullm.training.dense import DenseContext
 from tpullm.training.loops import in_pieces
+from tpullm.training.tokens import Integers, Tokens
 from tpullm.training.watching import Wanted, Watch
 
-Integers = Int[Array, "batch length"]
 Captured = dict[str, Float[Array, "batch ..."]]
 Specs = PartitionSpec | tuple[PartitionSpec, ...]
 Lent = dict[str, KeysValues]
@@ -32,11 +32,6 @@ EndsWeights = tuple[Ends, dict[str, Factors]]
 NOTHING = Wanted()
 _LOGITS_AT_ONCE = 256
 """In positions."""
-
-
-class Tokens(NamedTuple):
-    positions: Integers
-    real: Bool[Array, "batch length"]
 
 
 class LayerInputs(NamedTuple):
@@ -151,7 +146,7 @@ def _layer(
         )
     hooks = {kind: partial(watch, kind, own[kind].view) for kind in watch.kinds if not own[kind].path}
     ctx = DenseContext(
-        *tokens, embedding, lent[str(cache.spec)] if isinstance(cache, SharedKV) else None, hooks
+        tokens, embedding, lent[str(cache.spec)] if isinstance(cache, SharedKV) else None, hooks
     )
     x = hooked(layer, own, watch.kinds, watch)(ctx.hook("resid_pre", x), ctx)
     if str(cache) in lent and ctx.keys_values:

@@ -14,10 +14,18 @@ from tpullm.base.files import read_bytes, read_json
 from tpullm.checkpoints import staging
 from tpullm.checkpoints.arrays import write_arrays
 from tpullm.checkpoints.config import overridden
-from tpullm.checkpoints.layout import INDEX, MODULES_FILE, POOLING_FILE, SINGLE, TOKENIZER_FILES, files_among
-from tpullm.checkpoints.records import CONTENTS, is_save, latest_save, write_record
+from tpullm.checkpoints.layout import (
+    EMBEDDING_FILES,
+    GENERATION_FILES,
+    IMAGE_FILES,
+    INDEX,
+    SINGLE,
+    TOKENIZER_FILES,
+    files_among,
+    files_in,
+)
+from tpullm.checkpoints.records import CONTENTS, write_record
 from tpullm.checkpoints.saved import SavedWeights, check_save, file_checksum
-from tpullm.checkpoints.tensors import open_weights
 from tpullm.config import EngineConfig, Resume
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.layers.decoder import Decoder
@@ -25,17 +33,12 @@ from tpullm.runtime.build import Blueprint
 from tpullm.runtime.platform import on_own_mesh
 from tpullm.training.extra import Extra, read_extra
 from tpullm.training.unloading import unload
+from tpullm.training.unused import UnusedTensors
 
 SHARD_BYTES = 1 << 30
 """Tensors are written, and an Orbax folder is read, about this much at a time."""
 
-_MODEL_FILES = (
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    MODULES_FILE,
-    POOLING_FILE,
-)
+_MODEL_FILES = (*GENERATION_FILES, *IMAGE_FILES, *EMBEDDING_FILES)
 Shard = Mapping[str, np.ndarray]
 
 
@@ -47,6 +50,7 @@ class Saver:
         config: EngineConfig,
         blueprint: Blueprint,
         names: Collection[str],
+        unused: UnusedTensors | None = None,
     ) -> None:
         """`names` are those of the tensors in `folder`. Its small files are read now, as it may not last."""
         self._blueprint, self._names, self._quantization = blueprint, names, config.quantization
@@ -54,8 +58,7 @@ class Saver:
         values = overridden(stored, config.hf_overrides or {})
         self._config = _with_dtype({**values, "dtype": None}, blueprint.dtype.name)
         self._files = _read_files(folder, tokenizer_folder)
-        # A save is removed when its checkpoint is saved over, and the next one holds the same unused tensors.
-        self._holders = [] if not folder else [folder, folder.parent] if is_save(folder.name) else [folder]
+        self._unused = unused or UnusedTensors(folder)
 
     @on_own_mesh
     def save(self, path: str | os.PathLike[str], model: Decoder, resume: Resume, extra: object) -> None:
@@ -73,7 +76,7 @@ class Saver:
             checksums = {name: file_checksum(data) for name, data in files.items()}
             write_record(save / CONTENTS, {"resume": asdict(resume), "files": checksums, "weights": weights})
             _check_opens(save)
-        self._holders = [*(holder for holder in self._holders if holder != folder), folder]
+        self._unused.saved_to(folder)
 
     @on_own_mesh
     def export(self, path: str | os.PathLike[str], model: Decoder) -> None:
@@ -116,25 +119,11 @@ class Saver:
             (save / name).parent.mkdir(exist_ok=True)
             (save / name).write_bytes(data)
         shards = _Shards(write)
-        if unused := unload(self._blueprint.model, self._names, model, shards.add):
-            read = self._reader_of(unused)
-            for name in unused:
-                shards.add(name, np.array(read(name)))
+        unused = unload(self._blueprint.model, self._names, model, shards.add)
+        read = self._unused.reader(unused)
+        for name in unused:  # the model runs without them, but transformers and draft heads need them
+            shards.add(name, np.array(read(name)))
         shards.flush()
-
-    def _reader_of(self, unused: list[str]) -> Callable[[str], np.ndarray]:
-        """The engine never held these tensors, but transformers needs them, so they are copied."""
-        for folder in self._holders:
-            try:
-                weights = open_weights(latest_save(folder))
-            except CheckpointError:
-                continue
-            if weights.names >= set(unused):
-                return weights.read
-        raise CheckpointError(
-            f"{len(unused)} tensors that tpullm does not run, such as {unused[0]!r}, have to be copied from "
-            f"{self._holders[0]}, which no longer has them. Put that folder back, and save again."
-        )
 
 
 class _Shards:
@@ -173,11 +162,10 @@ def _with_dtype(values: Mapping[str, object], dtype: str) -> dict[str, object]:
 
 
 def _read_files(folder: Path | None, tokenizer_folder: Path | None) -> dict[str, bytes]:
-    paths = {name: folder / name for name in _MODEL_FILES} if folder else {}
-    if tokenizer_folder:
-        listing = [path.name for path in tokenizer_folder.glob("*")]
-        listing += [f"{p.parent.name}/{p.name}" for p in tokenizer_folder.glob("additional_chat_templates/*")]
-        paths = {name: tokenizer_folder / name for name in files_among(listing, TOKENIZER_FILES)} | paths
+    paths: dict[str, Path] = {}
+    for source, patterns in ((tokenizer_folder, TOKENIZER_FILES), (folder, _MODEL_FILES)):
+        if source:
+            paths |= {name: source / name for name in files_among(files_in(source), patterns)}
     files = {}
     for name, path in paths.items():
         # Whatever the engine needs it has read already, so one that is absent or unreadable is of no use.

@@ -194,9 +194,8 @@ class _Tensor:
         self._bits[index], self._filled[index] = bits, True
         if differs or (self._bits[index] != bits).any():
             raise ConfigError(
-                f"the engine holds several copies of {self._name!r}, as it does of each KV head when "
-                "tensor_parallel_size exceeds their number, and they now differ; a checkpoint has room for "
-                "one, so make them equal with update_weights, for example by taking their mean"
+                f"this model holds {self._name!r} in several places, and they now differ; a checkpoint has "
+                "room for one, so make them equal with update_weights"
             )
 
     def whole(self) -> np.ndarray:

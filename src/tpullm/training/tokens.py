@@ -1,0 +1,136 @@
+"""A batch of token ids and its mask: the checks of both, and where each token lies in its text.
+
+A mask is 0 on padding. Any other number is a segment id, and the tokens of a row that share one are a text.
+"""
+
+from types import ModuleType
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from tpullm.base.arguments import request_check
+from tpullm.errors import RequestError
+
+Matrix = Shaped[Array | np.ndarray, "batch length"]
+Integers = Int[Array, "batch length"]
+
+_INVALID = -1
+
+
+class Tokens(NamedTuple):
+    """Padding has the position and the text of the real token before it."""
+
+    positions: Integers
+    """They are counted over real tokens, from 0 in each text."""
+    real: Bool[Array, "batch length"]
+    texts: Integers
+    """The number of each token's text in its row."""
+
+    @classmethod
+    def of(cls, segments: Integers) -> "Tokens":
+        real, starts = segments > 0, _starts(segments)
+        counts = jnp.cumsum(real, axis=1)
+        counts_at_start = jax.lax.cummax(jnp.where(starts, counts, 0), axis=1)
+        return cls(counts - counts_at_start, real, jnp.cumsum(starts, axis=1))
+
+    @property
+    def previous(self) -> Int[Array, "batch length-1"]:
+        """For each token but the first, the column of the real token before it."""
+        return _latest_real(self.real)[:, :-1]
+
+    @property
+    def predicted(self) -> Bool[Array, "batch length-1"]:
+        """For each token but the first, whether it follows another of its text."""
+        return (self.real & (self.positions > 0))[:, 1:]
+
+
+def checked_batch(token_ids: object, mask: object, vocab_size: int) -> tuple[Matrix, Matrix]:
+    """Return int32 token ids, of which those outside the vocabulary are negative, and segment ids."""
+    ids = _matrix("token_ids", token_ids, "iu")
+    segments = np.ones(ids.shape, np.int32) if mask is None else checked_segments(mask)
+    if ids.shape != segments.shape:
+        raise RequestError(
+            f"token_ids has shape {ids.shape} and mask has shape {segments.shape}; they must agree"
+        )
+    if isinstance(ids, jax.Array):
+        ids = ids.astype(np.int32)
+        return jnp.where(ids < vocab_size, ids, _INVALID), segments
+    known = (ids >= 0) & (ids < vocab_size)
+    if isinstance(segments, np.ndarray) and (wrong := ids[~known & (segments > 0)]).size:
+        raise request_check.refuse("token_ids", int(wrong[0]), f"from 0 to {vocab_size - 1}")
+    return np.where(known, ids.astype(np.int32), _INVALID), segments
+
+
+def checked_segments(mask: object) -> Matrix:
+    """Return a mask as int32 segment ids. A traced one cannot be refused, so a wrong value is negative."""
+    values = _matrix("mask", mask, "biuf")
+    if isinstance(values, jax.Array):
+        return _as_segments(values, jnp)
+    with np.errstate(invalid="ignore"):
+        segments = _as_segments(values, np)
+    if (segments < 0).any():
+        raise RequestError(
+            f"mask holds {values[segments < 0][0]}, and must hold 0 on padding and 1 on real tokens, or a "
+            "whole number below 2**31 for each packed text; it is not added to scores and weighs no loss"
+        )
+    for row, row_segments in enumerate(segments):
+        ids = [int(row_segments[columns[0]]) for columns in columns_of_texts(row_segments)]
+        if len(set(ids)) < len(ids):
+            raise RequestError(
+                f"in row {row} of mask, a segment id comes back after another, so it is unclear whether it "
+                "is the same text; give each text an id of its own, and keep its tokens together"
+            )
+    return segments
+
+
+def columns_of_texts(segments: Int[Array | np.ndarray, "length"]) -> list[Int[np.ndarray, "_"]]:
+    """Return the columns of each text in one row."""
+    columns = np.flatnonzero(segments)
+    return np.split(columns, np.flatnonzero(np.diff(segments[columns])) + 1) if len(columns) else []
+
+
+def invalid_rows(ids: Integers, segments: Integers) -> Bool[Array, "batch"]:
+    """Return the rows that would have been refused, had they not been traced."""
+    first_ids = jnp.sort(jnp.where(_starts(segments), segments, 0), axis=1)
+    repeated = (first_ids[:, 1:] == first_ids[:, :-1]) & (first_ids[:, 1:] > 0)
+    return ((segments < 0) | (segments > 0) & (ids < 0)).any(axis=1) | repeated.any(axis=1)
+
+
+def with_nan_in(rows: Bool[Array, "batch"], x: Float[Array, "batch *rest"]) -> Float[Array, "batch *rest"]:
+    """Multiply these rows by NaN. Unlike a selection, that shows in the gradient too."""
+    return x * jnp.where(rows, jnp.nan, 1).reshape(-1, *[1] * (x.ndim - 1))
+
+
+def _as_segments(mask: Matrix, xp: ModuleType) -> Matrix:
+    segments = mask.astype(np.int32)  # what it cannot hold changes, and a negative number stays invalid
+    return xp.where(segments == mask, segments, _INVALID)
+
+
+def _latest_real(real: Bool[Array, "batch length"]) -> Integers:
+    """Return the column of the last real token up to each one, or 0 where there is none."""
+    return jax.lax.cummax(jnp.where(real, jnp.arange(real.shape[1]), 0), axis=1)
+
+
+def _starts(segments: Integers) -> Bool[Array, "batch length"]:
+    """Return whether each token is the first of its text."""
+    real = segments > 0
+    latest = jnp.take_along_axis(segments, _latest_real(real), axis=1)
+    return real & (segments != jnp.pad(latest[:, :-1], ((0, 0), (1, 0))))
+
+
+def _matrix(name: str, value: object, kinds: str) -> Matrix:
+    """Return a NumPy array if the values can be read here."""
+    wanted = "a [batch, length] array of integers, with shorter rows padded"
+    unreadable = isinstance(value, jax.core.Tracer) or (
+        isinstance(value, jax.Array) and not value.is_fully_addressable
+    )
+    try:
+        array = value if unreadable else np.asarray(value)
+    except (ValueError, TypeError):
+        raise request_check.refuse(name, value, wanted) from None
+    if array.ndim != 2 or array.dtype.kind not in kinds:  # type: ignore[attr-defined]
+        raise request_check.refuse(name, value, wanted)
+    return array  # type: ignore[return-value]

@@ -116,6 +116,63 @@ def test_the_unit_of_a_time_since_1970_follows_from_its_size(zeros, unit, tmp_pa
 
 
 @pytest.mark.parametrize(
+    ("text", "gap"),
+    [
+        ("timestamp,input_length,output_length,hash_ids\n0,600,7,[0 1]\n3,600,7,[0 2]", 0.003),
+        (
+            "chat_id,timestamp,input_length,output_length,turn,hash_ids\n1,60,600,7,1,[0]\n2,95,600,7,1,[0]",
+            35,
+        ),
+        ("Timestamp,Model,Request tokens,Response tokens,Log Type\n5,a,600,7,b\n2045,a,600,7,b", 2040),
+        ("arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,600,7\n40.25,600,7", 40.25),
+        ("Time (minutes),input_len,output_len\n1,600,7\n2.5,600,7", 90),
+        ("time,input_len,output_len\n1738368000,600,7\n1738368100,600,7", 100),
+    ],
+    ids=["mooncake", "bailian", "burstgpt", "vidur", "named", "since-1970"],
+)
+@pytest.mark.filterwarnings("ignore:.*columns are not used")
+def test_a_unit_that_the_file_settles(text, gap, tmp_path):
+    (tmp_path / "load").write_text(text)
+    expected = [Request(input_len=600, output_len=7, arrival_time=time) for time in (0, gap)]
+    assert bench.read_workload(tmp_path / "load") == expected
+
+
+@pytest.mark.parametrize(
+    ("header", "times", "unit", "seconds"),
+    [
+        ("timestamp", [0, 250, 500], "ms", [0, 0.25, 0.5]),
+        ("arrival_time", [0.5, 1500.5], "ms", [0, 1.5]),
+        ("time", [0, 3, 7, 12, 1000], "ms", [0, 0.003, 0.007, 0.012, 1]),
+        ("timestamp,hash_ids", [0, 1.5], "ms", [0, 0.0015]),
+        ("timestamp", [45688.5, 45688.500017361111, 45688.75], "days", [0, 1.5, 21600]),
+        ("time", [0.5, 0.500017361111], "days", [0, 1.5]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*columns are not used")
+def test_a_unit_in_doubt_is_refused_until_it_is_given(header, times, unit, seconds, tmp_path):
+    def arrivals(**options):
+        return [request.arrival_time for request in bench.read_workload(path, output_len=1, **options)]
+
+    path = tmp_path / "load"
+    path.write_text(f"input_len,{header}\n" + "".join(f"1,{time},\n" for time in times))
+    with pytest.raises(ConfigError, match=rf"could be seconds or .*\(--time-unit\) as s or {unit}"):
+        arrivals()
+    assert arrivals(time_unit=unit) == pytest.approx(seconds, abs=2e-6)
+    assert arrivals(time_unit="s") == pytest.approx([time - times[0] for time in times], abs=2e-6)
+    assert arrivals(time_scale=0) == [0] * len(times)
+
+
+def test_the_command_takes_a_unit_unless_the_column_has_another(tmp_path, capsys):
+    path, report = tmp_path / "load.csv", tmp_path / "report.json"
+    command = ["bench", "--step-time", "100", "--workload", str(path), "--json", str(report)]
+    path.write_text("time,input_len,output_len\n0,1,1\n2500,1,1")
+    assert main([*command, "--time-unit", "ms"]) == 0
+    assert json.loads(report.read_text())[0]["duration"] == pytest.approx(2.6)
+    path.write_text("time_s,input_len,output_len\n0,1,1\n2500,1,1")
+    assert main([*command, "--time-unit", "ms"]) == 1 and "name says seconds" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
     ("data", "message"),
     [
         (b"", "no header"),
@@ -130,6 +187,8 @@ def test_the_unit_of_a_time_since_1970_follows_from_its_size(zeros, unit, tmp_pa
         (b"time_s,input_len,output_len\n1738368000250,1,1", "line 2: .*a thousand years in seconds"),
         (b"time,input_len,output_len\n1738368000,1,1\n1738368000250,1,1", "line 3: .*the one before"),
         (b"time,input_len,output_len\n1.73837E+12,1,1", "line 2: .*lost its last digits"),
+        (b"time,input_len,output_len\n0,1,1\n1500000000,1,1", "line 3: .*one unit, pass time_unit"),
+        (b"start_time,input_len,output_len\n0,1,1", "'start_time' may hold them. Rename it arrival_time"),
         (b"input_len\n1", "line 2: it has no output_len"),
         (b'{"input_len": 1, "output_len": 1}\n{"input', "line 2: not valid JSON"),
     ],

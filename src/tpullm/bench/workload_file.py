@@ -15,48 +15,63 @@ from typing import Any
 from tpullm.base.arguments import config_check as check
 from tpullm.base.files import read_bytes, read_text
 from tpullm.bench import cells
+from tpullm.bench.times import UNITS, Clock
 from tpullm.bench.workload import Request
 from tpullm.errors import CheckpointError, ConfigError
 
 Line = tuple[str, Mapping[str, object]]
 """Where a request stands in the file, and its values under the file's own names."""
 
+_TIME_NAMES = ("arrival_time", "arrival", "arrived_at", "time", "timestamp")
 _NAMES = {
-    "input_len": "input_length input_tokens prompt_len prompt_length prompt_tokens context_tokens",
-    "output_len": "output_length output_tokens max_tokens completion_tokens generated_tokens response_tokens",
+    "input_len": "input_length input_tokens prompt_len prompt_length prompt_tokens context_tokens "
+    "request_tokens num_prefill_tokens",
+    "output_len": "output_length output_tokens max_tokens completion_tokens generated_tokens response_tokens "
+    "num_decode_tokens max_new_tokens",
     "prompt": "text",
     "prompt_token_ids": "",
-    "arrival_time": "arrival time timestamp",
-    **{f"arrival_{unit}": f"arrival_time_{unit} time_{unit} timestamp_{unit}" for unit in cells.UNITS},
+    "arrival_time": " ".join(_TIME_NAMES),
     "prefix_len": "prefix_length prefix_tokens",
     "prefix_id": "",
     "priority": "",
 }
 _FIELDS = {
     name.replace("_", ""): field for field, others in _NAMES.items() for name in (field, *others.split())
+} | {
+    (name + spelling).replace("_", ""): f"arrival_{key}"
+    for name in _TIME_NAMES
+    for key, unit in UNITS.items()
+    for spelling in (key, unit.name, *unit.spellings)
 }
-_TIME_UNITS = {"arrival_time": None} | {f"arrival_{unit}": unit for unit in cells.UNITS}
+_TIME_UNITS = {"arrival_time": None} | {f"arrival_{key}": key for key in UNITS}
+_LIKE_A_TIME = re.compile(r"time|arriv|date|offset|^(t|ts|start|sent|created)(_|$)|_(at|ts)$", re.IGNORECASE)
 _DELIMITERS = ",;\t|"
 _WANTED = "input_len or prompt, and output_len"
 
 
 def read_workload(
-    path: str | os.PathLike[str], *, output_len: int | None = None, time_scale: float = 1.0
+    path: str | os.PathLike[str],
+    *,
+    output_len: int | None = None,
+    time_scale: float = 1.0,
+    time_unit: str | None = None,
 ) -> list[Request]:
     """The requests of a CSV, JSON Lines or JSON file. docs/load.md lists the columns.
 
     `output_len` serves the requests that have none. Times count from the earliest, and are multiplied by
     `time_scale`: 0.5 replays twice as fast, and 0 sends everything at once.
+    `time_unit` is "s", "ms", "us", "ns", "min" or "days", for a column whose name gives no unit.
     """
     if not isinstance(path, (str, os.PathLike)):
         raise check.refuse("path", path, "the path of a file")
     default = None if output_len is None else check.integer("output_len", output_len, 1)
+    check.choice("time_unit", time_unit, [None, *UNITS])
     scale, file = check.number("time_scale", time_scale, 0), Path(path).expanduser()
     try:
         text = _text(file)
         is_json = text.lstrip().startswith(("{", "["))
         lines, delimiter = (list(_json_lines(text)), ",") if is_json else _csv_lines(text)
-        requests, remarks = _requests(lines, delimiter, default, scale)
+        requests, remarks = _requests(lines, delimiter, default, scale, time_unit)
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
     for remark in remarks:
@@ -142,37 +157,46 @@ def _csv_body(body: str, header: Sequence[str], delimiter: str, spaced: bool, sk
 
 def _field(name: str) -> str | None:
     """Case, spaces and punctuation do not matter, so "Arrival time (ms)" is arrival_time_ms."""
-    return _FIELDS.get(re.sub(r"[\W_]", "", name).lower())
+    return _FIELDS.get(_bare(name))
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
 
 
 def _requests(
-    lines: Sequence[Line], delimiter: str, output_len: int | None, scale: float
+    lines: Sequence[Line], delimiter: str, output_len: int | None, scale: float, time_unit: str | None
 ) -> tuple[list[Request], list[str]]:
     if not lines:
         raise ConfigError("it holds no requests")
     names = dict.fromkeys(name for _, values in lines for name in values)
     timed = [name for name in names if _field(name) in _TIME_UNITS]
-    clock = cells.Clock([values.get(name) for _, values in lines for name in timed], delimiter)
+    unknown = [name for name in names if name.strip() and not _field(name)]
+    if scale and not timed and (likely := next(filter(_LIKE_A_TIME.search, unknown), None)):
+        raise ConfigError(
+            f"no column has a known name for times, and {likely!r} may hold them. Rename it arrival_time, "
+            "or pass time_scale=0 (--time-scale 0) to send every request at once"
+        )
+    column = [values.get(name) for _, values in lines for name in timed]
+    clock = Clock(column, delimiter, time_unit, set(map(_bare, names)))
     requests, times = [], []
     for place, values in lines:
         try:
             given = _by_field(values)
             requests.append(_request(given, delimiter, output_len))
-            column = next((field for field in reversed(_TIME_UNITS) if field in given), "arrival_time")
-            times.append(clock.seconds(given.get(column), _TIME_UNITS[column]) if timed else 0.0)
+            field = next((field for field in reversed(_TIME_UNITS) if field in given), "arrival_time")
+            times.append(clock.seconds(given.get(field), _TIME_UNITS[field]) if timed else 0.0)
         except ConfigError as error:
             raise ConfigError(f"{place}: {error}") from None
+    if scale:
+        clock.check_assumed_unit()
     first = min(times)
     placed = [
         replace(r, arrival_time=round(t - first, 6) * scale) for r, t in zip(requests, times, strict=True)
     ]
-    remarks = []
-    if unknown := [name for name in names if name.strip() and not _field(name)]:
-        remarks.append(f"these columns are not used: {', '.join(map(repr, unknown))}")
+    remarks = [f"these columns are not used: {', '.join(map(repr, unknown))}"] if unknown else []
     if unit := clock.inferred_unit:
-        remarks.append(
-            f"the times are read as {cells.UNITS[unit].name} since 1970; name the column time_{unit}"
-        )
+        remarks.append(f"the times are read as {UNITS[unit].name} since 1970; name the column time_{unit}")
     return placed, remarks
 
 

@@ -9,6 +9,7 @@ from tpullm import bench
 from tpullm.base.files import write_whole
 from tpullm.bench.roofline import MODEL_OPTIONS
 from tpullm.bench.runner import checked_percentiles, checked_targets
+from tpullm.bench.times import UNITS
 from tpullm.boundary.plan import StepPlan
 from tpullm.cli.options import DEFAULT_MODEL, chosen, engine_options, flag, new_parser
 from tpullm.engine import Engine
@@ -52,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("the load").add_argument
     add("--workload", type=Path, metavar="FILE", help="CSV or JSON Lines, in place of a random load")
     add("--time-scale", type=float, help="multiplies the file's arrival times")
+    add("--time-unit", choices=list(UNITS), help="of the file's arrival times; days are Excel's dates")
     add("--num-requests", type=int, help="default: 32")
     add("--input-len", help="128 (the default), a range such as 64-512, or lognormal:MEDIAN:SIGMA")
     add("--output-len", help="likewise (default: 64); with a file, a number for the requests that have none")
@@ -82,13 +84,13 @@ def _target(word: str) -> tuple[str, float]:
 
 def _workload(given: argparse.Namespace) -> list[bench.Request]:
     if given.workload is None:
-        if given.time_scale is not None:
-            raise ConfigError("--time-scale is for the times in a --workload file")
+        if unused := chosen(given, "time_scale", "time_unit"):
+            raise ConfigError(f"{flag(next(iter(unused)))} is for the times in a --workload file")
         defaults = {"num_requests": 32, "input_len": 128, "output_len": 64}
         return bench.synthetic(**defaults | chosen(given, "output_len", *_SYNTHETIC))
     if unused := chosen(given, *_SYNTHETIC):
         raise ConfigError(f"{flag(next(iter(unused)))} is for a random load, and --workload replaces that")
-    options = chosen(given, "output_len", "time_scale")
+    options = chosen(given, "output_len", "time_scale", "time_unit")
     if (given.output_len or "").isdecimal():
         options["output_len"] = int(given.output_len)
     return bench.read_workload(given.workload, **options)

@@ -2,61 +2,16 @@
 
 import base64
 import json
-import shutil
-import signal
-import subprocess
-import sys
-import time
-from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.chat.families import ASK, speaker, tool
-from tpullm import Engine, RequestError, SamplingParams
-from tpullm.cli import main, run_batch
+from tests.jobs.files import PLAIN, openai, results, text_of
+from tpullm import Engine, SamplingParams
+from tpullm.cli import DEFAULT_MODEL
 from tpullm.jobs import input_file
-from tpullm.jobs.bodies import CHAT, COMPLETIONS, EMBEDDINGS, KEYS, BodyReader
-
-HERE = Path(__file__).parent
-PLAIN = [{"prompt": f"café {i}", "max_tokens": 3 + i % 4} for i in range(6)]
-
-
-def openai(url, **body):
-    return {"custom_id": url, "method": "POST", "url": url, "body": body}
-
-
-def text_of(lines):
-    return "".join(
-        (line if isinstance(line, str) else json.dumps(line, ensure_ascii=False)) + "\n" for line in lines
-    )
-
-
-def results(path):
-    records = sorted(map(json.loads, path.read_bytes().splitlines()), key=lambda r: r["tpullm"]["line"])
-    for record in records:
-        (record["response"]["body"] or {}).pop("created", None)
-    return records
-
-
-@pytest.fixture
-def toy(monkeypatch):
-    monkeypatch.setattr(run_batch, "Engine", lambda model, **options: speaker("hermes", **options))
-
-
-@pytest.fixture
-def batch(tmp_path):
-    """Runs the command, and returns its status."""
-
-    def run(lines=None, *flags):
-        if lines is not None:
-            run.source.write_bytes(lines if isinstance(lines, bytes) else text_of(lines).encode())
-        return main(["run-batch", "-i", str(run.source), "-o", str(run.output), "--max-tokens", "60", *flags])
-
-    run.source, run.output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    return run
+from tpullm.jobs.fields import CHAT, COMPLETIONS, EMBEDDINGS
 
 
 def test_openais_forms(toy, batch):
@@ -120,16 +75,18 @@ def test_a_bad_line_gets_its_number_and_the_rest_run(toy, batch, monkeypatch, ca
         '{"prompt": "cut': "not valid JSON",
         "3": "not an object",
         '{"text": "a"}': 'one of "prompt" and "messages"',
-        '{"prompt": "a", "temprature": 0}': "did you mean 'temperature'",
+        '{"prompt": "a", "temprature": 0}': "write it as 'temperature'",
         '{"prompt": "a", "top_p": 2}': "top_p must be",
         '{"prompt": "\udce9"}': "not UTF-8",
         json.dumps({"prompt": "a" * 999}): "longer than 200",
         json.dumps(openai("/v1/images", prompt="a")): "url must be",
         json.dumps(openai(COMPLETIONS, prompt="a", suffix="b")): "does not take 'suffix'",
+        json.dumps(openai(COMPLETIONS, prompt="a", stream=True)): "cannot stream",
+        json.dumps(openai(COMPLETIONS, prompt="a") | {"max_tokens": 1}): 'settings belong in "body"',
     }
     assert batch(text_of([PLAIN[0], "", *bad, PLAIN[1]]).encode(errors="surrogateescape")) == 0
     first, *errors, last = (record["error"] for record in results(batch.output))
-    assert first is last is None and "11 results, 9 of them errors" in capsys.readouterr().err
+    assert first is last is None and "13 results, 11 of them errors" in capsys.readouterr().err
     for number, (error, cause) in enumerate(zip(errors, bad.values(), strict=True), 3):
         assert error["message"].startswith(f"line {number}: ") and cause in error["message"]
 
@@ -143,100 +100,46 @@ def test_a_file_as_windows_saves_it(toy, batch, encoding):
     assert results(batch.output) == clean
 
 
-def test_it_goes_on_from_wherever_the_output_was_cut(toy, batch):
-    batch(PLAIN)
-    whole, data = results(batch.output), batch.output.read_bytes()
-    edge = data.index(b"\n")
-    for cut in [
-        data[:1],
-        data[:40],
-        data[:edge],
-        data[: edge + 1],
-        data[: edge + 9],
-        data[:-9] + bytes(9),
-        data,
-    ]:
-        batch.output.write_bytes(cut)
-        assert batch(None, "--max-num-seqs", "2") == 0 and results(batch.output) == whole
+def test_a_setting_in_another_spelling_is_refused_and_data_passes(toy, batch):
+    settings = {
+        "max_new_tokens": (5, "use max_tokens"),
+        "maxOutputTokens": (5, "use max_tokens"),
+        "max_new_token": (5, "use max_tokens"),
+        "num_predict": (5, "use max_tokens"),
+        "topP": (0.5, "write it as 'top_p'"),
+        "stpo": ("a", "write it as 'stop'"),
+        "do_sample": (False, "temperature=0 is greedy"),
+        "guided_regex": ("a", "use structured_outputs"),
+        "system": ("Be brief.", "with a system message"),
+        "tools": ([tool("a")], 'belongs beside "messages"'),
+        "sampling_params": ({"max_tokens": 5}, "move 'max_tokens' out of it"),
+    }
+    data = {
+        **{"id": 1, "prompt_id": 2, "n_tokens": 3, "num_tokens": 4, "speed": 5, "tool": "a", "verbosity": 2},
+        **{"options": {"A": "yes"}, "metadata": {"temperature": 1}, "prediction": "a", "input": "b"},
+        **{"prompt_tokens": 6, "step": 7, "topic": "c", "system": "", "max_new_tokens": None},
+    }
+    lines = [{"prompt": "a", key: value} for key, (value, _) in settings.items()]
+    assert batch([*lines, {"prompt": "a", **data}]) == 0
+    *refused, passed = results(batch.output)
+    for record, (key, (_, remedy)) in zip(refused, settings.items(), strict=True):
+        assert repr(key) in record["error"]["message"] and remedy in record["error"]["message"]
+    assert passed["error"] is None and passed["columns"] == data
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda batch: batch(PLAIN[1:]), "another input"),
-        (lambda batch: batch(None, "--seed", "1"), "another model, precision, seed"),
-        (lambda batch: batch.output.write_text("my notes") and batch(), "not a result"),
-        (lambda batch: shutil.copy(batch.source, batch.output) and batch(), "not a result"),
-        (lambda batch: batch([json.dumps(PLAIN, indent=1)]), "one JSON value"),
-    ],
-)
-def test_another_output_is_refused_and_left_alone(toy, batch, capsys, change, cause):
-    batch(PLAIN)
-    before = batch.output.read_bytes()
-    assert change(batch) == 1 and cause in capsys.readouterr().err
-    assert batch.output.read_bytes() in (before, b"my notes", text_of(PLAIN).encode())
+@pytest.mark.parametrize("form", [lambda **body: body, lambda **body: openai(COMPLETIONS, **body)])
+def test_the_model_that_the_lines_name_answers_them(toy, batch, tiny_llama, capsys, form):
+    def answered_by(*models, flags=()):
+        batch.output.unlink(missing_ok=True)
+        if batch([form(prompt="a", model=model, max_tokens=1) for model in models], *flags):
+            assert not batch.output.exists()
+            return capsys.readouterr().err
+        return {record["response"]["body"]["model"] for record in results(batch.output)}
 
-
-def test_a_stored_output_of_version_1_is_resumed(toy, batch):
-    stored = (HERE / "output-v1.jsonl").read_bytes()
-    batch.output.write_bytes(stored)
-    assert batch(PLAIN) == 0 and batch.output.read_bytes().startswith(stored)
-    assert [record["tpullm"]["line"] for record in results(batch.output)] == [1, 2, 3, 4, 5, 6]
-
-
-_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["a", "type", "auto", "text"]),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["type", "role", "json", "1"]), inner)
-    ),
-    max_leaves=4,
-)
-
-
-def test_any_value_in_a_body_is_taken_or_refused_by_name():
-    engine = speaker("hermes")
-    reader = BodyReader(engine._core.model, engine._intake)
-    fields = st.sampled_from([(url, key) for url in KEYS for key in KEYS[url]])
-
-    @settings(max_examples=400)
-    @given(fields, _VALUES)
-    def check(field, value):
-        url, key = field
-        body = {KEYS[url][0]: ASK if url == CHAT else "a", key: value}
-        try:
-            assert reader.job(url, body, SamplingParams()).specs
-        except RequestError as error:
-            assert str(error)
-
-    check()
-
-
-@pytest.mark.slow
-def test_ctrl_c_and_kill_lose_and_double_nothing(batch, tiny_llama, capsys):
-    flags = [
-        "--model",
-        str(tiny_llama),
-        "--max-num-seqs",
-        "1",
-        "--max-num-batched-tokens",
-        "1",
-        "--max-tokens",
-        "60",
-    ]
-    batch([{"prompt": [3 + i], "ignore_eos": True} for i in range(40)], *flags)
-    whole, output = results(batch.output), batch.output
-    output.write_bytes(b"")
-    # A job in the background inherits a SIGINT that is ignored.
-    script = "import signal, tpullm.cli as c; signal.signal(2, signal.default_int_handler); exit(c.main())"
-    command = [sys.executable, "-c", script, "run-batch", "-i", batch.source, "-o", output, *flags]
-    for stop, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
-        size = output.stat().st_size
-        with subprocess.Popen(command) as child:
-            while output.stat().st_size == size and child.poll() is None:
-                time.sleep(0.005)
-            child.send_signal(signal.SIGSTOP)
-            assert batch(None, *flags) == 1 and "another run" in capsys.readouterr().err
-            child.send_signal(stop)
-            child.send_signal(signal.SIGCONT)
-        assert child.returncode == status and output.read_bytes().count(b"\n") < 40
-    assert batch(None, *flags) == 0 and results(output) == whole
+    llama = str(tiny_llama)
+    assert answered_by(None, llama) == {llama} and toy == [tiny_llama]
+    assert answered_by(None) == {DEFAULT_MODEL}
+    assert "line 3 names 'other/model'. Split the input" in answered_by(llama, None, "other/model")
+    assert "line 1 names the model './gpt-4o'; pass --model" in answered_by("./gpt-4o")
+    with pytest.warns(UserWarning, match="line 1 names the model 'gpt-4o'"):
+        assert answered_by("gpt-4o", flags=["--model", llama]) == {llama}

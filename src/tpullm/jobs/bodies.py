@@ -7,43 +7,26 @@ from functools import partial
 from typing import Any
 
 from tpullm.base.arguments import request_check as check
+from tpullm.chat.messages import Message, function_of
+from tpullm.chat.tools import Tools, read_tools
 from tpullm.core.intake import Intake
 from tpullm.core.model import LoadedModel
 from tpullm.drivers.pooling import embedder
 from tpullm.errors import RequestError
-from tpullm.inputs.prompts import split_prompts
+from tpullm.inputs.prompts import ParsedPrompt, split_prompts
+from tpullm.jobs.fields import AS_IN_SAMPLING_PARAMS, CHAT, EMBEDDINGS, read_fields
+from tpullm.jobs.reasoning import with_reasoning_effort
 from tpullm.jobs.responses import Body, chat_response, completion_response, embedding_response
 from tpullm.outputs import RequestOutput
-from tpullm.params import SamplingParams, StructuredOutputsParams
+from tpullm.params import MAX_SAMPLES, SamplingParams, StructuredOutputsParams
 from tpullm.samples.request import RequestSpec
 
-CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-
-_AS_THEY_ARE = (
-    *("n", "temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "min_tokens", "stop"),
-    *("stop_token_ids", "ignore_eos", "include_stop_str_in_output", "presence_penalty", "frequency_penalty"),
-    *("repetition_penalty", "allowed_token_ids", "bad_words", "skip_special_tokens"),
-)
-_SAMPLING = (
-    *_AS_THEY_ARE,
-    *("max_completion_tokens", "logit_bias", "logprobs", "response_format", "structured_outputs"),
-    *("return_token_ids", "cache_salt"),
-)
-_FOR_A_SERVER = ("model", "user", "store", "metadata", "service_tier", "stream", "prompt_cache_key")
-KEYS = {
-    CHAT: (
-        *("messages", "tools", "tool_choice", "parallel_tool_calls", "top_logprobs", "reasoning_effort"),
-        *("chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
-        *_SAMPLING,
-    ),
-    COMPLETIONS: ("prompt", "echo", *_SAMPLING),
-    EMBEDDINGS: ("input", "encoding_format", "dimensions"),
-}
+_BESIDE_SCHEMA = {"description", "strict"}
 
 
 @dataclass(frozen=True)
 class Job:
-    """The requests of one line, and what makes a response's body of their outputs."""
+    """The requests of one body, and what makes a response's body of their outputs."""
 
     specs: Sequence[RequestSpec]
     respond: Callable[[Sequence[RequestOutput]], Body]
@@ -55,16 +38,8 @@ class BodyReader:
     intake: Intake
 
     def job(self, url: object, given: object, defaults: SamplingParams) -> Job:
-        """Raises RequestError. A null counts as absent."""
-        check.choice("url", url, list(KEYS))
-        if not isinstance(given, Mapping):
-            raise check.refuse("body", given, "an object")
-        body = {key: _whole(value) for key, value in given.items() if value is not None}
-        check.names(f"the body of {url}", body, [*KEYS[str(url)], *_FOR_A_SERVER], {})
-        if body.get("stream"):
-            raise RequestError("a batch cannot stream; leave stream out")
-        if (needed := KEYS[str(url)][0]) not in body:
-            raise RequestError(f"the body of {url} lacks {needed!r}")
+        """Return the job that a body asks for, or raise RequestError. A null counts as absent."""
+        body = read_fields(url, given)
         if url == EMBEDDINGS:
             return self._embeddings(body)
         return self._chat(body, defaults) if url == CHAT else self._completions(body, defaults)
@@ -73,12 +48,26 @@ class BodyReader:
         count = check.integer("top_logprobs", body.get("top_logprobs", 0), 0)
         if not (scored := check.flag("logprobs", body.get("logprobs", False))) and count:
             raise RequestError("top_logprobs needs logprobs to be true")
-        variables = body.get("chat_template_kwargs", {})
-        if "reasoning_effort" in body and isinstance(variables, Mapping):
-            variables = {"reasoning_effort": body["reasoning_effort"], **variables}
-        chat = self.intake.chats.chat(
-            body.get("tools"), body.get("tool_choice", "auto"), body.get("chat_template"), variables
+        params = replace(_params(body, defaults), logprobs=count if scored else None)
+        prompt = self._chat_prompt(body)
+        assert self.model.tokenizer
+        respond = partial(
+            chat_response,
+            tokenizer=self.model.tokenizer,
+            params=params,
+            several_calls=check.flag("parallel_tool_calls", body.get("parallel_tool_calls", True)),
+            with_ids=_with_ids(body),
         )
+        return Job([self.intake.spec(prompt, params)], respond)
+
+    def _chat_prompt(self, body: Mapping[str, Any]) -> ParsedPrompt:
+        tools, template = read_tools(body.get("tools")) or [], body.get("chat_template")
+        if any(tool.get("type") == "custom" for tool in tools):
+            raise RequestError('a tool of type "custom" takes free text; make it a function of one string')
+        allowed, choice = _allowed_tools(tools, body.get("tool_choice", "auto"))
+        chat = self.intake.chats.chat(tools, choice, template, body.get("chat_template_kwargs"))
+        if "reasoning_effort" in body:
+            chat = with_reasoning_effort(chat, body["reasoning_effort"])
         prompt = chat.prompt(
             body["messages"],
             add_generation_prompt=check.flag(
@@ -86,20 +75,27 @@ class BodyReader:
             ),
             continue_final_message=body.get("continue_final_message", False),
         )
-        prompt = replace(prompt, cache_salt=check.optional_text("cache_salt", body.get("cache_salt")))
-        params = replace(_params(body, defaults), logprobs=count if scored else None)
-        several = check.flag("parallel_tool_calls", body.get("parallel_tool_calls", True))
-        assert self.model.tokenizer
-        respond = partial(chat_response, self.model.tokenizer, params.logprobs, several, _with_ids(body))
-        return Job([self.intake.spec(prompt, params)], respond)
+        if allowed and prompt.turn:  # The model is shown every tool, and may call only these.
+            prompt = replace(prompt, turn=replace(prompt.turn, tools=Tools(allowed)))
+        return replace(prompt, cache_salt=check.optional_text("cache_salt", body.get("cache_salt")))
 
     def _completions(self, body: Mapping[str, Any], defaults: SamplingParams) -> Job:
         echo, count = check.flag("echo", body.get("echo", False)), body.get("logprobs")
         params = replace(_params(body, defaults), logprobs=count, prompt_logprobs=count if echo else None)
+        best_of = check.integer("best_of", body.get("best_of", params.n), params.n, MAX_SAMPLES)
+        # Candidates are ranked by their logprobs, whether or not the response shows them.
+        sampled = replace(params, n=best_of, logprobs=count or 0) if best_of > params.n else params
         salt, specs = check.optional_text("cache_salt", body.get("cache_salt")), []
         for prompt in _prompts("prompt", body):
-            specs.append(self.intake.spec(replace(self.intake.read(prompt), cache_salt=salt), params))
-        return Job(specs, partial(completion_response, self.model.tokenizer, echo, _with_ids(body)))
+            specs.append(self.intake.spec(replace(self.intake.read(prompt), cache_salt=salt), sampled))
+        respond = partial(
+            completion_response,
+            tokenizer=self.model.tokenizer,
+            params=params,
+            echo=echo,
+            with_ids=_with_ids(body),
+        )
+        return Job(specs, respond)
 
     def _embeddings(self, body: Mapping[str, Any]) -> Job:
         check.choice("encoding_format", encoding := body.get("encoding_format", "float"), ["float", "base64"])
@@ -108,16 +104,35 @@ class BodyReader:
             self.model, None, True, check.integer("dimensions", body.get("dimensions", width), 1, width)
         )
         specs = [pooler.spec(self.intake, prompt, None, None) for prompt in _prompts("input", body)]
-        return Job(specs, partial(embedding_response, pooler, encoding))
+        return Job(specs, partial(embedding_response, pooler=pooler, encoding=encoding))
 
 
-def _whole(value: object) -> object:
-    """A column of integers that has gaps is saved as floats."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def _allowed_tools(tools: Sequence[Message], tool_choice: object) -> tuple[list[Message], object]:
+    """Split a choice of type "allowed_tools" into those tools and its mode. Any other names no tools."""
+    match tool_choice:
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": given},
+        }:
+            names = [function_of(tool).get("name") for tool in read_tools(given) or ()]
+        case {"type": "allowed_tools"}:
+            wanted = (
+                '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [...]}}'
+            )
+            raise check.refuse("tool_choice", tool_choice, wanted)
+        case _:
+            return [], tool_choice
+    offered = [function_of(tool).get("name") for tool in tools]
+    if unknown := [name for name in names if name not in offered]:
+        raise RequestError(f"allowed_tools names {unknown[0]!r:.80}, and the tools are {offered!s:.300}")
+    if not names and mode == "required":
+        raise RequestError('allowed_tools requires a call, and allows no tool; name one, or use "auto"')
+    allowed = [tool for tool, name in zip(tools, offered, strict=True) if name in names]
+    return allowed, mode if allowed else "none"
 
 
 def _prompts(key: str, body: Mapping[str, Any]) -> Sequence[object]:
-    """Never dicts, which could name a file to read."""
+    """Return texts and lists of ids, and never dicts, which could name a file to read."""
     prompts = split_prompts(body[key])
     if not prompts or not all(isinstance(prompt, (str, list)) for prompt in prompts):
         raise check.refuse(key, body[key], "a text, a list of token ids, or a list of either")
@@ -129,9 +144,11 @@ def _with_ids(body: Mapping[str, Any]) -> bool:
 
 
 def _params(body: Mapping[str, Any], defaults: SamplingParams) -> SamplingParams:
-    fields = {key: body[key] for key in _AS_THEY_ARE if key in body}
+    fields = {key: body[key] for key in AS_IN_SAMPLING_PARAMS if key in body}
     if "max_completion_tokens" in body:
         fields["max_tokens"] = body["max_completion_tokens"]
+    if type(body.get("top_p")) is int and body["top_p"] == 0:  # The smallest nucleus is the likeliest token.
+        fields |= {"top_p": 1, "top_k": 1}
     if isinstance(bias := body.get("logit_bias"), Mapping):
         bias = {int(key) if key.isdecimal() and len(key) < 10 else key: value for key, value in bias.items()}
     return replace(defaults, **fields, logit_bias=bias, structured_outputs=_form(body))
@@ -146,13 +163,18 @@ def _form(body: Mapping[str, Any]) -> StructuredOutputsParams | None:
     match body.get("response_format", {"type": "text"}):
         case {"type": "text"}:
             return None
-        case {"type": "json_object"}:
-            return StructuredOutputsParams(json_object=True)
         case {"type": "json_schema", "json_schema": {"schema": schema}}:
             return StructuredOutputsParams(json=schema)
+        case {"type": "json_object", "schema": schema} if schema:  # This is how llama.cpp takes one.
+            return StructuredOutputsParams(json=schema)
+        case {"type": "json_object"}:
+            return StructuredOutputsParams(json_object=True)
+        case {"type": "json_schema", "json_schema": {"name": _, **others}} if set(others) <= _BESIDE_SCHEMA:
+            return StructuredOutputsParams(json_object=True)
         case {"type": "structural_tag"} as tag:
             return StructuredOutputsParams(structural_tag=tag)
     raise RequestError(
-        'response_format must have the type "text", "json_object" or "structural_tag", or "json_schema" with '
-        f"a schema in json_schema; got {reprlib.repr(body['response_format'])}"
+        'response_format must have the type "text", "json_object" or "structural_tag", or be '
+        '{"type": "json_schema", "json_schema": {"schema": ...}}; '
+        f"got {reprlib.repr(body['response_format'])}"
     )

@@ -10,29 +10,62 @@ from tpullm.errors import ConfigError, RequestError
 
 LONGEST_LINE = 2**26
 """In characters. Pictures come inside their lines."""
+CHUNK_SIZE = 2**16
+"""About this many characters are read and checked at a time."""
 
 
 class InputFile:
     def __init__(self, path: Path) -> None:
-        """It is read through once, so that one which cannot be read is refused before anything runs."""
+        """Read the file through once, so that one which cannot be read is refused before anything runs."""
         self.path = path
         if not path.is_file():
-            cause = "is not a file, and it must be read twice" if path.exists() else "does not exist"
+            cause = "is not a file, and it must be read again" if path.exists() else "does not exist"
             raise ConfigError(f"the input {path} {cause}")
-        digest, self.num_lines, self.last_number = hashlib.sha256(), 0, 0
-        for self.last_number, text in self.lines():  # noqa: B020
-            if not self.num_lines and (text.startswith("[") or text == "{"):
+        self.num_lines = self.last_number = 0
+        self._chunk_digests: list[str] = []
+        for chunk, digest in self._chunks():
+            first = chunk[0][1] if chunk and not self.num_lines else ""
+            if first.startswith("[") or first == "{":
                 raise ConfigError(
                     f"{path} is one JSON value, and it must have a whole object on each line; "
                     "`jq -c '.[]'` converts a list"
                 )
-            digest.update(f"{self.last_number} {text}\n".encode(errors="surrogatepass"))
-            self.num_lines += 1
-        self.digest = digest.hexdigest()[:16]
-        """Of its lines' text and numbers, so saving it in another encoding does not change it."""
+            self._chunk_digests.append(digest)
+            self.num_lines += len(chunk)
+            self.last_number = chunk[-1][0] if chunk else self.last_number
+        self.digest = self._chunk_digests[-1][:16]
+        """It covers the lines' text and numbers, so saving the file in another encoding keeps it."""
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Those that are not blank, numbered from 1. One that is too long is cut."""
+        """Yield the numbered lines that the file had at first, or raise ConfigError before any other."""
+        for (chunk, digest), expected in zip(self._chunks(), self._chunk_digests, strict=True):
+            if digest != expected:
+                raise ConfigError(
+                    f"the input {self.path} changed during the run. The results so far answer it as it was: "
+                    "restore it to go on from them, or choose another output"
+                )
+            yield from chunk
+
+    def check_unchanged(self) -> None:
+        """Raise InputChanged if the file is not what it was at first."""
+        for _ in self.lines():
+            pass
+
+    def _chunks(self) -> Iterator[tuple[list[tuple[int, str]], str]]:
+        """Yield runs of lines, each with the digest of the file up to its end. The last may be empty."""
+        digest, size = hashlib.sha256(), 0
+        chunk: list[tuple[int, str]] = []
+        for number, text in self._read():
+            digest.update(f"{number} {text}\n".encode(errors="surrogatepass"))
+            chunk.append((number, text))
+            size += len(text)
+            if size >= CHUNK_SIZE:
+                yield chunk, digest.hexdigest()
+                chunk, size = [], 0
+        yield chunk, digest.hexdigest()
+
+    def _read(self) -> Iterator[tuple[int, str]]:
+        """Yield the lines that are not blank, numbered from 1. One that is too long is cut."""
         try:
             with self.path.open("rb") as file:
                 encoding = json.detect_encoding(file.read(4))

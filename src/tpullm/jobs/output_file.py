@@ -2,24 +2,76 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from tpullm.errors import ConfigError
 from tpullm.jobs.input_file import InputFile
 
-VERSION = 1
+VERSION = 2
+_MODEL_PARTS = {
+    "weights": "other weights",
+    "config": "another config.json or generation_config.json",
+    "tokenizer": "another tokenizer or chat template",
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What decides the results, besides the input."""
+
+    model: Mapping[str, str]
+    """The model's fingerprint."""
+    commit: str | None
+    settings: Mapping[str, object]
+    """The flags that change results, by the names of their options."""
+    version_1_settings: str
+    """A result of version 1 has only this digest of the model's name and some flags."""
+
+    def difference(self, stamp: Mapping[str, Any]) -> str | None:
+        """Say how a result with this stamp was made otherwise, if it was."""
+        match stamp:
+            case {"version": 1, "settings": digest}:
+                is_same = digest == self.version_1_settings
+                return (
+                    None if is_same else "its results are of another model, precision, seed or sampling flag"
+                )
+            case {"model": dict(model), "settings": dict(settings)}:
+                return self._other_model(model, stamp.get("commit")) or self._other_settings(settings)
+        return "a result does not say which model and settings it is of"
+
+    def _other_model(self, model: Mapping[str, object], commit: object) -> str | None:
+        parts = [words for part, words in _MODEL_PARTS.items() if model.get(part) != self.model[part]]
+        if not parts:
+            return None
+        remedy = f", which a hub model had at --revision {commit}" if commit else ""
+        return f"its results are of a model with {' and '.join(parts)}{remedy}"
+
+    def _other_settings(self, settings: Mapping[str, object]) -> str | None:
+        for name in sorted({*settings, *self.settings}):
+            if settings.get(name) != self.settings.get(name):
+                flag = "--" + name.replace("_", "-")
+                then = f"with {flag} {settings[name]}" if name in settings else f"without {flag}"
+                return f"its results were made {then}"
+        return None
 
 
 class OutputFile:
     """Opening one changes nothing in it, except to drop a last line that a crash cut short."""
 
-    def __init__(self, path: Path, source: InputFile, settings: str) -> None:
-        """`settings` is a digest of whatever else decides the results."""
-        self.path, self._source = path, source
-        self._stamp = {"version": VERSION, "input": source.digest, "settings": settings}
+    def __init__(self, path: Path, source: InputFile, origin: Origin) -> None:
+        self.path, self._source, self._origin = path, source, origin
+        self._stamp = {
+            "version": VERSION,
+            "input": source.digest,
+            "settings": origin.settings,
+            "model": origin.model,
+            "commit": origin.commit,
+        }
         self._done = bytearray(1 + source.last_number // 8)
         self.num_done = self.num_failed = 0
+        self.has_version_1 = False
         try:
             self._file: BinaryIO = path.open("ab")
         except OSError as error:
@@ -98,19 +150,18 @@ class OutputFile:
         stamp = record and record.get("tpullm")
         if not isinstance(stamp, dict):
             cause = f"its line {place} is not a result of tpullm's"
-        elif stamp.get("version") != VERSION:
+        elif stamp.get("version") not in (1, VERSION):
             cause = f"its results are of version {stamp.get('version')!r}, and this tpullm writes {VERSION}"
         elif stamp.get("input") != self._stamp["input"]:
             cause = f"it has the results of another input, or of {self._source.path} before that was changed"
-        elif stamp.get("settings") != self._stamp["settings"]:
-            cause = "its results are of another model, precision, seed or sampling flag"
+        elif difference := self._origin.difference(stamp):
+            cause = difference
         elif type(number := stamp.get("line")) is not int or not 0 < number <= self._source.last_number:
             cause = f"its line {place} answers no line of the input"
         else:
+            self.has_version_1 |= stamp["version"] == 1
             return number
-        raise ConfigError(
-            f"{self.path} was left as it is, because {cause}. Remove it, or choose another output"
-        )
+        raise ConfigError(f"{self.path} was left as it is, because {cause}. Choose another output")
 
 
 def _parsed(line: bytes) -> dict[str, Any] | None:

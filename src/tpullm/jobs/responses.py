@@ -3,7 +3,6 @@
 import base64
 import json
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,28 +10,21 @@ import numpy as np
 from tpullm.drivers.pooling import Embedding, Pooler
 from tpullm.errors import RequestError
 from tpullm.inputs.tokenizer import Tokenizer
-from tpullm.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from tpullm.jobs.logprobs import chat_logprobs, completion_logprobs
+from tpullm.outputs import CompletionOutput, RequestOutput
+from tpullm.params import SamplingParams
 
 Body = dict[str, Any]
-_IMPOSSIBLE = -9999.0
-"""OpenAI's logprob for -inf, which JSON lacks."""
 
 
 def chat_response(
+    outputs: Sequence[RequestOutput],
+    *,
     tokenizer: Tokenizer,
-    top: int | None,
+    params: SamplingParams,
     several_calls: bool,
     with_ids: bool,
-    outputs: Sequence[RequestOutput],
 ) -> Body:
-    def spelt(token_id: int, score: Logprob) -> Body:
-        data = tokenizer.token_bytes(token_id)
-        return {"token": data.decode(errors="replace"), "logprob": _finite(score), "bytes": list(data)}
-
-    def scored(token_id: int, entry: Logprobs) -> Body:
-        best = sorted(entry.items(), key=lambda item: item[1].rank)[:top]
-        return {**spelt(token_id, entry[token_id]), "top_logprobs": [spelt(*item) for item in best]}
-
     choices = []
     for sample in outputs[0].outputs:
         message, ending = dict(sample.message), _ending(outputs[0], sample, with_ids)
@@ -40,33 +32,41 @@ def chat_response(
             message["tool_calls"] = list(map(_call, calls if several_calls else calls[:1]))
             message["content"] = message["content"] or None
             ending["finish_reason"] = "tool_calls" if sample.finish_reason == "stop" else sample.finish_reason
-        scores = (
-            None if top is None else {"content": list(map(scored, sample.token_ids, sample.logprobs or ()))}
-        )
+        scores = None if params.logprobs is None else chat_logprobs(tokenizer, sample, params.logprobs)
         choices.append({"index": sample.index, "message": message, "logprobs": scores, **ending})
     return {"object": "chat.completion", "choices": choices, "usage": _usage(outputs)}
 
 
 def completion_response(
-    tokenizer: Tokenizer | None, echo: bool, with_ids: bool, outputs: Sequence[RequestOutput]
+    outputs: Sequence[RequestOutput],
+    *,
+    tokenizer: Tokenizer | None,
+    params: SamplingParams,
+    echo: bool,
+    with_ids: bool,
 ) -> Body:
+    """Return `params.n` choices for each prompt: the likeliest, if `best_of` had more sampled."""
     choices: list[Body] = []
     for output in outputs:
-        ids = output.prompt_token_ids if echo else []
-        before = (output.prompt if echo else "") or (tokenizer.decode(ids) if tokenizer else "")
-        for sample in output.outputs:
+        echoed = None
+        if echo:
+            echoed = output.prompt or (tokenizer.decode(output.prompt_token_ids) if tokenizer else "")
+        samples = output.outputs
+        if len(samples) > params.n:
+            samples = sorted(samples, key=_mean_logprob, reverse=True)[: params.n]
+        for sample in samples:
             scores = None
-            if sample.logprobs is not None:
-                entries = [*(output.prompt_logprobs or ()), *sample.logprobs]
-                scores = _columns(tokenizer, ids + sample.token_ids, entries)
-            ending = _ending(output, sample, with_ids or tokenizer is None)
-            choices.append(
-                {"index": len(choices), "text": before + sample.text, "logprobs": scores, **ending}
+            if params.logprobs is not None:
+                scores = completion_logprobs(tokenizer, output, sample, echoed, params.skip_special_tokens)
+            text, ending = (
+                (echoed or "") + sample.text,
+                _ending(output, sample, with_ids or tokenizer is None),
             )
+            choices.append({"index": len(choices), "text": text, "logprobs": scores, **ending})
     return {"object": "text_completion", "choices": choices, "usage": _usage(outputs)}
 
 
-def embedding_response(pooler: Pooler, encoding: str, outputs: Sequence[RequestOutput]) -> Body:
+def embedding_response(outputs: Sequence[RequestOutput], *, pooler: Pooler, encoding: str) -> Body:
     data = []
     for index, result in enumerate(map(pooler.result, outputs)):
         if not isinstance(result.outputs, Embedding):
@@ -90,25 +90,8 @@ def _ending(output: RequestOutput, sample: CompletionOutput, with_ids: bool) -> 
     return {"finish_reason": sample.finish_reason, "stop_reason": sample.stop_reason, **ids}
 
 
-def _columns(tokenizer: Tokenizer | None, token_ids: list[int], entries: Sequence[Logprobs | None]) -> Body:
-    def spelt(token_id: int) -> str:
-        return (
-            tokenizer.token_bytes(token_id).decode(errors="replace") if tokenizer else f"token_id:{token_id}"
-        )
-
-    tokens = list(map(spelt, token_ids))
-    return {
-        "tokens": tokens,
-        "token_logprobs": [
-            entry and _finite(entry[id_]) for id_, entry in zip(token_ids, entries, strict=True)
-        ],
-        "top_logprobs": [entry and {spelt(id_): _finite(entry[id_]) for id_ in entry} for entry in entries],
-        "text_offset": list(accumulate(map(len, tokens), initial=0))[:-1],
-    }
-
-
-def _finite(score: Logprob) -> float:
-    return max(score.logprob, _IMPOSSIBLE)
+def _mean_logprob(sample: CompletionOutput) -> float:
+    return (sample.cumulative_logprob or 0.0) / max(1, len(sample.token_ids))
 
 
 def _usage(outputs: Sequence[RequestOutput]) -> Body:

@@ -101,6 +101,8 @@ class Limits:
     """The slots for recurrent states: two for each sample that may run, and some for snapshots."""
     drops_blocks: bool = False
     """The policy may drop a sample's blocks, so a text may be longer than the pool."""
+    ranks_snapshots: bool = False
+    """Snapshots are evicted as `sched/recurrent.py` ranks them. A trace without it used plain LRU."""
 
     @cached_property
     def pools(self) -> list[range]:

@@ -3,17 +3,22 @@
 import json
 from dataclasses import replace
 
+import jax
 import numpy as np
+import psutil
 import pytest
 
 from tests.helpers import finals, greedy
 from tests.tiny_models import CONFIG
 from tpullm import Engine, register_model
-from tpullm.config import CacheGroup, Limits
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.config import GIB, CacheGroup, EngineConfig, Limits
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.rope import Rope
 from tpullm.models.llama import Llama
+from tpullm.runtime.build import Blueprint
 from tpullm.runtime.groups import CacheLayout, pool_sizes_in
+from tpullm.runtime.platform import mesh_of
 
 FULL = AttentionSpec(4, 2, 8, 1.0)
 LOCAL = replace(FULL, window=6)
@@ -72,3 +77,49 @@ def test_a_windows_pool_leaves_room_for_long_samples(page_bytes, seqs, sizes):
     limits = Limits(10_000, seqs, 3, 4, 1, (CacheGroup(), CacheGroup(window=6, pool=1)))
     assert pool_sizes_in(1000, page_bytes, limits) == sizes
     assert [len(blocks) for blocks in limits.with_pools(sizes).pools] == sizes
+
+
+def qwen3_5(**options):
+    """The shapes of Qwen3.5-0.8B's language model."""
+    config = {
+        "model_type": "qwen3_5_text",
+        "dtype": "bfloat16",
+        "full_attention_interval": 4,
+        "head_dim": 256,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "max_position_embeddings": 262144,
+        "num_attention_heads": 8,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 2,
+        "rope_parameters": {"partial_rotary_factor": 0.25, "rope_theta": 1e7},
+        "tie_word_embeddings": True,
+        "vocab_size": 248320,
+    }
+    return Blueprint(ModelConfig(config), EngineConfig(**options), mesh_of(jax.devices()[:1]))
+
+
+def bytes_of(blueprint, limits):
+    return limits.num_states * blueprint.layout.slot_bytes + limits.num_blocks * blueprint.page_bytes[0]
+
+
+def test_states_grow_with_free_memory_and_cost_none_until_they_are_written(installed):
+    blueprint = qwen3_5()
+    assert blueprint.layout.slot_bytes == 18 * 16 * (128 * 128 + 3 * 384) * 4
+    fitted = {gib: blueprint.fit_pool(gib * GIB) for gib in (4, 8, 16, 1000)}
+    for gib, limits in fitted.items():
+        assert bytes_of(blueprint, limits) <= (gib * GIB - blueprint.weight_bytes) / 2
+    assert fitted[4].num_states < fitted[8].num_states < fitted[16].num_states == fitted[1000].num_states
+    assert fitted[16].num_states >= 2 * 128 + 2 * 32, "128 conversations, of which 32 run"
+
+    before = psutil.Process().memory_info().rss
+    caches = jax.block_until_ready(blueprint.pools(fitted[8]).new_caches())
+    assert psutil.Process().memory_info().rss - before < sum(x.nbytes for x in jax.tree.leaves(caches)) / 10
+
+
+def test_snapshots_take_no_memory_that_could_not_serve_them(installed):
+    assert qwen3_5(enable_prefix_caching=False).fit_pool(16 * GIB).num_states == 2 * 32
+    many_blocks = qwen3_5(num_blocks=60_000)
+    assert bytes_of(many_blocks, many_blocks.fit_pool(16 * GIB)) + many_blocks.weight_bytes < 16 * GIB

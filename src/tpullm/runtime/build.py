@@ -27,6 +27,9 @@ from tpullm.runtime.paged import Pools, paging_for
 from tpullm.runtime.platform import NATIVE_CPU, device_of, for_depth, platform_of
 from tpullm.runtime.programs import Compiler
 
+_STATE_ROOMS = 4
+"""On a CPU, recurrent states may take this many times the KV pool's memory."""
+
 
 class Blueprint:
     """All that config.json and the engine's options decide, checked before any weight is read."""
@@ -124,15 +127,17 @@ class Blueprint:
         """The limits, with pools that fit beside the weights in `free` bytes a device."""
         weights, pages = self.weight_bytes + (draft.weight_bytes if draft else 0), self.page_bytes
         pages[0] += draft.page_bytes[0] if draft else 0
-        if self._device.platform == "cpu":  # its memory is everyone's
-            room = min(max(GIB // 2 // self.mesh.size, weights), (free - weights) // 2)
-        else:  # a tenth is left for activations and programs
-            room = int(0.9 * free) - weights
+        room, extra_room = self._room(free, weights)
         slot_bytes = self.layout.slot_bytes + (draft.layout.slot_bytes if draft else 0)
-        limits = with_states_in(room, slot_bytes, self.limits, self._config.max_num_seqs or 1)
-        states, most = limits.num_states * slot_bytes, [len(blocks) for blocks in limits.pools]
-        least = most if self._config.num_blocks else limits.peak_blocks_by_pool(1)
-        if weights + states + (needed := int(np.dot(pages, least))) > free:
+        most = [len(blocks) for blocks in self.limits.pools]
+        least = most if self._config.num_blocks else self.limits.peak_blocks_by_pool(1)
+        needed = int(np.dot(pages, least))
+        limits = with_states_in(room, slot_bytes, self.limits, self._config.max_num_seqs or 1, extra_room)
+        if slot_bytes:  # snapshots give way to the blocks that were asked for
+            affordable = max(2 * limits.max_num_seqs, (int(0.9 * free) - weights - needed) // slot_bytes)
+            limits = replace(limits, num_states=min(limits.num_states, affordable))
+        states = limits.num_states * slot_bytes
+        if weights + states + needed > free:
             recurrent = (
                 f", {limits.num_states} recurrent states take {states / GIB:.1f} GiB" if states else ""
             )
@@ -141,7 +146,19 @@ class Blueprint:
                 f"take {needed / GIB:.1f} GiB, but only {free / GIB:.1f} GiB are free; use quantization, a "
                 f"larger tensor_parallel_size{', fewer max_num_seqs' if states else ''} or fewer num_blocks"
             )
-        return limits.with_pools(np.clip(pool_sizes_in(room - states, pages, limits), least, most).tolist())
+        sizes = pool_sizes_in(room - max(0, states - extra_room), pages, limits)
+        return limits.with_pools(np.clip(sizes, least, most).tolist())
+
+    def _room(self, free: int, weights: int) -> tuple[int, int]:
+        """Return the bytes for the pools and states together, and those besides for states alone."""
+        if self._device.platform != "cpu":  # a tenth is left for activations and programs
+            return int(0.9 * free) - weights, 0
+        spare = (free - weights) // 2  # its memory is everyone's
+        room = min(max(GIB // 2 // self.mesh.size, weights), spare)
+        # A state is as large as the KV of a thousand tokens or more, so a conversation needs more for its
+        # snapshots than for its blocks. The native kernels' slots cost nothing until they are written.
+        is_lazy = isinstance(self.kernels, NativeKernels)
+        return room, min(_STATE_ROOMS * room, spare - room) if is_lazy else 0
 
     def _limits(self) -> Limits:
         """Unless its size is given, a pool is as large as could ever be used."""
@@ -163,7 +180,12 @@ class Blueprint:
         limits = Limits(
             length, seqs, budget, block_size, 1, self.layout.groups, config.max_loras, max(budget, block_size)
         )
-        limits = replace(limits, num_states=self.layout.most_states(limits))
+        num_states = self.layout.most_states(limits)
+        if not config.enable_prefix_caching:
+            num_states = min(num_states, 2 * seqs)
+        elif config.num_blocks:  # a snapshot is of no use without its block
+            num_states = min(num_states, 2 * seqs + config.num_blocks)
+        limits = replace(limits, num_states=num_states)
         return limits.with_pools([config.num_blocks or seqs * n for n in limits.peak_blocks_by_pool(length)])
 
     def _abstract_model(self) -> Decoder:

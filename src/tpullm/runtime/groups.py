@@ -79,8 +79,9 @@ class CacheLayout:
         return sum(kind.size * kind.dtype.itemsize for spec in self.states for kind in spec.state_types(1))
 
     def most_states(self, limits: Limits) -> int:
-        """Each sample has two slots and leaves two snapshots."""
-        return 4 * limits.max_num_seqs + 16 if self.states else 0
+        """Count the slots that could ever be used: two for each sample, and a snapshot for each block."""
+        per_sample = 2 + limits.blocks_for(limits.max_model_len)
+        return limits.max_num_seqs * per_sample if self.states else 0
 
     def page_bytes(self, of_cache: Callable[[AttentionSpec], int]) -> list[int]:
         """For each pool."""
@@ -106,10 +107,16 @@ def pool_sizes_in(room: int, page_bytes: Sequence[int], limits: Limits) -> list[
     return [left // page_bytes[0], *later]
 
 
-def with_states_in(room: int, slot_bytes: int, limits: Limits, least_seqs: int) -> Limits:
-    """Recurrent states get half of `room`, and no more samples run than then have their two slots each."""
+def with_states_in(
+    room: int, slot_bytes: int, limits: Limits, least_seqs: int, extra_room: int = 0
+) -> Limits:
+    """Give recurrent states half of `room` and all of `extra_room`.
+
+    No more samples run than then have their two slots each.
+    """
     if not slot_bytes:
         return limits
-    seqs = min(max(least_seqs, room // 2 // slot_bytes // 2 - 1), limits.max_num_seqs)
-    num_states = min(max(2 * seqs + 2, room // 2 // slot_bytes), limits.num_states)
-    return replace(limits, max_num_seqs=seqs, num_states=num_states)
+    num_slots = (room // 2 + extra_room) // slot_bytes
+    seqs = min(max(least_seqs, num_slots // 2 - 1), limits.max_num_seqs)
+    num_states = min(max(2 * seqs + 2, num_slots), limits.num_states)
+    return replace(limits, max_num_seqs=seqs, num_states=num_states, ranks_snapshots=True)

@@ -122,13 +122,14 @@ class BlockPool:
 class PoolSketch:
     """The pool as it would be after some changes, at a cost that follows the changes and not the pool."""
 
-    def __init__(self, pool: BlockPool) -> None:
+    def __init__(self, pool: BlockPool, reuse_orders: Sequence[Iterable[int]] = ()) -> None:
+        """`reuse_orders` replace the order in which each pool's free blocks are allocated."""
         self.num_free = [len(free) for free in pool.free_in]
         """In each pool."""
         self._pool = pool
         self._ref_changes: Counter[int] = Counter()
         self._overwritten: set[int] = set()
-        self._never_held = [iter(free) for free in pool.free_in]
+        self._never_held = [iter(order) for order in reuse_orders or pool.free_in]
         self._released: list[deque[int]] = [deque() for _ in pool.free_in]
 
     def lookup(self, hashes: Sequence[bytes], limits: Limits) -> Tables:

@@ -52,6 +52,8 @@ class Scheduler:
             self._enter_epoch(sample, 0)
         self._views[sample] = RequestView.of(sample)
         self.waiting.add(sample)
+        if self.states:
+            self.states.reserve(sample)
 
     def share(self, parent: Sample) -> None:
         """File all its full blocks in the prefix cache, which may have been reset or have had equal ones."""
@@ -121,12 +123,13 @@ class Scheduler:
                 Event("preempted", sample.request.id, "kv_pool_full", sample.index, blocks_in(sample.tables))
             )
             self.remove(sample)
-            self.add(sample)
         for planned in decision.planned_rows:
             if planned.tables is not planned.sample.tables:
                 events += self._take_blocks(planned)
             if self.states and planned.state:
                 self.states.take(planned.sample, planned.state)
+        for sample in decision.preempted:  # last, or one might reserve a state that a row overwrites
+            self.add(sample)
         return events
 
     def commit(

@@ -16,6 +16,9 @@ def slot_breaches(scheduler: Scheduler, samples: Sequence[Sample]) -> Iterator[B
         return
     pool = scheduler.states.slots
     held = Counter(slot for sample in samples for slot in sample.state if slot != NO_BLOCK)
+    held.update(scheduler.states.reserved.values())
+    for sample in scheduler.states.reserved.keys() - set(scheduler.waiting):
+        yield Breach("state_slots", "it reserves a snapshot, and is not waiting", [sample.request.id])
     for slot, count in enumerate(pool.ref_counts):
         if count != held[slot] or (slot in pool.free) == bool(count):
             detail = f"slot {slot} has {held[slot]} holders and a count of {count}"

@@ -1,6 +1,7 @@
 """The kinds of function that researchers write as edits, on the kinds of engine that they use."""
 
 from functools import partial
+from itertools import combinations
 
 import jax
 import jax.numpy as jnp
@@ -86,6 +87,11 @@ def test_functions_that_differ_in_anything_else_do_not():
     assert len({trace_edit("it", f, (8,), 32).traced.pure for f in functions}) == len(functions)
 
 
+def test_a_value_that_goes_unused_keeps_its_place_in_the_program():
+    first, second = (trace_edit("it", lambda x, i=i: (x + 1, x + 2)[i], (8,), 32) for i in (0, 1))
+    assert first.key != second.key and first.traced.pure != second.traced.pure
+
+
 def test_a_large_value_is_held_once_and_read_anew_if_it_can_change():
     encoder = matrix(0, 8).astype("f4")
     first, second = (trace_edit("it", clamped(encoder, feature), (8,), 32) for feature in (1, 2))
@@ -140,6 +146,47 @@ def assert_as_dense(engine, functions, tolerance=1e-4, lora=None):
 )
 def test_each_request_gets_its_own_values(engine, kind):
     assert_as_dense(engine, [kinds(engine.hidden_size)[kind](seed) for seed in range(3)])
+
+
+@pytest.mark.thorough
+def test_a_new_mix_of_edited_sites_compiles_nothing(engine):
+    sites = ["embed", "layers.0.q", "layers.0.z", "layers.0.resid_post", "layers.1.mlp_out", "final_norm"]
+    requests = [greedy(1, edit={site: jnp.sin}) for site in sites]
+    for params in requests:
+        engine.generate([PROMPT] * 2, params)
+    compiled = engine.stats().num_compilations
+    for pair in combinations(requests, 2):
+        engine.generate([PROMPT] * 2, list(pair))
+    engine.generate([PROMPT] * 2, greedy(1, edit=dict.fromkeys(sites, jnp.sin), capture="layers.*.v"))
+    assert engine.stats().num_compilations == compiled
+
+
+@pytest.mark.thorough
+def test_an_edit_that_fails_only_at_a_rejected_draft_changes_nothing(tiny_llama):
+    class Wrong:
+        def propose(self, contexts):
+            return [[3] * context.max_drafts for context in contexts]
+
+    options = {"dtype": "float32", "max_model_len": 32, "block_size": 4, "check_invariants": True}
+    engine = Engine(tiny_llama, speculative_config={"method": Wrong(), "adaptive": False}, **options)
+    row = engine.generate([[3]], greedy(0, capture="embed"))[0].captured["embed"][0]
+    edit = {"embed": lambda x: jnp.where((x == row).all(-1, keepdims=True), jnp.nan, x)}
+    plain, edited = engine.generate([PROMPT] * 2, [greedy(8, ignore_eos=True, edit=e) for e in (None, edit)])
+    assert edited.metrics.num_draft_tokens and edited.outputs[0].token_ids == plain.outputs[0].token_ids
+
+
+@pytest.mark.oracle
+@pytest.mark.thorough
+def test_minus_infinity_rules_an_expert_out(tmp_path):
+    engine = Engine(
+        tiny.save(tmp_path, "mixtral"), dtype="float32", max_model_len=32, skip_tokenizer_init=True
+    )
+    site = "layers.0.router_logits"
+    hooks = {"edit": {site: lambda x: x.at[..., 0].set(-jnp.inf)}, "capture": [site, READ]}
+    (output,) = engine.generate([PROMPT], greedy(0, **hooks))
+    _, wanted = jax.jit(partial(engine.model.apply, **hooks))(engine.params, np.array([PROMPT]))
+    for name, values in wanted.items():
+        np.testing.assert_allclose(output.captured[name], values[0], atol=1e-4)
 
 
 @pytest.mark.thorough

@@ -51,7 +51,8 @@ _MOST_IN_A_SMALL_VALUE = 2**14
 _MOST_IN_A_TRACE = 2**25
 """How many values a NumPy array as long as the longest sequence may have."""
 _SHORT_LENGTH = 5
-_MOST_LENGTHS_TRIED = 12
+_PAST_MOST_INDICES = 1024
+_MOST_LENGTHS_TRIED = 16
 _CALLS_BACK = "calls back to Python, where a failure would stop the whole step"
 _known: weakref.WeakValueDictionary[bytes, Traced] = weakref.WeakValueDictionary()
 _known_large: weakref.WeakValueDictionary[bytes, Large] = weakref.WeakValueDictionary()
@@ -132,7 +133,7 @@ def _fitting_length(
 ) -> int | None:
     """Find a length that an edit takes, though it raised for one token. A mismatch of shapes names it."""
     named = [int(digits) for digits in re.findall(r"\b\d{1,9}\b", str(error))]
-    for length in list(dict.fromkeys([*named, _SHORT_LENGTH, max_length]))[-_MOST_LENGTHS_TRIED:]:
+    for length in dict.fromkeys([*named[:_MOST_LENGTHS_TRIED], min(max_length, _PAST_MOST_INDICES)]):
         if 1 < length <= max_length:
             with suppress(Exception):
                 for_length(length)
@@ -179,8 +180,10 @@ def _failed(name: str, error: Exception) -> Function:
 @lru_cache(maxsize=64)
 def _pure(hoisted: Hoisted) -> Pure | str:
     """Key a program by its lowered text, which is the same in every process, or say why it cannot run."""
-    *values, x, positions = (jax.eval_shape(key_data, type_) for type_ in hoisted.types)
-    text = jax.jit(hoisted.run, keep_unused=True).lower(values, x, positions).as_text()
+    # JAX's caches keep what they make for as long as the function lives, so these two are made anew.
+    *values, x, positions = jax.eval_shape(lambda *values: list(map(key_data, values)), *hoisted.types)
+    # Returning the inputs keeps unused ones in the text. With `keep_unused`, JAX would never free it.
+    text = jax.jit(lambda *inputs: (hoisted.run(*inputs), inputs)).lower(values, x, positions).as_text()
     if re.search(r"custom_call @\w*callback", text):
         return _CALLS_BACK
     if "stablehlo.rng_bit_generator" in text:  # under vmap, it draws every token's bits from the first key

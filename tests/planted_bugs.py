@@ -1,20 +1,28 @@
-"""Shows that the harness can fail: `python tests/planted_bugs.py [--quick | NAME...]`.
+"""Shows that the harness can fail: `python -m tests.planted_bugs [--quick | NAME...]`.
 
 Each bug is planted in a copy of the package. The harness must find it and shrink it to a short script,
 and that script must fail on the copy and pass on the real package.
 """
 
+import importlib.util
 import os
+import platform
+import runpy
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tpullm
+from tests.testing.checkpoints import PLAIN, write_checkpoint
+from tpullm.testing import DropOddBlocks
 
+ROOT = Path(__file__).parents[1]
+WRITING = threading.Lock()
 MAX_OPERATIONS = 10
 QUICK = [
     "leaked reference",
@@ -23,6 +31,9 @@ QUICK = [
     "stale table after preemption",
     "hit without its state",
     "state slot reused without clearing",
+    "head keeps the old weights",
+    "every device embeds every token",
+    "a chunk's tokens see their future",
 ]
 
 # name: (file, text, its replacement)
@@ -56,8 +67,8 @@ BUGS = {
     ),
     "stale table after preemption": (
         "sched/scheduler.py",
-        "            self.remove(sample)\n            self.add(sample)",
-        "            old = sample.tables; self.remove(sample); self.add(sample); sample.tables = old",
+        "            self.remove(sample)\n        for planned in",
+        "            old = sample.tables; self.remove(sample); sample.tables = old\n        for planned in",
     ),
     "hit skips prompt logprobs": (
         "sched/planner.py",
@@ -144,43 +155,205 @@ BUGS = {
     ),
 }
 
+SPLIT, XLA = {"tensor_parallel_size": 2}, {"kernels": "xla"}
+
+# name: (file, text, its replacement, the tiny model's family, options besides PLAIN)
+DEVICE_BUGS = {
+    "head keeps the old weights": (
+        "runtime/executor.py",
+        "self.arguments.deltas, self.arguments.groups)",
+        "self.arguments.deltas, self.arguments.groups)._replace(top=self.arguments.top)",
+        "llama",
+        {"data_parallel_size": 2},
+    ),
+    "adapters take each other's slots": (
+        "runtime/adapters.py",
+        "[slots[adapter.key] for adapter in adapters]",
+        "sorted(slots.values())",
+        "llama",
+        {"max_loras": 2},
+    ),
+    "dropped blocks shift positions": (
+        "runtime/forward.py",
+        "batch.positions[own]",
+        "batch.groups[0].positions[own]",
+        "llama",
+        {"scheduling_policy": DropOddBlocks()},
+    ),
+    "a picture's features are reversed": (
+        "runtime/probe.py",
+        "range(len(rows), len(rows) + len(own))",
+        "range(len(rows), len(rows) + len(own))[::-1]",
+        "qwen3_vl",
+        {},
+    ),
+    "a head's taps displace a request's": (
+        "runtime/probe.py",
+        "slots[list(batch.taps)] = range(len(batch.taps))",
+        "slots[list(batch.taps)] = range(len(batch.taps))[::-1]",
+        "llama",
+        {"drafts": "eagle3"},
+    ),
+    "functions are told rows for positions": (
+        "runtime/function_runner.py",
+        "positions[sources]",
+        "sources",
+        "llama",
+        {},
+    ),
+    "an edit inside a layer is dropped": (
+        "runtime/hooked.py",
+        "patches[kind] = Patch(",
+        "patches[kind] = patches[kind] if kind == 'z' else Patch(",
+        "llama",
+        {},
+    ),
+    "entropy follows the masks": (
+        "runtime/selector.py",
+        "self.entropy(scored)",
+        "self.entropy(logits)",
+        "llama",
+        {},
+    ),
+    "choices ignore the cuts": (
+        "runtime/selector.py",
+        "self.permitted(cut)",
+        "self.permitted(logits)",
+        "llama",
+        {},
+    ),
+    "later steps reuse a random key": (
+        "runtime/loop.py",
+        "settings.at(step - 1)",
+        "settings.at(0)",
+        "llama",
+        {"num_scheduler_steps": 3},
+    ),
+    "every device embeds every token": (
+        "layers/embedding.py",
+        "jnp.where(((local >= 0) & (local < held))[:, None], rows, 0)",
+        "rows",
+        "llama",
+        SPLIT,
+    ),
+    "every device takes the first share of an edit": (
+        "layers/sites.py",
+        "jax.lax.axis_index(TENSOR) * old.shape[1]",
+        "0",
+        "llama",
+        SPLIT,
+    ),
+    "all tokens get the first one's adapter": (
+        "layers/lora.py",
+        "-1), slots)\n    return y.reshape",
+        "-1), slots[:1].repeat(len(x)))\n    return y.reshape",
+        "llama",
+        {"max_loras": 1, "quantization": "int8"},
+    ),
+    "experts answer other tokens": (
+        "layers/moe.py",
+        "results[jnp.argsort(order)]",
+        "results[order]",
+        "gpt_oss",
+        {},
+    ),
+    "a chunk's tokens see their future": (
+        "kernels/xla.py",
+        "jnp.minimum(stop, last + 1)",
+        "stop + 0 * last",
+        "llama",
+        XLA,
+    ),
+    "a bias reaches another device's tokens": (
+        "kernels/shards.py",
+        "token_ids - self._shard(logits).start\n        ours",
+        "token_ids\n        ours",
+        "llama",
+        SPLIT | XLA,
+    ),
+    "a new sample inherits a state": (
+        "kernels/recurrent.py",
+        "jnp.where((slots == NO_BLOCK)[..., None, None, None], 0, array[slots])",
+        "array[jnp.maximum(slots, 0)]",
+        "qwen3_5_text",
+        XLA,
+    ),
+    "native window one token short": (
+        "kernels/cpu/csrc/attention.cc",
+        "position - window + 1",
+        "position - window + 2",
+        "gpt_oss",
+        {},
+    ),
+}
+
+ON_DEVICE = "from tests import compiling; compiling.optimize(False)\n"
 HUNT = """
+from tpullm.testing import *
 from tpullm.testing import check_engine
 try:
-    check_engine(max_examples=5000)
+    {search}
 except Exception as error:
     print(next(note for note in error.__notes__ if note.startswith("To reproduce")).partition("\\n")[2])
 """
 
 
 def python(code, package_parent):
-    environment = {**os.environ, "PYTHONPATH": str(package_parent), "TQDM_DISABLE": "1"}
+    path = os.pathsep.join([str(package_parent), str(ROOT)])
+    environment = {**os.environ, "PYTHONPATH": path, "TQDM_DISABLE": "1"}
     return subprocess.run(
         [sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=False
     )
 
 
+def search_on_device(folder, family, options):
+    """The call that hunts on a tiny checkpoint. The options are fixed so that little has to compile."""
+    with WRITING:
+        model, heads = write_checkpoint(folder, family)
+    drafts = next((head for head in heads if head["method"] == options.get("drafts")), None)
+    return f"check_engine({model!r}, max_examples=500, **{PLAIN | options | {'drafts': drafts}!r})"
+
+
+def build_kernels(package):
+    toolchain, jaxlib = (
+        runpy.run_path(package / "kernels/cpu/toolchain.py"),
+        importlib.util.find_spec("jaxlib"),
+    )
+    (library,), door = package.glob("kernels/cpu/_kernels*"), toolchain["SOURCES"] / "xla.cc"
+    flags = ["-shared", "-isystem", str(Path(jaxlib.origin).parent / "include")]
+    toolchain["build"](["c++"], platform.machine(), door, flags, package.parent / "objects", library)
+
+
 def hunt(name):
     """Why the harness failed the trial, or None."""
-    (file, text, replacement), package, start = BUGS[name], Path(tpullm.__file__).parent, time.monotonic()
+    file, text, replacement, *on_device = (BUGS | DEVICE_BUGS)[name]
+    package, start = Path(tpullm.__file__).parent, time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        target = shutil.copytree(package, Path(folder) / "tpullm") / file
-        if text not in target.read_text():
+        copy = shutil.copytree(package, Path(folder) / "tpullm")
+        if text not in (copy / file).read_text():
             return f"{name}: {file} no longer has {text!r}"
-        target.write_text(target.read_text().replace(text, replacement))
-        found = python(HUNT, folder)
-        if not found.stdout.strip():
+        (copy / file).write_text((copy / file).read_text().replace(text, replacement))
+        if "csrc" in file:
+            build_kernels(copy)
+        search = (
+            search_on_device(Path(folder), *on_device) if on_device else "check_engine(max_examples=5000)"
+        )
+        opening = ON_DEVICE if on_device else ""
+        found = python(opening + HUNT.format(search=search), copy.parent)
+        if not (script := found.stdout).strip():
             return f"{name}: not found\n{found.stderr[-2000:]}"
-        script = found.stdout
-        if python(script, folder).returncode == 0 or python(script, package.parent).returncode != 0:
+        fails_with, fails_without = (
+            python(opening + script, own.parent).returncode for own in (copy, package)
+        )
+        if not fails_with or fails_without:
             return f"{name}: this script does not tell the bug from the real package\n{script}"
     operations = sum(line.startswith("s.") for line in script.splitlines())
-    print(f"{name:32} found in {time.monotonic() - start:3.0f} s, {operations} operations", flush=True)
+    print(f"{name:46} found in {time.monotonic() - start:3.0f} s, {operations} operations", flush=True)
     return None if operations <= MAX_OPERATIONS else f"{name}: too long\n{script}"
 
 
 if __name__ == "__main__":
-    names = QUICK if sys.argv[1:] == ["--quick"] else sys.argv[1:] or list(BUGS)
+    names = QUICK if sys.argv[1:] == ["--quick"] else sys.argv[1:] or [*BUGS, *DEVICE_BUGS]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         failures = list(filter(None, pool.map(hunt, names)))
     print(*failures, f"{len(names) - len(failures)} passed, {len(failures)} failed", sep="\n")

@@ -41,6 +41,21 @@ HEADS = {
     "dflash": _HEAD | {"block_size": 4, "dflash_config": {"target_layer_ids": [0, 1], "mask_token_id": 11}},
 }
 WITH_MTP = ("qwen3_5_text", "deepseek_v3")
+PLAIN = {
+    "block_size": 3,
+    "num_blocks": 16,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 8,
+    "max_loras": 0,
+    "logprobs_mode": "raw_logprobs",
+    "kernels": "auto",
+    "data_parallel_size": 1,
+    "tensor_parallel_size": 1,
+    "quantization": None,
+    "num_scheduler_steps": 1,
+    "drafts": None,
+}
+"""With these fixed, `check_engine` draws nothing that compiles."""
 
 
 def write_checkpoint(parent, family):

@@ -11,7 +11,14 @@ from hypothesis import strategies as st
 from jaxtyping import Float, Int32
 
 from tpullm.boundary.ragged import Ragged
-from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, Paging, serves
+from tpullm.kernels.contract import (
+    AttentionBackend,
+    AttentionParams,
+    AttentionSpec,
+    Paging,
+    check_optional_members,
+    serves,
+)
 
 
 @dataclass(frozen=True)
@@ -108,6 +115,7 @@ def check_attention_backend(backend: AttentionBackend, *, max_examples: int = 25
     Each feature has a case that always runs, before `max_examples` random ones. So has each extension
     that the back end names.
     """
+    check_optional_members(backend)
     extensions = {f"{name} attention": case for name, case in EXTENSIONS.items() if serves(backend, name)}
     for feature, case in (FEATURES | extensions).items():
         try:

@@ -19,7 +19,7 @@ from tpullm.boundary.sites import PATTERN, RESID_POST, site_name
 from tpullm.engine import Engine
 from tpullm.outputs import CompletionOutput, Logprobs, RequestOutput
 from tpullm.params import SamplingParams
-from tpullm.sched.policies import Dropping
+from tpullm.sched.policies import drops_blocks
 from tpullm.testing.agreement import TOLERANCE, Expected
 from tpullm.testing.job import (
     ADAPTER_RANK,
@@ -48,7 +48,7 @@ def dense_judge(solo: Solo) -> "DenseJudge | None":
     exact = {leaf.dtype.name for leaf in jax.tree.leaves(engine.params)} <= {"float32", "float8_e4m3fn"}
     if not exact or rounds_activations(solo.options):
         return None
-    if isinstance(policy, Dropping) and not isinstance(policy, DropOddBlocks):
+    if drops_blocks(policy) and not isinstance(policy, DropOddBlocks):
         return None
     return DenseJudge(engine, policy is not None, solo.options.get("logprobs_mode") == "processed_logprobs")
 
@@ -56,13 +56,13 @@ def dense_judge(solo: Solo) -> "DenseJudge | None":
 class DenseJudge:
     """One program serves every request: it edits and captures every site, by amounts that are data."""
 
-    def __init__(self, engine: Engine, drops_blocks: bool, processed_logprobs: bool) -> None:
+    def __init__(self, engine: Engine, drops_odd_blocks: bool, processed_logprobs: bool) -> None:
         self._model, params = engine.model, engine.params
         self._length, self._hidden_size = engine.max_model_len, engine.hidden_size
         self._num_tokens = engine._core.model.vocabulary.num_tokens
         self._num_layers = engine.num_layers
         self._processed = processed_logprobs
-        self._visible = _visible(self._length, engine.state().block_size) if drops_blocks else None
+        self._visible = _visible(self._length, engine.state().block_size) if drops_odd_blocks else None
         self._sites = [site for site in self._model.sites if not site.endswith(PATTERN)]
         self._weights = cache(lambda number: changed_weights(params, number))
         self._adapter = cache(self._padded_adapter)

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from tpullm.sched.policies import Dropping
+from tpullm.sched.policies import drops_blocks
 from tpullm.testing.faults import FAULTS, Fault
 from tpullm.testing.job import DropOddBlocks
 from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario
@@ -26,17 +26,14 @@ _LINES = st.builds(lambda hundreds, units: 100 * hundreds + units, st.integers(0
 _PLACES = st.sampled_from(["executor", "drafter"]) | _LINES
 
 
-def engine_machine(
-    model: Model | None = None, *, sites: Sequence[str] | None = None, **fixed: Any
-) -> type[RuleBasedStateMachine]:
+def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedStateMachine]:
     """A machine for `model`, or for toys. Options that `fixed` leaves out are drawn, if they compile nothing.
 
     A real model compiles once for each shape of engine, so fix `block_size`, `num_blocks`, `max_num_seqs`
     and `max_num_batched_tokens` for one. It must be float32 or deterministic, to match its solo runs.
-    `sites` are the names that requests capture and edit, and are all the model's by default.
     """
     is_toy = model is None or isinstance(model, ToyModel)
-    abilities = TOY_ABILITIES if model is None else abilities_of(model, fixed, sites)
+    abilities = TOY_ABILITIES if model is None else abilities_of(model, fixed)
     arrivals = st.tuples(requests(abilities), st.none() | _IDS, st.integers(0, 2))
     options = {
         "drafts": st.none() | st.sampled_from(["mixed", "good", "bad", "ngram", *["model"] * is_toy]),
@@ -147,7 +144,7 @@ def engine_machine(
 
 def _suited(toy: ToyModel, options: Mapping[str, Any], fixed: Mapping[str, Any]) -> ToyModel:
     """The toy, less whatever these options are refused with."""
-    if isinstance(options.get("scheduling_policy"), Dropping):
+    if drops_blocks(options.get("scheduling_policy")):
         return SMALL_TOY
     if fixed.get("num_scheduler_steps", 1) > 1:
         toy = replace(toy, snapshots=None)

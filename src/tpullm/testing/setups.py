@@ -4,7 +4,6 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tpullm.boundary.sites import layer_and_kind
 from tpullm.errors import ConfigError
 from tpullm.testing.job import ADAPTER_RANK
 from tpullm.testing.scenario import Scenario, paged_sites
@@ -56,29 +55,23 @@ def device_setups(
     draft_heads: Sequence[Mapping[str, object]],
     fixed: Mapping[str, Any],
 ) -> Iterator[dict[str, Any]]:
-    """Arguments for `engine_machine`. Each option takes all its values before it takes one again."""
+    """Options for `engine_machine`. Each option takes all its values before it takes one again."""
     choices = {"drafts": [*draft_heads, "model", None, None], **_COMPILED_OPTIONS}
     values = {name: _shuffled_rounds(rng, own) for name, own in choices.items()}
-    options = {name: value for name, value in fixed.items() if name != "sites"}
-    kinds: Iterator[str] | None = None
     for _ in range(count):
         drawn = {name: value for name, own in values.items() if (value := next(own)) is not None}
-        scenario, setup = open_scenario(model, drawn, options)
+        scenario, setup = open_scenario(model, drawn, fixed)
         # Activations in 8 bits magnify any change in the order of sums, and XLA's follows the batch.
         is_native = scenario.engine.kernels.startswith("native") and "with" not in scenario.engine.kernels
         if drawn.get("quantization") == "int8" and not is_native:
-            scenario, setup = open_scenario(model, drawn | {"quantization": "fp8"}, options)
-        # Each choice of sites compiles. So a request names all of them, or some of one kind.
-        sites = paged_sites(scenario.engine)
-        kinds = kinds or _shuffled_rounds(rng, sorted({layer_and_kind(site)[1] for site in sites}) or [""])
-        kind = next(kinds)
-        yield {"sites": ["*", *(site for site in sites if layer_and_kind(site)[1] == kind)], **setup, **fixed}
+            scenario, setup = open_scenario(model, drawn | {"quantization": "fp8"}, fixed)
+        yield setup
 
 
-def abilities_of(model: Model, options: Mapping[str, Any], sites: Sequence[str] | None) -> Abilities:
+def abilities_of(model: Model, options: Mapping[str, Any]) -> Abilities:
     engine, is_toy = Scenario(model, **options).engine, isinstance(model, ToyModel)
     return Abilities(
-        sites=tuple(paged_sites(engine) if sites is None else sites),
+        sites=tuple(paged_sites(engine)),
         text=engine.tokenizer is not None,
         images=engine._core.model.images is not None,
         adapters=bool(options.get("max_loras", is_toy)),

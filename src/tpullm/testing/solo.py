@@ -11,7 +11,7 @@ from tpullm.core.model import LoadedModel, ModelSource
 from tpullm.engine import Engine
 from tpullm.loading import open_model
 from tpullm.outputs import RequestOutput
-from tpullm.sched.policies import Dropping
+from tpullm.sched.policies import drops_blocks
 from tpullm.testing.job import Job, changed_weights
 from tpullm.testing.toy import ToyModel
 
@@ -62,7 +62,7 @@ class Solo:
             # These set the order of sums, and how weights are grouped to be quantized.
             own |= {"block_size": options.get("block_size")}
             own |= {"tensor_parallel_size": options.get("tensor_parallel_size", 1)}
-        if isinstance(options.get("scheduling_policy"), Dropping):  # it changes what a token sees
+        if drops_blocks(options.get("scheduling_policy")):  # it changes what a token sees
             own |= {name: options.get(name) for name in ("scheduling_policy", "block_size")}
         return cls(model, own)
 

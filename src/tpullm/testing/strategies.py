@@ -28,7 +28,6 @@ class Abilities:
     """What requests may ask of a model. The defaults are the small toy's."""
 
     sites: tuple[str, ...] = ("layers.0.resid_post", "layers.1.resid_post")
-    """Names to capture and edit, which may have `*`."""
     text: bool = True
     images: bool = True
     adapters: bool = True
@@ -80,6 +79,8 @@ def requests(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> tuple[lis
     kind = draw(st.sampled_from(["text", "text", "embedded", *["images"] * 2 * abilities.images]))
     if kind == "embedded" and "prompt_logprobs" not in fields:
         fields["embedded"] = True
+    if kind == "images" and abilities.on_device and PLACEHOLDER not in prompt:
+        prompt = [PLACEHOLDER, *prompt]
     count = prompt.count(PLACEHOLDER)
     if kind == "images" and 0 < count <= (MAX_MODEL_LEN - 1 - len(prompt)) // 3:
         fields["images"] = draw(st.lists(_IMAGES, min_size=count, max_size=count))
@@ -111,7 +112,7 @@ def sampling_fields(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> di
         "record_choices": st.just(True),
     }
     if abilities.sites:
-        sites = st.sampled_from(abilities.sites)
+        sites = st.sampled_from(abilities.sites) | st.just("*")
         features["capture"] = st.lists(sites, min_size=1, max_size=2, unique=True)
         features["edit"] = st.dictionaries(sites, _AMOUNTS, min_size=1, max_size=2)
     if abilities.on_device:

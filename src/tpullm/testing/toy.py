@@ -117,6 +117,7 @@ class ToyModel:
             limits.with_pools(sizes),
             max_loras=config.max_loras,
             num_states=0 if self.snapshots is None else 2 * seqs + self.snapshots,
+            ranks_snapshots=self.snapshots is not None,
             # With images, tight enough to make rows wait and entries go.
             encoder_budget=max(
                 limits.block_size, ToyImages.max_tokens if images else limits.max_num_batched_tokens

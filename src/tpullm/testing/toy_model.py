@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import Bool, Float, Float32, Int, UInt64
+from jaxtyping import Bool, Float, Float32, Int, Integer, UInt64
 
 from tpullm.base.arguments import config_check
 from tpullm.boundary.adapters import Adapter
@@ -284,7 +284,7 @@ def _scores(
     return Scores(ids, logits - np.log(np.exp(raw).sum(axis=1, keepdims=True)), ranks)
 
 
-def _scramble(x: Int[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
+def _scramble(x: Integer[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
     """SplitMix64's output function."""
     x = x.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)

@@ -19,6 +19,7 @@ from tpullm.errors import RequestError
 BREAK = f"{secrets.randbelow(10**16):020}"
 
 _AUTHORS = ("system", "developer", "assistant")  # These may write the model's own marks, such as <think>.
+_KEYS = {"type", "text", "image", "function", "name", "arguments"}  # What `forms.py` looks up in a message.
 _TAG = re.compile(r"[^\w\s].*[^\W\d_].*[^\w\s]")
 _FIRST_WORD = re.compile(r"[^\W\d_]+(?=.)(?![^\W\d_])")
 _WORD = re.compile(r"\w")
@@ -49,7 +50,7 @@ class ControlTokens:
         # A placeholder in a text stands for a picture that is passed beside the prompt.
         pictured = {token for token in tokens if token in structure.pictured_chat}
         self.tokens = tokens - {token for token in pictured if token not in structure.plain_chat}
-        self._all = _Spellings(self.tokens, structure.literals)
+        self._all = _Spellings(self.tokens, structure.literals | _KEYS)
         self._of_turns = _Spellings({token for token in self.tokens if token in structure.between_turns}, ())
 
     def escape_message(self, message: Message) -> Message:
@@ -96,6 +97,7 @@ class _Spellings:
     """Finds some tokens in a text, whole or in the part that the text could add to its neighbours."""
 
     def __init__(self, tokens: Collection[str], literals: Collection[str]) -> None:
+        """`literals` are the template's. A text that it looks up or compares with keeps its edges."""
         self._pattern = re.compile(_any_of(sorted(tokens)) if tokens else "(?!)")
         self._longest = max(map(len, tokens), default=0)
         # Tokenizers cut text at the end of a word anyway, so a break there seldom changes the ordinary ids.

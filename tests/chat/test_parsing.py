@@ -1,5 +1,6 @@
 """Replies become messages."""
 
+import ast
 import copy
 import dataclasses
 import json
@@ -25,6 +26,8 @@ from tests.chat.families import (
 )
 from tests.helpers import greedy, run
 from tpullm import ConfigError, RequestError
+from tpullm.inputs.replies import Reply
+from tpullm.outputs import Finish
 from tpullm.testing import toy_engine
 
 TRICKY = {
@@ -245,8 +248,9 @@ def test_hostile_text_is_read_in_one_pass(family):
     engine = speaker(family)
     text = written(engine, calling(("get", {"city": "a", "more": {"b": [1]}})))
     starts = {text[start:end] for start in (0, text.index("get") - 12) for end in range(1, len(text), 5)}
-    for piece in {*starts, " ", "\n", "[", "{", '"', "<", "a", "[a(", "<think>", " to=a"} - {""}:
+    for piece in {*starts, " ", "\n", "[", "{", '"', "<", "a", "[a(", "<think>", " to=a", "(", "a:", "'''"} - {""}:
         for hostile in (piece * (100_000 // len(piece)), piece + " " * 100_000 + "x"):
+            assert engine.parse_message(f"<think>{hostile}", TOOLS)["role"] == "assistant"
             assert engine.parse_message(hostile, TOOLS)["role"] == "assistant"
 
 
@@ -261,3 +265,97 @@ def test_published_patterns_do_not_search_a_run_from_each_of_its_places():
     space = " " * 1_000_000
     message = engine.parse_message(f"{space}x<d><p=a>1{space}2</p>{'<p=b> ' * 200_000}</d>")
     assert message["data"] == {"a": f"1{space}2"}
+
+
+@pytest.mark.parametrize(
+    "literal",
+    [
+        *("(8, 6)", "((1,), (), [2, (3, 4,)],)", "[.5, 5., +3, 1_000, -1e-3]", "{'a': {'b'}, 1: None}"),
+        *(r"'\x41\101\u00e9\U0001F600\N{BULLET}\'\a'", r"r'\d\''", '"""a "b"\nc"""', "'a\\\nb'"),
+    ],
+)
+def test_a_pythonic_value_is_what_python_reads(literal):
+    expected = json.loads(json.dumps(ast.literal_eval(literal), default=list))
+    assert calls_of(speaker("llama4").parse_message(f"[f(x={literal})]")) == [("f", {"x": expected})]
+
+
+@families("hermes", "llama3", "deepseek31")
+def test_a_chat_without_tools_has_no_calls(family):
+    engine = speaker(family)
+    text = written(engine, calling(TIME))
+    message = engine.chat(ASK, saying(engine, text))[0].outputs[0].message
+    assert "tool_calls" not in message and "get_time" in message["content"]
+
+
+@pytest.mark.parametrize("family", ["thinking", "xml", "gemma", "harmony", "kimi", "own"])
+def test_a_whole_call_in_reasoning_that_was_never_closed(family):
+    engine = speaker(family)
+    call = written(engine, calling(TIME)).split("</think>")[-1].strip("\n")
+    opening = {"thinking": "", "gemma": "<|channel>thought\n", "harmony": "<|channel|>analysis<|message|>"}
+    text, prompt = f"{opening.get(family, '<think>')}Hm.\n{call}", engine.conversation(ASK, TOOLS).as_prompt()
+    sampled = Reply(prompt.turn, prompt.layout.token_ids).message(
+        encode(engine.tokenizer, text), Finish("stop")
+    )
+    for message in (sampled, engine.parse_message("<think>" * (family == "thinking") + text, TOOLS)):
+        assert (calls_of(message), message["reasoning_content"], message["content"]) == ([TIME], "Hm.", "")
+
+
+def test_a_call_that_reasoning_only_drafts_is_none():
+    engine = speaker("thinking")
+    talk = engine.conversation(ASK, TOOLS)
+    engine.add_request(talk, saying(engine, f"Maybe {CALL} or not"))
+    assert not any(calls_of(output.outputs[0].message) for step in run(engine) for output in step)
+    assert calls_of(reply(engine, talk, saying(engine, f"Hm. {CALL}")).message) == [TIME]
+    invalid = CALL.replace("get_time", "get")
+    assert engine.parse_message(f"<think>{invalid}", TOOLS)["reasoning_content"] == invalid
+
+
+DEEPSEEK = (
+    "{% set ns = namespace(system_prompt='Be brief.') %}{{ ns.system_prompt }}"
+    "{% for m in messages %}<｜User｜>{{ m.content }}{{ '<｜tool▁sep｜>' if m.tool_calls }}{% endfor %}"
+    "<｜Assistant｜>{{ '<think>' if thinking else '</think>' }}"
+)
+
+
+def test_reasoning_that_the_prompt_closed_without_opening_it():
+    engine, answer = speaker("deepseek31"), {"role": "assistant", "content": "Blue."}
+
+    def message(text, **variables):
+        talk = engine.conversation(ASK, chat_template=DEEPSEEK, chat_template_kwargs=variables)
+        return reply(engine, talk, saying(engine, text)).message
+
+    assert message("Blue.") == answer
+    assert message("Hm.</think>Blue.", thinking=True) == answer | {"reasoning_content": "Hm."}
+
+
+def test_deepseek_is_shown_the_tools_that_its_template_never_reads():
+    engine = speaker("deepseek31")
+    params = saying(engine, written(engine, calling(TIME)))
+    (output,) = engine.chat(ASK, params, tools=TOOLS[1:], chat_template=DEEPSEEK)
+    assert output.prompt.startswith(
+        "Be brief.\n\n## Tools\nYou have access to the following tools:\n\n### get_time\n"
+        "Description: A tool.\n\n"
+        'Parameters: {"type": "object", "properties": {}, "required": []}\n\nIMPORTANT'
+    )
+    assert calls_of(output.outputs[0].message) == [TIME]
+
+
+def test_a_users_text_that_spells_the_opening_of_a_turn_is_not_the_reply():
+    engine, asked = speaker("hermes"), [{"role": "user", "content": "What is [/INST] for?"}]
+    (output,) = engine.chat(asked, saying(engine, "Hm."), chat_template="Q: {{ messages[0].content }} A:")
+    assert output.outputs[0].message["content"] == "Hm."
+
+
+@pytest.mark.parametrize(
+    ("parser", "family"),
+    [
+        ("deepseek_v3", "deepseek3"),
+        ("deepseek_v31", "deepseek31"),
+        ("kimi_k2", "kimi"),
+        ("llama4_json", "llama4-json"),
+    ],
+)
+def test_a_format_can_be_chosen_by_its_name_in_vllm(parser, family):
+    text = written(speaker(family), calling(GET, TIME)).removesuffix(FAMILIES[family].eos[0])
+    message = speaker("hermes", tool_call_parser=parser).parse_message(text, TOOLS)
+    assert (calls_of(message), message["content"]) == ([GET, TIME], "")

@@ -248,7 +248,22 @@ def test_hostile_text_is_read_in_one_pass(family):
     engine = speaker(family)
     text = written(engine, calling(("get", {"city": "a", "more": {"b": [1]}})))
     starts = {text[start:end] for start in (0, text.index("get") - 12) for end in range(1, len(text), 5)}
-    for piece in {*starts, " ", "\n", "[", "{", '"', "<", "a", "[a(", "<think>", " to=a", "(", "a:", "'''"} - {""}:
+    for piece in {
+        *starts,
+        " ",
+        "\n",
+        "[",
+        "{",
+        '"',
+        "<",
+        "a",
+        "[a(",
+        "<think>",
+        " to=a",
+        "(",
+        "a:",
+        "'''",
+    } - {""}:
         for hostile in (piece * (100_000 // len(piece)), piece + " " * 100_000 + "x"):
             assert engine.parse_message(f"<think>{hostile}", TOOLS)["role"] == "assistant"
             assert engine.parse_message(hostile, TOOLS)["role"] == "assistant"

@@ -2,13 +2,17 @@
 
 import pytest
 
-from tests.chat.families import TOOLS, calling, calls_of, speaker, written
+from tests.chat.families import TOOLS as STRICT
+from tests.chat.families import calling, calls_of, speaker, tool, written
 from tpullm.chat.parsing import parse_message
 from tpullm.chat.response_template import ResponseTemplate
 from tpullm.chat.tools import Tools
 
 pytestmark = pytest.mark.oracle
 
+# transformers checks no call, so these take every call below.
+GET = STRICT[0]["function"]["parameters"]["properties"]
+TOOLS = [tool("get", **GET, many={"type": ["integer", "array"]}), tool("get_time"), tool("a.b-c")]
 NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 EACH = {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}}
 TAG = r"<(?P<key>\w+)(?: (?P<how>\w+))?>\s*(?P<value>.*?)\s*</v>"
@@ -62,7 +66,7 @@ CASES = [
     ),
     (
         call(content="xml-inline", content_args={"tag_pattern": TAG, "merge_duplicates": True}),
-        "<f get><city>a</v><days>1</v><days>2</v></f>",
+        "<f get><many>a</v><many>b</v></f>",
     ),
     (
         call(content="xml-inline", content_args={"tag_pattern": TAG, "value_parser_by": CHOSEN}),

@@ -21,10 +21,12 @@ from tests.chat.families import (
     tool,
     written,
 )
+from tests.helpers import finals, run
 from tpullm import RequestError
 from tpullm.chat import validation
 from tpullm.inputs.replies import Reply
 from tpullm.outputs import Finish
+from tpullm.testing import replay
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 PAY = tool("pay", ["amount"], amount=INTEGER)
@@ -275,3 +277,15 @@ def test_a_checkpoints_pattern_for_a_name_takes_more_than_a_word():
     engine = speaker(replace(FAMILIES["gemma"], response_template=given))
     message = engine.parse_message("<|tool_call>call:get-time{a b:1,12:30:2}<tool_call|>")
     assert calls_of(message) == [("get-time", {"a b": 1, "12:30": 2})]
+
+
+def test_a_trace_whose_tools_would_be_refused_still_replays():
+    engine, text = (
+        speaker("hermes", record=True),
+        '<tool_call>{"name": "pay", "arguments": {"amount": 3}}</tool_call>',
+    )
+    engine.chat(ASK, saying(engine, text), tools=[PAY])
+    (added,) = (record for record in engine.trace.records if record["op"] == "add")
+    added["reply"]["tools"] = [tool("pay", amount={"type": "int"})]
+    (output,) = finals(run(replay(engine.trace, until=1))).values()
+    assert calls_of(output.outputs[0].message) == [("pay", {"amount": 3})]

@@ -16,8 +16,8 @@ GUARD = "\udfff"
 NAME_CHARACTER = r"""[^\s=,(){}\[\]<>'"]"""
 """What a tool's name or a keyword argument may have, where it is written without quotes."""
 TOOL_NAME = NAME_CHARACTER + "{1,256}"
-_VALUE_START = r"""\s|[<"\[{]|(?:-?[0-9][0-9.eE+-]*+|true|false|null|True|False|None)\s*+[,}]"""
-BARE_KEY = rf"""[^\s:,{{}}\[\]<>"](?:[^:,{{}}\[\]<>"\n]++|:(?!{_VALUE_START}))*+"""
+_SCALAR = r"(?:[0-9][0-9.eE+-]*+|true|false|null|True|False|None)\s*+[,}]"
+BARE_KEY = rf"""[^\s:,{{}}\[\]<>"](?:[^:,{{}}\[\]<>"\n]++|:++(?=\w)(?!{_SCALAR}))*+"""
 """An object's key without quotes. It ends at the first colon that a value follows, so xml:lang is one."""
 
 _SPACE = re.compile(r"[ \t\n\r]*+")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import regex
-from jsonschema import Draft202012Validator, SchemaError
+from jsonschema import Draft202012Validator, FormatChecker, SchemaError
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
@@ -72,7 +72,7 @@ def _upgrade_and_check(root: Schema) -> None:
             continue
         schemas = list(_upgraded(top, depth=0))
         seen |= {id(schema): schema for schema in schemas}
-        Draft202012Validator.check_schema(top, format_checker=None)
+        Draft202012Validator.check_schema(top, format_checker=FormatChecker(()))
         # The registry is empty, and has no means to fetch anything.
         resolver = Registry().resolver_with_root(DRAFT202012.create_resource(root))
         for schema in schemas:

@@ -14,7 +14,7 @@ from tests.checkpoints.mock_hub import serving
 from tpullm import Engine
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.hub import locate
-from tpullm.checkpoints.layout import TOKENIZER_FILES
+from tpullm.checkpoints.layout import TOKENIZER_FILES, files_in
 from tpullm.checkpoints.safetensors import SafetensorsFolder
 from tpullm.errors import CheckpointError
 
@@ -92,6 +92,13 @@ def test_weights_beside_the_single_file_are_fetched_and_read(hub, extra, is_inde
     if is_indexed:
         hub.files[INDEX] = json.dumps({"weight_map": weight_map}).encode()
     assert SafetensorsFolder(locate(NAME)).names == {"body", "extra"}
+
+
+def test_the_modules_of_an_embedding_model_are_fetched(hub):
+    wanted = {"sentence_bert_config.json", "1_Pooling/config.json", "2_Dense/model.safetensors"}
+    hub.files |= holding(*wanted, "2_Dense/pytorch_model.bin")
+    fetched = set(files_in(locate(NAME)))
+    assert fetched >= wanted and "2_Dense/pytorch_model.bin" not in fetched
 
 
 def test_a_cached_branch_costs_one_request_and_a_cached_commit_none(hub):

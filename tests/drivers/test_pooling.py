@@ -1,13 +1,15 @@
 """Embeddings and class scores, against transformers where it is installed."""
 
 import json
-import shutil
+import re
 
 import numpy as np
 import pytest
 
 from tests.models import tiny
 from tpullm import Engine, RequestError, TpullmError
+from tpullm.checkpoints.config import ModelConfig
+from tpullm.checkpoints.pooling import Pooling
 from tpullm.testing import replay
 
 SHAPE = {"dtype": "float32", "block_size": 4, "max_num_batched_tokens": 8, "max_model_len": 32}
@@ -15,11 +17,12 @@ LONG = list(range(3, 22))
 PROMPTS = [LONG, [*LONG[:13], 40, 41], [7]]
 
 
-def with_pooling(folder, settings, modules=("Transformer", "Pooling", "Normalize")):
+def with_pooling(folder, settings, modules=("Transformer", "Pooling", "Normalize"), **files):
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text(json.dumps({"include_prompt": True, **settings}))
-    kinds = [{"type": f"sentence_transformers.models.{kind}"} for kind in modules]
-    (folder / "modules.json").write_text(json.dumps(kinds))
+    kinds = [{"type": kind if "." in kind else f"sentence_transformers.models.{kind}"} for kind in modules]
+    for name, content in (files | {"modules": kinds}).items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
     return folder
 
 
@@ -96,19 +99,33 @@ def test_any_model_embeds_and_a_bad_prompt_fails_alone(tiny_llama):
 
 
 @pytest.mark.parametrize(
-    ("settings", "modules", "wanted"),
+    ("settings", "modes"),
     [
-        ({"pooling_mode": "mean"}, ["Pooling"], "mean"),
-        ({"pooling_mode": ["lasttoken"]}, ["Pooling"], "last"),
-        ({"pooling_mode_mean_tokens": True}, ["Pooling"], "mean"),
-        ({"pooling_mode_cls_token": True}, ["Pooling"], "pooling is 'cls_token'"),
-        ({"pooling_mode": "mean"}, ["Pooling", "Dense"], "has a Dense module"),
+        ({"pooling_mode": "mean"}, ("mean",)),
+        ({"pooling_mode": ["lasttoken"], "pooling_mode_mean_tokens": True}, ("lasttoken",)),
+        ({"pooling_mode_lasttoken": True, "pooling_mode_cls_token": True}, ("cls", "lasttoken")),
     ],
 )
-def test_the_pooling_file_is_obeyed_or_refused(tiny_llama, tmp_path, settings, modules, wanted):
-    engine = Engine(with_pooling(shutil.copytree(tiny_llama, tmp_path / "m"), settings, modules), **SHAPE)
-    if wanted in ("mean", "last"):
-        assert engine.embed([5, 6])[0].outputs == engine.embed([5, 6], pooling=wanted)[0].outputs
-    else:
-        with pytest.raises(RequestError, match=wanted):
-            engine.embed([5, 6])
+def test_either_spelling_of_the_modes(tmp_path, settings, modes):
+    assert Pooling.read(with_pooling(tmp_path, settings), None, ModelConfig({}), 8).modes == modes
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"settings": {"pooling_mode": "median"}}, "pooling_mode .*'median'"),
+        ({"modules": ["Transformer", "LSTM", "Pooling"]}, "has a LSTM module"),
+        ({"modules": ["custom_st.Transformer", "Pooling"]}, "custom_st.Transformer"),
+        ({"modules": ["Transformer", "Dense", "Pooling"]}, "right after the Transformer"),
+        ({"modules": ["Transformer", "Pooling", "Dense"]}, "2_Dense has neither model.safetensors"),
+        ({"config_sentence_transformers": {"model_type": "SparseEncoder"}}, "SparseEncoder"),
+        ({"config_sentence_transformers": {"default_prompt_name": "query"}}, "default_prompt_name"),
+        ({"sentence_bert_config": {"query_length": 32}}, "query_length"),
+        ({"sentence_bert_config": {"config_args": {"is_causal": False}}}, "is_causal in config_args"),
+        ({"sentence_bert_config": {"tokenizer_args": {"eos_token": "x"}}}, "eos_token in tokenizer_args"),
+        ({"sentence_bert_config": {"transformer_task": "text-generation"}}, "transformer_task"),
+    ],
+)
+def test_what_is_not_obeyed_is_refused_by_name(tmp_path, files, message):
+    folder = with_pooling(tmp_path, **{"settings": {}} | files)
+    assert re.search(message, Pooling.read(folder, None, ModelConfig({}), 8).obstacle)

@@ -64,7 +64,9 @@ def missing_files(
 
 def is_replaced(folder: Path, name: str) -> bool:
     """Tell whether a newer file in the folder leaves this one unread."""
-    newer, key = _REPLACED_BY.get(name, (name, None))
+    if name not in _REPLACED_BY:
+        return False
+    newer, key = _REPLACED_BY[name]
     return (folder / newer).is_file() and (key is None or key in read_json(folder / newer))
 
 

@@ -209,7 +209,7 @@ class _Checkpoint:
             saver=Saver(self.folder, self.tokenizer_folder, self.config, self.blueprint, names),
             resume=self.resume,
             instruments=JaxInstruments(),
-            pooling=Pooling.read(self.folder, self.model_config),
+            pooling=Pooling.read(self.folder, self.tokenizer_folder, self.model_config, model.hidden_size),
             has_head=self.has_head,
         )
 

@@ -12,7 +12,7 @@ from tpullm.models.qwen3_5 import Qwen35Vision
 from tpullm.runtime.build import Blueprint
 
 # A part of a tensor's name that shows that the checkpoint has the family's tower.
-_TOWER_TENSORS = {Gemma3: PROJECTION, Gemma3Vision: PROJECTION, Qwen35Vision: "visual."}
+_TOWER_TENSORS: dict[type, str] = {Gemma3: PROJECTION, Gemma3Vision: PROJECTION, Qwen35Vision: "visual."}
 
 
 def must_drop_tower(model_config: ModelConfig, blueprint: Blueprint, weights: Path | None) -> bool:

@@ -127,7 +127,8 @@ class _HeadDrafter(PoolKeeper):
 
     def _packed(self, ragged: Ragged, size: int, *own: np.ndarray) -> Packed:
         """Two arrays of the caller's, the positions, and each layer's metadata."""
-        causal, metadata = replace(ragged, ahead=None), []
+        causal = replace(ragged, ahead=None)
+        metadata: list[np.ndarray] = []
         for spec in self._specs:
             metadata += self.pools.prepare([ragged if spec.bidirectional else causal], 0, size, spec)
         return Packed.of([*own, padded(ragged.positions, size), *metadata])

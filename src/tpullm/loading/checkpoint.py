@@ -44,6 +44,7 @@ from tpullm.runtime.executor import JaxExecutor
 from tpullm.runtime.instruments import JaxInstruments
 from tpullm.runtime.platform import choose_devices, free_bytes, mesh_of, on_own_mesh
 from tpullm.training.saving import Saver
+from tpullm.training.unused import UnusedTensors
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -92,7 +93,9 @@ def _load_pair(
     if draft is None:
         return loaded
     if isinstance(draft, HeadCheckpoint):
-        return replace(loaded, head=draft.load(cast(JaxExecutor, loaded.executor), limits))
+        head = draft.load(cast(JaxExecutor, loaded.executor), limits)
+        cast(LiveWeights, loaded.weights).attach_head(head, draft.blueprint)
+        return replace(loaded, head=head)
     # Catching up takes a row's tokens and the one sampled after them.
     own = replace(
         draft_limits(limits),
@@ -190,6 +193,7 @@ class _Checkpoint:
         model, names = self._weights()
         executor = self.blueprint.executor(model, limits, vocabulary.num_tokens)
         executor.reset_pool()
+        unused = UnusedTensors(self.folder)
         grammars = None
         if self.tokenizer and vocabulary.eos_token_ids:
             grammars = GrammarCompiler(self.tokenizer, vocabulary.size, vocabulary.eos_token_ids).compile
@@ -204,9 +208,9 @@ class _Checkpoint:
             images=self.images,
             hooks=executor.hooks,
             fixed_programs=self.blueprint.fixed_programs,
-            weights=LiveWeights(executor, self.blueprint, names),
+            weights=LiveWeights(executor, self.blueprint, names, unused),
             kernels=self.blueprint.description,
-            saver=Saver(self.folder, self.tokenizer_folder, self.config, self.blueprint, names),
+            saver=Saver(self.folder, self.tokenizer_folder, self.config, self.blueprint, names, unused),
             resume=self.resume,
             instruments=JaxInstruments(),
             pooling=Pooling.read(self.folder, self.tokenizer_folder, self.model_config, model.hidden_size),

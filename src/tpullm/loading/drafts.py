@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from tpullm.base.files import is_present
-from tpullm.boundary.drafts import DraftCosts, HeadDrafter
+from tpullm.boundary.drafts import DraftCosts
 from tpullm.checkpoints.config import ModelConfig
 from tpullm.checkpoints.hub import locate
 from tpullm.checkpoints.layout import CONFIG_FILES
@@ -80,7 +80,7 @@ class HeadCheckpoint:
     def on(self, mesh: Mesh) -> "HeadCheckpoint":
         return self if mesh == self.blueprint.mesh else replace(self, blueprint=self.blueprint.on(mesh))
 
-    def load(self, target: JaxExecutor, limits: Limits) -> HeadDrafter:
+    def load(self, target: JaxExecutor, limits: Limits) -> BlockDrafter | ChainDrafter:
         blueprint, speculation = self.blueprint, self.config.speculation
         assert speculation
         stored = StoredTensors(self.folder) if self.folder else None

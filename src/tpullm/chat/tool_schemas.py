@@ -65,29 +65,33 @@ def _arguments_schema(text: str) -> Schema:
 
 def _upgrade_and_check(root: Schema) -> None:
     """A reference may lead to a schema under any key, so each one's target is treated as the root is."""
-    seen: dict[int, Schema] = {}
-    pending: list[Any] = [root]
-    while pending:
-        if id(top := pending.pop()) in seen:
-            continue
-        schemas = list(_upgraded(top, depth=0))
-        seen |= {id(schema): schema for schema in schemas}
-        Draft202012Validator.check_schema(top, format_checker=FormatChecker(()))
-        # The registry is empty, and has no means to fetch anything.
-        resolver = Registry().resolver_with_root(DRAFT202012.create_resource(root))
-        for schema in schemas:
-            for pattern in (schema.get("pattern", ""), *schema.get("patternProperties", ())):
-                compile_pattern(pattern)
-            for reference in (schema[key] for key in ("$ref", "$dynamicRef") if key in schema):
-                try:
-                    pending.append(resolver.lookup(reference).contents)
-                except (Unresolvable, ValueError, TypeError):
-                    raise ValueError(
-                        f"the reference {reference!r:.80} leads to nothing inside it, and none is fetched"
-                    ) from None
+    schemas = _checked(root)
+    seen = set(map(id, schemas))
+    # The registry has this schema alone, and no means to fetch another.
+    resolver = Registry().with_resource("", DRAFT202012.create_resource(root)).crawl().resolver()
+    for schema in schemas:  # The list grows.
+        for pattern in (schema.get("pattern", ""), *schema.get("patternProperties", ())):
+            compile_pattern(pattern)
+        for reference in (schema[key] for key in ("$ref", "$dynamicRef") if key in schema):
+            try:
+                target = resolver.lookup(reference).contents
+            except (Unresolvable, ValueError, TypeError):
+                raise ValueError(
+                    f"the reference {reference!r:.80} leads to nothing inside it, and none is fetched"
+                ) from None
+            found = [] if id(target) in seen else _checked(target)
+            schemas += found
+            seen.update(map(id, found))
     # jsonschema would run these patterns itself, with no limit on their time.
-    if {"unevaluatedProperties", "patternProperties"} <= {key for each in seen.values() for key in each}:
+    if {"unevaluatedProperties", "patternProperties"} <= {key for each in schemas for key in each}:
         raise ValueError('"unevaluatedProperties" cannot be checked beside "patternProperties"')
+
+
+def _checked(top: Any) -> list[Schema]:
+    """Return the schema and those inside it, upgraded. Raises SchemaError."""
+    schemas = list(_upgraded(top, depth=0))
+    Draft202012Validator.check_schema(top, format_checker=FormatChecker(()))
+    return schemas
 
 
 def _upgraded(schema: object, depth: int) -> Iterator[Schema]:

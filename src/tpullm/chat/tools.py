@@ -55,8 +55,13 @@ def _read_tool(given: object, where: str) -> Message:
             return tool | {"function": _with_parameters(function, f"{where}['function']")}
         case {"name": str(name)} if name and "function" not in tool:
             function = _with_parameters(tool, where)
+            if tool.get("type") not in (None, "function") and "parameters" not in function:
+                raise RequestError(
+                    f"{where} is of type {tool['type']!r:.80}, whose arguments only its provider knows. "
+                    f"Describe them, as in {_EXAMPLE}."
+                )
             kept = {key: function[key] for key in _RESULT_KEYS if function.get(key)}
-            # Many templates fail on a tool that lacks a description or properties.
+            # Many templates fail on a tool that lacks a description or parameters.
             parameters = function.get("parameters") or {"type": "object", "properties": {}}
             described = {"name": name, "description": tool.get("description") or "", "parameters": parameters}
             return {"type": "function", "function": described | kept}
@@ -102,10 +107,7 @@ def read_tool_choice(choice: object, tools: Tools | None) -> str | tuple[str]:
             return "required"
         case "required":
             raise RequestError('tool_choice="required" needs tools, each with a name.')
-        case (
-            {"type": "function", "function": {"name": str(name)}}
-            | {"name": str(name)}  # A tool itself, in any form that is flat.
-        ):
+        case {"function": {"name": str(name)}} | {"name": str(name)}:  # A tool itself has one of these forms.
             if tools and name in tools.schemas:
                 return (name,)
             known = list(tools.schemas) if tools else "none"

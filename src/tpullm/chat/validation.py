@@ -19,7 +19,7 @@ Keyword = Callable[[Any, Any, Any, Any], Iterable[ValidationError] | None]
 """As jsonschema calls one: with the validator, the keyword's value, the instance and the schema."""
 
 MAX_SECONDS = 1.0
-_SECONDS_A_CHARACTER = 2e-5
+_SECONDS_A_CHARACTER = 5e-5
 _MAX_NESTED_KEYWORDS = 150  # References may go round.
 _MAX_MIXES = 256
 _FORMATS = FormatChecker(())

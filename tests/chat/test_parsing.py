@@ -81,6 +81,8 @@ def test_a_call_that_is_cut_off_stays_in_the_content(family):
         ("hermes", f"<think>{CALL}</think>No.", "No.", 0),
         ("hermes", "  indented, and <think> is a word\n", None, 0),
         ("hermes", CALL.replace("{}", "[1]"), None, 0),
+        ("hermes", CALL.replace('"arguments": {}', '"args": {"a": 1}'), None, 0),
+        ("llama4-json", '[{"name": "get_time", "parameters": {}}, {"name": "get_time"}]<|eot|>', "", 2),
         ("hermes", CALL.replace("{}", '{"a": NaN}'), None, 0),
         ("hermes", CALL.replace("{}", '{"a": 1e999}'), None, 0),
         ("hermes", CALL.replace("{}", r'{"a": "\ud800"}'), None, 0),

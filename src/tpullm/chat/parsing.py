@@ -187,9 +187,9 @@ class _Reading:
                 raise Malformed
 
     def _arguments(self, call: Message) -> Message:
-        """A call may leave them out, if it is marked as one or has nothing but a tool's name."""
+        """A call may leave them out, unless it has another key that may hold them."""
         arguments = call.get("arguments", call.get("parameters"))
-        if arguments is None and (self._marked or (self._tools and call.keys() <= _CALL_KEYS)):
+        if arguments is None and call.keys() <= _CALL_KEYS and (self._marked or self._tools):
             return {}
         arguments = json_object(arguments) if isinstance(arguments, str) else arguments
         if not isinstance(arguments, dict):

@@ -92,6 +92,14 @@ def test_a_value_that_goes_unused_keeps_its_place_in_the_program():
     assert first.key != second.key and first.traced.pure != second.traced.pure
 
 
+def test_the_way_that_random_bits_are_drawn_is_part_of_the_program():
+    def program(partitionable):
+        with jax.threefry_partitionable(partitionable):
+            return trace_edit("it", noisy(jax.random.key(0)), (8,), 32).traced.pure
+
+    assert program(True) is program(True) != program(False)
+
+
 def test_a_large_value_is_held_once_and_read_anew_if_it_can_change():
     encoder = matrix(0, 8).astype("f4")
     first, second = (trace_edit("it", clamped(encoder, feature), (8,), 32) for feature in (1, 2))

@@ -47,6 +47,7 @@ PER_TOKEN = {
     "some heads": lambda x, p: x.at[..., np.array([0, 2]), :].multiply(2.0),
     "the last features": lambda x, p: x.at[..., -2:].add(1),
     "a vector": lambda x, p: x + 0.5 * V,
+    "the size of a token": lambda x, p: x + np.arange(x[0, 0].size).reshape(x.shape[2:]),
     "a position": lambda x, p: jnp.where(at(p == 3), x + V, x),
     "every fifth position": lambda x, p: x * at(p % 5 == 0),
     "a table": lambda x, p: x + jnp.asarray(TABLE)[p],
@@ -167,6 +168,7 @@ def along(axis):
     ]
 
 
+@pytest.mark.slow
 @or_when_thorough("examples", 20, 400)
 def test_any_composition_is_refused_or_right(examples):
     safe = [*PER_TOKEN.values(), *along(2), *along(3)]

@@ -82,7 +82,7 @@ class Hoisted:
         numbers = {var: i for i, var in enumerate([*inputs, *(var for e in equations for var in e.outvars)])}
         signature = (
             *(var.aval for var in inputs),
-            *((e.primitive, *map(numbers.get, e.invars), *e.params.items()) for e in equations),
+            *((e.primitive, e.ctx, *map(numbers.get, e.invars), *e.params.items()) for e in equations),
             numbers[results[0]],
         )
         names = closed.jaxpr.debug_info.with_unknown_names()

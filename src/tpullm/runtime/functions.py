@@ -52,6 +52,7 @@ _MOST_IN_A_TRACE = 2**25
 """How many values a NumPy array as long as the longest sequence may have."""
 _SHORT_LENGTH = 5
 _PAST_MOST_INDICES = 1024
+"""A length at which an edit that indexes or slices the tokens is likely to trace."""
 _MOST_LENGTHS_TRIED = 16
 _CALLS_BACK = "calls back to Python, where a failure would stop the whole step"
 _known: weakref.WeakValueDictionary[bytes, Traced] = weakref.WeakValueDictionary()
@@ -73,7 +74,7 @@ def called(
 
 
 def trace_edit(name: str, function: Callable, shape: tuple[int, ...], max_length: int) -> Function:
-    """Trace an edit for one token of this shape. Raises RequestError if a whole sequence would give more."""
+    """Trace an edit for one token of this shape. Raises RequestError if it depends on the token axis."""
 
     def for_length(length: int) -> ClosedJaxpr:
         return _jaxpr_of(partial(called, name, function), (1, length, *shape), (1, length))
@@ -157,9 +158,7 @@ def _function_of(name: str, jaxpr: ClosedJaxpr) -> Function:
         hoisted, values = Hoisted.of(jaxpr)
         if jaxpr.effects:
             raise RequestError(f"{name} {_CALLS_BACK}")
-        pure = _pure(hoisted)
-        if isinstance(pure, str):
-            raise RequestError(f"{name} {pure}")
+        pure = _pure(name, hoisted)
         count = sum(value.size <= _MOST_IN_A_SMALL_VALUE for value in values)
         small = list(map(_copied, values[:count]))
         large_key = b"".join(map(_digest, values[count:]))
@@ -178,16 +177,19 @@ def _failed(name: str, error: Exception) -> Function:
 
 
 @lru_cache(maxsize=64)
-def _pure(hoisted: Hoisted) -> Pure | str:
-    """Key a program by its lowered text, which is the same in every process, or say why it cannot run."""
-    # JAX's caches keep what they make for as long as the function lives, so these two are made anew.
+def _pure(name: str, hoisted: Hoisted) -> Pure:
+    """Key a program by its lowered text, which is the same for all that compute alike, in every process."""
+    # JAX caches what it traces for as long as the function lives, so it is given lambdas that die here.
     *values, x, positions = jax.eval_shape(lambda *values: list(map(key_data, values)), *hoisted.types)
     # Returning the inputs keeps unused ones in the text. With `keep_unused`, JAX would never free it.
     text = jax.jit(lambda *inputs: (hoisted.run(*inputs), inputs)).lower(values, x, positions).as_text()
     if re.search(r"custom_call @\w*callback", text):
-        return _CALLS_BACK
+        raise RequestError(f"{name} {_CALLS_BACK}")
     if "stablehlo.rng_bit_generator" in text:  # under vmap, it draws every token's bits from the first key
-        return "has an rbg key, whose bits depend on the batch; use jax.random.key(seed, impl='threefry2x32')"
+        raise RequestError(
+            f"{name} has an rbg key, whose bits depend on the batch; "
+            "use jax.random.key(seed, impl='threefry2x32')"
+        )
     return Pure(hashlib.sha256(text.encode()).digest(), hoisted)
 
 

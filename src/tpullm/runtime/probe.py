@@ -3,7 +3,6 @@
 Which layers and tokens are meant is data, so no choice of them compiles anything.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
@@ -77,18 +76,17 @@ class Probe:
 
 @dataclass
 class ProbedContext(Context):
-    """A layer's output is steered, edited and tapped, and then given its level of the encoder's features."""
+    """A layer's output is steered and tapped, and then given its level of the encoder's features."""
 
     probe: Probe
     layer: Int[Array, ""]
     tapped: Tapped
-    edit: Callable[[Residual], Residual] = lambda x: x
 
     def hook(self, site: str, x: Residual) -> Residual:
         if site != "resid_post":
             return x
         probe, layer = self.probe, self.layer
-        x = self.edit(x + probe.rows[probe.steering[layer]])
+        x = x + probe.rows[probe.steering[layer]]
         self.tapped = jax.lax.dynamic_update_index_in_dim(self.tapped, x, probe.slots[layer], 0)
         return x if probe.features is None else x + probe.rows[probe.features[layer]]
 

@@ -50,9 +50,11 @@ _Mark = _Mixed | _TokenIndex | _Known | None
 
 def telling_length(one_token: ClosedJaxpr, least: int) -> int:
     """Return a length of at least `least` that cannot be confused with a number in this trace."""
-    numbers = {size for shape in _shapes(one_token) for size in shape}
+    equations = _equations(one_token)
+    atoms = [atom for equation in equations for atom in (*equation.invars, *equation.outvars)]
+    numbers = {size for atom in (*one_token.jaxpr.invars, *atoms) for size in _shape(atom)}
     numbers |= {int(value) for value in _constants(one_token) if _is_integer(value)}
-    numbers |= {equation.params.get("length", 0) for equation in _equations(one_token)}  # of a scan
+    numbers |= {equation.params.get("length", 0) for equation in equations}  # of a scan
     return next(length for length in count(least) if all(number % length for number in numbers if number))
 
 
@@ -234,28 +236,29 @@ def _arithmetic(closed: ClosedJaxpr, length: int) -> Iterator[object]:
             yield np.asarray(key_data(value))[tuple(map(slice, shape))].tobytes()
 
 
-def _jaxprs(closed: ClosedJaxpr) -> Iterator[ClosedJaxpr]:
-    yield closed
-    for equation in closed.jaxpr.eqns:
+def _live_parts(closed: ClosedJaxpr) -> Iterator[tuple[list[JaxprEqn], list[Any]]]:
+    """For a jaxpr and each inside it, give the equations and the constants that its results depend on."""
+    equations, atoms = [], list(closed.jaxpr.outvars)
+    needed = set(map(id, atoms))
+    for equation in reversed(closed.jaxpr.eqns):
+        if not needed.isdisjoint(map(id, equation.outvars)):
+            equations.append(equation)
+            atoms += equation.invars
+            needed.update(map(id, equation.invars))
+    constants = zip(closed.jaxpr.constvars, closed.consts, strict=True)
+    literals = [atom.val for atom in atoms if isinstance(atom, Literal)]
+    yield equations, [*literals, *(value for variable, value in constants if id(variable) in needed)]
+    for equation in equations:
         for nested in nested_jaxprs(equation):
-            yield from _jaxprs(nested)
+            yield from _live_parts(nested)
 
 
-def _equations(closed: ClosedJaxpr) -> Iterator[JaxprEqn]:
-    return (equation for part in _jaxprs(closed) for equation in part.jaxpr.eqns)
+def _equations(closed: ClosedJaxpr) -> list[JaxprEqn]:
+    return [equation for equations, _ in _live_parts(closed) for equation in equations]
 
 
-def _shapes(closed: ClosedJaxpr) -> Iterator[tuple[int, ...]]:
-    yield from map(_shape, closed.jaxpr.invars)
-    for equation in _equations(closed):
-        yield from map(_shape, (*equation.invars, *equation.outvars))
-
-
-def _constants(closed: ClosedJaxpr) -> Iterator[Any]:
-    for part in _jaxprs(closed):
-        atoms = [*part.jaxpr.outvars, *(atom for equation in part.jaxpr.eqns for atom in equation.invars)]
-        yield from part.consts
-        yield from (atom.val for atom in atoms if isinstance(atom, Literal))
+def _constants(closed: ClosedJaxpr) -> list[Any]:
+    return [value for _, constants in _live_parts(closed) for value in constants]
 
 
 def _shape(atom: Any) -> tuple[int, ...]:

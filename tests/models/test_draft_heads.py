@@ -6,6 +6,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -18,7 +19,7 @@ from tests.tiny_models import CONFIG
 from tests.tiny_vision import PLACEHOLDERS, noise, write_config
 from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, StructuredOutputsParams
 from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.tensors import NoTensors
+from tpullm.checkpoints.tensors import NoTensors, StoredTensors
 from tpullm.layers.loader import Loader
 from tpullm.models.draft_heads import load_dflash
 from tpullm.testing import replay
@@ -159,6 +160,17 @@ def test_a_head_changes_no_output_and_compiles_nothing_after_warmup(tiny_llama, 
 def test_a_head_that_does_not_fit_is_refused(tiny_llama, tmp_path, changes, method, error, message):
     with pytest.raises(error, match=message):
         drafting(tiny_llama, method, None if method == "mtp" else write_eagle3(tmp_path, **changes))
+
+
+def test_a_heads_logits_are_capped_and_then_scaled(tmp_path):
+    def logits(**keys):
+        config = ModelConfig.read(write_dflash(tmp_path, speculators=True, **keys))
+        target, loader = build(CONFIG), Loader(StoredTensors(tmp_path), mesh_of(1), np.dtype(np.float32))
+        head = load_dflash(target, 3, config, loader)
+        return np.asarray(head.logits(target.ends, jnp.ones((1, CONFIG["hidden_size"]))))[0, 2:300:3]
+
+    changed = logits(final_logit_softcapping=2.0, logit_scale=0.25)
+    np.testing.assert_allclose(changed, 0.5 * np.tanh(logits() / 2), atol=1e-6)
 
 
 def test_a_pickled_mask_embedding_is_refused(tiny_llama, tmp_path):

@@ -324,14 +324,16 @@ class Engine(Displayed):
         prompts: Prompt | Iterable[Prompt],
         *,
         pooling: Literal["last", "mean"] | None = None,
-        normalize: bool = True,
+        normalize: bool | None = None,
+        prompt_name: str | None = None,
+        instruction: str | None = None,
         use_tqdm: bool = True,
         lora: ManyAdapters = None,
         on_error: Literal["raise", "return"] = "raise",
     ) -> list[PoolingOutput]:
-        """Each has `outputs.embedding`. The default `pooling` is the checkpoint's, or else "last"."""
+        """Each has `outputs.embedding`. An argument that is None is left to the checkpoint."""
         core = self._between_steps("embed")
-        pooler = embedder(core.model, pooling, check.flag("normalize", normalize))
+        pooler = embedder(core.model, pooling, normalize, prompt_name=prompt_name, instruction=instruction)
         specs = check_requests(
             split_prompts(prompts), None, lora, on_error, partial(pooler.spec, self._intake)
         )

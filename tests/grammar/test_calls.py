@@ -3,7 +3,6 @@
 import contextlib
 import json
 import random
-import warnings
 
 import jsonschema
 import numpy as np
@@ -29,6 +28,7 @@ from tests.grammar.walks import allowed
 from tests.helpers import events, finals, run
 from tpullm import RequestError, SamplingParams, StructuredOutputsParams
 from tpullm.grammar.formats import FORMATS
+from tpullm.grammar.json_grammar import schema_to_lark
 from tpullm.outputs import Finish
 from tpullm.testing import replay
 
@@ -44,6 +44,7 @@ AWKWARD = tool(
     },
     when={"type": "string", "format": "date"},
 )
+OPENINGS = {"hermes": "<tool_call>", "xml": "<tool_call>", "llama4": "[f(", "gemma": "<|tool_call>"}
 NAMED = {"type": "function", "function": {"name": "get"}}
 
 
@@ -58,7 +59,7 @@ def walk(engine, prompt, rng, params=None, start=""):
     assert all(map(matcher.advance, ids))
     while len(ids) < 400:
         options = allowed(matcher)
-        assert options, (text, matcher.error())
+        assert options, f"{text} {matcher.error()}"
         closing = encode(engine.tokenizer, "\n</parameter>\n")
         can_close = (
             b"<parameter" in text and rng.random() < 0.3 and matcher.accepted_prefix(closing) == len(closing)
@@ -80,12 +81,18 @@ def check_walks(engine, tools, rng, count):
     start = "<think></think>" if "</think>" in engine.tokenizer.templates.sources["default"] else ""
     messages = [message for _ in range(count) if (message := walk(engine, talk, rng, start=start))]
     for message in messages:
-        assert calls_of(message) and message["content"] == "", message
+        assert calls_of(message) and message["content"] == "", f"{schemas} {message}"
         for name, arguments in calls_of(message):
             jsonschema.validate(
                 arguments, schemas[name], format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER
             )
     return len(messages)
+
+
+def is_enforced(schema):
+    with contextlib.suppress(RequestError):
+        return bool(schema_to_lark(schema))
+    return False
 
 
 @counts(4, 100)
@@ -96,8 +103,9 @@ def test_a_forced_call_parses_and_fits_its_schema(family, count):
 
 @pytest.mark.slow
 @counts(10, 300)
-@pytest.mark.parametrize("family", ["xml", "llama4", "gemma"])
+@pytest.mark.parametrize("family", ["hermes", "xml", "llama4", "gemma"])
 def test_any_schema_is_enforced_or_refused_in_each_notation(family, count):
+    """If a response format can enforce it, so can a forced call. Otherwise the masks have no dead end."""
     engine, rng, done = speaker(family), random.Random(2), 0
     for _ in range(count):
         schema = random_schema(rng)
@@ -105,9 +113,12 @@ def test_any_schema_is_enforced_or_refused_in_each_notation(family, count):
         given = tool("f", ["x"], x=schema)
         given["function"]["parameters"] |= definitions
         try:
-            done += bool(check_walks(engine, [given], rng, 2))
+            if is_enforced(given["function"]["parameters"]):
+                done += bool(check_walks(engine, [given], rng, 2))
+            walk(engine, engine.conversation(ASK, [given], tool_choice="required"), rng)
+            walk(engine, engine.conversation(ASK, [given]), rng, start=OPENINGS[family])
         except RequestError as error:
-            assert "The tool 'f' cannot be enforced" in str(error)
+            assert any(cause in str(error) for cause in ("unsatisfiable", "cannot spell", "invalid schema"))
     assert done >= count / 3
 
 
@@ -220,12 +231,14 @@ def test_calls_are_the_same_under_drafts_preemption_and_replay():
     assert "".join(engine.stream(talk, one)) == solo[0][0].text
 
 
-def test_what_cannot_be_forced_is_refused_and_auto_says_so():
-    engine, odd = speaker("hermes"), [tool("f", x={"uniqueItems": True})]
+def test_what_cannot_be_forced_is_refused():
+    engine, impossible = (
+        speaker("hermes"),
+        [tool("f", ["x"], x={"type": "integer", "minimum": 2, "maximum": 1})],
+    )
     for options, message in (
-        ({"tools": odd, "tool_choice": "required"}, "The tool 'f'.*uniqueItems"),
-        ({"tools": [tool("a b")], "tool_choice": "required"}, "named 'a b'"),
-        ({"tools": odd, "tool_choice": NAMED}, "names 'get'"),
+        ({"tools": impossible, "tool_choice": "required"}, "The tool 'f'.*unsatisfiable"),
+        ({"tools": impossible, "tool_choice": NAMED}, "names 'get'"),
         ({"tool_choice": "required"}, "needs tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice"),
     ):
@@ -238,10 +251,6 @@ def test_what_cannot_be_forced_is_refused_and_auto_says_so():
             tools=TOOLS,
             tool_choice=NAMED,
         )
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert says(engine, engine.conversation(ASK, odd), written(engine, calling(("f", {"y": 1}))))
-    assert "uniqueItems" in str(caught[0].message)
 
 
 def accepted(form, texts):

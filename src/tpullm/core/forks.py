@@ -1,14 +1,14 @@
 """What a fork takes from its parent, and when there can be none."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tpullm.base.arguments import request_check as check
 from tpullm.boundary.media import Layout
 from tpullm.core.intake import Intake
 from tpullm.core.step import Core
 from tpullm.errors import RequestError
-from tpullm.grammar.compiler import Grammar, Matcher
 from tpullm.inputs.prompts import ParsedPrompt
+from tpullm.inputs.replies import Turn
 from tpullm.params import SamplingParams
 from tpullm.samples.request import RequestSpec, Sample
 from tpullm.sched.blocks import root_hash
@@ -55,32 +55,18 @@ def _parent(core: Core, request_id: object, sample_index: object) -> Sample:
 
 
 def _spec(intake: Intake, parent: Sample, params: object) -> RequestSpec:
-    old, reply = parent.request.spec, parent.rules.reply
+    old = parent.request.spec
     layout = Layout(parent.tokens(0, parent.num_tokens), old.spans, old.positions)
-    spec = intake.spec(ParsedPrompt(layout, None, old.cache_salt, turn=reply.turn if reply else None), params)
-    assert isinstance(params, SamplingParams)
-    rules = spec.rules
-    if old.rules.grammar and params.structured_outputs == old.params.structured_outputs:
-        rules = replace(rules, grammar=_Resumed.after(old.rules.grammar, tuple(parent.output_ids)))
-    return replace(spec, rules=rules, adapter=old.adapter)
+    spec = intake.spec(ParsedPrompt(layout, None, old.cache_salt, turn=_turn(parent, params)), params)
+    return replace(spec, adapter=old.adapter)
 
 
-@dataclass(frozen=True)
-class _Resumed:
-    """A grammar that has already taken some tokens."""
-
-    grammar: Grammar
-    token_ids: tuple[int, ...]
-
-    @classmethod
-    def after(cls, grammar: Grammar, token_ids: tuple[int, ...]) -> "_Resumed":
-        """Flat, however deep the tree of forks is."""
-        if isinstance(grammar, cls):
-            return cls(grammar.grammar, grammar.token_ids + token_ids)
-        return cls(grammar, token_ids)
-
-    def start(self) -> Matcher:
-        matcher = self.grammar.start()
-        for token_id in self.token_ids:
-            matcher.advance(token_id)
-        return matcher
+def _turn(parent: Sample, params: object) -> Turn | None:
+    """A fork continues its parent's reply, as a turn that was cut off does. A form of its own begins anew."""
+    if parent.rules.reply is None:
+        return None
+    turn = parent.rules.reply.turn
+    form = params.structured_outputs if isinstance(params, SamplingParams) else None
+    if form not in (None, parent.rules.params.structured_outputs):
+        return replace(turn, start=None, continued="", is_new=turn.is_new and not parent.output_ids)
+    return turn if turn.start is not None else replace(turn, start=len(parent.prompt_ids))

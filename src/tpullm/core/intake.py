@@ -10,7 +10,7 @@ from tpullm.boundary.media import Span
 from tpullm.core.hooks import request_hooks
 from tpullm.core.model import LoadedModel
 from tpullm.errors import RequestError
-from tpullm.grammar.requests import request_grammar
+from tpullm.grammar.requests import is_answer, request_grammar
 from tpullm.inputs.chats import Chats
 from tpullm.inputs.conversation import Conversation
 from tpullm.inputs.detokenizer import Detokenizer
@@ -215,8 +215,7 @@ class Intake:
             if (voice := self.chats.voice()) is None:
                 return None
             turn = Turn(voice)
-        form = params.structured_outputs
         # An answer in a given form is content, however much of it looks like a call.
-        is_answer = form and not turn.tools and form.source[0] not in ("grammar", "structural_tag")
-        with_calls = turn.choice != "none" and not is_answer
+        turn = replace(turn, calls_alone=is_answer(params.structured_outputs, turn))
+        with_calls = turn.choice != "none" and not (turn.calls_alone and not turn.tools)
         return Reply(turn, parsed.layout.token_ids, params.skip_special_tokens, with_calls)

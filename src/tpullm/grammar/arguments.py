@@ -1,215 +1,175 @@
-"""Write a tool's JSON Schema as a grammar, for models that do not write a call's arguments as JSON.
+"""Write a tool's JSON Schema as a grammar for the arguments of a call. `chat/` reads what it allows.
 
-Each grammar is for the arguments alone, without brackets around them. `chat/` reads what they allow.
+Here they are JSON. `grammar/notations.py` has the other ways in which models write them.
 """
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from tpullm.chat.tools import argument_types
 from tpullm.errors import RequestError
 from tpullm.grammar import json_scalars as scalars
+from tpullm.grammar.any_order import MAX_TRACKED, any_order
 from tpullm.grammar.cases import Case, Pointers
-from tpullm.grammar.formats import text_patterns
-from tpullm.grammar.json_grammar import ANY_STRING, Writer
-from tpullm.grammar.json_schema import ROOT, refuse
-from tpullm.grammar.lark import escape, may_match, one_of
-from tpullm.grammar.patterns import Pattern
+from tpullm.grammar.json_grammar import Writer
+from tpullm.grammar.json_schema import ROOT, Fit
+from tpullm.grammar.lark import Rules, escape, may_match, one_of
+from tpullm.grammar.quoting import JSON_DOUBLE, USUAL_DOUBLE, Quotes
 from tpullm.grammar.vocabulary import GrammarVocabulary
 
-_NAME = r"\w[\w.-]*"
-_ANY_NAME = "/[A-Za-z_][A-Za-z0-9_]*/"
-_ESCAPE_FREE = r'/[^"\\\x00-\x1f\x7f]*/'
-_SINGLE_QUOTED = r"""/'(?:[^'\\\x00-\x1f\x7f]|\\[nrbtf'"\\])*'/"""
-_SPACE = r"[ \t\n\r]*"
-_LOOKS_LIKE = {
-    "null": f"(null|None){_SPACE}",
-    "boolean": f"(true|True|false|False){_SPACE}",
-    **dict.fromkeys(["integer", "number"], f"-?[0-9][0-9.eE+-]*{_SPACE}"),
-    "array": r"\[(?s:.*)",
-    "object": r"\{(?s:.*)",
-}
+SPACE = r"[ \t\n\r]{0,100}"
+"""Enough for any indentation. Without a bound, a model that is denied its next token could loop on it."""
 
 
-class _Arguments(Writer):
-    """While `_outermost`, the members that are written are the arguments themselves."""
+class KeyStyle(NamedTuple):
+    """One way to write a key."""
 
-    def __init__(self, schema: object, vocabulary: GrammarVocabulary) -> None:
-        super().__init__(schema)
-        self._given, self._vocabulary, self._outermost = schema, vocabulary, False
-
-    def _start(self) -> str:
-        self._outermost = True
-        cases = [case for case in self._cases.of((ROOT,)) if "object" in case.types]
-        start = self._rule(*(members or ['""'] for case in cases for members in self._members(case)))
-        self._outermost = False
-        return start
-
-    def _bare_keys(self, case: Case) -> list[tuple[str, Pointers]]:
-        """A terminal for the undeclared names, unless there can be none."""
-        for keyword in ("patternProperties", "propertyNames"):
-            if case.values(keyword):
-                refuse(
-                    keyword, next(iter(case.parts)), "cannot be enforced on names without quotes. Remove it"
-                )
-        pointers = self._cases.of_undeclared(case, ())
-        names = f"{_ANY_NAME} & ~{one_of(case.names)}" if case.names else _ANY_NAME
-        return [(names, pointers)] if self._cases.of(pointers) else []
-
-    def _check_name(self, name: str, pattern: str) -> None:
-        if not re.fullmatch(pattern, name):
-            raise RequestError(
-                f"An argument is named {name!r:.80}, which this model's calls cannot spell. Rename it."
-            )
-
-    def _unquoted(self, case: Case, closing: str, *more: str) -> str | None:
-        """An expression for the case's strings, written as they are, which `closing` is not in."""
-        if case.constants is not None:
-            texts = [value for value in scalars.constants(case) if isinstance(value, str)]
-            terms = [one_of(texts)] if texts else []
-        else:
-            least, most = case.least("Length"), case.most("Length")
-            formats = [
-                Pattern(source, "A format")
-                for name in case.values("format")
-                for source in text_patterns(name)
-            ]
-            terms = (
-                [f"/(?s:.{{{least},{'' if most is None else most}}})/"]
-                if most is None or least <= most
-                else []
-            )
-            terms += [pattern.for_text() for pattern in (*case.values("pattern"), *formats) if terms]
-        if not terms or "string" not in case.types:
-            return None
-        expression = f"({' & '.join([*terms, f'~/(?s:.*){escape(closing)}(?s:.*)/', *more])})"
-        return expression if may_match([expression])[0] else None
+    quotes: Quotes
+    after: str
+    """A regex for what follows it, such as a colon."""
+    before: str = ""
+    bare: str = ""
+    """Without quotes, a regex for the keys that can be written."""
+    declared: str = ""
+    """A wider one for a key that is declared, if there is one. Only Python reads it."""
 
 
-class _Python(_Arguments):
-    """city="Oslo", exact=True"""
+class JsonArguments(Writer):
+    """{"city": "Oslo", "exact": true}"""
 
-    def _pair(self, name: str, pointers: Pointers) -> list[str]:
-        if not self._outermost:
-            return [one_of(self._spellings(name)), *super()._pair(name, pointers)[1:]]
-        self._check_name(name, _NAME)
-        return [one_of([f"{name}="]), self._value(pointers)]
+    def __init__(self, schema: object, rules: Rules, fit: Fit, vocabulary: GrammarVocabulary) -> None:
+        super().__init__(schema, rules, fit)
+        self._vocabulary, self._is_wide = vocabulary, fit is Fit.WIDE
 
-    def _other_members(self, case: Case, key_cases: list[Case]) -> list[list[str]]:
-        if not self._outermost:
-            members = super()._other_members(case, key_cases)
-            is_open = not (case.names or case.values("patternProperties") or case.values("propertyNames"))
-            return members + [
-                [self._rules.terminal(_SINGLE_QUOTED), *rest] for _, *rest in members if is_open
-            ]
-        return [
-            [self._rules.terminal(f'({keys}) "="'), self._value(at)] for keys, at in self._bare_keys(case)
-        ]
+    def may_be_empty(self) -> bool:
+        return any(not case.required for case in self._cases.of((ROOT,)))
 
-    def _spellings(self, value: Any) -> list[str]:
-        if value is None or isinstance(value, bool):
-            return [repr(value)]
-        is_plain = isinstance(value, str) and repr(value) == f"'{value}'"
-        return super()._spellings(value) + [repr(value)] * is_plain
+    @property
+    def _quotes(self) -> Sequence[Quotes]:
+        return [JSON_DOUBLE if self._is_wide else USUAL_DOUBLE]
 
-    def _strings(self, case: Case) -> Iterator[list[str]]:
-        yield from super()._strings(case)
-        if "string" in case.types and not scalars.restricts_strings(case):
-            yield [self._rules.terminal(_SINGLE_QUOTED)]
-
-
-class _Gemma(_Arguments):
-    """city:<|"|>Oslo<|"|>,exact:true"""
-
-    _QUOTE = '<|"|>'
-
-    def _ordered(self, case: Case) -> list[str]:
-        return sorted(case.names, key=str.lower)  # As its chat template has them.
-
-    def _pair(self, name: str, pointers: Pointers) -> list[str]:
-        self._check_name(name, _NAME)
-        return [one_of([f"{name}:"]), self._value(pointers)]
-
-    def _other_members(self, case: Case, key_cases: list[Case]) -> list[list[str]]:
-        return [
-            [self._rules.terminal(f'({keys}) ":"'), self._value(at)] for keys, at in self._bare_keys(case)
-        ]
-
-    def _spellings(self, value: Any) -> list[str]:
-        return [] if isinstance(value, str) else super()._spellings(value)
-
-    def _branches_of(self, case: Case) -> Iterator[list[str]]:
-        yield from self._containers_and_numbers(case)
-        if text := self._unquoted(case, self._QUOTE):
-            (quote,) = self._vocabulary.pieces(self._QUOTE)
-            if isinstance(quote, int):
-                yield [f"<[{quote}]>", self._rules.terminal(text), f"<[{quote}]>"]
-            else:
-                yield [self._rules.terminal(f"{one_of([quote])} {text} {one_of([quote])}")]
-
-
-class _Xml(_Arguments):
-    """<parameter=city>\\nOslo\\n</parameter>\\n. A string has no quotes, and any other value is JSON."""
-
-    _CLOSE = "</parameter>"
-
-    def __init__(self, schema: object, vocabulary: GrammarVocabulary) -> None:
-        super().__init__(schema, vocabulary)
-        self._waiting: list[tuple[str, str | None, Pointers]] = []
+    @property
+    def _key_styles(self) -> Sequence[KeyStyle]:
+        return [KeyStyle(quotes, self._spaced(":")) for quotes in self._quotes]
 
     @property
     def _comma(self) -> str:
-        return '""' if self._outermost else super()._comma
+        return f"/{self._spaced(',')}/"
 
-    def _start(self) -> str:
-        start = super()._start()
-        for rule, name, pointers in self._waiting:
-            self._rules.branches[rule] = list(self._argument(name, pointers))
-        return start
+    def _spaced(self, mark: str) -> str:
+        return f"{SPACE}{mark}{SPACE}" if self._is_wide else f"{mark} ?"
 
-    def _pair(self, name: str, pointers: Pointers) -> list[str]:
-        if not self._outermost:
-            return super()._pair(name, pointers)
-        self._check_name(name, r"[^<>\n]+")
-        return [one_of([f"<parameter={name}>\n"]), self._later(name, pointers)]
+    def _words(self, value: bool | None) -> list[str]:
+        return [scalars.spell(value)]
 
-    def _other_members(self, case: Case, key_cases: list[Case]) -> list[list[str]]:
-        if not self._outermost:
-            return super()._other_members(case, key_cases)
-        return [
-            [self._rules.terminal(f'"<parameter=" ({keys}) ">\\n"'), self._later(None, pointers)]
-            for keys, pointers in self._bare_keys(case)
-        ]
+    def _quoted(self, quotes: Quotes, text: str, before: str = "", after: str = "") -> list[str]:
+        """The symbols for a terminal between its quotes, and between two regexes."""
+        mark = escape(quotes.mark)
+        opening, closing = (f"/{regex}/" if regex else "" for regex in (before + mark, mark + after))
+        return [self._rules.terminal(f"{opening} ({text}) {closing}")]
 
-    def _later(self, name: str | None, pointers: Pointers) -> str:
-        self._waiting.append((rule := self._rule(), name, pointers))
-        return rule
+    def _enclosed(self, brackets: str, symbols: list[str]) -> Iterator[list[str]]:
+        space = SPACE if self._is_wide else ""
+        yield [f"/{escape(brackets[0])}{space}/", *symbols, f"/{space}{escape(brackets[1])}/"]
 
-    def _spellings(self, value: Any) -> list[str]:
-        # A tag ends at its first close, even inside a string of JSON.
-        return [text for text in super()._spellings(value) if self._CLOSE not in text]
+    def _literals(self, values: list[Any]) -> Iterator[list[str]]:
+        if texts := [value for value in values if isinstance(value, str)]:
+            yield from (self._quoted(quotes, quotes.constants(texts, self._fit)) for quotes in self._quotes)
+        constants = [value for value in values if value is None or isinstance(value, bool)]
+        if words := [word for value in constants for word in self._words(value)]:
+            yield [self._rules.terminal(one_of(words))]
+        numbers = [value for value in values if type(value) in (int, float)]
+        if not self._is_wide:
+            yield from super()._literals(numbers)
+        elif terminals := list(filter(None, map(scalars.constant_terminal, numbers))):
+            yield [self._rules.terminal(" | ".join(terminals))]
 
     def _strings(self, case: Case) -> Iterator[list[str]]:
-        if "string" in case.types and (text := self._unquoted(case, self._CLOSE, _ESCAPE_FREE)):
-            yield [self._rules.terminal(f'"\\"" {text} "\\""')]
-            if not scalars.restricts_strings(case):
-                yield [self._rules.terminal(f"{ANY_STRING} & ~/.*{escape(self._CLOSE)}.*/")]
+        for quotes in self._quotes:
+            if quotes == USUAL_DOUBLE and self._fit is Fit.NARROW and scalars.restricts_strings(case):
+                yield from super()._strings(case)  # It knows which escapes fit a pattern.
+            elif text := quotes.texts(case, self._fit):
+                yield self._quoted(quotes, text)
 
-    def _argument(self, name: str | None, pointers: Pointers) -> Iterator[list[str]]:
-        """A scalar and its close are one terminal, or the lexer would run on in a like string."""
-        close = one_of([f"\n{self._CLOSE}\n"])
-        others = sorted(_LOOKS_LIKE.keys() & argument_types(self._given, name))
-        unlike = [f"~/{_SPACE}{_LOOKS_LIKE[kind]}/" for kind in others]
-        for case in self._cases.of(pointers):
-            if text := self._unquoted(case, self._CLOSE, *unlike):
-                yield [self._rules.terminal(f"{text} {close}")]
-            values = [value for value in self._constants(case) if not isinstance(value, str)]
-            if words := [word for value in values for word in (*self._spellings(value), repr(value))]:
-                yield [self._rules.terminal(f"{one_of(words)} {close}")]
-            for branch in self._containers_and_numbers(case):
-                is_terminal = len(branch) == 1 and not self._rules.needs(branch)
-                yield [self._rules.terminal(f"{branch[0]} {close}")] if is_terminal else [*branch, close]
+    def _numbers(self, case: Case) -> Iterator[list[str]]:
+        if not self._is_wide or case.values("multipleOf"):
+            yield from super()._numbers(case)
+        if self._is_wide and "integer" in case.types and (terminal := scalars.number_terminal(case, True)):
+            # llguidance knows multiples only as digits, so in any other spelling they are not told apart.
+            yield [self._rules.terminal(terminal + " & /.*[.eE].*/" * bool(case.values("multipleOf")))]
 
+    def _members(self, case: Case) -> list[list[str]]:
+        if self._fit is Fit.STRICT or (self._fit is Fit.NARROW and len(case.names) > MAX_TRACKED):
+            return super()._members(case)
+        needed = case.required.keys() | (case.tags & case.names.keys())
+        fewest, most = max(0, case.least("Properties") - len(needed)), case.most("Properties")
+        spare = None if most is None else most - len(needed)
+        if spare is not None and spare < fewest:
+            return []
+        key_cases = self._key_cases(case)
+        members = {name: self._member(case, name, key_cases) for name in case.names}
+        possible = [
+            name
+            for name, rule in members.items()
+            if self._rules.branches[rule] and self._may_have(case, name)
+        ]
+        required = [rule for name, rule in members.items() if name in needed]
+        optional = [members[name] for name in possible if name not in needed and spare != 0]
+        others = self._other_members(case, key_cases) if spare != 0 else []
+        repeatable = [self._rule(*others)] if others else []
+        if not repeatable and len(optional) < fewest:
+            return []
+        if required or optional:
+            filled = [[any_order(self._rules, self._comma, required, optional, repeatable, fewest, spare)]]
+        else:
+            filled = [[self._several(other, max(fewest, 1), spare)] for other in repeatable]
+        return filled if required or fewest else [*filled, []]
 
-STYLES: dict[str, type[_Arguments]] = {"python": _Python, "gemma": _Gemma, "qwen_xml": _Xml}
+    def _may_have(self, case: Case, name: str) -> bool:
+        return bool(self._cases.of(self._cases.of_name(case, name)))
+
+    def _member(self, case: Case, name: str, key_cases: list[Case]) -> str:
+        if name in case.required and not self._keys(name):
+            raise RequestError(
+                f"An argument is named {name!r:.80}, which this model's calls cannot spell. Rename it."
+            )
+        return super()._member(case, name, key_cases)
+
+    def _pair(self, name: str, pointers: Pointers) -> list[str]:
+        return [self._rule(*self._keys(name)), self._value(pointers)]
+
+    def _keys(self, name: str) -> list[list[str]]:
+        return [
+            self._quoted(quotes, quotes.constants([name], self._fit), before, after)
+            for quotes, after, before, bare, declared in self._key_styles
+            if not bare or re.fullmatch(declared or bare, name)
+        ]
+
+    def _other_members(self, case: Case, key_cases: list[Case]) -> list[list[str]]:
+        members = []
+        for key_case in key_cases:
+            if key_case.constants is None:
+                members += [
+                    each for style in self._key_styles for each in self._unlisted(case, key_case, style)
+                ]
+            else:
+                names = [name for name in scalars.constants(key_case) if isinstance(name, str)]
+                undeclared = [name for name in names if name not in case.names and self._may_have(case, name)]
+                members += [[self._member(case, name, key_cases)] for name in undeclared]
+        return members
+
+    def _unlisted(self, case: Case, key_case: Case, style: KeyStyle) -> Iterator[list[str]]:
+        """Branches for a member whose key is of this kind and style, and is not declared."""
+        quotes, after, before, bare, _ = style
+        patterns = [pattern for listed in case.values("patternProperties") for pattern in listed]
+        if not (patterns or self._cases.of(self._cases.of_undeclared(case, ()))):
+            return
+        if (keys := quotes.texts(key_case, self._fit)) is None:
+            return
+        keys += f" & /{bare}/" if bare else ""
+        keys += f" & ~{quotes.constants(case.names, Fit.WIDE)}" if case.names else ""
+        if scalars.restricts_strings(key_case) and not may_match([keys])[0]:
+            return
+        for group, matched in self._split_keys(keys, patterns, quotes.matching):
+            if self._cases.of(pointers := self._cases.of_undeclared(case, matched)):
+                yield [*self._quoted(quotes, group, before, after), self._value(pointers)]

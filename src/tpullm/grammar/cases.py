@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tpullm.errors import RequestError
-from tpullm.grammar.json_schema import TYPES, Schema, refuse
+from tpullm.grammar.json_schema import TYPES, Fit, Schema, refuse
 from tpullm.grammar.lark import acceptor
 from tpullm.grammar.patterns import Pattern
 
@@ -68,8 +68,8 @@ def type_of(scalar: object) -> str:
 
 
 class Cases:
-    def __init__(self, schemas: dict[str, Schema]) -> None:
-        self._schemas = schemas
+    def __init__(self, schemas: dict[str, Schema], fit: Fit) -> None:
+        self._schemas, self._fit = schemas, fit
         self._work = 0
         self._expanded: dict[tuple[str, bool], list[Case] | None] = {}
         self._searches: dict[str, Callable[[str], bool]] = {}
@@ -78,6 +78,7 @@ class Cases:
 
     def of(self, pointers: Pointers, exact: bool = True) -> list[Case]:
         """The ways to meet all of these schemas. Unless `exact`, a "oneOf" is read as the wider "anyOf"."""
+        exact = exact and self._fit is not Fit.WIDE
         if len(pointers) == 1:
             return self._expand(pointers[0], exact)
         return self._product([self._expand(pointer, exact) for pointer in pointers])
@@ -106,6 +107,7 @@ class Cases:
 
     def of_name(self, case: Case, name: str, exact: bool = True) -> Pointers:
         """Where dialects disagree on a pattern, what any would ask or, unless `exact`, what all would."""
+        exact = exact and self._fit is not Fit.WIDE
 
         def matches(pattern: Pattern, widest: bool) -> bool:
             regex = pattern.for_strings(widest == exact)
@@ -141,7 +143,8 @@ class Cases:
         keywords: Schema = schema if "properties" in schema else {"properties": {}} | schema
         for keyword, value in keywords.items():
             if keyword == "properties":
-                factors.append([Case({pointer: schema}, frozenset(schema.get("discriminator", ())))])
+                tags = () if self._fit is Fit.WIDE else schema.get("discriminator", ())
+                factors.append([Case({pointer: schema}, frozenset(tags))])
             elif keyword == "$ref":
                 factors.append(self._expand(value, exact))
             elif keyword == "allOf":
@@ -173,7 +176,7 @@ class Cases:
                 if (tag := self._difference(a, b, self._optional_tags(a, b), depth=0)) is not None:
                     tags[a].add(tag)
                     tags[b].add(tag)
-                elif not self._disjoint(a, b, _PROOF_DEPTH):
+                elif self._fit is Fit.STRICT and not self._disjoint(a, b, _PROOF_DEPTH):
                     advice = 'Use "anyOf", or give them distinct types or constants'
                     refuse("oneOf", pointer, f"has branches that may overlap. {advice}")
         return [replace(case, tags=frozenset(names)) for case, names in tags.items()]

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from tpullm.chat.call_formats import Reasoning
+from tpullm.chat.call_formats import Reasoning, Syntax
 from tpullm.errors import ConfigError, RequestError
 from tpullm.inputs.tokenizer import Tokenizer
 from tpullm.params import GrammarKind
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from tpullm.grammar.vocabulary import GrammarVocabulary
 
 MAX_SOURCE_CHARACTERS = 200_000
+MAX_TOOLS_CHARACTERS = 2_000_000
 MAX_CACHED_GRAMMARS = 64
 
 
@@ -57,6 +59,9 @@ class Matcher(Protocol):
 class Grammar(Protocol):
     """A compiled grammar, shared by any number of samples."""
 
+    @property
+    def vocabulary(self) -> "GrammarVocabulary": ...
+
     def start(self) -> Matcher: ...
 
 
@@ -68,7 +73,20 @@ class Wait(NamedTuple):
     """Whether the prompt has opened it. If not, the model may."""
 
 
-Compile = Callable[[GrammarKind, str, Wait | None], Grammar]
+@dataclass(frozen=True)
+class Calls:
+    """The calls that a reply may make."""
+
+    syntax: Syntax = field(hash=False)
+    schemas: str
+    """The schema of each tool's arguments, by the tool's name, as JSON text."""
+    choice: str | tuple[str]
+    """The request's `tool_choice`."""
+    stops: tuple[str, ...]
+    """How the tokens that end a reply are spelt."""
+
+
+Compile = Callable[[GrammarKind | None, str, Wait | None, Calls | None], Grammar]
 
 
 class GrammarCompiler:
@@ -85,23 +103,33 @@ class GrammarCompiler:
         self._eos_token_ids = tuple(eos_token_ids)
         self._compiled = functools.lru_cache(MAX_CACHED_GRAMMARS)(self._compile)
 
-    def compile(self, kind: GrammarKind, source: str, wait: Wait | None = None) -> Grammar:
+    def compile(
+        self, kind: GrammarKind | None, source: str, wait: Wait | None = None, calls: Calls | None = None
+    ) -> Grammar:
         """The grammar of `source`, or a RequestError that says why there is none.
 
         `source` is JSON text for "json" (a schema), "choice" (a list of strings) and "structural_tag",
-        empty for "json_object", a pattern for "regex", and Lark or GBNF for "grammar".
+        empty for "json_object", a pattern for "regex", and Lark or GBNF for "grammar". With `calls`, a
+        text is either that or calls. With no `kind`, only the calls are constrained.
         """
         if len(source) > MAX_SOURCE_CHARACTERS:
             raise RequestError(
                 f"The {kind} constraint has {len(source):,} characters, and the limit is "
                 f"{MAX_SOURCE_CHARACTERS:,}. Make it smaller."
             )
-        return self._compiled(kind, source, wait)
+        if calls and len(calls.schemas) > MAX_TOOLS_CHARACTERS:
+            raise RequestError(
+                f"The tools' schemas have {len(calls.schemas):,} characters, and the limit is "
+                f"{MAX_TOOLS_CHARACTERS:,}. Give fewer tools."
+            )
+        return self._compiled(kind, source, wait, calls)
 
-    def _compile(self, kind: GrammarKind, source: str, wait: Wait | None) -> Grammar:
+    def _compile(
+        self, kind: GrammarKind | None, source: str, wait: Wait | None, calls: Calls | None
+    ) -> Grammar:
         from tpullm.grammar.source import build
 
-        return build(self._vocabulary, kind, source, wait)
+        return build(self._vocabulary, kind, source, wait, calls)
 
     @functools.cached_property
     def _vocabulary(self) -> "GrammarVocabulary":

@@ -57,11 +57,22 @@ _UNQUOTED = {
     "date-time": f"[0-9-]{{10}}T{_ZONED}",
     "duration": f"P([0-9]+W|{_SPAN}|([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)({_SPAN})?)",
 }
+# These match every form of each, and some texts that are none.
+_LOOSE_TIME = r"[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]+)?([Zz]|[+-][0-9]{2}:[0-9]{2})"
+_LOOSE = _UNQUOTED | {
+    "email": ".*@.*",
+    "hostname": "[a-zA-Z0-9.-]+",
+    "ipv6": "[0-9a-fA-F:.]+",
+    "uri": "[a-zA-Z][a-zA-Z0-9+.-]*:[^ ]*",
+    "time": _LOOSE_TIME,
+    "date-time": f"{_DATE}[Tt]{_LOOSE_TIME}",
+    "duration": "[+-]?P[0-9.,YMWDTHS]+",
+}
 
 
-def text_patterns(name: str) -> list[str]:
-    """The patterns that a string of this format must all match, where it is written without quotes."""
-    rule = FORMATS[name]
+def text_patterns(name: str, widest: bool = False) -> list[str]:
+    """The patterns that a string of this format must all match, where llguidance is not given the format."""
+    rule, forms = FORMATS[name], _LOOSE if widest else _UNQUOTED
     kinds = [each["format"] for each in rule.get("anyOf", [rule]) if "format" in each]
-    whole = [f"^({'|'.join(_UNQUOTED[kind] for kind in kinds)})$"] if kinds else []
-    return [*whole, *([rule["pattern"]] if "pattern" in rule else [])]
+    whole = [f"^({'|'.join(forms[kind] for kind in kinds)})$"] if kinds else []
+    return whole + ([rule["pattern"]] if "pattern" in rule and not (widest and whole) else [])

@@ -5,13 +5,13 @@ llguidance's own translation has no way to correct its numbers, and knows no "pr
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from tpullm.errors import RequestError
 from tpullm.grammar import json_scalars as scalars
 from tpullm.grammar.cases import Case, Cases, Pointers
-from tpullm.grammar.json_schema import ROOT, read_schema, refuse
+from tpullm.grammar.json_schema import ROOT, Fit, read_schema, refuse
 from tpullm.grammar.lark import Rules, may_match, one_of
 from tpullm.grammar.numbers import MAX_DIGITS
 from tpullm.grammar.patterns import Pattern
@@ -32,21 +32,23 @@ _Keys = tuple[str, tuple[Pattern, ...]]
 
 
 def schema_to_lark(schema: object) -> str:
-    return Writer(schema).write()
+    rules = Rules()
+    return rules.lark(Writer(schema, rules).write())
 
 
 class Writer:
     """`grammar/arguments.py` has subclasses that write other notations."""
 
-    def __init__(self, schema: object) -> None:
-        self._schemas = read_schema(schema)
-        self._cases = Cases(self._schemas)
-        self._rules = Rules()
+    def __init__(self, schema: object, rules: Rules, fit: Fit = Fit.STRICT) -> None:
+        self._schemas = read_schema(schema, fit)
+        self._cases = Cases(self._schemas, fit)
+        self._rules, self._fit = rules, fit
         self._names: dict[Pointers, str] = {}
         self._pending: list[Pointers] = []
         self._leaf = functools.cache(lambda definition: self._rules.rule([definition]))
 
     def write(self) -> str:
+        """Add the schema's rules, and return the one to start from."""
         try:
             return self._write()
         except RecursionError:
@@ -58,9 +60,6 @@ class Writer:
 
     def _start(self) -> str:
         return self._value((ROOT,))
-
-    def _ordered(self, case: Case) -> list[str]:
-        return list(case.names)
 
     def _pair(self, name: str, pointers: Pointers) -> list[str]:
         return [one_of([scalars.spell(name)]), _COLON, self._value(pointers)]
@@ -77,7 +76,7 @@ class Writer:
                 f'The JSON schema\'s "$ref" and "prefixItems" make rules {depth:,} deep, and the limit is '
                 f"{MAX_RULE_DEPTH:,}. Shorten the longest chain of them."
             )
-        return self._rules.lark(start)
+        return start
 
     def _rule(self, *branches: list[str]) -> str:
         self._cases.spend(_RULE_WORK)
@@ -92,46 +91,45 @@ class Writer:
         return self._names[pointers]
 
     def _branches(self, pointers: Pointers) -> Iterator[list[str]]:
-        words = []
+        constants = []
         for case in self._cases.of(pointers):
-            yield from self._branches_of(case)
-            words += [word for value in self._constants(case) for word in self._spellings(value)]
-        if words:
-            yield [self._rules.terminal(one_of(words))]
+            constants += self._constants(case)
+            if case.constants is None:
+                yield from self._numbers(case)
+                yield from self._containers(case)
+                yield from self._strings(case) if "string" in case.types else ()
+        yield from self._literals(constants)
 
     def _constants(self, case: Case) -> list[Any]:
         if case.constants is None:
             return [value for name, listed in _WORDS.items() if name in case.types for value in listed]
         return scalars.constants(case)
 
-    def _spellings(self, value: Any) -> list[str]:
-        return [
-            scalars.spell(value),
-            *([str(int(value))] if isinstance(value, float) and value.is_integer() else []),
-        ]
-
-    def _branches_of(self, case: Case) -> Iterator[list[str]]:
-        """All but its constants."""
-        yield from self._containers_and_numbers(case)
-        if case.constants is None:
-            yield from self._strings(case)
+    def _literals(self, values: list[Any]) -> Iterator[list[str]]:
+        words = [scalars.spell(value) for value in values]
+        words += [str(int(value)) for value in values if isinstance(value, float) and value.is_integer()]
+        if words:
+            yield [self._rules.terminal(one_of(words))]
 
     def _strings(self, case: Case) -> Iterator[list[str]]:
-        if "string" in case.types and (rule := scalars.string_rule(case)):
+        if rule := scalars.string_rule(case):
             yield [self._leaf(rule)]
 
-    def _containers_and_numbers(self, case: Case) -> Iterator[list[str]]:
-        if case.constants is not None:
-            return
+    def _numbers(self, case: Case) -> Iterator[list[str]]:
         if "integer" in case.types and case.values("multipleOf"):
             if rule := scalars.multiples_rule(case):
                 yield [self._leaf(rule)]
         elif "integer" in case.types and (terminal := scalars.number_terminal(case)):
             yield [self._rules.terminal(terminal)]
+
+    def _containers(self, case: Case) -> Iterator[list[str]]:
         if "array" in case.types:
-            yield from (['"["', *items, '"]"'] for items in self._items(case))
+            yield from (branch for items in self._items(case) for branch in self._enclosed("[]", items))
         if "object" in case.types:
-            yield from (['"{"', *members, '"}"'] for members in self._members(case))
+            yield from (branch for members in self._members(case) for branch in self._enclosed("{}", members))
+
+    def _enclosed(self, brackets: str, symbols: list[str]) -> Iterator[list[str]]:
+        yield [f'"{brackets[0]}"', *symbols, f'"{brackets[1]}"']
 
     def _items(self, case: Case) -> list[list[str]]:
         least, most = case.least("Items"), case.most("Items")
@@ -145,8 +143,8 @@ class Writer:
         # An optional item may come only after the one before it.
         while len(head) > max(least, 1):
             tail = head.pop()
-            head[-1] = self._rule([head[-1]], [head[-1], _COMMA, tail])
-        filled = [[symbol for item in head for symbol in (_COMMA, item)][1:]] if head else []
+            head[-1] = self._rule([head[-1]], [head[-1], self._comma, tail])
+        filled = [[symbol for item in head for symbol in (self._comma, item)][1:]] if head else []
         return filled if least else [*filled, []]
 
     def _several(self, item: str, least: int, most: int | None) -> str:
@@ -162,7 +160,7 @@ class Writer:
             refuse("minProperties", path, 'could be met by repeating a key. List the keys in "required"')
         spare = None if most is None else most - len(required)
         key_cases = self._key_cases(case)
-        declared = [(self._member(case, name, key_cases), name in required) for name in self._ordered(case)]
+        declared = [(self._member(case, name, key_cases), name in required) for name in case.names]
         others = self._other_members(case, key_cases) if spare is None or spare > 0 else []
         rest = [(self._several(self._rule(*others), 1, spare), False)] if others else []
         optional = [rule for rule, needed in declared + rest if not needed]
@@ -242,15 +240,25 @@ class Writer:
         terms.append(f'/"{_PLAIN}{{{least},{"" if most is None else most}}}"/' if restricted else ANY_STRING)
         if case.names:
             terms.append(f"~{one_of(map(scalars.spell, case.names))}")
-        groups: list[_Keys] = [(" & ".join(terms), ())]
+        groups = self._split_keys(
+            " & ".join(terms), patterns, lambda pattern, widest: pattern.for_keys(widest)
+        )
+        for keys, matched in self._with_keys(groups) if restricted else groups:
+            yield self._rules.terminal(keys), self._cases.of_undeclared(case, matched)
+
+    def _split_keys(
+        self, every_key: str, patterns: Iterable[Pattern], matching: Callable[[Pattern, bool], str]
+    ) -> list[_Keys]:
+        """Sort keys by the patterns that they match. `matching(pattern, widest)` is a terminal for those."""
+        groups: list[_Keys] = [(every_key, ())]
+        is_wide = self._fit is Fit.WIDE
         for pattern in patterns:
-            inside, outside = pattern.for_keys(), pattern.for_keys(widest=True)
+            inside, outside = matching(pattern, is_wide), matching(pattern, not is_wide)
             groups = self._with_keys(
                 [(f"{keys} & {inside}", (*matched, pattern)) for keys, matched in groups]
                 + [(f"{keys} & ~{outside}", matched) for keys, matched in groups]
             )
-        for keys, matched in self._with_keys(groups) if restricted else groups:
-            yield self._rules.terminal(keys), self._cases.of_undeclared(case, matched)
+        return groups
 
     def _with_keys(self, groups: list[_Keys]) -> list[_Keys]:
         self._cases.spend(_KEY_WORK * sum(keys.count(" & ") + 1 for keys, _ in groups))

@@ -26,8 +26,19 @@ def spell(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def number_terminal(case: Case) -> str | None:
-    patterns = _range(case).patterns(floats="number" in case.types)
+def number_terminal(case: Case, every_spelling: bool = False) -> str | None:
+    return _number_terminal(_range(case), "number" in case.types, every_spelling)
+
+
+def constant_terminal(number: float) -> str | None:
+    """Every spelling of one number."""
+    only = Range().above(number, exclusive=False).below(number, exclusive=False)
+    return _number_terminal(only, type_of(number) == "number", every_spelling=True)
+
+
+@functools.lru_cache(256)
+def _number_terminal(bounds: Range, floats: bool, every_spelling: bool) -> str | None:
+    patterns = bounds.every_spelling(floats) if every_spelling else bounds.patterns(floats)
     return f"/{'|'.join(patterns)}/" if patterns else None
 
 

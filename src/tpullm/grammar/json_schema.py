@@ -1,7 +1,9 @@
 """Check a JSON Schema, dropping what only annotates and refusing by name what cannot be enforced."""
 
 import difflib
+import functools
 import sys
+from enum import Enum, auto
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -21,6 +23,18 @@ ROOT = "#"
 Schema = dict[str, Any]
 """Checked keywords. Each inner schema is replaced by its JSON pointer, and "enum" holds only scalars."""
 
+
+class Fit(Enum):
+    """How a grammar fits a schema. No grammar allows exactly the texts that are valid."""
+
+    STRICT = auto()
+    """For a response format: valid values, as they are usually spelt. What it cannot enforce is refused."""
+    NARROW = auto()
+    """For a forced call: likewise, but in any order, and it passes over a keyword that it cannot enforce."""
+    WIDE = auto()
+    """For a call that the model chose to make: every valid value in every spelling, and few others."""
+
+
 _ONE_SCHEMA = ("items", "additionalProperties", "propertyNames")
 _SCHEMA_LISTS = ("prefixItems", "allOf", "anyOf", "oneOf")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
@@ -34,39 +48,42 @@ _UNSUPPORTED = frozenset(
 )
 # Pydantic leaves the first four in the schema of a bounded union.
 _MEANT = dict(zip(("ge", "gt", "le", "lt"), BOUNDS, strict=True)) | {key.lower(): key for key in _KEYWORDS}
+# The first of each pair says which items or properties the second is not about.
+_LEAVES_TO = {"prefixItems": "items", "patternProperties": "additionalProperties"}
 
 
-def read_schema(schema: object) -> dict[str, Schema]:
+class _TooLarge(RequestError):
+    """No fit passes over a limit."""
+
+
+def read_schema(schema: object, fit: Fit = Fit.STRICT) -> dict[str, Schema]:
     """The schema and all those inside it, by JSON pointer."""
-    reader = _Reader()
+    reader = _Reader(fit)
     reader.read(schema, ROOT, depth=0)
     for path, checked in reader.schemas.items():
         if (target := checked.get("$ref", ROOT)) not in reader.schemas:
-            refuse("$ref", path, f"points to {target!r}, which is not a schema inside this one")
+            if fit is Fit.STRICT:
+                refuse("$ref", path, f"points to {target!r}, which is not a schema inside this one")
+            del checked["$ref"]
     return reader.schemas
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, fit: Fit) -> None:
         self.schemas: dict[str, Schema] = {}
+        self._fit = fit
         self._count = 0
 
     def read(self, schema: object, path: str, depth: int) -> str:
         _check_depth(path, depth)
         self._count += 1
         if self._count > MAX_SUBSCHEMAS:
-            raise RequestError(
-                f"The JSON schema holds more than {MAX_SUBSCHEMAS:,} schemas. Make it smaller."
-            )
+            raise _TooLarge(f"The JSON schema holds more than {MAX_SUBSCHEMAS:,} schemas. Make it smaller.")
         if isinstance(schema, bool):
             return self._add(path, {} if schema else {"type": []})
         if not isinstance(schema, dict):
             raise RequestError(f"The JSON schema has {schema!r:.80} at {path}. Write a schema object there.")
-        checked: Schema = {
-            keyword: self._read_keyword(keyword, value, path, depth)
-            for keyword, value in schema.items()
-            if _constrains(keyword, value, path)
-        }
+        checked = self._read_keywords(schema, path, depth)
         if constants := [checked.pop(keyword) for keyword in ("enum", "const") if keyword in checked]:
             checked["allOf"] = [*constants, *checked.get("allOf", ())]
         match schema:
@@ -77,6 +94,22 @@ class _Reader:
     def _add(self, path: str, schema: Schema) -> str:
         self.schemas[path] = schema
         return path
+
+    def _read_keywords(self, schema: dict[str, Any], path: str, depth: int) -> Schema:
+        checked: Schema = {}
+        for keyword, value in schema.items():
+            try:
+                if _constrains(keyword, value, path):
+                    checked[keyword] = self._read_keyword(keyword, value, path, depth)
+            except RequestError as error:
+                if self._fit is Fit.STRICT or isinstance(error, _TooLarge):
+                    raise
+            if self._fit is Fit.WIDE and keyword in _COUNTS and checked.get(keyword, value) != value:
+                del checked[keyword]  # It was lowered.
+        for first, second in _LEAVES_TO.items():
+            if first in schema and first not in checked:
+                checked.pop(second, None)
+        return checked
 
     def _read_keyword(self, keyword: str, value: object, path: str, depth: int) -> object:
         inner = f"{path}/{keyword}"
@@ -94,7 +127,11 @@ class _Reader:
             read = {key: self.read(item, f"{inner}/{_escape(key)}", depth + 1) for key, item in value.items()}
             if keyword == "patternProperties":
                 name = f'"{keyword}" at {path} of the JSON schema'
-                return {Pattern(key, name): pointer for key, pointer in read.items()}
+                patterns = {Pattern(key, name): pointer for key, pointer in read.items()}
+                if self._fit is not Fit.STRICT:
+                    for pattern in patterns:
+                        pattern.for_text()  # A call's keys are matched in this form, which may be refused.
+                return patterns
             return read
         match keyword, value:
             case ("const", _):
@@ -133,9 +170,7 @@ class _Reader:
 
 def _check_depth(path: str, depth: int) -> None:
     if depth > MAX_SCHEMA_DEPTH:
-        raise RequestError(
-            f"The JSON schema is nested more than {MAX_SCHEMA_DEPTH} deep at {path}. Use $defs."
-        )
+        raise _TooLarge(f"The JSON schema is nested more than {MAX_SCHEMA_DEPTH} deep at {path}. Use $defs.")
 
 
 def _constrains(keyword: str, value: object, path: str) -> bool:
@@ -153,6 +188,7 @@ def _constrains(keyword: str, value: object, path: str) -> bool:
     return False
 
 
+@functools.lru_cache(1024)
 def _meant(keyword: str) -> str | None:
     plain = keyword.lower().replace("_", "")
     close = difflib.get_close_matches(plain, _MEANT, n=1, cutoff=0.87)

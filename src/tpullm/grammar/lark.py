@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 
 from llguidance import LLMatcher, LLTokenizer
@@ -45,24 +45,42 @@ def _bytes() -> LLTokenizer:
     return LLTokenizer("byte", slices=[])
 
 
+class Prerequisite(str):
+    """In a branch, a rule that the branch cannot do without, though it does not come at this place."""
+
+
 class Rules:
-    """A grammar in the making. A branch is a list of symbols, which may end in a count, as in r1{2,}."""
+    """A grammar in the making.
+
+    A branch is a list of symbols. A rule among them may have a count, as in r1{2,}, or a parameter, as in
+    r1::set_bit(0). Each branch of a rule with a parameter ends in a condition, such as "%if bit_clear(0)".
+    """
 
     def __init__(self) -> None:
         self.branches: dict[str, list[list[str]]] = {}
         self._terminals: dict[str, str] = {}
+        self._prefix = "r"
+        self._parts: list[Rules] = []
+
+    def part(self) -> "Rules":
+        """More rules of this grammar, which share its terminals and are pruned by themselves."""
+        part = Rules()
+        part._terminals, part._prefix = self._terminals, f"{self._prefix}{len(self._parts)}_"
+        self._parts.append(part)
+        return part
 
     def terminal(self, definition: str) -> str:
         return self._terminals.setdefault(definition, f"T{len(self._terminals)}")
 
     def rule(self, *branches: list[str]) -> str:
-        name = f"r{len(self.branches)}"
+        name = f"{self._prefix}{len(self.branches)}"
         self.branches[name] = list(branches)
         return name
 
     def needs(self, branch: list[str]) -> list[str]:
         """The rules in a branch."""
-        return [name for symbol in branch if (name := symbol.partition("{")[0]) in self.branches]
+        names = (symbol.partition("{")[0].partition("::")[0] for symbol in branch)
+        return [name for name in names if name in self.branches]
 
     def finite(self) -> set[str]:
         """The rules that match some text. Output that entered any other would never end."""
@@ -100,6 +118,13 @@ class Rules:
         return deepest
 
     def lark(self, start: str) -> str:
-        rules = [f"{name}: {' | '.join(map(' '.join, branches))}" for name, branches in self.branches.items()]
         terminals = [f"{name}: {definition}" for definition, name in self._terminals.items()]
-        return "\n".join([f"start: {start}", *rules, *terminals])
+        return "\n".join([f"start: {start}", *self._lines(), *terminals])
+
+    def _lines(self) -> Iterator[str]:
+        for name, branches in self.branches.items():
+            written = [[each for each in branch if not isinstance(each, Prerequisite)] for branch in branches]
+            parameter = "::_" if any(branch[-1].startswith("%if ") for branch in written) else ""
+            yield f"{name}{parameter}: {' | '.join(map(' '.join, written))}"
+        for part in self._parts:
+            yield from part._lines()

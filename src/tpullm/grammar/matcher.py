@@ -16,26 +16,41 @@ MAX_GRAMMAR_SYMBOLS = 500_000
 MAX_COMPILE_FUEL = 1_000_000
 MAX_STEP_FUEL = 200_000
 MAX_STEP_ITEMS = 50_000
+MAX_PARSER_BRANCHES = 2_000
 # GBNF may be parsed a character at a time. The lower limit stops a Lark rule that forces text for ever.
 MAX_GBNF_STEP_ITEMS = 2_000_000
-MAX_PARSER_BRANCHES = 2_000
 
 _limits = functools.partial(
     llguidance.LLParserLimits,
     max_grammar_size=MAX_GRAMMAR_SYMBOLS,
     initial_lexer_fuel=MAX_COMPILE_FUEL,
     step_lexer_fuel=MAX_STEP_FUEL,
+    step_max_items=MAX_STEP_ITEMS,
     max_items_in_row=MAX_PARSER_BRANCHES,
     verbose_errors=False,
+)
+LIMITS = _limits()
+GBNF_LIMITS = _limits(step_max_items=MAX_GBNF_STEP_ITEMS)
+# Where a call's arguments come before its name, the properties of every tool are open at once.
+CALL_LIMITS = _limits(
+    initial_lexer_fuel=20 * MAX_COMPILE_FUEL,
+    step_lexer_fuel=20 * MAX_STEP_FUEL,
+    step_max_items=MAX_GBNF_STEP_ITEMS,
+    max_items_in_row=50 * MAX_PARSER_BRANCHES,
 )
 _MAX_LINE, _MAX_LINES = 200, 12
 _INTERRUPTED = re.compile(r"panic: .*PyErr \{ type: <class '[\w.]*Interrupt'>")
 
 
 class CompiledGrammar:
-    def __init__(self, vocabulary: GrammarVocabulary, definition: str, name: str, gbnf: bool = False) -> None:
-        self._vocabulary = vocabulary
-        limits = _limits(step_max_items=MAX_GBNF_STEP_ITEMS if gbnf else MAX_STEP_ITEMS)
+    def __init__(
+        self,
+        vocabulary: GrammarVocabulary,
+        definition: str,
+        name: str,
+        limits: llguidance.LLParserLimits = LIMITS,
+    ) -> None:
+        self.vocabulary = vocabulary
         self._initial = llguidance.LLMatcher(vocabulary.backend, definition, log_level=0, limits=limits)
         problems = self._initial.get_grammar_warnings() if not self._initial.is_error() else []
         # Some dead ends and excesses show only in a mask, so take the first that involves a choice.
@@ -48,7 +63,7 @@ class CompiledGrammar:
             raise RequestError(f"{name} cannot be enforced: {problem}")
 
     def start(self) -> "GrammarMatcher":
-        return GrammarMatcher(self._vocabulary, self._initial.deep_copy())
+        return GrammarMatcher(self.vocabulary, self._initial.deep_copy())
 
 
 class GrammarMatcher:

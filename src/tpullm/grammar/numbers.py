@@ -56,6 +56,31 @@ class Range:
             found += [sign + _either(branches)] if branches else []
         return found
 
+    def every_spelling(self, floats: bool) -> list[str]:
+        """Like `patterns`, with 5.0 and 1e3 as integers and with any number of digits.
+
+        A mantissa is in range by itself or lies from 1 to 10. If any could be brought into range by its
+        exponent, no digit would ever be masked.
+        """
+        found = []
+        for sign, side in (("", self), ("-", -self)):
+            plain = [
+                rf"{whole}(?:\.0+)?" for whole in _integers(max(side.least_integer, 0), side.greatest_integer)
+            ]
+            scientific = []
+            if (least := max(side.least_float, 0.0)) <= side.greatest_float:
+                low, high = Fraction(repr(least)), Fraction(repr(side.greatest_float))
+                if high >= _SCALE:
+                    plain.append(f"[1-9][0-9]{{{MAX_DIGITS},}}" + r"(?:\.[0-9]+)?" * floats)
+                if floats:
+                    plain += [f"{decimal}(?:[0-9]{{{MAX_DIGITS},}})?" for decimal in _decimals(low, high)]
+                scientific = _scientific(
+                    max(low, _SMALLEST if floats else Fraction(1)), high, any_mantissa=True
+                )
+            branches = [f"{_either(plain)}(?:[eE][+-]?[0-9]+)?"] if plain else []
+            found += [sign + _either(branches + scientific)] if branches or scientific else []
+        return found
+
 
 def _integers(low: int, high: int) -> list[str]:
     if low > high:
@@ -77,13 +102,14 @@ def _decimals(low: Fraction, high: Fraction) -> list[str]:
     return _spans(start, end, (0, _SCALE - 1), spell)
 
 
-def _scientific(low: Fraction, high: Fraction) -> list[str]:
+def _scientific(low: Fraction, high: Fraction, any_mantissa: bool = False) -> list[str]:
     """Numbers with one digit before the point, and an exponent."""
     if low > high:
         return []
     # From 0 to 1, a model that began "9.5" would have to go on to "e-1" or, as it turns out, "e-50".
     # So the mantissa must be in range by itself, unless the range is one that programs print with exponents.
-    floor, ceiling = (low, high) if _PLAIN[0] <= high < _PLAIN[1] else (Fraction(1), Fraction(10))
+    is_plain = _PLAIN[0] <= high < _PLAIN[1] and not any_mantissa
+    floor, ceiling = (low, high) if is_plain else (Fraction(1), Fraction(10))
 
     def split(value: Fraction) -> tuple[int, int]:
         exponent = len(str(value.numerator * 10**400 // value.denominator)) - 401

@@ -6,6 +6,7 @@ user checks it with, so a class allows the characters that it has under both rea
 
 import itertools
 import re
+from collections.abc import Callable, Iterator
 
 import llguidance
 
@@ -15,6 +16,7 @@ from tpullm.grammar.matcher import explain
 from tpullm.grammar.repetition import CHARACTER_CLASS, check_regex_size
 
 MAX_PATTERN_CHARACTERS = 10_000
+ANY_CHARACTER = r"[\x00-\x{10ffff}]"
 
 _ASCII = {"d": "0-9", "w": "0-9A-Za-z_", "s": r"\x20\t\n\r\f\v"}
 _UNICODE = {
@@ -30,6 +32,9 @@ _MEMBER = re.compile(
 # (\w|\W) is a class by another name.
 _SHORTHANDS = rf"\((?:\?:)?{_SHORTHAND}(?:\|{_SHORTHAND})+\)"
 _ITEM = re.compile(rf"{_SHORTHANDS}|{_ESCAPE}|{CHARACTER_CLASS}|\(\?P?<[^<>]*>|[*+?}}]\+|.", re.DOTALL)
+# With these whole, whatever else is no operator stands for one character.
+_PART = re.compile(rf"{_SHORTHANDS}|\(\?[a-zA-Z-]*[:)]|\{{[\d, ]+\}}|{_ITEM.pattern}", re.DOTALL)
+_OPERATOR = re.compile(r"[()|*+?]|\(\?(?!:\\).*|\{[\d, ]+\}")
 _VERBOSE_FLAG = r"\(\?[a-zA-Z]*x[a-zA-Z-]*"
 _STARTS, _ENDS = ("^", r"\A"), ("$", r"\z")
 
@@ -76,24 +81,21 @@ class Pattern:
         anchored = regex.startswith('"') and ("|", 0) not in zip(self._items, depths, strict=True)
         return f"/{'' if anchored else '.*'}(?:{llguidance.regex_to_lark(regex, '')}).*/"
 
-    def for_text(self) -> str:
-        """A terminal that searches a text which has no quotes around it."""
-        branches: list[list[str]] = [[]]
-        depths = itertools.accumulate((item[0] == "(") - (item[-1] == ")") for item in self._items)
-        for item, depth in zip(self._items, depths, strict=True):
-            if (item, depth) == ("|", 0):
-                branches.append([])
-            else:
-                branches[-1].append(item)
-        regexes = []
-        for items in branches:
-            starts, ends = bool(items) and items[0] in _STARTS, bool(items) and items[-1] in _ENDS
-            inner = items[starts : len(items) - ends]
+    def for_text(self, spell: Callable[[str], str] = str, widest: bool = False) -> str:
+        """A regex that searches a text. `spell` gives a regex for how a class's characters are written."""
+        whole = _PART.findall("".join(self._items))
+        flags = whole.pop(0) if whole and re.fullmatch(r"\(\?[a-zA-Z-]+\)", whole[0]) else ""
+        regexes, anything = [], f"{spell(ANY_CHARACTER)}*"
+        for parts in _branches(whole):
+            starts, ends = bool(parts) and parts[0] in _STARTS, bool(parts) and parts[-1] in _ENDS
+            inner = parts[starts : len(parts) - ends]
             if set(inner) & {*_STARTS, *_ENDS}:
                 raise RequestError(f"{self._name} has ^ or $ inside a branch. Put them at its ends.")
-            regex = "".join(_characters(item, widest=False) or item for item in inner)
-            regexes.append(f"{'(?s:.*)' * (not starts)}(?:{regex}){'(?s:.*)' * (not ends)}")
-        return f"/{llguidance.regex_to_lark('|'.join(regexes), '')}/"
+            regex = "".join(
+                part if _OPERATOR.fullmatch(part) else spell(_class(part, widest)) for part in inner
+            )
+            regexes.append(f"{anything * (not starts)}(?:{regex}){anything * (not ends)}")
+        return f"(?:{flags}{llguidance.regex_to_lark('|'.join(regexes), '')})"
 
     def _without_layout(self, source: str) -> str:
         """llguidance would take the line breaks of a verbose pattern for text to match."""
@@ -106,6 +108,26 @@ class Pattern:
 
 def _error(pattern: str) -> str:
     return llguidance.LLMatcher.validate_grammar(llguidance.LLMatcher.grammar_from_regex(pattern))
+
+
+def _branches(parts: list[str]) -> Iterator[list[str]]:
+    """A regex's alternatives, and in place of one that is a group with ^ or $ in it, that group's."""
+    depths = list(itertools.accumulate((part[0] == "(") - (part[-1] == ")") for part in parts))
+    bars = [index for index, part in enumerate(parts) if (part, depths[index]) == ("|", 0)]
+    for before, end in itertools.pairwise([-1, *bars, len(parts)]):
+        branch = parts[before + 1 : end]
+        is_group = branch[:1] in (["("], ["(?:"]) and all(depths[before + 1 : end - 1])
+        yield from _branches(branch[1:-1]) if is_group and {*_STARTS, *_ENDS} & set(branch) else [branch]
+
+
+def _class(item: str, widest: bool) -> str:
+    """A class for an item that stands for one character."""
+    if item == ".":
+        return ANY_CHARACTER if widest else r"[^\n]"
+    narrow, wide = _characters(item, widest=False), _characters(item, widest=True)
+    if widest and narrow != wide:
+        return rf"[{wide}[^\x00-\x7f]]"  # All that is beyond ASCII costs far less than Unicode's tables.
+    return narrow or f"[{escape(item)}]"
 
 
 def _without(character: str, item: str, widest: bool) -> str:

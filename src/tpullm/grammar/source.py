@@ -7,16 +7,18 @@ from typing import Any, NoReturn
 
 from llguidance import LLMatcher
 
+from tpullm.chat.call_formats import text as const_string
 from tpullm.errors import RequestError
-from tpullm.grammar.compiler import Grammar, Wait
+from tpullm.grammar.calls import call_stages
+from tpullm.grammar.compiler import Calls, Grammar, Wait
 from tpullm.grammar.gbnf import is_gbnf, parse_gbnf
 from tpullm.grammar.json_grammar import schema_to_lark
 from tpullm.grammar.lark import one_of
 from tpullm.grammar.lexemes import gbnf_to_lark
-from tpullm.grammar.matcher import CompiledGrammar
+from tpullm.grammar.matcher import GBNF_LIMITS, LIMITS, CompiledGrammar
 from tpullm.grammar.patterns import Pattern
 from tpullm.grammar.repetition import LARK_TEXT, check_lark_size
-from tpullm.grammar.stages import Bound, StagedGrammar
+from tpullm.grammar.stages import Bound, Stage, StagedGrammar
 from tpullm.grammar.tags import Tags
 from tpullm.grammar.vocabulary import GrammarVocabulary
 from tpullm.grammar.waiting import after_reasoning
@@ -30,19 +32,28 @@ _LARK_REFUSED = re.compile(r"@\w+|\b(?:stop|max_tokens|temperature)(?=\s*=)|%llg
 _LARK_PART = re.compile(rf"{LARK_TEXT}|%json\s*")
 
 
-def build(vocabulary: GrammarVocabulary, kind: str, source: str, wait: Wait | None) -> Grammar:
-    _check_characters(source, kind)
+def build(
+    vocabulary: GrammarVocabulary, kind: str | None, source: str, wait: Wait | None, calls: Calls | None
+) -> Grammar:
     tags = Tags(vocabulary, lambda source: _from_grammar(source, vocabulary))
+    stages: list[Stage] = []
     if kind == "structural_tag":
-        stages = tags.stages(_parse_json(source, kind))
-    else:
-        gbnf = kind == "grammar" and is_gbnf(source)
-        grammar = CompiledGrammar(
-            vocabulary, _to_llguidance(kind, source, vocabulary), f"The {kind} constraint", gbnf
-        )
-        if wait is None:
+        stages += tags.stages(_parse_json(source, kind))
+    elif kind is not None:
+        _check_characters(source, kind)
+        limits = GBNF_LIMITS if kind == "grammar" and is_gbnf(source) else LIMITS
+        definition = _to_llguidance(kind, source, vocabulary)
+        grammar = CompiledGrammar(vocabulary, definition, f"The {kind} constraint", limits)
+        if wait is None and calls is None:
             return grammar
-        stages = [Bound(grammar)]
+        answer = Bound(grammar)
+        stages.append(
+            tags.bound(const_string(wait.reasoning.answer), [answer])
+            if wait and wait.reasoning.answer
+            else answer
+        )
+    if calls:
+        stages += call_stages(vocabulary, calls, amid_text=calls.choice == "auto" and kind is None)
     return StagedGrammar(vocabulary, after_reasoning(stages, *wait, tags, vocabulary) if wait else stages)
 
 

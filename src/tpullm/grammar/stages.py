@@ -20,7 +20,10 @@ class Bound:
     then: Sequence["Stage"] = ()
     """Any of these may follow once it is complete. With none, the text may end."""
     decides: bool = False
-    """Once it is complete, every other reading of the text is dropped."""
+    """Once it is complete, every reading of the text is dropped but those that follow it.
+
+    The token that completes it may then also begin a trigger.
+    """
 
 
 @dataclass(eq=False)
@@ -139,10 +142,9 @@ class StagedMatcher:
                 else:
                     after += self._fed(_distinct(_entered(stage.then)), rest)
             elif matcher and _stays(reading, token_id, moved):
-                following = list(_entered(stage.then)) if matcher.is_complete() else []
-                if following and stage.decides:
-                    return _distinct(following)
-                after += [reading, *following]
+                if stage.decides and matcher.is_complete():
+                    return _distinct(_entered(stage.then, self._vocabulary.spelling(token_id)))
+                after += [reading, *_entered(stage.then if matcher.is_complete() else ())]
         return _distinct(after)
 
     def _fed(self, readings: list[_Reading], data: bytes) -> list[_Reading]:
@@ -162,10 +164,10 @@ class StagedMatcher:
         return stage.barred[pending]
 
 
-def _entered(stages: Sequence[Stage]) -> Iterator[_Reading]:
+def _entered(stages: Sequence[Stage], last_token: bytes = b"") -> Iterator[_Reading]:
     for stage in stages:
         if isinstance(stage, Free):
-            yield _Reading(stage)
+            yield _Reading(stage, None, stage.pending(last_token))
         else:
             yield _Reading(stage, matcher := stage.grammar.start())
             if matcher.is_complete():

@@ -1,17 +1,18 @@
 """Structural tags, which mix free text with constrained stretches, in both of vLLM's forms."""
 
+import functools
 import json
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 
 from tpullm.errors import RequestError
-from tpullm.grammar.arguments import STYLES
-from tpullm.grammar.json_grammar import schema_to_lark
-from tpullm.grammar.lark import escape
+from tpullm.grammar.json_grammar import Writer
+from tpullm.grammar.json_schema import Fit
+from tpullm.grammar.lark import Rules, escape
 from tpullm.grammar.matcher import CompiledGrammar
+from tpullm.grammar.notations import NOTATIONS
 from tpullm.grammar.patterns import Pattern
 from tpullm.grammar.stages import Bound, Free, Stage, StagedMatcher
 from tpullm.grammar.vocabulary import GrammarVocabulary
@@ -24,7 +25,7 @@ _KEYS = {
     "const_string": {"value"},
     "regex": {"pattern"},
     "grammar": {"grammar"},
-    "json_schema": {"json_schema", "style", "title", "or_any_object"},
+    "json_schema": {"json_schema", "style"},
     "qwen_xml_parameter": {"json_schema"},
     "any_text": set(),
     "tag": {"begin", "content", "end"},
@@ -52,7 +53,8 @@ class Tags:
         raise RequestError(f'{_NAME} needs a "format", or else "structures" and "triggers".')
 
     def bound(self, element: object, then: Sequence[Stage] = ()) -> Bound:
-        lark = _Lark(self._vocabulary, self._to_lark).write(element)
+        rules = Rules()
+        lark = rules.lark(Elements(self._vocabulary, rules, self._to_lark).expression(element))
         return Bound(CompiledGrammar(self._vocabulary, LLMatcher.grammar_from_lark(lark), _NAME), then)
 
     def _stages(self, element: Any) -> Sequence[Stage]:
@@ -84,21 +86,19 @@ class Tags:
         return [tags if element.get("at_least_one") else free]
 
 
-class _Lark:
-    def __init__(self, vocabulary: GrammarVocabulary, to_lark: Callable[[str], str]) -> None:
-        self._vocabulary, self._to_lark = vocabulary, to_lark
-        self._rules: dict[str, str] = {}
+class Elements:
+    """Writes the elements of a structural tag into a grammar's rules."""
 
-    def write(self, element: object) -> str:
-        start = self._element(element, 0)
-        return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in self._rules.items())])
+    def __init__(self, vocabulary: GrammarVocabulary, rules: Rules, to_lark: Callable[[str], str]) -> None:
+        self._vocabulary, self._rules, self._to_lark = vocabulary, rules, to_lark
+        self._rule = functools.cache(lambda body: rules.rule([body]))
 
-    def _element(self, element: Any, depth: int) -> str:
+    def expression(self, element: Any, depth: int = 0) -> str:
         if depth > MAX_DEPTH:
             raise RequestError(f"{_NAME} is nested more than {MAX_DEPTH} deep.")
 
         def inner(element: object) -> str:
-            return self._text(element) if isinstance(element, str) else self._element(element, depth + 1)
+            return self._text(element) if isinstance(element, str) else self.expression(element, depth + 1)
 
         match _checked(element):
             case {"type": "const_string", "value": str(text)}:
@@ -106,9 +106,9 @@ class _Lark:
             case {"type": "regex", "pattern": str(pattern)}:
                 return f"/(?:{regex_to_lark(Pattern(pattern, 'A regex of the structural tag').regex(), '')})/"
             case {"type": "grammar", "grammar": str(source)}:
-                return self._nested(self._to_lark(source))
+                return self._rule(f"%lark {{\n{self._to_lark(source)}\n}}")
             case {"type": "json_schema" | "qwen_xml_parameter", "json_schema": _}:
-                return self._nested(self._schema(element))
+                return self._schema(element)
             case {"type": "sequence", "elements": list(elements)}:
                 return " ".join(map(inner, elements)) or '""'
             case {"type": "or", "elements": [_, *_] as elements}:
@@ -138,22 +138,15 @@ class _Lark:
 
     def _schema(self, element: dict[str, Any]) -> str:
         style = "qwen_xml" if element["type"] == "qwen_xml_parameter" else element.get("style", "json")
-        if style not in ("json", *STYLES):
-            raise RequestError(f"{_NAME} has the style {style!r:.80}. Use one of json, {', '.join(STYLES)}.")
-
-        def lark(schema: object) -> str:
-            return (
-                schema_to_lark(schema) if style == "json" else STYLES[style](schema, self._vocabulary).write()
-            )
-
+        if style not in ("json", "qwen_xml"):
+            raise RequestError(f"{_NAME} has the style {style!r:.80}. Use json or qwen_xml.")
+        schema, rules = element["json_schema"], self._rules.part()
         try:
-            return lark(element["json_schema"])
+            if style == "json":
+                return Writer(schema, rules).write()
+            return NOTATIONS[style](schema, rules, Fit.STRICT, self._vocabulary).write()
         except RequestError as error:
-            problem = f"{element.get('title', _NAME)} cannot be enforced: {error}"
-            if not element.get("or_any_object"):
-                raise RequestError(problem) from None
-        warnings.warn(f"{problem} Its calls will be well formed, with any arguments.", stacklevel=2)
-        return lark({"type": "object"})
+            raise RequestError(f"{_NAME} cannot be enforced: {error}") from None
 
     def _text(self, text: str) -> str:
         pieces = self._vocabulary.pieces(text)
@@ -169,13 +162,7 @@ class _Lark:
             return f"/(?s:.*)/ {self._text(end)}"
         mark = escape(first)
         text = f"/(?s:.*){mark}/ & ~/(?s:.*){mark}(?s:.+)/"
-        return f"{self._rules.setdefault(text, f'E{len(self._rules)}')} {self._text(end.removeprefix(first))}"
-
-    def _nested(self, lark: str) -> str:
-        return self._rule(f"%lark {{\n{lark}\n}}")
-
-    def _rule(self, body: str) -> str:
-        return self._rules.setdefault(body, f"e{len(self._rules)}")
+        return f"{self._rules.terminal(text)} {self._text(end.removeprefix(first))}"
 
 
 def _checked(element: Any) -> Any:

@@ -14,8 +14,6 @@ def after_reasoning(
     stages: Sequence[Stage], reasoning: Reasoning, has_begun: bool, tags: Tags, vocabulary: GrammarVocabulary
 ) -> Sequence[Stage]:
     """Unless the prompt `has_begun` the reasoning, the model may do without it."""
-    if reasoning.answer:
-        stages = [tags.bound(text(reasoning.answer), stages)]
     is_free = all(isinstance(stage, Free) for stage in stages)
     closing = [text(reasoning.close + reasoning.resume), *[_GAP] * (not reasoning.resume)]
     then = stages if is_free else [tags.bound({"type": "sequence", "elements": closing}, stages)]

@@ -150,9 +150,10 @@ def test_the_state_dict_of_transformers_gives_its_logits(family, tmp_path):
     np.testing.assert_allclose(engine.model.apply(engine.params, ids)[0], expected, atol=5e-4)
 
     model.save_pretrained(tmp_path / "old")
+    tied = {"tie_word_embeddings": model.config.tie_word_embeddings}
     for options in ({}, {"quantization": "int8"}):
         loaded = Engine(tmp_path / "old", **small, **options)
-        dummy = Engine(tmp_path / "old", **small, load_format="dummy", **options)
+        dummy = Engine(tmp_path / "old", **small, load_format="dummy", hf_overrides=tied, **options)
         dummy.update_weights(dict(state))
         assert_same(dummy, loaded)
         if not options:

@@ -40,14 +40,10 @@ class LiveWeights:
     """The executor holds the only lasting copy. If that is packed, `params` are unpacked on request."""
 
     def __init__(
-        self,
-        executor: JaxExecutor,
-        blueprint: Blueprint,
-        names: Collection[str],
-        unused: UnusedTensors | None = None,
+        self, executor: JaxExecutor, blueprint: Blueprint, names: Collection[str], unused: UnusedTensors
     ) -> None:
         """`names` are those of the checkpoint's tensors."""
-        self._names, self._unused = names, unused or UnusedTensors(None)
+        self._names, self._unused = names, unused
         self._executor, self._blueprint, self._kernels = executor, blueprint, blueprint.kernels
         self._mtp: _MtpWeights | None = None
         self._lent: list[weakref.ref] = []

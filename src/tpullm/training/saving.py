@@ -50,7 +50,7 @@ class Saver:
         config: EngineConfig,
         blueprint: Blueprint,
         names: Collection[str],
-        unused: UnusedTensors | None = None,
+        unused: UnusedTensors,
     ) -> None:
         """`names` are those of the tensors in `folder`. Its small files are read now, as it may not last."""
         self._blueprint, self._names, self._quantization = blueprint, names, config.quantization
@@ -58,7 +58,7 @@ class Saver:
         values = overridden(stored, config.hf_overrides or {})
         self._config = _with_dtype({**values, "dtype": None}, blueprint.dtype.name)
         self._files = _read_files(folder, tokenizer_folder)
-        self._unused = unused or UnusedTensors(folder)
+        self._unused = unused
 
     @on_own_mesh
     def save(self, path: str | os.PathLike[str], model: Decoder, resume: Resume, extra: object) -> None:

@@ -100,6 +100,7 @@ def test_a_copy_in_other_shards_resumes_at_another_speed(toy, batch, default_mod
     (copy / "model.safetensors.index.json").write_text(json.dumps(index))
     (copy / "chat_template.jinja").write_bytes(b"{{ messages }}\r\n")
     (copy / "README.md").write_text("A copy.")
+    (copy / "chat_template.json").write_text("{}")  # It is never read beside chat_template.jinja.
     assert batch(None, "--model", str(copy), "--block-size", "4", "--seed", "0", "--dtype", "auto") == 0
     assert [record["response"]["body"]["choices"] for record in results(batch.output)] == choices
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tpullm.base.files import read_bytes
-from tpullm.checkpoints.layout import SMALL_FILES, TOKENIZER_FILES, files_among, files_in
+from tpullm.checkpoints.layout import SMALL_FILES, TOKENIZER_FILES, files_among, files_in, is_replaced
 from tpullm.checkpoints.safetensors import SafetensorsFolder
 from tpullm.checkpoints.saved import Contents, is_saved
 from tpullm.errors import CheckpointError
@@ -21,7 +21,7 @@ _NUM_THREADS = 8  # Each maps one tensor at a time.
 
 def model_fingerprint(folder: Path, with_weights: bool) -> dict[str, str]:
     """Return a digest of each part that decides the model's answers. The tokenizer's covers its templates."""
-    names = _small_files(folder)
+    names = [name for name in _small_files(folder) if not is_replaced(folder, name)]
     tokenizer_files = files_among(names, TOKENIZER_FILES)
     return {
         "weights": _weights_digest(folder) if with_weights else "dummy",

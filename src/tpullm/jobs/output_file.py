@@ -45,7 +45,7 @@ class Origin:
         parts = [words for part, words in _MODEL_PARTS.items() if model.get(part) != self.model[part]]
         if not parts:
             return None
-        remedy = f", which a hub model had at --revision {commit}" if commit else ""
+        remedy = f" (--revision {commit} loads that model from the hub)" if commit else ""
         return f"its results are of a model with {' and '.join(parts)}{remedy}"
 
     def _other_settings(self, settings: Mapping[str, object]) -> str | None:

@@ -57,9 +57,13 @@ def test_embeddings_on_a_real_model(batch, tiny_llama):
     lines = [
         openai(EMBEDDINGS, input=["a b", "c"]),
         openai(EMBEDDINGS, input="c", encoding_format="base64", dimensions=8),
+        openai(EMBEDDINGS, input="c", dimensions=9999),
+        openai(EMBEDDINGS, input="c", prompt_name="query"),
     ]
     assert batch(lines, "--model", str(tiny_llama), "--max-num-batched-tokens", "8") == 0
-    floats, packed = (record["response"]["body"]["data"] for record in results(batch.output))
+    records = results(batch.output)
+    floats, packed = (record["response"]["body"]["data"] for record in records[:2])
+    assert "dimensions" in records[2]["error"]["message"] and "'query'" in records[3]["error"]["message"]
     wanted = [
         result.outputs.embedding
         for result in Engine(tiny_llama, max_num_batched_tokens=8).embed(["a b", "c"])
@@ -117,7 +121,14 @@ def test_a_setting_in_another_spelling_is_refused_and_data_passes(toy, batch):
     data = {
         **{"id": 1, "prompt_id": 2, "n_tokens": 3, "num_tokens": 4, "speed": 5, "tool": "a", "verbosity": 2},
         **{"options": {"A": "yes"}, "metadata": {"temperature": 1}, "prediction": "a", "input": "b"},
-        **{"prompt_tokens": 6, "step": 7, "topic": "c", "system": "", "max_new_tokens": None},
+        **{
+            "prompt_tokens": 6,
+            "step": 7,
+            "topic": "c",
+            "function": "d",
+            "system": "",
+            "max_new_tokens": None,
+        },
     }
     lines = [{"prompt": "a", key: value} for key, (value, _) in settings.items()]
     assert batch([*lines, {"prompt": "a", **data}]) == 0

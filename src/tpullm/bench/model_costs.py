@@ -64,7 +64,7 @@ class ModelCosts:
 
 def model_costs(name: str | os.PathLike[str], config: EngineConfig) -> ModelCosts:
     folder = locate(name, config.revision, weights=False, files=CONFIG_FILES)
-    model_config = ModelConfig.read(folder, config.hf_overrides)
+    model_config = ModelConfig.read(folder, config.hf_overrides, config.language_model_only)
     dtype, fp8_cache = compute_dtype(config.dtype, model_config), config.kv_cache_dtype == "fp8"
     mesh = jax.sharding.AbstractMesh((config.tensor_parallel_size,), (TENSOR,))
     try:

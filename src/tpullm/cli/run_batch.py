@@ -74,9 +74,8 @@ def _find_model(given: argparse.Namespace, source: InputFile) -> tuple[str, Path
     """Return the model's name and its folder, which is one commit or one save for the whole run."""
     number, name = (None, given.model) if given.model is not None else _model_of_lines(source)
     try:
-        return name, open_snapshot(name, given.revision).fetch(
-            SMALL_FILES, weights=given.load_format != "dummy"
-        )
+        snapshot = open_snapshot(name, given.revision)
+        return name, snapshot.fetch(SMALL_FILES, weights=given.load_format != "dummy")
     except CheckpointError as error:
         if number is None:
             raise

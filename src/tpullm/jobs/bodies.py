@@ -99,10 +99,8 @@ class BodyReader:
 
     def _embeddings(self, body: Mapping[str, Any]) -> Job:
         check.choice("encoding_format", encoding := body.get("encoding_format", "float"), ["float", "base64"])
-        width = self.model.shape.hidden_size
-        pooler = embedder(
-            self.model, None, True, check.integer("dimensions", body.get("dimensions", width), 1, width)
-        )
+        prompt_name = check.optional_text("prompt_name", body.get("prompt_name"))
+        pooler = embedder(self.model, None, None, body.get("dimensions"), prompt_name=prompt_name)
         specs = [pooler.spec(self.intake, prompt, None, None) for prompt in _prompts("input", body)]
         return Job(specs, partial(embedding_response, pooler=pooler, encoding=encoding))
 

@@ -26,7 +26,7 @@ KEYS = {
         *_SAMPLING,
     ),
     COMPLETIONS: ("prompt", "echo", "best_of", *_SAMPLING),
-    EMBEDDINGS: ("input", "encoding_format", "dimensions"),
+    EMBEDDINGS: ("input", "encoding_format", "dimensions", "prompt_name"),
 }
 """The fields that decide an answer, by URL. The first is required."""
 

@@ -12,7 +12,7 @@ from tpullm.jobs.fields import CHAT, COMPLETIONS, KEYS, OPENAI_ONLY, OTHER_ENGIN
 
 _ENVELOPE = ("custom_id", "method", "url", "body")
 # These are settings or nearly so, but far more often the columns of a data set.
-_DATA = ("audio", "modalities", "moderation", "verbosity", "speed", "spot", "tool", "logprob")
+_DATA = ("audio", "modalities", "moderation", "verbosity", "speed", "spot", "tool", "function", "logprob")
 # Other engines nest their settings under these keys, which data sets use too.
 _NESTS = (
     *("samplingparams", "generationconfig", "generationkwargs", "genkwargs", "inferenceconfig"),

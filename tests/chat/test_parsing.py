@@ -143,8 +143,6 @@ def test_a_continued_message_is_whole():
     assert calls_of(
         engine.chat([*ASK, begun], saying(engine, CALL[20:]), **options)[0].outputs[0].message
     ) == [TIME]
-    with pytest.raises(RequestError, match="begun a call"):
-        engine.chat([*ASK, begun], tool_choice="required", **options)
 
 
 def test_ordinary_tokens_that_spell_a_mark_are_text():

@@ -1,6 +1,6 @@
 """How each family of models writes reasoning and calls, as data.
 
-A format is read by a `response_template`, and written by pieces of a structural tag (`grammar/tags.py`).
+A format is read by a `response_template`, and written by pieces of a structural tag (`grammar/calls.py`).
 """
 
 import json
@@ -47,7 +47,7 @@ class Syntax:
     triggers: tuple[str, ...]
     """Free text becomes a call at one of these."""
     layouts: tuple[tuple[Piece, ...], ...]
-    """The ways to write one call."""
+    """The ways to write one call. Where it is a JSON object, its "{" and "}" are pieces of their own."""
     between: Piece | None
     """What separates calls, or None if a turn may have only one."""
     around: tuple[str, str] = ("", "")

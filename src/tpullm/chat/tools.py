@@ -31,7 +31,6 @@ class Tools:
             schema = arguments_schema(name, function.get("parameters"))
             if self.schemas.setdefault(name, schema) != schema:
                 raise RequestError(f"Two different tools are named {name!r:.80}. Rename one.")
-        self.parameters = self.schemas
 
 
 def read_tools(tools: object) -> list[Message] | None:
@@ -116,56 +115,3 @@ def read_tool_choice(choice: object, tools: Tools | None) -> str | tuple[str]:
         f'tool_choice is {choice!r:.80}. Give "auto", "none", "required" or '
         '{"type": "function", "function": {"name": ...}}.'
     )
-
-
-ANY_TYPE = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
-_TYPE_OF = {
-    type(None): "null",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-}
-_MAX_SCHEMAS = 200  # That are looked at for one argument. References may go round.
-
-
-def argument_types(parameters: object, key: str | None) -> frozenset[str]:
-    """At least the types that the schema allows for an argument. None stands for an undeclared one."""
-    left = _MAX_SCHEMAS
-
-    def types(schema: object) -> frozenset[str]:
-        nonlocal left
-        left -= 1
-        if not isinstance(schema, dict) or left < 0:
-            return ANY_TYPE
-        match schema:
-            case {"type": str(name)}:
-                return frozenset([name, "null"] if schema.get("nullable") else [name])
-            case {"type": list(names)}:
-                return frozenset(map(str, names))
-            case {"const": value}:
-                return frozenset([_TYPE_OF[type(value)]])
-            case {"enum": list(values)}:
-                return frozenset(_TYPE_OF[type(value)] for value in values)
-            case {"anyOf": list(branches)} | {"oneOf": list(branches)}:
-                return frozenset().union(*map(types, branches))
-            case {"allOf": [first, *_]}:
-                return types(first)
-        return types(_target(parameters, schema.get("$ref")))
-
-    match parameters:
-        case {"properties": dict(properties)} if key in properties:
-            return types(properties[key])
-        case {"additionalProperties": others} if "patternProperties" not in parameters:  # type: ignore[operator]
-            return types(others)
-    return ANY_TYPE
-
-
-def _target(root: object, reference: object) -> object:
-    if not isinstance(reference, str):
-        return None
-    for step in reference.split("/")[1:]:
-        root = root.get(step) if isinstance(root, Mapping) else None
-    return root

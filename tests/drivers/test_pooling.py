@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -129,3 +130,33 @@ def test_either_spelling_of_the_modes(tmp_path, settings, modes):
 def test_what_is_not_obeyed_is_refused_by_name(tmp_path, files, message):
     folder = with_pooling(tmp_path, **{"settings": {}} | files)
     assert re.search(message, Pooling.read(folder, None, ModelConfig({}), 8).obstacle)
+
+
+def test_instructions_and_limits_are_for_texts_alone(tiny_llama, tmp_path):
+    folder = with_pooling(
+        shutil.copytree(tiny_llama, tmp_path / "model"),
+        {"pooling_mode": "mean", "include_prompt": False},
+        config_sentence_transformers={"prompts": {"a": "A", "b": "B"}, "default_prompt_name": "a"},
+        sentence_bert_config={"max_seq_length": 4},
+    )
+    engine = Engine(folder, **SHAPE)
+    encode = engine.tokenizer.encode
+    for options, prompt, expected in [
+        ({}, "x" * 10**5, encode("Axx")),
+        ({"prompt_name": "b"}, {"prompt": "x", "cache_salt": "s"}, encode("Bx")),
+        ({"instruction": ""}, "x", encode("x")),
+        ({}, LONG, LONG),
+    ]:
+        assert engine.embed(prompt, **options)[0].prompt_token_ids == expected
+    for options, prompt, message in [
+        ({"prompt_name": "c"}, "x", "prompt_name .*'a', 'b'"),
+        ({"prompt_name": "a", "instruction": "A"}, "x", "give it or instruction"),
+        ({"prompt_name": "b"}, LONG, "before a plain text"),
+        ({}, "", "only the tokens after the instruction"),
+    ]:
+        with pytest.raises(RequestError, match=message):
+            engine.embed(prompt, **options)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"add_eos_token": True}))
+    with pytest.raises(RequestError, match="has add_eos_token, and tokenizer.json adds no such token"):
+        Engine(folder, **SHAPE).embed("x")

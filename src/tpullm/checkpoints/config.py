@@ -165,15 +165,17 @@ def _changed(before: Mapping[str, object], overrides: Mapping[str, object]) -> M
     old, new = before.get("rope_parameters"), given.get("rope_parameters")
     if new and "rope_scaling" in before and "rope_scaling" not in given:
         after["rope_scaling"] = None
-    if isinstance(old, Mapping) and (isinstance(new, Mapping) or "rope_parameters" not in given):
+    if isinstance(old, Mapping) and (new is not None or "rope_parameters" not in given):
         after["rope_parameters"] = _changed_rope(old, new, given.get("rope_theta"))
     return after
 
 
-def _changed_rope(old: Mapping[str, Any], new: Any, theta: object) -> Mapping[str, object]:
+def _changed_rope(old: Mapping[str, Any], new: object, theta: object) -> object:
     """Apply overrides of `rope_parameters` and `rope_theta`, either of which may be None."""
     if new is None and theta is None:
         return old
+    if not isinstance(new, Mapping | None):
+        return new  # it is refused by name when it is read
     if not any(isinstance(old.get(kind), Mapping) for kind in _LAYER_TYPES):
         if new and any(kind in new for kind in _LAYER_TYPES):
             return new

@@ -39,7 +39,7 @@ class TextSettings:
     expects_eos: bool = False
     """Whether tokenizer_config.json asks for an EOS, which tokenizer.json may fail to add."""
     message_format: str | None = None
-    """ "flat" or "structured" if a text goes through the chat template, as a user's message."""
+    """If a text goes through the chat template as a user's message, whether that is flat or structured."""
     template_options: Mapping[str, object] = field(default_factory=dict)
 
     @classmethod
@@ -49,7 +49,7 @@ class TextSettings:
         arguments = _arguments(settings, "tokenizer_args", "processor_kwargs", _KNOWN_TOKENIZER_KEYS)
         tokenizer_config = ModelConfig.read_optional(tokenizer_folder / "tokenizer_config.json")
         text_options, template_options = _processing_options(settings)
-        # The last that is set counts. transformers writes an absurd length to mean none.
+        # The last that is set counts.
         max_length = None
         for source, key in (
             (tokenizer_config, "model_max_length"),
@@ -58,18 +58,20 @@ class TextSettings:
             (text_options, "max_length"),
         ):
             max_length = int(source.number(key)) if key in source else max_length
-        side = tokenizer_config.overriding(arguments.values).choice(
-            "truncation_side", ["left", "right"], "right"
-        )
+        tokenizer_settings = tokenizer_config.overriding(arguments.values)
+        prompts, default_prompt_name = _prompts(ModelConfig.read_optional(folder / PROMPTS_FILE))
+        add_bos_token, add_eos_token = _special_tokens(arguments, tokenizer_folder)
         return cls(
-            *_prompts(ModelConfig.read_optional(folder / PROMPTS_FILE)),
-            max_length,
-            side,
-            settings.flag("do_lower_case", False),
-            *_special_tokens(arguments, tokenizer_folder),
-            tokenizer_config.flag("add_eos_token", False),
-            _message_format(settings),
-            dict(template_options.values),
+            prompts=prompts,
+            default_prompt_name=default_prompt_name,
+            max_length=max_length,
+            truncation_side=tokenizer_settings.choice("truncation_side", ["left", "right"], "right"),
+            lower_case=settings.flag("do_lower_case", False),
+            add_bos_token=add_bos_token,
+            add_eos_token=add_eos_token,
+            expects_eos=tokenizer_config.flag("add_eos_token", False),
+            message_format=_message_format(settings),
+            template_options=dict(template_options.values),
         )
 
 

@@ -195,7 +195,7 @@ class ChainDrafter(_HeadDrafter):
         """Where a draft goes does not depend on what it is, so every pass is laid out beforehand."""
         passes, settings = [], []
         depth = np.array([contexts[0].max_drafts if contexts else 0], np.int32)
-        for step in range(max(1, depth[0])):
+        for step in range(max(1, int(depth[0]))):
             rows = [context for context in contexts if context.max_drafts > step]
             settings.append(self._settings([context.settings[step] for context in rows], width))
             starts = [len(context.token_ids) - 2 + step for context in rows]

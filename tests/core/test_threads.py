@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+from tqdm.auto import tqdm
 
 from tests.helpers import greedy, tokens
 from tpullm import Engine, TpullmError
@@ -170,3 +171,8 @@ def test_ctrl_c_in_one_thread_spares_those_behind_it():
     caught, *made = steps.run([interrupted_call, *[partial(tokens, engine, [2], greedy(20))] * 3])
     assert caught and made == [tokens(toy_engine(), [2], greedy(20))] * 3
     assert not engine.has_unfinished_requests()
+
+
+def test_a_thread_does_not_wait_for_the_lock_that_ctrl_c_left_held_in_a_progress_bar():
+    with ThreadPoolExecutor(1) as threads, tqdm.get_lock():
+        assert len(threads.submit(tokens, toy_engine(), [1], greedy(3)).result(timeout=60)) == 3

@@ -1,10 +1,14 @@
 """Recurrent states, on the toy. Its state depends on every token so far."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.helpers import finals, greedy, rows, run, tokens
+from tests.models.tiny import FAMILIES
 from tpullm import Engine
 from tpullm.testing import ToyModel, check_engine, replay
 from tpullm.testing.scenario import SMALL_TOY
@@ -65,6 +69,48 @@ def test_prompts_that_arrive_together_compute_their_stem_at_most_twice():
         [PROMPT[:12] + [99 + i] * 3 for i in range(2)] + [[*PROMPT, i] for i in range(6)], greedy(1)
     )
     assert engine.stats().num_computed_tokens == 12 + 2 * 3 + 8 + 6 * 3
+
+
+def cached_in_lockstep(engine, num_conversations, *, rewritten=False):
+    """Return the tokens that each conversation found cached in its third turn."""
+    rng = np.random.default_rng(0)
+    prompts = rng.integers(3, 100, (num_conversations, 10)).tolist()
+    for _ in range(3):
+        outputs = engine.generate(prompts, greedy(5, ignore_eos=True))
+        replies = [[0] * rewritten + output.outputs[0].token_ids for output in outputs]
+        prompts = [[*prompt, *reply, 1, 2, 3] for prompt, reply in zip(prompts, replies, strict=True)]
+    return [output.num_cached_tokens for output in outputs]
+
+
+@pytest.mark.parametrize(("rewritten", "whole"), [(False, 20), (True, 16)])
+def test_two_snapshots_a_conversation_are_enough_and_fewer_serve_some(rewritten, whole):
+    def found(snapshots):
+        engine = Engine(ToyModel(snapshots=snapshots), block_size=4, max_num_seqs=2, num_blocks=400)
+        return cached_in_lockstep(engine, 16, rewritten=rewritten)
+
+    assert found(2 * 16) == [whole] * 16
+    assert found(16).count(whole) >= 7
+
+
+def test_a_stem_that_many_share_outlives_their_own_snapshots():
+    engine = hybrid(max_num_seqs=1, num_blocks=100)
+    outputs = [engine.generate(PROMPT[:13] + [99 + i] * 9, greedy(2))[0] for i in range(20)]
+    assert [output.num_cached_tokens for output in outputs[2:]] == [12] * 18
+
+
+@pytest.mark.slow
+def test_by_default_qwen3_5_finds_what_llama_does_in_128_conversations(tmp_path):
+    found = []
+    for family in ("llama", "qwen3_5_text"):
+        config = FAMILIES[family] | {"model_type": family, "max_position_embeddings": 1024}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        found.append(cached_in_lockstep(Engine(tmp_path, load_format="dummy", skip_tokenizer_init=True), 128))
+    assert found == [[16] * 128] * 2
+
+
+def test_a_stored_trace_replays_with_the_evictions_that_it_had():
+    engine = replay(Path(__file__).with_name("trace-v1-recurrent.jsonl"), check_invariants=True)
+    assert engine.stats().num_computed_tokens == 4 * 3 + 4 * 5
 
 
 def test_accepted_drafts_enter_the_state_in_the_next_step():

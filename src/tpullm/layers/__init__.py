@@ -38,4 +38,4 @@ class _InitSignature:
 
 
 for _cls in (Attention, Decoder, Ends, FeedForward, GatedMLP, Layer, Mixer, RMSNorm):
-    _cls.__signature__ = _InitSignature()  # type: ignore[attr-defined]
+    _cls.__signature__ = _InitSignature()  # type: ignore[union-attr]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tpullm.base.arguments import config_check
 from tpullm.base.forking import refuse_inherited_jax
@@ -23,7 +24,7 @@ class OwnModule:
             raise config_check.refuse("checkpoint", self.checkpoint, "a folder that such an engine saved")
         from tpullm.loading.checkpoint import load_module
 
-        return _with_jax(lambda: load_module(self.decoder, self.checkpoint, config))
+        return _with_jax(partial(load_module, self.decoder, self.checkpoint, config))
 
 
 def open_model(model: object, config: EngineConfig) -> LoadedModel:
@@ -33,7 +34,7 @@ def open_model(model: object, config: EngineConfig) -> LoadedModel:
         raise config_check.refuse("model", model, "a hub id or a folder")
     from tpullm.loading.checkpoint import load_model  # this imports JAX, which the simulator does without
 
-    return _with_jax(lambda: load_model(model, config))
+    return _with_jax(partial(load_model, model, config))
 
 
 def _with_jax(load: Callable[[], LoadedModel]) -> LoadedModel:

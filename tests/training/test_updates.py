@@ -115,7 +115,12 @@ def test_other_devices_train_the_same_adapter(folder, adapter, devices):
 
 @pytest.mark.parametrize(
     ("family", "quantization"),
-    [("llama", "int4"), ("olmo2", None), ("qwen3_5_text", None), ("gemma4_text", None)],
+    [
+        ("llama", "int4"),
+        pytest.param("olmo2", None, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_text", None, marks=pytest.mark.slow),
+        pytest.param("gemma4_text", None, marks=pytest.mark.thorough),
+    ],
 )
 def test_params_are_those_of_one_device_and_go_back_in(tmp_path, family, quantization):
     """Four devices split int4's groups, and copy KV heads with their biases, scales and norms."""

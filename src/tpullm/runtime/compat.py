@@ -56,7 +56,7 @@ class Hoisted:
             values[variable := Var(aval)] = value
             return variable
 
-        def opened(closed: Any, operands: Sequence[Var]) -> list[Var]:
+        def opened(closed: Any, operands: Sequence[Var]) -> list[Any]:
             jaxpr = closed.jaxpr
             constants = (hoisted(x, var.aval) for x, var in zip(closed.consts, jaxpr.constvars, strict=True))
             renamed = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))

@@ -69,7 +69,7 @@ class HookedForward:
         self._begin = compiler.jit(compiler.stage("embed", self._embed, ends, [WHOLE] * 3))
         self._norm = compiler.jit(compiler.stage("norm", _norm, ends, [WHOLE]))
         by_pool = {own.pool: partial(self._layer, own.pool) for own in forward.layers}
-        self._layers = []
+        self._layers: list[Callable] = []
         for own, layer in zip(forward.layers, layers, strict=True):
             held = forward.pools.spec_of(own.pool)
             specs = [held, BY_HEAD, *[WHOLE] * 6], (held, WHOLE, BY_HEAD, WHOLE)

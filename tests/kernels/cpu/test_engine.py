@@ -120,5 +120,5 @@ def test_a_second_copy_of_the_weights_lasts_only_while_it_is_held(installed, wid
     del params
     assert engine.model and resident() < 1.1 * size
     ids = np.array([[5, 6, 7]])
-    inside = jax.jit(lambda: engine.model.logprobs(engine.params, ids, ids))()
-    np.testing.assert_allclose(inside, engine.model.logprobs(engine.params, ids, ids), atol=1e-4)
+    inside = jax.jit(lambda: engine.model.logprobs(engine.params, ids, ids > 0))()
+    np.testing.assert_allclose(inside, engine.model.logprobs(engine.params, ids, ids > 0), atol=1e-4)

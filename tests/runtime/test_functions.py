@@ -10,6 +10,7 @@ import pytest
 
 from tests.helpers import greedy
 from tests.models import tiny
+from tests.tiny_vision import PLACEHOLDERS, noise, write_config
 from tpullm import Engine, RequestError, SamplingParams
 from tpullm.runtime.deterministic import NATIVE_FAMILIES
 from tpullm.runtime.functions import trace_edit
@@ -23,8 +24,8 @@ def shifted(vector, x, gain=1.0):
 
 def noisy(key):
     def edit(x, positions):
-        noise = jax.vmap(lambda position: jax.random.normal(jax.random.fold_in(key, position), x.shape[2:]))
-        return x + noise(positions.ravel()).reshape(x.shape)
+        draw = jax.vmap(lambda position: jax.random.normal(jax.random.fold_in(key, position), x.shape[2:]))
+        return x + draw(positions.ravel()).reshape(x.shape)
 
     return edit
 
@@ -181,6 +182,22 @@ def test_an_edit_that_fails_only_at_a_rejected_draft_changes_nothing(tiny_llama)
     edit = {"embed": lambda x: jnp.where((x == row).all(-1, keepdims=True), jnp.nan, x)}
     plain, edited = engine.generate([PROMPT] * 2, [greedy(8, ignore_eos=True, edit=e) for e in (None, edit)])
     assert edited.metrics.num_draft_tokens and edited.outputs[0].token_ids == plain.outputs[0].token_ids
+
+
+@pytest.mark.thorough
+def test_a_hooked_pass_adds_steering_and_deep_image_features_as_a_probed_one(tmp_path):
+    options = {
+        "load_format": "dummy",
+        "dtype": "float32",
+        "max_model_len": 128,
+        "enable_prefix_caching": False,
+    }
+    engine = Engine(write_config(tmp_path, "qwen3_vl"), **options)
+    prompt = {"prompt": f"a{PLACEHOLDERS['qwen3_vl']}b", "multi_modal_data": {"image": noise(32, 32)}}
+    fields = {"hidden_states": "all", "steering": {0: np.linspace(-1, 1, engine.hidden_size)}}
+    probed, hooked = (engine.generate(prompt, greedy(2, **fields, capture=site))[0] for site in (None, SITE))
+    for layer, states in probed.hidden_states.items():
+        np.testing.assert_allclose(hooked.hidden_states[layer], states, atol=1e-4)
 
 
 @pytest.mark.oracle

@@ -34,7 +34,7 @@ def uncommitted(array: jax.Array) -> jax.Array:
     """Return an array on one device as `jnp.asarray` would have made it. The two share their memory."""
     from jax._src.array import ArrayImpl
 
-    data = array.addressable_data(0)
+    data: Any = array.addressable_data(0)
     return ArrayImpl(jax.core.ShapedArray(data.shape, data.dtype), data.sharding, [data], committed=False)
 
 
@@ -56,7 +56,7 @@ class Hoisted:
             values[variable := Var(aval)] = value
             return variable
 
-        def opened(closed: Any, operands: Sequence[Var]) -> list[Any]:
+        def opened(closed: Any, operands: Sequence[Var]) -> list[Var]:
             jaxpr = closed.jaxpr
             constants = (hoisted(x, var.aval) for x, var in zip(closed.consts, jaxpr.constvars, strict=True))
             renamed = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
@@ -67,7 +67,7 @@ class Hoisted:
                 )
 
             for equation in jaxpr.eqns:
-                inputs = list(map(read, equation.invars))
+                inputs: list[Any] = list(map(read, equation.invars))
                 if (callee := called_jaxpr(equation)) is not None:
                     results = opened(callee, inputs)
                 else:

@@ -2,8 +2,9 @@
 
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, get_args
 
 from hypothesis import HealthCheck, Phase, settings
@@ -15,6 +16,7 @@ from tpullm.testing.faults import FAULTS, Fault
 from tpullm.testing.job import DropOddBlocks
 from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario
 from tpullm.testing.setups import abilities_of, device_setups, open_scenario
+from tpullm.testing.shrinking import Operation, shrink
 from tpullm.testing.solo import Model
 from tpullm.testing.strategies import TOY_ABILITIES, engine_configs, requests, sampling_fields, toy_models
 from tpullm.testing.toy import ToyModel
@@ -47,6 +49,8 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
     class EngineMachine(RuleBasedStateMachine):
         scenario: Scenario | None = None
         checked: ClassVar[Counter[str]] = Counter()
+        latest: ClassVar[tuple[Callable[[], Scenario], list[Operation]]]
+        """How to open the latest example's scenario again, and what was done to it."""
 
         @initialize(
             toy=toy_models() if model is None else st.just(SMALL_TOY),
@@ -58,7 +62,9 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
             config = config | drawn
             if config.pop("drops_blocks"):
                 config["scheduling_policy"] = DropOddBlocks()
-            self.scenario, _ = open_scenario(model or _suited(toy, config | fixed, fixed), config, fixed)
+            source = model or _suited(toy, config | fixed, fixed)
+            self.scenario, opened_with = open_scenario(source, config, fixed)
+            EngineMachine.latest = partial(Scenario, source, **opened_with), []
             for request in first:
                 self.add(request=request)
 
@@ -136,7 +142,9 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
         def _do(self, method: str, *args: object, **kwargs: object) -> None:
             # After a failure there is no scenario, so that draining cannot hide it behind another.
             scenario, self.scenario = self.scenario, None
-            getattr(scenario, method)(*args, **kwargs)
+            assert scenario
+            self.latest[1].append(operation := Operation(method, args, kwargs))
+            operation.run(scenario)
             self.scenario = scenario
 
     return EngineMachine
@@ -168,15 +176,19 @@ def check_engine(
     of heads to draw among them.
     """
     if model is None or isinstance(model, ToyModel):
-        return _run(engine_machine(model, **fixed), max_examples, seeded)
+        return _run(engine_machine(model, **fixed), max_examples, seeded, [Phase.generate, Phase.shrink])
     checked, count = Counter[str](), -(-max_examples // EXAMPLES_PER_SETUP)
     for setup in device_setups(model, count, random.Random(0 if seeded else None), draft_heads, fixed):
-        own = _run(engine_machine(model, **setup), max_examples // count, seeded)
+        machine: Any = engine_machine(model, **setup)
+        try:
+            own = _run(machine, max_examples // count, seeded, [Phase.generate])
+        except Exception as error:
+            raise shrink(*machine.latest, error) from None
         checked += own + Counter({f"{name}={value!r}": own["solo"] for name, value in setup.items()})
     return checked
 
 
-def _run(machine: Any, max_examples: int, seeded: bool) -> Counter[str]:
+def _run(machine: Any, max_examples: int, seeded: bool, phases: Sequence[Phase]) -> Counter[str]:
     options = settings(
         max_examples=max_examples,
         stateful_step_count=25,
@@ -184,7 +196,7 @@ def _run(machine: Any, max_examples: int, seeded: bool) -> Counter[str]:
         database=None,
         deadline=None,
         report_multiple_bugs=False,
-        phases=[Phase.generate, Phase.shrink],
+        phases=phases,
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(machine, settings=options)

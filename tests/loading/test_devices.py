@@ -25,7 +25,7 @@ def test_chosen_devices_inside_the_callers_mesh(tiny_llama, tmp_path, kernels, n
         assert all(leaf.devices() == set(devices) for leaf in jax.tree.leaves(engine.params))
         engine.update_weights(jax.device_get(engine.params))
         engine.export_safetensors(tmp_path / "exported")
-    logprobs = engine.model.logprobs(engine.params, ids, ids)
+    logprobs = engine.model.logprobs(engine.params, ids, ids > 0)
     np.testing.assert_allclose(logprobs[0], expected[[0, 1], [6, 7]], atol=1e-4)
     assert tokens(engine, ids[0], greedy(3)) == first
 
@@ -51,4 +51,4 @@ def test_logprobs_refuse_an_attention_that_they_cannot_follow(tiny_llama):
 
     engine, ids = Engine(tiny_llama, attention_backend=Mine(), **SMALL), np.array([[5, 6]])
     with pytest.raises(ConfigError, match="attention_backend=Mine"):
-        engine.model.logprobs(engine.params, ids, ids)
+        engine.model.logprobs(engine.params, ids, ids > 0)

@@ -126,6 +126,7 @@ def test_a_new_adapter_is_seeded_and_adds_nothing(engine):
         ((IDS, ONES[:, 1:]), r"mask has shape \(2, 11\)"),
         ((np.ones((1, 129), int),) * 2, "2 to 128 tokens"),
         (([[1, 389]], [[1, 1]]), "from 0 to 388, got 389"),
+        (([[5, 6, 7]], [[5, 6, 7]]), "a segment id of its own"),
         ((IDS, ONES, 0), "temperature must be a number"),
     ],
 )

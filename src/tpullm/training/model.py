@@ -35,6 +35,7 @@ from tpullm.training.tokens import (
     checked_batch,
     checked_segments,
     invalid_rows,
+    require_a_text_to_score,
     with_nan_in,
 )
 from tpullm.training.watching import Wanted
@@ -73,6 +74,7 @@ class Model:
         The result is 0 for padding and for each text's first token. `choices` come from `self.choices`.
         """
         ids, segments, factors = self._checked(params, token_ids, mask, lora, 2)
+        require_a_text_to_score(segments)
         if not isinstance(temperature, jax.core.Tracer):
             value = np.asarray(temperature)[()] if is_array(temperature) else temperature
             temperature = request_check.number("temperature", value, 0, above=True)

@@ -86,6 +86,17 @@ def checked_segments(mask: object) -> Matrix:
     return segments
 
 
+def require_a_text_to_score(segments: Matrix) -> None:
+    """Refuse a mask in which each token is a text, as it is if token ids or positions are given for one."""
+    if isinstance(segments, np.ndarray) and segments.max() > 1:
+        lengths = [len(columns) for row in segments for columns in columns_of_texts(row)]
+        if max(lengths) == 1:
+            raise RequestError(
+                "each token has a segment id of its own in mask, so none follows another and nothing could "
+                "be scored; give the tokens of one text the same number, such as 1"
+            )
+
+
 def columns_of_texts(segments: Int[Array | np.ndarray, "length"]) -> list[Int[np.ndarray, "_"]]:
     """Return the columns of each text in one row."""
     columns = np.flatnonzero(segments)

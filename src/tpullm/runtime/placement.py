@@ -30,7 +30,7 @@ def placed(array: jax.Array | np.ndarray, sharding: NamedSharding | None) -> jax
     return array if array.committed and array.sharding == sharding else jax.device_put(array, sharding)
 
 
-def pinned(array: jax.Array, sharding: NamedSharding | None) -> jax.Array:
+def pinned(array: jax.Array | np.ndarray, sharding: NamedSharding | None) -> jax.Array | np.ndarray:
     """Give the gradient of a traced array this sharding, where the compiler would choose one of its own."""
     if sharding is None or not isinstance(array, jax.core.Tracer):
         return array

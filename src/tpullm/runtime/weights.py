@@ -26,11 +26,12 @@ class ParamTree(Generic[Module]):
     """Converts between a module and its `Params`, which hold once what the devices hold in copies."""
 
     def __init__(self, model: Module) -> None:
-        flat, self._model_structure = jax.tree.flatten_with_path(model)
+        shapes = types_of(model)
+        flat, self._model_structure = jax.tree.flatten_with_path(shapes)
         # The last key of a path is that of the array inside its `nnx.Param`.
         names = [tuple(keystr((key,), simple=True) for key in path[:-1]) for path, _ in flat]
         self._order, self._structure = jax.tree.flatten(unflatten_dict({n: i for i, n in enumerate(names)}))
-        copies = copies_in(model)
+        copies = copies_in(shapes)
         self._leaves = [_Leaf(leaf, copies.get(id(leaf))) for _, leaf in flat]
         self.types = self._nested([leaf.lent_type for leaf in self._leaves])
 
@@ -96,7 +97,7 @@ class _Leaf:
             lent = _gather_to(lent, self._copies.sources, self._copies.axes, self._sharding)
         return placed(lent, self._sharding)
 
-    def expand(self, lent: jax.Array) -> jax.Array:
+    def expand(self, lent: jax.Array | np.ndarray) -> jax.Array:
         array = pinned(lent, self.lent_type.sharding)
         if self._copies:  # before the cast, so that the copies' gradients are summed in a master copy's type
             array = gather(jnp.asarray(array), self._copies.sources, self._copies.axes)

@@ -37,12 +37,12 @@ class Tokens(NamedTuple):
         return cls(counts - counts_at_start, real, jnp.cumsum(starts, axis=1))
 
     @property
-    def previous(self) -> Int[Array, "batch length-1"]:
+    def previous(self) -> Int[Array, "batch later_tokens"]:
         """For each token but the first, the column of the real token before it."""
         return _latest_real(self.real)[:, :-1]
 
     @property
-    def predicted(self) -> Bool[Array, "batch length-1"]:
+    def predicted(self) -> Bool[Array, "batch later_tokens"]:
         """For each token but the first, whether it follows another of its text."""
         return (self.real & (self.positions > 0))[:, 1:]
 

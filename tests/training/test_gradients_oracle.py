@@ -47,7 +47,7 @@ def expected(folder, gradients):
 def sizes_for_four_devices(family):
     """Two devices share each KV head, in the families that let queries share them."""
     keys = tiny.FAMILIES[family]
-    sizes = {"num_attention_heads": 8, "num_experts": 8, "num_local_experts": 8}
+    sizes = {"hidden_size": 48, "num_attention_heads": 8, "num_experts": 8, "num_local_experts": 8}
     sizes |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "n_head": 4}
     if "head_dim" not in keys:
         sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4}

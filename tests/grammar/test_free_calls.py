@@ -9,9 +9,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.chat.families import ASK, FAMILIES, calls_of, counts, encode, reply, saying, speaker, tool
-from tests.grammar.schemas import random_schema, random_value
+from tests.grammar.schemas import FORMATS, random_schema, random_value
 from tests.grammar.valid_calls import NAMES, Hand, objects
 from tpullm import RequestError
+from tpullm.grammar import lark
 
 USUAL = ["hermes", "xml", "llama4", "gemma"]
 OTHERS = [
@@ -87,12 +88,15 @@ def test_a_valid_call_is_never_changed(family, count):
 @pytest.mark.parametrize("family", USUAL)
 def test_no_keyword_masks_a_value_that_a_validator_accepts(family, count):
     engine, rng, num_valid = speaker(family), random.Random(0), 0
+    checker = jsonschema.FormatChecker(())
+    for name, example in FORMATS.items():
+        checker.checks(name)(lambda value, example=example: value == example)
     for _ in range(count):
         schema = random_schema(rng)
         tools = [tool("f", x=schema)]
         parameters = tools[0]["function"]["parameters"]
         parameters["$defs"] = schema.pop("$defs")
-        validator = jsonschema.Draft202012Validator(parameters, format_checker=jsonschema.FormatChecker())
+        validator = jsonschema.Draft202012Validator(parameters, format_checker=checker)
         candidates = [{"x": random_value(rng, schema, parameters)} for _ in range(10)]
         try:
             matcher = matcher_for(engine, tools)
@@ -148,7 +152,11 @@ def hermes(arguments, name="f"):
     ("schema", "valid", "invalid"),
     [
         ({"type": "integer", "minimum": 1, "maximum": 100}, "1 100.00 1e2 2.5E+1", "0 101 500 2.5 1e+ -1"),
-        ({"type": "number", "minimum": 0, "maximum": 1}, "0 -0.0 2.5e-05 0." + "3" * 30, "2 1.5 9.5e0"),
+        (
+            {"type": "number", "minimum": 0, "maximum": 1},
+            "0 -0.0 2.5e-05 0." + "3" * 30,
+            "2 1.5 9.5e0 1.0" + "9" * 30,
+        ),
         ({"const": "a/é"}, r'"a/é" "\u0061\/\u00E9"', r'"a/e" "a\u002fe"'),
         ({"type": "string", "maxLength": 1}, r'"\ud83d\ude00" "\u0000"', r'"\ud83d" "\u0061b" "\x"'),
         (
@@ -205,6 +213,12 @@ def test_many_tools_and_many_properties_are_constrained(choice):
     backwards = json.dumps({f"p{index}": index for index in reversed(range(40))})
     texts = [hermes('{"amount": 1}', "t127"), hermes(backwards, "wide"), hermes('{"amount": "lots"}', "t127")]
     assert allows("hermes", tools, *texts, choice=choice) == [True, True, False]
+
+
+def test_more_tools_than_a_grammar_can_hold_are_refused(monkeypatch):
+    monkeypatch.setattr(lark, "MAX_RULES", 100)
+    with pytest.raises(RequestError, match="more than 100 rules.*fewer tools"):
+        speaker("hermes").chat(ASK, tools=[tool(f"over{index}", x={}) for index in range(10)])
 
 
 def test_what_a_format_cannot_spell_is_refused_only_if_a_call_needs_it():

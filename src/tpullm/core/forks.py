@@ -67,6 +67,8 @@ def _turn(parent: Sample, params: object) -> Turn | None:
         return None
     turn = parent.rules.reply.turn
     form = params.structured_outputs if isinstance(params, SamplingParams) else None
-    if form not in (None, parent.rules.params.structured_outputs):
-        return replace(turn, start=None, continued="", is_new=turn.is_new and not parent.output_ids)
+    if form != parent.rules.params.structured_outputs:
+        turn = replace(turn, calls_alone=False)
+        if form is not None:
+            return replace(turn, start=None, continued="", is_new=turn.is_new and not parent.output_ids)
     return turn if turn.start is not None else replace(turn, start=len(parent.prompt_ids))

@@ -215,7 +215,10 @@ class Intake:
             if (voice := self.chats.voice()) is None:
                 return None
             turn = Turn(voice)
+        form = params.structured_outputs
         # An answer in a given form is content, however much of it looks like a call.
-        turn = replace(turn, calls_alone=is_answer(params.structured_outputs, turn))
-        with_calls = turn.choice != "none" and not (turn.calls_alone and not turn.tools)
+        if turn.tools and is_answer(form, turn):
+            turn = replace(turn, calls_alone=True)
+        has_no_calls = form and not turn.tools and form.source[0] not in ("grammar", "structural_tag")
+        with_calls = turn.choice != "none" and not has_no_calls
         return Reply(turn, parsed.layout.token_ids, params.skip_special_tokens, with_calls)

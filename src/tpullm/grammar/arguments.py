@@ -13,7 +13,7 @@ from tpullm.grammar.any_order import MAX_TRACKED, any_order
 from tpullm.grammar.cases import Case, Pointers
 from tpullm.grammar.json_grammar import Writer
 from tpullm.grammar.json_schema import ROOT, Fit
-from tpullm.grammar.lark import Rules, escape, may_match, one_of
+from tpullm.grammar.lark import Rules, escape, is_possible, one_of
 from tpullm.grammar.quoting import JSON_DOUBLE, USUAL_DOUBLE, Quotes
 from tpullm.grammar.vocabulary import GrammarVocabulary
 
@@ -92,11 +92,11 @@ class JsonArguments(Writer):
                 yield self._quoted(quotes, text)
 
     def _numbers(self, case: Case) -> Iterator[list[str]]:
-        if not self._is_wide or case.values("multipleOf"):
+        if not self._is_wide:
             yield from super()._numbers(case)
-        if self._is_wide and "integer" in case.types and (terminal := scalars.number_terminal(case, True)):
-            # llguidance knows multiples only as digits, so in any other spelling they are not told apart.
-            yield [self._rules.terminal(terminal + " & /.*[.eE].*/" * bool(case.values("multipleOf")))]
+        elif "integer" in case.types and (terminal := scalars.number_terminal(case, every_spelling=True)):
+            # Nearly any digits begin a multiple if an exponent may follow, so "multipleOf" is passed over.
+            yield [self._rules.terminal(terminal)]
 
     def _members(self, case: Case) -> list[list[str]]:
         if self._fit is Fit.STRICT or (self._fit is Fit.NARROW and len(case.names) > MAX_TRACKED):
@@ -168,7 +168,7 @@ class JsonArguments(Writer):
             return
         keys += f" & /{bare}/" if bare else ""
         keys += f" & ~{quotes.constants(case.names, Fit.WIDE)}" if case.names else ""
-        if scalars.restricts_strings(key_case) and not may_match([keys])[0]:
+        if scalars.restricts_strings(key_case) and not is_possible(keys):
             return
         for group, matched in self._split_keys(keys, patterns, quotes.matching):
             if self._cases.of(pointers := self._cases.of_undeclared(case, matched)):

@@ -4,9 +4,13 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, count
 
 from llguidance import LLMatcher, LLTokenizer
+
+from tpullm.errors import RequestError
+
+MAX_RULES = 40_000  # llguidance numbers a grammar's symbols in 16 bits, and adds some of its own.
 
 
 def escape(text: str) -> str:
@@ -36,6 +40,18 @@ def may_match(terminals: Sequence[str], definitions: str = "") -> list[bool]:
     return [True] * len(terminals) if not matcher.validate_tokens(list(b"none")) else taken
 
 
+@functools.lru_cache(256)
+def is_possible(terminal: str) -> bool:
+    """`may_match`, for one terminal."""
+    return may_match([terminal])[0]
+
+
+@functools.lru_cache(256)
+def is_tractable(terminal: str) -> bool:
+    """Whether llguidance can tell, within its limits, if the terminal matches any text."""
+    return not _matcher(f"start: TEXT\nTEXT: {terminal}").is_error()
+
+
 def _matcher(lark: str) -> LLMatcher:
     return LLMatcher(_bytes(), LLMatcher.grammar_from_lark(lark), log_level=0)
 
@@ -59,23 +75,33 @@ class Rules:
     def __init__(self) -> None:
         self.branches: dict[str, list[list[str]]] = {}
         self._terminals: dict[str, str] = {}
-        self._prefix = "r"
+        self._counter = count(1)
         self._parts: list[Rules] = []
 
     def part(self) -> "Rules":
         """More rules of this grammar, which share its terminals and are pruned by themselves."""
         part = Rules()
-        part._terminals, part._prefix = self._terminals, f"{self._prefix}{len(self._parts)}_"
+        part._counter, part._terminals = self._counter, self._terminals
         self._parts.append(part)
         return part
 
     def terminal(self, definition: str) -> str:
-        return self._terminals.setdefault(definition, f"T{len(self._terminals)}")
+        if definition not in self._terminals:
+            self._terminals[definition] = f"T{self._next_number()}"
+        return self._terminals[definition]
 
     def rule(self, *branches: list[str]) -> str:
-        name = f"{self._prefix}{len(self.branches)}"
+        name = f"r{self._next_number()}"
         self.branches[name] = list(branches)
         return name
+
+    def _next_number(self) -> int:
+        if (number := next(self._counter)) > MAX_RULES:
+            raise RequestError(
+                f"The schemas make more than {MAX_RULES:,} rules, and a property makes about five. "
+                "Give fewer tools, or smaller schemas."
+            )
+        return number
 
     def needs(self, branch: list[str]) -> list[str]:
         """The rules in a branch."""

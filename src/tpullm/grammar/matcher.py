@@ -135,6 +135,8 @@ def explain(error: str) -> str:
     """An error of llguidance's, without its internals and its advice on options that tpullm does not have."""
     if error.startswith("NoExtensionBias"):
         return "it is unsatisfiable from here: the text is incomplete, and no token can continue it."
+    if "grammar.symbols.len()" in error:
+        return "it has more than 65,000 symbols. Give fewer tools, or a smaller grammar."
     lines = error.partition("<backtrace>")[0].replace("<non-verbose/>", "").strip().splitlines()
     # Errors quote the grammar, whose lines can be of any length.
     return "\n".join(line[:_MAX_LINE] + "..." * (len(line) > _MAX_LINE) for line in lines[:_MAX_LINES])

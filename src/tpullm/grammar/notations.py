@@ -8,7 +8,7 @@ from tpullm.grammar import json_scalars as scalars
 from tpullm.grammar.arguments import SPACE, JsonArguments, KeyStyle
 from tpullm.grammar.cases import Case, Pointers
 from tpullm.grammar.json_schema import BOUNDS, ROOT, Fit
-from tpullm.grammar.lark import Rules, escape, may_match, one_of
+from tpullm.grammar.lark import Rules, escape, is_possible, one_of
 from tpullm.grammar.quoting import (
     JSON_DOUBLE,
     PYTHON_DOUBLE,
@@ -58,7 +58,7 @@ class _PythonValues(_Unbracketed):
         yield from super()._numbers(case)
         if self._is_wide and "integer" in case.types:
             # In a range, these would let any digits through, in the hope of a point or an underscore.
-            is_bounded = any(map(case.values, (*BOUNDS, "multipleOf")))
+            is_bounded = any(map(case.values, BOUNDS))
             digits = "" if is_bounded else r"|-?[0-9]+(?:_[0-9_.]+|\.)"
             yield [self._rules.terminal(rf"/(?:[+-]?\.[0-9]+|\+[0-9][0-9.]*{digits})(?:[eE][+-]?[0-9]+)?/")]
 
@@ -120,7 +120,8 @@ class _Gemma(_Unbracketed):
         (mark,) = self._vocabulary.pieces(quotes.mark)
         if isinstance(mark, str):
             return super()._quoted(quotes, f"{text} & {_without(mark)}", before, after)
-        return [f"<[{mark}]>", self._rules.terminal(text), f"<[{mark}]>", *([f"/{after}/"] if after else [])]
+        quote = self._leaf(f"<[{mark}]>")  # Each mention of a token would be a symbol of its own.
+        return [quote, self._rules.terminal(text), quote, *([f"/{after}/"] if after else [])]
 
 
 class _Xml(_PythonValues):
@@ -203,7 +204,7 @@ class _Xml(_PythonValues):
         else:
             texts = [value for value in scalars.constants(case) if isinstance(value, str)]
             text = UNQUOTED.constants(texts, self._fit) if texts else None
-        if text is None or not may_match([text := f"({text} & {_without(self._CLOSE)})"])[0]:
+        if text is None or not is_possible(text := f"({text} & {_without(self._CLOSE)})"):
             return None
         if self._is_wide:
             return rf"/\n?/ {text} /\n?{escape(self._CLOSE)}{SPACE}/"

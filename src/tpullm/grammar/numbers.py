@@ -62,24 +62,22 @@ class Range:
         A mantissa is in range by itself or lies from 1 to 10. If any could be brought into range by its
         exponent, no digit would ever be masked.
         """
-        found = []
-        for sign, side in (("", self), ("-", -self)):
-            plain = [
-                rf"{whole}(?:\.0+)?" for whole in _integers(max(side.least_integer, 0), side.greatest_integer)
-            ]
-            scientific = []
-            if (least := max(side.least_float, 0.0)) <= side.greatest_float:
-                low, high = Fraction(repr(least)), Fraction(repr(side.greatest_float))
-                if high >= _SCALE:
-                    plain.append(f"[1-9][0-9]{{{MAX_DIGITS},}}" + r"(?:\.[0-9]+)?" * floats)
-                if floats:
-                    plain += [f"{decimal}(?:[0-9]{{{MAX_DIGITS},}})?" for decimal in _decimals(low, high)]
-                scientific = _scientific(
-                    max(low, _SMALLEST if floats else Fraction(1)), high, any_mantissa=True
-                )
-            branches = [f"{_either(plain)}(?:[eE][+-]?[0-9]+)?"] if plain else []
-            found += [sign + _either(branches + scientific)] if branches or scientific else []
-        return found
+        sides = {"": self._unsigned(floats), "-": (-self)._unsigned(floats)}
+        return [sign + _either(branches) for sign, branches in sides.items() if branches]
+
+    def _unsigned(self, floats: bool) -> list[str]:
+        """Every spelling of the range's numbers from 0 up."""
+        integers = _integers(max(self.least_integer, 0), self.greatest_integer)
+        plain, scientific = [rf"{integer}(?:\.0+)?" for integer in integers], []
+        if (least := max(self.least_float, 0.0)) <= self.greatest_float:
+            low, high = Fraction(repr(least)), Fraction(repr(self.greatest_float))
+            if high >= _SCALE:
+                plain.append(f"[1-9][0-9]{{{MAX_DIGITS},}}" + r"(?:\.[0-9]+)?" * floats)
+            if floats:
+                plain += _decimals(low, high)
+                plain += [f"{longest}[0-9]+" for longest in _decimals(low, high, fewest=MAX_DIGITS)]
+            scientific = _scientific(max(low, _SMALLEST if floats else Fraction(1)), high, any_mantissa=True)
+        return [f"{_either(plain)}(?:[eE][+-]?[0-9]+)?", *scientific] if plain else scientific
 
 
 def _integers(low: int, high: int) -> list[str]:
@@ -92,9 +90,9 @@ def _integers(low: int, high: int) -> list[str]:
     return _integers(low, 10 ** len(first) - 1) + between + _integers(10 ** (len(last) - 1), high)
 
 
-def _decimals(low: Fraction, high: Fraction) -> list[str]:
+def _decimals(low: Fraction, high: Fraction, fewest: int = 1) -> list[str]:
     def spell(first: int, last: int, least: int, greatest: int) -> str:
-        fraction = _digits(f"{least:0{MAX_DIGITS}}", f"{greatest:0{MAX_DIGITS}}", 1)
+        fraction = _digits(f"{least:0{MAX_DIGITS}}", f"{greatest:0{MAX_DIGITS}}", fewest)
         return rf"{_either(_integers(first, last))}\.{fraction}"
 
     start = divmod(math.ceil(low * _SCALE), _SCALE)

@@ -9,7 +9,7 @@ from tpullm.grammar import json_scalars as scalars
 from tpullm.grammar.cases import Case
 from tpullm.grammar.formats import text_patterns
 from tpullm.grammar.json_schema import Fit
-from tpullm.grammar.lark import escape, may_match
+from tpullm.grammar.lark import escape, is_possible, is_tractable
 from tpullm.grammar.patterns import ANY_CHARACTER, Pattern
 
 _HEX = "[0-9a-fA-F]"
@@ -59,8 +59,10 @@ class Quotes:
             terms.append(
                 f"/{self._spell(ANY_CHARACTER, escapes=True)}{{{least},{'' if most is None else most}}}/"
             )
+        while fit is not Fit.STRICT and len(terms) > 1 and not is_tractable(" & ".join(terms)):
+            terms.pop()
         terminal = f"({' & '.join(terms)})"
-        return terminal if may_match([terminal])[0] else None
+        return terminal if is_possible(terminal) else None
 
     def _spell(self, characters: str, escapes: bool) -> str:
         plain = f"[{characters}&&[^{escape(self.escaped)}]]" if self.escaped else characters

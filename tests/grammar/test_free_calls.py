@@ -157,6 +157,8 @@ def hermes(arguments, name="f"):
             "0 -0.0 2.5e-05 0." + "3" * 30,
             "2 1.5 9.5e0 1.0" + "9" * 30,
         ),
+        ({"type": "object", "propertyNames": {"type": "integer"}}, "{}", '{"1":2}'),
+        ({"type": "string", "pattern": "(?i)(^ab$)|(^c)"}, '"Ab" "cx"', '"abx" "xc"'),
         ({"const": "a/é"}, r'"a/é" "\u0061\/\u00E9"', r'"a/e" "a\u002fe"'),
         ({"type": "string", "maxLength": 1}, r'"\ud83d\ude00" "\u0000"', r'"\ud83d" "\u0061b" "\x"'),
         (

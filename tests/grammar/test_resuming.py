@@ -46,7 +46,13 @@ def grammar_of(engine, prompt, form):
     return engine._intake.spec(prompt, SamplingParams(structured_outputs=form)).rules.grammar
 
 
-@pytest.mark.parametrize("name", REPLIES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in ("form", "forced call") else pytest.mark.slow)
+        for name in REPLIES
+    ],
+)
 def test_a_cut_turn_and_a_chain_of_forks_go_on_as_if_never_cut(name):
     family, tools, choice, form, text = REPLIES[name]
     engine = speaker(family)

@@ -37,7 +37,7 @@ def schema_to_lark(schema: object) -> str:
 
 
 class Writer:
-    """`grammar/arguments.py` has subclasses that write other notations."""
+    """`grammar/arguments.py` has a subclass for the arguments of calls."""
 
     def __init__(self, schema: object, rules: Rules, fit: Fit = Fit.STRICT) -> None:
         self._schemas = read_schema(schema, fit)
@@ -194,7 +194,7 @@ class Writer:
         pointers = tuple(case.values("propertyNames"))
         cases = self._cases.of(pointers)
         strings = [key_case for key_case in cases if "string" in key_case.types]
-        if cases and not strings:
+        if cases and not strings and self._fit is Fit.STRICT:
             path = pointers[0].removesuffix("/propertyNames")
             refuse("propertyNames", path, "allows no string, and JSON's keys are strings")
         return strings
@@ -240,9 +240,7 @@ class Writer:
         terms.append(f'/"{_PLAIN}{{{least},{"" if most is None else most}}}"/' if restricted else ANY_STRING)
         if case.names:
             terms.append(f"~{one_of(map(scalars.spell, case.names))}")
-        groups = self._split_keys(
-            " & ".join(terms), patterns, lambda pattern, widest: pattern.for_keys(widest)
-        )
+        groups = self._split_keys(" & ".join(terms), patterns, Pattern.for_keys)
         for keys, matched in self._with_keys(groups) if restricted else groups:
             yield self._rules.terminal(keys), self._cases.of_undeclared(case, matched)
 

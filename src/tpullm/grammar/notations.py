@@ -172,8 +172,9 @@ class _Xml(_PythonValues):
 
     def _argument(self, pointers: Pointers) -> Iterator[list[str]]:
         """A scalar and its close are one terminal, or the lexer would run on in a like string."""
-        space, close = (f"/{SPACE}/", f"/{SPACE}{escape(self._CLOSE)}{SPACE}/")
-        if not self._is_wide:
+        if self._is_wide:
+            space, close = f"/{SPACE}/", f"/{SPACE}{escape(self._CLOSE)}{SPACE}/"
+        else:
             space, close = "", one_of([f"\n{self._CLOSE}\n"])
         cases = self._cases.of(pointers)
         containers = [each for case in cases if case.constants is None for each in self._containers(case)]
@@ -185,10 +186,10 @@ class _Xml(_PythonValues):
             words = [[one_of(map(repr, values))]] if values else []
             numbers = self._numbers(case) if case.constants is None else ()
             for (symbol,) in (*words, *self._literals(values), *numbers):
-                is_rule = self._rules.needs([symbol])
-                yield (
-                    [space, symbol, close] if is_rule else [self._rules.terminal(f"{space} {symbol} {close}")]
-                )
+                if self._rules.needs([symbol]):
+                    yield [space, symbol, close]
+                else:
+                    yield [self._rules.terminal(f"{space} {symbol} {close}")]
 
     def _text(self, case: Case, beside_containers: bool) -> str | None:
         """A terminal for a string and its close, unless the case has none."""
@@ -196,9 +197,8 @@ class _Xml(_PythonValues):
             return None
         text: str | None
         if self._is_wide and beside_containers:
-            text = (
-                UNQUOTED.any_text()
-            )  # The lexer does not go back from a string that turns out to be a list.
+            # The lexer does not go back from a string that turns out to be a list.
+            text = UNQUOTED.any_text()
         elif case.constants is None:
             text = UNQUOTED.texts(case, self._fit)
         else:

@@ -47,11 +47,9 @@ def build(
         if wait is None and calls is None:
             return grammar
         answer = Bound(grammar)
-        stages.append(
-            tags.bound(const_string(wait.reasoning.answer), [answer])
-            if wait and wait.reasoning.answer
-            else answer
-        )
+        if wait and wait.reasoning.answer:
+            answer = tags.bound(const_string(wait.reasoning.answer), [answer])
+        stages.append(answer)
     if calls:
         stages += call_stages(vocabulary, calls, amid_text=calls.choice == "auto" and kind is None)
     return StagedGrammar(vocabulary, after_reasoning(stages, *wait, tags, vocabulary) if wait else stages)

@@ -239,6 +239,7 @@ def test_what_cannot_be_forced_is_refused():
     for options, message in (
         ({"tools": impossible, "tool_choice": "required"}, "The tool 'f'.*unsatisfiable"),
         ({"tools": impossible, "tool_choice": NAMED}, "names 'get'"),
+        ({"tools": [tool("f", x={"const": "\ud800"})]}, "surrogate"),
         ({"tool_choice": "required"}, "needs tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice"),
     ):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from llguidance import LLMatcher
@@ -27,9 +27,10 @@ _JOINT = re.compile(r" *\n\s*|(?<=[]}>]) ?(?=[<\[])")
 _ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
 
 
-def call_stages(vocabulary: GrammarVocabulary, calls: Calls, amid_text: bool) -> Sequence[Stage]:
+def call_stages(
+    vocabulary: GrammarVocabulary, calls: Calls, schemas: Mapping[str, object], amid_text: bool
+) -> Sequence[Stage]:
     """The reply is calls alone, unless they come `amid_text`."""
-    schemas = json.loads(calls.schemas)
     layouts = [_unstopped(layout, calls.stops) for layout in calls.syntax.layouts]
     ends_reply = layouts != list(calls.syntax.layouts)
     is_single = ends_reply or calls.syntax.between is None or calls.choice not in ("auto", "required")

@@ -51,7 +51,8 @@ def build(
             answer = tags.bound(const_string(wait.reasoning.answer), [answer])
         stages.append(answer)
     if calls:
-        stages += call_stages(vocabulary, calls, amid_text=calls.choice == "auto" and kind is None)
+        schemas = _parse_json(calls.schemas, "tools")
+        stages += call_stages(vocabulary, calls, schemas, amid_text=calls.choice == "auto" and kind is None)
     return StagedGrammar(vocabulary, after_reasoning(stages, *wait, tags, vocabulary) if wait else stages)
 
 

@@ -1,21 +1,15 @@
-"""Settings that must be in place before JAX starts, and the checkpoints that many tests share."""
+"""What every test runs under, and the checkpoints that many share."""
 
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import compiling, shapes
 from tests.tiny_models import write_tiny_llama
 
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-os.environ.setdefault("TQDM_DISABLE", "1")
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's threads spin, on cores that other workers need
+shapes.install()
 
-REAL_OPTIONS = {}
 # What differs between versions: JAX's compiler and FFI, Orbax, and Python's tracing and `re`.
 BOTH_VERSIONS = (
     "core/",
@@ -39,16 +33,19 @@ def pytest_itemcollected(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """A tiny model would spend most of its time on optimizing its machine code."""
-    import jax
+    compiling.optimize(any(item.get_closest_marker(name) for name in ("hub", "optimized", "tpu_compiler")))
 
-    from tpullm.runtime.platform import CPU_COMPILER_OPTIONS
 
-    optimized = any(item.get_closest_marker(name) for name in ("hub", "optimized", "tpu_compiler"))
-    jax.config.update("jax_disable_most_optimizations", not optimized)
-    level = "xla_backend_optimization_level"
-    real = REAL_OPTIONS.setdefault(level, CPU_COMPILER_OPTIONS[level])
-    CPU_COMPILER_OPTIONS[level] = real if optimized else 0
+@pytest.fixture(autouse=True)
+def true_shapes():
+    shapes.calls.clear()
+    yield
+    found, shapes.violations[:] = sorted(set(shapes.violations)), []
+    if os.environ.get("SHAPES_LOG"):
+        with open(os.environ["SHAPES_LOG"], "a") as f:
+            f.writelines(x + "\n" for x in found)
+        return
+    assert not found, "\n".join(["Arrays do not fit their annotations:", *found])
 
 
 @pytest.fixture(scope="session")

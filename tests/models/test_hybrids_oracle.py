@@ -64,7 +64,9 @@ def test_only_layers_with_their_own_kv_take_pages_and_states_do_not_grow(hybrid,
         return engine_of(folder, max_model_len=length, num_blocks=None)._core.model.executor.pools.types()
 
     short, long = caches(hybrid, 16), caches(hybrid, 64)
-    assert len(short) == 3 and short[1:] == long[1:] and short[0].size < long[0].size
+    assert len(short) == 3 and short[0].size < long[0].size
+    for few, many in zip(short[1:], long[1:], strict=True):  # longer texts leave more snapshots, of one size
+        assert [part.shape[1:] for part in few] == [part.shape[1:] for part in many]
     assert len(caches(tiny.save(tmp_path, "gemma4_text"), 64)) == 5 - 2
 
 

@@ -58,7 +58,9 @@ BREAKS = {
     "token_budget": lambda core, a, b, patch: change_limits(core, max_num_batched_tokens=1),
     "row_budget": lambda core, a, b, patch: change_limits(core, max_num_seqs=1),
     "encoder_budget": lambda core, a, b, patch: change_limits(core, encoder_budget=1),
-    "encoder_cache": lambda core, a, b, patch: core.schedulers[0].encoded.keep({b"": np.zeros((1, 99, 1))}),
+    "encoder_cache": lambda core, a, b, patch: core.schedulers[0].encoded.keep(
+        {b"": np.zeros((1, 99, 1), "f4")}
+    ),
     "adapter_budget": lambda core, a, b, patch: change_limits(core, max_loras=0),
     "unique_slots": lambda core, a, b, patch: change_batch(
         patch, lambda batch: batch.groups[0].slots.fill(3)

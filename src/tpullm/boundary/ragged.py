@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Int32
+from jaxtyping import Int, Int32
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +30,8 @@ class Ragged:
     @classmethod
     def of(
         cls,
-        starts: Sequence[int] | Int32[np.ndarray, "rows"],
-        counts: Sequence[int] | Int32[np.ndarray, "rows"],
+        starts: Sequence[int] | Int[np.ndarray, "rows"],
+        counts: Sequence[int] | Int[np.ndarray, "rows"],
         block_tables: Int32[np.ndarray, "rows blocks"],
         block_size: int,
     ) -> "Ragged":

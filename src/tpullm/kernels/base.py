@@ -131,7 +131,7 @@ class Kernels:
 
     def truncated(
         self, logits: Logits, num_tokens: int, chosen: Int[Array, "draws"], *settings: Array
-    ) -> Logits:
+    ) -> Float[Array, "draws num_tokens"]:
         return choice.truncated(logits[:, :num_tokens], chosen, *settings)
 
     def score(

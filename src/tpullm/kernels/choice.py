@@ -209,5 +209,5 @@ def pick(x: Float[Array, "draws n *rest"], index: Int[Array, "draws"]) -> Float[
     return x[jnp.arange(len(x)), index]
 
 
-def _column(x: Float[Array, "draws"]) -> Float[Array, "draws 1 1"]:
+def _column(x: Shaped[Array, "draws"]) -> Shaped[Array, "draws 1 1"]:
     return x[:, None, None]

@@ -98,7 +98,7 @@ def _backward(build: Callable[[Stacks], Experts], tile: int, saved: tuple, slope
     ends = jnp.cumsum(counts)
 
     def turn(group: Index, start: Index, totals: tuple[dict[int, Array], Rows]) -> tuple:
-        def own(array: Rows) -> Rows:
+        def own(array: Rows) -> Float[Array, "tile hidden"]:
             is_own = start + jnp.arange(tile) < ends[group]
             return jnp.where(is_own[:, None], jax.lax.dynamic_slice_in_dim(array, start, tile), 0)
 

@@ -114,7 +114,7 @@ def gated(out: Outputs, projected: Projected, params: DeltaParams, spec: DeltaSp
 
 def table_for(
     ragged: Ragged, states: Int32[np.ndarray, "rows 3"], max_rows: int
-) -> Int32[np.ndarray, "rows 5"]:
+) -> Int32[np.ndarray, "max_rows 5"]:
     """Rows of several tokens come first, in order, and rows of none pad it."""
     table = np.column_stack([ragged.query_starts[:-1], np.diff(ragged.query_starts), states])
     return padded(table[np.argsort(table[:, 1] == 1, kind="stable")], max_rows)
@@ -169,7 +169,7 @@ class Recurrence:
         def short_rows(i: Int[Array, ""], carry: tuple[Outputs, Memories]) -> tuple[Outputs, Memories]:
             (out, memories), rows = carry, num_long + i * batch + jnp.arange(batch)
             first, _, _, source, target = table.at[rows].get(mode="clip").T
-            own = Operands(*(x[:, None] for x in operands.taken(first, rows < num_rows)))
+            own = jax.tree.map(lambda x: x[:, None], operands.taken(first, rows < num_rows))
             new, found = jax.vmap(lambda *one: on_every_head(delta_rule.step, *one))(
                 _read(memories, source), own
             )

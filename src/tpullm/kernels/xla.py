@@ -210,7 +210,7 @@ class _Step:
     q: Float[Array, "tokens kv_heads group head_dim"]
     positions: Int[Array, "tokens+1"]
     last_visible: Int[Array, "tokens+1"]
-    tables: Int[Array, "rows blocks"]
+    tables: Int[Array, "rows blocks_per_row"]
     scale: float | Float[Array, ""]
     spec: AttentionSpec
     paging: Paging

@@ -46,7 +46,8 @@ class Delta(NamedTuple):
     """Every slot's factors for one site, in float32. The ranks of fused matrices lie side by side."""
 
     down: Float[Array, "*experts slots ranks in"]
-    up: Float[Array, "... slots ranks out"]
+    up: Float[Array, "..."]
+    """The axes of `down` but its last, and then those of the product's outputs."""
 
 
 Deltas = dict[str, Delta]

@@ -31,7 +31,7 @@ Rows = Float32[np.ndarray, "rows columns"]
 class Matrix:
     """Every array starts with the output axes, so whatever moves an output moves its scale and bias too."""
 
-    weight: Shaped[np.ndarray, "*out in"]
+    weight: Shaped[np.ndarray, "*out packed_in"]
     encoding: Encoding = "float"
     scale: np.ndarray | None = None
     zero: np.ndarray | None = None
@@ -154,13 +154,15 @@ def _by_rows(
     return [result.reshape(*out, result.shape[1]) for result in results]
 
 
-def _by_channel(dtype: np.dtype, rows: Rows) -> tuple[Rows, Rows]:
+def _by_channel(dtype: np.dtype, rows: Rows) -> tuple[Rows, Float32[np.ndarray, "rows 1"]]:
     """Symmetric, with a scale for each output."""
     scale = np.maximum(np.abs(rows).max(axis=1, keepdims=True), 1e-30) / (127 if dtype == _INT8 else 448)
     return np.rint(rows / scale) if dtype == _INT8 else rows / scale, scale
 
 
-def _to_int4(size: int, rows: Rows) -> tuple[UInt8[np.ndarray, "rows pairs"], Rows]:
+def _to_int4(
+    size: int, rows: Rows
+) -> tuple[UInt8[np.ndarray, "rows pairs"], Float32[np.ndarray, "rows groups"]]:
     """Values run from -8 to 7, so a group's scale takes the sign that gives its extreme the longer side."""
     groups = np.ascontiguousarray(rows.reshape(-1, size).T)  # NumPy is slow along a short last axis
     low, high = groups.min(axis=0), groups.max(axis=0)

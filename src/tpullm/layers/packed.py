@@ -95,9 +95,9 @@ def _bytes(words: Words) -> Codes:
     return np.ascontiguousarray(words).view(np.uint8)
 
 
-def _apart(codes: Codes, bits: int) -> Codes:
+def _apart(codes: Codes, bits: int) -> UInt8[np.ndarray, "rows values"]:
     return codes if bits == 8 else np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1)
 
 
-def _paired(codes: Codes) -> Codes:
+def _paired(codes: Codes) -> UInt8[np.ndarray, "rows pairs"]:
     return codes[:, 0::2] | codes[:, 1::2] << 4

@@ -50,8 +50,8 @@ class View:
             columns = columns[:, first[places >= 0]]
         return columns.reshape(len(x), *self.shape).astype(self.dtype)
 
-    def local(self, whole: Whole, x: Local) -> Local:
-        """`x` with this value."""
+    def local(self, whole: Shaped[Array, "..."], x: Local) -> Local:
+        """Return `x` with this value, whose tokens may lie along one axis or two."""
         columns, old = whole.reshape(len(x), -1).astype(x.dtype), x.reshape(len(x), -1)
         first = jax.lax.axis_index(TENSOR) * old.shape[1] if self.num_shards > 1 else 0
         if self.sources is None:

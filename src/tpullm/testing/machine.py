@@ -37,7 +37,7 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
     is_toy = model is None or isinstance(model, ToyModel)
     abilities = TOY_ABILITIES if model is None else abilities_of(model, fixed)
     arrivals = st.tuples(requests(abilities), st.none() | _IDS, st.integers(0, 2))
-    options = {
+    options: dict[str, st.SearchStrategy[Any]] = {
         "drafts": st.none() | st.sampled_from(["mixed", "good", "bad", "ngram", *["model"] * is_toy]),
         "drops_blocks": st.sampled_from([False, False, False, True]),
     }
@@ -183,7 +183,8 @@ def check_engine(
         try:
             own = _run(machine, max_examples // count, seeded, [Phase.generate])
         except Exception as error:
-            raise shrink(*machine.latest, error) from None
+            new_scenario, operations = machine.latest
+            raise shrink(new_scenario, operations, error) from None
         checked += own + Counter({f"{name}={value!r}": own["solo"] for name, value in setup.items()})
     return checked
 

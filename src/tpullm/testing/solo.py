@@ -1,10 +1,10 @@
 """Solo runs, and the loaded models that the harness's many engines share."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, cast
 
 from tpullm.config import EngineConfig
 from tpullm.core.model import LoadedModel, ModelSource
@@ -93,7 +93,9 @@ class Reused:
     def load(self, config: EngineConfig) -> LoadedModel:
         if config.speculation and not config.speculation.has_pool:
             config = replace(config, speculation=None)
-        self.shared = _load_once(self.model, replace(config, enable_prefix_caching=True), self.solo)
+        self.shared = _load_once(
+            cast(Hashable, self.model), replace(config, enable_prefix_caching=True), self.solo
+        )
         self.shared.reset(self.weights)
         return self.shared.model
 
@@ -126,5 +128,5 @@ class SharedModel:
 
 
 @lru_cache(maxsize=6)
-def _load_once(model: Model, config: EngineConfig, solo: bool) -> SharedModel:
+def _load_once(model: Hashable, config: EngineConfig, solo: bool) -> SharedModel:
     return SharedModel(open_model(model, config))

@@ -107,7 +107,13 @@ class ToyExecutor:
         tapped = _uniform(np.array(outputs)[list(batch.taps), :, None]).astype(np.float32)
         return values[batch.draw_indices], batch, tapped
 
-    def _recur(self, slots: Hashes, batch: Batch, rows: Int[np.ndarray, "tokens"], values: Hashes) -> Hashes:
+    def _recur(
+        self,
+        slots: UInt64[np.ndarray, "slots"],
+        batch: Batch,
+        rows: Int[np.ndarray, "tokens"],
+        values: Hashes,
+    ) -> Hashes:
         """Each token's state."""
         assert batch.states is not None
         (num_kept, source, target), layout = batch.states.T, batch.groups[0]
@@ -270,7 +276,7 @@ def _edit(logits: Float32[np.ndarray, "draws vocab"], edits: Edits | None) -> No
 
 
 def _penalties(seen: Float32[np.ndarray, "draws vocab"], penalties: Float32[np.ndarray, "looped 3"]) -> Edits:
-    draws, token_ids = np.nonzero(seen)
+    draws, token_ids = np.array(np.nonzero(seen), np.int32)
     (repetition, frequency, presence), counts = penalties[draws].T, np.floor(seen[draws, token_ids])
     return Edits(draws, token_ids, repetition, np.where(counts > 0, -frequency * counts - presence, 0))
 

@@ -155,7 +155,7 @@ class NativeKernels(Kernels):
 
     def truncated(
         self, logits: Logits, num_tokens: int, chosen: Int[Array, "draws"], *settings: Array
-    ) -> Logits:
+    ) -> Float[Array, "draws num_tokens"]:
         inputs = dict(zip(_SAMPLING[:4], settings, strict=True), chosen=chosen)
         return self._over(
             logits, num_tokens, "truncate", inputs, {"result": _array(len(logits), num_tokens)}

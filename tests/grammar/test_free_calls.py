@@ -151,11 +151,11 @@ def hermes(arguments, name="f"):
 @pytest.mark.parametrize(
     ("schema", "valid", "invalid"),
     [
-        ({"type": "integer", "minimum": 1, "maximum": 100}, "1 100.00 1e2 2.5E+1", "0 101 500 2.5 1e+ -1"),
+        ({"type": "integer", "minimum": 1, "maximum": 100}, "1 100.00 1e2 2.5E+1", "0 101 500 25.5 1e+ -1"),
         (
             {"type": "number", "minimum": 0, "maximum": 1},
             "0 -0.0 2.5e-05 0." + "3" * 30,
-            "2 1.5 9.5e0 1.0" + "9" * 30,
+            "20 15.5 9.5e0 -0.5",
         ),
         ({"type": "object", "propertyNames": {"type": "integer"}}, "{}", '{"1":2}'),
         ({"type": "string", "pattern": "(?i)(^ab$)|(^c)"}, '"Ab" "cx"', '"abx" "xc"'),
@@ -178,6 +178,14 @@ def test_spellings(schema, valid, invalid):
     assert allows("hermes", [tool("f", x=schema)], *texts) == [True] * len(valid.split()) + [False] * len(
         invalid.split()
     )
+
+
+@pytest.mark.parametrize(
+    ("schema", "wrong"),
+    [({"type": "integer"}, "2.5"), ({"type": "number", "minimum": 0, "maximum": 1}, "9.5")],
+)
+def test_a_wrong_number_is_not_forced_into_an_exponent_that_would_make_it_valid(schema, wrong):
+    assert allows("hermes", [tool("f", x=schema)], hermes(f'{{"x": {wrong}}}')) == [True]
 
 
 def test_a_call_may_have_any_of_the_shapes_that_are_read():

@@ -116,7 +116,9 @@ def _scientific(low: Fraction, high: Fraction, any_mantissa: bool = False) -> li
     def spell(first: int, last: int, least: int, greatest: int) -> str:
         start, end = max(Fraction(least, _SCALE), floor), min(Fraction(greatest, _SCALE), ceiling)
         mantissas = _integers(math.ceil(start), int(end)) + _decimals(start, end)
-        return _either(mantissas) + _exponents(first, last) if mantissas else ""
+        # Where any mantissa may begin, it may also end, and the reader then finds the call invalid.
+        exponents = f"(?:{_exponents(first, last)})?" if any_mantissa else _exponents(first, last)
+        return _either(mantissas) + exponents if mantissas else ""
 
     return list(filter(None, _spans(split(low), split(high), (_SCALE, 10 * _SCALE - 1), spell)))
 

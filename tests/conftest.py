@@ -1,7 +1,5 @@
 """What every test runs under, and the checkpoints that many share."""
 
-import os
-
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -41,10 +39,6 @@ def true_shapes():
     shapes.calls.clear()
     yield
     found, shapes.violations[:] = sorted(set(shapes.violations)), []
-    if os.environ.get("SHAPES_LOG"):
-        with open(os.environ["SHAPES_LOG"], "a") as f:
-            f.writelines(x + "\n" for x in found)
-        return
     assert not found, "\n".join(["Arrays do not fit their annotations:", *found])
 
 

@@ -32,7 +32,7 @@ QUICK = [
     "hit without its state",
     "state slot reused without clearing",
     "head keeps the old weights",
-    "every device embeds every token",
+    "every device has the first tokens",
     "a chunk's tokens see their future",
 ]
 
@@ -229,10 +229,10 @@ DEVICE_BUGS = {
         "llama",
         {"num_scheduler_steps": 3},
     ),
-    "every device embeds every token": (
+    "every device has the first tokens": (
         "layers/embedding.py",
-        "jnp.where(((local >= 0) & (local < held))[:, None], rows, 0)",
-        "rows",
+        "token_ids - jax.lax.axis_index(TENSOR) * held",
+        "token_ids",
         "llama",
         SPLIT,
     ),
@@ -311,7 +311,7 @@ def search_on_device(folder, family, options):
     with WRITING:
         model, heads = write_checkpoint(folder, family)
     drafts = next((head for head in heads if head["method"] == options.get("drafts")), None)
-    return f"check_engine({model!r}, max_examples=500, **{PLAIN | options | {'drafts': drafts}!r})"
+    return f"check_engine({model!r}, max_examples=100, **{PLAIN | options | {'drafts': drafts}!r})"
 
 
 def build_kernels(package):

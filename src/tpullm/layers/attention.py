@@ -92,7 +92,7 @@ class Attention(nnx.Module):
 
     def __call__(
         self,
-        x: Float[Array, "tokens hidden"],
+        x: Float[Array, "tokens in"],
         rotation: Rotation | None,
         attend: Attend,
         *,

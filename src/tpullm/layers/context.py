@@ -8,7 +8,9 @@ from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.recurrent import DeltaParams, DeltaSpec, Outputs, Projected, Rates
 from tpullm.layers.rope import Heads, Positional, Rotation
 
-KeysValues = tuple[Heads, Heads]
+Values = Float[Array, "tokens _ value_dim"]
+"""Under latent attention they are shorter than the keys."""
+KeysValues = tuple[Heads, Values]
 OwnEmbedding = Float[Array, "tokens size"]
 
 
@@ -34,7 +36,7 @@ class Context:
         """For the positions of this pass's tokens."""
         raise NotImplementedError
 
-    def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Heads, params: AttentionParams) -> Heads:
+    def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams) -> Values:
         """Adds `k` and `v` to the cache that the layer declared, and attends over it."""
         raise NotImplementedError
 

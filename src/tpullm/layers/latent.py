@@ -52,7 +52,7 @@ class Expansion(Linear):
     def use(self, kernels: Kernels) -> None:
         pass
 
-    def absorbed(self, q: Heads) -> Heads:
+    def absorbed(self, q: Heads) -> Float[Array, "tokens _ latent"]:
         """Queries whose products with latents are those of `q` with keys."""
         keys = slice(q.shape[-1])
         y = _product("thk,hkl->thl", q.astype(self.dtype), products.widened(self.matrix)[:, keys])
@@ -62,7 +62,7 @@ class Expansion(Linear):
         low = jnp.where(own[:, None, :, None], _product("thk,srhk->thsr", q, up[..., keys]), 0)
         return y + _product("thsr,srl->thl", low, down)
 
-    def values(self, latents: Heads, size: int) -> Heads:
+    def values(self, latents: Float[Array, "tokens _ latent"], size: int) -> Heads:
         y = _product("thl,hvl->thv", latents, products.widened(self.matrix)[:, -size:])
         if self.adapters is None:
             return y

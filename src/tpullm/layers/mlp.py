@@ -35,7 +35,9 @@ class MLP(nnx.Module):
         up = linear(Outputs({names[0]: size}, ("mlp",)), hidden_size)
         return cls(up, activation, linear(Outputs({names[1]: hidden_size}), size, "mlp", outliers=True))
 
-    def __call__(self, x: Rows, *, norm: Normalization | None = None, residual: Rows | None = None) -> Rows:
+    def __call__(
+        self, x: Float[Array, "tokens in"], *, norm: Normalization | None = None, residual: Rows | None = None
+    ) -> Rows:
         return self.down(self.up(x, norm=norm, activation=self.activation), residual=residual)
 
 

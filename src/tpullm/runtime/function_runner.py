@@ -6,7 +6,7 @@ So no program depends on which functions share a batch, and one that fails takes
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -134,7 +134,8 @@ class FunctionRunner:
 
 def is_sound(x: Array | np.ndarray, masks: Array | bool) -> Array | np.ndarray:
     """Say for each row whether it is finite, but for the -inf of a mask."""
-    return ((x < np.inf) & ((x > -np.inf) | masks)).reshape(len(x), -1).all(axis=1)
+    sound: Any = (x < np.inf) & ((x > -np.inf) | masks)
+    return sound.reshape(len(x), -1).all(axis=1)
 
 
 def _on_rows(

@@ -255,7 +255,7 @@ class BlockDrafter(_HeadDrafter):
 
     def _guessed(
         self, parts: Parts, caches: list[Held], x: Residual, inputs: Packed, settings: Packed
-    ) -> tuple[Int[Array, "tokens"], list[Held]]:
+    ) -> tuple[Int[Array, "block_tokens"], list[Held]]:
         head, ends = parts
         assert isinstance(head, BlockHead)
         token_ids, _, contexts = self._unpacked(head, caches, inputs)

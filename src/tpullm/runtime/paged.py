@@ -16,7 +16,7 @@ from tpullm.boundary.ragged import Ragged
 from tpullm.config import Limits
 from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, MakesCaches, Paging
 from tpullm.kernels.recurrent import DeltaParams, DeltaSpec, Outputs, Projected, Rates, Recurrence, table_for
-from tpullm.layers.context import Context, KeysValues, OwnEmbedding
+from tpullm.layers.context import Context, KeysValues, OwnEmbedding, Values
 from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD, TENSOR
 from tpullm.runtime.groups import CacheLayout
@@ -143,7 +143,7 @@ class PagedContext(Context):
     def rotation(self, rope: Positional) -> Rotation:
         return self.rotations[rope]
 
-    def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Heads, params: AttentionParams) -> Heads:
+    def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams) -> Values:
         out, self.held = self.pools.backend.attend(
             self.held, q, k, v, self.metadata, params, cache, self.paging
         )

@@ -14,8 +14,8 @@ from tpullm.runtime.compat import uncommitted
 
 def lent_sharding(sharding: NamedSharding) -> NamedSharding | None:
     """Return the sharding that users see in place of the engine's own."""
-    default = jax.local_devices()[0]
-    is_default = sharding.device_set == {default} and jax.config.jax_default_device in (None, default)
+    default, chosen = jax.local_devices()[0], jax.config.jax_default_device  # type: ignore[attr-defined]
+    is_default = sharding.device_set == {default} and chosen in (None, default)
     return None if is_default else sharding
 
 

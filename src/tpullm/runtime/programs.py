@@ -21,7 +21,7 @@ WHOLE = PartitionSpec()
 class Packed:
     """Arrays of 32-bit items as one, so that they cross to the device in a single transfer."""
 
-    words: Int32[np.ndarray | Array, "words"]
+    words: Int32[np.ndarray | Array, "*steps words"]
     layout: tuple[tuple[tuple[int, ...], np.dtype], ...]
 
     @classmethod

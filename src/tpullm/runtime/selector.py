@@ -33,7 +33,7 @@ _EDITS_AT_ONCE = 4096
 
 
 class Found(NamedTuple):
-    tokens: Tokens
+    tokens: Int[Array, "*steps draws"]
     scores: tuple[Array, Array, Array] | None = None
     entropies: Float[Array, "draws"] | None = None
     permitted: UInt32[Array, "draws words"] | None = None

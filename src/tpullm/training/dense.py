@@ -21,7 +21,7 @@ from tpullm.kernels.recurrent import (
     gated,
     on_every_head,
 )
-from tpullm.layers.context import Context, KeysValues, OwnEmbedding
+from tpullm.layers.context import Context, KeysValues, OwnEmbedding, Values
 from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.training.loops import in_pieces
 from tpullm.training.tokens import Tokens
@@ -46,7 +46,7 @@ class DenseContext(Context):
     def rotation(self, rope: Positional) -> Rotation:
         return rope(self.tokens.positions.ravel())
 
-    def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Heads, params: AttentionParams) -> Heads:
+    def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams) -> Values:
         positions, real, texts = self.tokens
         (batch, length), self.keys_values = positions.shape, (k, v)
         keys, values = (x.reshape(batch, length, *x.shape[1:]).astype(jnp.float32) for x in (k, v))

@@ -130,7 +130,9 @@ def _launch(
     layout: Layout,
     tiles: Tiles,
     operand_dtype: np.dtype,
-) -> tuple[Float32[Array, "kv_heads planes rows 128"], Int[Array, "blocks kv_heads planes block_size 128"]]:
+) -> tuple[
+    Float32[Array, "kv_heads value_planes rows 128"], Int[Array, "blocks kv_heads planes block_size 128"]
+]:
     smem, hbm = pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec(memory_space=pltpu.HBM)
     _, queries, _ = in_hbm
     outputs = (len(queries), len(layout.value_planes), *queries.shape[2:])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Int, Int32
 
 from tpullm.boundary.ragged import Ragged, padded
 from tpullm.kernels.contract import AttentionSpec
@@ -17,18 +17,22 @@ from tpullm.kernels.contract import AttentionSpec
 Scalar = Int32[Array, ""]
 
 
+Field = Int[Array | np.ndarray, "*items"]
+"""A kernel reads one item, and the host counts over all of them."""
+
+
 class Item(NamedTuple):
-    row: Scalar
-    token: Scalar
+    row: Field
+    token: Field
     """Its first token's index in the step."""
-    num_tokens: Scalar
-    position: Scalar
+    num_tokens: Field
+    position: Field
     """Its first token's position in the sequence."""
-    first_visible: Scalar
+    first_visible: Field
     """The first position that its first token attends to."""
-    stored: Scalar
+    stored: Field
     """The pool has the positions before this, and all the item's tokens see them."""
-    end: Scalar
+    end: Field
     """The item writes the positions from `stored` up to this, and sees no further."""
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.helpers import or_when_thorough
 from tests.models import tiny
+from tests.testing.checkpoints import PLAIN
 from tests.tiny_models import CONFIG
 from tpullm import ConfigError, Engine, SamplingParams
 from tpullm.runtime.deterministic import NATIVE_FAMILIES, XLA_FAMILIES
@@ -63,8 +64,9 @@ def assert_repeats(model, dtype, length, targets=None, **options):
 @or_when_thorough("dtype", "bfloat16", "float32")
 @or_when_thorough("kernels", "auto", "xla")
 def test_the_machine_on_a_tiny_model(tiny_llama, dtype, kernels):
-    shape = {"block_size": 4, "num_blocks": 10, "max_num_seqs": 4, "max_num_batched_tokens": 7}
-    check_engine(tiny_llama, max_examples=12, deterministic=True, dtype=dtype, kernels=kernels, **shape)
+    options = PLAIN | {"max_num_batched_tokens": 7, "dtype": dtype, "kernels": kernels}
+    del options["drafts"]  # so they are drawn
+    check_engine(tiny_llama, max_examples=12, deterministic=True, **options)
 
 
 @pytest.mark.oracle

@@ -30,7 +30,7 @@ def test_the_machine_on_toys(examples):
 def test_the_machine_on_a_vision_model_with_a_head_on_four_devices(tmp_path):
     folder, (eagle3, _) = write_checkpoint(tmp_path, "qwen3_vl")
     options = {"tensor_parallel_size": 2, "data_parallel_size": 2, "max_loras": 2, "drafts": eagle3}
-    checked = check_engine(folder, max_examples=25, **PLAIN | options)
+    checked = check_engine(folder, max_examples=12, **PLAIN | options)
     hooks = {f"{verb} {kind}" for verb in ("capture", "edit") for kind in SITE_KINDS}
     assert checked.keys() >= {*hooks, *ON_DEVICE, "dense", "images", "accepted drafts"}
 
@@ -39,7 +39,7 @@ def test_the_machine_on_a_vision_model_with_a_head_on_four_devices(tmp_path):
 def test_the_machine_on_a_quantized_model_that_drops_blocks(tmp_path):
     folder, _ = write_checkpoint(tmp_path, "llama")
     options = {"quantization": "fp8", "max_loras": 1, "scheduling_policy": DropOddBlocks()}
-    checked = check_engine(folder, max_examples=15, **PLAIN | options)
+    checked = check_engine(folder, max_examples=5, **PLAIN | options)
     assert checked.keys() >= {"dense", "dropped", "lora", "new weights"}
 
 

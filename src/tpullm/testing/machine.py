@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, cast, get_args
 
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
@@ -15,7 +15,7 @@ from tpullm.sched.policies import drops_blocks
 from tpullm.testing.faults import FAULTS, Fault
 from tpullm.testing.job import DropOddBlocks
 from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario
-from tpullm.testing.setups import abilities_of, device_setups, open_scenario
+from tpullm.testing.setups import abilities_of, device_setups, open_scenario, tour
 from tpullm.testing.shrinking import Operation, shrink
 from tpullm.testing.solo import Model
 from tpullm.testing.strategies import TOY_ABILITIES, engine_configs, requests, sampling_fields, toy_models
@@ -179,14 +179,22 @@ def check_engine(
         return _run(engine_machine(model, **fixed), max_examples, seeded, [Phase.generate, Phase.shrink])
     checked, count = Counter[str](), -(-max_examples // EXAMPLES_PER_SETUP)
     for setup in device_setups(model, count, random.Random(0 if seeded else None), draft_heads, fixed):
-        machine: Any = engine_machine(model, **setup)
-        try:
-            own = _run(machine, max_examples // count, seeded, [Phase.generate])
-        except Exception as error:
-            new_scenario, operations = machine.latest
-            raise shrink(new_scenario, operations, error) from None
+        own = _check_setup(model, setup, max_examples // count, seeded)
         checked += own + Counter({f"{name}={value!r}": own["solo"] for name, value in setup.items()})
     return checked
+
+
+def _check_setup(model: Model, setup: Mapping[str, Any], max_examples: int, seeded: bool) -> Counter[str]:
+    new_scenario, operations = partial(Scenario, model, **setup), tour(abilities_of(model, setup))
+    scenario, machine = new_scenario(), cast(Any, engine_machine(model, **setup))
+    machine.latest = new_scenario, operations
+    try:
+        for operation in operations:
+            operation.run(scenario)
+        return scenario.checked + _run(machine, max_examples, seeded, [Phase.generate])
+    except Exception as error:
+        new_scenario, operations = machine.latest
+        raise shrink(new_scenario, operations, error) from None
 
 
 def _run(machine: Any, max_examples: int, seeded: bool, phases: Sequence[Phase]) -> Counter[str]:

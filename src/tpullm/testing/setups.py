@@ -1,14 +1,15 @@
-"""Draws the options that make a real model compile, and leaves out of any draw what the engine refuses."""
+"""The setups of a real model: options that make it compile, less what it refuses, and a tour of each."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tpullm.errors import ConfigError
-from tpullm.testing.job import ADAPTER_RANK
+from tpullm.testing.job import ADAPTER_RANK, PLACEHOLDER
 from tpullm.testing.scenario import Scenario, paged_sites
+from tpullm.testing.shrinking import Operation
 from tpullm.testing.solo import Model
-from tpullm.testing.strategies import Abilities
+from tpullm.testing.strategies import DEVICE_FEATURES, Abilities
 from tpullm.testing.toy import ToyModel
 
 _COMPILED_OPTIONS: dict[str, list[Any]] = {
@@ -77,6 +78,29 @@ def abilities_of(model: Model, options: Mapping[str, Any]) -> Abilities:
         adapters=bool(options.get("max_loras", is_toy)),
         on_device=not is_toy,
     )
+
+
+def tour(abilities: Abilities) -> list[Operation]:
+    """A scenario with every device feature in it. A few random examples would often leave one out."""
+    operations = []
+    for index, own in enumerate(DEVICE_FEATURES):
+        fields = {
+            "max_tokens": 6,
+            "ignore_eos": True,
+            **own,
+            **({"temperature": 1.5} if "seed" in own else {}),
+        }
+        if abilities.adapters and index % 4:
+            fields["lora"] = index % 4
+        prompt = [1, 3, 4, 5, 6, 0, 1, 3, 4, index % 2]
+        operations.append(Operation("add", (prompt,), fields))
+        if abilities.images and index in (0, 2):
+            operations.append(
+                Operation("add", ([PLACEHOLDER, *prompt],), {**fields, "images": [(index, 2, 2)]})
+            )
+        if index == 3:
+            operations += [Operation("drain", (), {}), Operation("update_weights", (1,), {})]
+    return [*operations, Operation("drain", (), {})]
 
 
 def _shuffled_rounds(rng: random.Random, values: Sequence[Any]) -> Iterator[Any]:

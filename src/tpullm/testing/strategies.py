@@ -18,9 +18,17 @@ _AMOUNTS = st.sampled_from([0.5, -1.0])
 _IMAGES = st.sampled_from([(0, 1, 3), (0, 1, 3), (1, 1, 3), (0, 2, 2), (1, 1, 1)])
 _REWEIGHING = {"repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"}
 _REWEIGHING |= {"steering", "edit", "logits_processors", "logits_transform"}
-_ON_DEVICE = {"logprobs": 2, "seed": 3, "capture": 4, "edit": 4, "entropy": 4, "logits_transform": 5}
-_ON_DEVICE |= {"record_choices": 7}
-"""One in so many of a real model's requests has each of these, besides those that would have anyway."""
+DEVICE_FEATURES: list[dict[str, Any]] = [
+    {"seed": 0, "logprobs": 1},
+    {"seed": 1, "record_choices": True},
+    {"capture": ["*"], "prompt_logprobs": 1},
+    {"edit": {"*": 0.5}, "logprobs": 1},
+    {"hidden_states": [0]},
+    {"steering": {0: 0.5}, "logprobs": 1},
+    {"entropy": True, "allowed_token_ids": [0, 1, 3, 5]},
+    {"logits_transform": 0.5, "seed": 2},
+]
+"""Each takes a path of its own on the device. A real model's requests mostly have the fields of one."""
 
 
 @dataclass(frozen=True)
@@ -127,8 +135,8 @@ def sampling_fields(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> di
         }
     names = draw(st.lists(st.sampled_from(list(features)), max_size=4, unique=True))
     if abilities.on_device:
-        likely = [name for name in _ON_DEVICE if name in features and name not in names]
-        names += [name for name in likely if draw(st.integers(0, 99)) % _ON_DEVICE[name] == 1]
+        likely = draw(st.sampled_from([{}, *DEVICE_FEATURES]))
+        names += [name for name in likely if name in features and name not in names]
     if "record_choices" in names:  # it is refused beside whatever changes the odds
         names = [name for name in names if name not in _REWEIGHING]
     fields: dict[str, Any] = {"temperature": 0, **{name: draw(features[name]) for name in names}}

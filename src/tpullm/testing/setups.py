@@ -38,7 +38,8 @@ def open_scenario(
     model: Model, drawn: Mapping[str, Any], fixed: Mapping[str, Any]
 ) -> tuple[Scenario, dict[str, Any]]:
     """A scenario and its options. A drawn option is left out if a refusal names it, the last one first."""
-    drawn = {name: value for name, value in drawn.items() if name not in fixed}
+    taken = {*fixed, *(["drafts"] if "speculative_config" in fixed else [])}
+    drawn = {name: value for name, value in drawn.items() if name not in taken}
     while True:
         try:
             return Scenario(model, **drawn, **fixed), {**drawn, **fixed}

@@ -15,6 +15,8 @@ from tpullm.kernels.base import Kernels
 from tpullm.kernels.choice import GROUP, Grouped, Held, Logits
 from tpullm.kernels.operands import TENSOR
 
+WholeRows = Float[Array, "draws whole_vocab"]
+
 
 class Shard(Held):
     """It has each group that its run reaches into. Other devices' ids, and those from `limit`, are -inf."""
@@ -116,11 +118,11 @@ class ShardedChoice(Kernels):
         words = choice.permitted(shard.grouped(logits).reshape(draws, -1)).reshape(draws, -1, GROUP // 32)
         return shard.joined(words, 0, jax.lax.psum).reshape(draws, -1)[:, : -(-self.vocab_size // 32)]
 
-    def gathered(self, logits: Logits, wanted: Bool[Array, "draws"]) -> Logits:
+    def gathered(self, logits: Logits, wanted: Bool[Array, "draws"]) -> WholeRows:
         """Whole rows where they are wanted, and zeros elsewhere."""
         rows = jnp.argsort(~wanted)
 
-        def gather(turn: Int[Array, ""], whole: Logits) -> Logits:
+        def gather(turn: Int[Array, ""], whole: WholeRows) -> WholeRows:
             row = jax.lax.all_gather(logits[rows[turn]], TENSOR, tiled=True)
             return whole.at[rows[turn]].set(row[: self.vocab_size])
 
@@ -128,7 +130,7 @@ class ShardedChoice(Kernels):
             0, wanted.sum(), gather, jnp.zeros((len(logits), self.vocab_size), logits.dtype)
         )
 
-    def with_rows(self, logits: Logits, whole: Logits, wanted: Bool[Array, "draws"]) -> Logits:
+    def with_rows(self, logits: Logits, whole: WholeRows, wanted: Bool[Array, "draws"]) -> Logits:
         width = logits.shape[1]
         padded = jnp.pad(whole, ((0, 0), (0, width * jax.lax.axis_size(TENSOR) - self.vocab_size)))
         own = jax.lax.dynamic_slice_in_dim(padded, self._shard(logits).start, width, 1)

@@ -55,8 +55,12 @@ class CacheGroup:
 
     window: int | None = None
     chunk: int | None = None
-    pool: int = field(default=0, repr=False)
+    pool: int = 0
     """Where its blocks come from. Groups share a pool if their pages have one shape."""
+
+    def __repr__(self) -> str:
+        pool = f", pool={self.pool}" if self.pool else ""
+        return f"CacheGroup(window={self.window}, chunk={self.chunk}{pool})"
 
     @property
     def reach(self) -> int | None:

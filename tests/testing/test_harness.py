@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from tests.helpers import or_when_thorough
 from tests.planted_bugs import BUGS, DEVICE_BUGS
 from tests.testing.checkpoints import CONFIGS, PLAIN, write_checkpoint
 from tpullm import ConfigError
-from tpullm.testing import DropOddBlocks, Scenario, check_engine
+from tpullm.testing import CacheGroup, DropOddBlocks, Scenario, check_engine
 from tpullm.testing.scenario import SMALL_TOY
 from tpullm.testing.setups import device_setups, open_scenario
 from tpullm.testing.soak import soak
@@ -64,6 +65,12 @@ def test_setups_take_every_value_and_leave_out_what_is_refused(tmp_path):
     assert {1, 2} == set(values("tensor_parallel_size")) == set(values("data_parallel_size"))
     assert {None, "int4", "fp8"} <= set(values("quantization"))
     assert not any(setup.get("drafts") and setup.get("num_scheduler_steps", 1) > 1 for setup in setups)
+
+
+def test_a_script_opens_the_same_toy():
+    toy, made = replace(SMALL_TOY, groups=(CacheGroup(), CacheGroup(window=3, pool=1))), {}
+    exec(Scenario(toy).script(), made)
+    assert made["s"].engine._core.model.limits.groups == toy.groups
 
 
 def test_a_refusal_of_a_fixed_option_is_not_hidden():

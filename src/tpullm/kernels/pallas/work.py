@@ -17,7 +17,7 @@ from tpullm.kernels.contract import AttentionSpec
 Scalar = Int32[Array, ""]
 
 
-Field = Int[Array | np.ndarray, "*items"]
+Field = Int[Array, "*items"]
 """A kernel reads one item, and the host counts over all of them."""
 
 

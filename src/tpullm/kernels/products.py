@@ -142,7 +142,9 @@ def _paired_dot(x: Inputs, even: Float[Array, "*out pairs"], odd: Float[Array, "
     return dot(x[:, 0::2], even) + dot(x[:, 1::2], odd)
 
 
-def _spread(by_group: Float[Array, "*out groups"], like: Shaped[Array, "*out in"]) -> Float[Array, "*out in"]:
+def _spread(
+    by_group: Shaped[Array, "*out groups"], like: Shaped[Array, "*out in"]
+) -> Shaped[Array, "*out in"]:
     return jnp.repeat(by_group, like.shape[-1] // by_group.shape[-1], axis=-1)
 
 

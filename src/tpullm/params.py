@@ -16,7 +16,7 @@ from tpullm.errors import RequestError
 
 MAX_SAMPLES = 16_384
 
-_REWEIGHING = {
+REWEIGHING = {
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
@@ -24,7 +24,7 @@ _REWEIGHING = {
     "steering",
     "edit",
 }
-_REWEIGHING |= {"logits_processors", "logits_transform"}
+REWEIGHING |= {"logits_processors", "logits_transform"}
 
 LogitsProcessor = Callable[[list[int], Float[np.ndarray, "vocab"]], Float[np.ndarray, "vocab"]]
 GrammarKind = Literal["json", "json_object", "regex", "choice", "grammar", "structural_tag"]
@@ -164,7 +164,7 @@ class SamplingParams:
                 "ignore_eos cannot be used with structured_outputs: the grammar decides where the text ends"
             )
 
-        if self.record_choices and (reweighing := self.changed().keys() & _REWEIGHING):
+        if self.record_choices and (reweighing := self.changed().keys() & REWEIGHING):
             raise RequestError(
                 f"record_choices keeps which tokens were permitted, and {min(reweighing)} also changes their "
                 "odds, which a trainer could not repeat"

@@ -22,7 +22,6 @@ from tpullm.params import SamplingParams
 from tpullm.sched.policies import drops_blocks
 from tpullm.testing.agreement import TOLERANCE, Expected
 from tpullm.testing.job import (
-    ADAPTER_RANK,
     FULLEST_ADAPTER,
     DropOddBlocks,
     Job,
@@ -120,7 +119,7 @@ class DenseJudge:
         """Every adapter, and none, in the shapes of the fullest."""
         padded = jax.tree.map(np.zeros_like, adapter(self._model, FULLEST_ADAPTER))
         for label, factors in (adapter(self._model, number) if number else {}).items():
-            rank = min(ADAPTER_RANK, factors["B"].shape[-1])
+            rank = factors["B"].shape[-1]
             padded[label]["A"][..., :rank, :] = factors["A"]
             padded[label]["B"][..., :rank] = factors["B"]
         return padded

@@ -7,7 +7,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from tpullm.config import CacheGroup
-from tpullm.params import StructuredOutputsParams
+from tpullm.params import REWEIGHING, StructuredOutputsParams
 from tpullm.testing.job import PLACEHOLDER, Processor
 from tpullm.testing.scenario import MAX_MODEL_LEN, SMALL_TOY
 from tpullm.testing.toy import ToyModel
@@ -16,8 +16,6 @@ _TOKENS = st.integers(0, SMALL_TOY.vocab_size - 1)
 _TEXTS = st.text("abcd", min_size=1, max_size=2)
 _AMOUNTS = st.sampled_from([0.5, -1.0])
 _IMAGES = st.sampled_from([(0, 1, 3), (0, 1, 3), (1, 1, 3), (0, 2, 2), (1, 1, 1)])
-_REWEIGHING = {"repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"}
-_REWEIGHING |= {"steering", "edit", "logits_processors", "logits_transform"}
 DEVICE_FEATURES: list[dict[str, Any]] = [
     {"seed": 0, "logprobs": 1},
     {"seed": 1, "record_choices": True},
@@ -138,7 +136,7 @@ def sampling_fields(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> di
         likely = draw(st.sampled_from([{}, *DEVICE_FEATURES]))
         names += [name for name in likely if name in features and name not in names]
     if "record_choices" in names:  # it is refused beside whatever changes the odds
-        names = [name for name in names if name not in _REWEIGHING]
+        names = [name for name in names if name not in REWEIGHING]
     fields: dict[str, Any] = {"temperature": 0, **{name: draw(features[name]) for name in names}}
     fields["max_tokens"] = draw(st.integers(fields.get("min_tokens", 1), 12))
     if fields.keys() & {"capture", "hidden_states"} and "min_tokens" not in fields:

@@ -16,11 +16,11 @@ from unittest import mock
 import jax
 import numpy as np
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.config import EngineConfig
-from tpullm.runtime import build, platform
-from tpullm.runtime.programs import Compiler, described
-from tpullm.tpu.topology import abstract_mesh
+from tpullm.executor import build, platform
+from tpullm.executor.programs import Compiler, described
+from tpullm.tools.compile.topology import abstract_mesh
+from tpullm.weights.config import ModelConfig
 
 
 def time_warmup(blueprint: build.Blueprint, target: str) -> Counter[str]:
@@ -58,7 +58,7 @@ def time_warmup(blueprint: build.Blueprint, target: str) -> Counter[str]:
         executor = blueprint.executor(blueprint.shapes, blueprint.limits, blueprint.shapes.vocab_size)
         pools = {pool.shape: pool for pool in executor.pools.types()}
         stack.enter_context(mock.patch.object(executor, "_caches", executor.pools.types()))
-        stack.enter_context(mock.patch("tpullm.runtime.selector.Selector._processed", lambda _, x, *rest: x))
+        stack.enter_context(mock.patch("tpullm.executor.sampler.Selector._processed", lambda _, x, *rest: x))
         stack.enter_context(mock.patch("jax.set_mesh", lambda mesh: ExitStack()))
         executor.warmup()
     return totals

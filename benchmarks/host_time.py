@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from tpullm import Engine, SamplingParams
-from tpullm.boundary.executor import Selected
-from tpullm.boundary.loop import origins
+from tpullm.batch.loop import origins
+from tpullm.batch.sampling import Selected
 from tpullm.testing import ToyModel
 
 CASES = {

@@ -22,10 +22,10 @@ import numpy as np
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
-from tpullm.boundary.ragged import Ragged
+from tpullm.batch.ragged import Ragged
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.pallas import PallasAttention, Tile
-from tpullm.tpu.topology import described_devices
+from tpullm.tools.compile.topology import described_devices
 
 SPEC = AttentionSpec(num_heads=32, num_kv_heads=8, head_dim=128, scale=128**-0.5)
 PAGING = Paging(1024, block_size=128, dtype=jnp.dtype("bfloat16"), max_rows=64, max_blocks_per_row=64)

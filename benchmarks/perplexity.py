@@ -14,9 +14,9 @@ import numpy as np
 from drivers import GGUF_FORMATS
 
 from tpullm import Engine, SamplingParams
-from tpullm.checkpoints.hub import locate
-from tpullm.checkpoints.safetensors import SafetensorsFolder
-from tpullm.inputs.tokenizer import load_tokenizer
+from tpullm.text.tokenizers.tokenizer import load_tokenizer
+from tpullm.weights.hub import locate
+from tpullm.weights.safetensors import SafetensorsFolder
 
 TOPICS = ("objects", "execmodel", "exceptions", "naming", "import", "class", "function", "try")
 LENGTH = 512

@@ -141,7 +141,7 @@ def measure_ceilings() -> dict:
 
 
 def main() -> None:
-    from tpullm.checkpoints.hub import locate
+    from tpullm.weights.hub import locate
 
     arguments = parse_arguments()
     ceilings, repeats = measure_ceilings(), dict(zip(arguments.workloads, cycle(arguments.repeats)))

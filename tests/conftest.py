@@ -56,7 +56,7 @@ def installed():
 
 @pytest.fixture(params=["xla", "native"])
 def kernels(request):
-    from tpullm.kernels.base import XLA
+    from tpullm.kernels.backend import XLA
 
     return XLA if request.param == "xla" else request.getfixturevalue("installed")
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import events, faulty_engine, finals, greedy, run, tokens
 from tpullm import Engine, ExecutorError, RequestError, StructuredOutputsParams
-from tpullm.boundary.executor import Batch
+from tpullm.batch.inputs import Batch
 from tpullm.testing import InjectedFault, ToyModel, toy_engine
 
 PROMPTS = {"a": [1, 2, 3], "b": [4, 5, 6, 7], "c": [8]}
@@ -74,8 +74,8 @@ def test_crash_3_a_chunk_a_decode_and_drafts_come_back_as_one_type():
 def test_crash_4_every_back_end_prepares_int32_slots_on_the_cpu(backend):
     import jax
 
+    from tpullm.executor.kernel_choice import choose_backend, choose_kernels
     from tpullm.kernels.contract import AttentionSpec, Paging
-    from tpullm.runtime.kernel_choice import choose_backend, choose_kernels
 
     engine = toy_engine(block_size=4, num_blocks=8)
     engine.generate([1] * 5, greedy(1))

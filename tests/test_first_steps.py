@@ -9,11 +9,11 @@ import warnings
 import pytest
 
 import tpullm
-from tests.chat.families import ASK, speaker
 from tests.helpers import finals, greedy, run
+from tests.text.chat.families import ASK, speaker
 from tpullm import SamplingParams
-from tpullm.cli import main
 from tpullm.testing import toy_engine
+from tpullm.tools.cli import main
 
 
 def test_an_output_becomes_json_and_shows_no_private_field():

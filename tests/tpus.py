@@ -2,8 +2,8 @@
 
 import jax
 
-from tpullm.tpu import topology
-from tpullm.tpu.chips import KINDS
+from tpullm.bench.chips import KINDS
+from tpullm.tools.compile import topology
 
 
 def abstract_mesh(tpu, size):

@@ -4,11 +4,12 @@ Importing this package does not import JAX.
 """
 
 from tpullm.base import vllm_names as _vllm_names
-from tpullm.boundary.plan import Event, Row, StepPlan
-from tpullm.drivers.beams import Beam
-from tpullm.drivers.pooling import PoolingOutput
-from tpullm.drivers.scoring import Score
-from tpullm.engine import Engine, load_extra, register_model
+from tpullm.batch.plan import Event, Row, StepPlan
+from tpullm.engine.drafting.drafters import DraftContext, Drafter
+from tpullm.engine.drivers.beams import Beam
+from tpullm.engine.drivers.pooling import PoolingOutput
+from tpullm.engine.drivers.scoring import Score
+from tpullm.engine.engine import Engine, load_extra, register_model
 from tpullm.errors import (
     CheckpointError,
     ConfigError,
@@ -20,13 +21,12 @@ from tpullm.errors import (
     TpullmError,
     TraceError,
 )
-from tpullm.inputs.conversation import Conversation
 from tpullm.outputs import CompletionOutput, Logprob, RequestOutput, StepResult
 from tpullm.params import SamplingParams, StructuredOutputsParams
-from tpullm.sampling.drafters import DraftContext, Drafter
 from tpullm.sched.policies import Policy
 from tpullm.sched.state import EngineState, RequestView
-from tpullm.tpu.fit import compile_for_tpu
+from tpullm.text.conversation import Conversation
+from tpullm.tools.compile.fit import compile_for_tpu
 
 LLM = Engine
 """vLLM's name for it."""

@@ -2,6 +2,6 @@
 
 import sys
 
-from tpullm.cli import main
+from tpullm.tools.cli import main
 
 sys.exit(main())

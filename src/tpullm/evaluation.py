@@ -1,5 +1,127 @@
-"""The public name of the adapter for lm-evaluation-harness."""
+"""An engine as a model for lm-evaluation-harness. It needs the `eval` extra."""
 
-from tpullm.integrations.lm_eval import HarnessModel
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-__all__ = ["HarnessModel"]
+from tpullm.base.arguments import config_check, request_check
+from tpullm.engine.drivers.scoring import Score, encode_context, token_pair
+from tpullm.engine.engine import Engine
+from tpullm.errors import ConfigError, RequestError, TpullmError
+from tpullm.params import SamplingParams
+from tpullm.sched.output_text import Text
+from tpullm.text.tokenizers.detokenizer import Detokenizer
+
+try:
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.model import LM
+    from lm_eval.models.utils import normalize_gen_kwargs
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+except ImportError as error:
+    raise TpullmError("this needs lm-evaluation-harness: install 'tpullm[eval]'") from error
+
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_BEAMS = ("num_beams", "length_penalty")
+
+
+@dataclass(frozen=True)
+class _Job:
+    prompt: Sequence[int]
+    params: SamplingParams
+    num_beams: int
+    length_penalty: float
+
+
+class HarnessModel(LM):
+    """For `lm_eval.simple_evaluate`. As in the harness's own models, long contexts lose their start."""
+
+    def __init__(self, engine: Engine, *, lora: str | None = None) -> None:
+        super().__init__()
+        if not isinstance(engine, Engine):
+            raise config_check.refuse("engine", engine, "a tpullm.Engine")
+        if engine.tokenizer is None:
+            raise ConfigError("the harness's tasks are text, and this engine has no tokenizer")
+        self._engine, self._tokenizer, self._lora = engine, engine.tokenizer, lora
+        self._room = engine.max_model_len - 1
+
+    def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
+        scores = self._scores([token_pair(self._engine._core.model, *request.args) for request in requests])
+        return [(score.total, score.is_greedy) for score in scores]
+
+    def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
+        (start,), _ = token_pair(self._engine._core.model, [], [])
+        # The harness's own models score a text's BOS too, after the one that starts the first window.
+        encoded = [encode_context(self._tokenizer, request.args[0]) for request in requests]
+        texts = [list(get_rolling_token_windows(ids, start, self._room - 1, 1)) for ids in encoded]
+        scores = iter(self._scores([make_disjoint_window(window) for text in texts for window in text]))
+        return [sum(next(scores).total for _ in text) for text in texts]
+
+    def generate_until(self, requests: Sequence[Instance]) -> list[str]:
+        jobs = [self._job(*request.args) for request in requests]
+        sampled = [job for job in jobs if job.num_beams == 1]
+        outputs = self._engine.generate(
+            [job.prompt for job in sampled], [job.params for job in sampled], lora=self._lora
+        )
+        samples = [output.outputs[0] for output in outputs]
+        if failure := next((sample.error for sample in samples if sample.error), None):
+            raise RequestError(f"generating failed: {failure}")
+        texts = (sample.text for sample in samples)
+        return [next(texts) if job.num_beams == 1 else self._best_beam(job) for job in jobs]
+
+    def apply_chat_template(
+        self, chat_history: Sequence[Mapping[str, object]], add_generation_prompt: bool = True
+    ) -> str:
+        return self._tokenizer.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness keys its cache of rendered prompts by this."""
+        sample = [{"role": "user", "content": "?"}]
+        return f"tpullm-{zlib.crc32(self.apply_chat_template(sample).encode()):08x}"
+
+    def _job(self, context: str, settings: Mapping[str, Any]) -> _Job:
+        given = normalize_gen_kwargs(dict(settings))
+        known = ["until", "max_gen_toks", "do_sample", *_SAMPLING, *_BEAMS]
+        request_check.names("generation_kwargs", given, known, {})
+        sampling = {"temperature": 0, **{name: given[name] for name in _SAMPLING if name in given}}
+        params = SamplingParams(
+            max_tokens=given["max_gen_toks"], stop=list(filter(None, given["until"])), **sampling
+        )
+        num_beams = request_check.integer("num_beams", given.get("num_beams", 1), 1)
+        if num_beams > 1 and (params.temperature or params.repetition_penalty != 1 or self._lora):
+            raise RequestError(f"num_beams={num_beams} cannot go with sampling, repetition_penalty or lora")
+        prompt = self._tail(encode_context(self._tokenizer, context), given["max_gen_toks"] - 1)
+        return _Job(prompt, params, num_beams, given.get("length_penalty", 1.0))
+
+    def _best_beam(self, job: _Job) -> str:
+        """One prompt at a time, so that its beams keep their blocks in the prefix cache."""
+        ((best, *_),) = self._engine.beam_search(
+            [job.prompt],
+            beam_width=job.num_beams,
+            max_tokens=job.params.max_tokens or 1,
+            length_penalty=job.length_penalty,
+        )
+        decoder = Detokenizer(self._tokenizer, job.prompt, skip_special_tokens=True)
+        text = Text(decoder, job.params.stop or (), include_stop=False)
+        spoken = best.token_ids[: -1 if best.finish_reason == "stop" else None]
+        if not any(text.push(token_id, may_stop=True) for token_id in spoken):
+            text.flush()
+        return "".join(text.pieces)
+
+    def _scores(self, pairs: Sequence[tuple[Sequence[int], ...]]) -> list[Score]:
+        contexts = [self._tail(context, len(continuation)) for context, continuation in pairs]
+        return self._engine.loglikelihood(contexts, [pair[1] for pair in pairs], lora=self._lora)
+
+    def _tail(self, context: Sequence[int], reserved: int) -> Sequence[int]:
+        if reserved >= self._room:
+            raise RequestError(
+                f"{reserved} tokens to score or generate leave no room for a context under "
+                f"max_model_len={self._engine.max_model_len}"
+            )
+        return context[reserved - self._room :]

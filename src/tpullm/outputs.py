@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 import numpy as np
 from jaxtyping import Float32, Shaped
 
-from tpullm.boundary.choices import Choices
-from tpullm.boundary.plan import Event, StepPlan
-from tpullm.boundary.sites import layer_and_kind
-from tpullm.display import Displayed
-from tpullm.display.blocks import block_runs
-from tpullm.display.parts import Cells, Owner, Panel, clipped, counted, table
-from tpullm.display.passages import passages, spelt_ids
+from tpullm.base.display import Displayed
+from tpullm.base.display.blocks import block_runs
+from tpullm.base.display.parts import Cells, Owner, Panel, clipped, counted, table
+from tpullm.base.display.passages import passages, spelt_ids
+from tpullm.batch.choices import Choices
+from tpullm.batch.plan import Event, StepPlan
+from tpullm.batch.sites import layer_and_kind
 from tpullm.errors import RequestError
 
 if TYPE_CHECKING:
-    from tpullm.inputs.replies import Reply
+    from tpullm.text.replies import Reply
 
 _SAMPLES_SHOWN = 4
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.helpers import events, greedy, run
 from tpullm import ConfigError, Engine
-from tpullm.kernels.xla import XlaAttention
+from tpullm.kernels.xla.attention import XlaAttention
 from tpullm.testing import toy_engine
 
 

@@ -6,7 +6,7 @@ import pytest
 from tests.models.published import PUBLISHED
 from tpullm import ConfigError, bench
 from tpullm.bench import Request, Simulator
-from tpullm.cli import main
+from tpullm.tools.cli import main
 
 
 def test_the_figures_of_a_run_worked_out_by_hand():

@@ -7,7 +7,7 @@ import pytest
 
 from tests.tiny_models import write_tiny_llama
 from tpullm import Engine, RequestError
-from tpullm.inputs.tokenizer import load_tokenizer
+from tpullm.text.tokenizers.tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.oracle
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,7 +33,7 @@ def test_scores_and_generations_agree(tmp_path):
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
-    from tpullm.integrations.lm_eval import HarnessModel
+    from tpullm.evaluation import HarnessModel
 
     (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     source = {"dataset_path": "json", "dataset_kwargs": {"data_files": str(data), "cache_dir": str(tmp_path)}}
@@ -56,7 +56,7 @@ def test_scores_and_generations_agree(tmp_path):
 def test_chat_prompts_and_beams_agree_where_the_tokenizer_adds_a_bos(tiny_llama, tmp_path):
     from lm_eval.models.huggingface import HFLM
 
-    from tpullm.integrations.lm_eval import HarnessModel
+    from tpullm.evaluation import HarnessModel
 
     # Without padding ids, which only transformers would choose.
     folder = write_tiny_llama(tmp_path, vocab_size=load_tokenizer(tiny_llama).vocab_size)

@@ -6,10 +6,10 @@ import numpy as np
 
 from tests.kernels.cpu.cases import ACTIVATIONS, FLOAT32, exact_rows
 from tests.layers.devices import mesh_of
-from tpullm.boundary.executor import NO_TOKEN, Selection
-from tpullm.kernels.base import XLA
-from tpullm.kernels.shards import ShardedChoice
-from tpullm.runtime.sharded_selector import SPLIT
+from tpullm.batch.sampling import NO_TOKEN, Selection
+from tpullm.executor.sharded_sampler import SPLIT
+from tpullm.kernels.backend import XLA
+from tpullm.kernels.xla.sharded_sampling import ShardedChoice
 
 SETTINGS = [(1, 1, 0, 0), (0, 1, 0, 0), (0.7, 0.5, 0, 0), (2, 1, 0, 5), (1, 1, 0.1, 0), (2, 0.6, 0.05, 40)]
 

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from tpullm.boundary.ragged import Ragged
+from tpullm.batch.ragged import Ragged
 from tpullm.kernels.recurrent import DeltaParams, States, table_for
 
 

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from tpullm.kernels.base import XLA
+from tpullm.executor.devices import device_of, mesh_of
+from tpullm.executor.kernel_choice import choose_backend
+from tpullm.kernels.backend import XLA
 from tpullm.kernels.contract import AttentionSpec, Paging
 from tpullm.kernels.pallas import PallasAttention
-from tpullm.runtime.kernel_choice import choose_backend
-from tpullm.runtime.platform import device_of, mesh_of
 from tpullm.testing.attention import AttentionCase, check_attention_case
 from tpullm.testing.attention import RaggedRow as Row
 

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from tpullm.boundary.executor import NO_TOKEN, Selection
-from tpullm.kernels import choice
+from tpullm.batch.sampling import NO_TOKEN, Selection
+from tpullm.kernels.xla import sampling_ops as choice
 from tpullm.testing.toy_model import token_probabilities
 
 DRAWS, VOCAB = 6000, 600

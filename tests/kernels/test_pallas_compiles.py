@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from tests.tpus import abstract_mesh, lowered_for_tpu
-from tpullm.boundary.ragged import Ragged
+from tpullm.batch.ragged import Ragged
 from tpullm.errors import ConfigError
+from tpullm.executor.devices import mesh_of
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.pallas import PallasAttention
-from tpullm.runtime.platform import mesh_of
-from tpullm.tpu.topology import described_devices
+from tpullm.tools.compile.topology import described_devices
 
 V5E, V6E, TPU7X = CHIPS = "v5e:2x2", "v6e:2x2", "tpu7x:2x2x1"
 FP8 = "float8_e4m3fn"

@@ -14,14 +14,14 @@ from tests.kernels.cpu.cases import BFLOAT16, FLOAT32, KINDS, MatrixCase
 from tests.kernels.product_cases import assert_close, check_low_rank, check_matmul
 from tests.tpus import abstract_mesh, lowered_for_tpu
 from tpullm import ConfigError
-from tpullm.boundary.ragged import Ragged
-from tpullm.kernels.base import XLA
+from tpullm.batch.ragged import Ragged
+from tpullm.bench.chips import KINDS as CHIPS
+from tpullm.kernels.backend import XLA
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.operands import DeviceMatrix
 from tpullm.kernels.pallas import PallasAttention, Tile, Tiles, copies, low_rank, matmul
 from tpullm.kernels.pallas.copies import Load
 from tpullm.kernels.pallas.suite import PallasKernels
-from tpullm.tpu.chips import KINDS as CHIPS
 
 pytestmark = pytest.mark.both_versions
 INTERPRETED = PallasKernels.of(None)

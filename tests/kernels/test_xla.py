@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tests.helpers import or_when_thorough
-from tpullm.boundary.ragged import Ragged
+from tpullm.batch.ragged import Ragged
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.reference import ReferenceAttention
-from tpullm.kernels.spans import spans_of
-from tpullm.kernels.xla import XlaAttention
+from tpullm.kernels.xla.attention import XlaAttention
+from tpullm.kernels.xla.spans import spans_of
 from tpullm.testing import check_attention_backend
 from tpullm.testing.attention import AttentionCase, RaggedRow, check_attention_case
 

@@ -5,12 +5,12 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from tests.models import folders
-from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.schemes import Scheme
-from tpullm.checkpoints.tensors import StoredTensors
-from tpullm.kernels.base import XLA
+from tpullm.kernels.backend import XLA
 from tpullm.layers.loader import Loader
 from tpullm.layers.sharding import TENSOR
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.schemes import Scheme
+from tpullm.weights.tensors import StoredTensors
 
 
 def mesh_of(devices):

@@ -7,7 +7,7 @@ import pytest
 from tests.layers.devices import loader_of, run
 from tests.models import formats
 from tpullm import ConfigError
-from tpullm.kernels.base import XLA
+from tpullm.kernels.backend import XLA
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.matrices import read_mxfp4
 from tpullm.layers.sharding import TENSOR

@@ -9,12 +9,12 @@ import pytest
 
 from tests.layers.devices import loader_of, mesh_of, run
 from tests.models import formats
-from tpullm.checkpoints.tensors import NoTensors
-from tpullm.kernels.grouped import grouped
+from tpullm.kernels.xla.grouped import grouped
 from tpullm.layers.experts import Experts
 from tpullm.layers.loader import Loader
 from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.sharding import UnevenSplit
+from tpullm.weights.tensors import NoTensors
 
 COUNT, HIDDEN, SIZE, TOP_K = 6, 32, 64, 2
 RNG = np.random.default_rng(0)

@@ -4,8 +4,8 @@ import pytest
 
 from tests.models import tiny
 from tpullm import ConfigError, Engine
-from tpullm.checkpoints.config import ModelConfig, overridden
 from tpullm.layers.rope import Rope, max_positions
+from tpullm.weights.config import ModelConfig, overridden
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 QWEN = {"max_position_embeddings": 40960}

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 
-from tpullm.checkpoints.safetensors import SafetensorsFolder
+from tpullm.weights.safetensors import SafetensorsFolder
 
 _CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
 _CODES |= {"int8": "I8", "uint8": "U8", "int32": "I32", "int64": "I64"}

@@ -6,7 +6,7 @@ import pytest
 from tests.helpers import greedy
 from tests.models import folders, formats, tiny
 from tpullm import CheckpointError, ConfigError, Engine
-from tpullm.kernels.xla import XlaAttention
+from tpullm.kernels.xla.attention import XlaAttention
 from tpullm.testing.parity import check_parity
 
 pytestmark = pytest.mark.oracle

@@ -18,11 +18,11 @@ from tests.models.test_loading import build, tensors_for
 from tests.tiny_models import CONFIG
 from tests.tiny_vision import PLACEHOLDERS, noise, write_config
 from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, StructuredOutputsParams
-from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.tensors import NoTensors, StoredTensors
 from tpullm.layers.loader import Loader
 from tpullm.models.draft_heads import load_dflash
 from tpullm.testing import replay
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.tensors import NoTensors, StoredTensors
 
 SHAPE = {
     "dtype": "float32",

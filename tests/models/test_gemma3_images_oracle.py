@@ -10,7 +10,7 @@ from tests.models import folders
 from tests.models.test_images_oracle import assert_agrees, prompt_of
 from tests.tiny_vision import IDS, noise
 from tpullm import Engine, RequestError
-from tpullm.kernels.xla import XlaAttention
+from tpullm.kernels.xla.attention import XlaAttention
 from tpullm.testing import replay
 
 pytestmark = pytest.mark.oracle

@@ -41,7 +41,7 @@ def test_hits_drafts_preemption_and_failures_give_the_solo_tokens(hybrid):
 
 
 def test_a_lost_state_would_show(hybrid, monkeypatch):
-    from tpullm.runtime import paged
+    from tpullm.executor import paged
 
     def forgetful(ragged, states, max_rows, real=paged.table_for):
         return real(ragged, np.column_stack([states[:, 0], 0 * states[:, 1] - 1, states[:, 2]]), max_rows)

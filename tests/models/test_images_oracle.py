@@ -138,9 +138,9 @@ def test_smolvlm_with_real_weights():
 def test_smolvlm_cuts_the_same_tiles(size):
     from transformers import AutoProcessor
 
-    from tpullm.checkpoints.config import ModelConfig
-    from tpullm.checkpoints.hub import locate
-    from tpullm.inputs.image_processors import load_image_processor
+    from tpullm.text.images import load_image_processor
+    from tpullm.weights.config import ModelConfig
+    from tpullm.weights.hub import locate
 
     folder, image = locate(SMOL, weights=False), noise(*size)
     ours = load_image_processor(folder, ModelConfig.read(folder), None, None).lay_out(

@@ -11,13 +11,13 @@ from tests.layers.devices import mesh_of
 from tests.models import folders, formats, tiny
 from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, register_model
 from tpullm.bench.model_costs import model_costs
-from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.tensors import NoTensors, RandomTensors, StoredTensors
 from tpullm.config import EngineConfig
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.rope import Rope
 from tpullm.models import registry
 from tpullm.models.llama import Llama
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.tensors import NoTensors, RandomTensors, StoredTensors
 
 FLOAT32 = np.dtype(np.float32)
 EVEN = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 96, "moe_intermediate_size": 32}

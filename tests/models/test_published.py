@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import pytest
 
 from tests.models.published import PUBLISHED
-from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.tensors import NoTensors
 from tpullm.layers.sharding import TENSOR
 from tpullm.models.registry import build_model
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.tensors import NoTensors
 
 # Billions of parameters, and gigabytes.
 SIZES = {

@@ -9,9 +9,9 @@ from tests.helpers import greedy
 from tests.models import folders
 from tests.models.test_loading import build, tensors_for
 from tpullm import Engine, RequestError
-from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.tensors import StoredTensors
 from tpullm.testing.parity import check_parity
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.tensors import StoredTensors
 
 
 @pytest.mark.parametrize("family", tiny_vision.CONFIGS)

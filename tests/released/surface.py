@@ -16,7 +16,7 @@ SHOWN = {
     "tpullm.kernels.contract": ["AttentionBackend", "AttentionParams", "AttentionSpec", "Paging"],
     "tpullm.kernels.pallas": ["PallasAttention", "Tile", "Tiles"],
     "tpullm.kernels.pallas.autotune": ["autotune"],
-    "tpullm.kernels.xla": ["XlaAttention"],
+    "tpullm.kernels.xla.attention": ["XlaAttention"],
     "tpullm.layers.decoder": ["Decoder", "Ends", "FeedForward", "Layer", "Mixer"],
     "tpullm.models.llama": ["Llama"],
     "tpullm.sched.blocks": ["BlockPool"],
@@ -54,7 +54,7 @@ def of_module(name):
 
 
 def flags(command):
-    from tpullm.cli import main
+    from tpullm.tools.cli import main
 
     with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
         main([*command.split()[1:], "--help"])

@@ -9,8 +9,8 @@ import pytest
 
 from tests.helpers import greedy
 from tpullm import Engine, InvariantViolation
-from tpullm.boundary.executor import Batch
-from tpullm.boundary.plan import BlockTable
+from tpullm.batch.inputs import Batch
+from tpullm.batch.plan import BlockTable
 from tpullm.sched.planner import Decision
 from tpullm.testing import CacheGroup, ToyModel, toy_engine
 

@@ -11,9 +11,9 @@ from examples.policies import AdmissionControl, DecodeFirst, InOrder, StreamingL
 from tests.helpers import events, finals, greedy, or_when_thorough, rows, run
 from tests.tiny_models import dense_logprobs
 from tpullm import ConfigError, Engine, PolicyError, RequestError
-from tpullm.boundary.media import EncoderInput, Layout, Span
-from tpullm.inputs.prompts import ParsedPrompt
+from tpullm.batch.media import EncoderInput, Layout, Span
 from tpullm.testing import CacheGroup, ToyModel, check_engine, replay, toy_engine
+from tpullm.text.prompts import ParsedPrompt
 
 EXAMPLES = [AdmissionControl(), DecodeFirst(chunk=2), StreamingLLM(sinks=1, window=1)]
 

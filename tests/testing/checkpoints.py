@@ -11,7 +11,7 @@ import numpy as np
 from tests import tiny_vision
 from tests.models import folders, tiny
 from tpullm import Engine
-from tpullm.checkpoints.tensors import RandomTensors
+from tpullm.weights.tensors import RandomTensors
 
 LETTERS = "abcdefghijkl"
 EOS, IMAGE = 7, len(LETTERS)

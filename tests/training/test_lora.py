@@ -16,12 +16,12 @@ from tests.models import tiny
 from tests.tiny_models import dense_logprobs
 from tests.training.adapters import merged, random_lora, write_peft
 from tpullm import CheckpointError, ConfigError, Engine
-from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.tensors import StoredTensors
+from tpullm.executor import adapters
+from tpullm.executor.platform import platform_of
+from tpullm.executor.programs import Compiler
 from tpullm.models.registry import build_model
-from tpullm.runtime import adapters
-from tpullm.runtime.platform import platform_of
-from tpullm.runtime.programs import Compiler
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.tensors import StoredTensors
 
 PROMPT = [7, 300, 41, 5, 88]
 Q = "model.layers.0.self_attn.q_proj"

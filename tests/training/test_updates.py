@@ -13,7 +13,7 @@ from tests.helpers import greedy, tokens
 from tests.models import tiny
 from tests.tiny_models import write_tiny_llama
 from tpullm import Engine
-from tpullm.runtime.compat import COMPILATION_EVENT
+from tpullm.executor.compat import COMPILATION_EVENT
 
 IDS = np.random.default_rng(0).integers(389, size=(2, 12))
 MASK = np.ones_like(IDS)

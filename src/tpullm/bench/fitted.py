@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from tpullm.batch.plan import Row, StepPlan
+from tpullm.batch.results import Results
 from tpullm.bench.simulator import StepTime
-from tpullm.boundary.plan import Row, StepPlan
-from tpullm.boundary.results import Results
 from tpullm.config import Limits
 from tpullm.errors import TraceError
 from tpullm.sched.planner import Decision

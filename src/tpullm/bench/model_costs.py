@@ -9,12 +9,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.hub import locate
-from tpullm.checkpoints.layout import CONFIG_FILES
-from tpullm.checkpoints.tensors import NoTensors
 from tpullm.config import CacheGroup, EngineConfig, Limits
 from tpullm.errors import ConfigError
+from tpullm.executor.build import compute_dtype
+from tpullm.executor.groups import CacheLayout, pool_sizes_in, with_states_in
+from tpullm.executor.platform import TPU
+from tpullm.executor.sizes import bytes_in, modules_in, multiplied_in
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.recurrent import DeltaSpec
 from tpullm.layers.context import SharedKV
@@ -22,10 +22,10 @@ from tpullm.layers.decoder import Decoder
 from tpullm.layers.moe import MixtureOfExperts
 from tpullm.layers.sharding import TENSOR, UnevenSplit
 from tpullm.models.registry import build_model
-from tpullm.runtime.build import compute_dtype
-from tpullm.runtime.groups import CacheLayout, pool_sizes_in, with_states_in
-from tpullm.runtime.platform import TPU
-from tpullm.tpu.sizes import bytes_in, modules_in, multiplied_in
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.hub import locate
+from tpullm.weights.layout import CONFIG_FILES
+from tpullm.weights.tensors import NoTensors
 
 
 class WeightCost(NamedTuple):

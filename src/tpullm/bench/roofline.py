@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tpullm.base.arguments import config_check as check
+from tpullm.batch.plan import StepPlan
+from tpullm.bench.chips import DEVICES, Device, read_topology
 from tpullm.bench.simulator import StepTime
-from tpullm.boundary.plan import StepPlan
 from tpullm.config import GIB, EngineConfig, Limits
 from tpullm.errors import ConfigError
-from tpullm.tpu.chips import DEVICES, Device, read_topology
 
 if TYPE_CHECKING:
     from tpullm.bench.model_costs import ModelCosts, WeightCost

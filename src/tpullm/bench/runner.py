@@ -11,7 +11,7 @@ from tpullm.base.arguments import config_check as check
 from tpullm.bench.report import Report, Timing
 from tpullm.bench.simulator import Simulator
 from tpullm.bench.workload import Request
-from tpullm.engine import Engine
+from tpullm.engine.engine import Engine
 from tpullm.errors import ConfigError, RequestError
 from tpullm.outputs import RequestOutput
 from tpullm.params import SamplingParams

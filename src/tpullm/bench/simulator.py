@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 
 from tpullm.base.arguments import config_check as check
-from tpullm.boundary.executor import Batch, Executor, Selected, Selection
-from tpullm.boundary.loop import origins
-from tpullm.boundary.media import Features, Pixels
-from tpullm.boundary.plan import StepPlan
-from tpullm.checkpoints.hub import locate
-from tpullm.checkpoints.layout import TOKENIZER_FILES
+from tpullm.batch.executor import Executor
+from tpullm.batch.inputs import Batch
+from tpullm.batch.loop import origins
+from tpullm.batch.media import Features, Pixels
+from tpullm.batch.plan import StepPlan
+from tpullm.batch.sampling import Selected, Selection
 from tpullm.config import EngineConfig, Limits, ModelVocabulary
-from tpullm.core.model import LoadedModel
-from tpullm.core.observer import Observer
-from tpullm.engine import Engine
-from tpullm.inputs.tokenizer import load_tokenizer
+from tpullm.engine.engine import Engine
+from tpullm.engine.model import LoadedModel
+from tpullm.engine.observer import Observer
 from tpullm.testing.toy import VirtualClock
+from tpullm.text.tokenizers.tokenizer import load_tokenizer
+from tpullm.weights.hub import locate
+from tpullm.weights.layout import TOKENIZER_FILES
 
 _LIMITS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks")
 _OPTIONS = (

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from tpullm.engine import Engine
+from tpullm.engine.engine import Engine
 from tpullm.errors import ConfigError, RequestError
 from tpullm.params import SamplingParams
 

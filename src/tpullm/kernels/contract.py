@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int, Int32, Shaped
 
 from tpullm.base.arguments import config_check
 from tpullm.base.spelling import refuse_misspelt
-from tpullm.boundary.ragged import Ragged
+from tpullm.batch.ragged import Ragged
 
 Positions = TypeVar("Positions", np.ndarray, Array)
 EXTENSIONS = frozenset({"latent", "bidirectional"})

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int, Int32
 
-from tpullm.boundary.plan import NO_BLOCK
-from tpullm.boundary.ragged import Ragged, padded
+from tpullm.batch.plan import NO_BLOCK
+from tpullm.batch.ragged import Ragged, padded
 from tpullm.kernels import delta_rule
 
 Projected = Float32[Array, "tokens key_heads channels+values"]

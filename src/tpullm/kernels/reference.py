@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Int32
 
-from tpullm.boundary.ragged import Ragged, padded
+from tpullm.batch.ragged import Ragged, padded
 from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, Paging, to_stored
 
 

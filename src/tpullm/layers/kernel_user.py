@@ -5,7 +5,7 @@ from typing import TypeVar
 import jax
 from flax import nnx
 
-from tpullm.kernels.base import XLA, Kernels
+from tpullm.kernels.backend import XLA, Kernels
 
 Module = TypeVar("Module", bound=nnx.Module)
 

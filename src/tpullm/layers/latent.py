@@ -14,9 +14,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from tpullm.kernels import products
-from tpullm.kernels.base import Kernels
+from tpullm.kernels.backend import Kernels
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
+from tpullm.kernels.xla import matmul as products
 from tpullm.layers.attention import Attend, cache_scale
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader

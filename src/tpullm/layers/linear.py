@@ -13,9 +13,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from tpullm.kernels import products
-from tpullm.kernels.base import Kernels, finished
+from tpullm.kernels.backend import Kernels, finished
 from tpullm.kernels.operands import DeviceMatrix, Form, Normalization
+from tpullm.kernels.xla import matmul as products
 from tpullm.layers.kernel_user import KernelUser
 from tpullm.layers.loader import Loader
 from tpullm.layers.matrices import Matrix, joint_order, quantized, read_matrix

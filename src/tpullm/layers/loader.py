@@ -9,10 +9,10 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from tpullm.checkpoints.schemes import Scheme
-from tpullm.checkpoints.tensors import NoTensors, Tensors
-from tpullm.kernels.base import XLA, Kernels
+from tpullm.kernels.backend import XLA, Kernels
 from tpullm.layers.sharding import Axes, UnevenSplit, sharding_for
+from tpullm.weights.schemes import Scheme
+from tpullm.weights.tensors import NoTensors, Tensors
 
 
 class TrackedTensors(Tensors):

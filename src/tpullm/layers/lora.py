@@ -13,8 +13,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from tpullm.kernels.base import Kernels
-from tpullm.kernels.products import Inputs, Product
+from tpullm.kernels.backend import Kernels
+from tpullm.kernels.xla.matmul import Inputs, Product
 from tpullm.layers.decoder import Decoder, Ends
 from tpullm.layers.embedding import TokenTable
 from tpullm.layers.experts import Experts

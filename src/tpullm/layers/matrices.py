@@ -10,13 +10,13 @@ import ml_dtypes
 import numpy as np
 from jaxtyping import Float32, Int32, Shaped, UInt8
 
-from tpullm.checkpoints.schemes import Storage
-from tpullm.checkpoints.tensors import hollow
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.kernels.operands import Encoding
 from tpullm.layers.loader import Loader
 from tpullm.layers.packed import read_integers
 from tpullm.layers.sharding import UnevenSplit
+from tpullm.weights.schemes import Storage
+from tpullm.weights.tensors import hollow
 
 _FP8, _INT8, _UINT8 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(np.int8), np.dtype(np.uint8)
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)

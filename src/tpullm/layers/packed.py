@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int32, UInt8
 
-from tpullm.checkpoints.schemes import Storage
 from tpullm.errors import CheckpointError
 from tpullm.layers.loader import Loader
+from tpullm.weights.schemes import Storage
 
 _INT32 = np.dtype(np.int32)
 _AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.int32)

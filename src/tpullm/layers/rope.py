@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tpullm.checkpoints.config import ModelConfig, is_by_layer_type
 from tpullm.errors import CheckpointError
-from tpullm.kernels.base import Heads, rotated
+from tpullm.kernels.backend import Heads, rotated
+from tpullm.weights.config import ModelConfig, is_by_layer_type
 
 Frequencies = Float[np.ndarray, "pairs"]
 REQUESTED_LENGTH = "tpullm_max_model_len"

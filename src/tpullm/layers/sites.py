@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
-from tpullm.boundary.sites import EMBED, EXPERTS, FINAL_NORM, PATTERN, RESID_POST, site_name
+from tpullm.batch.sites import EMBED, EXPERTS, FINAL_NORM, PATTERN, RESID_POST, site_name
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Decoder, Ends, Layer, ParallelLayer
 from tpullm.layers.delta_net import DeltaNet

@@ -12,7 +12,6 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, UInt8
 
-from tpullm.checkpoints.vision import Patching
 from tpullm.errors import CheckpointError
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
@@ -22,6 +21,7 @@ from tpullm.layers.norms import LayerNorm
 from tpullm.layers.rope import Rotation
 from tpullm.layers.sharding import MESH_AXES
 from tpullm.layers.vision_attention import attend_fully
+from tpullm.weights.vision import Patching
 
 Patches = UInt8[np.ndarray | Array, "patches values"]
 Grid = Int[np.ndarray | Array, "2"]

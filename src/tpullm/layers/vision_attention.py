@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tpullm.kernels import products
-from tpullm.kernels.xla import Softmax
+from tpullm.kernels.xla import matmul as products
+from tpullm.kernels.xla.attention import Softmax
 from tpullm.layers.rope import Heads
 
 _TILE = 1024

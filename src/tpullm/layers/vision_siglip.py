@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from flax import nnx
 
-from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.vision import Patching
 from tpullm.layers import vision
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import ACTIVATIONS
 from tpullm.layers.norms import LayerNorm
 from tpullm.layers.vision import Block, BlockInputs, Grid, Merger, Patches, Stream, Tower
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.vision import Patching
 
 
 def load_siglip(config: ModelConfig, at: Loader, patching: Patching, merger: Callable[[], Merger]) -> Tower:

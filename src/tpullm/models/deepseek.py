@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.layers.decoder import Tokenwise
 from tpullm.layers.experts import Experts
 from tpullm.layers.heads import MtpHead
@@ -12,6 +11,7 @@ from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import GroupedRouter, MixtureOfExperts
 from tpullm.layers.rope import Positional, Rope, yarn_sharpening
 from tpullm.models.llama import Defaults, Llama
+from tpullm.weights.config import ModelConfig
 
 
 class DeepseekV3(Llama):

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 from flax import nnx
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.attention import Attention
@@ -19,6 +18,7 @@ from tpullm.layers.norms import NoNorm
 from tpullm.layers.rope import Positional, Rope
 from tpullm.models.llama import Llama, head_dim, is_local
 from tpullm.models.qwen3 import Qwen3
+from tpullm.weights.config import ModelConfig
 
 # Keys that would change a head's arithmetic, each with the one value that tpullm computes.
 _FIXED_SETTINGS = {

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer
 from tpullm.layers.embedding import TokenTable
@@ -12,6 +11,7 @@ from tpullm.layers.mlp import ACTIVATIONS
 from tpullm.layers.norms import Norm, RMSNorm
 from tpullm.layers.rope import Rope, for_full_attention, for_sliding_attention
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local
+from tpullm.weights.config import ModelConfig
 
 
 class Gemma3(Llama):

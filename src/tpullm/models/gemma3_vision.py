@@ -5,8 +5,6 @@ from dataclasses import replace
 from flax import nnx
 from jaxtyping import Array, Float
 
-from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.vision import Patching, vision_config
 from tpullm.errors import CheckpointError
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers import vision
@@ -17,6 +15,8 @@ from tpullm.layers.matrices import Matrix
 from tpullm.layers.norms import RMSNorm
 from tpullm.layers.vision_siglip import last_norm, load_siglip
 from tpullm.models.gemma3 import Gemma3
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.vision import Patching, vision_config
 
 PROJECTION = "multi_modal_projector.mm_input_projection_weight"
 

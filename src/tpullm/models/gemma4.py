@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig, is_by_layer_type
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.attention import Attention, by_kv_head
@@ -21,6 +20,7 @@ from tpullm.layers.per_layer import OwnEmbeddingGate, PerLayerEnds
 from tpullm.layers.rope import Rope, for_full_attention, for_sliding_attention
 from tpullm.models.gemma3 import Gemma3
 from tpullm.models.llama import Defaults, Llama
+from tpullm.weights.config import ModelConfig, is_by_layer_type
 
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000}
 _OTHER_SENSES = ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.")

@@ -4,7 +4,6 @@ from functools import partial
 
 import numpy as np
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer
@@ -13,6 +12,7 @@ from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import ACTIVATIONS, MLP
 from tpullm.layers.norms import LayerNorm
+from tpullm.weights.config import ModelConfig
 
 
 class GPT2(Decoder):

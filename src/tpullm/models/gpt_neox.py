@@ -4,7 +4,6 @@ from functools import partial
 
 import numpy as np
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer, ParallelLayer
@@ -14,6 +13,7 @@ from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import ACTIVATIONS, MLP
 from tpullm.layers.norms import LayerNorm
 from tpullm.layers.rope import Rope, max_positions
+from tpullm.weights.config import ModelConfig
 
 
 class GPTNeoX(Decoder):

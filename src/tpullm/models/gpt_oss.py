@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.layers.attention import Attention
 from tpullm.layers.experts import ClampedSwiGLU, Experts
 from tpullm.layers.loader import Loader
@@ -11,6 +10,7 @@ from tpullm.layers.matrices import Matrix, read_mxfp4
 from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.rope import Rope
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local
+from tpullm.weights.config import ModelConfig
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 

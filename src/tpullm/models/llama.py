@@ -6,7 +6,6 @@ Most other families are this one with a few of its methods replaced.
 from collections.abc import Mapping
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.errors import CheckpointError
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.attention import Attention
@@ -18,6 +17,7 @@ from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import ACTIVATIONS, GatedMLP
 from tpullm.layers.norms import Norm, RMSNorm
 from tpullm.layers.rope import Positional, Rope, max_positions
+from tpullm.weights.config import ModelConfig
 
 Defaults = Mapping[str, object]
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Tokenwise
 from tpullm.layers.experts import Experts
@@ -13,6 +12,7 @@ from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.norms import WeightlessRMSNorm
 from tpullm.layers.rope import Positional, Rope, TemperatureTuning
 from tpullm.models.llama import Defaults, Llama, has_rope, head_dim, is_local
+from tpullm.weights.config import ModelConfig
 
 
 class Llama4(Llama):

@@ -5,8 +5,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.vision import Patching, vision_config
 from tpullm.layers import vision
 from tpullm.layers.decoder import VisionDecoder
 from tpullm.layers.loader import Loader
@@ -15,6 +13,8 @@ from tpullm.layers.norms import LayerNorm
 from tpullm.layers.rope import MRope
 from tpullm.layers.vision import Block, BlockInputs, Grid, Patches, Stream, Tower
 from tpullm.models.llama4 import Llama4
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.vision import Patching, vision_config
 
 _EPS = 1e-5
 

@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.models.llama import Defaults, Llama, is_local
+from tpullm.weights.config import ModelConfig
 
 
 class Mistral(Llama):

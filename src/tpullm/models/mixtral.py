@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.layers.decoder import Tokenwise
 from tpullm.layers.experts import Experts
 from tpullm.layers.loader import Loader
@@ -10,6 +9,7 @@ from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.rope import Positional, Rope
 from tpullm.models.llama import Defaults, head_dim
 from tpullm.models.mistral import Mistral
+from tpullm.weights.config import ModelConfig
 
 
 class Mixtral(Mistral):

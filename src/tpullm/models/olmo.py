@@ -2,13 +2,13 @@
 
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.layers.attention import Attention, stored_kv_heads
 from tpullm.layers.decoder import FeedForward, Layer, Mixer
 from tpullm.layers.loader import Loader
 from tpullm.layers.norms import AllHeadsRMSNorm, NoNorm
 from tpullm.layers.rope import Positional, Rope, for_full_attention, for_sliding_attention, rope_theta
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local
+from tpullm.weights.config import ModelConfig
 
 
 class Olmo2(Llama):

@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer, ParallelLayer, Tokenwise
 from tpullm.layers.embedding import TokenTable
@@ -11,6 +10,7 @@ from tpullm.layers.mlp import MLP, GatedMLP
 from tpullm.layers.norms import LayerNorm, NoNorm, Norm
 from tpullm.layers.rope import Positional, Rope
 from tpullm.models.llama import Defaults, Llama, head_dim
+from tpullm.weights.config import ModelConfig
 
 
 class Phi(Llama):

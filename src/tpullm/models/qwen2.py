@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.layers.attention import Attention
 from tpullm.layers.loader import Loader
 from tpullm.models.llama import Defaults, Llama, is_local
+from tpullm.weights.config import ModelConfig
 
 
 class Qwen2(Llama):

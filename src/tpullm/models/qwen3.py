@@ -2,11 +2,11 @@
 
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.layers.attention import Attention
 from tpullm.layers.loader import Loader
 from tpullm.models.llama import Defaults
 from tpullm.models.qwen2 import Qwen2
+from tpullm.weights.config import ModelConfig
 
 
 class Qwen3(Qwen2):

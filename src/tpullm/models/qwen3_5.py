@@ -6,7 +6,6 @@ from typing import ClassVar
 import jax
 import numpy as np
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.kernels.contract import AttentionParams
 from tpullm.kernels.recurrent import DeltaSpec
 from tpullm.layers.attention import Attend, Attention, Projected, by_kv_head
@@ -22,6 +21,7 @@ from tpullm.layers.norms import Norm, RMSNorm
 from tpullm.layers.rope import Heads, MRope, Positional, Rope, Rotation
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local
 from tpullm.models.qwen3_vl import TOWER_PREFIXES, load_tower
+from tpullm.weights.config import ModelConfig
 
 
 class Qwen35(Llama):

@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.layers.decoder import Tokenwise
 from tpullm.layers.experts import Experts
 from tpullm.layers.loader import Loader
@@ -10,6 +9,7 @@ from tpullm.layers.moe import MixtureOfExperts, Router, Scoring
 from tpullm.models.llama import Defaults
 from tpullm.models.qwen2 import Qwen2
 from tpullm.models.qwen3 import Qwen3
+from tpullm.weights.config import ModelConfig
 
 
 class Qwen3MoE(Qwen3):

@@ -7,8 +7,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.vision import Patching, vision_config
 from tpullm.errors import CheckpointError
 from tpullm.layers import vision
 from tpullm.layers.decoder import VisionDecoder
@@ -19,6 +17,8 @@ from tpullm.layers.rope import MRope, Positional, Rope
 from tpullm.layers.vision import Block, BlockInputs, Grid, Patches, Stream, Tower
 from tpullm.models.llama import Defaults, head_dim
 from tpullm.models.qwen3 import Qwen3
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.vision import Patching, vision_config
 
 TOWER_PREFIXES = ("model.visual.", "visual.")
 _EPS = 1e-6

@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.errors import CheckpointError
 from tpullm.layers.decoder import Tokenwise
 from tpullm.layers.experts import Experts
@@ -10,6 +9,7 @@ from tpullm.layers.loader import Loader
 from tpullm.models.llama import Defaults
 from tpullm.models.qwen3_moe import Qwen3MoE
 from tpullm.models.qwen3_vl import Qwen3VL, Qwen3VLText
+from tpullm.weights.config import ModelConfig
 
 
 class Qwen3VLMoEText(Qwen3VLText, Qwen3MoE):

@@ -6,12 +6,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tpullm.base.arguments import config_check
-from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.pooling import Classifier
-from tpullm.checkpoints.schemes import Scheme
-from tpullm.checkpoints.tensors import Tensors
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.kernels.base import XLA, Kernels
+from tpullm.kernels.backend import XLA, Kernels
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.loader import Loader
 from tpullm.models.deepseek import DeepseekV3
@@ -36,6 +32,10 @@ from tpullm.models.qwen3_vl import Qwen3VL, Qwen3VLText
 from tpullm.models.qwen3_vl_moe import Qwen3VLMoE, Qwen3VLMoEText
 from tpullm.models.smollm3 import SmolLM3
 from tpullm.models.smolvlm import SmolVLM, SmolVLMText
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.pooling import Classifier
+from tpullm.weights.schemes import Scheme
+from tpullm.weights.tensors import Tensors
 
 Family = Callable[[ModelConfig, Loader], Decoder]
 

@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from tpullm.checkpoints.config import ModelConfig
 from tpullm.layers.rope import Positional, Rope
 from tpullm.models.llama import Defaults, Llama, has_rope, head_dim, is_local
+from tpullm.weights.config import ModelConfig
 
 
 class SmolLM3(Llama):

@@ -5,14 +5,14 @@ from typing import ClassVar
 from flax import nnx
 from jaxtyping import Array, Float
 
-from tpullm.checkpoints.config import ModelConfig
-from tpullm.checkpoints.vision import Patching, vision_config
 from tpullm.layers import vision
 from tpullm.layers.decoder import VisionDecoder
 from tpullm.layers.loader import Loader
 from tpullm.layers.vision import Stream
 from tpullm.layers.vision_siglip import last_norm, load_siglip
 from tpullm.models.llama import Llama
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.vision import Patching, vision_config
 
 
 class SmolVLMText(Llama):

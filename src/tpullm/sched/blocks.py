@@ -6,11 +6,11 @@ from collections import ChainMap, Counter, OrderedDict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from operator import le
 
-from tpullm.boundary.media import Span
-from tpullm.boundary.plan import NO_BLOCK, BlockTable, Tables
+from tpullm.batch.media import Span
+from tpullm.batch.plan import NO_BLOCK, BlockTable, Tables
 from tpullm.config import Limits
-from tpullm.samples.request import Epochs, RequestSpec, Sample
 from tpullm.sched.contents import Contents
+from tpullm.sched.request import Epochs, RequestSpec, Sample
 
 Key = tuple[int, bytes]
 """A cache group, and the hash of all the tokens up to a block's end."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tpullm.samples.request import Sample
+from tpullm.sched.request import Sample
 
 
 class Contents(NamedTuple):

@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 
-from tpullm.boundary.media import EncoderInput, Features, Span
-from tpullm.samples.request import Sample
+from tpullm.batch.media import EncoderInput, Features, Span
+from tpullm.sched.request import Sample
 
 
 class EncoderCache:

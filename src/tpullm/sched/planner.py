@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import floordiv
 
-from tpullm.boundary.plan import Row, StateSlots, StepPlan, Tables, blocks_in
+from tpullm.batch.plan import Row, StateSlots, StepPlan, Tables, blocks_in
 from tpullm.config import Limits
-from tpullm.samples.request import Sample
 from tpullm.sched.blocks import BlockPool, PoolSketch, hash_chain
 from tpullm.sched.encoder_cache import EncoderCache, EncoderWork
 from tpullm.sched.policies import Ranking, UserRanking
 from tpullm.sched.recurrent import StatePool, StateSketch
+from tpullm.sched.request import Sample
 
 MAX_SKIPPED = 256
 """How many samples that wait for a shared prefill are looked past, which bounds the cost of a plan."""

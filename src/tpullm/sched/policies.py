@@ -13,10 +13,10 @@ from sortedcontainers import SortedKeyList
 
 from tpullm.base.arguments import config_check
 from tpullm.base.spelling import refuse_misspelt
-from tpullm.boundary.plan import NO_BLOCK, BlockTable, Tables, blocks_in
+from tpullm.batch.plan import NO_BLOCK, BlockTable, Tables, blocks_in
 from tpullm.config import CacheGroup, Limits
 from tpullm.errors import ConfigError, PolicyError
-from tpullm.samples.request import Sample
+from tpullm.sched.request import Sample
 from tpullm.sched.state import EngineState, RequestView
 
 T = TypeVar("T")

@@ -13,10 +13,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain, takewhile
 
-from tpullm.boundary.plan import NO_BLOCK, Row, StateSlots
+from tpullm.batch.plan import NO_BLOCK, Row, StateSlots
 from tpullm.config import Limits
-from tpullm.samples.request import Sample
 from tpullm.sched.blocks import BlockPool, PoolSketch, hash_chain
+from tpullm.sched.request import Sample
 
 
 class StatePool:

@@ -4,16 +4,16 @@ from collections.abc import Collection, Iterable, Mapping
 
 from sortedcontainers import SortedKeyList
 
-from tpullm.boundary.media import Features
-from tpullm.boundary.plan import NO_BLOCK, NO_STATE, BlockTable, Event, Row, blocks_in
+from tpullm.batch.media import Features
+from tpullm.batch.plan import NO_BLOCK, NO_STATE, BlockTable, Event, Row, blocks_in
 from tpullm.config import Limits
-from tpullm.samples.request import Sample
 from tpullm.sched.blocks import BlockPool, enter_epoch, hash_chain
 from tpullm.sched.contents import Contents
 from tpullm.sched.encoder_cache import EncoderCache
 from tpullm.sched.planner import Decision, PlannedRow, Planner
 from tpullm.sched.policies import Policy, Ranking, UserRanking, queue_key
 from tpullm.sched.recurrent import StatePool
+from tpullm.sched.request import Sample
 from tpullm.sched.state import EngineState, RequestView
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from tpullm.boundary.plan import blocks_in
-from tpullm.display import Displayed
-from tpullm.display.blocks import block_map, block_runs
-from tpullm.display.parts import BlockMap, Cells, Owner, Panel, Share, Table, counted, table
+from tpullm.base.display import Displayed
+from tpullm.base.display.blocks import block_map, block_runs
+from tpullm.base.display.parts import BlockMap, Cells, Owner, Panel, Share, Table, counted, table
+from tpullm.batch.plan import blocks_in
 from tpullm.params import SamplingParams
-from tpullm.samples.request import Sample
+from tpullm.sched.request import Sample
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tpullm.config import CacheGroup
+from tpullm.engine.tracing.trace import load_trace
 from tpullm.testing.faults import FaultyModel, InjectedFault
 from tpullm.testing.job import DropOddBlocks, Processor
 from tpullm.testing.replay import replay
 from tpullm.testing.scenario import Scenario
 from tpullm.testing.toy import ToyModel, toy_engine
-from tpullm.tracing.trace import load_trace
 
 if TYPE_CHECKING:
     from tpullm.testing.attention import check_attention_backend as check_attention_backend

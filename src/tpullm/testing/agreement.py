@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tpullm.boundary.sites import layer_and_kind
+from tpullm.batch.sites import layer_and_kind
 from tpullm.outputs import CompletionOutput, Logprobs, RequestOutput
 from tpullm.testing.job import Job
 

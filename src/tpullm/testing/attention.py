@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jaxtyping import Float, Int32
 
-from tpullm.boundary.ragged import Ragged
+from tpullm.batch.ragged import Ragged
 from tpullm.kernels.contract import (
     AttentionBackend,
     AttentionParams,

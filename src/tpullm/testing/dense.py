@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from tpullm.boundary.choices import unpacked
-from tpullm.boundary.executor import Selection
-from tpullm.boundary.sites import PATTERN, RESID_POST, site_name
-from tpullm.engine import Engine
+from tpullm.batch.choices import unpacked
+from tpullm.batch.sampling import Selection
+from tpullm.batch.sites import PATTERN, RESID_POST, site_name
+from tpullm.engine.engine import Engine
 from tpullm.outputs import CompletionOutput, Logprobs, RequestOutput
 from tpullm.params import SamplingParams
 from tpullm.sched.policies import drops_blocks

@@ -10,13 +10,15 @@ from typing import Any, Literal, TypeVar, get_args
 import numpy as np
 
 from tpullm.base.arguments import config_check
-from tpullm.boundary.executor import Batch, Executor, Selected, Selection
-from tpullm.boundary.loop import origins
-from tpullm.boundary.media import Features, Pixels
+from tpullm.batch.executor import Executor
+from tpullm.batch.inputs import Batch
+from tpullm.batch.loop import origins
+from tpullm.batch.media import Features, Pixels
+from tpullm.batch.sampling import Selected, Selection
 from tpullm.config import EngineConfig, ModelShape
-from tpullm.core.model import LoadedModel, ModelSource
-from tpullm.core.turns import names_on_stack
-from tpullm.loading import open_model
+from tpullm.engine.guard import names_on_stack
+from tpullm.engine.loading import open_model
+from tpullm.engine.model import LoadedModel, ModelSource
 
 T = TypeVar("T")
 Raising = Literal["raise_in_forward", "raise_in_select", "lose_pool"]

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int, Shaped, UInt8
 
-from tpullm.engine import Engine
-from tpullm.inputs.prompts import read_prompt
+from tpullm.engine.engine import Engine
 from tpullm.params import SamplingParams
 from tpullm.sched.state import EngineState, RequestView
+from tpullm.text.prompts import read_prompt
 
 PLACEHOLDER = 2
 """In a prompt with images, this id marks their places, whichever id the model has for that."""

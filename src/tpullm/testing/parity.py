@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from tpullm.engine import Engine
+from tpullm.engine.engine import Engine
 from tpullm.outputs import Logprobs
 from tpullm.params import SamplingParams
 

@@ -10,25 +10,27 @@ from itertools import takewhile, zip_longest
 import numpy as np
 
 from tpullm.base.arguments import Checks, request_check
-from tpullm.boundary.adapters import Adapter
-from tpullm.boundary.executor import Batch, Executor, Scores, Selected, Selection
-from tpullm.boundary.media import EncoderInput, Features, Layout, Pixels, Span
-from tpullm.boundary.sites import Function
+from tpullm.batch.adapters import Adapter
+from tpullm.batch.executor import Executor
+from tpullm.batch.inputs import Batch
+from tpullm.batch.media import EncoderInput, Features, Layout, Pixels, Span
+from tpullm.batch.sampling import Scores, Selected, Selection
+from tpullm.batch.sites import Function
 from tpullm.config import CacheGroup, EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
-from tpullm.core.model import LoadedModel
-from tpullm.core.observer import Observer
-from tpullm.engine import Engine
+from tpullm.engine.drafting.drafters import DraftContext
+from tpullm.engine.engine import Engine
+from tpullm.engine.model import LoadedModel
+from tpullm.engine.observer import Observer
+from tpullm.engine.tracing.trace import Record, Trace, load_trace, row_entry
 from tpullm.errors import PolicyError, TraceError
-from tpullm.inputs.prompts import ParsedPrompt
-from tpullm.inputs.replies import recorded_turn
 from tpullm.params import SamplingParams
-from tpullm.sampling.drafters import DraftContext
 from tpullm.sched.planner import Decision
 from tpullm.sched.policies import view_key
 from tpullm.sched.scheduler import Scheduler
 from tpullm.sched.state import EngineState, RequestView
 from tpullm.testing.toy import spelling_tokenizer
-from tpullm.tracing.trace import Record, Trace, load_trace, row_entry
+from tpullm.text.prompts import ParsedPrompt
+from tpullm.text.replies import recorded_turn
 
 Source = Trace | Engine | str | os.PathLike[str]
 

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
-from tpullm.boundary.sites import EMBED, EXPERTS, PATTERN
-from tpullm.core.model import ModelSource
-from tpullm.engine import Engine
+from tpullm.batch.sites import EMBED, EXPERTS, PATTERN
+from tpullm.engine.drafting.drafters import DraftContext
+from tpullm.engine.engine import Engine
+from tpullm.engine.model import ModelSource
 from tpullm.errors import ExecutorError, RequestError, TpullmError
 from tpullm.outputs import RequestOutput, StepResult
 from tpullm.params import SamplingParams
-from tpullm.sampling.drafters import DraftContext
 from tpullm.testing.agreement import TOLERANCE, Expected, compare
 from tpullm.testing.faults import (
     MALFORMED,

@@ -7,9 +7,9 @@ from functools import cached_property, lru_cache
 from typing import Any, cast
 
 from tpullm.config import EngineConfig
-from tpullm.core.model import LoadedModel, ModelSource
-from tpullm.engine import Engine
-from tpullm.loading import open_model
+from tpullm.engine.engine import Engine
+from tpullm.engine.loading import open_model
+from tpullm.engine.model import LoadedModel, ModelSource
 from tpullm.outputs import RequestOutput
 from tpullm.sched.policies import drops_blocks
 from tpullm.testing.job import Job, changed_weights

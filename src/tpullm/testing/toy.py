@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 
 from tpullm.base.arguments import config_check
-from tpullm.boundary.executor import Batch, Selection
-from tpullm.boundary.media import EncoderInput, Layout, Span
-from tpullm.boundary.plan import StepPlan
-from tpullm.chat.templates import ChatTemplates
+from tpullm.batch.inputs import Batch
+from tpullm.batch.media import EncoderInput, Layout, Span
+from tpullm.batch.plan import StepPlan
+from tpullm.batch.sampling import Selection
 from tpullm.config import CacheGroup, EngineConfig, Limits, ModelVocabulary
-from tpullm.core.model import LoadedModel
-from tpullm.core.observer import Observer
-from tpullm.engine import Engine
+from tpullm.engine.engine import Engine
+from tpullm.engine.model import LoadedModel
+from tpullm.engine.observer import Observer
 from tpullm.errors import ConfigError, RequestError
-from tpullm.grammar.compiler import GrammarCompiler
-from tpullm.inputs.tokenizer import Tokenizer
-from tpullm.inputs.vocabulary import Vocabulary
 from tpullm.sched.planner import Decision
 from tpullm.testing.toy_model import TOY_SHAPE, ToyExecutor, ToyHooks, ToyWeights
+from tpullm.text.chat.templates import ChatTemplates
+from tpullm.text.grammar.compiler import GrammarCompiler
+from tpullm.text.tokenizers.tokenizer import Tokenizer
+from tpullm.text.tokenizers.vocabulary import Vocabulary
 
 # The options that describe a checkpoint or a device.
 _UNUSABLE = (

@@ -8,11 +8,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Float32, Int, Integer, UInt64
 
 from tpullm.base.arguments import config_check
-from tpullm.boundary.adapters import Adapter
-from tpullm.boundary.executor import NO_TOKEN, Batch, Edits, Loop, Scores, Selected, Selection
-from tpullm.boundary.loop import later_pass, selection_at, with_loop
-from tpullm.boundary.media import Features, Pixels
-from tpullm.boundary.sites import RESID_POST, Function, layer_and_kind, site_name
+from tpullm.batch.adapters import Adapter
+from tpullm.batch.inputs import Batch
+from tpullm.batch.loop import later_pass, selection_at, with_loop
+from tpullm.batch.media import Features, Pixels
+from tpullm.batch.sampling import NO_TOKEN, Edits, Loop, Scores, Selected, Selection
+from tpullm.batch.sites import RESID_POST, Function, layer_and_kind, site_name
 from tpullm.config import Limits, ModelShape, ModelVocabulary
 from tpullm.errors import RequestError
 

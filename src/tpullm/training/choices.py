@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
-from tpullm.boundary.choices import Choices, unpacked
+from tpullm.batch.choices import Choices, unpacked
 from tpullm.errors import RequestError
 from tpullm.training.tokens import columns_of_texts
 

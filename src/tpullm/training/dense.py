@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from tpullm.boundary.sites import PATTERN
+from tpullm.batch.sites import PATTERN
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.delta_rule import CHUNK, chunk
 from tpullm.kernels.recurrent import (

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
 
-from tpullm.checkpoints.arrays import read_arrays, write_arrays
-from tpullm.checkpoints.records import EXTRA, interpreting, latest_save, read_record, write_record
-from tpullm.checkpoints.saved import is_saved
-from tpullm.checkpoints.staging import local_path
 from tpullm.errors import CheckpointError, ConfigError
+from tpullm.weights.arrays import read_arrays, write_arrays
+from tpullm.weights.records import EXTRA, interpreting, latest_save, read_record, write_record
+from tpullm.weights.saved import is_saved
+from tpullm.weights.staging import local_path
 
 Node = dict[str, Any]
 Key = str | int

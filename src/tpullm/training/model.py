@@ -14,17 +14,17 @@ from jaxtyping import Array, Bool, Float
 
 from tpullm.base.arguments import config_check, is_array, request_check
 from tpullm.base.forking import refuse_inherited_jax
-from tpullm.boundary.choices import Choices
-from tpullm.boundary.sites import EMBED, EXPERTS, FINAL_NORM, layer_and_kind, matching, one_each
+from tpullm.batch.choices import Choices
+from tpullm.batch.sites import EMBED, EXPERTS, FINAL_NORM, layer_and_kind, matching, one_each
 from tpullm.errors import ConfigError, RequestError
+from tpullm.executor.placement import lent_sharding, pinned, placed
+from tpullm.executor.programs import WHOLE
+from tpullm.executor.weights import Params, ParamTree
 from tpullm.kernels.contract import AttentionBackend
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.lora import EMBEDDING, Factors
 from tpullm.layers.lora_targets import Lora, Targets
 from tpullm.layers.sites import site_shapes
-from tpullm.runtime.placement import lent_sharding, pinned, placed
-from tpullm.runtime.programs import WHOLE
-from tpullm.runtime.weights import Params, ParamTree
 from tpullm.training.choices import ChoiceArrays
 from tpullm.training.loops import through
 from tpullm.training.passes import Captured, DensePass, LayerInputs

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpullm.checkpoints.tensors import NoTensors, Tensors
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.kernel_user import Module
 from tpullm.layers.loader import TrackedTensors
 from tpullm.training.given import HEAD, GivenTensors, bare_name
 from tpullm.training.unloading import Build
+from tpullm.weights.tensors import NoTensors, Tensors
 
 
 def reloaded(build: Build, module: Module, given: GivenTensors, quantized: bool) -> tuple[Module, set[str]]:

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from tpullm.boundary.sites import EXPERTS
+from tpullm.batch.sites import EXPERTS
+from tpullm.executor.programs import WHOLE
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.context import KeysValues, OwnEmbedding, SharedKV
 from tpullm.layers.decoder import Decoder, Ends, Layer, Residual
 from tpullm.layers.lora import Deltas, Factors, adapted, sites
 from tpullm.layers.sharding import BY_HEAD
 from tpullm.layers.sites import hooked, sites_of
-from tpullm.runtime.programs import WHOLE
 from tpullm.training.choices import NOT_ROUTED, restricted
 from tpullm.training.dense import DenseContext
 from tpullm.training.loops import in_pieces

@@ -11,10 +11,18 @@ import jax
 import numpy as np
 
 from tpullm.base.files import read_bytes, read_json
-from tpullm.checkpoints import staging
-from tpullm.checkpoints.arrays import write_arrays
-from tpullm.checkpoints.config import overridden
-from tpullm.checkpoints.layout import (
+from tpullm.config import EngineConfig, Resume
+from tpullm.errors import CheckpointError, ConfigError
+from tpullm.executor.build import Blueprint
+from tpullm.executor.devices import on_own_mesh
+from tpullm.layers.decoder import Decoder
+from tpullm.training.extra import Extra, read_extra
+from tpullm.training.unloading import unload
+from tpullm.training.unused import UnusedTensors
+from tpullm.weights import staging
+from tpullm.weights.arrays import write_arrays
+from tpullm.weights.config import overridden
+from tpullm.weights.layout import (
     EMBEDDING_FILES,
     GENERATION_FILES,
     IMAGE_FILES,
@@ -24,16 +32,8 @@ from tpullm.checkpoints.layout import (
     files_among,
     files_in,
 )
-from tpullm.checkpoints.records import CONTENTS, write_record
-from tpullm.checkpoints.saved import SavedWeights, check_save, file_checksum
-from tpullm.config import EngineConfig, Resume
-from tpullm.errors import CheckpointError, ConfigError
-from tpullm.layers.decoder import Decoder
-from tpullm.runtime.build import Blueprint
-from tpullm.runtime.platform import on_own_mesh
-from tpullm.training.extra import Extra, read_extra
-from tpullm.training.unloading import unload
-from tpullm.training.unused import UnusedTensors
+from tpullm.weights.records import CONTENTS, write_record
+from tpullm.weights.saved import SavedWeights, check_save, file_checksum
 
 SHARD_BYTES = 1 << 30
 """Tensors are written, and an Orbax folder is read, about this much at a time."""

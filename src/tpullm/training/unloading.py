@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from tpullm.checkpoints.tensors import Tensors
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.loader import TrackedTensors
+from tpullm.weights.tensors import Tensors
 
 Build = Callable[[Tensors], Decoder]
 Sink = Callable[[str, np.ndarray], None]

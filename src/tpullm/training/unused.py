@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tpullm.checkpoints.records import is_save, latest_save
-from tpullm.checkpoints.tensors import open_weights
 from tpullm.errors import CheckpointError
 from tpullm.training.given import GivenTensors, is_float
+from tpullm.weights.records import is_save, latest_save
+from tpullm.weights.tensors import open_weights
 
 
 class UnusedTensors:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from jaxtyping import Array, Float32, Int
 
-from tpullm.boundary.sites import PATTERN
+from tpullm.batch.sites import PATTERN
+from tpullm.executor.functions import called
 from tpullm.layers.sites import Local, Part, View, hooked, sites_of
-from tpullm.runtime.functions import called
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from tpullm.base.display.parts import Owner
+from tpullm.batch.inputs import Batch
+from tpullm.batch.plan import Row
+from tpullm.batch.results import Results
+from tpullm.batch.sampling import Selection
 from tpullm.bench.report import Timing
-from tpullm.boundary.executor import Batch, Selection
-from tpullm.boundary.plan import Row
-from tpullm.boundary.results import Results
-from tpullm.display.parts import Owner
 from tpullm.errors import TraceError
-from tpullm.samples.request import Request, Sample
 from tpullm.sched.planner import Decision
+from tpullm.sched.request import Request, Sample
 from tpullm.testing.replay import Source, Watcher
 
 Phase = Literal["waiting", "prefill", "decode", "drafts", "preempted"]

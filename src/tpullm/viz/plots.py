@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from tpullm.base.arguments import config_check as check
+from tpullm.base.display.plain import printable
 from tpullm.bench.report import LATENCIES, Report, latencies
-from tpullm.display.plain import printable
 from tpullm.errors import ConfigError, TpullmError, TraceError
 from tpullm.testing.replay import Source
 from tpullm.viz.history import History, Lane

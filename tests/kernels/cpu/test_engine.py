@@ -15,8 +15,8 @@ import pytest
 from tests.helpers import greedy, tokens
 from tests.tiny_models import write_tiny_llama
 from tpullm import ConfigError, Engine, SamplingParams
+from tpullm.executor import kernel_choice
 from tpullm.kernels.cpu import library, toolchain
-from tpullm.runtime import kernel_choice
 
 SMALL = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "num_blocks": 4, "max_model_len": 64}
 
@@ -61,7 +61,9 @@ def test_a_library_from_other_sources_is_not_used_and_that_is_said_once(installe
 def test_the_command_shows_a_capped_instruction_set_and_the_allowed_cores(installed, monkeypatch):
     plainest = next(next(iter(own)) for own in toolchain.LEVELS.values() if installed.library.level in own)
     core = min(os.sched_getaffinity(0))
-    script = f"import os, tpullm.cli; os.sched_setaffinity(0, [{core}]); tpullm.cli.main(['info'])"
+    script = (
+        f"import os, tpullm.tools.cli; os.sched_setaffinity(0, [{core}]); tpullm.tools.cli.main(['info'])"
+    )
     monkeypatch.setenv("TPULLM_CPU_ISA", plainest)
     shown = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert f"kernels  native ({plainest}, 1 thread)" in shown and f"jax      {jax.__version__}" in shown

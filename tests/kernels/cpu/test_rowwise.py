@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.kernels.cpu import cases
 from tests.kernels.cpu.cases import examples, seeds
-from tpullm.kernels.base import XLA
+from tpullm.kernels.backend import XLA
 
 
 def test_split_heads(native):

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from tpullm.kernels.base import Heads, Kernels, finished
-from tpullm.kernels.choice import Logits
+from tpullm.kernels.backend import Heads, Kernels, finished
 from tpullm.kernels.cpu import packing
 from tpullm.kernels.cpu.attention import NativeAttention
 from tpullm.kernels.cpu.library import Library
 from tpullm.kernels.cpu.recurrent import NativeRecurrence
 from tpullm.kernels.operands import DeviceMatrix, Normalization
-from tpullm.kernels.products import reordered
+from tpullm.kernels.xla.matmul import reordered
+from tpullm.kernels.xla.sampling_ops import Logits
 
 _ACTIVATIONS = {None: 0, "silu": 1, "relu": 2, "gelu": 3, "gelu_new": 4, "gelu_pytorch_tanh": 4}
 """Their numbers in csrc/jobs.h."""

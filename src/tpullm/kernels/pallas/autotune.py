@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from tpullm.boundary.ragged import Ragged
+from tpullm.batch.ragged import Ragged
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.pallas.backend import PallasAttention

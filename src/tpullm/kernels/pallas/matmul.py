@@ -20,7 +20,7 @@ from tpullm.kernels.operands import FOUR_BITS, Encoding
 from tpullm.kernels.pallas.columns import IN_COLUMNS
 from tpullm.kernels.pallas.layout import LANES, round_up
 from tpullm.kernels.pallas.tiles import MIB, vmem_budget
-from tpullm.kernels.products import LEFT_OVER, e2m1, power_of_two
+from tpullm.kernels.xla.matmul import LEFT_OVER, e2m1, power_of_two
 
 Parts = Shaped[Array, "parts rows in"]
 """For 4-bit weights, the even and the odd inputs. For int8, the rounded inputs and perhaps what was left."""

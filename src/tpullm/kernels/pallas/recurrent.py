@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float32, Int
 
-from tpullm.boundary.plan import NO_BLOCK
+from tpullm.batch.plan import NO_BLOCK
 from tpullm.errors import ConfigError
 from tpullm.kernels import delta_rule
 from tpullm.kernels.delta_rule import CHUNK

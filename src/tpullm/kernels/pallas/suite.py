@@ -9,13 +9,14 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
 from tpullm.errors import ConfigError
-from tpullm.kernels import grouped, products
-from tpullm.kernels.base import XLA, Kernels, finished
+from tpullm.kernels.backend import XLA, Kernels, finished
 from tpullm.kernels.operands import FOUR_BITS, DeviceMatrix, Normalization
 from tpullm.kernels.pallas import columns, low_rank, matmul
 from tpullm.kernels.pallas.backend import PallasAttention
 from tpullm.kernels.pallas.matmul import Parts, Target, Weights
 from tpullm.kernels.pallas.recurrent import PallasRecurrence
+from tpullm.kernels.xla import grouped
+from tpullm.kernels.xla import matmul as products
 
 _SUBLANES = 8
 

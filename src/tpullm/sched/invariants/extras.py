@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from tpullm.boundary.executor import NO_ADAPTER, Batch
-from tpullm.boundary.sites import RESID_POST, site_name
-from tpullm.samples.request import RequestSpec
+from tpullm.batch.inputs import NO_ADAPTER, Batch
+from tpullm.batch.sites import RESID_POST, site_name
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.planner import Decision
+from tpullm.sched.request import RequestSpec
 from tpullm.sched.scheduler import Scheduler
 
 

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 
-from tpullm.boundary.executor import NO_TOKEN, Batch, Edits, Loop, Masks, Selection
-from tpullm.boundary.plan import Row
-from tpullm.samples.request import Sample
+from tpullm.batch.inputs import Batch
+from tpullm.batch.plan import Row
+from tpullm.batch.sampling import NO_TOKEN, Edits, Loop, Masks, Selection
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.planner import Decision
+from tpullm.sched.request import Sample
 from tpullm.sched.scheduler import Scheduler
 
 

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tpullm.boundary.executor import NO_TOKEN, Batch, Selection
-from tpullm.boundary.plan import Row
-from tpullm.boundary.ragged import Ragged
+from tpullm.batch.inputs import Batch
+from tpullm.batch.plan import Row
+from tpullm.batch.ragged import Ragged
+from tpullm.batch.sampling import NO_TOKEN, Selection
 from tpullm.config import Limits
-from tpullm.samples.request import Sample
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.invariants.extras import encoder_work, token_extras
 from tpullm.sched.invariants.loops import loop_breaches
 from tpullm.sched.planner import Decision
+from tpullm.sched.request import Sample
 from tpullm.sched.scheduler import Scheduler
 
 

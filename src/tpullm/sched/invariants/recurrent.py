@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from tpullm.boundary.executor import Batch
-from tpullm.boundary.plan import NO_BLOCK
-from tpullm.samples.request import Sample
+from tpullm.batch.inputs import Batch
+from tpullm.batch.plan import NO_BLOCK
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.planner import Decision
+from tpullm.sched.request import Sample
 from tpullm.sched.scheduler import Scheduler
 
 

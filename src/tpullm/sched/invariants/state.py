@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from tpullm.boundary.plan import NO_BLOCK
-from tpullm.samples.request import Request, Sample
+from tpullm.batch.plan import NO_BLOCK
 from tpullm.sched.blocks import block_hash, root_hash
 from tpullm.sched.contents import Contents
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.invariants.extras import idle_features, running_adapters
 from tpullm.sched.invariants.recurrent import slot_breaches
+from tpullm.sched.request import Request, Sample
 from tpullm.sched.scheduler import Scheduler
 
 

@@ -1,4 +1,4 @@
-// Choosing and scoring tokens, by the method and with the noise of kernels/choice.py.
+// Choosing and scoring tokens, by the method and with the noise of kernels/xla/sampling_ops.py.
 #pragma once
 
 #include <algorithm>

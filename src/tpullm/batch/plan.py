@@ -1,0 +1,207 @@
+"""The plan of a step: one immutable list of rows, from which every per-step array is derived."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Int32
+
+from tpullm.base.display import Displayed
+from tpullm.base.display.blocks import block_runs
+from tpullm.base.display.parts import Cells, Owner, Panel, Share, counted, table
+from tpullm.batch.media import EncoderInput
+
+NO_BLOCK = -1
+
+
+class BlockTable(tuple[int, ...]):
+    """A sample's blocks in one cache group. Those that it has left behind a window or dropped are NO_BLOCK.
+
+    Rows share one of these until it changes, so a step never converts it again.
+    """
+
+    @cached_property
+    def num_dropped(self) -> int:
+        return self.count(NO_BLOCK)
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        return tuple(filter(NO_BLOCK.__ne__, self)) if self.num_dropped else self[:]
+
+    @cached_property
+    def array(self) -> Int32[np.ndarray, "blocks"]:
+        return np.maximum(np.array(self, np.int32), 0)
+
+    def extended(self, blocks: list[int]) -> "BlockTable":
+        longer = BlockTable(self + tuple(blocks))
+        longer.array = np.concatenate([self.array, np.array(blocks, np.int32)])
+        return longer
+
+    def without(self, indices: Iterable[int]) -> "BlockTable":
+        blocks = list(self)
+        for index in indices:
+            blocks[index] = NO_BLOCK
+        return BlockTable(blocks)
+
+
+Tables = tuple[BlockTable, ...]
+"""One for each cache group, all of one length."""
+
+
+def blocks_in(tables: Tables) -> tuple[int, ...]:
+    """Every block that is held, in the order of the tokens."""
+    if len(tables) == 1:
+        return tables[0].held
+    return tuple(block for column in zip(*tables, strict=True) for block in column if block != NO_BLOCK)
+
+
+class StateSlots(NamedTuple):
+    """Where a sample's recurrent state is, unless it has none yet, and where the next is written."""
+
+    source: int = NO_BLOCK
+    target: int = NO_BLOCK
+
+
+NO_STATE = StateSlots()
+
+
+class Row(NamedTuple):
+    """One sample's part in a step: `num_tokens` tokens from position `start`."""
+
+    request_id: str
+    sample_index: int
+    start: int
+    token_ids: tuple[int, ...]
+    num_prompt_tokens: int
+    """The length of the request's prompt."""
+    tables: Tables
+    num_logits: int = 1
+    """Logits are computed at the row's last `num_logits` positions.
+
+    Even a chunk in mid-prompt has one, so that NaN is seen before its blocks enter the prefix cache.
+    """
+    num_drafts: int = 0
+    """How many of the last tokens are guesses that this step verifies."""
+    state: StateSlots | None = None
+    """For a model with recurrent layers."""
+    num_skipped: int = 0
+    """How many tokens before it were in blocks that the policy dropped."""
+    num_steps: int = 1
+    """How many tokens it may gain. Each after the first is decoded from the one before, within this step."""
+    replica: int = 0
+    """Whose pool its blocks are in."""
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def block_ids(self) -> tuple[int, ...]:
+        """The block table of the first cache group, which for most models is the only one."""
+        return self.tables[0]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+    @property
+    def kept_end(self) -> int:
+        """How far its work can be kept. A recurrent state cannot give a token back, so it takes no draft."""
+        return self.start + len(self.token_ids) + self.num_steps - 1 - (self.num_drafts if self.state else 0)
+
+    def closed_up(self) -> "Row":
+        """As attention sees it: a shorter sequence, which never had the dropped blocks."""
+        if not self.num_skipped:
+            return self
+        tables = tuple(BlockTable(table.held) for table in self.tables)
+        return self._replace(start=self.start - self.num_skipped, tables=tables, num_skipped=0)
+
+    def __repr__(self) -> str:
+        drafts = f", num_drafts={self.num_drafts}" if self.num_drafts else ""
+        steps = f", num_steps={self.num_steps}" if self.num_steps > 1 else ""
+        replica = f", replica={self.replica}" if self.replica else ""
+        return (
+            f"Row(request_id={self.request_id!r}, sample_index={self.sample_index}, start={self.start}, "
+            f"num_tokens={self.num_tokens}{drafts}{steps}{replica}, block_ids={self.block_ids})"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan(Displayed):
+    rows: tuple[Row, ...] = ()
+    encodes: tuple[EncoderInput, ...] = ()
+    """The pictures, tiles and embeddings that the rows need and the encoder cache lacks."""
+
+    @classmethod
+    def joined(cls, plans: Sequence["StepPlan"]) -> "StepPlan":
+        """Those of several replicas, as one."""
+        if len(plans) == 1:
+            return plans[0]
+        rows = tuple(row for plan in plans for row in plan.rows)
+        return cls(rows, tuple(job for plan in plans for job in plan.encodes))
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(row.token_ids) for row in self.rows)
+
+    def passes(self) -> Iterator["StepPlan"]:
+        """What the model runs, one after another: this plan, then a token of each row that has steps left."""
+        yield self
+        rows, step = self.rows, 1
+        while rows := tuple([row for row in rows if row.num_steps > step]):
+            yield StepPlan(
+                tuple(
+                    [
+                        Row(*row[:2], row.end + step - 1, (0,), row.num_prompt_tokens, row.tables)
+                        for row in rows
+                    ]
+                )
+            )
+            step += 1
+
+    def row_of(self, draw: int) -> int:
+        """The index of the row that holds the step's `draw`-th position with logits."""
+        return bisect_right(list(accumulate(row.num_logits + row.num_steps - 1 for row in self.rows)), draw)
+
+    def _panel(self) -> Panel:
+        is_spread = any(row.replica for row in self.rows)
+
+        def cells(row: Row) -> Cells:
+            return (
+                Owner(row.request_id, row.sample_index),
+                str(row.replica) if is_spread else "",
+                _work(row),
+                f"{row.start:,}",
+                f"{row.num_tokens:,}",
+                Share(row.start, row.num_tokens, max(row.end, row.num_prompt_tokens)),
+                block_runs(row.block_ids),
+            )
+
+        facts = [counted(len(self.rows), "row"), counted(self.num_tokens, "token")]
+        return Panel(
+            "Plan",
+            facts,
+            table("Rows", ("request", "replica", "work", "start", "tokens", "", "blocks"), self.rows, cells),
+        )
+
+
+def _work(row: Row) -> str:
+    if row.num_drafts:
+        return f"decode + {counted(row.num_drafts, 'draft')}"
+    work = "prefill" if row.end <= row.num_prompt_tokens else "decode" if row.num_tokens == 1 else "recompute"
+    return f"{work} + {counted(row.num_steps - 1, 'step')}" if row.num_steps > 1 else work
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Something that happened in a step. An eviction names the request that took the blocks."""
+
+    kind: Literal["admitted", "cache_hit", "preempted", "evicted", "dropped", "finished"]
+    request_id: str
+    reason: str | None = None
+    sample_index: int | None = None
+    block_ids: tuple[int, ...] = ()

@@ -1,0 +1,1 @@
+"""The engine that users hold. Start with `Engine.step` in engine.py."""

@@ -1,0 +1,99 @@
+"""Checks the invariants: on request, or after everything an engine does."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from tpullm.batch.inputs import Batch
+from tpullm.batch.results import Results
+from tpullm.batch.sampling import Selection
+from tpullm.engine.core import Core
+from tpullm.engine.observer import Observer
+from tpullm.engine.replica import Replica
+from tpullm.errors import InvariantViolation
+from tpullm.sched.invariants.breach import Breach
+from tpullm.sched.invariants.kept_kv import BlockHistory
+from tpullm.sched.invariants.plans import plan_breaches
+from tpullm.sched.invariants.recurrent import StateHistory
+from tpullm.sched.invariants.state import state_breaches
+from tpullm.sched.planner import Decision
+from tpullm.sched.request import Request
+
+
+def audit(core: Core) -> None:
+    for replica in core.replicas:
+        _audit_replica(core, replica)
+
+
+def _audit_replica(core: Core, replica: Replica) -> None:
+    _raise_first(
+        core, state_breaches(replica.scheduler, list(replica.requests()), core.model.vocabulary.size)
+    )
+
+
+class Auditor(Observer):
+    """Adds the rules about plans, and those that take a memory of what went before."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._open: set[Request] = set()
+        self._ended: set[Request] = set()
+        """Ended, and last seen in the outbox."""
+        self._states = [StateHistory() for _ in core.replicas]
+        self._blocks = [BlockHistory() for _ in core.replicas]
+
+    def added(self, request: Request) -> None:
+        self._open.add(request)
+
+    def aborted(self, requests: Sequence[Request]) -> None:
+        self._note_endings(requests)
+
+    def executed(self, decision: Decision, results: Results, now: float) -> None:
+        self._note_endings({sample.request for sample in decision.samples})
+        self._states[decision.replica].executed({decision.sample_of(draw) for draw in results.corrupt})
+
+    def rebuilt(self, replica: int) -> None:
+        self._states[replica].forget()
+
+    def weights_updated(self, version: int, keep_kv: bool) -> None:
+        for blocks, states in zip(self._blocks, self._states, strict=True):
+            blocks.version = version
+            if not keep_kv:
+                states.forget()
+
+    def planned(self, step: int, decision: Decision, now: float) -> None:
+        self._note_endings({sample.request for sample in decision.outgrown})
+
+    def reserved(self, decision: Decision, batch: Batch, selection: Selection) -> None:
+        core, index = self._core, decision.replica
+        _audit_replica(core, core.replicas[index])
+        _raise_first(
+            core,
+            plan_breaches(core.schedulers[index], decision, batch, selection, core.model.vocabulary.size),
+        )
+        _raise_first(core, self._states[index].breaches(decision, batch))
+        _raise_first(core, self._blocks[index].breaches(decision, core.model.limits.block_size))
+
+    def settled(self) -> None:
+        audit(self._core)
+        _raise_first(self._core, self._history_breaches())
+        self._ended &= self._core.ledger.outbox.keys()
+
+    def _note_endings(self, requests: Iterable[Request]) -> None:
+        ended = {request for request in requests if request.finished and request in self._core.ledger.outbox}
+        self._ended |= ended & self._open
+        self._open -= ended
+
+    def _history_breaches(self) -> Iterator[Breach]:
+        ledger = self._core.ledger
+        if lost := self._open ^ set(ledger.live.values()):
+            yield Breach(
+                "ends_once", "left the engine without a last output", [request.id for request in lost]
+            )
+        if again := [
+            request.id for request in ledger.outbox if request.finished and request not in self._ended
+        ]:
+            yield Breach("ends_once", "is reported again after its last output", again)
+
+
+def _raise_first(core: Core, breaches: Iterator[Breach]) -> None:
+    for rule, detail, request_ids, block_ids in breaches:
+        raise InvariantViolation(rule, detail, core.num_steps, dict.fromkeys(request_ids), block_ids)

@@ -1,0 +1,123 @@
+"""Beam search, as transformers does it.
+
+Each round asks for one token after every beam. The beams share their blocks through the prefix cache, so
+the scheduler knows nothing of them.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from tpullm.batch.media import Layout
+from tpullm.engine.core import Core
+from tpullm.engine.drivers.generation import run_to_end
+from tpullm.engine.validation import Intake
+from tpullm.errors import RequestError
+from tpullm.outputs import FinishReason, RequestOutput
+from tpullm.params import SamplingParams
+from tpullm.sched.request import RequestSpec
+from tpullm.text.prompts import ParsedPrompt
+from tpullm.text.tokenizers.detokenizer import Detokenizer
+
+
+@dataclass(frozen=True)
+class Beam:
+    token_ids: list[int]
+    """The output, without the prompt."""
+    cumulative_logprob: float
+    score: float = 0.0
+    """`cumulative_logprob / len(token_ids) ** length_penalty`."""
+    finish_reason: FinishReason | None = None
+    text: str = ""
+
+
+class Search:
+    """One prompt's search."""
+
+    def __init__(self, width: int, max_tokens: int, length_penalty: float, eos_ids: Collection[int]) -> None:
+        self._width, self._max_tokens, self._penalty, self._eos_ids = (
+            width,
+            max_tokens,
+            length_penalty,
+            eos_ids,
+        )
+        self.live = [Beam([], 0.0)]
+        self.finished: list[Beam] = []
+
+    def extend(self, outputs: Sequence[RequestOutput]) -> None:
+        """Take the likeliest next tokens of each live beam."""
+        candidates = []
+        for beam, output in zip(self.live, outputs, strict=True):
+            (completion,) = output.outputs
+            if not completion.logprobs:
+                raise RequestError(f"a beam failed: {completion.error}")
+            options = completion.logprobs[0].items()
+            candidates += [(beam.cumulative_logprob + p.logprob, beam, token) for token, p in options]
+        candidates.sort(key=lambda candidate: -candidate[0])
+
+        length, self.live = len(self.live[0].token_ids) + 1, []
+        for rank, (logprob, parent, token) in enumerate(candidates):
+            reason: FinishReason | None = None
+            if token in self._eos_ids:
+                reason = "stop"
+            elif length == self._max_tokens:
+                reason = "length"
+            # A beam may end only if it is among the best candidates, and go on only while there is room.
+            has_room = rank < self._width if reason else len(self.live) < self._width
+            if has_room:
+                beam = Beam([*parent.token_ids, token], logprob, logprob / length**self._penalty, reason)
+                (self.finished if reason else self.live).append(beam)
+        self.finished = sorted(self.finished, key=lambda beam: -beam.score)[: self._width]
+        if self.live and len(self.finished) == self._width and self.live[0].score <= self.finished[-1].score:
+            self.live = []
+
+
+def beam_search(
+    core: Core,
+    intake: Intake,
+    prompts: Sequence[object],
+    width: int,
+    max_tokens: int,
+    length_penalty: float,
+    ignore_eos: bool,
+) -> list[list[Beam]]:
+    vocabulary, tokenizer = core.model.vocabulary, core.model.tokenizer
+    eos_ids = () if ignore_eos else vocabulary.eos_token_ids
+    # A beam must offer enough tokens that `width` of them go on, even if every EOS is among the best.
+    wanted = min(width + len(eos_ids), vocabulary.num_tokens)
+    if wanted > intake.max_logprobs:
+        raise RequestError(f"beam_width={width} needs an engine with max_logprobs of at least {wanted}")
+    probe = SamplingParams(max_tokens=1, temperature=0, logprobs=wanted, detokenize=False)
+    specs = [intake.spec(prompt, SamplingParams(max_tokens=max_tokens)) for prompt in prompts]
+    if any(spec.rules.grammar for spec in specs):
+        raise RequestError(
+            'beam_search cannot constrain calls; give it conversation.with_tool_choice("none")'
+        )
+    searches = [Search(width, spec.rules.max_tokens, length_penalty, eos_ids) for spec in specs]
+
+    while any(search.live for search in searches):
+        probes = [
+            intake.spec(_continued(spec, beam), probe)
+            for spec, search in zip(specs, searches, strict=True)
+            for beam in search.live
+        ]
+        outputs = iter(run_to_end(core, probes, use_tqdm=False))
+        for search in searches:
+            if search.live:
+                search.extend([next(outputs) for _ in search.live])
+
+    def with_text(beam: Beam, spec: RequestSpec) -> Beam:
+        if tokenizer is None:
+            return beam
+        decoder = Detokenizer(tokenizer, spec.prompt_token_ids, skip_special_tokens=True)
+        spoken = beam.token_ids[: -1 if beam.finish_reason == "stop" else None]
+        return replace(beam, text="".join(map(decoder.push, spoken)) + decoder.flush())
+
+    return [
+        [with_text(beam, spec) for beam in search.finished]
+        for spec, search in zip(specs, searches, strict=True)
+    ]
+
+
+def _continued(spec: RequestSpec, beam: Beam) -> ParsedPrompt:
+    token_ids = (*spec.prompt_token_ids, *beam.token_ids)
+    return ParsedPrompt(Layout(token_ids, spec.spans, spec.positions), cache_salt=spec.cache_salt)

@@ -1,0 +1,170 @@
+"""Embeddings and class scores. Each is a request that samples nothing and reads the final norm."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Float, Float32
+
+from tpullm.base.arguments import request_check as check
+from tpullm.base.progress import progress
+from tpullm.batch.sites import FINAL_NORM
+from tpullm.engine.core import Core
+from tpullm.engine.drivers.completion import as_completed
+from tpullm.engine.drivers.embedding_prompts import EmbeddingPrompts
+from tpullm.engine.model import LoadedModel
+from tpullm.engine.validation import Intake
+from tpullm.errors import RequestError
+from tpullm.outputs import RequestOutput
+from tpullm.params import SamplingParams
+from tpullm.sched.request import RequestSpec
+from tpullm.text.prompts import ParsedPrompt
+from tpullm.weights.embedding_layers import Vector, normalized
+
+_READING = SamplingParams(max_tokens=0, capture=FINAL_NORM, detokenize=False)
+
+Rows = Float32[np.ndarray, "tokens hidden"]
+
+
+@dataclass(frozen=True)
+class Embedding:
+    embedding: list[float]
+
+
+@dataclass(frozen=True)
+class Classification:
+    probs: list[float]
+    logits: list[float]
+
+
+@dataclass(frozen=True)
+class PoolingOutput:
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: Embedding | Classification | None
+    """None if the request failed, and then `error` says why."""
+    num_cached_tokens: int
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Pooler:
+    read: Callable[[Intake, object], ParsedPrompt]
+    """It sets `captured_from`. Positions before that may come from the prefix cache."""
+    pool: Callable[[Rows, int], Embedding | Classification]
+    """It is given the captured rows, and the position of the first."""
+
+    def spec(self, intake: Intake, prompt: object, params: object, lora: object) -> RequestSpec:
+        """It has `params` so that `check_requests` can call it."""
+        return intake.spec(self.read(intake, prompt), _READING, lora)
+
+    def result(self, output: RequestOutput) -> PoolingOutput:
+        completion, pooled, error = output.outputs[0], None, None
+        if completion.finish_reason != "length" or not output.captured:
+            error = completion.error or "the request was aborted"
+        else:
+            rows = output.captured[FINAL_NORM]
+            pooled = self.pool(rows, len(output.prompt_token_ids) - len(rows))
+        return PoolingOutput(
+            output.request_id, output.prompt_token_ids, pooled, output.num_cached_tokens, error
+        )
+
+
+def embedder(
+    model: LoadedModel,
+    pooling: object,
+    normalize: bool | None,
+    dimensions: int | None = None,
+    *,
+    prompt_name: str | None = None,
+    instruction: str | None = None,
+) -> Pooler:
+    """An argument that is None is left to the checkpoint."""
+    settings = model.pooling
+    check.choice("pooling", pooling, [None, "last", "mean"])
+    if settings.obstacle:
+        raise RequestError(f"this model cannot embed: {settings.obstacle}")
+    if pooling and settings.layers and len(settings.modes) > 1:
+        raise RequestError(f"this model's layers read the poolings {settings.modes}, so leave pooling out")
+    modes = settings.modes if pooling is None else ("lasttoken" if pooling == "last" else "mean",)
+    is_normalized = settings.normalize if normalize is None else check.flag("normalize", normalize)
+    prompts = EmbeddingPrompts.of(
+        settings.text, model.tokenizer, model.limits.max_model_len, prompt_name, instruction
+    )
+
+    def read(intake: Intake, prompt: object) -> ParsedPrompt:
+        prepared, instruction_length = prompts.prepare(prompt)
+        parsed = intake.read(prepared)
+        first, last = 0 if settings.include_prompt else instruction_length, len(parsed.layout.token_ids) - 1
+        if first > last:
+            raise RequestError("this model pools only the tokens after the instruction, and there are none")
+        return replace(parsed, captured_from=last if modes == ("lasttoken",) else first)
+
+    def project(rows: Rows, first_position: int) -> Vector:
+        vector = np.concatenate([_pooled(mode, rows, first_position) for mode in modes], dtype=np.float64)
+        for layer in settings.layers:
+            vector = layer(vector)
+        return vector[: settings.truncate_dim]
+
+    if dimensions is not None:
+        width = len(project(np.ones((1, model.shape.hidden_size), np.float32), 0))
+        check.integer("dimensions", dimensions, 1, width)
+
+    def pool(rows: Rows, first_position: int) -> Embedding:
+        vector = project(rows, first_position)[:dimensions]
+        return Embedding((normalized(vector) if is_normalized else vector).tolist())
+
+    return Pooler(read, pool)
+
+
+def classifier(model: LoadedModel) -> Pooler:
+    if (head := model.pooling.classifier) is None or model.weights is None:
+        raise RequestError("classify needs a model whose config.json names a ...ForSequenceClassification")
+    score = model.weights.score
+
+    def read(intake: Intake, prompt: object) -> ParsedPrompt:
+        parsed = intake.read(prompt)
+        return replace(parsed, captured_from=_last_unpadded(head.pad_token_id, parsed.layout.token_ids))
+
+    def pool(rows: Rows, first_position: int) -> Classification:
+        probs = logits = score @ rows[0].astype(np.float64)
+        if head.problem_type == "single_label_classification":
+            probs = np.exp(logits - np.logaddexp.reduce(logits))
+        elif head.problem_type == "multi_label_classification":
+            probs = np.exp(-np.logaddexp(0, -logits))
+        return Classification(probs.tolist(), logits.tolist())
+
+    return Pooler(read, pool)
+
+
+def pool_all(
+    core: Core, pooler: Pooler, specs: Sequence[RequestSpec | RequestOutput], use_tqdm: bool
+) -> list[PoolingOutput]:
+    """Each is pooled as it ends, so that few prompts' states are held at once."""
+    results = {}
+    with progress("Pooling", len(specs), "prompt", show=use_tqdm) as bar:
+        for index, output in as_completed(core, enumerate(specs)):
+            results[index] = pooler.result(output)
+            bar.update()
+    return [results[index] for index in range(len(specs))]
+
+
+def _pooled(mode: str, rows: Rows, first_position: int) -> Float[np.ndarray, "hidden"]:
+    """The modes are those of sentence-transformers."""
+    match mode:
+        case "cls":
+            return rows[0]
+        case "lasttoken":
+            return rows[-1]
+        case "max":
+            return rows.max(axis=0)
+        case "mean_sqrt_len_tokens":
+            return rows.sum(axis=0, dtype=np.float64) / np.sqrt(len(rows))
+        case "weightedmean":
+            return np.average(rows, axis=0, weights=1.0 + first_position + np.arange(len(rows)))
+    return rows.mean(axis=0, dtype=np.float64)
+
+
+def _last_unpadded(pad_token_id: int | None, token_ids: Sequence[int]) -> int:
+    """Where transformers reads a classifier."""
+    return next((at for at in reversed(range(len(token_ids))) if token_ids[at] != pad_token_id), 0)

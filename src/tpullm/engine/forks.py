@@ -1,0 +1,74 @@
+"""What a fork takes from its parent, and when there can be none."""
+
+from dataclasses import replace
+
+from tpullm.base.arguments import request_check as check
+from tpullm.batch.media import Layout
+from tpullm.engine.core import Core
+from tpullm.engine.validation import Intake
+from tpullm.errors import RequestError
+from tpullm.params import SamplingParams
+from tpullm.sched.blocks import root_hash
+from tpullm.sched.request import RequestSpec, Sample
+from tpullm.text.prompts import ParsedPrompt
+from tpullm.text.replies import Turn
+
+_NOT_INHERITED = {"n": 1, "seed": None, "prompt_logprobs": None, "hidden_states": None, "capture": None}
+
+
+def fork(core: Core, intake: Intake, request_id: object, sample_index: object, params: object) -> str:
+    """Raises RequestError, having changed nothing."""
+    parent = _parent(core, request_id, sample_index)
+    if params is None:
+        params = replace(parent.request.spec.params, **_NOT_INHERITED)  # type: ignore[arg-type]
+    spec = _spec(intake, parent, params)
+    request = core.new_request(spec, None, parent.request.priority, None, parent.request.metadata)
+    request.forked_from = parent.request.id, parent.index
+    if root_hash(spec) != root_hash(parent.request.spec):
+        raise RequestError(
+            "a fork reads its parent's KV, so it must change activations as its parent does; "
+            "give it the same steering and edit, or use add_request"
+        )
+    first = request.samples[0]
+    if min(first.first_owed, first.captures.end) < first.num_tokens - 1:
+        raise RequestError(
+            "a fork does not compute its prompt again, so it cannot have prompt_logprobs, hidden_states, "
+            "capture, or the experts of record_choices; use add_request"
+        )
+    core.add(request, parent)
+    return request.id
+
+
+def _parent(core: Core, request_id: object, sample_index: object) -> Sample:
+    if not core.schedulers[0].caching:
+        raise RequestError("a fork finds its parent's KV in the prefix cache; leave enable_prefix_caching on")
+    if not isinstance(request_id, str) or request_id not in core.ledger.live:
+        raise check.refuse("request_id", request_id, "the id of a request that has not ended")
+    samples = core.ledger.live[request_id].samples
+    parent = samples[check.integer("sample_index", sample_index, 0, len(samples) - 1)]
+    name = f"sample {parent.index} of request {request_id!r}"
+    if parent.finish:
+        raise RequestError(f"{name} has ended, so it cannot be forked; give its tokens to add_request")
+    if core.schedulers[parent.request.replica].has_dropped(parent):
+        raise RequestError(f"{name} cannot be forked, because the policy's drop_blocks has cut into its KV")
+    return parent
+
+
+def _spec(intake: Intake, parent: Sample, params: object) -> RequestSpec:
+    old = parent.request.spec
+    layout = Layout(parent.tokens(0, parent.num_tokens), old.spans, old.positions)
+    spec = intake.spec(ParsedPrompt(layout, None, old.cache_salt, turn=_turn(parent, params)), params)
+    return replace(spec, adapter=old.adapter)
+
+
+def _turn(parent: Sample, params: object) -> Turn | None:
+    """A fork continues its parent's reply, as a turn that was cut off does. A form of its own begins anew."""
+    if parent.rules.reply is None:
+        return None
+    turn = parent.rules.reply.turn
+    form = params.structured_outputs if isinstance(params, SamplingParams) else None
+    if form != parent.rules.params.structured_outputs:
+        turn = replace(turn, calls_alone=False)
+        if form is not None:
+            return replace(turn, start=None, continued="", is_new=turn.is_new and not parent.output_ids)
+    return turn if turn.start is not None else replace(turn, start=len(parent.prompt_ids))

@@ -1,0 +1,283 @@
+"""Opens a model by its hub id or folder. Importing this imports JAX."""
+
+import os
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+from jax.sharding import Mesh
+
+from tpullm.base.progress import progress
+from tpullm.batch.media import ImageProcessor
+from tpullm.config import EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
+from tpullm.engine.loading.drafts import HeadCheckpoint, draft_costs, draft_limits, draft_options
+from tpullm.engine.loading.live_weights import LiveWeights
+from tpullm.engine.loading.lockstep import Lockstep
+from tpullm.engine.loading.own_module import MODEL_TYPE, FreshTensors, OwnFamily, check_keeps_all
+from tpullm.engine.loading.towers import must_drop_tower
+from tpullm.engine.model import LoadedModel
+from tpullm.errors import CheckpointError, ConfigError, RequestError
+from tpullm.executor.build import Blueprint
+from tpullm.executor.devices import choose_devices, free_bytes, mesh_of, on_own_mesh
+from tpullm.executor.executor import JaxExecutor
+from tpullm.executor.instruments import JaxInstruments
+from tpullm.layers.decoder import Decoder, VisionDecoder
+from tpullm.layers.per_layer import PerLayerEnds
+from tpullm.params import SamplingParams
+from tpullm.text.grammar.compiler import GrammarCompiler
+from tpullm.text.images import load_image_processor
+from tpullm.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
+from tpullm.training.saving import Saver
+from tpullm.training.unused import UnusedTensors
+from tpullm.weights.config import ModelConfig, warn_of_unused
+from tpullm.weights.hub import locate, open_snapshot
+from tpullm.weights.layout import (
+    CONFIG_FILES,
+    EMBEDDING_FILES,
+    GENERATION_FILES,
+    IMAGE_FILES,
+    TOKENIZER_FILES,
+    files_among,
+)
+from tpullm.weights.pooling import Classifier, Pooling, may_lack_head
+from tpullm.weights.saved import check_save, is_saved
+from tpullm.weights.tensors import RandomTensors, StoredTensors, open_weights
+
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@on_own_mesh
+def load_model(model: str | os.PathLike[str], config: EngineConfig) -> LoadedModel:
+    return _with_draft(_Checkpoint.open(model, config), config)
+
+
+@on_own_mesh
+def load_module(decoder: object, saved: str | os.PathLike[str] | None, config: EngineConfig) -> LoadedModel:
+    return _with_draft(_Checkpoint.of_module(OwnFamily.of(decoder, config), saved, config), config)
+
+
+def _with_draft(target: "_Checkpoint", config: EngineConfig) -> LoadedModel:
+    draft: _Checkpoint | HeadCheckpoint | None = None
+    if config.speculation and not target.has_head:
+        raise ConfigError("this model has no LM head, so it has no use for speculative_config")
+    if config.speculation and config.speculation.has_head:
+        draft = HeadCheckpoint.open(config, target.blueprint, target.folder, target.model_config)
+    elif config.speculation and config.speculation.model is not None:
+        draft = _Checkpoint.open(config.speculation.model, draft_options(config), is_draft=True)
+        _check_same_vocabulary(target, draft)
+        if draft.blueprint.layout.states and not target.blueprint.layout.states:
+            raise ConfigError("a draft model with recurrent layers needs a model that has them too")
+    hosts = Lockstep() if target.blueprint.mesh.is_multi_process else None
+    meshes = _meshes(config)
+    free = free_bytes([device for mesh in meshes for device in mesh.local_devices])
+    limits = target.blueprint.fit_pool(
+        hosts.smallest(free) if hosts else free, draft.blueprint if draft else None
+    )
+    first, *others = (_load_pair(target.on(mesh), draft and draft.on(mesh), limits) for mesh in meshes)
+    if config.hf_overrides and target.folder:
+        warn_of_unused(target.model_config, ModelConfig.read(target.folder), config.hf_overrides)
+    return replace(first, observers=(hosts,) if hosts else (), others=tuple(others))
+
+
+def _load_pair(
+    target: "_Checkpoint", draft: "_Checkpoint | HeadCheckpoint | None", limits: Limits
+) -> LoadedModel:
+    loaded = target.load(limits)
+    if target.config.speculation:
+        loaded = replace(
+            loaded, draft_costs=draft_costs(target.blueprint, draft.blueprint if draft else None)
+        )
+    if draft is None:
+        return loaded
+    if isinstance(draft, HeadCheckpoint):
+        head = draft.load(cast(JaxExecutor, loaded.executor), limits)
+        cast(LiveWeights, loaded.weights).attach_head(head, draft.blueprint)
+        return replace(loaded, head=head)
+    # Catching up takes a row's tokens and the one sampled after them.
+    own = replace(
+        draft_limits(limits),
+        max_model_len=min(limits.max_model_len, draft.blueprint.limits.max_model_len),
+        max_num_batched_tokens=limits.max_num_batched_tokens + limits.max_rows,
+        num_states=limits.num_states if draft.blueprint.layout.states else 0,
+    )
+    return replace(loaded, draft=draft.load(own))
+
+
+@dataclass(frozen=True)
+class _Checkpoint:
+    """A checkpoint whose small files have been read and checked."""
+
+    folder: Path | None
+    """None for a user's own module with fresh weights."""
+    tokenizer_folder: Path | None
+    resume: Resume
+    config: EngineConfig
+    model_config: ModelConfig
+    blueprint: Blueprint
+    tokenizer: Tokenizer | None
+    images: ImageProcessor | None
+    has_head: bool = True
+
+    @classmethod
+    def open(
+        cls, model: str | os.PathLike[str], config: EngineConfig, *, is_draft: bool = False
+    ) -> "_Checkpoint":
+        snapshot = open_snapshot(model, config.revision)
+        folder = snapshot.fetch(CONFIG_FILES)
+        resume = check_save(folder) if is_saved(folder) else Resume()
+        model_config = ModelConfig.read(folder, config.hf_overrides, config.language_model_only)
+        if model_config.values.get("model_type") == MODEL_TYPE:
+            raise CheckpointError(
+                f"{model} holds the weights of a module, and not its code; "
+                "open it with Engine.from_module(decoder, checkpoint=...)"
+            )
+        blueprint_of = partial(Blueprint, config=config, mesh=_meshes(config)[0], is_draft=is_draft)
+        blueprint = blueprint_of(model_config)
+        has_head = Classifier.of(model_config) is None
+        files = [*CONFIG_FILES, *EMBEDDING_FILES, *GENERATION_FILES]
+        other_tokenizer = None if config.tokenizer == model else config.tokenizer
+        if other_tokenizer is None and not config.skip_tokenizer_init:
+            files += TOKENIZER_FILES
+        if isinstance(blueprint.shapes, VisionDecoder):
+            files += IMAGE_FILES
+        snapshot.fetch(files, weights=config.load_format != "dummy")
+        if config.load_format != "dummy" and _lacks_head(folder, model_config, blueprint):
+            model_config, has_head = model_config.overriding({"tie_word_embeddings": True}), False
+            blueprint = blueprint_of(model_config)
+        if must_drop_tower(model_config, blueprint, None if config.load_format == "dummy" else folder):
+            model_config = model_config.overriding({"vision_config": None})
+            blueprint = blueprint_of(model_config)
+        tokenizer_folder, tokenizer = folder, None
+        if not config.skip_tokenizer_init:
+            if other_tokenizer is not None:
+                tokenizer_folder = locate(other_tokenizer, weights=False, files=TOKENIZER_FILES)
+            tokenizer = load_tokenizer(tokenizer_folder)
+        images = None
+        if isinstance(blueprint.shapes, VisionDecoder):
+            images = load_image_processor(folder, model_config, tokenizer, config.mm_processor_kwargs)
+        if config.mm_processor_kwargs and images is None:
+            raise ConfigError("mm_processor_kwargs was given, and this model reads text only")
+        return cls(
+            folder, tokenizer_folder, resume, config, model_config, blueprint, tokenizer, images, has_head
+        )
+
+    @classmethod
+    def of_module(
+        cls, family: OwnFamily, saved: str | os.PathLike[str] | None, config: EngineConfig
+    ) -> "_Checkpoint":
+        folder = None if saved is None else locate(Path(saved))
+        resume = check_save(folder) if folder and is_saved(folder) else Resume()
+        model_config = ModelConfig.read(folder) if folder else ModelConfig({"model_type": MODEL_TYPE})
+        model_config.require("model_type", MODEL_TYPE)
+        blueprint = Blueprint(model_config, config, _meshes(config)[0], family)
+        check_keeps_all(blueprint)
+        tokenizer_folder = folder if folder and files_among(os.listdir(folder), TOKENIZER_FILES) else None
+        if config.tokenizer is not None:
+            tokenizer_folder = locate(config.tokenizer, weights=False, files=TOKENIZER_FILES)
+        tokenizer = (
+            load_tokenizer(tokenizer_folder) if tokenizer_folder and not config.skip_tokenizer_init else None
+        )
+        return cls(folder, tokenizer_folder, resume, config, model_config, blueprint, tokenizer, None)
+
+    def on(self, mesh: Mesh) -> "_Checkpoint":
+        return self if mesh == self.blueprint.mesh else replace(self, blueprint=self.blueprint.on(mesh))
+
+    def load(self, limits: Limits) -> LoadedModel:
+        generation = ModelConfig.read_generation(self.folder) if self.folder else ModelConfig({})
+        vocabulary, defaults = self._vocabulary(generation), _default_params(generation)
+        if self.images:
+            limits = limits.with_room_to_encode(self.images.max_tokens)
+        model, names = self._weights()
+        executor = self.blueprint.executor(model, limits, vocabulary.num_tokens)
+        executor.reset_pool()
+        unused = UnusedTensors(self.folder)
+        grammars = None
+        if self.tokenizer and vocabulary.eos_token_ids:
+            grammars = GrammarCompiler(self.tokenizer, vocabulary.size, vocabulary.eos_token_ids).compile
+        return LoadedModel(
+            executor,
+            replace(limits, token_sizes=tuple(executor.token_sizes)),
+            vocabulary,
+            self.tokenizer,
+            grammars,
+            defaults,
+            shape=ModelShape(len(model.layers), model.hidden_size, isinstance(model.ends, PerLayerEnds)),
+            images=self.images,
+            hooks=executor.hooks,
+            fixed_programs=self.blueprint.fixed_programs,
+            weights=LiveWeights(executor, self.blueprint, names, unused),
+            kernels=self.blueprint.description,
+            saver=Saver(self.folder, self.tokenizer_folder, self.config, self.blueprint, names, unused),
+            resume=self.resume,
+            instruments=JaxInstruments(),
+            pooling=Pooling.read(self.folder, self.tokenizer_folder, self.model_config, model.hidden_size),
+            has_head=self.has_head,
+        )
+
+    def _weights(self) -> tuple[Decoder, Collection[str]]:
+        """The model, and the names of the stored tensors."""
+        if self.config.load_format == "dummy":
+            noise = RandomTensors(self.config.seed or 0, self.blueprint.dtype)
+            return self.blueprint.model(noise, packed=True), ()
+        if self.folder is None:
+            fresh = FreshTensors(self.config.seed or 0)
+            return self.blueprint.model(fresh, packed=True), fresh.names
+        tensors = StoredTensors(self.folder)
+        with progress("Loading", len(tensors.unread), "tensor") as bar:
+            tensors.on_read = bar.update
+            model = self.blueprint.model(tensors, packed=True)
+        if unread := tensors.unread:
+            problem = f"{self.folder} has {len(unread)} tensors that its config does not use: {unread[:4]}"
+            if not self.config.hf_overrides:
+                raise CheckpointError(problem)
+            warnings.warn(f"With these hf_overrides, {problem}", stacklevel=2)
+        return model, tensors.names
+
+    def _vocabulary(self, generation: ModelConfig) -> ModelVocabulary:
+        size, tokenizer = self.blueprint.shapes.vocab_size, self.tokenizer
+        num_tokens = min(size, tokenizer.vocab_size) if tokenizer else size
+        main = [tokenizer.eos_token_id] if tokenizer and tokenizer.eos_token_id is not None else []
+        eos_ids = dict.fromkeys(
+            [*main, *generation.token_ids("eos_token_id"), *self.model_config.token_ids("eos_token_id")]
+        )
+        return ModelVocabulary(size, num_tokens, tuple(id_ for id_ in eos_ids if id_ < num_tokens))
+
+
+def _lacks_head(folder: Path, model_config: ModelConfig, blueprint: Blueprint) -> bool:
+    """Its embedding then stands in the head's place, and nothing may read the logits."""
+    if blueprint.shapes.ends.head is None or not may_lack_head(folder, model_config):
+        return False
+    return not any("lm_head." in name or "embed_out." in name for name in open_weights(folder).names)
+
+
+def _meshes(config: EngineConfig) -> list[Mesh]:
+    """One for each replica."""
+    size = config.tensor_parallel_size
+    devices = choose_devices(size, config.devices, config.data_parallel_size)
+    return [mesh_of(devices[at : at + size]) for at in range(0, len(devices), size)]
+
+
+def _default_params(generation: ModelConfig) -> SamplingParams:
+    settings = {name: generation.values[name] for name in _SAMPLING_DEFAULTS if name in generation}
+    if not generation.flag("do_sample", True):
+        settings["temperature"] = 0
+    try:
+        return SamplingParams(max_tokens=None, **settings)  # type: ignore[arg-type]
+    except RequestError as error:
+        raise CheckpointError(f"in generation_config.json, {error}") from None
+
+
+def _check_same_vocabulary(target: _Checkpoint, draft: _Checkpoint) -> None:
+    ours, theirs = target.blueprint.shapes.vocab_size, draft.blueprint.shapes.vocab_size
+    difference = None
+    if ours != theirs:
+        difference = f"it has {theirs} tokens, not {ours}"
+    elif target.tokenizer and draft.tokenizer:
+        spell, draft_spell = target.tokenizer.token_bytes, draft.tokenizer.token_bytes
+        differing = (i for i in range(ours) if spell(i) != draft_spell(i))
+        difference = next((f"its token {i} is {draft_spell(i)!r}, not {spell(i)!r}" for i in differing), None)
+    if difference:
+        raise ConfigError(f"the draft model must have the same vocabulary as the model, but {difference}")

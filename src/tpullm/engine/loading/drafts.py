@@ -1,0 +1,125 @@
+"""Opens the head that a `speculative_config` names, and weighs any drafter against its model."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+from flax import nnx
+from jax.sharding import Mesh
+
+from tpullm.base.files import is_present
+from tpullm.batch.drafts import DraftCosts
+from tpullm.config import CacheGroup, EngineConfig, Limits
+from tpullm.errors import CheckpointError, ConfigError
+from tpullm.executor.build import Blueprint
+from tpullm.executor.executor import JaxExecutor
+from tpullm.executor.head_drafter import BlockDrafter, ChainDrafter
+from tpullm.executor.programs import Compiler
+from tpullm.executor.sizes import bytes_in, modules_in
+from tpullm.kernels.contract import serves
+from tpullm.layers.decoder import Decoder
+from tpullm.layers.heads import BlockHead, DraftHead
+from tpullm.layers.moe import MixtureOfExperts
+from tpullm.models.draft_heads import HEADS
+from tpullm.models.registry import Family
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.hub import locate
+from tpullm.weights.layout import CONFIG_FILES
+from tpullm.weights.tensors import RandomTensors, StoredTensors
+
+_TOKEN_COST_WITH_EXPERTS = 1 / 3
+"""Each further token has more experts read."""
+_CALLS = 0.02
+"""What a pass of a drafter costs besides its weights."""
+_SMALLEST_TO_WEIGH = 2**24
+_MASK_EMBEDDING = "mask_embedding.pt"
+
+
+def draft_options(config: EngineConfig) -> EngineConfig:
+    """Those of the engine's that hold for its draft model or head too."""
+    own = replace(config, tokenizer=None, revision=None, hf_overrides=None, max_model_len=None)
+    return replace(own, max_loras=0, mm_processor_kwargs=None, speculation=None)
+
+
+def draft_limits(limits: Limits) -> Limits:
+    """A drafter has a page for each block of the first pool, whose one group keeps every position."""
+    one_pool = replace(limits, groups=(CacheGroup(),), max_loras=0, max_num_seqs=limits.max_rows)
+    return one_pool.with_pools([len(limits.pools[0])])
+
+
+@dataclass(frozen=True)
+class HeadCheckpoint:
+    folder: Path | None
+    """None for random weights."""
+    config: EngineConfig
+    blueprint: Blueprint
+
+    @classmethod
+    def open(
+        cls, config: EngineConfig, target: Blueprint, folder: Path | None, model_config: ModelConfig
+    ) -> "HeadCheckpoint":
+        """The last two are the model's, which hold an MTP head."""
+        speculation, is_real = config.speculation, config.load_format != "dummy"
+        assert speculation
+        if speculation.model is not None:
+            folder = locate(speculation.model, weights=is_real, files=(*CONFIG_FILES, _MASK_EMBEDDING))
+            if is_present(folder / _MASK_EMBEDDING):
+                raise CheckpointError(
+                    f"{speculation.model} keeps its mask's embedding in {_MASK_EMBEDDING}, a pickle, which "
+                    "tpullm never opens; use a head that embeds its mask_token_id"
+                )
+            model_config = ModelConfig.read(folder)
+        family = partial(HEADS[str(speculation.method)], target.shapes, speculation.num_speculative_tokens)
+        own = replace(draft_options(config), dtype=target.dtype.name, deterministic=False)
+        blueprint = Blueprint(model_config, own, target.mesh, cast(Family, family), is_draft=True)
+        if isinstance(blueprint.shapes, BlockHead) and not serves(blueprint.backend, "bidirectional"):
+            raise ConfigError("a DFlash head needs an attention_backend with the 'bidirectional' extension")
+        return cls(folder if is_real else None, config, blueprint)
+
+    def on(self, mesh: Mesh) -> "HeadCheckpoint":
+        return self if mesh == self.blueprint.mesh else replace(self, blueprint=self.blueprint.on(mesh))
+
+    def load(self, target: JaxExecutor, limits: Limits) -> BlockDrafter | ChainDrafter:
+        blueprint, speculation = self.blueprint, self.config.speculation
+        assert speculation
+        stored = StoredTensors(self.folder) if self.folder else None
+        try:
+            head = blueprint.model(
+                stored or RandomTensors(self.config.seed or 0, blueprint.dtype), packed=True
+            )
+        except CheckpointError as error:
+            raise ConfigError(f"the {speculation.method} head cannot be loaded: {error}") from None
+        if stored and stored.unread:
+            raise CheckpointError(
+                f"{self.folder} has tensors that no {speculation.method} head has: {stored.unread[:4]}"
+            )
+        limits = replace(draft_limits(limits), num_states=0)
+        kind = BlockDrafter if isinstance(head, BlockHead) else ChainDrafter
+        compiler, count = Compiler(blueprint.mesh, blueprint.platform), speculation.num_speculative_tokens
+        drafter = kind(cast(DraftHead, head), target, blueprint.pools(limits), compiler, limits, count)
+        drafter.reset_pool()
+        return drafter
+
+
+def draft_costs(target: Blueprint, draft: Blueprint | None) -> DraftCosts:
+    model, token = target.shapes, target.platform.token_cost
+    if modules_in(model, MixtureOfExperts):
+        token = max(token, _TOKEN_COST_WITH_EXPERTS)
+    if draft is None:
+        return DraftCosts(token)
+    ours, theirs = (_read_in_a_pass(own, model) for own in (model, draft.shapes))
+    if theirs >= ours or ours < _SMALLEST_TO_WEIGH:  # it could never pay, so it is there to be tested
+        return DraftCosts(token)
+    is_model = isinstance(draft.shapes, Decoder)
+    return DraftCosts(token, theirs / ours + _CALLS, isinstance(draft.shapes, BlockHead), is_model)
+
+
+def _read_in_a_pass(own: nnx.Module, model: Decoder) -> float:
+    """The bytes of weights, for one token."""
+    ends = own.ends if isinstance(own, Decoder) else model.ends
+    own_lm_head = own.lm_head if isinstance(own, DraftHead) else None
+    size = bytes_in([own.layers, own_lm_head or ends.head or ends.embedding])  # type: ignore[attr-defined]
+    for mixture in modules_in(own, MixtureOfExperts):
+        size -= int(bytes_in(mixture.experts) * (1 - mixture.router.top_k / mixture.router.count))
+    return size

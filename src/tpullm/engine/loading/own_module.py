@@ -1,0 +1,140 @@
+"""For `Engine.from_module`: fresh weights, and a family that has no config."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import NamedSharding
+
+from tpullm.base.arguments import config_check
+from tpullm.config import EngineConfig
+from tpullm.errors import ConfigError
+from tpullm.executor.build import Blueprint
+from tpullm.layers.decoder import Decoder, VisionDecoder
+from tpullm.layers.loader import Loader, TrackedTensors
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.tensors import NoTensors
+
+MODEL_TYPE = "Engine.from_module"
+"""What the config.json of its saves says."""
+
+_FOR_CHECKPOINTS = ("revision", "hf_overrides", "load_format", "mm_processor_kwargs")
+_SPREAD = 0.02
+
+
+class FreshTensors:
+    """Weights to train from. Each depends on the seed and its own name alone."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed % 2**64
+        self.names: set[str] = set()
+        self.initialized: dict[str, np.ndarray] = {}
+        """Those that a plain Flax module gave values itself."""
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def skip(self, prefix: str) -> None:
+        pass
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
+        if name in self.names:
+            raise ConfigError(
+                f"two weights are named {name!r}; give each part a loader of its own, as loader / 'name'"
+            )
+        self.names.add(name)
+        if name in self.initialized:
+            return self.initialized.pop(name)
+        if len(shape) < 2:  # a norm's gain, or a bias
+            return np.full(shape, name.endswith("weight"), np.float32)
+        return _SPREAD * np.random.default_rng([self._seed, *name.encode()]).standard_normal(
+            shape, np.float32
+        )
+
+
+@dataclass(frozen=True)
+class OwnFamily:
+    """A model is built more than once: for its shapes, for the devices and kernels, and to be saved."""
+
+    build: Callable[[Loader], object]
+
+    @classmethod
+    def of(cls, decoder: object, config: EngineConfig) -> "OwnFamily":
+        if isinstance(decoder, nnx.Module):
+            raise ConfigError(
+                f"from_module takes the class {type(decoder).__name__}, or a function of a Loader, and not a "
+                "built module: the engine builds it for its own devices, dtype and quantization"
+            )
+        if not callable(decoder):
+            raise config_check.refuse(
+                "decoder", decoder, "a class or a function that makes a Decoder of a Loader"
+            )
+        for name in _FOR_CHECKPOINTS:
+            if getattr(config, name) != getattr(EngineConfig, name):
+                raise ConfigError(f"{name} is for a checkpoint with a config.json, so from_module refuses it")
+        return cls(decoder)
+
+    def __call__(self, config: ModelConfig, loader: Loader) -> Decoder:
+        model = self.build(loader)
+        if isinstance(model, VisionDecoder):
+            raise ConfigError("from_module serves text models; a VisionDecoder needs tpullm.register_model")
+        if not isinstance(model, Decoder):
+            raise ConfigError(f"from_module needs a tpullm.layers.Decoder, and got a {type(model).__name__}")
+        if not model.layers:
+            raise ConfigError("from_module needs a Decoder with a layer or more")
+        config_check.integer("the Decoder's max_length", model.max_length, 2, 2**31 - 1)
+        for path, held in jax.tree.leaves_with_path(model, lambda node: isinstance(node, nnx.Variable)):
+            _adopt(loader, jax.tree_util.keystr(path, simple=True, separator="."), held)
+        return model
+
+
+def check_keeps_all(blueprint: Blueprint) -> None:
+    """A weight that is read and then dropped could not be saved, which is better known before training."""
+    if not blueprint.is_quantized:
+        kept = set(map(id, jax.tree.leaves(blueprint.model(placements := _Placements()))))
+        if dropped := [name for name, result in placements.results if id(result) not in kept]:
+            raise ConfigError(
+                f"{dropped[0]!r} is read from the loader, but the Decoder does not hold it as it came"
+            )
+
+
+class _Placements(NoTensors, TrackedTensors):
+    def __init__(self) -> None:
+        self._last_read = ""
+        self.results: list[tuple[str, jax.ShapeDtypeStruct]] = []
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
+        self._last_read = name
+        return super().read(name, shape, dtype)
+
+    def placed(
+        self, parts: Sequence[np.ndarray], along: int, dtype: np.dtype, result: jax.ShapeDtypeStruct
+    ) -> None:
+        self.results.append((self._last_read, result))
+
+
+def _adopt(loader: Loader, name: str, held: object) -> None:
+    """Puts a plain Flax parameter through the loader, so that it is on every device and is saved."""
+    if not isinstance(held, nnx.Param):
+        raise ConfigError(
+            f"{name} is a {type(held).__name__}, and a model may hold arrays only in an nnx.Param"
+        )
+    value = held.get_value()
+    if value is None or isinstance(value, jax.ShapeDtypeStruct):
+        return
+    if isinstance(value, jax.Array) and isinstance(value.sharding, NamedSharding):
+        return
+    if not jnp.issubdtype(dtype := jnp.result_type(value), jnp.floating):
+        raise ConfigError(f"{name} holds {dtype}, and a parameter must hold floats")
+    if isinstance(loader.tensors, FreshTensors):
+        loader.tensors.initialized[name] = np.asarray(value)
+    tensor = loader.read(name, *np.shape(value))
+    placed = (
+        loader.place([tensor], (None,) * tensor.ndim, 0, dtype)
+        if tensor.ndim
+        else loader.scalar(tensor.astype(dtype))
+    )
+    held.set_value(placed.get_value())

@@ -1,0 +1,126 @@
+"""What the engine needs from a model, real or simulated."""
+
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+from tpullm.base.resources import trim_heap
+from tpullm.batch.adapters import Adapter
+from tpullm.batch.drafts import DraftCosts, HeadDrafter
+from tpullm.batch.executor import Executor, Instruments, PoolOwner
+from tpullm.batch.media import ImageProcessor
+from tpullm.batch.sites import Function
+from tpullm.config import EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
+from tpullm.engine.observer import Observer
+from tpullm.params import SamplingParams
+from tpullm.text.grammar.compiler import Compile
+from tpullm.text.tokenizers.tokenizer import Tokenizer
+from tpullm.weights.pooling import Pooling
+
+Path = str | os.PathLike[str]
+
+
+class WeightStore(Protocol):
+    """The weights that an executor runs on. Their form is its own business."""
+
+    @property
+    def params(self) -> Any: ...
+
+    @property
+    def module(self) -> Any:
+        """The weights in their model, for a Saver."""
+
+    @property
+    def model(self) -> Any:
+        """`engine.model`."""
+
+    @property
+    def score(self) -> Any:
+        """A classifier's last matrix, on the host."""
+
+    def conform(self, params: Any) -> Any:
+        """What `install` takes. Raises ConfigError, having changed nothing."""
+
+    def install(self, params: Any) -> None:
+        """It can be repeated, wherever the first attempt stopped."""
+
+    def read_adapter(self, source: Any) -> Adapter: ...
+
+
+class Hooks(Protocol):
+    """What can be captured and edited. A function that cannot be traced comes back with an `error`."""
+
+    @property
+    def sites(self) -> Mapping[str, tuple[int, ...]]:
+        """Each one's shape for one token."""
+
+    def edit(self, site: str, function: Callable) -> Function: ...
+
+    def transform(self, function: Callable) -> Function: ...
+
+
+class Saver(Protocol):
+    def save(self, path: Path, model: Any, resume: Resume, extra: object) -> None: ...
+
+    def export(self, path: Path, model: Any) -> None: ...
+
+
+class DeviceMemory:
+    """Marks a model that JAX runs. When the model is dropped, its memory goes back to the system."""
+
+    def __init__(self) -> None:
+        weakref.finalize(self, trim_heap)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    executor: Executor
+    limits: Limits
+    vocabulary: ModelVocabulary
+    tokenizer: Tokenizer | None = None
+    compile_grammar: Compile | None = None
+    default_params: SamplingParams = field(default_factory=lambda: SamplingParams(max_tokens=None))
+    draft: "LoadedModel | None" = None
+    """A draft model, with a pool of the same blocks."""
+    head: HeadDrafter | None = None
+    draft_costs: DraftCosts = field(default_factory=DraftCosts)
+    observers: tuple[Observer, ...] = ()
+    shape: ModelShape = field(default_factory=lambda: ModelShape(0, 0))
+    images: ImageProcessor | None = None
+    weights: WeightStore | None = None
+    saver: Saver | None = None
+    resume: Resume = field(default_factory=Resume)
+    instruments: Instruments = field(default_factory=Instruments)
+    kernels: str = "none, since no model is run"
+    hooks: Hooks | None = None
+    fixed_programs: bool = False
+    """Its bits repeat only while every pass runs the same programs, so none may be hooked."""
+    pooling: Pooling = field(default_factory=Pooling)
+    has_head: bool = True
+    """False for a classifier, or an embedding model that was saved without one."""
+    others: tuple["LoadedModel", ...] = ()
+    """With `data_parallel_size`, the same model with the same limits on each further set of devices."""
+    device_memory: "DeviceMemory | None" = None
+    """None for a simulated model. It is the last field, so that the others are freed before it."""
+
+    @property
+    def replicas(self) -> list["LoadedModel"]:
+        return [self, *self.others]
+
+    @property
+    def all_executors(self) -> list[PoolOwner]:
+        return [executor for replica in self.replicas for executor in replica.executors]
+
+    @property
+    def executors(self) -> list[PoolOwner]:
+        drafter = self.draft.executor if self.draft else self.head
+        return [self.executor, drafter] if drafter else [self.executor]
+
+
+@runtime_checkable
+class ModelSource(Protocol):
+    """Stands in for a hub id or a folder, as the simulator and replays do."""
+
+    def load(self, config: EngineConfig) -> LoadedModel: ...

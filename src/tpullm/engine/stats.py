@@ -1,0 +1,102 @@
+"""Counts of what an engine has done."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tpullm.base.display.parts import Panel, counted
+from tpullm.sched.planner import Decision
+from tpullm.sched.state import EngineState
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """Totals since the engine was built. A sample that is admitted again counts again."""
+
+    num_computed_tokens: int = 0
+    num_generated_tokens: int = 0
+    num_admitted_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_preemptions: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    num_encoded_tokens: int = 0
+    num_compilations: int = 0
+    """Programs that steps and `warmup` compiled, or read from JAX's compilation cache."""
+    busy_seconds: float = 0.0
+    """On the engine's clock, from each step's plan to its results."""
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Generated tokens, over the time spent in steps."""
+        return self.num_generated_tokens / self.busy_seconds if self.busy_seconds else 0.0
+
+    @property
+    def cache_hit_rate(self) -> float:
+        return self.num_cached_tokens / max(1, self.num_admitted_tokens)
+
+    @property
+    def draft_acceptance_rate(self) -> float:
+        return self.num_accepted_tokens / max(1, self.num_draft_tokens)
+
+
+def engine_panel(stats: EngineStats, state: EngineState | None, max_model_len: int) -> Panel:
+    """A closed engine has no state."""
+    facts = [f"max_model_len {max_model_len:,}", f"{counted(stats.num_generated_tokens, 'token')} generated"]
+    if stats.num_cached_tokens:
+        facts.append(f"{stats.cache_hit_rate:.0%} cache hits")
+    if stats.num_preemptions:
+        facts.append(counted(stats.num_preemptions, "preemption"))
+    if stats.num_draft_tokens:
+        facts.append(f"{stats.draft_acceptance_rate:.0%} of drafts accepted")
+    if state is None:
+        return Panel("Engine, closed", facts)
+    inside = state._panel()
+    return Panel(f"Engine after {counted(state.num_steps, 'step')}", [*inside.facts, *facts], inside.parts)
+
+
+class Tally:
+    """Keeps the engine's totals and each request's own."""
+
+    def __init__(self) -> None:
+        self.totals: Counter[str] = Counter()
+        self._seconds = self._began = 0.0
+
+    def stats(self, num_compilations: int) -> EngineStats:
+        return EngineStats(**self.totals, num_compilations=num_compilations, busy_seconds=self._seconds)
+
+    def reserved(self, decision: Decision, now: float) -> None:
+        self._began = now
+        admitted = [planned for planned in decision.planned_rows if planned.num_hits is not None]
+        for planned in admitted:
+            request = planned.sample.request
+            if request.scheduled_ts is None:
+                request.scheduled_ts, request.num_cached_tokens = now, planned.start
+        for sample in decision.preempted:
+            sample.request.num_preemptions += 1
+        if admitted or decision.preempted:
+            self.totals.update(
+                num_admitted_tokens=sum(planned.sample.num_tokens for planned in admitted),
+                num_cached_tokens=sum(planned.start for planned in admitted),
+                num_preemptions=len(decision.preempted),
+            )
+
+    def committed(self, decision: Decision, lengths_before: list[int], now: float) -> None:
+        generated = drafted = accepted = looped = 0
+        for row, sample, before in zip(decision.plan.rows, decision.samples, lengths_before, strict=True):
+            generated += len(sample.output_ids) - before
+            looped += row.num_steps - 1
+            if row.num_drafts:
+                pairs = zip(row.token_ids[-row.num_drafts :], sample.output_ids[before:], strict=False)
+                matches = sum(draft == token for draft, token in pairs)
+                sample.request.num_draft_tokens += row.num_drafts
+                sample.request.num_accepted_tokens += matches
+                drafted, accepted = drafted + row.num_drafts, accepted + matches
+        self._seconds += now - self._began
+        self._began = now  # the next replica ran at the same time
+        self.totals.update(
+            num_computed_tokens=decision.plan.num_tokens + looped,
+            num_encoded_tokens=sum(job.num_tokens for job in decision.plan.encodes),
+            num_generated_tokens=generated,
+            num_draft_tokens=drafted,
+            num_accepted_tokens=accepted,
+        )

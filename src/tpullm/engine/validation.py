@@ -1,0 +1,224 @@
+"""Checks a request against the model and the pool, so that whatever is taken can run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from tpullm.base.arguments import request_check as check
+from tpullm.batch.adapters import Adapter
+from tpullm.batch.media import Span
+from tpullm.engine.interventions import request_hooks
+from tpullm.engine.model import LoadedModel
+from tpullm.errors import RequestError
+from tpullm.outputs import Finish
+from tpullm.params import SamplingParams
+from tpullm.sched.request import RequestSpec
+from tpullm.sched.rules import Rules
+from tpullm.text.chats import Chats
+from tpullm.text.conversation import Conversation
+from tpullm.text.grammar.requests import is_answer, request_grammar
+from tpullm.text.prompts import ParsedPrompt, PromptTarget, read_prompt
+from tpullm.text.replies import Reply, Turn
+from tpullm.text.tokenizers.detokenizer import Detokenizer
+
+
+class Intake:
+    def __init__(self, model: LoadedModel, max_logprobs: int, tool_call_parser: str = "auto") -> None:
+        self._model, self._limits, self._vocabulary = model, model.limits, model.vocabulary
+        self.max_logprobs = min(max_logprobs, model.vocabulary.num_tokens)
+        self._target = PromptTarget(
+            model.tokenizer,
+            model.images,
+            model.vocabulary.size,
+            model.shape.hidden_size,
+            model.limits.max_model_len,
+            model.limits.block_size,
+        )
+        self.chats = Chats(self._target, model.vocabulary.eos_token_ids, tool_call_parser)
+        self.adapters: dict[str, Adapter] = {}
+        self._versions: dict[str, int] = {}
+
+    def spec(self, prompt: object, params: object, lora: object = None) -> RequestSpec:
+        """Raises RequestError, having changed nothing."""
+        params = self._model.default_params if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise check.refuse("sampling_params", params, "a SamplingParams or None")
+        self._check_params(params)
+        self._check_layers(params)
+        adapter, parsed = self.adapter(lora), self.read(prompt)
+        token_ids, spans = parsed.layout.token_ids, parsed.layout.spans
+        max_tokens, at_max_tokens = self._room(len(token_ids), params)
+        self._check_spans(spans, params)
+        if adapter and adapter.changes_tower and any(span.input.is_picture for span in spans):
+            raise RequestError(
+                f"the adapter {lora!r} changes the vision tower, which tpullm cannot adapt, so it takes no "
+                "image; merge it into the model with PEFT's merge_and_unload()"
+            )
+
+        tokenizer, eos_ids = self._model.tokenizer, self._vocabulary.eos_token_ids
+        reply, stop_tokens = self._reply(parsed, params), self._stop_tokens(params)
+        rules = Rules(
+            params,
+            max_tokens,
+            at_max_tokens,
+            stop_tokens=stop_tokens,
+            ending_ids=(*eos_ids, *(params.stop_token_ids or ())),
+            bad_sequences=self._bad_sequences(params.bad_words or ()),
+            grammar=request_grammar(self._model.compile_grammar, params, reply, stop_tokens),
+            new_decoder=(
+                partial(Detokenizer, tokenizer, token_ids, params.skip_special_tokens)
+                if tokenizer and params.detokenize
+                else None
+            ),
+            reply=reply,
+        )
+        positions, salt = parsed.layout.positions, parsed.cache_salt
+        return RequestSpec(
+            parsed.text,
+            token_ids,
+            salt,
+            params,
+            rules,
+            spans,
+            positions,
+            adapter,
+            parsed.scored_from,
+            request_hooks(self._model, params, parsed),
+            self._first_token(token_ids, params),
+        )
+
+    def read(self, prompt: object) -> ParsedPrompt:
+        if isinstance(prompt, Conversation):
+            prompt = prompt.as_prompt(self.chats)
+            check.token_ids("the conversation", prompt.layout.token_ids, self._vocabulary.size)
+        return read_prompt(prompt, self._target)
+
+    def name_adapter(self, name: str, adapter: Adapter) -> None:
+        self._versions[name] = self._versions.get(name, -1) + 1
+        self.adapters[name] = replace(adapter, version=self._versions[name])
+
+    def adapter(self, name: object) -> Adapter | None:
+        if name is not None and not (isinstance(name, str) and name in self.adapters):
+            raise check.refuse("lora", name, f"a name given to add_lora, one of {sorted(self.adapters)}")
+        return None if name is None else self.adapters[name]
+
+    def _room(self, length: int, params: SamplingParams) -> tuple[int, Finish]:
+        """The most tokens that a sample may gain, and how it ends when it has."""
+        limits = self._limits
+        if length + (params.max_tokens != 0) > limits.max_model_len:
+            raise RequestError(
+                f"a prompt of {length} tokens leaves no room for output under "
+                f"max_model_len={limits.max_model_len}; "
+                "shorten it, or raise max_model_len"
+            )
+        if length > limits.capacity:
+            raise RequestError(
+                f"a prompt of {length} tokens does not fit the KV pool, which holds {limits.capacity} "
+                f"(num_blocks={limits.num_blocks}, block_size={limits.block_size}); "
+                "shorten it, or raise num_blocks"
+            )
+        if params.max_tokens == 0:
+            return 0, Finish("length")
+        wanted = min(params.max_tokens or limits.max_model_len, limits.max_model_len - length)
+        in_pool = limits.capacity + 1 - length  # the last token needs no slot
+        return (wanted, Finish("length")) if wanted <= in_pool else (in_pool, Finish("length", "kv_capacity"))
+
+    def _check_params(self, params: SamplingParams) -> None:
+        if not self._model.has_head and (params.max_tokens != 0 or params.prompt_logprobs is not None):
+            raise RequestError("this model has no LM head, so it gives no tokens; use embed or classify")
+        for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+            if count is not None and count > self.max_logprobs:
+                raise RequestError(
+                    f"{name}={count} is above this engine's limit of {self.max_logprobs}, "
+                    "which is max_logprobs or the size of the vocabulary"
+                )
+        for name, ids in (
+            ("stop_token_ids", params.stop_token_ids),
+            ("allowed_token_ids", params.allowed_token_ids),
+            ("logit_bias", params.logit_bias),
+        ):
+            if ids and max(ids) >= self._vocabulary.num_tokens:
+                raise RequestError(
+                    f"{name} holds {max(ids)}, but this model's token ids are below "
+                    f"{self._vocabulary.num_tokens}"
+                )
+        if self._model.tokenizer is None and (params.stop or params.bad_words):
+            raise RequestError(
+                f"{'stop' if params.stop else 'bad_words'} needs a tokenizer, and this engine has none; "
+                "use stop_token_ids or logit_bias"
+            )
+
+    def _check_layers(self, params: SamplingParams) -> None:
+        shape = self._model.shape
+        tapped = None if isinstance(params.hidden_states, str) else params.hidden_states
+        for name, layers in (("hidden_states", tapped), ("steering", params.steering)):
+            if layers and max(layers) >= shape.num_layers:
+                raise RequestError(
+                    f"{name} names layer {max(layers)}, but this model has {shape.num_layers}, counted from 0"
+                )
+        for layer, vector in (params.steering or {}).items():
+            if len(vector) != shape.hidden_size:
+                raise RequestError(
+                    f"steering[{layer}] has {len(vector)} values, and the hidden size is {shape.hidden_size}"
+                )
+
+    def _check_spans(self, spans: Sequence[Span], params: SamplingParams) -> None:
+        if (
+            largest := max((span.input.num_tokens for span in spans), default=0)
+        ) > self._limits.encoder_budget:
+            raise RequestError(
+                f"an image takes {largest} tokens, over the encoder's budget of "
+                f"{self._limits.encoder_budget}; lower its resolution with mm_processor_kwargs"
+            )
+        if spans and not spans[0].input.is_picture and self._model.shape.needs_token_ids:
+            raise RequestError(
+                "this model embeds each token id in every layer, so it cannot take prompt_embeds"
+            )
+        if self._limits.drops_blocks and any(span.bidirectional for span in spans):
+            raise RequestError("an image whose tokens all see each other cannot be used with drop_blocks")
+        budget = self._limits.max_num_batched_tokens
+        if (
+            whole := max((span.input.num_tokens for span in spans if span.bidirectional), default=0)
+        ) > budget:
+            raise RequestError(
+                f"an image's {whole} tokens all see each other, so they need one step, and "
+                f"max_num_batched_tokens is {budget}; raise it"
+            )
+        if spans and not spans[0].input.is_picture and params.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs needs token ids to score, and prompt_embeds has none")
+
+    def _first_token(self, token_ids: Sequence[int], params: SamplingParams) -> str | None:
+        tokenizer = self._model.tokenizer
+        if tokenizer is None or params.prompt_logprobs is None or not params.detokenize:
+            return None
+        return tokenizer.token_bytes(token_ids[0]).decode(errors="replace")
+
+    def _stop_tokens(self, params: SamplingParams) -> Mapping[int, Finish]:
+        eos_ids = () if params.ignore_eos else self._vocabulary.eos_token_ids
+        stops = {token: Finish("stop", token) for token in (*eos_ids, *(params.stop_token_ids or ()))}
+        return stops | {token: Finish("stop") for token in eos_ids[:1]}
+
+    def _bad_sequences(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """Each word as it is spelt at the start of a text and after a space."""
+        tokenizer = self._model.tokenizer
+        if tokenizer is None:
+            return ()
+        spellings = {
+            *words,
+            *(space + word.lstrip() for word in words if word.strip() for space in ("", " ")),
+        }
+        sequences = {tuple(tokenizer.encode(text, add_special_tokens=False)) for text in spellings}
+        return tuple(sorted(s for s in sequences if s and max(s) < self._vocabulary.size))
+
+    def _reply(self, parsed: ParsedPrompt, params: SamplingParams) -> Reply | None:
+        if (turn := parsed.turn) is None:
+            if (voice := self.chats.voice()) is None:
+                return None
+            turn = Turn(voice)
+        form = params.structured_outputs
+        # An answer in a given form is content, however much of it looks like a call.
+        if turn.tools and is_answer(form, turn):
+            turn = replace(turn, calls_alone=True)
+        has_no_calls = form and not turn.tools and form.source[0] not in ("grammar", "structural_tag")
+        with_calls = turn.choice != "none" and not has_no_calls
+        return Reply(turn, parsed.layout.token_ids, params.skip_special_tokens, with_calls)

@@ -1,0 +1,214 @@
+"""Puts a model, its KV pool and its programs on a set of devices."""
+
+import math
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from tpullm.config import GIB, EngineConfig, Limits
+from tpullm.errors import ConfigError
+from tpullm.executor.deterministic import one_shape, refuse_unverified
+from tpullm.executor.devices import device_of
+from tpullm.executor.executor import JaxExecutor
+from tpullm.executor.groups import CacheLayout, pool_sizes_in, with_states_in
+from tpullm.executor.kernel_choice import check_serves, choose_backend, choose_kernels, describe
+from tpullm.executor.paged import Pools, paging_for
+from tpullm.executor.platform import NATIVE_CPU, for_depth, platform_of
+from tpullm.executor.programs import Compiler
+from tpullm.kernels.contract import AttentionSpec
+from tpullm.kernels.cpu.native import NativeKernels
+from tpullm.kernels.xla.attention import TokenwiseAttention
+from tpullm.layers.decoder import Decoder
+from tpullm.layers.rope import REQUESTED_LENGTH
+from tpullm.layers.sharding import TENSOR, UnevenSplit
+from tpullm.models.registry import Family, build_model
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.tensors import NoTensors, Tensors
+
+_STATE_ROOMS = 4
+"""On a CPU, recurrent states may take this many times the KV pool's memory."""
+
+
+class Blueprint:
+    """All that config.json and the engine's options decide, checked before any weight is read."""
+
+    def __init__(
+        self,
+        model_config: ModelConfig,
+        config: EngineConfig,
+        mesh: Mesh,
+        family: Family | None = None,
+        *,
+        is_draft: bool = False,
+    ) -> None:
+        """An abstract mesh will do for a model that is only lowered. `family` overrides the `model_type`."""
+        self._model_config = model_config.with_defaults({REQUESTED_LENGTH: config.max_model_len})
+        self._config, self.mesh, self._family = config, mesh, family
+        self._is_draft = is_draft
+        self._device = device = device_of(mesh)
+        self.dtype = compute_dtype(config.dtype, model_config)
+        self.kv_dtype = jnp.dtype("float8_e4m3fn") if config.kv_cache_dtype == "fp8" else self.dtype
+        self.kernels = choose_kernels(config.kernels, device)
+        self.backend = choose_backend(config.attention_backend, self.kernels, device)
+        self.description = describe(self.kernels, self.backend)
+        all_native = isinstance(self.kernels, NativeKernels) and self.backend == self.kernels.attention
+        self.platform = NATIVE_CPU if all_native else platform_of(device)
+        if config.deterministic:
+            refuse_unverified(config, model_config, device, all_native)
+        self.fixed_programs = config.deterministic and not all_native
+        if self.fixed_programs:
+            self.platform, self.backend = one_shape(self.platform), TokenwiseAttention()
+        self.shapes = self._abstract_model()
+        self.platform = for_depth(self.platform, len(self.shapes.layers))
+        specs = [layer.cache for layer in self.shapes.layers]
+        check_serves(self.backend, specs)
+        drafted = config.speculation is not None and config.speculation.has_pool
+        self.layout = CacheLayout.of(
+            specs, config.max_model_len or self.shapes.max_length, not is_draft, drafted
+        )
+        self.limits = self._limits()
+        config.refuse_steps_with("a model with recurrent layers", self.layout.states)
+        config.refuse_steps_with("deterministic=True on these kernels", self.fixed_programs)
+
+    def on(self, mesh: Mesh) -> "Blueprint":
+        return Blueprint(self._model_config, self._config, mesh, self._family, is_draft=self._is_draft)
+
+    @property
+    def model_type(self) -> object:
+        return self._model_config.values["model_type"]
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self._config.quantization) or "quantization_config" in self._model_config
+
+    @property
+    def weight_bytes(self) -> int:
+        """On each device."""
+        return sum(
+            math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+            for leaf in jax.tree.leaves(self.shapes)
+        )
+
+    @property
+    def page_bytes(self) -> list[int]:
+        """What one block of each pool takes on each device."""
+
+        def of_cache(spec: AttentionSpec) -> int:
+            cache = self.backend.cache_type(spec, paging_for(self.limits, self.kv_dtype, 1))
+            return cache.size * cache.dtype.itemsize
+
+        return self.layout.page_bytes(of_cache)
+
+    def model(self, tensors: Tensors, mesh: Mesh | None = None, *, packed: bool = False) -> Decoder:
+        """Unless it is `packed` for the engine's kernels, its arrays are laid out as in `engine.params`."""
+        quantization, fp8_cache = self._config.quantization, self._config.kv_cache_dtype == "fp8"
+        kernels = self.kernels if packed else self.kernels.differentiable
+        return build_model(
+            self._model_config,
+            tensors,
+            mesh or self.mesh,
+            self.dtype,
+            quantization,
+            fp8_cache,
+            kernels,
+            self._family,
+        )
+
+    def pools(self, limits: Limits) -> Pools:
+        return Pools(self.layout, self.backend, self.kernels.recurrence, limits, self.kv_dtype, self.mesh)
+
+    def executor(self, model: Decoder, limits: Limits, num_tokens: int) -> JaxExecutor:
+        pools, compiler = self.pools(limits), Compiler(self.mesh, self.platform)
+        return JaxExecutor(model, pools, self.kernels, compiler, limits, num_tokens, self._config)
+
+    def fit_pool(self, free: int, draft: "Blueprint | None" = None) -> Limits:
+        """The limits, with pools that fit beside the weights in `free` bytes a device."""
+        weights, pages = self.weight_bytes + (draft.weight_bytes if draft else 0), self.page_bytes
+        pages[0] += draft.page_bytes[0] if draft else 0
+        room, extra_room = self._room(free, weights)
+        slot_bytes = self.layout.slot_bytes + (draft.layout.slot_bytes if draft else 0)
+        most = [len(blocks) for blocks in self.limits.pools]
+        least = most if self._config.num_blocks else self.limits.peak_blocks_by_pool(1)
+        needed = int(np.dot(pages, least))
+        limits = with_states_in(room, slot_bytes, self.limits, self._config.max_num_seqs or 1, extra_room)
+        if slot_bytes:  # snapshots give way to the blocks that were asked for
+            affordable = max(2 * limits.max_num_seqs, (int(0.9 * free) - weights - needed) // slot_bytes)
+            limits = replace(limits, num_states=min(limits.num_states, affordable))
+        states = limits.num_states * slot_bytes
+        if weights + states + needed > free:
+            recurrent = (
+                f", {limits.num_states} recurrent states take {states / GIB:.1f} GiB" if states else ""
+            )
+            raise ConfigError(
+                f"the weights take {weights / GIB:.1f} GiB a device{recurrent} and {sum(least)} KV blocks "
+                f"take {needed / GIB:.1f} GiB, but only {free / GIB:.1f} GiB are free; use quantization, a "
+                f"larger tensor_parallel_size{', fewer max_num_seqs' if states else ''} or fewer num_blocks"
+            )
+        sizes = pool_sizes_in(room - max(0, states - extra_room), pages, limits)
+        return limits.with_pools(np.clip(sizes, least, most).tolist())
+
+    def _room(self, free: int, weights: int) -> tuple[int, int]:
+        """Return the bytes for the pools and states together, and those besides for states alone."""
+        if self._device.platform != "cpu":  # a tenth is left for activations and programs
+            return int(0.9 * free) - weights, 0
+        spare = (free - weights) // 2  # its memory is everyone's
+        room = min(max(GIB // 2 // self.mesh.size, weights), spare)
+        # A state is as large as the KV of a thousand tokens or more, so a conversation needs more for its
+        # snapshots than for its blocks. The native kernels' slots cost nothing until they are written.
+        is_lazy = isinstance(self.kernels, NativeKernels)
+        return room, min(_STATE_ROOMS * room, spare - room) if is_lazy else 0
+
+    def _limits(self) -> Limits:
+        """Unless its size is given, a pool is as large as could ever be used."""
+        config, platform, longest = self._config, self.platform, self.shapes.max_length
+        if config.max_model_len and config.max_model_len > longest:
+            source = (
+                "of the Decoder's max_length"
+                if self._family
+                else "that config.json gives the model; lower it, or change that with hf_overrides"
+            )
+            raise ConfigError(
+                f"max_model_len={config.max_model_len} is more than the {longest} positions {source}"
+            )
+        length, block_size = config.max_model_len or longest, config.block_size or platform.block_size
+        seqs = config.max_num_seqs or platform.max_num_seqs
+        budget = min(
+            config.max_num_batched_tokens or max(platform.max_num_batched_tokens, seqs), seqs * length
+        )
+        limits = Limits(
+            length, seqs, budget, block_size, 1, self.layout.groups, config.max_loras, max(budget, block_size)
+        )
+        num_states = self.layout.most_states(limits)
+        if not config.enable_prefix_caching:
+            num_states = min(num_states, 2 * seqs)
+        elif config.num_blocks:  # a snapshot is of no use without its block
+            num_states = min(num_states, 2 * seqs + config.num_blocks)
+        limits = replace(limits, num_states=num_states)
+        return limits.with_pools([config.num_blocks or seqs * n for n in limits.peak_blocks_by_pool(length)])
+
+    def _abstract_model(self) -> Decoder:
+        try:
+            return self.model(NoTensors())
+        except UnevenSplit as error:
+            sizes = [size for size in range(1, 65) if self._splits(size)]
+            raise ConfigError(
+                f"tensor_parallel_size={self.mesh.size} cannot work, because {error}; these can: {sizes}"
+            ) from None
+
+    def _splits(self, size: int) -> bool:
+        try:
+            self.model(NoTensors(), jax.sharding.AbstractMesh((size,), (TENSOR,)))  # type: ignore[arg-type]
+        except UnevenSplit:
+            return False
+        return True
+
+
+def compute_dtype(wanted: str, model_config: ModelConfig) -> np.dtype:
+    if wanted == "auto":
+        stored = model_config.values.get("dtype", model_config.values.get("torch_dtype"))
+        narrow = stored in ("bfloat16", "float16") or (not stored and "quantization_config" in model_config)
+        wanted = "bfloat16" if narrow else "float32"
+    return jnp.dtype(wanted)

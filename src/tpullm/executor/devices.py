@@ -1,0 +1,81 @@
+"""Chooses an engine's devices, and describes their mesh."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import AbstractDevice, Mesh
+
+from tpullm.base.arguments import config_check
+from tpullm.base.resources import available_memory
+from tpullm.errors import ConfigError
+from tpullm.layers.sharding import TENSOR
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def mesh_of(devices: Sequence[jax.Device]) -> Mesh:
+    return Mesh(np.array(devices), (TENSOR,))
+
+
+def device_of(mesh: Mesh) -> AbstractDevice:
+    """The kind of a mesh's devices."""
+    device = mesh.abstract_mesh.abstract_device
+    assert device is not None
+    return device
+
+
+def choose_devices(size: int, given: Sequence[object] | None = None, replicas: int = 1) -> list[jax.Device]:
+    """By default this host's own if it has enough, so that each host runs an engine; else every host's."""
+    count, wanted = size * replicas, "tensor_parallel_size"
+    if replicas > 1:
+        wanted = "data_parallel_size times tensor_parallel_size"
+    if given is not None:
+        devices = _checked_devices(count, given, wanted)
+    elif count <= jax.local_device_count():
+        devices = jax.local_devices()[:count]
+    elif count == jax.device_count():
+        devices = jax.devices()
+    else:
+        raise ConfigError(
+            f"{wanted}={count} must be at most this host's {jax.local_device_count()} devices, "
+            f"or all {jax.device_count()} that JAX has. On a CPU, JAX_NUM_CPU_DEVICES gives virtual ones."
+        )
+    if replicas > 1 and any(device.process_index != jax.process_index() for device in devices):
+        raise ConfigError("data_parallel_size cannot span hosts; give each host an engine of its own")
+    return devices
+
+
+def _checked_devices(count: int, given: Sequence[object], wanted: str) -> list[jax.Device]:
+    devices = [device for device in given if isinstance(device, jax.Device)]
+    if len(set(devices)) != len(given) or len({device.platform for device in devices}) != 1:
+        raise config_check.refuse("devices", given, "a list of different jax.Device of one platform")
+    if len(devices) != count:
+        raise ConfigError(f"devices has {len(devices)} and {wanted} is {count}; they must agree")
+    if all(device.process_index != jax.process_index() for device in devices):
+        raise ConfigError("devices has none of this host's own")
+    return devices
+
+
+def on_own_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Sets aside the mesh of a caller's `jax.set_mesh`, which need not be the engine's."""
+
+    @wraps(function)
+    def shielded(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        if jax.sharding.get_abstract_mesh().empty:
+            return function(*arguments, **keywords)
+        with jax.set_mesh(None):
+            return function(*arguments, **keywords)
+
+    return shielded
+
+
+def free_bytes(devices: Sequence[jax.Device]) -> int:
+    """What the fullest of these devices has left."""
+    stats = [device.memory_stats() for device in devices]
+    if all(stats):
+        return min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats)
+    return available_memory() // len(devices)

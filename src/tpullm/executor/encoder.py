@@ -1,0 +1,92 @@
+"""Runs a model's vision tower, a picture or a tile at a time."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from functools import cache
+
+import jax
+import numpy as np
+from jax.stages import Wrapped
+
+from tpullm.batch.media import Features, Pixels
+from tpullm.batch.ragged import padded
+from tpullm.executor.programs import WHOLE, Compiler, Flat, Program, described
+from tpullm.layers.decoder import VisionDecoder
+from tpullm.layers.vision import Grid, Patches
+
+_SMALLEST = 64
+
+
+class Encoder:
+    """The blocks share one program, so a size of picture costs the same to compile at any depth."""
+
+    def __init__(self, model: VisionDecoder, compiler: Compiler, max_tokens: int) -> None:
+        self._compiler = compiler
+        self._program: Callable[..., Wrapped] = cache(compiler.jit)
+        self._patching, self._sources = model.tower.patching, model.tower.sources
+        self.sizes = [self._patching.tile_tokens] if self._patching.side else _sizes(max_tokens)
+        """What an input's tokens are padded to."""
+        self.set_model(model)
+
+    def set_model(self, model: VisionDecoder) -> None:
+        tower = model.tower
+        self._stem = self._part(tower.stem, 2)
+        self._blocks = [self._part(block, 2) for block in tower.blocks]
+        self._mergers = [self._part(merger, 1) for merger in tower.mergers]
+
+    def encode(self, pixels: Pixels) -> Features:
+        patches, grid = self._patching.cut(pixels)
+        each = self._patching.merge**2
+        num_tokens = len(patches) // each
+        size = self.sizes[bisect_left(self.sizes, num_tokens)]
+        levels = self._run(padded(patches, size * each).astype(np.uint8, copy=False), grid)
+        return np.stack([np.asarray(level)[:num_tokens] for level in levels])
+
+    def warmup(self) -> None:
+        for size in self.sizes:
+            # With a picture of one token, attention skips the padding.
+            jax.block_until_ready(self._run(*self._blank(size)))
+
+    def largest_programs(self) -> Iterator[Program]:
+        """Its programs at the largest size. The weights may be shapes alone."""
+        size, mesh, (stem, leaves) = self.sizes[-1], self._compiler.mesh, self._stem
+        yield (begun := Program(f"vision_stem[{size}]", stem, (leaves, *described(self._blank(size), mesh))))
+        x, block_inputs = begun.results(mesh)
+        for block, leaves in dict(self._blocks).items():
+            yield Program(f"vision_block[{size}]", block, (leaves, x, block_inputs))
+        for index, (merger, leaves) in enumerate(dict(self._mergers).items()):
+            name = "vision_deepstack" if index else "vision_merger"
+            yield Program(f"{name}[{size}]", merger, (leaves, x))
+
+    def _part(self, module: Callable, num_inputs: int) -> tuple[Wrapped, list[jax.Array]]:
+        part = Flat(module)
+        return self._program(self._compiler.stage("vision", _vision, part, [WHOLE] * num_inputs)), part.leaves
+
+    def _blank(self, size: int) -> tuple[Patches, Grid]:
+        patching = self._patching
+        patches = np.zeros((size * patching.merge**2, patching.values), np.uint8)
+        return patches, np.full(2, patching.side or patching.merge, np.int32)
+
+    def _run(self, patches: Patches, grid: Grid) -> list[jax.Array]:
+        stem, leaves = self._stem
+        x, block_inputs = stem(leaves, patches, grid)
+        levels = {}
+        for index, (block, leaves) in enumerate(self._blocks):
+            x = block(leaves, x, block_inputs)
+            for level, (merger, own) in enumerate(self._mergers):
+                if self._sources[level] == index:
+                    levels[level] = merger(own, x)
+        return [levels[level] for level in sorted(levels)]
+
+
+def _vision(module: Callable, *arrays: object) -> object:
+    return module(*arrays)
+
+
+def _sizes(max_tokens: int) -> list[int]:
+    """Powers of two and, from 256 on, the points halfway between them."""
+    sizes, power = [], _SMALLEST
+    while power < max_tokens:
+        sizes += [power] if power < 256 else [power, power * 3 // 2]
+        power *= 2
+    return [size for size in sizes if size < max_tokens] + [max_tokens]

@@ -1,0 +1,352 @@
+"""The executor that runs a model with JAX."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.profiler import annotate_function
+from jaxtyping import Float32, Int32, Shaped
+
+from tpullm.base.progress import progress
+from tpullm.batch.inputs import Batch
+from tpullm.batch.loop import with_loop
+from tpullm.batch.media import Features, Pixels
+from tpullm.batch.ragged import Ragged
+from tpullm.batch.sampling import NO_TOKEN, Edits, Masks, Processing, Scores, Selected, Selection
+from tpullm.config import EngineConfig, Limits
+from tpullm.errors import TpullmError
+from tpullm.executor.adapters import USUAL, AdapterSlots, Groups
+from tpullm.executor.devices import on_own_mesh
+from tpullm.executor.encoder import Encoder
+from tpullm.executor.forward import (
+    DrawStates,
+    FlatWeights,
+    Forward,
+    LayerDeltas,
+    Leaves,
+    draws_in,
+    weights_of,
+)
+from tpullm.executor.function_runner import FunctionRunner
+from tpullm.executor.hooked import HookedForward
+from tpullm.executor.hooks import ModelHooks, PassHooks, failed_draws, needs_hooks, tapped_sites
+from tpullm.executor.loop import Decoded, Looper, fetched, idle_loop
+from tpullm.executor.paged import PoolKeeper, Pools
+from tpullm.executor.platform import sizes_up_to
+from tpullm.executor.probe import Probe, Tapped, needs_probe
+from tpullm.executor.programs import Compiler
+from tpullm.executor.sampler import NOT_FINITE, Found, Selector, top_of
+from tpullm.executor.sharded_sampler import ShardedSelector, chooses_on_shards
+from tpullm.kernels.backend import Kernels
+from tpullm.layers.decoder import Decoder, VisionDecoder
+from tpullm.layers.lora import parts_of
+
+
+@dataclass
+class Hidden:
+    turns: Sequence[tuple[DrawStates, int]]
+    """Each with the number of its draws that are real."""
+    draw_indices: Int32[np.ndarray, "draws"]
+    tapped: Float32[np.ndarray, "taps tokens hidden"] | None = None
+    captured: Mapping[str, Shaped[np.ndarray, "tokens ..."]] = field(default_factory=dict)
+    errors: Mapping[int, str] = field(default_factory=dict)
+    """The draws that follow a failed edit or a value that is not finite. Their KV cannot be trusted."""
+    looping: tuple[Batch, Sequence[tuple[Decoded, int]]] | None = None
+    """The loops that were launched, each with its number of rows."""
+    begun: Found | None = None
+    """The first turn's tokens, still on the device."""
+
+
+class Arguments(NamedTuple):
+    """A model and its adapters, and the same flattened for the programs. They change together."""
+
+    model: Decoder
+    deltas: LayerDeltas
+    groups: Groups
+    weights: FlatWeights
+    top: Leaves
+
+    @classmethod
+    def of(cls, model: Decoder, deltas: LayerDeltas, groups: Groups = USUAL) -> "Arguments":
+        return cls(model, deltas, groups, weights_of(model, deltas), top_of(model, deltas).leaves)
+
+
+class JaxExecutor(PoolKeeper):
+    def __init__(
+        self,
+        model: Decoder,
+        pools: Pools,
+        kernels: Kernels,
+        compiler: Compiler,
+        limits: Limits,
+        num_tokens: int,
+        config: EngineConfig,
+    ) -> None:
+        super().__init__(pools)
+        platform = compiler.platform
+        longest = min(limits.max_num_batched_tokens, platform.longest_pass)
+        self.token_sizes = sizes_up_to(platform.token_sizes, longest)
+        self._probed_sizes = [
+            s
+            for s in self.token_sizes
+            if s in platform.probed_sizes or s >= min(longest, platform.probed_sizes[-1])
+        ]
+        draw_sizes = sizes_up_to(platform.draw_sizes, min(longest, platform.draw_sizes[-1]))
+
+        self.adapters = (
+            AdapterSlots(model, compiler, limits.max_loras, config.max_lora_rank)
+            if limits.max_loras
+            else None
+        )
+        self.encoder = (
+            Encoder(model, compiler, limits.encoder_budget) if isinstance(model, VisionDecoder) else None
+        )
+        deltas: LayerDeltas = self.adapters.deltas() if self.adapters else [None] * len(parts_of(model))
+        self.arguments = Arguments.of(model, deltas)
+        self.model_pass = Forward(model, deltas, pools, compiler, draw_sizes[-1])
+        kind = ShardedSelector if chooses_on_shards(model, kernels) else Selector
+        self._runner = FunctionRunner(compiler)
+        top = top_of(model, deltas)
+        self.selector = kind(top, kernels, compiler, draw_sizes, num_tokens, config, self._runner)
+        self._compiler, self._programs = compiler, {USUAL: (self.model_pass, self.selector)}
+        self.idle_batch = _idle_batch(len(limits.groups))
+        self._reading: tuple[object, Probe] | None = None
+        self._hooked: dict[Groups, HookedForward] = {}
+        self._loopers: dict[Groups, Looper] = {}
+        self.max_steps, self._max_rows = config.num_scheduler_steps, limits.max_rows
+        self.hooks = ModelHooks(model, limits.max_model_len)
+
+    @property
+    def model(self) -> Decoder:
+        return self.arguments.model
+
+    def set_model(self, model: Decoder) -> None:
+        """Other weights of the same shapes."""
+        self.arguments = Arguments.of(model, self.arguments.deltas, self.arguments.groups)
+        if self.encoder and isinstance(model, VisionDecoder):
+            self.encoder.set_model(model)
+
+    @annotate_function
+    @on_own_mesh
+    def encode(self, pixels: Pixels) -> Features:
+        assert self.encoder
+        return self.encoder.encode(pixels)
+
+    @annotate_function
+    @on_own_mesh
+    def forward(self, batch: Batch) -> Hidden:
+        if batch.depths and not self._compiler.platform.stops_early:
+            batch = replace(batch, depths=())
+        self._runner.begin_step()
+        slots = self._load_adapters(batch)
+        is_probed, count = needs_probe(batch) and not needs_hooks(batch), len(batch.token_ids)
+        sizes = self._probed_sizes if is_probed else self.token_sizes
+        turns, read, failures = [], [], dict[int, str]()
+        for start in range(0, count, sizes[-1]):
+            piece = range(start, min(start + sizes[-1], count))
+            size = next(s for s in sizes if s >= len(piece))
+            if needs_hooks(batch):
+                hooks = PassHooks(batch, piece, size, len(self.model.layers), self._runner)
+                states = self._hooked_pass(batch, piece, size, slots, hooks)
+                read.append(hooks.fetched())
+                failures |= hooks.failures
+            else:
+                states, taps = self._pass(batch, piece, size, slots)
+                if batch.taps:
+                    read.append(
+                        dict(zip(tapped_sites(batch), np.asarray(taps)[:, : len(piece)], strict=False))
+                    )
+            num_draws, width = len(draws_in(batch, piece)), self.selector.sizes[-1]
+            turns += [(states[at // width], min(width, num_draws - at)) for at in range(0, num_draws, width)]
+        hidden = Hidden(turns, batch.draw_indices)
+        if batch.loop:
+            hidden.looping = batch, self._launch_loops(batch, turns, slots)
+        if read:
+            values = _joined(read)
+            hidden.tapped = np.stack([values[site] for site in tapped_sites(batch)]) if batch.taps else None
+            hidden.captured = {site: values[site] for site in batch.captures}
+            hidden.errors = failed_draws(batch, values, failures, len(self.model.layers))
+        return hidden
+
+    def looper(self) -> Looper:
+        if (groups := self.arguments.groups) not in self._loopers:
+            programs = self._programs[groups]
+            self._loopers[groups] = Looper(*programs, self._compiler, self.token_sizes, self.max_steps)
+        return self._loopers[groups]
+
+    def _launch_loops(
+        self, batch: Batch, turns: Sequence[tuple[DrawStates, int]], slots: Sequence[int]
+    ) -> list[tuple[Decoded, int]]:
+        assert batch.loop
+        looper, rows, launched = self.looper(), range(len(batch.loop.rows)), []
+        *_, weights, top = self.arguments
+        for at in rows[:: looper.max_rows]:
+            part = rows[at : at + looper.max_rows]
+            arguments = looper.arguments(top, batch, part, turns, slots)
+            decoded, self._caches = looper.program(weights, top, self._caches, *arguments)
+            launched.append((decoded, len(part)))
+        return launched
+
+    def _load_adapters(self, batch: Batch) -> Sequence[int]:
+        """Their slots. Adapters on the experts or the ends have programs of their own."""
+        if not self.adapters:
+            return ()
+        slots = self.adapters.load(batch.adapters)
+        groups = self.adapters.groups_in(slots)
+        deltas, model = self.adapters.deltas(groups), self.model
+        if groups not in self._programs:
+            forward = Forward(model, deltas, self.pools, self._compiler, self.selector.sizes[-1])
+            self._programs[groups] = forward, self.selector.with_top(top_of(model, deltas))
+        if deltas is not self.arguments.deltas:
+            self.arguments = Arguments.of(model, deltas, groups)
+        return slots
+
+    def _pass(
+        self, batch: Batch, piece: range, size: int, slots: Sequence[int]
+    ) -> tuple[Sequence[DrawStates], Tapped | None]:
+        forward, _ = self._programs[self.arguments.groups]
+        inputs = forward.pack(batch, piece, size, slots)
+        probe = self._probe(batch, piece, size) if needs_probe(batch) else None
+        with self._donating_caches():
+            states, self._caches, tapped = forward.run(self.arguments.weights, self._caches, inputs, probe)
+        return states, tapped
+
+    def _hooked_pass(
+        self, batch: Batch, piece: range, size: int, slots: Sequence[int], hooks: PassHooks
+    ) -> Sequence[DrawStates]:
+        model, deltas, groups, weights, _ = self.arguments
+        forward, _ = self._programs[groups]
+        if groups not in self._hooked:
+            self._hooked[groups] = HookedForward(forward, model, deltas, self._compiler)
+        inputs = forward.pack(batch, piece, size, slots)
+        untapped = replace(batch, taps=())  # the hooks read those
+        probe = Probe.of(untapped, piece, size, model) if needs_probe(untapped) else None
+        with self._donating_caches():
+            states, self._caches = self._hooked[groups].run(weights, self._caches, inputs, probe, hooks)
+        return states
+
+    @contextmanager
+    def _donating_caches(self) -> Iterator[None]:
+        self._in_doubt = True
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            if any(array.is_deleted() for array in jax.tree.leaves(self.model)):
+                raise TpullmError(
+                    "the engine's weights have been deleted, as they are when engine.params is donated to a "
+                    "jitted function; give it new ones with update_weights"
+                ) from error
+            raise
+
+    def _probe(self, batch: Batch, piece: range, size: int) -> Probe:
+        """One that only reads is the same from step to step, so it stays on the device."""
+        if batch.inserts or batch.steering:
+            return Probe.of(batch, piece, size, self.model)
+        if self._reading is None or self._reading[0] != (batch.taps, size):
+            probe = Probe.of(batch, piece, size, self.model)
+            self._reading = (batch.taps, size), jax.tree.map(jnp.asarray, probe)
+        return self._reading[1]
+
+    @annotate_function
+    @on_own_mesh
+    def begin_select(self, hidden: Hidden, selection: Selection) -> Hidden:
+        if hidden.looping or selection.processing or selection.transforms:
+            return hidden
+        (turn, count), (_, selector) = hidden.turns[0], self._programs[self.arguments.groups]
+        hidden.begun = selector.select(self.arguments.top, turn, selection, range(count), {})
+        return hidden
+
+    @annotate_function
+    @on_own_mesh
+    def select(self, hidden: Hidden, selection: Selection) -> Selected:
+        if hidden.looping is None:
+            selected = self._select_draws(hidden, selection)
+        else:
+            (batch, loops), scored = hidden.looping, selection.num_logprobs is not None
+            all_looped = sum(count for _, count in loops) == len(hidden.draw_indices)
+            first = None if all_looped else self._select_draws(hidden, selection)
+            found = _joined([fetched(decoded, count, scored) for decoded, count in loops])
+            selected = with_loop(batch, first, *_tokens_and_scores(found, selection))
+        self._in_doubt = False
+        return selected
+
+    def _select_draws(self, hidden: Hidden, selection: Selection) -> Selected:
+        errors = dict(hidden.errors)
+        _, selector = self._programs[self.arguments.groups]
+        parts, at = [], 0
+        for turn, count in hidden.turns:
+            # Each turn is fetched before the next begins, so that only one turn's logits exist at a time.
+            if at or (found := hidden.begun) is None:
+                found = selector.select(self.arguments.top, turn, selection, range(at, at + count), errors)
+            parts.append(jax.tree.map(lambda array, count=count: np.asarray(array)[:count], found))
+            at += count
+        found = _joined(parts)
+        (tokens, finite, scores), notes = _tokens_and_scores(found, selection), found[2:]
+        finite[list(hidden.errors)] = False
+        return Selected(
+            hidden.draw_indices, tokens, finite, scores, errors, hidden.tapped, hidden.captured, *notes
+        )
+
+    @on_own_mesh
+    def warmup(self) -> None:
+        self._load_adapters(self.idle_batch)
+        probed = replace(self.idle_batch, taps=(0,))
+        passes = [(probed, size) for size in self._probed_sizes]
+        passes += [(self.idle_batch, size) for size in self.token_sizes]
+        looped = self.looper().row_counts(self._max_rows) if self.max_steps > 1 else []
+        with progress("Compiling", len(passes) + len(self.selector.sizes) + len(looped), "shape") as bar:
+            for batch, size in passes:
+                [turn, *_], _ = jax.block_until_ready(self._pass(batch, range(0), size, ()))
+                bar.update()
+            for size in self.selector.sizes:
+                for selection in every_kind_of_selection(size, self.model.vocab_size):
+                    self.select(Hidden([(turn, size)], np.zeros(size, np.int32)), selection)
+                bar.update()
+            for count in looped:
+                jax.block_until_ready(self._launch_loops(idle_loop(self.idle_batch, count), [(turn, 1)], ()))
+                bar.update()
+        for part in (self.adapters, self.encoder):
+            if part:
+                part.warmup()
+
+    def close(self) -> None:
+        """The weights are let go, not deleted, since the user may hold them too."""
+        self.release_pool()
+        self._runner.clear()
+        self._hooked.clear()
+        self.adapters = self.encoder = None
+        vars(self).pop("arguments", None)
+
+
+def _tokens_and_scores(found: Found, selection: Selection) -> tuple[np.ndarray, np.ndarray, Scores | None]:
+    """And between them, whether each draw's logits were finite."""
+    tokens, scores = np.asarray(found.tokens, np.int32), None
+    if found.scores is not None:
+        (ids, logprobs, ranks), columns = map(np.asarray, found.scores), 1 + (selection.num_logprobs or 0)
+        scores = Scores(ids[..., :columns].astype(np.int32), logprobs[..., :columns], ranks.astype(np.int32))
+    return np.maximum(tokens, NO_TOKEN), tokens != NOT_FINITE, scores
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """Trees of NumPy arrays, as one."""
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+
+
+def _idle_batch(num_groups: int) -> Batch:
+    """No rows: it is all padding, and so writes nothing."""
+    nothing = np.zeros(0, np.int32)
+    return Batch(nothing, (Ragged.of([], [], np.zeros((0, 1), np.int32), 1),) * num_groups, nothing)
+
+
+def every_kind_of_selection(size: int, vocab_size: int) -> Iterator[Selection]:
+    ints, ones = np.zeros(size, np.int32), np.ones(size, np.float32)
+    greedy = Selection(
+        0 * ones, ones, 0 * ones, ints, np.zeros((size, 2), np.int32), ints, ints, num_logprobs=0
+    )
+    masks = Masks(ints[:1], np.ones((1, -(-vocab_size // 32)), np.uint32))
+    yield replace(greedy, masks=masks, bias=Edits(ints[:1], ints[:1], ones[:1], ones[:1]))
+    yield replace(greedy, temperature=ones, processing=(Processing(0, (), ()),))

@@ -1,0 +1,246 @@
+"""Several decode steps in one program, with no visit to the host between them.
+
+Where a token goes does not depend on what it is, so the host lays out every pass beforehand. What a step's
+requests ask for is data, so there is one program for each padded number of rows.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.stages import Wrapped
+from jaxtyping import Array, Bool, Float, Int
+
+from tpullm.batch.inputs import Batch
+from tpullm.batch.loop import later_pass, selection_at
+from tpullm.batch.ragged import padded
+from tpullm.batch.sampling import NO_TOKEN, NUM_STOP_IDS, Edits, Loop, Selection
+from tpullm.executor.forward import DrawStates, FlatWeights, Forward, Leaves
+from tpullm.executor.paged import Held
+from tpullm.executor.programs import Compiler, Packed
+from tpullm.executor.sampler import Found, Selector, Tokens, sampling_settings
+from tpullm.kernels.xla import sampling_ops as choice
+from tpullm.kernels.xla.sampling_ops import Logits
+
+
+class Decoded(NamedTuple):
+    """`found` has an axis of steps in front. Those from `num_steps` on were not run."""
+
+    found: Found
+    num_steps: Int[Array, ""]
+
+
+class Looper:
+    def __init__(
+        self,
+        forward: Forward,
+        selector: Selector,
+        compiler: Compiler,
+        token_sizes: Sequence[int],
+        max_steps: int,
+    ) -> None:
+        self._forward, self._selector, self._max_steps = forward, selector, max_steps
+        self._token_sizes = token_sizes
+        self.max_rows = min(selector.sizes[-1], token_sizes[-1])
+        """More are run as several loops, which bounds the memory of their logits."""
+        self._gather, self._unscored = compiler.jit(_gather), compiler.jit(self._no_scores)
+        self.program = compiler.jit(self._decode, donate=(2,))
+
+    def arguments(
+        self,
+        top: Leaves,
+        batch: Batch,
+        part: range,
+        turns: Sequence[tuple[DrawStates, int]],
+        slots: Sequence[int],
+    ) -> tuple[Any, ...]:
+        """What `program` takes after the caches, for some of the rows. This chooses their first tokens."""
+        loop, selector, own = batch.loop, self._selector, slice(part.start, part.stop)
+        assert loop
+        _, width = self.sizes(len(part))
+        state = self._states(turns, loop.draws[own])
+        selection = selection_at(loop.selection, np.array(part))
+        raw, best = selector.head[width](top, state)
+        first = selector.choose(raw, best, selection, range(width), {})
+        if first.scores is None:
+            first = Found(first.tokens, self._unscored(first.tokens))
+        # Where there is none, any array of the shape will do, as it is not read.
+        bias = seen = raw
+        if selection.masks or selection.bias:
+            bias = selector.masked(jnp.zeros_like(raw), selection.masks, range(width))
+            bias = selector.edited(bias, selection.bias, range(width))
+        if _any_penalized(loop, own):
+            seen = selector.edited(jnp.zeros_like(raw), loop.seen, part)
+        return first, bias, seen, *self.inputs(batch, part, slots)
+
+    def inputs(self, batch: Batch, part: range, slots: Sequence[int]) -> tuple[Packed, Packed, Packed]:
+        """Each later step's pass and sampling settings, a row of words a step; and what holds for all."""
+        loop, own = batch.loop, slice(part.start, part.stop)
+        assert loop
+        size, width = self.sizes(len(part))
+        selection = selection_at(loop.selection, np.array(part))
+        passes, settings = [], []
+        for step in range(1, max(2, loop.num_steps[part.start])):
+            later = later_pass(batch, loop, step, own)
+            passes.append(self._forward.pack(later, range(len(later.token_ids)), size, slots))
+            counted = replace(selection, counters=selection.counters + np.int32(step))
+            settings.append(sampling_settings(counted, range(width), width))
+        wants = (
+            selection.masks or selection.bias,
+            _any_penalized(loop, own),
+            selection.temperature.any(),
+            selection.num_logprobs is not None,
+        )
+        rules = [padded(array[own], width) for array in (loop.num_steps, loop.stop_ids, loop.penalties)]
+        flags = np.array(list(map(bool, wants)), np.int32)
+        count = self._max_steps - 1
+        return Packed.stacked(passes, count), Packed.stacked(settings, count), Packed.of([*rules, flags])
+
+    def sizes(self, num_rows: int) -> tuple[int, int]:
+        """The padded numbers of tokens and of draws. The first decides the second."""
+        size = next(size for size in self._token_sizes if size >= num_rows)
+        return size, next(width for width in self._selector.sizes if width >= min(size, self.max_rows))
+
+    def row_counts(self, most: int) -> list[int]:
+        """A number of rows for each program that up to `most` can need."""
+        most = min(most, self.max_rows)
+        return [*(size for size in self._token_sizes if size < most), most]
+
+    def _states(self, turns: Sequence[tuple[DrawStates, int]], draws: Int[np.ndarray, "rows"]) -> DrawStates:
+        state, at = turns[0][0], 0
+        for turn, count in turns:
+            ours = (draws >= at) & (draws < at + count)
+            if ours.any():
+                places = padded(np.where(ours, draws - at, -1).astype(np.int32), len(turn.hidden), fill=-1)
+                state = self._gather(state, turn, places)
+            at += count
+        return state
+
+    def _no_scores(self, tokens: Tokens) -> tuple[Array, Array, Array]:
+        # Made from the tokens so as to be placed as real scores are, or the loop would compile again.
+        zeros = 0 * tokens
+        ids = jnp.broadcast_to(zeros[:, None], (len(tokens), 1 + self._selector.num_top)).astype(jnp.int32)
+        return ids, ids.astype(jnp.float32), zeros
+
+    def _decode(
+        self,
+        weights: FlatWeights,
+        top: Leaves,
+        caches: list[Held],
+        first: Found,
+        bias: Logits,
+        seen: Logits,
+        passes: Packed,
+        settings: Packed,
+        rules: Packed,
+    ) -> tuple[Decoded, list[Held]]:
+        """A row that has stopped runs on in its own blocks while any other has not. The host cuts it."""
+        num_steps, stop_ids, penalties, flags = rules.unpack()
+        biased, penalized, sampled, scored = flags > 0
+        ((size,), _), width = passes.layout[0], len(first.tokens)
+
+        def ends(tokens: Tokens, step: Int[Array, ""] | int) -> Bool[Array, "draws"]:
+            return (tokens < 0) | (tokens[:, None] == stop_ids).any(axis=1) | (num_steps <= step + 1)
+
+        def one_step(carry: tuple[Decoded, list[Held], Array]) -> tuple[Decoded, list[Held], Array]:
+            (found, step), caches, ended = carry
+            made = jnp.maximum(found.tokens, 0)
+            # A pass's words begin with its token ids.
+            words = passes.words[step - 1].at[: min(size, width)].set(made[step - 1, :size])
+            [state, *_], caches, _ = _inlined(self._forward.whole)(
+                weights, caches, Packed(words, passes.layout), None
+            )
+            raw, best = _inlined(self._selector.head[width])(top, state)
+
+            def adjusted() -> Logits:
+                logits = jax.lax.cond(biased, lambda: choice.edited(raw, 1, bias), lambda: raw)
+                return jax.lax.cond(
+                    penalized, lambda: _penalized(logits, seen, made, step, penalties), lambda: logits
+                )
+
+            def choose(changed: Callable[[], Logits] | None) -> Found:
+                own = settings.at(step - 1)
+                return self._choose(raw, changed() if changed else raw, best, own, sampled, scored)
+
+            new = jax.lax.cond(biased | penalized, lambda: choose(adjusted), lambda: choose(None))
+            found = jax.tree.map(lambda steps, one: steps.at[step].set(one), found, new)
+            return Decoded(found, step + 1), caches, ended | ends(new.tokens, step)
+
+        found = jax.tree.map(lambda x: jnp.broadcast_to(x, (self._max_steps, *x.shape)), _narrow(first))
+        start = Decoded(found, jnp.int32(1)), caches, ends(first.tokens, 0)
+        decoded, caches, _ = jax.lax.while_loop(lambda carry: ~carry[2].all(), one_step, start)
+        return decoded, caches
+
+    def _choose(
+        self, raw: Logits, logits: Logits, best: Tokens, settings: Packed, sampled: Array, scored: Array
+    ) -> Found:
+        selector, none = self._selector, jnp.full(len(best), NO_TOKEN, jnp.int32)
+
+        def scores() -> tuple[Array, Array, Array]:
+            cut = raw
+            if selector.scores_as_sampled:
+                cut = _inlined(selector.as_sampled)(raw, logits, tokens, none, settings)
+            return _narrow(_inlined(selector.score)(cut, tokens, none))
+
+        tokens = jax.lax.cond(
+            sampled,
+            lambda: _narrow(_inlined(selector.sample)(logits, best, settings)),
+            lambda: _narrow(best if logits is raw else _inlined(selector.best)(logits, best)),
+        )
+        return Found(tokens, jax.lax.cond(scored, scores, lambda: self._no_scores(tokens)))
+
+
+def fetched(decoded: Decoded, num_rows: int, with_scores: bool) -> Found:
+    """By row and step, on the host. A step that was not run repeats the last that was."""
+    found = decoded.found if with_scores else Found(decoded.found.tokens)
+    found, num_steps = jax.device_get((found, decoded.num_steps))
+    steps = np.minimum(np.arange(len(found.tokens)), num_steps - 1)
+    return jax.tree.map(lambda array: array[steps, :num_rows].swapaxes(0, 1), found)
+
+
+def idle_loop(batch: Batch, num_rows: int) -> Batch:
+    """For a batch of no rows: a loop of padding, which compiles all that a real one could use."""
+    ints, ones = np.zeros(num_rows, np.int32), np.ones(num_rows, np.float32)
+    edits = Edits(ints[:1], ints[:1], ones[:1], ones[:1])
+    selection = Selection(
+        ones, ones, 0 * ones, ints, np.zeros((num_rows, 2), np.int32), ints, ints, bias=edits
+    )
+    stop_ids, penalties = np.zeros((num_rows, NUM_STOP_IDS), np.int32), np.ones((num_rows, 3), np.float32)
+    return replace(batch, loop=Loop(ints, ints, ints, selection, stop_ids, penalties, None, None, 1))
+
+
+def _any_penalized(loop: Loop, rows: slice) -> bool:
+    return bool((loop.penalties[rows] != (1, 0, 0)).any())
+
+
+def _inlined(program: Wrapped) -> Callable:
+    """A program's function, to be traced as part of another."""
+    return program.__wrapped__  # type: ignore[attr-defined]
+
+
+def _narrow(tree: Any) -> Any:
+    """With `jax_enable_x64`, some results would be wider than others."""
+    return jax.tree.map(lambda x: x.astype(jnp.int32 if x.dtype.kind == "i" else jnp.float32), tree)
+
+
+def _gather(into: DrawStates, turn: DrawStates, places: Int[Array, "turn"]) -> DrawStates:
+    return jax.tree.map(lambda old, new: jnp.where(places >= 0, new[places].T, old.T).T, into, turn)
+
+
+def _penalized(
+    logits: Logits,
+    seen: Logits,
+    made: Int[Array, "steps draws"],
+    step: Int[Array, ""],
+    penalties: Float[Array, "draws 3"],
+) -> Logits:
+    """To the bit as the host's edits would leave them."""
+    known = (jnp.arange(len(made)) < step)[:, None].astype(seen.dtype)
+    seen = seen.at[jnp.arange(len(logits)), made].add(known)
+    (repetition, frequency, presence), counts = penalties.T[:, :, None], jnp.floor(seen)
+    # The bound keeps the product from being fused into the subtraction, which would round otherwise.
+    shift = jnp.maximum(-frequency * counts, jnp.finfo(jnp.float32).min) - presence
+    return jnp.where(seen > 0, choice.edited(logits, repetition, jnp.where(counts > 0, shift, 0)), logits)

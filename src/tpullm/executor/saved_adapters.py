@@ -1,0 +1,127 @@
+"""From what PEFT saved to the pytree that fits a model. PEFT's layouts depend on its version."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from tpullm.base.arguments import Checks
+from tpullm.errors import CheckpointError
+from tpullm.executor.programs import WHOLE, Compiler, Flat
+from tpullm.layers.decoder import Decoder
+from tpullm.layers.embedding import TokenTable
+from tpullm.layers.lora import EMBEDDING, HEAD
+from tpullm.layers.lora_targets import Target, Targets, checked_factors
+from tpullm.weights.peft import MERGE, Pair, read_peft
+
+_TOWER = re.compile(r"(?:model\.)?(?:vision_tower|vision_model|visual|multi_modal_projector|connector)\.")
+_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.(gate_proj|up_proj|down_proj|w1|w3|w2)")
+_ROWS_AT_ONCE = 4096
+_ROUNDING = 1 / 128
+"""Of a row's largest value. It covers a table that the engine holds in bfloat16 or in int8."""
+
+
+def read_saved(
+    folder: Path, model: Decoder, targets: Targets, compiler: Compiler
+) -> tuple[dict[str, Pair], bool]:
+    """Also says whether it changes a vision tower."""
+    saved, changes_tower = read_peft(folder), False
+    for name, table in saved.tables.items():
+        _check_table(name, table, targets.find(name.rpartition(".")[0]), model, compiler)
+    lora: dict[str, Pair] = {}
+    by_expert: dict[str, dict[tuple[int, bool], Pair]] = {}
+    for name, pair in saved.pairs.items():
+        if _TOWER.match(name):
+            # Training on text alone leaves the tower's adapter at zero.
+            changes_tower |= bool(pair["A"].any() and pair["B"].any())
+        elif one := _one_expert(name, pair, targets):
+            by_expert.setdefault(one[0], {})[one[1]] = pair
+        else:
+            lora[name] = _oriented(name, pair, targets.find(name))
+    lora |= {label: _stacked(pairs, targets.by_label[label]) for label, pairs in by_expert.items()}
+    if not lora:
+        raise CheckpointError(f"{folder} adapts only a vision tower, and nothing that tpullm would run")
+    return lora, changes_tower
+
+
+def _one_expert(name: str, pair: Pair, targets: Targets) -> tuple[str, tuple[int, bool]] | None:
+    """Before transformers 5 each expert was a module. Gives its stack, its number, and whether it is "up"."""
+    if not (found := _ONE_EXPERT.fullmatch(name)):
+        return None
+    stack = targets.find(f"{found[1]}.{'down' if found[3] in ('down_proj', 'w2') else 'gate_up'}_proj")
+    if stack is None or stack.site.interleaved or int(found[2]) >= stack.site.stack[0]:
+        return None
+    size = stack.out_size // stack.site.stored_together
+    one = stack._replace(site=replace(stack.site, stack=()), out_size=size)
+    checked_factors(name, pair, one, Checks(CheckpointError))
+    return stack.label, (int(found[2]), found[3] in ("up_proj", "w3"))
+
+
+def _stacked(pairs: dict[tuple[int, bool], Pair], target: Target) -> Pair:
+    """A gate and its up projection get ranks and rows of their own."""
+    rank, together = max(len(pair["A"]) for pair in pairs.values()), target.site.stored_together
+    a = np.zeros((*target.site.stack, together * rank, target.in_size), np.float32)
+    b = np.zeros((*target.site.stack, target.out_size, together * rank), np.float32)
+    for (expert, second), pair in pairs.items():
+        size, own = pair["B"].shape
+        ranks = slice(second * rank, second * rank + own)
+        a[expert, ranks], b[expert, second * size : (second + 1) * size, ranks] = pair["A"], pair["B"]
+    return {"A": a, "B": b}
+
+
+def _oriented(name: str, pair: Pair, target: Target | None) -> Pair:
+    """For some families and versions, PEFT takes the experts' outputs for their inputs."""
+    if target is None or not target.site.stack or pair["A"].ndim != 3:
+        return pair
+    # gpt-oss alone has square experts that are published, and every version reads those the same way.
+    if target.in_size == target.out_size and not target.site.interleaved:
+        raise CheckpointError(
+            f"{name!r} is square, and versions of PEFT disagree on which of its sides are inputs. {MERGE}"
+        )
+    if pair["A"].shape[2] == target.in_size:
+        return pair
+    return {"A": pair["B"].swapaxes(1, 2), "B": pair["A"].swapaxes(1, 2)}
+
+
+def _check_table(
+    name: str, saved: np.ndarray, target: Target | None, model: Decoder, compiler: Compiler
+) -> None:
+    """PEFT saves the tables beside an adapter on them, and loads them over the model's own."""
+    if target is None or target.name not in (EMBEDDING, HEAD):
+        raise CheckpointError(f"the adapter holds the whole of {name}, and tpullm applies only LoRA. {MERGE}")
+    table = model.ends.head if target.name == HEAD and model.ends.head else model.ends.embedding
+    same = _same_bias if name.endswith(".bias") else _same_rows
+    if not same(saved, table, compiler):
+        raise CheckpointError(
+            f"the adapter holds a {name} of shape {saved.shape} that is not this model's, as when "
+            f"tokens were added or trained. {MERGE}"
+        )
+
+
+def _same_rows(saved: np.ndarray, table: TokenTable, compiler: Compiler) -> bool:
+    scale = table.rows.form.types[1]
+    if saved.shape != (table.vocab_size, table.rows.form.in_size) or (scale and scale.ndim > 1):
+        return False
+    flat = Flat(table)
+    rows_at = compiler.stage("rows", TokenTable.embed, flat, [WHOLE])
+    size = min(_ROWS_AT_ONCE, len(saved))
+    for start in range(0, len(saved), size):
+        ids = np.arange(start, start + size, dtype=np.int32) % len(saved)
+        if not _close(rows_at(flat.leaves, ids), saved[ids]):
+            return False
+    return True
+
+
+def _same_bias(saved: np.ndarray, table: TokenTable, compiler: Compiler) -> bool:
+    flat, nothing = Flat(table), np.zeros((1, table.rows.form.in_size), np.float32)
+    bias = compiler.stage("bias", TokenTable.logits, flat, [WHOLE])(flat.leaves, nothing)
+    return saved.shape == (table.vocab_size,) and _close(bias, saved)
+
+
+def _close(held: ArrayLike, saved: np.ndarray) -> bool:
+    rows = np.asarray(held)
+    return bool(
+        (abs(rows - saved.astype(np.float32)) <= _ROUNDING * abs(rows).max(axis=1, keepdims=True)).all()
+    )

@@ -1,1 +1,0 @@
-"""A request's state: its samples, their rules and their text."""

@@ -1,1 +1,0 @@
-"""The host's side of choosing tokens: settings, stop rules, grammars and drafts."""

@@ -1,0 +1,303 @@
+"""Requests and their samples: the state that the engine owns."""
+
+import hashlib
+from bisect import bisect_left, bisect_right
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Float32, Int, Int32
+
+from tpullm.batch.adapters import Adapter
+from tpullm.batch.media import Span
+from tpullm.batch.plan import NO_STATE, Tables
+from tpullm.outputs import (
+    CompletionOutput,
+    Finish,
+    Logprobs,
+    Recorded,
+    RequestOutput,
+    TokenNote,
+    Versions,
+)
+from tpullm.params import SamplingParams
+from tpullm.sched.captures import NO_HOOKS, Captures, RequestHooks
+from tpullm.sched.rules import Progress, Rules
+
+Epochs = tuple[tuple[int, int], ...]
+"""From which position on a sample's KV is of which epoch. An epoch begins with each update of the weights
+that keeps the KV, and the first, 0, is not listed."""
+
+
+@dataclass(frozen=True)
+class RequestSpec:
+    """What a user asked for, checked against the engine and ready to run."""
+
+    prompt: str | None
+    prompt_token_ids: tuple[int, ...]
+    cache_salt: str | None
+    params: SamplingParams
+    rules: Rules
+    spans: tuple[Span, ...] = ()
+    positions: Int32[np.ndarray, "3 prompt"] | None = field(default=None, compare=False)
+    adapter: Adapter | None = None
+    scored_from: int = 1
+    hooks: RequestHooks = NO_HOOKS
+    first_token: str | None = None
+    """For displays, since it has no prompt logprob to spell it."""
+
+    @cached_property
+    def tokens_only(self) -> bool:
+        return not (self.spans or self.adapter or self.params.steering or self.hooks is not NO_HOOKS)
+
+    @cached_property
+    def needs_host(self) -> bool:
+        """Whether the host has work to do between any two of its tokens."""
+        params, rules = self.params, self.rules
+        steered = params.steering or self.hooks is not NO_HOOKS
+        return bool(rules.grammar or params.logits_processors or params.bad_words or rules.noted or steered)
+
+    @property
+    def adapter_version(self) -> int:
+        return self.adapter.version if self.adapter else 0
+
+    @cached_property
+    def steering(self) -> dict[int, Float32[np.ndarray, "hidden"]]:
+        return {layer: np.array(vector, np.float32) for layer, vector in (self.params.steering or {}).items()}
+
+    @cached_property
+    def steering_bytes(self) -> dict[int, bytes]:
+        return {layer: vector.tobytes() for layer, vector in self.steering.items()}
+
+    @cached_property
+    def distinct_prompt_ids(self) -> Int[np.ndarray, "ids"]:
+        """Given embeddings have no ids."""
+        embedded = self.spans[-1].end if self.spans and not self.spans[0].input.is_picture else 0
+        return np.unique(np.array(self.prompt_token_ids[embedded:], int))
+
+    def spans_in(self, start: int, end: int) -> Sequence[Span]:
+        """Those that have a position from `start` up to `end`."""
+        if not self.spans or start >= end:
+            return ()
+        first = bisect_right(self.spans, start, key=lambda span: span.end)
+        return self.spans[first : bisect_left(self.spans, end, key=lambda span: span.start)]
+
+    def rope_positions(self, start: int, end: int) -> Int32[np.ndarray, "3 tokens"]:
+        known = np.zeros((3, 0), np.int32) if self.positions is None else self.positions
+        after = np.arange(max(start, known.shape[1]), end, dtype=np.int32) + self.rope_offset
+        return np.concatenate([known[:, start:end], np.tile(after, (3, 1))], axis=1)
+
+    @cached_property
+    def rope_offset(self) -> int:
+        return 0 if self.positions is None else int(self.positions.max()) + 1 - self.positions.shape[1]
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    spec: RequestSpec
+    arrival: int
+    """How many requests the engine took before this one."""
+    arrival_time: float
+    seed: Hashable
+    priority: int = 0
+    metadata: object = None
+    weight_version: int = 0
+    """At its arrival."""
+    forked_from: tuple[str, int] | None = None
+    """A request's id and a sample's index."""
+    replica: int = 0
+
+    samples: list["Sample"] = field(init=False)
+    prompt_logprobs: list[Logprobs | None] | None = field(init=False)
+    num_cached_tokens: int = 0
+    scheduled_ts: float | None = None
+    first_token_ts: float | None = None
+    last_token_ts: float | None = None
+    num_preemptions: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        params = self.spec.params
+        self.samples = [Sample(self, index) for index in range(params.n)]
+        self.prompt_logprobs = None if params.prompt_logprobs is None else [None] * self.spec.scored_from
+        # A step touches few of many samples, so it must not pay for the rest.
+        self.changed: set[int] = set()
+        self._completions = [sample.output() for sample in self.samples]
+        self._first_unfinished = 0
+
+    @property
+    def finished(self) -> bool:
+        first = self._first_unfinished
+        if self.samples and not self.samples[-1].finish:
+            return False
+        while first < len(self.samples) and self.samples[first].finish:
+            first += 1
+        self._first_unfinished = first
+        return first == self.spec.params.n
+
+    @property
+    def finish_reason(self) -> str | None:
+        """The gravest reason for which one of its samples ended."""
+        reasons = {completion.finish_reason for completion in self._current()}
+        return next((reason for reason in ("error", "abort", "length", "stop") if reason in reasons), None)
+
+    def release(self) -> None:
+        """Its samples point back to it, which would keep its pictures until the cyclic collector ran."""
+        if self.finished:
+            self._current()
+        self.changed, self.samples = set(), []
+
+    def _current(self) -> list[CompletionOutput]:
+        for index in self.changed:
+            self._completions[index] = self.samples[index].output()
+        self.changed.clear()
+        return self._completions
+
+    def output(self) -> RequestOutput:
+        scores = self.prompt_logprobs
+        return RequestOutput(
+            self.id,
+            self.spec.prompt,
+            self.spec.prompt_token_ids,
+            None if scores is None else (scores, len(scores)),
+            self._current().copy(),
+            self.finished,
+            self.num_cached_tokens,
+            (
+                self.arrival_time,
+                self.scheduled_ts,
+                self.first_token_ts,
+                self.last_token_ts,
+                self.num_preemptions,
+                self.num_draft_tokens,
+                self.num_accepted_tokens,
+            ),
+            self._completions[0]._recorded,
+            self.spec.first_token,
+        )
+
+
+class Sample:
+    """One of a request's `n` sequences.
+
+    Its truth is `output_ids`, `logprobs`, `notes`, `captures` and `finish`, which only ever grow. The rest
+    can be rebuilt from them, and is after an interrupt.
+    """
+
+    def __init__(self, request: Request, index: int) -> None:
+        self.request, self.index = request, index
+        self.prompt_ids, self.rules = request.spec.prompt_token_ids, request.spec.rules
+        digest = hashlib.sha256(repr((request.seed, index)).encode()).digest()
+        self.seed = tuple(int.from_bytes(digest[i : i + 4], "little", signed=True) for i in (0, 4))
+
+        self.output_ids: list[int] = []
+        self.logprobs: list[Logprobs] | None = None if request.spec.params.logprobs is None else []
+        self.notes: list[TokenNote] = []
+        self.captures = Captures(request.spec.hooks, index, len(self.prompt_ids))
+        self.finish: Finish | None = None
+        self.versions: Versions = ((0, request.weight_version + request.spec.adapter_version),)
+
+        self.progress = Progress(self.rules)
+        self.num_computed = 0
+        """How many tokens have their KV in `tables`."""
+        self.tables: Tables = ()
+        """Empty unless it is running."""
+        self.state = NO_STATE
+        self.parting = 0
+        """Where its tokens parted from all that was cached, when it was last admitted."""
+        self.block_hashes: list[bytes] = []
+        self.epochs: Epochs = ()
+        self.num_inherited = 0
+        """For a fork that has yet to run, how many of its tokens its parent had computed."""
+        self.drafts: tuple[int, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Sample({self.request.id!r}, {self.index})"
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.prompt_ids) + len(self.output_ids)
+
+    @property
+    def first_owed(self) -> int:
+        """The first position whose logits are still needed. A request's first sample scores its prompt."""
+        scores = self.request.prompt_logprobs
+        if scores is not None and self.index == 0 and len(scores) < len(self.prompt_ids):
+            return len(scores) - 1
+        return len(self.prompt_ids) + len(self.output_ids) - 1
+
+    def steps_alone(self, most: int) -> int:
+        """How many tokens it can be given without the host. Its mask changes when it reaches min_tokens."""
+        if self.request.spec.needs_host:
+            return 1
+        made, least = len(self.output_ids), self.rules.params.min_tokens
+        return min(most, self.rules.max_tokens - made, least - made if made < least else most)
+
+    def tokens(self, start: int, end: int) -> tuple[int, ...]:
+        split = len(self.prompt_ids)
+        if start >= split:
+            return tuple(self.output_ids[start - split : end - split])
+        return self.prompt_ids[start:end] + tuple(self.output_ids[: max(0, end - split)])
+
+    def append(self, token_id: int, logprobs: Logprobs | None, note: TokenNote | None = None) -> None:
+        self.request.changed.add(self.index)
+        if note:
+            self.notes.append(note)
+        if self.logprobs is not None and logprobs is not None:
+            self.logprobs.append(logprobs)
+        self.output_ids.append(token_id)
+        self.finish = self.progress.follow(token_id)
+
+    def extend(self, token_ids: Sequence[int]) -> bool:
+        """Append them all at once, if none of them can end it. Most decode steps are no more than this."""
+        rules = self.rules
+        has_room = len(self.output_ids) + len(token_ids) < rules.max_tokens
+        if not (has_room and rules.stop_tokens.keys().isdisjoint(token_ids)):
+            return False
+        self.request.changed.add(self.index)
+        self.output_ids += token_ids
+        self.progress.pass_over(token_ids)
+        return True
+
+    def end(self, finish: Finish) -> None:
+        """End for a reason that is not in the tokens: an abort or an error."""
+        if self.finish is None:
+            self.request.changed.add(self.index)
+            self.progress.flush()
+            self.finish = finish
+
+    def repair(self) -> None:
+        """Make the rest agree with the truth, wherever `append` or `end` was interrupted."""
+        if self.finish is not None:
+            return
+        self.request.changed.add(self.index)
+        del self.notes[len(self.output_ids) :]
+        if self.logprobs is not None:
+            del self.logprobs[len(self.output_ids) :]
+        self.progress = Progress(self.rules)
+        for token_id in self.output_ids:
+            self.finish = self.progress.follow(token_id)
+
+    def output(self) -> CompletionOutput:
+        pieces, ids = self.progress.pieces, self.output_ids
+        return CompletionOutput(
+            self.index,
+            (pieces, len(pieces)),
+            (ids, len(ids)),
+            self.logprobs,
+            self.finish,
+            self.versions,
+            self.rules.reply,
+            None if self.request.spec.hooks is NO_HOOKS else self._recorded(),
+        )
+
+    def _recorded(self) -> Recorded:
+        hooks, rows = self.request.spec.hooks, self.captures.rows
+        first_rows = self.request.samples[0].captures.rows if self.index else ()
+        sites = hooks.captured, () if self.index else hooks.tapped, hooks.routed
+        return Recorded(
+            *sites, len(self.prompt_ids), first_rows, (rows, len(rows)), self.notes, self.index > 0
+        )

@@ -1,0 +1,334 @@
+"""How each family of models writes reasoning and calls, as data.
+
+A format is read by a `response_template`, and written by pieces of a structural tag (`text/grammar/calls.py`).
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tpullm.text.chat.response_template import ResponseTemplate
+from tpullm.text.chat.scanner import TOOL_NAME
+
+NAME = "\0"  # Stands for the tool's name in a piece of text.
+ARGUMENTS = {"type": "arguments"}
+Piece = str | Mapping[str, Any]
+"""Text, ARGUMENTS, or an element of a structural tag that has neither them nor a name in it."""
+
+ANCHORS = [
+    *("<|im_start|>assistant\n", "<|start_header_id|>assistant<|end_header_id|>\n\n", "<｜Assistant｜>"),
+    *("<|header_start|>assistant<|header_end|>\n\n", "[/INST]", "[/TOOL_RESULTS]", "<|start|>assistant"),
+    *("<start_of_turn>model\n", "<|turn>model\n", "<tool_response|>"),
+    *("<｜tool▁output▁end｜>", "<｜tool▁outputs▁end｜>", "<|im_assistant|>assistant<|im_middle|>"),
+]
+"""An assistant's turn begins after one of these."""
+ENDINGS = [
+    *(("<|im_end|>",), ("<|eot_id|>", "<|eom_id|>"), ("<|eot|>", "<|eom|>"), ("</s>",), ("<end_of_turn>",)),
+    *(("<|end|>", "<|return|>", "<|call|>"), ("<turn|>",), ("<|tool_response>",), ("<｜end▁of▁sentence｜>",)),
+]
+"""It ends with one of these. Those of a group take each other's place."""
+
+
+class Reasoning(NamedTuple):
+    open: str
+    close: str
+    resume: str = ""
+    """What must follow the close."""
+    answer: str = ""
+    """What comes before an answer that is no call."""
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """How calls are written."""
+
+    triggers: tuple[str, ...]
+    """Free text becomes a call at one of these."""
+    layouts: tuple[tuple[Piece, ...], ...]
+    """The ways to write one call. Where it is a JSON object, its "{" and "}" are pieces of their own."""
+    between: Piece | None
+    """What separates calls, or None if a turn may have only one."""
+    around: tuple[str, str] = ("", "")
+    """What goes around all of a turn's calls, if they are a list."""
+    style: str = "json"
+    """How the arguments are written."""
+
+    def spells(self, name: str) -> bool:
+        """Whether a call to a tool of this name can be written with the name as it is, and read back."""
+        if all('"name":' in layout for layout in self.layouts):
+            return json.dumps(name, ensure_ascii=False) == f'"{name}"'
+        return NAME not in name and re.fullmatch(TOOL_NAME, name) is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    template: ResponseTemplate
+    syntax: Syntax | None
+    reasoning: tuple[Reasoning, ...]
+    marked: bool = True
+    """Whether its calls have a mark that prose does not."""
+    is_built_in: bool = True
+    """If not, its patterns may match special tokens that they do not spell out."""
+
+
+def text(value: str) -> dict[str, Any]:
+    return {"type": "const_string", "value": value}
+
+
+def _maybe(*texts: str) -> dict[str, Any]:
+    return {"type": "optional", "content": {"type": "or", "elements": list(map(text, texts))}}
+
+
+_SPACE, _GAP = _maybe(" "), _maybe("\n", " ")
+_ID = {"type": "regex", "pattern": "[a-zA-Z0-9]{9}"}
+_INDEX = {"type": "regex", "pattern": "[0-9]{1,9}"}
+_COMMA = {"type": "regex", "pattern": ", ?"}
+
+
+def _object(key: str, *more: Piece) -> tuple[Piece, ...]:
+    return '"name":', _SPACE, f'"{NAME}",', _SPACE, f'"{key}":', _SPACE, ARGUMENTS, *more, "}"
+
+
+def json_syntax(opening: str, closing: str, key: str = "arguments") -> Syntax:
+    """A JSON object with the name and the arguments, between two marks."""
+    return Syntax((opening,), ((opening, _GAP, "{", *_object(key), _GAP, closing),), _GAP)
+
+
+def _format(
+    calls: list[dict[str, Any]],
+    syntax: Syntax | None,
+    *,
+    markup: str | None = None,
+    thinking: tuple[Reasoning, dict[str, Any]] | None = None,
+    marked: bool = True,
+) -> Format:
+    """`markup` matches what is in no field. Every format has <think> blocks, beside its own `thinking`."""
+    # DeepSeek V3.1 turns reasoning off with a close that nothing opened.
+    think = {"open_pattern": r"\A\s*+(?:<think>|(?=</think>))", "close": "</think>"}
+    fields: dict[str, Any] = {"reasoning_content": think}
+    fields |= {"thinking": thinking[1]} if thinking else {}
+    fields |= {f"tool_calls{index or ''}": call | {"repeats": True} for index, call in enumerate(calls)}
+    # A reply that has no other field is its content exactly, which the standard has no word for.
+    fields["content"] = {"content_args": {"strip": "beside_fields"}} | (
+        {"close_pattern": markup} if markup else {}
+    )
+    reasoning = (*(thinking or ())[:1], Reasoning("<think>", "</think>"))
+    return Format(ResponseTemplate({"start_anchor": ANCHORS, "fields": fields}), syntax, reasoning, marked)
+
+
+_NAMED = {"transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}}
+_NAMED_WITH_ID = {"transform": {"id": "{id}", **_NAMED["transform"]}}
+_NAME = f"(?P<name>{TOOL_NAME}+)"
+
+PLAIN = _format([], None)
+
+_HERMES = _format(
+    [{"open": "<tool_call>", "close": "</tool_call>", "content": "json"}],
+    json_syntax("<tool_call>", "</tool_call>"),
+)
+
+_HERMES_LIST = replace(
+    _HERMES,
+    syntax=Syntax(
+        ("<tool_call>",), ((_GAP, "{", *_object("arguments"), _GAP),), ",", ("<tool_call>[", "]</tool_call>")
+    ),
+)
+
+_QWEN_XML = _format(
+    [
+        {
+            "open_pattern": rf"<tool_call>\s*+<function={_NAME}>",
+            "close_pattern": r"</function>\s*+</tool_call>",
+            "content": "xml-inline",
+            "content_args": {
+                "tag_pattern": r"<parameter=(?P<key>[^<>\n]++)>\n?(?P<value>.*?)"
+                r"(?:\n?</parameter>|(?P<cut>\Z))",
+                "adjacent": True,
+            },
+            **_NAMED,
+        }
+    ],
+    Syntax(
+        ("<tool_call>",),
+        (("<tool_call>\n<function=" + NAME + ">\n", ARGUMENTS, "</function>\n</tool_call>"),),
+        "\n",
+        style="qwen_xml",
+    ),
+)
+
+_LLAMA_CALL = {
+    "open_pattern": r"(?:<\|python_tag\|>\s*+|(?<=\});\s*+)?"
+    r'(?=(?:\[\s*+)?\{\s*+"(?:name|type|id|parameters|arguments)")',
+    "content": "json",
+}
+_LLAMA_TRIGGERS = f'{{"name": "{NAME}"', f'{{"name":"{NAME}"', f'{{"type": "function", "name": "{NAME}"'
+_LLAMA_OBJECT = "{", _maybe('"type": "function", '), *_object("parameters")
+_LLAMA4_MARKUP = r"<\|python_(?:start|end)\|>"
+
+_LLAMA = _format(
+    [_LLAMA_CALL],
+    Syntax(("<|python_tag|>", *_LLAMA_TRIGGERS), ((_maybe("<|python_tag|>"), *_LLAMA_OBJECT),), None),
+    marked=False,
+)
+
+# Meta's template puts the content between these marks, and the calls after them.
+_LLAMA4_JSON = _format(
+    [_LLAMA_CALL],
+    Syntax(_LLAMA_TRIGGERS, ((_maybe("<|python_start|><|python_end|>"), *_LLAMA_OBJECT),), _GAP),
+    markup=_LLAMA4_MARKUP,
+    marked=False,
+)
+
+_PYTHONIC = _format(
+    [{"open_pattern": rf"(?=\[\s*+{TOOL_NAME}+\()", "content": "python-call-list"}],
+    Syntax((f"[{NAME}(",), ((f"{NAME}(", ARGUMENTS, ")"),), _COMMA, ("[", "]"), "python"),
+    markup=_LLAMA4_MARKUP,
+    marked=False,
+)
+
+
+def _mistral(syntax: Syntax) -> Format:
+    """Its three generations write calls in three ways, and any of them is read."""
+    calls: list[dict[str, Any]] = [
+        {"open_pattern": r"\[TOOL_CALLS\](?=\s*+[\[{])"},
+        {"open_pattern": rf"\[TOOL_CALLS\]{_NAME}\s*+(?:\[ARGS\]|(?=\{{))", **_NAMED},
+        {"open_pattern": rf"\[TOOL_CALLS\]{_NAME}\[CALL_ID\](?P<id>\w++)\[ARGS\]", **_NAMED_WITH_ID},
+    ]
+    thinking = Reasoning("[THINK]", "[/THINK]"), {"open_pattern": r"\A\s*\[THINK\]", "close": "[/THINK]"}
+    return _format([call | {"content": "json"} for call in calls], syntax, thinking=thinking)
+
+
+_MAYBE_ID = {
+    "type": "optional",
+    "content": {"type": "sequence", "elements": [text(', "id": "'), _ID, text('"')]},
+}
+_MISTRAL_LIST = _mistral(
+    Syntax(("[TOOL_CALLS]",), (("{", *_object("arguments", _MAYBE_ID)),), _COMMA, ("[TOOL_CALLS] [", "]"))
+)
+_MISTRAL_TIGHT_LIST = _mistral(
+    Syntax(("[TOOL_CALLS]",), (("{", *_object("arguments", _MAYBE_ID)),), _COMMA, ("[TOOL_CALLS][", "]"))
+)
+_MISTRAL_NAME = f"[TOOL_CALLS]{NAME}"
+_WITHOUT_ID = (_MISTRAL_NAME, "[ARGS]", ARGUMENTS), (_MISTRAL_NAME, ARGUMENTS)
+_MISTRAL_ARGS = _mistral(Syntax(("[TOOL_CALLS]",), _WITHOUT_ID, ""))
+_MISTRAL_IDS = _mistral(
+    Syntax(("[TOOL_CALLS]",), ((_MISTRAL_NAME, "[CALL_ID]", _ID, "[ARGS]", ARGUMENTS), *_WITHOUT_ID), "")
+)
+
+# The recipient comes before the channel or after it, and then the type of the content may come.
+_CHANNEL, _KIND = r"(?:<\|channel\|>\w++)?", r"\s*+(?:<\|constrain\|>)?\s*+\w*+<\|message\|>"
+_CONSTRAINTS = (f"{before}<|constrain|>{after}json" for before in (" ", "") for after in ("", " "))
+_AS_JSON = _maybe(" json", " code", *_CONSTRAINTS), "<|message|>", ARGUMENTS, "<|call|>"
+_HARMONY = _format(
+    [
+        {
+            "open_pattern": rf"{_CHANNEL} to=(?:functions\.)?{_NAME}\s*+{_CHANNEL}{_KIND}",
+            "content": "json",
+            **_NAMED,
+        }
+    ],
+    Syntax(
+        tuple(f"{channel} to=functions." for channel in ("<|channel|>commentary", "<|channel|>analysis", "")),
+        (
+            (f"<|channel|>commentary to=functions.{NAME}", *_AS_JSON),
+            (f"<|channel|>analysis to=functions.{NAME}", *_AS_JSON),
+            (f" to=functions.{NAME}", _SPACE, "<|channel|>commentary", *_AS_JSON),
+            (f" to=functions.{NAME}", _SPACE, "<|channel|>analysis", *_AS_JSON),
+        ),
+        None,
+    ),
+    markup=rf"<\|start\|>assistant|<\|channel\|>(?:final|commentary){_KIND}|<\|(?:end|return|call)\|>",
+    thinking=(
+        Reasoning(
+            "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"
+        ),
+        {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
+    ),
+)
+
+_GEMMA = _format(
+    [
+        {
+            "open_pattern": rf"<\|tool_call>call:{_NAME}",
+            "close": "<tool_call|>",
+            "content": "json",
+            "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+            **_NAMED,
+        }
+    ],
+    Syntax(
+        ("<|tool_call>",), ((f"<|tool_call>call:{NAME}{{", ARGUMENTS, "}<tool_call|>"),), "", style="gemma"
+    ),
+    thinking=(
+        Reasoning("<|channel>thought", "<channel|>"),
+        {"open": "<|channel>thought", "close": "<channel|>"},
+    ),
+)
+
+
+def _in_section(section: tuple[str, str], call: dict[str, Any], layout: tuple[Piece, ...]) -> Format:
+    """The calls of a turn are inside one more pair of marks, which go with the first call and the last."""
+    opening, closing = map(re.escape, section)
+    patterns = {
+        "open_pattern": rf"(?:{opening}\s*+)?{call['open_pattern']}",
+        "close_pattern": rf"{call['close_pattern']}(?:\s*+{closing})?",
+    }
+    return _format([call | patterns | {"content": "json"}], Syntax(section[:1], (layout,), _GAP, section))
+
+
+_DEEPSEEK_SECTION = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+_BEGIN, _SEPARATOR, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+_DEEPSEEK_V3 = _in_section(
+    _DEEPSEEK_SECTION,
+    {
+        "open_pattern": rf"{_BEGIN}\s*+function\s*+{_SEPARATOR}\s*+(?P<name>{TOOL_NAME}?)\s*+```(?:json)?",
+        "close_pattern": rf"```\s*+{_END}",
+        **_NAMED,
+    },
+    (f"{_BEGIN}function{_SEPARATOR}{NAME}\n```json\n", ARGUMENTS, f"\n```{_END}"),
+)
+DEEPSEEK_V31 = _in_section(
+    _DEEPSEEK_SECTION,
+    {"open_pattern": rf"{_BEGIN}\s*+{_NAME}\s*+{_SEPARATOR}", "close_pattern": _END, **_NAMED},
+    (f"{_BEGIN}{NAME}{_SEPARATOR}", ARGUMENTS, _END),
+)
+
+# The id has the name in it, and the template shows a result under that id.
+_KIMI_K2 = _in_section(
+    ("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    {
+        "open_pattern": rf"<\|tool_call_begin\|>\s*+(?P<id>(?:functions\.)?(?P<name>{TOOL_NAME}):[0-9]++)"
+        r"\s*+<\|tool_call_argument_begin\|>",
+        "close_pattern": r"<\|tool_call_end\|>",
+        **_NAMED_WITH_ID,
+    },
+    (
+        *("<|tool_call_begin|>", _GAP, _maybe("functions."), f"{NAME}:", _INDEX, _GAP),
+        *("<|tool_call_argument_begin|>", ARGUMENTS, "<|tool_call_end|>"),
+    ),
+)
+
+KNOWN: list[tuple[str, str, Format]] = [
+    ("kimi_k2", r"<\|tool_call_argument_begin\|>", _KIMI_K2),
+    ("deepseek_v3", rf"(?s){_SEPARATOR}.{{0,200}}```json", _DEEPSEEK_V3),
+    ("deepseek_v31", _SEPARATOR, DEEPSEEK_V31),
+    ("gemma4", r"<\|tool_call>", _GEMMA),
+    ("openai", r"<\|channel\|>", _HARMONY),
+    ("qwen3_xml", r"<parameter=", _QWEN_XML),
+    ("", r"<arg_key>", PLAIN),  # GLM has Hermes' marks around something else.
+    ("hermes", r"<tool_call>\[", _HERMES_LIST),
+    ("hermes", r"<tool_call>", _HERMES),
+    ("mistral", r"\[CALL_ID\]", _MISTRAL_IDS),
+    ("mistral", r"\[ARGS\]", _MISTRAL_ARGS),
+    ("mistral", r"\[TOOL_CALLS\] \[", _MISTRAL_LIST),
+    ("mistral", r"\[TOOL_CALLS\]", _MISTRAL_TIGHT_LIST),
+    ("pythonic", r"\[func_name1\(", _PYTHONIC),
+    ("llama4_json", r'(?s)\A(?=.*<\|header_start\|>).*"parameters": ', _LLAMA4_JSON),
+    ("pythonic", r"<\|python_start\|>|<\|header_start\|>", _PYTHONIC),
+    ("llama3_json", r'<\|python_tag\|>|<\|start_header_id\|>ipython|"parameters": dictionary', _LLAMA),
+]
+"""Each format's name for `tool_call_parser`, and what shows it in a chat template. The first wins."""
+ALIASES = {"qwen3_coder": "qwen3_xml", "llama4_pythonic": "pythonic"}
+PARSERS = ["auto", *sorted({name for name, _, _ in KNOWN if name} | ALIASES.keys())]

@@ -1,0 +1,259 @@
+"""Turn a reply's text into an assistant's message. What cannot be read stays in its content."""
+
+import copy
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from tpullm.text.chat.messages import Message, json_object
+from tpullm.text.chat.response_template import Field, ResponseTemplate
+from tpullm.text.chat.scanner import Malformed, Scanner, unguarded, whole
+from tpullm.text.chat.tools import Tools
+
+if TYPE_CHECKING:
+    from tpullm.text.chat.validation import CallValidator
+
+Progress = Literal["running", "cut", "whole"]
+"""Whether a reply is still being written, was cut off, or has ended."""
+
+_UNREADABLE = (ValueError, LookupError, TypeError, RecursionError)
+_CALL_KEYS = {"type", "id", "name", "arguments", "parameters"}
+_ID_LENGTH = 9  # Mistral's templates take no other.
+
+
+def parse_message(
+    template: ResponseTemplate,
+    text: str,
+    *,
+    ending: str = "",
+    tools: Tools | None = None,
+    with_calls: bool = True,
+    marked: bool = True,
+    progress: Progress = "whole",
+    salt: bytes = b"",
+) -> Message:
+    """`ending` stopped the reply, and comes after `text`. It may close a field, and is in none.
+
+    If there are `tools`, a call must name one and fit its schema. Unless calls are `marked`, text may look
+    like one by chance. `salt` goes into the calls' ids.
+    """
+    reading = _Reading(template, text, ending, tools, marked)
+    found: dict[Field | None, list[Any]] = defaultdict(list)
+    calls: list[Message] = []
+    for field, value in reading.values(with_calls, progress):
+        if field and field.key == "tool_calls":
+            calls += value
+        else:
+            found[field].append(value)
+    message = copy.deepcopy(template.defaults) | {"role": "assistant", "content": ""}
+    for field, values in found.items():
+        key, value = field.key if field else "content", _merged(field, values)
+        if value not in ("", [], {}, None):
+            message[key] = f"{message[key]}\n{value}" if key == "content" and message[key] else value
+    for key in ("content", "reasoning_content"):  # Templates take these as text.
+        if not isinstance(message.get(key) or "", str):
+            message[key] = json.dumps(message[key], ensure_ascii=False)
+    if calls:
+        message["tool_calls"] = [_with_id(call, index, salt) for index, call in enumerate(calls)]
+    return message
+
+
+class _Reading:
+    """One pass over a text. No stretch is searched twice by one pattern, or read twice."""
+
+    def __init__(
+        self, template: ResponseTemplate, text: str, ending: str, tools: Tools | None, marked: bool
+    ) -> None:
+        self._template, self._tools, self._marked = template, tools, marked
+        self._text, self._limit, self._ended = text + ending, len(text), bool(ending)
+        self._ahead: dict[re.Pattern[str], re.Match[str] | None] = {}
+        self._call_fields = [field for field in template.fields if field.key == "tool_calls"]
+
+    def values(self, with_calls: bool, progress: Progress) -> Iterator[tuple[Field | None, Any]]:
+        """Each field's values in order. Those of no field are content."""
+        rest = self._template.rest
+        fields = [field for field in self._template.fields if with_calls or field not in self._call_fields]
+        start = at = 0  # Text from `start` on is in no field so far.
+        while mark := self._next_mark(fields, at):
+            found, field = mark
+            try:
+                value, end = (None, found.end()) if field is rest else self._region(field, found)
+            except Malformed as error:
+                at = max(error.at, found.end(), found.start() + 1)
+                if rest is None:
+                    yield None, unguarded(self._slice(found.start(), self._close_after(field, at)))
+                continue
+            yield from self._between(start, found.start(), alone=found.start() >= self._limit and not start)
+            if with_calls and progress != "running" and self._is_open_reasoning(field, found):
+                yield from self._calls_in_reasoning(field, found.end(), progress) or [(field, value)]
+            elif field is not rest:
+                yield field, value
+            start, at = end, max(end, found.start() + 1)
+        yield from self._between(start, self._limit, alone=not start)
+
+    def _next_mark(self, fields: list[Field], at: int) -> tuple[re.Match[str], Field] | None:
+        """The first opening of one of these fields, or the close of the one that has no opening."""
+        ahead = [
+            (found, field)
+            for field in fields
+            if (pattern := field.open or field.close) and (found := self._next(pattern, at))
+        ]
+        return min(ahead, key=lambda pair: (pair[0].start(), -pair[0].end(), not pair[1].open), default=None)
+
+    def _is_open_reasoning(self, field: Field, opening: re.Match[str]) -> bool:
+        if field.key != "reasoning_content" or not (field.open and field.close) or field.content.scan:
+            return False
+        return self._next(field.close, opening.end()) is None
+
+    def _calls_in_reasoning(
+        self, reasoning: Field, start: int, progress: Progress
+    ) -> list[tuple[Field, Any]]:
+        """Models forget to close their reasoning before a call. Empty if the rest of the text has none."""
+        values: list[tuple[Field, Any]] = []
+        at = start
+        while mark := self._next_mark([field for field in self._call_fields if field.open], at):
+            found, field = mark
+            try:
+                calls, end = self._region(field, found)
+            except Malformed as error:
+                at = max(error.at, found.end(), found.start() + 1)
+                continue
+            values += [(reasoning, unguarded(self._slice(start, found.start())).strip()), (field, calls)]
+            start, at = end, max(end, found.start() + 1)
+        after = unguarded(self._slice(start, self._limit)).strip()
+        # Reasoning that went on after a call until it was cut off was only drafting that call.
+        return [*values, (reasoning, after)] if values and not (after and progress == "cut") else []
+
+    def _between(self, start: int, end: int, alone: bool) -> Iterator[tuple[Field | None, Any]]:
+        rest, text = self._template.rest, self._slice(start, end)
+        if rest is None or not text:
+            return
+        if not alone and rest.given.get("content_args", {}).get("strip") == "beside_fields":
+            text = text.strip()
+        try:
+            yield rest, self._value(rest, rest.content.parse(text), {})
+        except _UNREADABLE:
+            yield None, unguarded(text)
+
+    def _region(self, field: Field, opening: re.Match[str]) -> tuple[Any, int]:
+        """The value of the field that opens here, and where it ends."""
+        start, closing = opening.end(), None
+        if field.content.scan:
+            value, end = field.content.scan(self._text, start)
+            scanner = Scanner(self._text, end)
+            closing = field.close and scanner.match(field.close)
+            if field.close and not closing and scanner.after_space() < self._limit:
+                raise Malformed(end)
+        else:
+            closing = field.close and self._next(field.close, start)
+            end = closing.start() if closing else len(self._text)
+        after = closing.end() if closing else end
+        if field.key == "tool_calls" and field.close and not closing and not self._ended:
+            raise Malformed(after)
+        named = opening.groupdict().items(), closing.groupdict().items() if closing else ()
+        groups = {name: unguarded(text) for each in named for name, text in each if text is not None}
+        try:
+            if not field.content.scan:
+                value = field.content.parse(self._slice(start, end))
+            return self._value(field, value, groups), after
+        except _UNREADABLE:
+            raise Malformed(after) from None
+
+    def _value(self, field: Field, value: Any, groups: dict[str, str]) -> Any:
+        value = field.shaped(value, groups)
+        if field.key != "tool_calls":
+            return value
+        calls = list(self._calls(value, None, field.content.quoted))
+        if not calls:
+            raise Malformed
+        return calls
+
+    def _calls(self, value: Any, id_: object, quoted: bool) -> Iterator[Message]:
+        match value:
+            case list():
+                for item in value:
+                    yield from self._calls(item, None, quoted)
+            case {"function": dict() | list() as inner}:
+                yield from self._calls(inner, value.get("id"), quoted)
+            case {"name": str(name)} if name:
+                arguments = self._checked(name, self._arguments(value), quoted)
+                json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()  # It can go back.
+                yield {"id": value.get("id", id_), "name": name, "arguments": arguments}
+            case _:
+                raise Malformed
+
+    def _arguments(self, call: Message) -> Message:
+        """A call may leave them out, unless it has another key that may hold them."""
+        arguments = call.get("arguments", call.get("parameters"))
+        if arguments is None and call.keys() <= _CALL_KEYS and (self._marked or self._tools):
+            return {}
+        arguments = json_object(arguments) if isinstance(arguments, str) else arguments
+        if not isinstance(arguments, dict):
+            raise Malformed
+        return arguments
+
+    def _checked(self, name: str, written: Message, quoted: bool) -> Message:
+        readings = {key: _readings(value, quoted) for key, value in written.items()}
+        if self._tools is None:
+            return {key: values[0] for key, values in readings.items()}
+        if (arguments := self._validator.arguments(name, readings)) is None:
+            raise Malformed
+        return arguments
+
+    @cached_property
+    def _validator(self) -> "CallValidator":
+        from tpullm.text.chat.validation import CallValidator
+
+        return CallValidator(self._tools.schemas if self._tools else {}, len(self._text))
+
+    def _close_after(self, field: Field, at: int) -> int:
+        """Where a malformed field ends: after its close, or else where another like it opens."""
+        closing, opening = (pattern and self._next(pattern, at) for pattern in (field.close, field.open))
+        return min(closing.end() if closing else self._limit, opening.start() if opening else self._limit)
+
+    def _next(self, pattern: re.Pattern[str], at: int) -> re.Match[str] | None:
+        if at > len(self._text):
+            return None
+        if pattern not in self._ahead or ((found := self._ahead[pattern]) and found.start() < at):
+            self._ahead[pattern] = pattern.search(self._text, at)
+        return self._ahead[pattern]
+
+    def _slice(self, start: int, end: int) -> str:
+        return self._text[start : min(end, self._limit)]
+
+
+def _readings(value: Any, quoted: bool) -> list[Any]:
+    """What an argument may stand for, the likeliest first. Models also put quotes around numbers."""
+    if isinstance(value, list) and not quoted:  # These are the values of a tag that was repeated.
+        return [[_readings(item, quoted)[0] for item in value], value]
+    if not isinstance(value, str):
+        return [value]
+    try:
+        read: Any = whole(Scanner(value, python=True))
+    except Malformed:
+        return [value]
+    if isinstance(read, str):
+        return [value]
+    as_boolean = [bool(read)] if value.strip() in ("0", "1") else []
+    return [value, read, *as_boolean] if quoted else [read, value, *as_boolean]
+
+
+def _merged(field: Field | None, values: list[Any]) -> Any:
+    """The standard keeps only the last of a field that does not repeat, which would lose text."""
+    given = field.given if field else {}
+    is_text = field is None or field.key in ("content", "reasoning_content")
+    if (is_text or given.get("join") is not None) and all(isinstance(value, str) for value in values):
+        return "\n".join(filter(None, values)) if given.get("join") is None else given["join"].join(values)
+    return values if given.get("repeats") else values[-1]
+
+
+def _with_id(call: Message, index: int, salt: bytes) -> Message:
+    """An id depends only on the prompt and the call, so that a seeded run repeats."""
+    id_ = call.pop("id")
+    if not isinstance(id_, str) or not id_:
+        id_ = hashlib.sha256(salt + json.dumps([index, call]).encode()).hexdigest()[:_ID_LENGTH]
+    return {"id": id_, "type": "function", "function": call}

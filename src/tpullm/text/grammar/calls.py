@@ -1,0 +1,148 @@
+"""The stages of a grammar for a model's calls to some tools."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+
+from llguidance import LLMatcher
+
+from tpullm.errors import RequestError
+from tpullm.text.chat.call_formats import ARGUMENTS, NAME, Piece, Syntax, text
+from tpullm.text.grammar.any_order import any_order
+from tpullm.text.grammar.arguments import SPACE
+from tpullm.text.grammar.compiler import Calls
+from tpullm.text.grammar.json_schema import Fit
+from tpullm.text.grammar.lark import Rules
+from tpullm.text.grammar.matcher import CALL_LIMITS, CompiledGrammar
+from tpullm.text.grammar.notations import NOTATIONS
+from tpullm.text.grammar.quoting import JSON_DOUBLE
+from tpullm.text.grammar.stages import Bound, Free, Stage
+from tpullm.text.grammar.tags import Elements
+from tpullm.text.grammar.vocabulary import GrammarVocabulary
+
+# A line break, or the place where two marks meet.
+_JOINT = re.compile(r" *\n\s*|(?<=[]}>]) ?(?=[<\[])")
+# Where only one text can come, llguidance would otherwise offer only one way to split it into tokens.
+_ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
+
+
+def call_stages(
+    vocabulary: GrammarVocabulary, calls: Calls, schemas: Mapping[str, object], amid_text: bool
+) -> Sequence[Stage]:
+    """The reply is calls alone, unless they come `amid_text`."""
+    layouts = [_unstopped(layout, calls.stops) for layout in calls.syntax.layouts]
+    ends_reply = layouts != list(calls.syntax.layouts)
+    is_single = ends_reply or calls.syntax.between is None or calls.choice not in ("auto", "required")
+    # Amid text, calls that are not in a list are each triggered by themselves.
+    repeats = not is_single and (bool(calls.syntax.around[0]) or not amid_text)
+    writer = _CallWriter(vocabulary, calls.syntax, Fit.WIDE if calls.choice == "auto" else Fit.NARROW)
+    each = [call for name, schema in schemas.items() for call in writer.calls(name, schema, layouts)]
+    goes_on = amid_text and not ends_reply
+    definition = LLMatcher.grammar_from_lark(writer.lark(each, repeats, goes_on))
+    bound = Bound(CompiledGrammar(vocabulary, definition, "The tools' schemas", CALL_LIMITS))
+    if not amid_text:
+        return [bound]
+    triggers = {trigger.replace(NAME, name) for trigger in _triggers(calls.syntax) for name in schemas}
+    free = Free(list(map(vocabulary.spelt, sorted(triggers))), [bound])
+    if goes_on:
+        bound.then, bound.decides = [free], True
+    return [free]
+
+
+class _CallWriter:
+    """All the tools share one grammar, since a token may run from a tool's name into its arguments."""
+
+    def __init__(self, vocabulary: GrammarVocabulary, syntax: Syntax, fit: Fit) -> None:
+        self._vocabulary, self._syntax, self._fit = vocabulary, syntax, fit
+        self._rules = Rules()
+        self._elements = Elements(vocabulary, self._rules, str)
+        self._space = [f"/{SPACE}/"] if fit is Fit.WIDE else []
+
+    def calls(self, name: str, schema: object, layouts: Sequence[Sequence[Piece]]) -> Iterator[list[str]]:
+        """A branch for each way to write one call to this tool."""
+        if not self._syntax.spells(name):
+            raise RequestError(
+                f"A tool is named {name!r:.80}, which this model's calls cannot spell. Rename it."
+            )
+        try:
+            writer = NOTATIONS[self._syntax.style](schema, self._rules.part(), self._fit, self._vocabulary)
+            arguments = writer.write()
+        except RequestError as error:
+            raise RequestError(f"The tool {name!r:.80} cannot be called: {error}") from None
+        for layout in layouts:
+            if "{" not in layout:
+                yield self._symbols(layout, name, arguments)
+            elif self._fit is Fit.NARROW:
+                yield self._symbols(layout, json.dumps(name, ensure_ascii=False)[1:-1], arguments)
+            else:
+                before, after = layout[: layout.index("{")], layout[layout.index("}") + 1 :]
+                call = self._call_object(name, arguments, writer.may_be_empty())
+                yield [*self._symbols(before), *self._space, *call, *self._space, *self._symbols(after)]
+
+    def lark(self, branches: list[list[str]], repeats: bool, goes_on: bool) -> str:
+        """The grammar of one of these calls or, if it `repeats`, of several."""
+        calls = [self._rules.rule(*branches)]
+        if repeats:
+            between = self._symbols([self._syntax.between or ""])
+            calls.append(self._rules.rule([*self._space, *between, *self._space, *calls]) + "*")
+        opening, closing = ([mark] if mark else [] for mark in self._syntax.around)
+        if opening:
+            calls = [*self._symbols(opening), *self._space, *calls, *self._space, *self._symbols(closing)]
+        # The token that closes a call may also begin the text after it.
+        start = self._rules.rule([*calls, *["/(?s:.*)/"] * goes_on])
+        return _ANY_TOKENS * (self._fit is Fit.WIDE) + self._rules.lark(start)
+
+    def _symbols(self, pieces: Sequence[Piece], name: str = "", arguments: str = "") -> list[str]:
+        symbols = []
+        for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+            if is_text:
+                symbols += self._text("".join(map(str, run)), name)
+                continue
+            for piece in run:
+                if piece == ARGUMENTS:
+                    symbols += [*self._space, arguments, *self._space]
+                else:
+                    symbols.append(self._elements.expression(piece))
+        return symbols
+
+    def _text(self, literal: str, name: str) -> list[str]:
+        parts = _JOINT.split(literal) if self._space else [literal]
+        written = [self._elements.expression(text(part.replace(NAME, name))) for part in parts]
+        return [symbol for part in written for symbol in (*self._space, part)][len(self._space) :]
+
+    def _call_object(self, name: str, arguments: str, may_be_empty: bool) -> list[str]:
+        """A JSON object with the name and the arguments, in any order, and perhaps an id or a type."""
+
+        def member(keys: list[str], *values: str) -> str:
+            key = self._rules.terminal(f'"\\"" {JSON_DOUBLE.constants(keys, Fit.NARROW)} /"{SPACE}:{SPACE}/')
+            return self._rules.rule(*([key, value] for value in values))
+
+        def string(inside: str) -> str:
+            return self._rules.terminal(f'"\\"" {inside} "\\""')
+
+        named = member(["name"], string(JSON_DOUBLE.constants([name], Fit.WIDE)))
+        given = member(["arguments", "parameters"], arguments, string(f'"{{" {JSON_DOUBLE.any_text()}'))
+        required, optional = ([named], [given]) if may_be_empty else ([named, given], [])
+        optional += [member([key], string(JSON_DOUBLE.any_text())) for key in ("id", "type")]
+        members = any_order(self._rules, f"/{SPACE},{SPACE}/", required, optional)
+        return [rf"/\{{{SPACE}/", members, rf"/{SPACE}\}}/"]
+
+
+def _triggers(syntax: Syntax) -> Iterator[str]:
+    """A checkpoint's template may have ruled out the layouts that a trigger begins."""
+    firsts = [syntax.around[0] or layout[0] for layout in syntax.layouts]
+    for trigger in syntax.triggers:
+        if any(
+            not isinstance(first, str) or trigger[: len(first)] == first[: len(trigger)] for first in firsts
+        ):
+            yield trigger
+
+
+def _unstopped(layout: tuple[Piece, ...], stops: Sequence[str]) -> tuple[Piece, ...]:
+    """A closing mark that is a stop token is left out: it comes when the grammar is complete."""
+    *pieces, last = layout
+    stop = next(
+        (stop for stop in stops if isinstance(last, str) and len(stop) > 2 and last.endswith(stop)), ""
+    )
+    return (*pieces, str(last).removesuffix(stop)) if stop else layout

@@ -1,0 +1,180 @@
+"""Write GBNF as Lark, with terminals as long as they can safely be.
+
+llguidance is fast inside a terminal, but its lexer is greedy: it stays in one for as long as any can go on.
+GBNF has no lexer. So each part without recursion starts as a terminal, and is split for as long as the lexer
+could run through it past the end of another. Single characters never need splitting.
+"""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from tpullm.text.grammar.gbnf import Node
+from tpullm.text.grammar.lark import may_match
+from tpullm.text.grammar.repetition import check_lark_size
+
+MAX_ROUNDS = 12  # After these, every terminal is one character: as exact, and slower.
+
+_BEYOND_ASCII = r"[^\x00-\x7f]"
+
+
+def gbnf_to_lark(rules: dict[str, Node]) -> str:
+    writer = _Writer(rules)
+    nodes = [node for body in rules.values() for node in _walk(body)]
+    by_character = writer.lark(split=set(nodes))
+    check_lark_size(by_character)
+    split = writer.recursive(nodes)
+    if not split:
+        return writer.lark(split)
+    followers = _followers(rules, nodes)
+    for _ in range(MAX_ROUNDS):
+        lark = writer.lark(split)
+        if not (overrunning := writer.overrunning(followers)):
+            return lark
+        split.update(overrunning, (rules[node.text] for node in overrunning if node.kind == "reference"))
+    return by_character
+
+
+class _Writer:
+    def __init__(self, rules: dict[str, Node]) -> None:
+        self._rules = rules
+        self._numbers = {name: number for number, name in enumerate(rules)}
+        self._terminals: dict[str, list[Node]] = {}  # Those of the latest grammar, and where each is used.
+        self._terminal = functools.cache(self._as_terminal)
+        self._is_empty = functools.cache(self._has_no_character)
+
+    def recursive(self, nodes: list[Node]) -> set[Node]:
+        """The nodes that lead to recursion, which no terminal can hold."""
+        return {node for node in nodes if not node.references <= self._flat.keys()}
+
+    def lark(self, split: set[Node]) -> str:
+        self._terminals = defaultdict(list)
+        names, seen, lines = ["root"], {"root"}, ["start: r0"]
+
+        def write(node: Node) -> str:
+            if node not in split and self._is_empty(node):
+                return '""'  # llguidance panics on a terminal that matches only this.
+            if node.kind == "character" or node not in split:
+                self._terminals[self._terminal(node)].append(node)
+                return self._terminal(node) if node.kind == "character" else numbers[self._terminal(node)]
+            if node.kind != "reference":
+                return _join(node, map(write, node.children))
+            if node.text not in seen:
+                seen.add(node.text)
+                names.append(node.text)
+            return f"r{self._numbers[node.text]}"
+
+        numbers: dict[str, str] = defaultdict(lambda: f"T{len(numbers)}")
+        for name in names:
+            lines.append(f"r{self._numbers[name]}: {write(self._rules[name])}")
+        lines += [f"{name}: {terminal}" for terminal, name in numbers.items()]
+        return "\n".join([*lines, self._definitions if numbers else ""])
+
+    def overrunning(self, followers: dict[Node, str]) -> list[Node]:
+        """The terminals that can match a whole terminal, then a character that may follow it, then more."""
+        ends = dict.fromkeys(
+            f"(({terminal}) & /(?s:.+)/) /{followers[node]}/"
+            for terminal, nodes in self._terminals.items()
+            for node in nodes
+            if followers[node]
+        )
+        long = [terminal for terminal, nodes in self._terminals.items() if nodes[0].kind != "character"]
+        if not ends:
+            return []
+        definitions = f"OVERRUN: ({' | '.join(ends)}) /(?s:.*)/\n{self._definitions}"
+        found = may_match([f"({terminal}) & OVERRUN" for terminal in long], definitions)
+        return [
+            node
+            for terminal, bad in zip(long, found, strict=True)
+            if bad
+            for node in self._terminals[terminal]
+        ]
+
+    @functools.cached_property
+    def _flat(self) -> dict[str, Node]:
+        """The rules that lead to no recursion."""
+        flat: dict[str, Node] = {}
+        while found := {
+            name: body
+            for name, body in self._rules.items()
+            if name not in flat and body.references <= flat.keys()
+        }:
+            flat |= found
+        return flat
+
+    @functools.cached_property
+    def _definitions(self) -> str:
+        return "\n".join(
+            f"R{self._numbers[name]}: {self._terminal(body)}" for name, body in self._flat.items()
+        )
+
+    def _has_no_character(self, node: Node) -> bool:
+        return node.kind != "character" and all(map(self._is_empty, _inner(node, self._rules)))
+
+    def _as_terminal(self, node: Node) -> str:
+        if node.kind == "reference":
+            return f"R{self._numbers[node.text]}"
+        if node.kind == "character":
+            return f"/{node.text}/"
+        if node.kind == "sequence" and {child.kind for child in node.children} == {"character"}:
+            return f"/(?:{''.join(child.text for child in node.children)})/"
+        return _join(node, map(self._terminal, node.children))
+
+
+def _join(node: Node, children: Iterable[str]) -> str:
+    if not node.children:
+        return '""'
+    if node.kind == "repeat":
+        (child,) = children
+        count = f"{{{node.least},{node.most or ''}}}"
+        return f"({child}){count}" if node.children[0].kind in ("repeat", "sequence") else child + count
+    return f"({' | '.join(children)})" if node.kind == "choice" else " ".join(children)
+
+
+def _inner(node: Node, rules: dict[str, Node]) -> tuple[Node, ...]:
+    return (rules[node.text],) if node.kind == "reference" else node.children
+
+
+def _walk(node: Node) -> Iterator[Node]:
+    """Parents before their children."""
+    yield node
+    for child in node.children:
+        yield from _walk(child)
+
+
+def _followers(rules: dict[str, Node], nodes: list[Node]) -> dict[Node, str]:
+    """A regex for the characters that may come after each node. Until then, a set of them is a bit mask."""
+    texts = dict.fromkeys([_BEYOND_ASCII, *(node.text for node in nodes if node.kind == "character")])
+    bits = {text: 2 << index for index, text in enumerate(texts)}
+    empty = 1
+    inner = {node: _inner(node, rules) for node in nodes}
+    first, after = dict.fromkeys(nodes, 0), dict.fromkeys(nodes, 0)
+
+    def then(head: int, tail: int) -> int:
+        return head & ~empty | tail if head & empty else head
+
+    def start(node: Node) -> int:
+        if node.kind == "character":
+            # The lexer reads bytes, and characters beyond ASCII may share their first.
+            return bits[node.text] | bits[_BEYOND_ASCII] * node.beyond_ascii
+        starts = (first[child] for child in inner[node])
+        if node.kind == "sequence":
+            return functools.reduce(then, starts, empty)
+        return functools.reduce(operator.or_, starts, empty * (node.least == 0))
+
+    previous = None
+    while previous != (first, after):
+        previous = dict(first), dict(after)
+        for node in reversed(nodes):
+            first[node] = start(node)
+        for node in nodes:
+            following = after[node] | (first[node] & ~empty if node.most != 1 else 0)
+            for child in reversed(inner[node]):
+                after[child] |= following
+                if node.kind == "sequence":
+                    following = then(first[child], following)
+    regexes = {
+        mask: "|".join(text for text, bit in bits.items() if mask & bit) for mask in set(after.values())
+    }
+    return {node: regexes[mask] for node, mask in after.items()}

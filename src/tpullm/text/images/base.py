@@ -1,0 +1,134 @@
+"""What the families share: checking a prompt's pictures, and putting them in place of its placeholders."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tpullm.base.files import is_present
+from tpullm.batch.media import EncoderInput, Layout, Span
+from tpullm.errors import RequestError
+from tpullm.text.images.pictures import Picture
+from tpullm.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
+from tpullm.weights.config import ModelConfig
+
+Piece = int | str | EncoderInput
+"""A token id, some text, or what fills a span."""
+
+
+class BaseProcessor(ABC):
+    bidirectional = False
+    """As in `Span`."""
+    takes_bare_placeholders = False
+    """Whether a text with placeholders and no image runs, with a warning."""
+
+    def __init__(self, folder: Path, config: ModelConfig, tokenizer: Tokenizer | None, filler: int) -> None:
+        """`filler` is the token id that stands at each position of a span."""
+        self._folder, self._tokenizer, self.filler = folder, tokenizer, filler
+        self._vocab_size = config.integer("vocab_size")
+
+    @property
+    def placeholder(self) -> int:
+        """The token id that stands for a whole picture in a prompt."""
+        return self.filler
+
+    @abstractmethod
+    def count_tokens(self, width: int, height: int) -> int:
+        """How many tokens the tower makes of a picture."""
+
+    @abstractmethod
+    def pieces(self, image: Image.Image) -> Sequence[Piece]:
+        """What takes a placeholder's place."""
+
+    def lay_out(self, prompt: str | tuple[int, ...], images: Sequence[object], max_length: int) -> Layout:
+        given = self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
+        placeholder = self.placeholder
+        if self.takes_bare_placeholders and placeholder in given and not images:
+            warnings.warn("The prompt has an image placeholder and no image.", stacklevel=2)
+        else:
+            self._check_count(given.count(placeholder), len(images))
+        if not images:
+            return Layout(given)
+        pictures = [Picture(image, f"Image {index}") for index, image in enumerate(images)]
+        least = sum(self.count_tokens(picture.width, picture.height) for picture in pictures)
+        _check_length(len(given) - len(images) + least, max_length)
+        ids: list[int] = []
+        spans: list[Span] = []
+        waiting = iter(pictures)
+        pieces = [
+            piece
+            for token in given
+            for piece in (self.pieces(next(waiting).decode()) if token == placeholder else [token])
+        ]
+        for piece in self._without_text(pieces):
+            if isinstance(piece, EncoderInput):
+                spans.append(Span(len(ids), piece, self.bidirectional))
+                ids += [self.filler] * piece.num_tokens
+            else:
+                ids.append(piece)
+        _check_length(len(ids), max_length)
+        if max(ids) >= self._vocab_size:
+            raise RequestError(
+                f"An image needs the token id {max(ids)}, but the model has only {self._vocab_size} tokens. "
+                "Check the image token ids in its config.json and its tokenizer."
+            )
+        return Layout(tuple(ids), tuple(spans))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """An engine without one still needs the ids of the markers around tiles."""
+        stored = any(is_present(self._folder / name) for name in ("tokenizer.json", "tokenizer.model"))
+        return self._tokenizer or (load_tokenizer(self._folder) if stored else None)
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> tuple[int, ...]:
+        if self.tokenizer is None:
+            raise RequestError(
+                f"This model's images need the ids of {text!r:.60}, and {self._folder} has no tokenizer."
+            )
+        return tuple(self.tokenizer.encode(text, add_special_tokens))
+
+    def _without_text(self, pieces: Sequence[Piece]) -> Iterator[int | EncoderInput]:
+        """Text is encoded with the white space beside it, as it would be had the prompt been written so."""
+
+        def text_of(piece: Piece) -> str:
+            if (
+                isinstance(piece, int)
+                and self.tokenizer
+                and (data := self.tokenizer.token_bytes(piece)).isspace()
+            ):
+                return data.decode()
+            return piece if isinstance(piece, str) else ""
+
+        for _, group in groupby(pieces, lambda piece: bool(text_of(piece))):
+            run = list(group)
+            ready = [piece for piece in run if not isinstance(piece, str)]
+            yield from ready if len(ready) == len(run) else self._encode("".join(map(text_of, run)))
+
+    def _check_count(self, placeholders: int, images: int) -> None:
+        if placeholders != images:
+            text = self.tokenizer.decode([self.placeholder]) if self.tokenizer else ""
+            raise RequestError(
+                f"The prompt has {placeholders} image placeholder(s) for {images} image(s). "
+                f"It needs exactly one {text or 'placeholder'} (token id {self.placeholder}) for each."
+            )
+
+
+def tiles_of(canvas: Image.Image, edge: int, num_tokens: int) -> Iterator[EncoderInput]:
+    """Row by row."""
+    pixels = np.asarray(canvas)
+    for top in range(0, canvas.height, edge):
+        for left in range(0, canvas.width, edge):
+            yield EncoderInput.of(pixels[top : top + edge, left : left + edge], num_tokens)
+
+
+def _check_length(length: int, max_length: int) -> None:
+    if length > max_length:
+        raise RequestError(
+            f"With its images the prompt has at least {length} tokens, and max_model_len leaves room for "
+            f"{max_length}. Send fewer images, or lower their resolution with mm_processor_kwargs."
+        )

@@ -1,0 +1,256 @@
+"""Read what a model says after a prompt as an assistant's message."""
+
+import hashlib
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import groupby
+from typing import Any, Literal, Self
+
+from tpullm.errors import RequestError
+from tpullm.outputs import Finish
+from tpullm.text.chat.call_formats import ENDINGS, PLAIN, Format, Reasoning
+from tpullm.text.chat.messages import Message
+from tpullm.text.chat.parsing import Progress, parse_message
+from tpullm.text.chat.response_template import ResponseTemplate
+from tpullm.text.chat.scanner import GUARD
+from tpullm.text.chat.tools import Tools, read_tools
+from tpullm.text.tokenizers.detokenizer import Detokenizer
+from tpullm.text.tokenizers.tokenizer import Tokenizer
+
+Phase = Literal["before", "inside", "after"]
+"""Where a prompt leaves the model, as to its reasoning."""
+
+
+@dataclass(frozen=True, eq=False)
+class Voice:
+    """How one model speaks under one chat template."""
+
+    tokenizer: Tokenizer
+    eos_token_ids: tuple[int, ...]
+    format: Format
+    chat_template: str
+    """Its source, or "" if there is none."""
+
+    @cached_property
+    def endings(self) -> list[str]:
+        """What may end a turn, the model's own EOS tokens first."""
+        own = [self.spell(id_) for id_ in self.eos_token_ids if id_ in self.tokenizer.special_token_ids]
+        return list(dict.fromkeys(filter(None, [*own, *(ending for group in ENDINGS for ending in group)])))
+
+    @cached_property
+    def markers(self) -> dict[int, str]:
+        """The special tokens that mean something to the format."""
+        spelt = {id_: self.spell(id_) for id_ in self.tokenizer.special_token_ids}
+        return {
+            id_: text for id_, text in spelt.items() if len(text) > 1 and self.format.template.mentions(text)
+        }
+
+    def spell(self, token_id: int) -> str:
+        return self.tokenizer.token_bytes(token_id).decode(errors="replace")
+
+    def guarded(self, text: str) -> str:
+        """Ordinary tokens that spell a marker are only text."""
+        for marker in self.markers.values():
+            text = text.replace(marker, marker[0] + GUARD + marker[1:])
+        return text
+
+    def parse(self, text: str, tools: Tools | None) -> Message:
+        """A message from text alone, which may have the turn's opening and ending, or begin in reasoning."""
+        if (anchor := self.format.template.anchor) and (opening := anchor.match(text)):
+            text = text[opening.end() :]
+        end = at = len(text)
+        while at:
+            if ending := next((ending for ending in self.endings if text.endswith(ending, 0, at)), None):
+                end = at = at - len(ending)
+            elif text[at - 1].isspace():
+                at -= 1
+            else:
+                break
+
+        def parse(text: str, ending: str) -> Message:
+            salt = hashlib.sha256(text.encode(errors="replace")).digest()
+            format = self.format
+            return parse_message(
+                format.template, text, ending=ending, tools=tools, marked=format.marked, salt=salt
+            )
+
+        message = parse(text[:end], text[end:])
+        for reasoning in self.format.reasoning:
+            before, closed, _ = text.partition(reasoning.close)
+            if (
+                closed
+                and not reasoning.resume
+                and reasoning.open not in before
+                and closed in message["content"]
+            ):
+                return parse(reasoning.open + text[:end], text[end:])
+        return message
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """What a chat asks of the assistant's next turn."""
+
+    voice: Voice
+    tools: Tools | None = None
+    choice: str | tuple[str] = "auto"
+    is_new: bool = False
+    """Whether the prompt is known to end where the turn begins."""
+    begun: str | None = None
+    """What the prompt has of the turn. A replay is told, since it cannot spell its prompts."""
+    start: int | None = None
+    """Where the reply begins in the prompt's tokens, if a cut turn or a fork's parent sampled the rest."""
+    continued: str = ""
+    """The text of the message that is continued, with which the prompt ends, or its tokens before `start`."""
+    calls_alone: bool = False
+    """Whether the reply is either calls or an answer, so that what looks like a call in an answer is none."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    """The replies to one prompt. Nothing is worked out until it is asked for."""
+
+    turn: Turn
+    prompt_ids: tuple[int, ...]
+    skip_special_tokens: bool = True
+    with_calls: bool = True
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @property
+    def sampled_ids(self) -> tuple[int, ...]:
+        """The prompt's last tokens, if they were sampled as the beginning of this reply."""
+        return self.prompt_ids[len(self._written_ids) :]
+
+    @property
+    def _written_ids(self) -> tuple[int, ...]:
+        return self.prompt_ids[: self.turn.start]
+
+    @property
+    def begun(self) -> str:
+        """What the prompt has of the reply before `sampled_ids`: the opening of its reasoning, say."""
+        return self._begun or ""
+
+    @cached_property
+    def _begun(self) -> str | None:
+        """None if the prompt shows no turn that is under way."""
+        turn, voice = self.turn, self.turn.voice
+        if turn.begun is not None:
+            return turn.begun
+        prompt = voice.tokenizer.decode(self._written_ids)
+        # The template may have trimmed the message, or rewritten it.
+        continued = next(filter(prompt.endswith, (turn.continued, turn.continued.strip())), "")
+        opening = self._opening(prompt.removesuffix(continued))
+        return (opening or "") + continued if continued else opening
+
+    def _opening(self, prompt: str) -> str | None:
+        voice, anchor = self.turn.voice, self.turn.voice.format.template.anchor
+        if starts := [found.end() for found in anchor.finditer(prompt)] if anchor else []:
+            begun = prompt[starts[-1] :]
+            # A new turn has only the template's words. Otherwise a message has spelt the anchor.
+            is_spelt = self.turn.is_new and not all(word in voice.chat_template for word in begun.split())
+            if not is_spelt and not any(ending in begun for ending in voice.endings):
+                return begun
+        for reasoning in voice.format.reasoning:
+            block = rf"{re.escape(reasoning.open)}\s*+(?:{re.escape(reasoning.close)}\s*+)?\Z"
+            if found := re.search(block, prompt):
+                return found[0]
+        return "" if self.turn.is_new else None
+
+    def record(self) -> dict[str, Any] | None:
+        """What a trace must keep for `recorded_turn`, if anything."""
+        format, tools = self.turn.voice.format, self.turn.tools
+        if format is PLAIN and not self.begun and not self.sampled_ids:
+            return None
+        return {
+            "template": format.template.given,
+            "marked": format.marked,
+            "is_built_in": format.is_built_in,
+            "tools": tools and tools.given,
+            "with_calls": self.with_calls,
+            "begun": self.begun,
+            **({"start": self.turn.start} if self.sampled_ids else {}),
+            **({"calls_alone": True} if self.turn.calls_alone else {}),
+        }
+
+    def reasoning(self) -> tuple[Reasoning, Phase] | None:
+        """The reasoning that a grammar must wait for. A model may reason if its chat template knows how."""
+        voice, begun = self.turn.voice, self.begun.lstrip()
+        for reasoning in voice.format.reasoning:
+            if begun.startswith((reasoning.open.strip(), reasoning.close)):
+                return reasoning, "after" if reasoning.close in begun else "inside"
+            if self._begun is not None and not begun and reasoning.close in voice.chat_template:
+                return reasoning, "before"
+        return None
+
+    def message(self, token_ids: Sequence[int], finish: Finish | None) -> Message:
+        voice, tools = self.turn.voice, self.turn.tools
+        if tools and self.with_calls and not voice.format.template.field("tool_calls"):
+            warnings.warn(
+                "The chat template shows no format of calls that tpullm knows, so any call stays in the "
+                "content. Pass tool_call_parser to Engine.",
+                stacklevel=4,
+            )
+        text, ending = self._text([*self.sampled_ids, *token_ids], finish)
+        progress: Progress = "running" if finish is None else "whole" if finish.reason == "stop" else "cut"
+        parse = partial(
+            parse_message,
+            voice.format.template,
+            self.begun + text,
+            ending=ending,
+            tools=tools,
+            marked=voice.format.marked,
+            progress=progress,
+            salt=repr(self._written_ids).encode(),
+        )
+        message = parse(with_calls=self.with_calls)
+        is_answer = self.turn.calls_alone and message["content"] and "tool_calls" in message
+        return parse(with_calls=False) if is_answer else message
+
+    def _text(self, token_ids: Sequence[int], finish: Finish | None) -> tuple[str, str]:
+        """Return the reply's text, and the stop string or token that came after it."""
+        voice = self.turn.voice
+        stop = finish.stop_reason if finish and finish.reason == "stop" else ""
+        if not isinstance(stop, str):
+            return "".join(self._pieces(token_ids[:-1], True)), voice.spell(token_ids[-1]) or " "
+        text = "".join(self._pieces(token_ids, finish is not None))
+        earliest = len(text) - len(voice.spell(token_ids[-1])) - len(stop) + 1 if stop else 0
+        if stop and (at := text.find(stop, max(0, earliest))) >= 0:  # The last token completed it.
+            return text[:at], stop
+        return text, ""
+
+    def _pieces(self, token_ids: Sequence[int], is_whole: bool) -> Iterator[str]:
+        voice = self.turn.voice
+        decoder = Detokenizer(
+            voice.tokenizer, self._written_ids, self.skip_special_tokens and voice.format.is_built_in
+        )
+        for is_marker, run in groupby(token_ids, voice.markers.__contains__):
+            if is_marker:
+                yield decoder.flush() + "".join(voice.markers[id_] for id_ in run)
+            else:
+                yield voice.guarded("".join(map(decoder.push, run)))
+        if is_whole:
+            yield decoder.flush()
+
+
+def recorded_turn(tokenizer: Tokenizer, record: dict[str, Any] | None) -> Turn:
+    """It reads replies as the recorded request did, and constrains none."""
+    if record is None:
+        return Turn(Voice(tokenizer, (), PLAIN, ""), begun="")
+    format = Format(ResponseTemplate(record["template"]), None, (), record["marked"], record["is_built_in"])
+    try:
+        tools = Tools(given) if (given := read_tools(record["tools"])) else None
+    except RequestError:  # A trace may hold tools that were never checked.
+        tools = None
+    return Turn(
+        Voice(tokenizer, (), format, ""),
+        tools,
+        "auto" if record["with_calls"] else "none",
+        begun=record["begun"],
+        start=record.get("start"),
+        calls_alone=record.get("calls_alone", False),
+    )

@@ -1,0 +1,1 @@
+"""Reads each kind of tokenizer file, and turns text into tokens and back."""

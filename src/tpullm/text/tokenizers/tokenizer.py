@@ -1,0 +1,227 @@
+"""A model's tokenizer, from tokenizer.json, SentencePiece's tokenizer.model or Kimi's tiktoken.model."""
+
+import hashlib
+import json
+import operator
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import numpy as np
+
+from tpullm.base import vllm_names
+from tpullm.base.arguments import request_check as check
+from tpullm.base.files import is_present
+from tpullm.errors import CheckpointError, RequestError
+from tpullm.text.chat.control_tokens import ControlTokens
+from tpullm.text.chat.messages import Sampled
+from tpullm.text.chat.templates import ChatTemplates, read_chat_templates
+from tpullm.text.chat.tools import read_tools
+from tpullm.text.tokenizers.config import read_tokenizer_config
+from tpullm.text.tokenizers.json_file import read_tokenizer_json
+from tpullm.text.tokenizers.tiktoken_file import read_tiktoken_model
+from tpullm.text.tokenizers.vocabulary import Vocabulary
+
+_TEMPLATES_KEPT = 32
+
+
+class Tokenizer:
+    """Text to token ids and back."""
+
+    def __init__(self, vocabulary: Vocabulary, templates: ChatTemplates) -> None:
+        self._vocabulary = vocabulary
+        self.templates = templates
+        self._bytes: dict[int, bytes] = {}
+        ids, named = vocabulary.ids, vocabulary.named_tokens
+        self.vocab_size: int = max(ids.values()) + 1
+        self.bos_token_id: int | None = ids.get(named["bos_token"]) if "bos_token" in named else None
+        self.eos_token_id: int | None = ids.get(named["eos_token"]) if "eos_token" in named else None
+        self.has_chat_template = bool(templates.sources)
+        self.special_token_ids: frozenset[int] = vocabulary.special_ids
+        self.added_token_ids: Mapping[str, int] = {piece: ids[piece] for piece in vocabulary.added_pieces}
+        self._controls: dict[str, ControlTokens] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The text's ids; by default with the BOS or EOS that this model puts around a text."""
+        if not isinstance(text, str):
+            raise RequestError(f"The text to encode must be a str, not {type(text).__name__}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The text has a lone surrogate, {text[error.start]!a}, at position {error.start}, "
+                "which is not a character. Remove it, or decode the text's source with its right encoding."
+            ) from None
+        return self._vocabulary.encode(text, bool(add_special_tokens))
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """The text of a whole sequence. Bytes that are not UTF-8 become U+FFFD."""
+        skipped = self.special_token_ids if skip_special_tokens else frozenset()
+        data = b"".join([self.token_bytes(id_) for id_ in map(operator.index, ids) if id_ not in skipped])
+        if self._vocabulary.strips_first_space:
+            data = data.removeprefix(b" ")
+        return data.decode(errors="replace")
+
+    def token_bytes(self, token_id: int, /) -> bytes:
+        """What the token adds in the middle of a text; nothing for an id without a token."""
+        data = self._bytes.get(token_id)
+        if data is None:
+            piece = self._pieces.get(token_id)
+            if piece is None:
+                return b""
+            data = self._bytes[token_id] = self._vocabulary.piece_bytes(piece)
+        return data
+
+    @cached_property
+    def _pieces(self) -> dict[int, str]:
+        return {id_: piece for piece, id_ in self._vocabulary.ids.items()}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest that two tokenizers share if each id means the same token to both."""
+        return hashlib.sha256(json.dumps(sorted(self._pieces.items())).encode()).hexdigest()
+
+    @overload
+    def apply_chat_template(
+        self, messages: Sequence[Mapping[str, object]], *, tokenize: Literal[False], **options: object
+    ) -> str: ...
+
+    @overload
+    def apply_chat_template(self, messages: Sequence[Mapping[str, object]], **options: object) -> Any: ...
+
+    def apply_chat_template(
+        self,
+        messages: Sequence[Mapping[str, object]],
+        *,
+        tools: object = None,
+        chat_template: object = None,
+        add_generation_prompt: object = False,
+        continue_final_message: object = False,
+        tokenize: object = True,
+        return_dict: object = False,
+        return_tensors: object = None,
+        **template_kwargs: object,
+    ) -> Any:
+        """The conversation as the model's chat template writes it: ids, or text if not `tokenize`.
+
+        `tools` is a list of JSON-schema dicts. `chat_template` is Jinja source, or the name of one of
+        the model's templates. `continue_final_message` may name the field to continue, such as
+        "reasoning_content". `return_dict` gives "input_ids" and "attention_mask", and `return_tensors="np"`
+        makes each a batch of one. Other keyword arguments become variables of the template.
+
+        In the ids, what users and tools wrote is ordinary text, even where it spells a special token.
+        """
+        check.choice("return_tensors", return_tensors, [None, "np"])
+        for name, advice in vllm_names.CHAT_TEMPLATE.items():
+            if template_kwargs.get(name):
+                raise RequestError(f"apply_chat_template does not take {name}: {advice}")
+        source = self.templates.choose(chat_template, read_tools(tools) is not None)
+        controls = self.control_tokens(source)
+        text = self.render_chat(
+            messages,
+            tools=tools,
+            chat_template=source,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=template_kwargs,
+            controls=controls if tokenize else None,
+        )
+        if not tokenize:
+            return text
+        ids = self.encode_chat(text, controls)
+        rows = {"input_ids": ids, "attention_mask": [1] * len(ids)}
+        shaped = {name: np.array([row]) if return_tensors else row for name, row in rows.items()}
+        return shaped if return_dict else shaped["input_ids"]
+
+    def render_chat(
+        self,
+        messages: object,
+        *,
+        tools: object,
+        chat_template: object,
+        add_generation_prompt: object,
+        continue_final_message: object,
+        variables: Mapping[str, object],
+        controls: ControlTokens | None,
+        sampled: Sampled | None = None,
+    ) -> str:
+        """The text of `apply_chat_template`, for variables of any name."""
+        field = continue_final_message if isinstance(continue_final_message, str) else None
+        return self.templates.render(
+            messages,
+            tools=tools,
+            chat_template=chat_template,
+            add_generation_prompt=bool(add_generation_prompt),
+            continue_final_message=field or bool(continue_final_message),
+            variables={**self._vocabulary.named_tokens, **variables},
+            controls=controls,
+            sampled=sampled,
+        )
+
+    def control_tokens(self, source: str) -> ControlTokens:
+        """Return the tokens that only the chat template with this source may write."""
+        from tpullm.text.chat.jinja import compile_template
+
+        if (controls := self._controls.get(source)) is None:
+            added = self.added_token_ids
+            special = [piece for piece, id_ in added.items() if id_ in self.special_token_ids]
+            structure = compile_template(source).structure(self._vocabulary.named_tokens)
+            controls = ControlTokens(special, added, structure, self.templates.sources.values())
+            if len(self._controls) >= _TEMPLATES_KEPT:
+                self._controls.clear()
+            self._controls[source] = controls
+        return controls
+
+    def encode_chat(self, text: str, controls: ControlTokens, after: str | None = None) -> list[int]:
+        """Tokenize what `render_chat` wrote. The template writes the BOS, if the model wants one.
+
+        If the text goes on from earlier tokens, `after` is the token that it follows, or "" for any text.
+        """
+        first, *others = pieces = controls.split(text)
+        ids = self.encode(first, False) if after is None else self._encode_after(after, first)
+        for piece in others:
+            ids += self._encode_after("", piece)
+        if not unicodedata.is_normalized("NFKC", text):
+            self._refuse_disguised_tokens(ids, pieces, controls)
+        return ids
+
+    def _encode_after(self, ending: str, text: str) -> list[int]:
+        """SentencePiece puts a space before a text, unless something comes first."""
+        alone = self.encode(text, False)
+        if ending or b"".join(map(self.token_bytes, alone)) != text.encode():
+            for lead in [ending] if ending else ["\n", "0"]:
+                lead_ids, ids = self.encode(lead, False), self.encode(lead + text, False)
+                if ids[: len(lead_ids)] == lead_ids:
+                    return ids[len(lead_ids) :]
+        return alone
+
+    def _refuse_disguised_tokens(self, ids: list[int], pieces: list[str], controls: ControlTokens) -> None:
+        """A tokenizer that normalizes can make a token of characters that only look like its own."""
+        known = {self.added_token_ids[token] for token in controls.tokens if "unk" not in token.lower()}
+        if sum(id_ in known for id_ in ids) > sum(map(controls.count, pieces)):
+            raise RequestError(
+                "A message has text that the tokenizer would normalize into a special token. "
+                'Pass the text through unicodedata.normalize("NFKC", text) first.'
+            )
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    """The tokenizer in a model's folder."""
+    folder = Path(folder)
+    config = read_tokenizer_config(folder)
+    if is_present(folder / "tokenizer.json"):
+        vocabulary = read_tokenizer_json(folder / "tokenizer.json", config)
+    elif is_present(folder / "tokenizer.model"):
+        from tpullm.text.tokenizers.sentencepiece_file import read_tokenizer_model
+
+        vocabulary = read_tokenizer_model(folder / "tokenizer.model", config)
+    elif is_present(folder / "tiktoken.model"):
+        vocabulary = read_tiktoken_model(folder / "tiktoken.model", config)
+    else:
+        raise CheckpointError(
+            f"{folder} has neither tokenizer.json nor tokenizer.model. Copy the model's tokenizer files "
+            "there; transformers' save_pretrained() writes tokenizer.json from other formats."
+        )
+    return Tokenizer(vocabulary, read_chat_templates(folder, config.chat_template, config.response_template))

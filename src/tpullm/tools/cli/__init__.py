@@ -1,0 +1,77 @@
+"""The `tpullm` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from tpullm.engine.engine import Engine
+from tpullm.errors import RequestError, TpullmError
+from tpullm.params import SamplingParams
+from tpullm.tools.cli import info
+from tpullm.tools.cli.options import DEFAULT_MODEL, engine_options, new_parser
+from tpullm.tools.compile.fit import compile_for_tpu
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if words[:1] == ["compile"]:
+            _compile(words[1:])
+        elif words[:1] == ["bench"]:
+            from tpullm.tools.cli import load_replay  # its imports would hold up a first token
+
+            load_replay.main(words[1:])
+        elif words[:1] == ["run-batch"]:
+            from tpullm.tools.cli import run_batch
+
+            run_batch.main(words[1:])
+        elif words[:1] == ["info"]:
+            info.main(words[1:])
+        else:
+            _generate(words)
+    except TpullmError as error:
+        print(f"tpullm: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes on exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _generate(words: Sequence[str]) -> None:
+    parser = new_parser(
+        "tpullm",
+        "Stream a model's answer to a prompt. See also `tpullm run-batch`, `info`, `compile` and `bench`.",
+    )
+    parser.add_argument("prompt", help="or - to read standard input")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
+    parser.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")
+    parser.add_argument("--max-tokens", type=int, default=256, help="default: %(default)s")
+    parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    parser.add_argument("--seed", type=int, help="default: another answer each time")
+    given = parser.parse_args(words)
+    seed = int.from_bytes(os.urandom(8)) if given.seed is None else given.seed
+    params = SamplingParams(max_tokens=given.max_tokens, temperature=given.temperature, seed=seed)
+    prompt = sys.stdin.read().removeprefix("\ufeff").rstrip("\r\n") if given.prompt == "-" else given.prompt
+    if not prompt and given.prompt == "-":
+        raise RequestError("standard input is empty, so there is no prompt")
+    with Engine(given.model, **{"max_num_seqs": 1, **engine_options(given)}) as engine:
+        if not given.raw and engine.tokenizer and engine.tokenizer.has_chat_template:
+            prompt = engine.tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt}], add_generation_prompt=True
+            )
+        for piece in engine.stream(prompt, params):
+            print(piece, end="", flush=True)
+        print()
+
+
+def _compile(words: Sequence[str]) -> None:
+    parser = new_parser(
+        "tpullm compile", "Report the memory and the traffic of a model's steps on a TPU, without one."
+    )
+    parser.add_argument("model", help="a hub id or a folder; only config.json is read")
+    parser.add_argument("--tpu", required=True, help="a topology, such as v5e:2x2, v6e:2x4 or tpu7x:2x2x1")
+    given = parser.parse_args(words)
+    print(compile_for_tpu(given.model, given.tpu, **engine_options(given)))

@@ -1,0 +1,168 @@
+"""What a step moves, beside the least that it could, and the time that this implies."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from tpullm.batch.ragged import Ragged
+from tpullm.bench.chips import Device
+from tpullm.config import Limits
+from tpullm.executor.build import Blueprint
+from tpullm.executor.executor import JaxExecutor, every_kind_of_selection
+from tpullm.executor.loop import idle_loop
+from tpullm.executor.paged import paging_for
+from tpullm.executor.programs import Program, described
+from tpullm.executor.sampler import Found, sampling_settings
+from tpullm.executor.sizes import bytes_in, modules_in, multiplied_in
+from tpullm.kernels.contract import AttentionSpec
+from tpullm.kernels.pallas import PallasAttention, copies
+from tpullm.kernels.pallas.copies import Load
+from tpullm.layers.context import SharedKV
+from tpullm.layers.decoder import Decoder
+from tpullm.layers.moe import MixtureOfExperts
+from tpullm.tools.compile.fit import StepCost
+from tpullm.tools.compile.traffic import traffic_of
+
+_DECODE_ROWS, _CONTEXT = (16, 64, 256), 2048
+
+
+class _Step(NamedTuple):
+    name: str
+    rows: int
+    new: int
+    """Tokens in each row, which are the last of its `context`."""
+    context: int
+
+
+def forward_program(executor: JaxExecutor, mesh: Mesh, size: int) -> Program:
+    inputs = described(executor.model_pass.pack(executor.idle_batch, range(0), size, ()), mesh)
+    arguments = (executor.arguments.weights, executor.pools.types(), inputs, None)
+    return Program(f"forward[{size}]", executor.model_pass.whole, arguments)
+
+
+def choice_programs(executor: JaxExecutor, mesh: Mesh, forward: Program, size: int) -> Iterator[Program]:
+    """The head, the mask, the sampling and the scoring."""
+    selector = executor.selector
+    [turn, *_], _, _ = forward.results(mesh)
+    yield (head := Program(f"head[{size}]", selector.head[size], (executor.arguments.top, turn)))
+    logits, tokens = head.results(mesh)
+    logits = jax.ShapeDtypeStruct(
+        logits.shape, logits.dtype, sharding=NamedSharding(mesh, selector.logits_spec)
+    )
+    selection = next(every_kind_of_selection(size, logits.shape[1]))
+    for name, function, rest in (
+        ("mask", selector.mask, [np.zeros((size, -(-logits.shape[1] // 32)), np.uint32)]),
+        ("sample", selector.sample, [tokens, sampling_settings(selection, range(size), size)]),
+        ("score", selector.score, [tokens, tokens]),
+    ):
+        yield Program(f"{name}[{size}]", function, (logits, *described(rest, mesh)))
+
+
+def loop_program(executor: JaxExecutor, mesh: Mesh, forward: Program) -> Program:
+    """The smallest of `num_scheduler_steps`."""
+    looper = executor.looper()
+    size, width = looper.sizes(1)
+    head, _, _, score = choice_programs(executor, mesh, forward, width)
+    first, logits = Found(head.results(mesh)[1], score.results(mesh)), score.arguments[0]
+    inputs = described(looper.inputs(idle_loop(executor.idle_batch, 1), range(1), ()), mesh)
+    weights = executor.arguments.weights, executor.arguments.top, executor.pools.types()
+    return Program(f"loop[{size}]", looper.program, (*weights, first, logits, logits, *inputs))
+
+
+def step_costs(
+    blueprint: Blueprint, executor: JaxExecutor, limits: Limits, pool_tokens: int, chip: Device
+) -> list[StepCost]:
+    """None for recurrent layers or another back end, whose copies have no formula."""
+    if blueprint.layout.states or not isinstance(blueprint.backend, PallasAttention):
+        return []
+    budget, longest = limits.max_num_batched_tokens, min(limits.max_model_len, _CONTEXT, pool_tokens)
+    counts = sorted({min(rows, limits.max_num_seqs, budget, pool_tokens) for rows in _DECODE_ROWS})
+    steps = [_Step("decode", rows, 1, min(longest, pool_tokens // rows)) for rows in counts]
+    steps.append(_Step("prefill", 1, min(budget, longest), longest))
+    return [_cost(step, blueprint, executor, limits, chip) for step in steps]
+
+
+def _cost(step: _Step, blueprint: Blueprint, executor: JaxExecutor, limits: Limits, chip: Device) -> StepCost:
+    model, mesh, tokens, adapters = (
+        blueprint.shapes,
+        blueprint.mesh,
+        step.rows * step.new,
+        min(limits.max_loras, 1),
+    )
+    size = next(size for size in executor.token_sizes if size >= tokens)
+    forward = forward_program(executor, mesh, size)
+    draws = next(size for size in executor.selector.sizes if size >= step.rows)
+    head, _, sample, _ = choice_programs(executor, mesh, forward, draws)
+    parts = [traffic_of(forward, _load(model, tokens, adapters))]
+    parts += [traffic_of(program, _load(model, step.rows, adapters)) for program in (head, sample)]
+
+    least, flops = _weights_needed(model, tokens, step.rows)
+    least += bytes_in(executor.arguments.deltas) / max(limits.max_loras, 1)
+    moved = sum(part.moved for part in parts)
+    paging = paging_for(limits, blueprint.kv_dtype, limits.num_blocks)
+    tables = np.zeros((step.rows, paging.max_blocks_per_row), np.int32)
+    ragged = Ragged.of(
+        [step.context - step.new] * step.rows, [step.new] * step.rows, tables, paging.block_size
+    )
+    for layer in model.layers:
+        spec = layer.cache.spec if isinstance(layer.cache, SharedKV) else layer.cache
+        assert isinstance(spec, AttentionSpec) and isinstance(blueprint.backend, PallasAttention)
+        moved += copies.attention(blueprint.backend, ragged, size, spec, paging)
+        first = spec.first_visible(ragged.positions)
+        slot_bytes = spec.num_kv_heads * spec.stored_parts * spec.head_dim * paging.dtype.itemsize
+        least += step.rows * (step.context - int(first.min())) * slot_bytes
+        flops += (
+            2 * spec.num_heads * (spec.head_dim + spec.value_dim) * int((ragged.positions + 1 - first).sum())
+        )
+
+    collectives = [entry for part in parts for entry in part.collectives]
+    # In an all-reduce, a device sends all but its own share of the array twice.
+    sent = sum((1 - 1 / mesh.size) * n * (2 if op == "all-reduce" else 1) for op, n in collectives)
+    seconds = max(moved / chip.memory_bandwidth, flops / chip.flops) + sent / chip.link_bandwidth
+    scratch = max(part.scratch for part in parts)
+    return StepCost(
+        step.name,
+        tokens,
+        step.context,
+        round(moved),
+        round(least),
+        scratch,
+        len(collectives),
+        round(sent),
+        seconds,
+    )
+
+
+def _routed(mixture: MixtureOfExperts, tokens: int) -> float:
+    """The part of the experts that have rows, if each token chooses evenly among them."""
+    return 1 - (1 - mixture.router.top_k / mixture.router.count) ** tokens
+
+
+def _load(model: Decoder, tokens: int, adapters: int) -> Load:
+    for mixture in modules_in(model.layers[-1], MixtureOfExperts) or modules_in(model, MixtureOfExperts):
+        router, shards = mixture.router, mixture.num_shards
+        return Load(
+            _routed(mixture, tokens) * router.count / shards, tokens * router.top_k / shards, adapters
+        )
+    return Load(adapters=adapters)
+
+
+def _weights_needed(model: Decoder, tokens: int, draws: int) -> tuple[float, float]:
+    """Their bytes, and the arithmetic on them. The last feed-forward and the head run at the draws alone."""
+    *inner, last = model.layers
+    head = model.ends.head or model.ends.embedding
+    size = flops = 0.0
+    for part, count in [
+        *((layer, tokens) for layer in inner),
+        (last.mixer, tokens),
+        (last.feed_forward, draws),
+        (head, draws),
+    ]:
+        size, flops = size + bytes_in(part), flops + 2 * count * multiplied_in(part)
+        for mixture in modules_in(part, MixtureOfExperts):
+            size -= bytes_in(mixture.experts) * (1 - _routed(mixture, count))
+            flops -= 2 * count * multiplied_in(mixture.experts) * (1 - _routed(mixture, 1))
+    return size, flops

@@ -1,0 +1,124 @@
+"""Which files of a model folder tpullm reads."""
+
+import fnmatch
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+from tpullm.base.files import RESTORE, read_json
+from tpullm.errors import CheckpointError
+from tpullm.weights.other_formats import no_config_error, other_weights
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+MTP_FILE = "model_mtp.safetensors"
+"""Quantizers put a model's MTP head here, beside the weights that they rewrote."""
+MODELOPT_FILE = "hf_quant_config.json"
+MODULES_FILE, POOLING_FILE = "modules.json", "1_Pooling/config.json"
+CONFIG_FILES = ("config.json", MODELOPT_FILE)
+TRANSFORMER_FILE, PROMPTS_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
+EMBEDDING_FILES = (
+    *(MODULES_FILE, TRANSFORMER_FILE, PROMPTS_FILE),
+    *(f"[0-9]_{module}/config.json" for module in ("Pooling", "Normalize", "Dense", "LayerNorm")),
+    *(f"[0-9]_{module}/{SINGLE}" for module in ("Dense", "LayerNorm")),
+)
+"""What sentence-transformers adds to a model's folder."""
+GENERATION_FILES = ("generation_config.json",)
+IMAGE_FILES = ("processor_config.json", "preprocessor_config.json")
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    "tiktoken.model",
+)
+SMALL_FILES = (*CONFIG_FILES, *EMBEDDING_FILES, *GENERATION_FILES, *IMAGE_FILES, *TOKENIZER_FILES)
+# An older file is not read if the newer one is there and has this key, if one is given.
+_REPLACED_BY = {
+    "chat_template.json": ("chat_template.jinja", None),
+    "special_tokens_map.json": ("tokenizer_config.json", "added_tokens_decoder"),
+    "added_tokens.json": ("tokenizer_config.json", "added_tokens_decoder"),
+    "preprocessor_config.json": ("processor_config.json", "image_processor"),
+}
+
+
+def files_in(folder: Path) -> list[str]:
+    """List a folder's entries and those of its subfolders, named as the Hub would name them."""
+    return [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
+
+
+def files_among(listing: Collection[str], patterns: Collection[str]) -> list[str]:
+    """Those that match, with only the better of two tokenizers."""
+    names = [name for pattern in patterns for name in fnmatch.filter(listing, pattern)]
+    return [name for name in names if name != "tokenizer.model" or "tokenizer.json" not in names]
+
+
+def missing_files(
+    model: str, folder: Path, listing: Collection[str], files: Collection[str], weights: bool
+) -> list[str]:
+    """What a reader of `files`, and perhaps of the weights, lacks in a partial copy of `listing`."""
+    if "config.json" in files and "config.json" not in listing:
+        raise no_config_error(model, listing)
+    needed = files_among(listing, files)
+    if weights:
+        needed += _weight_files(model, folder, listing) + files_among(listing, [MTP_FILE])
+    return [name for name in needed if not (folder / name).is_file() and not is_replaced(folder, name)]
+
+
+def is_replaced(folder: Path, name: str) -> bool:
+    """Tell whether a newer file in the folder leaves this one unread."""
+    if name not in _REPLACED_BY:
+        return False
+    newer, key = _REPLACED_BY[name]
+    return (folder / newer).is_file() and (key is None or key in read_json(folder / newer))
+
+
+def _weight_files(model: str, folder: Path, listing: Collection[str]) -> list[str]:
+    """Shards are known only once the index is in the folder."""
+    if SINGLE in listing and (INDEX not in listing or len(fnmatch.filter(listing, "*.safetensors")) == 1):
+        return [SINGLE]
+    if INDEX not in listing:
+        raise no_weights_error(model, listing)
+    if not (folder / INDEX).is_file():
+        return [INDEX]
+    shards = sorted({str(PurePosixPath(shard)) for shard in read_index(folder).values()})
+    if SINGLE in listing and (SINGLE not in shards or not set(shards) <= set(listing)):
+        return [SINGLE]  # the index is left from an earlier save
+    if absent := set(shards).difference(listing):
+        raise CheckpointError(
+            f"The index of {model} names {min(absent)}, which it lacks. Try another revision."
+        )
+    return shards
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """The shard of each tensor, by the folder's index."""
+    path = folder / INDEX
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise CheckpointError(f'{path} has no "weight_map" of tensor names to files. {RESTORE}')
+    for tensor, shard in shards.items():
+        # The name is judged, not its target: the Hub's cache links every file to one elsewhere.
+        if not _is_inside(shard):
+            raise CheckpointError(
+                f"{path} puts {tensor!r} in {shard!r}, which is not a file inside the folder. "
+                "Move the shard beside the index and name it without a path."
+            )
+    return shards
+
+
+def no_weights_error(model: str, file_names: Collection[str]) -> CheckpointError:
+    """Why a model with these files has nothing to load."""
+    problem = f"{model} has neither {SINGLE} nor {INDEX}"
+    if other := other_weights(file_names):
+        return CheckpointError(f"{problem}, only {other}")
+    if stray := sorted(fnmatch.filter(file_names, "*.safetensors")):
+        return CheckpointError(
+            f"{problem}, only {stray[0]}. "
+            f"Add the index that belongs to it, or rename it to {SINGLE} if it holds the whole model."
+        )
+    return CheckpointError(f"{problem}. Download the model's weights, or name the folder that holds them.")
+
+
+def _is_inside(shard: object) -> bool:
+    if not isinstance(shard, str) or "\\" in shard or "\0" in shard:
+        return False
+    path = PurePosixPath(shard)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts

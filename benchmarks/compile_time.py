@@ -23,13 +23,13 @@ from tpullm.tools.compile.topology import abstract_mesh
 from tpullm.weights.config import ModelConfig
 
 
-def time_warmup(blueprint: build.Blueprint, target: str) -> Counter[str]:
+def time_warmup(setup: build.ModelSetup, target: str) -> Counter[str]:
     """Runs the real `warmup()`, in which each program is built once and then returns zeros."""
     totals: Counter[str] = Counter()
     real_jit = Compiler.jit
 
     def typed(leaf):
-        return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else described(leaf, blueprint.mesh)
+        return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else described(leaf, setup.mesh)
 
     def result(leaf):
         return pools.get(leaf.shape) or np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
@@ -54,11 +54,11 @@ def time_warmup(blueprint: build.Blueprint, target: str) -> Counter[str]:
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(Compiler, "jit", jit))
-        stack.enter_context(jax.sharding.use_abstract_mesh(blueprint.mesh.abstract_mesh))
-        executor = blueprint.executor(blueprint.shapes, blueprint.limits, blueprint.shapes.vocab_size)
+        stack.enter_context(jax.sharding.use_abstract_mesh(setup.mesh.abstract_mesh))
+        executor = setup.executor(setup.shapes, setup.limits, setup.shapes.vocab_size)
         pools = {pool.shape: pool for pool in executor.pools.types()}
         stack.enter_context(mock.patch.object(executor, "_caches", executor.pools.types()))
-        stack.enter_context(mock.patch("tpullm.executor.sampler.Selector._processed", lambda _, x, *rest: x))
+        stack.enter_context(mock.patch("tpullm.executor.sampler.Sampler._processed", lambda _, x, *rest: x))
         stack.enter_context(mock.patch("jax.set_mesh", lambda mesh: ExitStack()))
         executor.warmup()
     return totals
@@ -78,10 +78,10 @@ if __name__ == "__main__":
     mesh = platform.mesh_of(jax.devices()) if given.stand_in else abstract_mesh("TPU v6 lite", given.devices)
     config = EngineConfig(max_model_len=8192, num_blocks=2048, kernels="xla" if given.stand_in else "auto")
     with mock.patch.object(build, "platform_of", lambda device: platform.TPU):
-        blueprint = build.Blueprint(ModelConfig.read(given.folder), config, mesh)
+        setup = build.ModelSetup(ModelConfig.read(given.folder), config, mesh)
     if given.one_program:
-        blueprint.platform = platform.TPU
-    totals = time_warmup(blueprint, "cpu" if given.stand_in else "tpu")
+        setup.platform = platform.TPU
+    totals = time_warmup(setup, "cpu" if given.stand_in else "tpu")
     print(f"{totals['programs']} programs; traced and lowered in {totals['lowering']:.1f} s of CPU")
     if given.stand_in:
         print(f"compiled FOR A CPU, as a stand-in, in {totals['compiling']:.1f} s of CPU")

@@ -9,7 +9,7 @@ import numpy as np
 
 from tpullm import Engine, SamplingParams
 from tpullm.batch.loop import origins
-from tpullm.batch.sampling import Selected
+from tpullm.batch.sampling import SamplerOutput
 from tpullm.testing import ToyModel
 
 CASES = {
@@ -29,12 +29,12 @@ class Instant:
     def forward(self, batch):
         return batch
 
-    def begin_select(self, batch, selection):
+    def start_sampling(self, batch, sampling):
         return batch
 
-    def select(self, batch, selection):
-        tokens = (selection.seeds[:, 0] % 52)[origins(batch)]
-        return Selected(batch.draw_indices, tokens, np.ones(len(tokens), bool))
+    def sample(self, batch, sampling):
+        tokens = (sampling.seeds[:, 0] % 52)[origins(batch)]
+        return SamplerOutput(batch.logits_indices, tokens, np.ones(len(tokens), bool))
 
     def pool_lost(self):
         return False

@@ -10,11 +10,11 @@ shapes.install()
 
 # What differs between versions: JAX's compiler and FFI, Orbax, and Python's tracing and `re`.
 BOTH_VERSIONS = (
-    "core/",
-    "grammar/",
+    "engine/test_",
+    "text/grammar/",
     "kernels/cpu/",
     "kernels/test_pallas.py",
-    "runtime/",
+    "executor/",
     "training/test_checkpoints.py",
 )
 
@@ -46,10 +46,10 @@ def true_shapes():
 def installed():
     """The native kernels that were built with the package."""
     from tpullm.kernels.cpu.library import Unavailable, open_library
-    from tpullm.kernels.cpu.native import NativeKernels
+    from tpullm.kernels.cpu.native import NativeBackend
 
     try:
-        return NativeKernels.of(open_library())
+        return NativeBackend.of(open_library())
     except Unavailable as reason:
         pytest.skip(f"the native kernels cannot run, because {reason}")
 

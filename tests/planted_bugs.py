@@ -72,13 +72,13 @@ BUGS = {
     ),
     "hit skips prompt logprobs": (
         "sched/planner.py",
-        "min(sample.first_owed, sample.captures.end)",
+        "min(sample.first_logits_position, sample.captures.end)",
         "min(sample.num_tokens - 1, sample.captures.end)",
     ),
     "hit skips hidden states": (
         "sched/planner.py",
-        "min(sample.first_owed, sample.captures.end)",
-        "sample.first_owed",
+        "min(sample.first_logits_position, sample.captures.end)",
+        "sample.first_logits_position",
     ),
     "hash ignores the picture": ("sched/blocks.py", ".tobytes() + contents)", ".tobytes())"),
     "hash ignores the adapter": ("sched/blocks.py", "spec.adapter and spec.adapter.key", "None"),
@@ -93,7 +93,7 @@ BUGS = {
     "fork computes everything again": ("engine/forks.py", "core.add(request, parent)", "core.add(request)"),
     "admission ignores the budget": (
         "sched/planner.py",
-        "(end := self._reach(sample, start, parting, tables))",
+        "(end := self._reach(sample, start, prefix_branch_point, tables))",
         "(end := sample.num_tokens)",
     ),
     "output outgrows the pool": (

@@ -20,7 +20,7 @@ from jaxtyping import AbstractArray, AnnotationError, jaxtyped
 
 CALLS_CHECKED = 50
 """Of each function, in each test."""
-MALFORMED_ON_PURPOSE = {"Selected", "Scores"}
+MALFORMED_ON_PURPOSE = {"SamplerOutput", "Scores"}
 """The engine must refuse these itself, when an executor gets them wrong."""
 
 calls = Counter()

@@ -12,7 +12,7 @@ from tests.helpers import finals, greedy
 from tests.tiny_models import CONFIG
 from tpullm import Engine, register_model
 from tpullm.config import GIB, CacheGroup, EngineConfig, Limits
-from tpullm.executor.build import Blueprint
+from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import mesh_of
 from tpullm.executor.groups import CacheLayout, pool_sizes_in
 from tpullm.kernels.contract import AttentionSpec
@@ -98,24 +98,24 @@ def qwen3_5(**options):
         "tie_word_embeddings": True,
         "vocab_size": 248320,
     }
-    return Blueprint(ModelConfig(config), EngineConfig(**options), mesh_of(jax.devices()[:1]))
+    return ModelSetup(ModelConfig(config), EngineConfig(**options), mesh_of(jax.devices()[:1]))
 
 
-def bytes_of(blueprint, limits):
-    return limits.num_states * blueprint.layout.slot_bytes + limits.num_blocks * blueprint.page_bytes[0]
+def bytes_of(setup, limits):
+    return limits.num_states * setup.layout.slot_bytes + limits.num_blocks * setup.page_bytes[0]
 
 
 def test_states_grow_with_free_memory_and_cost_none_until_they_are_written(installed):
-    blueprint = qwen3_5()
-    assert blueprint.layout.slot_bytes == 18 * 16 * (128 * 128 + 3 * 384) * 4
-    fitted = {gib: blueprint.fit_pool(gib * GIB) for gib in (4, 8, 16, 1000)}
+    setup = qwen3_5()
+    assert setup.layout.slot_bytes == 18 * 16 * (128 * 128 + 3 * 384) * 4
+    fitted = {gib: setup.fit_pool(gib * GIB) for gib in (4, 8, 16, 1000)}
     for gib, limits in fitted.items():
-        assert bytes_of(blueprint, limits) <= (gib * GIB - blueprint.weight_bytes) / 2
+        assert bytes_of(setup, limits) <= (gib * GIB - setup.weight_bytes) / 2
     assert fitted[4].num_states < fitted[8].num_states < fitted[16].num_states == fitted[1000].num_states
     assert fitted[16].num_states >= 2 * 128 + 2 * 32, "128 conversations, of which 32 run"
 
     before = psutil.Process().memory_info().rss
-    caches = jax.block_until_ready(blueprint.pools(fitted[8]).new_caches())
+    caches = jax.block_until_ready(setup.pools(fitted[8]).new_caches())
     assert psutil.Process().memory_info().rss - before < sum(x.nbytes for x in jax.tree.leaves(caches)) / 10
 
 

@@ -1,4 +1,4 @@
-"""What `Kernels` must give for matrices, experts, adapters and split logits. Also run on real devices."""
+"""What `Backend` must give for matrices, experts, adapters and split logits. Also run on real devices."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.kernels.cpu.cases import ACTIVATIONS, FLOAT32, exact_rows
 from tests.layers.devices import mesh_of
-from tpullm.batch.sampling import NO_TOKEN, Selection
+from tpullm.batch.sampling import NO_TOKEN, SamplingMetadata
 from tpullm.executor.sharded_sampler import SPLIT
 from tpullm.kernels.backend import XLA
 from tpullm.kernels.xla.sharded_sampling import ShardedChoice
@@ -56,7 +56,7 @@ def check_low_rank(kernels, slots, inputs, outputs, counts=None, rank=8):
 
 def check_sharded_choice(devices, vocab_size, num_tokens):
     """Against whole rows, on one device."""
-    s = Selection.of([(*SETTINGS[i % 6], i, 3, i // 6, NO_TOKEN) for i in range(300)])
+    s = SamplingMetadata.of([(*SETTINGS[i % 6], i, 3, i // 6, NO_TOKEN) for i in range(300)])
     settings = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters)
     logits = np.random.default_rng(0).normal(0, 2, (300, vocab_size)).astype("f4").round(1)  # with ties
     logits[::5, ::3] = -np.inf

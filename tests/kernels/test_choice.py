@@ -4,16 +4,16 @@ import jax
 import numpy as np
 import pytest
 
-from tpullm.batch.sampling import NO_TOKEN, Selection
-from tpullm.kernels.xla import sampling_ops as choice
+from tpullm.batch.sampling import NO_TOKEN, SamplingMetadata
+from tpullm.kernels.xla import sampling_ops
 from tpullm.testing.toy_model import token_probabilities
 
 DRAWS, VOCAB = 6000, 600
-sample = jax.jit(choice.sample)
+sample = jax.jit(sampling_ops.sample)
 
 
 def selection(temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
-    return Selection.of(
+    return SamplingMetadata.of(
         [(temperature, top_p, min_p, top_k, i % 50, -7, i // 50, NO_TOKEN) for i in range(DRAWS)]
     )
 

@@ -21,10 +21,10 @@ from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.operands import DeviceMatrix
 from tpullm.kernels.pallas import PallasAttention, Tile, Tiles, copies, low_rank, matmul
 from tpullm.kernels.pallas.copies import Load
-from tpullm.kernels.pallas.suite import PallasKernels
+from tpullm.kernels.pallas.suite import PallasBackend
 
 pytestmark = pytest.mark.both_versions
-INTERPRETED = PallasKernels.of(None)
+INTERPRETED = PallasBackend.of(None)
 STRICT = pltpu.InterpretParams(uninitialized_memory="nan", out_of_bounds_reads="raise")
 thorough = partial(pytest.param, marks=pytest.mark.thorough)
 
@@ -58,7 +58,7 @@ def test_float32_and_many_rows_or_none(kind, counts):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int8", "channel", "block"])
 def test_the_narrow_types_of_7x(kind):
-    check_matmul(PallasKernels.of("TPU7x", True), MatrixCase(kind, 40, 2, 128, BFLOAT16), [3])
+    check_matmul(PallasBackend.of("TPU7x", True), MatrixCase(kind, 40, 2, 128, BFLOAT16), [3])
 
 
 @pytest.mark.slow
@@ -80,7 +80,7 @@ def test_adapters(slots, counts, narrow_tiles):
 
 def test_groups_that_fill_no_register_are_refused():
     with pytest.raises(ConfigError, match="multiple of 16 inputs.*groups of 8"):
-        PallasKernels.of("TPU v6 lite").pack(MatrixCase("uint4", 8, 2, 8).make()[0])
+        PallasBackend.of("TPU v6 lite").pack(MatrixCase("uint4", 8, 2, 8).make()[0])
 
 
 @pytest.fixture
@@ -139,7 +139,7 @@ def by_formula(function, arguments, load):
     ],
 )
 def test_a_matmul_copies_what_its_formula_says(kind, outputs, counts, copied, narrow_tiles):
-    kernels, experts = PallasKernels.of(None, STRICT), len(counts) * (len(counts) > 1)
+    kernels, experts = PallasBackend.of(None, STRICT), len(counts) * (len(counts) > 1)
     matrix = kernels.pack(MatrixCase(kind, outputs, 2, 32, BFLOAT16, experts, bias=True).make()[0])
     x = jnp.ones((128 if experts else counts[0], 64))
 
@@ -152,7 +152,7 @@ def test_a_matmul_copies_what_its_formula_says(kind, outputs, counts, copied, na
 @pytest.mark.slow
 @pytest.mark.parametrize(("used", "rows"), [(2, 128), thorough(0, 8), thorough(1, 128), thorough(3, 8)])
 def test_adapters_copy_the_slots_in_use_alone(used, rows, copied, narrow_tiles):
-    kernels, slots = PallasKernels.of(None, STRICT), jnp.arange(rows) % (used + 1) - 1
+    kernels, slots = PallasBackend.of(None, STRICT), jnp.arange(rows) % (used + 1) - 1
     few, many = ([jnp.ones((rows, 16)), jnp.ones((n, 8, 16)), jnp.ones((n, 8, 256)), slots] for n in (4, 64))
     expected = by_formula(kernels.low_rank, few, Load(adapters=used))
     assert (
@@ -177,7 +177,7 @@ def test_attention_copies_what_its_formula_says(window, copied):
 @pytest.mark.parametrize("chip", ["tpu7x", thorough("v5e"), thorough("v6e")])
 @pytest.mark.parametrize("experts", [0, thorough(2)])
 def test_every_encoding_lowers(chip, experts):
-    kernels = PallasKernels.of(CHIPS[chip])
+    kernels = PallasBackend.of(CHIPS[chip])
     for kind in KINDS[not experts :]:
         form, *arrays = kernels.pack(MatrixCase(kind, 2880, 2, 128, BFLOAT16, experts, bias=True).make()[0])
 

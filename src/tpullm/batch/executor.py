@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 from tpullm.batch.inputs import Batch
 from tpullm.batch.media import Features, Pixels
-from tpullm.batch.sampling import Selected, Selection
+from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 
 Hidden = TypeVar("Hidden")
 
@@ -35,11 +35,11 @@ class Executor(PoolOwner, Protocol[Hidden]):
     def forward(self, batch: Batch) -> Hidden:
         """Write the batch's KV, and return a handle on the model's state at the draws."""
 
-    def begin_select(self, hidden: Hidden, selection: Selection) -> Hidden:
-        """Queue what can be queued of `select` without waiting for the device."""
+    def start_sampling(self, hidden: Hidden, sampling: SamplingMetadata) -> Hidden:
+        """Queue what can be queued of `sample` without waiting for the device."""
         return hidden
 
-    def select(self, hidden: Hidden, selection: Selection) -> Selected: ...
+    def sample(self, hidden: Hidden, sampling: SamplingMetadata) -> SamplerOutput: ...
 
 
 class Instruments:

@@ -13,7 +13,7 @@ from tpullm.batch.media import Features
 from tpullm.batch.plan import Row
 from tpullm.batch.ragged import Ragged
 from tpullm.batch.sampling import Loop
-from tpullm.batch.sites import Function
+from tpullm.batch.sites import TracedFunction
 
 NO_ADAPTER = -1
 
@@ -34,12 +34,12 @@ class Steer(NamedTuple):
     vector: Float32[np.ndarray, "hidden"]
 
 
-class Editing(NamedTuple):
+class ActivationEdit(NamedTuple):
     """At these tokens of a batch, a site's value becomes what `function` makes of it."""
 
     tokens: range
     site: str
-    function: Function
+    function: TracedFunction
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,7 @@ class Batch:
     token_ids: Int32[np.ndarray, "tokens"]
     groups: tuple[Ragged, ...]
     """The layout in each cache group. They differ only in their blocks."""
-    draw_indices: Int32[np.ndarray, "draws"]
+    logits_indices: Int32[np.ndarray, "draws"]
     """Each draw's place in `token_ids`, ascending."""
     rope_positions: Int32[np.ndarray, "3 tokens"] | None = None
     """For M-RoPE, if any differ from the tokens' positions in their sequences."""
@@ -67,7 +67,7 @@ class Batch:
     """How many tokens were dropped before each. The layouts leave them out, and `positions` counts them."""
     captures: tuple[str, ...] = ()
     """The sites besides `taps` whose values are wanted, at every token."""
-    edits: tuple[Editing, ...] = ()
+    edits: tuple[ActivationEdit, ...] = ()
     depths: tuple[int, ...] = ()
     """If any row wants no logits: how many layers each such row needs, and 0 for the others."""
     loop: "Loop | None" = None

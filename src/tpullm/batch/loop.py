@@ -8,22 +8,22 @@ from jaxtyping import Bool, Int, Int32
 
 from tpullm.batch.inputs import Batch
 from tpullm.batch.ragged import Ragged
-from tpullm.batch.sampling import Edits, Loop, Masks, Scores, Selected, Selection
+from tpullm.batch.sampling import LogitAdjustments, Loop, Masks, SamplerOutput, SamplingMetadata, Scores
 
-ByDraw = TypeVar("ByDraw", Masks, Edits)
+ByDraw = TypeVar("ByDraw", Masks, LogitAdjustments)
 
 
 def origins(batch: Batch) -> Int[np.ndarray, "results"]:
     """For each entry of a step's results, the draw of `batch` that it is or follows."""
-    counts = np.ones(len(batch.draw_indices), int)
+    counts = np.ones(len(batch.logits_indices), int)
     if batch.loop:
         counts[batch.loop.draws] = batch.loop.num_steps
     return np.arange(len(counts)).repeat(counts)
 
 
-def selection_at(selection: Selection, draws: Int[np.ndarray, "looped"]) -> Selection:
+def selection_at(sampling: SamplingMetadata, draws: Int[np.ndarray, "looped"]) -> SamplingMetadata:
     """For these draws alone, which need nothing of the host."""
-    places = np.full(len(selection.given), -1, np.int32)
+    places = np.full(len(sampling.given), -1, np.int32)
     places[draws] = np.arange(len(draws))
 
     def moved(part: ByDraw | None) -> ByDraw | None:
@@ -31,10 +31,10 @@ def selection_at(selection: Selection, draws: Int[np.ndarray, "looped"]) -> Sele
             return None
         return type(part)(places[part.draws[kept]], *(getattr(part, n)[kept] for n in part.__slots__[1:]))
 
-    s = selection
+    s = sampling
     columns = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters, s.given)
     return replace(
-        Selection(*(column[draws] for column in columns)),  # type: ignore[arg-type]
+        SamplingMetadata(*(column[draws] for column in columns)),  # type: ignore[arg-type]
         num_logprobs=s.num_logprobs,
         masks=moved(s.masks),
         bias=moved(s.bias),
@@ -60,15 +60,15 @@ def later_pass(batch: Batch, loop: Loop, step: int, part: slice = slice(None)) -
 
 def with_loop(
     batch: Batch,
-    first: Selected | None,
+    first: SamplerOutput | None,
     token_ids: Int32[np.ndarray, "looped steps"],
     finite: Bool[np.ndarray, "looped steps"],
     scores: Scores | None,
-) -> Selected:
+) -> SamplerOutput:
     """A step's results, from the loop's and those of the batch's own draws, if the loop lacks any of them."""
     assert batch.loop
     source = origins(batch)
-    starts = source.searchsorted(np.arange(len(batch.draw_indices)))
+    starts = source.searchsorted(np.arange(len(batch.logits_indices)))
     steps = np.arange(token_ids.shape[1])
     real = steps < batch.loop.num_steps[:, None]
     places = (starts[batch.loop.draws, None] + steps)[real]
@@ -82,7 +82,7 @@ def with_loop(
         before = first.scores if first else None
         scores = Scores(*(merged(getattr(before, n, None), getattr(scores, n)) for n in Scores.__slots__))
     if first is None:
-        return Selected(batch.draw_indices, merged(None, token_ids), merged(None, finite), scores)
+        return SamplerOutput(batch.logits_indices, merged(None, token_ids), merged(None, finite), scores)
     return replace(
         first,
         token_ids=merged(first.token_ids, token_ids),

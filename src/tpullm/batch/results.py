@@ -11,14 +11,14 @@ from tpullm.batch.inputs import Batch
 from tpullm.batch.loop import origins
 from tpullm.batch.media import EncoderInput, Features
 from tpullm.batch.plan import StepPlan
-from tpullm.batch.sampling import NO_TOKEN, Scores, Selected, Selection
+from tpullm.batch.sampling import NO_TOKEN, SamplerOutput, SamplingMetadata, Scores
 from tpullm.batch.sites import RESID_POST, site_name
 from tpullm.config import ModelVocabulary
 from tpullm.errors import ExecutorError
 
 
 @dataclass(frozen=True)
-class Results:
+class CheckedOutput:
     """Lists have one entry a draw. A draw in `errors` has no token."""
 
     token_ids: list[int]
@@ -34,14 +34,19 @@ class Results:
 
     @classmethod
     def of(
-        cls, selected: object, plan: StepPlan, batch: Batch, selection: Selection, vocabulary: ModelVocabulary
-    ) -> "Results":
+        cls,
+        sampler_output: object,
+        plan: StepPlan,
+        batch: Batch,
+        sampling: SamplingMetadata,
+        vocabulary: ModelVocabulary,
+    ) -> "CheckedOutput":
         """Raises ExecutorError for a result that does not fit the step. A bad value fails its draw alone."""
-        if not isinstance(selected, Selected):
-            raise ExecutorError(f"select() returned {type(selected).__name__}, not Selected")
-        given = selection.given[origins(batch)] if batch.loop else selection.given
-        _check_layout(selected, plan, batch, selection, len(given), vocabulary.size)
-        tokens, scores = selected.token_ids, selected.scores
+        if not isinstance(sampler_output, SamplerOutput):
+            raise ExecutorError(f"sample() returned {type(sampler_output).__name__}, not SamplerOutput")
+        given = sampling.given[origins(batch)] if batch.loop else sampling.given
+        _check_layout(sampler_output, plan, batch, sampling, len(given), vocabulary.size)
+        tokens, scores = sampler_output.token_ids, sampler_output.scores
         chosen = given == NO_TOKEN
         invalid = chosen & ((tokens < 0) | (tokens >= vocabulary.num_tokens))
         errors = {
@@ -57,12 +62,12 @@ class Results:
             sound[:, 0] &= scores.token_ids[:, 0] == np.where(chosen, tokens, given)
             for draw in np.flatnonzero(~sound.all(axis=1)).tolist():
                 errors.setdefault(draw, "the executor returned logprobs for the wrong tokens, or NaN")
-        corrupt = np.flatnonzero(~selected.finite).tolist()
+        corrupt = np.flatnonzero(~sampler_output.finite).tolist()
         errors.update(dict.fromkeys(corrupt, "the model's logits held NaN or an infinity"))
-        errors.update(selected.errors)
+        errors.update(sampler_output.errors)
         columns = (scores.token_ids, scores.logprobs, scores.ranks) if scores else ((), (), ())
         ids, logprobs, ranks = (np.asarray(column).tolist() for column in columns)
-        notes = (_captured(selected, batch), selected.entropies, selected.permitted)
+        notes = (_captured(sampler_output, batch), sampler_output.entropies, sampler_output.permitted)
         return cls(tokens.tolist(), errors, corrupt, ids, logprobs, ranks, *notes)
 
 
@@ -73,19 +78,19 @@ def check_features(features: object, job: EncoderInput, hidden_size: int) -> Fea
     return features
 
 
-def _captured(selected: Selected, batch: Batch) -> dict[str, Shaped[np.ndarray, "tokens ..."]]:
+def _captured(sampler_output: SamplerOutput, batch: Batch) -> dict[str, Shaped[np.ndarray, "tokens ..."]]:
     for site in batch.captures:
-        values = selected.captured.get(site)
+        values = sampler_output.captured.get(site)
         if not isinstance(values, np.ndarray) or values.shape[:1] != batch.token_ids.shape:
             raise ExecutorError(f"captured[{site!r}] must have a row for each token, got {_kind(values)}")
     if not batch.taps:
-        return dict(selected.captured)
-    states = selected.hidden_states
+        return dict(sampler_output.captured)
+    states = sampler_output.hidden_states
     if not _is_float32(states, len(batch.token_ids)) or len(states) != len(batch.taps):
         wanted = f"float32[{len(batch.taps)}, {len(batch.token_ids)}, hidden]"
         raise ExecutorError(f"hidden_states must be a NumPy array of {wanted}, got {_kind(states)}")
     return {
-        **selected.captured,
+        **sampler_output.captured,
         **{site_name(n, RESID_POST): x for n, x in zip(batch.taps, states, strict=True)},
     }
 
@@ -104,18 +109,23 @@ def _kind(array: object) -> str:
 
 
 def _check_layout(
-    selected: Selected, plan: StepPlan, batch: Batch, selection: Selection, count: int, vocab_size: int
+    sampler_output: SamplerOutput,
+    plan: StepPlan,
+    batch: Batch,
+    sampling: SamplingMetadata,
+    count: int,
+    vocab_size: int,
 ) -> None:
-    scores, num_logprobs = selected.scores, selection.num_logprobs
+    scores, num_logprobs = sampler_output.scores, sampling.num_logprobs
     arrays: list[tuple[str, object, type, tuple[int, ...]]] = [
-        ("draw_indices", selected.draw_indices, np.int32, batch.draw_indices.shape),
-        ("token_ids", selected.token_ids, np.int32, (count,)),
-        ("finite", selected.finite, np.bool_, (count,)),
+        ("logits_indices", sampler_output.logits_indices, np.int32, batch.logits_indices.shape),
+        ("token_ids", sampler_output.token_ids, np.int32, (count,)),
+        ("finite", sampler_output.finite, np.bool_, (count,)),
     ]
-    if selection.wants_entropies:
-        arrays.append(("entropies", selected.entropies, np.float32, (count,)))
-    if selection.wants_permitted:
-        arrays.append(("permitted", selected.permitted, np.uint32, (count, -(-vocab_size // 32))))
+    if sampling.wants_entropies:
+        arrays.append(("entropies", sampler_output.entropies, np.float32, (count,)))
+    if sampling.wants_permitted:
+        arrays.append(("permitted", sampler_output.permitted, np.uint32, (count, -(-vocab_size // 32))))
     if num_logprobs is not None and isinstance(scores, Scores):
         arrays += [
             ("scores.token_ids", scores.token_ids, np.int32, (count, 1 + num_logprobs)),
@@ -124,7 +134,7 @@ def _check_layout(
         ]
     elif num_logprobs is not None or scores is not None:
         raise ExecutorError(
-            f"select() returned scores of {type(scores).__name__} for num_logprobs={num_logprobs}"
+            f"sample() returned scores of {type(scores).__name__} for num_logprobs={num_logprobs}"
         )
 
     for name, array, dtype, shape in arrays:
@@ -139,14 +149,14 @@ def _check_layout(
                 else f"ending with {_owner(plan, count - 1)}"
             )
             raise ExecutorError(f"{name} has shape {array.shape} for a step of shape {shape}, {place}")
-    for draw in np.flatnonzero(selected.draw_indices != batch.draw_indices)[:1]:
+    for draw in np.flatnonzero(sampler_output.logits_indices != batch.logits_indices)[:1]:
         first = int(origins(batch).searchsorted(draw))
         raise ExecutorError(f"the results are out of order, first at {_owner(plan, first)}")
-    if not isinstance(selected.errors, Mapping) or not all(
+    if not isinstance(sampler_output.errors, Mapping) or not all(
         type(draw) is int and 0 <= draw < count and isinstance(text, str)
-        for draw, text in selected.errors.items()
+        for draw, text in sampler_output.errors.items()
     ):
-        raise ExecutorError(f"errors must map draws below {count} to messages, got {selected.errors!r}")
+        raise ExecutorError(f"errors must map draws below {count} to messages, got {sampler_output.errors!r}")
 
 
 def _owner(plan: StepPlan, draw: int) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float32, Int32, Shaped, UInt32
 
-from tpullm.batch.sites import Function
+from tpullm.batch.sites import TracedFunction
 from tpullm.params import LogitsProcessor
 
 NO_TOKEN = -1
@@ -27,7 +27,7 @@ class Masks:
 
 
 @dataclass(frozen=True, slots=True)
-class Edits:
+class LogitAdjustments:
     """Changes to single logits, each named once: `x` becomes `x / penalty` if positive, else
     `x * penalty`, and then `shift` is added."""
 
@@ -63,7 +63,7 @@ class Processing:
 
 
 @dataclass(frozen=True, slots=True)
-class Selection:
+class SamplingMetadata:
     """How to choose a token at each draw. Randomness is a function of `seeds` and `counters` alone."""
 
     temperature: Float32[np.ndarray, "draws"]
@@ -78,16 +78,16 @@ class Selection:
     num_logprobs: int | None = None
     """How many of the likeliest tokens to report beside each draw's own. None reports no logprobs."""
     masks: Masks | None = None
-    bias: Edits | None = None
+    bias: LogitAdjustments | None = None
     processing: tuple[Processing, ...] = ()
-    penalties: Edits | None = None
-    transforms: Mapping[int, Function] = field(default_factory=dict)
+    penalties: LogitAdjustments | None = None
+    transforms: Mapping[int, TracedFunction] = field(default_factory=dict)
     """By draw. They come last."""
     wants_entropies: bool = False
     wants_permitted: bool = False
 
     @classmethod
-    def of(cls, settings: Sequence[Settings], **rest: Any) -> "Selection":
+    def of(cls, settings: Sequence[Settings], **rest: Any) -> "SamplingMetadata":
         table = np.fromiter(chain.from_iterable(settings), np.float64).reshape(len(settings), -1)
         floats, ints = table[:, :3].astype(np.float32), table[:, 3:].astype(np.int32)
         return cls(
@@ -107,13 +107,13 @@ class Loop:
     draws: Int32[np.ndarray, "looped"]
     """The last of each."""
     num_steps: Int32[np.ndarray, "looped"]
-    selection: Selection
+    sampling: SamplingMetadata
     """For their first tokens. At each later one the counters and the penalties move on, and nothing else."""
     stop_ids: Int32[np.ndarray, "looped stops"]
     """The first few, padded with NO_TOKEN. They only save work, since the host finds every ending."""
     penalties: Float32[np.ndarray, "looped 3"]
     """Repetition, frequency and presence."""
-    seen: Edits | None
+    seen: LogitAdjustments | None
     """Of the tokens that are penalized so far: `shift` is a half more than their count in the output."""
     rope_offsets: Int32[np.ndarray, "looped"] | None
     """For M-RoPE, how far a new token's position there is from that in its sequence."""
@@ -131,8 +131,8 @@ class Scores:
 
 
 @dataclass(frozen=True, slots=True)
-class Selected:
-    draw_indices: Int32[np.ndarray, "draws"]
+class SamplerOutput:
+    logits_indices: Int32[np.ndarray, "draws"]
     """The batch's own, so that a result in the wrong order is caught."""
     token_ids: Int32[np.ndarray, "draws"]
     """NO_TOKEN where none was permitted."""

@@ -14,7 +14,7 @@ EXPERTS = "experts"
 
 
 @dataclass(frozen=True)
-class Function:
+class TracedFunction:
     """A user's JAX function, traced. Those that compute the same from the same values have equal keys."""
 
     key: bytes

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from tpullm.batch.plan import Row, StepPlan
-from tpullm.batch.results import Results
+from tpullm.batch.results import CheckedOutput
 from tpullm.bench.simulator import StepTime
 from tpullm.config import Limits
 from tpullm.errors import TraceError
@@ -128,7 +128,7 @@ class _Steps(Watcher):
     def planned(self, step: int, decision: Decision, now: float) -> None:
         self._began = now
 
-    def executed(self, decision: Decision, results: Results, now: float) -> None:
+    def executed(self, decision: Decision, results: CheckedOutput, now: float) -> None:
         self.plans.append(decision.plan)
         self._times.append((self._began, now))
 

@@ -13,7 +13,7 @@ from tpullm.batch.inputs import Batch
 from tpullm.batch.loop import origins
 from tpullm.batch.media import Features, Pixels
 from tpullm.batch.plan import StepPlan
-from tpullm.batch.sampling import Selected, Selection
+from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 from tpullm.config import EngineConfig, Limits, ModelVocabulary
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import LoadedModel
@@ -100,11 +100,11 @@ class _NoModel(Executor[Batch]):
     def forward(self, batch: Batch) -> Batch:
         return batch
 
-    def select(self, batch: Batch, selection: Selection) -> Selected:
+    def sample(self, batch: Batch, sampling: SamplingMetadata) -> SamplerOutput:
         count, scores = len(origins(batch)), None
-        if selection.num_logprobs is not None:
-            raise check.refuse("logprobs on the simulator", selection.num_logprobs, "None")
-        return Selected(batch.draw_indices, np.zeros(count, np.int32), np.ones(count, bool), scores)
+        if sampling.num_logprobs is not None:
+            raise check.refuse("logprobs on the simulator", sampling.num_logprobs, "None")
+        return SamplerOutput(batch.logits_indices, np.zeros(count, np.int32), np.ones(count, bool), scores)
 
     def pool_lost(self) -> bool:
         return False

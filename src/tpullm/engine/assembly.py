@@ -13,13 +13,13 @@ from tpullm.engine.core import Core
 from tpullm.engine.loading import open_model
 from tpullm.engine.tracing.live_file import checked_path
 from tpullm.engine.tracing.recorder import Recorder
-from tpullm.engine.validation import Intake
+from tpullm.engine.validation import RequestValidator
 from tpullm.errors import ConfigError
 from tpullm.sched.policies import check_policy, drops_blocks, limits_under
 from tpullm.text.chat.call_formats import PARSERS
 
 
-def assemble(given: Mapping[str, Any]) -> tuple[Core, Intake, Recorder | None]:
+def assemble(given: Mapping[str, Any]) -> tuple[Core, RequestValidator, Recorder | None]:
     """`given` has the arguments of `Engine`. A wrong one is refused now, not after a long download."""
     speculative, policy = given["speculative_config"], given["scheduling_policy"]
     record, clock = given["record"], given["clock"]
@@ -52,4 +52,4 @@ def assemble(given: Mapping[str, Any]) -> tuple[Core, Intake, Recorder | None]:
         core.observers.append(recorder)
     if audited:
         core.observers.append(Auditor(core))
-    return core, Intake(model, config.max_logprobs, given["tool_call_parser"]), recorder
+    return core, RequestValidator(model, config.max_logprobs, given["tool_call_parser"]), recorder

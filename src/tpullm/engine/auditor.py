@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from tpullm.batch.inputs import Batch
-from tpullm.batch.results import Results
-from tpullm.batch.sampling import Selection
+from tpullm.batch.results import CheckedOutput
+from tpullm.batch.sampling import SamplingMetadata
 from tpullm.engine.core import Core
 from tpullm.engine.observer import Observer
 from tpullm.engine.replica import Replica
@@ -46,7 +46,7 @@ class Auditor(Observer):
     def aborted(self, requests: Sequence[Request]) -> None:
         self._note_endings(requests)
 
-    def executed(self, decision: Decision, results: Results, now: float) -> None:
+    def executed(self, decision: Decision, results: CheckedOutput, now: float) -> None:
         self._note_endings({sample.request for sample in decision.samples})
         self._states[decision.replica].executed({decision.sample_of(draw) for draw in results.corrupt})
 
@@ -60,14 +60,14 @@ class Auditor(Observer):
                 states.forget()
 
     def planned(self, step: int, decision: Decision, now: float) -> None:
-        self._note_endings({sample.request for sample in decision.outgrown})
+        self._note_endings({sample.request for sample in decision.out_of_kv})
 
-    def reserved(self, decision: Decision, batch: Batch, selection: Selection) -> None:
+    def reserved(self, decision: Decision, batch: Batch, sampling: SamplingMetadata) -> None:
         core, index = self._core, decision.replica
         _audit_replica(core, core.replicas[index])
         _raise_first(
             core,
-            plan_breaches(core.schedulers[index], decision, batch, selection, core.model.vocabulary.size),
+            plan_breaches(core.schedulers[index], decision, batch, sampling, core.model.vocabulary.size),
         )
         _raise_first(core, self._states[index].breaches(decision, batch))
         _raise_first(core, self._blocks[index].breaches(decision, core.model.limits.block_size))

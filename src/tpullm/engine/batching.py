@@ -7,22 +7,22 @@ import numpy as np
 from jaxtyping import Int32
 
 from tpullm.batch.executor import Executor
-from tpullm.batch.inputs import NO_ADAPTER, Batch, Editing, Insert, Steer
+from tpullm.batch.inputs import NO_ADAPTER, ActivationEdit, Batch, Insert, Steer
 from tpullm.batch.media import Features
 from tpullm.batch.plan import Row
 from tpullm.batch.results import check_features
-from tpullm.batch.sampling import Selection
+from tpullm.batch.sampling import SamplingMetadata
 from tpullm.batch.sites import RESID_POST, layer_and_kind
 from tpullm.engine.looping import loop_for
 from tpullm.sched.planner import Decision
 from tpullm.sched.request import RequestSpec
 
 
-def batch_for(decision: Decision, selection: Selection, block_size: int) -> Batch:
+def batch_for(decision: Decision, sampling: SamplingMetadata, block_size: int) -> Batch:
     rows, samples = decision.plan.rows, decision.samples
     batch = Batch.of(rows, block_size)
     if decision.loops:
-        batch = replace(batch, loop=loop_for(rows, samples, selection, block_size))
+        batch = replace(batch, loop=loop_for(rows, samples, sampling, block_size))
     if all(sample.request.spec.tokens_only for sample in samples):
         return batch
     specs = [sample.request.spec for sample in samples]
@@ -62,7 +62,7 @@ def batch_for(decision: Decision, selection: Selection, block_size: int) -> Batc
         taps=tuple(sorted(layer for layer, kind in map(layer_and_kind, owed) if kind == RESID_POST)),
         captures=tuple(sorted(site for site in owed if not site.endswith(RESID_POST))),
         edits=tuple(
-            Editing(range(at, at + row.num_tokens), site, function)
+            ActivationEdit(range(at, at + row.num_tokens), site, function)
             for row, spec, at in places
             for site, function in spec.hooks.edits.items()
         ),

@@ -102,7 +102,7 @@ class Engine(Displayed):
         record: bool | str | os.PathLike[str] = False,
         clock: Callable[[], float] | None = None,
     ) -> None:
-        self._core, self._intake, self._recorder = assemble(locals())
+        self._core, self._validator, self._recorder = assemble(locals())
 
     @classmethod
     def from_module(
@@ -138,7 +138,7 @@ class Engine(Displayed):
         """Queue a request and return its id. One that could never run raises RequestError."""
         core = self._core.open()
         request = core.new_request(
-            self._intake.spec(prompt, sampling_params, lora),
+            self._validator.spec(prompt, sampling_params, lora),
             check.optional_text("request_id", request_id),
             check.integer("priority", priority),
             None if arrival_time is None else check.number("arrival_time", arrival_time),
@@ -153,7 +153,7 @@ class Engine(Displayed):
         self, request_id: str, *, sample_index: int = 0, sampling_params: SamplingParams | None = None
     ) -> str:
         """Queue a request whose prompt is a live sample's tokens so far, and which starts from its KV."""
-        return fork(self._core.open(), self._intake, request_id, sample_index, sampling_params)
+        return fork(self._core.open(), self._validator, request_id, sample_index, sampling_params)
 
     def step(self) -> StepResult:
         """Plan, execute and commit one batch. If it raises, the engine steps on and loses no output."""
@@ -194,7 +194,7 @@ class Engine(Displayed):
         with `finish_reason="error"`, as a request that fails while it runs always does.
         """
         core = self._between_steps("generate")
-        specs = check_requests(split_prompts(prompts), sampling_params, lora, on_error, self._intake.spec)
+        specs = check_requests(split_prompts(prompts), sampling_params, lora, on_error, self._validator.spec)
         return run_to_end(core, specs, use_tqdm)
 
     @check.keywords(vllm_names.CALLS)
@@ -213,7 +213,7 @@ class Engine(Displayed):
         core = self._between_steps("as_completed")
         if isinstance(prompts, (str, bytes, Mapping)) or not isinstance(prompts, Iterable):
             raise check.refuse("prompts", prompts, "an iterable of prompts")
-        specs = check_lazily(prompts, sampling_params, lora, on_error, self._intake.spec)
+        specs = check_lazily(prompts, sampling_params, lora, on_error, self._validator.spec)
         return as_completed(core, enumerate(specs))
 
     @check.keywords(vllm_names.CALLS)
@@ -236,12 +236,14 @@ class Engine(Displayed):
         core = self._between_steps("chat")
 
         def spec(conversation: object, params: object, adapter: object) -> RequestSpec:
-            prompt = self._intake.chats.chat(tools, tool_choice, chat_template, chat_template_kwargs).prompt(
+            prompt = self._validator.chats.chat(
+                tools, tool_choice, chat_template, chat_template_kwargs
+            ).prompt(
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
             )
-            return self._intake.spec(prompt, params, adapter)
+            return self._validator.spec(prompt, params, adapter)
 
         return run_to_end(
             core,
@@ -260,7 +262,7 @@ class Engine(Displayed):
         chat_template_kwargs: Mapping[str, object] | None = None,
     ) -> Conversation:
         """A prompt that grows turn by turn, and keeps sampled ids as they are. See docs/tools.md."""
-        chat = self._intake.chats.chat(tools, tool_choice, chat_template, chat_template_kwargs)
+        chat = self._validator.chats.chat(tools, tool_choice, chat_template, chat_template_kwargs)
         return start_conversation(chat, messages)
 
     def parse_message(
@@ -271,7 +273,7 @@ class Engine(Displayed):
         chat_template: str | None = None,
     ) -> dict[str, Any]:
         """What `completion.message` would be, for a reply's text with its special tokens."""
-        return self._intake.chats.parse(text, tools, chat_template)
+        return self._validator.chats.parse(text, tools, chat_template)
 
     @check.keywords(vllm_names.CALLS)
     def stream(
@@ -279,7 +281,7 @@ class Engine(Displayed):
     ) -> Iterator[str]:
         """Yield one completion's text in pieces. It raises if the request fails, and aborts it if closed."""
         self._core.call("stream", self._core.visible)
-        spec = self._intake.spec(prompt, sampling_params, lora)
+        spec = self._validator.spec(prompt, sampling_params, lora)
         if spec.params.n != 1 or spec.rules.new_decoder is None:
             raise RequestError("stream yields one text, so it needs n=1, detokenize=True and a tokenizer")
         return stream_text(self._core, spec)
@@ -297,7 +299,7 @@ class Engine(Displayed):
         """Each prompt's `beam_width` best continuations, best first."""
         return beam_search(
             self._between_steps("beam_search"),
-            self._intake,
+            self._validator,
             split_prompts(prompts),
             check.integer("beam_width", beam_width, 1),
             check.integer("max_tokens", max_tokens, 1),
@@ -315,7 +317,7 @@ class Engine(Displayed):
     ) -> list[Score]:
         """How likely each continuation is after its context, or after the one context. Text or token ids."""
         return loglikelihood(
-            self._between_steps("loglikelihood"), self._intake, contexts, continuations, lora
+            self._between_steps("loglikelihood"), self._validator, contexts, continuations, lora
         )
 
     @check.keywords(vllm_names.CALLS)
@@ -335,7 +337,7 @@ class Engine(Displayed):
         core = self._between_steps("embed")
         pooler = embedder(core.model, pooling, normalize, prompt_name=prompt_name, instruction=instruction)
         specs = check_requests(
-            split_prompts(prompts), None, lora, on_error, partial(pooler.spec, self._intake)
+            split_prompts(prompts), None, lora, on_error, partial(pooler.spec, self._validator)
         )
         return pool_all(core, pooler, specs, use_tqdm)
 
@@ -352,7 +354,7 @@ class Engine(Displayed):
         core = self._between_steps("classify")
         pooler = classifier(core.model)
         specs = check_requests(
-            split_prompts(prompts), None, lora, on_error, partial(pooler.spec, self._intake)
+            split_prompts(prompts), None, lora, on_error, partial(pooler.spec, self._validator)
         )
         return pool_all(core, pooler, specs, use_tqdm)
 
@@ -405,11 +407,11 @@ class Engine(Displayed):
             raise config_check.refuse("an adapter's name", name, "a string")
         if not self._core.model.limits.max_loras:
             raise ConfigError("this engine has no room for adapters; build it with max_loras=1 or more")
-        self._intake.name_adapter(name, weights.read_adapter(path_or_params))
+        self._validator.name_adapter(name, weights.read_adapter(path_or_params))
 
     def remove_lora(self, name: str) -> None:
-        self._intake.adapter(name or "")
-        del self._intake.adapters[name]
+        self._validator.adapter(name or "")
+        del self._validator.adapters[name]
 
     @_in_turn
     def save_checkpoint(self, path: str | os.PathLike[str], *, extra: object = None) -> None:
@@ -500,7 +502,7 @@ class Engine(Displayed):
     def close(self) -> None:
         """Give back the memory of the weights and the pool. Live requests are dropped."""
         self._core.close()
-        self._intake.adapters.clear()
+        self._validator.adapters.clear()
 
     def __repr__(self) -> str:
         """Unlike `str`, it waits for no other thread, and puts nothing right."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tpullm.base.arguments import request_check as check
 from tpullm.batch.media import Layout
 from tpullm.engine.core import Core
-from tpullm.engine.validation import Intake
+from tpullm.engine.validation import RequestValidator
 from tpullm.errors import RequestError
 from tpullm.params import SamplingParams
 from tpullm.sched.blocks import root_hash
@@ -16,12 +16,14 @@ from tpullm.text.replies import Turn
 _NOT_INHERITED = {"n": 1, "seed": None, "prompt_logprobs": None, "hidden_states": None, "capture": None}
 
 
-def fork(core: Core, intake: Intake, request_id: object, sample_index: object, params: object) -> str:
+def fork(
+    core: Core, validator: RequestValidator, request_id: object, sample_index: object, params: object
+) -> str:
     """Raises RequestError, having changed nothing."""
     parent = _parent(core, request_id, sample_index)
     if params is None:
         params = replace(parent.request.spec.params, **_NOT_INHERITED)  # type: ignore[arg-type]
-    spec = _spec(intake, parent, params)
+    spec = _spec(validator, parent, params)
     request = core.new_request(spec, None, parent.request.priority, None, parent.request.metadata)
     request.forked_from = parent.request.id, parent.index
     if root_hash(spec) != root_hash(parent.request.spec):
@@ -30,7 +32,7 @@ def fork(core: Core, intake: Intake, request_id: object, sample_index: object, p
             "give it the same steering and edit, or use add_request"
         )
     first = request.samples[0]
-    if min(first.first_owed, first.captures.end) < first.num_tokens - 1:
+    if min(first.first_logits_position, first.captures.end) < first.num_tokens - 1:
         raise RequestError(
             "a fork does not compute its prompt again, so it cannot have prompt_logprobs, hidden_states, "
             "capture, or the experts of record_choices; use add_request"
@@ -54,10 +56,10 @@ def _parent(core: Core, request_id: object, sample_index: object) -> Sample:
     return parent
 
 
-def _spec(intake: Intake, parent: Sample, params: object) -> RequestSpec:
+def _spec(validator: RequestValidator, parent: Sample, params: object) -> RequestSpec:
     old = parent.request.spec
     layout = Layout(parent.tokens(0, parent.num_tokens), old.spans, old.positions)
-    spec = intake.spec(ParsedPrompt(layout, None, old.cache_salt, turn=_turn(parent, params)), params)
+    spec = validator.spec(ParsedPrompt(layout, None, old.cache_salt, turn=_turn(parent, params)), params)
     return replace(spec, adapter=old.adapter)
 
 

@@ -26,7 +26,7 @@ def never(outer: list[str]) -> bool:
     return False
 
 
-class Turns:
+class CallGuard:
     def __init__(self) -> None:
         self.put_off: list[Callable[[], None]] = []
         self.fork_obstacle: str | None = None
@@ -97,7 +97,7 @@ class Turns:
         self.put_off, self._owners = [], {}
 
 
-_all_turns: weakref.WeakSet[Turns] = weakref.WeakSet()
+_all_turns: weakref.WeakSet[CallGuard] = weakref.WeakSet()
 
 
 def _note_fork() -> None:
@@ -108,10 +108,10 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-def names_on_stack(turns: Turns) -> list[str]:
+def names_on_stack(turns: CallGuard) -> list[str]:
     names, frame = [], inspect.currentframe()
     while frame:
-        if frame.f_code is Turns.take.__code__ and frame.f_locals["self"] is turns:
+        if frame.f_code is CallGuard.take.__code__ and frame.f_locals["self"] is turns:
             names.append(frame.f_locals["name"])
         frame = frame.f_back
     return names

@@ -7,7 +7,7 @@ from tpullm.batch.sites import (
     EXPERTS,
     PATTERN,
     RESID_POST,
-    Function,
+    TracedFunction,
     depth_of,
     layer_and_kind,
     matching,
@@ -45,7 +45,7 @@ def request_hooks(model: LoadedModel, params: SamplingParams, prompt: ParsedProm
     captured, keys = matching("capture", params.capture or (), offered), one_each(params.edit or (), offered)
     _check_paged([*captured, *keys], prompt)
 
-    traced: dict[tuple[str, object], Function] = {}
+    traced: dict[tuple[str, object], TracedFunction] = {}
     for site, key in keys.items():  # a function that serves many layers is traced once for each shape
         if params.edit and (key, hooks.sites[site]) not in traced:
             traced[key, hooks.sites[site]] = hooks.edit(site, params.edit[key])

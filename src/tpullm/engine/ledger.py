@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from tpullm.batch.choices import packed
 from tpullm.batch.plan import Event, Row
-from tpullm.batch.results import Results
+from tpullm.batch.results import CheckedOutput
 from tpullm.config import Resume
 from tpullm.outputs import Finish, Logprob, Logprobs, TokenNote
 from tpullm.params import SamplingParams
@@ -50,7 +50,7 @@ class Ledger:
             if sample.request.finished:
                 self.live.pop(sample.request.id, None)
 
-    def commit(self, decision: Decision, results: Results, now: float) -> None:
+    def commit(self, decision: Decision, results: CheckedOutput, now: float) -> None:
         first_draw = 0
         for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
             draw, first_draw = first_draw, first_draw + row.num_logits + row.num_steps - 1
@@ -73,7 +73,9 @@ class Ledger:
     def live_samples(self) -> Iterator[Sample]:
         return (sample for request in self.live.values() for sample in request.samples)
 
-    def _commit_row(self, row: Row, sample: Sample, results: Results, first_draw: int, now: float) -> None:
+    def _commit_row(
+        self, row: Row, sample: Sample, results: CheckedOutput, first_draw: int, now: float
+    ) -> None:
         request, params, end = sample.request, sample.rules.params, row.end
         # `position` is that of the token which each draw predicts.
         for draw, position in enumerate(range(end - row.num_logits + 1, end + row.num_steps), first_draw):
@@ -98,14 +100,14 @@ class Ledger:
                     None if params.logprobs is None else self._entry(results, draw, params.logprobs, sample),
                     _note(results, draw, params) if sample.rules.noted else None,
                 )
-            elif request.prompt_logprobs and position == sample.first_owed + 1:
+            elif request.prompt_logprobs and position == sample.first_logits_position + 1:
                 request.prompt_logprobs.append(
                     self._entry(results, draw, params.prompt_logprobs or 0, sample)
                 )
             if end - row.num_drafts <= position < end and token_id != row.token_ids[position - row.start]:
                 return  # the draft was wrong, so the draws after it followed the wrong token
 
-    def _entry(self, results: Results, draw: int, count: int, sample: Sample) -> Logprobs:
+    def _entry(self, results: CheckedOutput, draw: int, count: int, sample: Sample) -> Logprobs:
         tokenizer = self._tokenizer if sample.rules.params.detokenize else None
         entry: Logprobs = {}
         for column in range(count + 1):
@@ -115,7 +117,7 @@ class Ledger:
         return entry
 
 
-def _note(results: Results, draw: int, params: SamplingParams) -> TokenNote:
+def _note(results: CheckedOutput, draw: int, params: SamplingParams) -> TokenNote:
     entropies, permitted = results.entropies, results.permitted
     return TokenNote(
         float(entropies[draw]) if params.entropy and entropies is not None else None,
@@ -123,7 +125,7 @@ def _note(results: Results, draw: int, params: SamplingParams) -> TokenNote:
     )
 
 
-def _keep_captured(decision: Decision, results: Results) -> None:
+def _keep_captured(decision: Decision, results: CheckedOutput) -> None:
     at = 0
     for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
         # Rejected drafts do not count, and a sample that failed with no token may have computed rubbish.

@@ -7,12 +7,14 @@ from jaxtyping import Int32
 
 from tpullm.batch.loop import selection_at
 from tpullm.batch.plan import Row
-from tpullm.batch.sampling import NUM_STOP_IDS, Edits, Loop, Selection
+from tpullm.batch.sampling import NUM_STOP_IDS, LogitAdjustments, Loop, SamplingMetadata
 from tpullm.engine.sampling import joined_edits, token_counts
 from tpullm.sched.request import Sample
 
 
-def loop_for(rows: Sequence[Row], samples: Sequence[Sample], selection: Selection, block_size: int) -> Loop:
+def loop_for(
+    rows: Sequence[Row], samples: Sequence[Sample], sampling: SamplingMetadata, block_size: int
+) -> Loop:
     steps = np.array([row.num_steps for row in rows], np.int32)
     looped = np.argsort(-steps, kind="stable")[: (steps > 1).sum()].astype(np.int32)
     draws = np.cumsum([row.num_logits for row in rows], dtype=np.int32)[looped] - 1
@@ -26,7 +28,7 @@ def loop_for(rows: Sequence[Row], samples: Sequence[Sample], selection: Selectio
         looped,
         draws,
         steps[looped],
-        selection_at(selection, draws),
+        selection_at(sampling, draws),
         stop_ids.reshape(-1, NUM_STOP_IDS),
         penalties,
         _seen(penalized),
@@ -35,7 +37,7 @@ def loop_for(rows: Sequence[Row], samples: Sequence[Sample], selection: Selectio
     )
 
 
-def _seen(penalized: Sequence[tuple[int, Sample]]) -> Edits | None:
+def _seen(penalized: Sequence[tuple[int, Sample]]) -> LogitAdjustments | None:
     parts = []
     for index, sample in penalized:
         token_ids, counts = token_counts(sample, sample.output_ids)

@@ -11,7 +11,7 @@ from tpullm.batch.adapters import Adapter
 from tpullm.batch.drafts import DraftCosts, HeadDrafter
 from tpullm.batch.executor import Executor, Instruments, PoolOwner
 from tpullm.batch.media import ImageProcessor
-from tpullm.batch.sites import Function
+from tpullm.batch.sites import TracedFunction
 from tpullm.config import EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
 from tpullm.engine.observer import Observer
 from tpullm.params import SamplingParams
@@ -56,9 +56,9 @@ class Hooks(Protocol):
     def sites(self) -> Mapping[str, tuple[int, ...]]:
         """Each one's shape for one token."""
 
-    def edit(self, site: str, function: Callable) -> Function: ...
+    def edit(self, site: str, function: Callable) -> TracedFunction: ...
 
-    def transform(self, function: Callable) -> Function: ...
+    def transform(self, function: Callable) -> TracedFunction: ...
 
 
 class Saver(Protocol):

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tpullm.batch.inputs import Batch
-from tpullm.batch.results import Results
-from tpullm.batch.sampling import Selection
+from tpullm.batch.results import CheckedOutput
+from tpullm.batch.sampling import SamplingMetadata
 from tpullm.sched.planner import Decision
 from tpullm.sched.request import Request
 
@@ -22,12 +22,12 @@ class Observer:
 
     def planned(self, step: int, decision: Decision, now: float) -> None: ...
 
-    def executed(self, decision: Decision, results: Results, now: float) -> None: ...
+    def executed(self, decision: Decision, results: CheckedOutput, now: float) -> None: ...
 
     def planning(self, replica: int) -> None:
         """A step is about to ask this replica for its plan."""
 
-    def reserved(self, decision: Decision, batch: Batch, selection: Selection) -> None:
+    def reserved(self, decision: Decision, batch: Batch, sampling: SamplingMetadata) -> None:
         """The step is about to be executed."""
 
     def committed(self, decision: Decision) -> None: ...

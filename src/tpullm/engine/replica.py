@@ -5,17 +5,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tpullm.batch.inputs import Batch
-from tpullm.batch.results import Results
-from tpullm.batch.sampling import Selection
+from tpullm.batch.results import CheckedOutput
+from tpullm.batch.sampling import SamplingMetadata
 from tpullm.config import EngineConfig
 from tpullm.engine.batching import batch_for, with_features
 from tpullm.engine.drafting.speculator import Speculator
-from tpullm.engine.guard import Turns
+from tpullm.engine.guard import CallGuard
 from tpullm.engine.ledger import Ledger
 from tpullm.engine.model import LoadedModel
 from tpullm.engine.observer import Observer
-from tpullm.engine.sampling import Sampler
-from tpullm.engine.stats import Tally
+from tpullm.engine.sampling import SamplingMetadataBuilder
+from tpullm.engine.stats import Stats
 from tpullm.errors import InvariantViolation, TpullmError
 from tpullm.sched.planner import Decision
 from tpullm.sched.policies import Policy
@@ -35,8 +35,8 @@ class Shared:
     ledger: Ledger
     clock: Callable[[], float]
     observers: list[Observer]
-    turns: Turns = field(default_factory=Turns)
-    tally: Tally = field(default_factory=Tally)
+    turns: CallGuard = field(default_factory=CallGuard)
+    tally: Stats = field(default_factory=Stats)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ class Work:
 
     decision: Decision
     batch: Batch
-    selection: Selection
+    sampling: SamplingMetadata
     hidden: object = None
     """The executor's handle, once it has been launched."""
 
@@ -70,7 +70,7 @@ class Replica:
         self.unfinished: Change | None = None
         self._ledger, self._clock, self._observers = shared.ledger, shared.clock, shared.observers
         self._turns, self._tally = shared.turns, shared.tally
-        self._sampler = Sampler(model.vocabulary.size)
+        self._sampler = SamplingMetadataBuilder(model.vocabulary.size)
         self._speculator = Speculator(speculation, model, self._sampler) if speculation else None
 
     def requests(self) -> Iterator[Request]:
@@ -89,7 +89,7 @@ class Replica:
     def reserve(self, decision: Decision, step: int, now: float) -> Work | None:
         def keep() -> None:
             self._ledger.num_steps = step
-            self._ledger.outgrow(decision.outgrown)
+            self._ledger.outgrow(decision.out_of_kv)
             for observer in self._observers:
                 observer.planned(step, decision, now)
 
@@ -98,15 +98,15 @@ class Replica:
         self._tally.reserved(decision, now)
         if not (rows := decision.plan.rows):
             self.end()
-            if not decision.outgrown and (stuck := [request.id for request in self.requests()]):
+            if not decision.out_of_kv and (stuck := [request.id for request in self.requests()]):
                 raise InvariantViolation("progress", "nothing ran, with work pending", step, stuck)
             return None
-        selection = self._sampler.selection(rows, decision.samples)
-        batch = batch_for(decision, selection, self.model.limits.block_size)
+        sampling = self._sampler.sampling(rows, decision.samples)
+        batch = batch_for(decision, sampling, self.model.limits.block_size)
         self.end()
         for observer in self._observers:
-            observer.reserved(decision, batch, selection)
-        return Work(decision, batch, selection)
+            observer.reserved(decision, batch, sampling)
+        return Work(decision, batch, sampling)
 
     def launch(self, work: Work) -> Work:
         """Set the device going."""
@@ -115,23 +115,25 @@ class Replica:
         if self._speculator:
             batch = self._speculator.tapped(batch)
         hidden = self._turns.take(
-            EXECUTING, lambda: executor.begin_select(executor.forward(batch), work.selection)
+            EXECUTING, lambda: executor.start_sampling(executor.forward(batch), work.sampling)
         )
-        return Work(work.decision, batch, work.selection, hidden)
+        return Work(work.decision, batch, work.sampling, hidden)
 
     def collect(self, work: Work, replicas: Sequence["Replica"]) -> None:
         """Wait for the device, and commit."""
-        selected = self._turns.take(
-            EXECUTING, partial(self.model.executor.select, work.hidden, work.selection)
+        sampler_output = self._turns.take(
+            EXECUTING, partial(self.model.executor.sample, work.hidden, work.sampling)
         )
         if self.unfinished or any(other.unfinished not in (None, nothing) for other in replicas):
             raise TpullmError("a call to the engine was cut short in mid-step, so the step will be run again")
         plan, vocabulary = work.decision.plan, self.model.vocabulary
         self._commit(
-            work.decision, work.batch, Results.of(selected, plan, work.batch, work.selection, vocabulary)
+            work.decision,
+            work.batch,
+            CheckedOutput.of(sampler_output, plan, work.batch, work.sampling, vocabulary),
         )
 
-    def _commit(self, decision: Decision, batch: Batch, results: Results) -> None:
+    def _commit(self, decision: Decision, batch: Batch, results: CheckedOutput) -> None:
         now, lengths = self._clock(), [len(sample.output_ids) for sample in decision.samples]
 
         def keep() -> None:

@@ -6,8 +6,16 @@ import numpy as np
 from jaxtyping import Int, UInt32
 
 from tpullm.batch.plan import Row
-from tpullm.batch.sampling import GREEDY, NO_TOKEN, Edits, Masks, Processing, Selection, Settings
-from tpullm.batch.sites import Function
+from tpullm.batch.sampling import (
+    GREEDY,
+    NO_TOKEN,
+    LogitAdjustments,
+    Masks,
+    Processing,
+    SamplingMetadata,
+    Settings,
+)
+from tpullm.batch.sites import TracedFunction
 from tpullm.sched.request import Sample
 from tpullm.sched.rules import Rules
 
@@ -15,13 +23,13 @@ Bits = UInt32[np.ndarray, "words"]
 _COLDEST = 1e-20  # any colder is greedy, and would not survive float32
 
 
-class Sampler:
+class SamplingMetadataBuilder:
     """Holds no state: everything it builds comes from the rows that it is given."""
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
 
-    def selection(self, rows: Sequence[Row], samples: Sequence[Sample]) -> Selection:
+    def sampling(self, rows: Sequence[Row], samples: Sequence[Sample]) -> SamplingMetadata:
         settings: list[Settings] = []
         wanted: list[int] = []
         changes = _Changes(self._vocab_size)
@@ -47,7 +55,7 @@ class Sampler:
                     settings.append(self.settings(sample, len(sample.output_ids) + ahead))
                 if params.logprobs is not None:
                     wanted.append(params.logprobs)
-        return changes.selection(settings, max(wanted, default=None))
+        return changes.sampling(settings, max(wanted, default=None))
 
     def settings(self, sample: Sample, output_position: int) -> Settings:
         params = sample.rules.params
@@ -74,7 +82,7 @@ class _Changes:
         self._bias: list[tuple[np.ndarray, ...]] = []
         self._processing: list[Processing] = []
         self._penalties: list[tuple[np.ndarray, ...]] = []
-        self._transforms: dict[int, Function] = {}
+        self._transforms: dict[int, TracedFunction] = {}
         self._entropies = self._permitted = False
 
     def add_row(self, first_draw: int, sample: Sample, drafts: tuple[int, ...]) -> None:
@@ -98,9 +106,9 @@ class _Changes:
             if transform := sample.request.spec.hooks.transform:
                 self._transforms[draw] = transform
 
-    def selection(self, settings: Sequence[Settings], num_logprobs: int | None) -> Selection:
+    def sampling(self, settings: Sequence[Settings], num_logprobs: int | None) -> SamplingMetadata:
         masks = self._masks
-        return Selection.of(
+        return SamplingMetadata.of(
             settings,
             num_logprobs=num_logprobs,
             masks=Masks(np.array(list(masks), np.int32), np.stack(list(masks.values()))) if masks else None,
@@ -174,11 +182,11 @@ def _penalties(draw: int, sample: Sample, output: list[int]) -> tuple[np.ndarray
     return np.broadcast_arrays(draw, token_ids, repetition, shift)
 
 
-def joined_edits(parts: list[tuple[np.ndarray, ...]]) -> Edits | None:
+def joined_edits(parts: list[tuple[np.ndarray, ...]]) -> LogitAdjustments | None:
     if not parts:
         return None
     kinds = (np.int32, np.int32, np.float32, np.float32)
-    return Edits(
+    return LogitAdjustments(
         *(
             np.concatenate(column).astype(kind)
             for column, kind in zip(zip(*parts, strict=True), kinds, strict=True)

@@ -54,7 +54,7 @@ def engine_panel(stats: EngineStats, state: EngineState | None, max_model_len: i
     return Panel(f"Engine after {counted(state.num_steps, 'step')}", [*inside.facts, *facts], inside.parts)
 
 
-class Tally:
+class Stats:
     """Keeps the engine's totals and each request's own."""
 
     def __init__(self) -> None:

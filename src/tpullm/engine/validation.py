@@ -22,7 +22,7 @@ from tpullm.text.replies import Reply, Turn
 from tpullm.text.tokenizers.detokenizer import Detokenizer
 
 
-class Intake:
+class RequestValidator:
     def __init__(self, model: LoadedModel, max_logprobs: int, tool_call_parser: str = "auto") -> None:
         self._model, self._limits, self._vocabulary = model, model.limits, model.vocabulary
         self.max_logprobs = min(max_logprobs, model.vocabulary.num_tokens)

@@ -19,7 +19,7 @@ from tpullm.executor.paged import Pools, paging_for
 from tpullm.executor.platform import NATIVE_CPU, for_depth, platform_of
 from tpullm.executor.programs import Compiler
 from tpullm.kernels.contract import AttentionSpec
-from tpullm.kernels.cpu.native import NativeKernels
+from tpullm.kernels.cpu.native import NativeBackend
 from tpullm.kernels.xla.attention import TokenwiseAttention
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.rope import REQUESTED_LENGTH
@@ -32,7 +32,7 @@ _STATE_ROOMS = 4
 """On a CPU, recurrent states may take this many times the KV pool's memory."""
 
 
-class Blueprint:
+class ModelSetup:
     """All that config.json and the engine's options decide, checked before any weight is read."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Blueprint:
         self.kernels = choose_kernels(config.kernels, device)
         self.backend = choose_backend(config.attention_backend, self.kernels, device)
         self.description = describe(self.kernels, self.backend)
-        all_native = isinstance(self.kernels, NativeKernels) and self.backend == self.kernels.attention
+        all_native = isinstance(self.kernels, NativeBackend) and self.backend == self.kernels.attention
         self.platform = NATIVE_CPU if all_native else platform_of(device)
         if config.deterministic:
             refuse_unverified(config, model_config, device, all_native)
@@ -73,8 +73,8 @@ class Blueprint:
         config.refuse_steps_with("a model with recurrent layers", self.layout.states)
         config.refuse_steps_with("deterministic=True on these kernels", self.fixed_programs)
 
-    def on(self, mesh: Mesh) -> "Blueprint":
-        return Blueprint(self._model_config, self._config, mesh, self._family, is_draft=self._is_draft)
+    def on(self, mesh: Mesh) -> "ModelSetup":
+        return ModelSetup(self._model_config, self._config, mesh, self._family, is_draft=self._is_draft)
 
     @property
     def model_type(self) -> object:
@@ -124,7 +124,7 @@ class Blueprint:
         pools, compiler = self.pools(limits), Compiler(self.mesh, self.platform)
         return JaxExecutor(model, pools, self.kernels, compiler, limits, num_tokens, self._config)
 
-    def fit_pool(self, free: int, draft: "Blueprint | None" = None) -> Limits:
+    def fit_pool(self, free: int, draft: "ModelSetup | None" = None) -> Limits:
         """The limits, with pools that fit beside the weights in `free` bytes a device."""
         weights, pages = self.weight_bytes + (draft.weight_bytes if draft else 0), self.page_bytes
         pages[0] += draft.page_bytes[0] if draft else 0
@@ -158,7 +158,7 @@ class Blueprint:
         room = min(max(GIB // 2 // self.mesh.size, weights), spare)
         # A state is as large as the KV of a thousand tokens or more, so a conversation needs more for its
         # snapshots than for its blocks. The native kernels' slots cost nothing until they are written.
-        is_lazy = isinstance(self.kernels, NativeKernels)
+        is_lazy = isinstance(self.kernels, NativeBackend)
         return room, min(_STATE_ROOMS * room, spare - room) if is_lazy else 0
 
     def _limits(self) -> Limits:

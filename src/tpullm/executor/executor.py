@@ -16,7 +16,15 @@ from tpullm.batch.inputs import Batch
 from tpullm.batch.loop import with_loop
 from tpullm.batch.media import Features, Pixels
 from tpullm.batch.ragged import Ragged
-from tpullm.batch.sampling import NO_TOKEN, Edits, Masks, Processing, Scores, Selected, Selection
+from tpullm.batch.sampling import (
+    NO_TOKEN,
+    LogitAdjustments,
+    Masks,
+    Processing,
+    SamplerOutput,
+    SamplingMetadata,
+    Scores,
+)
 from tpullm.config import EngineConfig, Limits
 from tpullm.errors import TpullmError
 from tpullm.executor.adapters import USUAL, AdapterSlots, Groups
@@ -39,9 +47,9 @@ from tpullm.executor.paged import PoolKeeper, Pools
 from tpullm.executor.platform import sizes_up_to
 from tpullm.executor.probe import Probe, Tapped, needs_probe
 from tpullm.executor.programs import Compiler
-from tpullm.executor.sampler import NOT_FINITE, Found, Selector, top_of
-from tpullm.executor.sharded_sampler import ShardedSelector, chooses_on_shards
-from tpullm.kernels.backend import Kernels
+from tpullm.executor.sampler import NOT_FINITE, SampledTokens, Sampler, top_of
+from tpullm.executor.sharded_sampler import ShardedSampler, chooses_on_shards
+from tpullm.kernels.backend import Backend
 from tpullm.layers.decoder import Decoder, VisionDecoder
 from tpullm.layers.lora import parts_of
 
@@ -50,14 +58,14 @@ from tpullm.layers.lora import parts_of
 class Hidden:
     turns: Sequence[tuple[DrawStates, int]]
     """Each with the number of its draws that are real."""
-    draw_indices: Int32[np.ndarray, "draws"]
+    logits_indices: Int32[np.ndarray, "draws"]
     tapped: Float32[np.ndarray, "taps tokens hidden"] | None = None
     captured: Mapping[str, Shaped[np.ndarray, "tokens ..."]] = field(default_factory=dict)
     errors: Mapping[int, str] = field(default_factory=dict)
     """The draws that follow a failed edit or a value that is not finite. Their KV cannot be trusted."""
     looping: tuple[Batch, Sequence[tuple[Decoded, int]]] | None = None
     """The loops that were launched, each with its number of rows."""
-    begun: Found | None = None
+    begun: SampledTokens | None = None
     """The first turn's tokens, still on the device."""
 
 
@@ -80,7 +88,7 @@ class JaxExecutor(PoolKeeper):
         self,
         model: Decoder,
         pools: Pools,
-        kernels: Kernels,
+        kernels: Backend,
         compiler: Compiler,
         limits: Limits,
         num_tokens: int,
@@ -108,11 +116,11 @@ class JaxExecutor(PoolKeeper):
         deltas: LayerDeltas = self.adapters.deltas() if self.adapters else [None] * len(parts_of(model))
         self.arguments = Arguments.of(model, deltas)
         self.model_pass = Forward(model, deltas, pools, compiler, draw_sizes[-1])
-        kind = ShardedSelector if chooses_on_shards(model, kernels) else Selector
+        kind = ShardedSampler if chooses_on_shards(model, kernels) else Sampler
         self._runner = FunctionRunner(compiler)
         top = top_of(model, deltas)
-        self.selector = kind(top, kernels, compiler, draw_sizes, num_tokens, config, self._runner)
-        self._compiler, self._programs = compiler, {USUAL: (self.model_pass, self.selector)}
+        self.sampler = kind(top, kernels, compiler, draw_sizes, num_tokens, config, self._runner)
+        self._compiler, self._programs = compiler, {USUAL: (self.model_pass, self.sampler)}
         self.idle_batch = _idle_batch(len(limits.groups))
         self._reading: tuple[object, Probe] | None = None
         self._hooked: dict[Groups, HookedForward] = {}
@@ -160,9 +168,9 @@ class JaxExecutor(PoolKeeper):
                     read.append(
                         dict(zip(tapped_sites(batch), np.asarray(taps)[:, : len(piece)], strict=False))
                     )
-            num_draws, width = len(draws_in(batch, piece)), self.selector.sizes[-1]
+            num_draws, width = len(draws_in(batch, piece)), self.sampler.sizes[-1]
             turns += [(states[at // width], min(width, num_draws - at)) for at in range(0, num_draws, width)]
-        hidden = Hidden(turns, batch.draw_indices)
+        hidden = Hidden(turns, batch.logits_indices)
         if batch.loop:
             hidden.looping = batch, self._launch_loops(batch, turns, slots)
         if read:
@@ -199,8 +207,8 @@ class JaxExecutor(PoolKeeper):
         groups = self.adapters.groups_in(slots)
         deltas, model = self.adapters.deltas(groups), self.model
         if groups not in self._programs:
-            forward = Forward(model, deltas, self.pools, self._compiler, self.selector.sizes[-1])
-            self._programs[groups] = forward, self.selector.with_top(top_of(model, deltas))
+            forward = Forward(model, deltas, self.pools, self._compiler, self.sampler.sizes[-1])
+            self._programs[groups] = forward, self.sampler.with_top(top_of(model, deltas))
         if deltas is not self.arguments.deltas:
             self.arguments = Arguments.of(model, deltas, groups)
         return slots
@@ -253,42 +261,42 @@ class JaxExecutor(PoolKeeper):
 
     @annotate_function
     @on_own_mesh
-    def begin_select(self, hidden: Hidden, selection: Selection) -> Hidden:
-        if hidden.looping or selection.processing or selection.transforms:
+    def start_sampling(self, hidden: Hidden, sampling: SamplingMetadata) -> Hidden:
+        if hidden.looping or sampling.processing or sampling.transforms:
             return hidden
-        (turn, count), (_, selector) = hidden.turns[0], self._programs[self.arguments.groups]
-        hidden.begun = selector.select(self.arguments.top, turn, selection, range(count), {})
+        (turn, count), (_, sampler) = hidden.turns[0], self._programs[self.arguments.groups]
+        hidden.begun = sampler.sample(self.arguments.top, turn, sampling, range(count), {})
         return hidden
 
     @annotate_function
     @on_own_mesh
-    def select(self, hidden: Hidden, selection: Selection) -> Selected:
+    def sample(self, hidden: Hidden, sampling: SamplingMetadata) -> SamplerOutput:
         if hidden.looping is None:
-            selected = self._select_draws(hidden, selection)
+            sampler_output = self._select_draws(hidden, sampling)
         else:
-            (batch, loops), scored = hidden.looping, selection.num_logprobs is not None
-            all_looped = sum(count for _, count in loops) == len(hidden.draw_indices)
-            first = None if all_looped else self._select_draws(hidden, selection)
+            (batch, loops), scored = hidden.looping, sampling.num_logprobs is not None
+            all_looped = sum(count for _, count in loops) == len(hidden.logits_indices)
+            first = None if all_looped else self._select_draws(hidden, sampling)
             found = _joined([fetched(decoded, count, scored) for decoded, count in loops])
-            selected = with_loop(batch, first, *_tokens_and_scores(found, selection))
+            sampler_output = with_loop(batch, first, *_tokens_and_scores(found, sampling))
         self._in_doubt = False
-        return selected
+        return sampler_output
 
-    def _select_draws(self, hidden: Hidden, selection: Selection) -> Selected:
+    def _select_draws(self, hidden: Hidden, sampling: SamplingMetadata) -> SamplerOutput:
         errors = dict(hidden.errors)
-        _, selector = self._programs[self.arguments.groups]
+        _, sampler = self._programs[self.arguments.groups]
         parts, at = [], 0
         for turn, count in hidden.turns:
             # Each turn is fetched before the next begins, so that only one turn's logits exist at a time.
             if at or (found := hidden.begun) is None:
-                found = selector.select(self.arguments.top, turn, selection, range(at, at + count), errors)
+                found = sampler.sample(self.arguments.top, turn, sampling, range(at, at + count), errors)
             parts.append(jax.tree.map(lambda array, count=count: np.asarray(array)[:count], found))
             at += count
         found = _joined(parts)
-        (tokens, finite, scores), notes = _tokens_and_scores(found, selection), found[2:]
+        (tokens, finite, scores), notes = _tokens_and_scores(found, sampling), found[2:]
         finite[list(hidden.errors)] = False
-        return Selected(
-            hidden.draw_indices, tokens, finite, scores, errors, hidden.tapped, hidden.captured, *notes
+        return SamplerOutput(
+            hidden.logits_indices, tokens, finite, scores, errors, hidden.tapped, hidden.captured, *notes
         )
 
     @on_own_mesh
@@ -298,13 +306,13 @@ class JaxExecutor(PoolKeeper):
         passes = [(probed, size) for size in self._probed_sizes]
         passes += [(self.idle_batch, size) for size in self.token_sizes]
         looped = self.looper().row_counts(self._max_rows) if self.max_steps > 1 else []
-        with progress("Compiling", len(passes) + len(self.selector.sizes) + len(looped), "shape") as bar:
+        with progress("Compiling", len(passes) + len(self.sampler.sizes) + len(looped), "shape") as bar:
             for batch, size in passes:
                 [turn, *_], _ = jax.block_until_ready(self._pass(batch, range(0), size, ()))
                 bar.update()
-            for size in self.selector.sizes:
-                for selection in every_kind_of_selection(size, self.model.vocab_size):
-                    self.select(Hidden([(turn, size)], np.zeros(size, np.int32)), selection)
+            for size in self.sampler.sizes:
+                for sampling in every_kind_of_selection(size, self.model.vocab_size):
+                    self.sample(Hidden([(turn, size)], np.zeros(size, np.int32)), sampling)
                 bar.update()
             for count in looped:
                 jax.block_until_ready(self._launch_loops(idle_loop(self.idle_batch, count), [(turn, 1)], ()))
@@ -322,11 +330,13 @@ class JaxExecutor(PoolKeeper):
         vars(self).pop("arguments", None)
 
 
-def _tokens_and_scores(found: Found, selection: Selection) -> tuple[np.ndarray, np.ndarray, Scores | None]:
+def _tokens_and_scores(
+    found: SampledTokens, sampling: SamplingMetadata
+) -> tuple[np.ndarray, np.ndarray, Scores | None]:
     """And between them, whether each draw's logits were finite."""
     tokens, scores = np.asarray(found.tokens, np.int32), None
     if found.scores is not None:
-        (ids, logprobs, ranks), columns = map(np.asarray, found.scores), 1 + (selection.num_logprobs or 0)
+        (ids, logprobs, ranks), columns = map(np.asarray, found.scores), 1 + (sampling.num_logprobs or 0)
         scores = Scores(ids[..., :columns].astype(np.int32), logprobs[..., :columns], ranks.astype(np.int32))
     return np.maximum(tokens, NO_TOKEN), tokens != NOT_FINITE, scores
 
@@ -342,11 +352,11 @@ def _idle_batch(num_groups: int) -> Batch:
     return Batch(nothing, (Ragged.of([], [], np.zeros((0, 1), np.int32), 1),) * num_groups, nothing)
 
 
-def every_kind_of_selection(size: int, vocab_size: int) -> Iterator[Selection]:
+def every_kind_of_selection(size: int, vocab_size: int) -> Iterator[SamplingMetadata]:
     ints, ones = np.zeros(size, np.int32), np.ones(size, np.float32)
-    greedy = Selection(
+    greedy = SamplingMetadata(
         0 * ones, ones, 0 * ones, ints, np.zeros((size, 2), np.int32), ints, ints, num_logprobs=0
     )
     masks = Masks(ints[:1], np.ones((1, -(-vocab_size // 32)), np.uint32))
-    yield replace(greedy, masks=masks, bias=Edits(ints[:1], ints[:1], ones[:1], ones[:1]))
+    yield replace(greedy, masks=masks, bias=LogitAdjustments(ints[:1], ints[:1], ones[:1], ones[:1]))
     yield replace(greedy, temperature=ones, processing=(Processing(0, (), ()),))

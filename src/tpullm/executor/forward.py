@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, Int32
 
 from tpullm.batch.inputs import NO_ADAPTER, Batch
 from tpullm.batch.ragged import padded
-from tpullm.executor.paged import Held, Metadata, PagedContext, Pools
+from tpullm.executor.paged import LayerCache, Metadata, PagedContext, Pools
 from tpullm.executor.probe import Probe, ProbedContext, Tapped
 from tpullm.executor.programs import WHOLE, Compiler, Flat, Packed
 from tpullm.kernels.contract import AttentionSpec
@@ -41,7 +41,7 @@ class DrawStates(NamedTuple):
     """What is added after it. None says that `hidden` has been through that and the final norm."""
 
 
-Passed = tuple[Sequence[DrawStates], list[Held], Tapped | None]
+Passed = tuple[Sequence[DrawStates], list[LayerCache], Tapped | None]
 """What a pass gives: its draws, the new caches and the hidden states."""
 
 
@@ -114,7 +114,7 @@ class Forward:
         """For the tokens in `piece`. `slots` are those of the batch's adapters."""
         own, whole = slice(piece.start, piece.stop), len(piece) == len(batch.token_ids)
         groups = batch.groups if whole else [ragged.piece(piece.start, piece.stop) for ragged in batch.groups]
-        draws = batch.draw_indices if whole else draws_in(batch, piece)
+        draws = batch.logits_indices if whole else draws_in(batch, piece)
         arrays = [padded(a, size) for a in (batch.token_ids[own], batch.positions[own], draws)]
         if self._position_axes > 1:
             given = batch.rope_positions
@@ -129,7 +129,9 @@ class Forward:
             arrays += self.pools.prepare(groups, group, size, spec)
         return Packed.of(arrays)
 
-    def run(self, weights: FlatWeights, caches: list[Held], inputs: Packed, probe: Probe | None) -> Passed:
+    def run(
+        self, weights: FlatWeights, caches: list[LayerCache], inputs: Packed, probe: Probe | None
+    ) -> Passed:
         """The caches are donated."""
         (num_tokens,), _ = inputs.layout[0]  # the token ids' shape and dtype
         most = self._platform.layers_per_program(num_tokens)
@@ -138,7 +140,9 @@ class Forward:
         most = 1 if probe and self._platform.probes_each_layer else most
         return self._in_stretches(self._program, most, weights, caches, inputs, probe)
 
-    def _whole(self, weights: FlatWeights, caches: list[Held], inputs: Packed, probe: Probe | None) -> Passed:
+    def _whole(
+        self, weights: FlatWeights, caches: list[LayerCache], inputs: Packed, probe: Probe | None
+    ) -> Passed:
         return self._in_stretches(lambda function, **options: function, 1, weights, caches, inputs, probe)
 
     def _in_stretches(
@@ -146,7 +150,7 @@ class Forward:
         program: Callable[..., Callable],
         most: int,
         weights: FlatWeights,
-        caches: list[Held],
+        caches: list[LayerCache],
         inputs: Packed,
         probe: Probe | None,
     ) -> Passed:
@@ -219,13 +223,13 @@ class Forward:
         self,
         pool: int | None,
         layer: Layer,
-        held: Held,
+        held: LayerCache,
         x: Residual,
         rotations: Sequence[Rotation],
         metadata: Metadata,
         embedding: OwnEmbedding | None,
         borrowed: KeysValues | None,
-    ) -> tuple[Residual, Held, KeysValues | None]:
+    ) -> tuple[Residual, LayerCache, KeysValues | None]:
         by_rope, paging = dict(zip(self._ropes, rotations, strict=True)), self.pools.pagings[pool or 0]
         ctx = PagedContext(self.pools, paging, held, metadata, by_rope, embedding, borrowed)
         x = layer.mix(x, ctx)
@@ -238,11 +242,11 @@ class Forward:
         self,
         pool: int | None,
         part: tuple[Layer, Deltas | None],
-        held: Held,
+        held: LayerCache,
         x: Residual,
         slots: Slots,
         *rest: Any,
-    ) -> tuple[Residual, Held, KeysValues | None]:
+    ) -> tuple[Residual, LayerCache, KeysValues | None]:
         return self.mixed(pool, adapted(*part, slots), held, x, *rest)
 
     def _take_draws(
@@ -265,8 +269,8 @@ def weights_of(model: Decoder, deltas: LayerDeltas) -> FlatWeights:
 
 def draws_in(batch: Batch, piece: range) -> Int32[np.ndarray, "draws"]:
     """Counted from the start of the piece."""
-    first, stop = batch.draw_indices.searchsorted([piece.start, piece.stop])
-    return batch.draw_indices[first:stop] - piece.start
+    first, stop = batch.logits_indices.searchsorted([piece.start, piece.stop])
+    return batch.logits_indices[first:stop] - piece.start
 
 
 def flat_parts(model: Decoder, deltas: LayerDeltas) -> tuple[Flat, list[Flat]]:
@@ -293,13 +297,13 @@ def _feed(
 def _stretch(
     layers: Sequence[LayerPrograms],
     x: Residual,
-    caches: list[Held],
+    caches: list[LayerCache],
     weights: Sequence[Leaves],
     shared: Shared,
     embeddings: Sequence[OwnEmbedding],
     lent: dict[int, KeysValues],
     probing: tuple[Probe, Tapped, Sequence[Int[Array, ""]]] | None,
-) -> tuple[Residual, list[Held], dict[int, KeysValues], Tapped | None]:
+) -> tuple[Residual, list[LayerCache], dict[int, KeysValues], Tapped | None]:
     """`lent` has, by view, the latest KV that later layers may share."""
     caches, lent, (slots, rotations, metadata) = list(caches), dict(lent), shared
     probe, tapped, numbers = probing or (None, None, ())

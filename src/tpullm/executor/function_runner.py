@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from jax.stages import Compiled
 from jaxtyping import Array, Bool, Float32, Int32
 
-from tpullm.batch.sites import Function
+from tpullm.batch.sites import TracedFunction
 from tpullm.executor.compat import Hoisted
 from tpullm.executor.devices import free_bytes
 from tpullm.executor.functions import Large, Pure, Traced, described_error
@@ -68,7 +68,7 @@ class FunctionRunner:
     def apply(
         self,
         name: str,
-        functions: Sequence[tuple[slice, Function]],
+        functions: Sequence[tuple[slice, TracedFunction]],
         x: Rows,
         positions: Int32[np.ndarray, "rows"],
         *,

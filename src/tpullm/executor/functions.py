@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Float32, Int32
 
-from tpullm.batch.sites import Function
+from tpullm.batch.sites import TracedFunction
 from tpullm.errors import RequestError
 from tpullm.executor.compat import Hoisted, key_data
 from tpullm.executor.devices import on_own_mesh
@@ -73,7 +73,7 @@ def called(
     return jnp.asarray(result, x.dtype)
 
 
-def trace_edit(name: str, function: Callable, shape: tuple[int, ...], max_length: int) -> Function:
+def trace_edit(name: str, function: Callable, shape: tuple[int, ...], max_length: int) -> TracedFunction:
     """Trace an edit for one token of this shape. Raises RequestError if it depends on the token axis."""
 
     def for_length(length: int) -> ClosedJaxpr:
@@ -91,7 +91,7 @@ def trace_edit(name: str, function: Callable, shape: tuple[int, ...], max_length
     return traced
 
 
-def trace_transform(function: Callable, vocab_size: int) -> Function:
+def trace_transform(function: Callable, vocab_size: int) -> TracedFunction:
     """Trace a `logits_transform`. A token that was masked stays so, whatever it makes of the -inf."""
     name = "its logits_transform"
 
@@ -153,7 +153,7 @@ def _not_per_token(name: str, cause: str) -> RequestError:
 
 
 @on_own_mesh
-def _function_of(name: str, jaxpr: ClosedJaxpr) -> Function:
+def _function_of(name: str, jaxpr: ClosedJaxpr) -> TracedFunction:
     try:
         hoisted, values = Hoisted.of(jaxpr)
         if jaxpr.effects:
@@ -168,12 +168,12 @@ def _function_of(name: str, jaxpr: ClosedJaxpr) -> Function:
     # The program's key has the shapes and types of the small values.
     key = hashlib.sha256(b"".join([pure.key, *(value.tobytes() for value in small), large_key])).digest()
     traced = Traced(pure, small, _known_large.setdefault(large_key, large))
-    return Function(key, None, _known.setdefault(key, traced))
+    return TracedFunction(key, None, _known.setdefault(key, traced))
 
 
-def _failed(name: str, error: Exception) -> Function:
+def _failed(name: str, error: Exception) -> TracedFunction:
     message = str(error) if isinstance(error, RequestError) else f"{name} raised {described_error(error)}"
-    return Function(hashlib.sha256(message.encode(errors="replace")).digest(), message)
+    return TracedFunction(hashlib.sha256(message.encode(errors="replace")).digest(), message)
 
 
 @lru_cache(maxsize=64)

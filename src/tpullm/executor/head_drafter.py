@@ -16,11 +16,11 @@ from jaxtyping import Array, Float32, Int
 
 from tpullm.batch.drafts import DraftContext
 from tpullm.batch.ragged import Ragged, padded
-from tpullm.batch.sampling import GREEDY, Selection, Settings
+from tpullm.batch.sampling import GREEDY, SamplingMetadata, Settings
 from tpullm.config import Limits
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.executor import JaxExecutor
-from tpullm.executor.paged import Held, PagedContext, PoolKeeper, Pools
+from tpullm.executor.paged import LayerCache, PagedContext, PoolKeeper, Pools
 from tpullm.executor.platform import sizes_up_to
 from tpullm.executor.programs import WHOLE, Compiler, Flat, Packed
 from tpullm.executor.sampler import sampling_settings
@@ -94,8 +94,8 @@ class _HeadDrafter(PoolKeeper):
         raise NotImplementedError
 
     def _guessed(
-        self, parts: Parts, caches: list[Held], x: Residual, inputs: Packed, settings: Packed
-    ) -> tuple[Array, list[Held]]:
+        self, parts: Parts, caches: list[LayerCache], x: Residual, inputs: Packed, settings: Packed
+    ) -> tuple[Array, list[LayerCache]]:
         raise NotImplementedError
 
     # On the host
@@ -135,7 +135,7 @@ class _HeadDrafter(PoolKeeper):
         return Packed.of([*own, padded(ragged.positions, size), *metadata])
 
     def _settings(self, settings: Sequence[Settings], width: int) -> Packed:
-        return sampling_settings(Selection.of([*settings, GREEDY]), range(len(settings)), width)
+        return sampling_settings(SamplingMetadata.of([*settings, GREEDY]), range(len(settings)), width)
 
     def _weights(self) -> Sequence[Array]:
         """The model's ends may have been replaced."""
@@ -152,7 +152,7 @@ class _HeadDrafter(PoolKeeper):
     # In a program
 
     def _unpacked(
-        self, head: DraftHead, caches: list[Held], inputs: Packed
+        self, head: DraftHead, caches: list[LayerCache], inputs: Packed
     ) -> tuple[Array, Array, list[PagedContext]]:
         first, second, positions, *rest = inputs.unpack()
         arrays, contexts = iter(rest), []
@@ -166,8 +166,8 @@ class _HeadDrafter(PoolKeeper):
         return first, second, contexts
 
     def _absorbed(
-        self, parts: Parts, caches: list[Held], tapped: Tapped, inputs: Packed
-    ) -> tuple[list[Residual], list[Held]]:
+        self, parts: Parts, caches: list[LayerCache], tapped: Tapped, inputs: Packed
+    ) -> tuple[list[Residual], list[LayerCache]]:
         (head, ends), width = parts, self._widths[-1]
         next_ids, lasts, contexts = self._unpacked(head, caches, inputs)
         x, lasts = head.absorb(ends, tapped, next_ids, contexts), lasts[: self._limits.max_rows]
@@ -176,7 +176,7 @@ class _HeadDrafter(PoolKeeper):
 
     def _sampled(self, logits: Logits, settings: Packed) -> Int[Array, "tokens"]:
         """With the model's own keys, so that the two tend to agree."""
-        tokens = self.head.norm.kernels.sample(logits, self._target.selector.num_tokens, *settings.unpack())
+        tokens = self.head.norm.kernels.sample(logits, self._target.sampler.num_tokens, *settings.unpack())
         return jnp.maximum(tokens, 0).astype(jnp.int32)
 
 
@@ -206,8 +206,8 @@ class ChainDrafter(_HeadDrafter):
         return tokens
 
     def _guessed(
-        self, parts: Parts, caches: list[Held], x: Residual, inputs: Packed, settings: Packed
-    ) -> tuple[Int[Array, "drafts rows"], list[Held]]:
+        self, parts: Parts, caches: list[LayerCache], x: Residual, inputs: Packed, settings: Packed
+    ) -> tuple[Int[Array, "drafts rows"], list[LayerCache]]:
         """The first draft needs no pass, since its position has been absorbed."""
         (head, ends), ((width,), _) = parts, settings.layout[0]
         assert isinstance(head, ChainHead)
@@ -216,7 +216,7 @@ class ChainDrafter(_HeadDrafter):
             features, logits = head.finish(ends, x)
             return features, tokens.at[step].set(self._sampled(logits, settings.at(step)))
 
-        def one_more(step: Array, carry: tuple[Residual, Array, list[Held]]) -> tuple:
+        def one_more(step: Array, carry: tuple[Residual, Array, list[LayerCache]]) -> tuple:
             features, tokens, caches = carry
             *_, (ctx,) = self._unpacked(head, caches, inputs.at(step))
             return *chosen(step, head.mix(ends, features, tokens[step - 1], ctx), tokens), [ctx.held]
@@ -255,8 +255,8 @@ class BlockDrafter(_HeadDrafter):
         return tokens
 
     def _guessed(
-        self, parts: Parts, caches: list[Held], x: Residual, inputs: Packed, settings: Packed
-    ) -> tuple[Int[Array, "block_tokens"], list[Held]]:
+        self, parts: Parts, caches: list[LayerCache], x: Residual, inputs: Packed, settings: Packed
+    ) -> tuple[Int[Array, "block_tokens"], list[LayerCache]]:
         head, ends = parts
         assert isinstance(head, BlockHead)
         token_ids, _, contexts = self._unpacked(head, caches, inputs)

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 from tpullm.batch.sites import EMBED, FINAL_NORM, RESID_POST, site_name
 from tpullm.executor.forward import DrawStates, FlatWeights, Forward, LayerDeltas, Leaves, Slots, flat_parts
 from tpullm.executor.hooks import PassHooks
-from tpullm.executor.paged import Held, Metadata
+from tpullm.executor.paged import LayerCache, Metadata
 from tpullm.executor.probe import Probe
 from tpullm.executor.programs import WHOLE, Compiler, Packed
 from tpullm.layers.context import Context, KeysValues, OwnEmbedding
@@ -80,8 +80,13 @@ class HookedForward:
         self._no_patch = cache(partial(_no_patch, NamedSharding(compiler.mesh, WHOLE)))
 
     def run(
-        self, weights: FlatWeights, caches: list[Held], inputs: Packed, probe: Probe | None, hooks: PassHooks
-    ) -> tuple[Sequence[DrawStates], list[Held]]:
+        self,
+        weights: FlatWeights,
+        caches: list[LayerCache],
+        inputs: Packed,
+        probe: Probe | None,
+        hooks: PassHooks,
+    ) -> tuple[Sequence[DrawStates], list[LayerCache]]:
         """The caches are donated."""
         (ends, layers), caches, lent = weights, list(caches), dict[int, KeysValues]()
         begin = partial(self._begin, ends, inputs, probe)
@@ -116,8 +121,8 @@ class HookedForward:
         return self._take_draws(x, hooks.unread, draws, slots), caches
 
     def _run_layer(
-        self, index: int, weights: Leaves, held: Held, given: tuple, hooks: PassHooks
-    ) -> tuple[Held, Residual, Any]:
+        self, index: int, weights: Leaves, held: LayerCache, given: tuple, hooks: PassHooks
+    ) -> tuple[LayerCache, Residual, Any]:
         layer, shapes = self._layers[index], self._inner_shapes[index]
         sites, patches = {kind: site_name(index, kind) for kind in shapes}, {}
         if any(hooks.edits(site) or hooks.captures(site) for site in sites.values()):
@@ -142,7 +147,7 @@ class HookedForward:
         self,
         pool: int | None,
         part: tuple[Layer, Deltas | None],
-        held: Held,
+        held: LayerCache,
         borrowed: KeysValues | None,
         x: Residual,
         slots: Slots,
@@ -150,7 +155,7 @@ class HookedForward:
         metadata: Metadata,
         embedding: OwnEmbedding | None,
         patches: Mapping[str, Patch],
-    ) -> tuple[Held, Residual, KeysValues | None, Seen]:
+    ) -> tuple[LayerCache, Residual, KeysValues | None, Seen]:
         watch = _Watch(patches)
         layer = watch.on(adapted(*part, slots), self._width)
         x, held, keys_values = self._forward.mixed(
@@ -167,7 +172,7 @@ class HookedForward:
         ]
 
 
-def _peek(layer: Callable, kind: str, *arguments: object) -> tuple[Held, Array]:
+def _peek(layer: Callable, kind: str, *arguments: object) -> tuple[LayerCache, Array]:
     """XLA leaves out whatever follows the site, but for the cache's update."""
     held, _, _, seen = layer(*arguments)
     return held, seen[kind]

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Int, Shaped
 
 from tpullm.batch.inputs import Batch
 from tpullm.batch.ragged import padded
-from tpullm.batch.sites import RESID_POST, Function, depth_of, layer_and_kind, site_name
+from tpullm.batch.sites import RESID_POST, TracedFunction, depth_of, layer_and_kind, site_name
 from tpullm.executor.function_runner import FunctionRunner, Rows, is_sound
 from tpullm.executor.functions import trace_edit, trace_transform
 from tpullm.executor.programs import overlap
@@ -30,12 +30,12 @@ class ModelHooks:
     def sites(self) -> Mapping[str, tuple[int, ...]]:
         return site_shapes(self._hollow)
 
-    def edit(self, site: str, function: Callable) -> Function:
+    def edit(self, site: str, function: Callable) -> TracedFunction:
         return trace_edit(
             f"its edit of {layer_and_kind(site)[1]}", function, self.sites[site], self._max_length
         )
 
-    def transform(self, function: Callable) -> Function:
+    def transform(self, function: Callable) -> TracedFunction:
         return trace_transform(function, self._vocab_size)
 
 
@@ -54,7 +54,7 @@ class PassHooks:
         """The tokens of rows that want no logits. Their later layers may have no KV."""
         self.failures: dict[int, str] = {}
         """Why an edit failed, by token of the batch."""
-        self._edits: dict[str, list[tuple[slice, Function]]] = {}
+        self._edits: dict[str, list[tuple[slice, TracedFunction]]] = {}
         for tokens, site, function in batch.edits:
             rows = overlap(tokens, piece)
             if function.error:
@@ -128,7 +128,7 @@ def failed_draws(
     row_starts, errors = batch.groups[0].query_starts, dict[int, str]()
     for token, message in by_token.items():
         row_end = row_starts[row_starts.searchsorted(token, side="right")]
-        for draw in range(*batch.draw_indices.searchsorted([token, row_end])):
+        for draw in range(*batch.logits_indices.searchsorted([token, row_end])):
             errors.setdefault(draw, message)
     return errors
 

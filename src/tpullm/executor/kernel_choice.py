@@ -10,31 +10,31 @@ from jax.sharding import AbstractDevice
 from tpullm.base.arguments import config_check
 from tpullm.errors import ConfigError
 from tpullm.executor.devices import device_of, mesh_of
-from tpullm.kernels.backend import XLA, Kernels
+from tpullm.kernels.backend import XLA, Backend
 from tpullm.kernels.contract import AttentionBackend, AttentionSpec, check_optional_members, serves
 from tpullm.kernels.cpu.library import Unavailable, open_library
-from tpullm.kernels.cpu.native import NativeKernels
+from tpullm.kernels.cpu.native import NativeBackend
 from tpullm.kernels.reference import ReferenceAttention
 
 _BACKENDS = ["auto", "native", "pallas", "xla", "reference"]
 
 
-def choose_kernels(wanted: str, device: AbstractDevice) -> Kernels:
+def choose_kernels(wanted: str, device: AbstractDevice) -> Backend:
     if wanted == "native":
         return _native("kernels='native'", device)
     if wanted == "pallas":
         return _all_pallas(device)
     if wanted == "auto" and device.platform == "tpu":
-        return Kernels("pallas (attention) and xla", _pallas(device))
+        return Backend("pallas (attention) and xla", _pallas(device))
     if wanted == "auto" and device.platform == "cpu":
         try:
-            return NativeKernels.of(open_library())
+            return NativeBackend.of(open_library())
         except Unavailable as reason:
             _say_once(f"tpullm runs on XLA, which is slower than its native CPU kernels, because {reason}")
     return XLA
 
 
-def choose_backend(wanted: object, kernels: Kernels, device: AbstractDevice) -> AttentionBackend:
+def choose_backend(wanted: object, kernels: Backend, device: AbstractDevice) -> AttentionBackend:
     if isinstance(wanted, AttentionBackend) and not isinstance(wanted, type):
         check_optional_members(wanted)
         return wanted
@@ -61,7 +61,7 @@ def check_serves(backend: AttentionBackend, specs: Iterable[object]) -> None:
         )
 
 
-def describe(kernels: Kernels, backend: AttentionBackend) -> str:
+def describe(kernels: Backend, backend: AttentionBackend) -> str:
     """For `engine.kernels`."""
     return kernels.name if backend == kernels.attention else f"{kernels.name}, with {type(backend).__name__}"
 
@@ -72,11 +72,11 @@ def devices_and_kernels() -> tuple[list[str], str]:
     return [device.device_kind for device in jax.devices()], kernels.name
 
 
-def _native(option: str, device: AbstractDevice) -> Kernels:
+def _native(option: str, device: AbstractDevice) -> Backend:
     if device.platform != "cpu":
         raise ConfigError(f"{option} is for CPUs, and this engine runs on a {device.platform.upper()}")
     try:
-        return NativeKernels.of(open_library())
+        return NativeBackend.of(open_library())
     except Unavailable as reason:
         raise ConfigError(f"{option} needs the compiled CPU kernels, but {reason}") from None
 
@@ -89,11 +89,11 @@ def _pallas(device: AbstractDevice) -> AttentionBackend:
     return PallasAttention(interpret=True)
 
 
-def _all_pallas(device: AbstractDevice) -> Kernels:
+def _all_pallas(device: AbstractDevice) -> Backend:
     """With those that "auto" leaves out, because no TPU compiler has seen them."""
-    from tpullm.kernels.pallas.suite import PallasKernels
+    from tpullm.kernels.pallas.suite import PallasBackend
 
-    return PallasKernels.of(device.device_kind if device.platform == "tpu" else None)
+    return PallasBackend.of(device.device_kind if device.platform == "tpu" else None)
 
 
 @cache

@@ -17,19 +17,19 @@ from jaxtyping import Array, Bool, Float, Int
 from tpullm.batch.inputs import Batch
 from tpullm.batch.loop import later_pass, selection_at
 from tpullm.batch.ragged import padded
-from tpullm.batch.sampling import NO_TOKEN, NUM_STOP_IDS, Edits, Loop, Selection
+from tpullm.batch.sampling import NO_TOKEN, NUM_STOP_IDS, LogitAdjustments, Loop, SamplingMetadata
 from tpullm.executor.forward import DrawStates, FlatWeights, Forward, Leaves
-from tpullm.executor.paged import Held
+from tpullm.executor.paged import LayerCache
 from tpullm.executor.programs import Compiler, Packed
-from tpullm.executor.sampler import Found, Selector, Tokens, sampling_settings
-from tpullm.kernels.xla import sampling_ops as choice
+from tpullm.executor.sampler import SampledTokens, Sampler, Tokens, sampling_settings
+from tpullm.kernels.xla import sampling_ops
 from tpullm.kernels.xla.sampling_ops import Logits
 
 
 class Decoded(NamedTuple):
     """`found` has an axis of steps in front. Those from `num_steps` on were not run."""
 
-    found: Found
+    found: SampledTokens
     num_steps: Int[Array, ""]
 
 
@@ -37,14 +37,14 @@ class Looper:
     def __init__(
         self,
         forward: Forward,
-        selector: Selector,
+        sampler: Sampler,
         compiler: Compiler,
         token_sizes: Sequence[int],
         max_steps: int,
     ) -> None:
-        self._forward, self._selector, self._max_steps = forward, selector, max_steps
+        self._forward, self._selector, self._max_steps = forward, sampler, max_steps
         self._token_sizes = token_sizes
-        self.max_rows = min(selector.sizes[-1], token_sizes[-1])
+        self.max_rows = min(sampler.sizes[-1], token_sizes[-1])
         """More are run as several loops, which bounds the memory of their logits."""
         self._gather, self._unscored = compiler.jit(_gather), compiler.jit(self._no_scores)
         self.program = compiler.jit(self._decode, donate=(2,))
@@ -58,22 +58,22 @@ class Looper:
         slots: Sequence[int],
     ) -> tuple[Any, ...]:
         """What `program` takes after the caches, for some of the rows. This chooses their first tokens."""
-        loop, selector, own = batch.loop, self._selector, slice(part.start, part.stop)
+        loop, sampler, own = batch.loop, self._selector, slice(part.start, part.stop)
         assert loop
         _, width = self.sizes(len(part))
         state = self._states(turns, loop.draws[own])
-        selection = selection_at(loop.selection, np.array(part))
-        raw, best = selector.head[width](top, state)
-        first = selector.choose(raw, best, selection, range(width), {})
+        sampling = selection_at(loop.sampling, np.array(part))
+        raw, best = sampler.head[width](top, state)
+        first = sampler.choose(raw, best, sampling, range(width), {})
         if first.scores is None:
-            first = Found(first.tokens, self._unscored(first.tokens))
+            first = SampledTokens(first.tokens, self._unscored(first.tokens))
         # Where there is none, any array of the shape will do, as it is not read.
         bias = seen = raw
-        if selection.masks or selection.bias:
-            bias = selector.masked(jnp.zeros_like(raw), selection.masks, range(width))
-            bias = selector.edited(bias, selection.bias, range(width))
+        if sampling.masks or sampling.bias:
+            bias = sampler.masked(jnp.zeros_like(raw), sampling.masks, range(width))
+            bias = sampler.edited(bias, sampling.bias, range(width))
         if _any_penalized(loop, own):
-            seen = selector.edited(jnp.zeros_like(raw), loop.seen, part)
+            seen = sampler.edited(jnp.zeros_like(raw), loop.seen, part)
         return first, bias, seen, *self.inputs(batch, part, slots)
 
     def inputs(self, batch: Batch, part: range, slots: Sequence[int]) -> tuple[Packed, Packed, Packed]:
@@ -81,18 +81,18 @@ class Looper:
         loop, own = batch.loop, slice(part.start, part.stop)
         assert loop
         size, width = self.sizes(len(part))
-        selection = selection_at(loop.selection, np.array(part))
+        sampling = selection_at(loop.sampling, np.array(part))
         passes, settings = [], []
         for step in range(1, max(2, loop.num_steps[part.start])):
             later = later_pass(batch, loop, step, own)
             passes.append(self._forward.pack(later, range(len(later.token_ids)), size, slots))
-            counted = replace(selection, counters=selection.counters + np.int32(step))
+            counted = replace(sampling, counters=sampling.counters + np.int32(step))
             settings.append(sampling_settings(counted, range(width), width))
         wants = (
-            selection.masks or selection.bias,
+            sampling.masks or sampling.bias,
             _any_penalized(loop, own),
-            selection.temperature.any(),
-            selection.num_logprobs is not None,
+            sampling.temperature.any(),
+            sampling.num_logprobs is not None,
         )
         rules = [padded(array[own], width) for array in (loop.num_steps, loop.stop_ids, loop.penalties)]
         flags = np.array(list(map(bool, wants)), np.int32)
@@ -129,14 +129,14 @@ class Looper:
         self,
         weights: FlatWeights,
         top: Leaves,
-        caches: list[Held],
-        first: Found,
+        caches: list[LayerCache],
+        first: SampledTokens,
         bias: Logits,
         seen: Logits,
         passes: Packed,
         settings: Packed,
         rules: Packed,
-    ) -> tuple[Decoded, list[Held]]:
+    ) -> tuple[Decoded, list[LayerCache]]:
         """A row that has stopped runs on in its own blocks while any other has not. The host cuts it."""
         num_steps, stop_ids, penalties, flags = rules.unpack()
         biased, penalized, sampled, scored = flags > 0
@@ -145,7 +145,9 @@ class Looper:
         def ends(tokens: Tokens, step: Int[Array, ""] | int) -> Bool[Array, "draws"]:
             return (tokens < 0) | (tokens[:, None] == stop_ids).any(axis=1) | (num_steps <= step + 1)
 
-        def one_step(carry: tuple[Decoded, list[Held], Array]) -> tuple[Decoded, list[Held], Array]:
+        def one_step(
+            carry: tuple[Decoded, list[LayerCache], Array],
+        ) -> tuple[Decoded, list[LayerCache], Array]:
             (found, step), caches, ended = carry
             made = jnp.maximum(found.tokens, 0)
             # A pass's words begin with its token ids.
@@ -156,12 +158,12 @@ class Looper:
             raw, best = _inlined(self._selector.head[width])(top, state)
 
             def adjusted() -> Logits:
-                logits = jax.lax.cond(biased, lambda: choice.edited(raw, 1, bias), lambda: raw)
+                logits = jax.lax.cond(biased, lambda: sampling_ops.edited(raw, 1, bias), lambda: raw)
                 return jax.lax.cond(
                     penalized, lambda: _penalized(logits, seen, made, step, penalties), lambda: logits
                 )
 
-            def choose(changed: Callable[[], Logits] | None) -> Found:
+            def choose(changed: Callable[[], Logits] | None) -> SampledTokens:
                 own = settings.at(step - 1)
                 return self._choose(raw, changed() if changed else raw, best, own, sampled, scored)
 
@@ -176,26 +178,26 @@ class Looper:
 
     def _choose(
         self, raw: Logits, logits: Logits, best: Tokens, settings: Packed, sampled: Array, scored: Array
-    ) -> Found:
-        selector, none = self._selector, jnp.full(len(best), NO_TOKEN, jnp.int32)
+    ) -> SampledTokens:
+        sampler, none = self._selector, jnp.full(len(best), NO_TOKEN, jnp.int32)
 
         def scores() -> tuple[Array, Array, Array]:
             cut = raw
-            if selector.scores_as_sampled:
-                cut = _inlined(selector.as_sampled)(raw, logits, tokens, none, settings)
-            return _narrow(_inlined(selector.score)(cut, tokens, none))
+            if sampler.scores_as_sampled:
+                cut = _inlined(sampler.as_sampled)(raw, logits, tokens, none, settings)
+            return _narrow(_inlined(sampler.score)(cut, tokens, none))
 
         tokens = jax.lax.cond(
             sampled,
-            lambda: _narrow(_inlined(selector.sample)(logits, best, settings)),
-            lambda: _narrow(best if logits is raw else _inlined(selector.best)(logits, best)),
+            lambda: _narrow(_inlined(sampler.sample_logits)(logits, best, settings)),
+            lambda: _narrow(best if logits is raw else _inlined(sampler.best)(logits, best)),
         )
-        return Found(tokens, jax.lax.cond(scored, scores, lambda: self._no_scores(tokens)))
+        return SampledTokens(tokens, jax.lax.cond(scored, scores, lambda: self._no_scores(tokens)))
 
 
-def fetched(decoded: Decoded, num_rows: int, with_scores: bool) -> Found:
+def fetched(decoded: Decoded, num_rows: int, with_scores: bool) -> SampledTokens:
     """By row and step, on the host. A step that was not run repeats the last that was."""
-    found = decoded.found if with_scores else Found(decoded.found.tokens)
+    found = decoded.found if with_scores else SampledTokens(decoded.found.tokens)
     found, num_steps = jax.device_get((found, decoded.num_steps))
     steps = np.minimum(np.arange(len(found.tokens)), num_steps - 1)
     return jax.tree.map(lambda array: array[steps, :num_rows].swapaxes(0, 1), found)
@@ -204,12 +206,12 @@ def fetched(decoded: Decoded, num_rows: int, with_scores: bool) -> Found:
 def idle_loop(batch: Batch, num_rows: int) -> Batch:
     """For a batch of no rows: a loop of padding, which compiles all that a real one could use."""
     ints, ones = np.zeros(num_rows, np.int32), np.ones(num_rows, np.float32)
-    edits = Edits(ints[:1], ints[:1], ones[:1], ones[:1])
-    selection = Selection(
+    edits = LogitAdjustments(ints[:1], ints[:1], ones[:1], ones[:1])
+    sampling = SamplingMetadata(
         ones, ones, 0 * ones, ints, np.zeros((num_rows, 2), np.int32), ints, ints, bias=edits
     )
     stop_ids, penalties = np.zeros((num_rows, NUM_STOP_IDS), np.int32), np.ones((num_rows, 3), np.float32)
-    return replace(batch, loop=Loop(ints, ints, ints, selection, stop_ids, penalties, None, None, 1))
+    return replace(batch, loop=Loop(ints, ints, ints, sampling, stop_ids, penalties, None, None, 1))
 
 
 def _any_penalized(loop: Loop, rows: slice) -> bool:
@@ -243,4 +245,6 @@ def _penalized(
     (repetition, frequency, presence), counts = penalties.T[:, :, None], jnp.floor(seen)
     # The bound keeps the product from being fused into the subtraction, which would round otherwise.
     shift = jnp.maximum(-frequency * counts, jnp.finfo(jnp.float32).min) - presence
-    return jnp.where(seen > 0, choice.edited(logits, repetition, jnp.where(counts > 0, shift, 0)), logits)
+    return jnp.where(
+        seen > 0, sampling_ops.edited(logits, repetition, jnp.where(counts > 0, shift, 0)), logits
+    )

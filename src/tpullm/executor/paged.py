@@ -23,7 +23,7 @@ from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD, TENSOR
 
 Metadata = tuple[Int[Array, "..."], ...]
-Held = Any
+LayerCache = Any
 """A layer's pages, or its `States`."""
 
 
@@ -49,7 +49,7 @@ class Pools:
         self.sharding = NamedSharding(mesh, PartitionSpec(*[None] * backend.head_axis, TENSOR))
         self._maker = cache(self._new_maker)
 
-    def types(self) -> list[Held]:
+    def types(self) -> list[LayerCache]:
         """Over the whole mesh."""
 
         def spread(spec: PartitionSpec, local: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -63,7 +63,7 @@ class Pools:
             partial(spread, BY_HEAD), states
         )
 
-    def new_caches(self) -> list[Held]:
+    def new_caches(self) -> list[LayerCache]:
         kv = self.layout.caches
         if isinstance(self.backend, MakesCaches):
             make = partial(self._maker, self.sharding.spec, self.backend.empty_cache)
@@ -91,7 +91,7 @@ class Pools:
         ragged = groups[group].from_block(self._limits.pools[pool].start, self._limits.block_size)
         return self.backend.prepare(ragged, size, spec, self.pagings[pool])
 
-    def _new_maker(self, spec: PartitionSpec, make: Callable, *arguments: object) -> Callable[[], Held]:
+    def _new_maker(self, spec: PartitionSpec, make: Callable, *arguments: object) -> Callable[[], LayerCache]:
         spread = jax.shard_map(
             partial(make, *arguments), mesh=self._mesh, in_specs=(), out_specs=spec, check_vma=False
         )
@@ -103,7 +103,7 @@ class PoolKeeper:
 
     def __init__(self, pools: Pools) -> None:
         self.pools = pools
-        self._caches: list[Held] = []
+        self._caches: list[LayerCache] = []
         self._in_doubt = False
         """They were donated to a program that has not been seen to end."""
 
@@ -134,7 +134,7 @@ class PagedContext(Context):
 
     pools: Pools
     paging: Paging
-    held: Held
+    held: LayerCache
     metadata: Metadata
     rotations: Mapping[Positional, Rotation]
     own_embedding: OwnEmbedding | None

@@ -11,13 +11,13 @@ from jax.stages import Wrapped
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from tpullm.batch.ragged import padded
-from tpullm.batch.sampling import NO_TOKEN, Edits, Masks, Processing, Selection
+from tpullm.batch.sampling import NO_TOKEN, LogitAdjustments, Masks, Processing, SamplingMetadata
 from tpullm.config import EngineConfig
 from tpullm.executor.forward import DrawStates, LayerDeltas, Leaves
 from tpullm.executor.function_runner import FunctionRunner
 from tpullm.executor.programs import WHOLE, Compiler, Flat, Packed
-from tpullm.kernels.backend import Kernels
-from tpullm.kernels.xla import sampling_ops as choice
+from tpullm.kernels.backend import Backend
+from tpullm.kernels.xla import sampling_ops
 from tpullm.kernels.xla.sampling_ops import Logits
 from tpullm.layers.context import Context
 from tpullm.layers.decoder import Decoder, Ends, Layer
@@ -32,14 +32,14 @@ Top = tuple[tuple[Layer, Deltas | None], tuple[Ends, Deltas | None]]
 _EDITS_AT_ONCE = 4096
 
 
-class Found(NamedTuple):
+class SampledTokens(NamedTuple):
     tokens: Int[Array, "*steps draws"]
     scores: tuple[Array, Array, Array] | None = None
     entropies: Float[Array, "draws"] | None = None
     permitted: UInt32[Array, "draws words"] | None = None
 
 
-class Selector:
+class Sampler:
     """Each device has whole rows of logits."""
 
     logits_spec = WHOLE
@@ -47,7 +47,7 @@ class Selector:
     def __init__(
         self,
         top: Flat,
-        kernels: Kernels,
+        kernels: Backend,
         compiler: Compiler,
         sizes: Sequence[int],
         num_tokens: int,
@@ -58,54 +58,59 @@ class Selector:
         self.num_top = min(config.max_logprobs, num_tokens)
         self._compiler, self._runner = compiler, runner
         self.head = self._heads(top)
-        self.mask = compiler.jit(choice.mask)
+        self.mask = compiler.jit(sampling_ops.mask)
         self.edit = compiler.jit(_edit)
         self.best = compiler.jit(self._best)
-        self.sample = compiler.jit(self._sample)
+        self.sample_logits = compiler.jit(self._sample)
         self.score = compiler.jit(self._score)
         self.as_sampled = compiler.jit(self._as_sampled)
-        self.entropy, self.permitted = compiler.jit(_entropy), compiler.jit(choice.permitted)
+        self.entropy, self.permitted = compiler.jit(_entropy), compiler.jit(sampling_ops.permitted)
         self.scores_as_sampled = config.logprobs_mode == "processed_logprobs"
 
-    def with_top(self, top: Flat) -> "Selector":
+    def with_top(self, top: Flat) -> "Sampler":
         """For other adapters' sites. It shares every program but the head."""
         other = copy(self)
         other.head = self._heads(top)
         return other
 
-    def select(
-        self, weights: Leaves, state: DrawStates, selection: Selection, turn: range, errors: dict[int, str]
-    ) -> Found:
+    def sample(
+        self,
+        weights: Leaves,
+        state: DrawStates,
+        sampling: SamplingMetadata,
+        turn: range,
+        errors: dict[int, str],
+    ) -> SampledTokens:
         """For the draws in `turn`, still padded and on the device."""
         raw, tokens = self.head[next(size for size in self.sizes if size >= len(turn))](weights, state)
-        return self.choose(raw, tokens, selection, turn, errors)
+        return self.choose(raw, tokens, sampling, turn, errors)
 
     def choose(
-        self, raw: Logits, tokens: Tokens, selection: Selection, turn: range, errors: dict[int, str]
-    ) -> Found:
+        self, raw: Logits, tokens: Tokens, sampling: SamplingMetadata, turn: range, errors: dict[int, str]
+    ) -> SampledTokens:
         """From what a head gave."""
         size, part = len(raw), slice(turn.start, turn.stop)
-        logits = self.masked(raw, selection.masks, turn)
-        logits = self.edited(logits, selection.bias, turn)
-        logits = self._processed(logits, [p for p in selection.processing if p.draw in turn], turn, errors)
-        logits = self.edited(logits, selection.penalties, turn)
-        if selection.transforms:
-            logits = self._transformed(logits, selection, turn, errors)
-        if selection.temperature[part].any():
-            tokens = self.sample(logits, tokens, sampling_settings(selection, turn, size))
+        logits = self.masked(raw, sampling.masks, turn)
+        logits = self.edited(logits, sampling.bias, turn)
+        logits = self._processed(logits, [p for p in sampling.processing if p.draw in turn], turn, errors)
+        logits = self.edited(logits, sampling.penalties, turn)
+        if sampling.transforms:
+            logits = self._transformed(logits, sampling, turn, errors)
+        if sampling.temperature[part].any():
+            tokens = self.sample_logits(logits, tokens, sampling_settings(sampling, turn, size))
         elif logits is not raw:
             tokens = self.best(logits, tokens)
-        if selection.num_logprobs is None and not selection.wants_entropies and not selection.wants_permitted:
-            return Found(tokens)
-        given, cut = padded(selection.given[part], size), raw
-        if self.scores_as_sampled or selection.wants_permitted:
-            cut = self.as_sampled(raw, logits, tokens, given, sampling_settings(selection, turn, size))
+        if sampling.num_logprobs is None and not sampling.wants_entropies and not sampling.wants_permitted:
+            return SampledTokens(tokens)
+        given, cut = padded(sampling.given[part], size), raw
+        if self.scores_as_sampled or sampling.wants_permitted:
+            cut = self.as_sampled(raw, logits, tokens, given, sampling_settings(sampling, turn, size))
         scored = cut if self.scores_as_sampled else raw
-        return Found(
+        return SampledTokens(
             tokens,
-            None if selection.num_logprobs is None else self.score(scored, tokens, given),
-            self.entropy(scored) if selection.wants_entropies else None,
-            self.permitted(cut) if selection.wants_permitted else None,
+            None if sampling.num_logprobs is None else self.score(scored, tokens, given),
+            self.entropy(scored) if sampling.wants_entropies else None,
+            self.permitted(cut) if sampling.wants_permitted else None,
         )
 
     def masked(self, logits: Logits, masks: Masks | None, turn: range) -> Logits:
@@ -115,7 +120,7 @@ class Selector:
         bits[masks.draws[ours] - turn.start] = masks.bits[ours]
         return self.mask(logits, bits)
 
-    def edited(self, logits: Logits, edits: Edits | None, turn: range) -> Logits:
+    def edited(self, logits: Logits, edits: LogitAdjustments | None, turn: range) -> Logits:
         if edits is None:
             return logits
         ours = np.flatnonzero(_within(edits.draws, turn))
@@ -144,14 +149,14 @@ class Selector:
         return jax.make_array_from_callback(rows.shape, logits.sharding, rows.__getitem__)
 
     def _transformed(
-        self, logits: Logits, selection: Selection, turn: range, errors: dict[int, str]
+        self, logits: Logits, sampling: SamplingMetadata, turn: range, errors: dict[int, str]
     ) -> Logits:
         transforms = [
-            (slice(row, row + 1), selection.transforms[draw])
+            (slice(row, row + 1), sampling.transforms[draw])
             for row, draw in enumerate(turn)
-            if draw in selection.transforms
+            if draw in sampling.transforms
         ]
-        counters = padded(selection.counters[turn.start : turn.stop], len(logits))
+        counters = padded(sampling.counters[turn.start : turn.stop], len(logits))
         logits, failures = self._runner.apply(
             "its logits_transform", transforms, logits, counters, masks=True
         )
@@ -203,13 +208,13 @@ def top_of(model: Decoder, deltas: LayerDeltas) -> Flat:
     return Flat(((model.layers[-1], deltas[-2]), (model.ends, deltas[-1])))
 
 
-def sampling_settings(s: Selection, turn: range, size: int) -> Packed:
+def sampling_settings(s: SamplingMetadata, turn: range, size: int) -> Packed:
     columns = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters)
     return Packed.of([padded(column[turn.start : turn.stop], size) for column in columns])
 
 
 def _edit(logits: Logits, edits: Packed) -> Logits:
-    return choice.edit(logits, *edits.unpack())
+    return sampling_ops.edit(logits, *edits.unpack())
 
 
 def _entropy(logits: Logits) -> Float[Array, "draws"]:

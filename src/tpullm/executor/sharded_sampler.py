@@ -8,13 +8,13 @@ from jax.sharding import PartitionSpec
 from jax.stages import Wrapped
 from jaxtyping import Array, Float
 
-from tpullm.batch.sampling import Processing, Selection
+from tpullm.batch.sampling import Processing, SamplingMetadata
 from tpullm.config import EngineConfig
 from tpullm.executor.function_runner import FunctionRunner
 from tpullm.executor.programs import WHOLE, Compiler, Flat
-from tpullm.executor.sampler import Selector
-from tpullm.kernels.backend import Kernels
-from tpullm.kernels.cpu.native import NativeKernels
+from tpullm.executor.sampler import Sampler
+from tpullm.kernels.backend import Backend
+from tpullm.kernels.cpu.native import NativeBackend
 from tpullm.kernels.xla.sampling_ops import Logits
 from tpullm.kernels.xla.sharded_sampling import ShardedChoice
 from tpullm.layers.decoder import Decoder, Ends
@@ -25,13 +25,13 @@ from tpullm.layers.sites import replaced
 SPLIT = PartitionSpec(None, TENSOR)
 
 
-def chooses_on_shards(model: Decoder, kernels: Kernels) -> bool:
+def chooses_on_shards(model: Decoder, kernels: Backend) -> bool:
     """The native sampler needs whole rows, and so may a family's own `logits`."""
     is_plain = type(model.ends).logits is Ends.logits
-    return model.ends.embedding.num_shards > 1 and is_plain and not isinstance(kernels, NativeKernels)
+    return model.ends.embedding.num_shards > 1 and is_plain and not isinstance(kernels, NativeBackend)
 
 
-class ShardedSelector(Selector):
+class ShardedSampler(Sampler):
     """Only a row with a processor or a transform is gathered."""
 
     logits_spec = SPLIT
@@ -39,7 +39,7 @@ class ShardedSelector(Selector):
     def __init__(
         self,
         top: Flat,
-        kernels: Kernels,
+        kernels: Backend,
         compiler: Compiler,
         sizes: Sequence[int],
         num_tokens: int,
@@ -59,7 +59,7 @@ class ShardedSelector(Selector):
         self.mask = program(shards.mask, SPLIT, SPLIT, WHOLE)
         self.edit = program(lambda logits, edits: shards.edit(logits, *edits.unpack()), SPLIT, SPLIT, WHOLE)
         self.best = program(self._best, WHOLE, SPLIT, WHOLE)
-        self.sample = program(self._sample, WHOLE, SPLIT, WHOLE, WHOLE)
+        self.sample_logits = program(self._sample, WHOLE, SPLIT, WHOLE, WHOLE)
         self.score = program(self._score, WHOLE, SPLIT, WHOLE, WHOLE)
         self.as_sampled = program(self._as_sampled, SPLIT, SPLIT, SPLIT, WHOLE, WHOLE, WHOLE)
         self.entropy = program(shards.entropy, WHOLE, SPLIT)
@@ -81,11 +81,11 @@ class ShardedSelector(Selector):
         )
 
     def _transformed(
-        self, logits: Logits, selection: Selection, turn: range, errors: dict[int, str]
+        self, logits: Logits, sampling: SamplingMetadata, turn: range, errors: dict[int, str]
     ) -> Logits:
-        transform, draws = super()._transformed, selection.transforms
+        transform, draws = super()._transformed, sampling.transforms
         return self._on_whole_rows(
-            lambda whole: transform(whole, selection, turn, errors), logits, draws, turn
+            lambda whole: transform(whole, sampling, turn, errors), logits, draws, turn
         )
 
     def _on_whole_rows(

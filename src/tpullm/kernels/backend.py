@@ -11,9 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from tpullm.kernels.contract import AttentionBackend
 from tpullm.kernels.operands import ACTIVATIONS, DeviceMatrix, Normalization
 from tpullm.kernels.recurrent import Recurrence
-from tpullm.kernels.xla import grouped
+from tpullm.kernels.xla import grouped, sampling_ops
 from tpullm.kernels.xla import matmul as products
-from tpullm.kernels.xla import sampling_ops as choice
 from tpullm.kernels.xla.attention import XlaAttention
 from tpullm.kernels.xla.sampling_ops import Logits
 
@@ -21,7 +20,7 @@ Heads = Float[Array, "tokens _ head_dim"]
 
 
 @dataclass(frozen=True)
-class Kernels:
+class Backend:
     """Chosen once for an engine, and held by its layers. A subclass is tested against these forms."""
 
     name: str = "xla"
@@ -32,7 +31,7 @@ class Kernels:
     """Whether an int8 matrix is multiplied by int8 activations, with a scale for each token."""
 
     @property
-    def differentiable(self) -> "Kernels":
+    def differentiable(self) -> "Backend":
         """The XLA forms that come closest to these, whose matrices are laid out as in `engine.params`."""
         return self
 
@@ -126,23 +125,23 @@ class Kernels:
 
     def best(self, logits: Logits, num_tokens: int) -> tuple[Int[Array, "draws"], Bool[Array, "draws"]]:
         """The likeliest of the first `num_tokens`, and whether all the logits are finite."""
-        return choice.best(logits[:, :num_tokens]), jnp.isfinite(logits.sum(axis=1))
+        return sampling_ops.best(logits[:, :num_tokens]), jnp.isfinite(logits.sum(axis=1))
 
     def sample(self, logits: Logits, num_tokens: int, *settings: Array) -> Int[Array, "draws"]:
-        return choice.sample(logits[:, :num_tokens], *settings)
+        return sampling_ops.sample(logits[:, :num_tokens], *settings)
 
     def truncated(
         self, logits: Logits, num_tokens: int, chosen: Int[Array, "draws"], *settings: Array
     ) -> Float[Array, "draws num_tokens"]:
-        return choice.truncated(logits[:, :num_tokens], chosen, *settings)
+        return sampling_ops.truncated(logits[:, :num_tokens], chosen, *settings)
 
     def score(
         self, logits: Logits, num_tokens: int, token_ids: Int[Array, "draws"], num_top: int
     ) -> tuple[Array, Array, Array]:
-        return choice.score(logits, token_ids, num_top, num_tokens)
+        return sampling_ops.score(logits, token_ids, num_top, num_tokens)
 
 
-XLA = Kernels()
+XLA = Backend()
 
 
 def finished(

@@ -37,7 +37,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 @dataclass(frozen=True)
-class Form:
+class WeightFormat:
     """What is known of a matrix before it is traced. Like layers have equal ones."""
 
     encoding: Encoding
@@ -73,7 +73,7 @@ class Form:
 class DeviceMatrix(NamedTuple):
     """The weight, the scale and the zero are in whatever layout their kernels packed them to."""
 
-    form: Form
+    form: WeightFormat
     weight: Array
     scale: Array | None = None
     zero: Array | None = None

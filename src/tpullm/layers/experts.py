@@ -83,7 +83,7 @@ class Experts(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows hidden"], expert: Int[Array, "..."] | None
     ) -> Float[Array, "rows hidden"]:
-        """`Kernels.run_experts` calls this, and its `matmul` knows what `expert` means."""
+        """`Backend.run_experts` calls this, and its `matmul` knows what `expert` means."""
         return self.down(self.gating(self.gate(x, expert), self.up(x, expert)), expert)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from tpullm.kernels.backend import Kernels
+from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.xla import matmul as products
 from tpullm.layers.attention import Attend, cache_scale
@@ -49,7 +49,7 @@ class Expansion(Linear):
 
     adapters: Callable[[], Adapters] | None = None
 
-    def use(self, kernels: Kernels) -> None:
+    def use(self, kernels: Backend) -> None:
         pass
 
     def absorbed(self, q: Heads) -> Float[Array, "tokens _ latent"]:

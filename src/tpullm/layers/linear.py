@@ -13,8 +13,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from tpullm.kernels.backend import Kernels, finished
-from tpullm.kernels.operands import DeviceMatrix, Form, Normalization
+from tpullm.kernels.backend import Backend, finished
+from tpullm.kernels.operands import DeviceMatrix, Normalization, WeightFormat
 from tpullm.kernels.xla import matmul as products
 from tpullm.layers.kernel_user import KernelUser
 from tpullm.layers.loader import Loader
@@ -87,7 +87,7 @@ class Linear(KernelUser):
         outliers: bool = False,
         gated: bool = False,
     ) -> None:
-        """Joins `parts` along an output axis. `Form` says what the flags mean."""
+        """Joins `parts` along an output axis. `WeightFormat` says what the flags mean."""
         stacked = out_axes[0] == "experts"
         order = joint_order(loader, parts, stacked=stacked)
         in_shards = _shards(loader, in_axis)
@@ -109,7 +109,7 @@ class Linear(KernelUser):
         order_axes = ("experts", in_axis) if stacked else (in_axis,)
         self.order = None if order is None else loader.place([order], order_axes, 0, order.dtype)
         types = tuple(map(_type_of, (self.weight, self.scale, self.zero)))
-        self.form = Form(encoding, loader.dtype, types, stacked, gated, in_shards, outliers)
+        self.form = WeightFormat(encoding, loader.dtype, types, stacked, gated, in_shards, outliers)
         self.use(loader.kernels)
 
     @classmethod
@@ -149,7 +149,7 @@ class Linear(KernelUser):
         other.correction = correction
         return other
 
-    def use(self, kernels: Kernels) -> None:
+    def use(self, kernels: Backend) -> None:
         matrix = kernels.pack(self.kernels.unpack(self.matrix))
         for param, array in zip((self.weight, self.scale, self.zero), matrix[1:], strict=False):
             if param is not None:

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from tpullm.kernels.backend import XLA, Kernels
+from tpullm.kernels.backend import XLA, Backend
 from tpullm.layers.sharding import Axes, UnevenSplit, sharding_for
 from tpullm.weights.schemes import Scheme
 from tpullm.weights.tensors import NoTensors, Tensors
@@ -37,7 +37,7 @@ class Loader:
     """How the checkpoint's own matrices are quantized."""
     fp8_cache: bool = False
     prefix: str = ""
-    kernels: Kernels = XLA
+    kernels: Backend = XLA
 
     def __truediv__(self, name: str | int) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.") if name != "" else self

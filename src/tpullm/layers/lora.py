@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from tpullm.kernels.backend import Kernels
+from tpullm.kernels.backend import Backend
 from tpullm.kernels.xla.matmul import Inputs, Product
 from tpullm.layers.decoder import Decoder, Ends
 from tpullm.layers.embedding import TokenTable
@@ -173,7 +173,7 @@ def _mixture_sites(mixture: MixtureOfExperts) -> list[Site]:
     ]
 
 
-def _correction(kernels: Kernels, delta: Delta, slots: Slots, x: Inputs) -> Product:
+def _correction(kernels: Backend, delta: Delta, slots: Slots, x: Inputs) -> Product:
     y = kernels.low_rank(x, delta.down, delta.up.reshape(*delta.up.shape[:2], -1), slots)
     return y.reshape(len(x), *delta.up.shape[2:])
 
@@ -182,7 +182,7 @@ def _with_owners(delta: Delta, slots: Slots) -> Adapters:
     return *delta, slots[:, None] == jnp.arange(len(delta.down))
 
 
-def _looked_up(kernels: Kernels, delta: Delta, slots: Slots, token_ids: Int[Array, "tokens"]) -> Product:
+def _looked_up(kernels: Backend, delta: Delta, slots: Slots, token_ids: Int[Array, "tokens"]) -> Product:
     """A token's column of `down` stands for the product with its one-hot row."""
     count, rank, _ = delta.down.shape
     same = jnp.broadcast_to(jnp.eye(rank, dtype=jnp.float32), (count, rank, rank))

@@ -113,7 +113,7 @@ class GroupedRouter(Router):
 
 class MixtureOfExperts(nnx.Module):
     run_adapted: Callable[..., Float[Array, "rows hidden"]] | None = None
-    """`Kernels.run_experts` with adapters. It is also told each row's token."""
+    """`Backend.run_experts` with adapters. It is also told each row's token."""
 
     def __init__(
         self,

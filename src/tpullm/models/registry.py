@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from tpullm.base.arguments import config_check
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.kernels.backend import XLA, Kernels
+from tpullm.kernels.backend import XLA, Backend
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.loader import Loader
 from tpullm.models.deepseek import DeepseekV3
@@ -96,7 +96,7 @@ def build_model(
     dtype: np.dtype,
     quantization: str | None,
     fp8_cache: bool,
-    kernels: Kernels = XLA,
+    kernels: Backend = XLA,
     family: Family | None = None,
 ) -> Decoder:
     family = family or _family_of(config)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tpullm.batch.sites import Function
+from tpullm.batch.sites import TracedFunction
 from tpullm.outputs import CapturedRows
 
 
@@ -18,8 +18,8 @@ class RequestHooks:
     routed: tuple[str, ...] = ()
     first: int = 0
     """The first position that is read."""
-    edits: Mapping[str, Function] = field(default_factory=dict)
-    transform: Function | None = None
+    edits: Mapping[str, TracedFunction] = field(default_factory=dict)
+    transform: TracedFunction | None = None
     depth: int = 0
     """How many layers it needs, if it needs no logits."""
 

@@ -30,7 +30,7 @@ class PlannedRow:
     tables: Tables
     num_hits: int | None = None
     """For a sample that is being admitted, how many of its blocks come from the prefix cache."""
-    parting: int = 0
+    prefix_branch_point: int = 0
     num_drafts: int = 0
     state: StateSlots | None = None
     num_skipped: int = 0
@@ -41,7 +41,7 @@ class PlannedRow:
         token_ids, num_logits = sample.tokens(start, end), 1
         if end - start > 1 or self.num_drafts:
             token_ids += sample.drafts[: self.num_drafts]
-            num_logits = max(1, end - max(start, sample.first_owed)) + self.num_drafts
+            num_logits = max(1, end - max(start, sample.first_logits_position)) + self.num_drafts
         return Row(
             sample.request.id,
             sample.index,
@@ -71,7 +71,7 @@ class Decision:
     policy_drops: Sequence[Sequence[int]] = ()
     cut_tables: Mapping[Sample, Tables] = field(default_factory=dict)
     """Of the running samples that drop blocks."""
-    outgrown: Sequence[Sample] = ()
+    out_of_kv: Sequence[Sample] = ()
     """Those that end, because they hold the whole pool and dropped none of it."""
     loops: bool = False
     """Whether any row has several steps."""
@@ -162,7 +162,7 @@ class Planner:
                 self._budget -= 1
                 continue
             start, tables = sample.num_computed, self._cut_tables.get(sample, sample.tables)
-            end = self._reach(sample, start, sample.parting, tables)
+            end = self._reach(sample, start, sample.prefix_branch_point, tables)
             if end == start:  # it waits for the encoder
                 unserved.popleft()
             elif (end := self._granted(sample, start, end, tables)) == start:
@@ -184,24 +184,24 @@ class Planner:
         skipped = 0
         for sample in self._ranking.waiting:
             # A hit stops short of the first results that are owed, so no row writes to a shared block.
-            owed = min(sample.first_owed, sample.captures.end)
+            owed = min(sample.first_logits_position, sample.captures.end)
             if self._limits.drops_blocks:  # a hit must leave it a block to write
                 owed = min(owed, (self._limits.num_blocks - 1) * size)
             reusable = hash_chain(sample, size)[: owed // size] if self._caching else []
             tables, num_cached = self._lookup(reusable)
             num_hits = len(tables[0])
-            start, parting = num_hits * size, num_cached * size
+            start, prefix_branch_point = num_hits * size, num_cached * size
             if not underway.isdisjoint(reusable[num_hits : num_cached + 1]):
                 if (skipped := skipped + 1) == MAX_SKIPPED:
                     return
                 continue
             if self._limits.drops_blocks and start:
                 tables = (tables[0].without(self._ranking.dropped(sample, start, tables[0])),)
-            if (end := self._reach(sample, start, parting, tables)) == start:
+            if (end := self._reach(sample, start, prefix_branch_point, tables)) == start:
                 return
             if (end := self._granted(sample, start, end, tables)) == start:
                 continue
-            planned = PlannedRow(sample, start, end, tables, num_hits, parting)
+            planned = PlannedRow(sample, start, end, tables, num_hits, prefix_branch_point)
             if not self._fits(planned):
                 return
             self._pool.hold(blocks_in(tables))
@@ -232,13 +232,13 @@ class Planner:
         together = [sample, *self._ranking.running, *(planned.sample for planned in self._planned_rows)]
         return len({s.request.spec.adapter for s in together} - {None}) <= self._limits.max_loras
 
-    def _reach(self, sample: Sample, start: int, parting: int, tables: Tables) -> int:
+    def _reach(self, sample: Sample, start: int, prefix_branch_point: int, tables: Tables) -> int:
         """How far the token budget and the encoder's let a sample go."""
         end = min(sample.num_tokens, start + self._budget)
         if self._limits.drops_blocks:
             end = min(end, self._farthest(tables))
         if self._states:
-            end = self._states.reach(sample, start, end, parting)
+            end = self._states.reach(sample, start, end, prefix_branch_point)
         return self._encoder.reach(sample, start, end) if sample.request.spec.spans else end
 
     def _granted(self, sample: Sample, start: int, end: int, tables: Tables) -> int:

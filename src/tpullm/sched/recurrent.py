@@ -32,9 +32,9 @@ class StatePool:
         self._ranks = limits.ranks_snapshots
         self._hit_before: set[int] = set()
 
-    def stops(self, sample: Sample, parting: int) -> tuple[int, ...]:
+    def stops(self, sample: Sample, prefix_branch_point: int) -> tuple[int, ...]:
         """Where a snapshot is kept: where the prompt parted from a cached one, and at its own last edge."""
-        return (parting, self._last_prompt_edge(sample)) if self._caching else ()
+        return (prefix_branch_point, self._last_prompt_edge(sample)) if self._caching else ()
 
     def reuse_order(self) -> Iterable[int]:
         """List the empty slots, and then the snapshots in the order of eviction. Some may be held."""
@@ -45,7 +45,7 @@ class StatePool:
         """Keep a waiting sample's last snapshot from eviction, unless running samples may need the slot."""
         if not (self._ranks and self.slots.block_of):
             return
-        hashes = hash_chain(sample, self._block_size)[: sample.first_owed // self._block_size]
+        hashes = hash_chain(sample, self._block_size)[: sample.first_logits_position // self._block_size]
         found = (self.slots.block_of.get((0, digest)) for digest in reversed(hashes))
         slot = next((slot for slot in found if slot is not None), None)
         has_room = slot in self._num_reservations or len(self._num_reservations) < self._num_spare
@@ -107,7 +107,7 @@ class StatePool:
             self.slots.hold([older])  # so that its release puts it first in line to be reused
             self.slots.forget([older])
             self.slots.release([older])
-        if sample.num_computed not in self.stops(sample, sample.parting):
+        if sample.num_computed not in self.stops(sample, sample.prefix_branch_point):
             self._latest[sample] = digest
 
     def _release(self, slots: Sequence[int]) -> None:
@@ -124,9 +124,9 @@ class StateSketch:
         """After how many of these blocks it was taken, or 0."""
         return next((n for n in range(len(hashes), 0, -1) if self._slots.cached_run(0, hashes[n - 1 : n])), 0)
 
-    def reach(self, sample: Sample, start: int, end: int, parting: int) -> int:
+    def reach(self, sample: Sample, start: int, end: int, prefix_branch_point: int) -> int:
         """A state is written where its row ends, so a row ends where a snapshot is wanted."""
-        return min([end, *(stop for stop in self._pool.stops(sample, parting) if stop > start)])
+        return min([end, *(stop for stop in self._pool.stops(sample, prefix_branch_point) if stop > start)])
 
     def slots(self, sample: Sample, hits: Sequence[bytes]) -> StateSlots:
         """`hits` name the blocks that a sample is being admitted with."""

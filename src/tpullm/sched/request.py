@@ -206,7 +206,7 @@ class Sample:
         self.tables: Tables = ()
         """Empty unless it is running."""
         self.state = NO_STATE
-        self.parting = 0
+        self.prefix_branch_point = 0
         """Where its tokens parted from all that was cached, when it was last admitted."""
         self.block_hashes: list[bytes] = []
         self.epochs: Epochs = ()
@@ -222,7 +222,7 @@ class Sample:
         return len(self.prompt_ids) + len(self.output_ids)
 
     @property
-    def first_owed(self) -> int:
+    def first_logits_position(self) -> int:
         """The first position whose logits are still needed. A request's first sample scores its prompt."""
         scores = self.request.prompt_logprobs
         if scores is not None and self.index == 0 and len(scores) < len(self.prompt_ids):

@@ -101,7 +101,7 @@ class Scheduler:
         decision = Planner(
             self.limits, self.pool, self.states, self.encoded, ranking, self.caching, self._max_drafts
         ).decide(self.max_steps)
-        if not decision.samples and not decision.outgrown:
+        if not decision.samples and not decision.out_of_kv:
             ranking.explain_idle()
         return decision
 
@@ -116,7 +116,7 @@ class Scheduler:
             events.append(Event("dropped", sample.request.id, None, sample.index, gone))
             self.pool.release(gone)
             sample.tables = tables
-        for sample in decision.outgrown:
+        for sample in decision.out_of_kv:
             self.remove(sample)
         for sample in decision.preempted:
             events.append(
@@ -172,7 +172,7 @@ class Scheduler:
             self.waiting.remove(sample)
             self._views.pop(sample, None)
             self.running.add(sample)
-            sample.num_computed, sample.parting = planned.start, planned.parting
+            sample.num_computed, sample.prefix_branch_point = planned.start, planned.prefix_branch_point
             sample.num_inherited = 0
             self._enter_epoch(sample, planned.start)
             hits = blocks_in(tuple(BlockTable(table[:num_old]) for table in planned.tables))

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from tpullm.batch.choices import unpacked
-from tpullm.batch.sampling import Selection
+from tpullm.batch.sampling import SamplingMetadata
 from tpullm.batch.sites import PATTERN, RESID_POST, site_name
 from tpullm.engine.engine import Engine
 from tpullm.outputs import CompletionOutput, Logprobs, RequestOutput
@@ -193,7 +193,7 @@ def _adjusted(
 
 def _odds(params: SamplingParams, logits: Logits) -> Logits:
     settings = (params.temperature, params.top_p, params.min_p, max(0, params.top_k), 0, 0, 0, 0)
-    return token_probabilities(logits[None], Selection.of([settings]))[0]
+    return token_probabilities(logits[None], SamplingMetadata.of([settings]))[0]
 
 
 def _log_softmax(logits: Logits) -> Logits:

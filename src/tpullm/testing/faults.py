@@ -14,7 +14,7 @@ from tpullm.batch.executor import Executor
 from tpullm.batch.inputs import Batch
 from tpullm.batch.loop import origins
 from tpullm.batch.media import Features, Pixels
-from tpullm.batch.sampling import Selected, Selection
+from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 from tpullm.config import EngineConfig, ModelShape
 from tpullm.engine.guard import names_on_stack
 from tpullm.engine.loading import open_model
@@ -67,15 +67,15 @@ class FaultyExecutor:
             self._lost = True
             self._inner.reset_pool()
             raise InjectedFault(fault)
-        return hidden, fault, chosen[batch.draw_indices][origins(batch)]
+        return hidden, fault, chosen[batch.logits_indices][origins(batch)]
 
-    def begin_select(self, hidden: _Hidden, selection: Selection) -> _Hidden:
-        return self._inner.begin_select(hidden[0], selection), *hidden[1:]
+    def start_sampling(self, hidden: _Hidden, sampling: SamplingMetadata) -> _Hidden:
+        return self._inner.start_sampling(hidden[0], sampling), *hidden[1:]
 
-    def select(self, hidden: _Hidden, selection: Selection) -> Selected:
+    def sample(self, hidden: _Hidden, sampling: SamplingMetadata) -> SamplerOutput:
         state, fault, hit = hidden
         self.meanwhile()
-        good = self._inner.select(state, selection)
+        good = self._inner.sample(state, sampling)
         match fault:
             case "raise_in_select":
                 raise InjectedFault(fault)
@@ -83,7 +83,9 @@ class FaultyExecutor:
                 count = len(hit) + (1 if fault == "too_many" else -1)
                 return replace(good, token_ids=np.resize(good.token_ids, count))
             case "reordered":  # a lone result is sent for the wrong token instead
-                return replace(good, draw_indices=good.draw_indices[::-1] + (len(good.draw_indices) == 1))
+                return replace(
+                    good, logits_indices=good.logits_indices[::-1] + (len(good.logits_indices) == 1)
+                )
             case "lists":
                 return replace(good, token_ids=good.token_ids.tolist())
             case "nan":

@@ -89,7 +89,7 @@ class Job:
     def submit(self, engine: Engine, **options: Any) -> str:
         prompt: Any = self._prompt(engine)
         if self.continued:  # these ids are never placeholders
-            parsed = read_prompt(prompt, engine._intake._target)
+            parsed = read_prompt(prompt, engine._validator._target)
             prompt = replace(
                 parsed, layout=replace(parsed.layout, token_ids=parsed.layout.token_ids + self.continued)
             )

@@ -14,8 +14,8 @@ from tpullm.batch.adapters import Adapter
 from tpullm.batch.executor import Executor
 from tpullm.batch.inputs import Batch
 from tpullm.batch.media import EncoderInput, Features, Layout, Pixels, Span
-from tpullm.batch.sampling import Scores, Selected, Selection
-from tpullm.batch.sites import Function
+from tpullm.batch.sampling import SamplerOutput, SamplingMetadata, Scores
+from tpullm.batch.sites import TracedFunction
 from tpullm.config import CacheGroup, EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
 from tpullm.engine.drafting.drafters import DraftContext
 from tpullm.engine.engine import Engine
@@ -140,7 +140,7 @@ class _Player(Observer):
         elif record["op"] == "add":
             if name := record["adapter"]:
                 adapter = Adapter(bytes.fromhex(name), version=record.get("adapter_version", 0))
-                self.engine._intake.adapters[name] = adapter
+                self.engine._validator.adapters[name] = adapter
             self.engine.add_request(
                 self._reading(record),
                 _params(record),
@@ -325,7 +325,7 @@ class _RecordedExecutor(Executor[Batch]):
         self._player.require_result(self._replica)
         return batch
 
-    def select(self, batch: Batch, selection: Selection) -> Selected:
+    def sample(self, batch: Batch, sampling: SamplingMetadata) -> SamplerOutput:
         record = self._player.next_result()
         finite = np.ones(len(record["token_ids"]), bool)
         finite[record["corrupt"]] = False
@@ -343,7 +343,7 @@ class _RecordedExecutor(Executor[Batch]):
         captured = dict.fromkeys(batch.captures, self._unknown(len(batch.token_ids)))
         words = -(-self._header["vocabulary"]["size"] // 32)
         notes = np.full(len(tokens), np.nan, np.float32), np.broadcast_to(np.uint32(0), (len(tokens), words))
-        return Selected(batch.draw_indices, tokens, finite, scores, errors, states, captured, *notes)
+        return SamplerOutput(batch.logits_indices, tokens, finite, scores, errors, states, captured, *notes)
 
     def pool_lost(self) -> bool:
         return self._lost
@@ -382,11 +382,11 @@ class _RecordedHooks:
         sites = [site for own in named for key in ("captured", "routed", "edits") for site in own[key]]
         self.sites: dict[str, tuple[int, ...]] = dict.fromkeys(sites, ())
 
-    def edit(self, site: str, function: Callable) -> Function:
-        return Function(function())
+    def edit(self, site: str, function: Callable) -> TracedFunction:
+        return TracedFunction(function())
 
-    def transform(self, function: Callable) -> Function:
-        return Function(function())
+    def transform(self, function: Callable) -> TracedFunction:
+        return TracedFunction(function())
 
 
 def _params(record: Record) -> SamplingParams:

@@ -42,7 +42,7 @@ SMALL_TOY = ToyModel(vocab_size=8, eos_token_id=7, letters=True, image_token_id=
 MAX_MODEL_LEN = 40
 
 # These run more lines the first time, so counting them would move an interrupt from one run to the next.
-_CACHING_CODE = ("config", "inputs/tokenizer", "inputs/vocabulary", "kernels", "layers", "models", "runtime")
+_CACHING_CODE = ("config", "text/tokenizers", "kernels", "layers", "models", "executor")
 
 _REFUSED_IN = {
     "executor": {"update_weights", "generate"},

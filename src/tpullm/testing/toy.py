@@ -11,7 +11,7 @@ from tpullm.base.arguments import config_check
 from tpullm.batch.inputs import Batch
 from tpullm.batch.media import EncoderInput, Layout, Span
 from tpullm.batch.plan import StepPlan
-from tpullm.batch.sampling import Selection
+from tpullm.batch.sampling import SamplingMetadata
 from tpullm.config import CacheGroup, EngineConfig, Limits, ModelVocabulary
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import LoadedModel
@@ -74,7 +74,7 @@ class VirtualClock(Observer):
     def planning(self, replica: int) -> None:
         self._began = self._now
 
-    def reserved(self, decision: Decision, batch: Batch, selection: Selection) -> None:
+    def reserved(self, decision: Decision, batch: Batch, sampling: SamplingMetadata) -> None:
         """A step takes as long as its slowest replica."""
         seconds = config_check.number("what step_time returns", self._step_time(decision.plan), 0)
         self._now = max(self._now, self._began + seconds)

@@ -12,8 +12,8 @@ from tpullm.batch.adapters import Adapter
 from tpullm.batch.inputs import Batch
 from tpullm.batch.loop import later_pass, selection_at, with_loop
 from tpullm.batch.media import Features, Pixels
-from tpullm.batch.sampling import NO_TOKEN, Edits, Loop, Scores, Selected, Selection
-from tpullm.batch.sites import RESID_POST, Function, layer_and_kind, site_name
+from tpullm.batch.sampling import NO_TOKEN, LogitAdjustments, Loop, SamplerOutput, SamplingMetadata, Scores
+from tpullm.batch.sites import RESID_POST, TracedFunction, layer_and_kind, site_name
 from tpullm.config import Limits, ModelShape, ModelVocabulary
 from tpullm.errors import RequestError
 
@@ -46,12 +46,12 @@ class ToyHooks:
 
     sites: Mapping[str, tuple[int, ...]] = {site_name(layer, RESID_POST): (1,) for layer in range(2)}
 
-    def edit(self, site: str, function: Callable) -> Function:
+    def edit(self, site: str, function: Callable) -> TracedFunction:
         arguments = np.ones((1, 1, 1)), np.zeros((1, 1), np.int32)
         result = function(*arguments[: len(inspect.signature(function).parameters)])
-        return Function(np.float32(np.sum(result)).tobytes())
+        return TracedFunction(np.float32(np.sum(result)).tobytes())
 
-    def transform(self, function: Callable) -> Function:
+    def transform(self, function: Callable) -> TracedFunction:
         raise RequestError("the simulator has no device for a logits_transform; use logits_processors")
 
 
@@ -106,7 +106,7 @@ class ToyExecutor:
             outputs.append(values.copy())
             _add_features(values, batch, layer + 1)
         tapped = _uniform(np.array(outputs)[list(batch.taps), :, None]).astype(np.float32)
-        return values[batch.draw_indices], batch, tapped
+        return values[batch.logits_indices], batch, tapped
 
     def _recur(
         self,
@@ -133,15 +133,15 @@ class ToyExecutor:
             values += own[batch.adapter_indices] << np.uint64(30)
         return values
 
-    def begin_select(self, hidden: Hidden, selection: Selection) -> Hidden:
+    def start_sampling(self, hidden: Hidden, sampling: SamplingMetadata) -> Hidden:
         return hidden
 
-    def select(self, hidden: Hidden, selection: Selection) -> Selected:
+    def sample(self, hidden: Hidden, sampling: SamplingMetadata) -> SamplerOutput:
         _, batch, _ = hidden
-        first = self._select_draws(hidden, selection)
+        first = self._select_draws(hidden, sampling)
         return self._go_on(batch, batch.loop, first) if batch.loop else first
 
-    def _go_on(self, batch: Batch, loop: Loop, first: Selected) -> Selected:
+    def _go_on(self, batch: Batch, loop: Loop, first: SamplerOutput) -> SamplerOutput:
         """A single step after another. A row that meets a stop id repeats it, so a wrong one shows."""
         shape = (len(loop.rows), loop.num_steps[0])
         spread = np.broadcast_to(loop.draws[:, None], shape)
@@ -155,13 +155,13 @@ class ToyExecutor:
             rows = np.arange(len(later.token_ids))
             latest = tokens[rows, step - 1]
             counts[rows, latest] += 1
-            selection = selection_at(loop.selection, rows)
-            selection = replace(
-                selection,
-                counters=selection.counters + step,
+            sampling = selection_at(loop.sampling, rows)
+            sampling = replace(
+                sampling,
+                counters=sampling.counters + step,
                 penalties=_penalties(counts[rows], loop.penalties),
             )
-            new = self._select_draws(self.forward(replace(later, token_ids=np.maximum(latest, 0))), selection)
+            new = self._select_draws(self.forward(replace(later, token_ids=np.maximum(latest, 0))), sampling)
             going = (latest[:, None] != loop.stop_ids[rows]).all(axis=1)
             news = [new.scores.token_ids, new.scores.logprobs, new.scores.ranks] if new.scores else []
             for column, values in zip([tokens, *columns], [new.token_ids, *news], strict=True):
@@ -169,36 +169,40 @@ class ToyExecutor:
                 column[rows[going], step] = values[going]
         return with_loop(batch, first, tokens, np.ones(shape, bool), Scores(*columns) if scores else None)
 
-    def _select_draws(self, hidden: Hidden, selection: Selection) -> Selected:
+    def _select_draws(self, hidden: Hidden, sampling: SamplingMetadata) -> SamplerOutput:
         digests, batch, tapped = hidden
         raw = (6 * _uniform(digests[:, None] ^ self._token_keys)).astype(np.float32)
-        logits, errors = adjusted_logits(raw, selection)
+        logits, errors = adjusted_logits(raw, sampling)
         logits[:, self._vocabulary.num_tokens :] = -np.inf
         possible = (logits > -np.inf).any(axis=1)
         logits[~possible] = 0
         adjusted = logits
-        keys = selection.seeds.astype(np.uint64)
-        keys = _scramble(_scramble(_scramble(keys[:, 0]) + keys[:, 1]) + selection.counters.astype(np.uint64))
+        keys = sampling.seeds.astype(np.uint64)
+        keys = _scramble(_scramble(_scramble(keys[:, 0]) + keys[:, 1]) + sampling.counters.astype(np.uint64))
         if self._processed_logprobs:
             with np.errstate(divide="ignore"):
-                sampled = np.log(token_probabilities(logits, selection)).astype(np.float32)
-            raw = np.where(selection.given[:, None] == NO_TOKEN, sampled, raw)
-        if selection.temperature.any():
+                sampled = np.log(token_probabilities(logits, sampling)).astype(np.float32)
+            raw = np.where(sampling.given[:, None] == NO_TOKEN, sampled, raw)
+        if sampling.temperature.any():
             races = -np.log(_uniform(keys[:, None] ^ self._token_keys))
             logits = np.where(
-                selection.temperature[:, None] > 0, token_probabilities(logits, selection) / races, logits
+                sampling.temperature[:, None] > 0, token_probabilities(logits, sampling) / races, logits
             )
         tokens = np.where(possible, logits.argmax(axis=1), NO_TOKEN).astype(np.int32)
-        scored = np.where(selection.given == NO_TOKEN, tokens, selection.given)
-        scores = None if selection.num_logprobs is None else _scores(raw, scored, selection.num_logprobs)
-        selected = Selected(batch.draw_indices, tokens, np.ones(len(tokens), bool), scores, errors, tapped)
-        if not (selection.wants_entropies or selection.wants_permitted):
-            return selected
+        scored = np.where(sampling.given == NO_TOKEN, tokens, sampling.given)
+        scores = None if sampling.num_logprobs is None else _scores(raw, scored, sampling.num_logprobs)
+        sampler_output = SamplerOutput(
+            batch.logits_indices, tokens, np.ones(len(tokens), bool), scores, errors, tapped
+        )
+        if not (sampling.wants_entropies or sampling.wants_permitted):
+            return sampler_output
         odds = np.exp(raw - raw.max(axis=1, keepdims=True))
         odds /= odds.sum(axis=1, keepdims=True)
         entropies = -(odds * np.log(np.where(odds > 0, odds, 1))).sum(axis=1, dtype=np.float32)
-        flags = np.pad(token_probabilities(adjusted, selection) > 0, ((0, 0), (0, -raw.shape[1] % 32)))
-        return replace(selected, entropies=entropies, permitted=np.packbits(flags, 1, "little").view("<u4"))
+        flags = np.pad(token_probabilities(adjusted, sampling) > 0, ((0, 0), (0, -raw.shape[1] % 32)))
+        return replace(
+            sampler_output, entropies=entropies, permitted=np.packbits(flags, 1, "little").view("<u4")
+        )
 
     def pool_lost(self) -> bool:
         return not self.pages.size
@@ -224,39 +228,39 @@ def _add_features(values: Hashes, batch: Batch, level: int) -> None:
 
 
 def adjusted_logits(
-    raw: Float32[np.ndarray, "draws vocab"], selection: Selection
+    raw: Float32[np.ndarray, "draws vocab"], sampling: SamplingMetadata
 ) -> tuple[Float32[np.ndarray, "draws vocab"], dict[int, str]]:
     """After masks, bias, processors and penalties; and the draws whose processors failed."""
     logits, errors = raw.copy(), {}
-    if masks := selection.masks:
+    if masks := sampling.masks:
         allowed = np.unpackbits(masks.bits.view(np.uint8), axis=1, count=raw.shape[1], bitorder="little")
         logits[masks.draws] = np.where(allowed, logits[masks.draws], -np.inf)
-    _edit(logits, selection.bias)
-    for job in selection.processing:
+    _edit(logits, sampling.bias)
+    for job in sampling.processing:
         result = job.run(logits[job.draw])
         if isinstance(result, str):
             errors[job.draw] = result
         else:
             logits[job.draw] = result
-    _edit(logits, selection.penalties)
+    _edit(logits, sampling.penalties)
     return logits, errors
 
 
 def token_probabilities(
-    logits: Float[np.ndarray, "draws vocab"], selection: Selection
+    logits: Float[np.ndarray, "draws vocab"], sampling: SamplingMetadata
 ) -> Float[np.ndarray, "draws vocab"]:
     """What a draw above temperature 0 samples from, worked out the plain way, by sorting."""
-    temperature = np.where(selection.temperature > 0, selection.temperature, 1).astype(float)[:, None]
+    temperature = np.where(sampling.temperature > 0, sampling.temperature, 1).astype(float)[:, None]
     order = np.argsort(-logits, axis=1, kind="stable")
     ranked = np.take_along_axis(logits, order, axis=1).astype(float)
     mass = np.exp((ranked - ranked[:, :1]) / temperature)
-    mass *= mass >= selection.min_p[:, None]
+    mass *= mass >= sampling.min_p[:, None]
     mass *= _down_to(
-        ranked, (np.arange(logits.shape[1]) < selection.top_k[:, None]) | (selection.top_k == 0)[:, None]
+        ranked, (np.arange(logits.shape[1]) < sampling.top_k[:, None]) | (sampling.top_k == 0)[:, None]
     )
     before = np.cumsum(mass, axis=1) - mass
     mass *= _down_to(
-        ranked, (before <= 0) | (before < selection.top_p[:, None] * mass.sum(axis=1, keepdims=True))
+        ranked, (before <= 0) | (before < sampling.top_p[:, None] * mass.sum(axis=1, keepdims=True))
     )
     return np.take_along_axis(mass / mass.sum(axis=1, keepdims=True), np.argsort(order, axis=1), axis=1)
 
@@ -268,7 +272,7 @@ def _down_to(
     return ranked >= np.where(kept, ranked, np.inf).min(axis=1, keepdims=True)
 
 
-def _edit(logits: Float32[np.ndarray, "draws vocab"], edits: Edits | None) -> None:
+def _edit(logits: Float32[np.ndarray, "draws vocab"], edits: LogitAdjustments | None) -> None:
     if edits:
         old = logits[edits.draws, edits.token_ids]
         logits[edits.draws, edits.token_ids] = (
@@ -276,10 +280,14 @@ def _edit(logits: Float32[np.ndarray, "draws vocab"], edits: Edits | None) -> No
         )
 
 
-def _penalties(seen: Float32[np.ndarray, "draws vocab"], penalties: Float32[np.ndarray, "looped 3"]) -> Edits:
+def _penalties(
+    seen: Float32[np.ndarray, "draws vocab"], penalties: Float32[np.ndarray, "looped 3"]
+) -> LogitAdjustments:
     draws, token_ids = np.array(np.nonzero(seen), np.int32)
     (repetition, frequency, presence), counts = penalties[draws].T, np.floor(seen[draws, token_ids])
-    return Edits(draws, token_ids, repetition, np.where(counts > 0, -frequency * counts - presence, 0))
+    return LogitAdjustments(
+        draws, token_ids, repetition, np.where(counts > 0, -frequency * counts - presence, 0)
+    )
 
 
 def _scores(

@@ -13,7 +13,7 @@ import numpy as np
 from tpullm.base.files import read_bytes, read_json
 from tpullm.config import EngineConfig, Resume
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.executor.build import Blueprint
+from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import on_own_mesh
 from tpullm.layers.decoder import Decoder
 from tpullm.training.extra import Extra, read_extra
@@ -48,15 +48,15 @@ class Saver:
         folder: Path | None,
         tokenizer_folder: Path | None,
         config: EngineConfig,
-        blueprint: Blueprint,
+        setup: ModelSetup,
         names: Collection[str],
         unused: UnusedTensors,
     ) -> None:
         """`names` are those of the tensors in `folder`. Its small files are read now, as it may not last."""
-        self._blueprint, self._names, self._quantization = blueprint, names, config.quantization
-        stored = read_json(folder / "config.json") if folder else {"model_type": blueprint.model_type}
+        self._blueprint, self._names, self._quantization = setup, names, config.quantization
+        stored = read_json(folder / "config.json") if folder else {"model_type": setup.model_type}
         values = overridden(stored, config.hf_overrides or {})
-        self._config = _with_dtype({**values, "dtype": None}, blueprint.dtype.name)
+        self._config = _with_dtype({**values, "dtype": None}, setup.dtype.name)
         self._files = _read_files(folder, tokenizer_folder)
         self._unused = unused
 

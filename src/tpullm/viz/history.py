@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 from tpullm.base.display.parts import Owner
 from tpullm.batch.inputs import Batch
 from tpullm.batch.plan import Row
-from tpullm.batch.results import Results
-from tpullm.batch.sampling import Selection
+from tpullm.batch.results import CheckedOutput
+from tpullm.batch.sampling import SamplingMetadata
 from tpullm.bench.report import Timing
 from tpullm.errors import TraceError
 from tpullm.sched.planner import Decision
@@ -121,7 +121,7 @@ class History(Watcher):
             if planned.num_hits:
                 lane.marks.append(Mark("cache hit", step, now))
 
-    def reserved(self, decision: Decision, batch: Batch, selection: Selection) -> None:
+    def reserved(self, decision: Decision, batch: Batch, selection: SamplingMetadata) -> None:
         self._count_blocks()
         step = self.steps[-1]
         phases = self._phases[decision.replica] = list(map(_phase, decision.plan.rows, decision.samples))
@@ -131,7 +131,7 @@ class History(Watcher):
             step.decode += phase != "prefill"
             step.drafts += row.num_drafts
 
-    def executed(self, decision: Decision, results: Results, now: float) -> None:
+    def executed(self, decision: Decision, results: CheckedOutput, now: float) -> None:
         step = self.steps[-1]
         step.end = now
         for sample, phase in zip(decision.samples, self._phases[decision.replica], strict=True):

@@ -13,7 +13,7 @@ from tests.helpers import greedy
 from tests.tiny_tokenizers import write_byte_level_tokenizer
 from tpullm import CheckpointError, ConfigError, Engine, layers, load_extra
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "own_model.py"))
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "own_model.py"))
 tiny, IDS = EXAMPLE["tiny"], [3, 1, 4, 1, 5, 9, 2, 6, 5, 3]
 OPTIONS = {"block_size": 4, "max_num_batched_tokens": 8, "max_num_seqs": 2}
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.layers.devices import mesh_of
 from tpullm.kernels.cpu.library import Library
-from tpullm.kernels.operands import DeviceMatrix, Form, Normalization
+from tpullm.kernels.operands import DeviceMatrix, Normalization, WeightFormat
 
 FLOAT32, BFLOAT16, FP8 = map(jnp.dtype, ("float32", "bfloat16", "float8_e4m3fn"))
 KINDS = ["float", "int8", "channel", "block", "int4", "uint4", "uint8", "mxfp4"]
@@ -90,7 +90,7 @@ class MatrixCase:
         whole = jax.NamedSharding(mesh_of(1), jax.P())
         arrays = jax.device_put((weight, scale, zero), whole)
         types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=whole), arrays)
-        form = Form(self.kind, self.dtype, types, bool(self.experts), self.gated)
+        form = WeightFormat(self.kind, self.dtype, types, bool(self.experts), self.gated)
         return DeviceMatrix(form, *arrays, bias), values
 
 

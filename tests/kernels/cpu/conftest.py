@@ -6,7 +6,7 @@ import pytest
 
 from tests.kernels.cpu import remote
 from tpullm.kernels.cpu import toolchain
-from tpullm.kernels.cpu.native import NativeKernels
+from tpullm.kernels.cpu.native import NativeBackend
 
 REMOTES = [
     pytest.param(
@@ -34,5 +34,5 @@ def native(request, driver_for):
     if machine == remote.MACHINE and not remote.runs_here(level):
         pytest.skip(f"this CPU cannot run {level}")
     library = remote.Remote(driver_for(machine), level)
-    yield NativeKernels.of(library)
+    yield NativeBackend.of(library)
     library.close()

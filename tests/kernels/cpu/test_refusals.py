@@ -17,7 +17,7 @@ from tests.kernels.cpu.remote import Refused
 from tests.kernels.cpu.test_rowwise import choices
 from tpullm.batch.ragged import Ragged
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
-from tpullm.kernels.cpu.native import NativeKernels
+from tpullm.kernels.cpu.native import NativeBackend
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class Recorder:
 @cache
 def good_calls():
     """Every kernel, with every optional array."""
-    kernels, rng = NativeKernels.of(Recorder()), np.random.default_rng(0)
+    kernels, rng = NativeBackend.of(Recorder()), np.random.default_rng(0)
     x, ints = np.ones((6, 64), "f4").cumsum(0), np.array([0, 1, 0, 1, 1, -1], "i4")
     norm = cases.random_norm(rng, "layer", 64)
     for kind in cases.KINDS:

@@ -210,7 +210,7 @@ def test_it_goes_to_another_process_and_back():
     data = pickle.dumps(talk)
     assert b" world" not in data and "Ġworld".encode() not in data  # A piece of the vocabulary.
     child = subprocess.check_output(
-        [sys.executable, "-c", ELSEWHERE], input=data, cwd=Path(__file__).parents[2]
+        [sys.executable, "-c", ELSEWHERE], input=data, cwd=Path(__file__).parents[3]
     )
     expected = go_on(engine, talk)
     assert engine.tokenizer.decode(expected.token_ids[-12:]).count("<t")

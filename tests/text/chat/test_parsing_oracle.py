@@ -115,7 +115,7 @@ def test_transformers_reads_a_formats_data_alike(family):
 
     engine, wanted = speaker(family), ("get", {"city": "Oslo", "days": 2, "more": {"a": [True]}, "zip": "1"})
     text = written(engine, calling(wanted)).removesuffix("</s>")
-    given = engine._intake.chats.voice().format.template.given
+    given = engine._validator.chats.voice().format.template.given
     message = parse_response(text, given, prefix="", tools=TOOLS)
     (calls,) = [value for key, value in message.items() if key.startswith("tool_calls")]
     assert calls_of({"tool_calls": calls}) == calls_of(engine.parse_message(text, TOOLS)) == [wanted]

@@ -43,7 +43,7 @@ def next_tokens(grammar, ids=()):
 
 
 def grammar_of(engine, prompt, form):
-    return engine._intake.spec(prompt, SamplingParams(structured_outputs=form)).rules.grammar
+    return engine._validator.spec(prompt, SamplingParams(structured_outputs=form)).rules.grammar
 
 
 @pytest.mark.parametrize(

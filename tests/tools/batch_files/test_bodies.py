@@ -26,7 +26,7 @@ def engine():
 
 
 def job_of(engine, url, defaults=SEEDED, **body):
-    return BodyReader(engine._core.model, engine._intake).job(url, body, defaults)
+    return BodyReader(engine._core.model, engine._validator).job(url, body, defaults)
 
 
 def answer(engine, url, defaults=SEEDED, **body):
@@ -209,7 +209,7 @@ _VALUES = st.recursive(
 
 
 def test_any_value_in_a_body_is_taken_or_refused_by_name(engine):
-    reader = BodyReader(engine._core.model, engine._intake)
+    reader = BodyReader(engine._core.model, engine._validator)
     fields = st.sampled_from([(url, key) for url in KEYS for key in KEYS[url]])
 
     @settings(max_examples=400)

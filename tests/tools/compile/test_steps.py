@@ -10,7 +10,7 @@ from tests.tpus import abstract_mesh, lowered_for_tpu
 from tpullm import ConfigError, compile_for_tpu
 from tpullm.bench.chips import DEVICES
 from tpullm.config import EngineConfig
-from tpullm.executor.build import Blueprint
+from tpullm.executor.build import ModelSetup
 from tpullm.executor.probe import Probe
 from tpullm.executor.programs import described
 from tpullm.tools.cli import main
@@ -68,15 +68,15 @@ def assert_lean(report, hidden_size):
 def test_whole_steps_lower(name, devices, options, tmp_path):
     mesh = abstract_mesh("v6e", devices)
     config = EngineConfig(max_model_len=8192, max_num_batched_tokens=16, num_blocks=256, **options)
-    blueprint = Blueprint(
+    setup = ModelSetup(
         ModelConfig.read(folder_of(name, tmp_path, layers=2), config.hf_overrides), config, mesh
     )
-    model = blueprint.model(NoTensors(), packed=True)
-    executor = blueprint.executor(model, blueprint.limits, model.vocab_size)
+    model = setup.model(NoTensors(), packed=True)
+    executor = setup.executor(model, setup.limits, model.vocab_size)
     with jax.sharding.use_abstract_mesh(mesh):
         texts = {name: lowered_for_tpu(*call) for name, *call in main_programs(executor, mesh)}
         weights, caches, inputs, _ = next(main_programs(executor, mesh)).arguments
-        probe = described(Probe.of(executor.idle_batch, range(0), 16, blueprint.shapes), mesh)
+        probe = described(Probe.of(executor.idle_batch, range(0), 16, setup.shapes), mesh)
         probed = lowered_for_tpu(executor.model_pass.whole, (weights, caches, inputs, probe))
     assert "@tpu_custom_call" in probed and "stablehlo.all_gather" not in probed
     assert {name.partition("[")[0] for name in texts} >= {"forward", "head", "mask", "sample", "score"}
@@ -98,8 +98,8 @@ def test_whole_steps_lower(name, devices, options, tmp_path):
 def test_a_loop_of_steps_lowers(name, devices, options, tmp_path):
     mesh, shape = abstract_mesh("v6e", devices), {"max_num_batched_tokens": 16, "num_blocks": 256}
     config = EngineConfig(max_model_len=8192, num_scheduler_steps=8, **shape, **options)
-    blueprint = Blueprint(ModelConfig.read(folder_of(name, tmp_path, layers=2), None), config, mesh)
-    executor = blueprint.executor(blueprint.shapes, blueprint.limits, blueprint.shapes.vocab_size)
+    setup = ModelSetup(ModelConfig.read(folder_of(name, tmp_path, layers=2), None), config, mesh)
+    executor = setup.executor(setup.shapes, setup.limits, setup.shapes.vocab_size)
     with jax.sharding.use_abstract_mesh(mesh):
         (loop,) = [program for program in main_programs(executor, mesh) if program.name == "loop[16]"]
         text = lowered_for_tpu(loop.function, loop.arguments)

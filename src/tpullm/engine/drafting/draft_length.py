@@ -25,7 +25,7 @@ class _Record:
         return (self.accepted + weight * prior) / (self.accepted + self.rejected + weight)
 
 
-class Pace:
+class DraftLengthPolicy:
     def __init__(self, costs: DraftCosts) -> None:
         self._costs, self._all = costs, _Record()
         self._own: WeakKeyDictionary[Sample, _Record] = WeakKeyDictionary()

@@ -8,7 +8,7 @@ from tpullm.batch.drafts import DraftContext, Drafter
 from tpullm.batch.executor import Executor
 from tpullm.batch.inputs import Batch
 from tpullm.batch.plan import BlockTable, Row, StateSlots
-from tpullm.batch.sampling import GREEDY, Selection
+from tpullm.batch.sampling import GREEDY, SamplingMetadata
 from tpullm.config import Limits
 
 __all__ = ["DraftContext", "Drafter", "ModelDrafter", "NgramDrafter"]
@@ -77,7 +77,9 @@ class ModelDrafter:
         for start in range(first, row.start, self.limits.max_num_batched_tokens):
             end = min(row.start, start + self.limits.max_num_batched_tokens)
             piece = self._row(row, start, context.token_ids[start:end], None)
-            self.executor.select(self.executor.forward(Batch.of([piece], size)), Selection.of([GREEDY]))
+            self.executor.sample(
+                self.executor.forward(Batch.of([piece], size)), SamplingMetadata.of([GREEDY])
+            )
             self._note_filled(piece)
 
     def _note_filled(self, row: Row) -> None:
@@ -93,7 +95,7 @@ class ModelDrafter:
         while rows:
             settings = [contexts[i].settings[len(drafts[i])] if wanted[i] > 0 else GREEDY for i in rows]
             hidden = self.executor.forward(Batch.of(list(rows.values()), self.limits.block_size))
-            tokens = self.executor.select(hidden, Selection.of(settings)).token_ids.tolist()
+            tokens = self.executor.sample(hidden, SamplingMetadata.of(settings)).token_ids.tolist()
             room, going_on = self.limits.max_num_batched_tokens, {}
             for i, token_id in zip(rows, tokens, strict=True):
                 if wanted[i] > 0 and token_id >= 0:

@@ -11,24 +11,26 @@ import numpy as np
 from tpullm.base.arguments import config_check as check
 from tpullm.batch.inputs import Batch
 from tpullm.batch.plan import Row
-from tpullm.batch.results import Results
+from tpullm.batch.results import CheckedOutput
 from tpullm.batch.sites import RESID_POST, site_name
 from tpullm.config import Speculation
-from tpullm.engine.drafting.draft_length import Pace
+from tpullm.engine.drafting.draft_length import DraftLengthPolicy
 from tpullm.engine.drafting.drafters import DraftContext, Drafter, ModelDrafter, NgramDrafter
 from tpullm.engine.model import LoadedModel
-from tpullm.engine.sampling import Sampler
+from tpullm.engine.sampling import SamplingMetadataBuilder
 from tpullm.errors import ConfigError, TpullmError
 from tpullm.sched.planner import Decision
 from tpullm.sched.request import Sample
 
 
 class Speculator:
-    def __init__(self, speculation: Speculation, model: LoadedModel, sampler: Sampler) -> None:
+    def __init__(
+        self, speculation: Speculation, model: LoadedModel, sampler: SamplingMetadataBuilder
+    ) -> None:
         self._drafter = _drafter(speculation, model)
         self._max_drafts, self._sampler = speculation.num_speculative_tokens, sampler
         self._block_size, self._num_tokens = model.limits.block_size, model.vocabulary.num_tokens
-        self._pace = Pace(model.draft_costs) if speculation.adaptive else None
+        self._pace = DraftLengthPolicy(model.draft_costs) if speculation.adaptive else None
         layers = check.items(
             "a drafter's hidden_layers", getattr(self._drafter, "hidden_layers", ()), "a list"
         )
@@ -41,7 +43,7 @@ class Speculator:
         """With the layers that the drafter reads."""
         return replace(batch, taps=tuple(sorted(self._layers.union(batch.taps)))) if self._layers else batch
 
-    def propose(self, decision: Decision, results: Results) -> None:
+    def propose(self, decision: Decision, results: CheckedOutput) -> None:
         """Give drafts to the samples of a step that has been committed."""
         rows, samples = decision.plan.rows, decision.samples
         counts = list(map(self._room, rows, samples))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from tpullm.batch.media import Layout
 from tpullm.engine.core import Core
 from tpullm.engine.drivers.generation import run_to_end
-from tpullm.engine.validation import Intake
+from tpullm.engine.validation import RequestValidator
 from tpullm.errors import RequestError
 from tpullm.outputs import FinishReason, RequestOutput
 from tpullm.params import SamplingParams
@@ -73,7 +73,7 @@ class Search:
 
 def beam_search(
     core: Core,
-    intake: Intake,
+    validator: RequestValidator,
     prompts: Sequence[object],
     width: int,
     max_tokens: int,
@@ -84,10 +84,10 @@ def beam_search(
     eos_ids = () if ignore_eos else vocabulary.eos_token_ids
     # A beam must offer enough tokens that `width` of them go on, even if every EOS is among the best.
     wanted = min(width + len(eos_ids), vocabulary.num_tokens)
-    if wanted > intake.max_logprobs:
+    if wanted > validator.max_logprobs:
         raise RequestError(f"beam_width={width} needs an engine with max_logprobs of at least {wanted}")
     probe = SamplingParams(max_tokens=1, temperature=0, logprobs=wanted, detokenize=False)
-    specs = [intake.spec(prompt, SamplingParams(max_tokens=max_tokens)) for prompt in prompts]
+    specs = [validator.spec(prompt, SamplingParams(max_tokens=max_tokens)) for prompt in prompts]
     if any(spec.rules.grammar for spec in specs):
         raise RequestError(
             'beam_search cannot constrain calls; give it conversation.with_tool_choice("none")'
@@ -96,7 +96,7 @@ def beam_search(
 
     while any(search.live for search in searches):
         probes = [
-            intake.spec(_continued(spec, beam), probe)
+            validator.spec(_continued(spec, beam), probe)
             for spec, search in zip(specs, searches, strict=True)
             for beam in search.live
         ]

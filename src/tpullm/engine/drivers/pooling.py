@@ -13,7 +13,7 @@ from tpullm.engine.core import Core
 from tpullm.engine.drivers.completion import as_completed
 from tpullm.engine.drivers.embedding_prompts import EmbeddingPrompts
 from tpullm.engine.model import LoadedModel
-from tpullm.engine.validation import Intake
+from tpullm.engine.validation import RequestValidator
 from tpullm.errors import RequestError
 from tpullm.outputs import RequestOutput
 from tpullm.params import SamplingParams
@@ -49,14 +49,14 @@ class PoolingOutput:
 
 @dataclass(frozen=True)
 class Pooler:
-    read: Callable[[Intake, object], ParsedPrompt]
+    read: Callable[[RequestValidator, object], ParsedPrompt]
     """It sets `captured_from`. Positions before that may come from the prefix cache."""
     pool: Callable[[Rows, int], Embedding | Classification]
     """It is given the captured rows, and the position of the first."""
 
-    def spec(self, intake: Intake, prompt: object, params: object, lora: object) -> RequestSpec:
+    def spec(self, validator: RequestValidator, prompt: object, params: object, lora: object) -> RequestSpec:
         """It has `params` so that `check_requests` can call it."""
-        return intake.spec(self.read(intake, prompt), _READING, lora)
+        return validator.spec(self.read(validator, prompt), _READING, lora)
 
     def result(self, output: RequestOutput) -> PoolingOutput:
         completion, pooled, error = output.outputs[0], None, None
@@ -92,9 +92,9 @@ def embedder(
         settings.text, model.tokenizer, model.limits.max_model_len, prompt_name, instruction
     )
 
-    def read(intake: Intake, prompt: object) -> ParsedPrompt:
+    def read(validator: RequestValidator, prompt: object) -> ParsedPrompt:
         prepared, instruction_length = prompts.prepare(prompt)
-        parsed = intake.read(prepared)
+        parsed = validator.read(prepared)
         first, last = 0 if settings.include_prompt else instruction_length, len(parsed.layout.token_ids) - 1
         if first > last:
             raise RequestError("this model pools only the tokens after the instruction, and there are none")
@@ -122,8 +122,8 @@ def classifier(model: LoadedModel) -> Pooler:
         raise RequestError("classify needs a model whose config.json names a ...ForSequenceClassification")
     score = model.weights.score
 
-    def read(intake: Intake, prompt: object) -> ParsedPrompt:
-        parsed = intake.read(prompt)
+    def read(validator: RequestValidator, prompt: object) -> ParsedPrompt:
+        parsed = validator.read(prompt)
         return replace(parsed, captured_from=_last_unpadded(head.pad_token_id, parsed.layout.token_ids))
 
     def pool(rows: Rows, first_position: int) -> Classification:

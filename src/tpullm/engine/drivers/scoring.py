@@ -11,7 +11,7 @@ from tpullm.batch.media import Layout
 from tpullm.engine.core import Core
 from tpullm.engine.drivers.generation import check_requests, run_to_end
 from tpullm.engine.model import LoadedModel
-from tpullm.engine.validation import Intake
+from tpullm.engine.validation import RequestValidator
 from tpullm.errors import RequestError
 from tpullm.outputs import RequestOutput
 from tpullm.params import SamplingParams
@@ -40,7 +40,11 @@ class Score:
 
 
 def loglikelihood(
-    core: Core, intake: Intake, contexts: object, continuations: object, lora: Sequence[object] | str | None
+    core: Core,
+    validator: RequestValidator,
+    contexts: object,
+    continuations: object,
+    lora: Sequence[object] | str | None,
 ) -> list[Score]:
     before, after = split_prompts(contexts), split_prompts(continuations)
     if len(before) == 1:
@@ -55,7 +59,7 @@ def loglikelihood(
         for source in pair:
             refuse_if_far_too_long(source, core.model.tokenizer, core.model.limits.max_model_len)
         context, continuation = token_pair(core.model, *pair)
-        return intake.spec(
+        return validator.spec(
             ParsedPrompt(Layout(context + continuation), scored_from=len(context)), params, adapter
         )
 

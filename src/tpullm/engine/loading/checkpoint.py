@@ -20,7 +20,7 @@ from tpullm.engine.loading.own_module import MODEL_TYPE, FreshTensors, OwnFamily
 from tpullm.engine.loading.towers import must_drop_tower
 from tpullm.engine.model import LoadedModel
 from tpullm.errors import CheckpointError, ConfigError, RequestError
-from tpullm.executor.build import Blueprint
+from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import choose_devices, free_bytes, mesh_of, on_own_mesh
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.instruments import JaxInstruments
@@ -64,18 +64,16 @@ def _with_draft(target: "_Checkpoint", config: EngineConfig) -> LoadedModel:
     if config.speculation and not target.has_head:
         raise ConfigError("this model has no LM head, so it has no use for speculative_config")
     if config.speculation and config.speculation.has_head:
-        draft = HeadCheckpoint.open(config, target.blueprint, target.folder, target.model_config)
+        draft = HeadCheckpoint.open(config, target.setup, target.folder, target.model_config)
     elif config.speculation and config.speculation.model is not None:
         draft = _Checkpoint.open(config.speculation.model, draft_options(config), is_draft=True)
         _check_same_vocabulary(target, draft)
-        if draft.blueprint.layout.states and not target.blueprint.layout.states:
+        if draft.setup.layout.states and not target.setup.layout.states:
             raise ConfigError("a draft model with recurrent layers needs a model that has them too")
-    hosts = Lockstep() if target.blueprint.mesh.is_multi_process else None
+    hosts = Lockstep() if target.setup.mesh.is_multi_process else None
     meshes = _meshes(config)
     free = free_bytes([device for mesh in meshes for device in mesh.local_devices])
-    limits = target.blueprint.fit_pool(
-        hosts.smallest(free) if hosts else free, draft.blueprint if draft else None
-    )
+    limits = target.setup.fit_pool(hosts.smallest(free) if hosts else free, draft.setup if draft else None)
     first, *others = (_load_pair(target.on(mesh), draft and draft.on(mesh), limits) for mesh in meshes)
     if config.hf_overrides and target.folder:
         warn_of_unused(target.model_config, ModelConfig.read(target.folder), config.hf_overrides)
@@ -87,21 +85,19 @@ def _load_pair(
 ) -> LoadedModel:
     loaded = target.load(limits)
     if target.config.speculation:
-        loaded = replace(
-            loaded, draft_costs=draft_costs(target.blueprint, draft.blueprint if draft else None)
-        )
+        loaded = replace(loaded, draft_costs=draft_costs(target.setup, draft.setup if draft else None))
     if draft is None:
         return loaded
     if isinstance(draft, HeadCheckpoint):
         head = draft.load(cast(JaxExecutor, loaded.executor), limits)
-        cast(LiveWeights, loaded.weights).attach_head(head, draft.blueprint)
+        cast(LiveWeights, loaded.weights).attach_head(head, draft.setup)
         return replace(loaded, head=head)
     # Catching up takes a row's tokens and the one sampled after them.
     own = replace(
         draft_limits(limits),
-        max_model_len=min(limits.max_model_len, draft.blueprint.limits.max_model_len),
+        max_model_len=min(limits.max_model_len, draft.setup.limits.max_model_len),
         max_num_batched_tokens=limits.max_num_batched_tokens + limits.max_rows,
-        num_states=limits.num_states if draft.blueprint.layout.states else 0,
+        num_states=limits.num_states if draft.setup.layout.states else 0,
     )
     return replace(loaded, draft=draft.load(own))
 
@@ -116,7 +112,7 @@ class _Checkpoint:
     resume: Resume
     config: EngineConfig
     model_config: ModelConfig
-    blueprint: Blueprint
+    setup: ModelSetup
     tokenizer: Tokenizer | None
     images: ImageProcessor | None
     has_head: bool = True
@@ -134,35 +130,33 @@ class _Checkpoint:
                 f"{model} holds the weights of a module, and not its code; "
                 "open it with Engine.from_module(decoder, checkpoint=...)"
             )
-        blueprint_of = partial(Blueprint, config=config, mesh=_meshes(config)[0], is_draft=is_draft)
-        blueprint = blueprint_of(model_config)
+        blueprint_of = partial(ModelSetup, config=config, mesh=_meshes(config)[0], is_draft=is_draft)
+        setup = blueprint_of(model_config)
         has_head = Classifier.of(model_config) is None
         files = [*CONFIG_FILES, *EMBEDDING_FILES, *GENERATION_FILES]
         other_tokenizer = None if config.tokenizer == model else config.tokenizer
         if other_tokenizer is None and not config.skip_tokenizer_init:
             files += TOKENIZER_FILES
-        if isinstance(blueprint.shapes, VisionDecoder):
+        if isinstance(setup.shapes, VisionDecoder):
             files += IMAGE_FILES
         snapshot.fetch(files, weights=config.load_format != "dummy")
-        if config.load_format != "dummy" and _lacks_head(folder, model_config, blueprint):
+        if config.load_format != "dummy" and _lacks_head(folder, model_config, setup):
             model_config, has_head = model_config.overriding({"tie_word_embeddings": True}), False
-            blueprint = blueprint_of(model_config)
-        if must_drop_tower(model_config, blueprint, None if config.load_format == "dummy" else folder):
+            setup = blueprint_of(model_config)
+        if must_drop_tower(model_config, setup, None if config.load_format == "dummy" else folder):
             model_config = model_config.overriding({"vision_config": None})
-            blueprint = blueprint_of(model_config)
+            setup = blueprint_of(model_config)
         tokenizer_folder, tokenizer = folder, None
         if not config.skip_tokenizer_init:
             if other_tokenizer is not None:
                 tokenizer_folder = locate(other_tokenizer, weights=False, files=TOKENIZER_FILES)
             tokenizer = load_tokenizer(tokenizer_folder)
         images = None
-        if isinstance(blueprint.shapes, VisionDecoder):
+        if isinstance(setup.shapes, VisionDecoder):
             images = load_image_processor(folder, model_config, tokenizer, config.mm_processor_kwargs)
         if config.mm_processor_kwargs and images is None:
             raise ConfigError("mm_processor_kwargs was given, and this model reads text only")
-        return cls(
-            folder, tokenizer_folder, resume, config, model_config, blueprint, tokenizer, images, has_head
-        )
+        return cls(folder, tokenizer_folder, resume, config, model_config, setup, tokenizer, images, has_head)
 
     @classmethod
     def of_module(
@@ -172,18 +166,18 @@ class _Checkpoint:
         resume = check_save(folder) if folder and is_saved(folder) else Resume()
         model_config = ModelConfig.read(folder) if folder else ModelConfig({"model_type": MODEL_TYPE})
         model_config.require("model_type", MODEL_TYPE)
-        blueprint = Blueprint(model_config, config, _meshes(config)[0], family)
-        check_keeps_all(blueprint)
+        setup = ModelSetup(model_config, config, _meshes(config)[0], family)
+        check_keeps_all(setup)
         tokenizer_folder = folder if folder and files_among(os.listdir(folder), TOKENIZER_FILES) else None
         if config.tokenizer is not None:
             tokenizer_folder = locate(config.tokenizer, weights=False, files=TOKENIZER_FILES)
         tokenizer = (
             load_tokenizer(tokenizer_folder) if tokenizer_folder and not config.skip_tokenizer_init else None
         )
-        return cls(folder, tokenizer_folder, resume, config, model_config, blueprint, tokenizer, None)
+        return cls(folder, tokenizer_folder, resume, config, model_config, setup, tokenizer, None)
 
     def on(self, mesh: Mesh) -> "_Checkpoint":
-        return self if mesh == self.blueprint.mesh else replace(self, blueprint=self.blueprint.on(mesh))
+        return self if mesh == self.setup.mesh else replace(self, setup=self.setup.on(mesh))
 
     def load(self, limits: Limits) -> LoadedModel:
         generation = ModelConfig.read_generation(self.folder) if self.folder else ModelConfig({})
@@ -191,7 +185,7 @@ class _Checkpoint:
         if self.images:
             limits = limits.with_room_to_encode(self.images.max_tokens)
         model, names = self._weights()
-        executor = self.blueprint.executor(model, limits, vocabulary.num_tokens)
+        executor = self.setup.executor(model, limits, vocabulary.num_tokens)
         executor.reset_pool()
         unused = UnusedTensors(self.folder)
         grammars = None
@@ -207,10 +201,10 @@ class _Checkpoint:
             shape=ModelShape(len(model.layers), model.hidden_size, isinstance(model.ends, PerLayerEnds)),
             images=self.images,
             hooks=executor.hooks,
-            fixed_programs=self.blueprint.fixed_programs,
-            weights=LiveWeights(executor, self.blueprint, names, unused),
-            kernels=self.blueprint.description,
-            saver=Saver(self.folder, self.tokenizer_folder, self.config, self.blueprint, names, unused),
+            fixed_programs=self.setup.fixed_programs,
+            weights=LiveWeights(executor, self.setup, names, unused),
+            kernels=self.setup.description,
+            saver=Saver(self.folder, self.tokenizer_folder, self.config, self.setup, names, unused),
             resume=self.resume,
             instruments=JaxInstruments(),
             pooling=Pooling.read(self.folder, self.tokenizer_folder, self.model_config, model.hidden_size),
@@ -220,15 +214,15 @@ class _Checkpoint:
     def _weights(self) -> tuple[Decoder, Collection[str]]:
         """The model, and the names of the stored tensors."""
         if self.config.load_format == "dummy":
-            noise = RandomTensors(self.config.seed or 0, self.blueprint.dtype)
-            return self.blueprint.model(noise, packed=True), ()
+            noise = RandomTensors(self.config.seed or 0, self.setup.dtype)
+            return self.setup.model(noise, packed=True), ()
         if self.folder is None:
             fresh = FreshTensors(self.config.seed or 0)
-            return self.blueprint.model(fresh, packed=True), fresh.names
+            return self.setup.model(fresh, packed=True), fresh.names
         tensors = StoredTensors(self.folder)
         with progress("Loading", len(tensors.unread), "tensor") as bar:
             tensors.on_read = bar.update
-            model = self.blueprint.model(tensors, packed=True)
+            model = self.setup.model(tensors, packed=True)
         if unread := tensors.unread:
             problem = f"{self.folder} has {len(unread)} tensors that its config does not use: {unread[:4]}"
             if not self.config.hf_overrides:
@@ -237,7 +231,7 @@ class _Checkpoint:
         return model, tensors.names
 
     def _vocabulary(self, generation: ModelConfig) -> ModelVocabulary:
-        size, tokenizer = self.blueprint.shapes.vocab_size, self.tokenizer
+        size, tokenizer = self.setup.shapes.vocab_size, self.tokenizer
         num_tokens = min(size, tokenizer.vocab_size) if tokenizer else size
         main = [tokenizer.eos_token_id] if tokenizer and tokenizer.eos_token_id is not None else []
         eos_ids = dict.fromkeys(
@@ -246,9 +240,9 @@ class _Checkpoint:
         return ModelVocabulary(size, num_tokens, tuple(id_ for id_ in eos_ids if id_ < num_tokens))
 
 
-def _lacks_head(folder: Path, model_config: ModelConfig, blueprint: Blueprint) -> bool:
+def _lacks_head(folder: Path, model_config: ModelConfig, setup: ModelSetup) -> bool:
     """Its embedding then stands in the head's place, and nothing may read the logits."""
-    if blueprint.shapes.ends.head is None or not may_lack_head(folder, model_config):
+    if setup.shapes.ends.head is None or not may_lack_head(folder, model_config):
         return False
     return not any("lm_head." in name or "embed_out." in name for name in open_weights(folder).names)
 
@@ -271,7 +265,7 @@ def _default_params(generation: ModelConfig) -> SamplingParams:
 
 
 def _check_same_vocabulary(target: _Checkpoint, draft: _Checkpoint) -> None:
-    ours, theirs = target.blueprint.shapes.vocab_size, draft.blueprint.shapes.vocab_size
+    ours, theirs = target.setup.shapes.vocab_size, draft.setup.shapes.vocab_size
     difference = None
     if ours != theirs:
         difference = f"it has {theirs} tokens, not {ours}"

@@ -12,7 +12,7 @@ from tpullm.base.files import is_present
 from tpullm.batch.drafts import DraftCosts
 from tpullm.config import CacheGroup, EngineConfig, Limits
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.executor.build import Blueprint
+from tpullm.executor.build import ModelSetup
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.head_drafter import BlockDrafter, ChainDrafter
 from tpullm.executor.programs import Compiler
@@ -53,11 +53,11 @@ class HeadCheckpoint:
     folder: Path | None
     """None for random weights."""
     config: EngineConfig
-    blueprint: Blueprint
+    setup: ModelSetup
 
     @classmethod
     def open(
-        cls, config: EngineConfig, target: Blueprint, folder: Path | None, model_config: ModelConfig
+        cls, config: EngineConfig, target: ModelSetup, folder: Path | None, model_config: ModelConfig
     ) -> "HeadCheckpoint":
         """The last two are the model's, which hold an MTP head."""
         speculation, is_real = config.speculation, config.load_format != "dummy"
@@ -72,22 +72,20 @@ class HeadCheckpoint:
             model_config = ModelConfig.read(folder)
         family = partial(HEADS[str(speculation.method)], target.shapes, speculation.num_speculative_tokens)
         own = replace(draft_options(config), dtype=target.dtype.name, deterministic=False)
-        blueprint = Blueprint(model_config, own, target.mesh, cast(Family, family), is_draft=True)
-        if isinstance(blueprint.shapes, BlockHead) and not serves(blueprint.backend, "bidirectional"):
+        setup = ModelSetup(model_config, own, target.mesh, cast(Family, family), is_draft=True)
+        if isinstance(setup.shapes, BlockHead) and not serves(setup.backend, "bidirectional"):
             raise ConfigError("a DFlash head needs an attention_backend with the 'bidirectional' extension")
-        return cls(folder if is_real else None, config, blueprint)
+        return cls(folder if is_real else None, config, setup)
 
     def on(self, mesh: Mesh) -> "HeadCheckpoint":
-        return self if mesh == self.blueprint.mesh else replace(self, blueprint=self.blueprint.on(mesh))
+        return self if mesh == self.setup.mesh else replace(self, setup=self.setup.on(mesh))
 
     def load(self, target: JaxExecutor, limits: Limits) -> BlockDrafter | ChainDrafter:
-        blueprint, speculation = self.blueprint, self.config.speculation
+        setup, speculation = self.setup, self.config.speculation
         assert speculation
         stored = StoredTensors(self.folder) if self.folder else None
         try:
-            head = blueprint.model(
-                stored or RandomTensors(self.config.seed or 0, blueprint.dtype), packed=True
-            )
+            head = setup.model(stored or RandomTensors(self.config.seed or 0, setup.dtype), packed=True)
         except CheckpointError as error:
             raise ConfigError(f"the {speculation.method} head cannot be loaded: {error}") from None
         if stored and stored.unread:
@@ -96,13 +94,13 @@ class HeadCheckpoint:
             )
         limits = replace(draft_limits(limits), num_states=0)
         kind = BlockDrafter if isinstance(head, BlockHead) else ChainDrafter
-        compiler, count = Compiler(blueprint.mesh, blueprint.platform), speculation.num_speculative_tokens
-        drafter = kind(cast(DraftHead, head), target, blueprint.pools(limits), compiler, limits, count)
+        compiler, count = Compiler(setup.mesh, setup.platform), speculation.num_speculative_tokens
+        drafter = kind(cast(DraftHead, head), target, setup.pools(limits), compiler, limits, count)
         drafter.reset_pool()
         return drafter
 
 
-def draft_costs(target: Blueprint, draft: Blueprint | None) -> DraftCosts:
+def draft_costs(target: ModelSetup, draft: ModelSetup | None) -> DraftCosts:
     model, token = target.shapes, target.platform.token_cost
     if modules_in(model, MixtureOfExperts):
         token = max(token, _TOKEN_COST_WITH_EXPERTS)

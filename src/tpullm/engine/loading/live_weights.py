@@ -13,7 +13,7 @@ from jaxtyping import Float32
 from tpullm.base.arguments import config_check
 from tpullm.batch.adapters import Adapter
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.executor.build import Blueprint
+from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.head_drafter import BlockDrafter, ChainDrafter
@@ -40,19 +40,19 @@ class LiveWeights:
     """The executor holds the only lasting copy. If that is packed, `params` are unpacked on request."""
 
     def __init__(
-        self, executor: JaxExecutor, blueprint: Blueprint, names: Collection[str], unused: UnusedTensors
+        self, executor: JaxExecutor, setup: ModelSetup, names: Collection[str], unused: UnusedTensors
     ) -> None:
         """`names` are those of the checkpoint's tensors."""
         self._names, self._unused = names, unused
-        self._executor, self._blueprint, self._kernels = executor, blueprint, blueprint.kernels
+        self._executor, self._blueprint, self._kernels = executor, setup, setup.kernels
         self._mtp: _MtpWeights | None = None
         self._lent: list[weakref.ref] = []
         """The arrays of the latest `params`. While the user holds them all, they serve again."""
 
-    def attach_head(self, drafter: BlockDrafter | ChainDrafter, blueprint: Blueprint) -> None:
+    def attach_head(self, drafter: BlockDrafter | ChainDrafter, setup: ModelSetup) -> None:
         """An MTP head's tensors are in the model's checkpoint, so an update by name reaches them too."""
         if isinstance(drafter.head, MtpHead):
-            self._mtp = _MtpWeights(drafter, blueprint, self._names)
+            self._mtp = _MtpWeights(drafter, setup, self._names)
 
     @property
     @on_own_mesh
@@ -141,17 +141,17 @@ class _MtpWeights:
     """The weights of the MTP head that an engine drafts with."""
 
     def __init__(
-        self, drafter: BlockDrafter | ChainDrafter, blueprint: Blueprint, stored: Collection[str]
+        self, drafter: BlockDrafter | ChainDrafter, setup: ModelSetup, stored: Collection[str]
     ) -> None:
-        self.drafter, self._blueprint = drafter, blueprint
-        self.names = names_read_by(blueprint.model, stored)
+        self.drafter, self._blueprint = drafter, setup
+        self.names = names_read_by(setup.model, stored)
 
     def conform(self, given: GivenTensors) -> DraftHead | None:
         """Return the new head, packed, if any of its tensors is given."""
         if not any(map(given.find, self.names)):
             return None
-        blueprint = self._blueprint
-        old = with_kernels(self.drafter.head, blueprint.kernels.differentiable)
-        new, _ = reloaded(blueprint.model, old, given, blueprint.is_quantized)
+        setup = self._blueprint
+        old = with_kernels(self.drafter.head, setup.kernels.differentiable)
+        new, _ = reloaded(setup.model, old, given, setup.is_quantized)
         tree = ParamTree(old)
-        return with_kernels(tree.as_loaded(tree.conform(tree.params(new))), blueprint.kernels)
+        return with_kernels(tree.as_loaded(tree.conform(tree.params(new))), setup.kernels)

@@ -7,7 +7,7 @@ import os
 import jax
 
 from tpullm.batch.inputs import Batch
-from tpullm.batch.sampling import Selection
+from tpullm.batch.sampling import SamplingMetadata
 from tpullm.engine.observer import Observer
 from tpullm.errors import ConfigError, LockstepError
 from tpullm.executor.compat import coordination_store
@@ -32,12 +32,12 @@ class Lockstep(Observer):
     def warming_up(self) -> None:
         self._agree("warmup()")
 
-    def reserved(self, decision: Decision, batch: Batch, selection: Selection) -> None:
-        s, digest = selection, hashlib.sha256(repr(selection.num_logprobs).encode())
+    def reserved(self, decision: Decision, batch: Batch, sampling: SamplingMetadata) -> None:
+        s, digest = sampling, hashlib.sha256(repr(sampling.num_logprobs).encode())
         arrays = [
             batch.token_ids,
             batch.positions,
-            batch.draw_indices,
+            batch.logits_indices,
             s.temperature,
             s.top_p,
             s.min_p,

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from tpullm.base.arguments import config_check
 from tpullm.config import EngineConfig
 from tpullm.errors import ConfigError
-from tpullm.executor.build import Blueprint
+from tpullm.executor.build import ModelSetup
 from tpullm.layers.decoder import Decoder, VisionDecoder
 from tpullm.layers.loader import Loader, TrackedTensors
 from tpullm.weights.config import ModelConfig
@@ -91,10 +91,10 @@ class OwnFamily:
         return model
 
 
-def check_keeps_all(blueprint: Blueprint) -> None:
+def check_keeps_all(setup: ModelSetup) -> None:
     """A weight that is read and then dropped could not be saved, which is better known before training."""
-    if not blueprint.is_quantized:
-        kept = set(map(id, jax.tree.leaves(blueprint.model(placements := _Placements()))))
+    if not setup.is_quantized:
+        kept = set(map(id, jax.tree.leaves(setup.model(placements := _Placements()))))
         if dropped := [name for name, result in placements.results if id(result) not in kept]:
             raise ConfigError(
                 f"{dropped[0]!r} is read from the loader, but the Decoder does not hold it as it came"

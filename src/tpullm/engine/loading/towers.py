@@ -3,7 +3,7 @@
 import warnings
 from pathlib import Path
 
-from tpullm.executor.build import Blueprint
+from tpullm.executor.build import ModelSetup
 from tpullm.kernels.contract import serves
 from tpullm.models.gemma3 import Gemma3
 from tpullm.models.gemma3_vision import PROJECTION, Gemma3Vision, tower_obstacle
@@ -15,15 +15,15 @@ from tpullm.weights.tensors import open_weights
 _TOWER_TENSORS: dict[type, str] = {Gemma3: PROJECTION, Gemma3Vision: PROJECTION, Qwen35Vision: "visual."}
 
 
-def must_drop_tower(model_config: ModelConfig, blueprint: Blueprint, weights: Path | None) -> bool:
+def must_drop_tower(model_config: ModelConfig, setup: ModelSetup, weights: Path | None) -> bool:
     """Warns with the reason. `weights` is None for dummy ones."""
-    shapes = blueprint.shapes
+    shapes = setup.shapes
     if type(shapes) not in _TOWER_TENSORS or "vision_config" not in model_config:
         return False
     if type(shapes) is Gemma3:
-        reason = tower_obstacle(model_config, blueprint.mesh.size)
-    elif type(shapes) is Gemma3Vision and not serves(blueprint.backend, "bidirectional"):
-        reason = f"{type(blueprint.backend).__name__} does not list 'bidirectional' among its extensions"
+        reason = tower_obstacle(model_config, setup.mesh.size)
+    elif type(shapes) is Gemma3Vision and not serves(setup.backend, "bidirectional"):
+        reason = f"{type(setup.backend).__name__} does not list 'bidirectional' among its extensions"
     elif weights and not any(_TOWER_TENSORS[type(shapes)] in name for name in open_weights(weights).names):
         reason = "the checkpoint has no tower"
     else:

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 
-from tpullm.batch.results import Results
+from tpullm.batch.results import CheckedOutput
 from tpullm.config import EngineConfig, Resume
 from tpullm.engine.model import LoadedModel
 from tpullm.engine.observer import Observer
@@ -104,7 +104,7 @@ class Recorder(Observer):
         answers = _given(grants=decision.policy_grants, drops=decision.policy_drops, replica=decision.replica)
         self._append("plan", decision, step=step, time=now, rows=rows, choices=choices, **answers)
 
-    def executed(self, decision: Decision, results: Results, now: float) -> None:
+    def executed(self, decision: Decision, results: CheckedOutput, now: float) -> None:
         self._append(
             "result",
             results,

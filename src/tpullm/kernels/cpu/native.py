@@ -1,4 +1,4 @@
-"""`Kernels` that call the compiled library."""
+"""`Backend` that call the compiled library."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from tpullm.kernels.backend import Heads, Kernels, finished
+from tpullm.kernels.backend import Backend, Heads, finished
 from tpullm.kernels.cpu import packing
 from tpullm.kernels.cpu.attention import NativeAttention
 from tpullm.kernels.cpu.library import Library
@@ -24,20 +24,20 @@ _SAMPLING = ("temperature", "top_p", "min_p", "top_k", "seeds", "counters")
 
 
 @dataclass(frozen=True, kw_only=True)
-class NativeKernels(Kernels):
+class NativeBackend(Backend):
     """A row's result is the same to the bit whatever the other rows are, and however many."""
 
     library: Library
 
     @classmethod
-    def of(cls, library: Library) -> "NativeKernels":
+    def of(cls, library: Library) -> "NativeBackend":
         threads = f"{library.num_threads} thread{'s' * (library.num_threads > 1)}"
         name = f"native ({library.level}, {threads})"
         return cls(name, NativeAttention(library), NativeRecurrence(library), library=library)
 
     @property
-    def differentiable(self) -> Kernels:
-        return Kernels(int8_tokens=False)  # these round activations far more finely, if at all
+    def differentiable(self) -> Backend:
+        return Backend(int8_tokens=False)  # these round activations far more finely, if at all
 
     def pack(self, matrix: DeviceMatrix) -> DeviceMatrix:
         return packing.pack(matrix)

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, Shaped
 
 from tpullm.kernels.cpu import memory
-from tpullm.kernels.operands import FOUR_BITS, TENSOR, DeviceMatrix, Form
+from tpullm.kernels.operands import FOUR_BITS, TENSOR, DeviceMatrix, WeightFormat
 
 PANEL = GROUP = 32
 _WORD = np.dtype(np.uint32)
@@ -22,12 +22,12 @@ _BY_DTYPE = {"float32": 0, "bfloat16": 1, "int8": 2, "float8_e4m3fn": 3, "uint8"
 _FOUR_BITS = {"int4": 4, "uint4": 4, "mxfp4": 5}
 
 
-def format_of(form: Form) -> int:
+def format_of(form: WeightFormat) -> int:
     """Its number in csrc/jobs.h."""
     return _FOUR_BITS.get(form.encoding) or _BY_DTYPE[form.weight_type.dtype.name]
 
 
-def has_groups(form: Form) -> bool:
+def has_groups(form: WeightFormat) -> bool:
     return form.encoding in ("block", "uint8", *FOUR_BITS)
 
 
@@ -68,7 +68,7 @@ def _each_array(convert: Callable[["_Panels", Array], Array], matrix: DeviceMatr
 class _Panels:
     """One array's two layouts. It is moved in units, of which a row has `width` once it is padded."""
 
-    def __init__(self, form: Form, plain: jax.ShapeDtypeStruct, unit: np.dtype, width: int) -> None:
+    def __init__(self, form: WeightFormat, plain: jax.ShapeDtypeStruct, unit: np.dtype, width: int) -> None:
         self._plain, self._local = plain, plain.sharding.shard_shape(plain.shape)
         count, parts = self._local[0] if form.stacked else 1, 2 if form.gated else 1
         self._rows = (count, parts, math.prod(form.out_shape) // parts, self._local[-1])

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Shaped
 
-from tpullm.kernels.operands import FOUR_BITS, TENSOR, DeviceMatrix, Encoding, Form
+from tpullm.kernels.operands import FOUR_BITS, TENSOR, DeviceMatrix, Encoding, WeightFormat
 from tpullm.kernels.pallas.layout import LANES, round_up
 
 IN_COLUMNS: tuple[Encoding, ...] = ("block", "uint8", *FOUR_BITS)  # type: ignore[assignment]
@@ -48,7 +48,7 @@ def _each_array(
     return matrix._replace(weight=weight, scale=scale, zero=zero)
 
 
-def _sizes(form: Form, plain: jax.ShapeDtypeStruct) -> tuple[int, int, int]:
+def _sizes(form: WeightFormat, plain: jax.ShapeDtypeStruct) -> tuple[int, int, int]:
     local = plain.sharding.shard_shape(plain.shape)
     return local[0] if form.stacked else 1, local[-1], math.prod(form.out_shape)
 

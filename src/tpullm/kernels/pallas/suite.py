@@ -1,4 +1,4 @@
-"""`Kernels` with every Pallas kernel, those that no TPU compiler has seen too."""
+"""`Backend` with every Pallas kernel, those that no TPU compiler has seen too."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
 from tpullm.errors import ConfigError
-from tpullm.kernels.backend import XLA, Kernels, finished
+from tpullm.kernels.backend import XLA, Backend, finished
 from tpullm.kernels.operands import FOUR_BITS, DeviceMatrix, Normalization
 from tpullm.kernels.pallas import columns, low_rank, matmul
 from tpullm.kernels.pallas.backend import PallasAttention
@@ -22,13 +22,13 @@ _SUBLANES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class PallasKernels(Kernels):
+class PallasBackend(Backend):
     """A matrix that is neither quantized nor an expert's stays XLA's, which reads it once as it is."""
 
     target: Target
 
     @classmethod
-    def of(cls, device_kind: str | None, interpret: bool | pltpu.InterpretParams = False) -> "PallasKernels":
+    def of(cls, device_kind: str | None, interpret: bool | pltpu.InterpretParams = False) -> "PallasBackend":
         """Without a kind of TPU, they are interpreted."""
         interpret = interpret or device_kind is None
         return cls(
@@ -39,7 +39,7 @@ class PallasKernels(Kernels):
         )
 
     @property
-    def differentiable(self) -> Kernels:
+    def differentiable(self) -> Backend:
         return XLA
 
     def pack(self, matrix: DeviceMatrix) -> DeviceMatrix:

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
-from tpullm.kernels.backend import Kernels
+from tpullm.kernels.backend import Backend
 from tpullm.kernels.operands import TENSOR
-from tpullm.kernels.xla import sampling_ops as choice
+from tpullm.kernels.xla import sampling_ops
 from tpullm.kernels.xla.sampling_ops import GROUP, Grouped, Held, Logits
 
 WholeRows = Float[Array, "draws whole_vocab"]
@@ -60,22 +60,22 @@ class Shard(Held):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShardedChoice(Kernels):
+class ShardedChoice(Backend):
     """Logits are a device's own, and other results are alike on all. Ids from `vocab_size` up are padding."""
 
     vocab_size: int
 
     def best(self, logits: Logits, num_tokens: int) -> tuple[Int[Array, "draws"], Bool[Array, "draws"]]:
         total = jax.lax.psum(self._shard(logits).limited(logits, 0).sum(axis=1), TENSOR)
-        return choice.best(logits, Shard(logits.shape[1], num_tokens)), jnp.isfinite(total)
+        return sampling_ops.best(logits, Shard(logits.shape[1], num_tokens)), jnp.isfinite(total)
 
     def sample(self, logits: Logits, num_tokens: int, *settings: Array) -> Int[Array, "draws"]:
-        return choice.sample(logits, *settings, held=Shard(logits.shape[1], num_tokens))
+        return sampling_ops.sample(logits, *settings, held=Shard(logits.shape[1], num_tokens))
 
     def truncated(
         self, logits: Logits, num_tokens: int, chosen: Int[Array, "draws"], *settings: Array
     ) -> Logits:
-        return choice.truncated(logits, chosen, *settings, held=Shard(logits.shape[1], num_tokens))
+        return sampling_ops.truncated(logits, chosen, *settings, held=Shard(logits.shape[1], num_tokens))
 
     def score(
         self, logits: Logits, num_tokens: int, token_ids: Int[Array, "draws"], num_top: int
@@ -103,7 +103,7 @@ class ShardedChoice(Kernels):
         (draws, width), (word, bit) = logits.shape, jnp.divmod(self._shard(logits).start, 32)
         words = width // 32 + 2
         own = jax.lax.dynamic_slice_in_dim(jnp.pad(bits, ((0, 0), (0, words))), word, words, 1)
-        allowed = choice.mask(jnp.zeros((draws, 32 * words)), own) == 0
+        allowed = sampling_ops.mask(jnp.zeros((draws, 32 * words)), own) == 0
         return jnp.where(jax.lax.dynamic_slice_in_dim(allowed, bit, width, 1), logits, -jnp.inf)
 
     def edit(
@@ -111,11 +111,13 @@ class ShardedChoice(Kernels):
     ) -> Logits:
         local = token_ids - self._shard(logits).start
         ours = (local >= 0) & (local < logits.shape[1])
-        return choice.edit(logits, jnp.where(ours, draws, len(logits)), local, *rest)
+        return sampling_ops.edit(logits, jnp.where(ours, draws, len(logits)), local, *rest)
 
     def permitted(self, logits: Logits) -> UInt32[Array, "draws words"]:
         shard, draws = self._shard(logits), len(logits)
-        words = choice.permitted(shard.grouped(logits).reshape(draws, -1)).reshape(draws, -1, GROUP // 32)
+        words = sampling_ops.permitted(shard.grouped(logits).reshape(draws, -1)).reshape(
+            draws, -1, GROUP // 32
+        )
         return shard.joined(words, 0, jax.lax.psum).reshape(draws, -1)[:, : -(-self.vocab_size // 32)]
 
     def gathered(self, logits: Logits, wanted: Bool[Array, "draws"]) -> WholeRows:
@@ -149,4 +151,4 @@ class ShardedChoice(Kernels):
 
 def _from_owner(x: Float[Array, "draws n width"], index: Int[Array, "draws"]) -> Float[Array, "draws width"]:
     ours = (index >= 0) & (index < x.shape[1])
-    return jax.lax.pmax(jnp.where(ours[:, None], choice.pick(x, index), -jnp.inf), TENSOR)
+    return jax.lax.pmax(jnp.where(ours[:, None], sampling_ops.pick(x, index), -jnp.inf), TENSOR)

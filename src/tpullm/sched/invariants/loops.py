@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from tpullm.batch.inputs import Batch
 from tpullm.batch.plan import Row
-from tpullm.batch.sampling import NO_TOKEN, Edits, Loop, Masks, Selection
+from tpullm.batch.sampling import NO_TOKEN, LogitAdjustments, Loop, Masks, SamplingMetadata
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.planner import Decision
 from tpullm.sched.request import Sample
@@ -14,7 +14,7 @@ from tpullm.sched.scheduler import Scheduler
 
 
 def loop_breaches(
-    scheduler: Scheduler, decision: Decision, batch: Batch, selection: Selection
+    scheduler: Scheduler, decision: Decision, batch: Batch, sampling: SamplingMetadata
 ) -> Iterator[Breach]:
     rows, loop = decision.plan.rows, batch.loop
     looped = sorted((i for i, row in enumerate(rows) if row.num_steps != 1), key=lambda i: -rows[i].num_steps)
@@ -25,7 +25,7 @@ def loop_breaches(
         row, sample = rows[index], decision.samples[index]
         if fault := _overreach(scheduler, row, sample):
             yield Breach("steps", f"a row has {row.num_steps} steps, {fault}", [row.request_id])
-        if loop and (name := _mismatch(loop, place, row, sample, selection, ends[index] - 1)):
+        if loop and (name := _mismatch(loop, place, row, sample, sampling, ends[index] - 1)):
             yield Breach("arrays_match_rows", f"the loop has the wrong {name}", [row.request_id])
 
 
@@ -46,7 +46,7 @@ def _overreach(scheduler: Scheduler, row: Row, sample: Sample) -> str | None:
 
 
 def _mismatch(
-    loop: Loop, place: int, row: Row, sample: Sample, selection: Selection, draw: int
+    loop: Loop, place: int, row: Row, sample: Sample, sampling: SamplingMetadata, draw: int
 ) -> str | None:
     spec, rules = sample.request.spec, sample.rules
     _, seen_ids, _, counts = _entries(loop.seen, place) or [[]] * 4
@@ -54,7 +54,7 @@ def _mismatch(
     offset = 0 if loop.rope_offsets is None else loop.rope_offsets[place]
     sound = {
         "draw or steps": (loop.draws[place], loop.num_steps[place]) == (draw, row.num_steps),
-        "settings": _settings(loop.selection, place) == _settings(selection, draw),
+        "settings": _settings(loop.sampling, place) == _settings(sampling, draw),
         "stop ids": set(loop.stop_ids[place].tolist()) <= {*rules.stop_tokens, NO_TOKEN},
         "counts": seen == (Counter(sample.output_ids) if rules.penalized else {}),
         "RoPE offset": row.end + offset == spec.rope_positions(row.end, row.end + 1)[0, 0],
@@ -62,13 +62,13 @@ def _mismatch(
     return next((name for name in sound if not sound[name]), None)
 
 
-def _settings(s: Selection, draw: int) -> list[object]:
+def _settings(s: SamplingMetadata, draw: int) -> list[object]:
     columns = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters)
     changes = [_entries(part, draw)[1:] for part in (s.masks, s.bias, s.penalties)]
     return [*(column[draw].tolist() for column in columns), *changes]
 
 
-def _entries(part: Masks | Edits | None, draw: int) -> list[list]:
+def _entries(part: Masks | LogitAdjustments | None, draw: int) -> list[list]:
     if part is None or draw not in part.draws:
         return []
     return [getattr(part, name)[part.draws == draw].tolist() for name in part.__slots__]

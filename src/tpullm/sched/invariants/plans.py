@@ -8,7 +8,7 @@ import numpy as np
 from tpullm.batch.inputs import Batch
 from tpullm.batch.plan import Row
 from tpullm.batch.ragged import Ragged
-from tpullm.batch.sampling import NO_TOKEN, Selection
+from tpullm.batch.sampling import NO_TOKEN, SamplingMetadata
 from tpullm.config import Limits
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.invariants.extras import encoder_work, token_extras
@@ -19,7 +19,7 @@ from tpullm.sched.scheduler import Scheduler
 
 
 def plan_breaches(
-    scheduler: Scheduler, decision: Decision, batch: Batch, selection: Selection, vocab_size: int
+    scheduler: Scheduler, decision: Decision, batch: Batch, sampling: SamplingMetadata, vocab_size: int
 ) -> Iterator[Breach]:
     """For a plan that has been reserved and not yet executed."""
     limits, rows = scheduler.limits, decision.plan.rows
@@ -40,8 +40,8 @@ def plan_breaches(
             )
     for group, ragged in zip(range(len(limits.groups)), batch.groups, strict=True):
         yield from _batch(rows, batch, ragged, group, limits)
-    yield from _selection(rows, decision.samples, selection)
-    yield from loop_breaches(scheduler, decision, batch, selection)
+    yield from _selection(rows, decision.samples, sampling)
+    yield from loop_breaches(scheduler, decision, batch, sampling)
     yield from encoder_work(scheduler, decision)
     yield from token_extras(decision, batch)
 
@@ -77,7 +77,7 @@ def _batch(rows: Sequence[Row], batch: Batch, ragged: Ragged, group: int, limits
     at, draw, size = 0, 0, limits.block_size
     arrays = (
         batch.token_ids,
-        batch.draw_indices,
+        batch.logits_indices,
         ragged.query_starts,
         ragged.seq_lens,
         ragged.block_tables,
@@ -93,7 +93,7 @@ def _batch(rows: Sequence[Row], batch: Batch, ragged: Ragged, group: int, limits
         stop, own = at + len(row.token_ids), range(first, first + len(row.token_ids))
         for name, got, expected in (
             ("token_ids", tokens[at:stop], list(row.token_ids)),
-            ("draw_indices", draws[draw : draw + row.num_logits], list(range(stop - row.num_logits, stop))),
+            ("logits_indices", draws[draw : draw + row.num_logits], list(range(stop - row.num_logits, stop))),
             ("query_starts", starts[r : r + 2], [at, stop]),
             ("seq_lens", lengths[r : r + 1], [own.stop]),
             (
@@ -117,13 +117,15 @@ def _batch(rows: Sequence[Row], batch: Batch, ragged: Ragged, group: int, limits
         yield Breach("arrays_match_rows", "a batch has more entries than its rows call for")
 
 
-def _selection(rows: Sequence[Row], samples: Sequence[Sample], selection: Selection) -> Iterator[Breach]:
+def _selection(
+    rows: Sequence[Row], samples: Sequence[Sample], sampling: SamplingMetadata
+) -> Iterator[Breach]:
     draws = [
         (sample, p)
         for row, sample in zip(rows, samples, strict=True)
         for p in range(row.end - row.num_logits + 1, row.end + 1)
     ]
-    s = selection
+    s = sampling
     columns = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters, s.given)
     edited: list[list[int]] = [part.draws.tolist() if part else [] for part in (s.masks, s.bias, s.penalties)]
     masked, biased, penalized, processed = map(set, (*edited, [job.draw for job in s.processing]))

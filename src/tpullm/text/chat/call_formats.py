@@ -1,6 +1,6 @@
 """How each family of models writes reasoning and calls, as data.
 
-A format is read by a `response_template`, and written by pieces of a structural tag (`text/grammar/calls.py`).
+A format is read by a `response_template`, and written by pieces of a structural tag (`grammar/calls.py`).
 """
 
 import json

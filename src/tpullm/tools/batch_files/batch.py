@@ -39,7 +39,7 @@ class Batch:
         self, engine: Engine, name: str, source: InputFile, results: OutputFile, flags: dict[str, Any]
     ) -> None:
         """`flags` are SamplingParams' fields, for the lines that leave them out."""
-        self._core, self._reader = engine._core, BodyReader(engine._core.model, engine._intake)
+        self._core, self._reader = engine._core, BodyReader(engine._core.model, engine._validator)
         self._name, self._source, self._results = name, source, results
         self._defaults, self._has_limit = (
             replace(engine.get_default_sampling_params(), **flags),

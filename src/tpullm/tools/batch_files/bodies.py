@@ -9,7 +9,7 @@ from typing import Any
 from tpullm.base.arguments import request_check as check
 from tpullm.engine.drivers.pooling import embedder
 from tpullm.engine.model import LoadedModel
-from tpullm.engine.validation import Intake
+from tpullm.engine.validation import RequestValidator
 from tpullm.errors import RequestError
 from tpullm.outputs import RequestOutput
 from tpullm.params import MAX_SAMPLES, SamplingParams, StructuredOutputsParams
@@ -35,7 +35,7 @@ class Job:
 @dataclass(frozen=True)
 class BodyReader:
     model: LoadedModel
-    intake: Intake
+    validator: RequestValidator
 
     def job(self, url: object, given: object, defaults: SamplingParams) -> Job:
         """Return the job that a body asks for, or raise RequestError. A null counts as absent."""
@@ -58,14 +58,14 @@ class BodyReader:
             several_calls=check.flag("parallel_tool_calls", body.get("parallel_tool_calls", True)),
             with_ids=_with_ids(body),
         )
-        return Job([self.intake.spec(prompt, params)], respond)
+        return Job([self.validator.spec(prompt, params)], respond)
 
     def _chat_prompt(self, body: Mapping[str, Any]) -> ParsedPrompt:
         tools, template = read_tools(body.get("tools")) or [], body.get("chat_template")
         if any(tool.get("type") == "custom" for tool in tools):
             raise RequestError('a tool of type "custom" takes free text; make it a function of one string')
         allowed, choice = _allowed_tools(tools, body.get("tool_choice", "auto"))
-        chat = self.intake.chats.chat(tools, choice, template, body.get("chat_template_kwargs"))
+        chat = self.validator.chats.chat(tools, choice, template, body.get("chat_template_kwargs"))
         if "reasoning_effort" in body:
             chat = with_reasoning_effort(chat, body["reasoning_effort"])
         prompt = chat.prompt(
@@ -87,7 +87,7 @@ class BodyReader:
         sampled = replace(params, n=best_of, logprobs=count or 0) if best_of > params.n else params
         salt, specs = check.optional_text("cache_salt", body.get("cache_salt")), []
         for prompt in _prompts("prompt", body):
-            specs.append(self.intake.spec(replace(self.intake.read(prompt), cache_salt=salt), sampled))
+            specs.append(self.validator.spec(replace(self.validator.read(prompt), cache_salt=salt), sampled))
         respond = partial(
             completion_response,
             tokenizer=self.model.tokenizer,
@@ -101,7 +101,7 @@ class BodyReader:
         check.choice("encoding_format", encoding := body.get("encoding_format", "float"), ["float", "base64"])
         prompt_name = check.optional_text("prompt_name", body.get("prompt_name"))
         pooler = embedder(self.model, None, None, body.get("dimensions"), prompt_name=prompt_name)
-        specs = [pooler.spec(self.intake, prompt, None, None) for prompt in _prompts("input", body)]
+        specs = [pooler.spec(self.validator, prompt, None, None) for prompt in _prompts("input", body)]
         return Job(specs, partial(embedding_response, pooler=pooler, encoding=encoding))
 
 

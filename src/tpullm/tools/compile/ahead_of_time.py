@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from tpullm.bench.chips import DEVICES, KINDS
 from tpullm.config import EngineConfig
 from tpullm.errors import ConfigError
-from tpullm.executor.build import Blueprint
+from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import device_of
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.programs import Program
@@ -40,11 +40,9 @@ def report(
     kind, compiled = device_of(mesh).device_kind, isinstance(mesh, Mesh)
     if kind not in _CHIPS:
         raise ConfigError(f"the memory of {kind} is not known; these are: {', '.join(_CHIPS)}")
-    blueprint, memory = Blueprint(model_config, config, mesh), int(_CHIPS[kind].memory)
-    limits = blueprint.fit_pool(memory).with_room_to_encode(image_tokens)
-    executor = blueprint.executor(
-        blueprint.model(NoTensors(), packed=True), limits, blueprint.shapes.vocab_size
-    )
+    setup, memory = ModelSetup(model_config, config, mesh), int(_CHIPS[kind].memory)
+    limits = setup.fit_pool(memory).with_room_to_encode(image_tokens)
+    executor = setup.executor(setup.model(NoTensors(), packed=True), limits, setup.shapes.vocab_size)
     sizes_of_pools = [len(blocks) for blocks in limits.pools]
     per_request = limits.peak_blocks_by_pool(limits.max_model_len)
     tokens = min(n * limits.max_model_len // one for n, one in zip(sizes_of_pools, per_request, strict=True))
@@ -62,21 +60,21 @@ def report(
             copies += sum(
                 size == cache_bytes for op in ("copy", "transpose", "fusion") for size in sizes.get(op, ())
             )
-        steps = step_costs(blueprint, executor, limits, tokens, _CHIPS[kind])
+        steps = step_costs(setup, executor, limits, tokens, _CHIPS[kind])
     return CompileReport(
         tpu,
         mesh.size,
         memory,
-        blueprint.weight_bytes,
+        setup.weight_bytes,
         scratch,
-        int(np.dot(sizes_of_pools, blueprint.page_bytes)) + limits.num_states * blueprint.layout.slot_bytes,
+        int(np.dot(sizes_of_pools, setup.page_bytes)) + limits.num_states * setup.layout.slot_bytes,
         limits.num_blocks,
         tokens,
         programs,
         collectives,
         copies if compiled else None,
         compiled,
-        blueprint.description,
+        setup.description,
         steps,
     )
 
@@ -85,7 +83,7 @@ def main_programs(executor: JaxExecutor, mesh: Mesh) -> Iterator[Program]:
     """The smallest and largest steps, the head, the sampling, a loop of steps and a vision tower."""
     for size in sorted({executor.token_sizes[0], executor.token_sizes[-1]}):
         yield (forward := forward_program(executor, mesh, size))
-    yield from choice_programs(executor, mesh, forward, executor.selector.sizes[-1])
+    yield from choice_programs(executor, mesh, forward, executor.sampler.sizes[-1])
     if executor.max_steps > 1:
         yield loop_program(executor, mesh, forward)
     if executor.encoder:

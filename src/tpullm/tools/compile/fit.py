@@ -101,7 +101,7 @@ class CompileReport:
         lines += [
             f"The pool has {self.num_blocks:,} blocks, for {self.pool_tokens:,} tokens.",
             f"Programs: {', '.join(self.programs)}",
-            f"Kernels: {self.kernels}",
+            f"Backend: {self.kernels}",
             f"Copies of the pool: {self.pool_copies}" if self.compiled else _WITHOUT_COMPILER,
             "Collectives:" if self.collectives else "Collectives: none",
         ]

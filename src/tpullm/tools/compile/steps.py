@@ -10,12 +10,12 @@ from jax.sharding import Mesh, NamedSharding
 from tpullm.batch.ragged import Ragged
 from tpullm.bench.chips import Device
 from tpullm.config import Limits
-from tpullm.executor.build import Blueprint
+from tpullm.executor.build import ModelSetup
 from tpullm.executor.executor import JaxExecutor, every_kind_of_selection
 from tpullm.executor.loop import idle_loop
 from tpullm.executor.paged import paging_for
 from tpullm.executor.programs import Program, described
-from tpullm.executor.sampler import Found, sampling_settings
+from tpullm.executor.sampler import SampledTokens, sampling_settings
 from tpullm.executor.sizes import bytes_in, modules_in, multiplied_in
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.pallas import PallasAttention, copies
@@ -45,18 +45,18 @@ def forward_program(executor: JaxExecutor, mesh: Mesh, size: int) -> Program:
 
 def choice_programs(executor: JaxExecutor, mesh: Mesh, forward: Program, size: int) -> Iterator[Program]:
     """The head, the mask, the sampling and the scoring."""
-    selector = executor.selector
+    sampler = executor.sampler
     [turn, *_], _, _ = forward.results(mesh)
-    yield (head := Program(f"head[{size}]", selector.head[size], (executor.arguments.top, turn)))
+    yield (head := Program(f"head[{size}]", sampler.head[size], (executor.arguments.top, turn)))
     logits, tokens = head.results(mesh)
     logits = jax.ShapeDtypeStruct(
-        logits.shape, logits.dtype, sharding=NamedSharding(mesh, selector.logits_spec)
+        logits.shape, logits.dtype, sharding=NamedSharding(mesh, sampler.logits_spec)
     )
-    selection = next(every_kind_of_selection(size, logits.shape[1]))
+    sampling = next(every_kind_of_selection(size, logits.shape[1]))
     for name, function, rest in (
-        ("mask", selector.mask, [np.zeros((size, -(-logits.shape[1] // 32)), np.uint32)]),
-        ("sample", selector.sample, [tokens, sampling_settings(selection, range(size), size)]),
-        ("score", selector.score, [tokens, tokens]),
+        ("mask", sampler.mask, [np.zeros((size, -(-logits.shape[1] // 32)), np.uint32)]),
+        ("sample", sampler.sample_logits, [tokens, sampling_settings(sampling, range(size), size)]),
+        ("score", sampler.score, [tokens, tokens]),
     ):
         yield Program(f"{name}[{size}]", function, (logits, *described(rest, mesh)))
 
@@ -66,35 +66,35 @@ def loop_program(executor: JaxExecutor, mesh: Mesh, forward: Program) -> Program
     looper = executor.looper()
     size, width = looper.sizes(1)
     head, _, _, score = choice_programs(executor, mesh, forward, width)
-    first, logits = Found(head.results(mesh)[1], score.results(mesh)), score.arguments[0]
+    first, logits = SampledTokens(head.results(mesh)[1], score.results(mesh)), score.arguments[0]
     inputs = described(looper.inputs(idle_loop(executor.idle_batch, 1), range(1), ()), mesh)
     weights = executor.arguments.weights, executor.arguments.top, executor.pools.types()
     return Program(f"loop[{size}]", looper.program, (*weights, first, logits, logits, *inputs))
 
 
 def step_costs(
-    blueprint: Blueprint, executor: JaxExecutor, limits: Limits, pool_tokens: int, chip: Device
+    setup: ModelSetup, executor: JaxExecutor, limits: Limits, pool_tokens: int, chip: Device
 ) -> list[StepCost]:
     """None for recurrent layers or another back end, whose copies have no formula."""
-    if blueprint.layout.states or not isinstance(blueprint.backend, PallasAttention):
+    if setup.layout.states or not isinstance(setup.backend, PallasAttention):
         return []
     budget, longest = limits.max_num_batched_tokens, min(limits.max_model_len, _CONTEXT, pool_tokens)
     counts = sorted({min(rows, limits.max_num_seqs, budget, pool_tokens) for rows in _DECODE_ROWS})
     steps = [_Step("decode", rows, 1, min(longest, pool_tokens // rows)) for rows in counts]
     steps.append(_Step("prefill", 1, min(budget, longest), longest))
-    return [_cost(step, blueprint, executor, limits, chip) for step in steps]
+    return [_cost(step, setup, executor, limits, chip) for step in steps]
 
 
-def _cost(step: _Step, blueprint: Blueprint, executor: JaxExecutor, limits: Limits, chip: Device) -> StepCost:
+def _cost(step: _Step, setup: ModelSetup, executor: JaxExecutor, limits: Limits, chip: Device) -> StepCost:
     model, mesh, tokens, adapters = (
-        blueprint.shapes,
-        blueprint.mesh,
+        setup.shapes,
+        setup.mesh,
         step.rows * step.new,
         min(limits.max_loras, 1),
     )
     size = next(size for size in executor.token_sizes if size >= tokens)
     forward = forward_program(executor, mesh, size)
-    draws = next(size for size in executor.selector.sizes if size >= step.rows)
+    draws = next(size for size in executor.sampler.sizes if size >= step.rows)
     head, _, sample, _ = choice_programs(executor, mesh, forward, draws)
     parts = [traffic_of(forward, _load(model, tokens, adapters))]
     parts += [traffic_of(program, _load(model, step.rows, adapters)) for program in (head, sample)]
@@ -102,15 +102,15 @@ def _cost(step: _Step, blueprint: Blueprint, executor: JaxExecutor, limits: Limi
     least, flops = _weights_needed(model, tokens, step.rows)
     least += bytes_in(executor.arguments.deltas) / max(limits.max_loras, 1)
     moved = sum(part.moved for part in parts)
-    paging = paging_for(limits, blueprint.kv_dtype, limits.num_blocks)
+    paging = paging_for(limits, setup.kv_dtype, limits.num_blocks)
     tables = np.zeros((step.rows, paging.max_blocks_per_row), np.int32)
     ragged = Ragged.of(
         [step.context - step.new] * step.rows, [step.new] * step.rows, tables, paging.block_size
     )
     for layer in model.layers:
         spec = layer.cache.spec if isinstance(layer.cache, SharedKV) else layer.cache
-        assert isinstance(spec, AttentionSpec) and isinstance(blueprint.backend, PallasAttention)
-        moved += copies.attention(blueprint.backend, ragged, size, spec, paging)
+        assert isinstance(spec, AttentionSpec) and isinstance(setup.backend, PallasAttention)
+        moved += copies.attention(setup.backend, ragged, size, spec, paging)
         first = spec.first_visible(ragged.positions)
         slot_bytes = spec.num_kv_heads * spec.stored_parts * spec.head_dim * paging.dtype.itemsize
         least += step.rows * (step.context - int(first.min())) * slot_bytes

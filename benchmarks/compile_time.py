@@ -16,10 +16,12 @@ from unittest import mock
 import jax
 import numpy as np
 
+from tpullm.bench.chips import CHIPS
+from tpullm.bench.cost_model import abstract_mesh
 from tpullm.config import EngineConfig
 from tpullm.executor import build, platform
+from tpullm.executor.devices import mesh_of
 from tpullm.executor.programs import Compiler, described
-from tpullm.tools.compile.topology import abstract_mesh
 from tpullm.weights.config import ModelConfig
 
 
@@ -75,7 +77,7 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", given.devices)
     jax.config.update("jax_enable_compilation_cache", False)
 
-    mesh = platform.mesh_of(jax.devices()) if given.stand_in else abstract_mesh("TPU v6 lite", given.devices)
+    mesh = mesh_of(jax.devices()) if given.stand_in else abstract_mesh(CHIPS["v6e"], given.devices)
     config = EngineConfig(max_model_len=8192, num_blocks=2048, kernels="xla" if given.stand_in else "auto")
     with mock.patch.object(build, "platform_of", lambda device: platform.TPU):
         setup = build.ModelSetup(ModelConfig.read(given.folder), config, mesh)

@@ -2,12 +2,12 @@
 
 import jax
 
-from tpullm.bench.chips import KINDS
-from tpullm.tools.compile import topology
+from tpullm.bench import cost_model
+from tpullm.bench.chips import CHIPS
 
 
 def abstract_mesh(tpu, size):
-    return topology.abstract_mesh(KINDS[tpu.partition(":")[0]], size)
+    return cost_model.abstract_mesh(CHIPS[tpu.partition(":")[0]], size)
 
 
 def lowered_for_tpu(function, arguments):

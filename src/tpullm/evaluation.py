@@ -26,7 +26,7 @@ _BEAMS = ("num_beams", "length_penalty")
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Generation:
     prompt: Sequence[int]
     params: SamplingParams
     num_beams: int
@@ -34,7 +34,7 @@ class _Job:
 
 
 class HarnessModel(LM):
-    """For `lm_eval.simple_evaluate`. As in the harness's own models, long contexts lose their start."""
+    """The model for `lm_eval.simple_evaluate`. As in the harness's own, long contexts lose their start."""
 
     def __init__(self, engine: Engine, *, lora: str | None = None) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class HarnessModel(LM):
         if engine.tokenizer is None:
             raise ConfigError("the harness's tasks are text, and this engine has no tokenizer")
         self._engine, self._tokenizer, self._lora = engine, engine.tokenizer, lora
-        self._room = engine.max_model_len - 1
+        self._max_input_len = engine.max_model_len - 1
 
     def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
         scores = self._scores([token_pair(self._engine._core.model, *request.args) for request in requests])
@@ -53,21 +53,26 @@ class HarnessModel(LM):
         (start,), _ = token_pair(self._engine._core.model, [], [])
         # The harness's own models score a text's BOS too, after the one that starts the first window.
         encoded = [encode_context(self._tokenizer, request.args[0]) for request in requests]
-        texts = [list(get_rolling_token_windows(ids, start, self._room - 1, 1)) for ids in encoded]
+        texts = [list(get_rolling_token_windows(ids, start, self._max_input_len - 1, 1)) for ids in encoded]
         scores = iter(self._scores([make_disjoint_window(window) for text in texts for window in text]))
         return [sum(next(scores).total for _ in text) for text in texts]
 
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:
-        jobs = [self._job(*request.args) for request in requests]
-        sampled = [job for job in jobs if job.num_beams == 1]
+        generations = [self._generation(*request.args) for request in requests]
+        sampled = [generation for generation in generations if generation.num_beams == 1]
         outputs = self._engine.generate(
-            [job.prompt for job in sampled], [job.params for job in sampled], lora=self._lora
+            [generation.prompt for generation in sampled],
+            [generation.params for generation in sampled],
+            lora=self._lora,
         )
         samples = [output.outputs[0] for output in outputs]
         if failure := next((sample.error for sample in samples if sample.error), None):
             raise RequestError(f"generating failed: {failure}")
         texts = (sample.text for sample in samples)
-        return [next(texts) if job.num_beams == 1 else self._best_beam(job) for job in jobs]
+        return [
+            next(texts) if generation.num_beams == 1 else self._best_beam(generation)
+            for generation in generations
+        ]
 
     def apply_chat_template(
         self, chat_history: Sequence[Mapping[str, object]], add_generation_prompt: bool = True
@@ -85,32 +90,32 @@ class HarnessModel(LM):
         sample = [{"role": "user", "content": "?"}]
         return f"tpullm-{zlib.crc32(self.apply_chat_template(sample).encode()):08x}"
 
-    def _job(self, context: str, settings: Mapping[str, Any]) -> _Job:
-        given = normalize_gen_kwargs(dict(settings))
+    def _generation(self, context: str, settings: Mapping[str, Any]) -> _Generation:
+        options = normalize_gen_kwargs(dict(settings))
         known = ["until", "max_gen_toks", "do_sample", *_SAMPLING, *_BEAMS]
-        request_check.names("generation_kwargs", given, known, {})
-        sampling = {"temperature": 0, **{name: given[name] for name in _SAMPLING if name in given}}
+        request_check.names("generation_kwargs", options, known, {})
+        sampling = {"temperature": 0, **{name: options[name] for name in _SAMPLING if name in options}}
         params = SamplingParams(
-            max_tokens=given["max_gen_toks"], stop=list(filter(None, given["until"])), **sampling
+            max_tokens=options["max_gen_toks"], stop=list(filter(None, options["until"])), **sampling
         )
-        num_beams = request_check.integer("num_beams", given.get("num_beams", 1), 1)
+        num_beams = request_check.integer("num_beams", options.get("num_beams", 1), 1)
         if num_beams > 1 and (params.temperature or params.repetition_penalty != 1 or self._lora):
             raise RequestError(f"num_beams={num_beams} cannot go with sampling, repetition_penalty or lora")
-        prompt = self._tail(encode_context(self._tokenizer, context), given["max_gen_toks"] - 1)
-        return _Job(prompt, params, num_beams, given.get("length_penalty", 1.0))
+        prompt = self._tail(encode_context(self._tokenizer, context), options["max_gen_toks"] - 1)
+        return _Generation(prompt, params, num_beams, options.get("length_penalty", 1.0))
 
-    def _best_beam(self, job: _Job) -> str:
-        """One prompt at a time, so that its beams keep their blocks in the prefix cache."""
+    def _best_beam(self, generation: _Generation) -> str:
+        """Search one prompt at a time, so that its beams keep their blocks in the prefix cache."""
         ((best, *_),) = self._engine.beam_search(
-            [job.prompt],
-            beam_width=job.num_beams,
-            max_tokens=job.params.max_tokens or 1,
-            length_penalty=job.length_penalty,
+            [generation.prompt],
+            beam_width=generation.num_beams,
+            max_tokens=generation.params.max_tokens or 1,
+            length_penalty=generation.length_penalty,
         )
-        decoder = Detokenizer(self._tokenizer, job.prompt, skip_special_tokens=True)
-        text = Text(decoder, job.params.stop or (), include_stop=False)
-        spoken = best.token_ids[: -1 if best.finish_reason == "stop" else None]
-        if not any(text.push(token_id, may_stop=True) for token_id in spoken):
+        decoder = Detokenizer(self._tokenizer, generation.prompt, skip_special_tokens=True)
+        text = Text(decoder, generation.params.stop or (), include_stop=False)
+        token_ids = best.token_ids[: -1 if best.finish_reason == "stop" else None]
+        if not any(text.push(token_id, may_stop=True) for token_id in token_ids):
             text.flush()
         return "".join(text.pieces)
 
@@ -119,9 +124,9 @@ class HarnessModel(LM):
         return self._engine.loglikelihood(contexts, [pair[1] for pair in pairs], lora=self._lora)
 
     def _tail(self, context: Sequence[int], reserved: int) -> Sequence[int]:
-        if reserved >= self._room:
+        if reserved >= self._max_input_len:
             raise RequestError(
                 f"{reserved} tokens to score or generate leave no room for a context under "
                 f"max_model_len={self._engine.max_model_len}"
             )
-        return context[reserved - self._room :]
+        return context[reserved - self._max_input_len :]

@@ -10,8 +10,7 @@ import pytest
 from tests.layers.devices import mesh_of
 from tests.models import folders, formats, tiny
 from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, register_model
-from tpullm.bench.model_costs import model_costs
-from tpullm.config import EngineConfig
+from tpullm.bench import roofline
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.rope import Rope
 from tpullm.models import registry
@@ -243,11 +242,11 @@ def test_the_plan_has_the_types_of_stored_and_of_random_weights(tmp_path, name):
 def test_nvidias_own_file_makes_a_checkpoint_quantized(tmp_path):
     config = config_of("llama", **EVEN, num_hidden_layers=1)
     folders.write(tmp_path, config, formats.encoded(tensors_for(config), formats.fp8_tensor)[0])
-    unquantized = model_costs(tmp_path, EngineConfig(dtype="bfloat16")).layers[0]
+    unquantized = roofline(tmp_path, "v6e:1", dtype="bfloat16").model.token_weights[0]
     file, settings = tmp_path / "hf_quant_config.json", {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
     file.write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": settings}))
-    sized = model_costs(tmp_path, EngineConfig(dtype="bfloat16")).layers[0]
-    assert sized.num_items == unquantized.num_items and sized.num_bytes < 0.6 * unquantized.num_bytes
+    sized = roofline(tmp_path, "v6e:1", dtype="bfloat16").model.token_weights[0]
+    assert sized.num_weights == unquantized.num_weights and sized.num_bytes < 0.6 * unquantized.num_bytes
     with engine(tmp_path) as loaded:
         assert formats.FP8 in [leaf.dtype for leaf in jax.tree.leaves(loaded.params)]
         with pytest.raises(ConfigError, match="a quantized model cannot be saved"):

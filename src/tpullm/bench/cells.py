@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets write them. What could be read in two ways is refused."""
+"""Reads numbers as spreadsheets write them. What could be read in two ways is refused."""
 
 import math
 import re
@@ -15,7 +15,7 @@ _IDS = re.compile(r"(?:(?:0|[1-9]\d{0,9})(?:\s*+[,;]\s*+|\s++|$))++", re.ASCII)
 
 
 def token_ids(value: object) -> tuple[int, ...]:
-    """A list, or one as JSON, Python or NumPy prints it, with or without its brackets."""
+    """Read a list, or one as JSON, Python or NumPy prints it, with or without its brackets."""
     if isinstance(value, str):
         text = value.strip()
         inside = text[1:-1].strip() if text[0] + text[-1] in ("[]", "()") else text
@@ -41,12 +41,12 @@ def whole_number(name: str, value: object, delimiter: str) -> int:
 
 
 def _marks(text: str, delimiter: str) -> str:
-    """The decimal marks that a cell might use. Where commas part the cells, a point is the rule."""
+    """Return the decimal marks that a cell might use. Where commas part the cells, a point is the rule."""
     return "." if delimiter == "," and read_number(text, ".") is not None else ".,"
 
 
 def read_number(text: str, mark: str) -> float | None:
-    """The value of `text` if `mark` is its decimal mark, and the other one groups thousands."""
+    """Read `text` with `mark` as its decimal mark. The other mark may group thousands."""
     text, other = _SPACING.sub("", text.strip().lstrip("'").replace("−", "-")), "," if mark == "." else "."
     if _GROUPED[other].fullmatch(text):
         text = text.replace(other, "")

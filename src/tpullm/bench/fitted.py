@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 from tpullm.batch.plan import Row, StepPlan
 from tpullm.batch.results import CheckedOutput
 from tpullm.bench.simulator import StepTime
-from tpullm.config import Limits
+from tpullm.config import CacheGroup, Limits
 from tpullm.errors import TraceError
 from tpullm.sched.planner import Decision
 from tpullm.testing.replay import Source, Watcher
@@ -20,48 +20,59 @@ from tpullm.testing.replay import Source, Watcher
 _MIN_STEPS = 8
 _OUTLIER = 2.5
 """A step this many times slower than the trend compiled something, or was disturbed."""
-_DOUBT = 0.5
-"""Steps' worth of belief that a padded size costs what the trend says."""
+_PRIOR_STEPS = 0.5
+"""The prior that a padded size costs what the trend says weighs as much as this many steps."""
+
+RowSpan = tuple[int, int]
+"""A row's first position, and its number of tokens."""
 
 
-class Work(NamedTuple):
-    """What a step's time is linear in."""
+def attention_work(rows: Sequence[RowSpan], group: CacheGroup) -> tuple[int, int]:
+    """Return the number of keys that the rows read in a layer of this group, and of query-key pairs."""
+    if group.reach:
+        rows = [(start - group.first_visible(start), length) for start, length in rows]
+    num_pairs = sum([length * past + length * (length + 1) // 2 for past, length in rows])
+    return sum(map(sum, rows)), num_pairs
 
-    step: float
-    """A pass of the model, of which a step with `num_scheduler_steps` has several."""
+
+class StepWork(NamedTuple):
+    """The quantities in which a step's time is linear."""
+
+    forward_pass: float
+    """A step with `num_scheduler_steps` has several."""
     padded_token: float
-    draw: float
-    """A position with logits; as a rule, one a row."""
+    logits_row: float
     kv_token: float
-    """Read from the pool. A prefix that rows share counts once."""
+    """A prefix that rows share is read once, and counts once."""
     query_key_pair: float
     token: float
-    """Without the padding, which some kernels skip."""
+    """Padding is left out, since some kernels skip it."""
 
     @classmethod
-    def of(cls, plan: StepPlan, limits: Limits) -> "Work":
-        return cls(*map(sum, zip(*(cls._of_pass(one, limits) for one in plan.passes()), strict=True)))
+    def of(cls, plan: StepPlan, limits: Limits) -> "StepWork":
+        passes = [cls._of_pass(one_pass, limits) for one_pass in plan.passes()]
+        return cls(*map(sum, zip(*passes, strict=True)))
 
     @classmethod
-    def _of_pass(cls, plan: StepPlan, limits: Limits) -> "Work":
-        rows = plan.rows
-        spans = [(row.start, len(row.token_ids)) for row in rows]
-        keys = pairs = 0
+    def _of_pass(cls, plan: StepPlan, limits: Limits) -> "StepWork":
+        spans = [(row.start, len(row.token_ids)) for row in plan.rows]
+        total_keys = total_pairs = 0
         for group in limits.groups:
-            seen = [(start - group.first_visible(start), n) for start, n in spans] if group.reach else spans
-            keys += sum(map(sum, seen)) - (0 if group.reach else limits.block_size * _repeated_blocks(rows))
-            pairs += sum([n * past + n * (n + 1) // 2 for past, n in seen])
-        tokens = sum([n for _, n in spans])
-        return cls(1, limits.padded(tokens), sum([row.num_logits for row in rows]), keys, pairs, tokens)
+            num_keys, num_pairs = attention_work(spans, group)
+            num_shared = 0 if group.reach else limits.block_size * _repeated_blocks(plan.rows)
+            total_keys += num_keys - num_shared
+            total_pairs += num_pairs
+        num_tokens, num_logits = plan.num_tokens, sum([row.num_logits for row in plan.rows])
+        return cls(1, limits.padded(num_tokens), num_logits, total_keys, total_pairs, num_tokens)
 
 
 @dataclass(frozen=True, repr=False)
 class FittedStepTime(StepTime):
     limits: Limits
-    seconds: Work
-    """What one of each costs."""
+    seconds: StepWork
+    """The cost of one unit of each quantity."""
     offsets: Mapping[int, float]
-    """By padded size, the seconds that it departs from that trend."""
+    """The seconds by which each padded size departs from the linear trend."""
     num_steps: int
     error: float
     """The median relative error over the steps that it was fitted to."""
@@ -71,7 +82,7 @@ class FittedStepTime(StepTime):
         return f"Simulated with a step time fitted to {self.num_steps:,} recorded steps"
 
     def __call__(self, plan: StepPlan) -> float:
-        work = Work.of(plan, self.limits)
+        work = StepWork.of(plan, self.limits)
         trend = sum(map(mul, self.seconds, work))
         return max(trend + self.offsets.get(int(work.padded_token), 0.0), trend / 4)
 
@@ -88,13 +99,15 @@ def fit_step_time(source: Source) -> FittedStepTime:
     Steps that compiled are left out. Record a varied load: the model cannot tell apart costs that always
     came together, such as those of rows and of their contexts.
     """
-    steps = _Steps()
+    steps = _StepTimes()
     steps.watch(source)
     if steps.schedulers[1:]:
         raise TraceError("a step time is fitted to one replica; record a run without data_parallel_size")
     limits = steps.schedulers[0].limits
     sizes = limits.token_sizes
-    work = np.array([Work.of(plan, limits) for plan in steps.plans], float).reshape(-1, len(Work._fields))
+    work = np.array([StepWork.of(plan, limits) for plan in steps.plans], float).reshape(
+        -1, len(StepWork._fields)
+    )
     seconds = steps.durations()
     kept = (seconds > 0) & ~_may_have_compiled(work, sizes)
     if kept.sum() < _MIN_STEPS:
@@ -108,18 +121,20 @@ def fit_step_time(source: Source) -> FittedStepTime:
     seen = np.unique(work[:, 1]) if sizes else np.zeros(0)
     terms = np.hstack([work, work[:, 1:2] == seen])
     typical = _trend(work, seconds, np.ones(len(work), bool))
-    doubts = [_DOUBT**0.5 / np.median(typical[work[:, 1] == size]) for size in seen]
-    prior = np.hstack([np.zeros((len(seen), work.shape[1])), np.diag(doubts).reshape(len(seen), len(seen))])
+    prior_weights = [_PRIOR_STEPS**0.5 / np.median(typical[work[:, 1] == size]) for size in seen]
+    prior = np.hstack(
+        [np.zeros((len(seen), work.shape[1])), np.diag(prior_weights).reshape(len(seen), len(seen))]
+    )
     # Weighed by the trend and not by the observed times, which would make every total come out short.
     costs = _least_squares(
         np.vstack([terms / typical[:, None], prior]), np.append(seconds / typical, np.zeros(len(seen)))
     )
     offsets = dict(zip(map(int, seen), costs[work.shape[1] :].tolist(), strict=True))
     error = float(np.median(abs(terms @ costs / seconds - 1)))
-    return FittedStepTime(limits, Work(*costs[: work.shape[1]].tolist()), offsets, len(work), error)
+    return FittedStepTime(limits, StepWork(*costs[: work.shape[1]].tolist()), offsets, len(work), error)
 
 
-class _Steps(Watcher):
+class _StepTimes(Watcher):
     def __init__(self) -> None:
         self.plans: list[StepPlan] = []
         self._times: list[tuple[float, float]] = []
@@ -133,17 +148,17 @@ class _Steps(Watcher):
         self._times.append((self._began, now))
 
     def durations(self) -> Float[np.ndarray, "steps"]:
-        """With the host's work before the next step. A gap longer than the step was the caller's pause."""
+        """Return each step's time with the host's work after it. A gap longer than the step was a pause."""
         began, ended = np.array(self._times).reshape(-1, 2).T
-        own, gaps = ended - began, np.append(began[1:], np.inf)[: len(began)] - ended
-        busy = (gaps >= 0) & (gaps < own)
-        return own + np.where(busy, gaps, np.median(gaps[busy]) if busy.any() else 0)
+        durations, gaps = ended - began, np.append(began[1:], np.inf)[: len(began)] - ended
+        busy = (gaps >= 0) & (gaps < durations)
+        return durations + np.where(busy, gaps, np.median(gaps[busy]) if busy.any() else 0)
 
 
 def _may_have_compiled(
     work: Float[np.ndarray, "steps terms"], sizes: Sequence[int]
 ) -> Bool[np.ndarray, "steps"]:
-    """The first step of each padded size, and of each power of two of draws."""
+    """Flag the first step of each padded size, and of each power of two of logits rows."""
     first = np.zeros(len(work), bool)
     if sizes:
         for shapes in (work[:, 1], np.ceil(np.log2(work[:, 2]))):
@@ -156,26 +171,26 @@ def _trend(
     seconds: Float[np.ndarray, "steps"],
     use: Bool[np.ndarray, "steps"],
 ) -> Float[np.ndarray, "steps"]:
-    """Each step's time by a fit of relative errors, on which a step that is far too slow has little pull."""
+    """Predict each step's time by a fit of relative errors, on which a far too slow step has little pull."""
     costs = _least_squares(work[use] / seconds[use, None], np.ones(use.sum()))
     return work @ costs
 
 
 def _least_squares(terms: Float[np.ndarray, "steps terms"], target: Float[np.ndarray, "steps"]) -> np.ndarray:
-    """No kind of `Work` may come out as saving time, which would go badly wrong on a larger load."""
+    """No kind of `StepWork` may come out as saving time, which would go badly wrong on a larger load."""
     scale = np.linalg.norm(terms, axis=0)
     free = np.ones(terms.shape[1], bool)
     while True:
         costs = np.zeros(len(free))
         costs[free] = np.linalg.lstsq(terms[:, free] / scale[free], target, rcond=1e-9)[0]
-        worst = costs[: len(Work._fields)].argmin()
+        worst = costs[: len(StepWork._fields)].argmin()
         if costs[worst] >= 0:
             return np.where(abs(costs) > 1e-9, costs / scale, 0)
         free[worst] = False
 
 
 def _repeated_blocks(rows: Sequence[Row]) -> int:
-    """How many fewer blocks there are than the rows list. Only prefixes are ever shared."""
+    """Count the blocks that the rows list more than once. Only prefixes are ever shared."""
     tables = [row.tables[0] for row in rows]
     if len({table[0] for table in tables}) == len(tables):
         return 0

@@ -35,7 +35,7 @@ class Timing:
     num_input_tokens: int
     num_output_tokens: int = 0
     times: list[float] = field(default_factory=list, repr=False)
-    """When each piece of output came. A piece has several tokens when drafts were accepted."""
+    """The time at which each piece of output came. Accepted drafts make a piece of several tokens."""
 
     @property
     def ttft(self) -> float:
@@ -47,12 +47,12 @@ class Timing:
 
     @property
     def tpot(self) -> float:
-        """0 for a lone token, which then meets any target."""
+        """A lone token has a TPOT of 0, which meets any target."""
         return (self.times[-1] - self.times[0]) / max(1, self.num_output_tokens - 1)
 
 
 def latencies(timings: Sequence[Timing], name: str) -> Float[np.ndarray, "values"]:
-    """In seconds: a value for each request, or for "itl", for each gap between pieces."""
+    """Return the seconds of each request, or for "itl" those of each gap between pieces of output."""
     check.choice("a latency", name, LATENCIES)
     if name == "itl":
         return np.concatenate([np.zeros(0), *(np.diff(timing.times) for timing in timings)])
@@ -61,13 +61,13 @@ def latencies(timings: Sequence[Timing], name: str) -> Float[np.ndarray, "values
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
-    """It prints as a table. `metrics` has the same figures, and `to_json` writes them."""
+    """A report prints as a table. `metrics` has the same figures, and `to_json` writes them."""
 
     basis: str
-    """Whether the times were measured, simulated or estimated, and how."""
+    """This says whether the times were measured, simulated or estimated, and how."""
     duration: float
     timings: Sequence[Timing]
-    """Of the requests that completed, in the workload's order."""
+    """The requests that completed have one each, in the workload's order."""
     errors: Sequence[str]
     notes: Sequence[str]
     cache_hit_rate: float
@@ -126,7 +126,7 @@ class Report:
 
 
 def compare(reports: Mapping[object, Report]) -> str:
-    """A table with a column for each report, headed by its key."""
+    """Return a table with a column for each report, headed by its key."""
     if (
         not isinstance(reports, Mapping)
         or not reports
@@ -155,7 +155,9 @@ def _totals(reports: Sequence[Report]) -> dict[str, str]:
 
 
 def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:,.2f}"
+    if value is None:
+        return "-"
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.2f}"
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -74,8 +74,8 @@ def checked_targets(goodput: object) -> dict[str, float]:
 
 
 def checked_percentiles(percentiles: object) -> list[float]:
-    given = check.items("percentiles", percentiles, "a list of numbers")
-    return [check.number("a percentile", share, 0, 100) for share in given]
+    values = check.items("percentiles", percentiles, "a list of numbers")
+    return [check.number("a percentile", share, 0, 100) for share in values]
 
 
 def _checked_workload(workload: object, engine: Engine) -> tuple[Request, ...]:
@@ -100,7 +100,7 @@ def _basis(engine: Engine) -> str:
 
 
 class _Clients:
-    """Their time is the engine's less `_origin`, which moves back to skip a wait."""
+    """The clients of a run. Their time is the engine's less `_origin`, which moves back to skip a wait."""
 
     def __init__(self, engine: Engine, requests: Sequence[Request], limit: int) -> None:
         self._engine, self._prompts = engine, _Prompts(engine)
@@ -112,7 +112,7 @@ class _Clients:
         self.errors: list[str] = []
 
     def play(self) -> float:
-        """Returns the duration. However it ends, the engine is left without these requests."""
+        """Return the run's duration. However it ends, the engine is left without these requests."""
         engine, timings = self._engine, self._open
         try:
             while self._unsent or timings:
@@ -147,9 +147,9 @@ class _Clients:
 
     def _send(self, index: int, request: Request, sent: float) -> None:
         prompt = self._prompts.of(index, request)
-        text = not isinstance(self._engine, Simulator)
+        detokenize = not isinstance(self._engine, Simulator)
         params = SamplingParams(
-            temperature=0, max_tokens=request.output_len, ignore_eos=True, detokenize=text
+            temperature=0, max_tokens=request.output_len, ignore_eos=True, detokenize=detokenize
         )
         self._open[str(index)] = Timing(sent, len(prompt))
         try:

@@ -24,7 +24,7 @@ class Unit(NamedTuple):
     name: str
     seconds: float
     spellings: tuple[str, ...] = ()
-    """Other ways for a column's name to end in it."""
+    """A column's name may end in one of these too."""
 
 
 UNITS = {
@@ -45,7 +45,7 @@ _PUBLISHED = (
 )
 
 
-class Clock:
+class TimeColumn:
     """Reads one file's times: all numbers, or all dates. The column as a whole settles the decimal mark."""
 
     def __init__(self, column: Sequence[object], delimiter: str, unit: str | None, header: Set[str]) -> None:

@@ -18,15 +18,15 @@ MAX_LENGTH = 2**24
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """It has a `prompt`, or else `input_len` random tokens. Its output ignores EOS."""
+    """A request has a `prompt`, or else `input_len` random tokens. Its output ignores EOS."""
 
     output_len: int
     input_len: int | None = None
     prompt: str | Sequence[int] | None = field(default=None, hash=False)
     arrival_time: float = 0.0
-    """Seconds from the start of the run."""
+    """This is in seconds from the start of the run."""
     prefix_len: int = 0
-    """Random tokens that go before the prompt, the same for all requests with this `prefix_id`."""
+    """This many random tokens go before the prompt, the same for all with this `prefix_id`."""
     prefix_id: str = ""
     priority: int = 0
 
@@ -60,7 +60,7 @@ def synthetic(
     num_prefixes: int = 1,
     seed: int = 0,
 ) -> list[Request]:
-    """Random requests, `request_rate` of them a second, or all at once.
+    """Make random requests that arrive at `request_rate` a second, or all at once.
 
     The gaps between them follow a gamma distribution of shape `burstiness`: 1 is a Poisson process, less is
     burstier, and infinity is a steady beat. Each prompt follows one of `num_prefixes` shared prefixes.
@@ -71,7 +71,10 @@ def synthetic(
         raise ConfigError(f"num_prefixes={num_prefixes} does nothing without a prefix_len")
     # A stream for each, so that changing one setting leaves the other draws as they were.
     inputs, outputs, gaps, prefixes = np.random.default_rng(check.integer("seed", seed, 0)).spawn(4)
-    draw_input, draw_output = _drawer("input_len", input_len), _drawer("output_len", output_len)
+    draw_input, draw_output = (
+        _length_distribution("input_len", input_len),
+        _length_distribution("output_len", output_len),
+    )
     return [
         Request(
             input_len=draw_input(inputs),
@@ -98,10 +101,10 @@ def _arrivals(count: int, rate: float, burstiness: float, rng: np.random.Generat
     return (times / times[-1] * (count / rate)).tolist()
 
 
-def _drawer(name: str, lengths: object) -> Callable[[np.random.Generator], int]:
+def _length_distribution(name: str, lengths: object) -> Callable[[np.random.Generator], int]:
     if callable(lengths):
         return lengths
-    given = lengths
+    as_written = lengths
     if isinstance(lengths, str):
         if match := re.fullmatch(r"lognormal:(\d{1,8}):(\d(?:\.\d+)?)", lengths):
             median = check.integer(f"the median of {name}", int(match[1]), 1)
@@ -111,7 +114,9 @@ def _drawer(name: str, lengths: object) -> Callable[[np.random.Generator], int]:
             lengths = int(match[1]), int(match[2] or match[1])
     ends = lengths if isinstance(lengths, (tuple, list)) else (lengths, lengths)
     if len(ends) != 2 or isinstance(lengths, str):
-        raise check.refuse(name, given, 'a number, a range such as "64-512", or "lognormal:MEDIAN:SIGMA"')
+        raise check.refuse(
+            name, as_written, 'a number, a range such as "64-512", or "lognormal:MEDIAN:SIGMA"'
+        )
     low = check.integer(name, ends[0], 1, MAX_LENGTH)
     high = check.integer(f"the upper end of {name}", ends[1], low, MAX_LENGTH)
     return lambda rng: int(rng.integers(low, high + 1))

@@ -15,7 +15,7 @@ from typing import Any
 from tpullm.base.arguments import config_check as check
 from tpullm.base.files import read_bytes, read_text
 from tpullm.bench import cells
-from tpullm.bench.times import UNITS, Clock
+from tpullm.bench.times import UNITS, TimeColumn
 from tpullm.bench.workload import Request
 from tpullm.errors import CheckpointError, ConfigError
 
@@ -56,7 +56,7 @@ def read_workload(
     time_scale: float = 1.0,
     time_unit: str | None = None,
 ) -> list[Request]:
-    """The requests of a CSV, JSON Lines or JSON file. docs/load.md lists the columns.
+    """Read the requests of a CSV, JSON Lines or JSON file. docs/load.md lists the columns.
 
     `output_len` serves the requests that have none. Times count from the earliest, and are multiplied by
     `time_scale`: 0.5 replays twice as fast, and 0 sends everything at once.
@@ -91,13 +91,13 @@ def _text(file: Path) -> str:
 
 
 def _json_lines(text: str) -> Iterator[Line]:
-    """Objects one after another, however they are laid out in lines, or one list of them."""
-    decoder, space, at, number = json.JSONDecoder(), re.compile(r"[\s\ufeff\x1a]*"), 0, 1
+    """Read objects that follow one another, however they are laid out in lines, or one list of them."""
+    decoder, space, offset, number = json.JSONDecoder(), re.compile(r"[\s\ufeff\x1a]*"), 0, 1
     counted = 0
-    while (at := space.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        number, counted = number + text.count("\n", counted, at), at
+    while (offset := space.match(text, offset).end()) < len(text):  # type: ignore[union-attr]
+        number, counted = number + text.count("\n", counted, offset), offset
         try:
-            value, at = decoder.raw_decode(text, at)
+            value, offset = decoder.raw_decode(text, offset)
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"line {number}: not valid JSON: {error}") from None
         for index, item in enumerate(value if isinstance(value, list) else [value], 1):
@@ -128,7 +128,7 @@ def _csv_lines(text: str) -> tuple[list[Line], str]:
 
 
 def _unpadded(text: str, delimiter: str) -> str:
-    """Without the spaces that people type around a quoted cell, which `csv` would take for its text."""
+    """Strip the spaces that people type around a quoted cell, which `csv` would take for its text."""
     space, edge = " " if delimiter == "\t" else "[ \t]", f"[^\n{delimiter}]"
     return re.sub(rf'(?<!{edge}){space}*+("(?:[^"]++|"")*+"){space}*+(?!{edge})', r"\1", text)
 
@@ -170,58 +170,60 @@ def _requests(
     if not lines:
         raise ConfigError("it holds no requests")
     names = dict.fromkeys(name for _, values in lines for name in values)
-    timed = [name for name in names if _field(name) in _TIME_UNITS]
+    time_names = [name for name in names if _field(name) in _TIME_UNITS]
     unknown = [name for name in names if name.strip() and not _field(name)]
-    if scale and not timed and (likely := next(filter(_LIKE_A_TIME.search, unknown), None)):
+    if scale and not time_names and (likely := next(filter(_LIKE_A_TIME.search, unknown), None)):
         raise ConfigError(
             f"no column has a known name for times, and {likely!r} may hold them. Rename it arrival_time, "
             "or pass time_scale=0 (--time-scale 0) to send every request at once"
         )
-    column = [values.get(name) for _, values in lines for name in timed]
-    clock = Clock(column, delimiter, time_unit, set(map(_bare, names)))
+    column = [values.get(name) for _, values in lines for name in time_names]
+    time_column = TimeColumn(column, delimiter, time_unit, set(map(_bare, names)))
     requests, times = [], []
     for place, values in lines:
         try:
-            given = _by_field(values)
-            requests.append(_request(given, delimiter, output_len))
-            field = next((field for field in reversed(_TIME_UNITS) if field in given), "arrival_time")
-            times.append(clock.seconds(given.get(field), _TIME_UNITS[field]) if timed else 0.0)
+            by_field = _by_field(values)
+            requests.append(_request(by_field, delimiter, output_len))
+            field = next((field for field in reversed(_TIME_UNITS) if field in by_field), "arrival_time")
+            times.append(time_column.seconds(by_field.get(field), _TIME_UNITS[field]) if time_names else 0.0)
         except ConfigError as error:
             raise ConfigError(f"{place}: {error}") from None
     if scale:
-        clock.check_assumed_unit()
+        time_column.check_assumed_unit()
     first = min(times)
     placed = [
         replace(r, arrival_time=round(t - first, 6) * scale) for r, t in zip(requests, times, strict=True)
     ]
     remarks = [f"these columns are not used: {', '.join(map(repr, unknown))}"] if unknown else []
-    if unit := clock.inferred_unit:
+    if unit := time_column.inferred_unit:
         remarks.append(f"the times are read as {UNITS[unit].name} since 1970; name the column time_{unit}")
     return placed, remarks
 
 
 def _by_field(values: Mapping[str, object]) -> dict[str, Any]:
-    given: dict[str, object] = {}
+    by_field: dict[str, object] = {}
     for name, value in values.items():
         field = _field(name)
         if field is None or value is None or (isinstance(value, str) and not value.strip()):
             continue
-        if field in given and given[field] != value:
+        if field in by_field and by_field[field] != value:
             raise ConfigError(f"{name!r} and another column both give {field}; remove one")
-        given[field] = value
-    return given
+        by_field[field] = value
+    return by_field
 
 
-def _request(given: Mapping[str, Any], delimiter: str, output_len: int | None) -> Request:
+def _request(by_field: Mapping[str, Any], delimiter: str, output_len: int | None) -> Request:
     counts: dict[str, Any] = {"output_len": output_len}
     for name in ("input_len", "output_len", "prefix_len", "priority"):
-        if name in given:
-            counts[name] = cells.whole_number(name, given[name], delimiter)
+        if name in by_field:
+            counts[name] = cells.whole_number(name, by_field[name], delimiter)
     if counts["output_len"] is None:
         raise ConfigError("it has no output_len; add one, or give an output_len for the whole file")
     prompt = (
-        cells.token_ids(given["prompt_token_ids"]) if "prompt_token_ids" in given else given.get("prompt")
+        cells.token_ids(by_field["prompt_token_ids"])
+        if "prompt_token_ids" in by_field
+        else by_field.get("prompt")
     )
     if prompt is not None:  # its own length is the true one
         counts.pop("input_len", None)
-    return Request(prompt=prompt, prefix_id=str(given.get("prefix_id", "")).strip(), **counts)
+    return Request(prompt=prompt, prefix_id=str(by_field.get("prefix_id", "")).strip(), **counts)

@@ -20,7 +20,7 @@ except ImportError as error:
     raise ImportError('this needs Tunix: pip install "tpullm[tunix]"') from error
 
 Export = Callable[[Any], Mapping[str, Any]]
-"""From Tunix's actor to tensors under the checkpoint's names."""
+"""A function from Tunix's actor to tensors under the checkpoint's names."""
 
 _UNSUPPORTED = {"beam_size": None, "return_logits": False, "num_logprobs": 1, "return_routed_experts": False}
 
@@ -66,8 +66,8 @@ class Rollout(BaseRollout):
         params = [self._params(rollout_config, seed) for seed in self._seeds(rollout_config.seed, len(rows))]
         outputs = self._engine.generate([{"prompt_token_ids": row} for row in rows], params, use_tqdm=False)
         samples = [output.outputs[0] for output in outputs]
-        for sample in filter(lambda sample: sample.error, samples):
-            raise RequestError(f"a rollout failed: {sample.error}")
+        if errors := [sample.error for sample in samples if sample.error]:
+            raise RequestError(f"a rollout failed: {errors[0]}")
         logprobs = [
             np.array(
                 [entry[t].logprob for t, entry in zip(s.token_ids, s.logprobs or (), strict=False)], "f4"
@@ -96,9 +96,8 @@ class Rollout(BaseRollout):
         return self._logprobs(self._engine.params, ids, mask)[:, prompt_tokens.shape[1] - 1 :]
 
     def update_params(self, params: Any, filter_types: object = None) -> None:
-        with jax.transfer_guard(
-            "allow"
-        ):  # Tunix forbids transfers here, and the engine lays weights out anew
+        # Tunix forbids transfers here, and the engine lays weights out anew.
+        with jax.transfer_guard("allow"):
             self._engine.update_weights(self._export(nnx.merge(self._graph, params, self._rest)))
 
     def release_for_training(self, free_weights: bool = True, src_state: object = None) -> None:
@@ -122,7 +121,7 @@ class Rollout(BaseRollout):
         """Tunix sends weights only to a rollout that does not hold its actor."""
 
     def _encode(self, text: str) -> list[int]:
-        """With one BOS, as Tunix's own sampler has it."""
+        """Encode a text with one BOS, as Tunix's own sampler does."""
         bos = self._tokenizer.bos_id()
         return self._tokenizer.dedup_bos_ids(([bos] if bos else []) + self._tokenizer.encode(text))
 

@@ -42,7 +42,7 @@ class DenseResult(NamedTuple):
 
 @lru_cache(maxsize=4)
 def dense_judge(solo: Solo) -> "DenseJudge | None":
-    """None where the dense pass rounds otherwise than the engine, or cannot know what a token saw."""
+    """Return None if the dense pass rounds otherwise than the engine, or cannot know what a token saw."""
     engine, policy = solo.engine(), solo.options.get("scheduling_policy")
     exact = {leaf.dtype.name for leaf in jax.tree.leaves(engine.params)} <= {"float32", "float8_e4m3fn"}
     if not exact or rounds_activations(solo.options):
@@ -116,7 +116,7 @@ class DenseJudge:
         return kept / kept.sum(axis=-1, keepdims=True)
 
     def _padded_adapter(self, number: int | None) -> Any:
-        """Every adapter, and none, in the shapes of the fullest."""
+        """Return an adapter, or none, in the shapes of the fullest, so that one program serves all."""
         padded = jax.tree.map(np.zeros_like, adapter(self._model, FULLEST_ADAPTER))
         for label, factors in (adapter(self._model, number) if number else {}).items():
             rank = factors["B"].shape[-1]
@@ -147,16 +147,20 @@ class DenseJudge:
             logits = _adjusted(
                 params, output.prompt_token_ids, sample.token_ids[:index], raw, self._num_tokens
             )
-            odds, token = _odds(params, logits), sample.token_ids[index]
-            assert odds[token] > 0 if params.temperature else logits[token] >= logits.max() - TOLERANCE, (
-                f"{where} is {token}, which the dense pass could not have chosen"
-            )
+            probabilities, token = _probabilities(params, logits), sample.token_ids[index]
+            assert (
+                probabilities[token] > 0 if params.temperature else logits[token] >= logits.max() - TOLERANCE
+            ), f"{where} is {token}, which the dense pass could not have chosen"
             if sample.choices:
                 bits = unpacked(sample.choices.permitted[len(output.prompt_token_ids) + index])
                 permitted = np.unpackbits(bits.view(np.uint8), count=len(raw), bitorder="little")
-                assert np.array_equal(permitted, odds > 0), f"{where} had other choices in the dense pass"
+                assert np.array_equal(permitted, probabilities > 0), (
+                    f"{where} had other choices in the dense pass"
+                )
             if self._processed:
-                logprobs = np.log(odds, out=np.full_like(odds, -np.inf), where=odds > 0)
+                logprobs = np.log(
+                    probabilities, out=np.full_like(probabilities, -np.inf), where=probabilities > 0
+                )
         if sample.logprobs:
             _check_logprobs(where, sample.logprobs[index], logprobs)
         if sample.entropies:
@@ -177,7 +181,7 @@ def _visible(length: int, block_size: int) -> Bool[np.ndarray, "length length"]:
 def _adjusted(
     params: SamplingParams, prompt: list[int], output: list[int], raw: Logits, num_tokens: int
 ) -> Logits:
-    """The logits after the mask, the bias, processors, penalties and the transform."""
+    """Return the logits after the mask, the bias, processors, penalties and the transform."""
     ids, logits = np.arange(len(raw)), raw.copy()
     logits[~np.isin(ids, params.allowed_token_ids or range(num_tokens))] = -np.inf
     for token, bias in (params.logit_bias or {}).items():
@@ -191,7 +195,7 @@ def _adjusted(
     return params.logits_transform(logits, np.array(len(output))) if params.logits_transform else logits
 
 
-def _odds(params: SamplingParams, logits: Logits) -> Logits:
+def _probabilities(params: SamplingParams, logits: Logits) -> Logits:
     settings = (params.temperature, params.top_p, params.min_p, max(0, params.top_k), 0, 0, 0, 0)
     return token_probabilities(logits[None], SamplingMetadata.of([settings]))[0]
 

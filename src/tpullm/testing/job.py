@@ -68,7 +68,7 @@ class DropOddBlocks:
 
     @staticmethod
     def hidden_from(block: int) -> range:
-        """The blocks that the tokens of this one do not see."""
+        """Return the blocks that the tokens of this block do not see."""
         return range(1, block - 1, 2)
 
 
@@ -79,12 +79,12 @@ class Job:
     token_ids: tuple[int, ...]
     params: SamplingParams
     images: tuple[tuple[int, int, int], ...] = ()
-    """Each a shade, a height and a width."""
+    """Each is a shade, a height and a width."""
     embedded: bool = False
     """The prompt is given as embeddings, made up from its ids."""
     lora: int | None = None
     continued: tuple[int, ...] = ()
-    """For a fork, the tokens that follow the prompt."""
+    """A fork has these tokens after the prompt."""
 
     def submit(self, engine: Engine, **options: Any) -> str:
         prompt: Any = self._prompt(engine)
@@ -116,7 +116,7 @@ def _picture(shade: int, height: int, width: int) -> UInt8[np.ndarray, "height w
 
 @lru_cache(maxsize=16)
 def adapter(model: Any, number: int) -> Any:
-    """The adapter with this number, for `engine.model`. A toy's is the number itself.
+    """Make the adapter with this number, for `engine.model`. A toy's is the number itself.
 
     The first is on every projection. The second has a lower rank and is on half of them, so it must clear
     the rest of a slot that it takes over. The fullest is on the embedding and the head too.
@@ -134,7 +134,7 @@ def adapter(model: Any, number: int) -> Any:
 
 
 def changed_weights(params: Any, number: int) -> Any:
-    """The weights with this number, of which 0 is `params`. A toy's weights are one integer.
+    """Make the weights with this number, of which 0 is `params`. A toy's weights are one integer.
 
     A new value depends on the old one alone, so engines that lay their weights out differently get one model.
     """

@@ -29,7 +29,7 @@ _PLACES = st.sampled_from(["executor", "drafter"]) | _LINES
 
 
 def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedStateMachine]:
-    """A machine for `model`, or for toys. Options that `fixed` leaves out are drawn, if they compile nothing.
+    """Make a machine for `model` or for toys. It draws the options outside `fixed` that compile nothing.
 
     A real model compiles once for each shape of engine, so fix `block_size`, `num_blocks`, `max_num_seqs`
     and `max_num_batched_tokens` for one. It must be float32 or deterministic, to match its solo runs.
@@ -50,7 +50,7 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
         scenario: Scenario | None = None
         checked: ClassVar[Counter[str]] = Counter()
         latest: ClassVar[tuple[Callable[[], Scenario], list[Operation]]]
-        """How to open the latest example's scenario again, and what was done to it."""
+        """This is how to open the latest example's scenario again, and what was done to it."""
 
         @initialize(
             toy=toy_models() if model is None else st.just(SMALL_TOY),
@@ -102,7 +102,7 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
 
         @rule(weights=st.integers(0, 2), steps=st.integers(1, 3), request=arrivals)
         def keep_kv(self, weights: int, steps: int, request: tuple) -> None:
-            """Between two equal requests, of which the second must not be given the first's blocks."""
+            """Update between two equal requests, of which the second must not get the first's blocks."""
             self.add(request=request)
             self.step(count=steps)
             self._do("update_weights", weights, keep_kv=True)
@@ -179,8 +179,8 @@ def check_engine(
         return _run(engine_machine(model, **fixed), max_examples, seeded, [Phase.generate, Phase.shrink])
     checked, count = Counter[str](), -(-max_examples // EXAMPLES_PER_SETUP)
     for setup in device_setups(model, count, random.Random(0 if seeded else None), draft_heads, fixed):
-        own = _check_setup(model, setup, max_examples // count, seeded)
-        checked += own + Counter({f"{name}={value!r}": own["solo"] for name, value in setup.items()})
+        counts = _check_setup(model, setup, max_examples // count, seeded)
+        checked += counts + Counter({f"{name}={value!r}": counts["solo"] for name, value in setup.items()})
     return checked
 
 

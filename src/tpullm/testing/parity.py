@@ -49,7 +49,7 @@ def check_parity(
 def _run(
     folder: Folder, prompts: list[list[int]], options: dict[str, object]
 ) -> list[tuple[list[int], list[Logprobs | None]]]:
-    """Each sequence's tokens, and the logprobs of all but its first."""
+    """Return each sequence's tokens, and the logprobs of all but its first."""
     options = {**_DEFAULTS, "max_model_len": max(map(len, prompts)) + _NUM_NEW_TOKENS, **options}
     params = SamplingParams(
         temperature=0,

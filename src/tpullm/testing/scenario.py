@@ -38,7 +38,7 @@ Call = Literal["look", "plan", "add", "abort", "reset", "update_weights", "gener
 Place = Literal["executor", "drafter"] | int
 
 SMALL_TOY = ToyModel(vocab_size=8, eos_token_id=7, letters=True, image_token_id=PLACEHOLDER)
-"""So few tokens that prefixes repeat, stop strings match and EOS comes often."""
+"""It has so few tokens that prefixes repeat, stop strings match and EOS comes often."""
 MAX_MODEL_LEN = 40
 
 # These run more lines the first time, so counting them would move an interrupt from one run to the next.
@@ -78,9 +78,9 @@ class Scenario:
         self.lines: deque[str] = deque(maxlen=1000)
         self._drafts = drafts
         self._expected: dict[str, deque[Expected]] = {}
-        """By id. An id may be used again before its last holder's last output has been returned."""
+        """An id may be used again before its last holder's last output is returned, so each has a queue."""
         self.checked: Counter[str] = Counter()
-        """By feature, how many requests have ended and been judged."""
+        """This counts the requests that have ended and been judged, by feature."""
         self._source = Reused(model)
         self._faulty = FaultyModel(self._source)
         options = {"max_model_len": MAX_MODEL_LEN, "check_invariants": True, "record": True, **engine_options}
@@ -111,10 +111,10 @@ class Scenario:
         place of a token 2. `lora` is the number of an adapter.
         """
         extras = {"priority": priority, "images": images, "embedded": embedded, "lora": lora}
-        given = _keywords(
+        keywords = _keywords(
             request_id=request_id, **{name: value or None for name, value in extras.items()}, **params
         )
-        with self._line("add", repr(prompt), *given):
+        with self._line("add", repr(prompt), *keywords):
             embedded = embedded and not self._faulty.shape.needs_token_ids
             job = Job(tuple(prompt), self._sampling(params, embedded), tuple(images), embedded, lora)
             before = self.engine.state()
@@ -129,7 +129,7 @@ class Scenario:
                 self._expect(request_id, job)
 
     def fork(self, request_id: str, sample_index: int = 0, **params: Any) -> None:
-        """It must go on as a request for that sample's tokens would, without computing them."""
+        """Fork a sample. It must go on as a request for its tokens would, without computing them."""
         with self._line("fork", repr(request_id), *_keywords(sample_index=sample_index or None, **params)):
             before = self.engine.state()
             name, parents = self._fork(request_id, sample_index, params), before.running
@@ -188,7 +188,7 @@ class Scenario:
             assert not self.engine.state().running, "a sample holds blocks of a pool that is gone"
 
     def fail(self, fault: Fault, row: int = 0) -> None:
-        """A step in which the executor misbehaves."""
+        """Run a step in which the executor misbehaves."""
         with self._line("fail", repr(fault), *_keywords(row=row or None)):
             if not (rows := self.engine.plan().rows):
                 return
@@ -214,7 +214,7 @@ class Scenario:
                 raise AssertionError(f"the fault {fault!r} went unnoticed")
 
     def interrupt(self, line: int) -> bool:
-        """A step with Ctrl-C at its `line`-th line. Returns whether it was that long."""
+        """Run a step with Ctrl-C at its `line`-th line, and return whether it was that long."""
         with self._line("interrupt", repr(line)):
             try:
                 self._take(interrupted(self.engine.step, line, skip=_CACHING_CODE))
@@ -224,7 +224,7 @@ class Scenario:
             return False
 
     def intrude(self, call: Call, at: Place) -> bool:
-        """A step with a call inside it: from a callback, or at that line as from a signal handler.
+        """Run a step with a call inside it: from a callback, or at that line as from a signal handler.
 
         Returns whether the step came to that place. If not, the call follows it.
         """
@@ -276,13 +276,13 @@ class Scenario:
         return "\n".join([imports, self._opening, *self.lines])
 
     def propose(self, contexts: Sequence[DraftContext]) -> list[list[int]]:
-        """As a drafter: the solo run's next tokens, spoilt never, always or now and then."""
+        """Draft the solo run's next tokens, spoilt never, always or now and then."""
         self._reach("drafter")
         answers = []
         for context in contexts:
-            row, made = context.row, len(context.token_ids) - context.row.num_prompt_tokens
+            row, num_output = context.row, len(context.token_ids) - context.row.num_prompt_tokens
             holders = self._expected.get(row.request_id)  # `generate` and `stream` name their own
-            truth = holders[-1].solo.outputs[row.sample_index].token_ids[made:] if holders else []
+            truth = holders[-1].solo.outputs[row.sample_index].token_ids[num_output:] if holders else []
             spoilt = {"good": len(truth), "bad": 0}.get(str(self._drafts), sum(context.token_ids) % 4)
             answers.append([*truth[:spoilt], *(token ^ 1 for token in truth[spoilt:][:2]), -1, 2**40])
         return answers
@@ -299,13 +299,13 @@ class Scenario:
         sites = [site for site in paged_sites(self.engine) if not (embedded and site == EMBED)]
         edits, width = fields.get("edit", {}).items(), self.engine.hidden_size
         transform = fields.get("logits_transform")
-        made = {
+        resolved = {
             "capture": [site for name in fields.get("capture", ()) for site in fnmatch.filter(sites, name)],
             "edit": {site: Ripple(amount) for name, amount in edits for site in fnmatch.filter(sites, name)},
             "steering": {layer: [amount] * width for layer, amount in fields.get("steering", {}).items()},
             "logits_transform": transform and Ripple(transform),
         }
-        return SamplingParams(**{"temperature": 0, **fields, **{k: v or None for k, v in made.items()}})
+        return SamplingParams(**{"temperature": 0, **fields, **{k: v or None for k, v in resolved.items()}})
 
     def _expect(self, request_id: str, job: Job) -> Expected:
         expected = Expected(
@@ -315,7 +315,7 @@ class Scenario:
         return expected
 
     def _fork(self, request_id: str, sample_index: int, params: dict[str, Any]) -> str | None:
-        """The new id, unless the fork is refused."""
+        """Return the new id, or None if the fork is refused."""
         parent = self._expected[request_id][-1] if request_id in self._expected else None
         old, sampling = parent.job.params if parent else SamplingParams(), self._sampling(params)
         if old.steering or old.edit:
@@ -379,8 +379,8 @@ class Scenario:
         def fork() -> None:
             self._fork(victims[0] if victims else "", 0, {"max_tokens": 3})
 
-        own = {f.__name__: f for f in (look, plan, add, abort, update_weights, generate, fork)}
-        return {**own, "reset": engine.reset_prefix_cache, "drop_stream": streams.clear}[call]
+        actions = {f.__name__: f for f in (look, plan, add, abort, update_weights, generate, fork)}
+        return {**actions, "reset": engine.reset_prefix_cache, "drop_stream": streams.clear}[call]
 
     @contextmanager
     def _line(self, method: str, *arguments: str) -> Iterator[None]:
@@ -423,7 +423,7 @@ class Scenario:
 
 
 def paged_sites(engine: Engine) -> list[str]:
-    """The sites that this engine's requests can capture and edit."""
+    """List the sites that this engine's requests can capture and edit."""
     model = engine._core.model
     sites = model.hooks.sites if model.hooks and not model.fixed_programs else ()
     return [site for site in sites if not site.endswith((PATTERN, EXPERTS))]
@@ -434,5 +434,5 @@ def _keywords(**values: object) -> list[str]:
 
 
 def _source(value: object) -> str:
-    """Python for a value, as near as can be guessed for an object with no repr of its own."""
+    """Write Python for a value, as near as can be guessed for an object with no repr of its own."""
     return f"{type(value).__name__}()" if type(value).__repr__ is object.__repr__ else repr(value)

@@ -31,13 +31,13 @@ _SPELLINGS = {
     "scheduling_policy": ("drop_blocks",),
     "kernels": ("on these kernels",),
 }
-"""How refusals speak of an option, besides by its name."""
+"""Refusals speak of an option in these words, besides by its name."""
 
 
 def open_scenario(
     model: Model, drawn: Mapping[str, Any], fixed: Mapping[str, Any]
 ) -> tuple[Scenario, dict[str, Any]]:
-    """A scenario and its options. A drawn option is left out if a refusal names it, the last one first."""
+    """Return a scenario and its options. A drawn option is left out if a refusal names it, last first."""
     taken = {*fixed, *(["drafts"] if "speculative_config" in fixed else [])}
     drawn = {name: value for name, value in drawn.items() if name not in taken}
     while True:
@@ -57,11 +57,13 @@ def device_setups(
     draft_heads: Sequence[Mapping[str, object]],
     fixed: Mapping[str, Any],
 ) -> Iterator[dict[str, Any]]:
-    """Options for `engine_machine`. Each option takes all its values before it takes one again."""
+    """Yield options for `engine_machine`. Each option takes all its values before it takes one again."""
     choices = {"drafts": [*draft_heads, "model", None, None], **_COMPILED_OPTIONS}
-    values = {name: _shuffled_rounds(rng, own) for name, own in choices.items()}
+    values = {name: _shuffled_rounds(rng, candidates) for name, candidates in choices.items()}
     for _ in range(count):
-        drawn = {name: value for name, own in values.items() if (value := next(own)) is not None}
+        drawn = {
+            name: value for name, candidates in values.items() if (value := next(candidates)) is not None
+        }
         scenario, setup = open_scenario(model, drawn, fixed)
         # Activations in 8 bits magnify any change in the order of sums, and XLA's follows the batch.
         is_native = scenario.engine.kernels.startswith("native") and "with" not in scenario.engine.kernels
@@ -82,14 +84,14 @@ def abilities_of(model: Model, options: Mapping[str, Any]) -> Abilities:
 
 
 def tour(abilities: Abilities) -> list[Operation]:
-    """A scenario with every device feature in it. A few random examples would often leave one out."""
+    """Make a scenario with every device feature in it. A few random examples often leave one out."""
     operations = []
-    for index, own in enumerate(DEVICE_FEATURES):
+    for index, feature in enumerate(DEVICE_FEATURES):
         fields = {
             "max_tokens": 6,
             "ignore_eos": True,
-            **own,
-            **({"temperature": 1.5} if "seed" in own else {}),
+            **feature,
+            **({"temperature": 1.5} if "seed" in feature else {}),
         }
         if abilities.adapters and index % 4:
             fields["lora"] = index % 4

@@ -39,7 +39,7 @@ _SHARED_OPTIONS = (
 
 
 def rounds_activations(options: Mapping[str, Any]) -> bool:
-    """Whether an engine rounds values so coarsely that a change in their last bit can show in a result."""
+    """Tell whether an engine rounds values so coarsely that a change in their last bit can show."""
     return options.get("quantization") in ("int8", "int4") or options.get("kv_cache_dtype") == "fp8"
 
 
@@ -53,18 +53,22 @@ class Solo:
 
     @classmethod
     def beside(cls, model: Model, loaded: LoadedModel, options: Mapping[str, Any]) -> "Solo":
-        """For an engine with these options. It shares those that change what the model computes."""
-        own = {"max_num_seqs": 1, "block_size": options["max_model_len"], "enable_prefix_caching": False}
-        own |= {name: options[name] for name in _SHARED_OPTIONS if name in options}
+        """Match an engine with these options in all those that change what the model computes."""
+        solo_options = {
+            "max_num_seqs": 1,
+            "block_size": options["max_model_len"],
+            "enable_prefix_caching": False,
+        }
+        solo_options |= {name: options[name] for name in _SHARED_OPTIONS if name in options}
         if not isinstance(model, ToyModel) and not (loaded.images and loaded.images.bidirectional):
-            own["max_num_batched_tokens"] = 1  # so that each kind of pass compiles for one size
+            solo_options["max_num_batched_tokens"] = 1  # so that each kind of pass compiles for one size
         if options.get("deterministic") or options.get("quantization") or rounds_activations(options):
             # These set the order of sums, and how weights are grouped to be quantized.
-            own |= {"block_size": options.get("block_size")}
-            own |= {"tensor_parallel_size": options.get("tensor_parallel_size", 1)}
+            solo_options |= {"block_size": options.get("block_size")}
+            solo_options |= {"tensor_parallel_size": options.get("tensor_parallel_size", 1)}
         if drops_blocks(options.get("scheduling_policy")):  # it changes what a token sees
-            own |= {name: options.get(name) for name in ("scheduling_policy", "block_size")}
-        return cls(model, own)
+            solo_options |= {name: options.get(name) for name in ("scheduling_policy", "block_size")}
+        return cls(model, solo_options)
 
     def engine(self) -> Engine:
         return Engine(Reused(self.model, self.weights, solo=True), **self.options)
@@ -113,7 +117,7 @@ class SharedModel:
         return self._stores[0].params
 
     def params(self, weights: int) -> Any:
-        """The weights with this number, for `update_weights`."""
+        """Make the weights with this number, for `update_weights`."""
         return changed_weights(self._first_params, weights)
 
     def reset(self, weights: int) -> None:

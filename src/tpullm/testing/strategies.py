@@ -38,14 +38,14 @@ class Abilities:
     images: bool = True
     adapters: bool = True
     on_device: bool = False
-    """It is a real model. That takes transforms, and its few examples should dwell on the device."""
+    """A real model takes transforms, and its few examples should dwell on the device."""
 
 
 TOY_ABILITIES = Abilities()
 
 
 def toy_models() -> st.SearchStrategy[ToyModel]:
-    """The small toy, with full attention or with windows and chunks, in one pool or two, recurrent or not."""
+    """Draw the small toy with full attention or windows and chunks, in one pool or two, recurrent or not."""
     limited = st.builds(CacheGroup, window=st.integers(1, 9)) | st.builds(CacheGroup, chunk=st.integers(2, 9))
     groups = st.tuples(st.just(CacheGroup()), limited) | st.lists(limited, min_size=1, max_size=2).map(tuple)
     groups |= limited.map(lambda group: (CacheGroup(), replace(group, pool=1)))
@@ -56,7 +56,7 @@ def toy_models() -> st.SearchStrategy[ToyModel]:
 
 
 def engine_configs() -> st.SearchStrategy[dict[str, Any]]:
-    """Options for `Engine` or `toy_engine`, tight enough to chunk, evict and preempt."""
+    """Draw options for `Engine` or `toy_engine` that are tight enough to chunk, evict and preempt."""
     return st.fixed_dictionaries(
         {
             "block_size": st.sampled_from([2, 1, 3, 4]),
@@ -72,7 +72,7 @@ def engine_configs() -> st.SearchStrategy[dict[str, Any]]:
 
 
 def prompts() -> st.SearchStrategy[list[int]]:
-    """Token ids below 8, most of them starting alike."""
+    """Draw token ids below 8. Most prompts start alike."""
     stems = st.sampled_from([[], [0] * 12, [1, 2] * 6, [1, 2, 3] * 4])
     parts = st.tuples(stems, st.integers(0, 12), st.lists(_TOKENS, min_size=1, max_size=5))
     return parts.map(lambda p: (p[0][: p[1]] + p[2])[: MAX_MODEL_LEN - 1])
@@ -80,7 +80,7 @@ def prompts() -> st.SearchStrategy[list[int]]:
 
 @st.composite
 def requests(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> tuple[list[int], dict[str, Any]]:
-    """A prompt and keywords for `Scenario.add`. One with an adapter needs `max_loras`."""
+    """Draw a prompt and keywords for `Scenario.add`. One with an adapter needs `max_loras`."""
     prompt, fields = draw(prompts()), draw(sampling_fields(abilities))
     kind = draw(st.sampled_from(["text", "text", "embedded", *["images"] * 2 * abilities.images]))
     if kind == "embedded" and "prompt_logprobs" not in fields:
@@ -97,7 +97,7 @@ def requests(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> tuple[lis
 
 @st.composite
 def sampling_fields(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> dict[str, Any]:
-    """Arguments for SamplingParams that are greedy or seeded, as `Scenario.add` takes them."""
+    """Draw arguments for SamplingParams that are greedy or seeded, as `Scenario.add` takes them."""
     features = {
         "n": st.integers(2, 3),
         "seed": st.integers(0, 3),

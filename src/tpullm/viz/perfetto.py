@@ -1,4 +1,4 @@
-"""A trace in the Chrome trace event format, which ui.perfetto.dev opens."""
+"""Exports a trace in the Chrome trace event format, which ui.perfetto.dev opens."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from tpullm.viz.history import History
 
 _ENGINE, _REQUESTS = 1, 2
 
-Event = dict[str, object]
+TraceEvent = dict[str, object]
 
 
 def save_perfetto(source: Source, path: str | os.PathLike[str]) -> None:
@@ -33,29 +33,29 @@ def save_perfetto(source: Source, path: str | os.PathLike[str]) -> None:
         raise ConfigError(f"{target} cannot be written: {error.strerror}") from None
 
 
-def _events(history: History) -> Iterator[Event]:
-    def at(time: float) -> int:
-        """Whole microseconds, so that rounding never makes neighbours overlap."""
+def _events(history: History) -> Iterator[TraceEvent]:
+    def microseconds(time: float) -> int:
+        """Times are whole, so that rounding never makes neighbours overlap."""
         return round(1e6 * (time - history.origin))
 
-    def stretch(name: str, pid: int, tid: int, start: float, end: float, **args: object) -> Event:
-        duration = max(0, at(end) - at(start))
+    def span(name: str, pid: int, tid: int, start: float, end: float, **args: object) -> TraceEvent:
+        duration = max(0, microseconds(end) - microseconds(start))
         return {
             "ph": "X",
             "name": name,
             "pid": pid,
             "tid": tid,
-            "ts": at(start),
+            "ts": microseconds(start),
             "dur": duration,
             "args": args,
         }
 
-    yield _name("process", _ENGINE, _ENGINE, "Engine")
-    yield _name("thread", _ENGINE, _ENGINE, "Steps")
-    yield _name("process", _REQUESTS, _REQUESTS, "Requests")
+    yield _track_name("process", _ENGINE, _ENGINE, "Engine")
+    yield _track_name("thread", _ENGINE, _ENGINE, "Steps")
+    yield _track_name("process", _REQUESTS, _REQUESTS, "Requests")
     for step in history.steps:
         tokens = {kind: getattr(step, kind) for kind in ("prefill", "decode", "drafts", "padding")}
-        yield stretch(
+        yield span(
             "step", _ENGINE, _ENGINE, step.start, step.end, step=step.number, rows=step.num_rows, **tokens
         )
         for name, values in (
@@ -63,15 +63,22 @@ def _events(history: History) -> Iterator[Event]:
             ("KV blocks", {"held": step.held_blocks, "cached": step.cached_blocks}),
             ("samples", {"waiting": step.num_waiting}),
         ):
-            yield {"ph": "C", "name": name, "pid": _ENGINE, "ts": at(step.start), "args": values}
+            yield {"ph": "C", "name": name, "pid": _ENGINE, "ts": microseconds(step.start), "args": values}
     for tid, lane in enumerate(history.lanes, _REQUESTS + 1):
         request_id, index = lane.owner
-        yield _name("thread", _REQUESTS, tid, printable(request_id) + (f"[{index}]" if index else ""))
+        yield _track_name("thread", _REQUESTS, tid, printable(request_id) + (f"[{index}]" if index else ""))
         for phase, first, last, start, end in lane.stretches:
-            yield stretch(phase, _REQUESTS, tid, start, end, first_step=first, num_steps=last - first + 1)
+            yield span(phase, _REQUESTS, tid, start, end, first_step=first, num_steps=last - first + 1)
         for mark in lane.marks:
-            yield {"ph": "i", "s": "t", "name": mark.kind, "pid": _REQUESTS, "tid": tid, "ts": at(mark.time)}
+            yield {
+                "ph": "i",
+                "s": "t",
+                "name": mark.kind,
+                "pid": _REQUESTS,
+                "tid": tid,
+                "ts": microseconds(mark.time),
+            }
 
 
-def _name(kind: str, pid: int, tid: int, name: str) -> Event:
+def _track_name(kind: str, pid: int, tid: int, name: str) -> TraceEvent:
     return {"ph": "M", "name": f"{kind}_name", "pid": pid, "tid": tid, "args": {"name": name}}

@@ -41,7 +41,7 @@ _LANES_POINTS = 320
 def timeline(
     source: Source, ax: "Axes | None" = None, *, x: Axis = "step", requests: Iterable[str] | None = None
 ) -> "Axes":
-    """A lane for each sample, or for those of `requests`, coloured by what it did in each step."""
+    """Draw a lane for each sample, or for those of `requests`, coloured by what it did in each step."""
     check.choice("x", x, ["step", "time"])
     history = History(source)
     lanes, origin = _chosen(history.lanes, requests), history.origin
@@ -83,7 +83,7 @@ def timeline(
 
 
 def kv_use(source: Source, ax: "Axes | None" = None, *, x: Axis = "step") -> "Axes":
-    """The blocks that are held in each step, and on top of them those that are only cached."""
+    """Draw the blocks that are held in each step, and on top of them those that are only cached."""
     check.choice("x", x, ["step", "time"])
     history, ax = History(source), _axes(ax)
     steps, edges = history.steps, _edges(history, x)
@@ -100,7 +100,7 @@ def kv_use(source: Source, ax: "Axes | None" = None, *, x: Axis = "step") -> "Ax
 
 
 def budget_use(source: Source, ax: "Axes | None" = None, *, x: Axis = "step") -> "Axes":
-    """Each step's tokens by kind, and the padding up to the size of its compiled program."""
+    """Draw each step's tokens by kind, and the padding up to the size of its compiled program."""
     check.choice("x", x, ["step", "time"])
     history, ax = History(source), _axes(ax)
     layers = {
@@ -118,7 +118,7 @@ def latency(
     metrics: str | Sequence[str] = LATENCIES,
     label: str | None = None,
 ) -> "Axes":
-    """The cumulative distributions of TTFT, TPOT, ITL and end-to-end latency, over completed samples.
+    """Draw the cumulative distributions of TTFT, TPOT, ITL and end-to-end latency of completed samples.
 
     It also takes a load replay's report. To compare runs, draw each on the same axes with a `label`.
     """

@@ -8,7 +8,7 @@ import pytest
 from tests.models.published import PUBLISHED
 from tests.tpus import abstract_mesh, lowered_for_tpu
 from tpullm import ConfigError, compile_for_tpu
-from tpullm.bench.chips import DEVICES
+from tpullm.bench.chips import CHIPS
 from tpullm.config import EngineConfig
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.probe import Probe
@@ -109,7 +109,7 @@ def test_a_loop_of_steps_lowers(name, devices, options, tmp_path):
 
 def test_the_report_of_a_compilation_for_cpus(tiny_llama, monkeypatch):
     """All of `report` but the TPU's compiler, which cannot always be had."""
-    monkeypatch.setitem(ahead_of_time._CHIPS, "cpu", DEVICES["v6e"])
+    monkeypatch.setitem(ahead_of_time._CHIPS, "cpu", CHIPS["v6e"])
     monkeypatch.setattr(compile_job, "wants_compiler", lambda: True)
     monkeypatch.setattr(compile_job, "described_devices", lambda tpu: jax.devices()[:2])
     report = compile_job.run(str(tiny_llama), "two", {"kernels": "xla", "max_num_batched_tokens": 2})

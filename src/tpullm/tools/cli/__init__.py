@@ -51,14 +51,14 @@ def _generate(words: Sequence[str]) -> None:
     parser.add_argument("--max-tokens", type=int, default=256, help="default: %(default)s")
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     parser.add_argument("--seed", type=int, help="default: another answer each time")
-    given = parser.parse_args(words)
-    seed = int.from_bytes(os.urandom(8)) if given.seed is None else given.seed
-    params = SamplingParams(max_tokens=given.max_tokens, temperature=given.temperature, seed=seed)
-    prompt = sys.stdin.read().removeprefix("\ufeff").rstrip("\r\n") if given.prompt == "-" else given.prompt
-    if not prompt and given.prompt == "-":
+    args = parser.parse_args(words)
+    seed = int.from_bytes(os.urandom(8)) if args.seed is None else args.seed
+    params = SamplingParams(max_tokens=args.max_tokens, temperature=args.temperature, seed=seed)
+    prompt = sys.stdin.read().removeprefix("\ufeff").rstrip("\r\n") if args.prompt == "-" else args.prompt
+    if not prompt and args.prompt == "-":
         raise RequestError("standard input is empty, so there is no prompt")
-    with Engine(given.model, **{"max_num_seqs": 1, **engine_options(given)}) as engine:
-        if not given.raw and engine.tokenizer and engine.tokenizer.has_chat_template:
+    with Engine(args.model, **{"max_num_seqs": 1, **engine_options(args)}) as engine:
+        if not args.raw and engine.tokenizer and engine.tokenizer.has_chat_template:
             prompt = engine.tokenizer.apply_chat_template(
                 [{"role": "user", "content": prompt}], add_generation_prompt=True
             )
@@ -73,5 +73,5 @@ def _compile(words: Sequence[str]) -> None:
     )
     parser.add_argument("model", help="a hub id or a folder; only config.json is read")
     parser.add_argument("--tpu", required=True, help="a topology, such as v5e:2x2, v6e:2x4 or tpu7x:2x2x1")
-    given = parser.parse_args(words)
-    print(compile_for_tpu(given.model, given.tpu, **engine_options(given)))
+    args = parser.parse_args(words)
+    print(compile_for_tpu(args.model, args.tpu, **engine_options(args)))

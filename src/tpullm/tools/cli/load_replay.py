@@ -1,4 +1,4 @@
-"""`tpullm bench`."""
+"""The command `tpullm bench`."""
 
 import argparse
 import json
@@ -13,31 +13,31 @@ from tpullm.bench.runner import checked_percentiles, checked_targets
 from tpullm.bench.times import UNITS
 from tpullm.engine.engine import Engine
 from tpullm.errors import ConfigError
-from tpullm.tools.cli.options import DEFAULT_MODEL, chosen, engine_options, flag, new_parser
+from tpullm.tools.cli.options import DEFAULT_MODEL, engine_options, flag, flags_set, new_parser
 
 _SYNTHETIC = ("num_requests", "input_len", "request_rate", "burstiness", "prefix_len", "num_prefixes", "seed")
 
 
-def main(words: Sequence[str]) -> None:
-    given = _parser().parse_args(words)
-    workload, targets = _workload(given), checked_targets(dict(given.goodput))
-    percentiles = checked_percentiles(given.percentiles)
-    _check_outputs(given)
-    with _engine(given, any(isinstance(request.prompt, str) for request in workload)) as engine:
+def main(argv: Sequence[str]) -> None:
+    args = _parser().parse_args(argv)
+    workload, targets = _workload(args), checked_targets(dict(args.goodput))
+    percentiles = checked_percentiles(args.percentiles)
+    _check_outputs(args)
+    with _engine(args, any(isinstance(request.prompt, str) for request in workload)) as engine:
         reports = {
             limit: bench.run(
                 engine, workload, max_concurrency=limit, goodput=targets, percentiles=percentiles
             )
-            for limit in given.max_concurrency or [None]
+            for limit in args.max_concurrency or [None]
         }
         first, *others = reports.values()
         print(bench.compare({f"{limit} at once": r for limit, r in reports.items()}) if others else first)
-    if given.json:
+    if args.json:
         runs = [{"max_concurrency": limit, **report.to_dict()} for limit, report in reports.items()]
         try:
-            write_whole(given.json, json.dumps(runs, indent=2).encode() + b"\n")
+            write_whole(args.json, json.dumps(runs, indent=2).encode() + b"\n")
         except OSError as error:
-            raise ConfigError(f"{given.json} cannot be written: {error.strerror}") from None
+            raise ConfigError(f"{args.json} cannot be written: {error.strerror}") from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,11 +63,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--num-prefixes", type=int, help="default: 1")
     add("--seed", type=int, help="default: 0")
 
-    add = (
-        parser.add_argument_group("the simulator, in place of a model")
-        .add_mutually_exclusive_group()
-        .add_argument
-    )
+    simulator = parser.add_argument_group("the simulator, in place of a model")
+    add = simulator.add_mutually_exclusive_group().add_argument
     add("--step-time", type=float, metavar="MS", help="every step takes this long")
     add("--fitted-to", type=Path, metavar="TRACE", help="step times are fitted to a recorded run")
     add("--tpu", help="step times are estimated for --model on a topology such as v6e:2x4")
@@ -82,24 +79,24 @@ def _target(word: str) -> tuple[str, float]:
         raise argparse.ArgumentTypeError(f"{word!r} is not like ttft:500") from None
 
 
-def _workload(given: argparse.Namespace) -> list[bench.Request]:
-    if given.workload is None:
-        if unused := chosen(given, "time_scale", "time_unit"):
+def _workload(args: argparse.Namespace) -> list[bench.Request]:
+    if args.workload is None:
+        if unused := flags_set(args, "time_scale", "time_unit"):
             raise ConfigError(f"{flag(next(iter(unused)))} is for the times in a --workload file")
         defaults = {"num_requests": 32, "input_len": 128, "output_len": 64}
-        return bench.synthetic(**defaults | chosen(given, "output_len", *_SYNTHETIC))
-    if unused := chosen(given, *_SYNTHETIC):
+        return bench.synthetic(**defaults | flags_set(args, "output_len", *_SYNTHETIC))
+    if unused := flags_set(args, *_SYNTHETIC):
         raise ConfigError(f"{flag(next(iter(unused)))} is for a random load, and --workload replaces that")
-    options = chosen(given, "output_len", "time_scale", "time_unit")
-    if (given.output_len or "").isdecimal():
-        options["output_len"] = int(given.output_len)
-    return bench.read_workload(given.workload, **options)
+    options = flags_set(args, "output_len", "time_scale", "time_unit")
+    if (args.output_len or "").isdecimal():
+        options["output_len"] = int(args.output_len)
+    return bench.read_workload(args.workload, **options)
 
 
-def _check_outputs(given: argparse.Namespace) -> None:
-    """Now, and not after a long run."""
-    taken = {path.resolve() for path in chosen(given, "workload", "fitted_to").values()}
-    for name, path in chosen(given, "json", "record").items():
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Refuse a bad output path now, and not after a long run."""
+    taken = {path.resolve() for path in flags_set(args, "workload", "fitted_to").values()}
+    for name, path in flags_set(args, "json", "record").items():
         if path.resolve() in taken:
             raise ConfigError(f"{flag(name)} {path} would overwrite another of this command's files")
         if path.is_dir() or not path.parent.is_dir():
@@ -107,16 +104,16 @@ def _check_outputs(given: argparse.Namespace) -> None:
         taken.add(path.resolve())
 
 
-def _engine(given: argparse.Namespace, has_text: bool) -> Engine:
-    options, model = engine_options(given) | chosen(given, "record"), given.model or DEFAULT_MODEL
+def _engine(args: argparse.Namespace, has_text: bool) -> Engine:
+    options, model = engine_options(args) | flags_set(args, "record"), args.model or DEFAULT_MODEL
     step_time: Callable[[StepPlan], float]
-    if given.tpu:
+    if args.tpu:
         shape = {name: options.pop(name) for name in MODEL_OPTIONS if name in options}
-        step_time = bench.roofline(model, given.tpu, **shape)
-    elif given.fitted_to:
-        step_time = bench.fit_step_time(given.fitted_to)
-    elif given.step_time is not None:
-        step_time = lambda plan: given.step_time / 1000  # noqa: E731
+        step_time = bench.roofline(model, args.tpu, **shape)
+    elif args.fitted_to:
+        step_time = bench.fit_step_time(args.fitted_to)
+    elif args.step_time is not None:
+        step_time = lambda plan: args.step_time / 1000  # noqa: E731
     else:
         return Engine(model, **options)
     return bench.Simulator(step_time, tokenizer=model if has_text else None, **options)

@@ -29,12 +29,12 @@ def new_parser(name: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def engine_options(given: argparse.Namespace) -> dict[str, Any]:
-    return chosen(given, *_ENGINE_OPTIONS)
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    return flags_set(args, *_ENGINE_OPTIONS)
 
 
-def chosen(given: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(given, name)) is not None}
+def flags_set(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
 def flag(name: str) -> str:

@@ -1,4 +1,4 @@
-"""`tpullm run-batch`."""
+"""The command `tpullm run-batch`."""
 
 import argparse
 import os
@@ -16,7 +16,7 @@ from tpullm.tools.batch_files.fingerprint import digest_of, hub_commit, model_fi
 from tpullm.tools.batch_files.input_file import InputFile, parse_line
 from tpullm.tools.batch_files.lines import named_model
 from tpullm.tools.batch_files.output_file import Origin, OutputFile
-from tpullm.tools.cli.options import DEFAULT_MODEL, chosen, engine_options, new_parser
+from tpullm.tools.cli.options import DEFAULT_MODEL, engine_options, flags_set, new_parser
 from tpullm.weights.hub import open_snapshot
 from tpullm.weights.layout import SMALL_FILES
 
@@ -26,19 +26,19 @@ _VERSION_1_OPTIONS = ("dtype", "load_format", "quantization", "kv_cache_dtype", 
 _DECIDE_RESULTS = (*_SAMPLING_FLAGS, *_VERSION_1_OPTIONS, "max_model_len")
 
 
-def main(words: Sequence[str]) -> None:
-    given = _parser().parse_args(words)
-    flags = chosen(given, *_SAMPLING_FLAGS)
+def main(argv: Sequence[str]) -> None:
+    args = _parser().parse_args(argv)
+    flags = flags_set(args, *_SAMPLING_FLAGS)
     SamplingParams(**flags)  # A wrong one is refused before the model is loaded.
-    source = InputFile(given.input_file.expanduser())
-    name, folder = _find_model(given, source)
-    options = engine_options(given) | chosen(given, "tool_call_parser")
+    source = InputFile(args.input_file.expanduser())
+    name, folder = _find_model(args, source)
+    options = engine_options(args) | flags_set(args, "tool_call_parser")
 
     with ExitStack() as stack:
         engine = None
         with unchanged(folder):
-            origin = _origin(given, name, folder)
-            results = stack.enter_context(OutputFile(given.output_file.expanduser(), source, origin))
+            origin = _origin(args, name, folder)
+            results = stack.enter_context(OutputFile(args.output_file.expanduser(), source, origin))
             if results.num_done < source.num_lines:
                 engine = stack.enter_context(Engine(folder, **options))
         if results.has_version_1:
@@ -70,12 +70,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _find_model(given: argparse.Namespace, source: InputFile) -> tuple[str, Path]:
+def _find_model(args: argparse.Namespace, source: InputFile) -> tuple[str, Path]:
     """Return the model's name and its folder, which is one commit or one save for the whole run."""
-    number, name = (None, given.model) if given.model is not None else _model_of_lines(source)
+    number, name = (None, args.model) if args.model is not None else _model_of_lines(source)
     try:
-        snapshot = open_snapshot(name, given.revision)
-        return name, snapshot.fetch(SMALL_FILES, weights=given.load_format != "dummy")
+        snapshot = open_snapshot(name, args.revision)
+        return name, snapshot.fetch(SMALL_FILES, weights=args.load_format != "dummy")
     except CheckpointError as error:
         if number is None:
             raise
@@ -99,21 +99,21 @@ def _model_of_lines(source: InputFile) -> tuple[int | None, str]:
 
 def _named_models(source: InputFile) -> Iterator[tuple[int, str]]:
     for number, text in source.lines():
-        with suppress(RequestError):  # The line gets its error when its turn comes.
+        with suppress(RequestError):  # The line gets its error when it is run.
             if name := named_model(parse_line(text)):
                 yield number, name
 
 
-def _origin(given: argparse.Namespace, name: str, folder: Path) -> Origin:
+def _origin(args: argparse.Namespace, name: str, folder: Path) -> Origin:
     settings = {
         option: value
-        for option, value in chosen(given, *_DECIDE_RESULTS).items()
+        for option, value in flags_set(args, *_DECIDE_RESULTS).items()
         if value != "auto" and (option, value) != ("seed", 0)  # These are the defaults, spelt out.
     }
     place = os.path.realpath(name) if os.path.isdir(name) else name
     return Origin(
-        model_fingerprint(folder, with_weights=given.load_format != "dummy"),
+        model_fingerprint(folder, with_weights=args.load_format != "dummy"),
         hub_commit(folder),
         settings,
-        digest_of([place, chosen(given, *_SAMPLING_FLAGS), chosen(given, *_VERSION_1_OPTIONS)]),
+        digest_of([place, flags_set(args, *_SAMPLING_FLAGS), flags_set(args, *_VERSION_1_OPTIONS)]),
     )

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from tpullm.bench.chips import DEVICES, KINDS
+from tpullm.bench.chips import CHIPS
 from tpullm.config import EngineConfig
 from tpullm.errors import ConfigError
 from tpullm.executor.build import ModelSetup
@@ -23,7 +23,7 @@ from tpullm.tools.compile.traffic import traffic_of
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.tensors import NoTensors
 
-_CHIPS = {kind: DEVICES[name] for name, kind in KINDS.items()}
+_CHIPS = {chip.device_kind: chip for chip in CHIPS.values()}
 _INSTRUCTION = re.compile(r" = (.*?) ([a-z-]+?)(-start)?\(")
 _ARRAY = re.compile(r"\b[a-z]+(\d+)\w*\[([\d,]*)\]")
 _COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
@@ -91,7 +91,7 @@ def main_programs(executor: JaxExecutor, mesh: Mesh) -> Iterator[Program]:
 
 
 def _compiled(program: Program) -> tuple[dict[str, list[int]], int]:
-    """The sizes of its operations' results, and its scratch."""
+    """Compile a program, and return the sizes of its operations' results and its scratch."""
     compiled = program.function.lower(*program.arguments).compile()
     use = compiled.memory_analysis()
     assert use is not None
@@ -100,14 +100,14 @@ def _compiled(program: Program) -> tuple[dict[str, list[int]], int]:
 
 
 def _lowered(program: Program) -> tuple[dict[str, list[int]], int]:
-    """The same, for the collectives alone. Lowering refuses some of what the compiler would."""
+    """Lower a program, and return the sizes of its collectives and an estimate of its scratch."""
     jax.export.export(program.function, platforms=["tpu"])(*program.arguments)
     _, scratch, collectives = traffic_of(program, Load())
-    return {op: [size for own, size in collectives if own == op] for op, _ in collectives}, scratch
+    return {op: [size for kind, size in collectives if kind == op] for op, _ in collectives}, scratch
 
 
 def _result_sizes(hlo: str) -> dict[str, list[int]]:
-    """By operation, the bytes of each instruction's largest result."""
+    """Return the bytes of each instruction's largest result, by operation."""
     sizes: dict[str, list[int]] = {}
     for results, operation, _ in _INSTRUCTION.findall(hlo):
         arrays = [

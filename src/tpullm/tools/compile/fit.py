@@ -47,12 +47,12 @@ class StepCost:
     context: int
     moved_bytes: int
     least_bytes: int
-    """The weights that it needs, and the KV that it reads."""
+    """The weights that the step needs, and the KV that it reads."""
     scratch_bytes: int
     num_collectives: int
     sent_bytes: int
     estimated_seconds: float
-    """At the chip's published peaks."""
+    """The time that these bytes take at the chip's published peaks."""
 
     def __str__(self) -> str:
         return (
@@ -72,17 +72,17 @@ class CompileReport:
     memory_bytes: int
     weight_bytes: int
     scratch_bytes: int
-    """The most that any of the programs needs while it runs."""
+    """The most memory that any of the programs needs while it runs."""
     pool_bytes: int
     num_blocks: int
     pool_tokens: int
-    """What the pool holds in requests of full length."""
+    """The tokens that the pool holds, in requests of full length."""
     programs: list[str]
     collectives: list[Collective]
     pool_copies: int | None
-    """Only the compiler can tell."""
+    """Only the compiler can count these, so it is None without one."""
     compiled: bool = True
-    """Otherwise there was no libtpu, and the figures come from shapes and lowered programs."""
+    """Without libtpu this is false, and the figures come from shapes and lowered programs."""
     kernels: str = ""
     steps: list[StepCost] = field(default_factory=list)
 
@@ -101,7 +101,7 @@ class CompileReport:
         lines += [
             f"The pool has {self.num_blocks:,} blocks, for {self.pool_tokens:,} tokens.",
             f"Programs: {', '.join(self.programs)}",
-            f"Backend: {self.kernels}",
+            f"Kernels: {self.kernels}",
             f"Copies of the pool: {self.pool_copies}" if self.compiled else _WITHOUT_COMPILER,
             "Collectives:" if self.collectives else "Collectives: none",
         ]

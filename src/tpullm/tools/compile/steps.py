@@ -8,7 +8,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from tpullm.batch.ragged import Ragged
-from tpullm.bench.chips import Device
+from tpullm.bench.chips import Chip, bytes_sent
+from tpullm.bench.cost_model import CostModel
 from tpullm.config import Limits
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.executor import JaxExecutor, every_kind_of_selection
@@ -16,7 +17,7 @@ from tpullm.executor.loop import idle_loop
 from tpullm.executor.paged import paging_for
 from tpullm.executor.programs import Program, described
 from tpullm.executor.sampler import SampledTokens, sampling_settings
-from tpullm.executor.sizes import bytes_in, modules_in, multiplied_in
+from tpullm.executor.sizes import bytes_in, modules_in, weight_costs
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.pallas import PallasAttention, copies
 from tpullm.kernels.pallas.copies import Load
@@ -73,7 +74,7 @@ def loop_program(executor: JaxExecutor, mesh: Mesh, forward: Program) -> Program
 
 
 def step_costs(
-    setup: ModelSetup, executor: JaxExecutor, limits: Limits, pool_tokens: int, chip: Device
+    setup: ModelSetup, executor: JaxExecutor, limits: Limits, pool_tokens: int, chip: Chip
 ) -> list[StepCost]:
     """None for recurrent layers or another back end, whose copies have no formula."""
     if setup.layout.states or not isinstance(setup.backend, PallasAttention):
@@ -85,7 +86,7 @@ def step_costs(
     return [_cost(step, setup, executor, limits, chip) for step in steps]
 
 
-def _cost(step: _Step, setup: ModelSetup, executor: JaxExecutor, limits: Limits, chip: Device) -> StepCost:
+def _cost(step: _Step, setup: ModelSetup, executor: JaxExecutor, limits: Limits, chip: Chip) -> StepCost:
     model, mesh, tokens, adapters = (
         setup.shapes,
         setup.mesh,
@@ -99,7 +100,8 @@ def _cost(step: _Step, setup: ModelSetup, executor: JaxExecutor, limits: Limits,
     parts = [traffic_of(forward, _load(model, tokens, adapters))]
     parts += [traffic_of(program, _load(model, step.rows, adapters)) for program in (head, sample)]
 
-    least, flops = _weights_needed(model, tokens, step.rows)
+    rows = [(step.context - step.new, step.new)] * step.rows
+    flops, least = map(sum, zip(*CostModel.of(setup).pass_costs(rows, tokens, step.rows), strict=True))
     least += bytes_in(executor.arguments.deltas) / max(limits.max_loras, 1)
     moved = sum(part.moved for part in parts)
     paging = paging_for(limits, setup.kv_dtype, limits.num_blocks)
@@ -111,17 +113,10 @@ def _cost(step: _Step, setup: ModelSetup, executor: JaxExecutor, limits: Limits,
         spec = layer.cache.spec if isinstance(layer.cache, SharedKV) else layer.cache
         assert isinstance(spec, AttentionSpec) and isinstance(setup.backend, PallasAttention)
         moved += copies.attention(setup.backend, ragged, size, spec, paging)
-        first = spec.first_visible(ragged.positions)
-        slot_bytes = spec.num_kv_heads * spec.stored_parts * spec.head_dim * paging.dtype.itemsize
-        least += step.rows * (step.context - int(first.min())) * slot_bytes
-        flops += (
-            2 * spec.num_heads * (spec.head_dim + spec.value_dim) * int((ragged.positions + 1 - first).sum())
-        )
 
     collectives = [entry for part in parts for entry in part.collectives]
-    # In an all-reduce, a device sends all but its own share of the array twice.
-    sent = sum((1 - 1 / mesh.size) * n * (2 if op == "all-reduce" else 1) for op, n in collectives)
-    seconds = max(moved / chip.memory_bandwidth, flops / chip.flops) + sent / chip.link_bandwidth
+    sent = sum(bytes_sent(operation, num_bytes, mesh.size) for operation, num_bytes in collectives)
+    seconds = chip.compute_seconds(flops, moved) + sent / chip.link_bandwidth
     scratch = max(part.scratch for part in parts)
     return StepCost(
         step.name,
@@ -136,33 +131,12 @@ def _cost(step: _Step, setup: ModelSetup, executor: JaxExecutor, limits: Limits,
     )
 
 
-def _routed(mixture: MixtureOfExperts, tokens: int) -> float:
-    """The part of the experts that have rows, if each token chooses evenly among them."""
-    return 1 - (1 - mixture.router.top_k / mixture.router.count) ** tokens
-
-
 def _load(model: Decoder, tokens: int, adapters: int) -> Load:
     for mixture in modules_in(model.layers[-1], MixtureOfExperts) or modules_in(model, MixtureOfExperts):
         router, shards = mixture.router, mixture.num_shards
         return Load(
-            _routed(mixture, tokens) * router.count / shards, tokens * router.top_k / shards, adapters
+            weight_costs(mixture)[-1].share_read(tokens) * router.count / shards,
+            tokens * router.top_k / shards,
+            adapters,
         )
     return Load(adapters=adapters)
-
-
-def _weights_needed(model: Decoder, tokens: int, draws: int) -> tuple[float, float]:
-    """Their bytes, and the arithmetic on them. The last feed-forward and the head run at the draws alone."""
-    *inner, last = model.layers
-    head = model.ends.head or model.ends.embedding
-    size = flops = 0.0
-    for part, count in [
-        *((layer, tokens) for layer in inner),
-        (last.mixer, tokens),
-        (last.feed_forward, draws),
-        (head, draws),
-    ]:
-        size, flops = size + bytes_in(part), flops + 2 * count * multiplied_in(part)
-        for mixture in modules_in(part, MixtureOfExperts):
-            size -= bytes_in(mixture.experts) * (1 - _routed(mixture, count))
-            flops -= 2 * count * multiplied_in(mixture.experts) * (1 - _routed(mixture, 1))
-    return size, flops

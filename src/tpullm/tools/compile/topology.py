@@ -6,15 +6,13 @@ import os
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from tpullm.errors import ConfigError
-from tpullm.layers.sharding import TENSOR
 from tpullm.tools.compile.fit import COMPILE_ONLY_ENVIRONMENT, LIBTPU_VARIABLE
 
 
 def libtpu_requirement() -> str:
-    """The libtpu that this JAX pins."""
+    """Return the pip requirement for the libtpu that this JAX pins."""
     requirements = importlib.metadata.requires("jax") or ()
     return next(line.partition(";")[0] for line in requirements if line.startswith("libtpu"))
 
@@ -24,14 +22,8 @@ def wants_compiler() -> bool:
     return bool(os.environ.get(LIBTPU_VARIABLE)) or importlib.util.find_spec("libtpu") is not None
 
 
-def abstract_mesh(device_kind: str, size: int) -> AbstractMesh:
-    """Programs can be lowered for it without libtpu."""
-    device = AbstractDevice(device_kind, 1, "tpu")
-    return AbstractMesh((size,), (TENSOR,), (AxisType.Auto,), abstract_device=device)
-
-
 def described_devices(topology: str) -> list[jax.Device]:
-    """The devices of a slice such as "v5e:2x2", "v6e:2x4" or "tpu7x:2x2x1", to compile for but not run on."""
+    """Return the devices of a slice such as "v6e:2x4", which can be compiled for but not run on."""
     wrong = [
         f"{name}={value}"
         for name, value in COMPILE_ONLY_ENVIRONMENT.items()

@@ -1,7 +1,7 @@
 """The bytes that a traced program moves to and from one device's HBM, counted without a compiler.
 
 A kernel's are the copies that it makes. XLA's operations follow a model of fusion: cheap ones are
-computed inside the product before them or whatever reads them, and every other result is written to HBM and
+computed inside the matmul before them or whatever reads them, and every other result is written to HBM and
 read back. A compiler may keep small arrays on the chip, or fuse less.
 """
 
@@ -31,11 +31,11 @@ _BODIES = ("jaxpr", "call_jaxpr")
 
 class Traffic(NamedTuple):
     moved: float
-    """Without the copies of the attention kernel, which depend on the rows."""
+    """The attention kernel's copies are left out, since they depend on the rows."""
     scratch: int
     """The most that is in HBM at once, beside the arguments."""
     collectives: list[tuple[str, int]]
-    """Each one's operation, and the bytes of its result."""
+    """Each is an operation and the bytes of its result."""
 
 
 @dataclass(eq=False)
@@ -45,11 +45,11 @@ class _Value:
     sources: dict[tuple["_Value", "_Value"], float] = field(default_factory=dict)
     """The bytes that reading it takes, by the stored value and the slice of that."""
     stored: bool = False
-    unfinished: bool = False
-    """It is a product, or follows one, and is stored before anything but a cheap operation reads it."""
+    awaits_epilogue: bool = False
+    """A matmul's result, or what follows one, is stored before any but a cheap operation reads it."""
 
 
-class _Operation(NamedTuple):
+class _Equation(NamedTuple):
     name: str
     inputs: list[_Value]
     outputs: list[_Value]
@@ -58,21 +58,21 @@ class _Operation(NamedTuple):
 
 
 def traffic_of(program: Program, load: Load) -> Traffic:
-    """The experts' loop takes a turn for each expert with rows, and any other loop takes one."""
+    """The experts' loop runs once for each expert that has rows, and any other loop runs once."""
     jaxpr = program.function.trace(*program.arguments).jaxpr.jaxpr
     arguments = [_Value(bytes_in(leaf), stored=True) for leaf in jax.tree.leaves(program.arguments)]
     for argument in arguments:
         argument.sources = {(argument, argument): argument.size}
-    operations: dict[Hashable, _Operation] = {}
+    operations: dict[Hashable, _Equation] = {}
     results = _flatten(jaxpr, arguments, 1, load, operations)
-    count = _Count(load)
+    counter = _TrafficCounter(load)
     for operation in operations.values():
-        count.run(operation)
-    count.times = 1
+        counter.run(operation)
+    counter.times = 1
     for result in results:
-        count.store(result)
-        count.keep(result)
-    return Traffic(count.moved, count.scratch(), count.collectives)
+        counter.store(result)
+        counter.mark_live(result)
+    return Traffic(counter.moved, counter.scratch(), counter.collectives)
 
 
 def _flatten(
@@ -80,9 +80,9 @@ def _flatten(
     arguments: Sequence[_Value],
     times: float,
     load: Load,
-    operations: dict[Hashable, _Operation],
+    operations: dict[Hashable, _Equation],
 ) -> list[_Value]:
-    """Adds its operations and those of all that it calls, equal ones once. Returns its results."""
+    """Add a jaxpr's operations and those of all that it calls, equal ones once, and return its results."""
     values: dict[object, _Value] = dict(zip(jaxpr.invars, arguments, strict=True))
 
     def value(atom: Any) -> _Value:
@@ -90,11 +90,17 @@ def _flatten(
 
     def add(name: str, inputs: list[_Value], outputs: list[_Value], times: float) -> list[_Value]:
         numbers = [str(atom) for atom in equation.invars if isinstance(atom, Literal)]
-        key = (name, times, *equation.params.items(), *numbers, *(given for given in inputs if given.size))
+        key = (
+            name,
+            times,
+            *equation.params.items(),
+            *numbers,
+            *(operand for operand in inputs if operand.size),
+        )
         if key not in operations:
-            for given in inputs:
-                given.uses += 1
-            operations[key] = _Operation(name, inputs, outputs, times, equation)
+            for operand in inputs:
+                operand.uses += 1
+            operations[key] = _Equation(name, inputs, outputs, times, equation)
         return operations[key].outputs
 
     def call(body: Any, inputs: list[_Value], times: float) -> list[_Value]:
@@ -105,10 +111,10 @@ def _flatten(
         name = params["name"] if params.get("name") in PRODUCTS else name
         body = next((params[key] for key in _BODIES if key in params), None)
         if name == "while":
-            turns = times * (load.experts if grouped.LOOP in str(equation.source_info.name_stack) else 1)
+            iterations = times * (load.experts if grouped.LOOP in str(equation.source_info.name_stack) else 1)
             add("loop edge", inputs, [], times)
-            outputs = call(params["body_jaxpr"], inputs[params["cond_nconsts"] :], turns)
-            add("loop edge", outputs, [], turns)
+            outputs = call(params["body_jaxpr"], inputs[params["cond_nconsts"] :], iterations)
+            add("loop edge", outputs, [], iterations)
         elif name == "cond":  # the last branch is the one for a true condition, or for any platform
             outputs = call(params["branches"][-1], inputs[1:], times)
         elif body is not None and name not in (*PRODUCTS, "pallas_call", "scan"):
@@ -120,14 +126,14 @@ def _flatten(
     return list(map(value, jaxpr.outvars))
 
 
-class _Count:
+class _TrafficCounter:
     def __init__(self, load: Load) -> None:
         self.moved, self.times, self._load, self._now = 0.0, 1.0, load, 0
         self.collectives: list[tuple[str, int]] = []
         self._born: dict[_Value, int] = {}
         self._last_read: dict[_Value, int] = {}
 
-    def run(self, operation: _Operation) -> None:
+    def run(self, operation: _Equation) -> None:
         name, inputs, outputs, self.times, _ = operation
         self._now += 1
         if name in PRODUCTS or name == "pallas_call":
@@ -136,19 +142,19 @@ class _Count:
             target, *rest = inputs
             self.store(target)
             self._read(*rest)
-            self.moved += self.times * max(given.size for given in rest)
+            self.moved += self.times * max(operand.size for operand in rest)
             outputs[0].sources, outputs[0].stored = target.sources, True
         elif name.startswith((*_READ_FUSED, *_READ_STORED, *_COLLECTIVES)):
-            # The compiler writes out a matrix that it has to scale before a product.
+            # The compiler writes out a matrix that it has to scale before a matmul.
             scaled = inputs[1:] if name == "dot_general" and len(inputs[1].sources) > 1 else []
-            for given in scaled if name.startswith(_READ_FUSED) else inputs:
-                self.store(given)
+            for operand in scaled if name.startswith(_READ_FUSED) else inputs:
+                self.store(operand)
             if name == "gather":
                 self.moved += self.times * outputs[0].size
-                self.keep(inputs[0])
+                self.mark_live(inputs[0])
             self._read(*(inputs[1:] if name == "gather" else inputs if outputs else ()))
             if name == "dot_general" and outputs[0].uses == 1:
-                outputs[0].unfinished = True
+                outputs[0].awaits_epilogue = True
             else:
                 self._write(*outputs)
             if name in _COLLECTIVES:
@@ -159,11 +165,11 @@ class _Count:
 
     def store(self, value: _Value) -> None:
         if not value.stored and value.size:
-            value.unfinished = False
+            value.awaits_epilogue = False
             self._read(value)
             self._write(value)
 
-    def keep(self, value: _Value) -> None:
+    def mark_live(self, value: _Value) -> None:
         self._last_read.update({source: self._now for source, _ in value.sources})
 
     def scratch(self) -> int:
@@ -175,26 +181,28 @@ class _Count:
 
     def _fuse(self, name: str, inputs: Sequence[_Value], output: _Value) -> None:
         if name in _SLICES:
-            if inputs[0].unfinished:
+            if inputs[0].awaits_epilogue:
                 self.store(inputs[0])
             share = output.size / max(inputs[0].size, 1)
             output.sources = {(source, output): share * n for (source, _), n in inputs[0].sources.items()}
         else:
-            output.sources = {key: size for given in inputs for key, size in given.sources.items()}
+            output.sources = {key: size for operand in inputs for key, size in operand.sources.items()}
         output.stored = name in _VIEWS and inputs[0].stored
-        output.unfinished = any(given.unfinished for given in inputs)
+        output.awaits_epilogue = any(operand.awaits_epilogue for operand in inputs)
         cost = sum(output.sources.values())
         cheaper_to_keep = cost * output.uses > cost + output.size * (1 + output.uses)
-        if cheaper_to_keep or (output.unfinished and output.uses > 1):
+        if cheaper_to_keep or (output.awaits_epilogue and output.uses > 1):
             self.store(output)
 
-    def _launch(self, operation: _Operation) -> None:
+    def _launch(self, operation: _Equation) -> None:
         name, inputs, outputs, times, equation = operation
-        aliased = {result: inputs[given] for given, result in equation.params.get("input_output_aliases", ())}
-        for given in inputs:
-            self.store(given)
-        for given in inputs:
-            self.keep(given)
+        aliased = {
+            result: inputs[operand] for operand, result in equation.params.get("input_output_aliases", ())
+        }
+        for operand in inputs:
+            self.store(operand)
+        for operand in inputs:
+            self.mark_live(operand)
         for index, output in enumerate(outputs):
             if index in aliased:
                 output.sources, output.stored = aliased[index].sources, True
@@ -206,10 +214,10 @@ class _Count:
 
     def _read(self, *values: _Value) -> None:
         for value in values:
-            if value.unfinished:
+            if value.awaits_epilogue:
                 self.store(value)
             self.moved += self.times * sum(value.sources.values())
-            self.keep(value)
+            self.mark_live(value)
 
     def _write(self, *values: _Value) -> None:
         for value in values:

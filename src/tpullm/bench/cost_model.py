@@ -1,0 +1,126 @@
+"""The least that a forward pass costs one device, read off real layers that have no weights.
+
+The roofline and the compile report both estimate from it. Importing this imports JAX.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+from tpullm.batch.plan import StepPlan
+from tpullm.bench.chips import Chip, bytes_sent
+from tpullm.bench.fitted import RowSpan, attention_work
+from tpullm.bench.simulator import StepTime
+from tpullm.config import CacheGroup, EngineConfig, Limits
+from tpullm.errors import ConfigError
+from tpullm.executor.build import ModelSetup
+from tpullm.executor.sizes import WeightCost, weight_costs
+from tpullm.kernels.contract import AttentionSpec
+from tpullm.layers.context import SharedKV
+from tpullm.layers.sharding import TENSOR
+
+
+class Cost(NamedTuple):
+    flops: float
+    num_bytes: float
+
+
+class AttentionCost(NamedTuple):
+    """The cost of all the layers that have one `AttentionSpec`."""
+
+    group: CacheGroup
+    flops_per_pair: int
+    bytes_per_key: int
+
+
+@dataclass(frozen=True)
+class CostModel:
+    token_weights: Sequence[WeightCost]
+    logits_weights: Sequence[WeightCost]
+    """The last feed-forward and the head run only for the tokens whose logits are wanted."""
+    attention: Sequence[AttentionCost]
+    state_bytes: int
+    """This is the size of one sample's recurrent state."""
+    reduced_bytes: int
+    """Each token puts this much through all-reduces."""
+
+    @classmethod
+    def of(cls, setup: ModelSetup) -> "CostModel":
+        model = setup.shapes
+        *inner_layers, last_layer = model.layers
+        caches = (layer.cache for layer in model.layers)
+        specs = Counter(cache.spec if isinstance(cache, SharedKV) else cache for cache in caches)
+        attention = [
+            AttentionCost(
+                CacheGroup(spec.window, spec.chunk),
+                num_layers * 2 * spec.num_heads * (spec.head_dim + spec.value_dim),
+                num_layers * spec.num_kv_heads * spec.stored_parts * spec.head_dim * setup.kv_dtype.itemsize,
+            )
+            for spec, num_layers in specs.items()
+            if isinstance(spec, AttentionSpec)
+        ]
+        return cls(
+            weight_costs(*inner_layers, last_layer.mixer),
+            weight_costs(last_layer.feed_forward, model.ends.head or model.ends.embedding),
+            attention,
+            setup.layout.slot_bytes,
+            reduced_bytes=2 * len(model.layers) * model.hidden_size * 4,  # two float32 residuals a layer
+        )
+
+    def pass_costs(self, rows: Sequence[RowSpan], num_tokens: int, num_logits: int) -> list[Cost]:
+        """Return the cost of each part of a pass. `num_tokens` may count padding."""
+        costs = [Cost(part.flops(num_tokens), part.bytes_read(num_tokens)) for part in self.token_weights]
+        costs += [Cost(part.flops(num_logits), part.bytes_read(num_logits)) for part in self.logits_weights]
+        for group, flops_per_pair, bytes_per_key in self.attention:
+            num_keys, num_pairs = attention_work(rows, group)
+            costs.append(Cost(flops_per_pair * num_pairs, bytes_per_key * num_keys))
+        # A token takes three multiply-adds for each float32 of a state, which its row reads and writes.
+        costs.append(Cost(6 * self.state_bytes / 4 * num_tokens, 2 * self.state_bytes * len(rows)))
+        return costs
+
+
+@dataclass(frozen=True, repr=False)
+class Roofline(StepTime):
+    """A step time in which the parts of a pass run one after another, each at the chip's peak."""
+
+    limits: Limits
+    tpu: str
+    chip: Chip
+    num_devices: int
+    model: CostModel
+
+    @property
+    def basis(self) -> str:
+        return f"ESTIMATE from the peak rates of {self.num_devices} devices of {self.tpu}; not measured"
+
+    def __call__(self, plan: StepPlan) -> float:
+        return sum(map(self._pass_seconds, plan.passes()))
+
+    def _pass_seconds(self, plan: StepPlan) -> float:
+        rows = [(row.start, len(row.token_ids)) for row in plan.rows]
+        num_tokens = self.limits.padded(plan.num_tokens)
+        costs = self.model.pass_costs(rows, num_tokens, sum([row.num_logits for row in plan.rows]))
+        sent = bytes_sent("all-reduce", self.model.reduced_bytes * num_tokens, self.num_devices)
+        return sum([self.chip.compute_seconds(*cost) for cost in costs]) + sent / self.chip.link_bandwidth
+
+    def __repr__(self) -> str:
+        return f"Roofline({self.basis})"
+
+
+def slice_config(tpu: str, num_devices: int, options: Mapping[str, Any]) -> EngineConfig:
+    """Check an engine's options for a slice. Unless they say otherwise, the model spans all its devices."""
+    config = EngineConfig(**{"tensor_parallel_size": num_devices, **options})
+    if config.tensor_parallel_size > num_devices:
+        raise ConfigError(
+            f"tensor_parallel_size={config.tensor_parallel_size}, but {tpu} has {num_devices} devices"
+        )
+    return config
+
+
+def abstract_mesh(chip: Chip, size: int) -> Any:
+    """Return a stand-in for a `Mesh`, for which a model can be built and lowered without libtpu."""
+    device = AbstractDevice(chip.device_kind, 1, "tpu")
+    return AbstractMesh((size,), (TENSOR,), (AxisType.Auto,), abstract_device=device)

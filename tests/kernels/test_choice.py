@@ -6,7 +6,7 @@ import pytest
 
 from tpullm.batch.sampling import NO_TOKEN, SamplingMetadata
 from tpullm.kernels.xla import sampling_ops
-from tpullm.testing.toy_model import token_probabilities
+from tpullm.testing.toy_sampler import token_probabilities
 
 DRAWS, VOCAB = 6000, 600
 sample = jax.jit(sampling_ops.sample)

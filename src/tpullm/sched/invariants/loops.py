@@ -1,7 +1,7 @@
 """The rules about rows that take several tokens in one step."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from tpullm.batch.inputs import Batch
@@ -72,3 +72,49 @@ def _entries(part: Masks | LogitAdjustments | None, draw: int) -> list[list]:
     if part is None or draw not in part.draws:
         return []
     return [getattr(part, name)[part.draws == draw].tolist() for name in part.__slots__]
+
+
+def sampling_breaches(
+    rows: Sequence[Row], samples: Sequence[Sample], sampling: SamplingMetadata
+) -> Iterator[Breach]:
+    draws = [
+        (sample, p)
+        for row, sample in zip(rows, samples, strict=True)
+        for p in range(row.end - row.num_logits + 1, row.end + 1)
+    ]
+    s = sampling
+    columns = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters, s.given)
+    edited: list[list[int]] = [part.draws.tolist() if part else [] for part in (s.masks, s.bias, s.penalties)]
+    masked, biased, penalized, processed = map(set, (*edited, [job.draw for job in s.processing]))
+    if {len(c) for c in columns} != {len(draws)} or not masked | biased | penalized | processed <= set(
+        range(len(draws))
+    ):
+        yield Breach("arrays_match_rows", f"the selection is not for the plan's {len(draws)} draws")
+    for draw, (sample, position) in enumerate(draws):
+        tokens, params = [*sample.prompt_ids, *sample.output_ids], sample.request.spec.params
+        chosen = position >= len(tokens) and params.max_tokens != 0
+        constrained = bool(sample.rules.grammar or params.allowed_token_ids)
+        key = (*s.seeds[draw].tolist(), s.counters[draw])
+        for name, sound in (
+            ("given token", s.given[draw] == (NO_TOKEN if chosen else [*tokens, 0][position])),
+            ("transform", (draw in s.transforms) == bool(chosen and params.logits_transform)),
+            (
+                "temperature",
+                abs(s.temperature[draw] - chosen * params.temperature) <= 1e-6 * (1 + params.temperature),
+            ),
+            (
+                "random key",
+                not s.temperature[draw] or key == (*sample.seed, position - len(sample.prompt_ids)),
+            ),
+            (
+                "mask",
+                chosen and (constrained or params.bad_words or params.min_tokens)
+                if draw in masked
+                else not (chosen and constrained),
+            ),
+            ("bias", (draw in biased) == bool(chosen and params.logit_bias)),
+            ("processors", (draw in processed) == bool(chosen and params.logits_processors)),
+            ("penalties", draw not in penalized or (chosen and sample.rules.penalized)),
+        ):
+            if not sound:
+                yield Breach("arrays_match_rows", f"draw {draw} has the wrong {name}", [sample.request.id])

@@ -2,13 +2,17 @@
 
 import difflib
 import fnmatch
+import hashlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+
+import numpy as np
+from jaxtyping import Float32
 
 from tpullm.errors import RequestError
 
 EMBED, FINAL_NORM = "embed", "final_norm"
-RESID_POST, PATTERN = "resid_post", "pattern"
+RESID_PRE, RESID_POST, PATTERN = "resid_pre", "resid_post", "pattern"
 EXPERTS = "experts"
 """The experts that a token was routed to. It is recorded for a trainer, and is not offered as a site."""
 
@@ -22,6 +26,13 @@ class TracedFunction:
     """Why it could not be traced. Its request then ends with this."""
     traced: object = field(default=None, repr=False, compare=False)
     """In whatever form the executor that traced it wants."""
+    shift: Float32[np.ndarray, "hidden"] | None = field(default=None, repr=False, compare=False)
+    """The built-in edit adds this vector. Every executor knows it, so it is not traced."""
+
+    @classmethod
+    def steering(cls, vector: Iterable[float]) -> "TracedFunction":
+        shift = np.fromiter(vector, np.float32)
+        return cls(hashlib.sha256(b"steering" + shift.tobytes()).digest(), shift=shift)
 
 
 def site_name(layer: int, kind: str) -> str:

@@ -23,16 +23,10 @@ def test_an_output_becomes_json_and_shows_no_private_field():
     assert json.loads(json.dumps(plain, allow_nan=False)) == plain
     assert plain["outputs"][0]["message"] == sample.message and plain["metrics"]["num_preemptions"] == 0
     assert plain["outputs"][0]["logprobs"][0][str(sample.token_ids[0])]["rank"] >= 1
-    fields = dataclasses.asdict(output)
-    assert (fields["prompt_token_ids"], fields["outputs"][0]["text"]) == (
-        output.prompt_token_ids,
-        sample.text,
-    )
-    assert not [name for name in (*fields, *fields["outputs"][0]) if name.startswith("_")]
+    assert (plain["prompt_token_ids"], plain["outputs"][0]["text"]) == (output.prompt_token_ids, sample.text)
+    assert not [name for name in (*plain, *plain["outputs"][0]) if name.startswith("_")]
     assert dataclasses.replace(output, request_id="x").prompt_logprobs == output.prompt_logprobs
     assert pickle.loads(pickle.dumps(output)) == output
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        sample.text = ""
 
 
 def test_vllms_spellings_work_or_say_what_to_write():

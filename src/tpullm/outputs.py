@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import InitVar, asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from jaxtyping import Float32, Shaped
@@ -18,9 +18,6 @@ from tpullm.batch.plan import Event, StepPlan
 from tpullm.batch.sites import layer_and_kind
 from tpullm.errors import RequestError
 
-if TYPE_CHECKING:
-    from tpullm.text.replies import Reply
-
 _SAMPLES_SHOWN = 4
 
 T = TypeVar("T")
@@ -32,7 +29,7 @@ Versions = tuple[tuple[int, int], ...]
 
 
 class CapturedRows(NamedTuple):
-    """By site, the values at the positions from `start` up to `end`."""
+    """Each site's values at the positions from `start` up to `end`."""
 
     start: int
     end: int
@@ -40,42 +37,43 @@ class CapturedRows(NamedTuple):
 
 
 class TokenNote(NamedTuple):
-    """What was asked for of a sampled token, besides its logprobs."""
+    """What a request records about a sampled token, besides its logprobs."""
 
     entropy: float | None
     permitted: bytes | None
 
 
 class Recorded(NamedTuple):
-    """All that a sample keeps of the model's insides, and what it takes to read that."""
+    """The activations and notes that a sample has recorded so far."""
 
-    captured: tuple[str, ...]
-    tapped: tuple[str, ...]
-    routed: tuple[str, ...]
+    captured_sites: tuple[str, ...]
+    hidden_state_sites: tuple[str, ...]
+    router_sites: tuple[str, ...]
     num_prompt_tokens: int
-    first_rows: Sequence[CapturedRows]
-    """Those of the request's first sample, if this is another. They have the prompt."""
+    first_sample_rows: Sequence[CapturedRows]
+    """A request's first sample captures the prompt for all the others."""
     rows: Snapshot[CapturedRows]
     notes: Sequence[TokenNote]
-    is_later: bool = False
-    """It is not its request's first sample."""
+    is_later_sample: bool = False
 
     def values(self, sites: Sequence[str]) -> dict[str, Shaped[np.ndarray, "tokens ..."]]:
-        if not (own := _contents(self.rows)):
+        """Join each site's rows into one array, which begins with the prompt's."""
+        if not (sample_rows := _contents(self.rows)):
             return {}
-        start, found = own[0].start, {}
-        before = [rows for rows in self.first_rows if rows.start < start]
+        start, values = sample_rows[0].start, {}
+        prompt_rows = [rows for rows in self.first_sample_rows if rows.start < start]
         # The first sample may have failed in the prompt, or may not have come so far yet.
-        missing = start - min(start, before[-1].end if before else 0) if self.is_later else 0
+        prompt_end = prompt_rows[-1].end if prompt_rows else 0
+        num_missing = max(0, start - prompt_end) if self.is_later_sample else 0
         for site in sites:
-            like = own[0].values[site]
-            parts = [rows.values[site][: start - rows.start] for rows in before]
-            if missing and like.dtype.kind == "f":
-                parts.append(np.full((missing, *like.shape[1:]), np.nan, like.dtype))
-            elif missing:  # experts are counted back from the end
+            like = sample_rows[0].values[site]
+            parts = [rows.values[site][: start - rows.start] for rows in prompt_rows]
+            if num_missing and like.dtype.kind == "f":
+                parts.append(np.full((num_missing, *like.shape[1:]), np.nan, like.dtype))
+            elif num_missing:  # Experts are counted back from the end.
                 parts = []
-            found[site] = np.concatenate(parts + [rows.values[site] for rows in own])
-        return found
+            values[site] = np.concatenate(parts + [rows.values[site] for rows in sample_rows])
+        return values
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +94,7 @@ class Finish:
 
 
 class RequestMetrics(NamedTuple):
-    """Times are on the engine's clock."""
+    """A request's times, on the engine's clock, and its counts."""
 
     arrival_time: float
     scheduled_ts: float | None = None
@@ -107,95 +105,52 @@ class RequestMetrics(NamedTuple):
     num_accepted_tokens: int = 0
 
 
-class _ByValue(Displayed):
-    """Compares and prints the attributes that users see, not the buffers behind them."""
+class MessageReader(Protocol):
+    """Parses the samples of one prompt as an assistant's messages."""
+
+    @property
+    def prompt_ids(self) -> tuple[int, ...]: ...
+    @property
+    def message_start(self) -> int | None: ...
+    def message(self, token_ids: Sequence[int], finish: Finish | None) -> dict[str, Any]: ...
+
+
+class _Output(Displayed):
+    """A view of buffers that go on growing. It is compared and printed by the attributes in `_shown`."""
 
     _shown: ClassVar[tuple[str, ...]]
     __hash__ = None  # type: ignore[assignment]
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and all(getattr(self, n) == getattr(other, n) for n in self._shown)
+        return type(other) is type(self) and self._get(*self._shown) == other._get(*self._shown)
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name in self._shown if (value := getattr(self, name)) is not None)
+        shown = (f"{name}={value!r}" for name, value in self._get(*self._shown).items() if value is not None)
         return f"{type(self).__name__}({', '.join(shown)})"
 
-
-# What `dataclasses` sees. The buffers are InitVars, which `replace` passes on and `asdict` leaves out.
-
-
-@dataclass(frozen=True, init=False, eq=False, repr=False)
-class _CompletionFields(_ByValue):
-    index: int
-    text: str = field(init=False)
-    token_ids: list[int] = field(init=False)
-    logprobs: list[Logprobs] | None = field(init=False)
-    cumulative_logprob: float | None = field(init=False)
-    finish_reason: FinishReason | None = field(init=False)
-    stop_reason: int | str | None = field(init=False)
-    error: str | None = field(init=False)
-    _pieces: InitVar[Any] = None
-    _token_ids: InitVar[Any] = None
-    _logprobs: InitVar[Any] = None
-    _finish: InitVar[Any] = None
-    _versions: InitVar[Any] = None
-    _reply: InitVar[Any] = None
-    _recorded: InitVar[Any] = None
+    def _get(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
 
 
-@dataclass(frozen=True, init=False, eq=False, repr=False)
-class _RequestFields(_ByValue):
-    request_id: str
-    prompt: str | None
-    prompt_token_ids: list[int] = field(init=False)
-    prompt_logprobs: list[Logprobs | None] | None = field(init=False)
-    outputs: list["CompletionOutput"]
-    finished: bool
-    num_cached_tokens: int
-    metrics: RequestMetrics
-    _prompt_token_ids: InitVar[Any] = None
-    _prompt_logprobs: InitVar[Any] = None
-    _hidden_rows: InitVar[Any] = None
-    _first_token: InitVar[Any] = None
-
-
-class CompletionOutput(_CompletionFields):
+# A step builds these two for every request, so they are not frozen, which would be slower.
+@dataclass(eq=False, repr=False)
+class CompletionOutput(_Output):
     """One sample of a request, from its first token to now."""
 
     _shown = ("index", "text", "token_ids", "logprobs", "finish_reason", "stop_reason", "error")
+    index: int
     _pieces: Snapshot[str]
     _token_ids: Snapshot[int]
     _logprobs: Sequence[Logprobs] | None
-    _finish: Finish | None
-    _versions: Versions
-    _reply: "Reply | None"
-    _recorded: Recorded | None
-
-    def __init__(
-        self,
-        index: int,
-        _pieces: Snapshot[str],
-        _token_ids: Snapshot[int],
-        _logprobs: Sequence[Logprobs] | None,
-        _finish: Finish | None,
-        _versions: Versions = (),
-        _reply: "Reply | None" = None,
-        _recorded: Recorded | None = None,
-    ) -> None:
-        own = vars(self)  # it is frozen
-        own["index"] = index
-        own["_pieces"] = _pieces
-        own["_token_ids"] = _token_ids
-        own["_logprobs"] = _logprobs
-        own["_finish"] = _finish
-        own["_versions"] = _versions
-        own["_reply"] = _reply
-        own["_recorded"] = _recorded
+    finish: Finish | None
+    _versions: Versions = ()
+    _reader: MessageReader | None = None
+    _recorded: Recorded | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """For `json.dumps`."""
-        own = {name: getattr(self, name) for name in ("weight_versions", "entropies", "captured")}
-        return _plain(asdict(self) | own | ({"message": self.message} if self._prompt_ids else {}))
+        """Return the output in a form that `json.dumps` takes."""
+        values = self._get(*self._shown, "cumulative_logprob", "weight_versions", "entropies", "captured")
+        return _jsonable(values | ({"message": self.message} if self.sampled_after else {}))
 
     @cached_property
     def text(self) -> str:
@@ -211,28 +166,27 @@ class CompletionOutput(_CompletionFields):
 
     @cached_property
     def message(self) -> dict[str, Any]:
-        """As an assistant's message for `chat`, with any `reasoning_content` and `tool_calls` apart."""
-        if self._reply is not None:
-            return self._reply.message(self.token_ids, self._finish)
+        """The assistant's message for `chat`, with any `reasoning_content` and `tool_calls` set apart."""
+        if self._reader is not None:
+            return self._reader.message(self.token_ids, self.finish)
         if self.token_ids:
             raise RequestError("a message is read from text, and this engine has no tokenizer")
         return {"role": "assistant", "content": ""}
 
     def __getstate__(self) -> dict[str, object]:
-        """A tokenizer cannot be pickled, so the message is read first."""
-        names = ("message", "_prompt_ids", "_turn_start") if self._reply else ()
-        return vars(self) | {name: getattr(self, name) for name in names} | {"_reply": None}
+        """Read the message before pickling, since the reader's tokenizer cannot be pickled."""
+        answers = self._get("message", "sampled_after", "message_start") if self._reader else {}
+        return vars(self) | answers | {"_reader": None}
 
     @cached_property
-    def _prompt_ids(self) -> tuple[int, ...] | None:
-        """What it was sampled after, if its engine has a tokenizer."""
-        return self._reply.prompt_ids if self._reply else None
+    def sampled_after(self) -> tuple[int, ...] | None:
+        """The prompt's token ids, if the engine has a tokenizer."""
+        return self._reader.prompt_ids if self._reader else None
 
     @cached_property
-    def _turn_start(self) -> int | None:
-        """Where its message begins in the tokens, if a chat opened its turn."""
-        reply = self._reply
-        return len(reply.prompt_ids) - len(reply.sampled_ids) if reply and reply.turn.is_new else None
+    def message_start(self) -> int | None:
+        """The position in the prompt at which `message` begins, if a chat opened the turn."""
+        return self._reader.message_start if self._reader else None
 
     @cached_property
     def weight_versions(self) -> list[int]:
@@ -244,22 +198,22 @@ class CompletionOutput(_CompletionFields):
 
     @cached_property
     def captured(self) -> dict[str, Float32[np.ndarray, "tokens ..."]] | None:
-        """By site, a row for each computed token: the prompt's, and all but the last that was sampled."""
+        """Each site's values at the prompt's tokens, and at all sampled ones but the last."""
         recorded = self._recorded
-        return recorded.values(recorded.captured) if recorded and recorded.captured else None
+        return recorded.values(recorded.captured_sites) if recorded and recorded.captured_sites else None
 
     @cached_property
     def entropies(self) -> list[float] | None:
-        """For each token, of the distribution that its logprobs are from, in nats."""
+        """For each token, the entropy in nats of the distribution that its logprobs come from."""
         return [note.entropy for note in self._notes if note.entropy is not None] or None
 
     @cached_property
     def choices(self) -> Choices | None:
-        """For `engine.model.choices`."""
+        """The tokens that were permitted and the experts that were chosen, for `engine.model.choices`."""
         permitted = [note.permitted for note in self._notes if note.permitted is not None]
         if not self._recorded or not permitted:
             return None
-        start, routed = self._recorded.num_prompt_tokens, self._recorded.values(self._recorded.routed)
+        start, routed = self._recorded.num_prompt_tokens, self._recorded.values(self._recorded.router_sites)
         choices = Choices(start + len(permitted), dict(enumerate(permitted, start)))
         if not routed:
             return choices
@@ -274,66 +228,49 @@ class CompletionOutput(_CompletionFields):
     def cumulative_logprob(self) -> float | None:
         if self.logprobs is None:
             return None
-        return sum(
-            (entry[token].logprob for token, entry in zip(self.token_ids, self.logprobs, strict=True)), 0.0
-        )
+        pairs = zip(self.token_ids, self.logprobs, strict=True)
+        return sum((entry[token].logprob for token, entry in pairs), 0.0)
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        return self._finish.reason if self._finish else None
+        return self.finish.reason if self.finish else None
 
     @property
     def stop_reason(self) -> int | str | None:
         """The stop id or string, "kv_capacity" if the pool set the length, or None for the main EOS."""
-        return self._finish.stop_reason if self._finish else None
+        return self.finish.stop_reason if self.finish else None
 
     @property
     def error(self) -> str | None:
-        return self._finish.error if self._finish else None
+        return self.finish.error if self.finish else None
 
     def _panel(self) -> Panel:
         parts = passages("", self.text, self.token_ids, self.logprobs)
         return Panel(f"Output {self.index}", _sample_facts(self), parts)
 
 
-class RequestOutput(_RequestFields):
+@dataclass(eq=False, repr=False)
+class RequestOutput(_Output):
+    """A request's prompt, and its samples as they stood at one step."""
+
     _shown = ("request_id", "prompt", "prompt_token_ids", "prompt_logprobs", "outputs", "finished")
+    request_id: str
+    prompt: str | None
     _prompt_token_ids: tuple[int, ...]
     _prompt_logprobs: Snapshot[Logprobs | None] | None
-    _hidden_rows: Recorded | None
-    _first_token: str | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
     _metrics: tuple
-
-    def __init__(
-        self,
-        request_id: str,
-        prompt: str | None,
-        _prompt_token_ids: tuple[int, ...],
-        _prompt_logprobs: Snapshot[Logprobs | None] | None,
-        outputs: list[CompletionOutput],
-        finished: bool,
-        num_cached_tokens: int,
-        metrics: tuple,
-        _hidden_rows: Recorded | None = None,
-        _first_token: str | None = None,
-    ) -> None:
-        own = vars(self)  # it is frozen
-        own["request_id"] = request_id
-        own["prompt"] = prompt
-        own["_prompt_token_ids"] = _prompt_token_ids
-        own["_prompt_logprobs"] = _prompt_logprobs
-        own["outputs"] = outputs
-        own["finished"] = finished
-        own["num_cached_tokens"] = num_cached_tokens
-        own["_metrics"] = metrics
-        own["_hidden_rows"] = _hidden_rows
-        own["_first_token"] = _first_token
+    """The fields of RequestMetrics, which is built only if it is read."""
+    _recorded: Recorded | None = None
+    first_token: str | None = None
+    """The text of the prompt's first token, which has no logprob to spell it in a display."""
 
     def to_dict(self) -> dict[str, Any]:
-        """For `json.dumps`."""
-        own = {own.name: getattr(self, own.name) for own in fields(self)}
-        own |= {"outputs": [], "metrics": self.metrics._asdict(), "hidden_states": self.hidden_states}
-        return _plain(own) | {"outputs": [sample.to_dict() for sample in self.outputs]}
+        """Return the output in a form that `json.dumps` takes."""
+        values = self._get(*self._shown, "num_cached_tokens", "hidden_states")
+        return _jsonable(values | {"metrics": self.metrics._asdict()})
 
     @cached_property
     def metrics(self) -> RequestMetrics:
@@ -349,15 +286,16 @@ class RequestOutput(_RequestFields):
 
     @cached_property
     def hidden_states(self) -> dict[int, Float32[np.ndarray, "tokens hidden"]] | None:
-        """By layer, a row for each token of the first sample that has been computed: all but its last."""
-        recorded = self._hidden_rows
-        if not recorded or not recorded.tapped:
+        """Each layer's output at every token of the first sample but its last."""
+        recorded = self.outputs[0]._recorded
+        if not recorded or not recorded.hidden_state_sites:
             return None
-        return {layer_and_kind(site)[0]: rows for site, rows in recorded.values(recorded.tapped).items()}
+        by_site = recorded.values(recorded.hidden_state_sites)
+        return {layer_and_kind(site)[0]: rows for site, rows in by_site.items()}
 
     @property
     def captured(self) -> dict[str, Float32[np.ndarray, "tokens ..."]] | None:
-        """The first sample's."""
+        """The values that the first sample captured."""
         return self.outputs[0].captured
 
     def _panel(self) -> Panel:
@@ -369,7 +307,7 @@ class RequestOutput(_RequestFields):
             facts.append(counted(self.metrics.num_preemptions, "preemption"))
         if len(self.outputs) > _SAMPLES_SHOWN:
             facts.append(f"the first {_SAMPLES_SHOWN} of {len(self.outputs):,} samples")
-        parts = passages("Prompt", self.prompt, ids, self.prompt_logprobs, self._first_token)
+        parts = passages("Prompt", self.prompt, ids, self.prompt_logprobs, self.first_token)
         for sample in self.outputs[:_SAMPLES_SHOWN]:
             caption = f"Output {sample.index} ({', '.join(_sample_facts(sample))})"
             parts += passages(caption, sample.text, sample.token_ids, sample.logprobs)
@@ -378,7 +316,7 @@ class RequestOutput(_RequestFields):
 
 @dataclass(frozen=True, slots=True)
 class StepResult(Displayed):
-    """Iterating over it gives `outputs`."""
+    """What one step planned and produced. Iterating over it gives `outputs`."""
 
     number: int
     """Steps count from 1, failed ones included."""
@@ -390,38 +328,29 @@ class StepResult(Displayed):
         return iter(self.outputs)
 
     def _panel(self) -> Panel:
-        def happening(event: Event) -> Cells:
+        def event_cells(event: Event) -> Cells:
             owner = Owner(event.request_id, event.sample_index or 0)
-            what = (
-                f"evicted {counted(len(event.block_ids), 'cached block')}"
-                if event.kind == "evicted"
-                else event.kind
-            )
+            evicted = f"evicted {counted(len(event.block_ids), 'cached block')}"
+            what = evicted if event.kind == "evicted" else event.kind
             return owner, what, event.reason or "", block_runs(event.block_ids)
 
-        def news(pair: tuple[str, CompletionOutput]) -> Cells:
+        def sample_cells(pair: tuple[str, CompletionOutput]) -> Cells:
             request_id, sample = pair
             so_far = repr(clipped(sample.text, 60)) if sample.text else spelt_ids(sample.token_ids, 8)
             return Owner(request_id, sample.index), f"{len(sample.token_ids):,}", so_far, _ending(sample)
 
         plan = self.plan._panel()
         samples = [(output.request_id, sample) for output in self.outputs for sample in output.outputs]
-        return Panel(
-            f"Step {self.number:,}",
-            plan.facts,
-            [
-                *plan.parts,
-                *table("Events", ("request", "event", "reason", "blocks"), self.events, happening),
-                *table("Outputs", ("request", "tokens", "so far", "finish"), samples, news),
-            ],
-        )
+        events = table("Events", ("request", "event", "reason", "blocks"), self.events, event_cells)
+        outputs = table("Outputs", ("request", "tokens", "so far", "finish"), samples, sample_cells)
+        return Panel(f"Step {self.number:,}", plan.facts, [*plan.parts, *events, *outputs])
 
 
 def _sample_facts(sample: CompletionOutput) -> list[str]:
     facts = [counted(len(sample.token_ids), "token"), _ending(sample) or "unfinished"]
-    return (
-        facts if sample.cumulative_logprob is None else [*facts, f"logprob {sample.cumulative_logprob:.2f}"]
-    )
+    if sample.cumulative_logprob is not None:
+        facts.append(f"logprob {sample.cumulative_logprob:.2f}")
+    return facts
 
 
 def _ending(sample: CompletionOutput) -> str:
@@ -429,14 +358,16 @@ def _ending(sample: CompletionOutput) -> str:
     return (sample.finish_reason or "") + (f": {clipped(cause, 160)}" if cause else "")
 
 
-def _plain(value: object) -> Any:
-    """JSON has only strings for keys, and no infinity."""
+def _jsonable(value: object) -> Any:
+    """Convert a value to JSON's types, which have only strings for keys, and no infinity."""
+    if isinstance(value, CompletionOutput):
+        return value.to_dict()
     if isinstance(value, Logprob):
         value = asdict(value)
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _jsonable(item) for key, item in value.items()}
     if isinstance(value, (list, np.ndarray)):
-        return list(map(_plain, value.tolist() if isinstance(value, np.ndarray) else value))
+        return list(map(_jsonable, value.tolist() if isinstance(value, np.ndarray) else value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -97,12 +97,12 @@ class Conversation:
         if self._is_cut:
             given, turns, start = self._given, turns[:-1], turns[-1].start
             logprobs = [*self._turns[-1].logprobs, *logprobs]
-        if completion._turn_start == start:
+        if completion.message_start == start:
             message = _copied(completion.message)
         else:  # It was sampled from bare ids, so it was read without the chat's template and tools.
             turn = replace(self._chat.turn, is_new=True)
             reply = Reply(turn, before[:start], with_calls=turn.choice != "none")
-            message = reply.message(layout.token_ids[start:], completion._finish)
+            message = reply.message(layout.token_ids[start:], completion.finish)
         sampled = _Sampled(
             start,
             tuple(logprobs),
@@ -191,7 +191,7 @@ def _check_completion(completion: object, prompt_ids: tuple[int, ...]) -> None:
         raise RequestError(
             f"the completion {f'failed: {completion.error}' if completion.error else 'is unfinished'}"
         )
-    if completion._prompt_ids not in (None, prompt_ids):
+    if completion.sampled_after not in (None, prompt_ids):
         raise RequestError(
             "the completion was sampled after other tokens than this conversation's, so its logprobs would "
             "be wrong here; add it to the conversation that was its prompt"

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from tpullm.errors import RequestError
 from tpullm.outputs import Finish
-from tpullm.text.chat.call_formats import ENDINGS, PLAIN, Format, Reasoning
+from tpullm.text.chat.call_formats import ENDINGS, PLAIN, Format, PendingReasoning
 from tpullm.text.chat.messages import Message
 from tpullm.text.chat.parsing import Progress, parse_message
 from tpullm.text.chat.response_template import ResponseTemplate
@@ -19,9 +19,6 @@ from tpullm.text.chat.scanner import GUARD
 from tpullm.text.chat.tools import Tools, read_tools
 from tpullm.text.tokenizers.detokenizer import Detokenizer
 from tpullm.text.tokenizers.tokenizer import Tokenizer
-
-Phase = Literal["before", "inside", "after"]
-"""Where a prompt leaves the model, as to its reasoning."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +124,11 @@ class Reply:
         return self.prompt_ids[len(self._written_ids) :]
 
     @property
+    def message_start(self) -> int | None:
+        """The position in the prompt at which the message begins, if a chat opened the turn."""
+        return len(self._written_ids) if self.turn.is_new else None
+
+    @property
     def _written_ids(self) -> tuple[int, ...]:
         return self.prompt_ids[: self.turn.start]
 
@@ -177,14 +179,16 @@ class Reply:
             **({"calls_alone": True} if self.turn.calls_alone else {}),
         }
 
-    def reasoning(self) -> tuple[Reasoning, Phase] | None:
-        """The reasoning that a grammar must wait for. A model may reason if its chat template knows how."""
-        voice, begun = self.turn.voice, self.begun.lstrip()
-        for reasoning in voice.format.reasoning:
-            if begun.startswith((reasoning.open.strip(), reasoning.close)):
-                return reasoning, "after" if reasoning.close in begun else "inside"
-            if self._begun is not None and not begun and reasoning.close in voice.chat_template:
-                return reasoning, "before"
+    def pending_reasoning(self) -> PendingReasoning | None:
+        """Return the reasoning that was open, or that the model could open, when the reply began."""
+        voice, begun = self.turn.voice, self.begun.removesuffix(self.turn.continued).lstrip()
+        is_in_turn = self._begun is not None or bool(self.turn.continued)
+        for marks in voice.format.reasoning:
+            if begun.startswith((marks.open.strip(), marks.close)):
+                return None if marks.close in begun else PendingReasoning(marks, has_begun=True)
+            # A model may reason if its chat template knows how.
+            if is_in_turn and not begun and marks.close in voice.chat_template:
+                return PendingReasoning(marks, has_begun=False)
         return None
 
     def message(self, token_ids: Sequence[int], finish: Finish | None) -> Message:

@@ -6,7 +6,7 @@ A format is read by a `response_template`, and written by pieces of a structural
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tpullm.text.chat.response_template import ResponseTemplate
@@ -73,12 +73,33 @@ class Format:
     """If not, its patterns may match special tokens that they do not spell out."""
 
 
-def text(value: str) -> dict[str, Any]:
+class PendingReasoning(NamedTuple):
+    """Reasoning that a grammar leaves free, before the text that it constrains."""
+
+    marks: Reasoning
+    has_begun: bool
+    """Whether the prompt has opened it. If not, the model may."""
+
+
+@dataclass(frozen=True)
+class CallConstraint:
+    """The calls that a grammar lets a reply make."""
+
+    syntax: Syntax = field(hash=False)
+    schemas: str
+    """The schema of each tool's arguments, by the tool's name, as JSON text."""
+    choice: str | tuple[str]
+    """The request's `tool_choice`."""
+    stops: tuple[str, ...]
+    """How the tokens that end a reply are spelt."""
+
+
+def const_string(value: str) -> dict[str, Any]:
     return {"type": "const_string", "value": value}
 
 
 def _maybe(*texts: str) -> dict[str, Any]:
-    return {"type": "optional", "content": {"type": "or", "elements": list(map(text, texts))}}
+    return {"type": "optional", "content": {"type": "or", "elements": list(map(const_string, texts))}}
 
 
 _SPACE, _GAP = _maybe(" "), _maybe("\n", " ")
@@ -202,7 +223,7 @@ def _mistral(syntax: Syntax) -> Format:
 
 _MAYBE_ID = {
     "type": "optional",
-    "content": {"type": "sequence", "elements": [text(', "id": "'), _ID, text('"')]},
+    "content": {"type": "sequence", "elements": [const_string(', "id": "'), _ID, const_string('"')]},
 }
 _MISTRAL_LIST = _mistral(
     Syntax(("[TOOL_CALLS]",), (("{", *_object("arguments", _MAYBE_ID)),), _COMMA, ("[TOOL_CALLS] [", "]"))

@@ -7,15 +7,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from tpullm.text.chat.messages import Message, json_object
 from tpullm.text.chat.response_template import Field, ResponseTemplate
 from tpullm.text.chat.scanner import Malformed, Scanner, unguarded, whole
-from tpullm.text.chat.tools import Tools
-
-if TYPE_CHECKING:
-    from tpullm.text.chat.validation import CallValidator
+from tpullm.text.chat.tools import ChooseArguments, Tools
 
 Progress = Literal["running", "cut", "whole"]
 """Whether a reply is still being written, was cut off, or has ended."""
@@ -200,15 +197,14 @@ class _Reading:
         readings = {key: _readings(value, quoted) for key, value in written.items()}
         if self._tools is None:
             return {key: values[0] for key, values in readings.items()}
-        if (arguments := self._validator.arguments(name, readings)) is None:
+        if (arguments := self._choose_arguments(name, readings)) is None:
             raise Malformed
         return arguments
 
     @cached_property
-    def _validator(self) -> "CallValidator":
-        from tpullm.text.chat.validation import CallValidator
-
-        return CallValidator(self._tools.schemas if self._tools else {}, len(self._text))
+    def _choose_arguments(self) -> ChooseArguments:
+        assert self._tools
+        return self._tools.argument_chooser(len(self._text))
 
     def _close_after(self, field: Field, at: int) -> int:
         """Where a malformed field ends: after its close, or else where another like it opens."""

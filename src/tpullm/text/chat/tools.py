@@ -1,9 +1,12 @@
 """Read a request's tools and its choice among them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tpullm.errors import RequestError
 from tpullm.text.chat.messages import Message, as_json
+
+ChooseArguments = Callable[[str, Mapping[str, list]], Message | None]
+"""Takes a tool's name and what each argument may stand for, and returns valid arguments if there are any."""
 
 _EXAMPLE = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
 # OpenAI's, MCP's, Anthropic's, and Gemini's two.
@@ -31,6 +34,12 @@ class Tools:
             schema = arguments_schema(name, function.get("parameters"))
             if self.schemas.setdefault(name, schema) != schema:
                 raise RequestError(f"Two different tools are named {name!r:.80}. Rename one.")
+
+    def argument_chooser(self, num_characters: int) -> ChooseArguments:
+        """Return the validator for the calls in one reply of this length."""
+        from tpullm.text.chat.validation import CallValidator
+
+        return CallValidator(self.schemas, num_characters).arguments
 
 
 def read_tools(tools: object) -> list[Message] | None:

@@ -5,20 +5,17 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
-from llguidance import LLMatcher
-
 from tpullm.errors import RequestError
-from tpullm.text.chat.call_formats import ARGUMENTS, NAME, Piece, Syntax, text
+from tpullm.text.chat.call_formats import ARGUMENTS, NAME, CallConstraint, Piece, Syntax, const_string
 from tpullm.text.grammar.any_order import any_order
 from tpullm.text.grammar.arguments import SPACE
-from tpullm.text.grammar.compiler import Calls
 from tpullm.text.grammar.json_schema import Fit
 from tpullm.text.grammar.lark import Rules
 from tpullm.text.grammar.matcher import CALL_LIMITS, CompiledGrammar
 from tpullm.text.grammar.notations import NOTATIONS
 from tpullm.text.grammar.quoting import JSON_DOUBLE
 from tpullm.text.grammar.stages import Bound, Free, Stage
-from tpullm.text.grammar.tags import Elements
+from tpullm.text.grammar.tags import ElementWriter
 from tpullm.text.grammar.vocabulary import GrammarVocabulary
 
 # A line break, or the place where two marks meet.
@@ -28,7 +25,7 @@ _ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
 
 
 def call_stages(
-    vocabulary: GrammarVocabulary, calls: Calls, schemas: Mapping[str, object], amid_text: bool
+    vocabulary: GrammarVocabulary, calls: CallConstraint, schemas: Mapping[str, object], amid_text: bool
 ) -> Sequence[Stage]:
     """The reply is calls alone, unless they come `amid_text`."""
     layouts = [_unstopped(layout, calls.stops) for layout in calls.syntax.layouts]
@@ -37,9 +34,9 @@ def call_stages(
     # Amid text, calls that are not in a list are each triggered by themselves.
     repeats = not is_single and (bool(calls.syntax.around[0]) or not amid_text)
     writer = _CallWriter(vocabulary, calls.syntax, Fit.WIDE if calls.choice == "auto" else Fit.NARROW)
-    each = [call for name, schema in schemas.items() for call in writer.calls(name, schema, layouts)]
+    branches = [call for name, schema in schemas.items() for call in writer.calls(name, schema, layouts)]
     goes_on = amid_text and not ends_reply
-    definition = LLMatcher.grammar_from_lark(writer.lark(each, repeats, goes_on))
+    definition = writer.lark(branches, repeats, goes_on)
     bound = Bound(CompiledGrammar(vocabulary, definition, "The tools' schemas", CALL_LIMITS))
     if not amid_text:
         return [bound]
@@ -56,7 +53,7 @@ class _CallWriter:
     def __init__(self, vocabulary: GrammarVocabulary, syntax: Syntax, fit: Fit) -> None:
         self._vocabulary, self._syntax, self._fit = vocabulary, syntax, fit
         self._rules = Rules()
-        self._elements = Elements(vocabulary, self._rules, str)
+        self._elements = ElementWriter(vocabulary, self._rules)
         self._space = [f"/{SPACE}/"] if fit is Fit.WIDE else []
 
     def calls(self, name: str, schema: object, layouts: Sequence[Sequence[Piece]]) -> Iterator[list[str]]:
@@ -108,7 +105,7 @@ class _CallWriter:
 
     def _text(self, literal: str, name: str) -> list[str]:
         parts = _JOINT.split(literal) if self._space else [literal]
-        written = [self._elements.expression(text(part.replace(NAME, name))) for part in parts]
+        written = [self._elements.expression(const_string(part.replace(NAME, name))) for part in parts]
         return [symbol for part in written for symbol in (*self._space, part)][len(self._space) :]
 
     def _call_object(self, name: str, arguments: str, may_be_empty: bool) -> list[str]:

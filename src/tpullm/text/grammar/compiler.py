@@ -2,18 +2,17 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
+from jaxtyping import UInt32
 
 from tpullm.errors import ConfigError, RequestError
 from tpullm.params import GrammarKind
-from tpullm.text.chat.call_formats import Reasoning, Syntax
+from tpullm.text.chat.call_formats import CallConstraint, PendingReasoning
+from tpullm.text.grammar.vocabulary import GrammarVocabulary
 from tpullm.text.tokenizers.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from tpullm.text.grammar.vocabulary import GrammarVocabulary
 
 MAX_SOURCE_CHARACTERS = 200_000
 MAX_TOOLS_CHARACTERS = 2_000_000
@@ -23,8 +22,8 @@ MAX_CACHED_GRAMMARS = 64
 class Matcher(Protocol):
     """One sample's place in a grammar."""
 
-    def mask(self) -> np.ndarray:
-        """A fresh uint32 array in which bit i % 32 of word i // 32 allows token i.
+    def mask(self) -> UInt32[np.ndarray, "words"]:
+        """Return a fresh bitmask, in which bit i % 32 of word i // 32 allows token i.
 
         Every EOS id is off until the grammar is complete, and on once it is. A failed matcher allows
         nothing. Where the text is forced, only the tokenizer's own way to split it is offered.
@@ -40,53 +39,31 @@ class Matcher(Protocol):
         ...
 
     def accepted_prefix(self, token_ids: Sequence[int]) -> int:
-        """How many of these `advance` would take in turn. Nothing moves."""
+        """Count how many of these tokens `advance` would take, without taking them."""
         ...
 
     def forced_tokens(self) -> list[int]:
-        """The tokens that must come next, without an EOS. Nothing moves."""
+        """Return the tokens that must come next, up to any EOS, without taking them."""
         ...
 
     def is_complete(self) -> bool:
-        """Whether the text so far is a whole match. It may still be able to go on."""
+        """Say whether the text so far is a whole match. It may still be able to go on."""
         ...
 
     def error(self) -> str | None:
-        """Why the matcher has failed for good, if it has: a dead end, or too much work for one step."""
+        """Say why the matcher has failed for good, if it has: a dead end, or too much work for one step."""
         ...
 
 
-class Grammar(Protocol):
+@dataclass(frozen=True, eq=False)
+class Grammar:
     """A compiled grammar, shared by any number of samples."""
 
-    @property
-    def vocabulary(self) -> "GrammarVocabulary": ...
-
-    def start(self) -> Matcher: ...
+    vocabulary: GrammarVocabulary
+    start: Callable[[], Matcher]
 
 
-class Wait(NamedTuple):
-    """Reasoning that comes before a grammar's text."""
-
-    reasoning: Reasoning
-    has_begun: bool
-    """Whether the prompt has opened it. If not, the model may."""
-
-
-@dataclass(frozen=True)
-class Calls:
-    """The calls that a reply may make."""
-
-    syntax: Syntax = field(hash=False)
-    schemas: str
-    """The schema of each tool's arguments, by the tool's name, as JSON text."""
-    choice: str | tuple[str]
-    """The request's `tool_choice`."""
-    stops: tuple[str, ...]
-    """How the tokens that end a reply are spelt."""
-
-
-Compile = Callable[[GrammarKind | None, str, Wait | None, Calls | None], Grammar]
+Compile = Callable[[GrammarKind | None, str, PendingReasoning | None, CallConstraint | None], Grammar]
 
 
 class GrammarCompiler:
@@ -104,9 +81,13 @@ class GrammarCompiler:
         self._compiled = functools.lru_cache(MAX_CACHED_GRAMMARS)(self._compile)
 
     def compile(
-        self, kind: GrammarKind | None, source: str, wait: Wait | None = None, calls: Calls | None = None
+        self,
+        kind: GrammarKind | None,
+        source: str,
+        pending: PendingReasoning | None = None,
+        calls: CallConstraint | None = None,
     ) -> Grammar:
-        """The grammar of `source`, or a RequestError that says why there is none.
+        """Return the grammar of `source`, or raise a RequestError that says why there is none.
 
         `source` is JSON text for "json" (a schema), "choice" (a list of strings) and "structural_tag",
         empty for "json_object", a pattern for "regex", and Lark or GBNF for "grammar". With `calls`, a
@@ -122,17 +103,19 @@ class GrammarCompiler:
                 f"The tools' schemas have {len(calls.schemas):,} characters, and the limit is "
                 f"{MAX_TOOLS_CHARACTERS:,}. Give fewer tools."
             )
-        return self._compiled(kind, source, wait, calls)
+        return self._compiled(kind, source, pending, calls)
 
     def _compile(
-        self, kind: GrammarKind | None, source: str, wait: Wait | None, calls: Calls | None
+        self,
+        kind: GrammarKind | None,
+        source: str,
+        pending: PendingReasoning | None,
+        calls: CallConstraint | None,
     ) -> Grammar:
-        from tpullm.text.grammar.source import build
+        from tpullm.text.grammar.build import build  # It imports llguidance, which most runs never need.
 
-        return build(self._vocabulary, kind, source, wait, calls)
+        return Grammar(self._vocabulary, build(self._vocabulary, kind, source, pending, calls))
 
     @functools.cached_property
-    def _vocabulary(self) -> "GrammarVocabulary":
-        from tpullm.text.grammar.vocabulary import GrammarVocabulary
-
+    def _vocabulary(self) -> GrammarVocabulary:
         return GrammarVocabulary(self._tokenizer, self._vocab_size, self._eos_token_ids)

@@ -53,7 +53,7 @@ def is_tractable(terminal: str) -> bool:
 
 
 def _matcher(lark: str) -> LLMatcher:
-    return LLMatcher(_bytes(), LLMatcher.grammar_from_lark(lark), log_level=0)
+    return LLMatcher(_bytes(), lark, log_level=0)
 
 
 @functools.cache

@@ -61,14 +61,6 @@ class _Reading(NamedTuple):
     pending: bytes = b""
 
 
-class StagedGrammar:
-    def __init__(self, vocabulary: GrammarVocabulary, first: Sequence[Stage]) -> None:
-        self.vocabulary, self.first = vocabulary, first
-
-    def start(self) -> "StagedMatcher":
-        return StagedMatcher(self.vocabulary, self.first)
-
-
 class StagedMatcher:
     def __init__(self, vocabulary: GrammarVocabulary, first: Sequence[Stage]) -> None:
         self._vocabulary = vocabulary

@@ -2,15 +2,16 @@
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
 
 from tpullm.errors import RequestError
 from tpullm.text.grammar.json_grammar import Writer
 from tpullm.text.grammar.json_schema import Fit
 from tpullm.text.grammar.lark import Rules, escape
+from tpullm.text.grammar.lark_source import grammar_to_lark
 from tpullm.text.grammar.matcher import CompiledGrammar
 from tpullm.text.grammar.notations import NOTATIONS
 from tpullm.text.grammar.patterns import Pattern
@@ -36,61 +37,58 @@ _KEYS = {
 }
 
 
-class Tags:
-    """`to_lark` checks a grammar that an element holds."""
-
-    def __init__(self, vocabulary: GrammarVocabulary, to_lark: Callable[[str], str]) -> None:
-        self._vocabulary, self._to_lark = vocabulary, to_lark
-
-    def stages(self, tag: object) -> Sequence[Stage]:
-        match tag:
-            case {"structures": list(structures), "triggers": triggers}:
-                return self._stages(
-                    {"type": "triggered_tags", "triggers": triggers, "tags": _tags(structures)}
-                )
-            case {"format": element}:
-                return self._stages(element)
-        raise RequestError(f'{_NAME} needs a "format", or else "structures" and "triggers".')
-
-    def bound(self, element: object, then: Sequence[Stage] = ()) -> Bound:
-        rules = Rules()
-        lark = rules.lark(Elements(self._vocabulary, rules, self._to_lark).expression(element))
-        return Bound(CompiledGrammar(self._vocabulary, LLMatcher.grammar_from_lark(lark), _NAME), then)
-
-    def _stages(self, element: Any) -> Sequence[Stage]:
-        match _checked(element):
-            case {"type": "any_text"}:
-                return [Free((), ())]
-            case {"type": "triggered_tags"}:
-                return self._triggered(element)
-            case {"type": "sequence", "elements": [*before, {"type": "triggered_tags" | "any_text"} as last]}:
-                return [self.bound(element | {"elements": before}, self._stages(last))]
-        return [self.bound(element)]
-
-    def _triggered(self, element: dict[str, Any]) -> Sequence[Stage]:
-        triggers = element.get("triggers")
-        if not isinstance(triggers, list) or not all(isinstance(text, str) and text for text in triggers):
-            raise RequestError(f'{_NAME} has the "triggers" {triggers!r:.80}. Give a list of texts.')
-        tags = self.bound({"type": "or", "elements": element.get("tags")})
-        free = Free([self._vocabulary.spelt(trigger) for trigger in triggers], [tags])
-        if tags.grammar.start().is_complete():
-            raise RequestError(f'{_NAME} has a tag that may be empty. Give it a "begin".')
-        for text, trigger in zip(triggers, free.triggers, strict=True):
-            if not StagedMatcher(self._vocabulary, [tags]).takes(trigger):
-                raise RequestError(f"{_NAME} has the trigger {text!r:.80}, which begins none of its tags.")
-        for tag in element["tags"]:
-            if isinstance(tag, dict) and tag.get("begin") and not tag["begin"].startswith(tuple(triggers)):
-                raise RequestError(f"{_NAME} has a tag that none of its triggers begins: {tag!r:.80}.")
-        if not element.get("stop_after_first"):
-            tags.then = [free]
-        return [tags if element.get("at_least_one") else free]
+def tag_stages(vocabulary: GrammarVocabulary, tag: object) -> Sequence[Stage]:
+    match tag:
+        case {"structures": list(structures), "triggers": triggers}:
+            tags = list(map(_structure_as_tag, structures))
+            return _stages(vocabulary, {"type": "triggered_tags", "triggers": triggers, "tags": tags})
+        case {"format": element}:
+            return _stages(vocabulary, element)
+    raise RequestError(f'{_NAME} needs a "format", or else "structures" and "triggers".')
 
 
-class Elements:
+def element_stage(vocabulary: GrammarVocabulary, element: object, then: Sequence[Stage] = ()) -> Bound:
+    """Compile an element that has no free text."""
+    rules = Rules()
+    lark = rules.lark(ElementWriter(vocabulary, rules).expression(element))
+    return Bound(CompiledGrammar(vocabulary, lark, _NAME), then)
+
+
+def _stages(vocabulary: GrammarVocabulary, element: Any) -> Sequence[Stage]:
+    match _checked(element):
+        case {"type": "any_text"}:
+            return [Free((), ())]
+        case {"type": "triggered_tags"}:
+            return _triggered_stages(vocabulary, element)
+        case {"type": "sequence", "elements": [*before, {"type": "triggered_tags" | "any_text"} as last]}:
+            return [element_stage(vocabulary, element | {"elements": before}, _stages(vocabulary, last))]
+    return [element_stage(vocabulary, element)]
+
+
+def _triggered_stages(vocabulary: GrammarVocabulary, element: dict[str, Any]) -> Sequence[Stage]:
+    triggers = element.get("triggers")
+    if not isinstance(triggers, list) or not all(isinstance(text, str) and text for text in triggers):
+        raise RequestError(f'{_NAME} has the "triggers" {triggers!r:.80}. Give a list of texts.')
+    tags = element_stage(vocabulary, {"type": "or", "elements": element.get("tags")})
+    free = Free([vocabulary.spelt(trigger) for trigger in triggers], [tags])
+    if tags.grammar.start().is_complete():
+        raise RequestError(f'{_NAME} has a tag that may be empty. Give it a "begin".')
+    for text, trigger in zip(triggers, free.triggers, strict=True):
+        if not StagedMatcher(vocabulary, [tags]).takes(trigger):
+            raise RequestError(f"{_NAME} has the trigger {text!r:.80}, which begins none of its tags.")
+    for tag in element["tags"]:
+        if isinstance(tag, dict) and tag.get("begin") and not tag["begin"].startswith(tuple(triggers)):
+            raise RequestError(f"{_NAME} has a tag that none of its triggers begins: {tag!r:.80}.")
+    if not element.get("stop_after_first"):
+        tags.then = [free]
+    return [tags if element.get("at_least_one") else free]
+
+
+class ElementWriter:
     """Writes the elements of a structural tag into a grammar's rules."""
 
-    def __init__(self, vocabulary: GrammarVocabulary, rules: Rules, to_lark: Callable[[str], str]) -> None:
-        self._vocabulary, self._rules, self._to_lark = vocabulary, rules, to_lark
+    def __init__(self, vocabulary: GrammarVocabulary, rules: Rules) -> None:
+        self._vocabulary, self._rules = vocabulary, rules
         self._rule = functools.cache(lambda body: rules.rule([body]))
 
     def expression(self, element: Any, depth: int = 0) -> str:
@@ -106,7 +104,7 @@ class Elements:
             case {"type": "regex", "pattern": str(pattern)}:
                 return f"/(?:{regex_to_lark(Pattern(pattern, 'A regex of the structural tag').regex(), '')})/"
             case {"type": "grammar", "grammar": str(source)}:
-                return self._rule(f"%lark {{\n{self._to_lark(source)}\n}}")
+                return self._rule(f"%lark {{\n{grammar_to_lark(source, self._vocabulary)}\n}}")
             case {"type": "json_schema" | "qwen_xml_parameter", "json_schema": _}:
                 return self._schema(element)
             case {"type": "sequence", "elements": list(elements)}:
@@ -115,25 +113,17 @@ class Elements:
                 return self._rule(" | ".join(map(inner, elements)))
             case {"type": "optional" | "star" | "plus" as kind, "content": content}:
                 return self._rule(inner(content)) + _REPEATS[kind]
-            case {
-                "type": "tag",
-                "begin": str(begin),
-                "content": {"type": "any_text", **rest},
-                "end": str(end),
-            } if end:
-                _checked({"type": "any_text", **rest})
-                return f"{self._text(begin)} {self._until(end)}"
             case {"type": "tag", "begin": str(begin), "content": content, "end": str(end)}:
+                if end and isinstance(content, dict) and _checked(content)["type"] == "any_text":
+                    return f"{self._text(begin)} {self._until(end)}"
                 return f"{self._text(begin)} {inner(content)} {self._text(end)}"
             case {"type": "tags_with_separator", "tags": tags, "separator": separator}:
                 tag = inner({"type": "or", "elements": tags})
                 several = tag if element.get("stop_after_first") else f"{tag} ({inner(separator)} {tag})*"
                 return self._rule(several) + "?" * (not element.get("at_least_one"))
             case {"type": "triggered_tags" | "any_text" as kind}:
-                places = (
-                    "last" if kind == "triggered_tags" else "last, or as the content of a tag that has an end"
-                )
-                raise RequestError(f"{_NAME} may have {kind} only {places}.")
+                or_inside = ", or as the content of a tag that has an end" if kind == "any_text" else ""
+                raise RequestError(f"{_NAME} may have {kind} only last{or_inside}.")
         raise RequestError(f"{_NAME} has {element!r:.200}, which lacks a key or has one of the wrong type.")
 
     def _schema(self, element: dict[str, Any]) -> str:
@@ -149,14 +139,14 @@ class Elements:
             raise RequestError(f"{_NAME} cannot be enforced: {error}") from None
 
     def _text(self, text: str) -> str:
-        pieces = self._vocabulary.pieces(text)
-        return (
-            " ".join(f"<[{p}]>" if isinstance(p, int) else json.dumps(p, ensure_ascii=False) for p in pieces)
-            or '""'
+        symbols = (
+            f"<[{piece}]>" if isinstance(piece, int) else json.dumps(piece, ensure_ascii=False)
+            for piece in self._vocabulary.pieces(text)
         )
+        return " ".join(symbols) or '""'
 
     def _until(self, end: str) -> str:
-        """Any text, up to the first `end` and with it."""
+        """Return the symbols for any text up to and including the first `end`."""
         first, *_ = self._vocabulary.pieces(end)
         if isinstance(first, int):
             return f"/(?s:.*)/ {self._text(end)}"
@@ -178,12 +168,9 @@ def _checked(element: Any) -> Any:
     return {"type": kind} | element
 
 
-def _tags(structures: list[Any]) -> list[Any]:
-    """The older form's, as elements of the newer."""
-    return [
-        {key: value for key, value in each.items() if key != "schema"}
-        | {"content": {"type": "json_schema", "json_schema": each.get("schema")}}
-        if isinstance(each, dict)
-        else each
-        for each in structures
-    ]
+def _structure_as_tag(structure: object) -> object:
+    """Rewrite an entry of vLLM's older form as an element of the newer."""
+    if not isinstance(structure, dict):
+        return structure
+    marks = {key: value for key, value in structure.items() if key != "schema"}
+    return marks | {"content": {"type": "json_schema", "json_schema": structure.get("schema")}}

@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-import llguidance
 import numpy as np
 
 from tpullm.errors import RequestError
@@ -19,6 +18,8 @@ class GrammarVocabulary:
     """Tokens that are not text have no bytes, so a grammar matches one only by its id."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+        import llguidance  # An engine that compiles no grammar does not wait for it.
+
         self.eos_ids = frozenset(eos_token_ids)
         reserved = tokenizer.special_token_ids | self.eos_ids
         # llguidance reads the byte 0xFF as the mark of a special token.

@@ -33,8 +33,8 @@ def with_reasoning_effort(chat: Chat, effort: object) -> Chat:
 
     prompt = _probe(chat, should_reason)
     is_heeded = "reasoning_effort" in source or prompt.text != _probe(chat, not should_reason).text
-    _, phase = Reply(prompt.turn or chat.turn, prompt.layout.token_ids).reasoning() or (None, None)
-    reasons = should_reason if is_heeded else phase in ("before", "inside")
+    pending = Reply(prompt.turn or chat.turn, prompt.layout.token_ids).pending_reasoning()
+    reasons = should_reason if is_heeded else pending is not None
     if reasons != should_reason:
         cause = "cannot turn reasoning off" if reasons else "shows no reasoning"
         raise RequestError(

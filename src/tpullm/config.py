@@ -7,13 +7,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise, starmap
 from operator import gt
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from tpullm.base.arguments import config_check as check
 from tpullm.base.spelling import refuse_misspelt
 from tpullm.errors import ConfigError
 
 GIB = 2**30
+Position = TypeVar("Position", int, np.ndarray)
 _METHODS = {
     "ngram": ["prompt_lookup_min", "prompt_lookup_max"],
     **dict.fromkeys(["draft_model", "eagle3", "dflash"], ("model",)),
@@ -66,10 +69,10 @@ class CacheGroup:
     def reach(self) -> int | None:
         return self.window or self.chunk
 
-    def first_visible(self, position: int) -> int:
+    def first_visible(self, position: Position) -> Position:
         if self.window:
-            return max(0, position - self.window + 1)
-        return position - position % self.chunk if self.chunk else 0
+            return (position - self.window + 1) * (position >= self.window)
+        return position - position % self.chunk if self.chunk else position * 0
 
     def first_block(self, position: int, block_size: int) -> int:
         """Blocks before it are freed once a sample has reached `position`, and a hit there needs none."""
@@ -107,6 +110,8 @@ class Limits:
     """The policy may drop a sample's blocks, so a text may be longer than the pool."""
     ranks_snapshots: bool = False
     """Snapshots are evicted as `sched/recurrent.py` ranks them. A trace without it used plain LRU."""
+    windows_span_gaps: bool = True
+    """Attention can measure the model's windows and chunks across blocks that were dropped."""
 
     @cached_property
     def pools(self) -> list[range]:

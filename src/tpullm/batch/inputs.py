@@ -1,19 +1,19 @@
 """The input of a forward pass."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float32, Int32
+from jaxtyping import Float32, Int, Int32
 
 from tpullm.batch.adapters import Adapter
+from tpullm.batch.interventions import NO_INTERVENTIONS, ActivationEdit, Interventions
 from tpullm.batch.media import Features
 from tpullm.batch.plan import Row
 from tpullm.batch.ragged import Ragged
 from tpullm.batch.sampling import Loop
-from tpullm.batch.sites import TracedFunction
 
 NO_ADAPTER = -1
 
@@ -34,23 +34,15 @@ class Steer(NamedTuple):
     vector: Float32[np.ndarray, "hidden"]
 
 
-class ActivationEdit(NamedTuple):
-    """At these tokens of a batch, a site's value becomes what `function` makes of it."""
-
-    tokens: range
-    site: str
-    function: TracedFunction
-
-
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The input of a forward pass. A *draw* is one position whose logits are wanted."""
+    """The input of a forward pass."""
 
     token_ids: Int32[np.ndarray, "tokens"]
     groups: tuple[Ragged, ...]
     """The layout in each cache group. They differ only in their blocks."""
-    logits_indices: Int32[np.ndarray, "draws"]
-    """Each draw's place in `token_ids`, ascending."""
+    logits_indices: Int32[np.ndarray, "logits_rows"]
+    """The places in `token_ids` whose logits are wanted, ascending."""
     rope_positions: Int32[np.ndarray, "3 tokens"] | None = None
     """For M-RoPE, if any differ from the tokens' positions in their sequences."""
     inserts: tuple[Insert, ...] = ()
@@ -63,38 +55,82 @@ class Batch:
     """Each token's place in `adapters`, or NO_ADAPTER."""
     states: Int32[np.ndarray, "rows 3"] | None = None
     """For recurrent layers: how many of a row's tokens enter its state, and its `StateSlots`."""
-    skipped: Int32[np.ndarray, "tokens"] | int = 0
-    """How many tokens were dropped before each. The layouts leave them out, and `positions` counts them."""
     captures: tuple[str, ...] = ()
     """The sites besides `taps` whose values are wanted, at every token."""
     edits: tuple[ActivationEdit, ...] = ()
     depths: tuple[int, ...] = ()
     """If any row wants no logits: how many layers each such row needs, and 0 for the others."""
-    loop: "Loop | None" = None
+    interventions: Interventions = NO_INTERVENTIONS
+    loop: Loop | None = None
 
     @classmethod
     def of(cls, rows: Sequence[Row], block_size: int) -> "Batch":
-        starts, lengths = [row.start for row in rows], [len(row.token_ids) for row in rows]
-        if any(gaps := [row.num_skipped for row in rows]):
-            closed = cls.of([row.closed_up() for row in rows], block_size)
-            return replace(closed, skipped=np.array(gaps, np.int32).repeat(lengths))
-        widths = np.array([len(row.tables[0]) for row in rows])
-        tables = np.zeros((len(rows[0].tables), len(rows), widths.max()), np.int32)
-        held = np.arange(tables.shape[2]) < widths[:, None]
-        for group, table in enumerate(tables):
-            table[held] = np.frombuffer(b"".join([row.tables[group].array.data for row in rows]), np.int32)
-        groups = tuple(Ragged.of(starts, lengths, table, block_size) for table in tables)
+        groups = _layouts(rows, block_size)
         token_ids = np.fromiter(chain.from_iterable([row.token_ids for row in rows]), np.int32)
-        counts = np.array([row.num_logits for row in rows], np.int32)
-        skipped = groups[0].query_starts[1:] - counts.cumsum(dtype=np.int32)
-        draws = np.arange(counts.sum(), dtype=np.int32) + skipped.repeat(counts)
-        states = [(row.kept_end - row.start, *row.state) for row in rows if row.state]
-        return cls(token_ids, groups, draws, states=np.array(states, np.int32) if states else None)
+        num_logits = np.array([row.num_logits for row in rows], np.int32)
+        without_logits = groups[0].query_starts[1:] - num_logits.cumsum(dtype=np.int32)
+        logits_indices = np.arange(num_logits.sum(), dtype=np.int32) + without_logits.repeat(num_logits)
+        states = [(len(row.token_ids) - row.num_drafts, *row.state) for row in rows if row.state]
+        return cls(token_ids, groups, logits_indices, states=np.array(states, np.int32) if states else None)
+
+    def continued(
+        self, token_indices: Int[np.ndarray, "some"], offset: int, counts: Int[np.ndarray, "some"] | int = 1
+    ) -> "Batch":
+        """Lay out a later pass: `counts` blank tokens that begin `offset` positions after each of these.
+
+        Logits are wanted at all of them, and a recurrent state is updated in the slot that this pass wrote.
+        """
+        first = self.groups[0]
+        rows = first.query_starts.searchsorted(token_indices, "right") - 1
+        starts, counts = first.positions[token_indices] + offset, np.full(len(rows), counts, np.int32)
+        dropped = [first.dropped[row] for row in rows] if first.dropped else ()
+        groups = tuple(
+            Ragged.of(starts, counts, ragged.block_tables[rows], ragged.block_size, dropped)
+            for ragged in self.groups
+        )
+        origins = token_indices.repeat(counts)
+        rope_positions = states = None
+        if self.rope_positions is not None:  # text goes on from the largest position of any axis
+            distances = groups[0].positions - first.positions[origins]
+            rope_positions = np.tile(self.rope_positions[:, origins].max(axis=0) + distances, (3, 1))
+        if self.states is not None:
+            targets = self.states[rows, 2]
+            states = np.column_stack([counts, targets, targets])
+        return Batch(
+            np.zeros(len(origins), np.int32),
+            groups,
+            np.arange(len(origins), dtype=np.int32),
+            rope_positions,
+            adapters=self.adapters,
+            adapter_indices=None if self.adapter_indices is None else self.adapter_indices[origins],
+            states=states,
+        )
 
     @property
     def positions(self) -> Int32[np.ndarray, "tokens"]:
-        """Each token's place in its text."""
-        return self.groups[0].positions + self.skipped
+        """Each token's position in its text."""
+        return self.groups[0].text_positions
 
     def features_of(self, insert: Insert) -> Features:
         return self.features[insert.key][:, insert.first : insert.first + len(insert.tokens)]
+
+
+def _layouts(rows: Sequence[Row], block_size: int) -> tuple[Ragged, ...]:
+    """Lay the rows out in each cache group. Attention sees a shorter sequence where blocks were dropped."""
+    starts, lengths = [row.start for row in rows], [len(row.token_ids) for row in rows]
+    dropped = [row.dropped for row in rows]
+    if any(dropped):
+        starts = [row.start - len(row.dropped) * block_size for row in rows]
+    else:
+        dropped = []
+    groups = []
+    for group in range(len(rows[0].tables)):
+        tables = [row.tables[group].array for row in rows]
+        if dropped:
+            tables = list(map(np.delete, tables, dropped))
+        widths = np.array(list(map(len, tables)))
+        block_tables = np.zeros((len(rows), widths.max()), np.int32)
+        is_real = np.arange(widths.max()) < widths[:, None]
+        block_tables[is_real] = np.frombuffer(b"".join([table.data for table in tables]), np.int32)
+        groups.append(Ragged.of(starts, lengths, block_tables, block_size, dropped))
+    return tuple(groups)

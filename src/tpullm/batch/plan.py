@@ -69,6 +69,11 @@ class StateSlots(NamedTuple):
 NO_STATE = StateSlots()
 
 
+class BlockCopy(NamedTuple):
+    source: int
+    target: int
+
+
 class Row(NamedTuple):
     """One sample's part in a step: `num_tokens` tokens from position `start`."""
 
@@ -88,8 +93,8 @@ class Row(NamedTuple):
     """How many of the last tokens are guesses that this step verifies."""
     state: StateSlots | None = None
     """For a model with recurrent layers."""
-    num_skipped: int = 0
-    """How many tokens before it were in blocks that the policy dropped."""
+    dropped: tuple[int, ...] = ()
+    """The indices of the blocks that the policy has dropped from its text, ascending."""
     num_steps: int = 1
     """How many tokens it may gain. Each after the first is decoded from the one before, within this step."""
     replica: int = 0
@@ -113,13 +118,6 @@ class Row(NamedTuple):
         """How far its work can be kept. A recurrent state cannot give a token back, so it takes no draft."""
         return self.start + len(self.token_ids) + self.num_steps - 1 - (self.num_drafts if self.state else 0)
 
-    def closed_up(self) -> "Row":
-        """As attention sees it: a shorter sequence, which never had the dropped blocks."""
-        if not self.num_skipped:
-            return self
-        tables = tuple(BlockTable(table.held) for table in self.tables)
-        return self._replace(start=self.start - self.num_skipped, tables=tables, num_skipped=0)
-
     def __repr__(self) -> str:
         drafts = f", num_drafts={self.num_drafts}" if self.num_drafts else ""
         steps = f", num_steps={self.num_steps}" if self.num_steps > 1 else ""
@@ -135,14 +133,19 @@ class StepPlan(Displayed):
     rows: tuple[Row, ...] = ()
     encodes: tuple[EncoderInput, ...] = ()
     """The pictures, tiles and embeddings that the rows need and the encoder cache lacks."""
+    copies: tuple[BlockCopy, ...] = ()
+    """The blocks whose KV is copied before the rows run."""
 
     @classmethod
     def joined(cls, plans: Sequence["StepPlan"]) -> "StepPlan":
         """Those of several replicas, as one."""
         if len(plans) == 1:
             return plans[0]
-        rows = tuple(row for plan in plans for row in plan.rows)
-        return cls(rows, tuple(job for plan in plans for job in plan.encodes))
+        return cls(
+            tuple(row for plan in plans for row in plan.rows),
+            tuple(job for plan in plans for job in plan.encodes),
+            tuple(copy for plan in plans for copy in plan.copies),
+        )
 
     @property
     def num_tokens(self) -> int:

@@ -2,9 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 from jaxtyping import Int, Int32
+
+
+class Mask(Protocol):
+    """An attention spec or a cache group: whatever says how far back a token sees."""
+
+    def first_visible(self, position: Int[np.ndarray, "tokens"]) -> Int[np.ndarray, "tokens"]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,7 +19,8 @@ class Ragged:
     """The layout of one step, unpadded: its tokens lie end to end, row after row.
 
     A row's tokens are the last of its sequence. Rows may share blocks that earlier steps filled,
-    but a block that a row writes is that row's alone.
+    but a block that a row writes is that row's alone. A sequence is a sample's text, less any blocks that
+    were dropped from it, and `positions` count in the sequence.
     """
 
     query_starts: Int32[np.ndarray, "rows+1"]
@@ -26,6 +34,9 @@ class Ragged:
     """Where each token's K and V go: block x block_size + offset."""
     ahead: Int32[np.ndarray, "tokens"] | None = None
     """How many of the tokens after it each one sees: the rest of a bidirectional stretch, all in its row."""
+    dropped: Sequence[Sequence[int]] = ()
+    """If any row has dropped blocks: for each row, their indices in its text, ascending."""
+    block_size: int = 0
 
     @classmethod
     def of(
@@ -34,8 +45,9 @@ class Ragged:
         counts: Sequence[int] | Int[np.ndarray, "rows"],
         block_tables: Int32[np.ndarray, "rows blocks"],
         block_size: int,
+        dropped: Sequence[Sequence[int]] = (),
     ) -> "Ragged":
-        """The layout of rows that each compute `counts[r]` tokens from position `starts[r]`."""
+        """Lay out rows that each compute `counts[r]` tokens from position `starts[r]` of their sequence."""
         first, count = np.array(starts, np.int32), np.array(counts, np.int32)
         query_starts = np.zeros(len(count) + 1, np.int32)
         np.cumsum(count, out=query_starts[1:])
@@ -43,10 +55,10 @@ class Ragged:
         positions = np.arange(len(row), dtype=np.int32) + (first - query_starts[:-1])[row]
         block, offset = np.divmod(positions, block_size)
         slots = block_tables[row, block] * block_size + offset
-        return cls(query_starts, first + count, block_tables, positions, slots)
+        return cls(query_starts, first + count, block_tables, positions, slots, None, dropped, block_size)
 
     def piece(self, start: int, stop: int) -> "Ragged":
-        """The layout of some of the tokens, as a step that follows those before them."""
+        """Lay out some of the tokens, as a step that follows those before them."""
         assert self.ahead is None or not self.ahead[stop - 1], "a bidirectional stretch cannot be cut"
         bounds = self.query_starts.clip(start, stop)
         rows = np.flatnonzero(np.diff(bounds))
@@ -57,14 +69,35 @@ class Ragged:
             self.positions[start:stop],
             self.slots[start:stop],
             None if self.ahead is None else self.ahead[start:stop],
+            self.dropped[rows[0] : rows[-1] + 1] if self.dropped else (),
+            self.block_size,
         )
 
     def from_block(self, first: int, block_size: int) -> "Ragged":
-        """With blocks numbered from `first`."""
+        """Number the blocks from `first`, as a pool that begins there does."""
         if not first:
             return self
         tables = np.maximum(self.block_tables - first, 0)
         return replace(self, block_tables=tables, slots=self.slots - first * block_size)
+
+    @property
+    def text_positions(self) -> Int32[np.ndarray, "tokens"]:
+        """Each token's position in its text, which counts the dropped blocks."""
+        if not self.dropped:
+            return self.positions
+        num_dropped = np.array(list(map(len, self.dropped)), np.int32)
+        return self.positions + self.block_size * num_dropped.repeat(np.diff(self.query_starts))
+
+    def first_visible(self, mask: Mask) -> Int32[np.ndarray, "tokens"]:
+        """Return the first position that each token sees. A window or a chunk is measured in the text."""
+        first = mask.first_visible(self.text_positions)
+        for row, dropped in enumerate(self.dropped):
+            tokens = slice(self.query_starts[row], self.query_starts[row + 1])
+            block, offset = np.divmod(first[tokens], self.block_size)
+            # An edge that lies in a dropped block moves to the start of the next one that was kept.
+            offset[np.isin(block, dropped)] = 0
+            first[tokens] = (block - np.searchsorted(dropped, block)) * self.block_size + offset
+        return first
 
     @property
     def last_visible(self) -> Int32[np.ndarray, "tokens"]:
@@ -80,7 +113,7 @@ class Ragged:
 
 
 def padded(values: np.ndarray, *shape: int, fill: float = 0) -> np.ndarray:
-    """A new array with `values` in its first corner. Axes that `shape` leaves out keep their size."""
+    """Pad `values` at the end of each axis. Axes that `shape` leaves out keep their size."""
     full = (*shape, *values.shape[len(shape) :])
     out = np.full(full, fill, values.dtype) if fill else np.zeros(full, values.dtype)
     out[tuple(map(slice, values.shape))] = values

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import floordiv
+from typing import NamedTuple
 
 from tpullm.batch.plan import Row, StateSlots, StepPlan, Tables, blocks_in
 from tpullm.config import Limits
@@ -18,6 +19,11 @@ from tpullm.sched.request import Sample
 
 MAX_SKIPPED = 256
 """How many samples that wait for a shared prefill are looked past, which bounds the cost of a plan."""
+
+
+class Hit(NamedTuple):
+    num_tokens: int
+    branch_point: int
 
 
 @dataclass(slots=True)
@@ -33,7 +39,7 @@ class PlannedRow:
     prefix_branch_point: int = 0
     num_drafts: int = 0
     state: StateSlots | None = None
-    num_skipped: int = 0
+    dropped: tuple[int, ...] = ()
     num_steps: int = 1
 
     def row(self) -> Row:
@@ -52,7 +58,7 @@ class PlannedRow:
             num_logits,
             self.num_drafts,
             self.state,
-            self.num_skipped,
+            self.dropped,
             self.num_steps,
             sample.request.replica,
         )
@@ -76,6 +82,11 @@ class Decision:
     loops: bool = False
     """Whether any row has several steps."""
     replica: int = 0
+
+    @property
+    def admitted(self) -> Mapping[Sample, Hit]:
+        rows = [row for row in self.planned_rows if row.num_hits is not None]
+        return {row.sample: Hit(row.start, row.prefix_branch_point) for row in rows}
 
     def sample_of(self, draw: int) -> Sample:
         return self.samples[self.plan.row_of(draw)]
@@ -257,7 +268,7 @@ class Planner:
         first, last = planned.start // self._limits.block_size, planned.end // self._limits.block_size
         return (
             hash_chain(planned.sample, self._limits.block_size)[first:last]
-            if self._caching and first < last and not planned.num_skipped
+            if self._caching and first < last and not planned.dropped
             else ()
         )
 
@@ -301,7 +312,7 @@ class Planner:
 
     def _add_row(self, planned: PlannedRow, num_new_blocks: int) -> None:
         if self._limits.drops_blocks:
-            planned.num_skipped = planned.tables[0].num_dropped * self._limits.block_size
+            planned.dropped = tuple(i for i, block in enumerate(planned.tables[0]) if block < 0)
         self._grow(planned, num_new_blocks)
         if self._states:
             hits = planned.sample.block_hashes[: planned.num_hits or 0]

@@ -175,8 +175,7 @@ class Request:
                 self.num_draft_tokens,
                 self.num_accepted_tokens,
             ),
-            self._completions[0]._recorded,
-            self.spec.first_token,
+            first_token=self.spec.first_token,
         )
 
 

@@ -200,7 +200,7 @@ class Scheduler:
         sample.drafts = ()
         size = self.limits.block_size
         first, stop = row.start // size, sample.num_computed // size
-        if first < stop and self.caching and not row.num_skipped:  # or its tokens alone would give other KV
+        if first < stop and self.caching and not row.dropped:  # or its tokens alone would give other KV
             self._publish(sample, range(first, stop))
         if self.states:
             self.states.advance(sample, row)

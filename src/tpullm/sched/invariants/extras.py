@@ -67,7 +67,7 @@ def _carried(batch: Batch, token: int) -> dict[str, object]:
     plain, axes = batch.positions, batch.rope_positions
     return {
         "features": [(i.key, i.first + token - i.tokens.start) for i in batch.inserts if token in i.tokens],
-        "last visible position": {(ragged.last_visible + batch.skipped)[token] for ragged in batch.groups},
+        "last visible position": {(g.last_visible - g.positions + plain)[token] for g in batch.groups},
         "steering": {s.layer: tuple(s.vector.tolist()) for s in batch.steering if token in s.tokens},
         "edits": {edit.site: edit.function for edit in batch.edits if token in edit.tokens},
         "adapter": None if index == NO_ADAPTER else batch.adapters[index],

@@ -8,11 +8,11 @@ import numpy as np
 from tpullm.batch.inputs import Batch
 from tpullm.batch.plan import Row
 from tpullm.batch.ragged import Ragged
-from tpullm.batch.sampling import NO_TOKEN, SamplingMetadata
+from tpullm.batch.sampling import SamplingMetadata
 from tpullm.config import Limits
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.invariants.extras import encoder_work, token_extras
-from tpullm.sched.invariants.loops import loop_breaches
+from tpullm.sched.invariants.loops import loop_breaches, sampling_breaches
 from tpullm.sched.planner import Decision
 from tpullm.sched.request import Sample
 from tpullm.sched.scheduler import Scheduler
@@ -40,7 +40,7 @@ def plan_breaches(
             )
     for group, ragged in zip(range(len(limits.groups)), batch.groups, strict=True):
         yield from _batch(rows, batch, ragged, group, limits)
-    yield from _selection(rows, decision.samples, sampling)
+    yield from sampling_breaches(rows, decision.samples, sampling)
     yield from loop_breaches(scheduler, decision, batch, sampling)
     yield from encoder_work(scheduler, decision)
     yield from token_extras(decision, batch)
@@ -115,49 +115,3 @@ def _batch(rows: Sequence[Row], batch: Batch, ragged: Ragged, group: int, limits
         at, draw = stop, draw + row.num_logits
     if list(map(len, arrays)) != [at, draw, len(rows) + 1, len(rows), len(rows), at, at]:
         yield Breach("arrays_match_rows", "a batch has more entries than its rows call for")
-
-
-def _selection(
-    rows: Sequence[Row], samples: Sequence[Sample], sampling: SamplingMetadata
-) -> Iterator[Breach]:
-    draws = [
-        (sample, p)
-        for row, sample in zip(rows, samples, strict=True)
-        for p in range(row.end - row.num_logits + 1, row.end + 1)
-    ]
-    s = sampling
-    columns = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters, s.given)
-    edited: list[list[int]] = [part.draws.tolist() if part else [] for part in (s.masks, s.bias, s.penalties)]
-    masked, biased, penalized, processed = map(set, (*edited, [job.draw for job in s.processing]))
-    if {len(c) for c in columns} != {len(draws)} or not masked | biased | penalized | processed <= set(
-        range(len(draws))
-    ):
-        yield Breach("arrays_match_rows", f"the selection is not for the plan's {len(draws)} draws")
-    for draw, (sample, position) in enumerate(draws):
-        tokens, params = [*sample.prompt_ids, *sample.output_ids], sample.request.spec.params
-        chosen = position >= len(tokens) and params.max_tokens != 0
-        constrained = bool(sample.rules.grammar or params.allowed_token_ids)
-        key = (*s.seeds[draw].tolist(), s.counters[draw])
-        for name, sound in (
-            ("given token", s.given[draw] == (NO_TOKEN if chosen else [*tokens, 0][position])),
-            ("transform", (draw in s.transforms) == bool(chosen and params.logits_transform)),
-            (
-                "temperature",
-                abs(s.temperature[draw] - chosen * params.temperature) <= 1e-6 * (1 + params.temperature),
-            ),
-            (
-                "random key",
-                not s.temperature[draw] or key == (*sample.seed, position - len(sample.prompt_ids)),
-            ),
-            (
-                "mask",
-                chosen and (constrained or params.bad_words or params.min_tokens)
-                if draw in masked
-                else not (chosen and constrained),
-            ),
-            ("bias", (draw in biased) == bool(chosen and params.logit_bias)),
-            ("processors", (draw in processed) == bool(chosen and params.logits_processors)),
-            ("penalties", draw not in penalized or (chosen and sample.rules.penalized)),
-        ):
-            if not sound:
-                yield Breach("arrays_match_rows", f"draw {draw} has the wrong {name}", [sample.request.id])

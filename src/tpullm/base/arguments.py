@@ -28,13 +28,9 @@ class Checks:
         return self.error(f"{name} must be {wanted}, got {reprlib.repr(value)}")
 
     def integer(self, name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, numbers.Integral)
-            or not low <= int(value) <= high
-        ):
-            raise self.refuse(name, value, "an integer" + _range(low, high))
-        return int(value)
+        if isinstance(value, numbers.Integral) and type(value) is not bool and low <= int(value) <= high:
+            return int(value)
+        raise self.refuse(name, value, "an integer" + _range(low, high))
 
     def number(
         self, name: str, value: object, low: float = -1e30, high: float = 1e30, *, above: bool = False
@@ -92,7 +88,7 @@ class Checks:
         return tuple(self.integer(f"{name}[{i}]", id_, 0, vocab_size - 1) for i, id_ in enumerate(ids))
 
     def floats(self, name: str, value: object, *axes: str) -> np.ndarray:
-        """A float32 copy."""
+        """Return a finite float32 copy, with one dimension for each of `axes`."""
         wanted = f"an array of numbers, [{', '.join(axes)}]"
         try:
             with np.errstate(over="ignore"):
@@ -106,9 +102,10 @@ class Checks:
         return array
 
     def names(
-        self, owner: str, given: Iterable[object], known: Sequence[str], advice: Mapping[str, str]
+        self, owner: str, names: Iterable[object], known: Sequence[str], advice: Mapping[str, str]
     ) -> None:
-        for name in map(str, given):
+        """Refuse a name that `owner` does not take, with `advice` for it or else the closest known name."""
+        for name in map(str, names):
             if name not in known:
                 close = difflib.get_close_matches(name, known, 1)
                 guess = f"did you mean {close[0]!r}?" if close else "it takes " + ", ".join(known)
@@ -119,11 +116,11 @@ class Checks:
 
         def decorate(method: Callable[P, R]) -> Callable[P, R]:
             known = list(inspect.signature(method).parameters)[1:]
-            owner = method.__qualname__.removesuffix(".__init__")
+            suffix = "" if method.__name__ == "__init__" else f".{method.__name__}"
 
             @functools.wraps(method)
             def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-                self.names(owner, kwargs, known, advice)
+                self.names(type(args[0]).__name__ + suffix, kwargs, known, advice)
                 return method(*args, **kwargs)
 
             return checked
@@ -136,7 +133,7 @@ request_check = Checks(RequestError)
 
 
 def is_array(value: object) -> bool:
-    """True for NumPy's, JAX's and PyTorch's arrays, without importing the last two."""
+    """Recognize NumPy's, JAX's and PyTorch's arrays, without importing the last two."""
     return hasattr(value, "__array__")
 
 

@@ -17,7 +17,7 @@ def optimize(wanted):
     """A tiny model would spend most of its time on optimizing its machine code."""
     import jax
 
-    from tpullm.executor.platform import CPU_COMPILER_OPTIONS
+    from tpullm.kernels.cpu.backend import CPU_COMPILER_OPTIONS
 
     jax.config.update("jax_disable_most_optimizations", not wanted)
     level = "xla_backend_optimization_level"

@@ -74,8 +74,8 @@ def test_crash_3_a_chunk_a_decode_and_drafts_come_back_as_one_type():
 def test_crash_4_every_back_end_prepares_int32_slots_on_the_cpu(backend):
     import jax
 
-    from tpullm.executor.kernel_choice import choose_backend, choose_kernels
     from tpullm.kernels.contract import AttentionSpec, Paging
+    from tpullm.kernels.selector import choose_backend
 
     engine = toy_engine(block_size=4, num_blocks=8)
     engine.generate([1] * 5, greedy(1))
@@ -87,7 +87,7 @@ def test_crash_4_every_back_end_prepares_int32_slots_on_the_cpu(backend):
     assert ragged.slots.tolist() == expected and len(set(expected)) == 7
     paging = Paging(8, 4, np.dtype("float32"), 4, 8)
     device = jax.devices()[0]
-    prepared = choose_backend(backend, choose_kernels("auto", device), device).prepare(
+    prepared = choose_backend("auto", backend, device).attention.prepare(
         ragged, 8, AttentionSpec(2, 1, 8, 1.0), paging
     )
     assert {(type(array), array.dtype.name) for array in (ragged.slots, *prepared)} == {(np.ndarray, "int32")}

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from tpullm.batch.ragged import Ragged
-from tpullm.kernels.recurrent import DeltaParams, States, table_for
+from tpullm.kernels.operands import DeltaParams, RecurrentState, state_table
 
 
 def silu(x):
@@ -16,7 +16,7 @@ def random_step(spec, rows, seed=0, same_keys=False):
     rng, (counts, kept, has_state) = np.random.default_rng(seed), np.array(rows, np.int32).T
     heads, size, slots = spec.key_heads, counts.sum() + 3, rng.permutation(2 * len(rows) + 1)
     source, target = np.where(has_state, slots[: len(rows)], -1), np.where(kept, slots[len(rows) : -1], -1)
-    states = States(*(np.full(kind.shape, np.nan, "f4") for kind in spec.state_types(len(slots))))
+    states = RecurrentState(*(np.full(kind.shape, np.nan, "f4") for kind in spec.state_types(len(slots))))
     for array in states:
         array[source[source >= 0]] = rng.normal(0, 0.5, (has_state.sum(), *array.shape[1:]))
     projected = rng.normal(0, 1, (size, heads, spec.channels + spec.group * spec.value_dim)).astype("f4")
@@ -28,12 +28,12 @@ def random_step(spec, rows, seed=0, same_keys=False):
     means = (0, -2, 0, 1)
     params = DeltaParams(*(rng.normal(m, 0.7, s).astype("f4") for m, s in zip(means, shapes, strict=True)))
     ragged = Ragged.of([0] * len(rows), counts, np.zeros((len(rows), 1), np.int32), 1000)
-    table = table_for(ragged, np.column_stack([kept, source, target]).astype("i4"), len(rows) + 1)
+    table = state_table(ragged, np.column_stack([kept, source, target]).astype("i4"), len(rows) + 1)
     return states, projected, rates, table, params
 
 
 def by_loop(states, projected, rates, table, params, spec):
-    new, outputs = States(*(array.copy() for array in states)), {}
+    new, outputs = RecurrentState(*(array.copy() for array in states)), {}
     for first, count, kept, source, target in table:
         tail, memory = (
             array[source].astype(float) if source >= 0 else 0 * np.ones(array.shape[1:]) for array in states
@@ -41,7 +41,9 @@ def by_loop(states, projected, rates, table, params, spec):
         memory = memory.reshape(spec.key_heads, spec.group, spec.key_dim, -1)
         for token in range(first, first + count):
             window = np.concatenate([tail, projected[token, :, None, : spec.channels]], axis=1)
-            q, k, v = np.split(silu((window * params.taps).sum(1)), [spec.key_dim, 2 * spec.key_dim], axis=1)
+            q, k, v = np.split(
+                silu((window * params.conv_weight).sum(1)), [spec.key_dim, 2 * spec.key_dim], axis=1
+            )
             q, k = (x / np.sqrt((x * x).sum(1, keepdims=True) + 1e-6) for x in (q, k))
             softplus = np.logaddexp(0, rates[token, :, 1] + params.rate_bias)
             memory = memory * np.exp(-np.exp(params.log_rate) * softplus)[..., None, None]
@@ -51,17 +53,17 @@ def by_loop(states, projected, rates, table, params, spec):
             out *= params.gain / np.sqrt((out * out).mean(2, keepdims=True) + spec.eps)
             outputs[token] = out * silu(projected[token, :, spec.channels :]).reshape(out.shape)
             if token - first + 1 == kept:
-                new.tails[target], new.memories[target] = tail, memory.reshape(new.memories.shape[1:])
+                new.conv_state[target], new.ssm_state[target] = tail, memory.reshape(new.ssm_state.shape[1:])
     return outputs, new
 
 
-def check(recurrence, spec, rows, seed=0, same_keys=False):
+def check(backend, spec, rows, seed=0, same_keys=False):
     """A row of NaN is put after the first, and must spoil no other."""
     step = random_step(spec, [*rows[:1], (2, 1, False), *rows[1:]], seed, same_keys)
     step[1][rows[0][0] : rows[0][0] + 2] = np.nan
     with np.errstate(invalid="ignore"):
         wanted, wanted_states = by_loop(*step, spec)
-    out, states = jax.device_get(jax.jit(recurrence.run, static_argnums=5)(*step, spec))
+    out, states = jax.device_get(jax.jit(backend.delta_net, static_argnums=5)(*step, spec))
     sound = [token for token, own in wanted.items() if np.isfinite(own).all()]
     assert len(sound) == sum(row[0] for row in rows)
     np.testing.assert_allclose(out[sound], [wanted[token] for token in sound], rtol=2e-4, atol=2e-4)

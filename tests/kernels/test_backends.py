@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from tpullm.executor.devices import device_of, mesh_of
-from tpullm.executor.kernel_choice import choose_backend
-from tpullm.kernels.backend import XLA
 from tpullm.kernels.contract import AttentionSpec, Paging
 from tpullm.kernels.pallas import PallasAttention
+from tpullm.kernels.selector import choose_backend
 from tpullm.testing.attention import AttentionCase, check_attention_case
 from tpullm.testing.attention import RaggedRow as Row
 
@@ -19,7 +18,7 @@ THOROUGH = [pytest.mark.slow, pytest.mark.thorough]
 
 @pytest.fixture(params=["native", *(pytest.param(n, marks=THOROUGH) for n in ("xla", "pallas", "reference"))])
 def backend(request):
-    return choose_backend(request.param, XLA, device_of(mesh_of(jax.devices()[:1])))
+    return choose_backend("xla", request.param, device_of(mesh_of(jax.devices()[:1]))).attention
 
 
 def test_heads_of_512(backend):

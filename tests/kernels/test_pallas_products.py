@@ -15,13 +15,13 @@ from tests.kernels.product_cases import assert_close, check_low_rank, check_matm
 from tests.tpus import abstract_mesh, lowered_for_tpu
 from tpullm import ConfigError
 from tpullm.batch.ragged import Ragged
-from tpullm.bench.chips import KINDS as CHIPS
+from tpullm.bench.chips import CHIPS
 from tpullm.kernels.backend import XLA
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.operands import DeviceMatrix
 from tpullm.kernels.pallas import PallasAttention, Tile, Tiles, copies, low_rank, matmul
+from tpullm.kernels.pallas.backend import PallasBackend
 from tpullm.kernels.pallas.copies import Load
-from tpullm.kernels.pallas.suite import PallasBackend
 
 pytestmark = pytest.mark.both_versions
 INTERPRETED = PallasBackend.of(None)
@@ -177,7 +177,7 @@ def test_attention_copies_what_its_formula_says(window, copied):
 @pytest.mark.parametrize("chip", ["tpu7x", thorough("v5e"), thorough("v6e")])
 @pytest.mark.parametrize("experts", [0, thorough(2)])
 def test_every_encoding_lowers(chip, experts):
-    kernels = PallasBackend.of(CHIPS[chip])
+    kernels = PallasBackend.of(CHIPS[chip].device_kind)
     for kind in KINDS[not experts :]:
         form, *arrays = kernels.pack(MatrixCase(kind, 2880, 2, 128, BFLOAT16, experts, bias=True).make()[0])
 

@@ -10,17 +10,14 @@ from jax.sharding import Mesh
 
 from tpullm.config import GIB, EngineConfig, Limits
 from tpullm.errors import ConfigError
-from tpullm.executor.deterministic import one_shape, refuse_unverified
+from tpullm.executor.deterministic import refuse_unverified
 from tpullm.executor.devices import device_of
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.groups import CacheLayout, pool_sizes_in, with_states_in
-from tpullm.executor.kernel_choice import check_serves, choose_backend, choose_kernels, describe
 from tpullm.executor.paged import Pools, paging_for
-from tpullm.executor.platform import NATIVE_CPU, for_depth, platform_of
 from tpullm.executor.programs import Compiler
 from tpullm.kernels.contract import AttentionSpec
-from tpullm.kernels.cpu.native import NativeBackend
-from tpullm.kernels.xla.attention import TokenwiseAttention
+from tpullm.kernels.selector import choose_backend
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.rope import REQUESTED_LENGTH
 from tpullm.layers.sharding import TENSOR, UnevenSplit
@@ -51,27 +48,32 @@ class ModelSetup:
         self._device = device = device_of(mesh)
         self.dtype = compute_dtype(config.dtype, model_config)
         self.kv_dtype = jnp.dtype("float8_e4m3fn") if config.kv_cache_dtype == "fp8" else self.dtype
-        self.kernels = choose_kernels(config.kernels, device)
-        self.backend = choose_backend(config.attention_backend, self.kernels, device)
-        self.description = describe(self.kernels, self.backend)
-        all_native = isinstance(self.kernels, NativeBackend) and self.backend == self.kernels.attention
-        self.platform = NATIVE_CPU if all_native else platform_of(device)
+        self.backend = choose_backend(config.kernels, config.attention_backend, device)
         if config.deterministic:
-            refuse_unverified(config, model_config, device, all_native)
-        self.fixed_programs = config.deterministic and not all_native
-        if self.fixed_programs:
-            self.platform, self.backend = one_shape(self.platform), TokenwiseAttention()
+            refuse_unverified(config, model_config, device, "attention" in self.backend.batch_invariant)
+            self.backend = self.backend.deterministic
         self.shapes = self._abstract_model()
-        self.platform = for_depth(self.platform, len(self.shapes.layers))
+        self.backend = replace(self.backend, tuning=self.backend.tuning.for_depth(len(self.shapes.layers)))
         specs = [layer.cache for layer in self.shapes.layers]
-        check_serves(self.backend, specs)
+        has_latent = any(isinstance(spec, AttentionSpec) and spec.latent for spec in specs)
+        if has_latent and not self.backend.serves("latent"):
+            name = type(self.backend.attention).__name__
+            raise ConfigError(
+                f"this model has latent attention, and the attention_backend {name} "
+                "does not list 'latent' among its extensions; use one of the built-in back ends"
+            )
         drafted = config.speculation is not None and config.speculation.has_pool
         self.layout = CacheLayout.of(
             specs, config.max_model_len or self.shapes.max_length, not is_draft, drafted
         )
         self.limits = self._limits()
         config.refuse_steps_with("a model with recurrent layers", self.layout.states)
-        config.refuse_steps_with("deterministic=True on these kernels", self.fixed_programs)
+        config.refuse_steps_with("deterministic=True on these kernels", self.backend.tuning.fixed_shapes)
+
+    kernels = property(lambda self: self.backend)  # SHIM
+    platform = property(lambda self: self.backend.tuning)  # SHIM
+    description = property(lambda self: self.backend.name)  # SHIM
+    fixed_programs = property(lambda self: self.backend.tuning.fixed_shapes)  # SHIM
 
     def on(self, mesh: Mesh) -> "ModelSetup":
         return ModelSetup(self._model_config, self._config, mesh, self._family, is_draft=self._is_draft)
@@ -97,15 +99,15 @@ class ModelSetup:
         """What one block of each pool takes on each device."""
 
         def of_cache(spec: AttentionSpec) -> int:
-            cache = self.backend.cache_type(spec, paging_for(self.limits, self.kv_dtype, 1))
+            cache = self.backend.attention.cache_type(spec, paging_for(self.limits, self.kv_dtype, 1))
             return cache.size * cache.dtype.itemsize
 
         return self.layout.page_bytes(of_cache)
 
     def model(self, tensors: Tensors, mesh: Mesh | None = None, *, packed: bool = False) -> Decoder:
-        """Unless it is `packed` for the engine's kernels, its arrays are laid out as in `engine.params`."""
+        """Unless it is `packed` for the engine's backend, its arrays are laid out as in `engine.params`."""
         quantization, fp8_cache = self._config.quantization, self._config.kv_cache_dtype == "fp8"
-        kernels = self.kernels if packed else self.kernels.differentiable
+        backend = self.backend if packed else self.backend.differentiable
         return build_model(
             self._model_config,
             tensors,
@@ -113,16 +115,21 @@ class ModelSetup:
             self.dtype,
             quantization,
             fp8_cache,
-            kernels,
+            backend,
             self._family,
         )
 
     def pools(self, limits: Limits) -> Pools:
-        return Pools(self.layout, self.backend, self.kernels.recurrence, limits, self.kv_dtype, self.mesh)
+        if "recurrence" in Pools.__init__.__code__.co_varnames:  # SHIM
+            from tpullm.kernels.recurrent import Recurrence, WithEmptyCache  # SHIM
+
+            old = WithEmptyCache.of(self.backend), Recurrence(self.backend)  # SHIM
+            return Pools(self.layout, *old, limits, self.kv_dtype, self.mesh)  # SHIM
+        return Pools(self.layout, self.backend, limits, self.kv_dtype, self.mesh)
 
     def executor(self, model: Decoder, limits: Limits, num_tokens: int) -> JaxExecutor:
-        pools, compiler = self.pools(limits), Compiler(self.mesh, self.platform)
-        return JaxExecutor(model, pools, self.kernels, compiler, limits, num_tokens, self._config)
+        pools, compiler = self.pools(limits), Compiler(self.mesh, self.backend)
+        return JaxExecutor(model, pools, self.backend, compiler, limits, num_tokens, self._config)
 
     def fit_pool(self, free: int, draft: "ModelSetup | None" = None) -> Limits:
         """The limits, with pools that fit beside the weights in `free` bytes a device."""
@@ -157,13 +164,12 @@ class ModelSetup:
         spare = (free - weights) // 2  # its memory is everyone's
         room = min(max(GIB // 2 // self.mesh.size, weights), spare)
         # A state is as large as the KV of a thousand tokens or more, so a conversation needs more for its
-        # snapshots than for its blocks. The native kernels' slots cost nothing until they are written.
-        is_lazy = isinstance(self.kernels, NativeBackend)
-        return room, min(_STATE_ROOMS * room, spare - room) if is_lazy else 0
+        # snapshots than for its blocks. It gets that where unused slots cost nothing.
+        return room, min(_STATE_ROOMS * room, spare - room) if self.backend.lazy_states else 0
 
     def _limits(self) -> Limits:
         """Unless its size is given, a pool is as large as could ever be used."""
-        config, platform, longest = self._config, self.platform, self.shapes.max_length
+        config, tuning, longest = self._config, self.backend.tuning, self.shapes.max_length
         if config.max_model_len and config.max_model_len > longest:
             source = (
                 "of the Decoder's max_length"
@@ -173,11 +179,9 @@ class ModelSetup:
             raise ConfigError(
                 f"max_model_len={config.max_model_len} is more than the {longest} positions {source}"
             )
-        length, block_size = config.max_model_len or longest, config.block_size or platform.block_size
-        seqs = config.max_num_seqs or platform.max_num_seqs
-        budget = min(
-            config.max_num_batched_tokens or max(platform.max_num_batched_tokens, seqs), seqs * length
-        )
+        length, block_size = config.max_model_len or longest, config.block_size or tuning.block_size
+        seqs = config.max_num_seqs or tuning.max_num_seqs
+        budget = min(config.max_num_batched_tokens or max(tuning.max_num_batched_tokens, seqs), seqs * length)
         limits = Limits(
             length, seqs, budget, block_size, 1, self.layout.groups, config.max_loras, max(budget, block_size)
         )

@@ -5,13 +5,10 @@ same shapes: a step is cut into passes of one size, a layer is a program, and a 
 nothing but its own position.
 """
 
-from dataclasses import replace
-
 from jax.sharding import AbstractDevice
 
 from tpullm.config import EngineConfig
 from tpullm.errors import ConfigError
-from tpullm.executor.platform import Platform
 from tpullm.weights.config import ModelConfig
 
 XLA_FAMILIES = ("gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3")
@@ -24,20 +21,6 @@ NATIVE_FAMILIES = (
     "qwen3_5_text",
     "qwen3_5_moe_text",
 )
-_PASS = 32
-
-
-def one_shape(platform: Platform) -> Platform:
-    sizes = (_PASS,)
-    return replace(
-        platform,
-        token_sizes=sizes,
-        probed_sizes=sizes,
-        draw_sizes=sizes,
-        longest_pass=_PASS,
-        layers_per_program=lambda num_tokens: 1,
-        stops_early=False,
-    )
 
 
 def refuse_unverified(

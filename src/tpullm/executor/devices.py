@@ -11,7 +11,8 @@ from jax.sharding import AbstractDevice, Mesh
 from tpullm.base.arguments import config_check
 from tpullm.base.resources import available_memory
 from tpullm.errors import ConfigError
-from tpullm.layers.sharding import TENSOR
+from tpullm.kernels.operands import TENSOR
+from tpullm.kernels.selector import choose_backend
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -26,6 +27,12 @@ def device_of(mesh: Mesh) -> AbstractDevice:
     device = mesh.abstract_mesh.abstract_device
     assert device is not None
     return device
+
+
+def devices_and_kernels() -> tuple[list[str], str]:
+    """Return the kind of each of JAX's devices, and the name of the backend that an engine would choose."""
+    backend = choose_backend("auto", "auto", device_of(mesh_of(jax.local_devices()[:1])))
+    return [device.device_kind for device in jax.devices()], backend.name
 
 
 def choose_devices(size: int, given: Sequence[object] | None = None, replicas: int = 1) -> list[jax.Device]:

@@ -1,1 +1,1 @@
-"""Ragged paged attention: one contract and its back ends."""
+"""What a platform can do: one `Backend`, in plain XLA, compiled for CPUs, and in Pallas for TPUs."""

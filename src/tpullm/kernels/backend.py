@@ -1,42 +1,132 @@
-"""The operations that layers and the selector leave to their platform, each in its XLA form."""
+"""`Backend` says what a platform can do. Its methods are the XLA forms, which other backends replace."""
 
-from collections.abc import Callable
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from tpullm.kernels.contract import AttentionBackend
-from tpullm.kernels.operands import ACTIVATIONS, DeviceMatrix, Normalization
-from tpullm.kernels.recurrent import Recurrence
-from tpullm.kernels.xla import grouped, sampling_ops
-from tpullm.kernels.xla import matmul as products
+from tpullm.kernels.contract import AttentionBackend, AttentionSpec, Paging, block_axis, extensions_of
+from tpullm.kernels.operands import (
+    DeltaOutputs,
+    DeltaParams,
+    DeltaSpec,
+    DeviceMatrix,
+    Normalization,
+    Projected,
+    Rates,
+    RecurrentState,
+    StateTable,
+)
+from tpullm.kernels.xla import dense, grouped, recurrent, sampling_ops
 from tpullm.kernels.xla.attention import XlaAttention
+from tpullm.kernels.xla.matmul import dot, epilogue, matmul, reorder_inputs
 from tpullm.kernels.xla.sampling_ops import Logits
 
 Heads = Float[Array, "tokens _ head_dim"]
 
 
 @dataclass(frozen=True)
+class Tuning:
+    """A backend's default limits, its padded sizes, and how it compiles. The defaults suit a GPU."""
+
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 2048
+    block_size: int = 16
+    token_sizes: Sequence[int] = (16, 32, 64, 128, 256, 512, 1024, 2048)
+    """The sizes that a step's tokens are padded to. Past the last, they double."""
+    intervention_sizes: Sequence[int] = (32, 128, 512, 2048)  # SHIM
+    logits_sizes: Sequence[int] = (16, 64, 128, 256)
+    """The sizes that logits rows are padded to. More than the last go in chunks, which bounds memory."""
+    layers_per_program: Callable[[int], int] = lambda num_tokens: sys.maxsize  # SHIM
+    intervenes_by_layer: bool = True  # SHIM
+    max_one_program_tokens: int = sys.maxsize
+    """A pass of more tokens calls a program for each layer, which compiles far sooner.
+
+    One program for all lets an accelerator overlap each layer's transfers with the one before.
+    """
+    max_one_program_layers: int = sys.maxsize
+    """A deeper model takes so long to compile that it has one program only for small passes."""
+    fixed_shapes: bool = False
+    """Whether every token goes through the same programs, in passes of the one token size."""
+    compiler_options: Mapping[str, object] = field(default_factory=dict)
+    token_cost: float = 1 / 200
+    """A token's arithmetic, as a share of the time that it takes to read the weights."""
+
+    @property
+    def longest_pass(self) -> int:
+        """A step of more tokens than this is run as several passes."""
+        return self.token_sizes[0] if self.fixed_shapes else sys.maxsize
+
+    def for_depth(self, num_layers: int) -> "Tuning":
+        if num_layers <= self.max_one_program_layers:
+            return self
+        if lengths := [length for length in range(8, 21) if num_layers % length == 0]:  # SHIM
+            return replace(
+                self,
+                layers_per_program=lambda _: lengths[-1],
+                intervenes_by_layer=False,
+                max_one_program_tokens=64,
+            )
+        return replace(self, max_one_program_tokens=64)
+
+    probed_sizes = property(lambda self: self.intervention_sizes)  # SHIM
+    draw_sizes = property(lambda self: self.logits_sizes)  # SHIM
+    probes_each_layer = property(lambda self: self.intervenes_by_layer)  # SHIM
+    stops_early = property(lambda self: not self.fixed_shapes)  # SHIM
+    tuning = property(lambda self: self)  # SHIM
+
+
+TPU_TUNING = Tuning(block_size=128, max_one_program_layers=48)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Backend:
-    """Chosen once for an engine, and held by its layers. A subclass is tested against these forms."""
+    """An engine chooses one, and its layers hold it. A subclass is tested against these forms."""
 
     name: str = "xla"
-    attention: AttentionBackend = field(default_factory=XlaAttention)
-    """Unless the engine is given another."""
-    recurrence: Recurrence = field(default_factory=Recurrence)
-    int8_tokens: bool = True
-    """Whether an int8 matrix is multiplied by int8 activations, with a scale for each token."""
+    attention: AttentionBackend = field(default=XlaAttention(), hash=False)  # a user's may have no hash
+    tuning: Tuning = field(default=Tuning(), compare=False)
+    batch_invariant: frozenset[str] = frozenset()
+    """The operations that give a row the same bits in any batch. executor/deterministic.py names them."""
+    rounds_activations: bool = True
+    """Whether `matmul` rounds the activations to int8 where a matrix's format allows it."""
+    samples_on_shards: ClassVar[bool] = True
+    """Whether tokens can be chosen from logits that stay split between devices."""
+    lazy_states: ClassVar[bool] = False
+    """Whether a slot of recurrent state takes no memory until it is written."""
+
+    def __getattr__(self, name):  # SHIM
+        if name.startswith("_") or name == "tuning":  # SHIM
+            raise AttributeError(name)  # SHIM
+        return getattr(self.tuning, name)  # SHIM
+
+    # ---- Variants
 
     @property
     def differentiable(self) -> "Backend":
-        """The XLA forms that come closest to these, whose matrices are laid out as in `engine.params`."""
+        """The closest backend that has gradients. Its matrices are laid out as in `engine.params`."""
         return self
 
+    @property
+    def deterministic(self) -> "Backend":
+        """The closest backend with the most batch-invariant operations, even if it is slower."""
+        return self
+
+    def with_attention(self, attention: AttentionBackend) -> Self:
+        name = f"{self.name}, with {type(attention).__name__}"
+        invariant = self.batch_invariant - {"attention"}
+        return replace(self, name=name, attention=attention, batch_invariant=invariant)
+
+    # ---- Matrices
+
     def pack(self, matrix: DeviceMatrix) -> DeviceMatrix:
-        """From the layout of `engine.params` to that of these kernels. Not under `jit`."""
+        """Convert a matrix from the layout of `engine.params` to this backend's, outside `jit`."""
         return matrix
 
     def unpack(self, matrix: DeviceMatrix) -> DeviceMatrix:
@@ -50,31 +140,30 @@ class Backend:
         norm: Normalization | None = None,
         activation: str | None = None,
         residual: Float[Array, "tokens *out"] | None = None,
+        live_rows: Int[Array, ""] | None = None,
     ) -> Float[Array, "tokens *out"]:
-        """`finished(norm(x) @ matrix.T + bias)`, in float32. `expert` comes from `run_experts`."""
+        """Compute `residual + activation(norm(x) @ matrix.T + bias)` in float32.
+
+        `expert` comes from `run_experts`. Rows from `live_rows` on are padding, which a backend may skip.
+        """
         if expert is not None:
-            arrays = (None if array is None else grouped.picked(array, expert) for array in matrix[1:])
-            matrix = DeviceMatrix(matrix.form, *arrays)  # type: ignore[arg-type]
-        if matrix.form.encoding == "int8" and not self.int8_tokens:
-            matrix = matrix._replace(form=replace(matrix.form, encoding="channel"))
-        x = products.reordered(self.norm(x, norm), matrix.order, matrix.form.in_shards)
-        y = products.product(x, matrix)
-        return finished(
-            y if matrix.bias is None else y + matrix.bias, matrix.form.gated, activation, residual
-        )
+            matrix = grouped.expert_matrix(matrix, expert)
+        x = reorder_inputs(self.norm(x, norm), matrix.order, matrix.form.in_shards)
+        y = matmul(x, matrix, self.rounds_activations)
+        return epilogue(y, matrix.bias, matrix.form.gated, activation, residual)
 
     def run_experts(
         self, experts: Callable, rows: Float[Array, "rows hidden"], counts: Int[Array, "experts"], tile: int
     ) -> Float[Array, "rows hidden"]:
-        """`experts(rows, expert)`, a pytree, on rows sorted by expert. Those left over become anything."""
+        """Call the pytree `experts(rows, expert)` on rows sorted by expert. The rest become anything."""
         return grouped.run_experts(experts, rows, counts, tile)
 
     def lookup(self, matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens in"]:
-        """Rows of a matrix that has no groups."""
-        rows = self.stored_rows(matrix, ids).astype(jnp.float32)
+        """Gather and dequantize rows of a matrix that has no groups."""
+        rows = self._stored_rows(matrix, ids).astype(jnp.float32)
         return rows if matrix.scale is None else rows * matrix.scale.at[ids].get(mode="clip")[:, None]
 
-    def stored_rows(self, matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Array:
+    def _stored_rows(self, matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Shaped[Array, "tokens in"]:
         return matrix.weight.at[ids].get(mode="clip")
 
     def low_rank(
@@ -85,14 +174,16 @@ class Backend:
         slots: Int[Array, "tokens"],
         expert: Int[Array, "..."] | None = None,
     ) -> Float[Array, "tokens out"]:
-        """Each token's `x @ down.T @ up` in its slot, and 0 in slot -1. `expert` is as in `matmul`."""
+        """Compute `x @ down.T @ up` in each token's slot, and 0 in slot -1. `expert` is as in `matmul`."""
         if expert is not None:
             down, up = down[expert], up[expert]
         # Every slot's product is taken: slots are few and thin, and gathering each token's would cost more.
-        low = products.dot(x.astype(jnp.float32), down)
+        low = dot(x.astype(jnp.float32), down)
         # A select and not a product: another slot's result may have overflowed.
-        own = jnp.where((slots[:, None] == jnp.arange(len(down)))[..., None], low, 0).reshape(len(x), -1)
-        return jnp.dot(own, up.reshape(own.shape[1], -1), precision=jax.lax.Precision.HIGHEST)
+        low = jnp.where((slots[:, None] == jnp.arange(len(down)))[..., None], low, 0).reshape(len(x), -1)
+        return jnp.dot(low, up.reshape(low.shape[1], -1), precision=jax.lax.Precision.HIGHEST)
+
+    # ---- Rows
 
     def norm(self, x: Float[Array, "*batch size"], norm: Normalization | None) -> Float[Array, "*batch size"]:
         x = x.astype(jnp.float32)
@@ -116,27 +207,87 @@ class Backend:
         k_norm: Normalization | None = None,
         cos_sin: Float[Array, "2 tokens pairs"] | None = None,
     ) -> tuple[Heads, Heads, Heads]:
-        """Queries and keys, normalized and then rotated, and values."""
+        """Return the queries and the keys, normalized and then rotated, and the values."""
         q = self.norm(qkv[:, :, :-2].reshape(len(qkv), -1, qkv.shape[3]), q_norm)
         k = self.norm(qkv[:, :, -2], k_norm)
         if cos_sin is not None:
             q, k = rotated(q, cos_sin), rotated(k, cos_sin)
         return q.astype(dtype), k.astype(dtype), qkv[:, :, -1].astype(dtype)
 
-    def best(self, logits: Logits, num_tokens: int) -> tuple[Int[Array, "draws"], Bool[Array, "draws"]]:
-        """The likeliest of the first `num_tokens`, and whether all the logits are finite."""
+    # ---- Caches. These run under `jit`, for one device, with the cache donated.
+
+    def serves(self, extension: str) -> bool:
+        """Say whether the attention back end names this one of `contract.EXTENSIONS`."""
+        return extension in extensions_of(self.attention)
+
+    def empty_pages(self, spec: AttentionSpec, paging: Paging) -> Shaped[Array, "..."]:
+        cache = self.attention.cache_type(spec, paging)
+        return jnp.zeros(cache.shape, cache.dtype)
+
+    def copy_blocks(
+        self,
+        cache: Shaped[Array, "*shape"],
+        sources: Int[Array, "copies"],
+        targets: Int[Array, "copies"],
+        spec: AttentionSpec,
+        paging: Paging,
+    ) -> Shaped[Array, "*shape"]:
+        """Copy each source block over its target. A target of `paging.num_blocks` is padding."""
+        axis = block_axis(self.attention, spec, paging)
+        # XLA scatters in place only along a first axis, so the axes before the blocks join theirs.
+        starts = paging.num_blocks * jnp.arange(math.prod(cache.shape[:axis]))[:, None]
+        pages = cache.reshape(starts.size * paging.num_blocks, -1, *cache.shape[axis + 1 :])
+        targets = jnp.where(targets < paging.num_blocks, starts + targets, len(pages)).ravel()
+        copies = pages.at[(starts + sources).ravel()].get(mode="clip")
+        return pages.at[targets].set(copies, mode="drop").reshape(cache.shape)
+
+    def empty_state(self, spec: DeltaSpec, slots: int) -> RecurrentState:
+        return jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), spec.state_types(slots))
+
+    def delta_net(
+        self,
+        state: RecurrentState,
+        projected: Projected,
+        rates: Rates,
+        table: StateTable,
+        params: DeltaParams,
+        spec: DeltaSpec,
+    ) -> tuple[DeltaOutputs, RecurrentState]:
+        """Run a gated delta net between its projections: a convolution, the delta rule and a gated norm.
+
+        No other row reads a slot that a row writes, and the row itself only if it keeps all its tokens.
+        Slots that a row does not read, and other rows' tokens, may hold NaN: neither may change its result.
+        """
+        convolved, conv_state = recurrent.convolve(state.conv_state, projected, table, params, spec)
+        inputs = recurrent.DeltaInputs.of(convolved, rates, params, spec)
+        out, ssm_state = self._delta_rule(state.ssm_state, inputs, table)
+        return recurrent.gated_norm(out, projected, params, spec), RecurrentState(conv_state, ssm_state)
+
+    _delta_rule = staticmethod(recurrent.ragged_delta_rule)
+
+    # ---- With no cache, for training and for vision towers
+
+    dense_attention = staticmethod(dense.dense_attention)
+    dense_delta_net = staticmethod(dense.dense_delta_net)
+
+    # ---- Sampling. Only the first `num_tokens` of the vocabulary can be chosen.
+
+    def best(
+        self, logits: Logits, num_tokens: int
+    ) -> tuple[Int[Array, "logits_rows"], Bool[Array, "logits_rows"]]:
+        """Return each row's likeliest token, and whether all its logits are finite."""
         return sampling_ops.best(logits[:, :num_tokens]), jnp.isfinite(logits.sum(axis=1))
 
-    def sample(self, logits: Logits, num_tokens: int, *settings: Array) -> Int[Array, "draws"]:
+    def sample(self, logits: Logits, num_tokens: int, *settings: Array) -> Int[Array, "logits_rows"]:
         return sampling_ops.sample(logits[:, :num_tokens], *settings)
 
     def truncated(
-        self, logits: Logits, num_tokens: int, chosen: Int[Array, "draws"], *settings: Array
-    ) -> Float[Array, "draws num_tokens"]:
+        self, logits: Logits, num_tokens: int, chosen: Int[Array, "logits_rows"], *settings: Array
+    ) -> Float[Array, "logits_rows num_tokens"]:
         return sampling_ops.truncated(logits[:, :num_tokens], chosen, *settings)
 
     def score(
-        self, logits: Logits, num_tokens: int, token_ids: Int[Array, "draws"], num_top: int
+        self, logits: Logits, num_tokens: int, token_ids: Int[Array, "logits_rows"], num_top: int
     ) -> tuple[Array, Array, Array]:
         return sampling_ops.score(logits, token_ids, num_top, num_tokens)
 
@@ -144,17 +295,16 @@ class Backend:
 XLA = Backend()
 
 
-def finished(
-    y: Float[Array, "tokens *out"], gated: bool, activation: str | None, residual: Array | None
-) -> Float[Array, "tokens *result"]:
-    """A product through its activation, which for a gated matrix gates its values, and with the residual."""
-    if activation is not None:
-        y = ACTIVATIONS[activation](y[:, 0]) * y[:, 1] if gated else ACTIVATIONS[activation](y)
-    return y if residual is None else residual + y
+def sizes_up_to(sizes: Sequence[int], limit: int) -> list[int]:
+    """Return the padded sizes that counts from 1 to `limit` need."""
+    needed = [sizes[0]]
+    while needed[-1] < limit:
+        needed.append(sizes[len(needed)] if len(needed) < len(sizes) else 2 * needed[-1])
+    return needed
 
 
 def rotated(x: Heads, cos_sin: Float[Array, "2 tokens pairs"]) -> Heads:
-    """Dimension i of a head is paired with dimension i + head_dim / 2."""
+    """Apply RoPE, pairing dimension i of a head with dimension i + head_dim / 2."""
     cos, sin = cos_sin[:, :, None, None]
     halves = x.reshape(*x.shape[:2], 2, -1)
     return (halves * cos + halves[:, :, ::-1] * sin * np.array([[-1], [1]], np.float32)).reshape(x.shape)

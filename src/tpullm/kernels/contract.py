@@ -1,14 +1,16 @@
 """What an attention back end is given and what it owes. Provisional.
 
-A back end owns its cache layout, the write and the read. For each token of a step it stores K and V
-in the token's slot, then attends over the positions of its sequence up to and including its own,
+An attention back end owns its cache layout, the write and the read. For each token of a step it stores K
+and V in the token's slot, then attends over the positions of its sequence up to and including its own,
 as they are stored. Scores and sums are float32. Slots that a sequence does not own, or has not yet
 reached, may hold NaN, and so may another row's tokens: neither may change a row's result.
 
-A back end may also serve a spec's `latent` and `bidirectional`, and then names them in its `extensions`.
+One axis of the cache runs over the blocks in order, so that the engine can copy a block.
+
+A back end may also serve a spec's `latent` and `bidirectional`, and then names them in a set, `extensions`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar, runtime_checkable
 
 import jax
@@ -19,6 +21,7 @@ from jaxtyping import Array, Float, Int, Int32, Shaped
 from tpullm.base.arguments import config_check
 from tpullm.base.spelling import refuse_misspelt
 from tpullm.batch.ragged import Ragged
+from tpullm.errors import ConfigError
 
 Positions = TypeVar("Positions", np.ndarray, Array)
 EXTENSIONS = frozenset({"latent", "bidirectional"})
@@ -49,7 +52,7 @@ class AttentionSpec:
 
     @property
     def stored_parts(self) -> int:
-        """Keys and values, or keys alone."""
+        """2 for keys and values, or 1 for keys alone."""
         return 1 if self.latent else 2
 
     @property
@@ -57,7 +60,7 @@ class AttentionSpec:
         return self.num_heads // self.num_kv_heads
 
     def first_visible(self, position: Positions) -> Positions:
-        """The first position that a token at `position` attends to."""
+        """Return the first position that a token at `position` attends to."""
         first = position * 0 if self.chunk is None else position - position % self.chunk
         return first if self.window is None else first.clip(position - self.window + 1)
 
@@ -90,35 +93,18 @@ class AttentionParams:
 
 
 @runtime_checkable
-class MakesCaches(Protocol):
-    """A back end whose caches need not start as zeros."""
-
-    def empty_cache(self, spec: AttentionSpec, paging: Paging) -> Shaped[Array, "..."]:
-        """Under `jit`, for one device."""
-
-
-@runtime_checkable
-class Extended(Protocol):
-    """A back end that serves more than every one must."""
-
-    @property
-    def extensions(self) -> frozenset[str]:
-        """Some of `EXTENSIONS`."""
-
-
-@runtime_checkable
 class AttentionBackend(Protocol):
     @property
     def head_axis(self) -> int:
         """The cache's axis of KV heads, along which it is split between devices."""
 
     def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
-        """The shape and dtype of one layer's cache. Raises ConfigError if the back end cannot serve it."""
+        """Return the type of one layer's cache. Raise ConfigError if the back end cannot serve it."""
 
     def prepare(
         self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
     ) -> tuple[Int32[np.ndarray, "..."], ...]:
-        """On the host, once a step: the arrays that `attend` needs, with tokens padded to `num_tokens`.
+        """Build the arrays that `attend` needs, on the host, with tokens padded to `num_tokens`.
 
         Their shapes may depend on every argument but `ragged`, so that no step compiles anew.
         """
@@ -134,29 +120,48 @@ class AttentionBackend(Protocol):
         spec: AttentionSpec,
         paging: Paging,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Shaped[Array, "..."]]:
-        """Under `jit`, with the cache donated: the output, in `q`'s dtype, and the new cache.
+        """Return the output, in `q`'s dtype, and the new cache. It runs under `jit`, with the cache donated.
 
         Padding tokens write nothing, and their output may be anything.
         """
 
 
-def check_optional_members(backend: AttentionBackend) -> None:
-    """Raise ConfigError for a misspelt optional member or extension, which would be ignored."""
-    refuse_misspelt(backend, methods=["empty_cache"], attributes=["extensions"])
-    if isinstance(backend, Extended):
-        name = f"{type(backend).__name__}.extensions"
-        for extension in config_check.texts(name, backend.extensions):
-            config_check.choice(f"each of {name}", extension, sorted(EXTENSIONS))
+def extensions_of(attention_backend: AttentionBackend) -> frozenset[str]:
+    """Return the extensions that it names. Raise ConfigError for a misspelling, which would be ignored."""
+    refuse_misspelt(attention_backend, methods=[], attributes=["extensions"])
+    name = f"{type(attention_backend).__name__}.extensions"
+    extensions = config_check.texts(name, getattr(attention_backend, "extensions", ()))
+    for extension in extensions:
+        config_check.choice(f"each of {name}", extension, sorted(EXTENSIONS))
+    return frozenset(extensions)
 
 
-def serves(backend: AttentionBackend, extension: str) -> bool:
-    return isinstance(backend, Extended) and extension in backend.extensions
+def block_axis(attention_backend: AttentionBackend, spec: AttentionSpec, paging: Paging) -> int:
+    """Find the axis of the cache that runs over the blocks: the one that doubles with their number."""
+    shape = attention_backend.cache_type(spec, paging).shape
+    doubled = attention_backend.cache_type(spec, replace(paging, num_blocks=2 * paging.num_blocks)).shape
+    for axis, size in enumerate(shape):
+        if doubled == (*shape[:axis], 2 * size, *shape[axis + 1 :]) and size % paging.num_blocks == 0:
+            return axis
+    raise ConfigError(
+        f"blocks cannot be copied in the cache of {type(attention_backend).__name__}, whose shape is {shape} "
+        f"for {paging.num_blocks} blocks; give it one axis whose size is a multiple of paging.num_blocks"
+    )
+
+
+def serves(backend, extension):  # SHIM
+    return backend.serves(extension)
+
+
+@runtime_checkable
+class MakesCaches(Protocol):  # SHIM
+    def empty_cache(self, spec, paging): ...
 
 
 def to_stored(
     x: Float[Array, "*shape"], dtype: np.dtype, scale: Float[Array, ""] | None
 ) -> Float[Array, "*shape"]:
-    """K or V as a cache of `dtype` holds it."""
+    """Convert K or V to what a cache of `dtype` holds."""
     if scale is not None:
         x = x.astype(jnp.float32) / scale
     if dtype.itemsize == 1:  # fp8 has no infinity: a plain cast would give NaN

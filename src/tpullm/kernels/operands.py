@@ -1,31 +1,19 @@
-"""What layers hand to their kernels, besides activations."""
+"""What layers hand to a backend's matmuls, norms and recurrences, besides activations."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Float32, Int, Int32
 
+from tpullm.batch.ragged import Ragged, padded
+
+Encoding = str  # SHIM
 TENSOR = "tensor"
 """The mesh's one axis."""
-
-Encoding = Literal["float", "int8", "channel", "block", "int4", "uint4", "uint8", "mxfp4"]
-"""
-float    `weight` alone.
-int8     8-bit weights with a scale for each output. The activations may be rounded to int8.
-channel  the same, int8 or fp8, multiplied by unquantized activations.
-block    fp8 weights with a scale for each output and group of inputs.
-int4     two 4-bit integers a byte, the even input's in the low half, each 8 more than its value; a bfloat16
-         scale for each group. The activations may be rounded to int8.
-uint4    the same integers, with a float32 scale for each group, and unquantized activations. A group may have
-         a zero of its own in place of 8.
-uint8    likewise, with one integer a byte, and 128 in place of 8.
-mxfp4    two 4-bit floats a byte, likewise; a biased exponent for each group.
-"""
-FOUR_BITS = ("int4", "uint4", "mxfp4")
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -38,40 +26,60 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """What is known of a matrix before it is traced. Like layers have equal ones."""
+    """What is known of a matrix before it is traced. Like layers have equal formats.
 
-    encoding: Encoding
+    A quantized weight is `(code - zero) * scale`, with a scale for each output or for each group of its
+    inputs. Codes are int8, fp8 or unsigned. Without zero points, an unsigned code's zero is mid-range.
+    """
+
     dtype: np.dtype
-    """The engine's, which activations are rounded to."""
-    types: tuple[jax.ShapeDtypeStruct | None, ...]
-    """Of the weight, the scale and the zero as `engine.params` has them, each with the output axes first."""
-    stacked: bool = False
-    """The first output axis is that of experts."""
-    gated: bool = False
-    """The first output axis has a gate and then its values."""
-    in_shards: int = 1
+    """The engine's dtype, which activations are rounded to."""
+    weight_type: jax.ShapeDtypeStruct
+    """The three types are those of `engine.params`, each with the output axes first."""
+    scale_type: jax.ShapeDtypeStruct | None = None
+    zero_type: jax.ShapeDtypeStruct | None = None
+    bits: int | None = None
+    """4 or 8, or None for plain floats. Of two codes in a byte, the even input's is in the low half."""
+    int8_activations: bool = False
+    """Whether a backend may round the activations to int8."""
     outliers: bool = False
-    """A few inputs may dwarf the others."""
+    """Whether a few activations may dwarf the others."""
+    stacked: bool = False
+    """Whether the first output axis is that of experts."""
+    gated: bool = False
+    """Whether the first output axis has a gate and then its values."""
+    in_shards: int = 1
 
     @property
-    def weight_type(self) -> jax.ShapeDtypeStruct:
-        assert self.types[0] is not None
-        return self.types[0]
+    def group_size(self) -> int | None:
+        """How many inputs share a scale and a zero point. None means that the matrix has no groups."""
+        if self.scale_type is None or self.scale_type.ndim < self.weight_type.ndim:
+            return None
+        return self.in_size * self.in_shards // self.scale_type.shape[-1]
+
+    @property
+    def is_mxfp4(self) -> bool:
+        """Whether the codes are 4-bit floats, and the scales biased exponents."""
+        return self.scale_type is not None and self.scale_type.dtype == np.uint8
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        """Of one matrix on one device."""
+        """The output axes of one matrix on one device."""
         return self.weight_type.sharding.shard_shape(self.weight_type.shape)[self.stacked : -1]
 
     @property
     def in_size(self) -> int:
-        """On one device."""
+        """The number of inputs on one device."""
         stored = self.weight_type.shape[-1] // self.in_shards
-        return 2 * stored if self.encoding in FOUR_BITS else stored
+        return 2 * stored if self.bits == 4 else stored
+
+    @property
+    def types(self) -> tuple:  # SHIM
+        return self.weight_type, self.scale_type, self.zero_type
 
 
 class DeviceMatrix(NamedTuple):
-    """The weight, the scale and the zero are in whatever layout their kernels packed them to."""
+    """The weight, the scale and the zero are in whatever layout their backend packed them to."""
 
     form: WeightFormat
     weight: Array
@@ -80,6 +88,15 @@ class DeviceMatrix(NamedTuple):
     bias: Array | None = None
     order: Int[Array, "*experts in"] | None = None
     """The input that each column multiplies, counted through those of all devices."""
+
+    def map_groups(self, convert: Callable[[Array, jax.ShapeDtypeStruct], Array]) -> "DeviceMatrix":
+        """Convert the groups' scales and zeros, each of which comes with its type in `engine.params`."""
+        form, scale, zero = self.form, self.scale, self.zero
+        if scale is None or form.scale_type is None or not form.group_size:
+            return self
+        if zero is not None and form.zero_type is not None:
+            zero = convert(zero, form.zero_type)
+        return self._replace(scale=convert(scale, form.scale_type), zero=zero)
 
 
 class Normalization(NamedTuple):
@@ -90,3 +107,58 @@ class Normalization(NamedTuple):
     bias: Float[Array, "size"] | None = None
     offset: float = 0
     centred: bool = False
+
+
+Projected = Float32[Array, "tokens key_heads channels+values"]
+"""For a gated delta net: each key head's query, key and values, and then the gates of its outputs."""
+Rates = Float32[Array, "tokens key_heads 2 group"]
+"""How strongly a token is written and how much is forgotten, before their activations."""
+DeltaOutputs = Float32[Array, "tokens key_heads group value_dim"]
+ConvState = Float32[Array, "slots key_heads width-1 channels"]
+"""The convolution's latest inputs."""
+SsmState = Float32[Array, "slots key_heads group*key_dim value_dim"]
+StateTable = Int[Array, "rows 5"]
+"""A row's first token, its number of tokens, how many enter its state, and the slots it reads and writes."""
+
+
+class RecurrentState(NamedTuple):
+    conv_state: ConvState
+    ssm_state: SsmState
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """One layer's gated delta net, as one device sees it. Each key head serves `group` value heads."""
+
+    key_heads: int
+    group: int
+    key_dim: int
+    value_dim: int
+    width: int
+    """The convolution's width, in tokens."""
+    eps: float
+
+    @property
+    def channels(self) -> int:
+        """The number of convolved channels in one key head."""
+        return 2 * self.key_dim + self.group * self.value_dim
+
+    def state_types(self, slots: int) -> RecurrentState:
+        conv_shape = (slots, self.key_heads, self.width - 1, self.channels)
+        ssm_shape = (slots, self.key_heads, self.group * self.key_dim, self.value_dim)
+        return RecurrentState(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in (conv_shape, ssm_shape)))  # type: ignore[arg-type]
+
+
+class DeltaParams(NamedTuple):
+    conv_weight: Float32[Array, "key_heads width channels"]
+    log_rate: Float32[Array, "key_heads group"]
+    rate_bias: Float32[Array, "key_heads group"]
+    gain: Float[Array, "value_dim"]
+
+
+def state_table(
+    ragged: Ragged, states: Int32[np.ndarray, "rows 3"], max_rows: int
+) -> Int32[np.ndarray, "max_rows 5"]:
+    """Build a step's `StateTable`. Rows of several tokens come first, in order, and rows of none pad it."""
+    table = np.column_stack([ragged.query_starts[:-1], np.diff(ragged.query_starts), states])
+    return padded(table[np.argsort(table[:, 1] == 1, kind="stable")], max_rows)

@@ -117,13 +117,13 @@ class Attention(nnx.Module):
         self, qkv: Float[Array, "tokens kv_heads group+2 head_dim"], rotation: Rotation | None
     ) -> tuple[Heads, Heads, Heads]:
         """Queries, keys and values. One kernel makes them, if it knows the norms and the rotation."""
-        kernels, dtype = self.qkv.kernels, self.qkv.dtype
+        backend, dtype = self.qkv.backend, self.qkv.dtype
         norms = [norm for norm in (self.q_norm, self.k_norm) if norm is not None]
         angles = rotation if isinstance(rotation, Angles) and rotation.size == self.spec.head_dim else None
         if all(map(can_fuse, norms)) and rotation is angles:
             q_norm, k_norm = (norms[0].normalization, norms[1].normalization) if norms else (None, None)
-            return kernels.split_heads(qkv, dtype, q_norm, k_norm, angles.cos_sin if angles else None)
-        q, k, v = kernels.split_heads(qkv, _FLOAT32)
+            return backend.split_heads(qkv, dtype, q_norm, k_norm, angles.cos_sin if angles else None)
+        q, k, v = backend.split_heads(qkv, _FLOAT32)
         if norms:
             q, k = norms[0](q), norms[1](k)
         if rotation is not None:

@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 
 from tpullm.errors import CheckpointError
-from tpullm.kernels.recurrent import DeltaParams, DeltaSpec
+from tpullm.kernels.operands import DeltaParams, DeltaSpec
 from tpullm.layers.context import Context
 from tpullm.layers.decoder import FeedForward, Layer, Residual
 from tpullm.layers.linear import Linear, Outputs
@@ -47,6 +47,10 @@ class DeltaNet(nnx.Module):
         self.gain = at.param("norm.weight", spec.value_dim)
         self.out = Linear.load(at, Outputs({"out_proj": hidden_size}), values * spec.value_dim, "heads")
         self.norm, self.spec = norm, replace(spec, key_heads=heads // at.num_shards)
+
+    @property
+    def cache(self) -> DeltaSpec:
+        return self.spec
 
     def __call__(self, x: Residual, ctx: Context) -> Residual:
         norm, spec = self.norm.normalization, self.spec

@@ -31,7 +31,7 @@ class Table(nnx.Module):
     def embed(self, token_ids: Int[Array, "tokens"]) -> Float[Array, "tokens hidden"]:
         held = self.rows.form.out_shape[0]
         local = token_ids if self.num_shards == 1 else token_ids - jax.lax.axis_index(TENSOR) * held
-        rows = self.rows.kernels.lookup(self.rows.matrix, local)
+        rows = self.rows.backend.lookup(self.rows.matrix, local)
         return summed(jnp.where(((local >= 0) & (local < held))[:, None], rows, 0), self.num_shards)
 
 
@@ -87,4 +87,4 @@ def load_tables(
 
 def _equal(first: Matrix, second: Matrix) -> bool:
     pieces = (np.array_split(table.weight, 64) for table in (first, second))
-    return second.encoding == "float" and all(map(np.array_equal, *pieces))
+    return second.scale is None and all(map(np.array_equal, *pieces))

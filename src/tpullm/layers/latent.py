@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float
 
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
-from tpullm.kernels.xla import matmul as products
+from tpullm.kernels.xla.matmul import dequantize_matrix
 from tpullm.layers.attention import Attend, cache_scale
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
@@ -49,13 +49,13 @@ class Expansion(Linear):
 
     adapters: Callable[[], Adapters] | None = None
 
-    def use(self, kernels: Backend) -> None:
+    def use(self, backend: Backend) -> None:
         pass
 
     def absorbed(self, q: Heads) -> Float[Array, "tokens _ latent"]:
         """Queries whose products with latents are those of `q` with keys."""
         keys = slice(q.shape[-1])
-        y = _product("thk,hkl->thl", q.astype(self.dtype), products.widened(self.matrix)[:, keys])
+        y = _product("thk,hkl->thl", q.astype(self.dtype), dequantize_matrix(self.matrix)[:, keys])
         if self.adapters is None:
             return y
         down, up, own = self.adapters()
@@ -63,7 +63,7 @@ class Expansion(Linear):
         return y + _product("thsr,srl->thl", low, down)
 
     def values(self, latents: Float[Array, "tokens _ latent"], size: int) -> Heads:
-        y = _product("thl,hvl->thv", latents, products.widened(self.matrix)[:, -size:])
+        y = _product("thl,hvl->thv", latents, dequantize_matrix(self.matrix)[:, -size:])
         if self.adapters is None:
             return y
         down, up, own = self.adapters()

@@ -1,4 +1,4 @@
-"""The one linear layer. Whatever its matrix's encoding, that is how it stays in device memory."""
+"""The one linear layer. Whatever its matrix's format, that is how it stays in device memory."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,10 +13,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from tpullm.kernels.backend import Backend, finished
+from tpullm.kernels.backend import Backend
 from tpullm.kernels.operands import DeviceMatrix, Normalization, WeightFormat
-from tpullm.kernels.xla import matmul as products
-from tpullm.layers.kernel_user import KernelUser
+from tpullm.kernels.xla.matmul import Inputs, Product, epilogue
+from tpullm.layers.backend_user import BackendUser, SkipsPadding
 from tpullm.layers.loader import Loader
 from tpullm.layers.matrices import Matrix, joint_order, quantized, read_matrix
 from tpullm.layers.sharding import MESH_AXES, Axes, summed
@@ -69,11 +69,11 @@ class Origin:
         return np.concatenate(parts, self.outputs.along)
 
 
-class Linear(KernelUser):
-    """Weights are [out, in], as checkpoints store them, unless the kernels have packed them."""
+class Linear(BackendUser, SkipsPadding):
+    """Weights are [out, in], as checkpoints store them, unless the backend has packed them."""
 
     origin: Origin | None = None
-    correction: Callable[[products.Inputs], products.Product] | None = None
+    correction: Callable[[Inputs], Product] | None = None
     """What adapters add to the product."""
 
     def __init__(
@@ -99,8 +99,16 @@ class Linear(KernelUser):
             axes = (*out_axes, in_axis)[: held[0].ndim]
             return loader.place(held, axes, along, held[0].dtype if as_stored else None)
 
-        encoding, self.dtype = parts[0].encoding, loader.dtype
-        stored = loader.dtype if encoding == "float" else parts[0].weight.dtype
+        if hasattr(parts[0], "encoding"):  # SHIM
+            kind = parts[0].encoding  # SHIM
+            bits, int8_activations = (
+                {"float": None}.get(kind, 4 if "4" in kind else 8),
+                kind.startswith("int"),
+            )  # SHIM
+        else:  # SHIM
+            bits, int8_activations = parts[0].bits, parts[0].int8_activations
+        self.dtype = loader.dtype
+        stored = parts[0].weight.dtype if bits else loader.dtype
         self.weight = loader.place([part.weight for part in parts], (*out_axes, in_axis), along, stored)
         self.scale = place([part.scale for part in parts], as_stored=True)
         self.zero = place([part.zero for part in parts], as_stored=True)
@@ -108,8 +116,16 @@ class Linear(KernelUser):
         self.bias = place([part.bias for part in parts], as_stored=False)
         order_axes = ("experts", in_axis) if stacked else (in_axis,)
         self.order = None if order is None else loader.place([order], order_axes, 0, order.dtype)
-        types = tuple(map(_type_of, (self.weight, self.scale, self.zero)))
-        self.form = WeightFormat(encoding, loader.dtype, types, stacked, gated, in_shards, outliers)
+        self.form = WeightFormat(
+            loader.dtype,
+            *map(_type_of, (self.weight, self.scale, self.zero)),  # type: ignore[arg-type]
+            bits=bits,
+            int8_activations=int8_activations,
+            outliers=outliers,
+            stacked=stacked,
+            gated=gated,
+            in_shards=in_shards,
+        )
         self.use(loader.kernels)
 
     @classmethod
@@ -144,17 +160,17 @@ class Linear(KernelUser):
         params = (self.weight, self.scale, self.zero, self.bias, self.order)
         return DeviceMatrix(self.form, *(None if p is None else p.get_value() for p in params))  # type: ignore[arg-type]
 
-    def corrected(self, correction: Callable[[products.Inputs], products.Product]) -> "Linear":
+    def corrected(self, correction: Callable[[Inputs], Product]) -> "Linear":
         other = copy(self)
         other.correction = correction
         return other
 
-    def use(self, kernels: Backend) -> None:
-        matrix = kernels.pack(self.kernels.unpack(self.matrix))
+    def use(self, backend: Backend) -> None:
+        matrix = backend.pack(self.backend.unpack(self.matrix))
         for param, array in zip((self.weight, self.scale, self.zero), matrix[1:], strict=False):
             if param is not None:
                 param.set_value(array)
-        self.kernels = kernels
+        self.backend = backend
 
     def __call__(
         self,
@@ -165,17 +181,17 @@ class Linear(KernelUser):
         activation: str | None = None,
         residual: Float[Array, "tokens *out"] | None = None,
     ) -> Float[Array, "tokens *out"]:
-        """`residual + activation(linear(norm(x)))`, in float32. `expert` picks matrices out of a stack."""
+        """Compute `residual + activation(linear(norm(x)))` in float32. `expert` picks from a stack."""
         matrix, shards = self.matrix, self.form.in_shards
         if self.correction is None and shards == 1:
-            return self.kernels.matmul(x, matrix, expert, norm, activation, residual)
-        x = self.kernels.norm(x, norm)
-        y = self.kernels.matmul(x, matrix._replace(bias=None))
+            return self.backend.matmul(x, matrix, expert, norm, activation, residual, self.live_rows)
+        x = self.backend.norm(x, norm)
+        y = self.backend.matmul(x, matrix._replace(bias=None), live_rows=self.live_rows)
         if self.correction is not None:
             y += self.correction(x)
         if shards > 1:
             y = summed(y.astype(self.dtype), shards).astype(jnp.float32)
-        return finished(y if matrix.bias is None else y + matrix.bias, self.form.gated, activation, residual)
+        return epilogue(y, matrix.bias, self.form.gated, activation, residual)
 
 
 def within_layer(name: str) -> str:

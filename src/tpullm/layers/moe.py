@@ -12,6 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from tpullm.errors import CheckpointError
+from tpullm.layers.backend_user import SkipsPadding
 from tpullm.layers.experts import Experts
 from tpullm.layers.linear import Linear, within_layer
 from tpullm.layers.loader import Loader
@@ -60,7 +61,7 @@ class Router(nnx.Module):
         if self.scoring == "sigmoid":
             return jax.nn.sigmoid(best)
         among = scores if self.scoring == "softmax" else best
-        return jnp.exp(best - self.scores.kernels.logsumexp(among))
+        return jnp.exp(best - self.scores.backend.logsumexp(among))
 
 
 class GroupedRouter(Router):
@@ -111,7 +112,7 @@ class GroupedRouter(Router):
         return weights * self.gain
 
 
-class MixtureOfExperts(nnx.Module):
+class MixtureOfExperts(SkipsPadding):
     run_adapted: Callable[..., Float[Array, "rows hidden"]] | None = None
     """`Backend.run_experts` with adapters. It is also told each row's token."""
 
@@ -144,7 +145,9 @@ class MixtureOfExperts(nnx.Module):
         held = self.router.count // self.num_shards
         local = chosen if self.num_shards == 1 else chosen - jax.lax.axis_index(TENSOR) * held
         ours = (local >= 0) & (local < held)
-        groups = jnp.where(ours, local, held).ravel()  # other devices' rows sort last, and are not run
+        if self.live_rows is not None:
+            ours &= jnp.arange(len(x))[:, None] < self.live_rows
+        groups = jnp.where(ours, local, held).ravel()  # the rest sort last, and are not run
         order = jnp.argsort(groups)
         tokens = order // self.router.top_k
         rows = x[tokens]
@@ -152,7 +155,7 @@ class MixtureOfExperts(nnx.Module):
             rows *= weights.ravel()[order, None]
         counts = (groups[:, None] == jnp.arange(held)).sum(axis=0)
         if self.run_adapted is None:
-            results = self.experts.down.kernels.run_experts(self.experts, rows, counts, self._tile(len(x)))
+            results = self.experts.down.backend.run_experts(self.experts, rows, counts, self._tile(len(x)))
         else:
             results = self.run_adapted(self.experts, rows, counts, self._tile(len(x)), tokens)
         results = results[jnp.argsort(order)].reshape(*chosen.shape, -1)

@@ -7,18 +7,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tpullm.kernels.operands import Normalization
-from tpullm.layers.kernel_user import KernelUser
+from tpullm.layers.backend_user import BackendUser
 from tpullm.layers.loader import Loader
 from tpullm.layers.sharding import summed
 
 
-class Norm(KernelUser):
+class Norm(BackendUser):
     @property
     def normalization(self) -> Normalization:
         raise NotImplementedError
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        return self.kernels.norm(x, self.normalization)
+        return self.backend.norm(x, self.normalization)
 
 
 class RMSNorm(Norm):

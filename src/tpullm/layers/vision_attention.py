@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tpullm.kernels.xla import matmul as products
 from tpullm.kernels.xla.attention import Softmax
+from tpullm.kernels.xla.matmul import dot
 from tpullm.layers.rope import Heads
 
 _TILE = 1024
@@ -37,12 +37,12 @@ def _one_head(q: Head, k: Head, v: Head, count: Int[Array, ""] | None) -> Head:
 
 
 def _tile(q: Head, k: Head, v: Head, count: Int[Array, ""] | None) -> Softmax:
-    scores = products.dot(q, k)
+    scores = dot(q, k)
     if count is not None:
         scores = jnp.where(jnp.arange(len(k)) < count, scores, -jnp.inf)
     peak = scores.max(axis=1, keepdims=True)
     weights = jnp.exp(scores - peak)
-    return Softmax(peak, weights.sum(axis=1, keepdims=True), products.dot(weights.astype(q.dtype), v.T))
+    return Softmax(peak, weights.sum(axis=1, keepdims=True), dot(weights.astype(q.dtype), v.T))
 
 
 def _result(softmax: Softmax, like: Array) -> Head:

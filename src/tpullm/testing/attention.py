@@ -11,14 +11,7 @@ from hypothesis import strategies as st
 from jaxtyping import Float, Int32
 
 from tpullm.batch.ragged import Ragged
-from tpullm.kernels.contract import (
-    AttentionBackend,
-    AttentionParams,
-    AttentionSpec,
-    Paging,
-    check_optional_members,
-    serves,
-)
+from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, Paging, extensions_of
 
 
 @dataclass(frozen=True)
@@ -115,8 +108,7 @@ def check_attention_backend(backend: AttentionBackend, *, max_examples: int = 25
     Each feature has a case that always runs, before `max_examples` random ones. So has each extension
     that the back end names.
     """
-    check_optional_members(backend)
-    extensions = {f"{name} attention": case for name, case in EXTENSIONS.items() if serves(backend, name)}
+    extensions = {f"{name} attention": EXTENSIONS[name] for name in sorted(extensions_of(backend))}
     for feature, case in (FEATURES | extensions).items():
         try:
             check_attention_case(backend, case)

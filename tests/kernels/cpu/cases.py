@@ -90,7 +90,9 @@ class MatrixCase:
         whole = jax.NamedSharding(mesh_of(1), jax.P())
         arrays = jax.device_put((weight, scale, zero), whole)
         types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=whole), arrays)
-        form = WeightFormat(self.kind, self.dtype, types, bool(self.experts), self.gated)
+        bits = None if self.kind == "float" else 4 if self.kind.endswith("4") else 8
+        rounds = self.kind in ("int8", "int4")
+        form = WeightFormat(self.dtype, *types, bits, rounds, stacked=bool(self.experts), gated=self.gated)
         return DeviceMatrix(form, *arrays, bias), values
 
 

@@ -15,7 +15,7 @@ import pytest
 from tests.helpers import greedy, tokens
 from tests.tiny_models import write_tiny_llama
 from tpullm import ConfigError, Engine, SamplingParams
-from tpullm.executor import kernel_choice
+from tpullm.kernels import selector
 from tpullm.kernels.cpu import library, toolchain
 
 SMALL = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "num_blocks": 4, "max_model_len": 64}
@@ -42,12 +42,12 @@ def test_the_engine_says_what_runs(installed, tiny_llama):
     with pytest.raises(ConfigError, match="kernels must be one of 'auto', 'native', 'pallas', 'xla'"):
         Engine(tiny_llama, kernels="fast")
     with pytest.raises(ConfigError, match="kernels='native' is for CPUs, and this engine runs on a TPU"):
-        kernel_choice.choose_kernels("native", jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu"))
+        selector.choose_backend("native", "auto", jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu"))
 
 
 def test_a_library_from_other_sources_is_not_used_and_that_is_said_once(installed, tiny_llama, monkeypatch):
     monkeypatch.setattr(toolchain, "checksum", lambda: -1)
-    monkeypatch.setattr(kernel_choice, "open_library", library.open_library.__wrapped__)
+    monkeypatch.setattr(selector, "open_library", library.open_library.__wrapped__)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         assert [Engine(tiny_llama, **SMALL).kernels for _ in range(2)] == ["xla"] * 2

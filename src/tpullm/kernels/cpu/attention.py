@@ -29,9 +29,6 @@ class NativeAttention:
         shape = (spec.num_kv_heads, paging.num_blocks, spec.stored_parts, slots * size)
         return jax.ShapeDtypeStruct(shape, jnp.dtype(f"uint{8 * paging.dtype.itemsize}"))
 
-    def empty_cache(self, spec: AttentionSpec, paging: Paging) -> Cache:
-        return self.library.call("reserve", {}, {"cache": self.cache_type(spec, paging)}, {})[0]
-
     def prepare(
         self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
     ) -> tuple[Int32[np.ndarray, "..."], ...]:

@@ -1,43 +1,80 @@
-"""`Backend` that call the compiled library."""
+"""The backend that calls the compiled library."""
 
 import math
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from tpullm.kernels.backend import Backend, Heads, finished
+from tpullm.kernels.backend import Backend, Heads
+from tpullm.kernels.contract import AttentionBackend, AttentionSpec, Paging
 from tpullm.kernels.cpu import packing
 from tpullm.kernels.cpu.attention import NativeAttention
+from tpullm.kernels.cpu.backend import CPU_TUNING, INVARIANT_AT_ONE_SHAPE, CpuBackend
 from tpullm.kernels.cpu.library import Library
-from tpullm.kernels.cpu.recurrent import NativeRecurrence
-from tpullm.kernels.operands import DeviceMatrix, Normalization
-from tpullm.kernels.xla.matmul import reordered
+from tpullm.kernels.operands import (
+    DeltaOutputs,
+    DeltaParams,
+    DeltaSpec,
+    DeviceMatrix,
+    Normalization,
+    Projected,
+    Rates,
+    RecurrentState,
+    StateTable,
+)
+from tpullm.kernels.xla.matmul import epilogue, reorder_inputs
 from tpullm.kernels.xla.sampling_ops import Logits
 
+_TUNING = replace(
+    CPU_TUNING,
+    token_sizes=(1, 8, 32, 128, 256, 512),  # padding costs these kernels no arithmetic, so a few sizes do
+    intervention_sizes=(8, 128, 512),  # SHIM
+    layers_per_program=lambda num_tokens: sys.maxsize,  # SHIM
+    logits_sizes=(1, 8, 32),
+    max_one_program_tokens=sys.maxsize,
+)
+_INVARIANT = INVARIANT_AT_ONE_SHAPE | {
+    "quantized_matmul",
+    "fp8_attention",
+    "run_experts",
+    "low_rank",
+    "logsumexp",
+    "delta_net",
+}
 _ACTIVATIONS = {None: 0, "silu": 1, "relu": 2, "gelu": 3, "gelu_new": 4, "gelu_pytorch_tanh": 4}
 """Their numbers in csrc/jobs.h."""
 _SAMPLING = ("temperature", "top_p", "min_p", "top_k", "seeds", "counters")
 
 
 @dataclass(frozen=True, kw_only=True)
-class NativeBackend(Backend):
+class NativeBackend(CpuBackend):
     """A row's result is the same to the bit whatever the other rows are, and however many."""
 
     library: Library
+    samples_on_shards = False
+    lazy_states = True
 
     @classmethod
     def of(cls, library: Library) -> "NativeBackend":
         threads = f"{library.num_threads} thread{'s' * (library.num_threads > 1)}"
-        name = f"native ({library.level}, {threads})"
-        return cls(name, NativeAttention(library), NativeRecurrence(library), library=library)
+        name, attention = f"native ({library.level}, {threads})", NativeAttention(library)
+        return cls(
+            name=name, attention=attention, tuning=_TUNING, batch_invariant=_INVARIANT, library=library
+        )
 
     @property
     def differentiable(self) -> Backend:
-        return Backend(int8_tokens=False)  # these round activations far more finely, if at all
+        return Backend(rounds_activations=False)  # these kernels round them far more finely, if at all
+
+    def with_attention(self, attention: AttentionBackend) -> Self:
+        """Another attention pays for padding, so it gets more sizes."""
+        return replace(super().with_attention(attention), tuning=CPU_TUNING)
 
     def pack(self, matrix: DeviceMatrix) -> DeviceMatrix:
         return packing.pack(matrix)
@@ -53,42 +90,41 @@ class NativeBackend(Backend):
         norm: Normalization | None = None,
         activation: str | None = None,
         residual: Float[Array, "tokens *out"] | None = None,
+        live_rows: Int[Array, ""] | None = None,
     ) -> Float[Array, "tokens *out"]:
-        """`expert` has the number of rows of each."""
+        """`expert` has the number of rows of each expert. Rows that are not multiplied become zeros."""
         form, weight, scale, zero, bias, order = matrix
         if activation not in _ACTIVATIONS:  # one that a user's family added
-            return finished(self.matmul(x, matrix, expert, norm), form.gated, activation, residual)
+            y = self.matmul(x, matrix, expert, norm, live_rows=live_rows)
+            return epilogue(y, None, form.gated, activation, residual)
         if x.shape[1:] != (form.in_size,):  # padding would hide a small difference from the kernel
             raise TypeError(f"a matrix of {form.in_size} inputs cannot multiply an array of shape {x.shape}")
         if order is not None:
             if expert is not None:
                 order = jnp.repeat(order, expert, axis=0, total_repeat_length=len(x))
-            x, norm = reordered(self.norm(x, norm), order, form.in_shards), None
-        shape = form.out_shape[1:] if form.gated and activation else form.out_shape
-        parts, narrow, (gains, norming) = 1 + form.gated, form.dtype == jnp.bfloat16, _named("x", norm)
-        inputs = {
-            "x": _floats(x),
-            "weight": weight,
-            "bias": _flat(bias, len(weight)),
-            "counts": _ints(expert),
-        }
-        if packing.has_groups(form):
+            x, norm = reorder_inputs(self.norm(x, norm), order, form.in_shards), None
+        counts = live_rows if expert is None else expert
+        inputs, settings = _norm_arguments("x", norm)
+        inputs |= {"x": _floats(x), "weight": weight, "bias": _flat(bias, len(weight))}
+        if counts is not None:
+            inputs["counts"] = counts.astype(jnp.int32).reshape(-1)
+        if form.group_size:
             inputs |= {"group_scale": scale, "group_zero": zero}
         else:
             inputs["scale"] = _flat(scale, len(weight))
         if residual is not None:
             inputs["residual"] = residual.astype(jnp.float32).reshape(len(x), -1)
-        settings = {
-            "format": packing.format_of(form),
+        parts, narrow = 1 + form.gated, form.dtype == jnp.bfloat16
+        settings |= {
+            "format": packing.format_number(form),
             "parts": parts,
             "outputs": math.prod(form.out_shape) // parts,
             "activation": _ACTIVATIONS[activation],
             "narrow": narrow,
-            "integers": narrow and form.encoding in ("int8", "int4"),
+            "integers": narrow and form.int8_activations,
         }
-        (y,) = self.library.call(
-            "matmul", inputs | gains, {"y": _array(len(x), math.prod(shape))}, settings | norming
-        )
+        shape = form.out_shape[1:] if form.gated and activation else form.out_shape
+        (y,) = self.library.call("matmul", inputs, {"y": _array(len(x), math.prod(shape))}, settings)
         return y.reshape(len(x), *shape)
 
     def run_experts(
@@ -96,7 +132,7 @@ class NativeBackend(Backend):
     ) -> Float[Array, "rows hidden"]:
         return experts(rows, counts)
 
-    def stored_rows(self, matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Array:
+    def _stored_rows(self, matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Shaped[Array, "tokens in"]:
         return packing.stored_rows(matrix, ids)
 
     def low_rank(
@@ -117,7 +153,8 @@ class NativeBackend(Backend):
     def norm(self, x: Float[Array, "*batch size"], norm: Normalization | None) -> Float[Array, "*batch size"]:
         if norm is None:
             return x.astype(jnp.float32)
-        rows, (gains, settings) = _floats(x).reshape(-1, x.shape[-1]), _named("x", norm)
+        rows = _floats(x).reshape(-1, x.shape[-1])
+        gains, settings = _norm_arguments("x", norm)
         (y,) = self.library.call("norm", {"x": rows, **gains}, {"y": _array(*rows.shape)}, settings)
         return y.reshape(x.shape)
 
@@ -134,7 +171,8 @@ class NativeBackend(Backend):
         cos_sin: Float[Array, "2 tokens pairs"] | None = None,
     ) -> tuple[Heads, Heads, Heads]:
         tokens, kv_heads, members, size = qkv.shape
-        (q_gains, q_settings), (k_gains, k_settings) = _named("q", q_norm), _named("k", k_norm)
+        q_gains, q_settings = _norm_arguments("q", q_norm)
+        k_gains, k_settings = _norm_arguments("k", k_norm)
         heads = {"q": kv_heads * (members - 2), "k": kv_heads, "v": kv_heads}
         q, k, v = self.library.call(
             "split_heads",
@@ -144,25 +182,57 @@ class NativeBackend(Backend):
         )
         return q, k, v
 
-    def best(self, logits: Logits, num_tokens: int) -> tuple[Int[Array, "draws"], Bool[Array, "draws"]]:
+    def empty_pages(self, spec: AttentionSpec, paging: Paging) -> Shaped[Array, "..."]:
+        if self.attention != NativeAttention(self.library):  # another may count on zeros
+            return super().empty_pages(spec, paging)
+        return self._reserve(self.attention.cache_type(spec, paging))
+
+    def empty_state(self, spec: DeltaSpec, slots: int) -> RecurrentState:
+        return jax.tree.map(self._reserve, spec.state_types(slots))
+
+    def _reserve(self, array_type: jax.ShapeDtypeStruct) -> Array:
+        """Allocate an array without writing to it, so that it takes no memory until it is used."""
+        return self.library.call("reserve", {}, {"cache": array_type}, {})[0]
+
+    def delta_net(
+        self,
+        state: RecurrentState,
+        projected: Projected,
+        rates: Rates,
+        table: StateTable,
+        params: DeltaParams,
+        spec: DeltaSpec,
+    ) -> tuple[DeltaOutputs, RecurrentState]:
+        inputs = {"projected": projected, "rates": rates, "table": table, **params._asdict()}
+        results = {
+            "out": _array(len(projected), spec.key_heads, spec.group, spec.value_dim),
+            "new_conv_state": _array(*state.conv_state.shape),
+            "new_ssm_state": _array(*state.ssm_state.shape),
+        }
+        out, *new = self.library.call("delta_net", state._asdict() | inputs, results, {"eps": spec.eps})
+        return out, RecurrentState(*new)
+
+    def best(
+        self, logits: Logits, num_tokens: int
+    ) -> tuple[Int[Array, "logits_rows"], Bool[Array, "logits_rows"]]:
         each = _array(len(logits), dtype=np.int32)
         tokens, finite = self._over(logits, num_tokens, "best", {}, {"tokens": each, "finite": each})
         return tokens, finite != 0
 
-    def sample(self, logits: Logits, num_tokens: int, *settings: Array) -> Int[Array, "draws"]:
+    def sample(self, logits: Logits, num_tokens: int, *settings: Array) -> Int[Array, "logits_rows"]:
         inputs, tokens = dict(zip(_SAMPLING, settings, strict=True)), _array(len(logits), dtype=np.int32)
         return self._over(logits, num_tokens, "sample", inputs, {"tokens": tokens})[0]
 
     def truncated(
-        self, logits: Logits, num_tokens: int, chosen: Int[Array, "draws"], *settings: Array
-    ) -> Float[Array, "draws num_tokens"]:
+        self, logits: Logits, num_tokens: int, chosen: Int[Array, "logits_rows"], *settings: Array
+    ) -> Float[Array, "logits_rows num_tokens"]:
         inputs = dict(zip(_SAMPLING[:4], settings, strict=True), chosen=chosen)
         return self._over(
             logits, num_tokens, "truncate", inputs, {"result": _array(len(logits), num_tokens)}
         )[0]
 
     def score(
-        self, logits: Logits, num_tokens: int, token_ids: Int[Array, "draws"], num_top: int
+        self, logits: Logits, num_tokens: int, token_ids: Int[Array, "logits_rows"], num_top: int
     ) -> tuple[Array, Array, Array]:
         results = {
             "ids": _array(len(logits), 1 + num_top, dtype=np.int32),
@@ -189,21 +259,14 @@ def _floats(x: Array) -> Array:
     return x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
 
 
-def _ints(x: Array | None) -> Array | None:
-    return None if x is None else x.astype(jnp.int32)
-
-
 def _flat(by_output: Array | None, num_matrices: int) -> Array | None:
     return None if by_output is None else by_output.reshape(num_matrices, -1)
 
 
-def _named(owner: str, norm: Normalization | None) -> tuple[dict[str, Array | None], dict[str, float]]:
-    """A norm's arrays and settings, as the library looks for them."""
+def _norm_arguments(prefix: str, norm: Normalization | None) -> tuple[dict, dict[str, float]]:
+    """Name a norm's arrays and its settings as the library looks for them."""
     if norm is None:
         return {}, {}
-    arrays = {f"{owner}_gain": norm.gain, f"{owner}_bias": norm.bias}
-    return arrays, {
-        f"{owner}_eps": norm.eps,
-        f"{owner}_offset": norm.offset,
-        f"{owner}_centred": norm.centred,
-    }
+    arrays = {f"{prefix}_gain": norm.gain, f"{prefix}_bias": norm.bias}
+    settings = {f"{prefix}_eps": norm.eps, f"{prefix}_offset": norm.offset, f"{prefix}_centred": norm.centred}
+    return arrays, settings

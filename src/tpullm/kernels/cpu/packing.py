@@ -14,21 +14,19 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, Shaped
 
 from tpullm.kernels.cpu import memory
-from tpullm.kernels.operands import FOUR_BITS, TENSOR, DeviceMatrix, WeightFormat
+from tpullm.kernels.operands import TENSOR, DeviceMatrix, WeightFormat
 
 PANEL = GROUP = 32
 _WORD = np.dtype(np.uint32)
 _BY_DTYPE = {"float32": 0, "bfloat16": 1, "int8": 2, "float8_e4m3fn": 3, "uint8": 6}
-_FOUR_BITS = {"int4": 4, "uint4": 4, "mxfp4": 5}
+_UINT4, _FP4 = 4, 5
 
 
-def format_of(form: WeightFormat) -> int:
-    """Its number in csrc/jobs.h."""
-    return _FOUR_BITS.get(form.encoding) or _BY_DTYPE[form.weight_type.dtype.name]
-
-
-def has_groups(form: WeightFormat) -> bool:
-    return form.encoding in ("block", "uint8", *FOUR_BITS)
+def format_number(form: WeightFormat) -> int:
+    """Return the number of its `Format` in csrc/jobs.h."""
+    if form.bits == 4:
+        return _FP4 if form.is_mxfp4 else _UINT4
+    return _BY_DTYPE[form.weight_type.dtype.name]
 
 
 def pack(matrix: DeviceMatrix) -> DeviceMatrix:
@@ -40,29 +38,24 @@ def unpack(matrix: DeviceMatrix) -> DeviceMatrix:
 
 
 def stored_rows(matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Shaped[Array, "tokens in"]:
-    """Under `jit`."""
+    """Gather rows of a packed weight, under `jit`."""
     words = matrix.weight.at[0, ids // PANEL, :, ids % PANEL].get(mode="clip")
     items = jax.lax.bitcast_convert_type(words, matrix.form.weight_type.dtype)
     return items.reshape(len(ids), -1)[:, : matrix.form.in_size]
 
 
 def _each_array(convert: Callable[["_Panels", Array], Array], matrix: DeviceMatrix) -> DeviceMatrix:
-    """The weight, and the scales and zeros of groups. Those of whole outputs stay as they are."""
+    """Convert the weight, and the scales and zeros of groups. Those of whole outputs stay as they are."""
     form = matrix.form
 
-    def by_group(array: Array | None, plain: jax.ShapeDtypeStruct | None) -> Array | None:
-        if array is None or plain is None or not has_groups(form):
-            return array
+    def by_group(array: Array, plain: jax.ShapeDtypeStruct) -> Array:
         unit = np.dtype(np.uint16) if plain.dtype.itemsize == 2 else plain.dtype
         return convert(_Panels(form, plain, unit, plain.shape[-1] // form.in_shards), array)
 
-    bits = 4 if form.encoding in FOUR_BITS else 8 * form.weight_type.dtype.itemsize
+    bits = form.bits or 8 * form.weight_type.dtype.itemsize
     words = -(-form.in_size // GROUP) * GROUP * bits // 32
-    return matrix._replace(
-        weight=convert(_Panels(form, form.weight_type, _WORD, words), matrix.weight),
-        scale=by_group(matrix.scale, form.types[1]),
-        zero=by_group(matrix.zero, form.types[2]),
-    )
+    weight = convert(_Panels(form, form.weight_type, _WORD, words), matrix.weight)
+    return matrix.map_groups(by_group)._replace(weight=weight)
 
 
 class _Panels:
@@ -76,11 +69,8 @@ class _Panels:
         self._padded = (count, parts, panels * PANEL, width * unit.itemsize // plain.dtype.itemsize)
         self._units = (count, parts, panels, PANEL, width)
         mesh = plain.sharding.mesh
-        shape, sharding = (
-            (mesh.size * count, panels * parts, width, PANEL),
-            NamedSharding(mesh, PartitionSpec(TENSOR)),
-        )
-        self._packed = jax.ShapeDtypeStruct(shape, unit, sharding=sharding)
+        shape = (mesh.size * count, panels * parts, width, PANEL)
+        self._packed = jax.ShapeDtypeStruct(shape, unit, sharding=NamedSharding(mesh, PartitionSpec(TENSOR)))
 
     def pack(self, array: Array) -> Array:
         def fill(packed: np.ndarray, plain: np.ndarray) -> None:
@@ -108,13 +98,13 @@ class _Panels:
 
 
 def _converted(array: Array, result: jax.ShapeDtypeStruct, allocate: Callable, fill: Callable) -> Array:
-    """Each device's slice on its own, by NumPy: a CPU device shares its memory, and nothing is compiled."""
+    """Convert each device's slice with NumPy: a CPU device shares its memory, and nothing is compiled."""
     if isinstance(array, jax.ShapeDtypeStruct):
         return result  # type: ignore[return-value]
     shards, shape = [], result.sharding.shard_shape(result.shape)
     with jax.ensure_compile_time_eval():  # `engine.params` may be read inside the user's `jit`
         for shard in array.addressable_shards:
-            own = allocate(shape, result.dtype)
-            fill(own, np.asarray(shard.data))
-            shards.append(jax.device_put(own, shard.device))
+            converted = allocate(shape, result.dtype)
+            fill(converted, np.asarray(shard.data))
+            shards.append(jax.device_put(converted, shard.device))
         return jax.make_array_from_single_device_arrays(result.shape, result.sharding, shards)

@@ -16,7 +16,7 @@ from jaxtyping import Array
 from tpullm.batch.ragged import Ragged
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
-from tpullm.kernels.pallas.backend import PallasAttention
+from tpullm.kernels.pallas.attention import PallasAttention
 from tpullm.kernels.pallas.layout import Layout
 from tpullm.kernels.pallas.tiles import Tile, Tiles, blocks_for, heads_for
 

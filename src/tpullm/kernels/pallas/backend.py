@@ -1,150 +1,158 @@
-"""The Pallas kernel as an attention back end."""
+"""The backend with every Pallas kernel, even those that no TPU compiler has seen."""
 
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float, Float32, Int, Int32
+from jaxtyping import Array, Float, Int
 
-from tpullm.batch.ragged import Ragged, padded
 from tpullm.errors import ConfigError
-from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, Paging, to_stored
-from tpullm.kernels.pallas.kernel import attention_kernel
-from tpullm.kernels.pallas.layout import LANES, Layout, round_up
-from tpullm.kernels.pallas.tiles import Tiles, check_fits, choose_tiles, interpreter_tiles, vmem_budget
-from tpullm.kernels.pallas.work import list_items, most_items
+from tpullm.kernels.backend import TPU_TUNING, XLA, Backend, Tuning
+from tpullm.kernels.operands import (
+    DeltaOutputs,
+    DeltaSpec,
+    DeviceMatrix,
+    Normalization,
+    RecurrentState,
+    SsmState,
+    StateTable,
+)
+from tpullm.kernels.pallas import columns, low_rank, matmul, recurrent
+from tpullm.kernels.pallas.attention import PallasAttention
+from tpullm.kernels.pallas.layout import LANES
+from tpullm.kernels.pallas.matmul import Parts, Target, Weights
+from tpullm.kernels.xla import grouped
+from tpullm.kernels.xla.matmul import epilogue, quantize_activations, reorder_inputs
+from tpullm.kernels.xla.recurrent import DeltaInputs
 
-MAX_HEAD_DIM = 640
+_SUBLANES = 8
 
 
-@dataclass(frozen=True)
-class PallasAttention:
-    """Ragged paged attention for TPUs, with the KV write fused in."""
+@dataclass(frozen=True, kw_only=True)
+class PallasBackend(Backend):
+    """A matrix that is neither quantized nor an expert's stays XLA's, which reads it once as it is."""
 
-    interpret: bool | pltpu.InterpretParams = False
-    """False compiles for a TPU. True runs on any device; InterpretParams also simulates DMAs and memory."""
-    device_kind: str | None = None
-    """The `jax.Device.device_kind` to size tiles for. None means the first device's, unless interpreting."""
-    tiles: Tiles | None = None
-    """Overrides the tiles chosen from the shape and the chip."""
+    target: Target
 
-    head_axis = 1
-    extensions = EXTENSIONS
-
-    def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
-        self.tiles_for(spec, paging)
-        return Layout(spec, paging).pool
-
-    def tiles_for(self, spec: AttentionSpec, paging: Paging) -> Tiles:
-        """The tiles that this layer runs with. Raises ConfigError if the kernel cannot serve it."""
-        return _checked_tiles(self, Layout(spec, paging))
-
-    def prepare(
-        self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
-    ) -> tuple[Int32[np.ndarray, "..."], ...]:
-        tiles, max_rows = self._bucket_tiles(num_tokens, spec, paging), min(paging.max_rows, num_tokens)
-        short = 0 if tiles.decode is None else tiles.decode.queries
-        is_short = np.diff(ragged.query_starts) <= short
-        if ragged.ahead is not None:  # a decode item must be a whole row
-            is_short &= np.maximum.reduceat(ragged.ahead, ragged.query_starts[:-1]) == 0
-        decodes, prefills = (np.flatnonzero(chosen).astype(np.int32) for chosen in (is_short, ~is_short))
-        queries = tiles.prefill.queries
-        return (
-            list_items(ragged, decodes, max(short, 1), max_rows, spec),
-            list_items(ragged, prefills, queries, most_items(max_rows, num_tokens, queries, spec), spec),
-            padded(ragged.block_tables[:, None], max_rows, 1, round_up(paging.max_blocks_per_row, LANES)),
+    @classmethod
+    def of(
+        cls,
+        device_kind: str | None,
+        interpret: bool | pltpu.InterpretParams = False,
+        tuning: Tuning = TPU_TUNING,
+    ) -> "PallasBackend":
+        """Without a kind of TPU, the kernels are interpreted."""
+        interpret = interpret or device_kind is None
+        return cls(
+            name="pallas (attention, delta rule, quantized matmuls, experts, adapters) and xla",
+            attention=PallasAttention(interpret, device_kind),
+            tuning=tuning,
+            target=Target(device_kind, interpret),
         )
 
-    def attend(
+    @property
+    def differentiable(self) -> Backend:
+        return XLA
+
+    def pack(self, matrix: DeviceMatrix) -> DeviceMatrix:
+        size, least = matrix.form.group_size, _SUBLANES * (2 if matrix.form.bits == 4 else 1)
+        if size and size % least and not self.target.interpret:
+            raise ConfigError(
+                f"the Pallas matmul takes groups of a multiple of {least} inputs, and a device's "
+                f"share of this model has groups of {size}; leave kernels='pallas' out"
+            )
+        return columns.pack(matrix)
+
+    def unpack(self, matrix: DeviceMatrix) -> DeviceMatrix:
+        return columns.unpack(matrix)
+
+    def matmul(
         self,
-        cache: Int[Array, "blocks kv_heads planes block_size 128"],
-        q: Float[Array, "tokens heads head_dim"],
-        k: Float[Array, "tokens kv_heads head_dim"],
-        v: Float[Array, "tokens kv_heads value_dim"],
-        metadata: tuple[Int[Array, "..."], ...],
-        params: AttentionParams,
-        spec: AttentionSpec,
-        paging: Paging,
-    ) -> tuple[Float[Array, "tokens heads value_dim"], Int[Array, "blocks kv_heads planes block_size 128"]]:
-        layout, tiles = Layout(spec, paging), self._bucket_tiles(len(q), spec, paging)
-        decode_items, prefill_items, tables = metadata
-        spare = tiles.prefill.queries
-        k, v = to_stored(k, paging.dtype, params.k_scale), to_stored(v, paging.dtype, params.v_scale)
-        narrow = q.dtype == jnp.bfloat16 and paging.dtype.itemsize < 4
-        out, cache = _launch(
-            (decode_items, prefill_items, _scalars(params)),
-            (tables, layout.pack_queries(q, spare), layout.pack_slots(k, v, spare)),
-            cache,
-            backend=self,
-            layout=layout,
-            tiles=tiles,
-            operand_dtype=jnp.dtype(jnp.bfloat16 if narrow else jnp.float32),
-        )
-        return layout.unpack_outputs(out, len(q)).astype(q.dtype), cache
+        x: Float[Array, "tokens in"],
+        matrix: DeviceMatrix,
+        expert: Int[Array, "..."] | None = None,
+        norm: Normalization | None = None,
+        activation: str | None = None,
+        residual: Float[Array, "tokens *out"] | None = None,
+        live_rows: Int[Array, ""] | None = None,
+    ) -> Float[Array, "tokens *out"]:
+        """`expert` has the number of rows of each expert."""
+        form, order, bias = matrix.form, matrix.order, matrix.bias
+        if form.bits is None and expert is None:
+            return super().matmul(x, matrix, None, norm, activation, residual)
 
-    def vmem_bytes(self) -> int:
-        """The VMEM that the kernel may use on its chip."""
-        return vmem_budget(self.device_kind or jax.devices()[0].device_kind)
+        def by_row(array: Array | None) -> Array | None:
+            if array is None or expert is None:
+                return array
+            return jnp.take(array, grouped.owners(expert, len(x)), axis=0, mode="clip")
 
-    def _bucket_tiles(self, num_tokens: int, spec: AttentionSpec, paging: Paging) -> Tiles:
-        tiles = self.tiles_for(spec, paging)
-        return replace(tiles, prefill=replace(tiles.prefill, queries=min(tiles.prefill.queries, num_tokens)))
+        x = reorder_inputs(self.norm(x, norm), by_row(order), form.in_shards)
+        if form.bits == 8 and form.int8_activations:
+            rows, step = quantize_activations(x, form.in_shards, form.outliers)
+            y = self._multiply(rows.reshape(-1, *x.shape), matrix._replace(bias=None), expert) * step
+        elif form.bits is None:
+            y = self._multiply(x.astype(form.dtype)[None], matrix._replace(bias=None), expert)
+        else:
+            x = x.astype(form.dtype)
+            parts = x.reshape(len(x), -1, 2).transpose(2, 0, 1) if form.bits == 4 else x[None]
+            y, bias = self._multiply(parts, matrix, expert), None
+        return epilogue(y.reshape(len(x), *form.out_shape), by_row(bias), form.gated, activation, residual)
 
+    def run_experts(
+        self, experts: Callable, rows: Float[Array, "rows hidden"], counts: Int[Array, "experts"], tile: int
+    ) -> Float[Array, "rows hidden"]:
+        return experts(rows, counts)
 
-@lru_cache(maxsize=256)
-def _checked_tiles(backend: PallasAttention, layout: Layout) -> Tiles:
-    spec = layout.spec
-    if spec.head_dim > MAX_HEAD_DIM:
-        raise ConfigError(f"the Pallas kernel takes heads of up to {MAX_HEAD_DIM}, not {spec.head_dim}")
-    if backend.tiles is not None:
-        tiles = backend.tiles
-    elif backend.interpret and backend.device_kind is None:
-        tiles = interpreter_tiles(layout)
-    else:
-        tiles = choose_tiles(layout, backend.vmem_bytes())
-    for tile in filter(None, (tiles.decode, tiles.prefill)):
-        if spec.num_kv_heads % tile.heads:
-            raise ConfigError(f"the heads of {tile} must divide this device's {spec.num_kv_heads} KV heads")
-    if not backend.interpret:
-        check_fits(tiles, layout, backend.vmem_bytes())
-    return tiles
+    def low_rank(
+        self,
+        x: Float[Array, "tokens in"],
+        down: Float[Array, "*experts slots rank in"],
+        up: Float[Array, "*experts slots rank out"],
+        slots: Int[Array, "tokens"],
+        expert: Int[Array, "..."] | None = None,
+    ) -> Float[Array, "tokens out"]:
+        adapted = slots[:, None] >= 0
+        if expert is not None:  # each pair of an expert and a slot counts as a slot
+            slots = jnp.where(slots < 0, -1, grouped.owners(expert, len(x)) * down.shape[1] + slots)
+            down, up = (factor.reshape(-1, *factor.shape[2:]) for factor in (down, up))
+        padding = ((0, -len(x) % low_rank.row_tile(len(x))), (0, 0))
+        rows = jnp.pad(x.astype(jnp.float32), padding)
+        slots = jnp.pad(slots[:, None].astype(jnp.int32), padding, constant_values=-1)
+        y = low_rank.adapter_product(rows, down, up, slots, target=self.target)
+        return jnp.where(adapted, y[: len(x)], 0)
 
+    def empty_state(self, spec: DeltaSpec, slots: int) -> RecurrentState:
+        sizes = {spec.key_dim, spec.value_dim}
+        if max(sizes) > LANES or (sizes != {LANES} and not self.target.interpret):
+            raise ConfigError(
+                f"the Pallas delta rule takes heads of {LANES}, and this model's keys and values have "
+                f"{spec.key_dim} and {spec.value_dim}; leave kernels='pallas' out"
+            )
+        return super().empty_state(spec, slots)
 
-def _scalars(params: AttentionParams) -> Float32[Array, "_"]:
-    scales = [1.0 if scale is None else scale for scale in (params.k_scale, params.v_scale)]
-    return jnp.hstack(scales if params.sinks is None else [*scales, params.sinks], dtype=jnp.float32)
+    def _delta_rule(
+        self, ssm_state: SsmState, inputs: DeltaInputs, table: StateTable
+    ) -> tuple[DeltaOutputs, SsmState]:
+        return recurrent.ragged_delta_rule(ssm_state, inputs, table, self.target.interpret)
 
-
-# Under a jit of its own, the kernel is traced and lowered once for all the layers that share a spec.
-@partial(jax.jit, static_argnames=("backend", "layout", "tiles", "operand_dtype"))
-def _launch(
-    in_smem: tuple[Array, Array, Array],
-    in_hbm: tuple[Array, Array, Array],
-    pool: Int[Array, "blocks kv_heads planes block_size 128"],
-    *,
-    backend: PallasAttention,
-    layout: Layout,
-    tiles: Tiles,
-    operand_dtype: np.dtype,
-) -> tuple[
-    Float32[Array, "kv_heads value_planes rows 128"], Int[Array, "blocks kv_heads planes block_size 128"]
-]:
-    smem, hbm = pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec(memory_space=pltpu.HBM)
-    _, queries, _ = in_hbm
-    outputs = (len(queries), len(layout.value_planes), *queries.shape[2:])
-    return pl.pallas_call(
-        partial(attention_kernel, layout=layout, tiles=tiles, operand_dtype=operand_dtype),
-        out_shape=(jax.ShapeDtypeStruct(outputs, queries.dtype), layout.pool),
-        in_specs=[smem] * len(in_smem) + [hbm] * (len(in_hbm) + 1),
-        out_specs=(hbm, hbm),
-        input_output_aliases={len(in_smem) + len(in_hbm): 1},
-        compiler_params=pltpu.CompilerParams(
-            vmem_limit_bytes=None if backend.interpret else backend.vmem_bytes()
-        ),
-        interpret=backend.interpret,
-        name="paged_attention",
-    )(*in_smem, *in_hbm, pool)
+    def _multiply(
+        self, x: Parts, matrix: DeviceMatrix, counts: Int[Array, "experts"] | None
+    ) -> Float[Array, "tokens out"]:
+        form, weight, scale, zero, bias, _ = matrix
+        count, rows, outputs = 1 if counts is None else len(counts), x.shape[1], math.prod(form.out_shape)
+        if bias is not None:
+            bias = bias.reshape(count, 1, outputs)
+        if form.group_size:
+            bias = None if bias is None else jnp.pad(bias, ((0, 0), (0, 0), (0, weight.shape[2] - outputs)))
+        else:
+            weight = weight.reshape(count, outputs, -1)
+            scale = None if scale is None else scale.reshape(count, 1, outputs)
+        height = matmul.row_tile(rows, matmul.bytes_in_row(x), experts=counts is not None)
+        operands = jnp.pad(x, ((0, 0), (0, -rows % height), (0, 0))), Weights(weight, scale, zero, bias)
+        if counts is None:
+            y = matmul.dense_product(*operands, form=form, target=self.target)
+        else:
+            y = matmul.expert_product(*operands, counts.astype(jnp.int32), form=form, target=self.target)
+        return y[:rows, :outputs]

@@ -13,17 +13,15 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Shaped
 
-from tpullm.kernels.operands import FOUR_BITS, TENSOR, DeviceMatrix, Encoding, WeightFormat
+from tpullm.kernels.operands import TENSOR, DeviceMatrix
 from tpullm.kernels.pallas.layout import LANES, round_up
-
-IN_COLUMNS: tuple[Encoding, ...] = ("block", "uint8", *FOUR_BITS)  # type: ignore[assignment]
 
 
 def pack(matrix: DeviceMatrix) -> DeviceMatrix:
     def packed(array: Array, plain: jax.ShapeDtypeStruct) -> Array:
-        count, width, outputs = _sizes(matrix.form, plain)
-        mesh = plain.sharding.mesh
-        shape = (mesh.size * count, width, round_up(outputs, LANES))
+        mesh, local = plain.sharding.mesh, plain.sharding.shard_shape(plain.shape)
+        count = local[0] if matrix.form.stacked else 1
+        shape = (mesh.size * count, local[-1], round_up(math.prod(matrix.form.out_shape), LANES))
         result = jax.ShapeDtypeStruct(shape, plain.dtype, sharding=NamedSharding(mesh, PartitionSpec(TENSOR)))
         return _on_each_device(partial(_to_columns, count=count), array, result)
 
@@ -40,17 +38,9 @@ def unpack(matrix: DeviceMatrix) -> DeviceMatrix:
 def _each_array(
     convert: Callable[[Array, jax.ShapeDtypeStruct], Array], matrix: DeviceMatrix
 ) -> DeviceMatrix:
-    if matrix.form.encoding not in IN_COLUMNS:
+    if not matrix.form.group_size:
         return matrix
-    pairs = zip((matrix.weight, matrix.scale, matrix.zero), matrix.form.types, strict=True)
-    weight, scale, zero = (None if a is None or plain is None else convert(a, plain) for a, plain in pairs)
-    assert weight is not None
-    return matrix._replace(weight=weight, scale=scale, zero=zero)
-
-
-def _sizes(form: WeightFormat, plain: jax.ShapeDtypeStruct) -> tuple[int, int, int]:
-    local = plain.sharding.shard_shape(plain.shape)
-    return local[0] if form.stacked else 1, local[-1], math.prod(form.out_shape)
+    return matrix.map_groups(convert)._replace(weight=convert(matrix.weight, matrix.form.weight_type))
 
 
 @partial(jax.jit, static_argnames="count")

@@ -13,7 +13,7 @@ from jax import ShapeDtypeStruct
 from tpullm.batch.ragged import Ragged
 from tpullm.kernels.contract import AttentionSpec, Paging
 from tpullm.kernels.pallas import low_rank, matmul
-from tpullm.kernels.pallas.backend import PallasAttention
+from tpullm.kernels.pallas.attention import PallasAttention
 from tpullm.kernels.pallas.layout import LANES, Layout
 from tpullm.kernels.pallas.work import Item
 

@@ -1,4 +1,4 @@
-"""Rows times a matrix, or times each row's own expert. A tile of weights is widened in VMEM, never in HBM.
+"""Rows times a matrix, or times each row's own expert. Weights are dequantized in VMEM, never in HBM.
 
 A tile has all the inputs of some outputs. So no sum crosses tiles, and an expert's weights are copied once
 however many tiles its rows reach into.
@@ -16,11 +16,10 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, make_group_metadata
 from jaxtyping import Array, Float32, Int32, Shaped
 
-from tpullm.kernels.operands import FOUR_BITS, Encoding
-from tpullm.kernels.pallas.columns import IN_COLUMNS
+from tpullm.kernels.operands import WeightFormat
 from tpullm.kernels.pallas.layout import LANES, round_up
 from tpullm.kernels.pallas.tiles import MIB, vmem_budget
-from tpullm.kernels.xla.matmul import LEFT_OVER, e2m1, power_of_two
+from tpullm.kernels.xla.matmul import LEFT_OVER, dequantize, power_of_two
 
 Parts = Shaped[Array, "parts rows in"]
 """For 4-bit weights, the even and the odd inputs. For int8, the rounded inputs and perhaps what was left."""
@@ -80,13 +79,13 @@ def bytes_in_row(x: Parts | jax.ShapeDtypeStruct) -> int:
     return x.shape[0] * x.shape[2] * x.dtype.itemsize
 
 
-@partial(jax.jit, static_argnames=("encoding", "target"))
-def dense_product(x: Parts, weights: Weights, *, encoding: Encoding, target: Target) -> Result:
-    rows, outputs = x.shape[1], _num_outputs(weights, encoding)
+@partial(jax.jit, static_argnames=("form", "target"))
+def dense_product(x: Parts, weights: Weights, *, form: WeightFormat, target: Target) -> Result:
+    rows, outputs = x.shape[1], _num_outputs(weights, form)
     height, width = row_tile(rows, bytes_in_row(x), experts=False), output_tile(outputs, weights.weight)
 
     def kernel(x: jax.Ref, weights: Weights, out: jax.Ref) -> None:
-        out[...] = _product(x, weights, encoding, target)
+        out[...] = _product(x, weights, form, target)
 
     return pl.pallas_call(
         kernel,
@@ -94,7 +93,7 @@ def dense_product(x: Parts, weights: Weights, *, encoding: Encoding, target: Tar
         grid=(rows // height, pl.cdiv(outputs, width)),
         in_specs=[
             pl.BlockSpec((len(x), height, x.shape[2]), lambda i, j: (0, i, 0)),
-            _weight_specs(weights, encoding, width, lambda i, j: (0, j)),
+            _weight_specs(weights, form, width, lambda i, j: (0, j)),
         ],
         out_specs=pl.BlockSpec((height, width), lambda i, j: (i, j)),
         compiler_params=target.compiler_params("parallel", "parallel"),
@@ -103,14 +102,14 @@ def dense_product(x: Parts, weights: Weights, *, encoding: Encoding, target: Tar
     )(x, weights)
 
 
-@partial(jax.jit, static_argnames=("encoding", "target"))
+@partial(jax.jit, static_argnames=("form", "target"))
 def expert_product(
-    x: Parts, weights: Weights, counts: Int32[Array, "experts"], *, encoding: Encoding, target: Target
+    x: Parts, weights: Weights, counts: Int32[Array, "experts"], *, form: WeightFormat, target: Target
 ) -> Result:
     """Rows are sorted by expert, and those left over become anything. An expert without rows is not read."""
-    rows, outputs = x.shape[1], _num_outputs(weights, encoding)
+    rows, outputs = x.shape[1], _num_outputs(weights, form)
     height, width = row_tile(rows, bytes_in_row(x), experts=True), output_tile(outputs, weights.weight)
-    if encoding == "float":
+    if form.bits is None:
         with jax.default_matmul_precision("highest" if x.dtype == jnp.float32 else "default"):
             tiling = (height, x.shape[2], width)
             return gmm(
@@ -136,7 +135,7 @@ def expert_product(
             tiles[visit] * height + jax.lax.broadcasted_iota(jnp.int32, out.shape, 0),
         )
         own = (row >= starts[expert]) & (row < starts[expert + 1])
-        out[...] = jnp.where(own, _product(x, weights, encoding, target), out[...])
+        out[...] = jnp.where(own, _product(x, weights, form, target), out[...])
 
     return pl.pallas_call(
         kernel,
@@ -146,7 +145,7 @@ def expert_product(
             grid=(pl.cdiv(outputs, width), num_visits),
             in_specs=[
                 pl.BlockSpec((len(x), height, x.shape[2]), lambda j, v, _, experts, tiles: (0, tiles[v], 0)),
-                _weight_specs(weights, encoding, width, lambda j, v, _, experts, tiles: (experts[v], j)),
+                _weight_specs(weights, form, width, lambda j, v, _, experts, tiles: (experts[v], j)),
             ],
             out_specs=pl.BlockSpec((height, width), lambda j, v, _, experts, tiles: (tiles[v], j)),
         ),
@@ -156,11 +155,11 @@ def expert_product(
     )(*visits, x, weights)
 
 
-def _num_outputs(weights: Weights, encoding: Encoding) -> int:
-    return weights.weight.shape[2 if encoding in IN_COLUMNS else 1]
+def _num_outputs(weights: Weights, form: WeightFormat) -> int:
+    return weights.weight.shape[2 if form.group_size else 1]
 
 
-def _weight_specs(weights: Weights, encoding: Encoding, width: int, place: Callable) -> Weights:
+def _weight_specs(weights: Weights, form: WeightFormat, width: int, place: Callable) -> Weights:
     """`place` gives the matrix, and the tile of its outputs, for a point of the grid."""
 
     def in_columns(*point: object) -> tuple:
@@ -168,16 +167,16 @@ def _weight_specs(weights: Weights, encoding: Encoding, width: int, place: Calla
         return matrix, 0, tile
 
     specs = jax.tree.map(lambda array: pl.BlockSpec((None, array.shape[1], width), in_columns), weights)
-    if encoding in IN_COLUMNS:
+    if form.group_size:
         return specs
     in_rows = pl.BlockSpec((None, width, weights.weight.shape[2]), lambda *point: (*place(*point), 0))
     return specs._replace(weight=in_rows)
 
 
-def _product(x: jax.Ref, tile: Weights, encoding: Encoding, target: Target) -> Result:
+def _product(x: jax.Ref, tile: Weights, form: WeightFormat, target: Target) -> Result:
     """Of one tile of rows and one of weights."""
     assert tile.scale is not None
-    if encoding not in IN_COLUMNS:
+    if not form.group_size:
         y = _dot(x[0], tile.weight[...], target, along=1)
         if x.shape[0] > 1:
             y += _dot(x[1], tile.weight[...], target, along=1) / LEFT_OVER
@@ -190,31 +189,23 @@ def _product(x: jax.Ref, tile: Weights, encoding: Encoding, target: Target) -> R
         )
         y = reduce(jnp.add, products)
     else:
-        y = reduce(jnp.add, (_dot(x[i], values, target) for i, values in enumerate(_widened(tile, encoding))))
+        y = reduce(jnp.add, (_dot(x[i], values, target) for i, values in enumerate(_dequantize(tile, form))))
     return y if tile.bias is None else y + _floats(tile.bias[...])
 
 
-def _widened(tile: Weights, encoding: Encoding) -> list[Float32[Array, "in out"]]:
-    """The values that each part of the inputs is multiplied by."""
+def _dequantize(tile: Weights, form: WeightFormat) -> list[Float32[Array, "in out"]]:
+    """Return the values that each part of the inputs is multiplied by."""
     assert tile.scale is not None
-    stored, scale = tile.weight[...], tile.scale[...]
+    codes, scale = tile.weight[...], tile.scale[...]
 
     def spread(by_group: Float32[Array, "groups out"]) -> Float32[Array, "in out"]:
         groups, width = by_group.shape
-        return jnp.broadcast_to(by_group[:, None], (groups, len(stored) // groups, width)).reshape(
-            stored.shape
-        )
+        by_input = jnp.broadcast_to(by_group[:, None], (groups, len(codes) // groups, width))
+        return by_input.reshape(codes.shape)
 
-    scale = spread(power_of_two(scale) if encoding == "mxfp4" else _floats(scale))
-    if encoding == "block":
-        return [_floats(stored) * scale]
-    codes = stored.astype(jnp.int32)
-    parts = [codes & 15, codes >> 4] if encoding in FOUR_BITS else [codes]
-    if encoding == "mxfp4":
-        return [e2m1(part) * scale for part in parts]
-    middle = 128 if encoding == "uint8" else 8
-    zero = middle if tile.zero is None else spread(_floats(tile.zero[...]))
-    return [(_floats(part) - zero) * scale for part in parts]
+    scale = spread(power_of_two(scale) if form.is_mxfp4 else _floats(scale))
+    zero = None if tile.zero is None else spread(_floats(tile.zero[...]))
+    return dequantize(form, codes.astype(jnp.int32) if codes.dtype == jnp.uint8 else codes, scale, zero)
 
 
 def _dot(x: Shaped[Array, "rows in"], weight: Array, target: Target, along: int = 0) -> Result:

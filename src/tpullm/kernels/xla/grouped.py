@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jaxtyping import Array, Float, Int, Shaped
 
+from tpullm.kernels.operands import DeviceMatrix
+
 Rows = Float[Array, "rows hidden"]
 Counts = Int[Array, "groups"]
 Index = Int[Array, ""]
@@ -52,6 +54,11 @@ def picked(stack: Shaped[Array, "count *shape"], index: Int[Array, ""]) -> Shape
     return jax.lax.platform_dependent(
         stack, index, cpu=as_integers, default=lambda stack, index: stack[index]
     )
+
+
+def expert_matrix(stack: DeviceMatrix, expert: Index) -> DeviceMatrix:
+    form, *arrays = stack
+    return DeviceMatrix(form, *jax.tree.map(lambda array: picked(array, expert), arrays))
 
 
 def owners(counts: Counts, num_rows: int) -> Int[Array, "rows"]:

@@ -11,7 +11,7 @@ def main(words: Sequence[str]) -> None:
     argparse.ArgumentParser("tpullm info", description="Print the versions, devices and kernels.").parse_args(
         words
     )
-    from tpullm.executor.kernel_choice import devices_and_kernels  # this imports JAX
+    from tpullm.executor.devices import devices_and_kernels  # this imports JAX
 
     devices, kernels = devices_and_kernels()
     lines = {name: version(name) for name in ("tpullm", "jax", "jaxlib", "flax")}

@@ -36,7 +36,11 @@ std::vector<StateRow> rows_of(const Array& table, Size tokens, Size slots) {
     rows.push_back(row);
   }
   for (const StateRow& row : rows) {
-    if (row.source >= 0 && written[row.source]) refuse("slot %ld is both read and written", long(row.source));
+    // A row may update its own slot, unless tokens that it does not keep still need the old state.
+    const bool in_place = row.source == row.target && row.kept == row.count;
+    if (row.source >= 0 && written[row.source] && !in_place) {
+      refuse("slot %ld is both read and written", long(row.source));
+    }
   }
   return rows;
 }
@@ -48,20 +52,20 @@ void delta_net(const Call& call, const Level& level) {
   const Array out = floats(call, "out", {kAny, kAny, kAny, kAny});
   const Size tokens = out.shape[0], heads = job.key_heads = out.shape[1], group = job.group = out.shape[2];
   job.out = out.as<float>(), job.value_dim = out.shape[3];
-  const Array memories = floats(call, "new_memories", {kAny, heads, kAny, job.value_dim});
-  if (memories.shape[2] % group)
-    refuse("the memories must hold %ld value heads for each key head", long(group));
-  const Size slots = memories.shape[0];
-  job.memories = memories.as<float>(), job.key_dim = memories.shape[2] / group;
-  const Array tails = floats(call, "new_tails", {slots, heads, kAny, job.channels()});
-  job.tails = tails.as<float>(), job.width = tails.shape[2] + 1;
-  if (floats(call, "memories", {kAny, kAny, kAny, kAny}).data != memories.data ||
-      floats(call, "tails", {kAny, kAny, kAny, kAny}).data != tails.data) {
+  const Array ssm_state = floats(call, "new_ssm_state", {kAny, heads, kAny, job.value_dim});
+  if (ssm_state.shape[2] % group)
+    refuse("the ssm_state must hold %ld value heads for each key head", long(group));
+  const Size slots = ssm_state.shape[0];
+  job.ssm_state = ssm_state.as<float>(), job.key_dim = ssm_state.shape[2] / group;
+  const Array conv_state = floats(call, "new_conv_state", {slots, heads, kAny, job.channels()});
+  job.conv_state = conv_state.as<float>(), job.width = conv_state.shape[2] + 1;
+  if (floats(call, "ssm_state", {kAny, kAny, kAny, kAny}).data != ssm_state.data ||
+      floats(call, "conv_state", {kAny, kAny, kAny, kAny}).data != conv_state.data) {
     refuse("the states must be updated in place");
   }
   job.projected = floats(call, "projected", {tokens, heads, job.projected_size()}).as<float>();
   job.rates = floats(call, "rates", {tokens, heads, 2, group}).as<float>();
-  job.taps = floats(call, "taps", {heads, job.width, job.channels()}).as<float>();
+  job.conv_weight = floats(call, "conv_weight", {heads, job.width, job.channels()}).as<float>();
   job.log_rate = floats(call, "log_rate", {heads, group}).as<float>();
   job.rate_bias = floats(call, "rate_bias", {heads, group}).as<float>();
   job.norm = {true, false, float(call.number("eps")), 0, call.array("gain", kFloats, {job.value_dim}), {}};

@@ -122,12 +122,12 @@ struct StateRow {
   Size first, count, kept, source, target;
 };
 
-// kernels/recurrent.py has the arrays' shapes.
+// kernels/operands.py has the arrays' shapes.
 struct DeltaJob {
-  const float *projected, *rates, *taps, *log_rate, *rate_bias;
+  const float *projected, *rates, *conv_weight, *log_rate, *rate_bias;
   Size key_heads, group, key_dim, value_dim, width;
   Norm norm;
-  float *tails, *memories, *out;
+  float *conv_state, *ssm_state, *out;
   const StateRow* rows;
   Size num_rows, cycles;
 

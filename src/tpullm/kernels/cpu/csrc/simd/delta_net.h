@@ -1,7 +1,7 @@
 // A gated delta net: its convolution, its rule and its gated norm.
 //
 // A CPU has no matrix unit to repay the extra arithmetic of the rule's chunked form. So a chunk of tokens
-// goes a token at a time through a strip of the memory's columns, which stays in the L1 cache. That also
+// goes a token at a time through a strip of the state's columns, which stays in the L1 cache. That also
 // gives a token the same bits however its row was cut.
 #pragma once
 
@@ -24,47 +24,47 @@ class DeltaTask {
         values_(round_up(job.value_dim, kStrip)),
         stride_(2 * keys_ + job.group * values_) {
     Scratch<3> scratch(Owner::kTask, {job.group * values_ * job.key_dim, kDeltaChunk * stride_, values_});
-    memory_ = scratch.next<float>(), chunk_ = scratch.next<float>(), normed_ = scratch.next<float>();
+    state_ = scratch.next<float>(), chunk_ = scratch.next<float>(), normed_ = scratch.next<float>();
   }
 
   void run() {
-    const float* source = row_.source < 0 ? nullptr : memory_in(row_.source);
+    const float* source = row_.source < 0 ? nullptr : ssm_state_in(row_.source);
     for_vectors(
-        [&](float* ours, Size at, Size count) { store(ours, source ? load(source + at, count) : Floats{}); });
+        [&](float* strips, Size offset, Size count) { store(strips, source ? load(source + offset, count) : Floats{}); });
     for (Size start = 0, count; start < row_.count; start += count) {
       count = least(kDeltaChunk, (start < row_.kept ? row_.kept : row_.count) - start);
       for (Size i = 0; i < count; ++i) convolve(start + i, chunk_ + i * stride_);
-      for (Size member = 0; member < job_.group; ++member) remember(member, start, count);
+      for (Size member = 0; member < job_.group; ++member) delta_rule(member, start, count);
       if (start + count == row_.kept && row_.target >= 0) keep();
     }
   }
 
  private:
   Size index(Size offset) const { return (row_.first + offset) * job_.key_heads + head_; }
-  float* memory_in(Size slot) const {
-    return job_.memories + (slot * job_.key_heads + head_) * job_.group * job_.key_dim * job_.value_dim;
+  float* ssm_state_in(Size slot) const {
+    return job_.ssm_state + (slot * job_.key_heads + head_) * job_.group * job_.key_dim * job_.value_dim;
   }
-  float* tail_in(Size slot) const {
-    return job_.tails + (slot * job_.key_heads + head_) * (job_.width - 1) * job_.channels();
+  float* conv_state_in(Size slot) const {
+    return job_.conv_state + (slot * job_.key_heads + head_) * (job_.width - 1) * job_.channels();
   }
   float* strip(Size member, Size column) const {
-    return memory_ + (member * values_ + column) * job_.key_dim;
+    return state_ + (member * values_ + column) * job_.key_dim;
   }
 
-  // Before the row's own tokens come those of its tail. Before a sequence's start there are none.
+  // Before the row's own tokens come those of its conv_state. Before a sequence's start there are none.
   const float* input(Size offset) const {
     if (offset >= 0) return job_.projected + index(offset) * job_.projected_size();
-    return row_.source < 0 ? nullptr : tail_in(row_.source) + (offset + job_.width - 1) * job_.channels();
+    return row_.source < 0 ? nullptr : conv_state_in(row_.source) + (offset + job_.width - 1) * job_.channels();
   }
 
-  // Calls `each(its place in the strips, its place in a slot, how many of its lanes exist)`.
-  template <class Each>
-  INLINE void for_vectors(const Each& each) const {
+  // Calls `visit(its place in the strips, its place in a slot, how many of its lanes exist)`.
+  template <class Visit>
+  INLINE void for_vectors(const Visit& visit) const {
     const Size key_dim = job_.key_dim, value_dim = job_.value_dim;
     for (Size member = 0; member < job_.group; ++member) {
       for (Size key = 0; key < key_dim; ++key) {
         for (Size column = 0; column < values_; column += kLanes) {
-          each(strip(member, column - column % kStrip) + key * kStrip + column % kStrip,
+          visit(strip(member, column - column % kStrip) + key * kStrip + column % kStrip,
                (member * key_dim + key) * value_dim + least(column, value_dim), value_dim - column);
         }
       }
@@ -73,12 +73,12 @@ class DeltaTask {
 
   // Gives the sum of the results' squares, and pads them with zeros.
   float convolve_part(Size offset, Size first, Size count, Size room, float* y) const {
-    const float* taps = job_.taps + head_ * job_.width * job_.channels() + first;
+    const float* conv_weight = job_.conv_weight + head_ * job_.width * job_.channels() + first;
     __builtin_memset(y, 0, room * sizeof(float));
-    for (Size tap = 0; tap < job_.width; ++tap, taps += job_.channels()) {
+    for (Size tap = 0; tap < job_.width; ++tap, conv_weight += job_.channels()) {
       const float* x = input(offset + tap - (job_.width - 1));
       for (Size i = 0; x && i < count; i += kLanes) {
-        store(y + i, fused(load(taps + i, count - i), load(x + first + i, count - i), load(y + i)));
+        store(y + i, fused(load(conv_weight + i, count - i), load(x + first + i, count - i), load(y + i)));
       }
     }
     Floats squares{};
@@ -102,36 +102,36 @@ class DeltaTask {
   }
 
   // The token's output takes the place of its value.
-  INLINE void advance(float* memory, const float* q, const float* k, float* v, float decay,
+  INLINE void advance(float* state, const float* q, const float* k, float* v, float decay,
                       float beta) const {
     const Size key_dim = job_.key_dim;
     Floats change[kStripVectors] = {}, out[kStripVectors] = {};
     for (Size key = 0; key < key_dim; ++key) {
       UNROLL for (int i = 0; i < kStripVectors; ++i) {
-        change[i] = fused(splat(k[key]), load(memory + key * kStrip + i * kLanes), change[i]);
+        change[i] = fused(splat(k[key]), load(state + key * kStrip + i * kLanes), change[i]);
       }
     }
     UNROLL for (int i = 0; i < kStripVectors; ++i) change[i] =
         (load(v + i * kLanes) - decay * change[i]) * beta;
-    for (Size key = 0; key < key_dim; ++key, memory += kStrip) {
-      const Floats own_key = splat(k[key]), own_query = splat(q[key]);
+    for (Size key = 0; key < key_dim; ++key, state += kStrip) {
+      const Floats key_part = splat(k[key]), query_part = splat(q[key]);
       UNROLL for (int i = 0; i < kStripVectors; ++i) {
-        const Floats value = fused(own_key, change[i], decay * load(memory + i * kLanes));
-        store(memory + i * kLanes, value);
-        out[i] = fused(own_query, value, out[i]);
+        const Floats value = fused(key_part, change[i], decay * load(state + i * kLanes));
+        store(state + i * kLanes, value);
+        out[i] = fused(query_part, value, out[i]);
       }
     }
     UNROLL for (int i = 0; i < kStripVectors; ++i) store(v + i * kLanes, out[i]);
   }
 
-  void remember(Size member, Size start, Size count) const {
-    const Size own = head_ * job_.group + member, size = job_.value_dim, first = 2 * keys_ + member * values_;
+  void delta_rule(Size member, Size start, Size count) const {
+    const Size value_head = head_ * job_.group + member, size = job_.value_dim, first = 2 * keys_ + member * values_;
     float decays[kDeltaChunk], betas[kDeltaChunk];
     for (Size i = 0; i < count; ++i) {
       const float* rates = job_.rates + index(start + i) * 2 * job_.group + member;
-      const float x = rates[job_.group] + job_.rate_bias[own];
+      const float x = rates[job_.group] + job_.rate_bias[value_head];
       const float softplus = x > 20 ? x : __builtin_log1pf(__builtin_expf(x));
-      decays[i] = __builtin_expf(-__builtin_expf(job_.log_rate[own]) * softplus);
+      decays[i] = __builtin_expf(-__builtin_expf(job_.log_rate[value_head]) * softplus);
       betas[i] = 1 / (1 + __builtin_expf(-rates[0]));
     }
     for (Size column = 0; column < values_; column += kStrip) {
@@ -144,27 +144,27 @@ class DeltaTask {
       read_row({chunk_, Dtype::kFloat32}, i * stride_ + first, size, job_.norm, normed_);
       const float* gate = input(start + i) + job_.channels() + member * size;
       float* out = job_.out + (index(start + i) * job_.group + member) * size;
-      for (Size at = 0; at < size; at += kLanes) {
-        store(out + at, load(normed_ + at) * activated(load(gate + at, size - at), Activation::kSilu),
-              size - at);
+      for (Size offset = 0; offset < size; offset += kLanes) {
+        store(out + offset, load(normed_ + offset) * activated(load(gate + offset, size - offset), Activation::kSilu),
+              size - offset);
       }
     }
   }
 
   void keep() const {
-    float *memory = memory_in(row_.target), *tail = tail_in(row_.target);
-    for_vectors([&](const float* ours, Size at, Size count) { store(memory + at, load(ours), count); });
+    float *state = ssm_state_in(row_.target), *conv_state = conv_state_in(row_.target);
+    for_vectors([&](const float* strips, Size offset, Size count) { store(state + offset, load(strips), count); });
     const Size bytes = job_.channels() * sizeof(float);
-    for (Size offset = row_.kept - (job_.width - 1); offset < row_.kept; ++offset, tail += job_.channels()) {
+    for (Size offset = row_.kept - (job_.width - 1); offset < row_.kept; ++offset, conv_state += job_.channels()) {
       const float* x = input(offset);
-      x ? __builtin_memcpy(tail, x, bytes) : __builtin_memset(tail, 0, bytes);
+      x ? __builtin_memcpy(conv_state, x, bytes) : __builtin_memset(conv_state, 0, bytes);
     }
   }
 
   const DeltaJob& job_;
   const StateRow& row_;
   const Size head_, keys_, values_, stride_;  // the last three are padded sizes
-  float *memory_, *chunk_, *normed_;
+  float *state_, *chunk_, *normed_;
 };
 
 inline void run_delta_net(const DeltaJob& job) {

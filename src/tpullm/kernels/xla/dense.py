@@ -1,0 +1,106 @@
+"""Attention and the delta net over a padded or packed batch, with no cache and with gradients.
+
+Tokens come a row of the batch after another. Positions count from 0 in each segment.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from tpullm.kernels.contract import AttentionParams, AttentionSpec
+from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates
+from tpullm.kernels.xla import delta_rule
+from tpullm.kernels.xla.recurrent import DeltaInputs, gated_norm, on_every_head
+
+_QUERIES_AT_ONCE = 256
+_FORGET_ALL = -1e4
+"""The log of a decay that leaves exactly nothing. It is finite, because it is multiplied by zeros."""
+
+
+def dense_attention(
+    q: Float[Array, "tokens heads head_dim"],
+    k: Float[Array, "tokens kv_heads head_dim"],
+    v: Float[Array, "tokens kv_heads value_dim"],
+    params: AttentionParams,
+    spec: AttentionSpec,
+    positions: Int[Array, "batch length"],
+    real: Bool[Array, "batch length"],
+    segments: Int[Array, "batch length"],
+    edit_pattern: Callable[[Array], Array] | None = None,
+) -> Float[Array, "tokens heads value_dim"]:
+    """Attend causally within each segment. `edit_pattern` is given all the softmax's weights at once."""
+    batch, length = positions.shape
+    keys, values = (x.reshape(batch, length, *x.shape[1:]).astype(jnp.float32) for x in (k, v))
+    einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST if q.dtype == jnp.float32 else None)
+
+    def attend(
+        queries: Float[Array, "some batch kv_heads group dim"],
+        position: Int[Array, "some batch"],
+        segment: Int[Array, "some batch"],
+    ) -> Array:
+        position, seen = position.T[:, :, None], positions[:, None]
+        same_segment = real[:, None] & (segments[:, None] == segment.T[:, :, None])
+        visible = same_segment & (spec.first_visible(position) <= seen) & (seen <= position)
+        scores = einsum("qbhgd,bkhd->bhgqk", queries.astype(jnp.float32), keys)
+        # Not -inf: padding may see nothing, and its NaN would reach the gradients.
+        scores = jnp.where(visible[:, None, None], spec.capped(scores * spec.scale), -1e30)
+        if params.sinks is not None:
+            sinks = jnp.broadcast_to(params.sinks.reshape(-1, spec.group, 1, 1), (*scores.shape[:-1], 1))
+            scores = jnp.concatenate([scores, sinks], axis=-1)
+        pattern = jax.nn.softmax(scores)[..., :length]
+        return einsum("bhgqk,bkhd->qbhgd", edit_pattern(pattern) if edit_pattern else pattern, values)
+
+    queries = q.reshape(batch, length, spec.num_kv_heads, spec.group, -1).swapaxes(0, 1)
+    out = in_pieces(attend, length if edit_pattern else _QUERIES_AT_ONCE, queries, positions.T, segments.T)
+    return out.swapaxes(0, 1).reshape(*q.shape[:2], -1).astype(q.dtype)
+
+
+def dense_delta_net(
+    projected: Projected,
+    rates: Rates,
+    params: DeltaParams,
+    spec: DeltaSpec,
+    positions: Int[Array, "batch length"],
+    real: Bool[Array, "batch length"],
+) -> DeltaOutputs:
+    batch, length = positions.shape
+    size, back = min(delta_rule.CHUNK, length), spec.width - 1
+
+    def one_row(projected: Array, rates: Array, positions: Array, real: Array) -> Array:
+        order = jnp.argsort(~real, stable=True)  # padding goes last, where no real token sees it
+        positions = positions[order, None, None]
+        x = jnp.pad(projected[order, :, : spec.channels], ((back, 0), (0, 0), (0, 0)))
+        # The convolution stops at the start of each segment, and the state is emptied there.
+        terms = [
+            params.conv_weight[:, i] * jnp.where(positions >= back - i, x[i : i + length], 0)
+            for i in range(spec.width)
+        ]
+        inputs = DeltaInputs.of(sum(terms[1:], terms[0]), rates[order], params, spec)
+        inputs = inputs._replace(
+            log_decay=jnp.where(positions[..., None] == 0, _FORGET_ALL, inputs.log_decay)
+        )
+        tokens = jnp.arange(length + -length % size).reshape(-1, size)
+        chunks = jax.vmap(inputs.take)(tokens, tokens < real.sum())
+        empty = jnp.zeros(spec.state_types(1).ssm_state.shape[1:], jnp.float32)
+        _, out = jax.lax.scan(jax.checkpoint(partial(on_every_head, delta_rule.chunk)), empty, chunks)
+        return out.reshape(-1, *out.shape[2:])[jnp.argsort(order)]
+
+    by_row = [x.reshape(batch, length, *x.shape[1:]) for x in (projected, rates)]
+    out = jax.vmap(one_row)(by_row[0], by_row[1], positions, real)
+    return gated_norm(out.reshape(-1, *out.shape[2:]), projected, params, spec)
+
+
+def in_pieces(function: Callable[..., Array], most: int, *arrays: Array) -> Array:
+    """Call a rowwise function on at most `most` rows at a time. A gradient recomputes each piece."""
+    rows = len(arrays[0])
+    count = -(-rows // most)
+    if count == 1:
+        return function(*arrays)
+    size = -(-rows // count)
+    padded = [jnp.pad(x, [(0, count * size - rows)] + [(0, 0)] * (x.ndim - 1)) for x in arrays]
+    pieces = [x.reshape(count, size, *x.shape[1:]) for x in padded]
+    results = jax.lax.map(lambda piece: jax.checkpoint(function, prevent_cse=False)(*piece), pieces)
+    return results.reshape(count * size, *results.shape[2:])[:rows]

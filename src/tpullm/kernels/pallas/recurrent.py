@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float32, Int
 
 from tpullm.batch.plan import NO_BLOCK
-from tpullm.kernels.inputs import DeltaOutputs, SsmState, StateTable
+from tpullm.kernels.operands import DeltaOutputs, SsmState, StateTable
 from tpullm.kernels.pallas.layout import LANES
 from tpullm.kernels.xla import delta_rule
 from tpullm.kernels.xla.delta_rule import CHUNK

@@ -1,4 +1,4 @@
-"""What a token's position does to its queries and keys."""
+"""Rotary embeddings and their scalings: what a token's position does to its queries and keys."""
 
 import math
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Rotation(Protocol):
 
 
 Positional = Callable[[Int[Array, "tokens"]], Rotation]
-"""It must be hashable: layers with equal ones share the result."""
+"""A function from positions to a rotation. It is hashable, so that equal ones share the result."""
 
 
 @jax.tree_util.register_dataclass
@@ -35,14 +35,14 @@ class Angles:
     cos_sin: Float[Array, "2 tokens pairs"]
 
     def apply(self, q: Heads, k: Heads) -> tuple[Heads, Heads]:
-        return self._turned(q), self._turned(k)
+        return self._rotate(q), self._rotate(k)
 
     @property
     def size(self) -> int:
-        """How many of a head's first dimensions are turned."""
+        """This many of a head's first dimensions are rotated."""
         return 2 * self.cos_sin.shape[2]
 
-    def _turned(self, x: Heads) -> Heads:
+    def _rotate(self, x: Heads) -> Heads:
         return jnp.concatenate([rotated(x[..., : self.size], self.cos_sin), x[..., self.size :]], axis=-1)
 
 
@@ -55,18 +55,18 @@ class Rope:
 
     @classmethod
     def plain(cls, head_dim: int, theta: float = 10_000) -> "Rope":
-        """For a model with no config."""
+        """Make unscaled RoPE, for a model with no config."""
         return cls._of_size(ModelConfig({}), head_dim, theta)
 
     @classmethod
     def of(cls, config: ModelConfig, head_dim: int, theta: float = 10_000) -> "Rope":
-        """Reads both spellings: `rope_parameters`, and the older `rope_theta` with `rope_scaling`."""
+        """Read either spelling: `rope_parameters`, or the older `rope_theta` with `rope_scaling`."""
         _settings(config).require("mrope_section")
         return cls.scaled(config, head_dim, theta)
 
     @classmethod
     def partial(cls, config: ModelConfig, head_dim: int, share: float, theta: float = 10_000) -> "Rope":
-        """On the first `share` of each head, unless the config's `partial_rotary_factor` says otherwise."""
+        """Rotate the first `share` of each head, unless the config has a `partial_rotary_factor`."""
         for source in _sources(config):
             share = source.number("partial_rotary_factor", share)
         if not 0 < (size := int(head_dim * share)) <= head_dim or size % 2:
@@ -75,14 +75,17 @@ class Rope:
 
     @classmethod
     def proportional(cls, settings: ModelConfig, head_dim: int) -> "Rope":
-        """Pairs and frequencies are those of the whole head, but only the first pairs turn."""
-        pairs, turning = np.arange(head_dim // 2), settings.number("partial_rotary_factor", 1) * head_dim // 2
+        """Take the pairs and frequencies of the whole head, but rotate only the first pairs."""
+        pairs, num_rotated = (
+            np.arange(head_dim // 2),
+            settings.number("partial_rotary_factor", 1) * head_dim // 2,
+        )
         base = 1 / np.float32(settings.number("rope_theta")) ** (2 * pairs.astype(np.float32) / head_dim)
-        return cls(tuple(np.where(pairs < turning, base / settings.number("factor", 1), 0).tolist()))
+        return cls(tuple(np.where(pairs < num_rotated, base / settings.number("factor", 1), 0).tolist()))
 
     @classmethod
     def scaled(cls, config: ModelConfig, head_dim: int, theta: float) -> "Rope":
-        """The frequencies alone, whichever positions turn them."""
+        """Read the frequencies alone, for positions of any number of axes."""
         for source in _sources(config):
             source.require("partial_rotary_factor", 1)
         return cls._of_size(config, head_dim, theta)
@@ -109,10 +112,10 @@ class Rope:
         return cls(tuple(base.tolist()), gain)
 
     def __call__(self, positions: Int[Array, "tokens"]) -> Rotation:
-        return self.turned(positions[:, None])
+        return self.rotation_by(positions[:, None])
 
-    def turned(self, positions: Int[Array, "tokens _"]) -> Rotation:
-        """By one position for all the pairs, or one for each."""
+    def rotation_by(self, positions: Int[Array, "tokens _"]) -> Rotation:
+        """Rotate by one position for all of a token's pairs, or by one for each pair."""
         angles = positions.astype(jnp.float32) * np.array(self.frequencies, np.float32)
         return Angles(jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.gain)
 
@@ -133,7 +136,7 @@ class MRope:
         sections: tuple[int, int, int],
         share: float = 1,
     ) -> "MRope":
-        """Time, row and column take turns until the last two have had their sections."""
+        """Give pairs to time, row and column in rotation, until the last two have had their sections."""
         rope = Rope.partial(config, head_dim, share, theta)
         settings = _settings(config)
         settings.require("mrope_interleaved", True)
@@ -145,7 +148,7 @@ class MRope:
 
     @classmethod
     def axial(cls, config: ModelConfig, head_dim: int) -> "MRope":
-        """A vision tower's: each half of the pairs has all the frequencies, for one of two axes."""
+        """Make a vision tower's RoPE. Each half of the pairs has all the frequencies, for one axis."""
         if head_dim % 4:
             raise CheckpointError(f"{config.origin} gives heads of size {head_dim}, not a multiple of 4")
         settings, count = _settings(config), head_dim // 4
@@ -158,7 +161,7 @@ class MRope:
         """Text is at the same position on every axis, so one will do."""
         if positions.ndim == 1:
             return self.rope(positions)
-        return self.rope.turned(positions[np.array(self.axes)].T)
+        return self.rope.rotation_by(positions[np.array(self.axes)].T)
 
 
 @jax.tree_util.register_dataclass
@@ -172,7 +175,7 @@ class _QueryGains:
 
 @dataclass(frozen=True)
 class TemperatureTuning:
-    """In place of RoPE: sharpens attention a step every `period` positions, so a long context keeps focus."""
+    """This stands in for RoPE. It sharpens attention every `period` positions, for long contexts."""
 
     period: float
     strength: float
@@ -226,7 +229,7 @@ def max_positions(config: ModelConfig) -> int:
 
 
 def yarn_sharpening(config: ModelConfig) -> float:
-    """What DeepSeek multiplies whole scores by, besides the gain of the rotated dimensions."""
+    """Return what DeepSeek multiplies whole scores by, besides the gain of the rotated dimensions."""
     settings = _settings(config)
     if _kind(settings) == "default" or not (strength := settings.number("mscale_all_dim", 0)):
         return 1.0
@@ -245,7 +248,7 @@ def _kind(settings: ModelConfig) -> str:
 
 
 def _stretch(settings: ModelConfig, config: ModelConfig) -> tuple[int, float]:
-    """The length that the model was trained on, and YaRN's factor."""
+    """Return the length that the model was trained on, and YaRN's factor."""
     longest = config.integer("max_position_embeddings")
     original = settings.integer("original_max_position_embeddings", longest)
     return original, settings.number("factor", longest / original)
@@ -256,7 +259,7 @@ def _settings(config: ModelConfig) -> ModelConfig:
 
 
 def _sources(config: ModelConfig) -> tuple[ModelConfig, ...]:
-    """Where a setting may be. The last that has it counts."""
+    """List the places where a setting may be. The last that has it counts."""
     return config.section("rope_parameters"), config, _settings(config)
 
 
@@ -271,7 +274,7 @@ def _is_long(config: ModelConfig) -> bool:
 
 
 def _longrope(base: Frequencies, settings: ModelConfig, config: ModelConfig) -> tuple[Frequencies, float]:
-    """A factor for each pair: one set for the trained length, and another for more."""
+    """Divide each frequency by its factor, from one set for the trained length and another for more."""
     key, trained = "long_factor" if _is_long(config) else "short_factor", _trained_length(config)
     factors = np.array(settings.numbers(key), np.float32)
     if factors.shape != base.shape or not factors.all():
@@ -282,24 +285,24 @@ def _longrope(base: Frequencies, settings: ModelConfig, config: ModelConfig) -> 
 
 
 def _llama3(base: Frequencies, settings: ModelConfig) -> Frequencies:
-    """Slows the frequencies that turn few times in the original context, with a ramp in between."""
+    """Slow the frequencies that rotate few times in the original context, with a ramp in between."""
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
-    turns = settings.integer("original_max_position_embeddings") * base / (2 * np.pi)
-    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
+    rotations = settings.integer("original_max_position_embeddings") * base / (2 * np.pi)
+    kept = np.clip((rotations - low) / (high - low), 0, 1) if high > low else rotations >= low
     return np.where(kept == 1, base, kept * base + (1 - kept) * base / settings.number("factor"))
 
 
 def _yarn(
     base: Frequencies, theta: float, settings: ModelConfig, config: ModelConfig
 ) -> tuple[Frequencies, float]:
-    """The same idea, with a ramp over the pairs' indices, and a gain that grows with the stretch."""
+    """Slow the low frequencies along a ramp over the pairs, with a gain that grows with the stretch."""
     original, factor = _stretch(settings, config)
 
-    def pair_that_turns(times: float) -> float:
+    def pair_that_rotates(times: float) -> float:
         return len(base) * math.log(original / (2 * math.pi * times), theta)
 
-    first = pair_that_turns(settings.number("beta_fast", 0) or 32)
-    last = pair_that_turns(settings.number("beta_slow", 0) or 1)
+    first = pair_that_rotates(settings.number("beta_fast", 0) or 32)
+    last = pair_that_rotates(settings.number("beta_slow", 0) or 1)
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(base) - 1)

@@ -31,11 +31,11 @@ Stream = Float[Array, "rows width"]
 
 
 class BlockInputs(NamedTuple):
-    """What a stem works out once for all the blocks."""
+    """A stem works these out once, for all the blocks."""
 
     rotation: Rotation | None = None
     num_live: Int[Array, ""] | None = None
-    """How many rows are not padding, for a tower whose pictures vary in size."""
+    """This many rows are not padding, in a tower whose pictures vary in size."""
 
 
 Stem = Callable[[Patches, Grid], tuple[Stream, BlockInputs]]
@@ -67,12 +67,12 @@ class Tower(nnx.Module):
         stem: Stem,
         blocks: Sequence[Block],
         merger: Merger,
-        taps: Sequence[tuple[int, Merger]] = (),
+        deepstack: Sequence[tuple[int, Merger]] = (),
     ) -> None:
-        """Each of `taps` gives a further level of features, from the output of the block that it names."""
+        """Each of `deepstack` gives a further level of features, from the output of the block it names."""
         self.patching, self.stem, self.blocks = patching, stem, nnx.List(blocks)
-        self.mergers = nnx.List([merger, *(tap for _, tap in taps)])
-        self.sources = (len(blocks) - 1, *(index for index, _ in taps))
+        self.mergers = nnx.List([merger, *(level_merger for _, level_merger in deepstack)])
+        self.sources = (len(blocks) - 1, *(index for index, _ in deepstack))
 
     @property
     def num_levels(self) -> int:
@@ -85,13 +85,13 @@ def unquantized(loader: Loader) -> Loader:
 
 
 def places(count: int, grid: Grid, merge: int) -> Int[Array, "2 patches"]:
-    """The row and the column of each patch."""
+    """Return the row and the column of each patch."""
     token, within = jnp.divmod(jnp.arange(count), merge**2)
     return jnp.stack(jnp.divmod(token, grid[1] // merge)) * merge + jnp.stack(jnp.divmod(within, merge))
 
 
 def centred(patches: Patches) -> Float[Array, "patches values"]:
-    """From -1 to 1."""
+    """Scale pixels to the range from -1 to 1."""
     return patches.astype(jnp.float32) / 127.5 - 1
 
 
@@ -103,7 +103,7 @@ def load_linear(
 
 
 def load_convolution(at: Loader, width: int, *kernel: int) -> Linear:
-    """One whose stride is its size, which is a product with each patch."""
+    """Load a convolution whose stride is its size, which is a matmul with each patch."""
     weight = at.read("weight", width, 3, *kernel).reshape(width, -1)
     return Linear(at, [Matrix(weight, bias=at.read("bias", width))], ("hidden",))
 
@@ -121,7 +121,7 @@ def load_mlp(up: Loader, down: Loader, sizes: tuple[int, int, int], activation: 
 def load_attention(
     at: Loader, inputs: Mapping[str, int], output: str, width: int, heads: int, adjacent_pairs: bool = False
 ) -> tuple[Linear, Linear]:
-    """The projections into and out of attention. `inputs` says how many of q, k and v each matrix holds.
+    """Load the projections into and out of attention. `inputs` says how many of q, k and v each holds.
 
     With `adjacent_pairs` the checkpoint's RoPE pairs neighbouring dimensions, so they are reordered.
     """

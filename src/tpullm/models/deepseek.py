@@ -1,7 +1,5 @@
 """DeepSeek V3 and Kimi K2: latent attention, and experts that are chosen group by group."""
 
-from typing import ClassVar
-
 from tpullm.layers.decoder import Tokenwise
 from tpullm.layers.experts import Experts
 from tpullm.layers.heads import MtpHead
@@ -10,12 +8,12 @@ from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import GroupedRouter, MixtureOfExperts
 from tpullm.layers.rope import Positional, Rope, yarn_sharpening
-from tpullm.models.llama import Defaults, Llama
+from tpullm.models.llama import Llama
 from tpullm.weights.config import ModelConfig
 
 
 class DeepseekV3(Llama):
-    defaults: ClassVar[Defaults] = {
+    defaults = {
         "max_position_embeddings": 4096,
         "q_lora_rank": 1536,
         "n_shared_experts": 1,

@@ -26,12 +26,15 @@ class Gemma3Vision(Gemma3, VisionDecoder):
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         super().__init__(config, loader)
-        own, patching = vision_config(config), Patching.of_gemma3(config)
+        tower_config, patching = vision_config(config), Patching.of_gemma3(config)
         model = vision.unquantized(loader).under("", "model", holding=PROJECTION)
         at = model.under("vision_tower.vision_model", "vision_tower", holding="post_layernorm.weight")
         at.skip("head.")  # SigLIP's summary of a whole picture
         self.tower = load_siglip(
-            own, at, patching, lambda: _Projector(own, at, model, patching, self.hidden_size)
+            tower_config,
+            at,
+            patching,
+            lambda: _Projector(tower_config, at, model, patching, self.hidden_size),
         )
 
     def spec(self, config: ModelConfig, index: int) -> AttentionSpec:
@@ -39,17 +42,17 @@ class Gemma3Vision(Gemma3, VisionDecoder):
 
 
 def load_gemma3(config: ModelConfig, loader: Loader) -> Decoder:
-    sees = "vision_config" in config and not tower_obstacle(config, loader.num_shards)
-    return (Gemma3Vision if sees else Gemma3)(config, loader)
+    has_tower = "vision_config" in config and not tower_obstacle(config, loader.num_shards)
+    return (Gemma3Vision if has_tower else Gemma3)(config, loader)
 
 
 def tower_obstacle(config: ModelConfig, num_shards: int) -> str | None:
-    """Why the tower cannot be built, which need not keep the text model from running."""
+    """Say why the tower cannot be built, which need not keep the text model from running."""
     try:
-        own, _ = vision_config(config), Patching.of_gemma3(config)
+        tower_config, _ = vision_config(config), Patching.of_gemma3(config)
     except CheckpointError as error:
         return str(error)
-    if any(own.integer(key) % num_shards for key in ("num_attention_heads", "intermediate_size")):
+    if any(tower_config.integer(key) % num_shards for key in ("num_attention_heads", "intermediate_size")):
         return f"its tower cannot be split between {num_shards} devices"
     return None
 

@@ -26,35 +26,31 @@ class GPTNeoX(Decoder):
         )
         norm = partial(LayerNorm, size=hidden, eps=config.number("layer_norm_eps", 1e-5))
         linear = partial(Linear.load, bias=config.flag("attention_bias", True))
-        kind = ParallelLayer if config.flag("use_parallel_residual", True) else Layer
+        layer_class = ParallelLayer if config.flag("use_parallel_residual", True) else Layer
 
         def by_head(_: str, tensor: np.ndarray) -> np.ndarray:
             return tensor.reshape(heads, -1, *tensor.shape[1:])
 
         def layer(at: Loader) -> Layer:
-            qkv, own = (
-                Outputs({"query_key_value": 3 * hidden}, ("heads", None), arrange=by_head),
-                at / "attention",
-            )
-            own.skip("bias", "masked_bias")  # the causal mask, which older checkpoints hold
+            qkv = Outputs({"query_key_value": 3 * hidden}, ("heads", None), arrange=by_head)
+            attention_at = at / "attention"
+            attention_at.skip("bias", "masked_bias")  # the causal mask, which older checkpoints hold
             attention = Attention(
                 AttentionSpec(heads, heads, size, size**-0.5),
-                linear(own, qkv, hidden),
-                linear(own, Outputs({"dense": hidden}), hidden, "heads"),
-                own,
+                linear(attention_at, qkv, hidden),
+                linear(attention_at, Outputs({"dense": hidden}), hidden, "heads"),
+                attention_at,
             )
             names = ("dense_h_to_4h", "dense_4h_to_h")
             mlp = MLP.load(at / "mlp", names, hidden, config.integer("intermediate_size"), activation)
-            return kind(
+            return layer_class(
                 Mixer(norm(at / "input_layernorm"), attention, rope),
                 FeedForward(norm(at / "post_attention_layernorm"), mlp),
             )
 
         body = loader.under("gpt_neox", "", holding="final_layer_norm.weight")
-        head, tied = (
-            loader.under("embed_out", "lm_head", holding="weight"),
-            config.flag("tie_word_embeddings", False),
-        )
+        head = loader.under("embed_out", "lm_head", holding="weight")
+        tied = config.flag("tie_word_embeddings", False)
         super().__init__(
             Ends(
                 load_tables(body / "embed_in", head, config.integer("vocab_size"), hidden, tied=tied),

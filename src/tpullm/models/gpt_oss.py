@@ -1,7 +1,6 @@
 """gpt-oss: attention sinks, a window in every other layer, YaRN, and experts with a clamped SwiGLU."""
 
 from dataclasses import replace
-from typing import ClassVar
 
 from tpullm.layers.attention import Attention
 from tpullm.layers.experts import ClampedSwiGLU, Experts
@@ -9,14 +8,14 @@ from tpullm.layers.loader import Loader
 from tpullm.layers.matrices import Matrix, read_mxfp4
 from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.rope import Rope
-from tpullm.models.llama import Defaults, Llama, head_dim, is_local
+from tpullm.models.llama import Llama, head_dim, is_local
 from tpullm.weights.config import ModelConfig
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 
 
 class GptOss(Llama):
-    defaults: ClassVar[Defaults] = {
+    defaults = {
         "head_dim": 64,
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,

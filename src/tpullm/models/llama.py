@@ -24,11 +24,11 @@ Defaults = Mapping[str, object]
 
 class Llama(Decoder):
     defaults: ClassVar[Defaults] = {"max_position_embeddings": 2048}
-    """What transformers assumes for the keys that a config.json leaves out."""
+    """transformers assumes these values for the keys that a config.json leaves out."""
     unused: ClassVar[tuple[str, ...]] = ()
-    """Prefixes of tensors that are no part of the text model."""
+    """Tensors with these prefixes are no part of the text model."""
     bodies: ClassVar[tuple[str, ...]] = ("model", "language_model.model", "model.language_model", "")
-    """Where checkpoints keep the text model, with the usual spelling first."""
+    """Checkpoints keep the text model under one of these, of which the first is usual."""
     heads: ClassVar[tuple[str, ...]] = ("lm_head", "language_model.lm_head")
     head_bias: ClassVar[bool] = False
 
@@ -55,7 +55,7 @@ class Llama(Decoder):
         )
 
     def load_mtp(self, config: ModelConfig, loader: Loader) -> MtpHead | None:
-        """The head in its checkpoints that predicts further tokens, if the family has one."""
+        """Load the family's head that predicts further tokens, if its checkpoints have one."""
         return None
 
     def mtp_head(
@@ -109,7 +109,7 @@ class Llama(Decoder):
         return AttentionSpec(heads, config.integer("num_key_value_heads", heads), size, size**-0.5, window)
 
     def slides(self, config: ModelConfig, index: int) -> bool:
-        """Whether a layer's attention has a sliding window."""
+        """Tell whether a layer's attention has a sliding window."""
         return False
 
 
@@ -118,7 +118,7 @@ def head_dim(config: ModelConfig) -> int:
 
 
 def is_local(config: ModelConfig, index: int, default: bool, kind: str = "sliding_attention") -> bool:
-    """Whether `layer_types` makes a layer `kind` and not full attention. Older configs have no such list."""
+    """Tell whether `layer_types` makes a layer `kind` and not full attention. Older configs lack it."""
     if "layer_types" not in config:
         return default
     types, known = config.texts("layer_types"), ("full_attention", kind)

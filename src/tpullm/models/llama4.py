@@ -11,12 +11,12 @@ from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.norms import WeightlessRMSNorm
 from tpullm.layers.rope import Positional, Rope, TemperatureTuning
-from tpullm.models.llama import Defaults, Llama, has_rope, head_dim, is_local
+from tpullm.models.llama import Llama, has_rope, head_dim, is_local
 from tpullm.weights.config import ModelConfig
 
 
 class Llama4(Llama):
-    defaults: ClassVar[Defaults] = {
+    defaults = {
         "attention_chunk_size": 8192,
         "attn_temperature_tuning": True,
         "head_dim": 128,
@@ -47,13 +47,10 @@ class Llama4(Llama):
         )
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
-        at, hidden, activation = (
-            layer / "feed_forward",
-            config.integer("hidden_size"),
-            self.activation(config),
-        )
-        in_turn = (index + 1) % config.integer("interleave_moe_layer_step", 1) == 0
-        if not (index in config.integers("moe_layers") if "moe_layers" in config else in_turn):
+        at = layer / "feed_forward"
+        hidden, activation = config.integer("hidden_size"), self.activation(config)
+        on_interval = (index + 1) % config.integer("interleave_moe_layer_step", 1) == 0
+        if not (index in config.integers("moe_layers") if "moe_layers" in config else on_interval):
             return GatedMLP(at, hidden, config.integer("intermediate_size_mlp"), activation)
         count, size = config.integer("num_local_experts"), config.integer("intermediate_size")
         return MixtureOfExperts(

@@ -26,14 +26,14 @@ class Llama4Vision(Llama4, VisionDecoder):
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         super().__init__(config, loader)
-        own, patching = vision_config(config), Patching.of_llama4(config)
+        tower_config, patching = vision_config(config), Patching.of_llama4(config)
         model = vision.unquantized(loader).under("", "model", holding="vision_model.class_embedding")
-        at, depth = model / "vision_model", own.integer("num_hidden_layers")
+        at, depth = model / "vision_model", tower_config.integer("num_hidden_layers")
         self.tower = Tower(
             patching,
-            _Stem(own, at, patching),
-            [_block(own, at / "model.layers" / i) for i in range(depth)],
-            _Adapter(own, model, patching, self.hidden_size),
+            _Stem(tower_config, at, patching),
+            [_block(tower_config, at / "model.layers" / i) for i in range(depth)],
+            _Adapter(tower_config, model, patching, self.hidden_size),
         )
 
 
@@ -83,5 +83,5 @@ def _block(config: ModelConfig, at: Loader) -> Block:
 
 
 def _rounded(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """To bfloat16's precision. The compiler is free to drop a pair of casts, but not this."""
+    """Round to bfloat16's precision. The compiler is free to drop a pair of casts, but not this."""
     return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)

@@ -1,19 +1,17 @@
 """Mixtral: Mistral with experts in place of every MLP."""
 
-from typing import ClassVar
-
 from tpullm.layers.decoder import Tokenwise
 from tpullm.layers.experts import Experts
 from tpullm.layers.loader import Loader
 from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.rope import Positional, Rope
-from tpullm.models.llama import Defaults, head_dim
+from tpullm.models.llama import head_dim
 from tpullm.models.mistral import Mistral
 from tpullm.weights.config import ModelConfig
 
 
 class Mixtral(Mistral):
-    defaults: ClassVar[Defaults] = {**Mistral.defaults, "sliding_window": None, "rms_norm_eps": 1e-5}
+    defaults = {**Mistral.defaults, "sliding_window": None, "rms_norm_eps": 1e-5}
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
         at = layer.under("block_sparse_moe", "mlp", holding="gate.weight")

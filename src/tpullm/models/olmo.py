@@ -1,18 +1,16 @@
 """OLMo 2 and 3: norms after each half and not before it, and one norm over all of a token's queries."""
 
-from typing import ClassVar
-
 from tpullm.layers.attention import Attention, stored_kv_heads
 from tpullm.layers.decoder import FeedForward, Layer, Mixer
 from tpullm.layers.loader import Loader
 from tpullm.layers.norms import AllHeadsRMSNorm, NoNorm
 from tpullm.layers.rope import Positional, Rope, for_full_attention, for_sliding_attention, rope_theta
-from tpullm.models.llama import Defaults, Llama, head_dim, is_local
+from tpullm.models.llama import Llama, head_dim, is_local
 from tpullm.weights.config import ModelConfig
 
 
 class Olmo2(Llama):
-    defaults: ClassVar[Defaults] = {**Llama.defaults, "rms_norm_eps": 1e-5}
+    defaults = {**Llama.defaults, "rms_norm_eps": 1e-5}
 
     def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
         first, second = (
@@ -38,7 +36,7 @@ class Olmo2(Llama):
 class Olmo3(Olmo2):
     """Three layers in four have a window, and their RoPE is never scaled."""
 
-    defaults: ClassVar[Defaults] = {**Olmo2.defaults, "sliding_window": 4096}
+    defaults = {**Olmo2.defaults, "sliding_window": 4096}
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
         layer = for_full_attention(config)

@@ -1,7 +1,5 @@
 """Phi-1 and Phi-2, whose attention and MLP share a norm; and Phi-3 and Phi-4, which are Llama fused."""
 
-from typing import ClassVar
-
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer, ParallelLayer, Tokenwise
 from tpullm.layers.embedding import TokenTable
@@ -9,12 +7,12 @@ from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import MLP, GatedMLP
 from tpullm.layers.norms import LayerNorm, NoNorm, Norm
 from tpullm.layers.rope import Positional, Rope
-from tpullm.models.llama import Defaults, Llama, head_dim
+from tpullm.models.llama import Llama, head_dim
 from tpullm.weights.config import ModelConfig
 
 
 class Phi(Llama):
-    defaults: ClassVar[Defaults] = {**Llama.defaults, "hidden_act": "gelu_new"}
+    defaults = {**Llama.defaults, "hidden_act": "gelu_new"}
     head_bias = True
 
     def load_ends(
@@ -42,7 +40,7 @@ class Phi(Llama):
 
 
 class Phi3(Llama):
-    defaults: ClassVar[Defaults] = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+    defaults = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         spec, hidden = self.spec(config, index), config.integer("hidden_size")

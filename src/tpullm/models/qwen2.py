@@ -1,15 +1,13 @@
 """Qwen2 and Qwen2.5: biases on queries, keys and values, and an optional window in the later layers."""
 
-from typing import ClassVar
-
 from tpullm.layers.attention import Attention
 from tpullm.layers.loader import Loader
-from tpullm.models.llama import Defaults, Llama, is_local
+from tpullm.models.llama import Llama, is_local
 from tpullm.weights.config import ModelConfig
 
 
 class Qwen2(Llama):
-    defaults: ClassVar[Defaults] = {"max_position_embeddings": 32768, "sliding_window": 4096}
+    defaults = {"max_position_embeddings": 32768, "sliding_window": 4096}
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config.require("dual_chunk_attention_config")

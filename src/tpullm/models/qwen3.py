@@ -1,16 +1,13 @@
 """Qwen3: Qwen2 with a norm on each head of queries and keys in place of the biases."""
 
-from typing import ClassVar
-
 from tpullm.layers.attention import Attention
 from tpullm.layers.loader import Loader
-from tpullm.models.llama import Defaults
 from tpullm.models.qwen2 import Qwen2
 from tpullm.weights.config import ModelConfig
 
 
 class Qwen3(Qwen2):
-    defaults: ClassVar[Defaults] = {**Qwen2.defaults, "head_dim": 128}
+    defaults = {**Qwen2.defaults, "head_dim": 128}
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         return Attention.load(

@@ -1,31 +1,24 @@
 """Qwen3-MoE: Qwen3 with experts in place of most MLPs."""
 
-from typing import ClassVar
-
 from tpullm.layers.decoder import Tokenwise
 from tpullm.layers.experts import Experts
 from tpullm.layers.loader import Loader
 from tpullm.layers.moe import MixtureOfExperts, Router, Scoring
-from tpullm.models.llama import Defaults
 from tpullm.models.qwen2 import Qwen2
 from tpullm.models.qwen3 import Qwen3
 from tpullm.weights.config import ModelConfig
 
 
 class Qwen3MoE(Qwen3):
-    defaults: ClassVar[Defaults] = {**Qwen2.defaults, "num_key_value_heads": 4}
+    defaults = {**Qwen2.defaults, "num_key_value_heads": 4}
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
-        if index in config.integers("mlp_only_layers") or (index + 1) % config.integer(
-            "decoder_sparse_step", 1
-        ):
+        sparse_step = config.integer("decoder_sparse_step", 1)
+        if index in config.integers("mlp_only_layers") or (index + 1) % sparse_step:
             return super().load_mlp(config, layer, index)
         count = config.integer("num_experts" if "num_experts" in config else "num_local_experts")
-        at, hidden, size = (
-            layer / "mlp",
-            config.integer("hidden_size"),
-            config.integer("moe_intermediate_size"),
-        )
+        at = layer / "mlp"
+        hidden, size = config.integer("hidden_size"), config.integer("moe_intermediate_size")
         scoring: Scoring = "softmax_of_chosen" if config.flag("norm_topk_prob", False) else "softmax"
         return MixtureOfExperts(
             at,

@@ -15,7 +15,7 @@ from tpullm.layers.mlp import ACTIVATIONS
 from tpullm.layers.norms import LayerNorm
 from tpullm.layers.rope import MRope, Positional, Rope
 from tpullm.layers.vision import Block, BlockInputs, Grid, Patches, Stream, Tower
-from tpullm.models.llama import Defaults, head_dim
+from tpullm.models.llama import head_dim
 from tpullm.models.qwen3 import Qwen3
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.vision import Patching, vision_config
@@ -26,7 +26,7 @@ _THETA = 500_000
 
 
 class Qwen3VLText(Qwen3):
-    defaults: ClassVar[Defaults] = {**Qwen3.defaults, "max_position_embeddings": 128_000}
+    defaults = {**Qwen3.defaults, "max_position_embeddings": 128_000}
     bodies = ("model.language_model", "language_model.model", "model")
     unused: ClassVar[tuple[str, ...]] = TOWER_PREFIXES
 
@@ -50,25 +50,25 @@ class Qwen3VL(Qwen3VLText, VisionDecoder):
 
 
 def load_tower(config: ModelConfig, loader: Loader, hidden_size: int) -> Tower:
-    own, patching = vision_config(config), Patching.of_qwen3_vl(config)
-    own.require("out_hidden_size", hidden_size)
+    tower_config, patching = vision_config(config), Patching.of_qwen3_vl(config)
+    tower_config.require("out_hidden_size", hidden_size)
     at = vision.unquantized(loader).under("model.visual", "visual", holding="pos_embed.weight")
-    width, depth = own.integer("hidden_size"), own.integer("depth")
-    tapped = own.integers("deepstack_visual_indexes")
-    if list(tapped) != sorted(set(tapped)) or max(tapped, default=0) >= depth:
+    width, depth = tower_config.integer("hidden_size"), tower_config.integer("depth")
+    deepstack_blocks = tower_config.integers("deepstack_visual_indexes")
+    if list(deepstack_blocks) != sorted(set(deepstack_blocks)) or max(deepstack_blocks, default=0) >= depth:
         raise CheckpointError(
-            f"{own.name('deepstack_visual_indexes')} is {list(tapped)}, and must name some of the "
-            f"tower's {depth} blocks in order"
+            f"{tower_config.name('deepstack_visual_indexes')} is {list(deepstack_blocks)}, and must name "
+            f"some of the tower's {depth} blocks in order"
         )
     joined = width * patching.merge**2
     return Tower(
         patching,
-        _Stem(own, at, patching),
-        [_block(own, at / "blocks" / i) for i in range(depth)],
+        _Stem(tower_config, at, patching),
+        [_block(tower_config, at / "blocks" / i) for i in range(depth)],
         _Merger(at / "merger", width, joined, hidden_size),
         [
             (block, _Merger(at / "deepstack_merger_list" / i, joined, joined, hidden_size))
-            for i, block in enumerate(tapped)
+            for i, block in enumerate(deepstack_blocks)
         ],
     )
 
@@ -90,14 +90,14 @@ class _Stem(nnx.Module):
         return x, BlockInputs(self.rope(places), grid[0] * grid[1])
 
     def _stretched_positions(self, places: Int[Array, "2 patches"], grid: Grid) -> Stream:
-        """The learned square of embeddings, interpolated so that its corners meet the picture's."""
+        """Interpolate the learned square of embeddings, so that its corners meet the picture's."""
         steps = jnp.maximum(grid - 1, 1)[:, None]
         before, rest = jnp.divmod(places * (self.side - 1), steps)
-        taps = jnp.minimum(jnp.stack([before, before + 1]), self.side - 1)
+        neighbours = jnp.minimum(jnp.stack([before, before + 1]), self.side - 1)
         shares = jnp.stack([steps - rest, rest])[..., None] / steps[..., None]
         table = self.positions[...]
         corners = [
-            table[taps[i, 0] * self.side + taps[j, 1]] * (shares[i, 0] * shares[j, 1])
+            table[neighbours[i, 0] * self.side + neighbours[j, 1]] * (shares[i, 0] * shares[j, 1])
             for i in range(2)
             for j in range(2)
         ]

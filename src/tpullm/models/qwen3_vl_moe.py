@@ -1,19 +1,16 @@
 """Qwen3-VL-MoE: Qwen3-VL with Qwen3-MoE's experts."""
 
-from typing import ClassVar
-
 from tpullm.errors import CheckpointError
 from tpullm.layers.decoder import Tokenwise
 from tpullm.layers.experts import Experts
 from tpullm.layers.loader import Loader
-from tpullm.models.llama import Defaults
 from tpullm.models.qwen3_moe import Qwen3MoE
 from tpullm.models.qwen3_vl import Qwen3VL, Qwen3VLText
 from tpullm.weights.config import ModelConfig
 
 
 class Qwen3VLMoEText(Qwen3VLText, Qwen3MoE):
-    defaults: ClassVar[Defaults] = {
+    defaults = {
         "max_position_embeddings": 128_000,
         "num_key_value_heads": 16,
         "num_experts_per_tok": 4,

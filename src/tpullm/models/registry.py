@@ -115,7 +115,7 @@ def build_model(
 
 
 def _family_of(config: ModelConfig) -> Family:
-    """Also refuses what has a family's `model_type`, and is no causal language model."""
+    """Look up the config's family. What has its `model_type` but is no causal language model is refused."""
     architectures = str(config.values.get("architectures")).lower()
     for method in ("eagle3", "dflash"):
         if method in architectures:

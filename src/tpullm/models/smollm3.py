@@ -1,14 +1,12 @@
 """SmolLM3: Llama with no RoPE in every fourth layer."""
 
-from typing import ClassVar
-
 from tpullm.layers.rope import Positional, Rope
-from tpullm.models.llama import Defaults, Llama, has_rope, head_dim, is_local
+from tpullm.models.llama import Llama, has_rope, head_dim, is_local
 from tpullm.weights.config import ModelConfig
 
 
 class SmolLM3(Llama):
-    defaults: ClassVar[Defaults] = {
+    defaults = {
         "max_position_embeddings": 32768,
         "num_key_value_heads": 4,
         "tie_word_embeddings": True,

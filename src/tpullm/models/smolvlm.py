@@ -25,10 +25,13 @@ class SmolVLM(SmolVLMText, VisionDecoder):
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         super().__init__(config, loader)
-        own, patching = vision_config(config), Patching.of_smolvlm(config)
+        tower_config, patching = vision_config(config), Patching.of_smolvlm(config)
         model = vision.unquantized(loader) / "model"
         self.tower = load_siglip(
-            own, model / "vision_model", patching, lambda: _Connector(own, model, patching, self.hidden_size)
+            tower_config,
+            model / "vision_model",
+            patching,
+            lambda: _Connector(tower_config, model, patching, self.hidden_size),
         )
 
 

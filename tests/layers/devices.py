@@ -20,7 +20,7 @@ def mesh_of(devices):
 def loader_of(folder, tensors, devices=1, scheme=None, quantization=None, kernels=XLA):
     stored = StoredTensors(folders.write(folder, {}, tensors))
     scheme = Scheme.of(ModelConfig({"quantization_config": scheme}))
-    return Loader(stored, mesh_of(devices), np.dtype(np.float32), quantization, scheme, kernels=kernels)
+    return Loader(stored, mesh_of(devices), np.dtype(np.float32), quantization, scheme, backend=kernels)
 
 
 def run(layer, loader, x, x_axes=()):

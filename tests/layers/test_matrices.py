@@ -44,11 +44,10 @@ def test_a_name_outranks_a_regex_and_that_a_class_where_the_tensors_are_alike(tm
     parts = formats.int8_channel(MATRIX)[0]
     rounded, plain = (formats.compressed(on, type="int")["config_groups"]["group_0"] for on in (True, False))
     for winner, loser in (("proj", "re:pr"), ("re:pr", "Linear")):
-        for first, second, encoding in ((rounded, plain, "int8"), (plain, rounded, "channel")):
+        for first, second in ((rounded, plain), (plain, rounded)):
             groups = {"a": second | {"targets": [loser]}, "b": first | {"targets": [winner]}}
-            assert (
-                read(tmp_path, formats.compressed() | {"config_groups": groups}, parts).encoding == encoding
-            )
+            matrix = read(tmp_path, formats.compressed() | {"config_groups": groups}, parts)
+            assert (matrix.bits, matrix.int8_activations) == (8, first is rounded)
 
 
 def test_a_gptq_zero_of_0_spoils_neither_itself_nor_its_neighbours(tmp_path):

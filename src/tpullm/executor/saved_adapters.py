@@ -101,7 +101,7 @@ def _check_table(
 
 
 def _same_rows(saved: np.ndarray, table: TokenTable, compiler: Compiler) -> bool:
-    scale = table.rows.form.types[1]
+    scale = table.rows.form.scale_type
     if saved.shape != (table.vocab_size, table.rows.form.in_size) or (scale and scale.ndim > 1):
         return False
     flat = Flat(table)

@@ -15,8 +15,8 @@ from tpullm.base.arguments import config_check
 from tpullm.errors import ConfigError
 from tpullm.executor.finite import are_finite
 from tpullm.executor.placement import lent_sharding, pinned, placed
+from tpullm.layers.backend_user import Module
 from tpullm.layers.copies import Copies, copies_in, gather
-from tpullm.layers.kernel_user import Module
 from tpullm.layers.sharding import TENSOR
 
 Params = dict[str, Any]

@@ -12,6 +12,7 @@ from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
 from tpullm.layers.matrices import Matrix, read_matrix
 from tpullm.layers.mlp import ACTIVATIONS
+from tpullm.weights.weight_map import ExpertStack
 
 Inner = Float[Array, "rows size"]
 
@@ -62,6 +63,12 @@ class Experts(nnx.Module):
         def separate(name: str, out_size: int, in_size: int) -> list[Matrix]:
             return [read_matrix(loader / i / name, out_size, in_size)[None] for i in range(count)]
 
+        loader.record_experts(
+            ExpertStack(
+                f"{loader.prefix}gate_up_proj", names[:2], (count, 2 * size, hidden_size), transposed
+            ),
+            ExpertStack(f"{loader.prefix}down_proj", names[2:], (count, hidden_size, size), transposed),
+        )
         if loader.has("gate_up_proj"):
             both, down = fused("gate_up_proj", 2 * size, hidden_size), fused("down_proj", hidden_size, size)
             return cls.of_stacks(loader, both[:, :size], both[:, size:], down, Gating(activation))

@@ -99,14 +99,7 @@ class Linear(BackendUser, SkipsPadding):
             axes = (*out_axes, in_axis)[: held[0].ndim]
             return loader.place(held, axes, along, held[0].dtype if as_stored else None)
 
-        if hasattr(parts[0], "encoding"):  # SHIM
-            kind = parts[0].encoding  # SHIM
-            bits, int8_activations = (
-                {"float": None}.get(kind, 4 if "4" in kind else 8),
-                kind.startswith("int"),
-            )  # SHIM
-        else:  # SHIM
-            bits, int8_activations = parts[0].bits, parts[0].int8_activations
+        bits, int8_activations = parts[0].bits, parts[0].int8_activations
         self.dtype = loader.dtype
         stored = parts[0].weight.dtype if bits else loader.dtype
         self.weight = loader.place([part.weight for part in parts], (*out_axes, in_axis), along, stored)
@@ -126,7 +119,7 @@ class Linear(BackendUser, SkipsPadding):
             gated=gated,
             in_shards=in_shards,
         )
-        self.use(loader.kernels)
+        self.use(loader.backend)
 
     @classmethod
     def load(

@@ -1,6 +1,5 @@
 """Hands each layer its weights as it is built, already on their devices."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,15 +12,7 @@ from tpullm.kernels.backend import XLA, Backend
 from tpullm.layers.sharding import Axes, UnevenSplit, sharding_for
 from tpullm.weights.schemes import Scheme
 from tpullm.weights.tensors import NoTensors, Tensors
-
-
-class TrackedTensors(Tensors):
-    """Tensors that are told where they went. The model that is built from them has shapes alone."""
-
-    @abstractmethod
-    def placed(
-        self, parts: Sequence[np.ndarray], along: int, dtype: np.dtype, result: jax.ShapeDtypeStruct
-    ) -> None: ...
+from tpullm.weights.weight_map import ExpertStack, RecordingTensors
 
 
 @dataclass(frozen=True)
@@ -37,7 +28,7 @@ class Loader:
     """How the checkpoint's own matrices are quantized."""
     fp8_cache: bool = False
     prefix: str = ""
-    kernels: Backend = XLA
+    backend: Backend = XLA
 
     def __truediv__(self, name: str | int) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.") if name != "" else self
@@ -48,7 +39,7 @@ class Loader:
 
     @property
     def is_abstract(self) -> bool:
-        return isinstance(self.tensors, (NoTensors, TrackedTensors))
+        return isinstance(self.tensors, NoTensors)
 
     def has(self, name: str) -> bool:
         return self.tensors.has(self.prefix + name)
@@ -69,37 +60,43 @@ class Loader:
         """A tensor that every device holds whole."""
         return self.place([self.read(name, *shape)], (None,) * len(shape))
 
-    def scalar(self, value: np.ndarray) -> nnx.Param:
-        sharding = sharding_for(self.mesh, ())
-        if isinstance(self.tensors, TrackedTensors):
-            self.tensors.placed([value], 0, value.dtype, result := jax.ShapeDtypeStruct((), value.dtype))
-            return nnx.Param(result)
-        return nnx.Param(jax.make_array_from_callback((), sharding, lambda _: value))
+    def scalar(self, value: np.ndarray, dtype: np.dtype | None = None) -> nnx.Param:
+        number = np.asarray(value, dtype)
+        array = jax.make_array_from_callback((), sharding_for(self.mesh, ()), lambda _: number)
+        return self._recorded(nnx.Param(array), [value], 0)
 
     def place(
         self, parts: Sequence[np.ndarray], axes: Axes, along: int = 0, dtype: np.dtype | None = None
     ) -> nnx.Param:
         """Join `parts` along an axis and put them on the mesh. A host reads only its own devices' slices."""
         dtype, sharding = self.dtype if dtype is None else dtype, sharding_for(self.mesh, axes)
-        sizes = [part.shape[along] for part in parts]
-        shape = (*parts[0].shape[:along], sum(sizes), *parts[0].shape[along + 1 :])
+        offsets = np.cumsum([0, *(part.shape[along] for part in parts)]).tolist()
+        shape = (*parts[0].shape[:along], offsets[-1], *parts[0].shape[along + 1 :])
         for size, axis, mesh_axis in zip(shape, axes, sharding.spec, strict=True):
             if mesh_axis and size % self.num_shards:
                 raise UnevenSplit(f"the {axis} axis of {self.prefix.rstrip('.')} has size {size}")
-        result = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-        if isinstance(self.tensors, TrackedTensors):
-            self.tensors.placed(parts, along, dtype, result)
         if self.is_abstract:
-            return nnx.Param(result)
+            return nnx.Param(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
 
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:
             assert index is not None
             start, stop, _ = index[along].indices(shape[along])
-            pieces = [
-                part[(*index[:along], slice(max(0, start - at), max(0, stop - at)), *index[along + 1 :])]
-                for part, at in zip(parts, np.cumsum([0, *sizes]), strict=False)
-            ]
+            pieces = []
+            for part, offset in zip(parts, offsets, strict=False):
+                within = slice(max(0, start - offset), max(0, stop - offset))
+                piece = np.asarray(part)[(*index[:along], within, *index[along + 1 :])]
+                pieces.append(piece.astype(dtype, copy=False))
             # Always a copy: a CPU device could otherwise go on reading the checkpoint's file.
-            return np.concatenate([piece.astype(dtype, copy=False) for piece in pieces], along)
+            return np.concatenate(pieces, along)
 
-        return nnx.Param(jax.make_array_from_callback(shape, sharding, shard))
+        return self._recorded(nnx.Param(jax.make_array_from_callback(shape, sharding, shard)), parts, along)
+
+    def record_experts(self, *stacks: ExpertStack) -> None:
+        """Say how these experts can be spelt, so that an update may give them in either form."""
+        if isinstance(self.tensors, RecordingTensors):
+            self.tensors.weight_map.experts[self.prefix] = stacks
+
+    def _recorded(self, param: nnx.Param, parts: Sequence[np.ndarray], along: int) -> nnx.Param:
+        if isinstance(self.tensors, RecordingTensors):
+            self.tensors.record(param, parts, along)
+        return param

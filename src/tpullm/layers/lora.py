@@ -111,7 +111,7 @@ def adapted(module: Module, deltas: Deltas | None, slots: Slots | None) -> Modul
     def corrected(linear: Linear, key: str | None) -> Linear:
         if key not in deltas:
             return linear
-        return linear.corrected(partial(_correction, linear.kernels, deltas[key], slots))
+        return linear.corrected(partial(_correction, linear.backend, deltas[key], slots))
 
     def adapt(node: object) -> object:
         if isinstance(node, Expansion) and node.origin and node.origin.key in deltas:
@@ -123,7 +123,7 @@ def adapted(module: Module, deltas: Deltas | None, slots: Slots | None) -> Modul
             node = copy(node)
             node.rows = corrected(node.rows, HEAD)
             if EMBEDDING in deltas:
-                node.correction = partial(_looked_up, node.rows.kernels, deltas[EMBEDDING], slots)
+                node.correction = partial(_looked_up, node.rows.backend, deltas[EMBEDDING], slots)
         elif isinstance(node, MixtureOfExperts):
             router, *stacks = (site.origin.key for site in _mixture_sites(node))
             node = copy(node)
@@ -173,8 +173,8 @@ def _mixture_sites(mixture: MixtureOfExperts) -> list[Site]:
     ]
 
 
-def _correction(kernels: Backend, delta: Delta, slots: Slots, x: Inputs) -> Product:
-    y = kernels.low_rank(x, delta.down, delta.up.reshape(*delta.up.shape[:2], -1), slots)
+def _correction(backend: Backend, delta: Delta, slots: Slots, x: Inputs) -> Product:
+    y = backend.low_rank(x, delta.down, delta.up.reshape(*delta.up.shape[:2], -1), slots)
     return y.reshape(len(x), *delta.up.shape[2:])
 
 
@@ -182,11 +182,11 @@ def _with_owners(delta: Delta, slots: Slots) -> Adapters:
     return *delta, slots[:, None] == jnp.arange(len(delta.down))
 
 
-def _looked_up(kernels: Backend, delta: Delta, slots: Slots, token_ids: Int[Array, "tokens"]) -> Product:
+def _looked_up(backend: Backend, delta: Delta, slots: Slots, token_ids: Int[Array, "tokens"]) -> Product:
     """A token's column of `down` stands for the product with its one-hot row."""
     count, rank, _ = delta.down.shape
     same = jnp.broadcast_to(jnp.eye(rank, dtype=jnp.float32), (count, rank, rank))
-    return kernels.low_rank(delta.down[slots, :, token_ids], same, delta.up, slots)
+    return backend.low_rank(delta.down[slots, :, token_ids], same, delta.up, slots)
 
 
 @jax.tree_util.register_dataclass
@@ -205,7 +205,7 @@ class _AdaptedExperts:
 
         def added(delta: Delta, x: Inputs) -> Product:
             up = delta.up.reshape(*delta.down.shape[:-1], -1)
-            return experts.down.kernels.low_rank(x, delta.down, up, slots, expert)
+            return experts.down.backend.low_rank(x, delta.down, up, slots, expert)
 
         gate, up = experts.gate(x, expert), experts.up(x, expert)
         if self.gate_up is not None:
@@ -227,4 +227,4 @@ def _run_experts(
 ) -> Float[Array, "rows hidden"]:
     own = jnp.where(jnp.arange(len(rows)) < counts.sum(), slots[tokens], -1)
     rows = jnp.concatenate([rows, own[:, None].astype(jnp.float32)], axis=1)
-    return experts.down.kernels.run_experts(_AdaptedExperts(experts, *deltas), rows, counts, tile)[:, :-1]
+    return experts.down.backend.run_experts(_AdaptedExperts(experts, *deltas), rows, counts, tile)[:, :-1]

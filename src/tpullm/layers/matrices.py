@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Float32, Int32, Shaped, UInt8
 
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.kernels.operands import Encoding
 from tpullm.layers.loader import Loader
 from tpullm.layers.packed import read_integers
 from tpullm.layers.sharding import UnevenSplit
 from tpullm.weights.schemes import Storage
 from tpullm.weights.tensors import hollow
+from tpullm.weights.tracking import Recipe, recipe_of, tracked
 
 _FP8, _INT8, _UINT8 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(np.int8), np.dtype(np.uint8)
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
@@ -32,7 +32,8 @@ class Matrix:
     """Every array starts with the output axes, so whatever moves an output moves its scale and bias too."""
 
     weight: Shaped[np.ndarray, "*out packed_in"]
-    encoding: Encoding = "float"
+    bits: int | None = None
+    """4 or 8, or None if it is not quantized."""
     scale: np.ndarray | None = None
     zero: np.ndarray | None = None
     bias: np.ndarray | None = None
@@ -40,6 +41,7 @@ class Matrix:
     """The input that each column multiplies, unless it is its own. All outputs have the same."""
     scale_copies: int = 1
     """How many times each group's scale and zero come in a row, because devices split the group."""
+    int8_activations: bool = False
 
     def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "Matrix":
         scale, zero, bias = (None if a is None else change(a) for a in (self.scale, self.zero, self.bias))
@@ -86,7 +88,13 @@ def joint_order(loader: Loader, parts: Sequence[Matrix], *, stacked: bool) -> np
     def kind(part: Matrix) -> object:
         if part.scale is None:
             return None
-        return part.encoding, part.weight.dtype, part.scale.shape[part.weight.ndim - 1 :], part.zero is None
+        return (
+            part.bits,
+            part.int8_activations,
+            part.weight.dtype,
+            part.scale.shape[part.weight.ndim - 1 :],
+            part.zero is None,
+        )
 
     kinds, matrices = set(map(kind, parts)), f"the matrices in {loader.prefix[:-1]}"
     if len(kinds) > 1 and None in kinds:
@@ -110,9 +118,7 @@ def read_mxfp4(loader: Loader, name: str, count: int, out_size: int, in_size: in
         raise CheckpointError(f"MXFP4 needs a multiple of 32 inputs, but {loader.prefix}{name} has {in_size}")
     shape = (count, out_size, in_size // _MX_GROUP)
     blocks = loader.read(f"{name}_blocks", *shape, _MX_GROUP // 2, dtype=_UINT8)
-    return Matrix(
-        blocks.reshape(count, out_size, -1), "mxfp4", loader.read(f"{name}_scales", *shape, dtype=_UINT8)
-    )
+    return Matrix(blocks.reshape(count, out_size, -1), 4, loader.read(f"{name}_scales", *shape, dtype=_UINT8))
 
 
 def quantized(matrix: Matrix, loader: Loader, in_shards: int = 1) -> Matrix:
@@ -124,9 +130,7 @@ def quantized(matrix: Matrix, loader: Loader, in_shards: int = 1) -> Matrix:
         is_int = loader.quantization == "int8"
         dtype = _INT8 if is_int else _FP8
         values, scale = _by_rows(matrix, loader, partial(_by_channel, dtype), (in_size, dtype), (1, _FLOAT32))
-        return replace(
-            matrix, weight=values, encoding="int8" if is_int else "channel", scale=scale.reshape(out)
-        )
+        return replace(matrix, weight=values, bits=8, int8_activations=is_int, scale=scale.reshape(out))
     group, held = math.gcd(in_size, _INT4_GROUP), in_size // in_shards
     if in_size % 2:
         raise ConfigError(
@@ -136,7 +140,9 @@ def quantized(matrix: Matrix, loader: Loader, in_shards: int = 1) -> Matrix:
         raise UnevenSplit(f"{loader.prefix[:-1]} has {in_size} inputs, which are packed in pairs")
     kinds = (in_size // 2, _UINT8), (in_size // group, _BFLOAT16)
     values, scale = _by_rows(matrix, loader, partial(_to_int4, group), *kinds)
-    return _regrouped(replace(matrix, weight=values, encoding="int4", scale=scale), group, in_size, held)
+    return _regrouped(
+        replace(matrix, weight=values, bits=4, int8_activations=True, scale=scale), group, in_size, held
+    )
 
 
 def _by_rows(
@@ -146,12 +152,13 @@ def _by_rows(
     *out, in_size = matrix.weight.shape
     if loader.is_abstract:
         return [hollow((*out, width), dtype) for width, dtype in kinds]
-    rows, count = matrix.weight.reshape(-1, in_size), max(1, _WEIGHTS_AT_ONCE // in_size)
+    rows, count = np.asarray(matrix.weight).reshape(-1, in_size), max(1, _WEIGHTS_AT_ONCE // in_size)
     results = [np.empty((len(rows), width), dtype) for width, dtype in kinds]
     for at in range(0, len(rows), count):
         for result, piece in zip(results, convert(rows[at : at + count].astype(np.float32)), strict=True):
             result[at : at + count] = piece
-    return [result.reshape(*out, result.shape[1]) for result in results]
+    names = recipe_of(matrix.weight).names  # which adapters go by
+    return [tracked(result.reshape(*out, result.shape[1]), Recipe(names)) for result in results]
 
 
 def _by_channel(dtype: np.dtype, rows: Rows) -> tuple[Rows, Float32[np.ndarray, "rows 1"]]:
@@ -213,8 +220,8 @@ def _read_8_bits(loader: Loader, storage: Storage, out_size: int, in_size: int, 
     else:
         scale = stored.astype(np.float32).repeat(rows, axis=0)[:out_size]
     if storage.block[1] is None:
-        return Matrix(weight, "int8" if storage.int8_activations else "channel", scale[:, 0])
-    return _regrouped(Matrix(weight, "block", scale), columns, in_size, held)
+        return Matrix(weight, 8, scale[:, 0], int8_activations=storage.int8_activations)
+    return _regrouped(Matrix(weight, 8, scale), columns, in_size, held)
 
 
 def _read_packed(loader: Loader, storage: Storage, out_size: int, in_size: int, held: int) -> Matrix:
@@ -226,19 +233,20 @@ def _read_packed(loader: Loader, storage: Storage, out_size: int, in_size: int, 
     if storage.bits == 4 and held % 2:
         raise UnevenSplit(f"{name} has {in_size} inputs, which are packed in pairs")
     storage = replace(storage, reordered=storage.reordered and group < in_size)
-    encoding: Encoding = "uint4" if storage.bits == 4 else "uint8"
     if loader.is_abstract:
         groups = (out_size, in_size // math.gcd(group, held))
         return Matrix(
             hollow((out_size, in_size * storage.bits // 8), _UINT8),
-            encoding,
+            storage.bits,
             hollow(groups, _FLOAT32),
             hollow(groups, _UINT8) if storage.has_zeros else None,
             order=hollow((in_size,), _INT32) if storage.reordered else None,
             scale_copies=_scale_copies(group, in_size, held),
         )
     codes, scale, zero, order = read_integers(loader, storage, out_size, in_size)
-    matrix = Matrix(codes, encoding, scale.astype(np.float32), zero, order=order)
+    matrix = Matrix(
+        tracked(codes, Recipe((f"{name}.weight",))), storage.bits, scale.astype(np.float32), zero, order=order
+    )
     return _regrouped(matrix, group, in_size, held)
 
 

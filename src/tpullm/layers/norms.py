@@ -25,7 +25,7 @@ class RMSNorm(Norm):
     def __init__(self, loader: Loader, size: int, eps: float, *, from_one: bool = False) -> None:
         """With `from_one`, the stored weight is the gain less one."""
         self.weight, self.eps, self.from_one = loader.param("weight", size), eps, from_one
-        self.use(loader.kernels)
+        self.use(loader.backend)
 
     @property
     def normalization(self) -> Normalization:
@@ -44,7 +44,7 @@ class WeightlessRMSNorm(Norm):
 class LayerNorm(Norm):
     def __init__(self, loader: Loader, size: int, eps: float) -> None:
         self.weight, self.bias, self.eps = loader.param("weight", size), loader.param("bias", size), eps
-        self.use(loader.kernels)
+        self.use(loader.backend)
 
     @property
     def normalization(self) -> Normalization:

@@ -106,7 +106,7 @@ def build_model(
             f"quantization={quantization!r} is for unquantized checkpoints, and this one is already "
             f"quantized with {scheme.method}; leave the option out"
         )
-    loader = Loader(tensors, mesh, dtype, quantization, scheme, fp8_cache, kernels=kernels)
+    loader = Loader(tensors, mesh, dtype, quantization, scheme, fp8_cache, backend=kernels)
     model = family(config, loader)
     if classifier := Classifier.of(config):
         model.ends.score = loader.param("score.weight", classifier.num_labels, model.hidden_size)

@@ -1,149 +1,158 @@
-"""Writes a live model as a tpullm checkpoint, or as a folder that transformers loads."""
+"""Writes a model's tensors as a tpullm checkpoint, or as a folder that transformers loads."""
 
 import json
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-import jax
 import numpy as np
 
-from tpullm.base.files import read_bytes, read_json
-from tpullm.config import EngineConfig, Resume
+from tpullm.base.files import read_bytes
+from tpullm.config import Resume
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.executor.build import ModelSetup
-from tpullm.executor.devices import on_own_mesh
-from tpullm.layers.decoder import Decoder
 from tpullm.training.extra import Extra, read_extra
-from tpullm.training.unloading import unload
-from tpullm.training.unused import UnusedTensors
-from tpullm.weights import staging
+from tpullm.weights import layout, staging
 from tpullm.weights.arrays import write_arrays
 from tpullm.weights.config import overridden
-from tpullm.weights.layout import (
-    EMBEDDING_FILES,
-    GENERATION_FILES,
-    IMAGE_FILES,
-    INDEX,
-    SINGLE,
-    TOKENIZER_FILES,
-    files_among,
-    files_in,
-)
-from tpullm.weights.records import CONTENTS, write_record
+from tpullm.weights.records import CONTENTS, is_save, latest_save, write_record
 from tpullm.weights.saved import SavedWeights, check_save, file_checksum
+from tpullm.weights.tensors import FLOATS, open_weights
+from tpullm.weights.tracking import ReadTensor
+from tpullm.weights.updates import GivenTensors
 
 SHARD_BYTES = 1 << 30
 """Tensors are written, and an Orbax folder is read, about this much at a time."""
 
-_MODEL_FILES = (*GENERATION_FILES, *IMAGE_FILES, *EMBEDDING_FILES)
-Shard = Mapping[str, np.ndarray]
+NamedTensors = Iterable[tuple[str, np.ndarray]]
+Shard = dict[str, np.ndarray]
 
 
-class Saver:
+class UnusedTensors:
+    """A checkpoint's tensors that the model does not run, such as an MTP head's. A save must still hold them.
+
+    They stay on disk, except for those that `update_weights` has replaced.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        self.replaced: dict[str, np.ndarray] = {}
+        self.folders = [folder] if folder else []
+        # A save is removed when its checkpoint is saved over, and the next one holds the same unused tensors.
+        if folder and is_save(folder.name):
+            self.folders.append(folder.parent)
+
+    def read(self, names: Collection[str]) -> Iterator[tuple[str, np.ndarray]]:
+        on_disk = sorted(set(names) - self.replaced.keys())
+        read = self._disk_reader(on_disk) if on_disk else self.replaced.__getitem__
+        for name in names:
+            yield name, self.replaced[name] if name in self.replaced else np.array(read(name))
+
+    def conform(self, given: GivenTensors, names: Collection[str]) -> dict[str, np.ndarray]:
+        """Return a checked copy of each named tensor that is given and that the model has not taken."""
+        spellings = {name: given.find(name) for name in sorted(names)}
+        copies = {}
+        for name, old in self.read([name for name in spellings if spellings[name] in given.untaken]):
+            value = given.take(
+                str(spellings[name]), old.shape, None if old.dtype.name in FLOATS else old.dtype
+            )
+            with np.errstate(over="ignore"):
+                copies[name] = np.array(value, old.dtype, order="C")
+            # Gemma 4's towers store infinite bounds.
+            if not (np.isfinite(copies[name]) | (copies[name] == old)).all():
+                raise CheckpointError(
+                    f"{name!r} holds NaN, an infinity or a number too large for {old.dtype}"
+                )
+        return copies
+
+    def _disk_reader(self, names: list[str]) -> ReadTensor:
+        for folder in self.folders:
+            with suppress(CheckpointError):
+                if (weights := open_weights(latest_save(folder))).names >= set(names):
+                    return weights.read
+        raise CheckpointError(
+            f"{len(names)} tensors that tpullm does not run, such as {names[0]!r}, have to be read from "
+            f"{self.folders[0]}, which no longer has them. Put that folder back, and try again."
+        )
+
+
+class CheckpointWriter:
     def __init__(
-        self,
-        folder: Path | None,
-        tokenizer_folder: Path | None,
-        config: EngineConfig,
-        setup: ModelSetup,
-        names: Collection[str],
-        unused: UnusedTensors,
+        self, folder: Path | None, tokenizer_folder: Path | None, config: Mapping[str, object]
     ) -> None:
-        """`names` are those of the tensors in `folder`. Its small files are read now, as it may not last."""
-        self._blueprint, self._names, self._quantization = setup, names, config.quantization
-        stored = read_json(folder / "config.json") if folder else {"model_type": setup.model_type}
-        values = overridden(stored, config.hf_overrides or {})
-        self._config = _with_dtype({**values, "dtype": None}, setup.dtype.name)
-        self._files = _read_files(folder, tokenizer_folder)
-        self._unused = unused
+        """The small files are read at once, since their folders may not last. `config` is config.json's."""
+        self._config, self._files = config, _read_small_files(folder, tokenizer_folder)
+        self.unused = UnusedTensors(folder)
 
-    @on_own_mesh
-    def save(self, path: str | os.PathLike[str], model: Decoder, resume: Resume, extra: object) -> None:
-        folder, files = staging.local_path(path), self._small_files()
-        encoded = Extra.of(extra)
-        weights: dict[str, dict[str, int]] = {}
-
-        def write(shard: Shard) -> None:
-            name = f"weights-{len(weights)}"
-            weights[name] = write_arrays(save / name, shard)
-
+    def save(
+        self, path: str | os.PathLike[str], tensors: NamedTensors, resume: Resume, extra: object
+    ) -> None:
+        folder, files, encoded = staging.local_path(path), self._small_files(), Extra.of(extra)
         with staging.new_save(folder) as save:
-            self._write(save, files, model, write)
+            _write_files(save, files)
+            weights = {}
+            for number, shard in enumerate(_shards(tensors)):
+                weights[f"weights-{number}"] = write_arrays(save / f"weights-{number}", shard)
             encoded.write(save)
             checksums = {name: file_checksum(data) for name, data in files.items()}
             write_record(save / CONTENTS, {"resume": asdict(resume), "files": checksums, "weights": weights})
             _check_opens(save)
-        self._unused.saved_to(folder)
+        if folder not in self.unused.folders:  # in case the first does not last
+            self.unused.folders.append(folder)
 
-    @on_own_mesh
-    def export(self, path: str | os.PathLike[str], model: Decoder) -> None:
+    def export(self, path: str | os.PathLike[str], tensors: NamedTensors) -> None:
         from safetensors import SafetensorError
         from safetensors.numpy import save_file
 
         folder, files = staging.local_path(path), self._small_files()
-        sizes: list[dict[str, int]] = []
-
-        def write(shard: Shard) -> None:
-            try:
-                save_file(dict(shard), save / str(len(sizes)), {"format": "pt"})
-            except SafetensorError as error:
-                raise OSError(str(error)) from error
-            sizes.append({name: tensor.nbytes for name, tensor in shard.items()})
-
         with staging.new_export(folder) as save:
-            self._write(save, files, model, write)
+            _write_files(save, files)
+            sizes = []
+            for number, shard in enumerate(_shards(tensors)):
+                try:
+                    save_file(shard, save / str(number), {"format": "pt"})
+                except SafetensorError as error:
+                    raise OSError(str(error)) from error
+                sizes.append({name: tensor.nbytes for name, tensor in shard.items()})
             _name_shards(save, sizes)
 
     def _small_files(self) -> dict[str, bytes]:
-        """Also refuses what cannot be saved, before anything is written."""
-        if self._blueprint.is_quantized:
-            cause = f"quantization={self._quantization!r}" if self._quantization else "quantization_config"
-            raise ConfigError(
-                f"a quantized model cannot be saved, and this one has {cause}; save an unquantized engine, "
-                "and pass quantization when you open the result"
-            )
-        if jax.process_count() > 1:
-            raise ConfigError(f"saving works on one host, and this program runs on {jax.process_count()}")
         try:
             return {**self._files, "config.json": json.dumps(self._config, indent=2).encode() + b"\n"}
         except (TypeError, ValueError) as error:
             raise ConfigError(f"hf_overrides cannot be written to config.json: {error}") from None
 
-    def _write(
-        self, save: Path, files: Mapping[str, bytes], model: Decoder, write: Callable[[Shard], None]
-    ) -> None:
-        for name, data in files.items():
-            (save / name).parent.mkdir(exist_ok=True)
-            (save / name).write_bytes(data)
-        shards = _Shards(write)
-        unused = unload(self._blueprint.model, self._names, model, shards.add)
-        read = self._unused.reader(unused)
-        for name in unused:  # the model runs without them, but transformers and draft heads need them
-            shards.add(name, np.array(read(name)))
-        shards.flush()
+
+def saved_config(
+    stored: Mapping[str, object], overrides: Mapping[str, object], dtype: str
+) -> dict[str, object]:
+    """Return config.json as it is saved: with `hf_overrides`, and with the dtype of the engine's weights."""
+    return _with_dtype({**overridden(stored, overrides), "dtype": None}, dtype)
 
 
-class _Shards:
-    def __init__(self, write: Callable[[Shard], None]) -> None:
-        self._write, self._bytes = write, 0
-        self._held: dict[str, np.ndarray] = {}
+def _write_files(save: Path, files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        (save / name).parent.mkdir(exist_ok=True)
+        (save / name).write_bytes(data)
 
-    def add(self, name: str, tensor: np.ndarray) -> None:
-        if self._bytes + tensor.nbytes > SHARD_BYTES:
-            self.flush()
-        self._held[name], self._bytes = tensor, self._bytes + tensor.nbytes
 
-    def flush(self) -> None:
-        if self._held:
-            self._write(self._held)
-        self._held, self._bytes = {}, 0
+def _shards(tensors: NamedTensors) -> Iterator[Shard]:
+    """Group tensors into shards. Each is emptied once it is written, so only one is in memory."""
+    shard: Shard = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard.clear()
+            size = 0
+        shard[name] = tensor
+        size += tensor.nbytes
+    yield shard
+    shard.clear()
 
 
 def _check_opens(save: Path) -> None:
-    """Reads it all back, as the save before it is about to be deleted."""
+    """Read it all back, since the save before it is about to be deleted."""
     try:
         check_save(save)
         SavedWeights(save).check()
@@ -161,11 +170,12 @@ def _with_dtype(values: Mapping[str, object], dtype: str) -> dict[str, object]:
     return {**values, **sections, **{key: dtype for key in ("dtype", "torch_dtype") if key in values}}
 
 
-def _read_files(folder: Path | None, tokenizer_folder: Path | None) -> dict[str, bytes]:
+def _read_small_files(folder: Path | None, tokenizer_folder: Path | None) -> dict[str, bytes]:
     paths: dict[str, Path] = {}
-    for source, patterns in ((tokenizer_folder, TOKENIZER_FILES), (folder, _MODEL_FILES)):
+    model_files = (*layout.GENERATION_FILES, *layout.IMAGE_FILES, *layout.EMBEDDING_FILES)
+    for source, patterns in ((tokenizer_folder, layout.TOKENIZER_FILES), (folder, model_files)):
         if source:
-            paths |= {name: source / name for name in files_among(files_in(source), patterns)}
+            paths |= {name: source / name for name in layout.files_among(layout.files_in(source), patterns)}
     files = {}
     for name, path in paths.items():
         # Whatever the engine needs it has read already, so one that is absent or unreadable is of no use.
@@ -176,10 +186,16 @@ def _read_files(folder: Path | None, tokenizer_folder: Path | None) -> dict[str,
 
 def _name_shards(save: Path, sizes: list[dict[str, int]]) -> None:
     count = len(sizes)
-    names = [SINGLE] if count == 1 else [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+    names = (
+        [layout.SINGLE]
+        if count == 1
+        else [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+    )
     for number, name in enumerate(names):
         (save / str(number)).rename(save / name).chmod((save / "config.json").stat().st_mode)
     if count > 1:
         places = {tensor: name for name, shard in zip(names, sizes, strict=True) for tensor in shard}
         total = sum(sum(shard.values()) for shard in sizes)
-        (save / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}))
+        (save / layout.INDEX).write_text(
+            json.dumps({"metadata": {"total_size": total}, "weight_map": places})
+        )

@@ -4,9 +4,8 @@ import math
 import re
 import zlib
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
@@ -16,16 +15,23 @@ from tpullm.weights.saved import SavedWeights, is_saved
 
 # Buffers that older versions of transformers saved, and that are derived from the config.
 _DERIVED = re.compile(r".*(rotary_emb\.inv_freq|\.attn\.bias|\.attn\.masked_bias)")
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
+FLOATS = ("float16", "bfloat16", "float32", "float64")
 _SPREAD = 32
 """The standard deviation of random 8-bit values."""
 
 
-class Tensors(Protocol):
-    def has(self, name: str) -> bool: ...
+class Tensors:
+    """A source of tensors."""
+
+    names: Collection[str] = ()
+    """Those that are stored. A source that makes its tensors up has none."""
+
+    def has(self, name: str) -> bool:
+        return name in self.names
 
     def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
         """`dtype` is that of quantized values. Without it, the tensor is of any ordinary float type."""
+        raise NotImplementedError
 
     def skip(self, prefix: str) -> None:
         """Leave the tensors whose names start with `prefix` unread on purpose."""
@@ -35,7 +41,7 @@ def open_weights(folder: Path) -> SafetensorsFolder | SavedWeights:
     return SavedWeights(folder) if is_saved(folder) else SafetensorsFolder(folder)
 
 
-class StoredTensors:
+class StoredTensors(Tensors):
     """A checkpoint's tensors. It keeps count of those that have been read."""
 
     def __init__(self, folder: Path) -> None:
@@ -44,9 +50,6 @@ class StoredTensors:
         self._sorted = sorted(self.names)
         self._unread = {name for name in self._weights.names if not _DERIVED.fullmatch(name)}
         self.on_read: Callable[[], object] = lambda: None
-
-    def has(self, name: str) -> bool:
-        return name in self._weights.names
 
     def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
         if not self.has(name):
@@ -57,7 +60,7 @@ class StoredTensors:
             raise CheckpointError(
                 f"{name!r} in {self._folder} has shape {tensor.shape}, but its config.json calls for {shape}"
             )
-        if tensor.dtype.name not in (_FLOATS if dtype is None else [dtype.name]):
+        if tensor.dtype.name not in (FLOATS if dtype is None else [dtype.name]):
             raise CheckpointError(
                 f"{name!r} in {self._folder} is stored as {tensor.dtype}, but its config.json calls for "
                 f"{'unquantized floats' if dtype is None else dtype}; check quantization_config there"
@@ -81,18 +84,12 @@ class StoredTensors:
             self.on_read()
 
 
-class RandomTensors:
+class RandomTensors(Tensors):
     """Seeded weights. Each is cut from one short random sequence, so that an 8B model is ready in seconds."""
 
     def __init__(self, seed: int, dtype: np.dtype) -> None:
         noise = np.random.default_rng(seed % 2**64).standard_normal(1_000_003, np.float32)
         self._noise = (0.02 * noise).astype(dtype)
-
-    def has(self, name: str) -> bool:
-        return False
-
-    def skip(self, prefix: str) -> None:
-        pass
 
     def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
         # Scales bring quantized values to about the size of the other weights.
@@ -108,14 +105,8 @@ class RandomTensors:
         return values + 1 if is_norm else values
 
 
-class NoTensors:
+class NoTensors(Tensors):
     """Shapes alone, for sizing and compiling a model that is never run."""
-
-    def has(self, name: str) -> bool:
-        return False
-
-    def skip(self, prefix: str) -> None:
-        pass
 
     def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
         return hollow(shape, np.dtype(np.float16) if dtype is None else dtype)

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,13 +9,14 @@ from typing import cast
 
 from jax.sharding import Mesh
 
+from tpullm.base.files import read_json
 from tpullm.base.progress import progress
 from tpullm.batch.media import ImageProcessor
 from tpullm.config import EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
 from tpullm.engine.loading.drafts import HeadCheckpoint, draft_costs, draft_limits, draft_options
 from tpullm.engine.loading.live_weights import LiveWeights
 from tpullm.engine.loading.lockstep import Lockstep
-from tpullm.engine.loading.own_module import MODEL_TYPE, FreshTensors, OwnFamily, check_keeps_all
+from tpullm.engine.loading.own_module import MODEL_TYPE, FreshTensors, OwnFamily
 from tpullm.engine.loading.towers import must_drop_tower
 from tpullm.engine.model import LoadedModel
 from tpullm.errors import CheckpointError, ConfigError, RequestError
@@ -30,8 +30,7 @@ from tpullm.params import SamplingParams
 from tpullm.text.grammar.compiler import GrammarCompiler
 from tpullm.text.images import load_image_processor
 from tpullm.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
-from tpullm.training.saving import Saver
-from tpullm.training.unused import UnusedTensors
+from tpullm.training.saving import CheckpointWriter, saved_config
 from tpullm.weights.config import ModelConfig, warn_of_unused
 from tpullm.weights.hub import locate, open_snapshot
 from tpullm.weights.layout import (
@@ -45,6 +44,7 @@ from tpullm.weights.layout import (
 from tpullm.weights.pooling import Classifier, Pooling, may_lack_head
 from tpullm.weights.saved import check_save, is_saved
 from tpullm.weights.tensors import RandomTensors, StoredTensors, open_weights
+from tpullm.weights.weight_map import WeightMap, load_recorded
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -89,8 +89,8 @@ def _load_pair(
     if draft is None:
         return loaded
     if isinstance(draft, HeadCheckpoint):
-        head = draft.load(cast(JaxExecutor, loaded.executor), limits)
-        cast(LiveWeights, loaded.weights).attach_head(head, draft.setup)
+        head, weight_map = draft.load(cast(JaxExecutor, loaded.executor), limits)
+        cast(LiveWeights, loaded.weights).attach_head(head, draft.setup, weight_map)
         return replace(loaded, head=head)
     # Catching up takes a row's tokens and the one sampled after them.
     own = replace(
@@ -167,7 +167,6 @@ class _Checkpoint:
         model_config = ModelConfig.read(folder) if folder else ModelConfig({"model_type": MODEL_TYPE})
         model_config.require("model_type", MODEL_TYPE)
         setup = ModelSetup(model_config, config, _meshes(config)[0], family)
-        check_keeps_all(setup)
         tokenizer_folder = folder if folder and files_among(os.listdir(folder), TOKENIZER_FILES) else None
         if config.tokenizer is not None:
             tokenizer_folder = locate(config.tokenizer, weights=False, files=TOKENIZER_FILES)
@@ -184,10 +183,9 @@ class _Checkpoint:
         vocabulary, defaults = self._vocabulary(generation), _default_params(generation)
         if self.images:
             limits = limits.with_room_to_encode(self.images.max_tokens)
-        model, names = self._weights()
+        model, weight_map = self._weights()
         executor = self.setup.executor(model, limits, vocabulary.num_tokens)
         executor.reset_pool()
-        unused = UnusedTensors(self.folder)
         grammars = None
         if self.tokenizer and vocabulary.eos_token_ids:
             grammars = GrammarCompiler(self.tokenizer, vocabulary.size, vocabulary.eos_token_ids).compile
@@ -201,34 +199,43 @@ class _Checkpoint:
             shape=ModelShape(len(model.layers), model.hidden_size, isinstance(model.ends, PerLayerEnds)),
             images=self.images,
             hooks=executor.hooks,
-            fixed_programs=self.setup.fixed_programs,
-            weights=LiveWeights(executor, self.setup, names, unused),
-            kernels=self.setup.description,
-            saver=Saver(self.folder, self.tokenizer_folder, self.config, self.setup, names, unused),
+            fixed_programs=self.setup.backend.tuning.fixed_shapes,
+            weights=(weights := LiveWeights(executor, self.setup, weight_map, self._writer())),
+            saver=weights.saver,
+            kernels=self.setup.backend.name,
             resume=self.resume,
             instruments=JaxInstruments(),
             pooling=Pooling.read(self.folder, self.tokenizer_folder, self.model_config, model.hidden_size),
             has_head=self.has_head,
         )
 
-    def _weights(self) -> tuple[Decoder, Collection[str]]:
-        """The model, and the names of the stored tensors."""
+    def _weights(self) -> tuple[Decoder, WeightMap]:
+        load, seed = partial(load_recorded, partial(self.setup.model, packed=True)), self.config.seed or 0
         if self.config.load_format == "dummy":
-            noise = RandomTensors(self.config.seed or 0, self.setup.dtype)
-            return self.setup.model(noise, packed=True), ()
+            return load(RandomTensors(seed, self.setup.dtype))
         if self.folder is None:
-            fresh = FreshTensors(self.config.seed or 0)
-            return self.setup.model(fresh, packed=True), fresh.names
+            model, weight_map = load(FreshTensors(seed))
+            if weight_map.dropped:  # it could not be saved, which is better known before training
+                name = weight_map.dropped[0]
+                raise ConfigError(
+                    f"{name!r} is read from the loader, but the Decoder does not hold it as it came"
+                )
+            return model, weight_map
         tensors = StoredTensors(self.folder)
         with progress("Loading", len(tensors.unread), "tensor") as bar:
             tensors.on_read = bar.update
-            model = self.setup.model(tensors, packed=True)
+            model, weight_map = load(tensors)
         if unread := tensors.unread:
             problem = f"{self.folder} has {len(unread)} tensors that its config does not use: {unread[:4]}"
             if not self.config.hf_overrides:
                 raise CheckpointError(problem)
             warnings.warn(f"With these hf_overrides, {problem}", stacklevel=2)
-        return model, tensors.names
+        return model, weight_map
+
+    def _writer(self) -> CheckpointWriter:
+        stored = read_json(self.folder / "config.json") if self.folder else {"model_type": MODEL_TYPE}
+        config = saved_config(stored, self.config.hf_overrides or {}, self.setup.dtype.name)
+        return CheckpointWriter(self.folder, self.tokenizer_folder, config)
 
     def _vocabulary(self, generation: ModelConfig) -> ModelVocabulary:
         size, tokenizer = self.setup.shapes.vocab_size, self.tokenizer

@@ -27,6 +27,7 @@ from tpullm.weights.config import ModelConfig
 from tpullm.weights.hub import locate
 from tpullm.weights.layout import CONFIG_FILES
 from tpullm.weights.tensors import RandomTensors, StoredTensors
+from tpullm.weights.weight_map import WeightMap, load_recorded
 
 _TOKEN_COST_WITH_EXPERTS = 1 / 3
 """Each further token has more experts read."""
@@ -80,12 +81,13 @@ class HeadCheckpoint:
     def on(self, mesh: Mesh) -> "HeadCheckpoint":
         return self if mesh == self.setup.mesh else replace(self, setup=self.setup.on(mesh))
 
-    def load(self, target: JaxExecutor, limits: Limits) -> BlockDrafter | ChainDrafter:
+    def load(self, target: JaxExecutor, limits: Limits) -> tuple[BlockDrafter | ChainDrafter, WeightMap]:
         setup, speculation = self.setup, self.config.speculation
         assert speculation
         stored = StoredTensors(self.folder) if self.folder else None
+        tensors = stored or RandomTensors(self.config.seed or 0, setup.dtype)
         try:
-            head = setup.model(stored or RandomTensors(self.config.seed or 0, setup.dtype), packed=True)
+            head, weight_map = load_recorded(partial(setup.model, packed=True), tensors)
         except CheckpointError as error:
             raise ConfigError(f"the {speculation.method} head cannot be loaded: {error}") from None
         if stored and stored.unread:
@@ -97,7 +99,7 @@ class HeadCheckpoint:
         compiler, count = Compiler(setup.mesh, setup.platform), speculation.num_speculative_tokens
         drafter = kind(cast(DraftHead, head), target, setup.pools(limits), compiler, limits, count)
         drafter.reset_pool()
-        return drafter
+        return drafter, weight_map
 
 
 def draft_costs(target: ModelSetup, draft: ModelSetup | None) -> DraftCosts:

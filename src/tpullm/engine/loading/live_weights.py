@@ -1,10 +1,12 @@
-"""The weights of a running engine, for those who train them."""
+"""The weights of a running engine, for those who train, update or save them."""
 
+import os
 import weakref
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,23 +14,24 @@ from jaxtyping import Float32
 
 from tpullm.base.arguments import config_check
 from tpullm.batch.adapters import Adapter
+from tpullm.config import Resume
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.head_drafter import BlockDrafter, ChainDrafter
 from tpullm.executor.weights import Params, ParamTree, types_of
+from tpullm.layers.backend_user import with_backend
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.heads import DraftHead, MtpHead
-from tpullm.layers.kernel_user import with_kernels
-from tpullm.training.given import GivenTensors, is_by_name
-from tpullm.training.named import names_read_by, reloaded
-from tpullm.training.unused import UnusedTensors
+from tpullm.training.saving import CheckpointWriter
+from tpullm.weights.updates import GivenTensors, updated
+from tpullm.weights.weight_map import WeightMap
 
 
 @dataclass(frozen=True)
-class Update:
-    """New weights that have been checked, and are ready to be installed."""
+class CheckedWeights:
+    """New weights that are ready to be installed."""
 
     params: Params
     packed: Decoder
@@ -36,28 +39,37 @@ class Update:
     unused: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
+class _LoadedHead(NamedTuple):
+    drafter: BlockDrafter | ChainDrafter
+    setup: ModelSetup
+    weight_map: WeightMap
+
+
 class LiveWeights:
     """The executor holds the only lasting copy. If that is packed, `params` are unpacked on request."""
 
     def __init__(
-        self, executor: JaxExecutor, setup: ModelSetup, names: Collection[str], unused: UnusedTensors
+        self, executor: JaxExecutor, setup: ModelSetup, weight_map: WeightMap, writer: CheckpointWriter
     ) -> None:
-        """`names` are those of the checkpoint's tensors."""
-        self._names, self._unused = names, unused
-        self._executor, self._blueprint, self._kernels = executor, setup, setup.kernels
-        self._mtp: _MtpWeights | None = None
+        self._executor, self._setup, self._map, self._writer = executor, setup, weight_map, writer
+        self._mtp: _LoadedHead | None = None
         self._lent: list[weakref.ref] = []
         """The arrays of the latest `params`. While the user holds them all, they serve again."""
 
-    def attach_head(self, drafter: BlockDrafter | ChainDrafter, setup: ModelSetup) -> None:
+    def attach_head(
+        self, drafter: BlockDrafter | ChainDrafter, setup: ModelSetup, weight_map: WeightMap
+    ) -> None:
         """An MTP head's tensors are in the model's checkpoint, so an update by name reaches them too."""
         if isinstance(drafter.head, MtpHead):
-            self._mtp = _MtpWeights(drafter, setup, self._names)
+            self._mtp = _LoadedHead(drafter, setup, weight_map)
+
+    module = None
 
     @property
-    @on_own_mesh
-    def module(self) -> Decoder:
-        return self._tree.model(self.params)
+    def saver(self):
+        from types import SimpleNamespace
+
+        return SimpleNamespace(save=lambda p, _, r, e: self.save(p, r, e), export=lambda p, _: self.export(p))
 
     @property
     def params(self) -> Params:
@@ -65,7 +77,7 @@ class LiveWeights:
         if leaves and not any(leaf is None or leaf.is_deleted() for leaf in leaves):
             return jax.tree.unflatten(jax.tree.structure(self._tree.types), leaves)
         with jax.core.eval_context():  # the caller may be a function that is being traced
-            params = self._unpacked()
+            params = self._unpacked_params()
         self._lend(params)
         return params
 
@@ -77,26 +89,27 @@ class LiveWeights:
     def model(self) -> object:
         from tpullm.training.model import Model
 
-        return Model(self._shapes, self._blueprint.mesh, self._blueprint.backend)
+        return Model(self._shapes, self._setup.mesh, self._setup.backend.attention)
 
     @on_own_mesh
-    def conform(self, params: Any) -> Update:
-        if is_by_name(params):
+    def conform(self, params: object) -> CheckedWeights:
+        if isinstance(params, Mapping) and any("." in str(key) for key in params):
             try:
-                return self._by_name(GivenTensors(params, self._names))
+                return self._conform_by_name(GivenTensors(params, self._map.stored))
             except CheckpointError as error:
                 raise ConfigError(f"update_weights cannot use these tensors: {error}") from None
         if isinstance(params, Mapping) and "tower" in self._tree.types.keys() - params.keys():
             params = {**params, "tower": self.params["tower"]}  # training on text leaves it as it is
-        return Update(*self._conformed(params))
+        conformed = self._tree.conform(params)
+        return CheckedWeights(conformed, with_backend(self._tree.as_loaded(conformed), self._setup.backend))
 
-    def install(self, update: Update) -> None:
+    def install(self, weights: CheckedWeights) -> None:
         self._lent = []
-        self._executor.set_model(update.packed)
-        if self._mtp and update.head is not None:
-            self._mtp.drafter.set_head(update.head)
-        self._unused.install(update.unused)
-        self._lend(update.params)
+        self._executor.set_model(weights.packed)
+        if self._mtp and weights.head is not None:
+            self._mtp.drafter.set_head(weights.head)
+        self._writer.unused.replaced.update(weights.unused)
+        self._lend(weights.params)
 
     @on_own_mesh
     def read_adapter(self, source: object) -> Adapter:
@@ -104,54 +117,60 @@ class LiveWeights:
         return self._executor.adapters.read(source, self._executor.model)
 
     @on_own_mesh
-    def _unpacked(self) -> Params:
-        return self._tree.params(with_kernels(self._executor.model, self._kernels.differentiable))
+    def save(self, path: str | os.PathLike[str], resume: Resume, extra: object) -> None:
+        self._writer.save(path, self._tensors(), resume, extra)
 
-    def _conformed(self, params: object) -> tuple[Params, Decoder]:
-        """Return the params as they are lent, and the model that the executor runs."""
-        conformed = self._tree.conform(params)
-        return conformed, with_kernels(self._tree.as_loaded(conformed), self._kernels)
+    @on_own_mesh
+    def export(self, path: str | os.PathLike[str]) -> None:
+        self._writer.export(path, self._tensors())
 
-    def _by_name(self, given: GivenTensors) -> Update:
-        quantized = self._blueprint.is_quantized
-        old = self._shapes if quantized else self.module
-        model, used = reloaded(self._blueprint.model, old, given, quantized)
-        unused = self._unused.conform(given, [name for name in self._names if name not in used])
-        drafting = self._mtp.names if self._mtp else set()
-        if unknown := given.untaken - set(map(given.find, drafting)):
-            config_check.names("update_weights", sorted(unknown), sorted({*self._names, *used}), {})
-        head = self._mtp.conform(given) if self._mtp else None
-        return Update(*self._conformed(self._tree.params(model)), head, unused)
+    def _tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Return all that a save holds, one tensor at a time, or refuse before anything is written."""
+        if self._setup.is_quantized:
+            raise ConfigError(
+                "a quantized model cannot be saved, and this one has quantization= or a quantization_config; "
+                "save an unquantized engine, and pass quantization when you open the result"
+            )
+        if jax.process_count() > 1:
+            raise ConfigError(f"saving works on one host, and this program runs on {jax.process_count()}")
+        # The model runs without the unused ones, but transformers and draft heads need them.
+        unused = self._writer.unused.read(self._map.unused)
+        return chain(self._map.export(self._tree.model(self.params)), unused)
+
+    def _conform_by_name(self, given: GivenTensors) -> CheckedWeights:
+        # A model that is built anew needs none of its old values, so they are not unpacked.
+        old = self._tree.model(self.params) if self._map.is_replayable else self._shapes
+        model = updated(old, self._map, given, self._setup.model)
+        unused = self._writer.unused.conform(given, set(self._map.stored) - self._map.shapes.keys())
+        head = self._mtp and _updated_head(self._mtp, given)
+        config_check.names(
+            "update_weights", sorted(given.untaken), sorted({*self._map.stored, *self._map.shapes}), {}
+        )
+        weights = self.conform(self.params if model is None else self._tree.params(model))
+        return replace(weights, head=head, unused=unused)
+
+    @on_own_mesh
+    def _unpacked_params(self) -> Params:
+        return self._tree.params(with_backend(self._executor.model, self._setup.backend.differentiable))
 
     def _lend(self, params: Params) -> None:
         # Making params may take every host, so whether they are made must not depend on one's garbage.
-        if not self._blueprint.mesh.is_multi_process:
+        if not self._setup.mesh.is_multi_process:
             self._lent = [weakref.ref(leaf) for leaf in jax.tree.leaves(params)]
 
     @cached_property
     def _shapes(self) -> Decoder:
-        return with_kernels(types_of(self._executor.model), self._kernels.differentiable)
+        return with_backend(types_of(self._executor.model), self._setup.backend.differentiable)
 
     @cached_property
     def _tree(self) -> ParamTree[Decoder]:
         return ParamTree(self._shapes)
 
 
-class _MtpWeights:
-    """The weights of the MTP head that an engine drafts with."""
-
-    def __init__(
-        self, drafter: BlockDrafter | ChainDrafter, setup: ModelSetup, stored: Collection[str]
-    ) -> None:
-        self.drafter, self._blueprint = drafter, setup
-        self.names = names_read_by(setup.model, stored)
-
-    def conform(self, given: GivenTensors) -> DraftHead | None:
-        """Return the new head, packed, if any of its tensors is given."""
-        if not any(map(given.find, self.names)):
-            return None
-        setup = self._blueprint
-        old = with_kernels(self.drafter.head, setup.kernels.differentiable)
-        new, _ = reloaded(setup.model, old, given, setup.is_quantized)
-        tree = ParamTree(old)
-        return with_kernels(tree.as_loaded(tree.conform(tree.params(new))), setup.kernels)
+def _updated_head(mtp: _LoadedHead, given: GivenTensors) -> DraftHead | None:
+    """Return the new head, packed, if any of its tensors is given."""
+    old = with_backend(mtp.drafter.head, mtp.setup.backend.differentiable)
+    if (new := updated(old, mtp.weight_map, given, mtp.setup.model)) is None:
+        return None
+    tree = ParamTree(old)
+    return with_backend(tree.as_loaded(tree.conform(tree.params(new))), mtp.setup.backend)

@@ -1,6 +1,6 @@
 """For `Engine.from_module`: fresh weights, and a family that has no config."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -12,11 +12,11 @@ from jax.sharding import NamedSharding
 from tpullm.base.arguments import config_check
 from tpullm.config import EngineConfig
 from tpullm.errors import ConfigError
-from tpullm.executor.build import ModelSetup
 from tpullm.layers.decoder import Decoder, VisionDecoder
-from tpullm.layers.loader import Loader, TrackedTensors
+from tpullm.layers.loader import Loader
 from tpullm.weights.config import ModelConfig
-from tpullm.weights.tensors import NoTensors
+from tpullm.weights.tensors import Tensors
+from tpullm.weights.weight_map import RecordingTensors, dotted
 
 MODEL_TYPE = "Engine.from_module"
 """What the config.json of its saves says."""
@@ -25,27 +25,21 @@ _FOR_CHECKPOINTS = ("revision", "hf_overrides", "load_format", "mm_processor_kwa
 _SPREAD = 0.02
 
 
-class FreshTensors:
+class FreshTensors(Tensors):
     """Weights to train from. Each depends on the seed and its own name alone."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed % 2**64
-        self.names: set[str] = set()
+        self._read: set[str] = set()
         self.initialized: dict[str, np.ndarray] = {}
         """Those that a plain Flax module gave values itself."""
 
-    def has(self, name: str) -> bool:
-        return False
-
-    def skip(self, prefix: str) -> None:
-        pass
-
     def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
-        if name in self.names:
+        if name in self._read:
             raise ConfigError(
                 f"two weights are named {name!r}; give each part a loader of its own, as loader / 'name'"
             )
-        self.names.add(name)
+        self._read.add(name)
         if name in self.initialized:
             return self.initialized.pop(name)
         if len(shape) < 2:  # a norm's gain, or a bias
@@ -57,7 +51,7 @@ class FreshTensors:
 
 @dataclass(frozen=True)
 class OwnFamily:
-    """A model is built more than once: for its shapes, for the devices and kernels, and to be saved."""
+    """A model is built more than once: for its shapes, and for each replica's devices."""
 
     build: Callable[[Loader], object]
 
@@ -86,55 +80,28 @@ class OwnFamily:
         if not model.layers:
             raise ConfigError("from_module needs a Decoder with a layer or more")
         config_check.integer("the Decoder's max_length", model.max_length, 2, 2**31 - 1)
-        for path, held in jax.tree.leaves_with_path(model, lambda node: isinstance(node, nnx.Variable)):
-            _adopt(loader, jax.tree_util.keystr(path, simple=True, separator="."), held)
+        for path, node in jax.tree.leaves_with_path(model, lambda node: isinstance(node, nnx.Variable)):
+            _adopt(loader, dotted(path), node)
         return model
 
 
-def check_keeps_all(setup: ModelSetup) -> None:
-    """A weight that is read and then dropped could not be saved, which is better known before training."""
-    if not setup.is_quantized:
-        kept = set(map(id, jax.tree.leaves(setup.model(placements := _Placements()))))
-        if dropped := [name for name, result in placements.results if id(result) not in kept]:
-            raise ConfigError(
-                f"{dropped[0]!r} is read from the loader, but the Decoder does not hold it as it came"
-            )
-
-
-class _Placements(NoTensors, TrackedTensors):
-    def __init__(self) -> None:
-        self._last_read = ""
-        self.results: list[tuple[str, jax.ShapeDtypeStruct]] = []
-
-    def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
-        self._last_read = name
-        return super().read(name, shape, dtype)
-
-    def placed(
-        self, parts: Sequence[np.ndarray], along: int, dtype: np.dtype, result: jax.ShapeDtypeStruct
-    ) -> None:
-        self.results.append((self._last_read, result))
-
-
-def _adopt(loader: Loader, name: str, held: object) -> None:
-    """Puts a plain Flax parameter through the loader, so that it is on every device and is saved."""
-    if not isinstance(held, nnx.Param):
+def _adopt(loader: Loader, name: str, param: object) -> None:
+    """Put a plain Flax parameter through the loader, so that it is on every device and is saved."""
+    if not isinstance(param, nnx.Param):
         raise ConfigError(
-            f"{name} is a {type(held).__name__}, and a model may hold arrays only in an nnx.Param"
+            f"{name} is a {type(param).__name__}, and a model may hold arrays only in an nnx.Param"
         )
-    value = held.get_value()
+    value = param.get_value()
     if value is None or isinstance(value, jax.ShapeDtypeStruct):
         return
     if isinstance(value, jax.Array) and isinstance(value.sharding, NamedSharding):
         return
     if not jnp.issubdtype(dtype := jnp.result_type(value), jnp.floating):
         raise ConfigError(f"{name} holds {dtype}, and a parameter must hold floats")
-    if isinstance(loader.tensors, FreshTensors):
-        loader.tensors.initialized[name] = np.asarray(value)
+    if isinstance(loader.tensors, RecordingTensors) and isinstance(loader.tensors.source, FreshTensors):
+        loader.tensors.source.initialized[name] = np.asarray(value)
     tensor = loader.read(name, *np.shape(value))
-    placed = (
-        loader.place([tensor], (None,) * tensor.ndim, 0, dtype)
-        if tensor.ndim
-        else loader.scalar(tensor.astype(dtype))
-    )
-    held.set_value(placed.get_value())
+    if tensor.ndim:
+        param.set_value(loader.place([tensor], (None,) * tensor.ndim, 0, dtype).get_value())
+    else:
+        param.set_value(loader.scalar(tensor, dtype).get_value())

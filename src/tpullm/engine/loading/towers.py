@@ -4,7 +4,6 @@ import warnings
 from pathlib import Path
 
 from tpullm.executor.build import ModelSetup
-from tpullm.kernels.contract import serves
 from tpullm.models.gemma3 import Gemma3
 from tpullm.models.gemma3_vision import PROJECTION, Gemma3Vision, tower_obstacle
 from tpullm.models.qwen3_5 import Qwen35Vision
@@ -22,8 +21,10 @@ def must_drop_tower(model_config: ModelConfig, setup: ModelSetup, weights: Path 
         return False
     if type(shapes) is Gemma3:
         reason = tower_obstacle(model_config, setup.mesh.size)
-    elif type(shapes) is Gemma3Vision and not serves(setup.backend, "bidirectional"):
-        reason = f"{type(setup.backend).__name__} does not list 'bidirectional' among its extensions"
+    elif type(shapes) is Gemma3Vision and not setup.backend.serves("bidirectional"):
+        reason = (
+            f"{type(setup.backend.attention).__name__} does not list 'bidirectional' among its extensions"
+        )
     elif weights and not any(_TOWER_TENSORS[type(shapes)] in name for name in open_weights(weights).names):
         reason = "the checkpoint has no tower"
     else:

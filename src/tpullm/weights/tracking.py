@@ -1,0 +1,106 @@
+"""Arrays that remember how they were made from a checkpoint's tensors.
+
+A layer reshapes, transposes, slices and joins tensors with plain NumPy. Each such call on a `TrackedArray`
+extends its `Recipe`, so the same calls can be made again on other values, and no layer describes them twice.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partialmethod
+from typing import Any
+
+import numpy as np
+
+ReadTensor = Callable[[str], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How an array is made from stored tensors. It holds none of their values."""
+
+    names: tuple[str, ...] = ()
+    replay: Callable[[ReadTensor], np.ndarray] | None = None
+    """None if a step was not recorded, as quantizing is not."""
+
+
+def recipe_of(array: object) -> Recipe:
+    return array.recipe if isinstance(array, TrackedArray) else Recipe()
+
+
+def tracked(array: np.ndarray, recipe: Recipe) -> np.ndarray:
+    view = array.view(TrackedArray)
+    view.recipe = recipe
+    if recipe.replay:  # a change in place would not be in the recipe
+        view.flags.writeable = False
+    return view
+
+
+def _replace(value: Any, kind: type, change: Callable[[Any], object]) -> Any:
+    """Change each instance of `kind` in a call's nested arguments."""
+    if type(value) in (list, tuple):
+        return type(value)(_replace(item, kind, change) for item in value)
+    if isinstance(value, dict):
+        return {key: _replace(item, kind, change) for key, item in value.items()}
+    return change(value) if isinstance(value, kind) else value
+
+
+def _call(function: Callable, args: tuple, kwargs: Mapping[str, object]) -> Any:
+    """Call a NumPy function on plain arrays, and give its result a recipe that makes the same call."""
+    inputs: list[Recipe] = []
+
+    def untrack(array: TrackedArray) -> np.ndarray:
+        inputs.append(array.recipe)
+        return np.asarray(array)
+
+    plain_args, plain_kwargs = _replace((args, kwargs), TrackedArray, untrack)
+    result = function(*plain_args, **plain_kwargs)
+    template = _replace((args, kwargs), TrackedArray, recipe_of)
+
+    def replay(read: ReadTensor) -> Any:
+        new_args, new_kwargs = _replace(template, Recipe, lambda recipe: recipe.replay(read))
+        return function(*new_args, **new_kwargs)
+
+    def track(output: object, make: Callable[[ReadTensor], np.ndarray]) -> object:
+        if not isinstance(output, np.ndarray):
+            return output
+        names = dict.fromkeys(name for recipe in inputs for name in recipe.names)
+        is_repeatable = all(recipe.replay for recipe in inputs) and kwargs.get("out") is None
+        return tracked(output, Recipe(tuple(names), make if is_repeatable else None))
+
+    if type(result) in (list, tuple):  # as from np.split
+        return type(result)(track(x, lambda read, i=i: replay(read)[i]) for i, x in enumerate(result))  # type: ignore[misc]
+    return track(result, replay)
+
+
+class TrackedArray(np.ndarray):
+    recipe: Recipe
+
+    def __array_finalize__(self, parent: np.ndarray | None) -> None:
+        """An array that is made in some way not listed below keeps only its tensors' names."""
+        self.recipe = Recipe(recipe_of(parent).names)
+
+    def __array_function__(self, function: Callable, types: object, args: Any, kwargs: Any) -> Any:
+        return _call(function, args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return _call(getattr(ufunc, method), args, kwargs)
+
+    def _method(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        return _call(getattr(np.ndarray, name), (self, *args), kwargs)
+
+    __getitem__: Any = partialmethod(_method, "__getitem__")
+    copy: Any = partialmethod(_method, "copy")
+    flatten: Any = partialmethod(_method, "flatten")
+    ravel: Any = partialmethod(_method, "ravel")
+    repeat: Any = partialmethod(_method, "repeat")
+    reshape: Any = partialmethod(_method, "reshape")
+    squeeze: Any = partialmethod(_method, "squeeze")
+    swapaxes: Any = partialmethod(_method, "swapaxes")
+    take: Any = partialmethod(_method, "take")
+    transpose: Any = partialmethod(_method, "transpose")
+    T: Any = property(lambda self: self.transpose())
+
+    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        result = self._method("astype", dtype, *args, **kwargs)
+        # Widening changes no value, so saving has no step to undo.
+        return tracked(result, self.recipe) if result.dtype in (np.float32, np.float64) else result

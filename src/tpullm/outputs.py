@@ -11,8 +11,7 @@ from jaxtyping import Float32, Shaped
 
 from tpullm.base.display import Displayed
 from tpullm.base.display.blocks import block_runs
-from tpullm.base.display.parts import Cells, Owner, Panel, clipped, counted, table
-from tpullm.base.display.passages import passages, spelt_ids
+from tpullm.base.display.parts import Cells, Owner, Panel, Token, clipped, counted, passages, spelt_ids, table
 from tpullm.batch.choices import Choices
 from tpullm.batch.plan import Event, StepPlan
 from tpullm.batch.sites import layer_and_kind
@@ -245,7 +244,7 @@ class CompletionOutput(_Output):
         return self.finish.error if self.finish else None
 
     def _panel(self) -> Panel:
-        parts = passages("", self.text, self.token_ids, self.logprobs)
+        parts = passages("", self.text, self.token_ids, _scored(self.token_ids, self.logprobs))
         return Panel(f"Output {self.index}", _sample_facts(self), parts)
 
 
@@ -307,10 +306,11 @@ class RequestOutput(_Output):
             facts.append(counted(self.metrics.num_preemptions, "preemption"))
         if len(self.outputs) > _SAMPLES_SHOWN:
             facts.append(f"the first {_SAMPLES_SHOWN} of {len(self.outputs):,} samples")
-        parts = passages("Prompt", self.prompt, ids, self.prompt_logprobs, self.first_token)
+        parts = passages("Prompt", self.prompt, ids, _scored(ids, self.prompt_logprobs, self.first_token))
         for sample in self.outputs[:_SAMPLES_SHOWN]:
             caption = f"Output {sample.index} ({', '.join(_sample_facts(sample))})"
-            parts += passages(caption, sample.text, sample.token_ids, sample.logprobs)
+            scored = _scored(sample.token_ids, sample.logprobs)
+            parts += passages(caption, sample.text, sample.token_ids, scored)
         return Panel(f"Request {Owner(self.request_id)}", facts, parts)
 
 
@@ -344,6 +344,23 @@ class StepResult(Displayed):
         events = table("Events", ("request", "event", "reason", "blocks"), self.events, event_cells)
         outputs = table("Outputs", ("request", "tokens", "so far", "finish"), samples, sample_cells)
         return Panel(f"Step {self.number:,}", plan.facts, [*plan.parts, *events, *outputs])
+
+
+def _scored(
+    token_ids: Sequence[int], logprobs: Sequence[Logprobs | None] | None, first_token: str | None = None
+) -> list[Token]:
+    """Pair each token with its logprob for a display. Return no tokens if none has one."""
+    if not logprobs or not any(logprobs):
+        return []
+    tokens = [Token(f"[{token_id}]") for token_id in token_ids]
+    if first_token:
+        tokens[0] = Token(first_token)
+    for position, (token_id, entry) in enumerate(zip(token_ids, logprobs, strict=False)):
+        if entry:
+            score = entry[token_id]
+            text = clipped(score.decoded_token or f"[{token_id}]", 40)
+            tokens[position] = Token(text, score.logprob, score.rank)
+    return tokens
 
 
 def _sample_facts(sample: CompletionOutput) -> list[str]:

@@ -5,6 +5,7 @@ import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import FrozenInstanceError, dataclass, field, fields
+from functools import partial
 from typing import Literal, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
@@ -16,15 +17,9 @@ from tpullm.errors import RequestError
 
 MAX_SAMPLES = 16_384
 
-REWEIGHING = {
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "logit_bias",
-    "steering",
-    "edit",
-}
-REWEIGHING |= {"logits_processors", "logits_transform"}
+_PENALTIES = {"presence_penalty", "frequency_penalty", "repetition_penalty"}
+REWEIGHING = _PENALTIES | {"logit_bias", "logits_processors", "logits_transform", "steering", "edit"}
+"""The fields that change the odds among the tokens that are permitted."""
 
 LogitsProcessor = Callable[[list[int], Float[np.ndarray, "vocab"]], Float[np.ndarray, "vocab"]]
 GrammarKind = Literal["json", "json_object", "regex", "choice", "grammar", "structural_tag"]
@@ -64,10 +59,12 @@ class StructuredOutputsParams:
     def __post_init__(self) -> None:
         if self.json_object is not None:
             object.__setattr__(self, "json_object", check.flag("json_object", self.json_object) or None)
-        given = [f.name for f in fields(self) if getattr(self, f.name) is not None]
-        if len(given) != 1:
+        chosen = [f.name for f in fields(self) if getattr(self, f.name) is not None]
+        if len(chosen) != 1:
             names = ", ".join(f.name for f in fields(self))
-            raise RequestError(f"StructuredOutputsParams takes exactly one of {names}; got {given or 'none'}")
+            raise RequestError(
+                f"StructuredOutputsParams takes exactly one of {names}; got {chosen or 'none'}"
+            )
         if self.json is not None:
             object.__setattr__(self, "json", _schema_text(self.json))
         elif isinstance(self.structural_tag, Mapping):
@@ -77,12 +74,12 @@ class StructuredOutputsParams:
             if not choice or not all(isinstance(item, str) for item in choice):
                 raise check.refuse("choice", self.choice, "a list of at least one string")
             object.__setattr__(self, "choice", choice)
-        elif not self.json_object and not isinstance(getattr(self, given[0]), str):
-            raise check.refuse(given[0], getattr(self, given[0]), "a string")
+        elif not self.json_object and not isinstance(getattr(self, chosen[0]), str):
+            raise check.refuse(chosen[0], getattr(self, chosen[0]), "a string")
 
     @property
     def source(self) -> tuple[GrammarKind, str]:
-        """The field that is set, and its value as text."""
+        """The name of the field that is set, and its value as text."""
         if isinstance(self.json, str):
             return "json", self.json
         if isinstance(self.structural_tag, str):
@@ -147,10 +144,10 @@ class SamplingParams:
     record_choices: bool = False
 
     def __post_init__(self) -> None:
-        for name, clean in _FIELDS.items():
+        for name, validate in _VALIDATORS.items():
             value = getattr(self, name)
             if value is not None or name not in _OPTIONAL:
-                object.__setattr__(self, name, clean(name, value))
+                object.__setattr__(self, name, validate(name, value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(
                 f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})"
@@ -163,7 +160,6 @@ class SamplingParams:
             raise RequestError(
                 "ignore_eos cannot be used with structured_outputs: the grammar decides where the text ends"
             )
-
         if self.record_choices and (reweighing := self.changed().keys() & REWEIGHING):
             raise RequestError(
                 f"record_choices keeps which tokens were permitted, and {min(reweighing)} also changes their "
@@ -171,7 +167,7 @@ class SamplingParams:
             )
 
     def changed(self) -> dict[str, object]:
-        """The fields that differ from their defaults."""
+        """Return the fields that differ from their defaults."""
         return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
 
     def __repr__(self) -> str:
@@ -190,14 +186,12 @@ SamplingParams.__setattr__ = _refuse_assignment  # type: ignore[method-assign, a
 def _bias(name: str, value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise check.refuse(name, value, "a dict from token ids to numbers")
-    return {
-        check.integer(f"a key of {name}", token, 0): (
-            -math.inf
-            if isinstance(bias, float) and bias == -math.inf
-            else check.number(f"{name}[{token}]", bias)
-        )
-        for token, bias in value.items()
-    }
+    biases = {}
+    for key, bias in value.items():
+        token_id = check.integer(f"a key of {name}", key, 0)
+        is_ban = isinstance(bias, float) and bias == -math.inf
+        biases[token_id] = -math.inf if is_ban else check.number(f"{name}[{key}]", bias)
+    return biases
 
 
 def _processors(name: str, value: object) -> tuple[LogitsProcessor, ...]:
@@ -231,27 +225,27 @@ def _structured(name: str, value: object) -> StructuredOutputsParams:
     return value
 
 
-_FIELDS: dict[str, Callable[[str, object], object]] = {
-    "n": lambda name, value: check.integer(name, value, 1, MAX_SAMPLES),
-    "temperature": lambda name, value: check.number(name, value, 0),
-    "top_p": lambda name, value: check.number(name, value, 0, 1, above=True),
-    "top_k": lambda name, value: check.integer(name, value, -1),
-    "min_p": lambda name, value: check.number(name, value, 0, 1),
+_VALIDATORS: dict[str, Callable[[str, object], object]] = {
+    "n": partial(check.integer, low=1, high=MAX_SAMPLES),
+    "temperature": partial(check.number, low=0),
+    "top_p": partial(check.number, low=0, high=1, above=True),
+    "top_k": partial(check.integer, low=-1),
+    "min_p": partial(check.number, low=0, high=1),
     "seed": check.integer,
-    "max_tokens": lambda name, value: check.integer(name, value, 0),
-    "min_tokens": lambda name, value: check.integer(name, value, 0),
+    "max_tokens": partial(check.integer, low=0),
+    "min_tokens": partial(check.integer, low=0),
     "stop": check.texts,
     "stop_token_ids": check.token_ids,
     "ignore_eos": check.flag,
     "include_stop_str_in_output": check.flag,
-    "presence_penalty": lambda name, value: check.number(name, value, -2, 2),
-    "frequency_penalty": lambda name, value: check.number(name, value, -2, 2),
-    "repetition_penalty": lambda name, value: check.number(name, value, 1e-6, 1e6),
+    "presence_penalty": partial(check.number, low=-2, high=2),
+    "frequency_penalty": partial(check.number, low=-2, high=2),
+    "repetition_penalty": partial(check.number, low=1e-6, high=1e6),
     "logit_bias": _bias,
     "allowed_token_ids": check.token_ids,
     "bad_words": check.texts,
-    "logprobs": lambda name, value: check.integer(name, value, 0),
-    "prompt_logprobs": lambda name, value: check.integer(name, value, 0),
+    "logprobs": partial(check.integer, low=0),
+    "prompt_logprobs": partial(check.integer, low=0),
     "detokenize": check.flag,
     "skip_special_tokens": check.flag,
     "structured_outputs": _structured,

@@ -1,1 +1,1 @@
-"""Argument checks, text files and progress bars, which know nothing of engines."""
+"""Argument checks, files, displays and the process's resources, which know nothing of engines."""

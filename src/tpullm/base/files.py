@@ -1,4 +1,4 @@
-"""Reads text files as people's editors and Git clients leave them, and writes files whole."""
+"""Read text files as people's editors and Git clients leave them, and write files atomically."""
 
 import json
 import os
@@ -14,7 +14,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_bytes(path: Path, limit: int = -1) -> bytes:
-    """The file's bytes, or its first `limit`. A Git LFS pointer is refused."""
+    """Return a file's bytes, or its first `limit`. A Git LFS pointer is refused."""
     try:
         with path.open("rb") as file:
             data = file.read(limit)
@@ -31,12 +31,12 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
 
 
 def is_present(path: Path) -> bool:
-    """Whether a file is there. A broken link counts, so that reading reports it and nothing skips it."""
+    """Say whether a file is there. A broken link counts, so that reading it reports the fault."""
     return path.exists() or path.is_symlink()
 
 
 def read_text(path: Path) -> str:
-    """The text of a UTF-8 or UTF-16 file, without a byte order mark and with Unix line ends."""
+    """Return the text of a UTF-8 or UTF-16 file, without a byte order mark and with Unix line ends."""
     data = read_bytes(path)
     encoding = json.detect_encoding(data)
     try:
@@ -51,12 +51,11 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file."""
     return parse_json(read_text(path), path)
 
 
 def parse_json(text: str, path: Path) -> dict[str, Any]:
-    """The JSON object in `text`, which was read from `path`."""
+    """Return the JSON object in `text`, which was read from `path`."""
     if not text or text.isspace():
         raise CheckpointError(f"{path} is empty. {RESTORE}")
     try:
@@ -74,7 +73,7 @@ def parse_json(text: str, path: Path) -> dict[str, Any]:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """A file that is already there stays as it is until the new one is on the disk. Raises OSError."""
+    """Write a file, leaving any old one as it is until the new one is on the disk. Raises OSError."""
     if path.exists() and not path.is_file():  # such as /dev/stdout
         path.write_bytes(data)
         return

@@ -26,7 +26,7 @@ def fork_error(what: str, reason: str) -> TpullmError:
 
 
 def _jax_has_started() -> bool:
-    """JAX's own function for this takes a lock, which another thread may have held at the fork."""
+    # JAX's own function for this takes a lock, which another thread may have held at the fork.
     bridge = sys.modules.get("jax._src.xla_bridge")
     return bridge is not None and bool(vars(bridge).get("_backends"))
 

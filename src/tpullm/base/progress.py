@@ -12,14 +12,14 @@ with warnings.catch_warnings(action="ignore"):
 
 
 class _ThreadBar(tqdm):
-    """Bars of other threads have their own lock, as Ctrl-C can leave the main thread holding tqdm's."""
+    """A bar for other threads. It has its own lock, as Ctrl-C can leave the main thread holding tqdm's."""
 
     _lock = threading.RLock()
     _instances: ClassVar[WeakSet[tqdm]] = WeakSet()
     monitor_interval = 0
 
 
-# The thread that held it is gone.
+# The thread that held the lock does not survive a fork.
 os.register_at_fork(after_in_child=lambda: _ThreadBar.set_lock(threading.RLock()))
 
 

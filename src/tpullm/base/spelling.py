@@ -33,7 +33,7 @@ def _words(name: str) -> list[str]:
 
 
 def _is_close(name: str, wanted: str) -> bool:
-    """A name that begins otherwise, as `num_hidden_layers` does, means something else."""
+    """Say whether a name is a slip for `wanted`. One with another initial means something else."""
     letters, wanted_letters = "".join(_words(name)), "".join(_words(wanted))
     similarity = SequenceMatcher(None, letters, wanted_letters).ratio()
     return letters[0] == wanted_letters[0] and similarity >= _LEAST_SIMILARITY

@@ -1,1 +1,1 @@
-"""Text in and out: prompts, tokenizers and chat templates."""
+"""Text in and out: prompts, tokenizers, chats, grammars and images."""

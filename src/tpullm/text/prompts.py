@@ -21,7 +21,7 @@ _ADVICE = {
     "mm_processor_kwargs": "pass it to Engine(...)",
     **dict.fromkeys(["image", "images"], 'use multi_modal_data={"image": ...}'),
 }
-_PIECE = 2**16  # Characters.
+_CHUNK_CHARACTERS = 2**16
 _MEDIA_ADVICE = dict.fromkeys(["video", "audio"], "tpullm reads text and still images only")
 
 
@@ -33,7 +33,7 @@ class ParsedPrompt:
     scored_from: int = 1
     """The first position to get a prompt logprob."""
     turn: Turn | None = None
-    """If it was made from messages."""
+    """The assistant's turn that follows, if the prompt was made from messages."""
     num_routed: int = 0
     """How many of its tokens had their experts recorded in an earlier turn."""
     captured_from: int = 0
@@ -56,7 +56,7 @@ Prompt = str | Sequence[int] | np.ndarray | Mapping[str, object] | ParsedPrompt
 
 
 def read_prompt(prompt: object, model: PromptTarget) -> ParsedPrompt:
-    """Given both text and ids, the ids are what runs."""
+    """Check a prompt in any of its forms. If it has both text and ids, the ids are what runs."""
     if isinstance(prompt, ParsedPrompt):
         return prompt
     if isinstance(prompt, str):
@@ -88,9 +88,9 @@ def refuse_if_far_too_long(source: object, tokenizer: Tokenizer | None, max_mode
     count = 0
     if not isinstance(source, str):
         count = len(source) if isinstance(source, list | tuple) else 0
-    elif tokenizer and len(source) > max(_PIECE, 8 * max_model_len):
-        for start in range(0, len(source), _PIECE):
-            piece = source[start : start + _PIECE].encode(errors="replace").decode()
+    elif tokenizer and len(source) > max(_CHUNK_CHARACTERS, 8 * max_model_len):
+        for start in range(0, len(source), _CHUNK_CHARACTERS):
+            piece = source[start : start + _CHUNK_CHARACTERS].encode(errors="replace").decode()
             count += len(tokenizer.encode(piece, add_special_tokens=False))
             if count > 2 * max_model_len:
                 break
@@ -109,32 +109,31 @@ def _images(media: object) -> Sequence[object]:
     if not isinstance(media, Mapping):
         raise check.refuse("multi_modal_data", media, 'a dict such as {"image": picture}')
     check.names("multi_modal_data", media, ["image"], _MEDIA_ADVICE)
-    images = media.get("image")
-    return () if images is None else images if isinstance(images, (list, tuple)) else [images]
+    if (images := media.get("image")) is None:
+        return ()
+    return images if isinstance(images, (list, tuple)) else [images]
 
 
 def _laid_out(source: str | tuple[int, ...], images: Sequence[object], model: PromptTarget) -> Layout:
-    tokenizer = _tokenizer(model) if isinstance(source, str) else None
+    if isinstance(source, str) and model.tokenizer is None:
+        raise RequestError("this engine has no tokenizer, so a prompt must be a list of token ids")
     if images and model.images is None:
         raise RequestError("the prompt has an image, and this model reads text only")
     # A placeholder in a text has lost its picture. Bare ids may be a model's own output, and run as they are.
     if model.images and (images or isinstance(source, str)):
         layout = model.images.lay_out(source, images, model.max_model_len - 1)
+    elif isinstance(source, str):
+        assert model.tokenizer
+        layout = Layout(tuple(model.tokenizer.encode(source)))
     else:
-        layout = Layout(tuple(tokenizer.encode(str(source)) if tokenizer else source))  # type: ignore[arg-type]
+        layout = Layout(source)
     check.token_ids("prompt_token_ids", layout.token_ids, model.vocab_size)
     return layout
 
 
-def _tokenizer(model: PromptTarget) -> Tokenizer:
-    if model.tokenizer is None:
-        raise RequestError("this engine has no tokenizer, so a prompt must be a list of token ids")
-    return model.tokenizer
-
-
-def _embedded(given: object, model: PromptTarget) -> Layout:
-    """An input for each block, so that prompts that begin alike share blocks."""
-    embeds, size = check.floats("prompt_embeds", given, "tokens", "hidden"), model.block_size
+def _embedded(prompt_embeds: object, model: PromptTarget) -> Layout:
+    """Make an encoder input of each block, so that prompts that begin alike share blocks."""
+    embeds, size = check.floats("prompt_embeds", prompt_embeds, "tokens", "hidden"), model.block_size
     if embeds.shape[1] != model.hidden_size:
         raise RequestError(
             f"prompt_embeds has shape {embeds.shape}, and the hidden size is {model.hidden_size}"
@@ -145,7 +144,7 @@ def _embedded(given: object, model: PromptTarget) -> Layout:
 
 
 def split_prompts(prompts: object) -> Sequence[object]:
-    """One prompt or many, as many."""
+    """Return a list of prompts, given one or many."""
     if is_array(prompts):
         prompts = np.asarray(prompts).tolist()
     if isinstance(prompts, (str, bytes, Mapping)) or not isinstance(prompts, Iterable):
@@ -155,7 +154,7 @@ def split_prompts(prompts: object) -> Sequence[object]:
 
 
 def split_conversations(messages: object) -> Sequence[object]:
-    """One conversation or many, as many."""
+    """Return a list of conversations, given one or many."""
     items = check.items(
         "messages", messages, 'a list such as [{"role": "user", "content": "Hi"}], or a list of those'
     )

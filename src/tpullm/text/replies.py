@@ -11,87 +11,86 @@ from typing import Any, Self
 
 from tpullm.errors import RequestError
 from tpullm.outputs import Finish
-from tpullm.text.chat.call_formats import ENDINGS, PLAIN, Format, PendingReasoning
+from tpullm.text.chat.call_formats import ENDINGS, PLAIN, PendingReasoning, ReplyFormat
 from tpullm.text.chat.messages import Message
-from tpullm.text.chat.parsing import Progress, parse_message
+from tpullm.text.chat.parsing import ReplyState, parse_message
 from tpullm.text.chat.response_template import ResponseTemplate
 from tpullm.text.chat.scanner import GUARD
-from tpullm.text.chat.tools import Tools, read_tools
+from tpullm.text.chat.tools import Tools
 from tpullm.text.tokenizers.detokenizer import Detokenizer
 from tpullm.text.tokenizers.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, eq=False)
-class Voice:
-    """How one model speaks under one chat template."""
+class ChatDialect:
+    """How one model writes its turns under one chat template."""
 
     tokenizer: Tokenizer
     eos_token_ids: tuple[int, ...]
-    format: Format
+    format: ReplyFormat
     chat_template: str
-    """Its source, or "" if there is none."""
+    """The template's source, or "" if there is none."""
 
     @cached_property
     def endings(self) -> list[str]:
-        """What may end a turn, the model's own EOS tokens first."""
-        own = [self.spell(id_) for id_ in self.eos_token_ids if id_ in self.tokenizer.special_token_ids]
-        return list(dict.fromkeys(filter(None, [*own, *(ending for group in ENDINGS for ending in group)])))
+        """The texts that may end a turn, the model's own EOS tokens first."""
+        eos = [
+            self.tokenizer.token_text(id_)
+            for id_ in self.eos_token_ids
+            if id_ in self.tokenizer.special_token_ids
+        ]
+        return list(dict.fromkeys(filter(None, [*eos, *ENDINGS])))
 
     @cached_property
     def markers(self) -> dict[int, str]:
         """The special tokens that mean something to the format."""
-        spelt = {id_: self.spell(id_) for id_ in self.tokenizer.special_token_ids}
-        return {
-            id_: text for id_, text in spelt.items() if len(text) > 1 and self.format.template.mentions(text)
-        }
-
-    def spell(self, token_id: int) -> str:
-        return self.tokenizer.token_bytes(token_id).decode(errors="replace")
+        spelt = {id_: self.tokenizer.token_text(id_) for id_ in self.tokenizer.special_token_ids}
+        mentions = self.format.template.mentions
+        return {id_: text for id_, text in spelt.items() if len(text) > 1 and mentions(text)}
 
     def guarded(self, text: str) -> str:
-        """Ordinary tokens that spell a marker are only text."""
+        """Break up any marker that ordinary tokens spell, so that it is read as text."""
         for marker in self.markers.values():
             text = text.replace(marker, marker[0] + GUARD + marker[1:])
         return text
 
     def parse(self, text: str, tools: Tools | None) -> Message:
-        """A message from text alone, which may have the turn's opening and ending, or begin in reasoning."""
-        if (anchor := self.format.template.anchor) and (opening := anchor.match(text)):
+        """Parse a message from text, which may have the turn's opening and ending, or begin in reasoning."""
+        format = self.format
+        if format.template.anchor and (opening := format.template.anchor.match(text)):
             text = text[opening.end() :]
-        end = at = len(text)
-        while at:
-            if ending := next((ending for ending in self.endings if text.endswith(ending, 0, at)), None):
-                end = at = at - len(ending)
-            elif text[at - 1].isspace():
-                at -= 1
+        end = self._start_of_ending(text)
+
+        def parse(body: str) -> Message:
+            salt = hashlib.sha256(body.encode(errors="replace")).digest()
+            return parse_message(format, body, ending=text[end:], tools=tools, salt=salt)
+
+        message = parse(text[:end])
+        for marks in format.reasoning:
+            before, close, _ = text.partition(marks.close)
+            is_unopened = close and not marks.resume and marks.open not in before
+            if is_unopened and close in message["content"]:
+                return parse(marks.open + text[:end])
+        return message
+
+    def _start_of_ending(self, text: str) -> int:
+        """Find where the endings, and the spaces between them, begin at the end of a text."""
+        start = position = len(text)
+        while position:
+            if ending := next((mark for mark in self.endings if text.endswith(mark, 0, position)), None):
+                start = position = position - len(ending)
+            elif text[position - 1].isspace():
+                position -= 1
             else:
                 break
-
-        def parse(text: str, ending: str) -> Message:
-            salt = hashlib.sha256(text.encode(errors="replace")).digest()
-            format = self.format
-            return parse_message(
-                format.template, text, ending=ending, tools=tools, marked=format.marked, salt=salt
-            )
-
-        message = parse(text[:end], text[end:])
-        for reasoning in self.format.reasoning:
-            before, closed, _ = text.partition(reasoning.close)
-            if (
-                closed
-                and not reasoning.resume
-                and reasoning.open not in before
-                and closed in message["content"]
-            ):
-                return parse(reasoning.open + text[:end], text[end:])
-        return message
+        return start
 
 
 @dataclass(frozen=True, eq=False)
 class Turn:
     """What a chat asks of the assistant's next turn."""
 
-    voice: Voice
+    dialect: ChatDialect
     tools: Tools | None = None
     choice: str | tuple[str] = "auto"
     is_new: bool = False
@@ -108,7 +107,7 @@ class Turn:
 
 @dataclass(frozen=True, eq=False)
 class Reply:
-    """The replies to one prompt. Nothing is worked out until it is asked for."""
+    """Reads the samples of one prompt as messages. Nothing is worked out until it is asked for."""
 
     turn: Turn
     prompt_ids: tuple[int, ...]
@@ -134,45 +133,45 @@ class Reply:
 
     @property
     def begun(self) -> str:
-        """What the prompt has of the reply before `sampled_ids`: the opening of its reasoning, say."""
+        """The text that the prompt has of the reply before `sampled_ids`, such as a <think>."""
         return self._begun or ""
 
     @cached_property
     def _begun(self) -> str | None:
-        """None if the prompt shows no turn that is under way."""
-        turn, voice = self.turn, self.turn.voice
+        """The same as `begun`, or None if the prompt shows no turn that is under way."""
+        turn, dialect = self.turn, self.turn.dialect
         if turn.begun is not None:
             return turn.begun
-        prompt = voice.tokenizer.decode(self._written_ids)
+        prompt = dialect.tokenizer.decode(self._written_ids)
         # The template may have trimmed the message, or rewritten it.
         continued = next(filter(prompt.endswith, (turn.continued, turn.continued.strip())), "")
         opening = self._opening(prompt.removesuffix(continued))
         return (opening or "") + continued if continued else opening
 
     def _opening(self, prompt: str) -> str | None:
-        voice, anchor = self.turn.voice, self.turn.voice.format.template.anchor
-        if starts := [found.end() for found in anchor.finditer(prompt)] if anchor else []:
+        dialect, anchor = self.turn.dialect, self.turn.dialect.format.template.anchor
+        if starts := [match.end() for match in anchor.finditer(prompt)] if anchor else []:
             begun = prompt[starts[-1] :]
             # A new turn has only the template's words. Otherwise a message has spelt the anchor.
-            is_spelt = self.turn.is_new and not all(word in voice.chat_template for word in begun.split())
-            if not is_spelt and not any(ending in begun for ending in voice.endings):
+            is_spelt = self.turn.is_new and not all(word in dialect.chat_template for word in begun.split())
+            if not is_spelt and not any(ending in begun for ending in dialect.endings):
                 return begun
-        for reasoning in voice.format.reasoning:
+        for reasoning in dialect.format.reasoning:
             block = rf"{re.escape(reasoning.open)}\s*+(?:{re.escape(reasoning.close)}\s*+)?\Z"
-            if found := re.search(block, prompt):
-                return found[0]
+            if match := re.search(block, prompt):
+                return match[0]
         return "" if self.turn.is_new else None
 
     def record(self) -> dict[str, Any] | None:
-        """What a trace must keep for `recorded_turn`, if anything."""
-        format, tools = self.turn.voice.format, self.turn.tools
+        """Return what a trace must keep for `recorded_turn`, if anything."""
+        format, tools = self.turn.dialect.format, self.turn.tools
         if format is PLAIN and not self.begun and not self.sampled_ids:
             return None
         return {
-            "template": format.template.given,
+            "template": format.template.spec,
             "marked": format.marked,
             "is_built_in": format.is_built_in,
-            "tools": tools and tools.given,
+            "tools": tools and tools.definitions,
             "with_calls": self.with_calls,
             "begun": self.begun,
             **({"start": self.turn.start} if self.sampled_ids else {}),
@@ -181,35 +180,29 @@ class Reply:
 
     def pending_reasoning(self) -> PendingReasoning | None:
         """Return the reasoning that was open, or that the model could open, when the reply began."""
-        voice, begun = self.turn.voice, self.begun.removesuffix(self.turn.continued).lstrip()
+        dialect, begun = self.turn.dialect, self.begun.removesuffix(self.turn.continued).lstrip()
         is_in_turn = self._begun is not None or bool(self.turn.continued)
-        for marks in voice.format.reasoning:
+        for marks in dialect.format.reasoning:
             if begun.startswith((marks.open.strip(), marks.close)):
                 return None if marks.close in begun else PendingReasoning(marks, has_begun=True)
             # A model may reason if its chat template knows how.
-            if is_in_turn and not begun and marks.close in voice.chat_template:
+            if is_in_turn and not begun and marks.close in dialect.chat_template:
                 return PendingReasoning(marks, has_begun=False)
         return None
 
     def message(self, token_ids: Sequence[int], finish: Finish | None) -> Message:
-        voice, tools = self.turn.voice, self.turn.tools
-        if tools and self.with_calls and not voice.format.template.field("tool_calls"):
+        dialect, tools = self.turn.dialect, self.turn.tools
+        if tools and self.with_calls and not dialect.format.template.field("tool_calls"):
             warnings.warn(
                 "The chat template shows no format of calls that tpullm knows, so any call stays in the "
                 "content. Pass tool_call_parser to Engine.",
                 stacklevel=4,
             )
         text, ending = self._text([*self.sampled_ids, *token_ids], finish)
-        progress: Progress = "running" if finish is None else "whole" if finish.reason == "stop" else "cut"
+        state: ReplyState = "running" if finish is None else "whole" if finish.reason == "stop" else "cut"
+        text, salt = self.begun + text, repr(self._written_ids).encode()
         parse = partial(
-            parse_message,
-            voice.format.template,
-            self.begun + text,
-            ending=ending,
-            tools=tools,
-            marked=voice.format.marked,
-            progress=progress,
-            salt=repr(self._written_ids).encode(),
+            parse_message, dialect.format, text, ending=ending, tools=tools, state=state, salt=salt
         )
         message = parse(with_calls=self.with_calls)
         is_answer = self.turn.calls_alone and message["content"] and "tool_calls" in message
@@ -217,41 +210,44 @@ class Reply:
 
     def _text(self, token_ids: Sequence[int], finish: Finish | None) -> tuple[str, str]:
         """Return the reply's text, and the stop string or token that came after it."""
-        voice = self.turn.voice
+        dialect = self.turn.dialect
         stop = finish.stop_reason if finish and finish.reason == "stop" else ""
         if not isinstance(stop, str):
-            return "".join(self._pieces(token_ids[:-1], True)), voice.spell(token_ids[-1]) or " "
+            return "".join(self._pieces(token_ids[:-1], True)), dialect.tokenizer.token_text(
+                token_ids[-1]
+            ) or " "
         text = "".join(self._pieces(token_ids, finish is not None))
-        earliest = len(text) - len(voice.spell(token_ids[-1])) - len(stop) + 1 if stop else 0
-        if stop and (at := text.find(stop, max(0, earliest))) >= 0:  # The last token completed it.
-            return text[:at], stop
+        earliest = len(text) - len(dialect.tokenizer.token_text(token_ids[-1])) - len(stop) + 1 if stop else 0
+        if stop and (start := text.find(stop, max(0, earliest))) >= 0:  # The last token completed it.
+            return text[:start], stop
         return text, ""
 
     def _pieces(self, token_ids: Sequence[int], is_whole: bool) -> Iterator[str]:
-        voice = self.turn.voice
-        decoder = Detokenizer(
-            voice.tokenizer, self._written_ids, self.skip_special_tokens and voice.format.is_built_in
-        )
-        for is_marker, run in groupby(token_ids, voice.markers.__contains__):
+        dialect = self.turn.dialect
+        skips_special = self.skip_special_tokens and dialect.format.is_built_in
+        decoder = Detokenizer(dialect.tokenizer, self._written_ids, skips_special)
+        for is_marker, run in groupby(token_ids, dialect.markers.__contains__):
             if is_marker:
-                yield decoder.flush() + "".join(voice.markers[id_] for id_ in run)
+                yield decoder.flush() + "".join(dialect.markers[id_] for id_ in run)
             else:
-                yield voice.guarded("".join(map(decoder.push, run)))
+                yield dialect.guarded("".join(map(decoder.push, run)))
         if is_whole:
             yield decoder.flush()
 
 
 def recorded_turn(tokenizer: Tokenizer, record: dict[str, Any] | None) -> Turn:
-    """It reads replies as the recorded request did, and constrains none."""
+    """Return a turn that reads replies as the recorded request did, and constrains none."""
     if record is None:
-        return Turn(Voice(tokenizer, (), PLAIN, ""), begun="")
-    format = Format(ResponseTemplate(record["template"]), None, (), record["marked"], record["is_built_in"])
+        return Turn(ChatDialect(tokenizer, (), PLAIN, ""), begun="")
+    format = ReplyFormat(
+        ResponseTemplate(record["template"]), None, (), record["marked"], record["is_built_in"]
+    )
     try:
-        tools = Tools(given) if (given := read_tools(record["tools"])) else None
+        tools = Tools.of(record["tools"])
     except RequestError:  # A trace may hold tools that were never checked.
         tools = None
     return Turn(
-        Voice(tokenizer, (), format, ""),
+        ChatDialect(tokenizer, (), format, ""),
         tools,
         "auto" if record["with_calls"] else "none",
         begun=record["begun"],

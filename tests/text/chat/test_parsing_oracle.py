@@ -4,6 +4,7 @@ import pytest
 
 from tests.text.chat.families import TOOLS as STRICT
 from tests.text.chat.families import calling, calls_of, speaker, tool, written
+from tpullm.text.chat.call_formats import ReplyFormat
 from tpullm.text.chat.parsing import parse_message
 from tpullm.text.chat.response_template import ResponseTemplate
 from tpullm.text.chat.tools import Tools
@@ -97,9 +98,9 @@ def check(given, text):
     from transformers.utils.chat_parsing import parse_response
 
     theirs = parse_response(text, given, prefix="", tools=TOOLS)
-    assert comparable(parse_message(ResponseTemplate(given), text, tools=Tools(TOOLS))) == comparable(
-        {"role": "assistant"} | theirs
-    )
+    assert comparable(
+        parse_message(ReplyFormat(ResponseTemplate(given)), text, tools=Tools(TOOLS))
+    ) == comparable({"role": "assistant"} | theirs)
     return theirs
 
 
@@ -115,7 +116,7 @@ def test_transformers_reads_a_formats_data_alike(family):
 
     engine, wanted = speaker(family), ("get", {"city": "Oslo", "days": 2, "more": {"a": [True]}, "zip": "1"})
     text = written(engine, calling(wanted)).removesuffix("</s>")
-    given = engine._validator.chats.voice().format.template.given
+    given = engine._validator.chats.voice().format.template.spec
     message = parse_response(text, given, prefix="", tools=TOOLS)
     (calls,) = [value for key, value in message.items() if key.startswith("tool_calls")]
     assert calls_of({"tool_calls": calls}) == calls_of(engine.parse_message(text, TOOLS)) == [wanted]

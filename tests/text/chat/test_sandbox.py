@@ -2,7 +2,7 @@ import pytest
 
 from tpullm.errors import RequestError
 from tpullm.text.chat import sandbox
-from tpullm.text.chat.jinja import ChatTemplate
+from tpullm.text.chat.rendering import ChatTemplate
 
 TURNS = "{% for i in turns %}{% for j in turns %}{% for k in turns %}BODY{% endfor %}{% endfor %}{% endfor %}"
 

@@ -29,8 +29,8 @@ from tests.text.grammar.walks import allowed
 from tpullm import RequestError, SamplingParams, StructuredOutputsParams
 from tpullm.outputs import Finish
 from tpullm.testing import replay
-from tpullm.text.grammar.formats import FORMATS
 from tpullm.text.grammar.json_grammar import schema_to_lark
+from tpullm.text.grammar.string_formats import FORMATS
 
 AWKWARD = tool(
     "set.all",

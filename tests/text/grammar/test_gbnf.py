@@ -5,7 +5,7 @@ import pytest
 
 from tpullm.errors import RequestError
 from tpullm.text.grammar.gbnf import parse_gbnf
-from tpullm.text.grammar.lexemes import gbnf_to_lark
+from tpullm.text.grammar.gbnf_to_lark import gbnf_to_lark
 
 LETTERS, LONGEST = "abéè", 4
 TEXTS = ["".join(text) for size in range(LONGEST + 1) for text in itertools.product(LETTERS, repeat=size)]

@@ -13,7 +13,7 @@ from tests.text.chat.families import ASK, FAMILIES, encode, saying, speaker, too
 from tpullm import RequestError, SamplingParams
 from tpullm.engine.drivers.completion import as_completed
 from tpullm.outputs import Logprob
-from tpullm.tools.batch_files.bodies import BodyReader
+from tpullm.tools.batch_files.bodies import read_request
 from tpullm.tools.batch_files.fields import CHAT, COMPLETIONS, KEYS
 from tpullm.tools.batch_files.logprobs import completion_logprobs
 
@@ -26,7 +26,7 @@ def engine():
 
 
 def job_of(engine, url, defaults=SEEDED, **body):
-    return BodyReader(engine._core.model, engine._validator).job(url, body, defaults)
+    return read_request(url, body, defaults, engine._core.model, engine._validator)
 
 
 def answer(engine, url, defaults=SEEDED, **body):
@@ -209,7 +209,6 @@ _VALUES = st.recursive(
 
 
 def test_any_value_in_a_body_is_taken_or_refused_by_name(engine):
-    reader = BodyReader(engine._core.model, engine._validator)
     fields = st.sampled_from([(url, key) for url in KEYS for key in KEYS[url]])
 
     @settings(max_examples=400)
@@ -218,7 +217,7 @@ def test_any_value_in_a_body_is_taken_or_refused_by_name(engine):
         url, key = field
         body = {KEYS[url][0]: ASK if url == CHAT else "a", key: value}
         try:
-            assert reader.job(url, body, SamplingParams()).specs
+            assert job_of(engine, url, SamplingParams(), **body).specs
         except RequestError as error:
             assert str(error)
 

@@ -8,7 +8,7 @@ class Displayed:
     __slots__ = ()
 
     def _panel(self) -> Panel:
-        """What both forms show, cut to a bounded size."""
+        """Return what the text and HTML forms both show, cut to a bounded size."""
         raise NotImplementedError
 
     def __str__(self) -> str:

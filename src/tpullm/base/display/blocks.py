@@ -10,11 +10,13 @@ _MIN_CELLS = 48
 _MAX_RUNS = 4
 
 
-def block_map(held: Mapping[Owner, Sequence[int]], cached: Iterable[int], num_blocks: int) -> BlockMap:
-    """A cell for each block, or for each run of them if the part of the pool that is in use is large."""
+def block_map(
+    blocks_by_owner: Mapping[Owner, Sequence[int]], cached: Iterable[int], num_blocks: int
+) -> BlockMap:
+    """Return a cell for each block, or for each run of blocks if a large part of the pool is in use."""
     holders: dict[int, list[Owner]] = {}
-    for owner, own in held.items():
-        for block in own:
+    for owner, blocks in blocks_by_owner.items():
+        for block in blocks:
             holders.setdefault(block, []).append(owner)
     kinds: dict[int, BlockKind] = dict.fromkeys(cached, "cached")
     for block, owners in holders.items():
@@ -38,7 +40,7 @@ def block_map(held: Mapping[Owner, Sequence[int]], cached: Iterable[int], num_bl
 
 
 def block_runs(block_ids: Sequence[int]) -> str:
-    """Such as "0-3, 7". A negative id stands for no block."""
+    """Write block ids as runs, such as "0-3, 7". A negative id stands for no block."""
     runs: list[list[int]] = []
     for block in block_ids:
         if runs and block == runs[-1][1] + 1:

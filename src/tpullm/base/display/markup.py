@@ -26,9 +26,9 @@ _SHARED, _GREY, _SURPRISE = "150,90,255", "128,128,128", "255,110,0"
 _MONO = "font-family:monospace;"
 _FAINT = "opacity:0.7;"
 _BOX = "display:inline-block;box-sizing:border-box;vertical-align:middle;border-radius:3px;"
-_CELL = f"{_BOX}min-width:22px;height:20px;margin:1px;font:10px/18px sans-serif;text-align:center;"
-_CELL += "white-space:nowrap;"
-_DATUM = "text-align:left;padding:1px 14px 1px 0;border:0;"
+_BLOCK_CELL = f"{_BOX}min-width:22px;height:20px;margin:1px;font:10px/18px sans-serif;text-align:center;"
+_BLOCK_CELL += "white-space:nowrap;"
+_TABLE_CELL = "text-align:left;padding:1px 14px 1px 0;border:0;"
 _DARKEST = 6.0
 """The surprise, in nats, past which a token's shade gets no deeper."""
 
@@ -50,18 +50,18 @@ def render(panel: Panel) -> str:
 
 def _table(table: Table) -> str:
     def line(tag: str, cells: list[str], style: str = "") -> str:
-        data = "".join(f'<{tag} style="{_DATUM}{style}">{cell}</{tag}>' for cell in cells)
+        data = "".join(f'<{tag} style="{_TABLE_CELL}{style}">{cell}</{tag}>' for cell in cells)
         return f'<tr style="background:none">{data}</tr>'
 
     head = [f"<b>{_escaped(table.caption)}</b>", *map(_escaped, table.columns[1:])]
     lines = [line("th", head, f"font-weight:normal;{_FAINT}")]
-    lines += [line("td", [_datum(cell, row[0]) for cell in row]) for row in table.rows]
+    lines += [line("td", [_table_cell(cell, row[0]) for cell in row]) for row in table.rows]
     rest = _div(f"and {table.num_hidden:,} more", _FAINT) if table.num_hidden else ""
     style = "margin:6px 0 0;width:auto;border:0;border-collapse:collapse;font-size:13px;color:inherit"
     return f'<table style="{style}">{"".join(lines)}</table>{rest}'
 
 
-def _datum(cell: str | Owner | Share, owner: object) -> str:
+def _table_cell(cell: str | Owner | Share, owner: object) -> str:
     colour = _colour(owner) if isinstance(owner, Owner) else _GREY
     if isinstance(cell, Owner):
         return _span(_escaped(str(cell)), f"padding:0 6px;border-radius:3px;{_fill(colour, 0.45)}")
@@ -73,26 +73,26 @@ def _datum(cell: str | Owner | Share, owner: object) -> str:
             (active, _fill(colour, 1)),
             (100 - done - active, _fill(_GREY, 0.2)),
         )
-        bar = "".join(
-            _span("", f"display:inline-block;height:9px;width:{w}px;{fill}") for w, fill in pieces if w
+        styles = (
+            f"display:inline-block;height:9px;width:{width}px;{fill}" for width, fill in pieces if width
         )
-        return _span(bar, "white-space:nowrap")
+        return _span("".join(_span("", style) for style in styles), "white-space:nowrap")
     return _escaped(cell)
 
 
 def _block_map(pool: BlockMap) -> str:
     legend = " &nbsp; ".join(
-        _span("", f"{_BOX}width:11px;height:11px;{_look(kind, _OWNERS[0])}") + f" {count:,} {kind}"
+        _span("", f"{_BOX}width:11px;height:11px;{_block_style(kind, _OWNERS[0])}") + f" {count:,} {kind}"
         for kind, count in pool.counts.items()
     )
     if (width := len(pool.cells[0].blocks)) > 1:
         legend += _span(f" &nbsp; a cell is {width:,} blocks", _FAINT)
     rest = _span(f" and {pool.num_hidden:,} more free", _FAINT) if pool.num_hidden else ""
     heading = _div(_span(f"<b>{_escaped(pool.caption)}</b> &nbsp; ", _FAINT) + legend, "margin-top:6px")
-    return heading + _div("".join(map(_cell, pool.cells)) + rest, "")
+    return heading + _div("".join(map(_block_cell, pool.cells)) + rest, "")
 
 
-def _cell(cell: Cell) -> str:
+def _block_cell(cell: Cell) -> str:
     first, last = cell.blocks[0], cell.blocks[-1]
     hint = f"block {first}: {cell.kind}" if first == last else f"blocks {first}-{last}: chiefly {cell.kind}"
     if cell.owners:
@@ -103,10 +103,10 @@ def _cell(cell: Cell) -> str:
         label, colour = name[-2:] if name[-1:].isdigit() else name[:2], _colour(cell.owners[0])
     elif cell.kind == "shared":
         label = f"×{len(cell.owners)}"
-    return _span(_escaped(label), _CELL + _look(cell.kind, colour), hint)
+    return _span(_escaped(label), _BLOCK_CELL + _block_style(cell.kind, colour), hint)
 
 
-def _look(kind: BlockKind, owners_colour: str) -> str:
+def _block_style(kind: BlockKind, owners_colour: str) -> str:
     return {
         "owned": _fill(owners_colour, 0.45),
         "shared": f"{_fill(_SHARED, 0.3)}border:2px solid rgb({_SHARED});line-height:16px",
@@ -125,13 +125,12 @@ def _token(token: Token) -> str:
     if token.logprob is None:
         return "\n".join(lines)
     shade = 0.05 + 0.65 * min(1, max(0, -token.logprob) / _DARKEST)
-    return _span(
-        "↵\n".join(lines), _fill(_SURPRISE, shade), f"logprob {token.logprob:.2f}, rank {token.rank}"
-    )
+    hint = f"logprob {token.logprob:.2f}, rank {token.rank}"
+    return _span("↵\n".join(lines), _fill(_SURPRISE, shade), hint)
 
 
 def _colour(owner: Owner) -> str:
-    """Ids that count up, in digits or letters, take the colours in turn."""
+    """Choose a sample's colour. Ids that count up, in digits or letters, cycle through the colours."""
     number = sum(ord(letter) * 10**place for place, letter in enumerate(reversed(owner.request_id[-8:])))
     return _OWNERS[(number + 1 + 3 * owner.sample_index) % len(_OWNERS)]
 

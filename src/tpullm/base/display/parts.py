@@ -8,10 +8,13 @@ BlockKind = Literal["owned", "shared", "cached", "free"]
 T = TypeVar("T")
 
 MAX_ROWS = 12
+MAX_TOKENS = 160
+MAX_CHARACTERS = 1200
+_MAX_IDS = 24
 
 
 class Owner(NamedTuple):
-    """A sample. It keeps its colour from one display to the next."""
+    """The sample that a row or a block belongs to. It keeps its colour from one display to the next."""
 
     request_id: str
     sample_index: int = 0
@@ -21,7 +24,7 @@ class Owner(NamedTuple):
 
 
 class Share(NamedTuple):
-    """How far a sequence has come: positions that were done before, those under way, and all of them."""
+    """A progress bar over a sequence: the positions that are done, those under way, and the total."""
 
     done: int
     active: int
@@ -59,7 +62,7 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True)
 class Passage:
-    """Text as one token, or scored tokens."""
+    """A run of scored tokens, or plain text as one token."""
 
     caption: str
     tokens: Sequence[Token]
@@ -78,15 +81,38 @@ Cells = Sequence[str | Owner | Share]
 def table(
     caption: str, columns: Sequence[str], items: Sequence[T], cells: Callable[[T], Cells]
 ) -> list[Table]:
-    """No table for no items, and no column that would be blank."""
+    """Return a table without its blank columns, or no table if there are no items."""
     rows = [cells(item) for item in items[:MAX_ROWS]]
     kept = [i for i in range(len(columns)) if any(row[i] != "" for row in rows)]
     trimmed = [[row[i] for i in kept] for row in rows]
     return [Table(caption, [columns[i] for i in kept], trimmed, len(items) - len(rows))] if rows else []
 
 
+def passages(
+    caption: str, text: str | None, token_ids: Sequence[int], scored: Sequence[Token]
+) -> list[Passage]:
+    """Show the `scored` tokens, and the text if there are none or they do not spell it."""
+    whole = clipped(text, MAX_CHARACTERS) if text else spelt_ids(token_ids, _MAX_IDS)
+    unscored = Passage(caption, [Token(whole)])
+    if not scored:
+        return [unscored]
+    if len(scored) > MAX_TOKENS:
+        gap, half = Token(f" …{len(scored) - MAX_TOKENS:,} more… "), MAX_TOKENS // 2
+        scored = [*scored[:half], gap, *scored[-half:]]
+    # The first token may be known only by its id, and a character may be split over tokens.
+    if text and (scored[0] == Token(f"[{token_ids[0]}]") or any("\ufffd" in token.text for token in scored)):
+        return [unscored, Passage("Its tokens", scored)]
+    return [Passage(caption, scored)]
+
+
+def spelt_ids(token_ids: Sequence[int], limit: int) -> str:
+    half = limit // 2
+    shown = token_ids if len(token_ids) <= limit else [*token_ids[:half], "…", *token_ids[-half:]]
+    return f"[{', '.join(map(str, shown))}]"
+
+
 def clipped(text: str, limit: int) -> str:
-    """Both ends of a long text, since a prompt's question and an output's news come last."""
+    """Keep both ends of a long text, since a prompt's question and an output's latest words come last."""
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-((limit - 1) // 2) :]}"
 
 

@@ -30,7 +30,7 @@ def render(panel: Panel) -> str:
 
 
 def _letters(panel: Panel) -> dict[Owner, str]:
-    """Letters do the work of colours: they tie the first table's samples to their blocks."""
+    """Give a letter to each sample of the first table that holds blocks, as HTML gives it a colour."""
     first = panel.parts[0] if panel.parts else None
     if not isinstance(first, Table) or not isinstance(last := panel.parts[-1], BlockMap):
         return {}
@@ -45,14 +45,11 @@ def _table(table: Table, letters: dict[Owner, str]) -> list[str]:
             done = _BAR * cell.done // cell.total
             active = min(_BAR - done, -(-_BAR * cell.active // cell.total))
             return ("=" * done + ">" * active).ljust(_BAR, ".")
-        return printable(
-            f"{cell} ({letters[cell]})" if isinstance(cell, Owner) and cell in letters else str(cell)
-        )
+        letter = letters.get(cell) if isinstance(cell, Owner) else None
+        return printable(f"{cell} ({letter})" if letter else str(cell))
 
-    rows = [
-        [table.caption, *table.columns[1:]],
-        *([f"  {text(r[0])}", *map(text, r[1:])] for r in table.rows),
-    ]
+    rows = [[table.caption, *table.columns[1:]]]
+    rows += [[f"  {text(first)}", *map(text, others)] for first, *others in table.rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)) for row in rows]
     return [*lines, f"  and {table.num_hidden:,} more"] if table.num_hidden else lines

@@ -1,11 +1,11 @@
 """How each family of models writes reasoning and calls, as data.
 
-A format is read by a `response_template`, and written by pieces of a structural tag (`grammar/calls.py`).
+A format is read by a `response_template`, and written as pieces of a structural tag (`grammar/calls.py`).
 """
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -14,8 +14,9 @@ from tpullm.text.chat.scanner import TOOL_NAME
 
 NAME = "\0"  # Stands for the tool's name in a piece of text.
 ARGUMENTS = {"type": "arguments"}
-Piece = str | Mapping[str, Any]
+CallPiece = str | Mapping[str, Any]
 """Text, ARGUMENTS, or an element of a structural tag that has neither them nor a name in it."""
+CallLayout = tuple[CallPiece, ...]
 
 ANCHORS = [
     *("<|im_start|>assistant\n", "<|start_header_id|>assistant<|end_header_id|>\n\n", "<｜Assistant｜>"),
@@ -25,13 +26,13 @@ ANCHORS = [
 ]
 """An assistant's turn begins after one of these."""
 ENDINGS = [
-    *(("<|im_end|>",), ("<|eot_id|>", "<|eom_id|>"), ("<|eot|>", "<|eom|>"), ("</s>",), ("<end_of_turn>",)),
-    *(("<|end|>", "<|return|>", "<|call|>"), ("<turn|>",), ("<|tool_response>",), ("<｜end▁of▁sentence｜>",)),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", "</s>", "<end_of_turn>"),
+    *("<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>"),
 ]
-"""It ends with one of these. Those of a group take each other's place."""
+"""An assistant's turn ends with one of these."""
 
 
-class Reasoning(NamedTuple):
+class ReasoningMarks(NamedTuple):
     open: str
     close: str
     resume: str = ""
@@ -41,14 +42,14 @@ class Reasoning(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Syntax:
+class CallSyntax:
     """How calls are written."""
 
     triggers: tuple[str, ...]
     """Free text becomes a call at one of these."""
-    layouts: tuple[tuple[Piece, ...], ...]
+    layouts: tuple[CallLayout, ...]
     """The ways to write one call. Where it is a JSON object, its "{" and "}" are pieces of their own."""
-    between: Piece | None
+    between: CallPiece | None
     """What separates calls, or None if a turn may have only one."""
     around: tuple[str, str] = ("", "")
     """What goes around all of a turn's calls, if they are a list."""
@@ -56,27 +57,29 @@ class Syntax:
     """How the arguments are written."""
 
     def spells(self, name: str) -> bool:
-        """Whether a call to a tool of this name can be written with the name as it is, and read back."""
+        """Say whether a call to a tool of this name can be written with the name as it is, and read back."""
         if all('"name":' in layout for layout in self.layouts):
             return json.dumps(name, ensure_ascii=False) == f'"{name}"'
         return NAME not in name and re.fullmatch(TOOL_NAME, name) is not None
 
 
 @dataclass(frozen=True, eq=False)
-class Format:
+class ReplyFormat:
+    """How a model's replies are read, and how a grammar writes their calls and reasoning."""
+
     template: ResponseTemplate
-    syntax: Syntax | None
-    reasoning: tuple[Reasoning, ...]
+    syntax: CallSyntax | None = None
+    reasoning: tuple[ReasoningMarks, ...] = ()
     marked: bool = True
     """Whether its calls have a mark that prose does not."""
     is_built_in: bool = True
-    """If not, its patterns may match special tokens that they do not spell out."""
+    """False for a checkpoint's own template, which may match special tokens that it does not spell out."""
 
 
 class PendingReasoning(NamedTuple):
     """Reasoning that a grammar leaves free, before the text that it constrains."""
 
-    marks: Reasoning
+    marks: ReasoningMarks
     has_begun: bool
     """Whether the prompt has opened it. If not, the model may."""
 
@@ -85,7 +88,7 @@ class PendingReasoning(NamedTuple):
 class CallConstraint:
     """The calls that a grammar lets a reply make."""
 
-    syntax: Syntax = field(hash=False)
+    syntax: CallSyntax = field(hash=False)
     schemas: str
     """The schema of each tool's arguments, by the tool's name, as JSON text."""
     choice: str | tuple[str]
@@ -108,35 +111,40 @@ _INDEX = {"type": "regex", "pattern": "[0-9]{1,9}"}
 _COMMA = {"type": "regex", "pattern": ", ?"}
 
 
-def _object(key: str, *more: Piece) -> tuple[Piece, ...]:
+def _object(key: str, *more: CallPiece) -> CallLayout:
     return '"name":', _SPACE, f'"{NAME}",', _SPACE, f'"{key}":', _SPACE, ARGUMENTS, *more, "}"
 
 
-def json_syntax(opening: str, closing: str, key: str = "arguments") -> Syntax:
-    """A JSON object with the name and the arguments, between two marks."""
-    return Syntax((opening,), ((opening, _GAP, "{", *_object(key), _GAP, closing),), _GAP)
+def json_syntax(opening: str, closing: str, key: str = "arguments") -> CallSyntax:
+    """Return the syntax of a JSON object with the name and the arguments, between two marks."""
+    return CallSyntax((opening,), ((opening, _GAP, "{", *_object(key), _GAP, closing),), _GAP)
 
 
 def _format(
     calls: list[dict[str, Any]],
-    syntax: Syntax | None,
+    syntax: CallSyntax | None,
     *,
     markup: str | None = None,
-    thinking: tuple[Reasoning, dict[str, Any]] | None = None,
+    thinking: ReasoningMarks | None = None,
+    thinking_pattern: str = "",
     marked: bool = True,
-) -> Format:
-    """`markup` matches what is in no field. Every format has <think> blocks, beside its own `thinking`."""
+) -> ReplyFormat:
+    """Build a format with <think> blocks, beside its own `thinking`. `markup` matches what is in no field."""
     # DeepSeek V3.1 turns reasoning off with a close that nothing opened.
     think = {"open_pattern": r"\A\s*+(?:<think>|(?=</think>))", "close": "</think>"}
     fields: dict[str, Any] = {"reasoning_content": think}
-    fields |= {"thinking": thinking[1]} if thinking else {}
+    reasoning = [ReasoningMarks("<think>", "</think>")]
+    if thinking:
+        opening = {"open_pattern": thinking_pattern} if thinking_pattern else {"open": thinking.open}
+        fields["thinking"] = opening | {"close": thinking.close}
+        reasoning.insert(0, thinking)
     fields |= {f"tool_calls{index or ''}": call | {"repeats": True} for index, call in enumerate(calls)}
     # A reply that has no other field is its content exactly, which the standard has no word for.
-    fields["content"] = {"content_args": {"strip": "beside_fields"}} | (
-        {"close_pattern": markup} if markup else {}
-    )
-    reasoning = (*(thinking or ())[:1], Reasoning("<think>", "</think>"))
-    return Format(ResponseTemplate({"start_anchor": ANCHORS, "fields": fields}), syntax, reasoning, marked)
+    fields["content"] = {"content_args": {"strip": "beside_fields"}}
+    if markup:
+        fields["content"]["close_pattern"] = markup
+    template = ResponseTemplate({"start_anchor": ANCHORS, "fields": fields})
+    return ReplyFormat(template, syntax, tuple(reasoning), marked)
 
 
 _NAMED = {"transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}}
@@ -152,7 +160,7 @@ _HERMES = _format(
 
 _HERMES_LIST = replace(
     _HERMES,
-    syntax=Syntax(
+    syntax=CallSyntax(
         ("<tool_call>",), ((_GAP, "{", *_object("arguments"), _GAP),), ",", ("<tool_call>[", "]</tool_call>")
     ),
 )
@@ -171,7 +179,7 @@ _QWEN_XML = _format(
             **_NAMED,
         }
     ],
-    Syntax(
+    CallSyntax(
         ("<tool_call>",),
         (("<tool_call>\n<function=" + NAME + ">\n", ARGUMENTS, "</function>\n</tool_call>"),),
         "\n",
@@ -190,53 +198,52 @@ _LLAMA4_MARKUP = r"<\|python_(?:start|end)\|>"
 
 _LLAMA = _format(
     [_LLAMA_CALL],
-    Syntax(("<|python_tag|>", *_LLAMA_TRIGGERS), ((_maybe("<|python_tag|>"), *_LLAMA_OBJECT),), None),
+    CallSyntax(("<|python_tag|>", *_LLAMA_TRIGGERS), ((_maybe("<|python_tag|>"), *_LLAMA_OBJECT),), None),
     marked=False,
 )
 
 # Meta's template puts the content between these marks, and the calls after them.
 _LLAMA4_JSON = _format(
     [_LLAMA_CALL],
-    Syntax(_LLAMA_TRIGGERS, ((_maybe("<|python_start|><|python_end|>"), *_LLAMA_OBJECT),), _GAP),
+    CallSyntax(_LLAMA_TRIGGERS, ((_maybe("<|python_start|><|python_end|>"), *_LLAMA_OBJECT),), _GAP),
     markup=_LLAMA4_MARKUP,
     marked=False,
 )
 
 _PYTHONIC = _format(
     [{"open_pattern": rf"(?=\[\s*+{TOOL_NAME}+\()", "content": "python-call-list"}],
-    Syntax((f"[{NAME}(",), ((f"{NAME}(", ARGUMENTS, ")"),), _COMMA, ("[", "]"), "python"),
+    CallSyntax((f"[{NAME}(",), ((f"{NAME}(", ARGUMENTS, ")"),), _COMMA, ("[", "]"), "python"),
     markup=_LLAMA4_MARKUP,
     marked=False,
 )
 
 
-def _mistral(syntax: Syntax) -> Format:
-    """Its three generations write calls in three ways, and any of them is read."""
+def _mistral(
+    layouts: Sequence[CallLayout], between: CallPiece = "", around: tuple[str, str] = ("", "")
+) -> ReplyFormat:
+    """Build a format that writes calls in one of Mistral's three ways, and reads any of them."""
     calls: list[dict[str, Any]] = [
         {"open_pattern": r"\[TOOL_CALLS\](?=\s*+[\[{])"},
         {"open_pattern": rf"\[TOOL_CALLS\]{_NAME}\s*+(?:\[ARGS\]|(?=\{{))", **_NAMED},
         {"open_pattern": rf"\[TOOL_CALLS\]{_NAME}\[CALL_ID\](?P<id>\w++)\[ARGS\]", **_NAMED_WITH_ID},
     ]
-    thinking = Reasoning("[THINK]", "[/THINK]"), {"open_pattern": r"\A\s*\[THINK\]", "close": "[/THINK]"}
-    return _format([call | {"content": "json"} for call in calls], syntax, thinking=thinking)
+    calls = [call | {"content": "json"} for call in calls]
+    thinking = ReasoningMarks("[THINK]", "[/THINK]")
+    syntax = CallSyntax(("[TOOL_CALLS]",), tuple(layouts), between, around)
+    return _format(calls, syntax, thinking=thinking, thinking_pattern=r"\A\s*\[THINK\]")
 
 
 _MAYBE_ID = {
     "type": "optional",
     "content": {"type": "sequence", "elements": [const_string(', "id": "'), _ID, const_string('"')]},
 }
-_MISTRAL_LIST = _mistral(
-    Syntax(("[TOOL_CALLS]",), (("{", *_object("arguments", _MAYBE_ID)),), _COMMA, ("[TOOL_CALLS] [", "]"))
-)
-_MISTRAL_TIGHT_LIST = _mistral(
-    Syntax(("[TOOL_CALLS]",), (("{", *_object("arguments", _MAYBE_ID)),), _COMMA, ("[TOOL_CALLS][", "]"))
-)
+_MISTRAL_OBJECT = "{", *_object("arguments", _MAYBE_ID)
+_MISTRAL_LIST = _mistral([_MISTRAL_OBJECT], _COMMA, ("[TOOL_CALLS] [", "]"))
+_MISTRAL_TIGHT_LIST = _mistral([_MISTRAL_OBJECT], _COMMA, ("[TOOL_CALLS][", "]"))
 _MISTRAL_NAME = f"[TOOL_CALLS]{NAME}"
-_WITHOUT_ID = (_MISTRAL_NAME, "[ARGS]", ARGUMENTS), (_MISTRAL_NAME, ARGUMENTS)
-_MISTRAL_ARGS = _mistral(Syntax(("[TOOL_CALLS]",), _WITHOUT_ID, ""))
-_MISTRAL_IDS = _mistral(
-    Syntax(("[TOOL_CALLS]",), ((_MISTRAL_NAME, "[CALL_ID]", _ID, "[ARGS]", ARGUMENTS), *_WITHOUT_ID), "")
-)
+_WITHOUT_ID = [(_MISTRAL_NAME, "[ARGS]", ARGUMENTS), (_MISTRAL_NAME, ARGUMENTS)]
+_MISTRAL_ARGS = _mistral(_WITHOUT_ID)
+_MISTRAL_IDS = _mistral([(_MISTRAL_NAME, "[CALL_ID]", _ID, "[ARGS]", ARGUMENTS), *_WITHOUT_ID])
 
 # The recipient comes before the channel or after it, and then the type of the content may come.
 _CHANNEL, _KIND = r"(?:<\|channel\|>\w++)?", r"\s*+(?:<\|constrain\|>)?\s*+\w*+<\|message\|>"
@@ -250,7 +257,7 @@ _HARMONY = _format(
             **_NAMED,
         }
     ],
-    Syntax(
+    CallSyntax(
         tuple(f"{channel} to=functions." for channel in ("<|channel|>commentary", "<|channel|>analysis", "")),
         (
             (f"<|channel|>commentary to=functions.{NAME}", *_AS_JSON),
@@ -261,11 +268,8 @@ _HARMONY = _format(
         None,
     ),
     markup=rf"<\|start\|>assistant|<\|channel\|>(?:final|commentary){_KIND}|<\|(?:end|return|call)\|>",
-    thinking=(
-        Reasoning(
-            "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"
-        ),
-        {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
+    thinking=ReasoningMarks(
+        "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"
     ),
 )
 
@@ -279,24 +283,21 @@ _GEMMA = _format(
             **_NAMED,
         }
     ],
-    Syntax(
+    CallSyntax(
         ("<|tool_call>",), ((f"<|tool_call>call:{NAME}{{", ARGUMENTS, "}<tool_call|>"),), "", style="gemma"
     ),
-    thinking=(
-        Reasoning("<|channel>thought", "<channel|>"),
-        {"open": "<|channel>thought", "close": "<channel|>"},
-    ),
+    thinking=ReasoningMarks("<|channel>thought", "<channel|>"),
 )
 
 
-def _in_section(section: tuple[str, str], call: dict[str, Any], layout: tuple[Piece, ...]) -> Format:
-    """The calls of a turn are inside one more pair of marks, which go with the first call and the last."""
+def _in_section(section: tuple[str, str], call: dict[str, Any], layout: CallLayout) -> ReplyFormat:
+    """Build a format whose calls are inside one more pair of marks, read with the first call and the last."""
     opening, closing = map(re.escape, section)
     patterns = {
         "open_pattern": rf"(?:{opening}\s*+)?{call['open_pattern']}",
         "close_pattern": rf"{call['close_pattern']}(?:\s*+{closing})?",
     }
-    return _format([call | patterns | {"content": "json"}], Syntax(section[:1], (layout,), _GAP, section))
+    return _format([call | patterns | {"content": "json"}], CallSyntax(section[:1], (layout,), _GAP, section))
 
 
 _DEEPSEEK_SECTION = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
@@ -331,7 +332,7 @@ _KIMI_K2 = _in_section(
     ),
 )
 
-KNOWN: list[tuple[str, str, Format]] = [
+KNOWN_FORMATS: list[tuple[str, str, ReplyFormat]] = [
     ("kimi_k2", r"<\|tool_call_argument_begin\|>", _KIMI_K2),
     ("deepseek_v3", rf"(?s){_SEPARATOR}.{{0,200}}```json", _DEEPSEEK_V3),
     ("deepseek_v31", _SEPARATOR, DEEPSEEK_V31),
@@ -350,6 +351,6 @@ KNOWN: list[tuple[str, str, Format]] = [
     ("pythonic", r"<\|python_start\|>|<\|header_start\|>", _PYTHONIC),
     ("llama3_json", r'<\|python_tag\|>|<\|start_header_id\|>ipython|"parameters": dictionary', _LLAMA),
 ]
-"""Each format's name for `tool_call_parser`, and what shows it in a chat template. The first wins."""
+"""Each format's name for `tool_call_parser`, and a regex that shows it in a chat template. The first wins."""
 ALIASES = {"qwen3_coder": "qwen3_xml", "llama4_pythonic": "pythonic"}
-PARSERS = ["auto", *sorted({name for name, _, _ in KNOWN if name} | ALIASES.keys())]
+PARSERS = ["auto", *sorted({name for name, _, _ in KNOWN_FORMATS if name} | ALIASES.keys())]

@@ -19,14 +19,21 @@ from tpullm.text.chat.messages import REASONING, TOOL_ROLES, Message
 BREAK = f"{secrets.randbelow(10**16):020}"
 
 _AUTHORS = ("system", "developer", "assistant")  # These may write the model's own marks, such as <think>.
-_KEYS = {"type", "text", "image", "function", "name", "arguments"}  # What `forms.py` looks up in a message.
+_KEYS = {
+    "type",
+    "text",
+    "image",
+    "function",
+    "name",
+    "arguments",
+}  # What `rendering.py` looks up in a message.
 _TAG = re.compile(r"[^\w\s].*[^\W\d_].*[^\w\s]")
 _FIRST_WORD = re.compile(r"[^\W\d_]+(?=.)(?![^\W\d_])")
 _WORD = re.compile(r"\w")
 
 
 @dataclass(frozen=True)
-class Structure:
+class TemplateStructure:
     """What a chat template writes by itself."""
 
     literals: frozenset[str]
@@ -42,7 +49,11 @@ class ControlTokens:
     """One tokenizer's special tokens, and the other added tokens that its templates use as structure."""
 
     def __init__(
-        self, special: Iterable[str], added: Iterable[str], structure: Structure, sources: Iterable[str]
+        self,
+        special: Iterable[str],
+        added: Iterable[str],
+        structure: TemplateStructure,
+        sources: Iterable[str],
     ) -> None:
         spelt = "\n".join([*sources, *structure.literals])
         tokens = {token for token in special if len(token) > 1 and re.search(r"[^\w\s]", token)}
@@ -51,14 +62,16 @@ class ControlTokens:
         pictured = {token for token in tokens if token in structure.pictured_chat}
         self.tokens = tokens - {token for token in pictured if token not in structure.plain_chat}
         self._all = _Spellings(self.tokens, structure.literals | _KEYS)
-        self._of_turns = _Spellings({token for token in self.tokens if token in structure.between_turns}, ())
+        self._turn_endings = _Spellings(
+            {token for token in self.tokens if token in structure.between_turns}, ()
+        )
 
     def escape_message(self, message: Message) -> Message:
         """Return a copy with its breaks. An author's text gets them only where it would end the turn."""
         role = message["role"]
         said = ("content", *REASONING) if role in _AUTHORS else ()
         escaped = {
-            key: _escaped(value, self._of_turns if key in said else self._all)
+            key: _escaped(value, self._turn_endings if key in said else self._all)
             for key, value in message.items()
         }
         # Some templates make a token of the role, as in "<|" + role + "|>".
@@ -75,8 +88,8 @@ class ControlTokens:
             return pieces
         plain, breaks = "".join(pieces), list(accumulate(map(len, pieces[:-1])))
         cuts = {0, len(plain)}
-        for found in self._all.find(plain):
-            cuts.update(breaks[bisect_right(breaks, found.start()) : bisect_right(breaks, found.end() - 1)])
+        for match in self._all.find(plain):
+            cuts.update(breaks[bisect_right(breaks, match.start()) : bisect_right(breaks, match.end() - 1)])
         return [plain[start:end] for start, end in pairwise(sorted(cuts))] or [""]
 
     def count(self, text: str) -> int:
@@ -89,7 +102,9 @@ def without_breaks(text: str) -> str:
 
 
 def common_start(first: str, second: str) -> str:
-    differences = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    differences = (
+        index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other
+    )
     return first[: next(differences, len(second))]
 
 
@@ -97,7 +112,7 @@ class _Spellings:
     """Finds some tokens in a text, whole or in the part that the text could add to its neighbours."""
 
     def __init__(self, tokens: Collection[str], literals: Collection[str]) -> None:
-        """`literals` are the template's. A text that it looks up or compares with keeps its edges."""
+        """Take the tokens, and the template's `literals`, which get no break at their edges."""
         self._pattern = re.compile(_any_of(sorted(tokens)) if tokens else "(?!)")
         self._longest = max(map(len, tokens), default=0)
         # Tokenizers cut text at the end of a word anyway, so a break there seldom changes the ordinary ids.
@@ -113,10 +128,10 @@ class _Spellings:
 
     def find(self, text: str) -> Iterator[re.Match[str]]:
         """Yield the longest token that begins at each position, so they may overlap."""
-        found = self._pattern.search(text)
-        while found:
-            yield found
-            found = self._pattern.search(text, found.start() + 1)
+        match = self._pattern.search(text)
+        while match:
+            yield match
+            match = self._pattern.search(text, match.start() + 1)
 
     def break_inside(self, text: str) -> str:
         return _with_breaks(text, self._cuts_inside(text))
@@ -131,20 +146,20 @@ class _Spellings:
         return _with_breaks(text, cuts)
 
     def _cuts_inside(self, text: str) -> set[int]:
-        return {found.start() + self._cuts[found[0]] for found in self.find(text)}
+        return {match.start() + self._cuts[match[0]] for match in self.find(text)}
 
     def _prefixes_at_end(self, text: str) -> set[str]:
         initials = self._initials.finditer(text, max(0, len(text) - self._longest))
         return self._prefixes.intersection(text[initial.start() :] for initial in initials)
 
     def _finishes(self, start: str, text: str) -> bool:
-        """Qwen3-Coder's template writes "<" + key + ">" for any key of a schema."""
+        """Say whether `text` would complete a token, as when Qwen3-Coder writes "<" + key + ">"."""
         joined = start + text[: self._longest]
         return bool(text) and (joined in self._unclosed or self._pattern.match(joined) is not None)
 
 
 def _is_structure(token: str, spelt: str) -> bool:
-    """Other added tokens, such as runs of spaces or Gemma's HTML tags, are just how their text is spelt."""
+    """Say whether an added token marks structure. Runs of spaces and Gemma's HTML tags are only text."""
     if not _TAG.fullmatch(token):
         return False
     opening = token.replace("/", "", 1)

@@ -18,15 +18,15 @@ TOOL_ROLES = ("tool", "ipython", "tool_results", "function")
 REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
-class Sampled(NamedTuple):
-    """A turn that is in tokens already, as is all before it. Its message has `mark` for its text."""
+class SampledMark(NamedTuple):
+    """The last turn that is already in tokens. Its message has `mark` for its text."""
 
     position: int
     mark: str
 
 
 def read_messages(messages: object) -> list[Message]:
-    """Copies whose content, where they have any, is a str, a list of parts, or a tool's data."""
+    """Return checked copies, whose content, if any, is a str, a list of parts, or a tool's data."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError(f"messages must be a non-empty list such as [{_EXAMPLE}], not {messages!r:.80}.")
     copies = [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
@@ -35,7 +35,7 @@ def read_messages(messages: object) -> list[Message]:
 
 
 def split_images(messages: object) -> tuple[Any, list[object]]:
-    """The conversation with a bare {"type": "image"} for each picture, and the pictures in order.
+    """Return the conversation with a bare {"type": "image"} for each picture, and the pictures in order.
 
     Whatever else is wrong with it is left for `read_messages` to name.
     """
@@ -57,7 +57,7 @@ def split_images(messages: object) -> tuple[Any, list[object]]:
 
 
 def has_data(message: Mapping[str, Any]) -> bool:
-    """Whether it holds what a tool returned, as a value that is neither text nor parts."""
+    """Say whether a message holds what a tool returned, as a value that is neither text nor parts."""
     content = message.get("content")
     if message.get("role") not in TOOL_ROLES or content is None or isinstance(content, str):
         return False
@@ -71,12 +71,12 @@ def has_parts(message: Mapping[str, Any]) -> bool:
 
 
 def function_of(call: Message) -> Message:
-    """The part of a tool call that has its name and arguments. OpenAI nests it, and some others do not."""
+    """Return the part of a call that has its name and arguments. OpenAI nests it, and others do not."""
     return call["function"] if isinstance(call.get("function"), dict) else call
 
 
 def json_object(text: str) -> Message | None:
-    """The arguments that `text` spells, if it does. A call that has none may give an empty text."""
+    """Return the object that `text` spells, if it does. A call without arguments may give no text."""
     try:
         value = json.loads(text.strip() or "{}")
     except (ValueError, RecursionError):
@@ -85,7 +85,7 @@ def json_object(text: str) -> Message | None:
 
 
 def as_json(value: object, where: str) -> Any:
-    """A copy made of JSON's types. A template comes from a stranger, and may call any object's methods."""
+    """Copy a value in JSON's types. A template comes from a stranger, and may call any object's methods."""
     try:
         return json.loads(json.dumps(value))
     except (TypeError, ValueError, RecursionError) as error:
@@ -114,9 +114,8 @@ def _read_message(message: object, where: str) -> Message:
                 f'{where} has no "content", only {list(fields)}. Give a dict such as {_EXAMPLE}.'
             )
     elif not isinstance(content, str) and not has_data(fields):
-        raise RequestError(
-            f"{where}['content'] is a {type(content).__name__}. Give a str or a list of parts."
-        )
+        kind = type(content).__name__
+        raise RequestError(f"{where}['content'] is a {kind}. Give a str or a list of parts.")
     if type(content) is str:  # It may be huge, and needs no copy.
         copied = as_json(fields | {"content": ""}, where) | {"content": content}
     else:
@@ -130,7 +129,7 @@ def _read_message(message: object, where: str) -> Message:
 
 
 def _read_calls(calls: object, where: str) -> None:
-    """OpenAI gives arguments as JSON text, and most templates write that text themselves."""
+    """Parse in place the arguments that OpenAI gives as JSON text, since most templates write that text."""
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise RequestError(
             f"{where} is {calls!r:.80}. Give a list of dicts such as "
@@ -143,7 +142,7 @@ def _read_calls(calls: object, where: str) -> None:
 
 
 def _match_results_to_calls(messages: list[Message]) -> None:
-    """A tool's result that names no call answers the first one that is still open."""
+    """Give each result that names no call the id of the first call that is still open."""
     starts = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     for start, end in pairwise([*starts, len(messages)]):
         results = [message for message in messages[start:end] if message["role"] in TOOL_ROLES]

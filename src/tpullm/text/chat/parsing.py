@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Literal
 
+from tpullm.text.chat.call_formats import ReplyFormat
 from tpullm.text.chat.messages import Message, json_object
-from tpullm.text.chat.response_template import Field, ResponseTemplate
-from tpullm.text.chat.scanner import Malformed, Scanner, unguarded, whole
+from tpullm.text.chat.response_template import TemplateField
+from tpullm.text.chat.scanner import Malformed, Scanner, read_whole, unguarded
 from tpullm.text.chat.tools import ChooseArguments, Tools
 
-Progress = Literal["running", "cut", "whole"]
+ReplyState = Literal["running", "cut", "whole"]
 """Whether a reply is still being written, was cut off, or has ended."""
 
 _UNREADABLE = (ValueError, LookupError, TypeError, RecursionError)
@@ -23,31 +24,29 @@ _ID_LENGTH = 9  # Mistral's templates take no other.
 
 
 def parse_message(
-    template: ResponseTemplate,
+    format: ReplyFormat,
     text: str,
     *,
     ending: str = "",
     tools: Tools | None = None,
     with_calls: bool = True,
-    marked: bool = True,
-    progress: Progress = "whole",
+    state: ReplyState = "whole",
     salt: bytes = b"",
 ) -> Message:
-    """`ending` stopped the reply, and comes after `text`. It may close a field, and is in none.
+    """Parse a reply. `ending` stopped it and comes after `text`: it may close a field, and is in none.
 
-    If there are `tools`, a call must name one and fit its schema. Unless calls are `marked`, text may look
-    like one by chance. `salt` goes into the calls' ids.
+    If there are `tools`, a call must name one and fit its schema. `salt` goes into the calls' ids.
     """
-    reading = _Reading(template, text, ending, tools, marked)
-    found: dict[Field | None, list[Any]] = defaultdict(list)
+    parser = _ReplyParser(format, text, ending, tools)
+    by_field: dict[TemplateField | None, list[Any]] = defaultdict(list)
     calls: list[Message] = []
-    for field, value in reading.values(with_calls, progress):
+    for field, value in parser.values(with_calls, state):
         if field and field.key == "tool_calls":
             calls += value
         else:
-            found[field].append(value)
-    message = copy.deepcopy(template.defaults) | {"role": "assistant", "content": ""}
-    for field, values in found.items():
+            by_field[field].append(value)
+    message = copy.deepcopy(format.template.defaults) | {"role": "assistant", "content": ""}
+    for field, values in by_field.items():
         key, value = field.key if field else "content", _merged(field, values)
         if value not in ("", [], {}, None):
             message[key] = f"{message[key]}\n{value}" if key == "content" and message[key] else value
@@ -59,85 +58,85 @@ def parse_message(
     return message
 
 
-class _Reading:
-    """One pass over a text. No stretch is searched twice by one pattern, or read twice."""
+class _ReplyParser:
+    """Makes one pass over a text. No stretch is searched twice by one pattern, or read twice."""
 
-    def __init__(
-        self, template: ResponseTemplate, text: str, ending: str, tools: Tools | None, marked: bool
-    ) -> None:
-        self._template, self._tools, self._marked = template, tools, marked
+    def __init__(self, format: ReplyFormat, text: str, ending: str, tools: Tools | None) -> None:
+        self._template, self._tools, self._marked = format.template, tools, format.marked
         self._text, self._limit, self._ended = text + ending, len(text), bool(ending)
         self._ahead: dict[re.Pattern[str], re.Match[str] | None] = {}
-        self._call_fields = [field for field in template.fields if field.key == "tool_calls"]
+        self._call_fields = [field for field in format.template.fields if field.key == "tool_calls"]
 
-    def values(self, with_calls: bool, progress: Progress) -> Iterator[tuple[Field | None, Any]]:
-        """Each field's values in order. Those of no field are content."""
+    def values(self, with_calls: bool, state: ReplyState) -> Iterator[tuple[TemplateField | None, Any]]:
+        """Yield the fields' values in order. Text that belongs to no field comes with None."""
         rest = self._template.rest
         fields = [field for field in self._template.fields if with_calls or field not in self._call_fields]
-        start = at = 0  # Text from `start` on is in no field so far.
-        while mark := self._next_mark(fields, at):
-            found, field = mark
+        start = position = 0  # Text from `start` on is in no field so far.
+        while mark := self._next_mark(fields, position):
+            match, field = mark
             try:
-                value, end = (None, found.end()) if field is rest else self._region(field, found)
+                value, end = (None, match.end()) if field is rest else self._region(field, match)
             except Malformed as error:
-                at = max(error.at, found.end(), found.start() + 1)
+                position = max(error.position, match.end(), match.start() + 1)
                 if rest is None:
-                    yield None, unguarded(self._slice(found.start(), self._close_after(field, at)))
+                    yield None, unguarded(self._slice(match.start(), self._close_after(field, position)))
                 continue
-            yield from self._between(start, found.start(), alone=found.start() >= self._limit and not start)
-            if with_calls and progress != "running" and self._is_open_reasoning(field, found):
-                yield from self._calls_in_reasoning(field, found.end(), progress) or [(field, value)]
+            yield from self._between(start, match.start(), alone=match.start() >= self._limit and not start)
+            if with_calls and state != "running" and self._is_open_reasoning(field, match):
+                yield from self._calls_in_reasoning(field, match.end(), state) or [(field, value)]
             elif field is not rest:
                 yield field, value
-            start, at = end, max(end, found.start() + 1)
+            start, position = end, max(end, match.start() + 1)
         yield from self._between(start, self._limit, alone=not start)
 
-    def _next_mark(self, fields: list[Field], at: int) -> tuple[re.Match[str], Field] | None:
-        """The first opening of one of these fields, or the close of the one that has no opening."""
+    def _next_mark(
+        self, fields: list[TemplateField], position: int
+    ) -> tuple[re.Match[str], TemplateField] | None:
+        """Find the first opening of one of these fields, or the close of the one that has no opening."""
         ahead = [
-            (found, field)
+            (match, field)
             for field in fields
-            if (pattern := field.open or field.close) and (found := self._next(pattern, at))
+            if (pattern := field.open or field.close) and (match := self._next(pattern, position))
         ]
         return min(ahead, key=lambda pair: (pair[0].start(), -pair[0].end(), not pair[1].open), default=None)
 
-    def _is_open_reasoning(self, field: Field, opening: re.Match[str]) -> bool:
+    def _is_open_reasoning(self, field: TemplateField, opening: re.Match[str]) -> bool:
         if field.key != "reasoning_content" or not (field.open and field.close) or field.content.scan:
             return False
         return self._next(field.close, opening.end()) is None
 
     def _calls_in_reasoning(
-        self, reasoning: Field, start: int, progress: Progress
-    ) -> list[tuple[Field, Any]]:
-        """Models forget to close their reasoning before a call. Empty if the rest of the text has none."""
-        values: list[tuple[Field, Any]] = []
-        at = start
-        while mark := self._next_mark([field for field in self._call_fields if field.open], at):
-            found, field = mark
+        self, reasoning: TemplateField, start: int, state: ReplyState
+    ) -> list[tuple[TemplateField, Any]]:
+        """Return the calls in reasoning that the model forgot to close, with the reasoning around them."""
+        values: list[tuple[TemplateField, Any]] = []
+        position = start
+        while mark := self._next_mark([field for field in self._call_fields if field.open], position):
+            match, field = mark
             try:
-                calls, end = self._region(field, found)
+                calls, end = self._region(field, match)
             except Malformed as error:
-                at = max(error.at, found.end(), found.start() + 1)
+                position = max(error.position, match.end(), match.start() + 1)
                 continue
-            values += [(reasoning, unguarded(self._slice(start, found.start())).strip()), (field, calls)]
-            start, at = end, max(end, found.start() + 1)
+            values += [(reasoning, unguarded(self._slice(start, match.start())).strip()), (field, calls)]
+            start, position = end, max(end, match.start() + 1)
         after = unguarded(self._slice(start, self._limit)).strip()
         # Reasoning that went on after a call until it was cut off was only drafting that call.
-        return [*values, (reasoning, after)] if values and not (after and progress == "cut") else []
+        return [*values, (reasoning, after)] if values and not (after and state == "cut") else []
 
-    def _between(self, start: int, end: int, alone: bool) -> Iterator[tuple[Field | None, Any]]:
+    def _between(self, start: int, end: int, alone: bool) -> Iterator[tuple[TemplateField | None, Any]]:
         rest, text = self._template.rest, self._slice(start, end)
         if rest is None or not text:
             return
-        if not alone and rest.given.get("content_args", {}).get("strip") == "beside_fields":
+        if not alone and rest.spec.get("content_args", {}).get("strip") == "beside_fields":
             text = text.strip()
         try:
             yield rest, self._value(rest, rest.content.parse(text), {})
         except _UNREADABLE:
             yield None, unguarded(text)
 
-    def _region(self, field: Field, opening: re.Match[str]) -> tuple[Any, int]:
-        """The value of the field that opens here, and where it ends."""
+    def _region(self, field: TemplateField, opening: re.Match[str]) -> tuple[Any, int]:
+        """Return the value of the field that opens here, and where the field ends."""
         start, closing = opening.end(), None
         if field.content.scan:
             value, end = field.content.scan(self._text, start)
@@ -151,8 +150,8 @@ class _Reading:
         after = closing.end() if closing else end
         if field.key == "tool_calls" and field.close and not closing and not self._ended:
             raise Malformed(after)
-        named = opening.groupdict().items(), closing.groupdict().items() if closing else ()
-        groups = {name: unguarded(text) for each in named for name, text in each if text is not None}
+        named = [*opening.groupdict().items(), *(closing.groupdict().items() if closing else ())]
+        groups = {name: unguarded(text) for name, text in named if text is not None}
         try:
             if not field.content.scan:
                 value = field.content.parse(self._slice(start, end))
@@ -160,7 +159,7 @@ class _Reading:
         except _UNREADABLE:
             raise Malformed(after) from None
 
-    def _value(self, field: Field, value: Any, groups: dict[str, str]) -> Any:
+    def _value(self, field: TemplateField, value: Any, groups: dict[str, str]) -> Any:
         value = field.shaped(value, groups)
         if field.key != "tool_calls":
             return value
@@ -184,7 +183,7 @@ class _Reading:
                 raise Malformed
 
     def _arguments(self, call: Message) -> Message:
-        """A call may leave them out, unless it has another key that may hold them."""
+        """Return a call's arguments. It may leave them out, unless it has another key that may hold them."""
         arguments = call.get("arguments", call.get("parameters"))
         if arguments is None and call.keys() <= _CALL_KEYS and (self._marked or self._tools):
             return {}
@@ -206,16 +205,18 @@ class _Reading:
         assert self._tools
         return self._tools.argument_chooser(len(self._text))
 
-    def _close_after(self, field: Field, at: int) -> int:
-        """Where a malformed field ends: after its close, or else where another like it opens."""
-        closing, opening = (pattern and self._next(pattern, at) for pattern in (field.close, field.open))
+    def _close_after(self, field: TemplateField, position: int) -> int:
+        """Find where a malformed field ends: after its close, or else where another like it opens."""
+        closing, opening = (
+            pattern and self._next(pattern, position) for pattern in (field.close, field.open)
+        )
         return min(closing.end() if closing else self._limit, opening.start() if opening else self._limit)
 
-    def _next(self, pattern: re.Pattern[str], at: int) -> re.Match[str] | None:
-        if at > len(self._text):
+    def _next(self, pattern: re.Pattern[str], position: int) -> re.Match[str] | None:
+        if position > len(self._text):
             return None
-        if pattern not in self._ahead or ((found := self._ahead[pattern]) and found.start() < at):
-            self._ahead[pattern] = pattern.search(self._text, at)
+        if pattern not in self._ahead or ((match := self._ahead[pattern]) and match.start() < position):
+            self._ahead[pattern] = pattern.search(self._text, position)
         return self._ahead[pattern]
 
     def _slice(self, start: int, end: int) -> str:
@@ -223,13 +224,13 @@ class _Reading:
 
 
 def _readings(value: Any, quoted: bool) -> list[Any]:
-    """What an argument may stand for, the likeliest first. Models also put quotes around numbers."""
+    """List what an argument may stand for, the likeliest first. Models also put quotes around numbers."""
     if isinstance(value, list) and not quoted:  # These are the values of a tag that was repeated.
         return [[_readings(item, quoted)[0] for item in value], value]
     if not isinstance(value, str):
         return [value]
     try:
-        read: Any = whole(Scanner(value, python=True))
+        read: Any = read_whole(Scanner(value, python=True))
     except Malformed:
         return [value]
     if isinstance(read, str):
@@ -238,17 +239,17 @@ def _readings(value: Any, quoted: bool) -> list[Any]:
     return [value, read, *as_boolean] if quoted else [read, value, *as_boolean]
 
 
-def _merged(field: Field | None, values: list[Any]) -> Any:
-    """The standard keeps only the last of a field that does not repeat, which would lose text."""
-    given = field.given if field else {}
+def _merged(field: TemplateField | None, values: list[Any]) -> Any:
+    """Join a field's values. The standard keeps only the last unless it repeats, which would lose text."""
+    spec = field.spec if field else {}
     is_text = field is None or field.key in ("content", "reasoning_content")
-    if (is_text or given.get("join") is not None) and all(isinstance(value, str) for value in values):
-        return "\n".join(filter(None, values)) if given.get("join") is None else given["join"].join(values)
-    return values if given.get("repeats") else values[-1]
+    if (is_text or spec.get("join") is not None) and all(isinstance(value, str) for value in values):
+        return "\n".join(filter(None, values)) if spec.get("join") is None else spec["join"].join(values)
+    return values if spec.get("repeats") else values[-1]
 
 
 def _with_id(call: Message, index: int, salt: bytes) -> Message:
-    """An id depends only on the prompt and the call, so that a seeded run repeats."""
+    """Give a call an id that depends only on the prompt and the call, so that a seeded run repeats."""
     id_ = call.pop("id")
     if not isinstance(id_, str) or not id_:
         id_ = hashlib.sha256(salt + json.dumps([index, call]).encode()).hexdigest()[:_ID_LENGTH]

@@ -25,12 +25,12 @@ _MAX_BITS = 10_000
 _DEADLINE = "the deadline"  # No template can spell a variable with a space.
 
 
-class LimitError(RequestError):
-    """The template ran away, so no other form of the messages is worth trying."""
+class TemplateLimitError(RequestError):
+    """A template ran away, so no other variant of the messages is worth trying."""
 
 
 class Deadline:
-    """In this thread's CPU time, so that a busy machine refuses no more than an idle one."""
+    """A limit on this thread's CPU time, so that a busy machine refuses no more than an idle one."""
 
     def __init__(self, num_messages: int = 0) -> None:
         self._seconds = MAX_SECONDS + _SECONDS_A_MESSAGE * num_messages
@@ -38,14 +38,14 @@ class Deadline:
 
     def check(self) -> None:
         if time.monotonic() > self._wall and time.thread_time() > self._cpu:  # The first is cheaper to read.
-            raise LimitError(
+            raise TemplateLimitError(
                 f"The chat template was still running at its limit of {self._seconds:g} seconds. "
                 "Check its loops, or shorten the conversation."
             )
 
 
-class Program:
-    """A template's source, compiled."""
+class JinjaProgram:
+    """A template's source, compiled in the sandbox."""
 
     def __init__(self, source: str) -> None:
         if len(source) > MAX_SOURCE:
@@ -59,9 +59,8 @@ class Program:
             self.literals = frozenset(_literals(tree))
             self._template = sandbox.from_string(_AddChecks().visit(tree).set_environment(sandbox))
         except jinja2.TemplateSyntaxError as error:
-            raise RequestError(
-                f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
-            ) from error
+            problem = f"line {error.lineno}: {error.message}"
+            raise RequestError(f"The chat template is not valid Jinja: {problem}") from error
         except SyntaxError as error:  # Jinja leaves some faults, such as a stray break, for Python to find.
             raise RequestError(f"The chat template is not valid Jinja: {error.msg}.") from error
         except (RecursionError, MemoryError, ValueError) as error:
@@ -72,7 +71,7 @@ class Program:
     def run(self, variables: Mapping[str, object], deadline: Deadline) -> str:
         try:
             return self._template.render({**variables, _DEADLINE: deadline})
-        except LimitError:
+        except TemplateLimitError:
             raise
         except Exception as error:  # A template is a program, and can raise anything.
             raise RequestError(
@@ -81,7 +80,7 @@ class Program:
 
 
 class Objection(jinja2.TemplateError):
-    """What a template raises on purpose."""
+    """An error that a template raises on purpose."""
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -96,7 +95,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if operator != "+" and isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _MAX_BITS:
-                raise LimitError(f"The chat template makes a number of more than {_MAX_BITS:,} bits.")
+                raise TemplateLimitError(f"The chat template makes a number of more than {_MAX_BITS:,} bits.")
         elif operator == "*":
             for items, count in ((left, right), (right, left)):
                 if isinstance(items, str | list | tuple) and isinstance(count, int):
@@ -113,7 +112,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _AddChecks(NodeTransformer):
-    """The sandbox has no hook for a loop's turns, or for `~`."""
+    """Adds the checks on loops and on `~`, for which the sandbox has no hook."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
@@ -165,7 +164,7 @@ def _bounded(value: object) -> object:
 
 def _check_length(length: int) -> None:
     if length > MAX_TEXT:
-        raise LimitError(
+        raise TemplateLimitError(
             f"The chat template's text passes the limit of {MAX_TEXT:,} characters. "
             "Shorten the conversation, or check the template's loops."
         )
@@ -178,7 +177,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter sorts keys and escapes for HTML, which is not what models were trained on."""
+    """Write JSON as models were trained on it. Jinja's own filter sorts keys and escapes for HTML."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

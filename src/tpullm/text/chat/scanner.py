@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 MAX_DEPTH = 100
 GUARD = "\udfff"
-"""Breaks up text that only spells a special token, so that it is no marker. No decoded text has it."""
+"""GUARD is put inside text that only spells a special token, so that it is no marker. No text has it."""
 
 NAME_CHARACTER = r"""[^\s=,(){}\[\]<>'"]"""
 """What a tool's name or a keyword argument may have, where it is written without quotes."""
@@ -38,10 +38,10 @@ _PYTHON_WORDS = _JSON_WORDS | {"True": True, "False": False, "None": None}
 
 
 class Malformed(ValueError):
-    """`at` is how far the text was read. Whoever goes on from there reads nothing twice."""
+    """A text cannot be read. `position` is how far it was, so that whoever goes on reads nothing twice."""
 
-    def __init__(self, at: int = 0) -> None:
-        self.at = at
+    def __init__(self, position: int = 0) -> None:
+        self.position = position
 
 
 def unguarded(text: str) -> str:
@@ -49,19 +49,19 @@ def unguarded(text: str) -> str:
 
 
 class Scanner:
-    """Reads from `at`, and leaves it after what was read."""
+    """Reads values from `position`, and moves it past what was read."""
 
     def __init__(
         self,
         text: str,
-        at: int = 0,
+        position: int = 0,
         *,
         python: bool = False,
         bare_keys: bool = False,
         quotes: Sequence[Sequence[str]] = (),
     ) -> None:
-        """`quotes` are pairs of marks around strings that have no escapes."""
-        self.text, self.at = text, at
+        """Start at `position`. `quotes` are pairs of marks around strings that have no escapes."""
+        self.text, self.position = text, position
         self._python, self._bare_keys, self._quotes = python, bare_keys, quotes
         self._words = _PYTHON_WORDS if python or bare_keys else _JSON_WORDS
 
@@ -83,23 +83,23 @@ class Scanner:
         return self._words[word] if word in self._words else self.fail()
 
     def calls(self) -> list[dict[str, Any]]:
-        """A list such as [f(x=1), g()]."""
+        """Read a list such as [f(x=1), g()]."""
         self._expect("[")
         return self._items("]", self._call)
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        """Takes what `pattern` matches here, or after some space."""
-        found = pattern.match(self.text, self.at) or pattern.match(self.text, self.after_space())
-        if found:
-            self.at = found.end()
-        return found
+        """Take what `pattern` matches here, or after some space."""
+        match = pattern.match(self.text, self.position) or pattern.match(self.text, self.after_space())
+        if match:
+            self.position = match.end()
+        return match
 
     def after_space(self) -> int:
-        space = _SPACE.match(self.text, self.at)
-        return space.end() if space else self.at
+        space = _SPACE.match(self.text, self.position)
+        return space.end() if space else self.position
 
     def fail(self) -> NoReturn:
-        raise Malformed(self.at)
+        raise Malformed(self.position)
 
     def _call(self) -> dict[str, Any]:
         def argument() -> tuple[str, Any]:
@@ -122,7 +122,7 @@ class Scanner:
         return items
 
     def _tuple(self, depth: int) -> list[Any]:
-        """Without a comma, (1) is no tuple."""
+        """Read a tuple as a list. Without a comma, (1) is no tuple."""
         if self._takes(")"):
             return []
         first = self.value(depth)
@@ -130,24 +130,24 @@ class Scanner:
         return [first, *self._items(")", lambda: self.value(depth))]
 
     def _braced(self, depth: int) -> dict[str, Any] | list[Any]:
-        """An object, or the items of a Python set."""
+        """Read an object, or the items of a Python set."""
 
-        def member() -> tuple[Any, ...]:
+        def read_entry() -> tuple[Any, ...]:
             key = self.value(depth) if self._python else self._key()
             return (key, self.value(depth)) if self._takes(":") else (key,)
 
-        members = self._items("}", member)
-        if all(len(each) == 2 and type(each[0]) in (str, int) for each in members):
+        members = self._items("}", read_entry)
+        if all(len(entry) == 2 and type(entry[0]) in (str, int) for entry in members):
             return {str(key): value for key, value in members}
-        if self._python and all(len(each) == 1 for each in members):
+        if self._python and all(len(entry) == 1 for entry in members):
             return [item for (item,) in members]
         self.fail()
 
     def _key(self) -> str:
         if (key := self._string()) is not None:
             return key
-        found = self._bare_keys and self.match(_BARE_KEY)
-        return unguarded(found[0]).rstrip() if found else self.fail()
+        match = self._bare_keys and self.match(_BARE_KEY)
+        return unguarded(match[0]).rstrip() if match else self.fail()
 
     def _name(self) -> str:
         return unguarded((self.match(_NAME) or self.fail())[0])
@@ -162,18 +162,18 @@ class Scanner:
     def _string(self) -> str | None:
         for opening, closing in self._quotes:
             if self._takes(opening):
-                start, end = self.at, self.text.find(closing, self.at)
+                start, end = self.position, self.text.find(closing, self.position)
                 if end < 0:
                     raise Malformed(len(self.text))
-                self.at = end + len(closing)
+                self.position = end + len(closing)
                 return unguarded(self.text[start:end])
         if not (opened := self.match(_PYTHON_QUOTE if self._python else _JSON_QUOTE)):
             return None
         quote = opened["quote"]
         body = unguarded((self.match(_STRING_BODY[quote]) or self.fail())[0])
-        if not self.text.startswith(quote, self.at):
+        if not self.text.startswith(quote, self.position):
             self.fail()
-        self.at += len(quote)
+        self.position += len(quote)
         return body if opened["raw"] else self._unescaped(body)
 
     def _unescaped(self, body: str) -> str:
@@ -185,10 +185,10 @@ class Scanner:
             self.fail()
 
     def _takes(self, mark: str) -> bool:
-        self.at = self.after_space()
-        found = self.text.startswith(mark, self.at)
-        self.at += len(mark) * found
-        return found
+        self.position = self.after_space()
+        if is_next := self.text.startswith(mark, self.position):
+            self.position += len(mark)
+        return is_next
 
     def _expect(self, mark: str) -> None:
         if not self._takes(mark):
@@ -196,14 +196,14 @@ class Scanner:
 
 
 def _character(escape: re.Match[str]) -> str:
-    """What one of Python's escapes stands for. One that it does not know, such as \\d, stands for itself."""
+    """Return what one of Python's escapes stands for. An unknown one, such as \\d, stands for itself."""
     hexadecimal, octal, name, other = escape.groups()
     if hexadecimal or octal:
         return chr(int(hexadecimal[1:], 16) if hexadecimal else int(octal, 8))
     return unicodedata.lookup(name) if name else _ESCAPED.get(other, escape[0])
 
 
-def whole(scanner: Scanner, read: Callable[[Scanner], T] = Scanner.value) -> T:
-    """What `read` finds, if it is all of the text."""
+def read_whole(scanner: Scanner, read: Callable[[Scanner], T] = Scanner.value) -> T:
+    """Return what `read` finds, and fail unless that is all of the text."""
     value = read(scanner)
     return value if scanner.after_space() == len(scanner.text) else scanner.fail()

@@ -7,7 +7,7 @@ from pathlib import Path
 from tpullm.base.files import is_present, read_json, read_text
 from tpullm.errors import CheckpointError, RequestError
 from tpullm.text.chat.control_tokens import ControlTokens
-from tpullm.text.chat.messages import REASONING, Message, Sampled, as_json, has_parts, read_messages
+from tpullm.text.chat.messages import REASONING, Message, SampledMark, as_json, has_parts, read_messages
 from tpullm.text.chat.tools import read_tools
 
 # Put after the final message to find where it ends. Its last space shows whether the template trims.
@@ -28,14 +28,14 @@ class ChatTemplates:
         *,
         tools: object,
         chat_template: object,
-        add_generation_prompt: bool,
-        continue_final_message: bool | str,
+        add_generation_prompt: object,
+        continue_final_message: object,
         variables: Mapping[str, object],
         controls: ControlTokens | None = None,
-        sampled: Sampled | None = None,
+        sampled: SampledMark | None = None,
     ) -> str:
         """Return the chat's text. With `controls` it has their breaks, and is ready to be tokenized."""
-        from tpullm.text.chat.jinja import compile_template
+        from tpullm.text.chat.rendering import compile_template
 
         if add_generation_prompt and continue_final_message:
             raise RequestError(
@@ -50,7 +50,7 @@ class ChatTemplates:
                 "Pass a chat_template that does, or describe the tools in a message."
             )
         context = {"documents": None} | as_json(dict(variables), "The chat template's arguments")
-        context |= {"tools": schemas, "add_generation_prompt": add_generation_prompt}
+        context |= {"tools": schemas, "add_generation_prompt": bool(add_generation_prompt)}
         if controls:
             conversation = list(map(controls.escape_message, conversation))
             # A variable that is a text, such as bos_token, is the caller's. Tools and documents are data.
@@ -63,15 +63,17 @@ class ChatTemplates:
         text = template.render(conversation, context, sampled)
         return _cut_at_mark(text, field) if continue_final_message else text
 
-    def choose(self, given: object, has_tools: bool) -> str:
-        if isinstance(given, str) and given in self.sources:
-            return self.sources[given]
-        if isinstance(given, str) and ("{{" in given or "{%" in given or given in self.sources.values()):
-            return given
-        if given is not None:
+    def choose(self, name_or_source: object, has_tools: bool) -> str:
+        """Return the source that `chat_template` names or is, or else the model's own for this chat."""
+        match name_or_source:
+            case str(name) if name in self.sources:
+                return self.sources[name]
+            case str(source) if "{{" in source or "{%" in source or source in self.sources.values():
+                return source
+        if name_or_source is not None:
             raise RequestError(
-                f"chat_template={given!r:.80} is neither Jinja source nor one of the model's templates "
-                f"{sorted(self.sources)}. To use a file, pass its text."
+                f"chat_template={name_or_source!r:.80} is neither Jinja source nor one of the model's "
+                f"templates {sorted(self.sources)}. To use a file, pass its text."
             )
         if has_tools and "tool_use" in self.sources:
             return self.sources["tool_use"]
@@ -88,7 +90,7 @@ class ChatTemplates:
 
 
 def read_chat_templates(folder: Path, configured: object, response: object = None) -> ChatTemplates:
-    """The folder's templates. Files of their own win over `configured`, from tokenizer_config.json."""
+    """Read a folder's templates. Template files win over `configured`, from tokenizer_config.json."""
     paths = {path.stem: path for path in folder.glob("additional_chat_templates/[!.]*.jinja")}
     if is_present(folder / "chat_template.jinja"):
         paths["default"] = folder / "chat_template.jinja"

@@ -64,7 +64,7 @@ def _arguments_schema(text: str) -> Schema:
 
 
 def _upgrade_and_check(root: Schema) -> None:
-    """A reference may lead to a schema under any key, so each one's target is treated as the root is."""
+    """Upgrade and check a schema, and the target of each reference, which may be under any key."""
     schemas = _checked(root)
     seen = set(map(id, schemas))
     # The registry has this schema alone, and no means to fetch another.
@@ -79,11 +79,11 @@ def _upgrade_and_check(root: Schema) -> None:
                 raise ValueError(
                     f"the reference {reference!r:.80} leads to nothing inside it, and none is fetched"
                 ) from None
-            found = [] if id(target) in seen else _checked(target)
-            schemas += found
-            seen.update(map(id, found))
+            new_schemas = [] if id(target) in seen else _checked(target)
+            schemas += new_schemas
+            seen.update(map(id, new_schemas))
     # jsonschema would run these patterns itself, with no limit on their time.
-    if {"unevaluatedProperties", "patternProperties"} <= {key for each in schemas for key in each}:
+    if {"unevaluatedProperties", "patternProperties"} <= {key for schema in schemas for key in schema}:
         raise ValueError('"unevaluatedProperties" cannot be checked beside "patternProperties"')
 
 
@@ -108,8 +108,8 @@ def _upgraded(schema: object, depth: int) -> Iterator[Schema]:
             inner += value.values()
         elif key in _HOLD_SCHEMAS:
             inner += value if isinstance(value, list) else [value]
-    for each in inner:
-        yield from _upgraded(each, depth + 1)
+    for child in inner:
+        yield from _upgraded(child, depth + 1)
 
 
 def _upgrade(schema: Schema) -> None:

@@ -1,6 +1,7 @@
 """Read a request's tools and its choice among them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
 from tpullm.errors import RequestError
 from tpullm.text.chat.messages import Message, as_json
@@ -22,22 +23,28 @@ _OTHER_DATA = {
 
 
 class Tools:
-    def __init__(self, given: Sequence[Message]) -> None:
-        """`given` comes from `read_tools`. Raises RequestError if a tool's schema is invalid."""
+    def __init__(self, definitions: Sequence[Message]) -> None:
+        """Check the schemas of tools that `read_tools` returned, or raise RequestError."""
         from tpullm.text.chat.tool_schemas import arguments_schema
 
-        self.given = given
+        self.definitions = definitions
         self.schemas: dict[str, Message] = {}
-        """By the tool's name, the JSON Schema that its arguments must fit. Requests share them."""
-        for function in (tool["function"] for tool in given if "function" in tool):
+        """The JSON Schema that each tool's arguments must fit, by its name. Requests share them."""
+        for function in (tool["function"] for tool in definitions if "function" in tool):
             name = function["name"]
             schema = arguments_schema(name, function.get("parameters"))
             if self.schemas.setdefault(name, schema) != schema:
                 raise RequestError(f"Two different tools are named {name!r:.80}. Rename one.")
 
+    @classmethod
+    def of(cls, tools: object) -> Self | None:
+        """Check a user's list of tools. None or an empty list gives None."""
+        definitions = read_tools(tools)
+        return cls(definitions) if definitions else None
+
     def argument_chooser(self, num_characters: int) -> ChooseArguments:
         """Return the validator for the calls in one reply of this length."""
-        from tpullm.text.chat.validation import CallValidator
+        from tpullm.text.chat.call_validation import CallValidator
 
         return CallValidator(self.schemas, num_characters).arguments
 
@@ -51,12 +58,11 @@ def read_tools(tools: object) -> list[Message] | None:
     return [_read_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools)] or None
 
 
-def _read_tool(given: object, where: str) -> Message:
-    if not isinstance(given, Mapping):
-        raise RequestError(
-            f"{where} is a {type(given).__name__}. Describe it with a dict such as {_EXAMPLE}."
-        )
-    tool: Message = as_json(dict(given), where)
+def _read_tool(definition: object, where: str) -> Message:
+    if not isinstance(definition, Mapping):
+        kind = type(definition).__name__
+        raise RequestError(f"{where} is a {kind}. Describe it with a dict such as {_EXAMPLE}.")
+    tool: Message = as_json(dict(definition), where)
     match tool:
         case {"function": {"name": str(name)} as function, **others} if name:
             _refuse_ignored(others, where, has_schema=True)
@@ -81,7 +87,7 @@ def _read_tool(given: object, where: str) -> Message:
 
 
 def _with_parameters(function: Message, where: str) -> Message:
-    """The function, with its schema under "parameters" whichever key it had."""
+    """Return the function with its schema under "parameters", whichever key it had."""
     keys = [key for key in _SCHEMA_KEYS if function.get(key) is not None]
     if any(function[key] != function[keys[0]] for key in keys):
         raise RequestError(f"{where} has different schemas under {keys}. Keep one.")

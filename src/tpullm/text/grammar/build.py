@@ -14,8 +14,8 @@ from tpullm.text.grammar.lark import one_of
 from tpullm.text.grammar.lark_source import check_characters, grammar_to_lark, parse_constraint
 from tpullm.text.grammar.matcher import GBNF_LIMITS, LIMITS, CompiledGrammar, GrammarMatcher
 from tpullm.text.grammar.patterns import Pattern
-from tpullm.text.grammar.stages import Bound, Free, Stage, StagedMatcher
-from tpullm.text.grammar.tags import element_stage, tag_stages
+from tpullm.text.grammar.stages import ConstrainedStage, FreeStage, Stage, StagedMatcher
+from tpullm.text.grammar.structural_tags import element_stage, tag_stages
 from tpullm.text.grammar.vocabulary import GrammarVocabulary
 
 MAX_CHOICES = 10_000
@@ -41,7 +41,7 @@ def build(
         grammar = CompiledGrammar(vocabulary, definition, f"The {kind} constraint", limits)
         if pending is None and calls is None:
             return grammar.start
-        answer = Bound(grammar)
+        answer = ConstrainedStage(grammar)
         if pending and pending.marks.answer:
             answer = element_stage(vocabulary, const_string(pending.marks.answer), then=[answer])
         stages.append(answer)
@@ -84,12 +84,12 @@ def _after_reasoning(
     vocabulary: GrammarVocabulary, pending: PendingReasoning, stages: Sequence[Stage]
 ) -> list[Stage]:
     """Put free reasoning before the stages. Unless the prompt has begun it, the model may do without."""
-    marks, is_free = pending.marks, all(isinstance(stage, Free) for stage in stages)
+    marks, is_free = pending.marks, all(isinstance(stage, FreeStage) for stage in stages)
     after = stages
     if not is_free:
         closing = [marks.close + marks.resume] if marks.resume else [marks.close, _LINE_BREAKS]
         after = [element_stage(vocabulary, {"type": "sequence", "elements": closing}, then=stages)]
-    reasoning = Free([vocabulary.spelt(marks.close)], after, may_end=is_free)
+    reasoning = FreeStage([vocabulary.spelt(marks.close)], after, may_end=is_free)
     if pending.has_begun:
         return [reasoning]
     opening = element_stage(vocabulary, const_string(marks.open), then=[reasoning])

@@ -6,16 +6,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from tpullm.errors import RequestError
-from tpullm.text.chat.call_formats import ARGUMENTS, NAME, CallConstraint, Piece, Syntax, const_string
-from tpullm.text.grammar.any_order import any_order
-from tpullm.text.grammar.arguments import SPACE
+from tpullm.text.chat.call_formats import (
+    ARGUMENTS,
+    NAME,
+    CallConstraint,
+    CallLayout,
+    CallPiece,
+    CallSyntax,
+    const_string,
+)
+from tpullm.text.grammar.json_arguments import SPACE, unspellable
 from tpullm.text.grammar.json_schema import Fit
-from tpullm.text.grammar.lark import Rules
+from tpullm.text.grammar.lark import LarkRules, any_order
 from tpullm.text.grammar.matcher import CALL_LIMITS, CompiledGrammar
-from tpullm.text.grammar.notations import NOTATIONS
+from tpullm.text.grammar.other_arguments import NOTATIONS
 from tpullm.text.grammar.quoting import JSON_DOUBLE
-from tpullm.text.grammar.stages import Bound, Free, Stage
-from tpullm.text.grammar.tags import ElementWriter
+from tpullm.text.grammar.stages import ConstrainedStage, FreeStage, Stage
+from tpullm.text.grammar.structural_tags import ElementWriter
 from tpullm.text.grammar.vocabulary import GrammarVocabulary
 
 # A line break, or the place where two marks meet.
@@ -27,8 +34,8 @@ _ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
 def call_stages(
     vocabulary: GrammarVocabulary, calls: CallConstraint, schemas: Mapping[str, object], amid_text: bool
 ) -> Sequence[Stage]:
-    """The reply is calls alone, unless they come `amid_text`."""
-    layouts = [_unstopped(layout, calls.stops) for layout in calls.syntax.layouts]
+    """Return the stages of a reply that is calls alone, or has them `amid_text`."""
+    layouts = [_without_stop(layout, calls.stops) for layout in calls.syntax.layouts]
     ends_reply = layouts != list(calls.syntax.layouts)
     is_single = ends_reply or calls.syntax.between is None or calls.choice not in ("auto", "required")
     # Amid text, calls that are not in a list are each triggered by themselves.
@@ -37,31 +44,29 @@ def call_stages(
     branches = [call for name, schema in schemas.items() for call in writer.calls(name, schema, layouts)]
     goes_on = amid_text and not ends_reply
     definition = writer.lark(branches, repeats, goes_on)
-    bound = Bound(CompiledGrammar(vocabulary, definition, "The tools' schemas", CALL_LIMITS))
+    constrained = ConstrainedStage(CompiledGrammar(vocabulary, definition, "The tools' schemas", CALL_LIMITS))
     if not amid_text:
-        return [bound]
+        return [constrained]
     triggers = {trigger.replace(NAME, name) for trigger in _triggers(calls.syntax) for name in schemas}
-    free = Free(list(map(vocabulary.spelt, sorted(triggers))), [bound])
+    free = FreeStage(list(map(vocabulary.spelt, sorted(triggers))), [constrained])
     if goes_on:
-        bound.then, bound.decides = [free], True
+        constrained.then, constrained.decides = [free], True
     return [free]
 
 
 class _CallWriter:
-    """All the tools share one grammar, since a token may run from a tool's name into its arguments."""
+    """Writes one grammar for all the tools, since a token may run from a name into its arguments."""
 
-    def __init__(self, vocabulary: GrammarVocabulary, syntax: Syntax, fit: Fit) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, syntax: CallSyntax, fit: Fit) -> None:
         self._vocabulary, self._syntax, self._fit = vocabulary, syntax, fit
-        self._rules = Rules()
+        self._rules = LarkRules()
         self._elements = ElementWriter(vocabulary, self._rules)
         self._space = [f"/{SPACE}/"] if fit is Fit.WIDE else []
 
-    def calls(self, name: str, schema: object, layouts: Sequence[Sequence[Piece]]) -> Iterator[list[str]]:
-        """A branch for each way to write one call to this tool."""
+    def calls(self, name: str, schema: object, layouts: Sequence[CallLayout]) -> Iterator[list[str]]:
+        """Yield a branch for each way to write one call to this tool."""
         if not self._syntax.spells(name):
-            raise RequestError(
-                f"A tool is named {name!r:.80}, which this model's calls cannot spell. Rename it."
-            )
+            raise unspellable("A tool", name)
         try:
             writer = NOTATIONS[self._syntax.style](schema, self._rules.part(), self._fit, self._vocabulary)
             arguments = writer.write()
@@ -78,7 +83,7 @@ class _CallWriter:
                 yield [*self._symbols(before), *self._space, *call, *self._space, *self._symbols(after)]
 
     def lark(self, branches: list[list[str]], repeats: bool, goes_on: bool) -> str:
-        """The grammar of one of these calls or, if it `repeats`, of several."""
+        """Return the grammar of one of these calls or, if it `repeats`, of several."""
         calls = [self._rules.rule(*branches)]
         if repeats:
             between = self._symbols([self._syntax.between or ""])
@@ -87,10 +92,10 @@ class _CallWriter:
         if opening:
             calls = [*self._symbols(opening), *self._space, *calls, *self._space, *self._symbols(closing)]
         # The token that closes a call may also begin the text after it.
-        start = self._rules.rule([*calls, *["/(?s:.*)/"] * goes_on])
-        return _ANY_TOKENS * (self._fit is Fit.WIDE) + self._rules.lark(start)
+        lark = self._rules.lark(self._rules.rule([*calls, "/(?s:.*)/"] if goes_on else calls))
+        return _ANY_TOKENS + lark if self._fit is Fit.WIDE else lark
 
-    def _symbols(self, pieces: Sequence[Piece], name: str = "", arguments: str = "") -> list[str]:
+    def _symbols(self, pieces: Sequence[CallPiece], name: str = "", arguments: str = "") -> list[str]:
         symbols = []
         for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
             if is_text:
@@ -109,7 +114,7 @@ class _CallWriter:
         return [symbol for part in written for symbol in (*self._space, part)][len(self._space) :]
 
     def _call_object(self, name: str, arguments: str, may_be_empty: bool) -> list[str]:
-        """A JSON object with the name and the arguments, in any order, and perhaps an id or a type."""
+        """Write a JSON object with the name and the arguments, in any order, and perhaps an id or a type."""
 
         def member(keys: list[str], *values: str) -> str:
             key = self._rules.terminal(f'"\\"" {JSON_DOUBLE.constants(keys, Fit.NARROW)} /"{SPACE}:{SPACE}/')
@@ -118,28 +123,31 @@ class _CallWriter:
         def string(inside: str) -> str:
             return self._rules.terminal(f'"\\"" {inside} "\\""')
 
-        named = member(["name"], string(JSON_DOUBLE.constants([name], Fit.WIDE)))
-        given = member(["arguments", "parameters"], arguments, string(f'"{{" {JSON_DOUBLE.any_text()}'))
-        required, optional = ([named], [given]) if may_be_empty else ([named, given], [])
+        name_member = member(["name"], string(JSON_DOUBLE.constants([name], Fit.WIDE)))
+        arguments_member = member(
+            ["arguments", "parameters"], arguments, string(f'"{{" {JSON_DOUBLE.any_text()}')
+        )
+        required, optional = (
+            ([name_member], [arguments_member]) if may_be_empty else ([name_member, arguments_member], [])
+        )
         optional += [member([key], string(JSON_DOUBLE.any_text())) for key in ("id", "type")]
         members = any_order(self._rules, f"/{SPACE},{SPACE}/", required, optional)
         return [rf"/\{{{SPACE}/", members, rf"/{SPACE}\}}/"]
 
 
-def _triggers(syntax: Syntax) -> Iterator[str]:
-    """A checkpoint's template may have ruled out the layouts that a trigger begins."""
-    firsts = [syntax.around[0] or layout[0] for layout in syntax.layouts]
+def _triggers(syntax: CallSyntax) -> Iterator[str]:
+    """Yield the triggers that begin a layout. A checkpoint's template may have ruled some layouts out."""
+    starts = [syntax.around[0] or layout[0] for layout in syntax.layouts]
     for trigger in syntax.triggers:
-        if any(
-            not isinstance(first, str) or trigger[: len(first)] == first[: len(trigger)] for first in firsts
-        ):
-            yield trigger
+        for start in starts:
+            if not isinstance(start, str) or trigger.startswith(start) or start.startswith(trigger):
+                yield trigger
 
 
-def _unstopped(layout: tuple[Piece, ...], stops: Sequence[str]) -> tuple[Piece, ...]:
-    """A closing mark that is a stop token is left out: it comes when the grammar is complete."""
+def _without_stop(layout: CallLayout, stops: Sequence[str]) -> CallLayout:
+    """Leave out a closing mark that is a stop token, which comes when the grammar is complete."""
     *pieces, last = layout
-    stop = next(
-        (stop for stop in stops if isinstance(last, str) and len(stop) > 2 and last.endswith(stop)), ""
-    )
-    return (*pieces, str(last).removesuffix(stop)) if stop else layout
+    for stop in stops:
+        if isinstance(last, str) and len(stop) > 2 and last.endswith(stop):
+            return *pieces, last.removesuffix(stop)
+    return layout

@@ -24,9 +24,9 @@ _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class GbnfNode:
     kind: Literal["character", "reference", "sequence", "choice", "repeat"]
-    children: tuple["Node", ...] = ()
+    children: tuple["GbnfNode", ...] = ()
     text: str = ""
     """A regex for the character, or the name of the rule."""
     beyond_ascii: bool = False
@@ -35,26 +35,26 @@ class Node:
 
     @cached_property
     def references(self) -> frozenset[str]:
-        own = [self.text] if self.kind == "reference" else []
-        return frozenset(own).union(*(child.references for child in self.children))
+        named = [self.text] if self.kind == "reference" else []
+        return frozenset(named).union(*(child.references for child in self.children))
 
 
 def is_gbnf(source: str) -> bool:
     return re.match(rf"{_SPACE}[\w-]+\s*::=", source) is not None
 
 
-def parse_gbnf(source: str) -> dict[str, Node]:
-    """The rules that `root` uses, by name and `root` first, without the branches that could never end."""
-    rules = _used(_Parser(source).rules())
+def parse_gbnf(source: str) -> dict[str, GbnfNode]:
+    """Return the rules that `root` uses, `root` first, without the branches that could never end."""
+    rules = _used(_GbnfParser(source).rules())
     users = defaultdict(list)
     for name, body in rules.items():
         for reference in body.references:
             users[reference].append(name)
     finite: set[str] = set()
     candidates = set(rules)
-    while found := {name for name in candidates - finite if _pruned(rules[name], finite)}:
-        finite |= found
-        candidates = {user for name in found for user in users[name]}
+    while proved := {name for name in candidates - finite if _pruned(rules[name], finite)}:
+        finite |= proved
+        candidates = {user for name in proved for user in users[name]}
     if "root" not in finite:
         raise RequestError(
             "The GBNF grammar is unsatisfiable: root can never end. Give its recursion a way out."
@@ -62,7 +62,7 @@ def parse_gbnf(source: str) -> dict[str, Node]:
     return _used({name: kept for name, body in rules.items() if (kept := _pruned(body, finite))})
 
 
-def _used(rules: dict[str, Node]) -> dict[str, Node]:
+def _used(rules: dict[str, GbnfNode]) -> dict[str, GbnfNode]:
     names, seen = ["root"], {"root"}
     for name in names:
         if name not in rules:
@@ -72,23 +72,23 @@ def _used(rules: dict[str, Node]) -> dict[str, Node]:
     return {name: rules[name] for name in names}
 
 
-def _pruned(node: Node, finite: set[str]) -> Node | None:
-    """What is left of a node if only these rules match anything."""
+def _pruned(node: GbnfNode, finite: set[str]) -> GbnfNode | None:
+    """Return what is left of a node if only the `finite` rules match anything."""
     if node.references <= finite:
         return node
     children = tuple(filter(None, (_pruned(child, finite) for child in node.children)))
     if children and (node.kind == "choice" or len(children) == len(node.children)):
         return replace(node, children=children)
-    return Node("sequence") if node.least == 0 else None
+    return GbnfNode("sequence") if node.least == 0 else None
 
 
-class _Parser:
+class _GbnfParser:
     def __init__(self, source: str) -> None:
         self._source = source
         self._tokens = _TOKEN.finditer(source)
         self._token = next(self._tokens)
 
-    def rules(self) -> dict[str, Node]:
+    def rules(self) -> dict[str, GbnfNode]:
         rules = {}
         while name := self._token["rule"]:
             self._advance()
@@ -100,24 +100,24 @@ class _Parser:
     def _advance(self) -> None:
         self._token = next(self._tokens)
 
-    def _choice(self) -> Node:
+    def _choice(self) -> GbnfNode:
         branches = [self._sequence()]
         while self._token["mark"] == "|":
             self._advance()
             branches.append(self._sequence())
-        return branches[0] if len(branches) == 1 else Node("choice", tuple(branches))
+        return branches[0] if len(branches) == 1 else GbnfNode("choice", tuple(branches))
 
-    def _sequence(self) -> Node:
-        items: list[Node] = []
+    def _sequence(self) -> GbnfNode:
+        items: list[GbnfNode] = []
         while True:
             if items and (counts := self._counts()):
                 repeated = items.pop()
-                item = Node("repeat", (repeated,), least=counts[0], most=counts[1])
-                items.append(item if item.most != 0 else Node("sequence"))
+                item = GbnfNode("repeat", (repeated,), least=counts[0], most=counts[1])
+                items.append(item if item.most != 0 else GbnfNode("sequence"))
             elif atom := self._atom():
                 items.append(atom)
             else:
-                return items[0] if len(items) == 1 else Node("sequence", tuple(items))
+                return items[0] if len(items) == 1 else GbnfNode("sequence", tuple(items))
             self._advance()
 
     def _counts(self) -> tuple[int, int | None] | None:
@@ -129,18 +129,18 @@ class _Parser:
             self._refuse(f"{{{least},{most}}} runs backwards")
         return least, most
 
-    def _atom(self) -> Node | None:
+    def _atom(self) -> GbnfNode | None:
         token = self._token
         if token["name"]:
-            return Node("reference", text=token["name"])
+            return GbnfNode("reference", text=token["name"])
         if token["text"] is not None:
             text = map(self._unescape, re.findall(_CHARACTER, token["text"], re.DOTALL))
-            letters = tuple(Node("character", text=escape(c), beyond_ascii=not c.isascii()) for c in text)
-            return letters[0] if len(letters) == 1 else Node("sequence", letters)
+            letters = tuple(GbnfNode("character", text=escape(c), beyond_ascii=not c.isascii()) for c in text)
+            return letters[0] if len(letters) == 1 else GbnfNode("sequence", letters)
         if token["set"] is not None:
             return self._set(token["set"])
         if token["mark"] == ".":
-            return Node("character", text="(?s:.)", beyond_ascii=True)
+            return GbnfNode("character", text="(?s:.)", beyond_ascii=True)
         if token["mark"] == "(":
             self._advance()
             group = self._choice()
@@ -150,7 +150,7 @@ class _Parser:
             return group
         return None
 
-    def _set(self, members: str) -> Node:
+    def _set(self, members: str) -> GbnfNode:
         negated = members.startswith("^")
         spelt = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", members[negated:], re.DOTALL)
         ranges = [(self._unescape(first), self._unescape(last or first)) for first, last in spelt]
@@ -159,7 +159,7 @@ class _Parser:
         regex = f"[{'^' * negated}{''.join(f'{escape(first)}-{escape(last)}' for first, last in ranges)}]"
         if negated and min(ranges)[0] == "\0" and may_match([f"/{regex}/"]) == [False]:
             self._refuse(f"[{members:.80}] has no character")
-        return Node("character", text=regex, beyond_ascii=negated or max(b for _, b in ranges) > "\x7f")
+        return GbnfNode("character", text=regex, beyond_ascii=negated or max(b for _, b in ranges) > "\x7f")
 
     def _unescape(self, spelt: str) -> str:
         if len(spelt) > 2:

@@ -6,22 +6,23 @@ llguidance's own translation has no way to correct its numbers, and knows no "pr
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 from typing import Any, NoReturn
 
 from tpullm.errors import RequestError
 from tpullm.text.grammar import json_scalars as scalars
-from tpullm.text.grammar.cases import Case, Cases, Pointers
 from tpullm.text.grammar.json_schema import ROOT, Fit, read_schema, refuse
-from tpullm.text.grammar.lark import Rules, may_match, one_of
+from tpullm.text.grammar.lark import LarkRules, may_match, one_of
 from tpullm.text.grammar.numbers import MAX_DIGITS
 from tpullm.text.grammar.patterns import Pattern
+from tpullm.text.grammar.schema_cases import CaseExpander, Pointers, SchemaCase
 
 MAX_RULE_DEPTH = 1_200  # llguidance follows rules on the stack, and an overflow ends the process.
 
 # At most one space after a comma or colon, and none elsewhere: free whitespace lets a model loop on it.
 _COMMA, _COLON = "/, ?/", "/: ?/"
 _PLAIN = r'[^"\\\x00-\x1f\x7f]'
-ANY_STRING = rf'/"(?:{_PLAIN}|\\[nrbtf"\\])*"/'
+_ANY_STRING = rf'/"(?:{_PLAIN}|\\[nrbtf"\\])*"/'
 _WORDS: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
 _RULE_WORK, _KEY_WORK = 5, 15
 
@@ -32,16 +33,16 @@ _Keys = tuple[str, tuple[Pattern, ...]]
 
 
 def schema_to_lark(schema: object) -> str:
-    rules = Rules()
-    return rules.lark(Writer(schema, rules).write())
+    rules = LarkRules()
+    return rules.lark(SchemaWriter(schema, rules).write())
 
 
-class Writer:
-    """`text/grammar/arguments.py` has a subclass for the arguments of calls."""
+class SchemaWriter:
+    """Writes the rules for one schema. `json_arguments.py` has a subclass for the arguments of calls."""
 
-    def __init__(self, schema: object, rules: Rules, fit: Fit = Fit.STRICT) -> None:
+    def __init__(self, schema: object, rules: LarkRules, fit: Fit = Fit.STRICT) -> None:
         self._schemas = read_schema(schema, fit)
-        self._cases = Cases(self._schemas, fit)
+        self._cases = CaseExpander(self._schemas, fit)
         self._rules, self._fit = rules, fit
         self._names: dict[Pointers, str] = {}
         self._pending: list[Pointers] = []
@@ -50,9 +51,20 @@ class Writer:
     def write(self) -> str:
         """Add the schema's rules, and return the one to start from."""
         try:
-            return self._write()
+            start = self._start()
+            for pointers in self._pending:
+                self._rules.branches[self._names[pointers]] = list(self._branches(pointers))
         except RecursionError:
             refuse("$ref", ROOT, "leads through too long a chain of references. Merge some")
+        if start not in (finite := self._rules.finite()):
+            self._refuse_unsatisfiable(start, finite)
+        self._rules.prune(finite)
+        if (depth := self._rules.depth(start)) > MAX_RULE_DEPTH:
+            raise RequestError(
+                f'The JSON schema\'s "$ref" and "prefixItems" make rules {depth:,} deep, and the limit is '
+                f"{MAX_RULE_DEPTH:,}. Shorten the longest chain of them."
+            )
+        return start
 
     @property
     def _comma(self) -> str:
@@ -64,26 +76,12 @@ class Writer:
     def _pair(self, name: str, pointers: Pointers) -> list[str]:
         return [one_of([scalars.spell(name)]), _COLON, self._value(pointers)]
 
-    def _write(self) -> str:
-        start = self._start()
-        for pointers in self._pending:
-            self._rules.branches[self._names[pointers]] = list(self._branches(pointers))
-        if start not in (finite := self._rules.finite()):
-            self._refuse_unsatisfiable(start, finite)
-        self._rules.prune(finite)
-        if (depth := self._rules.depth(start)) > MAX_RULE_DEPTH:
-            raise RequestError(
-                f'The JSON schema\'s "$ref" and "prefixItems" make rules {depth:,} deep, and the limit is '
-                f"{MAX_RULE_DEPTH:,}. Shorten the longest chain of them."
-            )
-        return start
-
     def _rule(self, *branches: list[str]) -> str:
         self._cases.spend(_RULE_WORK)
         return self._rules.rule(*branches)
 
     def _value(self, pointers: Pointers) -> str:
-        """The rule for a value that meets these schemas. It is written later, so it may hold itself."""
+        """Name the rule for a value of these schemas. It is written later, so it may hold itself."""
         pointers = tuple(dict.fromkeys(pointers))
         if pointers not in self._names:
             self._names[pointers] = self._rule()
@@ -100,7 +98,7 @@ class Writer:
                 yield from self._strings(case) if "string" in case.types else ()
         yield from self._literals(constants)
 
-    def _constants(self, case: Case) -> list[Any]:
+    def _constants(self, case: SchemaCase) -> list[Any]:
         if case.constants is None:
             return [value for name, listed in _WORDS.items() if name in case.types for value in listed]
         return scalars.constants(case)
@@ -111,18 +109,18 @@ class Writer:
         if words:
             yield [self._rules.terminal(one_of(words))]
 
-    def _strings(self, case: Case) -> Iterator[list[str]]:
+    def _strings(self, case: SchemaCase) -> Iterator[list[str]]:
         if rule := scalars.string_rule(case):
             yield [self._leaf(rule)]
 
-    def _numbers(self, case: Case) -> Iterator[list[str]]:
+    def _numbers(self, case: SchemaCase) -> Iterator[list[str]]:
         if "integer" in case.types and case.values("multipleOf"):
             if rule := scalars.multiples_rule(case):
                 yield [self._leaf(rule)]
         elif "integer" in case.types and (terminal := scalars.number_terminal(case)):
             yield [self._rules.terminal(terminal)]
 
-    def _containers(self, case: Case) -> Iterator[list[str]]:
+    def _containers(self, case: SchemaCase) -> Iterator[list[str]]:
         if "array" in case.types:
             yield from (branch for items in self._items(case) for branch in self._enclosed("[]", items))
         if "object" in case.types:
@@ -131,8 +129,8 @@ class Writer:
     def _enclosed(self, brackets: str, symbols: list[str]) -> Iterator[list[str]]:
         yield [f'"{brackets[0]}"', *symbols, f'"{brackets[1]}"']
 
-    def _items(self, case: Case) -> list[list[str]]:
-        least, most = case.least("Items"), case.most("Items")
+    def _items(self, case: SchemaCase) -> list[list[str]]:
+        least, most = case.counts("Items")
         if most is not None and least > most:
             return []
         fixed = max(map(len, case.values("prefixItems")), default=0)
@@ -153,9 +151,9 @@ class Writer:
         more = f"{self._rule([self._comma, item])}{{{max(least - 1, 1)},{most - 1 if most else ''}}}"
         return self._rule([item, more], *([[item]] if least == 1 else []))
 
-    def _members(self, case: Case) -> list[list[str]]:
-        required = case.required.keys() | (case.tags & case.names.keys())
-        least, most, path = case.least("Properties"), case.most("Properties"), next(iter(case.parts), ROOT)
+    def _members(self, case: SchemaCase) -> list[list[str]]:
+        required, path = case.needed, next(iter(case.parts), ROOT)
+        least, most = case.counts("Properties")
         if least > max(1, len(required)):
             refuse("minProperties", path, 'could be met by repeating a key. List the keys in "required"')
         spare = None if most is None else most - len(required)
@@ -167,30 +165,29 @@ class Writer:
         if spare is None or (len(optional) <= 1 <= spare if rest else len(optional) <= spare):
             orders = [declared + rest]
         elif spare <= 1:
-            choices = [None, *optional] if spare == 1 else [None] if spare == 0 else []
-            orders = [
-                [(rule, True) for rule, needed in declared + rest if needed or rule == c] for c in choices
-            ]
+            orders = []
+            for extra in {0: [None], 1: [None, *optional]}.get(spare, []):
+                orders.append([(rule, True) for rule, needed in declared + rest if needed or rule == extra])
         else:
             refuse("maxProperties", path, 'cannot count optional properties. List them in "required"')
         filled = [[self._in_order(members)[0]] for members in orders if members]
         return filled if required or least else [*filled, []]
 
     def _in_order(self, members: list[_Member]) -> _Member:
-        """At least one of the members, and all that are required. Halving keeps the rules shallow."""
+        """Add a rule for one or more members, with all that are required. Halving keeps the rules shallow."""
         if len(members) == 1:
             return members[0]
         half = len(members) // 2
-        (left, needs_left), (right, needs_right) = (
-            self._in_order(members[:half]),
-            self._in_order(members[half:]),
-        )
-        alone = [
-            [rule] for rule, other_needed in ((left, needs_right), (right, needs_left)) if not other_needed
-        ]
-        return self._rule([left, self._comma, right], *alone), needs_left or needs_right
+        left, needs_left = self._in_order(members[:half])
+        right, needs_right = self._in_order(members[half:])
+        branches = [[left, self._comma, right]]
+        if not needs_right:
+            branches.append([left])
+        if not needs_left:
+            branches.append([right])
+        return self._rule(*branches), needs_left or needs_right
 
-    def _key_cases(self, case: Case) -> list[Case]:
+    def _key_cases(self, case: SchemaCase) -> list[SchemaCase]:
         pointers = tuple(case.values("propertyNames"))
         cases = self._cases.of(pointers)
         strings = [key_case for key_case in cases if "string" in key_case.types]
@@ -199,7 +196,7 @@ class Writer:
             refuse("propertyNames", path, "allows no string, and JSON's keys are strings")
         return strings
 
-    def _member(self, case: Case, name: str, key_cases: list[Case]) -> str:
+    def _member(self, case: SchemaCase, name: str, key_cases: list[SchemaCase]) -> str:
         if not any(
             (key.constants is None or ("string", name) in key.constants) and scalars.string_test(key)(name)
             for key in key_cases
@@ -207,8 +204,8 @@ class Writer:
             return self._rule()
         return self._rule(self._pair(name, self._cases.of_name(case, name)))
 
-    def _other_members(self, case: Case, key_cases: list[Case]) -> list[list[str]]:
-        """Branches for a member whose key is not declared."""
+    def _other_members(self, case: SchemaCase, key_cases: list[SchemaCase]) -> list[list[str]]:
+        """Return the branches for a member whose key is not declared."""
         keys: list[tuple[str, Pointers]] = []
         for key_case in key_cases:
             if key_case.constants is not None:
@@ -223,25 +220,22 @@ class Writer:
                 keys.append((self._leaf(rule), self._cases.of_undeclared(case, ())))
         return [[key, _COLON, self._value(pointers)] for key, pointers in keys if self._cases.of(pointers)]
 
-    def _keys_by_pattern(self, case: Case, key_case: Case) -> Iterator[tuple[str, Pointers]]:
-        """Terminals for the undeclared keys, sorted by which of the "patternProperties" they match."""
+    def _keys_by_pattern(self, case: SchemaCase, key_case: SchemaCase) -> Iterator[tuple[str, Pointers]]:
+        """Yield terminals for the undeclared keys, sorted by which "patternProperties" they match."""
         if key_case.values("format"):
-            refuse(
-                "format",
-                next(iter(key_case.parts)),
-                'cannot restrict keys beside declared ones. Use "pattern"',
-            )
-        patterns = [pattern for listed in case.values("patternProperties") for pattern in listed]
+            path = next(iter(key_case.parts))
+            refuse("format", path, 'cannot restrict keys beside declared ones. Use "pattern"')
+        patterns = case.key_patterns
         terms = [pattern.for_keys() for pattern in key_case.values("pattern")]
-        least, most = key_case.least("Length"), key_case.most("Length")
+        least, most = key_case.counts("Length")
         if most is not None and least > most:
             return
         restricted = bool(patterns or terms or least or most is not None)
-        terms.append(f'/"{_PLAIN}{{{least},{"" if most is None else most}}}"/' if restricted else ANY_STRING)
+        terms.append(f'/"{_PLAIN}{{{least},{"" if most is None else most}}}"/' if restricted else _ANY_STRING)
         if case.names:
             terms.append(f"~{one_of(map(scalars.spell, case.names))}")
         groups = self._split_keys(" & ".join(terms), patterns, Pattern.for_keys)
-        for keys, matched in self._with_keys(groups) if restricted else groups:
+        for keys, matched in self._nonempty(groups) if restricted else groups:
             yield self._rules.terminal(keys), self._cases.of_undeclared(case, matched)
 
     def _split_keys(
@@ -252,17 +246,15 @@ class Writer:
         is_wide = self._fit is Fit.WIDE
         for pattern in patterns:
             inside, outside = matching(pattern, is_wide), matching(pattern, not is_wide)
-            groups = self._with_keys(
+            groups = self._nonempty(
                 [(f"{keys} & {inside}", (*matched, pattern)) for keys, matched in groups]
                 + [(f"{keys} & ~{outside}", matched) for keys, matched in groups]
             )
         return groups
 
-    def _with_keys(self, groups: list[_Keys]) -> list[_Keys]:
+    def _nonempty(self, groups: list[_Keys]) -> list[_Keys]:
         self._cases.spend(_KEY_WORK * sum(keys.count(" & ") + 1 for keys, _ in groups))
-        return [
-            group for group, kept in zip(groups, may_match([keys for keys, _ in groups]), strict=True) if kept
-        ]
+        return list(compress(groups, may_match([keys for keys, _ in groups])))
 
     def _refuse_unsatisfiable(self, rule: str, finite: set[str]) -> NoReturn:
         """Follow the rules that match nothing down to the cause."""

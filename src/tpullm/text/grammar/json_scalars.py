@@ -9,11 +9,11 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from tpullm.text.grammar.cases import Case, type_of
-from tpullm.text.grammar.formats import FORMATS
 from tpullm.text.grammar.json_schema import BOUNDS, refuse
 from tpullm.text.grammar.lark import acceptor
-from tpullm.text.grammar.numbers import Range
+from tpullm.text.grammar.numbers import NumberRange
+from tpullm.text.grammar.schema_cases import SchemaCase, type_of
+from tpullm.text.grammar.string_formats import FORMATS
 
 MAX_EXACT_NUMBER = 2**53 - 1  # llguidance holds bounds in floats.
 
@@ -26,23 +26,23 @@ def spell(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def number_terminal(case: Case, every_spelling: bool = False) -> str | None:
+def number_terminal(case: SchemaCase, every_spelling: bool = False) -> str | None:
     return _number_terminal(_range(case), "number" in case.types, every_spelling)
 
 
 def constant_terminal(number: float) -> str | None:
-    """Every spelling of one number."""
-    only = Range().above(number, exclusive=False).below(number, exclusive=False)
+    """Return a terminal for every spelling of one number."""
+    only = NumberRange().above(number, exclusive=False).below(number, exclusive=False)
     return _number_terminal(only, type_of(number) == "number", every_spelling=True)
 
 
 @functools.lru_cache(256)
-def _number_terminal(bounds: Range, floats: bool, every_spelling: bool) -> str | None:
+def _number_terminal(bounds: NumberRange, floats: bool, every_spelling: bool) -> str | None:
     patterns = bounds.every_spelling(floats) if every_spelling else bounds.patterns(floats)
     return f"/{'|'.join(patterns)}/" if patterns else None
 
 
-def multiples_rule(case: Case) -> str | None:
+def multiples_rule(case: SchemaCase) -> str | None:
     bounds, step = _range(case), math.lcm(*case.values("multipleOf"))
     low, high = max(bounds.least_integer, -MAX_EXACT_NUMBER), min(bounds.greatest_integer, MAX_EXACT_NUMBER)
     if high - high % step < low:
@@ -50,19 +50,19 @@ def multiples_rule(case: Case) -> str | None:
     return _embed({"type": "integer", "minimum": low, "maximum": high, "multipleOf": step})
 
 
-def _range(case: Case) -> Range:
-    bounds = Range()
+def _range(case: SchemaCase) -> NumberRange:
+    bounds = NumberRange()
     for keyword in BOUNDS:
-        narrow = Range.above if keyword.lower().endswith("minimum") else Range.below
+        narrow = NumberRange.above if keyword.lower().endswith("minimum") else NumberRange.below
         for bound in case.values(keyword):
             bounds = narrow(bounds, bound, exclusive=keyword.startswith("exclusive"))
     return bounds
 
 
-def string_rule(case: Case) -> str | None:
+def string_rule(case: SchemaCase) -> str | None:
     parts = [FORMATS[name] for name in case.values("format")]
     parts += [{"pattern": pattern.for_strings()} for pattern in case.values("pattern")]
-    least, most = case.least("Length"), case.most("Length")
+    least, most = case.counts("Length")
     if most is not None and least > most:
         return None
     lengths = {"minLength": least} | ({} if most is None else {"maxLength": most})
@@ -74,8 +74,8 @@ def string_rule(case: Case) -> str | None:
     return None if "Unsatisfiable" in error else rule
 
 
-def constants(case: Case) -> list[Any]:
-    """The constants that also meet the case's other keywords."""
+def constants(case: SchemaCase) -> list[Any]:
+    """List the constants that also meet the case's other keywords."""
     strings = functools.cache(lambda: string_test(case))
 
     def meets(value: Any) -> bool:
@@ -87,12 +87,12 @@ def constants(case: Case) -> list[Any]:
     return list(filter(meets, (case.constants or {}).values()))
 
 
-def restricts_strings(case: Case) -> bool:
+def restricts_strings(case: SchemaCase) -> bool:
     return any(map(case.values, ("pattern", "format", "minLength", "maxLength")))
 
 
-def string_test(case: Case) -> Callable[[str], bool]:
-    """Whether a string meets the case's pattern, format and lengths."""
+def string_test(case: SchemaCase) -> Callable[[str], bool]:
+    """Return a test of whether a string meets the case's pattern, format and lengths."""
     if not restricts_strings(case):
         return lambda text: True
     if (rule := string_rule(case)) is None:
@@ -101,11 +101,11 @@ def string_test(case: Case) -> Callable[[str], bool]:
     return lambda text: accepts(spell(text))
 
 
-def _in_range(case: Case, number: float) -> bool:
-    bounded = (
-        test(number, bound) for keyword, test in _COMPARISONS.items() for bound in case.values(keyword)
-    )
-    return all(bounded) and not any(number % step for step in case.values("multipleOf"))
+def _in_range(case: SchemaCase, number: float) -> bool:
+    for keyword, compare in _COMPARISONS.items():
+        if not all(compare(number, bound) for bound in case.values(keyword)):
+            return False
+    return not any(number % step for step in case.values("multipleOf"))
 
 
 def _embed(schema: dict[str, Any]) -> str:

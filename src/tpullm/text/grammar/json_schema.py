@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from tpullm.errors import RequestError
-from tpullm.text.grammar.formats import FORMATS, UNSUPPORTED_FORMATS
 from tpullm.text.grammar.patterns import Pattern
+from tpullm.text.grammar.string_formats import FORMATS, UNSUPPORTED_FORMATS
 
 MAX_SCHEMA_DEPTH = 32
 MAX_SUBSCHEMAS = 2_000
@@ -53,12 +53,12 @@ _LEAVES_TO = {"prefixItems": "items", "patternProperties": "additionalProperties
 
 
 class _TooLarge(RequestError):
-    """No fit passes over a limit."""
+    """A schema passes a limit, which no fit ignores."""
 
 
 def read_schema(schema: object, fit: Fit = Fit.STRICT) -> dict[str, Schema]:
-    """The schema and all those inside it, by JSON pointer."""
-    reader = _Reader(fit)
+    """Return the schema and all those inside it, checked, by JSON pointer."""
+    reader = _SchemaReader(fit)
     reader.read(schema, ROOT, depth=0)
     for path, checked in reader.schemas.items():
         if (target := checked.get("$ref", ROOT)) not in reader.schemas:
@@ -68,7 +68,7 @@ def read_schema(schema: object, fit: Fit = Fit.STRICT) -> dict[str, Schema]:
     return reader.schemas
 
 
-class _Reader:
+class _SchemaReader:
     def __init__(self, fit: Fit) -> None:
         self.schemas: dict[str, Schema] = {}
         self._fit = fit
@@ -160,9 +160,8 @@ class _Reader:
         inner = [self._constants([item], f"{path}/{index}", depth + 1) for index, item in items]
         nothing = self._add(f"{path}/rest", {"type": []})
         if isinstance(value, list):
-            return self._add(
-                path, {"type": ["array"], "prefixItems": inner, "minItems": len(inner), "items": nothing}
-            )
+            array = {"type": ["array"], "prefixItems": inner, "minItems": len(inner), "items": nothing}
+            return self._add(path, array)
         properties = dict(zip(value, inner, strict=True))
         closed = {"type": ["object"], "additionalProperties": nothing}
         return self._add(path, closed | {"properties": properties, "required": list(value)})
@@ -174,7 +173,7 @@ def _check_depth(path: str, depth: int) -> None:
 
 
 def _constrains(keyword: str, value: object, path: str) -> bool:
-    """Validators skip keywords that they do not know. One that is nearly a known keyword is a mistake."""
+    """Say whether a keyword constrains. Unknown ones are skipped, unless they look like a slip."""
     if keyword == "format" and isinstance(value, str):
         return value in FORMATS or value in UNSUPPORTED_FORMATS
     if keyword in _KEYWORDS:
@@ -193,15 +192,13 @@ def _meant(keyword: str) -> str | None:
     plain = keyword.lower().replace("_", "")
     close = difflib.get_close_matches(plain, _MEANT, n=1, cutoff=0.87)
     # "item", "types" and "definition" are words in their own right.
-    return (
-        _MEANT[close[0]]
-        if close and (close[0] == plain or close[0].rstrip("s") != plain.rstrip("s"))
-        else None
-    )
+    if close and (close[0] == plain or close[0].rstrip("s") != plain.rstrip("s")):
+        return _MEANT[close[0]]
+    return None
 
 
 def _read_assertion(keyword: str, value: object, path: str) -> object:
-    """The value of a keyword that holds no schemas."""
+    """Check the value of a keyword that holds no schemas."""
     if keyword in _COUNTS:
         return _read_count(keyword, value, path)
     if keyword in BOUNDS:

@@ -11,26 +11,32 @@ from llguidance import LLMatcher, LLTokenizer
 from tpullm.errors import RequestError
 
 MAX_RULES = 40_000  # llguidance numbers a grammar's symbols in 16 bits, and adds some of its own.
+# llguidance gives a rule a parameter of 64 bits, and expands the rule only for the values that a text
+# reaches. In `any_order` a bit says that a member has been written, and the last 8 count optional members.
+MAX_TRACKED = 56
+_COUNTER, _MAX_COUNT = f"[{MAX_TRACKED}:64]", 255
+# With the condition "true", llguidance may inline a rule and lose what it does to the parameter.
+_ALWAYS = f"%if ge({_COUNTER}, 0)"
 
 
 def escape(text: str) -> str:
-    """A regex for exactly `text`, which is also safe in a class and between Lark's slashes."""
+    """Return a regex for exactly `text`, which is also safe in a class and between Lark's slashes."""
     return re.sub("[^0-9A-Za-z]", lambda match: f"\\x{{{ord(match[0]):x}}}", text)
 
 
 def one_of(texts: Iterable[str]) -> str:
-    """A terminal for any of `texts`."""
+    """Return a terminal for any of `texts`."""
     return f"/(?:{'|'.join(map(escape, texts))})/"
 
 
 def acceptor(lark: str) -> Callable[[str], bool]:
-    """A test of whether a text is in the grammar."""
+    """Return a test of whether a text is in the grammar."""
     matcher, end = _matcher(lark), _bytes().eos_token
     return lambda text: matcher.validate_tokens([*text.encode(), end]) > len(text.encode())
 
 
 def may_match(terminals: Sequence[str], definitions: str = "") -> list[bool]:
-    """For each terminal, False if it is proved to match no text."""
+    """Return False for each terminal that is proved to match no text, and True for the others."""
     labels = [f"{index}:" for index in range(len(terminals))]
     lines = [f'MAY_{index}: "{labels[index]}" ({terminal})' for index, terminal in enumerate(terminals)]
     start = " | ".join(['"none"', *(f"MAY_{index}" for index in range(len(terminals)))])
@@ -42,13 +48,13 @@ def may_match(terminals: Sequence[str], definitions: str = "") -> list[bool]:
 
 @functools.lru_cache(256)
 def is_possible(terminal: str) -> bool:
-    """`may_match`, for one terminal."""
+    """Ask `may_match` about one terminal, and remember the answer."""
     return may_match([terminal])[0]
 
 
 @functools.lru_cache(256)
 def is_tractable(terminal: str) -> bool:
-    """Whether llguidance can tell, within its limits, if the terminal matches any text."""
+    """Say whether llguidance can tell, within its limits, if the terminal matches any text."""
     return not _matcher(f"start: TEXT\nTEXT: {terminal}").is_error()
 
 
@@ -62,10 +68,10 @@ def _bytes() -> LLTokenizer:
 
 
 class Prerequisite(str):
-    """In a branch, a rule that the branch cannot do without, though it does not come at this place."""
+    """A rule that a branch cannot do without, though the branch does not spell it at this place."""
 
 
-class Rules:
+class LarkRules:
     """A grammar in the making.
 
     A branch is a list of symbols. A rule among them may have a count, as in r1{2,}, or a parameter, as in
@@ -76,11 +82,11 @@ class Rules:
         self.branches: dict[str, list[list[str]]] = {}
         self._terminals: dict[str, str] = {}
         self._counter = count(1)
-        self._parts: list[Rules] = []
+        self._parts: list[LarkRules] = []
 
-    def part(self) -> "Rules":
-        """More rules of this grammar, which share its terminals and are pruned by themselves."""
-        part = Rules()
+    def part(self) -> "LarkRules":
+        """Return more rules of this grammar, which share its terminals and are pruned by themselves."""
+        part = LarkRules()
         part._counter, part._terminals = self._counter, self._terminals
         self._parts.append(part)
         return part
@@ -104,12 +110,12 @@ class Rules:
         return number
 
     def needs(self, branch: list[str]) -> list[str]:
-        """The rules in a branch."""
+        """List the rules in a branch."""
         names = (symbol.partition("{")[0].partition("::")[0] for symbol in branch)
         return [name for name in names if name in self.branches]
 
     def finite(self) -> set[str]:
-        """The rules that match some text. Output that entered any other would never end."""
+        """Return the rules that match some text. Output that entered any other would never end."""
         ready, waiting = [], defaultdict(list)
         for name, branches in self.branches.items():
             for missing in (set(self.needs(branch)) for branch in branches):
@@ -117,9 +123,9 @@ class Rules:
                     waiting[needed].append((name, missing))
                 if not missing:
                     ready.append(name)
-        for found in ready:
-            for name, missing in waiting.pop(found, ()):
-                missing.remove(found)
+        for finished in ready:
+            for name, missing in waiting.pop(finished, ()):
+                missing.remove(finished)
                 if not missing:
                     ready.append(name)
         return set(ready)
@@ -132,7 +138,7 @@ class Rules:
         }
 
     def depth(self, start: str) -> int:
-        """How far down llguidance goes, as it compiles each rule where it first meets it."""
+        """Measure how far down llguidance goes, as it compiles each rule where it first meets it."""
         stack, seen, deepest = [iter([start])], set(), 0
         while stack:
             deepest = max(deepest, len(stack))
@@ -149,8 +155,44 @@ class Rules:
 
     def _lines(self) -> Iterator[str]:
         for name, branches in self.branches.items():
-            written = [[each for each in branch if not isinstance(each, Prerequisite)] for branch in branches]
+            written = [
+                [symbol for symbol in branch if not isinstance(symbol, Prerequisite)] for branch in branches
+            ]
             parameter = "::_" if any(branch[-1].startswith("%if ") for branch in written) else ""
             yield f"{name}{parameter}: {' | '.join(map(' '.join, written))}"
         for part in self._parts:
             yield from part._lines()
+
+
+def any_order(
+    rules: LarkRules,
+    comma: str,
+    required: Sequence[str],
+    optional: Sequence[str],
+    repeatable: Sequence[str] = (),
+    fewest: int = 0,
+    most: int | None = None,
+) -> str:
+    """Add a rule for one or more of an object's members in any order, whose size is linear in their number.
+
+    `fewest` and `most` bound the number of those that are not required. Members after the first MAX_TRACKED
+    may be left out or repeated.
+    """
+    first, rest, counted = rules.rule(), rules.rule(), rules.rule()
+    num_tracked = min(MAX_TRACKED, len(required) + len(optional))
+    for bit, member in enumerate([*required, *optional, *repeatable]):
+        is_counted = bit >= len(required)
+        if bit < num_tracked:
+            written, then = 1 << bit, [f"{rest}::set_bit({bit})", f"%if bit_clear({bit})"]
+        else:
+            written, then = 0, [f"{rest}::_", _ALWAYS]
+        rules.branches[first].append([member, f"{rest}::{written + (is_counted << MAX_TRACKED):#x}"])
+        rules.branches[counted if is_counted else rest].append([comma, member, *then])
+
+    has_room = _ALWAYS if most is None or most > _MAX_COUNT else f"%if lt({_COUNTER}, {most})"
+    is_whole = f"ge({_COUNTER}, {min(fewest, _MAX_COUNT)})"
+    if required:
+        is_whole = f"and({is_whole}, is_ones([0:{min(len(required), MAX_TRACKED)}]))"
+    rules.branches[rest] += [[f"{counted}::incr({_COUNTER})", has_room], ['""', f"%if {is_whole}"]]
+    needed = [*required, counted] if fewest else required
+    return rules.rule([*map(Prerequisite, needed), first])

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 from tpullm.errors import RequestError
 from tpullm.text.grammar.gbnf import is_gbnf, parse_gbnf
+from tpullm.text.grammar.gbnf_to_lark import gbnf_to_lark
 from tpullm.text.grammar.json_grammar import schema_to_lark
-from tpullm.text.grammar.lexemes import gbnf_to_lark
-from tpullm.text.grammar.repetition import LARK_TEXT, check_lark_size
+from tpullm.text.grammar.size_limits import LARK_TEXT, check_lark_size
 from tpullm.text.grammar.vocabulary import GrammarVocabulary
 
 _SCHEMA_TEXT = 1_000

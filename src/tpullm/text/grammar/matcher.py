@@ -1,4 +1,4 @@
-"""The Grammar and Matcher protocols on top of llguidance."""
+"""Match tokens against one grammar, with llguidance."""
 
 import functools
 import re
@@ -7,6 +7,7 @@ from itertools import takewhile
 
 import llguidance
 import numpy as np
+from jaxtyping import UInt32
 
 from tpullm.errors import RequestError
 from tpullm.text.grammar.vocabulary import GrammarVocabulary
@@ -51,7 +52,9 @@ class CompiledGrammar:
         limits: llguidance.LLParserLimits = LIMITS,
     ) -> None:
         self.vocabulary = vocabulary
-        self._initial = llguidance.LLMatcher(vocabulary.backend, definition, log_level=0, limits=limits)
+        self._initial = llguidance.LLMatcher(
+            vocabulary.llguidance_tokenizer, definition, log_level=0, limits=limits
+        )
         problems = self._initial.get_grammar_warnings() if not self._initial.is_error() else []
         # Some dead ends and excesses show only in a mask, so take the first that involves a choice.
         trial = self.start()
@@ -67,7 +70,7 @@ class CompiledGrammar:
 
 
 class GrammarMatcher:
-    """EOS ids are counted here and never fed to llguidance, which takes them in some states only."""
+    """A Matcher for one grammar. It counts EOS ids itself, since llguidance does not always take them."""
 
     def __init__(self, vocabulary: GrammarVocabulary, parser: llguidance.LLMatcher) -> None:
         self._vocabulary = vocabulary
@@ -75,7 +78,7 @@ class GrammarMatcher:
         self._num_text = 0
         self._num_eos = 0
 
-    def mask(self) -> np.ndarray:
+    def mask(self) -> UInt32[np.ndarray, "words"]:
         if self._num_eos:
             return self._vocabulary.eos_mask.copy()
         words = np.frombuffer(self._parser.compute_bitmask(), np.uint32, self._vocabulary.num_words)
@@ -132,7 +135,7 @@ class GrammarMatcher:
 
 
 def explain(error: str) -> str:
-    """An error of llguidance's, without its internals and its advice on options that tpullm does not have."""
+    """Trim an error of llguidance's of its internals, and of advice on options that tpullm lacks."""
     if error.startswith("NoExtensionBias"):
         return "it is unsatisfiable from here: the text is incomplete, and no token can continue it."
     if "grammar.symbols.len()" in error:

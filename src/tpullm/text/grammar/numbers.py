@@ -20,7 +20,7 @@ _SMALLEST = Fraction(repr(math.ulp(0)))
 
 
 @dataclass(frozen=True)
-class Range:
+class NumberRange:
     """Inclusive bounds for each way in which a parser reads a number: as an exact integer, or as a float."""
 
     least_integer: int = 1 - _SCALE
@@ -28,22 +28,26 @@ class Range:
     least_float: float = -_LARGEST
     greatest_float: float = _LARGEST
 
-    def above(self, bound: float, exclusive: bool) -> "Range":
+    def above(self, bound: float, exclusive: bool) -> "NumberRange":
         nearest = float(bound)
         if nearest < bound or (exclusive and nearest == bound):
             nearest = math.nextafter(nearest, math.inf)
         integer = max(self.least_integer, math.floor(bound) + 1 if exclusive else math.ceil(bound))
-        return Range(integer, self.greatest_integer, max(self.least_float, nearest), self.greatest_float)
+        return NumberRange(
+            integer, self.greatest_integer, max(self.least_float, nearest), self.greatest_float
+        )
 
-    def __neg__(self) -> "Range":
-        return Range(-self.greatest_integer, -self.least_integer, -self.greatest_float, -self.least_float)
+    def __neg__(self) -> "NumberRange":
+        return NumberRange(
+            -self.greatest_integer, -self.least_integer, -self.greatest_float, -self.least_float
+        )
 
-    def below(self, bound: float, exclusive: bool) -> "Range":
+    def below(self, bound: float, exclusive: bool) -> "NumberRange":
         return -(-self).above(-bound, exclusive)
 
     def patterns(self, floats: bool) -> list[str]:
-        """Regexes that together match the range's integers and, if asked, its floats."""
-        found = []
+        """Return regexes that together match the range's integers and, if asked, its floats."""
+        patterns = []
         for sign, side in (("", self), ("-", -self)):
             branches = _integers(max(side.least_integer, 0), side.greatest_integer)
             if floats and (least := max(side.least_float, 0.0)) <= side.greatest_float:
@@ -53,11 +57,11 @@ class Range:
                 if (least, side.greatest_float) == (0, _LARGEST):
                     digits = _either(_integers(0, _SCALE - 1) + _decimals(low, high))
                     branches.append(digits + _exponents(-999, sys.float_info.max_10_exp - MAX_DIGITS))
-            found += [sign + _either(branches)] if branches else []
-        return found
+            patterns += [sign + _either(branches)] if branches else []
+        return patterns
 
     def every_spelling(self, floats: bool) -> list[str]:
-        """Like `patterns`, with 5.0 and 1e3 as integers and with any number of digits.
+        """Return regexes like those of `patterns`, with 5.0 and 1e3 as integers and any number of digits.
 
         A mantissa is in range by itself or lies from 1 to 10. If any could be brought into range by its
         exponent, no digit would ever be masked.
@@ -66,7 +70,7 @@ class Range:
         return [sign + _either(branches) for sign, branches in sides.items() if branches]
 
     def _unsigned(self, floats: bool) -> list[str]:
-        """Every spelling of the range's numbers from 0 up."""
+        """Return regexes for every spelling of the range's numbers from 0 up."""
         integers = _integers(max(self.least_integer, 0), self.greatest_integer)
         plain, scientific = [rf"{integer}(?:\.0+)?" for integer in integers], []
         if (least := max(self.least_float, 0.0)) <= self.greatest_float:
@@ -101,7 +105,7 @@ def _decimals(low: Fraction, high: Fraction, fewest: int = 1) -> list[str]:
 
 
 def _scientific(low: Fraction, high: Fraction, any_mantissa: bool = False) -> list[str]:
-    """Numbers with one digit before the point, and an exponent."""
+    """Return regexes for numbers with one digit before the point, and an exponent."""
     if low > high:
         return []
     # From 0 to 1, a model that began "9.5" would have to go on to "e-1" or, as it turns out, "e-50".
@@ -129,7 +133,7 @@ def _exponents(low: int, high: int) -> str:
 
 
 def _digits(low: str, high: str, fewest: int) -> str:
-    """At least `fewest` digits that, once padded with zeros, lie from `low` to `high`."""
+    """Return a regex for at least `fewest` digits that, padded with zeros, lie from `low` to `high`."""
     if not low.strip("0") and set(high) in ({"0"}, {"9"}, set()):
         return f"[0-{high[0]}]{{{fewest},{len(high)}}}" if high else ""
 

@@ -13,7 +13,7 @@ import llguidance
 from tpullm.errors import RequestError
 from tpullm.text.grammar.lark import escape
 from tpullm.text.grammar.matcher import explain
-from tpullm.text.grammar.repetition import CHARACTER_CLASS, check_regex_size
+from tpullm.text.grammar.size_limits import CHARACTER_CLASS, check_regex_size
 
 MAX_PATTERN_CHARACTERS = 10_000
 ANY_CHARACTER = r"[\x00-\x{10ffff}]"
@@ -54,26 +54,24 @@ class Pattern:
             raise RequestError(f"{name} has a possessive repetition, such as a*+. Remove the +.")
         if error := _error(self.regex()):
             # The user's own spelling gives the position that they will recognize.
-            raise RequestError(
-                f"{name} is not a supported regular expression: {explain(_error(source) or error)}"
-            )
+            problem = explain(_error(source) or error)
+            raise RequestError(f"{name} is not a supported regular expression: {problem}")
 
     def regex(self) -> str:
         return "".join(_characters(item, widest=False) or item for item in self._items)
 
     def for_strings(self, widest: bool = False) -> str:
-        """As a schema's "pattern". With `widest`, it matches what any dialect would."""
+        """Return the regex as a schema's "pattern". With `widest`, it matches what any dialect would."""
         # llguidance adds " and \ to a class that has every control character. Output never holds a NUL.
         return "".join(_without("\0", item, widest) for item in self._items)
 
     def for_keys(self, widest: bool = False) -> str:
-        """A terminal that searches a JSON string without escapes, in which the quotes stand for ^ and $."""
-        depths = list(itertools.accumulate((item[0] == "(") - (item[-1] == ")") for item in self._items))
+        """Return a terminal that searches a JSON string without escapes, whose quotes stand for ^ and $."""
+        depths = _depths(self._items)
         for anchors in (_STARTS, _ENDS):
             places = [index for index, item in enumerate(self._items) if item in anchors]
-            if any(
-                "|" not in self._items[a:b] or depths[a] != depths[b] for a, b in itertools.pairwise(places)
-            ):
+            pairs = itertools.pairwise(places)
+            if any("|" not in self._items[a:b] or depths[a] != depths[b] for a, b in pairs):
                 raise RequestError(f"{self._name} may have {anchors[0]} twice in one branch. Write it once.")
         quotes = dict.fromkeys(_STARTS + _ENDS, '"') | {".": '[^"]'}
         regex = "".join(quotes.get(item) or _without('"', item, widest) for item in self._items)
@@ -82,7 +80,7 @@ class Pattern:
         return f"/{'' if anchored else '.*'}(?:{llguidance.regex_to_lark(regex, '')}).*/"
 
     def for_text(self, spell: Callable[[str], str] = str, widest: bool = False) -> str:
-        """A regex that searches a text. `spell` gives a regex for how a class's characters are written."""
+        """Return a regex that searches a text. `spell` gives a regex for how a class is written there."""
         whole = _PART.findall("".join(self._items))
         flags = whole.pop(0) if whole and re.fullmatch(r"\(\?[a-zA-Z-]+\)", whole[0]) else ""
         regexes, anything = [], f"{spell(ANY_CHARACTER)}*"
@@ -98,7 +96,7 @@ class Pattern:
         return f"(?:{flags}{llguidance.regex_to_lark('|'.join(regexes), '')})"
 
     def _without_layout(self, source: str) -> str:
-        """llguidance would take the line breaks of a verbose pattern for text to match."""
+        """Strip a verbose pattern's line breaks and comments, which llguidance would take for text."""
         if re.match(rf"{_VERBOSE_FLAG}\)", source) and "-x" not in re.sub(CHARACTER_CLASS, "", source):
             return re.sub(rf"(?s)(\\.|{CHARACTER_CLASS})|#[^\n]*|[ \t-\r]", r"\1", source)
         if re.search(rf"{_VERBOSE_FLAG}[:)]", source) and re.search(r"[\t-\r]", source):
@@ -110,9 +108,14 @@ def _error(pattern: str) -> str:
     return llguidance.LLMatcher.validate_grammar(llguidance.LLMatcher.grammar_from_regex(pattern))
 
 
+def _depths(items: list[str]) -> list[int]:
+    """Count the groups that are open after each item."""
+    return list(itertools.accumulate((item[0] == "(") - (item[-1] == ")") for item in items))
+
+
 def _branches(parts: list[str]) -> Iterator[list[str]]:
-    """A regex's alternatives, and in place of one that is a group with ^ or $ in it, that group's."""
-    depths = list(itertools.accumulate((part[0] == "(") - (part[-1] == ")") for part in parts))
+    """Yield a regex's alternatives, and in place of one that is a group with ^ or $ in it, that group's."""
+    depths = _depths(parts)
     bars = [index for index, part in enumerate(parts) if (part, depths[index]) == ("|", 0)]
     for before, end in itertools.pairwise([-1, *bars, len(parts)]):
         branch = parts[before + 1 : end]
@@ -121,7 +124,7 @@ def _branches(parts: list[str]) -> Iterator[list[str]]:
 
 
 def _class(item: str, widest: bool) -> str:
-    """A class for an item that stands for one character."""
+    """Return a class for an item that stands for one character."""
     if item == ".":
         return ANY_CHARACTER if widest else r"[^\n]"
     narrow, wide = _characters(item, widest=False), _characters(item, widest=True)
@@ -136,7 +139,7 @@ def _without(character: str, item: str, widest: bool) -> str:
 
 
 def _characters(item: str, widest: bool) -> str | None:
-    """A class for an item that is a class or an escaped character."""
+    """Return a class for an item that is a class or an escaped character, and None for any other."""
     if re.fullmatch(_SHORTHANDS, item):
         item = f"[{''.join(re.findall(_SHORTHAND, item))}]"
     elif item[0] == "\\" and item[1:] not in ("", "A", "z", "b", "B", "<", ">"):

@@ -1,16 +1,15 @@
 """Terminals for the text of a string, as each kind of quotes spells it."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tpullm.errors import RequestError
 from tpullm.text.grammar import json_scalars as scalars
-from tpullm.text.grammar.cases import Case
-from tpullm.text.grammar.formats import text_patterns
 from tpullm.text.grammar.json_schema import Fit
 from tpullm.text.grammar.lark import escape, is_possible, is_tractable
 from tpullm.text.grammar.patterns import ANY_CHARACTER, Pattern
+from tpullm.text.grammar.schema_cases import SchemaCase
+from tpullm.text.grammar.string_formats import text_patterns
 
 _HEX = "[0-9a-fA-F]"
 _USUAL_ESCAPE = r'\\[nrbtf"\\]'
@@ -32,22 +31,22 @@ class Quotes:
         return f"/{self._spell(ANY_CHARACTER, escapes=True)}*/"
 
     def constants(self, texts: Iterable[str], fit: Fit) -> str:
-        """A terminal for these texts."""
+        """Return a terminal for these texts."""
         spelt = ("".join(self._constant(character, fit) for character in text) for text in texts)
         return f"/(?:{'|'.join(spelt)})/"
 
     def matching(self, pattern: Pattern, widest: bool) -> str:
-        """A terminal for the texts that a pattern is found in. If `widest`, any escape fits a class."""
+        """Return a terminal for the texts that hold a pattern. If `widest`, any escape fits a class."""
         return f"/{pattern.for_text(lambda characters: self._spell(characters, widest), widest)}/"
 
-    def texts(self, case: Case, fit: Fit) -> str | None:
-        """A terminal for the strings of a case that has no constants, unless there are none."""
+    def texts(self, case: SchemaCase, fit: Fit) -> str | None:
+        """Return a terminal for the strings of a case that has no constants, unless there are none."""
         if not scalars.restricts_strings(case):
             return self.any_text()
-        least, most, widest = case.least("Length"), case.most("Length"), fit is Fit.WIDE
+        least, most = case.counts("Length")
         if most is not None and least > most:
             return None
-        terms = []
+        terms, widest = [], fit is Fit.WIDE
         sources = [source for name in case.values("format") for source in text_patterns(name, widest)]
         for pattern in (*case.values("pattern"), *(Pattern(source, "A format") for source in sources)):
             try:
@@ -56,9 +55,8 @@ class Quotes:
                 if fit is Fit.STRICT:
                     raise
         if least or most is not None or not terms:
-            terms.append(
-                f"/{self._spell(ANY_CHARACTER, escapes=True)}{{{least},{'' if most is None else most}}}/"
-            )
+            character = self._spell(ANY_CHARACTER, escapes=True)
+            terms.append(f"/{character}{{{least},{'' if most is None else most}}}/")
         while fit is not Fit.STRICT and len(terms) > 1 and not is_tractable(" & ".join(terms)):
             terms.pop()
         terminal = f"({' & '.join(terms)})"
@@ -69,12 +67,10 @@ class Quotes:
         return f"(?:{plain}|{self.escape})" if self.escape and escapes else plain
 
     def _constant(self, character: str, fit: Fit) -> str:
-        """A regex for the ways to write one character."""
-        usual = (
-            f"\\{character}" if character == self.mark else json.dumps(character, ensure_ascii=False)[1:-1]
-        )
+        """Return a regex for the ways to write one character."""
         if not self.escape:
             return escape(character)
+        usual = f"\\{character}" if character == self.mark else scalars.spell(character)[1:-1]
         if fit is not Fit.WIDE:
             return escape(usual if character in self.escaped else character)
         units = character.encode("utf-16-be").hex(" ", 2).split()

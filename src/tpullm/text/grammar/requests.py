@@ -37,7 +37,7 @@ def is_answer(structured: StructuredOutputsParams | None, turn: Turn) -> bool:
     """Say whether `structured` describes an answer alone. A tag or a grammar may write calls too."""
     if structured is None or structured.structural_tag is not None:
         return False
-    syntax = turn.voice.format.syntax
+    syntax = turn.dialect.format.syntax
     marks = [trigger.partition(NAME)[0] for trigger in syntax.triggers] if syntax else []
     return not any(len(mark) > 1 and mark in (structured.grammar or "") for mark in marks)
 
@@ -45,10 +45,10 @@ def is_answer(structured: StructuredOutputsParams | None, turn: Turn) -> bool:
 def _call_constraint(
     turn: Turn, structured: StructuredOutputsParams | None, stop_ids: Iterable[int]
 ) -> CallConstraint | None:
-    voice, tools, choice = turn.voice, turn.tools, turn.choice
+    dialect, tools, choice = turn.dialect, turn.tools, turn.choice
     if not tools or not tools.schemas or choice == "none":
         return None
-    syntax = voice.format.syntax
+    syntax = dialect.format.syntax
     if choice != "auto" and structured:
         raise RequestError("structured_outputs and a tool_choice that forces a call each set the whole reply")
     if choice != "auto" and syntax is None:
@@ -60,7 +60,8 @@ def _call_constraint(
         return None
     names = choice if isinstance(choice, tuple) else tools.schemas
     schemas = json.dumps({name: tools.schemas[name] for name in names})
-    return CallConstraint(syntax, schemas, choice, tuple(map(voice.spell, (*voice.eos_token_ids, *stop_ids))))
+    stops = map(dialect.tokenizer.token_text, (*dialect.eos_token_ids, *stop_ids))
+    return CallConstraint(syntax, schemas, choice, tuple(stops))
 
 
 def _resumed(grammar: Grammar, reply: Reply) -> Grammar:
@@ -77,7 +78,7 @@ def _resumed(grammar: Grammar, reply: Reply) -> Grammar:
         matcher = grammar.start()
         for count, token_id in enumerate(token_ids):
             if not matcher.advance(token_id):
-                text = "".join(map(turn.voice.spell, token_ids[: count + 1]))
+                text = "".join(map(turn.dialect.tokenizer.token_text, token_ids[: count + 1]))
                 raise RequestError(
                     "the reply that this request continues does not fit its structured_outputs or its tools, "
                     f"at the end of {text[-80:]!r}; continue it as it was begun, or begin a new turn"

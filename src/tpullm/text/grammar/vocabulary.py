@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
+from jaxtyping import UInt32
 
 from tpullm.errors import RequestError
 from tpullm.text.tokenizers.tokenizer import Tokenizer
@@ -15,7 +16,7 @@ _SPECIAL = b"\xff%d\xfe"
 
 
 class GrammarVocabulary:
-    """Tokens that are not text have no bytes, so a grammar matches one only by its id."""
+    """Each token's bytes. A token that is not text has none, so a grammar matches it only by its id."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
         import llguidance  # An engine that compiles no grammar does not wait for it.
@@ -27,31 +28,29 @@ class GrammarVocabulary:
             b"" if id_ in reserved or b"\xff" in (data := tokenizer.token_bytes(id_)) else data
             for id_ in range(vocab_size)
         ]
-        spelt = (
-            (tokenizer.token_bytes(id_).decode(errors="replace"), id_) for id_ in tokenizer.special_token_ids
-        )
-        self._special = {name: id_ for name, id_ in spelt if len(name) > 1 and id_ < vocab_size}
+        names = {id_: tokenizer.token_text(id_) for id_ in tokenizer.special_token_ids}
+        self._special = {name: id_ for id_, name in names.items() if len(name) > 1 and id_ < vocab_size}
         self.num_words = -(-vocab_size // 32)
         self.eos_mask = self._bits(self.eos_ids)
         self._everything = self._bits(range(vocab_size))
         self._splitter = _Splitter(tokenizer, self.tokens, eos_token_ids[0])
-        self.backend = llguidance.LLTokenizer(
+        self.llguidance_tokenizer = llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(self._splitter), n_vocab=vocab_size, eos_token=sorted(self.eos_ids)
         )
 
     def has(self, token_id: int) -> bool:
-        """Whether a grammar could take this token before its end."""
+        """Say whether a grammar could take this token before its end."""
         return 0 <= token_id < len(self.tokens) and token_id not in self.eos_ids
 
-    def all_but(self, token_ids: Sequence[int]) -> np.ndarray:
+    def all_but(self, token_ids: Sequence[int]) -> UInt32[np.ndarray, "words"]:
         return self._everything & ~self._bits(token_ids) if token_ids else self._everything
 
     def named(self, name: str) -> int | None:
-        """The one token that is spelt so, special or not."""
+        """Return the one token that is spelt so, special or not."""
         return self._special.get(name, self._splitter.ids.get(name.encode()))
 
     def pieces(self, text: str) -> list[str | int]:
-        """Runs of text, and between them the ids of the special tokens that `text` spells."""
+        """Split a text into runs of plain text and the ids of the special tokens that it spells."""
         runs = self._special_pattern.split(text)
         pieces: list[str | int] = [
             self._special[run] if index % 2 else run for index, run in enumerate(runs) if run
@@ -63,7 +62,7 @@ class GrammarVocabulary:
         return pieces
 
     def spelling(self, token_id: int) -> bytes:
-        """Its bytes, or for a token that is not text, some that no text has."""
+        """Return a token's bytes or, for a token that is not text, bytes that no text has."""
         return self.tokens[token_id] or _SPECIAL % token_id
 
     def spelt(self, text: str) -> bytes:
@@ -72,17 +71,14 @@ class GrammarVocabulary:
         )
 
     def split(self, data: bytes) -> list[int] | None:
-        """Some tokens whose spellings join to `data`, if there are any."""
-        runs = enumerate(re.split(rb"\xff(\d+)\xfe", data))
-        ids = [
-            id_
-            for index, run in runs
-            for id_ in ([int(run)] if index % 2 else self._splitter.longest_first(run))
-        ]
+        """Return some tokens whose spellings join to `data`, if there are any."""
+        ids: list[int] = []
+        for index, run in enumerate(re.split(rb"\xff(\d+)\xfe", data)):
+            ids += [int(run)] if index % 2 else self._splitter.longest_first(run)
         return ids if b"".join(map(self.spelling, ids)) == data else None
 
     def overrunning(self, trigger: bytes, before: bytes) -> Iterator[int]:
-        """At least the tokens that finish `trigger` after these bytes, and have more."""
+        """Yield at least the tokens that finish `trigger` after these bytes, and have more."""
         for size in range(1, len(trigger)):
             if before.endswith(trigger[:size]):
                 rest = trigger[size:]
@@ -101,11 +97,10 @@ class GrammarVocabulary:
 
     @cached_property
     def _special_pattern(self) -> re.Pattern[str]:
-        return re.compile(
-            f"({'|'.join(map(re.escape, sorted(self._special, key=len, reverse=True))) or '(?!)'})"
-        )
+        longest_first = sorted(self._special, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-    def _bits(self, token_ids: Sequence[int] | frozenset[int]) -> np.ndarray:
+    def _bits(self, token_ids: Sequence[int] | frozenset[int]) -> UInt32[np.ndarray, "words"]:
         flags = np.zeros(self.num_words * 32, bool)
         flags[list(token_ids)] = True
         return np.packbits(flags, bitorder="little").view("<u4")
@@ -132,7 +127,7 @@ class _Splitter:
         return self.longest_first(data)
 
     def _spelling(self, ids: list[int], data: bytes) -> list[int]:
-        """The last of `ids` if they are text that spells exactly `data`, or none."""
+        """Return the last of `ids` if they are text that spells exactly `data`, and otherwise none."""
         start, end = len(ids), len(data)
         while start and end:
             start -= 1
@@ -143,7 +138,7 @@ class _Splitter:
         return [] if end else ids[start:]
 
     def longest_first(self, data: bytes) -> list[int]:
-        """Tokens for as much of `data` as the vocabulary can spell."""
+        """Return tokens for as much of `data` as the vocabulary can spell."""
         ids, start = [], 0
         while start < len(data):
             ends = range(min(len(data), start + self._longest), start, -1)

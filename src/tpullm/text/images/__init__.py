@@ -1,6 +1,6 @@
 """Each family's way from pictures and a prompt to what the model reads."""
 
-import importlib
+import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,15 +9,19 @@ from tpullm.text.tokenizers.tokenizer import Tokenizer
 from tpullm.weights.config import ModelConfig
 
 # Named rather than imported, so that a text model does not wait for Pillow.
-_MODULES = {"idefics3": "smolvlm", "smolvlm": "smolvlm", "llama4": "llama4", "gemma3": "gemma3"}
-_MODULES |= dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "qwen3_vl")
+_PROCESSORS = {
+    "gemma3": "gemma3:Gemma3Processor",
+    "llama4": "llama4:Llama4Processor",
+    **dict.fromkeys(["idefics3", "smolvlm"], "smolvlm:SmolVLMProcessor"),
+    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], "qwen3_vl:Qwen3VLProcessor"),
+}
 
 
 def load_image_processor(
     folder: Path, model_config: ModelConfig, tokenizer: Tokenizer | None, options: Mapping[str, object] | None
 ) -> ImageProcessor | None:
-    """None for a text model. `options` are the user's `mm_processor_kwargs`."""
-    name = _MODULES.get(str(model_config.values.get("model_type")))
-    if name is None or (name in ("llama4", "gemma3") and "vision_config" not in model_config):
+    """Return a model's processor, or None for a text model. `options` are `mm_processor_kwargs`."""
+    family = str(model_config.values.get("model_type"))
+    if family not in _PROCESSORS or (family in ("llama4", "gemma3") and "vision_config" not in model_config):
         return None
-    return importlib.import_module(f"{__name__}.{name}").Processor(folder, model_config, tokenizer, options)
+    return pkgutil.resolve_name(f"{__name__}.{_PROCESSORS[family]}")(folder, model_config, tokenizer, options)

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -14,6 +14,7 @@ from tpullm.base.files import is_present
 from tpullm.batch.media import EncoderInput, Layout, Span
 from tpullm.errors import RequestError
 from tpullm.text.images.pictures import Picture
+from tpullm.text.images.settings import ImageSettings
 from tpullm.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from tpullm.weights.config import ModelConfig
 
@@ -22,15 +23,25 @@ Piece = int | str | EncoderInput
 
 
 class BaseProcessor(ABC):
+    OPTIONS: Sequence[str]
+    """The keys that `mm_processor_kwargs` may have."""
+    filler: int
+    """The token id that stands at each position of a span."""
     bidirectional = False
-    """As in `Span`."""
+    """Whether the tokens of a span all attend to each other."""
     takes_bare_placeholders = False
     """Whether a text with placeholders and no image runs, with a warning."""
 
-    def __init__(self, folder: Path, config: ModelConfig, tokenizer: Tokenizer | None, filler: int) -> None:
-        """`filler` is the token id that stands at each position of a span."""
-        self._folder, self._tokenizer, self.filler = folder, tokenizer, filler
+    def __init__(
+        self, folder: Path, config: ModelConfig, tokenizer: Tokenizer | None, options: Mapping | None
+    ) -> None:
+        self._folder, self._tokenizer = folder, tokenizer
         self._vocab_size = config.integer("vocab_size")
+        self._configure(config, ImageSettings(folder, options, self.OPTIONS))
+
+    @abstractmethod
+    def _configure(self, config: ModelConfig, settings: ImageSettings) -> None:
+        """Set `filler`, `max_tokens` and whatever else the family needs."""
 
     @property
     def placeholder(self) -> int:
@@ -39,32 +50,30 @@ class BaseProcessor(ABC):
 
     @abstractmethod
     def count_tokens(self, width: int, height: int) -> int:
-        """How many tokens the tower makes of a picture."""
+        """Count the tokens that the vision tower makes of a picture."""
 
     @abstractmethod
     def pieces(self, image: Image.Image) -> Sequence[Piece]:
-        """What takes a placeholder's place."""
+        """Return what takes the place of a picture's placeholder."""
 
     def lay_out(self, prompt: str | tuple[int, ...], images: Sequence[object], max_length: int) -> Layout:
-        given = self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
+        prompt_ids = self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
         placeholder = self.placeholder
-        if self.takes_bare_placeholders and placeholder in given and not images:
+        if self.takes_bare_placeholders and placeholder in prompt_ids and not images:
             warnings.warn("The prompt has an image placeholder and no image.", stacklevel=2)
         else:
-            self._check_count(given.count(placeholder), len(images))
+            self._check_count(prompt_ids.count(placeholder), len(images))
         if not images:
-            return Layout(given)
+            return Layout(prompt_ids)
         pictures = [Picture(image, f"Image {index}") for index, image in enumerate(images)]
         least = sum(self.count_tokens(picture.width, picture.height) for picture in pictures)
-        _check_length(len(given) - len(images) + least, max_length)
+        _check_length(len(prompt_ids) - len(images) + least, max_length)
+        remaining = iter(pictures)
+        pieces: list[Piece] = []
+        for token in prompt_ids:
+            pieces += self.pieces(next(remaining).decode()) if token == placeholder else [token]
         ids: list[int] = []
         spans: list[Span] = []
-        waiting = iter(pictures)
-        pieces = [
-            piece
-            for token in given
-            for piece in (self.pieces(next(waiting).decode()) if token == placeholder else [token])
-        ]
         for piece in self._without_text(pieces):
             if isinstance(piece, EncoderInput):
                 spans.append(Span(len(ids), piece, self.bidirectional))
@@ -81,7 +90,7 @@ class BaseProcessor(ABC):
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        """An engine without one still needs the ids of the markers around tiles."""
+        """The engine's tokenizer or else the folder's, since the markers around tiles need ids either way."""
         stored = any(is_present(self._folder / name) for name in ("tokenizer.json", "tokenizer.model"))
         return self._tokenizer or (load_tokenizer(self._folder) if stored else None)
 
@@ -93,15 +102,11 @@ class BaseProcessor(ABC):
         return tuple(self.tokenizer.encode(text, add_special_tokens))
 
     def _without_text(self, pieces: Sequence[Piece]) -> Iterator[int | EncoderInput]:
-        """Text is encoded with the white space beside it, as it would be had the prompt been written so."""
+        """Encode each text with the white space beside it, as if the prompt had been written so."""
 
         def text_of(piece: Piece) -> str:
-            if (
-                isinstance(piece, int)
-                and self.tokenizer
-                and (data := self.tokenizer.token_bytes(piece)).isspace()
-            ):
-                return data.decode()
+            if isinstance(piece, int) and self.tokenizer and self.tokenizer.token_bytes(piece).isspace():
+                return self.tokenizer.token_text(piece)
             return piece if isinstance(piece, str) else ""
 
         for _, group in groupby(pieces, lambda piece: bool(text_of(piece))):
@@ -119,7 +124,7 @@ class BaseProcessor(ABC):
 
 
 def tiles_of(canvas: Image.Image, edge: int, num_tokens: int) -> Iterator[EncoderInput]:
-    """Row by row."""
+    """Cut a canvas into square tiles, row by row."""
     pixels = np.asarray(canvas)
     for top in range(0, canvas.height, edge):
         for left in range(0, canvas.width, edge):

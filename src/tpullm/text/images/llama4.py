@@ -1,9 +1,8 @@
 """Llama 4: a picture is laid, undistorted, on the canvas of tiles that fits it best."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +10,7 @@ from PIL import Image
 
 from tpullm.errors import RequestError
 from tpullm.text.images.base import BaseProcessor, Piece, tiles_of
-from tpullm.text.images.settings import Settings
-from tpullm.text.tokenizers.tokenizer import Tokenizer
+from tpullm.text.images.settings import ImageSettings
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.vision import Patching
 
@@ -30,15 +28,13 @@ class _Markers(NamedTuple):
 _PUBLISHED, _PUBLISHED_PATCH = _Markers(200_090, 200_080, 200_081, 200_084, 200_085), 200_092
 
 
-class Processor(BaseProcessor):
-    def __init__(
-        self, folder: Path, config: ModelConfig, tokenizer: Tokenizer | None, options: Mapping | None
-    ) -> None:
-        patch = config.integer("image_token_index", _PUBLISHED_PATCH, low=0)
-        super().__init__(folder, config, tokenizer, patch)
+class Llama4Processor(BaseProcessor):
+    OPTIONS = ("max_patches", "resize_to_max_canvas")
+
+    def _configure(self, config: ModelConfig, settings: ImageSettings) -> None:
+        self.filler = config.integer("image_token_index", _PUBLISHED_PATCH, low=0)
         patching = Patching.of_llama4(config)
         self._edge, self.max_tokens = patching.tile_edge, patching.tile_tokens
-        settings = Settings(folder, options, ["max_patches", "resize_to_max_canvas"])
         settings.stored.require("size", {"height": self._edge, "width": self._edge})
         most = settings.integer("max_patches", default=16, high=_MOST_TILES)
         self._grids = [(x, y) for x in range(1, most + 1) for y in range(1, most // x + 1)]
@@ -74,7 +70,7 @@ class Processor(BaseProcessor):
         return _Markers(*(tokens[0] for tokens in ids.values()))
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
-        """Columns and rows of the canvas that enlarges the picture least, or else shrinks it least."""
+        """Choose the columns and rows that enlarge the picture least, or else shrink it least."""
         # Ties decide between canvases, so this is float32 as in transformers.
         canvases = np.array(self._grids, np.float32) * self._edge
         scales = (canvases / np.array([width, height], np.float32)).min(axis=1)
@@ -83,7 +79,7 @@ class Processor(BaseProcessor):
         return min((self._grids[index] for index in np.flatnonzero(scales == best)), key=math.prod)
 
     def _fitted(self, size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
-        """Unless it is to fill the canvas, a picture is enlarged only as far as one tile."""
+        """Return the picture's size on the canvas. Unless it fills that, it grows only to one tile."""
         (width, height), (room_x, room_y) = size, canvas
         if not self._fills:
             room_x, room_y = min(max(width, self._edge), room_x), min(max(height, self._edge), room_y)

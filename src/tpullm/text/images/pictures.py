@@ -26,7 +26,7 @@ _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 
 class Picture:
-    """One whose size has been checked, from its header alone if it is a file."""
+    """A picture whose size has been checked, from its header alone if it is a file."""
 
     def __init__(self, source: object, name: str) -> None:
         self._name = name
@@ -39,7 +39,7 @@ class Picture:
                 self.width, self.height = image.size
 
     def decode(self) -> Image.Image:
-        """Upright, so its width and height may have changed places."""
+        """Return the picture upright, so its width and height may have changed places."""
         if isinstance(self._source, np.ndarray):
             return _flattened(Image.fromarray(self._bytes(self._source)))
         with self._opened() as image:
@@ -126,7 +126,7 @@ class Picture:
             )
 
     def _narrowed(self, image: Image.Image, file_format: str | None) -> Image.Image:
-        """Pillow's own conversion of deep greys would clip them at 255."""
+        """Bring deep greys to 8 bits. Pillow's own conversion would clip them at 255."""
         values = np.asarray(image)
         # Mode I states no depth. Pillow uses it for converted 8-bit pictures, and for some 16-bit files.
         is_8_bit = image.mode == "I" and file_format not in ("PNG", "PPM") and values.max() <= 255
@@ -161,7 +161,7 @@ def _open(source: Path | bytes) -> Image.Image:
 
 
 def _flattened(image: Image.Image) -> Image.Image:
-    """What is transparent shows white, as on a page."""
+    """Convert to RGB. What is transparent shows white, as on a page."""
     if not image.has_transparency_data:
         return image.convert("RGB")
     straight = image.convert("LA") if image.mode == "La" else image

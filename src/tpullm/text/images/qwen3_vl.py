@@ -1,9 +1,8 @@
 """Qwen3-VL: a picture keeps its shape, and its tokens are numbered by row and column."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from jaxtyping import Int32
@@ -13,8 +12,7 @@ from tpullm.batch.media import EncoderInput, Layout
 from tpullm.errors import ConfigError
 from tpullm.text.images.base import BaseProcessor, Piece
 from tpullm.text.images.pictures import MAX_PIXELS
-from tpullm.text.images.settings import Settings
-from tpullm.text.tokenizers.tokenizer import Tokenizer
+from tpullm.text.images.settings import ImageSettings
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.vision import Patching
 
@@ -24,15 +22,14 @@ _THINNEST = 200
 """transformers refuses a picture with a larger ratio of edges. Here it is squeezed if it must be."""
 
 
-class Processor(BaseProcessor):
-    def __init__(
-        self, folder: Path, config: ModelConfig, tokenizer: Tokenizer | None, options: Mapping | None
-    ) -> None:
+class Qwen3VLProcessor(BaseProcessor):
+    OPTIONS = ("size", "min_pixels", "max_pixels")
+
+    def _configure(self, config: ModelConfig, settings: ImageSettings) -> None:
         usual = 248_056 if str(config.values.get("model_type")).startswith("qwen3_5") else 151_655
-        super().__init__(folder, config, tokenizer, config.integer("image_token_id", usual, low=0))
+        self.filler = config.integer("image_token_id", usual, low=0)
         patching = Patching.of_qwen3_vl(config)
         self._unit = patching.size * patching.merge
-        settings = Settings(folder, options, ["size", "min_pixels", "max_pixels"])
         settings.allow_sizes("shortest_edge", "longest_edge")
         settings.stored.require("patch_size", patching.size)
         settings.stored.require("merge_size", patching.merge)
@@ -63,7 +60,7 @@ class Processor(BaseProcessor):
         return replace(layout, positions=self._positions(layout)) if images else layout
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
-        """Columns and rows of tokens."""
+        """Return the columns and rows of a picture's tokens."""
         unit, edges = self._unit, (width, height)
         grid = [round(edge / unit) for edge in edges]
         if math.prod(grid) * unit**2 > self._most:
@@ -76,7 +73,7 @@ class Processor(BaseProcessor):
         return min(grid[0], longest), min(grid[1], longest)
 
     def _positions(self, layout: Layout) -> Int32[np.ndarray, "3 tokens"]:
-        """A picture takes as many positions as its longer edge has tokens."""
+        """Number the tokens for M-RoPE. A picture takes as many positions as its longer edge has tokens."""
         positions = np.tile(np.arange(len(layout.token_ids), dtype=np.int32), (3, 1))
         for span in layout.spans:
             rows, columns = (edge // self._unit for edge in span.input.data.shape[:2])

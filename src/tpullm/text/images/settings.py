@@ -14,7 +14,7 @@ from tpullm.weights.config import ModelConfig
 _OPTION = "mm_processor_kwargs"
 
 
-class Settings:
+class ImageSettings:
     def __init__(self, folder: Path, options: Mapping[str, object] | None, known: Sequence[str]) -> None:
         if options is not None and not isinstance(options, Mapping):
             raise config_check.refuse(_OPTION, options, "a dict")
@@ -30,17 +30,17 @@ class Settings:
             self.stored.require("rescale_factor", 1 / 255)
 
     def allow_sizes(self, *known: str) -> None:
-        """The keys that the user's `size` may have."""
+        """Refuse a `size` of the user's that has other keys than these."""
         size = self._options.get("size", {})
         if not isinstance(size, Mapping):
             raise config_check.refuse(f"{_OPTION}['size']", size, f"a dict with {' or '.join(known)}")
         config_check.names(f"{_OPTION}['size']", size, known, {})
 
     def is_given(self, *spellings: str) -> bool:
-        return any(_at(self._options, spelling) is not None for spelling in spellings)
+        return any(_lookup(self._options, spelling) is not None for spelling in spellings)
 
     def integer(self, *spellings: str, default: int, high: float = math.inf) -> int:
-        """A spelling such as "size.longest_edge" looks inside a dict. The first that is set wins."""
+        """Return the first of these settings that is set. "size.longest_edge" looks inside a dict."""
         check, name, value = self._find(spellings, default)
         return check.integer(name, value, 1, high)
 
@@ -58,22 +58,22 @@ class Settings:
 
     def _find(self, spellings: Sequence[str], default: object) -> tuple[Checks, str, object]:
         for spelling in spellings:
-            if (value := _at(self._options, spelling)) is not None:
+            if (value := _lookup(self._options, spelling)) is not None:
                 return config_check, f"{spelling} in {_OPTION}", value
         for spelling in spellings:
-            if (value := _at(self.stored.values, spelling)) is not None:
+            if (value := _lookup(self.stored.values, spelling)) is not None:
                 return Checks(CheckpointError), self.stored.name(spelling), value
         return Checks(CheckpointError), f"the default {spellings[0]}", default
 
 
-def _at(values: object, spelling: str) -> object:
+def _lookup(values: object, spelling: str) -> object:
     for key in spelling.split("."):
         values = values.get(key) if isinstance(values, Mapping) else None
     return values
 
 
 def _read(folder: Path) -> ModelConfig:
-    """Newer versions of transformers nest the settings in processor_config.json."""
+    """Read the checkpoint's settings, which newer versions of transformers nest in processor_config.json."""
     if is_present(path := folder / "processor_config.json"):
         whole = ModelConfig(read_json(path), path.name)
         if "image_processor" in whole:

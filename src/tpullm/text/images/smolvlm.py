@@ -1,14 +1,12 @@
 """SmolVLM and Idefics3: a picture is stretched over a grid of tiles, and then shown once more in one tile."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from PIL import Image
 
 from tpullm.errors import RequestError
 from tpullm.text.images.base import BaseProcessor, Piece, tiles_of
-from tpullm.text.images.settings import Settings
-from tpullm.text.tokenizers.tokenizer import Tokenizer
+from tpullm.text.images.settings import ImageSettings
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.vision import Patching
 
@@ -16,14 +14,13 @@ _LONGEST = 4096
 _AROUND = "<fake_token_around_image>"
 
 
-class Processor(BaseProcessor):
-    def __init__(
-        self, folder: Path, config: ModelConfig, tokenizer: Tokenizer | None, options: Mapping | None
-    ) -> None:
-        super().__init__(folder, config, tokenizer, config.integer("image_token_id", 128_257, low=0))
+class SmolVLMProcessor(BaseProcessor):
+    OPTIONS = ("size", "do_image_splitting")
+
+    def _configure(self, config: ModelConfig, settings: ImageSettings) -> None:
+        self.filler = config.integer("image_token_id", 128_257, low=0)
         patching = Patching.of_smolvlm(config)
         self._edge, self.max_tokens = patching.tile_edge, patching.tile_tokens
-        settings = Settings(folder, options, ["size", "do_image_splitting"])
         settings.allow_sizes("longest_edge")
         settings.stored.require("max_image_size", {"longest_edge": self._edge})
         self._longest = settings.integer("size.longest_edge", default=4 * self._edge, high=_LONGEST)
@@ -48,18 +45,18 @@ class Processor(BaseProcessor):
         ids = self._encode(f"{text}{_AROUND}<global-img><image>{_AROUND}")
         if ids.count(self.filler) != len(tiles):
             raise RequestError(f"The tokenizer does not give <image> config.json's id for it, {self.filler}.")
-        waiting = iter(tiles)
-        return [next(waiting) if token == self.filler else token for token in ids]
+        remaining = iter(tiles)
+        return [next(remaining) if token == self.filler else token for token in ids]
 
     def _scaled(self, width: int, height: int) -> tuple[int, int]:
-        """The longer edge as set, and the shorter in proportion and even."""
+        """Return the size with the longer edge as set, and the shorter in proportion and even."""
         ratio = width / height
         shorter = int(self._longest / ratio if width >= height else self._longest * ratio)
         shorter = max(1, shorter + shorter % 2)
         return (self._longest, shorter) if width >= height else (shorter, self._longest)
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
-        """Columns and rows: enough for the longer edge, and then for the shorter in proportion."""
+        """Return enough columns and rows for the longer edge, and then for the shorter in proportion."""
         if not self._splits:
             return 1, 1
         ratio, along = width / height, -(-max(width, height) // self._edge)

@@ -78,9 +78,8 @@ def _added_tokens(entries: object, path: Path) -> dict[int, AddedToken]:
     tokens = {}
     for key, entry in entries.items():
         if not key.isdecimal() or not isinstance(entry, dict) or not _text(entry, f"token {key}", path):
-            raise CheckpointError(
-                f"{path}: the added token {key!r}: {entry!r} lacks an id or a text. {RESTORE}"
-            )
+            problem = f"the added token {key!r}: {entry!r} lacks an id or a text"
+            raise CheckpointError(f"{path}: {problem}. {RESTORE}")
         flags = ("special", "lstrip", "rstrip", "single_word", "normalized")
         tokens[int(key)] = AddedToken(entry["content"], *(bool(_flag(entry, flag, path)) for flag in flags))
     return dict(sorted(tokens.items()))
@@ -88,9 +87,7 @@ def _added_tokens(entries: object, path: Path) -> dict[int, AddedToken]:
 
 def _special_tokens(fields: dict[str, Any], path: Path) -> tuple[dict[str, str], list[str]]:
     named = {role: fields.get(role) for role in _ROLES}
-    named |= {
-        key: value for key, value in fields.items() if key.endswith("_token") and isinstance(value, str)
-    }
+    named |= {key: text for key, text in fields.items() if key.endswith("_token") and isinstance(text, str)}
     unnamed = []
     for key in ("additional_special_tokens", "extra_special_tokens"):
         extra = fields.get(key) or []

@@ -9,7 +9,7 @@ _MAX_PARTIAL = 3  # The most bytes that an unfinished UTF-8 character can have.
 
 
 class Detokenizer:
-    """The text of one sample's output. Pieces are final: none is ever taken back.
+    """Decodes one sample's output incrementally. A piece of text is never taken back.
 
     A character that the prompt began belongs to the prompt, so the bytes that finish it give no text.
     """
@@ -24,7 +24,7 @@ class Detokenizer:
         self._owed_to_prompt = _bytes_missing(tail)
 
     def push(self, token_id: int) -> str:
-        """The characters that this token completes."""
+        """Return the characters that this token completes."""
         if token_id in self._skipped:
             return ""
         data = self._token_bytes(token_id)
@@ -44,11 +44,11 @@ class Detokenizer:
         return text
 
     def skipped_text(self, token_id: int) -> str:
-        """The spelling of a token that `push` leaves out, and nothing for any other."""
+        """Return the text of a token that `push` leaves out, and nothing for any other."""
         return self._token_bytes(token_id).decode(errors="replace") if token_id in self._skipped else ""
 
     def flush(self) -> str:
-        """What is left when the output ends: U+FFFD for an unfinished character, or nothing."""
+        """Return what is left when the output ends: U+FFFD for an unfinished character, or nothing."""
         partial, self._partial = self._partial, b""
         return partial.decode(errors="replace")
 
@@ -62,7 +62,7 @@ class Detokenizer:
 
 
 def _bytes_missing(data: bytes) -> int:
-    """How many more bytes the last character needs."""
+    """Count the bytes that the last character still needs."""
     partial = data[utf_8_decode(data, "replace", False)[1] :]
     if not partial:
         return 0

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tpullm.base.files import RESTORE, parse_json, read_text
+from tpullm.base.files import RESTORE, parse_json
 from tpullm.errors import CheckpointError
 from tpullm.text.tokenizers.config import AddedToken, TokenizerConfig
 from tpullm.text.tokenizers.vocabulary import Vocabulary, fallback_bytes
@@ -25,10 +25,6 @@ class _Decoder:
     replacements: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     to_bytes: Callable[[str], bytes] = str.encode
     strips_first_space: bool = False
-
-
-def read_tokenizer_json(path: Path, config: TokenizerConfig) -> Vocabulary:
-    return parse_tokenizer_json(read_text(path), path, config)
 
 
 def parse_tokenizer_json(text: str, path: Path, config: TokenizerConfig) -> Vocabulary:
@@ -67,7 +63,7 @@ def parse_tokenizer_json(text: str, path: Path, config: TokenizerConfig) -> Voca
 
 
 def _compile(text: str) -> tuple[Callable[[str, bool], list[int]], Callable[[str], int]]:
-    """Functions from text to ids and from piece to id. Only here do tokenizers 0.x and 1.x differ."""
+    """Return functions from text to ids and from piece to id. Only here do tokenizers 0.x and 1.x differ."""
     import tokenizers
 
     tokenizer = tokenizers.Tokenizer.from_str(text)
@@ -100,7 +96,10 @@ def _add_configured_tokens(fields: dict[str, Any], ids: dict[str, int], config: 
 
 
 def _match_special_tokens_as_written(fields: dict[str, Any], config: TokenizerConfig) -> bool:
-    """Llama 1's file has them normalized, which puts a space before each, so "a</s>" would hold no EOS."""
+    """Stop special tokens from being normalized, and say whether any were.
+
+    Llama 1's file normalizes them, which puts a space before each, so "a</s>" would hold no EOS.
+    """
     changed = False
     for entry in fields["added_tokens"] if fields.get("normalizer") else ():
         if entry.get("normalized") and (entry["special"] or entry["content"] in config.special_texts):
@@ -109,7 +108,7 @@ def _match_special_tokens_as_written(fields: dict[str, Any], config: TokenizerCo
 
 
 def _default_names(special: set[str]) -> dict[str, str]:
-    """GPT-2's files name no tokens, and leave its one special token to play every role."""
+    """Give every role to GPT-2's one special token, since its files name none."""
     if special == {"<|endoftext|>"}:
         return dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
     return {}

@@ -25,14 +25,13 @@ def read_tokenizer_model(path: Path, config: TokenizerConfig) -> Vocabulary:
     user_defined = [
         piece for piece, id_ in ids.items() if not model.get_score(id_) and not model.is_byte(id_)
     ]
-    own = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
-    named = {role: model.id_to_piece(id_) for role, id_ in own.items() if id_ >= 0} | dict(
-        config.named_tokens
-    )
+    roles = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
+    named = {role: model.id_to_piece(id_) for role, id_ in roles.items() if id_ >= 0}
+    named.update(config.named_tokens)
     added = _added_tokens(model, ids, config)
     ids |= {token.content: id_ for id_, token in config.added_tokens.items() if token.content not in ids}
-    first = _framing(config.add_bos_token, "bos_token", named, ids, path)
-    last = _framing(config.add_eos_token, "eos_token", named, ids, path)
+    first = _bos_or_eos(config.add_bos_token, "bos_token", named, ids, path)
+    last = _bos_or_eos(config.add_eos_token, "eos_token", named, ids, path)
 
     adds_space = config.add_prefix_space
     if adds_space is None:
@@ -46,10 +45,10 @@ def read_tokenizer_model(path: Path, config: TokenizerConfig) -> Vocabulary:
         for index, part in enumerate(parts):
             if index % 2:
                 tokens.append(ids[part])
-            elif stretch := _stretch(parts, index, added):
+            elif plain := _text_between(parts, index, added):
                 # Legacy tokenizers put a space after every added token too.
-                spaced = adds_space and (index == 0 or config.legacy) and stretch[0] not in (" ", SPACE_MARK)
-                tokens += model.encode(" " + stretch if spaced else stretch)
+                spaced = adds_space and (index == 0 or config.legacy) and plain[0] not in (" ", SPACE_MARK)
+                tokens += model.encode(" " + plain if spaced else plain)
         return [*first, *tokens, *last] if add_special_tokens else tokens
 
     return Vocabulary(
@@ -78,7 +77,7 @@ def _load(data: bytes, path: Path) -> sentencepiece.SentencePieceProcessor:
 def _added_tokens(
     model: sentencepiece.SentencePieceProcessor, ids: dict[str, int], config: TokenizerConfig
 ) -> dict[str, AddedToken]:
-    """By text. SentencePiece never finds its control tokens in text, so they are added tokens too."""
+    """Return the added tokens by their text, with the control tokens, which SentencePiece never finds."""
     added = {token.content: token for token in config.added_tokens.values()}
     control = [piece for piece, id_ in ids.items() if model.is_control(id_) or model.is_unknown(id_)]
     for text in control:
@@ -89,7 +88,7 @@ def _added_tokens(
     return added
 
 
-def _framing(
+def _bos_or_eos(
     wanted: bool | None, role: str, named: dict[str, str], ids: dict[str, int], path: Path
 ) -> list[int]:
     if wanted and named.get(role) not in ids:
@@ -105,8 +104,8 @@ def _pattern(token: AddedToken) -> str:
     return rf"(?<!\w){text}(?!\w)" if token.single_word else text
 
 
-def _stretch(parts: list[str], index: int, added: dict[str, AddedToken]) -> str:
-    """The text between two added tokens, less the whitespace that they swallow."""
+def _text_between(parts: list[str], index: int, added: dict[str, AddedToken]) -> str:
+    """Return the text between two added tokens, less the whitespace that they swallow."""
     text = parts[index]
     if index > 0 and added[parts[index - 1]].rstrip:
         text = text.lstrip()

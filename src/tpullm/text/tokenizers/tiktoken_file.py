@@ -60,7 +60,7 @@ def read_tiktoken_model(path: Path, config: TokenizerConfig) -> Vocabulary:
 
 
 def _ranks(path: Path) -> dict[str, int]:
-    """By each token's spelling in the byte alphabet."""
+    """Return each token's rank, by its spelling in the byte alphabet."""
     letters = {byte: letter for letter, byte in BYTE_OF.items()}
     try:
         ranks = {

@@ -13,14 +13,13 @@ import numpy as np
 
 from tpullm.base import vllm_names
 from tpullm.base.arguments import request_check as check
-from tpullm.base.files import is_present
+from tpullm.base.files import is_present, read_text
 from tpullm.errors import CheckpointError, RequestError
 from tpullm.text.chat.control_tokens import ControlTokens
-from tpullm.text.chat.messages import Sampled
 from tpullm.text.chat.templates import ChatTemplates, read_chat_templates
 from tpullm.text.chat.tools import read_tools
 from tpullm.text.tokenizers.config import read_tokenizer_config
-from tpullm.text.tokenizers.json_file import read_tokenizer_json
+from tpullm.text.tokenizers.json_file import parse_tokenizer_json
 from tpullm.text.tokenizers.tiktoken_file import read_tiktoken_model
 from tpullm.text.tokenizers.vocabulary import Vocabulary
 
@@ -28,12 +27,13 @@ _TEMPLATES_KEPT = 32
 
 
 class Tokenizer:
-    """Text to token ids and back."""
+    """Turns text into token ids and back."""
 
     def __init__(self, vocabulary: Vocabulary, templates: ChatTemplates) -> None:
         self._vocabulary = vocabulary
         self.templates = templates
         self._bytes: dict[int, bytes] = {}
+        self.named_tokens = vocabulary.named_tokens
         ids, named = vocabulary.ids, vocabulary.named_tokens
         self.vocab_size: int = max(ids.values()) + 1
         self.bos_token_id: int | None = ids.get(named["bos_token"]) if "bos_token" in named else None
@@ -44,7 +44,7 @@ class Tokenizer:
         self._controls: dict[str, ControlTokens] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """The text's ids; by default with the BOS or EOS that this model puts around a text."""
+        """Return the text's ids, by default with the BOS or EOS that this model puts around a text."""
         if not isinstance(text, str):
             raise RequestError(f"The text to encode must be a str, not {type(text).__name__}.")
         try:
@@ -57,7 +57,7 @@ class Tokenizer:
         return self._vocabulary.encode(text, bool(add_special_tokens))
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
-        """The text of a whole sequence. Bytes that are not UTF-8 become U+FFFD."""
+        """Return the text of a whole sequence. Bytes that are not UTF-8 become U+FFFD."""
         skipped = self.special_token_ids if skip_special_tokens else frozenset()
         data = b"".join([self.token_bytes(id_) for id_ in map(operator.index, ids) if id_ not in skipped])
         if self._vocabulary.strips_first_space:
@@ -65,7 +65,7 @@ class Tokenizer:
         return data.decode(errors="replace")
 
     def token_bytes(self, token_id: int, /) -> bytes:
-        """What the token adds in the middle of a text; nothing for an id without a token."""
+        """Return the bytes that a token adds in the middle of a text, or none for an unused id."""
         data = self._bytes.get(token_id)
         if data is None:
             piece = self._pieces.get(token_id)
@@ -73,6 +73,9 @@ class Tokenizer:
                 return b""
             data = self._bytes[token_id] = self._vocabulary.piece_bytes(piece)
         return data
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
 
     @cached_property
     def _pieces(self) -> dict[int, str]:
@@ -104,7 +107,7 @@ class Tokenizer:
         return_tensors: object = None,
         **template_kwargs: object,
     ) -> Any:
-        """The conversation as the model's chat template writes it: ids, or text if not `tokenize`.
+        """Render a conversation with the model's chat template, as ids or, unless `tokenize`, as text.
 
         `tools` is a list of JSON-schema dicts. `chat_template` is Jinja source, or the name of one of
         the model's templates. `continue_final_message` may name the field to continue, such as
@@ -119,13 +122,13 @@ class Tokenizer:
                 raise RequestError(f"apply_chat_template does not take {name}: {advice}")
         source = self.templates.choose(chat_template, read_tools(tools) is not None)
         controls = self.control_tokens(source)
-        text = self.render_chat(
+        text = self.templates.render(
             messages,
             tools=tools,
             chat_template=source,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
-            variables=template_kwargs,
+            variables={**self.named_tokens, **template_kwargs},
             controls=controls if tokenize else None,
         )
         if not tokenize:
@@ -135,39 +138,14 @@ class Tokenizer:
         shaped = {name: np.array([row]) if return_tensors else row for name, row in rows.items()}
         return shaped if return_dict else shaped["input_ids"]
 
-    def render_chat(
-        self,
-        messages: object,
-        *,
-        tools: object,
-        chat_template: object,
-        add_generation_prompt: object,
-        continue_final_message: object,
-        variables: Mapping[str, object],
-        controls: ControlTokens | None,
-        sampled: Sampled | None = None,
-    ) -> str:
-        """The text of `apply_chat_template`, for variables of any name."""
-        field = continue_final_message if isinstance(continue_final_message, str) else None
-        return self.templates.render(
-            messages,
-            tools=tools,
-            chat_template=chat_template,
-            add_generation_prompt=bool(add_generation_prompt),
-            continue_final_message=field or bool(continue_final_message),
-            variables={**self._vocabulary.named_tokens, **variables},
-            controls=controls,
-            sampled=sampled,
-        )
-
     def control_tokens(self, source: str) -> ControlTokens:
         """Return the tokens that only the chat template with this source may write."""
-        from tpullm.text.chat.jinja import compile_template
+        from tpullm.text.chat.rendering import compile_template
 
         if (controls := self._controls.get(source)) is None:
             added = self.added_token_ids
             special = [piece for piece, id_ in added.items() if id_ in self.special_token_ids]
-            structure = compile_template(source).structure(self._vocabulary.named_tokens)
+            structure = compile_template(source).structure(self.named_tokens)
             controls = ControlTokens(special, added, structure, self.templates.sources.values())
             if len(self._controls) >= _TEMPLATES_KEPT:
                 self._controls.clear()
@@ -175,7 +153,7 @@ class Tokenizer:
         return controls
 
     def encode_chat(self, text: str, controls: ControlTokens, after: str | None = None) -> list[int]:
-        """Tokenize what `render_chat` wrote. The template writes the BOS, if the model wants one.
+        """Tokenize what `templates.render` wrote. The template writes the BOS, if the model wants one.
 
         If the text goes on from earlier tokens, `after` is the token that it follows, or "" for any text.
         """
@@ -188,7 +166,7 @@ class Tokenizer:
         return ids
 
     def _encode_after(self, ending: str, text: str) -> list[int]:
-        """SentencePiece puts a space before a text, unless something comes first."""
+        """Encode a text that follows `ending`, without the space that SentencePiece puts before a text."""
         alone = self.encode(text, False)
         if ending or b"".join(map(self.token_bytes, alone)) != text.encode():
             for lead in [ending] if ending else ["\n", "0"]:
@@ -198,7 +176,7 @@ class Tokenizer:
         return alone
 
     def _refuse_disguised_tokens(self, ids: list[int], pieces: list[str], controls: ControlTokens) -> None:
-        """A tokenizer that normalizes can make a token of characters that only look like its own."""
+        """Refuse text that the tokenizer has normalized into a control token."""
         known = {self.added_token_ids[token] for token in controls.tokens if "unk" not in token.lower()}
         if sum(id_ in known for id_ in ids) > sum(map(controls.count, pieces)):
             raise RequestError(
@@ -208,17 +186,17 @@ class Tokenizer:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    """The tokenizer in a model's folder."""
+    """Load the tokenizer in a model's folder."""
     folder = Path(folder)
     config = read_tokenizer_config(folder)
-    if is_present(folder / "tokenizer.json"):
-        vocabulary = read_tokenizer_json(folder / "tokenizer.json", config)
-    elif is_present(folder / "tokenizer.model"):
+    if is_present(path := folder / "tokenizer.json"):
+        vocabulary = parse_tokenizer_json(read_text(path), path, config)
+    elif is_present(path := folder / "tokenizer.model"):
         from tpullm.text.tokenizers.sentencepiece_file import read_tokenizer_model
 
-        vocabulary = read_tokenizer_model(folder / "tokenizer.model", config)
-    elif is_present(folder / "tiktoken.model"):
-        vocabulary = read_tiktoken_model(folder / "tiktoken.model", config)
+        vocabulary = read_tokenizer_model(path, config)
+    elif is_present(path := folder / "tiktoken.model"):
+        vocabulary = read_tiktoken_model(path, config)
     else:
         raise CheckpointError(
             f"{folder} has neither tokenizer.json nor tokenizer.model. Copy the model's tokenizer files "

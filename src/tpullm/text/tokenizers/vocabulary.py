@@ -20,6 +20,6 @@ class Vocabulary:
 
 
 def fallback_bytes(piece: str) -> bytes:
-    """The byte that a piece such as <0x0A> stands for, or any other piece's text."""
+    """Return the byte that a piece such as <0x0A> stands for, or any other piece's text."""
     match = _BYTE_PIECE.fullmatch(piece)
     return bytes.fromhex(match[1]) if match else piece.encode()

@@ -1,125 +1,157 @@
-"""Turns the body of an OpenAI request into the engine's requests."""
+"""OpenAI's three kinds of request. Each turns a body into the engine's requests, and their outputs back."""
 
+import json
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tpullm.base.arguments import request_check as check
-from tpullm.engine.drivers.pooling import embedder
+from tpullm.engine.drivers.pooling import Embedding, embedder
 from tpullm.engine.model import LoadedModel
 from tpullm.engine.validation import RequestValidator
 from tpullm.errors import RequestError
-from tpullm.outputs import RequestOutput
+from tpullm.outputs import CompletionOutput, RequestOutput
 from tpullm.params import MAX_SAMPLES, SamplingParams, StructuredOutputsParams
-from tpullm.sched.request import RequestSpec
 from tpullm.text.chat.messages import Message, function_of
 from tpullm.text.chat.tools import Tools, read_tools
 from tpullm.text.prompts import ParsedPrompt, split_prompts
 from tpullm.tools.batch_files.fields import AS_IN_SAMPLING_PARAMS, CHAT, EMBEDDINGS, read_fields
-from tpullm.tools.batch_files.reasoning import with_reasoning_effort
-from tpullm.tools.batch_files.responses import Body, chat_response, completion_response, embedding_response
+from tpullm.tools.batch_files.logprobs import chat_logprobs, completion_logprobs
+from tpullm.tools.batch_files.reasoning_effort import with_reasoning_effort
 
+Body = dict[str, Any]
+
+_ALLOWED_TOOLS = '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [...]}}'
 _BESIDE_SCHEMA = {"description", "strict"}
 
 
-@dataclass(frozen=True)
-class Job:
-    """The requests of one body, and what makes a response's body of their outputs."""
-
-    specs: Sequence[RequestSpec]
-    respond: Callable[[Sequence[RequestOutput]], Body]
-
-
-@dataclass(frozen=True)
-class BodyReader:
-    model: LoadedModel
-    validator: RequestValidator
-
-    def job(self, url: object, given: object, defaults: SamplingParams) -> Job:
-        """Return the job that a body asks for, or raise RequestError. A null counts as absent."""
-        body = read_fields(url, given)
-        if url == EMBEDDINGS:
-            return self._embeddings(body)
-        return self._chat(body, defaults) if url == CHAT else self._completions(body, defaults)
-
-    def _chat(self, body: Mapping[str, Any], defaults: SamplingParams) -> Job:
+class ChatRequest:
+    def __init__(self, body: Body, defaults: SamplingParams, validator: RequestValidator) -> None:
         count = check.integer("top_logprobs", body.get("top_logprobs", 0), 0)
-        if not (scored := check.flag("logprobs", body.get("logprobs", False))) and count:
+        if not (is_scored := _flag(body, "logprobs")) and count:
             raise RequestError("top_logprobs needs logprobs to be true")
-        params = replace(_params(body, defaults), logprobs=count if scored else None)
-        prompt = self._chat_prompt(body)
-        assert self.model.tokenizer
-        respond = partial(
-            chat_response,
-            tokenizer=self.model.tokenizer,
-            params=params,
-            several_calls=check.flag("parallel_tool_calls", body.get("parallel_tool_calls", True)),
-            with_ids=_with_ids(body),
-        )
-        return Job([self.validator.spec(prompt, params)], respond)
+        self._params = replace(_sampling_params(body, defaults), logprobs=count if is_scored else None)
+        prompt = _chat_prompt(body, validator)
+        assert prompt.turn
+        self._tokenizer = prompt.turn.dialect.tokenizer
+        self._several_calls = _flag(body, "parallel_tool_calls", default=True)
+        self._with_ids = _flag(body, "return_token_ids")
+        self.specs = [validator.spec(prompt, self._params)]
 
-    def _chat_prompt(self, body: Mapping[str, Any]) -> ParsedPrompt:
-        tools, template = read_tools(body.get("tools")) or [], body.get("chat_template")
-        if any(tool.get("type") == "custom" for tool in tools):
-            raise RequestError('a tool of type "custom" takes free text; make it a function of one string')
-        allowed, choice = _allowed_tools(tools, body.get("tool_choice", "auto"))
-        chat = self.validator.chats.chat(tools, choice, template, body.get("chat_template_kwargs"))
-        if "reasoning_effort" in body:
-            chat = with_reasoning_effort(chat, body["reasoning_effort"])
-        prompt = chat.prompt(
-            body["messages"],
-            add_generation_prompt=check.flag(
-                "add_generation_prompt", body.get("add_generation_prompt", True)
-            ),
-            continue_final_message=body.get("continue_final_message", False),
-        )
-        if allowed and prompt.turn:  # The model is shown every tool, and may call only these.
-            prompt = replace(prompt, turn=replace(prompt.turn, tools=Tools(allowed)))
-        return replace(prompt, cache_salt=check.optional_text("cache_salt", body.get("cache_salt")))
+    def respond(self, outputs: Sequence[RequestOutput]) -> Body:
+        choices, num_top = [], self._params.logprobs
+        for sample in outputs[0].outputs:
+            message, ending = dict(sample.message), _ending(outputs[0], sample, self._with_ids)
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = list(map(_openai_call, calls if self._several_calls else calls[:1]))
+                message["content"] = message["content"] or None
+                if sample.finish_reason == "stop":
+                    ending["finish_reason"] = "tool_calls"
+            scores = None if num_top is None else chat_logprobs(self._tokenizer, sample, num_top)
+            choices.append({"index": sample.index, "message": message, "logprobs": scores, **ending})
+        return {"object": "chat.completion", "choices": choices, "usage": _usage(outputs)}
 
-    def _completions(self, body: Mapping[str, Any], defaults: SamplingParams) -> Job:
-        echo, count = check.flag("echo", body.get("echo", False)), body.get("logprobs")
-        params = replace(_params(body, defaults), logprobs=count, prompt_logprobs=count if echo else None)
+
+class CompletionRequest:
+    def __init__(
+        self, body: Body, defaults: SamplingParams, model: LoadedModel, validator: RequestValidator
+    ) -> None:
+        self._tokenizer, self._echo, count = model.tokenizer, _flag(body, "echo"), body.get("logprobs")
+        params = _sampling_params(body, defaults)
+        self._params = params = replace(params, logprobs=count, prompt_logprobs=count if self._echo else None)
         best_of = check.integer("best_of", body.get("best_of", params.n), params.n, MAX_SAMPLES)
-        # Candidates are ranked by their logprobs, whether or not the response shows them.
-        sampled = replace(params, n=best_of, logprobs=count or 0) if best_of > params.n else params
-        salt, specs = check.optional_text("cache_salt", body.get("cache_salt")), []
-        for prompt in _prompts("prompt", body):
-            specs.append(self.validator.spec(replace(self.validator.read(prompt), cache_salt=salt), sampled))
-        respond = partial(
-            completion_response,
-            tokenizer=self.model.tokenizer,
-            params=params,
-            echo=echo,
-            with_ids=_with_ids(body),
-        )
-        return Job(specs, respond)
+        if best_of > params.n:  # Candidates are ranked by logprobs, whether or not the response shows them.
+            params = replace(params, n=best_of, logprobs=count or 0)
+        salt = check.optional_text("cache_salt", body.get("cache_salt"))
+        prompts = map(validator.read, _prompts("prompt", body))
+        self.specs = [validator.spec(replace(prompt, cache_salt=salt), params) for prompt in prompts]
+        self._with_ids = _flag(body, "return_token_ids") or model.tokenizer is None
 
-    def _embeddings(self, body: Mapping[str, Any]) -> Job:
-        check.choice("encoding_format", encoding := body.get("encoding_format", "float"), ["float", "base64"])
+    def respond(self, outputs: Sequence[RequestOutput]) -> Body:
+        """Return `n` choices for each prompt: the likeliest, if `best_of` had more sampled."""
+        tokenizer, params = self._tokenizer, self._params
+        choices: list[Body] = []
+        for output in outputs:
+            echoed = None
+            if self._echo:
+                echoed = output.prompt or (tokenizer.decode(output.prompt_token_ids) if tokenizer else "")
+            samples = output.outputs
+            if len(samples) > params.n:
+                samples = sorted(samples, key=_mean_logprob, reverse=True)[: params.n]
+            for sample in samples:
+                choice = {"index": len(choices), "text": (echoed or "") + sample.text, "logprobs": None}
+                if params.logprobs is not None:
+                    skips_special = params.skip_special_tokens
+                    choice["logprobs"] = completion_logprobs(tokenizer, output, sample, echoed, skips_special)
+                choices.append(choice | _ending(output, sample, self._with_ids))
+        return {"object": "text_completion", "choices": choices, "usage": _usage(outputs)}
+
+
+class EmbeddingRequest:
+    def __init__(self, body: Body, model: LoadedModel, validator: RequestValidator) -> None:
+        self._encoding = body.get("encoding_format", "float")
+        check.choice("encoding_format", self._encoding, ["float", "base64"])
         prompt_name = check.optional_text("prompt_name", body.get("prompt_name"))
-        pooler = embedder(self.model, None, None, body.get("dimensions"), prompt_name=prompt_name)
-        specs = [pooler.spec(self.validator, prompt, None, None) for prompt in _prompts("input", body)]
-        return Job(specs, partial(embedding_response, pooler=pooler, encoding=encoding))
+        self._pooler = embedder(model, None, None, body.get("dimensions"), prompt_name=prompt_name)
+        self.specs = [self._pooler.spec(validator, prompt, None, None) for prompt in _prompts("input", body)]
+
+    def respond(self, outputs: Sequence[RequestOutput]) -> Body:
+        data = []
+        for index, result in enumerate(map(self._pooler.result, outputs)):
+            if not isinstance(result.outputs, Embedding):
+                raise RequestError(result.error)
+            vector = np.array(result.outputs.embedding, "<f4")
+            values = vector.tolist() if self._encoding == "float" else b64encode(vector.tobytes()).decode()
+            data.append({"index": index, "object": "embedding", "embedding": values})
+        return {"object": "list", "data": data, "usage": _usage(outputs)}
+
+
+OpenAIRequest = ChatRequest | CompletionRequest | EmbeddingRequest
+
+
+def read_request(
+    url: object, body: object, defaults: SamplingParams, model: LoadedModel, validator: RequestValidator
+) -> OpenAIRequest:
+    """Return the request that a body makes, or raise RequestError. A null counts as absent."""
+    fields = read_fields(url, body)
+    if url == CHAT:
+        return ChatRequest(fields, defaults, validator)
+    if url == EMBEDDINGS:
+        return EmbeddingRequest(fields, model, validator)
+    return CompletionRequest(fields, defaults, model, validator)
+
+
+def _chat_prompt(body: Body, validator: RequestValidator) -> ParsedPrompt:
+    tools, template = read_tools(body.get("tools")) or [], body.get("chat_template")
+    if any(tool.get("type") == "custom" for tool in tools):
+        raise RequestError('a tool of type "custom" takes free text; make it a function of one string')
+    allowed, choice = _allowed_tools(tools, body.get("tool_choice", "auto"))
+    chat = validator.chats.chat(tools, choice, template, body.get("chat_template_kwargs"))
+    if "reasoning_effort" in body:
+        chat = with_reasoning_effort(chat, body["reasoning_effort"])
+    prompt = chat.prompt(
+        body["messages"],
+        add_generation_prompt=_flag(body, "add_generation_prompt", default=True),
+        continue_final_message=body.get("continue_final_message", False),
+    )
+    if allowed and prompt.turn:  # The model is shown every tool, and may call only these.
+        prompt = replace(prompt, turn=replace(prompt.turn, tools=Tools(allowed)))
+    return replace(prompt, cache_salt=check.optional_text("cache_salt", body.get("cache_salt")))
 
 
 def _allowed_tools(tools: Sequence[Message], tool_choice: object) -> tuple[list[Message], object]:
     """Split a choice of type "allowed_tools" into those tools and its mode. Any other names no tools."""
+    if not isinstance(tool_choice, Mapping) or tool_choice.get("type") != "allowed_tools":
+        return [], tool_choice
     match tool_choice:
-        case {
-            "type": "allowed_tools",
-            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": given},
-        }:
-            names = [function_of(tool).get("name") for tool in read_tools(given) or ()]
-        case {"type": "allowed_tools"}:
-            wanted = (
-                '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [...]}}'
-            )
-            raise check.refuse("tool_choice", tool_choice, wanted)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": listed}}:
+            names = [function_of(tool).get("name") for tool in read_tools(listed) or ()]
         case _:
-            return [], tool_choice
+            raise check.refuse("tool_choice", tool_choice, _ALLOWED_TOOLS)
     offered = [function_of(tool).get("name") for tool in tools]
     if unknown := [name for name in names if name not in offered]:
         raise RequestError(f"allowed_tools names {unknown[0]!r:.80}, and the tools are {offered!s:.300}")
@@ -129,7 +161,7 @@ def _allowed_tools(tools: Sequence[Message], tool_choice: object) -> tuple[list[
     return allowed, mode if allowed else "none"
 
 
-def _prompts(key: str, body: Mapping[str, Any]) -> Sequence[object]:
+def _prompts(key: str, body: Body) -> Sequence[object]:
     """Return texts and lists of ids, and never dicts, which could name a file to read."""
     prompts = split_prompts(body[key])
     if not prompts or not all(isinstance(prompt, (str, list)) for prompt in prompts):
@@ -137,11 +169,11 @@ def _prompts(key: str, body: Mapping[str, Any]) -> Sequence[object]:
     return prompts
 
 
-def _with_ids(body: Mapping[str, Any]) -> bool:
-    return check.flag("return_token_ids", body.get("return_token_ids", False))
+def _flag(body: Body, key: str, default: bool = False) -> bool:
+    return check.flag(key, body.get(key, default))
 
 
-def _params(body: Mapping[str, Any], defaults: SamplingParams) -> SamplingParams:
+def _sampling_params(body: Body, defaults: SamplingParams) -> SamplingParams:
     fields = {key: body[key] for key in AS_IN_SAMPLING_PARAMS if key in body}
     if "max_completion_tokens" in body:
         fields["max_tokens"] = body["max_completion_tokens"]
@@ -149,10 +181,10 @@ def _params(body: Mapping[str, Any], defaults: SamplingParams) -> SamplingParams
         fields |= {"top_p": 1, "top_k": 1}
     if isinstance(bias := body.get("logit_bias"), Mapping):
         bias = {int(key) if key.isdecimal() and len(key) < 10 else key: value for key, value in bias.items()}
-    return replace(defaults, **fields, logit_bias=bias, structured_outputs=_form(body))
+    return replace(defaults, **fields, logit_bias=bias, structured_outputs=_structured_outputs(body))
 
 
-def _form(body: Mapping[str, Any]) -> StructuredOutputsParams | None:
+def _structured_outputs(body: Body) -> StructuredOutputsParams | None:
     if "structured_outputs" in body:
         if "response_format" in body or not isinstance(form := body["structured_outputs"], Mapping):
             raise RequestError("structured_outputs must be an object, and takes the place of response_format")
@@ -176,3 +208,23 @@ def _form(body: Mapping[str, Any]) -> StructuredOutputsParams | None:
         '{"type": "json_schema", "json_schema": {"schema": ...}}; '
         f"got {reprlib.repr(body['response_format'])}"
     )
+
+
+def _openai_call(call: Body) -> Body:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _ending(output: RequestOutput, sample: CompletionOutput, with_ids: bool) -> Body:
+    ids = {"prompt_token_ids": output.prompt_token_ids, "token_ids": sample.token_ids} if with_ids else {}
+    return {"finish_reason": sample.finish_reason, "stop_reason": sample.stop_reason, **ids}
+
+
+def _mean_logprob(sample: CompletionOutput) -> float:
+    return (sample.cumulative_logprob or 0.0) / max(1, len(sample.token_ids))
+
+
+def _usage(outputs: Sequence[RequestOutput]) -> Body:
+    prompt = sum(len(output.prompt_token_ids) for output in outputs)
+    completion = sum(len(sample.token_ids) for output in outputs for sample in output.outputs)
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

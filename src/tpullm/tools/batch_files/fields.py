@@ -83,13 +83,13 @@ OTHER_ENGINES = {
 """Settings of vLLM, transformers, SGLang, llama.cpp, Ollama and hosted APIs, each with its remedy."""
 
 
-def read_fields(url: object, given: object) -> dict[str, Any]:
+def read_fields(url: object, raw_body: object) -> dict[str, Any]:
     """Return a body's fields without its nulls. Raise RequestError for one that would not be followed."""
     check.choice("url", url, list(KEYS))
-    if not isinstance(given, Mapping):
-        raise check.refuse("body", given, "an object")
+    if not isinstance(raw_body, Mapping):
+        raise check.refuse("body", raw_body, "an object")
     keys = KEYS[str(url)]
-    body = {key: _whole(value) for key, value in given.items() if value is not None}
+    body = {key: _int_if_whole(value) for key, value in raw_body.items() if value is not None}
     asking = [key for key, value in body.items() if value != _DEFAULTS.get(key)]
     check.names(f"the body of {url}", asking, [*keys, *_CHANGE_NO_ANSWER], OPENAI_ONLY | OTHER_ENGINES)
     if keys[0] not in body:
@@ -97,6 +97,6 @@ def read_fields(url: object, given: object) -> dict[str, Any]:
     return body
 
 
-def _whole(value: object) -> object:
+def _int_if_whole(value: object) -> object:
     """Return 3.0 as 3, since a column of integers that has gaps is saved as floats."""
     return int(value) if isinstance(value, float) and value.is_integer() else value

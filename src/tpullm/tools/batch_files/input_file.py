@@ -9,7 +9,7 @@ from typing import Any
 from tpullm.errors import ConfigError, RequestError
 
 LONGEST_LINE = 2**26
-"""In characters. Pictures come inside their lines."""
+"""The most characters in a line. Pictures come inside their lines."""
 CHUNK_SIZE = 2**16
 """About this many characters are read and checked at a time."""
 
@@ -34,7 +34,7 @@ class InputFile:
             self.num_lines += len(chunk)
             self.last_number = chunk[-1][0] if chunk else self.last_number
         self.digest = self._chunk_digests[-1][:16]
-        """It covers the lines' text and numbers, so saving the file in another encoding keeps it."""
+        """The digest covers the lines' text and numbers, so saving the file in another encoding keeps it."""
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Yield the numbered lines that the file had at first, or raise ConfigError before any other."""
@@ -47,7 +47,7 @@ class InputFile:
             yield from chunk
 
     def check_unchanged(self) -> None:
-        """Raise InputChanged if the file is not what it was at first."""
+        """Raise ConfigError if the file is not what it was at first."""
         for _ in self.lines():
             pass
 
@@ -98,5 +98,5 @@ def parse_line(text: str) -> dict[str, Any]:
 
 
 def _constant(name: str) -> float | None:
-    """pandas writes NaN for a gap."""
+    """Read NaN as null, since pandas writes it for a gap."""
     return None if name == "NaN" else float(name)

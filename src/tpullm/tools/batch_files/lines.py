@@ -29,21 +29,21 @@ class Line:
     is_plain: bool
 
     @classmethod
-    def read(cls, given: Mapping[str, Any]) -> "Line":
+    def read(cls, record: Mapping[str, Any]) -> "Line":
         """Split a line into its request and its columns, or raise RequestError."""
-        if _is_openais(given):
-            if str(given.get("method", "POST")).upper() != "POST":
+        if _is_openais(record):
+            if str(record.get("method", "POST")).upper() != "POST":
                 raise RequestError('its method must be "POST"')
-            if isinstance(given["body"], Mapping) and given["body"].get("stream"):
+            if isinstance(record["body"], Mapping) and record["body"].get("stream"):
                 raise RequestError("a batch cannot stream; leave stream out")
-            columns = {key: value for key, value in given.items() if key not in _ENVELOPE}
-            return cls(given.get("url"), given["body"], columns, is_plain=False)
-        urls = [url for url in (CHAT, COMPLETIONS) if given.get(KEYS[url][0]) is not None]
+            columns = {key: value for key, value in record.items() if key not in _ENVELOPE}
+            return cls(record.get("url"), record["body"], columns, is_plain=False)
+        urls = [url for url in (CHAT, COMPLETIONS) if record.get(KEYS[url][0]) is not None]
         if len(urls) != 1:
             raise RequestError('it needs one of "prompt" and "messages", or OpenAI\'s "url" and "body"')
         (url,) = urls
-        body = {key: value for key, value in given.items() if key in KEYS[url]}
-        columns = {key: value for key, value in given.items() if key not in body and key != "custom_id"}
+        body = {key: value for key, value in record.items() if key in KEYS[url]}
+        columns = {key: value for key, value in record.items() if key not in body and key != "custom_id"}
         return cls(url, body, columns, is_plain=True)
 
     def check_columns(self) -> None:
@@ -56,15 +56,15 @@ class Line:
                 )
 
 
-def named_model(given: Mapping[str, Any]) -> str | None:
+def named_model(record: Mapping[str, Any]) -> str | None:
     """Return the model that a line names, if it names one."""
-    body = given["body"] if _is_openais(given) else given
+    body = record["body"] if _is_openais(record) else record
     name = body.get("model") if isinstance(body, Mapping) else None
     return name if name and isinstance(name, str) else None
 
 
-def _is_openais(given: Mapping[str, Any]) -> bool:
-    return "body" in given and "prompt" not in given and "messages" not in given
+def _is_openais(record: Mapping[str, Any]) -> bool:
+    return "body" in record and "prompt" not in record and "messages" not in record
 
 
 def _bare(name: str) -> str:

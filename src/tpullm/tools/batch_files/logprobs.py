@@ -16,9 +16,8 @@ _MOST_COMPOSED = 4
 
 def chat_logprobs(tokenizer: Tokenizer, sample: CompletionOutput, num_top: int) -> dict[str, Any]:
     def described(token_id: int, entry: Logprobs) -> dict[str, Any]:
-        data = tokenizer.token_bytes(token_id)
-        logprob = _finite(entry[token_id])
-        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+        text, data = tokenizer.token_text(token_id), tokenizer.token_bytes(token_id)
+        return {"token": text, "logprob": _finite(entry[token_id]), "bytes": list(data)}
 
     content = []
     for token_id, entry in zip(sample.token_ids, sample.logprobs or (), strict=True):

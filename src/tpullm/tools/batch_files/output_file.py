@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -18,7 +19,7 @@ _MODEL_PARTS = {
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     """What decides the results, besides the input."""
 
     model: Mapping[str, str]
@@ -33,10 +34,9 @@ class Origin:
         """Say how a result with this stamp was made otherwise, if it was."""
         match stamp:
             case {"version": 1, "settings": digest}:
-                is_same = digest == self.version_1_settings
-                return (
-                    None if is_same else "its results are of another model, precision, seed or sampling flag"
-                )
+                if digest == self.version_1_settings:
+                    return None
+                return "its results are of another model, precision, seed or sampling flag"
             case {"model": dict(model), "settings": dict(settings)}:
                 return self._other_model(model, stamp.get("commit")) or self._other_settings(settings)
         return "a result does not say which model and settings it is of"
@@ -58,16 +58,16 @@ class Origin:
 
 
 class OutputFile:
-    """Opening one changes nothing in it, except to drop a last line that a crash cut short."""
+    """An output that is open for appending. Opening it drops only a last line that a crash cut short."""
 
-    def __init__(self, path: Path, source: InputFile, origin: Origin) -> None:
-        self.path, self._source, self._origin = path, source, origin
+    def __init__(self, path: Path, source: InputFile, provenance: Provenance) -> None:
+        self.path, self._source, self._provenance = path, source, provenance
         self._stamp = {
             "version": VERSION,
             "input": source.digest,
-            "settings": origin.settings,
-            "model": origin.model,
-            "commit": origin.commit,
+            "settings": provenance.settings,
+            "model": provenance.model,
+            "commit": provenance.commit,
         }
         self._done = bytearray(1 + source.last_number // 8)
         self.num_done = self.num_failed = 0
@@ -88,10 +88,8 @@ class OutputFile:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        try:
+        with suppress(OSError):  # `write` has already reported it.
             self._file.close()
-        except OSError:  # `write` has already said so
-            return
 
     def has(self, number: int) -> bool:
         return bool(self._done[number // 8] >> number % 8 & 1)
@@ -130,34 +128,30 @@ class OutputFile:
     def _resume(self) -> None:
         opening, size, line = json.dumps({"id": self.id_of("")})[:-2].encode(), 0, b"\n"
         with self.path.open("rb") as file:
-            for place, line in enumerate(file, 1):
+            for index, line in enumerate(file, 1):
                 record, start = _parsed(line), line.rstrip(b"\0")[: len(opening)]  # a power cut leaves zeros
-                if (
-                    record is None
-                    and not line.endswith(b"\n")
-                    and opening.startswith(start)
-                    and (start or size)
-                ):
+                is_cut_short = record is None and not line.endswith(b"\n")
+                if is_cut_short and opening.startswith(start) and (start or size):
                     self._file.truncate(size)
                     return
                 if line.strip():
-                    self._count(self._line_of(record, place), record or {})
+                    self._count(self._line_of(record, index), record or {})
                 size += len(line)
         if not line.endswith(b"\n"):
             self._file.write(b"\n")
 
-    def _line_of(self, record: dict[str, Any] | None, place: int) -> int:
+    def _line_of(self, record: dict[str, Any] | None, index: int) -> int:
         stamp = record and record.get("tpullm")
         if not isinstance(stamp, dict):
-            cause = f"its line {place} is not a result of tpullm's"
+            cause = f"its line {index} is not a result of tpullm's"
         elif stamp.get("version") not in (1, VERSION):
             cause = f"its results are of version {stamp.get('version')!r}, and this tpullm writes {VERSION}"
         elif stamp.get("input") != self._stamp["input"]:
             cause = f"it has the results of another input, or of {self._source.path} before that was changed"
-        elif difference := self._origin.difference(stamp):
+        elif difference := self._provenance.difference(stamp):
             cause = difference
         elif type(number := stamp.get("line")) is not int or not 0 < number <= self._source.last_number:
-            cause = f"its line {place} answers no line of the input"
+            cause = f"its line {index} answers no line of the input"
         else:
             self.has_version_1 |= stamp["version"] == 1
             return number

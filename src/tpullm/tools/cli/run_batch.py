@@ -11,11 +11,11 @@ from tpullm.base.display.parts import counted
 from tpullm.engine.engine import Engine
 from tpullm.errors import CheckpointError, ConfigError, RequestError
 from tpullm.params import SamplingParams
-from tpullm.tools.batch_files.batch import Batch
 from tpullm.tools.batch_files.fingerprint import digest_of, hub_commit, model_fingerprint, unchanged
 from tpullm.tools.batch_files.input_file import InputFile, parse_line
 from tpullm.tools.batch_files.lines import named_model
-from tpullm.tools.batch_files.output_file import Origin, OutputFile
+from tpullm.tools.batch_files.output_file import OutputFile, Provenance
+from tpullm.tools.batch_files.run import BatchRun
 from tpullm.tools.cli.options import DEFAULT_MODEL, engine_options, flags_set, new_parser
 from tpullm.weights.hub import open_snapshot
 from tpullm.weights.layout import SMALL_FILES
@@ -37,8 +37,8 @@ def main(argv: Sequence[str]) -> None:
     with ExitStack() as stack:
         engine = None
         with unchanged(folder):
-            origin = _origin(args, name, folder)
-            results = stack.enter_context(OutputFile(args.output_file.expanduser(), source, origin))
+            provenance = _provenance(args, name, folder)
+            results = stack.enter_context(OutputFile(args.output_file.expanduser(), source, provenance))
             if results.num_done < source.num_lines:
                 engine = stack.enter_context(Engine(folder, **options))
         if results.has_version_1:
@@ -47,11 +47,9 @@ def main(argv: Sequence[str]) -> None:
                 file=sys.stderr,
             )
         if engine:
-            Batch(engine, name, source, results, flags).run()
-    summary = (
-        f"{results.path} has {counted(results.num_done, 'result')}, {results.num_failed:,} of them errors"
-    )
-    print(summary, file=sys.stderr)
+            BatchRun(engine, name, source, results, flags).run()
+    total = counted(results.num_done, "result")
+    print(f"{results.path} has {total}, {results.num_failed:,} of them errors", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -104,14 +102,14 @@ def _named_models(source: InputFile) -> Iterator[tuple[int, str]]:
                 yield number, name
 
 
-def _origin(args: argparse.Namespace, name: str, folder: Path) -> Origin:
+def _provenance(args: argparse.Namespace, name: str, folder: Path) -> Provenance:
     settings = {
         option: value
         for option, value in flags_set(args, *_DECIDE_RESULTS).items()
         if value != "auto" and (option, value) != ("seed", 0)  # These are the defaults, spelt out.
     }
     place = os.path.realpath(name) if os.path.isdir(name) else name
-    return Origin(
+    return Provenance(
         model_fingerprint(folder, with_weights=args.load_format != "dummy"),
         hub_commit(folder),
         settings,

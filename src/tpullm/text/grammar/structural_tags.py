@@ -8,14 +8,14 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from tpullm.errors import RequestError
-from tpullm.text.grammar.json_grammar import Writer
+from tpullm.text.grammar.json_grammar import SchemaWriter
 from tpullm.text.grammar.json_schema import Fit
-from tpullm.text.grammar.lark import Rules, escape
+from tpullm.text.grammar.lark import LarkRules, escape
 from tpullm.text.grammar.lark_source import grammar_to_lark
 from tpullm.text.grammar.matcher import CompiledGrammar
-from tpullm.text.grammar.notations import NOTATIONS
+from tpullm.text.grammar.other_arguments import NOTATIONS
 from tpullm.text.grammar.patterns import Pattern
-from tpullm.text.grammar.stages import Bound, Free, Stage, StagedMatcher
+from tpullm.text.grammar.stages import ConstrainedStage, FreeStage, Stage, StagedMatcher
 from tpullm.text.grammar.vocabulary import GrammarVocabulary
 
 MAX_DEPTH = 32
@@ -47,17 +47,19 @@ def tag_stages(vocabulary: GrammarVocabulary, tag: object) -> Sequence[Stage]:
     raise RequestError(f'{_NAME} needs a "format", or else "structures" and "triggers".')
 
 
-def element_stage(vocabulary: GrammarVocabulary, element: object, then: Sequence[Stage] = ()) -> Bound:
+def element_stage(
+    vocabulary: GrammarVocabulary, element: object, then: Sequence[Stage] = ()
+) -> ConstrainedStage:
     """Compile an element that has no free text."""
-    rules = Rules()
+    rules = LarkRules()
     lark = rules.lark(ElementWriter(vocabulary, rules).expression(element))
-    return Bound(CompiledGrammar(vocabulary, lark, _NAME), then)
+    return ConstrainedStage(CompiledGrammar(vocabulary, lark, _NAME), then)
 
 
 def _stages(vocabulary: GrammarVocabulary, element: Any) -> Sequence[Stage]:
     match _checked(element):
         case {"type": "any_text"}:
-            return [Free((), ())]
+            return [FreeStage((), ())]
         case {"type": "triggered_tags"}:
             return _triggered_stages(vocabulary, element)
         case {"type": "sequence", "elements": [*before, {"type": "triggered_tags" | "any_text"} as last]}:
@@ -70,7 +72,7 @@ def _triggered_stages(vocabulary: GrammarVocabulary, element: dict[str, Any]) ->
     if not isinstance(triggers, list) or not all(isinstance(text, str) and text for text in triggers):
         raise RequestError(f'{_NAME} has the "triggers" {triggers!r:.80}. Give a list of texts.')
     tags = element_stage(vocabulary, {"type": "or", "elements": element.get("tags")})
-    free = Free([vocabulary.spelt(trigger) for trigger in triggers], [tags])
+    free = FreeStage([vocabulary.spelt(trigger) for trigger in triggers], [tags])
     if tags.grammar.start().is_complete():
         raise RequestError(f'{_NAME} has a tag that may be empty. Give it a "begin".')
     for text, trigger in zip(triggers, free.triggers, strict=True):
@@ -87,7 +89,7 @@ def _triggered_stages(vocabulary: GrammarVocabulary, element: dict[str, Any]) ->
 class ElementWriter:
     """Writes the elements of a structural tag into a grammar's rules."""
 
-    def __init__(self, vocabulary: GrammarVocabulary, rules: Rules) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, rules: LarkRules) -> None:
         self._vocabulary, self._rules = vocabulary, rules
         self._rule = functools.cache(lambda body: rules.rule([body]))
 
@@ -133,7 +135,7 @@ class ElementWriter:
         schema, rules = element["json_schema"], self._rules.part()
         try:
             if style == "json":
-                return Writer(schema, rules).write()
+                return SchemaWriter(schema, rules).write()
             return NOTATIONS[style](schema, rules, Fit.STRICT, self._vocabulary).write()
         except RequestError as error:
             raise RequestError(f"{_NAME} cannot be enforced: {error}") from None

@@ -9,18 +9,19 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import compress
 
-from tpullm.text.grammar.gbnf import Node
+from tpullm.text.grammar.gbnf import GbnfNode
 from tpullm.text.grammar.lark import may_match
-from tpullm.text.grammar.repetition import check_lark_size
+from tpullm.text.grammar.size_limits import check_lark_size
 
 MAX_ROUNDS = 12  # After these, every terminal is one character: as exact, and slower.
 
 _BEYOND_ASCII = r"[^\x00-\x7f]"
 
 
-def gbnf_to_lark(rules: dict[str, Node]) -> str:
-    writer = _Writer(rules)
+def gbnf_to_lark(rules: dict[str, GbnfNode]) -> str:
+    writer = _GbnfWriter(rules)
     nodes = [node for body in rules.values() for node in _walk(body)]
     by_character = writer.lark(split=set(nodes))
     check_lark_size(by_character)
@@ -36,23 +37,25 @@ def gbnf_to_lark(rules: dict[str, Node]) -> str:
     return by_character
 
 
-class _Writer:
-    def __init__(self, rules: dict[str, Node]) -> None:
+class _GbnfWriter:
+    def __init__(self, rules: dict[str, GbnfNode]) -> None:
         self._rules = rules
         self._numbers = {name: number for number, name in enumerate(rules)}
-        self._terminals: dict[str, list[Node]] = {}  # Those of the latest grammar, and where each is used.
+        self._terminals: dict[
+            str, list[GbnfNode]
+        ] = {}  # Those of the latest grammar, and where each is used.
         self._terminal = functools.cache(self._as_terminal)
         self._is_empty = functools.cache(self._has_no_character)
 
-    def recursive(self, nodes: list[Node]) -> set[Node]:
-        """The nodes that lead to recursion, which no terminal can hold."""
+    def recursive(self, nodes: list[GbnfNode]) -> set[GbnfNode]:
+        """Return the nodes that lead to recursion, which no terminal can hold."""
         return {node for node in nodes if not node.references <= self._flat.keys()}
 
-    def lark(self, split: set[Node]) -> str:
+    def lark(self, split: set[GbnfNode]) -> str:
         self._terminals = defaultdict(list)
         names, seen, lines = ["root"], {"root"}, ["start: r0"]
 
-        def write(node: Node) -> str:
+        def write(node: GbnfNode) -> str:
             if node not in split and self._is_empty(node):
                 return '""'  # llguidance panics on a terminal that matches only this.
             if node.kind == "character" or node not in split:
@@ -71,8 +74,8 @@ class _Writer:
         lines += [f"{name}: {terminal}" for terminal, name in numbers.items()]
         return "\n".join([*lines, self._definitions if numbers else ""])
 
-    def overrunning(self, followers: dict[Node, str]) -> list[Node]:
-        """The terminals that can match a whole terminal, then a character that may follow it, then more."""
+    def overrunning(self, followers: dict[GbnfNode, str]) -> list[GbnfNode]:
+        """Find the terminals that can match a whole terminal, a character that may follow it, and more."""
         ends = dict.fromkeys(
             f"(({terminal}) & /(?s:.+)/) /{followers[node]}/"
             for terminal, nodes in self._terminals.items()
@@ -83,36 +86,30 @@ class _Writer:
         if not ends:
             return []
         definitions = f"OVERRUN: ({' | '.join(ends)}) /(?s:.*)/\n{self._definitions}"
-        found = may_match([f"({terminal}) & OVERRUN" for terminal in long], definitions)
-        return [
-            node
-            for terminal, bad in zip(long, found, strict=True)
-            if bad
-            for node in self._terminals[terminal]
-        ]
+        overruns = may_match([f"({terminal}) & OVERRUN" for terminal in long], definitions)
+        return [node for terminal in compress(long, overruns) for node in self._terminals[terminal]]
 
     @functools.cached_property
-    def _flat(self) -> dict[str, Node]:
+    def _flat(self) -> dict[str, GbnfNode]:
         """The rules that lead to no recursion."""
-        flat: dict[str, Node] = {}
-        while found := {
+        flat: dict[str, GbnfNode] = {}
+        while ready := {
             name: body
             for name, body in self._rules.items()
             if name not in flat and body.references <= flat.keys()
         }:
-            flat |= found
+            flat |= ready
         return flat
 
     @functools.cached_property
     def _definitions(self) -> str:
-        return "\n".join(
-            f"R{self._numbers[name]}: {self._terminal(body)}" for name, body in self._flat.items()
-        )
+        lines = (f"R{self._numbers[name]}: {self._terminal(body)}" for name, body in self._flat.items())
+        return "\n".join(lines)
 
-    def _has_no_character(self, node: Node) -> bool:
+    def _has_no_character(self, node: GbnfNode) -> bool:
         return node.kind != "character" and all(map(self._is_empty, _inner(node, self._rules)))
 
-    def _as_terminal(self, node: Node) -> str:
+    def _as_terminal(self, node: GbnfNode) -> str:
         if node.kind == "reference":
             return f"R{self._numbers[node.text]}"
         if node.kind == "character":
@@ -122,7 +119,7 @@ class _Writer:
         return _join(node, map(self._terminal, node.children))
 
 
-def _join(node: Node, children: Iterable[str]) -> str:
+def _join(node: GbnfNode, children: Iterable[str]) -> str:
     if not node.children:
         return '""'
     if node.kind == "repeat":
@@ -132,19 +129,19 @@ def _join(node: Node, children: Iterable[str]) -> str:
     return f"({' | '.join(children)})" if node.kind == "choice" else " ".join(children)
 
 
-def _inner(node: Node, rules: dict[str, Node]) -> tuple[Node, ...]:
+def _inner(node: GbnfNode, rules: dict[str, GbnfNode]) -> tuple[GbnfNode, ...]:
     return (rules[node.text],) if node.kind == "reference" else node.children
 
 
-def _walk(node: Node) -> Iterator[Node]:
-    """Parents before their children."""
+def _walk(node: GbnfNode) -> Iterator[GbnfNode]:
+    """Yield a node and those below it, parents before their children."""
     yield node
     for child in node.children:
         yield from _walk(child)
 
 
-def _followers(rules: dict[str, Node], nodes: list[Node]) -> dict[Node, str]:
-    """A regex for the characters that may come after each node. Until then, a set of them is a bit mask."""
+def _followers(rules: dict[str, GbnfNode], nodes: list[GbnfNode]) -> dict[GbnfNode, str]:
+    """Return a regex for the characters that may come after each node, by FIRST and FOLLOW bit sets."""
     texts = dict.fromkeys([_BEYOND_ASCII, *(node.text for node in nodes if node.kind == "character")])
     bits = {text: 2 << index for index, text in enumerate(texts)}
     empty = 1
@@ -154,7 +151,7 @@ def _followers(rules: dict[str, Node], nodes: list[Node]) -> dict[Node, str]:
     def then(head: int, tail: int) -> int:
         return head & ~empty | tail if head & empty else head
 
-    def start(node: Node) -> int:
+    def start(node: GbnfNode) -> int:
         if node.kind == "character":
             # The lexer reads bytes, and characters beyond ASCII may share their first.
             return bits[node.text] | bits[_BEYOND_ASCII] * node.beyond_ascii

@@ -71,8 +71,8 @@ _LOOSE = _UNQUOTED | {
 
 
 def text_patterns(name: str, widest: bool = False) -> list[str]:
-    """The patterns that a string of this format must all match, where llguidance is not given the format."""
+    """List the patterns that a string of this format must match, where llguidance is not given it."""
     rule, forms = FORMATS[name], _LOOSE if widest else _UNQUOTED
-    kinds = [each["format"] for each in rule.get("anyOf", [rule]) if "format" in each]
+    kinds = [option["format"] for option in rule.get("anyOf", [rule]) if "format" in option]
     whole = [f"^({'|'.join(forms[kind] for kind in kinds)})$"] if kinds else []
     return whole + ([rule["pattern"]] if "pattern" in rule and not (widest and whole) else [])

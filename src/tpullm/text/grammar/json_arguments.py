@@ -1,6 +1,6 @@
 """Write a tool's JSON Schema as a grammar for the arguments of a call. `chat/` reads what it allows.
 
-Here they are JSON. `text/grammar/notations.py` has the other ways in which models write them.
+Here they are JSON. `other_arguments.py` has the other ways in which models write them.
 """
 
 import re
@@ -9,16 +9,19 @@ from typing import Any, NamedTuple
 
 from tpullm.errors import RequestError
 from tpullm.text.grammar import json_scalars as scalars
-from tpullm.text.grammar.any_order import MAX_TRACKED, any_order
-from tpullm.text.grammar.cases import Case, Pointers
-from tpullm.text.grammar.json_grammar import Writer
+from tpullm.text.grammar.json_grammar import SchemaWriter
 from tpullm.text.grammar.json_schema import ROOT, Fit
-from tpullm.text.grammar.lark import Rules, escape, is_possible, one_of
+from tpullm.text.grammar.lark import MAX_TRACKED, LarkRules, any_order, escape, is_possible, one_of
 from tpullm.text.grammar.quoting import JSON_DOUBLE, USUAL_DOUBLE, Quotes
+from tpullm.text.grammar.schema_cases import Pointers, SchemaCase
 from tpullm.text.grammar.vocabulary import GrammarVocabulary
 
 SPACE = r"[ \t\n\r]{0,100}"
 """Enough for any indentation. Without a bound, a model that is denied its next token could loop on it."""
+
+
+def unspellable(what: str, name: str) -> RequestError:
+    return RequestError(f"{what} is named {name!r:.80}, which this model's calls cannot spell. Rename it.")
 
 
 class KeyStyle(NamedTuple):
@@ -31,22 +34,22 @@ class KeyStyle(NamedTuple):
     bare: str = ""
     """Without quotes, a regex for the keys that can be written."""
     declared: str = ""
-    """A wider one for a key that is declared, if there is one. Only Python reads it."""
+    """A wider regex for a key that is declared, if there is one. It is for `re`, not for llguidance."""
 
 
-class JsonArguments(Writer):
-    """{"city": "Oslo", "exact": true}"""
+class JsonArguments(SchemaWriter):
+    """Writes arguments such as {"city": "Oslo", "exact": true}."""
 
-    def __init__(self, schema: object, rules: Rules, fit: Fit, vocabulary: GrammarVocabulary) -> None:
+    _USUAL_QUOTES: Sequence[Quotes] = (USUAL_DOUBLE,)
+    _WIDE_QUOTES: Sequence[Quotes] = (JSON_DOUBLE,)
+
+    def __init__(self, schema: object, rules: LarkRules, fit: Fit, vocabulary: GrammarVocabulary) -> None:
         super().__init__(schema, rules, fit)
         self._vocabulary, self._is_wide = vocabulary, fit is Fit.WIDE
+        self._quotes = self._WIDE_QUOTES if self._is_wide else self._USUAL_QUOTES
 
     def may_be_empty(self) -> bool:
         return any(not case.required for case in self._cases.of((ROOT,)))
-
-    @property
-    def _quotes(self) -> Sequence[Quotes]:
-        return [JSON_DOUBLE if self._is_wide else USUAL_DOUBLE]
 
     @property
     def _key_styles(self) -> Sequence[KeyStyle]:
@@ -63,7 +66,7 @@ class JsonArguments(Writer):
         return [scalars.spell(value)]
 
     def _quoted(self, quotes: Quotes, text: str, before: str = "", after: str = "") -> list[str]:
-        """The symbols for a terminal between its quotes, and between two regexes."""
+        """Return the symbols for a terminal between its quotes, and between two regexes."""
         mark = escape(quotes.mark)
         opening, closing = (f"/{regex}/" if regex else "" for regex in (before + mark, mark + after))
         return [self._rules.terminal(f"{opening} ({text}) {closing}")]
@@ -84,35 +87,33 @@ class JsonArguments(Writer):
         elif terminals := list(filter(None, map(scalars.constant_terminal, numbers))):
             yield [self._rules.terminal(" | ".join(terminals))]
 
-    def _strings(self, case: Case) -> Iterator[list[str]]:
+    def _strings(self, case: SchemaCase) -> Iterator[list[str]]:
         for quotes in self._quotes:
             if quotes == USUAL_DOUBLE and self._fit is Fit.NARROW and scalars.restricts_strings(case):
                 yield from super()._strings(case)  # It knows which escapes fit a pattern.
             elif text := quotes.texts(case, self._fit):
                 yield self._quoted(quotes, text)
 
-    def _numbers(self, case: Case) -> Iterator[list[str]]:
+    def _numbers(self, case: SchemaCase) -> Iterator[list[str]]:
         if not self._is_wide:
             yield from super()._numbers(case)
         elif "integer" in case.types and (terminal := scalars.number_terminal(case, every_spelling=True)):
             # Nearly any digits begin a multiple if an exponent may follow, so "multipleOf" is passed over.
             yield [self._rules.terminal(terminal)]
 
-    def _members(self, case: Case) -> list[list[str]]:
+    def _members(self, case: SchemaCase) -> list[list[str]]:
         if self._fit is Fit.STRICT or (self._fit is Fit.NARROW and len(case.names) > MAX_TRACKED):
             return super()._members(case)
-        needed = case.required.keys() | (case.tags & case.names.keys())
-        fewest, most = max(0, case.least("Properties") - len(needed)), case.most("Properties")
+        needed = case.needed
+        least, most = case.counts("Properties")
+        fewest = max(0, least - len(needed))
         spare = None if most is None else most - len(needed)
         if spare is not None and spare < fewest:
             return []
         key_cases = self._key_cases(case)
         members = {name: self._member(case, name, key_cases) for name in case.names}
-        possible = [
-            name
-            for name, rule in members.items()
-            if self._rules.branches[rule] and self._may_have(case, name)
-        ]
+        written = [name for name, rule in members.items() if self._rules.branches[rule]]
+        possible = [name for name in written if self._may_have(case, name)]
         required = [rule for name, rule in members.items() if name in needed]
         optional = [members[name] for name in possible if name not in needed and spare != 0]
         others = self._other_members(case, key_cases) if spare != 0 else []
@@ -125,14 +126,12 @@ class JsonArguments(Writer):
             filled = [[self._several(other, max(fewest, 1), spare)] for other in repeatable]
         return filled if required or fewest else [*filled, []]
 
-    def _may_have(self, case: Case, name: str) -> bool:
+    def _may_have(self, case: SchemaCase, name: str) -> bool:
         return bool(self._cases.of(self._cases.of_name(case, name)))
 
-    def _member(self, case: Case, name: str, key_cases: list[Case]) -> str:
+    def _member(self, case: SchemaCase, name: str, key_cases: list[SchemaCase]) -> str:
         if name in case.required and not self._keys(name):
-            raise RequestError(
-                f"An argument is named {name!r:.80}, which this model's calls cannot spell. Rename it."
-            )
+            raise unspellable("An argument", name)
         return super()._member(case, name, key_cases)
 
     def _pair(self, name: str, pointers: Pointers) -> list[str]:
@@ -145,31 +144,29 @@ class JsonArguments(Writer):
             if not bare or re.fullmatch(declared or bare, name)
         ]
 
-    def _other_members(self, case: Case, key_cases: list[Case]) -> list[list[str]]:
-        members = []
+    def _other_members(self, case: SchemaCase, key_cases: list[SchemaCase]) -> list[list[str]]:
+        members: list[list[str]] = []
         for key_case in key_cases:
             if key_case.constants is None:
-                members += [
-                    each for style in self._key_styles for each in self._unlisted(case, key_case, style)
-                ]
+                for style in self._key_styles:
+                    members.extend(self._unlisted(case, key_case, style))
             else:
                 names = [name for name in scalars.constants(key_case) if isinstance(name, str)]
                 undeclared = [name for name in names if name not in case.names and self._may_have(case, name)]
                 members += [[self._member(case, name, key_cases)] for name in undeclared]
         return members
 
-    def _unlisted(self, case: Case, key_case: Case, style: KeyStyle) -> Iterator[list[str]]:
-        """Branches for a member whose key is of this kind and style, and is not declared."""
-        quotes, after, before, bare, _ = style
-        patterns = [pattern for listed in case.values("patternProperties") for pattern in listed]
+    def _unlisted(self, case: SchemaCase, key_case: SchemaCase, style: KeyStyle) -> Iterator[list[str]]:
+        """Yield the branches for a member whose key is of this kind and style, and is not declared."""
+        quotes, patterns = style.quotes, case.key_patterns
         if not (patterns or self._cases.of(self._cases.of_undeclared(case, ()))):
             return
         if (keys := quotes.texts(key_case, self._fit)) is None:
             return
-        keys += f" & /{bare}/" if bare else ""
+        keys += f" & /{style.bare}/" if style.bare else ""
         keys += f" & ~{quotes.constants(case.names, Fit.WIDE)}" if case.names else ""
         if scalars.restricts_strings(key_case) and not is_possible(keys):
             return
         for group, matched in self._split_keys(keys, patterns, quotes.matching):
             if self._cases.of(pointers := self._cases.of_undeclared(case, matched)):
-                yield [*self._quoted(quotes, group, before, after), self._value(pointers)]
+                yield [*self._quoted(quotes, group, style.before, style.after), self._value(pointers)]

@@ -1,4 +1,4 @@
-"""Find what a template would leave out of a conversation, by rendering a copy that has numbers planted in it.
+"""Find what a template would leave out of a conversation, by rendering a copy with tracer numbers in it.
 
 Templates skip what they do not expect, without a word. Reasoning, and what an assistant says beside its
 calls, they drop on purpose.
@@ -20,23 +20,25 @@ from tpullm.text.chat.messages import (
     json_object,
 )
 
-_FIRST = 731_059_510_000_000  # A number, so that it can stand for a tool's number as well as end a text.
-_FOUND = re.compile(r"(73105951\d{7})(?=(.?.?))")
+_FIRST_TRACER = (
+    731_059_510_000_000  # A number, so that it can stand for a tool's number as well as end a text.
+)
+_TRACER = re.compile(r"(73105951\d{7})(?=(.?.?))")
 
 
 @dataclass(frozen=True)
-class Loss:
+class Omission:
     what: str
     is_grave: bool = True
-    """If not, a form that avoids it is better, but the chat may go ahead."""
+    """If it is not, a variant that avoids it is better, but the chat may go ahead."""
 
 
-class Traced:
+class TracedMessages:
     """A conversation with a tracer in each thing that must reach the prompt."""
 
     def __init__(self, messages: list[Message], first: int) -> None:
-        """The messages before `first` need not reach it, and the others are numbered from there."""
-        self._tracers: dict[str, tuple[Loss, tuple[str, ...]]] = {}
+        """Trace the messages from `first` on, and number them from there."""
+        self._tracers: dict[str, tuple[Omission, tuple[str, ...]]] = {}
         self.messages = [*messages[:first], *map(copy.deepcopy, messages[first:])]
         for index, message in enumerate(self.messages[first:]):
             self._trace_content(message, index)
@@ -46,52 +48,56 @@ class Traced:
     def __bool__(self) -> bool:
         return bool(self._tracers)
 
-    def losses(self, text: str) -> list[Loss]:
-        """What is missing from `text`, or shows there only as a dump of its form."""
+    def omissions(self, text: str) -> list[Omission]:
+        """List what is missing from `text`, or shows there only as a dump of its structure."""
         endings = defaultdict(set)
-        for tracer, ending in _FOUND.findall(text):
+        for tracer, ending in _TRACER.findall(text):
             endings[tracer].add(ending)
         return [
-            loss
-            for tracer, (loss, dumped) in self._tracers.items()
+            omission
+            for tracer, (omission, dumped) in self._tracers.items()
             if not endings[tracer] or endings[tracer].intersection(dumped)
         ]
 
     def _trace_content(self, message: Message, index: int) -> None:
         role, content = message["role"], message.get("content")
-        loss = Loss(f"messages[{index}], whose role is {role!r}", is_grave="tool_calls" not in message)
+        omission = Omission(
+            f"messages[{index}], whose role is {role!r}", is_grave="tool_calls" not in message
+        )
         if has_data(message):
-            message["content"] = _planted(content, self._new(loss))
+            message["content"] = _planted(content, self._new_tracer(omission))
         elif has_parts(message):
             for part in message["content"]:
                 if part != IMAGE:
-                    part["text"] += self._new(loss, dumped=("'}", '"}'))
+                    part["text"] += self._new_tracer(omission, dumped=("'}", '"}'))
         elif content or (content == "" and role in TOOL_ROLES):
-            tracer = self._new(loss)
+            tracer = self._new_tracer(omission)
             # A template may take reasoning out of an assistant's text, at either end.
             message["content"] = f"{tracer if role == 'assistant' else ''}{content}{tracer}"
 
     def _trace_call(self, function: Message, place: str) -> None:
         match function.get("arguments"):
             case dict(arguments):
-                tracer = self._new(Loss(place), dumped=("'}",))
+                tracer = self._new_tracer(Omission(place), dumped=("'}",))
                 function["arguments"] = _planted(arguments, tracer) | {tracer: tracer}
             case None:
-                function["name"] = f"{function.get('name')}{self._new(Loss(place))}"
+                function["name"] = f"{function.get('name')}{self._new_tracer(Omission(place))}"
             case str(text):
-                malformed = Loss(f"{place}, whose arguments are not a JSON object")
-                tracer = self._new(malformed if json_object(text) is None else Loss(place), dumped=('\\"',))
+                malformed = Omission(f"{place}, whose arguments are not a JSON object")
+                tracer = self._new_tracer(
+                    malformed if json_object(text) is None else Omission(place), dumped=('\\"',)
+                )
                 function["arguments"] = f'{{"a": "{tracer}"}}'
 
-    def _new(self, loss: Loss, dumped: tuple[str, ...] = ()) -> str:
-        """`dumped` is what follows the tracer where a template has printed a repr, or encoded it twice."""
-        tracer = str(_FIRST + len(self._tracers))
-        self._tracers[tracer] = loss, dumped
+    def _new_tracer(self, omission: Omission, dumped: tuple[str, ...] = ()) -> str:
+        """Make a tracer. `dumped` is what follows it where a template prints a repr, or encodes it twice."""
+        tracer = str(_FIRST_TRACER + len(self._tracers))
+        self._tracers[tracer] = omission, dumped
         return tracer
 
 
 def _planted(value: Any, tracer: str) -> Any:
-    """A value of the same shape, with the tracer in every leaf."""
+    """Return a value of the same shape, with the tracer in every leaf."""
     match value:
         case dict():
             return {key: _planted(item, tracer) for key, item in (value or {"a": ""}).items()}

@@ -1,4 +1,4 @@
-"""Tells a chat template OpenAI's `reasoning_effort`, in whichever variables it reads."""
+"""Tell a chat template OpenAI's `reasoning_effort`, in whichever variables it reads."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # The template of gpt-oss prints any word, but the model was trained on these.
 _HARMONY_MARK, _HARMONY_EFFORTS = "<|channel|>analysis", ("low", "medium", "high")
 _SWITCHES = ("enable_thinking", "thinking")  # The first is Qwen's and Gemma's, and the second DeepSeek's.
-_PROBE = [{"role": "user", "content": "Hello"}]
+_GREETING = [{"role": "user", "content": "Hello"}]
 
 
 def with_reasoning_effort(chat: Chat, effort: object) -> Chat:
@@ -20,7 +20,7 @@ def with_reasoning_effort(chat: Chat, effort: object) -> Chat:
 
     A model that has no levels of effort reasons at any but "none".
     """
-    source = chat.turn.voice.chat_template
+    source = chat.turn.dialect.chat_template
     check.choice("reasoning_effort", effort, _HARMONY_EFFORTS if _HARMONY_MARK in source else _EFFORTS)
     should_reason = effort != "none"
     settings = {"reasoning_effort": effort, **dict.fromkeys(_SWITCHES, should_reason)}
@@ -31,8 +31,8 @@ def with_reasoning_effort(chat: Chat, effort: object) -> Chat:
             )
     chat = replace(chat, variables={**chat.variables, **settings})
 
-    prompt = _probe(chat, should_reason)
-    is_heeded = "reasoning_effort" in source or prompt.text != _probe(chat, not should_reason).text
+    prompt = _first_turn(chat, should_reason)
+    is_heeded = "reasoning_effort" in source or prompt.text != _first_turn(chat, not should_reason).text
     pending = Reply(prompt.turn or chat.turn, prompt.layout.token_ids).pending_reasoning()
     reasons = should_reason if is_heeded else pending is not None
     if reasons != should_reason:
@@ -43,7 +43,7 @@ def with_reasoning_effort(chat: Chat, effort: object) -> Chat:
     return chat
 
 
-def _probe(chat: Chat, switched_on: bool) -> ParsedPrompt:
+def _first_turn(chat: Chat, switched_on: bool) -> ParsedPrompt:
     """Return the prompt of a first turn, with the template's switches for reasoning on or off."""
     variables = {**chat.variables, **dict.fromkeys(_SWITCHES, switched_on)}
-    return replace(chat, variables=variables).prompt(_PROBE)
+    return replace(chat, variables=variables).prompt(_GREETING)

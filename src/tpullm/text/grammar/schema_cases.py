@@ -20,7 +20,7 @@ Pointers = tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class SchemaCase:
     """One way to meet a schema: by meeting the plain keywords of all these parts."""
 
     parts: dict[str, Schema]
@@ -30,11 +30,9 @@ class Case:
     def values(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self.parts.values() if keyword in part]
 
-    def least(self, counted: str) -> int:
-        return max(self.values(f"min{counted}"), default=0)
-
-    def most(self, counted: str) -> int | None:
-        return min(self.values(f"max{counted}"), default=None)
+    def counts(self, counted: str) -> tuple[int, int | None]:
+        """Return the least and the most "Length", "Items" or "Properties" that it allows."""
+        return max(self.values(f"min{counted}"), default=0), min(self.values(f"max{counted}"), default=None)
 
     @functools.cached_property
     def required(self) -> dict[str, None]:
@@ -45,9 +43,18 @@ class Case:
         """The declared properties, in order."""
         return dict.fromkeys(itertools.chain(*self.values("properties"), self.required))
 
+    @property
+    def needed(self) -> set[str]:
+        """The properties that output must have: the required ones, and the declared tags."""
+        return self.required.keys() | (self.tags & self.names.keys())
+
+    @property
+    def key_patterns(self) -> list[Pattern]:
+        return list(itertools.chain(*self.values("patternProperties")))
+
     @functools.cached_property
     def types(self) -> frozenset[str]:
-        """With "integer" wherever there is "number"."""
+        """The types that it allows, with "integer" wherever there is "number"."""
         listed = [[*names, "integer"] if "number" in names else names for names in self.values("type")]
         listed += [list(map(type_of, values)) for values in self.values("enum")]
         return frozenset(TYPES).intersection(*listed)
@@ -67,46 +74,49 @@ def type_of(scalar: object) -> str:
     return {type(None): "null", bool: "boolean", int: "integer", str: "string"}[type(scalar)]
 
 
-class Cases:
+class CaseExpander:
     def __init__(self, schemas: dict[str, Schema], fit: Fit) -> None:
         self._schemas, self._fit = schemas, fit
         self._work = 0
-        self._expanded: dict[tuple[str, bool], list[Case] | None] = {}
+        self._expanded: dict[tuple[str, bool], list[SchemaCase] | None] = {}
         self._searches: dict[str, Callable[[str], bool]] = {}
         # All that a validator might allow for a property.
         self._widest = functools.cache(lambda case, name: self.of(self.of_name(case, name, False), False))
 
-    def of(self, pointers: Pointers, exact: bool = True) -> list[Case]:
-        """The ways to meet all of these schemas. Unless `exact`, a "oneOf" is read as the wider "anyOf"."""
+    def of(self, pointers: Pointers, exact: bool = True) -> list[SchemaCase]:
+        """List the ways to meet all these schemas. Unless `exact`, "oneOf" is read as the wider "anyOf"."""
         exact = exact and self._fit is not Fit.WIDE
         if len(pointers) == 1:
             return self._expand(pointers[0], exact)
         return self._product([self._expand(pointer, exact) for pointer in pointers])
 
-    def of_item(self, case: Case, index: int) -> Pointers:
-        found = []
+    def of_item(self, case: SchemaCase, index: int) -> Pointers:
+        pointers = []
         for part in case.parts.values():
             prefix = part.get("prefixItems", ())
-            found.append(prefix[index] if index < len(prefix) else part.get("items"))
-        return tuple(filter(None, found))
+            pointers.append(prefix[index] if index < len(prefix) else part.get("items"))
+        return tuple(filter(None, pointers))
 
-    def of_undeclared(self, case: Case, matched: tuple[Pattern, ...]) -> Pointers:
+    def of_undeclared(self, case: SchemaCase, matched: tuple[Pattern, ...]) -> Pointers:
         return self._of_property(case, None, lambda pattern, widest: pattern in matched)
 
     def _of_property(
-        self, case: Case, name: str | None, matches: Callable[[Pattern, bool], bool]
+        self, case: SchemaCase, name: str | None, matches: Callable[[Pattern, bool], bool]
     ) -> Pointers:
-        """What a property must meet. `matches(pattern, widest)` says whether a pattern has its key."""
-        found = []
+        """Return what a property must meet. `matches(pattern, widest)` says whether a pattern has its key."""
+        pointers = []
         for part in case.parts.values():
             patterns, declared = part.get("patternProperties", {}), part.get("properties", {}).get(name)
-            found += [declared, *(pointer for pattern, pointer in patterns.items() if matches(pattern, True))]
+            pointers += [
+                declared,
+                *(pointer for pattern, pointer in patterns.items() if matches(pattern, True)),
+            ]
             if not declared and not any(matches(pattern, False) for pattern in patterns):
-                found.append(part.get("additionalProperties"))
-        return tuple(filter(None, found))
+                pointers.append(part.get("additionalProperties"))
+        return tuple(filter(None, pointers))
 
-    def of_name(self, case: Case, name: str, exact: bool = True) -> Pointers:
-        """Where dialects disagree on a pattern, what any would ask or, unless `exact`, what all would."""
+    def of_name(self, case: SchemaCase, name: str, exact: bool = True) -> Pointers:
+        """Return what a property must meet in any dialect of regexes or, unless `exact`, in all of them."""
         exact = exact and self._fit is not Fit.WIDE
 
         def matches(pattern: Pattern, widest: bool) -> bool:
@@ -127,7 +137,7 @@ class Cases:
                 '"oneOf" and "patternProperties".'
             )
 
-    def _expand(self, pointer: str, exact: bool) -> list[Case]:
+    def _expand(self, pointer: str, exact: bool) -> list[SchemaCase]:
         if (pointer, exact) not in self._expanded:
             self._expanded[pointer, exact] = None
             self._expanded[pointer, exact] = self._multiply(pointer, exact)
@@ -135,16 +145,16 @@ class Cases:
             refuse("$ref", pointer, "leads straight back to itself")
         return cases
 
-    def _multiply(self, pointer: str, exact: bool) -> list[Case]:
+    def _multiply(self, pointer: str, exact: bool) -> list[SchemaCase]:
         schema = self._schemas[pointer]
-        factors: list[list[Case]] = []  # In the keywords' order, which becomes the properties'.
-        branches: list[list[Case]] = []
+        factors: list[list[SchemaCase]] = []  # In the keywords' order, which becomes the properties'.
+        branches: list[list[SchemaCase]] = []
         position = 0
         keywords: Schema = schema if "properties" in schema else {"properties": {}} | schema
         for keyword, value in keywords.items():
             if keyword == "properties":
                 tags = () if self._fit is Fit.WIDE else schema.get("discriminator", ())
-                factors.append([Case({pointer: schema}, frozenset(tags))])
+                factors.append([SchemaCase({pointer: schema}, frozenset(tags))])
             elif keyword == "$ref":
                 factors.append(self._expand(value, exact))
             elif keyword == "allOf":
@@ -158,16 +168,16 @@ class Cases:
         before, after = factors[:position], factors[position:]
         return self._separate([self._product([*before, branch, *after]) for branch in branches], pointer)
 
-    def _product(self, factors: Iterable[list[Case]]) -> list[Case]:
-        cases = [Case({})]
+    def _product(self, factors: Iterable[list[SchemaCase]]) -> list[SchemaCase]:
+        cases = [SchemaCase({})]
         for factor in factors:
             self.spend(len(cases) * len(factor))
-            merged = (Case(a.parts | b.parts, a.tags | b.tags) for a in cases for b in factor)
+            merged = (SchemaCase(a.parts | b.parts, a.tags | b.tags) for a in cases for b in factor)
             cases = [case for case in merged if case.types]
         return cases
 
-    def _separate(self, branches: list[list[Case]], pointer: str) -> list[Case]:
-        """The cases of a "oneOf", once it is proved that output can match only one of its branches."""
+    def _separate(self, branches: list[list[SchemaCase]], pointer: str) -> list[SchemaCase]:
+        """Return the cases of a "oneOf", once it is proved that output can match only one of its branches."""
         tags = {case: set(case.tags) for branch in branches for case in branch}
         for first, second in itertools.combinations(branches, 2):
             for a, b in itertools.product(first, second):
@@ -181,13 +191,12 @@ class Cases:
                     refuse("oneOf", pointer, f"has branches that may overlap. {advice}")
         return [replace(case, tags=frozenset(names)) for case, names in tags.items()]
 
-    def _optional_tags(self, a: Case, b: Case) -> list[str]:
-        """The properties that both declare, and that neither forbids."""
-        return [
-            name for name in a.names if name in b.names and self._widest(a, name) and self._widest(b, name)
-        ]
+    def _optional_tags(self, a: SchemaCase, b: SchemaCase) -> list[str]:
+        """List the properties that both cases declare, and that neither forbids."""
+        shared = [name for name in a.names if name in b.names]
+        return [name for name in shared if self._widest(a, name) and self._widest(b, name)]
 
-    def _disjoint(self, a: Case, b: Case, depth: int) -> bool:
+    def _disjoint(self, a: SchemaCase, b: SchemaCase, depth: int) -> bool:
         self.spend(1)
         if a.constants is not None and b.constants is not None:
             return a.constants.keys().isdisjoint(b.constants.keys())
@@ -196,8 +205,8 @@ class Cases:
             return self._difference(a, b, a.required | b.required, depth - 1) is not None
         return not shared
 
-    def _difference(self, a: Case, b: Case, names: Iterable[str], depth: int) -> str | None:
-        """A property for which two kinds of object allow no value in common."""
+    def _difference(self, a: SchemaCase, b: SchemaCase, names: Iterable[str], depth: int) -> str | None:
+        """Find a property for which two kinds of object allow no value in common."""
         for name in names if a.types & b.types == {"object"} else ():
             pairs = itertools.product(self._widest(a, name), self._widest(b, name))
             if all(self._disjoint(x, y, depth) for x, y in pairs):

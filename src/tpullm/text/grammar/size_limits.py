@@ -50,7 +50,7 @@ def _regex_length(pattern: str) -> int:
 
 
 def _length(items: Iterable[str], item_length: Callable[[str], int]) -> int:
-    """The length of the longest branch, with every repetition taken as few times as it allows, or once."""
+    """Measure the longest branch, with every repetition taken as few times as it allows, or once."""
     outer: list[tuple[int, int]] = []
     longest = branch = last = 0
     for item in items:

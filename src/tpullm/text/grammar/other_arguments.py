@@ -5,10 +5,9 @@ from typing import Any
 
 from tpullm.text.chat.scanner import BARE_KEY, NAME_CHARACTER
 from tpullm.text.grammar import json_scalars as scalars
-from tpullm.text.grammar.arguments import SPACE, JsonArguments, KeyStyle
-from tpullm.text.grammar.cases import Case, Pointers
+from tpullm.text.grammar.json_arguments import SPACE, JsonArguments, KeyStyle
 from tpullm.text.grammar.json_schema import BOUNDS, ROOT, Fit
-from tpullm.text.grammar.lark import Rules, escape, is_possible, one_of
+from tpullm.text.grammar.lark import LarkRules, escape, is_possible, one_of
 from tpullm.text.grammar.quoting import (
     JSON_DOUBLE,
     PYTHON_DOUBLE,
@@ -18,6 +17,7 @@ from tpullm.text.grammar.quoting import (
     USUAL_SINGLE,
     Quotes,
 )
+from tpullm.text.grammar.schema_cases import Pointers, SchemaCase
 from tpullm.text.grammar.vocabulary import GrammarVocabulary
 
 # Python's raw strings and those in triple quotes, in which no keyword is enforced.
@@ -31,7 +31,7 @@ def _without(mark: str) -> str:
 
 
 class _Unbracketed(JsonArguments):
-    """While `_outermost`, the members that are written are the arguments themselves."""
+    """Writes arguments with no brackets around them. While `_outermost`, members are the arguments."""
 
     _outermost = False
 
@@ -43,18 +43,20 @@ class _Unbracketed(JsonArguments):
         return start
 
     def _words(self, value: bool | None) -> list[str]:
-        return [scalars.spell(value), *[repr(value)] * self._is_wide]
+        return [scalars.spell(value), repr(value)] if self._is_wide else [scalars.spell(value)]
 
 
 class _PythonValues(_Unbracketed):
-    """Under the wide fit, a value is any of Python's literals or of JSON's."""
+    """Writes values that, under the wide fit, may be any of Python's literals or of JSON's."""
+
+    _WIDE_QUOTES = (PYTHON_DOUBLE, PYTHON_SINGLE)
 
     @property
     def _key_styles(self) -> Sequence[KeyStyle]:
         integers = KeyStyle(UNQUOTED, self._spaced(":"), bare="-?[0-9]+")
-        return [*super()._key_styles, *[integers] * self._is_wide]
+        return [*super()._key_styles, integers] if self._is_wide else super()._key_styles
 
-    def _numbers(self, case: Case) -> Iterator[list[str]]:
+    def _numbers(self, case: SchemaCase) -> Iterator[list[str]]:
         yield from super()._numbers(case)
         if self._is_wide and "integer" in case.types:
             # In a range, these would let any digits through, in the hope of a point or an underscore.
@@ -70,22 +72,20 @@ class _PythonValues(_Unbracketed):
         for pair in [brackets, *(tuples_and_sets if brackets == "[]" else [])]:
             yield from super()._enclosed(pair, [*symbols, f"{self._comma}?"] if symbols else [])
 
-    def _strings(self, case: Case) -> Iterator[list[str]]:
+    def _strings(self, case: SchemaCase) -> Iterator[list[str]]:
         yield from super()._strings(case)
         if self._is_wide:
             yield [self._rules.terminal(_RARE_STRINGS)]
 
 
 class _Python(_PythonValues):
-    """city="Oslo", exact=True"""
+    """Writes arguments such as city="Oslo", exact=True."""
+
+    _USUAL_QUOTES = (USUAL_DOUBLE, USUAL_SINGLE)
 
     def _start(self) -> str:
         start = super()._start()
         return self._rule([start, f"{self._comma}?"]) if self._is_wide else start
-
-    @property
-    def _quotes(self) -> Sequence[Quotes]:
-        return [PYTHON_DOUBLE, PYTHON_SINGLE] if self._is_wide else [USUAL_DOUBLE, USUAL_SINGLE]
 
     @property
     def _key_styles(self) -> Sequence[KeyStyle]:
@@ -98,21 +98,18 @@ class _Python(_PythonValues):
 
 
 class _Gemma(_Unbracketed):
-    """city:<|"|>Oslo<|"|>,exact:true"""
+    """Writes arguments such as city:<|"|>Oslo<|"|>,exact:true."""
 
     _QUOTES = Quotes('<|"|>')
+    _USUAL_QUOTES, _WIDE_QUOTES = (_QUOTES,), (_QUOTES, JSON_DOUBLE)
     # A colon is part of a key where no value begins with the letter after it.
     _BARE_KEY = r'[^\s:,{}\[\]<>"](?:[^:,{}\[\]<>"\n]|:[a-zA-Z&&[^tfnTFN]])*'
-
-    @property
-    def _quotes(self) -> Sequence[Quotes]:
-        return [self._QUOTES, *[JSON_DOUBLE] * self._is_wide]
 
     @property
     def _key_styles(self) -> Sequence[KeyStyle]:
         colon = self._spaced(":") if self._is_wide else ":"
         bare = KeyStyle(UNQUOTED, colon, bare=self._BARE_KEY, declared=BARE_KEY)
-        return [bare, *(KeyStyle(each, colon) for each in self._quotes)]
+        return [bare, *(KeyStyle(quotes, colon) for quotes in self._quotes)]
 
     def _quoted(self, quotes: Quotes, text: str, before: str = "", after: str = "") -> list[str]:
         if quotes != self._QUOTES:
@@ -125,11 +122,11 @@ class _Gemma(_Unbracketed):
 
 
 class _Xml(_PythonValues):
-    """<parameter=city>\\nOslo\\n</parameter>\\n. A string has no quotes, and any other value is JSON."""
+    """Writes arguments such as <parameter=city>\\nOslo\\n</parameter>\\n. All but strings are JSON."""
 
     _CLOSE = "</parameter>"
 
-    def __init__(self, schema: object, rules: Rules, fit: Fit, vocabulary: GrammarVocabulary) -> None:
+    def __init__(self, schema: object, rules: LarkRules, fit: Fit, vocabulary: GrammarVocabulary) -> None:
         super().__init__(schema, rules, fit, vocabulary)
         self._arguments: dict[Pointers, str] = {}
 
@@ -138,10 +135,6 @@ class _Xml(_PythonValues):
         for pointers, rule in self._arguments.items():
             self._rules.branches[rule] = list(self._argument(pointers))
         return start
-
-    @property
-    def _quotes(self) -> Sequence[Quotes]:
-        return [PYTHON_DOUBLE, PYTHON_SINGLE] if self._is_wide else [USUAL_DOUBLE]
 
     @property
     def _key_styles(self) -> Sequence[KeyStyle]:
@@ -160,7 +153,7 @@ class _Xml(_PythonValues):
             self._arguments[pointers] = self._rule()
         return self._arguments[pointers]
 
-    def _strings(self, case: Case) -> Iterator[list[str]]:
+    def _strings(self, case: SchemaCase) -> Iterator[list[str]]:
         if self._is_wide:
             yield from super()._strings(case)
         elif text := USUAL_DOUBLE.texts(case, self._fit):
@@ -171,13 +164,14 @@ class _Xml(_PythonValues):
         return super()._literals([value for value in values if self._CLOSE not in str(value)])
 
     def _argument(self, pointers: Pointers) -> Iterator[list[str]]:
-        """A scalar and its close are one terminal, or the lexer would run on in a like string."""
+        """Yield a value's branches. A scalar and its close are one terminal, lest the lexer run on."""
         if self._is_wide:
             space, close = f"/{SPACE}/", f"/{SPACE}{escape(self._CLOSE)}{SPACE}/"
         else:
             space, close = "", one_of([f"\n{self._CLOSE}\n"])
         cases = self._cases.of(pointers)
-        containers = [each for case in cases if case.constants is None for each in self._containers(case)]
+        open_cases = [case for case in cases if case.constants is None]
+        containers = [branch for case in open_cases for branch in self._containers(case)]
         yield from ([space, *branch, close] for branch in containers)
         for case in cases:
             if text := self._text(case, beside_containers=bool(containers)):
@@ -191,8 +185,8 @@ class _Xml(_PythonValues):
                 else:
                     yield [self._rules.terminal(f"{space} {symbol} {close}")]
 
-    def _text(self, case: Case, beside_containers: bool) -> str | None:
-        """A terminal for a string and its close, unless the case has none."""
+    def _text(self, case: SchemaCase, beside_containers: bool) -> str | None:
+        """Return a terminal for a string and its close, unless the case has no string."""
         if "string" not in case.types:
             return None
         text: str | None
@@ -217,4 +211,4 @@ NOTATIONS: dict[str, type[JsonArguments]] = {
     "gemma": _Gemma,
     "qwen_xml": _Xml,
 }
-"""By the `style` of a syntax."""
+"""The writer for each `style` of a CallSyntax."""

@@ -16,7 +16,7 @@ from tpullm.text.chat.tool_schemas import Schema, compile_pattern
 
 Errors = Iterator[ValidationError]
 Keyword = Callable[[Any, Any, Any, Any], Iterable[ValidationError] | None]
-"""As jsonschema calls one: with the validator, the keyword's value, the instance and the schema."""
+"""jsonschema calls a keyword with the validator, the keyword's value, the instance and the schema."""
 
 MAX_SECONDS = 1.0
 _SECONDS_A_CHARACTER = 5e-5
@@ -28,14 +28,8 @@ _FORMATS.checkers = {
     for name in ("date", "time", "date-time", "email", "ipv4", "ipv6", "uuid")
 }
 _LIBRARY = Draft202012Validator.VALIDATORS
-_FOR_ONE_ARGUMENT = {
-    "oneOf": "anyOf",
-    **{
-        key: key
-        for key in ("properties", "patternProperties", "additionalProperties", "allOf", "anyOf", "$ref")
-    },
-}
-"""The keywords that can rule out an argument whatever the others are, and what each then means."""
+_FOR_ONE_ARGUMENT = {"properties", "patternProperties", "additionalProperties", "allOf", "anyOf", "$ref"}
+"""The keywords that can rule out an argument whatever the others are. "oneOf" then means "anyOf"."""
 
 
 class _OneArgument(dict[str, Any]):
@@ -70,9 +64,9 @@ class CallValidator:
         self._integers.clear()
 
         def possible(key: str, values: list[Any]) -> list[Any]:
-            return [
-                value for value in values if not values[1:] or validator.is_valid(_OneArgument({key: value}))
-            ]
+            if len(values) == 1:
+                return values
+            return [value for value in values if validator.is_valid(_OneArgument({key: value}))]
 
         try:
             for mix in islice(product(*starmap(possible, readings.items())), _MAX_MIXES):
@@ -87,7 +81,7 @@ class CallValidator:
         return None
 
     def _with_integers(self, value: Any) -> Any:
-        """JSON Schema takes 5.0 for an integer, and Python's functions do not."""
+        """Turn 5.0 into 5 where the schema asks for an integer, as Python's functions need."""
         if isinstance(value, dict):
             return {key: self._with_integers(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -99,9 +93,9 @@ class CallValidator:
         if self._depth >= _MAX_NESTED_KEYWORDS:
             raise RecursionError
         if isinstance(instance, _OneArgument):
+            keyword = "anyOf" if keyword == "oneOf" else keyword
             if keyword not in _FOR_ONE_ARGUMENT:
                 return
-            keyword = _FOR_ONE_ARGUMENT[keyword]
         self._depth += 1
         try:
             errors = list(islice(self._keywords[keyword](validator, value, instance, schema) or (), 1))
@@ -118,12 +112,8 @@ class CallValidator:
         return compile_pattern(pattern).search(text, timeout=self._seconds_left()) is not None
 
     def _type(self, validator: Any, types: str | list[str], instance: Any, schema: Schema) -> Errors:
-        if (
-            isinstance(instance, float)
-            and instance.is_integer()
-            and "integer" in types
-            and "number" not in types
-        ):
+        is_whole_float = isinstance(instance, float) and instance.is_integer()
+        if is_whole_float and "integer" in types and "number" not in types:
             self._integers.add(id(instance))
         yield from _LIBRARY["type"](validator, types, instance, schema)
 
@@ -150,7 +140,7 @@ def _unique_items(validator: Any, is_asked: bool, instance: Any, schema: Schema)
 
 
 def _hashable(value: Any) -> Hashable:
-    """In JSON, 1 equals 1.0 and does not equal true."""
+    """Return a key that compares as JSON does, where 1 equals 1.0 and does not equal true."""
     if isinstance(value, dict):
         return frozenset((key, _hashable(item)) for key, item in value.items())
     if isinstance(value, list):

@@ -1,0 +1,229 @@
+"""Render a conversation with a chat template, in the variant of its messages that the template expects."""
+
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterator, Mapping
+
+from tpullm.errors import RequestError
+from tpullm.text.chat.control_tokens import TemplateStructure
+from tpullm.text.chat.dropped_content import Omission, TracedMessages
+from tpullm.text.chat.messages import IMAGE, REASONING, Message, SampledMark, function_of, has_data, has_parts
+from tpullm.text.chat.sandbox import Deadline, JinjaProgram, Objection, TemplateLimitError
+
+_SAMPLE_TEXT = "TPULLM_SAMPLE"
+Rewrite = Callable[[Message], Message]
+"""It returns a changed copy of a message, or the message itself if there is nothing to change."""
+
+
+class ChatTemplate:
+    """A compiled template, and what it makes of tools and of each form of content."""
+
+    def __init__(self, source: str) -> None:
+        self._program = JinjaProgram(source)
+        self.reads_tools = "tools" in self._program.variables
+        # Given the form that it does not expect, a template prints a list's repr, or nothing at all.
+        self._takes_parts = self._shows([{"type": "text", "text": _SAMPLE_TEXT}])
+        self._needs_parts = self._takes_parts and not self._shows(_SAMPLE_TEXT)
+
+    def render(
+        self, messages: list[Message], variables: Mapping[str, object], sampled: SampledMark | None = None
+    ) -> str:
+        """Return the chat's text, or only what follows the `sampled` turn."""
+        if not self._takes_parts:
+            messages = [_parts_as_text(message) for message in messages]
+            if any(has_parts(message) and IMAGE in message["content"] for message in messages):
+                raise RequestError(
+                    "A message has a part of type 'image', and the chat template takes only text."
+                )
+        deadline = Deadline(len(messages))
+
+        def run(variant: list[Message]) -> str:
+            text = self._program.run({**variables, "messages": self._adapted(variant)}, deadline)
+            return _after_mark(text, sampled.mark) if sampled else text
+
+        return _render_best_variant(messages, run, sampled.position + 1 if sampled else 0)
+
+    def structure(self, named_tokens: Mapping[str, str]) -> TemplateStructure:
+        """Find what the template writes by itself, by rendering a short chat."""
+
+        def chat(content: object) -> str:
+            messages: list[Message] = [
+                {"role": "user", "content": "Hi"},
+                {"role": "assistant", "content": _SAMPLE_TEXT},
+                {"role": "user", "content": content},
+            ]
+            return self._try({**named_tokens, "messages": self._adapted(messages), "tools": []})
+
+        plain = chat(_SAMPLE_TEXT)
+        pictured = chat([IMAGE, {"type": "text", "text": _SAMPLE_TEXT}]) if self._takes_parts else plain
+        between_turns = plain.partition(_SAMPLE_TEXT)[2].rpartition(_SAMPLE_TEXT)[0] + named_tokens.get(
+            "eos_token", ""
+        )
+        return TemplateStructure(self._program.literals, plain, pictured, between_turns)
+
+    def _adapted(self, messages: list[Message]) -> list[Message]:
+        return [_text_as_part(message) for message in messages] if self._needs_parts else messages
+
+    def _shows(self, content: object) -> bool:
+        """Say whether content of this form comes out as its bare text."""
+        messages = [{"role": "user", "content": content}]
+        text = self._try({"messages": messages, "tools": None})
+        return _SAMPLE_TEXT in text and f"'{_SAMPLE_TEXT}'" not in text and f'"{_SAMPLE_TEXT}"' not in text
+
+    def _try(self, variables: Mapping[str, object]) -> str:
+        """Render a sample chat, and return nothing if the template refuses it."""
+        try:
+            return self._program.run({"bos_token": "", "eos_token": "", **variables}, Deadline())
+        except TemplateLimitError:
+            raise
+        except RequestError:
+            return ""
+
+
+@functools.lru_cache(maxsize=32)
+def compile_template(source: str) -> ChatTemplate:
+    return ChatTemplate(source)
+
+
+def _text_as_part(message: Message) -> Message:
+    text = message.get("content")
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+
+
+def _after_mark(text: str, mark: str) -> str:
+    if mark not in text:
+        raise RequestError(
+            "The chat template leaves out the assistant's turn once messages follow it, so they cannot "
+            "be appended. Pass a chat_template that keeps it."
+        )
+    return text.rpartition(mark)[2]
+
+
+def _render_best_variant(messages: list[Message], run: Callable[[list[Message]], str], first: int) -> str:
+    """Return the text of the first variant that omits nothing from `first` on, or else nothing grave."""
+    results: list[tuple[str, list[Omission]]] = []
+    errors: list[RequestError] = []
+    for variant in _variants(messages):
+        try:
+            text = run(variant)
+        except TemplateLimitError:
+            raise
+        except RequestError as error:
+            errors.append(error)
+            continue
+        omissions = _omissions(variant, run, first)
+        if not omissions:
+            return text
+        results.append((text, omissions))
+    if not results:
+        raise next((error for error in errors if isinstance(error.__cause__, Objection)), errors[0])
+    text, omissions = min(results, key=lambda result: _severity(result[1]))
+    if grave := next((omission for omission in omissions if omission.is_grave), None):
+        where = " after the sampled turn" if first else ""
+        raise RequestError(
+            f"The chat template has no place for {grave.what}{where}, so the model would not see it. "
+            "Put its text in another message, or pass a chat_template that shows it."
+        )
+    return text
+
+
+def _severity(omissions: list[Omission]) -> tuple[int, int]:
+    return sum(omission.is_grave for omission in omissions), len(omissions)
+
+
+def _omissions(variant: list[Message], run: Callable[[list[Message]], str], first: int) -> list[Omission]:
+    try:
+        traced = TracedMessages(variant, first)
+        return traced.omissions(run(traced.messages)) if traced else []
+    except TemplateLimitError:
+        raise
+    except RecursionError:
+        raise RequestError("A message holds data that is nested too deeply. Give it as JSON text.") from None
+    except RequestError:  # It objects to a tracer, so it does read what holds one.
+        return []
+
+
+def _variants(messages: list[Message]) -> Iterator[list[Message]]:
+    """Yield the conversation as it is, and then with each mix of the rewrites that bear on it."""
+    choices = [
+        [
+            None,
+            *(
+                rewrite
+                for rewrite in rewrites
+                if any(rewrite(message) is not message for message in messages)
+            ),
+        ]
+        for rewrites in _REWRITES
+    ]
+    for mix in itertools.product(*choices):
+        changed = messages
+        for rewrite in filter(None, mix):
+            changed = [rewrite(message) for message in changed]
+        yield changed
+
+
+def _parts_as_text(message: Message) -> Message:
+    if not has_parts(message) or IMAGE in message["content"]:
+        return message
+    return message | {"content": "\n".join(part["text"] for part in message["content"])}
+
+
+def _others_parts_as_text(message: Message) -> Message:
+    """Suit templates that take parts from a user, and only a str from the other roles."""
+    return message if message["role"] == "user" else _parts_as_text(message)
+
+
+def _developer_as_system(message: Message) -> Message:
+    return message | {"role": "system"} if message["role"] == "developer" else message
+
+
+def _no_content_as_text(message: Message) -> Message:
+    return message if "content" in message else message | {"content": ""}
+
+
+def _no_content_as_null(message: Message) -> Message:
+    """Suit templates that show calls only where the content is None."""
+    if "tool_calls" in message and not message.get("content"):
+        return message | {"content": None}
+    return _no_content_as_text(message)
+
+
+def _arguments_as_text(message: Message) -> Message:
+    def changed(call: Message) -> Message:
+        function = function_of(call)
+        if not isinstance(function.get("arguments"), dict):
+            return call
+        written = function | {"arguments": _json(function["arguments"])}
+        return written if function is call else call | {"function": written}
+
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": [changed(call) for call in message["tool_calls"]]}
+
+
+def _data_as_text(message: Message) -> Message:
+    return message | {"content": _json(message["content"])} if has_data(message) else message
+
+
+def _preamble_as_reasoning(message: Message) -> Message:
+    """Suit gpt-oss, which has one place for what is said before a call, and refuses two things for it."""
+    match message:
+        case {"tool_calls": _, "thinking": str(thinking), "content": str(content)} if content:
+            return message | dict.fromkeys(REASONING[:2], f"{thinking}\n\n{content}") | {"content": ""}
+    return message
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+_REWRITES: tuple[tuple[Rewrite, ...], ...] = (
+    (_preamble_as_reasoning,),
+    (_developer_as_system,),
+    (_no_content_as_text, _no_content_as_null),
+    (_arguments_as_text,),
+    (_data_as_text,),
+    (_others_parts_as_text, _parts_as_text),
+)

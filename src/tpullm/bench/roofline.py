@@ -46,5 +46,5 @@ def roofline(model: str | os.PathLike[str], tpu: str, **options: Any) -> StepTim
             f"the weights take {setup.weight_bytes / GIB:.1f} GiB a device, which leaves no room for KV in "
             f"{chip.memory / GIB:.1f} GiB; use quantization or a larger slice"
         )
-    limits = replace(setup.fit_pool(int(chip.memory)), token_sizes=tuple(setup.platform.token_sizes))
+    limits = replace(setup.fit_pool(int(chip.memory)), token_sizes=tuple(setup.backend.tuning.token_sizes))
     return Roofline(limits, tpu, chip, mesh.size, CostModel.of(setup))

@@ -14,10 +14,11 @@ import jax
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # the cases are the tests' own
 
+from tpullm.executor.kernel_choice import choose_kernels
+
 from tests.kernels import recurrent_cases
 from tests.kernels.cpu.cases import BFLOAT16, FLOAT32, KINDS, MatrixCase
 from tests.kernels.product_cases import check_low_rank, check_matmul, check_sharded_choice
-from tpullm.executor.kernel_choice import choose_kernels
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.recurrent import DeltaSpec
 from tpullm.testing.attention import AttentionCase, RaggedRow, check_attention_case

@@ -4,11 +4,13 @@ An executor knows no requests. It is given arrays of integers that the scheduler
 nothing between steps but the KV pool and copies of the adapters that it was last given.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from tpullm.batch.inputs import Batch
 from tpullm.batch.media import Features, Pixels
+from tpullm.batch.plan import BlockCopy
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 
 Hidden = TypeVar("Hidden")
@@ -17,20 +19,35 @@ Hidden = TypeVar("Hidden")
 class PoolOwner(Protocol):
     def pool_lost(self) -> bool:
         """Whether a failure took the KV pool with it. Asked before every operation, so it must be cheap."""
+        return False
 
-    def reset_pool(self) -> None: ...
+    def reset_pool(self) -> None:
+        """Make a new pool, with nothing in it."""
+
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
+        """Copy the KV of each source block to its target."""
 
     def release_pool(self) -> None:
         """Give back the pool's memory. It then counts as lost."""
 
-    def warmup(self) -> None: ...
+    def warmup(self) -> None:
+        """Compile every program that a step may need."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Let go of the pool and the weights."""
 
 
 class Executor(PoolOwner, Protocol[Hidden]):
     def encode(self, pixels: Pixels) -> Features:
         """Only a model that reads images is asked."""
+
+    def launch(self, batch: Batch, sampling: SamplingMetadata) -> Any:
+        """Queue the batch's work on the device without waiting for it. No user's processor runs yet."""
+        return self.start_sampling(self.forward(batch), sampling), sampling
+
+    def collect(self, pending: Any) -> SamplerOutput:
+        """Wait for what `launch` queued, and finish sampling."""
+        return self.sample(*pending)
 
     def forward(self, batch: Batch) -> Hidden:
         """Write the batch's KV, and return a handle on the model's state at the draws."""

@@ -12,7 +12,6 @@ from tpullm.batch.loop import origins
 from tpullm.batch.media import EncoderInput, Features
 from tpullm.batch.plan import StepPlan
 from tpullm.batch.sampling import NO_TOKEN, SamplerOutput, SamplingMetadata, Scores
-from tpullm.batch.sites import RESID_POST, site_name
 from tpullm.config import ModelVocabulary
 from tpullm.errors import ExecutorError
 
@@ -79,20 +78,11 @@ def check_features(features: object, job: EncoderInput, hidden_size: int) -> Fea
 
 
 def _captured(sampler_output: SamplerOutput, batch: Batch) -> dict[str, Shaped[np.ndarray, "tokens ..."]]:
-    for site in batch.captures:
+    for site in batch.interventions.captures:
         values = sampler_output.captured.get(site)
         if not isinstance(values, np.ndarray) or values.shape[:1] != batch.token_ids.shape:
             raise ExecutorError(f"captured[{site!r}] must have a row for each token, got {_kind(values)}")
-    if not batch.taps:
-        return dict(sampler_output.captured)
-    states = sampler_output.hidden_states
-    if not _is_float32(states, len(batch.token_ids)) or len(states) != len(batch.taps):
-        wanted = f"float32[{len(batch.taps)}, {len(batch.token_ids)}, hidden]"
-        raise ExecutorError(f"hidden_states must be a NumPy array of {wanted}, got {_kind(states)}")
-    return {
-        **sampler_output.captured,
-        **{site_name(n, RESID_POST): x for n, x in zip(batch.taps, states, strict=True)},
-    }
+    return dict(sampler_output.captured)
 
 
 def _is_float32(array: object, num_tokens: int) -> TypeGuard[Float32[np.ndarray, "_ tokens _"]]:

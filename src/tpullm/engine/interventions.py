@@ -1,6 +1,6 @@
 """Checks what a request wants of a model's activations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tpullm.batch.sites import (
     EMBED,
@@ -14,19 +14,23 @@ from tpullm.batch.sites import (
     one_each,
     site_name,
 )
-from tpullm.engine.model import LoadedModel
+from tpullm.engine.model import Hooks, LoadedModel
 from tpullm.errors import RequestError
 from tpullm.params import SamplingParams
-from tpullm.sched.captures import NO_HOOKS, RequestHooks
+from tpullm.sched.captures import NO_HOOKS, RequestHooks, SiteEdit
 from tpullm.text.prompts import ParsedPrompt
 
 
 def request_hooks(model: LoadedModel, params: SamplingParams, prompt: ParsedPrompt) -> RequestHooks:
-    """Raises RequestError for a wrong name. A function that raises ends its request, and not this call."""
+    """Resolve a request's captures and edits, `hidden_states` and `steering` among them.
+
+    Raises RequestError for a wrong name. A function that raises ends its request, and not this call.
+    """
     if not (
         params.capture
         or params.edit
         or params.hidden_states
+        or params.steering
         or params.logits_transform
         or params.record_choices
         or params.entropy
@@ -42,25 +46,42 @@ def request_hooks(model: LoadedModel, params: SamplingParams, prompt: ParsedProm
         )
     routed = [site for site in hooks.sites if site.endswith(EXPERTS)]
     offered = dict.fromkeys(site for site in hooks.sites if not site.endswith(EXPERTS))
-    captured, keys = matching("capture", params.capture or (), offered), one_each(params.edit or (), offered)
-    _check_paged([*captured, *keys], prompt)
+    captured = matching("capture", params.capture or (), offered)
+    functions = params.edit or {}
+    patterns = one_each(functions, offered)
+    _check_paged([*captured, *patterns], prompt)
 
-    traced: dict[tuple[str, object], TracedFunction] = {}
-    for site, key in keys.items():  # a function that serves many layers is traced once for each shape
-        if params.edit and (key, hooks.sites[site]) not in traced:
-            traced[key, hooks.sites[site]] = hooks.edit(site, params.edit[key])
     layers = range(num_layers) if params.hidden_states == "all" else params.hidden_states or ()
-    tapped = [site_name(int(layer), RESID_POST) for layer in layers]
+    hidden_state_sites = [site_name(int(layer), RESID_POST) for layer in layers]
+    all_captured = [*captured, *hidden_state_sites]
     harvests = params.max_tokens == 0 and params.prompt_logprobs is None and not params.record_choices
+    depth = depth_of(all_captured, num_layers) if harvests and all_captured else 0
+
+    edits = [
+        SiteEdit(site_name(layer, RESID_POST), TracedFunction.steering(vector))
+        for layer, vector in (params.steering or {}).items()
+    ]
+    edits += _traced(hooks, functions, patterns)
+    if depth:  # what lies past its last layer cannot fail it
+        edits = [edit for edit in edits if edit.function.error or depth_of([edit.site], num_layers) <= depth]
     return RequestHooks(
-        tuple(captured),
-        tuple(tapped),
-        tuple(routed) if params.record_choices else (),
-        prompt.captured_from if captured or tapped else prompt.num_routed,
-        {site: traced[key, hooks.sites[site]] for site, key in sorted(keys.items())},
-        hooks.transform(params.logits_transform) if params.logits_transform else None,
-        depth_of([*captured, *tapped], num_layers) if harvests and (captured or tapped) else 0,
+        captured=tuple(captured),
+        hidden_state_sites=tuple(hidden_state_sites),
+        routed=tuple(routed) if params.record_choices else (),
+        first=prompt.captured_from if all_captured else prompt.num_routed,
+        edits=tuple(edits),
+        transform=hooks.transform(params.logits_transform) if params.logits_transform else None,
+        depth=depth,
     )
+
+
+def _traced(hooks: Hooks, functions: Mapping[str, Callable], patterns: Mapping[str, str]) -> list[SiteEdit]:
+    """Trace each site's function. One that serves many layers is traced once for each shape."""
+    traced: dict[tuple[str, tuple[int, ...]], TracedFunction] = {}
+    for site, pattern in patterns.items():
+        if (pattern, hooks.sites[site]) not in traced:
+            traced[pattern, hooks.sites[site]] = hooks.edit(site, functions[pattern])
+    return [SiteEdit(site, traced[pattern, hooks.sites[site]]) for site, pattern in sorted(patterns.items())]
 
 
 def _check_paged(sites: Sequence[str], prompt: ParsedPrompt) -> None:

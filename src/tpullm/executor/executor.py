@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.profiler import annotate_function
-from jaxtyping import Float32, Int32, Shaped
+from jaxtyping import Array, Int32, Shaped
 
 from tpullm.base.progress import progress
-from tpullm.batch.inputs import Batch
+from tpullm.batch.inputs import Batch, Insert
+from tpullm.batch.interventions import ActivationEdit, Interventions
 from tpullm.batch.loop import with_loop
 from tpullm.batch.media import Features, Pixels
 from tpullm.batch.ragged import Ragged
@@ -25,41 +25,33 @@ from tpullm.batch.sampling import (
     SamplingMetadata,
     Scores,
 )
+from tpullm.batch.sites import RESID_POST, TracedFunction, site_name
 from tpullm.config import EngineConfig, Limits
 from tpullm.errors import TpullmError
 from tpullm.executor.adapters import USUAL, AdapterSlots, Groups
+from tpullm.executor.device_inputs import logits_indices_in
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.encoder import Encoder
-from tpullm.executor.forward import (
-    DrawStates,
-    FlatWeights,
-    Forward,
-    LayerDeltas,
-    Leaves,
-    draws_in,
-    weights_of,
-)
+from tpullm.executor.forward import Forward, ForwardOutput, LogitsChunk
 from tpullm.executor.function_runner import FunctionRunner
-from tpullm.executor.hooked import HookedForward
-from tpullm.executor.hooks import ModelHooks, PassHooks, failed_draws, needs_hooks, tapped_sites
+from tpullm.executor.interventions import FunctionTracer, StepInterventions
 from tpullm.executor.loop import Decoded, Looper, fetched, idle_loop
 from tpullm.executor.paged import PoolKeeper, Pools
-from tpullm.executor.platform import sizes_up_to
-from tpullm.executor.probe import Probe, Tapped, needs_probe
-from tpullm.executor.programs import Compiler
+from tpullm.executor.programs import Compiler, Program, described
 from tpullm.executor.sampler import NOT_FINITE, SampledTokens, Sampler, top_of
 from tpullm.executor.sharded_sampler import ShardedSampler, chooses_on_shards
-from tpullm.kernels.backend import Backend
+from tpullm.executor.stages import FlatWeights, LayerDeltas, Leaves
+from tpullm.kernels.backend import Backend, sizes_up_to
+from tpullm.layers.context import SiteHooks
 from tpullm.layers.decoder import Decoder, VisionDecoder
 from tpullm.layers.lora import parts_of
 
 
 @dataclass
 class Hidden:
-    turns: Sequence[tuple[DrawStates, int]]
+    turns: Sequence[tuple[LogitsChunk, int]]
     """Each with the number of its draws that are real."""
     logits_indices: Int32[np.ndarray, "draws"]
-    tapped: Float32[np.ndarray, "taps tokens hidden"] | None = None
     captured: Mapping[str, Shaped[np.ndarray, "tokens ..."]] = field(default_factory=dict)
     errors: Mapping[int, str] = field(default_factory=dict)
     """The draws that follow a failed edit or a value that is not finite. Their KV cannot be trusted."""
@@ -80,7 +72,7 @@ class Arguments(NamedTuple):
 
     @classmethod
     def of(cls, model: Decoder, deltas: LayerDeltas, groups: Groups = USUAL) -> "Arguments":
-        return cls(model, deltas, groups, weights_of(model, deltas), top_of(model, deltas).leaves)
+        return cls(model, deltas, groups, FlatWeights.of(model, deltas), top_of(model, deltas).leaves)
 
 
 class JaxExecutor(PoolKeeper):
@@ -95,15 +87,10 @@ class JaxExecutor(PoolKeeper):
         config: EngineConfig,
     ) -> None:
         super().__init__(pools)
-        platform = compiler.platform
-        longest = min(limits.max_num_batched_tokens, platform.longest_pass)
-        self.token_sizes = sizes_up_to(platform.token_sizes, longest)
-        self._probed_sizes = [
-            s
-            for s in self.token_sizes
-            if s in platform.probed_sizes or s >= min(longest, platform.probed_sizes[-1])
-        ]
-        draw_sizes = sizes_up_to(platform.draw_sizes, min(longest, platform.draw_sizes[-1]))
+        tuning = compiler.backend.tuning
+        longest = min(limits.max_num_batched_tokens, tuning.longest_pass)
+        self.token_sizes = sizes_up_to(tuning.token_sizes, longest)
+        draw_sizes = sizes_up_to(tuning.logits_sizes, min(longest, tuning.logits_sizes[-1]))
 
         self.adapters = (
             AdapterSlots(model, compiler, limits.max_loras, config.max_lora_rank)
@@ -122,11 +109,12 @@ class JaxExecutor(PoolKeeper):
         self.sampler = kind(top, kernels, compiler, draw_sizes, num_tokens, config, self._runner)
         self._compiler, self._programs = compiler, {USUAL: (self.model_pass, self.sampler)}
         self.idle_batch = _idle_batch(len(limits.groups))
-        self._reading: tuple[object, Probe] | None = None
-        self._hooked: dict[Groups, HookedForward] = {}
+        self._kept_sites: tuple[str, ...] = ()
+        self.kept_hidden: list[tuple[range, list[Array]]] = []
+        """For each pass of the last step: its tokens, and the outputs of the layers kept on the device."""
         self._loopers: dict[Groups, Looper] = {}
         self.max_steps, self._max_rows = config.num_scheduler_steps, limits.max_rows
-        self.hooks = ModelHooks(model, limits.max_model_len)
+        self.hooks = FunctionTracer(self.model_pass.model, limits.max_model_len)
 
     @property
     def model(self) -> Decoder:
@@ -147,38 +135,34 @@ class JaxExecutor(PoolKeeper):
     @annotate_function
     @on_own_mesh
     def forward(self, batch: Batch) -> Hidden:
-        if batch.depths and not self._compiler.platform.stops_early:
-            batch = replace(batch, depths=())
         self._runner.begin_step()
-        slots = self._load_adapters(batch)
-        is_probed, count = needs_probe(batch) and not needs_hooks(batch), len(batch.token_ids)
-        sizes = self._probed_sizes if is_probed else self.token_sizes
-        turns, read, failures = [], [], dict[int, str]()
-        for start in range(0, count, sizes[-1]):
-            piece = range(start, min(start + sizes[-1], count))
-            size = next(s for s in sizes if s >= len(piece))
-            if needs_hooks(batch):
-                hooks = PassHooks(batch, piece, size, len(self.model.layers), self._runner)
-                states = self._hooked_pass(batch, piece, size, slots, hooks)
-                read.append(hooks.fetched())
-                failures |= hooks.failures
-            else:
-                states, taps = self._pass(batch, piece, size, slots)
-                if batch.taps:
-                    read.append(
-                        dict(zip(tapped_sites(batch), np.asarray(taps)[:, : len(piece)], strict=False))
-                    )
-            num_draws, width = len(draws_in(batch, piece)), self.sampler.sizes[-1]
-            turns += [(states[at // width], min(width, num_draws - at)) for at in range(0, num_draws, width)]
-        hidden = Hidden(turns, batch.logits_indices)
+        slots, interventions = self._load_adapters(batch), self._interventions(batch)
+        num_tokens, longest = len(batch.token_ids), self.token_sizes[-1]
+        chunks, self.kept_hidden = [], []
+        for start in range(0, num_tokens, longest):
+            piece = range(start, min(start + longest, num_tokens))
+            size = next(size for size in self.token_sizes if size >= len(piece))
+            output = self._run_pass(batch, piece, size, slots, interventions)
+            num_rows, width = len(logits_indices_in(batch, piece)), self.sampler.sizes[-1]
+            chunks += [
+                (output.chunks[row // width], min(width, num_rows - row)) for row in range(0, num_rows, width)
+            ]
+        hidden = Hidden(chunks, batch.logits_indices)
         if batch.loop:
-            hidden.looping = batch, self._launch_loops(batch, turns, slots)
-        if read:
-            values = _joined(read)
-            hidden.tapped = np.stack([values[site] for site in tapped_sites(batch)]) if batch.taps else None
-            hidden.captured = {site: values[site] for site in batch.captures}
-            hidden.errors = failed_draws(batch, values, failures, len(self.model.layers))
+            hidden.looping = batch, self._launch_loops(batch, chunks, slots)
+        if interventions:
+            hidden.captured, hidden.errors = interventions.results()
         return hidden
+
+    def launch(self, batch: Batch, sampling: SamplingMetadata) -> tuple[Hidden, SamplingMetadata]:
+        return self.start_sampling(self.forward(batch), sampling), sampling
+
+    def collect(self, pending: tuple[Hidden, SamplingMetadata]) -> SamplerOutput:
+        return self.sample(*pending)
+
+    def keep_on_device(self, layers: Sequence[int]) -> None:
+        """Have every step leave these layers' outputs in `kept_hidden`, for a draft head."""
+        self._kept_sites = tuple(site_name(layer, RESID_POST) for layer in layers)
 
     def looper(self) -> Looper:
         if (groups := self.arguments.groups) not in self._loopers:
@@ -187,7 +171,7 @@ class JaxExecutor(PoolKeeper):
         return self._loopers[groups]
 
     def _launch_loops(
-        self, batch: Batch, turns: Sequence[tuple[DrawStates, int]], slots: Sequence[int]
+        self, batch: Batch, turns: Sequence[tuple[LogitsChunk, int]], slots: Sequence[int]
     ) -> list[tuple[Decoded, int]]:
         assert batch.loop
         looper, rows, launched = self.looper(), range(len(batch.loop.rows)), []
@@ -213,29 +197,43 @@ class JaxExecutor(PoolKeeper):
             self.arguments = Arguments.of(model, deltas, groups)
         return slots
 
-    def _pass(
-        self, batch: Batch, piece: range, size: int, slots: Sequence[int]
-    ) -> tuple[Sequence[DrawStates], Tapped | None]:
-        forward, _ = self._programs[self.arguments.groups]
-        inputs = forward.pack(batch, piece, size, slots)
-        probe = self._probe(batch, piece, size) if needs_probe(batch) else None
-        with self._donating_caches():
-            states, self._caches, tapped = forward.run(self.arguments.weights, self._caches, inputs, probe)
-        return states, tapped
+    def _interventions(self, batch: Batch) -> StepInterventions | None:
+        return StepInterventions(batch, len(self.model.layers), self._runner) if batch.interventions else None
 
-    def _hooked_pass(
-        self, batch: Batch, piece: range, size: int, slots: Sequence[int], hooks: PassHooks
-    ) -> Sequence[DrawStates]:
-        model, deltas, groups, weights, _ = self.arguments
-        forward, _ = self._programs[groups]
-        if groups not in self._hooked:
-            self._hooked[groups] = HookedForward(forward, model, deltas, self._compiler)
-        inputs = forward.pack(batch, piece, size, slots)
-        untapped = replace(batch, taps=())  # the hooks read those
-        probe = Probe.of(untapped, piece, size, model) if needs_probe(untapped) else None
+    def _run_pass(
+        self,
+        batch: Batch,
+        piece: range,
+        size: int,
+        slots: Sequence[int],
+        interventions: StepInterventions | None,
+    ) -> ForwardOutput:
+        """Run the model on the tokens in `piece`, padded to `size`."""
+        (forward, _), weights, kept = (
+            self._programs[self.arguments.groups],
+            self.arguments.weights,
+            self._kept_sites,
+        )
+        inputs, features = (
+            forward.pack(batch, piece, size, slots),
+            forward.packer.features(batch, piece, size),
+        )
         with self._donating_caches():
-            states, self._caches = self._hooked[groups].run(weights, self._caches, inputs, probe, hooks)
-        return states
+            if interventions:
+                hooks = interventions.hooks(piece, size, kept)
+                output = forward.layerwise(
+                    weights, self._caches, inputs, features, hooks, interventions.depth
+                )
+            elif batch.inserts or size > self._compiler.backend.tuning.max_one_program_tokens:
+                output = forward.layerwise(weights, self._caches, inputs, features, SiteHooks({}, kept))
+            else:
+                output = forward.one_program(kept)(weights, self._caches, inputs)
+            self._caches = output.caches
+        if interventions:
+            interventions.fetch(hooks, piece)
+        if kept:
+            self.kept_hidden.append((piece, [output.captured[site] for site in kept]))
+        return output
 
     @contextmanager
     def _donating_caches(self) -> Iterator[None]:
@@ -249,15 +247,6 @@ class JaxExecutor(PoolKeeper):
                     "jitted function; give it new ones with update_weights"
                 ) from error
             raise
-
-    def _probe(self, batch: Batch, piece: range, size: int) -> Probe:
-        """One that only reads is the same from step to step, so it stays on the device."""
-        if batch.inserts or batch.steering:
-            return Probe.of(batch, piece, size, self.model)
-        if self._reading is None or self._reading[0] != (batch.taps, size):
-            probe = Probe.of(batch, piece, size, self.model)
-            self._reading = (batch.taps, size), jax.tree.map(jnp.asarray, probe)
-        return self._reading[1]
 
     @annotate_function
     @on_own_mesh
@@ -296,19 +285,19 @@ class JaxExecutor(PoolKeeper):
         (tokens, finite, scores), notes = _tokens_and_scores(found, sampling), found[2:]
         finite[list(hidden.errors)] = False
         return SamplerOutput(
-            hidden.logits_indices, tokens, finite, scores, errors, hidden.tapped, hidden.captured, *notes
+            hidden.logits_indices, tokens, finite, scores, errors, None, hidden.captured, *notes
         )
 
     @on_own_mesh
     def warmup(self) -> None:
         self._load_adapters(self.idle_batch)
-        probed = replace(self.idle_batch, taps=(0,))
-        passes = [(probed, size) for size in self._probed_sizes]
-        passes += [(self.idle_batch, size) for size in self.token_sizes]
+        passes = [(batch, size) for batch in self._warmup_batches() for size in self.token_sizes]
         looped = self.looper().row_counts(self._max_rows) if self.max_steps > 1 else []
         with progress("Compiling", len(passes) + len(self.sampler.sizes) + len(looped), "shape") as bar:
             for batch, size in passes:
-                [turn, *_], _ = jax.block_until_ready(self._pass(batch, range(0), size, ()))
+                turn, *_ = jax.block_until_ready(
+                    self._run_pass(batch, range(0), size, (), self._interventions(batch))
+                ).chunks
                 bar.update()
             for size in self.sampler.sizes:
                 for sampling in every_kind_of_selection(size, self.model.vocab_size):
@@ -321,11 +310,30 @@ class JaxExecutor(PoolKeeper):
             if part:
                 part.warmup()
 
+    def _warmup_batches(self) -> list[Batch]:
+        """Return idle batches that run the programs of steering, of given embeddings and of a plain step."""
+        idle, width = self.idle_batch, self.model.hidden_size
+        steering = ActivationEdit(
+            range(1), site_name(0, RESID_POST), TracedFunction.steering(np.zeros(width))
+        )
+        features = {b"": np.zeros((1, 0, width), np.float32)}
+        return [
+            replace(idle, interventions=Interventions(edits=(steering,))),
+            replace(idle, inserts=(Insert(range(0), b"", 0),), features=features),
+            idle,
+        ]
+
+    def forward_program(self, size: int) -> Program:
+        """Describe the plain pass of `size` tokens as one program. The weights may be shapes alone."""
+        inputs = described(self.model_pass.pack(self.idle_batch, range(0), size, ()), self._compiler.mesh)
+        arguments = self.arguments.weights, self.pools.types(), inputs
+        return Program(f"forward[{size}]", self.model_pass.one_program(self._kept_sites), arguments)
+
     def close(self) -> None:
         """The weights are let go, not deleted, since the user may hold them too."""
         self.release_pool()
         self._runner.clear()
-        self._hooked.clear()
+        self.kept_hidden = []
         self.adapters = self.encoder = None
         vars(self).pop("arguments", None)
 

@@ -1,319 +1,248 @@
-"""A model's forward pass over a ragged batch and paged KV."""
+"""Runs `Decoder.__call__` over paged KV: as one program, or with a program for each layer.
 
-from collections.abc import Callable, Sequence
+A plain pass is one program. A pass with interventions or image features calls a layer at a time, and its
+edits run between the calls. So no program of the model depends on what a batch's requests ask for.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Int32
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Float, Int
 
-from tpullm.batch.inputs import NO_ADAPTER, Batch
-from tpullm.batch.ragged import padded
-from tpullm.executor.paged import LayerCache, Metadata, PagedContext, Pools
-from tpullm.executor.probe import Probe, ProbedContext, Tapped
-from tpullm.executor.programs import WHOLE, Compiler, Flat, Packed
-from tpullm.kernels.contract import AttentionSpec
-from tpullm.layers.context import Context, KeysValues, OwnEmbedding, SharedKV
-from tpullm.layers.decoder import Decoder, Ends, Layer, Residual
-from tpullm.layers.lora import Deltas, adapted, parts_of
+from tpullm.batch.sites import RESID_POST, site_name
+from tpullm.executor.device_inputs import DeviceInputs, EncoderFeatures, InputPacker
+from tpullm.executor.paged import LayerCache, Pools
+from tpullm.executor.programs import WHOLE, Compiler, Packed, types_of
+from tpullm.executor.stages import (
+    FlatWeights,
+    LayerArguments,
+    LayerDeltas,
+    LayerOutput,
+    LayerStage,
+    LiveRows,
+    Stages,
+)
+from tpullm.layers.context import KeysValues, OwnEmbedding, SharedKV, SiteHooks
+from tpullm.layers.decoder import (
+    Decoder,
+    Ends,
+    ForwardContext,
+    Layer,
+    LogitsIndices,
+    Residual,
+    Result,
+    Tokens,
+)
 from tpullm.layers.rope import Rotation
-from tpullm.layers.sharding import BY_HEAD
-
-Leaves = Sequence[Array]
-FlatWeights = tuple[Leaves, Sequence[Leaves]]
-"""The ends', and each layer's."""
-LayerDeltas = Sequence[Deltas | None]
-"""Each layer's, and then the ends'."""
-Slots = Int[Array, "tokens"] | None
-"""Each token's adapter, in an engine that has any."""
+from tpullm.layers.sites import sites_inside
 
 
-class DrawStates(NamedTuple):
-    """As many draws as are turned into logits at once."""
+class LogitsChunk(NamedTuple):
+    """The final hidden states of as many tokens as the LM head takes at once."""
 
-    hidden: Float[Array, "turn hidden"]
-    """Before the last feed-forward."""
-    slots: Slots
-    shift: Float[Array, "turn hidden"] | None
-    """What is added after it. None says that `hidden` has been through that and the final norm."""
-
-
-Passed = tuple[Sequence[DrawStates], list[LayerCache], Tapped | None]
-"""What a pass gives: its draws, the new caches and the hidden states."""
+    hidden: Float[Array, "logits_chunk hidden"]
+    adapter_slots: Int[Array, "logits_chunk"] | None
+    num_rows: Int[Array, ""]
+    """The rows from this one on are padding."""
 
 
-class Shared(NamedTuple):
-    """What is worked out once in a pass, for all its layers."""
-
-    slots: Slots
-    rotations: Sequence[Rotation]
-    metadata: Sequence[Metadata]
-    """For each view, and then for the recurrent layers."""
-
-
-class LayerPrograms(NamedTuple):
-    """A layer's two halves, and which of a pass's caches and metadata it is given."""
-
-    mix: Callable
-    feed: Callable
-    pool: int | None
-    """None for a recurrent layer."""
-    cache: int
-    view: int
-    lends: bool
-    """Later layers may share its KV."""
-    borrows: bool
+class ForwardOutput(NamedTuple):
+    chunks: Sequence[LogitsChunk]
+    caches: list[LayerCache]
+    captured: Mapping[str, Array]
 
 
 class Forward:
-    """Its programs are keyed by the padded number of tokens, and by whether there is a probe."""
+    """A model's forward programs, which are keyed by the padded number of tokens and donate the caches."""
 
     def __init__(
-        self, model: Decoder, deltas: LayerDeltas, pools: Pools, compiler: Compiler, turn_size: int
+        self, model: Decoder, deltas: LayerDeltas, pools: Pools, compiler: Compiler, logits_chunk: int
     ) -> None:
-        self.pools, self._platform, self._turn_size = pools, compiler.platform, turn_size
-        self._position_axes, self._has_adapters = model.position_axes, deltas[0] is not None
-        declared = [layer.cache for layer in model.layers]
-        lent = {kind.spec for kind in declared if isinstance(kind, SharedKV)}
-        # Layers that agree on these share the arrays that a pass derives from them.
-        self._views = list(
-            dict.fromkeys(
-                (group, kind)
-                for (group, _), kind in zip(pools.layout.places, declared, strict=True)
-                if group is not None and isinstance(kind, AttentionSpec)
-            )
+        # Every pass is given its weights, so that new ones compile nothing and old ones are freed.
+        self.model, deltas = types_of((model, deltas))
+        self.pools, self.logits_chunk = pools, logits_chunk
+        self.packer = InputPacker(self.model, pools, deltas[0] is not None, logits_chunk)
+        self.pack = self.packer.pack
+        self.stages = Stages(self.model, deltas, pools, compiler, logits_chunk)
+        self.one_program = cache(
+            lambda captures: compiler.jit(partial(self._one_program, captures), donate=(1,))
         )
-        self._ropes = list(dict.fromkeys(layer.mixer.rope for layer in model.layers if layer.mixer.rope))
+        self.program = cache(compiler.jit)
+        self.peek = cache(lambda stage, kind: compiler.jit(partial(_peek, stage, kind), donate=(1,)))
+        self.site_shapes = cache(self._site_shapes)
+        self.blank_patch = cache(self._blank_patch)
+        self._whole = NamedSharding(compiler.mesh, WHOLE)
 
-        ends, layers = flat_parts(model, deltas)
-        self._lends = bool(lent)
-        self._begin = compiler.stage("embed", self.embed, ends, [WHOLE] * 2)
-        mixes = {pool: partial(self._mix, pool) for pool in (None, *range(len(pools.pagings)))}
-        self.layers: list[LayerPrograms] = []
-        for layer, (group, own), kind in zip(layers, pools.layout.places, declared, strict=True):
-            pool, view = None, -1
-            if group is not None:
-                pool = pools.layout.groups[group].pool
-                view = self._views.index((group, kind.spec if isinstance(kind, SharedKV) else kind))  # type: ignore[arg-type]
-            held = pools.spec_of(pool)
-            mix = compiler.stage(
-                "mix", mixes[pool], layer, [held, *[WHOLE] * 5, BY_HEAD], (WHOLE, held, BY_HEAD)
-            )
-            feed = compiler.stage("feed", _feed, layer, [WHOLE] * 5)
-            self.layers.append(
-                LayerPrograms(mix, feed, pool, own, view, kind in lent, isinstance(kind, SharedKV))
-            )
-        self._stretches = cache(self._cut)
-        self._program: Callable[..., Callable] = cache(compiler.jit)
-        self.whole = compiler.jit(self._whole, donate=(1,))
-
-    def pack(self, batch: Batch, piece: range, size: int, slots: Sequence[int]) -> Packed:
-        """For the tokens in `piece`. `slots` are those of the batch's adapters."""
-        own, whole = slice(piece.start, piece.stop), len(piece) == len(batch.token_ids)
-        groups = batch.groups if whole else [ragged.piece(piece.start, piece.stop) for ragged in batch.groups]
-        draws = batch.logits_indices if whole else draws_in(batch, piece)
-        arrays = [padded(a, size) for a in (batch.token_ids[own], batch.positions[own], draws)]
-        if self._position_axes > 1:
-            given = batch.rope_positions
-            arrays.append(np.tile(arrays[1], (3, 1)) if given is None else padded(given[:, own], 3, size))
-        if self._has_adapters:
-            indices = np.zeros(0, np.int32) if batch.adapter_indices is None else batch.adapter_indices[own]
-            arrays.append(np.array([*slots, NO_ADAPTER], np.int32)[padded(indices, size, fill=NO_ADAPTER)])
-        if self.pools.layout.states:
-            assert whole, "a recurrent model's step is never cut into passes"
-            arrays.append(self.pools.state_table(batch, size))
-        for group, spec in self._views:
-            arrays += self.pools.prepare(groups, group, size, spec)
-        return Packed.of(arrays)
-
-    def run(
-        self, weights: FlatWeights, caches: list[LayerCache], inputs: Packed, probe: Probe | None
-    ) -> Passed:
-        """The caches are donated."""
-        (num_tokens,), _ = inputs.layout[0]  # the token ids' shape and dtype
-        most = self._platform.layers_per_program(num_tokens)
-        if most > 1 and most >= len(self.layers):
-            return self.whole(weights, caches, inputs, probe)
-        most = 1 if probe and self._platform.probes_each_layer else most
-        return self._in_stretches(self._program, most, weights, caches, inputs, probe)
-
-    def _whole(
-        self, weights: FlatWeights, caches: list[LayerCache], inputs: Packed, probe: Probe | None
-    ) -> Passed:
-        return self._in_stretches(lambda function, **options: function, 1, weights, caches, inputs, probe)
-
-    def _in_stretches(
+    def traced(
         self,
-        program: Callable[..., Callable],
-        most: int,
         weights: FlatWeights,
         caches: list[LayerCache],
-        inputs: Packed,
-        probe: Probe | None,
-    ) -> Passed:
-        """A stretch ends before its last feed-forward."""
-        (ends, layers), caches = weights, list(caches)
-        x, draws, shared, embeddings, probe, tapped = program(self._begin)(ends, inputs, probe)
-        lent: dict[int, KeysValues] = {}
-        for first, last, used, stretch in self._stretches(most):
-            with jax.named_scope(f"layers.{first}"):
-                these = slice(first, last + 1)
-                inner = (probe, tapped, probe.numbers[these]) if probe and first < last else None
-                x, own, lent, inner_tapped = program(_stretch, donate=(1, 2), static=(0,))(
-                    stretch,
-                    x,
-                    [caches[i] for i in used],
-                    layers[these],
-                    shared,
-                    embeddings[these],
-                    lent,
-                    inner,
-                )
-                tapped = inner_tapped if inner else tapped
-                for index, array in zip(used, own, strict=True):
-                    caches[index] = array
-                if last == len(layers) - 1:
-                    states = program(self._take_draws)(x, draws, shared.slots, probe)
-                # The head runs the model's last feed-forward, at the draws alone. A tap needs every token.
-                if last < len(layers) - 1 or probe:
-                    feed = program(self.layers[last].feed, donate=(1, 4))
-                    x, tapped = feed(
-                        layers[last], x, shared.slots, probe, tapped, probe and probe.numbers[last]
-                    )
-        return states, caches, tapped
-
-    def _cut(self, most: int) -> list[tuple[int, int, list[int], tuple[LayerPrograms, ...]]]:
-        """Equal stretches of layers. Each numbers its caches from 0, so that like ones share a program."""
-        length = max(n for n in range(1, most + 1) if len(self.layers) % n == 0)
-        stretches = []
-        for first in range(0, len(self.layers), length):
-            layers = self.layers[first : first + length]
-            used = list(dict.fromkeys(layer.cache for layer in layers))
-            renumbered = tuple(layer._replace(cache=used.index(layer.cache)) for layer in layers)
-            stretches.append((first, first + length - 1, used, renumbered))
-        return stretches
-
-    def embed(
-        self,
-        part: tuple[Ends, Deltas | None],
-        inputs: Packed,
-        probe: Probe | None,
-        hooking: Callable[[Ends], Ends] = lambda ends: ends,
-    ) -> tuple[Residual, Int[Array, "tokens"], Shared, Sequence[OwnEmbedding], Probe | None, Tapped | None]:
-        """The probe is returned so that it crosses to the device once."""
-        token_ids, positions, draws, *rest = inputs.unpack()
-        rope_positions = rest.pop(0) if self._position_axes > 1 else positions
-        slots = rest.pop(0) if self._has_adapters else None
-        for_states = [(rest.pop(0),)] if self.pools.layout.states else []
-        arrays, each = iter(rest), len(rest) // len(self._views)
-        metadata = [tuple(islice(arrays, each)) for _ in self._views] + for_states
-        shared = Shared(slots, [rope(rope_positions) for rope in self._ropes], metadata)
-        ends = adapted(*part, slots)
-        x = hooking(ends).embed(token_ids, positions)
-        embeddings = ends.own_embeddings(token_ids, x)
-        if probe is None:
-            return x, draws, shared, embeddings, None, None
-        x = jnp.where(probe.embeds[:, None] > 0, ends.positioned(probe.rows[probe.embeds], positions), x)
-        return x, draws, shared, embeddings, probe, probe.nothing_tapped()
-
-    def mixed(
-        self,
-        pool: int | None,
-        layer: Layer,
-        held: LayerCache,
-        x: Residual,
-        rotations: Sequence[Rotation],
-        metadata: Metadata,
-        embedding: OwnEmbedding | None,
-        borrowed: KeysValues | None,
-    ) -> tuple[Residual, LayerCache, KeysValues | None]:
-        by_rope, paging = dict(zip(self._ropes, rotations, strict=True)), self.pools.pagings[pool or 0]
-        ctx = PagedContext(self.pools, paging, held, metadata, by_rope, embedding, borrowed)
-        x = layer.mix(x, ctx)
-        return x, ctx.held, ctx.keys_values if self._lends else None
-
-    def turns(self, draws: Int[Array, "tokens"]) -> Int[Array, "turns turn"]:
-        return jnp.pad(draws, (0, -len(draws) % self._turn_size)).reshape(-1, self._turn_size)
-
-    def _mix(
-        self,
-        pool: int | None,
-        part: tuple[Layer, Deltas | None],
-        held: LayerCache,
-        x: Residual,
-        slots: Slots,
-        *rest: Any,
-    ) -> tuple[Residual, LayerCache, KeysValues | None]:
-        return self.mixed(pool, adapted(*part, slots), held, x, *rest)
-
-    def _take_draws(
-        self, x: Residual, draws: Int[Array, "tokens"], slots: Slots, probe: Probe | None
-    ) -> list[DrawStates]:
-        return [
-            DrawStates(
-                x[turn],
-                None if slots is None else slots[turn],
-                jnp.zeros_like(x[turn]) if probe is None else probe.added(-1, turn),
-            )
-            for turn in self.turns(draws)
-        ]
-
-
-def weights_of(model: Decoder, deltas: LayerDeltas) -> FlatWeights:
-    ends, layers = flat_parts(model, deltas)
-    return ends.leaves, [layer.leaves for layer in layers]
-
-
-def draws_in(batch: Batch, piece: range) -> Int32[np.ndarray, "draws"]:
-    """Counted from the start of the piece."""
-    first, stop = batch.logits_indices.searchsorted([piece.start, piece.stop])
-    return batch.logits_indices[first:stop] - piece.start
-
-
-def flat_parts(model: Decoder, deltas: LayerDeltas) -> tuple[Flat, list[Flat]]:
-    *layers, ends = map(Flat, zip(parts_of(model), deltas, strict=True))
-    return ends, layers
-
-
-def _feed(
-    part: tuple[Layer, Deltas | None],
-    x: Residual,
-    slots: Slots,
-    probe: Probe | None,
-    tapped: Tapped,
-    index: Int[Array, ""],
-) -> tuple[Residual, Tapped | None]:
-    layer = adapted(*part, slots)
-    if probe is None:
-        return layer.feed(x, Context()), None
-    ctx = ProbedContext(probe, index, tapped)
-    x = layer.feed(x, ctx)
-    return x, ctx.tapped
-
-
-def _stretch(
-    layers: Sequence[LayerPrograms],
-    x: Residual,
-    caches: list[LayerCache],
-    weights: Sequence[Leaves],
-    shared: Shared,
-    embeddings: Sequence[OwnEmbedding],
-    lent: dict[int, KeysValues],
-    probing: tuple[Probe, Tapped, Sequence[Int[Array, ""]]] | None,
-) -> tuple[Residual, list[LayerCache], dict[int, KeysValues], Tapped | None]:
-    """`lent` has, by view, the latest KV that later layers may share."""
-    caches, lent, (slots, rotations, metadata) = list(caches), dict(lent), shared
-    probe, tapped, numbers = probing or (None, None, ())
-    for i, (mix, feed, _, own, view, lends, borrows) in enumerate(layers):
-        given = (embeddings[i] if embeddings else None, lent[view] if borrows else None)
-        x, caches[own], keys_values = mix(
-            weights[i], caches[own], x, slots, rotations, metadata[view], *given
+        inputs: DeviceInputs,
+        captures: Sequence[str] = (),
+    ) -> ForwardOutput:
+        """Run a pass as part of the program that is being traced. It can capture between layers."""
+        ctx = TracedForward(
+            self, weights, list(caches), inputs, self.stages.rotations(inputs), SiteHooks({}, captures)
         )
-        if lends:
-            lent[view] = keys_values
-        if i < len(layers) - 1:
-            x, tapped = feed(weights[i], x, slots, probe, tapped, probe and numbers[i])
-    return x, caches, lent, tapped
+        hidden = self.model(Tokens(inputs.token_ids, inputs.positions, inputs.logits_indices), ctx)
+        return ForwardOutput(self._chunks(hidden, inputs), ctx.caches, ctx.hooks.captured)
+
+    def layerwise(
+        self,
+        weights: FlatWeights,
+        caches: list[LayerCache],
+        packed: Packed[DeviceInputs],
+        features: EncoderFeatures,
+        hooks: SiteHooks,
+        depth: int | None = None,
+    ) -> ForwardOutput:
+        """Run a pass with a program for each layer, as far as `depth`."""
+        inputs, rotations = self.program(self._unpack)(packed)
+        ctx = LayerwiseForward(self, weights, list(caches), inputs, rotations, hooks, depth)
+        hidden = self.model(Tokens(inputs.token_ids, inputs.positions, inputs.logits_indices, *features), ctx)
+        return ForwardOutput(self.program(self._chunks)(hidden, inputs), ctx.caches, hooks.captured)
+
+    def _one_program(
+        self,
+        captures: Sequence[str],
+        weights: FlatWeights,
+        caches: list[LayerCache],
+        packed: Packed[DeviceInputs],
+    ) -> ForwardOutput:
+        return self.traced(weights, caches, packed.unpack(), captures)
+
+    def _unpack(self, packed: Packed[DeviceInputs]) -> tuple[DeviceInputs, list[Rotation]]:
+        inputs = packed.unpack()
+        return jax.lax.with_sharding_constraint((inputs, self.stages.rotations(inputs)), self._whole)
+
+    def _chunks(self, hidden: Float[Array, "logits_rows hidden"], inputs: DeviceInputs) -> list[LogitsChunk]:
+        chunks, width = [], self.logits_chunk
+        for start in range(0, len(hidden), width):
+            rows = slice(start, start + width)
+            slots = (
+                None if inputs.adapter_slots is None else inputs.adapter_slots[inputs.logits_indices[rows]]
+            )
+            chunks.append(LogitsChunk(hidden[rows], slots, (inputs.num_logits_rows - start).clip(0, width)))
+        return chunks
+
+    def _site_shapes(self, index: int) -> dict[str, tuple[int, ...]]:
+        sites = sites_inside(self.model.layers[index], self.model.hidden_size)
+        return {kind: site.view.shape for kind, site in sites.items() if site.path}
+
+    def _blank_patch(self, shape: tuple[int, ...]) -> Array:
+        values = np.full(shape, np.nan, np.float32)
+        return jax.make_array_from_callback(shape, self._whole, values.__getitem__)
+
+
+@dataclass
+class TracedForward(ForwardContext):
+    """Traces each part inline, into the program that is being compiled."""
+
+    forward: Forward
+    weights: FlatWeights
+    caches: list[LayerCache]
+    inputs: DeviceInputs
+    rotations: Sequence[Rotation]
+    hooks: SiteHooks
+    depth: int | None = None
+    shared_kv: dict[int, KeysValues | None] = field(default_factory=dict)
+    """The latest keys and values of each kind of layer, by its metadata's index."""
+
+    def run_ends(self, method: Callable[..., Result], ends: Ends, *inputs: object) -> Result:
+        return self.call(self.forward.stages.ends(method), self.weights.ends, self._live_rows(), inputs)
+
+    def run_layer(
+        self,
+        index: int,
+        layer: Layer,
+        x: Residual,
+        embedding: OwnEmbedding | None,
+        rows: LogitsIndices | None,
+    ) -> Residual:
+        kind = self.forward.packer.metadata_indices[index]
+        if not self.skips_rows(len(x)) or site_name(index, RESID_POST) in self.hooks:
+            rows = None
+        arguments = LayerArguments(
+            self._live_rows(), self.rotations, self.inputs.metadata[kind], embedding, rows, {}
+        )
+        shared_kv = self.shared_kv[kind] if isinstance(layer.cache, SharedKV) else None
+        output = self.call_layer(index, shared_kv, x, arguments)
+        self.shared_kv[kind] = output.shared_kv
+        return output.x
+
+    def call(self, stage: Callable[..., Result], *arguments: object) -> Result:
+        return stage(*arguments)
+
+    def call_layer(
+        self, index: int, shared_kv: KeysValues | None, x: Residual, arguments: LayerArguments
+    ) -> LayerOutput:
+        with jax.named_scope(f"layers.{index}"):
+            return self._with_cache(self.forward.stages.layers[index], index, shared_kv, x, arguments)
+
+    def skips_rows(self, num_tokens: int) -> bool:
+        """Say whether to run the last feed-forward at the logits rows alone."""
+        return num_tokens > 1
+
+    def _with_cache(
+        self,
+        stage: LayerStage,
+        index: int,
+        shared_kv: KeysValues | None,
+        x: Residual,
+        arguments: LayerArguments,
+    ) -> LayerOutput:
+        _, cache_index = self.forward.pools.layout.places[index]
+        output = stage(self.weights.layers[index], self.caches[cache_index], shared_kv, x, arguments)
+        self.caches[cache_index] = output.cache
+        return output
+
+    def _live_rows(self) -> LiveRows:
+        return LiveRows(self.inputs.adapter_slots, self.inputs.num_tokens)
+
+
+class LayerwiseForward(TracedForward):
+    """Calls each part as a program of its own, so the values between them are real arrays.
+
+    To edit a site inside a layer, the layer first runs as far as that site, and then runs whole with the
+    edited value patched in. That is harmless: a layer never reads the part of its cache that it replaces.
+    """
+
+    def call(self, stage: Callable[..., Result], *arguments: object) -> Result:
+        return self.forward.program(stage)(*arguments)
+
+    def call_layer(
+        self, index: int, shared_kv: KeysValues | None, x: Residual, arguments: LayerArguments
+    ) -> LayerOutput:
+        forward, stage, shapes = (
+            self.forward,
+            self.forward.stages.layers[index],
+            self.forward.site_shapes(index),
+        )
+        sites = {kind: site_name(index, kind) for kind in shapes}
+        if any(site in self.hooks for site in sites.values()):
+            # Every site gets a patch, so that one program serves any choice of them.
+            patches = {kind: forward.blank_patch((len(x), *shape)) for kind, shape in shapes.items()}
+            arguments = arguments._replace(patches=patches)
+            for kind, site in sites.items():  # in the order that they are computed
+                if site in self.hooks.edits:
+                    peeked = self._with_cache(forward.peek(stage, kind), index, shared_kv, x, arguments)
+                    patches[kind] = self.hooks.edits[site](peeked.captured[kind])
+        output = self._with_cache(forward.program(stage, donate=(1,)), index, shared_kv, x, arguments)
+        for kind, value in output.captured.items():
+            self.hooks.capture(sites[kind], value)
+        return output
+
+    def skips_rows(self, num_tokens: int) -> bool:
+        """The last layer then needs a program of its own, which only a long pass repays."""
+        return num_tokens > self.forward.logits_chunk
+
+
+def _peek(stage: LayerStage, kind: str, *arguments: Any) -> LayerOutput:
+    """Keep only one site's value and the cache, so that XLA leaves out the rest of the layer."""
+    output = stage(*arguments)
+    return output._replace(x=None, shared_kv=None, captured={kind: output.captured[kind]})  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float32, Int32
 from tpullm.batch.sites import TracedFunction
 from tpullm.executor.compat import Hoisted
 from tpullm.executor.devices import free_bytes
-from tpullm.executor.functions import Large, Pure, Traced, described_error
+from tpullm.executor.functions import Large, Pure, Traced, described_error, steering
 from tpullm.executor.programs import WHOLE, Compiler, described
 
 Rows = Float32[Array, "rows *shape"]
@@ -80,12 +80,13 @@ class FunctionRunner:
         """
         failures: dict[int, str] = {}
         groups: dict[tuple[Pure, Large], dict[int, Traced]] = {}
-        for own, function in functions:
-            rows = range(own.start, own.stop)
+        # Steering comes before any other edit of its site.
+        for span, function in sorted(functions, key=lambda pair: pair[1].shift is None):
+            rows = range(span.start, span.stop)
             if function.error:
                 failures |= dict.fromkeys(rows, function.error)
             else:
-                traced = cast(Traced, function.traced)
+                traced = cast(Traced, function.traced) if function.shift is None else steering(function.shift)
                 groups.setdefault((traced.pure, traced.large), {}).update(dict.fromkeys(rows, traced))
         x.block_until_ready()  # a failure of the model must not be taken for a function's
         for by_row in groups.values():

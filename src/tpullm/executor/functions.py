@@ -9,8 +9,8 @@ import re
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -103,6 +103,18 @@ def trace_transform(function: Callable, vocab_size: int) -> TracedFunction:
     except Exception as error:
         return _failed(name, error)
     return _function_of(name, jaxpr)
+
+
+def steering(vector: Float32[np.ndarray, "hidden"]) -> Traced:
+    """Return the built-in edit that adds `vector`."""
+    return replace(_adding(len(vector)), small=[vector])
+
+
+@cache
+def _adding(size: int) -> Traced:
+    vector = np.zeros(size, np.float32)
+    hoisted, _ = Hoisted.of(_jaxpr_of(lambda x, positions: x + vector, (size,), ()))
+    return Traced(_pure("steering", hoisted), [vector], Large([]))
 
 
 @on_own_mesh

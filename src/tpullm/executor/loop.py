@@ -18,10 +18,11 @@ from tpullm.batch.inputs import Batch
 from tpullm.batch.loop import later_pass, selection_at
 from tpullm.batch.ragged import padded
 from tpullm.batch.sampling import NO_TOKEN, NUM_STOP_IDS, LogitAdjustments, Loop, SamplingMetadata
-from tpullm.executor.forward import DrawStates, FlatWeights, Forward, Leaves
+from tpullm.executor.forward import Forward, LogitsChunk
 from tpullm.executor.paged import LayerCache
 from tpullm.executor.programs import Compiler, Packed
 from tpullm.executor.sampler import SampledTokens, Sampler, Tokens, sampling_settings
+from tpullm.executor.stages import FlatWeights, Leaves
 from tpullm.kernels.xla import sampling_ops
 from tpullm.kernels.xla.sampling_ops import Logits
 
@@ -54,7 +55,7 @@ class Looper:
         top: Leaves,
         batch: Batch,
         part: range,
-        turns: Sequence[tuple[DrawStates, int]],
+        turns: Sequence[tuple[LogitsChunk, int]],
         slots: Sequence[int],
     ) -> tuple[Any, ...]:
         """What `program` takes after the caches, for some of the rows. This chooses their first tokens."""
@@ -109,7 +110,9 @@ class Looper:
         most = min(most, self.max_rows)
         return [*(size for size in self._token_sizes if size < most), most]
 
-    def _states(self, turns: Sequence[tuple[DrawStates, int]], draws: Int[np.ndarray, "rows"]) -> DrawStates:
+    def _states(
+        self, turns: Sequence[tuple[LogitsChunk, int]], draws: Int[np.ndarray, "rows"]
+    ) -> LogitsChunk:
         state, at = turns[0][0], 0
         for turn, count in turns:
             ours = (draws >= at) & (draws < at + count)
@@ -150,10 +153,10 @@ class Looper:
         ) -> tuple[Decoded, list[LayerCache], Array]:
             (found, step), caches, ended = carry
             made = jnp.maximum(found.tokens, 0)
-            # A pass's words begin with its token ids.
-            words = passes.words[step - 1].at[: min(size, width)].set(made[step - 1, :size])
-            [state, *_], caches, _ = _inlined(self._forward.whole)(
-                weights, caches, Packed(words, passes.layout), None
+            inputs = passes.at(step - 1).unpack()
+            token_ids = inputs.token_ids.at[: min(size, width)].set(made[step - 1, :size])
+            [state, *_], caches, _ = self._forward.traced(
+                weights, caches, inputs._replace(token_ids=token_ids)
             )
             raw, best = _inlined(self._selector.head[width])(top, state)
 
@@ -228,8 +231,9 @@ def _narrow(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.astype(jnp.int32 if x.dtype.kind == "i" else jnp.float32), tree)
 
 
-def _gather(into: DrawStates, turn: DrawStates, places: Int[Array, "turn"]) -> DrawStates:
-    return jax.tree.map(lambda old, new: jnp.where(places >= 0, new[places].T, old.T).T, into, turn)
+def _gather(into: LogitsChunk, turn: LogitsChunk, places: Int[Array, "turn"]) -> LogitsChunk:
+    rows = jax.tree.map(lambda old, new: jnp.where(places >= 0, new[places].T, old.T).T, into[:2], turn[:2])
+    return LogitsChunk(*rows, jnp.int32(len(places)))
 
 
 def _penalized(

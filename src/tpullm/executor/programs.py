@@ -1,56 +1,55 @@
 """Compiles functions of a model's parts for a mesh, once for each kind of part."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Wrapped
+from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Int32
 
 from tpullm.batch.ragged import padded
-from tpullm.executor.platform import Platform
+from tpullm.kernels.backend import Backend
 
 WHOLE = PartitionSpec()
+Tree = TypeVar("Tree")
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Packed:
-    """Arrays of 32-bit items as one, so that they cross to the device in a single transfer."""
+class Packed(Generic[Tree]):
+    """A pytree of 32-bit arrays in one buffer, so that it crosses to the device in a single transfer."""
 
     words: Int32[np.ndarray | Array, "*steps words"]
-    layout: tuple[tuple[tuple[int, ...], np.dtype], ...]
+    layout: tuple[tuple[tuple[int, ...], np.dtype], ...] = field(metadata={"static": True})
+    """Each array's shape and dtype."""
+    structure: PyTreeDef = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, arrays: Sequence[np.ndarray]) -> "Packed":
+    def of(cls, tree: Tree) -> "Packed[Tree]":
+        arrays, structure = jax.tree.flatten(tree)
         words = np.concatenate([array.ravel().view(np.int32) for array in arrays])
-        return cls(words, tuple((array.shape, array.dtype) for array in arrays))
+        return cls(words, tuple((array.shape, array.dtype) for array in arrays), structure)
 
     @classmethod
-    def stacked(cls, steps: Sequence["Packed"], count: int) -> "Packed":
-        """Several of one layout, with a row of words for each of `count` steps."""
-        return cls(padded(np.stack([step.words for step in steps]), count), steps[0].layout)
+    def stacked(cls, steps: Sequence["Packed[Tree]"], count: int) -> "Packed[Tree]":
+        """Join several of one layout, with a row of words for each of `count` steps."""
+        return replace(steps[0], words=padded(np.stack([step.words for step in steps]), count))
 
-    def at(self, step: Int32[Array, ""] | int) -> "Packed":
-        return Packed(self.words[step], self.layout)
+    def at(self, step: Int32[Array, ""] | int) -> "Packed[Tree]":
+        return replace(self, words=self.words[step])
 
-    def unpack(self) -> list[Array]:
-        arrays, at = [], 0
+    def unpack(self) -> Tree:
+        arrays, start = [], 0
         for shape, dtype in self.layout:
-            size = int(np.prod(shape))
-            arrays.append(jax.lax.bitcast_convert_type(self.words[at : at + size], dtype).reshape(shape))
-            at += size
-        return arrays
-
-    def tree_flatten(self) -> tuple[tuple[object], Hashable]:
-        return (self.words,), self.layout
-
-    @classmethod
-    def tree_unflatten(cls, layout: tuple, leaves: Sequence[Array]) -> "Packed":
-        return cls(leaves[0], layout)
+            words = self.words[start : start + math.prod(shape)]
+            arrays.append(jax.lax.bitcast_convert_type(words, dtype).reshape(shape))
+            start += len(words)
+        return jax.tree.unflatten(self.structure, arrays)
 
 
 class Flat:
@@ -77,28 +76,21 @@ def described(tree: object, mesh: Mesh) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), tree)
 
 
-def grown(size: int, needed: int) -> int:
-    """Each size is a program, so there are few."""
-    while size < needed:
-        size *= 4
-    return size
-
-
-def overlap(tokens: range, within: range) -> slice:
-    """Counted from the start of `within`."""
-    start, stop = (min(max(at - within.start, 0), len(within)) for at in (tokens.start, tokens.stop))
-    return slice(start, stop)
+def types_of(tree: Tree) -> Tree:
+    """Replace each array with its shape, dtype and sharding."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
 
 
 class Compiler:
-    def __init__(self, mesh: Mesh, platform: Platform) -> None:
-        self.mesh, self.platform = mesh, platform
+    def __init__(self, mesh: Mesh, backend: Backend) -> None:
+        self.mesh, self.backend = mesh, backend
+        self.platform = backend.tuning  # SHIM
         self._stages: dict[Hashable, Wrapped] = {}
 
-    def jit(self, function: Callable, donate: Sequence[int] = (), static: Sequence[int] = ()) -> Wrapped:
+    def jit(self, function: Callable, donate: Sequence[int] = ()) -> Wrapped:
         """A program. It cannot be called from another."""
-        options = dict(self.platform.compiler_options)
-        return jax.jit(function, donate_argnums=donate, static_argnums=static, compiler_options=options)
+        options = dict(self.backend.tuning.compiler_options)
+        return jax.jit(function, donate_argnums=donate, compiler_options=options)
 
     def stage(
         self,

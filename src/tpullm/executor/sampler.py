@@ -13,22 +13,21 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from tpullm.batch.ragged import padded
 from tpullm.batch.sampling import NO_TOKEN, LogitAdjustments, Masks, Processing, SamplingMetadata
 from tpullm.config import EngineConfig
-from tpullm.executor.forward import DrawStates, LayerDeltas, Leaves
+from tpullm.executor.forward import LogitsChunk
 from tpullm.executor.function_runner import FunctionRunner
 from tpullm.executor.programs import WHOLE, Compiler, Flat, Packed
+from tpullm.executor.stages import LayerDeltas, Leaves
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.xla import sampling_ops
 from tpullm.kernels.xla.sampling_ops import Logits
-from tpullm.layers.context import Context
-from tpullm.layers.decoder import Decoder, Ends, Layer
+from tpullm.layers.decoder import Decoder, Ends
 from tpullm.layers.lora import Deltas, adapted
-from tpullm.layers.sites import replaced
 
 NOT_FINITE = -2
 """In place of a token, so that one array brings back both."""
 
 Tokens = Int[Array, "draws"]
-Top = tuple[tuple[Layer, Deltas | None], tuple[Ends, Deltas | None]]
+Top = tuple[Ends, Deltas | None]
 _EDITS_AT_ONCE = 4096
 
 
@@ -76,7 +75,7 @@ class Sampler:
     def sample(
         self,
         weights: Leaves,
-        state: DrawStates,
+        state: LogitsChunk,
         sampling: SamplingMetadata,
         turn: range,
         errors: dict[int, str],
@@ -169,13 +168,9 @@ class Sampler:
         return {size: jit(stage("head", self._head_of(size), top, [WHOLE], results)) for size in self.sizes}
 
     def _head_of(self, size: int) -> Callable:
-        def head(top: Top, state: DrawStates) -> tuple[Logits, Tokens]:
-            hidden, slots, shift = jax.tree.map(lambda x: x[:size], state)
-            layer, ends = adapted(*top[0], slots), adapted(*top[1], slots)
-            if shift is None:
-                logits = self._logits(replaced(ends, ["norm"], lambda _: lambda x: x), hidden)
-            else:
-                logits = self._logits(ends, layer.feed(hidden, Context()) + shift)
+        def head(top: Top, state: LogitsChunk) -> tuple[Logits, Tokens]:
+            hidden, slots = jax.tree.map(lambda x: x[:size], state[:2])
+            logits = self._logits(adapted(*top, slots), hidden)
             tokens, finite = self._kernels.best(logits, self.num_tokens)
             return logits, jnp.where(finite, tokens, NOT_FINITE)
 
@@ -205,7 +200,7 @@ class Sampler:
 
 
 def top_of(model: Decoder, deltas: LayerDeltas) -> Flat:
-    return Flat(((model.layers[-1], deltas[-2]), (model.ends, deltas[-1])))
+    return Flat((model.ends, deltas[-1]))
 
 
 def sampling_settings(s: SamplingMetadata, turn: range, size: int) -> Packed:

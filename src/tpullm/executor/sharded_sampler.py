@@ -46,7 +46,7 @@ class ShardedSampler(Sampler):
         config: EngineConfig,
         runner: FunctionRunner,
     ) -> None:
-        _, (ends, _) = jax.tree.unflatten(top.structure, top.leaves)
+        ends, _ = jax.tree.unflatten(top.structure, top.leaves)
         shards = ShardedChoice(vocab_size=ends.embedding.vocab_size)
         super().__init__(top, shards, compiler, sizes, num_tokens, config, runner)
 

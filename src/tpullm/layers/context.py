@@ -1,11 +1,12 @@
-"""What a layer is given besides its input. A family is written once, against this."""
+"""What a layer is given besides its input. A family is written once, for inference and for training."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 
 from jaxtyping import Array, Float
 
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
-from tpullm.kernels.recurrent import DeltaParams, DeltaSpec, Outputs, Projected, Rates
+from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates
 from tpullm.layers.rope import Heads, Positional, Rotation
 
 Values = Float[Array, "tokens _ value_dim"]
@@ -25,30 +26,44 @@ Cache = AttentionSpec | SharedKV | DeltaSpec
 
 
 class Context:
-    """Inference has a paged one, and training a dense one. This one serves code that sees no other token."""
+    """One layer's way to other tokens. Inference has a paged context, and training a dense one."""
 
-    own_embedding: OwnEmbedding | None = None
-    """This layer's, in a model that has one for each."""
-    keys_values: KeysValues | None = None
-    """This pass's: those that the layer attended with, or those of the layer whose KV it shares."""
+    per_layer_embedding: OwnEmbedding | None = None
+    shared_kv: KeysValues | None = None
+    """This pass's keys and values: those that the layer is to read, and afterwards those that it used."""
 
     def rotation(self, rope: Positional) -> Rotation:
-        """For the positions of this pass's tokens."""
+        """Return the rotation for the positions of this pass's tokens."""
         raise NotImplementedError
 
     def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams) -> Values:
-        """Adds `k` and `v` to the cache that the layer declared, and attends over it."""
+        """Add `k` and `v` to the cache that the layer declared, and attend over it."""
         raise NotImplementedError
 
-    def attend_shared(self, cache: SharedKV, q: Heads, params: AttentionParams) -> Heads:
-        """Writing the same KV again costs little, and asks nothing more of a back end."""
-        assert self.keys_values is not None
-        return self.attend(cache.spec, q, *self.keys_values, params)
-
-    def recur(self, cache: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams) -> Outputs:
-        """Takes the state that the layer declared through this pass's tokens."""
+    def recur(
+        self, cache: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
+    ) -> DeltaOutputs:
+        """Take the state that the layer declared through this pass's tokens."""
         raise NotImplementedError
 
-    def hook(self, site: str, x: Float[Array, "tokens *rest"]) -> Float[Array, "tokens *rest"]:
-        """The layer goes on with the result in place of `x`."""
-        return x
+
+@dataclass(frozen=True)
+class SiteHooks:
+    """Edits the value of a site, and then captures it. Every intervention goes through one of these."""
+
+    edits: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
+    captures: Collection[str] = ()
+    captured: dict[str, Array] = field(default_factory=dict)
+
+    def __contains__(self, site: str) -> bool:
+        return site in self.edits or site in self.captures
+
+    def __call__(self, site: str, value: Array) -> Array:
+        if site in self.edits:
+            value = self.edits[site](value)
+        self.capture(site, value)
+        return value
+
+    def capture(self, site: str, value: Array) -> None:
+        if site in self.captures:
+            self.captured[site] = value

@@ -1,27 +1,51 @@
-"""The shape that every text model has: an embedding, layers of two halves, and a head."""
+"""The shape that every text model has, and its forward pass: an embedding, layers, a norm and a head."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import ClassVar
+from itertools import islice
+from typing import ClassVar, NamedTuple, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from tpullm.batch.sites import EMBED, FINAL_NORM, RESID_POST, RESID_PRE, site_name
 from tpullm.errors import ConfigError
-from tpullm.kernels.recurrent import DeltaSpec
+from tpullm.kernels.operands import DeltaSpec
 from tpullm.layers.attention import Attend, Attention
-from tpullm.layers.context import Cache, Context, OwnEmbedding
+from tpullm.layers.context import Cache, Context, OwnEmbedding, SiteHooks
 from tpullm.layers.embedding import TokenTable
 from tpullm.layers.mlp import MLP, GatedMLP
 from tpullm.layers.norms import Norm, can_fuse
-from tpullm.layers.rope import MRope, Positional, Rotation
+from tpullm.layers.rope import MRope, Positional
 from tpullm.layers.vision import Tower
 
 Residual = Float[Array, "tokens hidden"]
 """The residual stream is float32, whatever the weights are."""
 Tokenwise = Callable[[Residual], Residual]
 """A module such as a norm, an MLP or a mixture of experts."""
+LogitsIndices = Int[Array, "logits_rows"]
+Result = TypeVar("Result")
+
+
+class InputEmbeddings(NamedTuple):
+    """Image features or `prompt_embeds`, which take the place of some tokens' embeddings."""
+
+    values: Float[Array | np.ndarray, "tokens hidden"]
+    mask: Bool[Array | np.ndarray, "tokens"]
+
+
+class Tokens(NamedTuple):
+    """The input of a forward pass. The tokens of many texts lie one after another."""
+
+    token_ids: Int[Array, "tokens"]
+    positions: Int[Array, "tokens"]
+    logits_indices: LogitsIndices
+    """The tokens whose logits are wanted. An index past the last token is padding."""
+    embeddings: InputEmbeddings | None = None
+    deepstack: Sequence[Float[Array | np.ndarray, "tokens hidden"]] = ()
+    """Further levels of image features, which are added to the outputs of the first layers."""
 
 
 class Mixer(nnx.Module):
@@ -32,7 +56,16 @@ class Mixer(nnx.Module):
     ) -> None:
         self.norm, self.attention, self.rope, self.after = norm, attention, rope, after
 
-    def __call__(self, x: Residual, rotation: Rotation | None, attend: Attend) -> Residual:
+    @property
+    def cache(self) -> Cache:
+        return self.attention.spec
+
+    def attend_in(self, ctx: Context) -> Attend:
+        return partial(ctx.attend, self.attention.spec)
+
+    def __call__(self, x: Residual, ctx: Context) -> Residual:
+        rotation = ctx.rotation(self.rope) if self.rope else None
+        attend = self.attend_in(ctx)
         if self.after is None and can_fuse(self.norm) and type(self.attention).__call__ is Attention.__call__:
             return self.attention(x, rotation, attend, norm=self.norm.normalization, residual=x)
         y = self.attention(self.norm(x), rotation, attend)
@@ -40,7 +73,7 @@ class Mixer(nnx.Module):
 
 
 class FeedForward(nnx.Module):
-    """The half that treats each token alone. The last layer's runs only where logits are needed."""
+    """The half that treats each token alone."""
 
     def __init__(self, norm: Norm, mlp: Tokenwise, after: Tokenwise | None = None) -> None:
         self.norm, self.mlp, self.after = norm, mlp, after
@@ -53,24 +86,23 @@ class FeedForward(nnx.Module):
 
 
 class Layer(nnx.Module):
-    """It declares what it keeps between steps, and reaches that only through its context."""
+    """A layer declares the cache that it keeps between steps, and reaches it only through its context."""
 
     def __init__(self, mixer: Mixer, feed_forward: FeedForward) -> None:
         self.mixer, self.feed_forward = mixer, feed_forward
 
     @property
     def cache(self) -> Cache:
-        return self.mixer.attention.spec
+        return self.mixer.cache
 
     def __call__(self, x: Residual, ctx: Context) -> Residual:
-        return self.feed(self.mix(x, ctx), ctx)
+        return self.feed_forward(self.mixer(x, ctx))
 
     def mix(self, x: Residual, ctx: Context) -> Residual:
-        rotation = ctx.rotation(self.mixer.rope) if self.mixer.rope else None
-        return self.mixer(x, rotation, partial(ctx.attend, self.mixer.attention.spec))
+        return self.mixer(x, ctx)
 
     def feed(self, x: Residual, ctx: Context) -> Residual:
-        return ctx.hook("resid_post", self.feed_forward(x))
+        return self.feed_forward(x)
 
 
 class ParallelLayer(Layer):
@@ -80,12 +112,9 @@ class ParallelLayer(Layer):
         super().__init__(mixer, feed_forward)
         self.shares_norm = shares_norm
 
-    def mix(self, x: Residual, ctx: Context) -> Residual:
+    def __call__(self, x: Residual, ctx: Context) -> Residual:
         norm = self.mixer.norm if self.shares_norm else self.feed_forward.norm
-        return super().mix(x, ctx) + self.feed_forward.mlp(norm(x))
-
-    def feed(self, x: Residual, ctx: Context) -> Residual:
-        return ctx.hook("resid_post", x)
+        return self.mixer(x, ctx) + self.feed_forward.mlp(norm(x))
 
 
 class Ends(nnx.Module):
@@ -108,19 +137,47 @@ class Ends(nnx.Module):
         self.gain, self.soft_cap = gain, soft_cap
         self.norm, self.positions = norm, positions
 
-    def embed(self, token_ids: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Residual:
-        return self.positioned(self.embedding.embed(token_ids) * self.gain, positions)
+    def embed(self, token_ids: Int[Array, "tokens"]) -> Residual:
+        return self.embedding.embed(token_ids) * self.gain
 
-    def own_embeddings(self, token_ids: Int[Array, "tokens"], x: Residual) -> Sequence[OwnEmbedding]:
-        """One for each layer, or none. `x` is what `embed` gave."""
-        return ()
+    def layer_inputs(self, x: Residual, tokens: Tokens) -> tuple[Residual, Sequence[OwnEmbedding]]:
+        """Turn what `embed` gave into the first layer's input, and any embeddings for each layer."""
+        if tokens.embeddings is not None:
+            x = jnp.where(tokens.embeddings.mask[:, None], tokens.embeddings.values, x)
+        if self.positions is not None:
+            x = x + self.positions[...][tokens.positions].astype(jnp.float32)
+        return x, ()
 
-    def positioned(self, x: Residual, positions: Int[Array, "tokens"]) -> Residual:
-        return x if self.positions is None else x + self.positions[...][positions].astype(jnp.float32)
+    def final_norm(self, x: Residual) -> Residual:
+        return self.norm(x).astype(jnp.float32)
 
-    def logits(self, x: Float[Array, "draws hidden"]) -> Float[Array, "draws vocab"]:
-        logits = (self.embedding if self.head is None else self.head).logits(self.norm(x))
+    def logits(self, x: Float[Array, "logits_rows hidden"]) -> Float[Array, "logits_rows vocab"]:
+        """Apply the LM head to hidden states that have passed the final norm."""
+        logits = (self.embedding if self.head is None else self.head).logits(x)
         return logits if self.soft_cap is None else self.soft_cap * jnp.tanh(logits / self.soft_cap)
+
+
+class ForwardContext:
+    """Decides how a pass runs each part of a model: traced inline, as a program of its own, or in a scan."""
+
+    hooks: SiteHooks
+    depth: int | None = None
+    """How many layers to run, in a pass that only captures."""
+
+    def run_ends(self, method: Callable[..., Result], ends: Ends, *inputs: object) -> Result:
+        """Return `method(ends, *inputs)`."""
+        raise NotImplementedError
+
+    def run_layer(
+        self,
+        index: int,
+        layer: Layer,
+        x: Residual,
+        embedding: OwnEmbedding | None,
+        rows: LogitsIndices | None,
+    ) -> Residual:
+        """Return `layer(x, context)`. If `rows` are given, the result need be right only at those."""
+        raise NotImplementedError
 
 
 class Decoder(nnx.Module):
@@ -131,6 +188,24 @@ class Decoder(nnx.Module):
 
     def __init__(self, ends: Ends, layers: Sequence[Layer], max_length: int) -> None:
         self.ends, self.layers, self.max_length = ends, nnx.List(layers), max_length
+
+    def __call__(self, tokens: Tokens, ctx: ForwardContext) -> Float[Array, "logits_rows hidden"]:
+        """Return the final hidden states of the tokens whose logits are wanted, for `ends.logits`."""
+        ends, methods = self.ends, type(self.ends)
+        x = ctx.hooks(EMBED, ctx.run_ends(methods.embed, ends, tokens.token_ids))
+        x, embeddings = ctx.run_ends(methods.layer_inputs, ends, x, tokens)
+
+        for index, layer in enumerate(islice(self.layers, ctx.depth)):
+            # No layer attends to the last one's output, so its feed-forward can skip the other tokens.
+            rows = tokens.logits_indices if index == len(self.layers) - 1 else None
+            x = ctx.hooks(site_name(index, RESID_PRE), x)
+            x = ctx.run_layer(index, layer, x, embeddings[index] if embeddings else None, rows)
+            x = ctx.hooks(site_name(index, RESID_POST), x)
+            if index < len(tokens.deepstack):
+                x = x + tokens.deepstack[index]
+
+        x = ctx.hooks(FINAL_NORM, ctx.run_ends(methods.final_norm, ends, x))
+        return jnp.take(x, tokens.logits_indices, axis=0, fill_value=0)
 
     @property
     def vocab_size(self) -> int:

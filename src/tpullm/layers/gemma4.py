@@ -1,7 +1,5 @@
 """The parts of a Gemma 4 layer that no other family has."""
 
-from functools import partial
-
 import jax.numpy as jnp
 from flax import nnx
 
@@ -23,7 +21,7 @@ class NormedValues(Attention):
         self, projected: Projected, rotation: Rotation | None, attend: Attend, params: AttentionParams
     ) -> Heads:
         assert self.q_norm is not None
-        values = self.qkv.kernels.norm(projected[:, :, -1:], self.q_norm.normalization._replace(gain=None))
+        values = self.qkv.backend.norm(projected[:, :, -1:], self.q_norm.normalization._replace(gain=None))
         qkv = jnp.concatenate([projected[:, :, : self.spec.group + 1], values], axis=2)
         return super().mixed(qkv, rotation, attend, params)
 
@@ -34,6 +32,20 @@ class QueriesOnly(Attention):
     ) -> Heads:
         """The kernel that prepares queries wants a key and a value too, so it is given zeros."""
         return super().mixed(jnp.pad(projected, ((0, 0), (0, 0), (0, 2), (0, 0))), rotation, attend, params)
+
+
+class SharedKVMixer(Mixer):
+    """Attends with the keys and values of an earlier layer."""
+
+    @property
+    def cache(self) -> Cache:
+        return SharedKV(self.attention.spec)
+
+    def attend_in(self, ctx: Context) -> Attend:
+        """Writing the same KV again costs little, and asks nothing more of a back end."""
+        assert ctx.shared_kv is not None
+        keys, values = ctx.shared_kv
+        return lambda q, k, v, params: ctx.attend(self.attention.spec, q, keys, values, params)
 
 
 class ExpertsBeside(nnx.Module):
@@ -49,7 +61,7 @@ class ExpertsBeside(nnx.Module):
 
     def __call__(self, x: Residual) -> Residual:
         norm = self.before_mlp.normalization._replace(gain=self.router_gain[...])
-        chosen, weights = self.mixture.router(self.before_mlp.kernels.norm(x, norm) * x.shape[1] ** -0.5)
+        chosen, weights = self.mixture.router(self.before_mlp.backend.norm(x, norm) * x.shape[1] ** -0.5)
         routed = self.mixture.combined(
             self.before_experts(x), chosen, weights * self.expert_gains[...][chosen]
         )
@@ -63,28 +75,11 @@ class Gemma4Layer(Layer):
         super().__init__(mixer, feed_forward)
         self.embedding_gate, self.gain = gate, at.param("layer_scalar", 1)
 
-    @property
-    def cache(self) -> Cache:
-        attention = self.mixer.attention
-        return SharedKV(attention.spec) if isinstance(attention, QueriesOnly) else attention.spec
-
-    def mix(self, x: Residual, ctx: Context) -> Residual:
-        """Only this half is given the layer's embedding, so a layer that has one is run here whole."""
-        if isinstance(self.cache, SharedKV):
-            assert self.mixer.rope
-            attend = partial(ctx.attend_shared, self.cache)
-            x = self.mixer(x, ctx.rotation(self.mixer.rope), lambda q, k, v, params: attend(q, params))
-        else:
-            x = super().mix(x, ctx)
-        if self.embedding_gate is None:
-            return x
-        assert ctx.own_embedding is not None
-        return self.embedding_gate(self.feed_forward(x), ctx.own_embedding)
-
-    def feed(self, x: Residual, ctx: Context) -> Residual:
-        if self.embedding_gate is None:
-            x = self.feed_forward(x)
+    def __call__(self, x: Residual, ctx: Context) -> Residual:
+        x = super().__call__(x, ctx)
+        if self.embedding_gate is not None:
+            assert ctx.per_layer_embedding is not None
+            x = self.embedding_gate(x, ctx.per_layer_embedding)
         # The bound keeps the product from being fused into the next layer's sum. That would round it
         # otherwise than a step in which some request reads or steers the stream.
-        x = jnp.maximum(x * self.gain[...], jnp.finfo(jnp.float32).min)
-        return ctx.hook("resid_post", x)
+        return jnp.maximum(x * self.gain[...], jnp.finfo(jnp.float32).min)

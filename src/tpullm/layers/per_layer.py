@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Int
 
 from tpullm.layers.context import OwnEmbedding
-from tpullm.layers.decoder import Ends, Residual
+from tpullm.layers.decoder import Ends, Residual, Tokens
 from tpullm.layers.embedding import Table
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
@@ -33,10 +32,12 @@ class PerLayerEnds(Ends):
         self.projection_norm, self.size = norm, size
         self.table_gain = float(at.dtype.type(size**0.5))  # rounded, as it was in training
 
-    def own_embeddings(self, token_ids: Int[Array, "tokens"], x: Residual) -> Sequence[OwnEmbedding]:
+    def layer_inputs(self, x: Residual, tokens: Tokens) -> tuple[Residual, Sequence[OwnEmbedding]]:
         projected = (self.projection(x) * x.shape[1] ** -0.5).reshape(len(x), -1, self.size)
-        looked_up = self.table.embed(token_ids).reshape(projected.shape) * self.table_gain
-        return jnp.unstack((self.projection_norm(projected) + looked_up) * 0.5**0.5, axis=1)
+        looked_up = self.table.embed(tokens.token_ids).reshape(projected.shape) * self.table_gain
+        embeddings = (self.projection_norm(projected) + looked_up) * 0.5**0.5
+        x, _ = super().layer_inputs(x, tokens)
+        return x, jnp.unstack(embeddings, axis=1)
 
 
 class OwnEmbeddingGate(nnx.Module):

@@ -4,20 +4,21 @@ A site is the input or the output of some part of a layer. A hook gets it as tra
 in float32, and in the checkpoint's order, however the layer has fused, reordered and split it.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
-from tpullm.batch.sites import EMBED, EXPERTS, FINAL_NORM, PATTERN, RESID_POST, site_name
+from tpullm.batch.sites import EMBED, EXPERTS, FINAL_NORM, PATTERN, RESID_POST, RESID_PRE, site_name
 from tpullm.layers.attention import Attention
-from tpullm.layers.decoder import Decoder, Ends, Layer, ParallelLayer
+from tpullm.layers.context import SiteHooks
+from tpullm.layers.decoder import Decoder, Layer, ParallelLayer
 from tpullm.layers.delta_net import DeltaNet
 from tpullm.layers.gemma4 import ExpertsBeside
 from tpullm.layers.latent import LatentAttention
@@ -26,7 +27,6 @@ from tpullm.layers.mlp import MLP, GatedMLP
 from tpullm.layers.moe import MixtureOfExperts
 from tpullm.layers.sharding import TENSOR
 
-Part = TypeVar("Part", Layer, Ends)
 Local = Shaped[Array, "tokens ..."]
 Whole = Shaped[Array, "tokens *shape"]
 Path = tuple[str, ...]
@@ -43,6 +43,11 @@ class View:
     """For each column of all devices, its place in the value, or -1 if it belongs to another site."""
     dtype: type = np.float32
 
+    def through(self, hooks: SiteHooks, kind: str, x: Local) -> Local:
+        """Show the site's value to `hooks`, and return `x` as they edited it."""
+        value = hooks(kind, self.whole(x))
+        return self.local(value, x) if kind in hooks.edits else x
+
     def whole(self, x: Local) -> Whole:
         columns = self._gathered(x)
         if self.sources is not None:
@@ -50,8 +55,8 @@ class View:
             columns = columns[:, first[places >= 0]]
         return columns.reshape(len(x), *self.shape).astype(self.dtype)
 
-    def local(self, whole: Shaped[Array, "..."], x: Local) -> Local:
-        """Return `x` with this value, whose tokens may lie along one axis or two."""
+    def local(self, whole: Whole, x: Local) -> Local:
+        """Return `x` with this value in the site's place."""
         columns, old = whole.reshape(len(x), -1).astype(x.dtype), x.reshape(len(x), -1)
         first = jax.lax.axis_index(TENSOR) * old.shape[1] if self.num_shards > 1 else 0
         if self.sources is None:
@@ -64,46 +69,44 @@ class View:
         return x if self.num_shards == 1 else jax.lax.all_gather(x, TENSOR, axis=1, tiled=True)
 
 
-Hook = Callable[[str, View, Local], Local]
-"""It is told a site's kind. The layer goes on with its result."""
-
-
 class Site(NamedTuple):
     view: View
     path: Path = ()
-    """To the part that it belongs to. Without one, whoever runs the layer calls the hook."""
+    """The attributes that lead from the layer to its module. A pattern has none: the context computes it."""
     is_input: bool = False
 
 
-def sites_of(part: Layer | Ends, hidden_size: int) -> dict[str, Site]:
-    """By kind, in the order in which they are computed."""
+def sites_inside(layer: Layer, hidden_size: int) -> dict[str, Site]:
+    """Find the sites between a layer's input and its output, by kind, in the order that they are computed."""
     stream = View((hidden_size,))
-    if isinstance(part, Ends):
-        return {EMBED: Site(stream, ("positioned",), True), FINAL_NORM: Site(stream, ("norm",))}
-    found = {"resid_pre": Site(stream), **dict(_mixer_sites(part, stream))}
-    if not isinstance(part, ParallelLayer):
-        found["resid_mid"] = Site(stream, ("feed_forward",), True)
-    mlp, path = part.feed_forward.mlp, ("feed_forward", "mlp")
-    found |= _mlp_sites(mlp, path)
-    found["mlp_out"] = Site(stream, (*path, "down") if type(mlp) in (MLP, GatedMLP) else path)
-    return found | {RESID_POST: Site(stream)}
+    sites = dict(_mixer_sites(layer, stream))
+    if not isinstance(layer, ParallelLayer):
+        sites["resid_mid"] = Site(stream, ("feed_forward",), is_input=True)
+    mlp, path = layer.feed_forward.mlp, ("feed_forward", "mlp")
+    sites |= _mlp_sites(mlp, path)
+    sites["mlp_out"] = Site(stream, (*path, "down") if type(mlp) in (MLP, GatedMLP) else path)
+    return sites
 
 
 def site_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
-    """Every site's, for one token. A pattern's is that of its heads."""
-    shapes: dict[str, tuple[int, ...]] = {EMBED: (model.hidden_size,)}
+    """Return every site's shape for one token. A pattern's is that of its heads."""
+    stream = (model.hidden_size,)
+    shapes: dict[str, tuple[int, ...]] = {EMBED: stream}
     for index, layer in enumerate(model.layers):
-        found = sites_of(layer, model.hidden_size)
-        shapes |= {site_name(index, kind): site.view.shape for kind, site in found.items()}
-    return {**shapes, FINAL_NORM: (model.hidden_size,)}
+        shapes[site_name(index, RESID_PRE)] = stream
+        for kind, site in sites_inside(layer, model.hidden_size).items():
+            shapes[site_name(index, kind)] = site.view.shape
+        shapes[site_name(index, RESID_POST)] = stream
+    return {**shapes, FINAL_NORM: stream}
 
 
-def hooked(part: Part, sites: dict[str, Site], kinds: Collection[str], hook: Hook) -> Part:
-    """A copy that calls `hook` at these of its sites. The others stay fused."""
-    chosen = [(kind, site) for kind, site in sites.items() if kind in kinds and site.path]
-    for kind, (view, path, is_input) in sorted(chosen, key=lambda pair: -len(pair[1].path)):
-        part = replaced(part, path, partial(_Hooked, partial(hook, kind, view), is_input))
-    return part
+def hooked(layer: Layer, sites: Mapping[str, Site], hooks: SiteHooks) -> Layer:
+    """Return a copy that calls `hooks` at the kinds of site that it has. The other sites stay fused."""
+    chosen = [kind for kind, site in sites.items() if kind in hooks and site.path]
+    for kind in sorted(chosen, key=lambda kind: -len(sites[kind].path)):  # the innermost modules first
+        view, path, is_input = sites[kind]
+        layer = replaced(layer, path, partial(_Hooked, partial(view.through, hooks, kind), is_input))
+    return layer
 
 
 def replaced(module: Any, path: Sequence[str], change: Callable[[Any], object]) -> Any:

@@ -10,7 +10,7 @@ from tpullm.layers.attention import Attention, by_kv_head
 from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer
 from tpullm.layers.embedding import TokenTable
 from tpullm.layers.experts import Experts
-from tpullm.layers.gemma4 import ExpertsBeside, Gemma4Layer, NormedValues, QueriesOnly
+from tpullm.layers.gemma4 import ExpertsBeside, Gemma4Layer, NormedValues, QueriesOnly, SharedKVMixer
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
@@ -53,10 +53,11 @@ class Gemma4(Gemma3):
 
         hidden, activation = config.integer("hidden_size"), self.activation(config)
         attention = self.load_attention(config, at / "self_attn", index)
-        mixer = Mixer(
+        shares_kv = isinstance(attention, QueriesOnly)
+        mixer = (SharedKVMixer if shares_kv else Mixer)(
             norm("input_layernorm"), attention, self.rope(config, index), norm("post_attention_layernorm")
         )
-        doubled = config.flag("use_double_wide_mlp", False) and isinstance(attention, QueriesOnly)
+        doubled = config.flag("use_double_wide_mlp", False) and shares_kv
         mlp = GatedMLP(at / "mlp", hidden, config.integer("intermediate_size") * (1 + doubled), activation)
         before, after = norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm")
         feed_forward, gate = FeedForward(before, mlp, after), None

@@ -10,7 +10,7 @@ from tpullm.kernels.contract import AttentionParams
 from tpullm.kernels.recurrent import DeltaSpec
 from tpullm.layers.attention import Attend, Attention, Projected, by_kv_head
 from tpullm.layers.decoder import FeedForward, Layer, Residual, Tokenwise, VisionDecoder
-from tpullm.layers.delta_net import DeltaNet, RecurrentLayer
+from tpullm.layers.delta_net import DeltaNet
 from tpullm.layers.experts import Experts
 from tpullm.layers.heads import MtpHead
 from tpullm.layers.linear import Linear, Outputs
@@ -48,7 +48,7 @@ class Qwen35(Llama):
         first, second = (
             self.load_norm(config, at / f"{name}_layernorm") for name in ("input", "post_attention")
         )
-        return RecurrentLayer(
+        return Layer(
             DeltaNet(at / "linear_attn", first, spec, config.integer("hidden_size")),
             FeedForward(second, self.load_mlp(config, at, index)),
         )

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,23 +11,32 @@ from tpullm.batch.sites import TracedFunction
 from tpullm.outputs import CapturedRows
 
 
+class SiteEdit(NamedTuple):
+    site: str
+    function: TracedFunction
+
+
 @dataclass(frozen=True)
 class RequestHooks:
+    """A request's interventions, checked against the model."""
+
     captured: tuple[str, ...] = ()
-    tapped: tuple[str, ...] = ()
-    """The sites of `hidden_states`, which only the first sample reads."""
+    hidden_state_sites: tuple[str, ...] = ()
+    """Only the first sample captures these."""
     routed: tuple[str, ...] = ()
+    """The sites of the experts that tokens were routed to, for `record_choices`."""
     first: int = 0
-    """The first position that is read."""
-    edits: Mapping[str, TracedFunction] = field(default_factory=dict)
+    """The first position that is captured."""
+    edits: tuple[SiteEdit, ...] = ()
+    """Steering, and then the user's own."""
     transform: TracedFunction | None = None
     depth: int = 0
     """How many layers it needs, if it needs no logits."""
 
     @property
     def changes_kv(self) -> tuple[object, ...]:
-        """What makes its KV unlike that of a plain request."""
-        keys = [(site, function.key) for site, function in self.edits.items()]
+        """Return what makes its KV unlike that of a plain request."""
+        keys = [(site, function.key) for site, function in self.edits]
         return (*keys, self.depth) if keys or self.depth else ()
 
 
@@ -34,21 +44,21 @@ NO_HOOKS = RequestHooks()
 
 
 class Captures:
-    """One sample's. The first sample reads the prompt for all of them, so that they can share its KV."""
+    """What one sample has captured. The first reads the prompt for all, so that they can share its KV."""
 
     def __init__(self, hooks: RequestHooks, index: int, num_prompt_tokens: int) -> None:
-        own = (*hooks.captured, *hooks.routed, *(() if index else hooks.tapped))
-        self.sites = tuple(dict.fromkeys(own))
+        sites = (*hooks.captured, *hooks.routed, *(() if index else hooks.hidden_state_sites))
+        self.sites = tuple(dict.fromkeys(sites))
         self.rows: list[CapturedRows] = []
-        self.end = (num_prompt_tokens - 1 if index else hooks.first) if own else sys.maxsize
-        """The first position that is still owed."""
+        self.end = (num_prompt_tokens - 1 if index else hooks.first) if sites else sys.maxsize
+        """The first position that is still to be captured."""
 
-    def keep(self, values: Mapping[str, np.ndarray], start: int, end: int, at: int) -> None:
-        """From a row that is at `at` in its step. It can be repeated, wherever the first attempt stopped."""
+    def keep(self, values: Mapping[str, np.ndarray], start: int, end: int, offset: int) -> None:
+        """Keep the values of a row that begins at `offset` in its batch. Repeating the call does no harm."""
         first = self.rows[-1].end if self.rows else self.end
         if first < end:
-            own = slice(at + first - start, at + end - start)
+            tokens = slice(offset + first - start, offset + end - start)
             self.rows.append(
-                CapturedRows(first, end, {site: values[site][own].copy() for site in self.sites})
+                CapturedRows(first, end, {site: values[site][tokens].copy() for site in self.sites})
             )
         self.end = max(first, end)

@@ -296,7 +296,7 @@ class Sample:
     def _recorded(self) -> Recorded:
         hooks, rows = self.request.spec.hooks, self.captures.rows
         first_rows = self.request.samples[0].captures.rows if self.index else ()
-        sites = hooks.captured, () if self.index else hooks.tapped, hooks.routed
+        sites = hooks.captured, () if self.index else hooks.hidden_state_sites, hooks.routed
         return Recorded(
             *sites, len(self.prompt_ids), first_rows, (rows, len(rows)), self.notes, self.index > 0
         )

@@ -340,7 +340,7 @@ class _RecordedExecutor(Executor[Batch]):
             np.array(record["token_ids"], np.int32),
             self._unknown(len(batch.taps), len(batch.token_ids)),
         )
-        captured = dict.fromkeys(batch.captures, self._unknown(len(batch.token_ids)))
+        captured = dict.fromkeys(batch.interventions.captures, self._unknown(len(batch.token_ids)))
         words = -(-self._header["vocabulary"]["size"] // 32)
         notes = np.full(len(tokens), np.nan, np.float32), np.broadcast_to(np.uint32(0), (len(tokens), words))
         return SamplerOutput(batch.logits_indices, tokens, finite, scores, errors, states, captured, *notes)

@@ -19,7 +19,7 @@ from tpullm.errors import RequestError
 from tpullm.testing.toy_sampler import ToySampler, scramble, token_probabilities, uniform  # noqa: F401
 
 Hashes = UInt64[np.ndarray, "tokens"]
-Hidden = tuple[UInt64[np.ndarray, "draws"], Batch, Float32[np.ndarray, "taps tokens 1"]]
+Hidden = tuple[UInt64[np.ndarray, "draws"], Batch, Mapping[str, Float32[np.ndarray, "tokens 1"]]]
 TOY_SHAPE = ModelShape(num_layers=2, hidden_size=1)
 
 
@@ -99,14 +99,17 @@ class ToyExecutor:
             if batch.states is not None:
                 seen += self._recur(self.states[layer], batch, rows, values)
             values = scramble(seen)
-            for tokens, steered, vector in batch.steering:
-                values[tokens] += vector.view(np.uint32) * (steered == layer)
-            for tokens, site, function in batch.edits:
-                values[tokens] += np.frombuffer(function.key, np.uint32) * (layer_and_kind(site)[0] == layer)
+            for tokens, site, function in batch.interventions.edits:
+                values[tokens] += np.frombuffer(function.key[:4], np.uint32) * (
+                    layer_and_kind(site)[0] == layer
+                )
             outputs.append(values.copy())
             _add_features(values, batch, layer + 1)
-        tapped = uniform(np.array(outputs)[list(batch.taps), :, None]).astype(np.float32)
-        return values[batch.logits_indices], batch, tapped
+        captured = {
+            site: uniform(outputs[layer_and_kind(site)[0]][:, None]).astype(np.float32)
+            for site in batch.interventions.captures
+        }
+        return values[batch.logits_indices], batch, captured
 
     def _recur(
         self,
@@ -137,9 +140,9 @@ class ToyExecutor:
         return hidden
 
     def sample(self, hidden: Hidden, sampling: SamplingMetadata) -> SamplerOutput:
-        digests, batch, tapped = hidden
+        digests, batch, captured = hidden
         output = self._sampler.sample(lambda later: self.forward(later)[0], batch, sampling, digests)
-        return replace(output, hidden_states=tapped)
+        return replace(output, captured=captured)
 
     def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
         for source, target in copies:

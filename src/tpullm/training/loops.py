@@ -11,19 +11,6 @@ Item = TypeVar("Item")
 Carry = TypeVar("Carry")
 
 
-def in_pieces(function: Callable[..., Array], most: int, *arrays: Array) -> Array:
-    """`function(*arrays)`, which treats each row alone, on at most `most` rows at a time."""
-    rows = len(arrays[0])
-    count = -(-rows // most)
-    if count == 1:
-        return function(*arrays)
-    size = -(-rows // count)
-    padded = [jnp.pad(x, [(0, count * size - rows)] + [(0, 0)] * (x.ndim - 1)) for x in arrays]
-    pieces = [x.reshape(count, size, *x.shape[1:]) for x in padded]
-    results = jax.lax.map(lambda piece: jax.checkpoint(function, prevent_cse=False)(*piece), pieces)
-    return results.reshape(count * size, *results.shape[2:])[:rows]
-
-
 def through(apply: Callable[[Item, Carry], Carry], items: Sequence[Item], x: Carry) -> Carry:
     """`x = apply(item, x)` for each pytree in turn. A pattern of like ones is compiled once, as a loop."""
     flat = [jax.tree.flatten(item) for item in items]

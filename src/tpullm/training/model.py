@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import zip_longest
 from typing import TypeVar, cast
 
 import jax
@@ -10,49 +9,56 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from tpullm.base.arguments import config_check, is_array, request_check
 from tpullm.base.forking import refuse_inherited_jax
 from tpullm.batch.choices import Choices
-from tpullm.batch.sites import EMBED, EXPERTS, FINAL_NORM, layer_and_kind, matching, one_each
+from tpullm.batch.sites import EXPERTS, PATTERN, layer_and_kind, matching, one_each
 from tpullm.errors import ConfigError, RequestError
+from tpullm.executor.functions import called
 from tpullm.executor.placement import lent_sharding, pinned, placed
 from tpullm.executor.programs import WHOLE
 from tpullm.executor.weights import Params, ParamTree
-from tpullm.kernels.contract import AttentionBackend
-from tpullm.layers.decoder import Decoder
+from tpullm.kernels.backend import Backend
+from tpullm.kernels.xla.dense import in_pieces
+from tpullm.layers.context import SiteHooks
+from tpullm.layers.decoder import Decoder, Ends, Residual, Tokens
 from tpullm.layers.lora import EMBEDDING, Factors
 from tpullm.layers.lora_targets import Lora, Targets
 from tpullm.layers.sites import site_shapes
-from tpullm.training.choices import ChoiceArrays
-from tpullm.training.loops import through
-from tpullm.training.passes import Captured, DensePass, LayerInputs
+from tpullm.training.choices import ChoiceArrays, restricted
+from tpullm.training.forward import DenseForward, DenseStages, ScannedForward
 from tpullm.training.tokens import (
     Integers,
     Matrix,
-    Tokens,
+    Texts,
     checked_batch,
     checked_segments,
     invalid_rows,
     require_a_text_to_score,
     with_nan_in,
 )
-from tpullm.training.watching import Wanted
 
 Tree = TypeVar("Tree")
 AllFactors = list[dict[str, Factors]]
+
+_LOGITS_AT_ONCE = 256
+"""In positions."""
 
 
 class Model:
     """It holds shapes alone: every call is given its weights."""
 
-    def __init__(self, model: Decoder, mesh: Mesh, backend: AttentionBackend) -> None:
-        self._backend_type = type(backend)
+    def __init__(self, model: Decoder, mesh: Mesh, backend: Backend) -> None:
+        self._backend_type = type(backend.attention)
         self._tree, self._targets = ParamTree(model), Targets(model)
         self._whole = lent_sharding(NamedSharding(mesh, WHOLE))
         self._vocab_size, self._max_length = model.vocab_size, model.max_length
-        self._pass, self._program = DensePass(model, mesh), jax.jit(self._logprobs)
+        self._stages, self._program = (
+            DenseStages(model, mesh, backend.differentiable),
+            jax.jit(self._logprobs),
+        )
         shapes = site_shapes(model)
         self._routed = {layer_and_kind(site)[0]: s[0] for site, s in shapes.items() if site.endswith(EXPERTS)}
         self.sites = [site for site in shapes if not site.endswith(EXPERTS)]
@@ -115,7 +121,7 @@ class Model:
         capture: str | Sequence[str] = (),
         edit: Mapping[str, Callable] | None = None,
         lora: Lora | None = None,
-    ) -> tuple[Float[Array, "batch length vocab"], Captured]:
+    ) -> tuple[Float[Array, "batch length vocab"], dict[str, Float[Array, "batch ..."]]]:
         """The logits, and the value of each site in `capture`. Pure and differentiable.
 
         An edit is `f(x)` or `f(x, positions)`, and the model goes on with its result. A name may have `*`.
@@ -124,17 +130,17 @@ class Model:
         edit = request_check.functions("edit", {} if edit is None else edit)
         captures = matching("capture", request_check.texts("capture", capture), self.sites)
         edits = {site: edit[key] for site, key in one_each(edit, self.sites).items()}
-        model, (ids, tokens, invalid) = self._tree.model(params), _prepared(ids, segments)
+        model, (ids, texts, invalid) = self._tree.model(params), _prepared(ids, segments)
 
-        ends, run, wanted = (model.ends, factors[-1]), self._pass.watched, partial(Wanted.of, captures, edits)
-        carry, embeddings, captured = run(self._pass.begin, wanted(EMBED), ends, ids, tokens)
-        for index, own in enumerate(zip_longest(model.layers, factors[:-1], embeddings)):
-            carry, found = run(self._pass.layer, wanted(f"layers.{index}."), tokens, LayerInputs(*own), carry)
-            captured |= found
-        logits, found = run(self._pass.logits, wanted(FINAL_NORM), ends, carry[0], tokens.positions)
-        captured |= found
+        on_batch = {
+            site: partial(_edited, site, function, texts.positions) for site, function in edits.items()
+        }
+        ctx = DenseForward(self._stages, texts, factors, SiteHooks(on_batch, captures))
+        hidden = model(Tokens(ids.ravel(), texts.positions.ravel(), jnp.arange(ids.size)), ctx)
+        logits = ctx.run_ends(type(model.ends).logits, model.ends, hidden).reshape(*ids.shape, -1)
+        captured = {site: _by_row(site, ctx.hooks.captured[site], ids.shape) for site in captures}
         spoiled = partial(with_nan_in, invalid)
-        return spoiled(logits.reshape(*ids.shape, -1)), {site: spoiled(captured[site]) for site in captures}
+        return spoiled(logits), {site: spoiled(value) for site, value in captured.items()}
 
     def unembed(
         self, params: Params, hidden: ArrayLike, *, lora: Lora | None = None
@@ -145,10 +151,7 @@ class Model:
         ends, x = self._tree.model(params).ends, jnp.asarray(hidden, jnp.float32)
         if x.shape[-1:] != (width := ends.embedding.rows.form.in_size,):
             raise RequestError(f"hidden has shape {x.shape}, and its last axis must be the model's {width}")
-        weights = ends, self._factors(lora)[-1]
-        logits, _ = self._pass.watched(
-            self._pass.logits, Wanted(), weights, x.reshape(-1, width), jnp.zeros((1, 1), jnp.int32)
-        )
+        logits = self._stages.ends(_unembedded, ends, self._factors(lora)[-1], x.reshape(-1, width))
         return logits.reshape(*x.shape[:-1], -1)
 
     def init_lora(self, rank: int, *, seed: int = 0, targets: str | Sequence[str] | None = None) -> Lora:
@@ -219,27 +222,60 @@ class Model:
         temperature: Array,
         choices: ChoiceArrays | None,
     ) -> Float[Array, "batch length-1"]:
-        model, (ids, tokens, invalid) = self._tree.model(params), _prepared(ids, segments)
-        carry, embeddings, _ = self._pass.begin((model.ends, factors[-1]), ids, tokens)
-        layers = [LayerInputs(*own) for own in zip_longest(model.layers, factors[:-1], embeddings)]
+        model, (ids, texts, invalid) = self._tree.model(params), _prepared(ids, segments)
+        routes = {}
         if choices is not None and choices.experts is not None:
-            for column, index in enumerate(self._routed):
-                experts = choices.experts[:, :, column].reshape(ids.size, -1).astype(jnp.int32)
-                layers[index] = layers[index]._replace(experts=experts)
-        x, _ = through(lambda own, carry: self._pass.layer(tokens, own, carry)[0], layers, carry)
-        x = jnp.take_along_axis(x.reshape(*ids.shape, -1), tokens.previous[:, :, None], axis=1)
-        x = x.reshape(-1, x.shape[2])
-        permitted = () if choices is None else (choices.sets, choices.permitted[:, 1:].ravel())
-        scores = self._pass.scores((model.ends, factors[-1]), x, ids[:, 1:].ravel(), temperature, *permitted)
-        scores = jnp.where(tokens.predicted, scores.reshape(len(ids), -1), 0)
+            experts = choices.experts.reshape(ids.size, len(self._routed), -1)
+            routes = {index: experts[:, column] for column, index in enumerate(self._routed)}
+        ctx = ScannedForward(self._stages, texts, factors, SiteHooks(), routes)
+        previous = jnp.arange(len(ids))[:, None] * ids.shape[1] + texts.previous
+        hidden = model(Tokens(ids.ravel(), texts.positions.ravel(), previous.ravel()), ctx)
+        sets, permitted = (
+            (None, ()) if choices is None else (choices.sets, [choices.permitted[:, 1:].ravel()])
+        )
+
+        def score(hidden: Residual, targets: Int[Array, "tokens"], *permitted: Int[Array, "tokens"]) -> Array:
+            bits = None if sets is None else sets[permitted[0]]
+            return ctx.run_ends(_scores, model.ends, hidden, targets, temperature, bits)
+
+        scores = in_pieces(score, _LOGITS_AT_ONCE, hidden, ids[:, 1:].ravel(), *permitted)
+        scores = jnp.where(texts.predicted, scores.reshape(len(ids), -1), 0)
         return with_nan_in(invalid | ~(temperature > 0), scores)
 
 
 @jax.jit
-def _prepared(ids: Integers, segments: Integers) -> tuple[Integers, Tokens, Bool[Array, "batch"]]:
+def _prepared(ids: Integers, segments: Integers) -> tuple[Integers, Texts, Bool[Array, "batch"]]:
     """Return ids that can all be looked up, where they lie, and the rows whose results must be NaN."""
-    tokens = Tokens.of(segments)
-    return jnp.where(tokens.real & (ids >= 0), ids, 0), tokens, invalid_rows(ids, segments)
+    texts = Texts.of(segments)
+    return jnp.where(texts.real & (ids >= 0), ids, 0), texts, invalid_rows(ids, segments)
+
+
+def _by_row(site: str, value: Array, shape: tuple[int, ...]) -> Float[Array, "batch ..."]:
+    """Give a site's value the batch's two axes in place of one of tokens. A pattern has its own already."""
+    return value if site.endswith(PATTERN) else value.reshape(*shape, *value.shape[1:])
+
+
+def _edited(site: str, function: Callable, positions: Integers, value: Array) -> Array:
+    result = called(f"the edit of {site}", function, _by_row(site, value, positions.shape), positions)
+    return result.reshape(value.shape)
+
+
+def _unembedded(ends: Ends, x: Residual) -> Float[Array, "tokens vocab"]:
+    return ends.logits(ends.final_norm(x))
+
+
+def _scores(
+    ends: Ends,
+    hidden: Residual,
+    targets: Int[Array, "tokens"],
+    temperature: Array,
+    permitted: UInt32[Array, "tokens words"] | None,
+) -> Float[Array, "tokens"]:
+    """Return each target's logprob among the permitted tokens."""
+    logits = ends.logits(hidden) / temperature
+    if permitted is not None:
+        logits = restricted(logits, permitted)
+    return jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
 
 
 def _check_params(params: object, types: Params) -> None:

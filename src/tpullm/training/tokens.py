@@ -20,17 +20,17 @@ Integers = Int[Array, "batch length"]
 _INVALID = -1
 
 
-class Tokens(NamedTuple):
-    """Padding has the position and the text of the real token before it."""
+class Texts(NamedTuple):
+    """Where each token of a batch lies. Padding has the position and the text of the real token before it."""
 
     positions: Integers
     """They are counted over real tokens, from 0 in each text."""
     real: Bool[Array, "batch length"]
-    texts: Integers
+    numbers: Integers
     """The number of each token's text in its row."""
 
     @classmethod
-    def of(cls, segments: Integers) -> "Tokens":
+    def of(cls, segments: Integers) -> "Texts":
         real, starts = segments > 0, _starts(segments)
         counts = jnp.cumsum(real, axis=1)
         counts_at_start = jax.lax.cummax(jnp.where(starts, counts, 0), axis=1)

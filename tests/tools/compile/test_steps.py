@@ -11,8 +11,6 @@ from tpullm import ConfigError, compile_for_tpu
 from tpullm.bench.chips import CHIPS
 from tpullm.config import EngineConfig
 from tpullm.executor.build import ModelSetup
-from tpullm.executor.probe import Probe
-from tpullm.executor.programs import described
 from tpullm.tools.cli import main
 from tpullm.tools.compile import ahead_of_time
 from tpullm.tools.compile import job as compile_job
@@ -75,10 +73,6 @@ def test_whole_steps_lower(name, devices, options, tmp_path):
     executor = setup.executor(model, setup.limits, model.vocab_size)
     with jax.sharding.use_abstract_mesh(mesh):
         texts = {name: lowered_for_tpu(*call) for name, *call in main_programs(executor, mesh)}
-        weights, caches, inputs, _ = next(main_programs(executor, mesh)).arguments
-        probe = described(Probe.of(executor.idle_batch, range(0), 16, setup.shapes), mesh)
-        probed = lowered_for_tpu(executor.model_pass.whole, (weights, caches, inputs, probe))
-    assert "@tpu_custom_call" in probed and "stablehlo.all_gather" not in probed
     assert {name.partition("[")[0] for name in texts} >= {"forward", "head", "mask", "sample", "score"}
     assert "@tpu_custom_call" in texts["forward[16]"]
     assert ("stablehlo.all_reduce" in texts["forward[16]"]) == (devices > 1)

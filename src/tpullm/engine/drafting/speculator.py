@@ -41,7 +41,8 @@ class Speculator:
 
     def tapped(self, batch: Batch) -> Batch:
         """With the layers that the drafter reads."""
-        return replace(batch, taps=tuple(sorted(self._layers.union(batch.taps)))) if self._layers else batch
+        sites = [site_name(layer, RESID_POST) for layer in self._layers]
+        return replace(batch, interventions=batch.interventions.with_captures(sites)) if sites else batch
 
     def propose(self, decision: Decision, results: CheckedOutput) -> None:
         """Give drafts to the samples of a step that has been committed."""

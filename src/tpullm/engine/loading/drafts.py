@@ -96,7 +96,7 @@ class HeadCheckpoint:
             )
         limits = replace(draft_limits(limits), num_states=0)
         kind = BlockDrafter if isinstance(head, BlockHead) else ChainDrafter
-        compiler, count = Compiler(setup.mesh, setup.platform), speculation.num_speculative_tokens
+        compiler, count = Compiler(setup.mesh, setup.backend), speculation.num_speculative_tokens
         drafter = kind(cast(DraftHead, head), target, setup.pools(limits), compiler, limits, count)
         drafter.reset_pool()
         return drafter, weight_map

@@ -53,12 +53,13 @@ class Lockstep(Observer):
         arrays += [loop.rows, loop.num_steps, loop.stop_ids, loop.penalties] if (loop := batch.loop) else []
         keys = [job.key for job in decision.plan.encodes] + [adapter.key for adapter in batch.adapters]
         keys += [
-            function.key for function in (*(edit.function for edit in batch.edits), *s.transforms.values())
+            function.key
+            for function in (*(edit.function for edit in batch.interventions.edits), *s.transforms.values())
         ]
         hooks = (
-            batch.captures,
-            [edit[:2] for edit in batch.edits],
-            batch.depths,
+            batch.interventions.captures,
+            [edit[:2] for edit in batch.interventions.edits],
+            batch.interventions.depths,
             s.wants_entropies,
             s.wants_permitted,
         )

@@ -166,7 +166,7 @@ def _hooks(hooks: RequestHooks) -> Record:
     """A replay needs to know which KV is alike, and which positions are owed."""
     if hooks is NO_HOOKS:
         return {}
-    edits = {site: function.key.hex() for site, function in hooks.edits.items()}
+    edits = {site: function.key.hex() for site, function in hooks.edits if function.shift is None}
     return {
         "hooks": {
             "captured": list(hooks.captured),

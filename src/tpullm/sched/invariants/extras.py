@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from tpullm.batch.inputs import NO_ADAPTER, Batch
-from tpullm.batch.sites import RESID_POST, site_name
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.planner import Decision
 from tpullm.sched.request import RequestSpec
@@ -56,7 +55,7 @@ def token_extras(decision: Decision, batch: Batch) -> Iterator[Breach]:
                 if value != carried[name]:
                     yield Breach("arrays_match_rows", f"token {token} has the wrong {name}", [row.request_id])
         at += row.num_tokens
-        read = {*batch.captures, *(site_name(layer, RESID_POST) for layer in batch.taps)}
+        read = set(batch.interventions.captures)
         have = sample.captures.end
         if have < row.start or (have < row.end and not read >= set(sample.captures.sites)):
             yield Breach("arrays_match_rows", "a row skips activations that are owed", [row.request_id])
@@ -68,8 +67,7 @@ def _carried(batch: Batch, token: int) -> dict[str, object]:
     return {
         "features": [(i.key, i.first + token - i.tokens.start) for i in batch.inserts if token in i.tokens],
         "last visible position": {(g.last_visible - g.positions + plain)[token] for g in batch.groups},
-        "steering": {s.layer: tuple(s.vector.tolist()) for s in batch.steering if token in s.tokens},
-        "edits": {edit.site: edit.function for edit in batch.edits if token in edit.tokens},
+        "edits": tuple((e.site, e.function) for e in batch.interventions.edits if token in e.tokens),
         "adapter": None if index == NO_ADAPTER else batch.adapters[index],
         "RoPE positions": [plain[token]] * 3 if axes is None else axes[:, token].tolist(),
     }
@@ -85,7 +83,6 @@ def _wanted(spec: RequestSpec, position: int) -> dict[str, object]:
         "last visible position": {
             max([position, *(s.end - 1 for s in spec.spans if s.bidirectional and s.start <= position)])
         },
-        "steering": spec.params.steering or {},
         "edits": spec.hooks.edits,
         "adapter": spec.adapter,
         "RoPE positions": axes,

@@ -39,9 +39,7 @@ class _Step(NamedTuple):
 
 
 def forward_program(executor: JaxExecutor, mesh: Mesh, size: int) -> Program:
-    inputs = described(executor.model_pass.pack(executor.idle_batch, range(0), size, ()), mesh)
-    arguments = (executor.arguments.weights, executor.pools.types(), inputs, None)
-    return Program(f"forward[{size}]", executor.model_pass.whole, arguments)
+    return executor.forward_program(size)
 
 
 def choice_programs(executor: JaxExecutor, mesh: Mesh, forward: Program, size: int) -> Iterator[Program]:

@@ -1,6 +1,4 @@
-"""Steering and hidden states inside a step's program. The comparison with transformers is in training/."""
-
-from dataclasses import replace
+"""A step's forward programs. The comparison with transformers is in training/."""
 
 import numpy as np
 import pytest
@@ -8,8 +6,6 @@ import pytest
 from tests.helpers import greedy
 from tests.tiny_models import write_tiny_llama
 from tpullm import Engine
-from tpullm.executor import build, platform
-from tpullm.executor.forward import Forward
 
 LAYERS = list(range(6))
 PROMPT = [20, 21, 22]
@@ -25,16 +21,15 @@ def states(engine, layers, steering=None):
     return engine.generate(PROMPT, greedy(1, hidden_states=layers, steering=steering))[0].hidden_states
 
 
-def test_a_probed_step_is_one_program_whichever_layers_it_names(engine, monkeypatch):
-    plain = states(engine, [0, 1])
+def test_steering_and_hidden_states_compile_nothing_for_other_layers(engine):
+    plain = states(engine, [0, 1], {5: np.zeros(40)})
     compiled = engine.stats().num_compilations
-    monkeypatch.delattr(Forward, "_in_stretches")  # the program has been traced
     steered = states(engine, [1, 4, 5], {1: np.ones(40)})
     assert engine.stats().num_compilations == compiled
     np.testing.assert_array_equal(steered[1], plain[1] + 1)
 
 
-def test_more_layers_and_vectors_than_the_first_program_has_room_for(engine):
+def test_each_of_many_requests_is_steered_at_every_layer_as_it_is_alone(engine):
     rng = np.random.default_rng(0)
     steerings = [{layer: rng.normal(size=40) for layer in LAYERS} for _ in range(8)]
     outputs = engine.generate([[7]] * 8, [greedy(1, hidden_states=LAYERS, steering=s) for s in steerings])
@@ -45,13 +40,14 @@ def test_more_layers_and_vectors_than_the_first_program_has_room_for(engine):
             assert output.outputs[0].token_ids == alone.outputs[0].token_ids
 
 
-@pytest.mark.slow
-def test_the_stretches_of_a_deep_model_on_a_tpu_are_probed_within(engine, tmp_path, monkeypatch):
-    stretched = replace(platform.TPU, layers_per_program=lambda num_tokens: 3, probes_each_layer=False)
-    monkeypatch.setattr(build, "for_depth", lambda *_: stretched)
-    folder = write_tiny_llama(tmp_path, num_hidden_layers=len(LAYERS))
-    other = Engine(folder, kernels="xla", max_num_batched_tokens=8, num_blocks=32)
-    steering = {0: np.ones(40), 2: np.arange(40) / 20, 4: -np.ones(40)}
-    found, expected = (states(each, [1, 2, 3, 5], steering) for each in (other, engine))
-    for layer, state in expected.items():
-        np.testing.assert_allclose(found[layer], state, atol=1e-3)
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("xla", marks=pytest.mark.slow)])
+def test_the_last_feed_forward_at_the_logits_rows_gives_what_it_does_at_every_token(tiny_llama, kernels):
+    engine = Engine(tiny_llama, dtype="float32", kernels=kernels, max_num_batched_tokens=128, num_blocks=32)
+    long, short = list(range(3, 73)), list(range(80, 110))
+    # 70 logits rows are three chunks, and the short prompt's one row lies far behind them.
+    scored, last = engine.generate([long, short], [greedy(1, prompt_logprobs=0), greedy(1, logprobs=0)])
+    found = [entry[token].logprob for entry, token in zip(scored.prompt_logprobs[1:], long[1:], strict=True)]
+    ids = np.array([long, short + last.outputs[0].token_ids + [0] * 39])
+    expected = engine.model.logprobs(engine.params, ids, np.ones(ids.shape))
+    np.testing.assert_allclose(found, expected[0], atol=1e-4)
+    np.testing.assert_allclose(last.outputs[0].cumulative_logprob, expected[1, 29], atol=1e-4)

@@ -89,7 +89,7 @@ class LiveWeights:
     def model(self) -> object:
         from tpullm.training.model import Model
 
-        return Model(self._shapes, self._setup.mesh, self._setup.backend.attention)
+        return Model(self._shapes, self._setup.mesh, self._setup.backend)
 
     @on_own_mesh
     def conform(self, params: object) -> CheckedWeights:

@@ -1,4 +1,4 @@
-"""Threads that share an engine take turns, and each gets what it would get alone."""
+"""Threads share an engine, and each gets what it would get alone."""
 
 import itertools
 import sys
@@ -12,8 +12,8 @@ from tqdm.auto import tqdm
 
 from tests.helpers import greedy, tokens
 from tpullm import Engine, TpullmError
+from tpullm.engine.changes import Observer
 from tpullm.engine.guard import CallGuard
-from tpullm.engine.observer import Observer
 from tpullm.testing import ToyModel, toy_engine
 
 
@@ -60,13 +60,13 @@ class SlowSteps(Observer):
     def __init__(self):
         self.threads, self.ended = [], set()
 
-    def reserved(self, decision, batch, sampling):
+    def before_execute(self, inputs):
         while any(self._is_busy(thread) for thread in self.threads):
             time.sleep(0)
 
     def _is_busy(self, thread):
         frame = sys._current_frames().get(thread.ident)
-        waits = frame and frame.f_code is CallGuard.take.__code__
+        waits = frame and frame.f_code is CallGuard.wait_in_queue.__code__
         return thread is not threading.current_thread() and thread not in self.ended and not waits
 
     def run(self, calls):

@@ -42,7 +42,7 @@ def swap_states(a, b):
 
 def offer_old_blocks(core, a, patch):
     patch.setattr(core.schedulers[0], "begin_epoch", lambda: None)
-    core.call("update_weights", lambda: core.update_weights(1, keep_kv=True))
+    core.update_weights(1, keep_kv=True)
     core.add(core.new_request(a.request.spec))
 
 

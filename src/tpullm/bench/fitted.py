@@ -10,11 +10,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from tpullm.batch.plan import Row, StepPlan
-from tpullm.batch.results import CheckedOutput
 from tpullm.bench.simulator import StepTime
 from tpullm.config import CacheGroup, Limits
+from tpullm.engine.changes import Change, Executed, Planned
 from tpullm.errors import TraceError
-from tpullm.sched.planner import Decision
 from tpullm.testing.replay import Source, Watcher
 
 _MIN_STEPS = 8
@@ -140,12 +139,12 @@ class _StepTimes(Watcher):
         self._times: list[tuple[float, float]] = []
         self._began = 0.0
 
-    def planned(self, step: int, decision: Decision, now: float) -> None:
-        self._began = now
-
-    def executed(self, decision: Decision, results: CheckedOutput, now: float) -> None:
-        self.plans.append(decision.plan)
-        self._times.append((self._began, now))
+    def apply(self, change: Change) -> None:
+        if isinstance(change, Planned):
+            self._began = change.time
+        elif isinstance(change, Executed):
+            self.plans.append(change.decision.plan)
+            self._times.append((self._began, change.time))
 
     def durations(self) -> Float[np.ndarray, "steps"]:
         """Return each step's time with the host's work after it. A gap longer than the step was a pause."""

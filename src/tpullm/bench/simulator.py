@@ -15,9 +15,9 @@ from tpullm.batch.media import Features, Pixels
 from tpullm.batch.plan import StepPlan
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 from tpullm.config import EngineConfig, Limits, ModelVocabulary
+from tpullm.engine.changes import Observer
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import LoadedModel
-from tpullm.engine.observer import Observer
 from tpullm.testing.toy import VirtualClock
 from tpullm.text.tokenizers.tokenizer import load_tokenizer
 from tpullm.weights.hub import locate
@@ -105,18 +105,3 @@ class _NoModel(Executor[Batch]):
         if sampling.num_logprobs is not None:
             raise check.refuse("logprobs on the simulator", sampling.num_logprobs, "None")
         return SamplerOutput(batch.logits_indices, np.zeros(count, np.int32), np.ones(count, bool), scores)
-
-    def pool_lost(self) -> bool:
-        return False
-
-    def reset_pool(self) -> None:
-        """There is no pool."""
-
-    def release_pool(self) -> None:
-        """There is none."""
-
-    def warmup(self) -> None:
-        """There is nothing to compile."""
-
-    def close(self) -> None:
-        """There is nothing to free."""

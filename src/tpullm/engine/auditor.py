@@ -1,12 +1,19 @@
 """Checks the invariants: on request, or after everything an engine does."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
-from tpullm.batch.inputs import Batch
-from tpullm.batch.results import CheckedOutput
-from tpullm.batch.sampling import SamplingMetadata
+from tpullm.engine.changes import (
+    Aborted,
+    Added,
+    Change,
+    Executed,
+    Observer,
+    Planned,
+    Rebuilt,
+    StepInputs,
+    WeightsUpdated,
+)
 from tpullm.engine.core import Core
-from tpullm.engine.observer import Observer
 from tpullm.engine.replica import Replica
 from tpullm.errors import InvariantViolation
 from tpullm.sched.invariants.breach import Breach
@@ -14,7 +21,6 @@ from tpullm.sched.invariants.kept_kv import BlockHistory
 from tpullm.sched.invariants.plans import plan_breaches
 from tpullm.sched.invariants.recurrent import StateHistory
 from tpullm.sched.invariants.state import state_breaches
-from tpullm.sched.planner import Decision
 from tpullm.sched.request import Request
 
 
@@ -24,9 +30,7 @@ def audit(core: Core) -> None:
 
 
 def _audit_replica(core: Core, replica: Replica) -> None:
-    _raise_first(
-        core, state_breaches(replica.scheduler, list(replica.requests()), core.model.vocabulary.size)
-    )
+    _raise_first(core, state_breaches(replica.scheduler, replica.requests(), core.model.vocabulary.size))
 
 
 class Auditor(Observer):
@@ -40,45 +44,41 @@ class Auditor(Observer):
         self._states = [StateHistory() for _ in core.replicas]
         self._blocks = [BlockHistory() for _ in core.replicas]
 
-    def added(self, request: Request) -> None:
-        self._open.add(request)
+    def apply(self, change: Change) -> None:
+        match change:
+            case Added(request):
+                self._open.add(request)
+            case Aborted(requests):
+                self._note_endings(requests)
+            case Planned(decision=decision):
+                self._note_endings(sample.request for sample in decision.out_of_kv)
+            case Executed(replica, decision, results):
+                self._note_endings(sample.request for sample in decision.samples)
+                self._states[replica].executed(set(map(decision.sample_of, results.corrupt)))
+            case Rebuilt(replica):
+                self._states[replica].forget()
+            case WeightsUpdated():
+                for blocks, states in zip(self._blocks, self._states, strict=True):
+                    blocks.version = change.version
+                    if not change.keep_kv:
+                        states.forget()
 
-    def aborted(self, requests: Sequence[Request]) -> None:
-        self._note_endings(requests)
-
-    def executed(self, decision: Decision, results: CheckedOutput, now: float) -> None:
-        self._note_endings({sample.request for sample in decision.samples})
-        self._states[decision.replica].executed({decision.sample_of(draw) for draw in results.corrupt})
-
-    def rebuilt(self, replica: int) -> None:
-        self._states[replica].forget()
-
-    def weights_updated(self, version: int, keep_kv: bool) -> None:
-        for blocks, states in zip(self._blocks, self._states, strict=True):
-            blocks.version = version
-            if not keep_kv:
-                states.forget()
-
-    def planned(self, step: int, decision: Decision, now: float) -> None:
-        self._note_endings({sample.request for sample in decision.out_of_kv})
-
-    def reserved(self, decision: Decision, batch: Batch, sampling: SamplingMetadata) -> None:
-        core, index = self._core, decision.replica
-        _audit_replica(core, core.replicas[index])
-        _raise_first(
-            core,
-            plan_breaches(core.schedulers[index], decision, batch, sampling, core.model.vocabulary.size),
-        )
-        _raise_first(core, self._states[index].breaches(decision, batch))
-        _raise_first(core, self._blocks[index].breaches(decision, core.model.limits.block_size))
+    def before_execute(self, inputs: StepInputs) -> None:
+        core, decision, batch = self._core, inputs.decision, inputs.batch
+        replica, vocab_size = core.replicas[inputs.replica], core.model.vocabulary.size
+        _audit_replica(core, replica)
+        _raise_first(core, plan_breaches(replica.scheduler, decision, batch, inputs.sampling, vocab_size))
+        _raise_first(core, self._states[replica.index].breaches(decision, batch))
+        _raise_first(core, self._blocks[replica.index].breaches(decision, core.model.limits.block_size))
 
     def settled(self) -> None:
         audit(self._core)
         _raise_first(self._core, self._history_breaches())
-        self._ended &= self._core.ledger.outbox.keys()
+        self._ended &= self._core.ledger.outbox.requests.keys()
 
     def _note_endings(self, requests: Iterable[Request]) -> None:
-        ended = {request for request in requests if request.finished and request in self._core.ledger.outbox}
+        outbox = self._core.ledger.outbox.requests
+        ended = {request for request in requests if request.finished and request in outbox}
         self._ended |= ended & self._open
         self._open -= ended
 
@@ -89,7 +89,9 @@ class Auditor(Observer):
                 "ends_once", "left the engine without a last output", [request.id for request in lost]
             )
         if again := [
-            request.id for request in ledger.outbox if request.finished and request not in self._ended
+            request.id
+            for request in ledger.outbox.requests
+            if request.finished and request not in self._ended
         ]:
             yield Breach("ends_once", "is reported again after its last output", again)
 

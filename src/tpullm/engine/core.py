@@ -1,56 +1,53 @@
-"""The state machine under `Engine`: who may call when, and each change across all the replicas."""
+"""The state under `Engine`: what a call may do when, how a change is applied, and recovery from a failure."""
 
 import inspect
-from collections.abc import Callable, Generator, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
-from itertools import groupby
 from typing import TypeVar
-from weakref import WeakSet
 
 from tpullm.base.resources import trim_heap
-from tpullm.batch.plan import Event, Row, StepPlan
+from tpullm.batch.plan import StepPlan
 from tpullm.config import EngineConfig, Resume
-from tpullm.engine.guard import never
+from tpullm.engine.changes import Aborted, Added, CacheReset, Change, Closed, Rebuilt, WeightsUpdated
+from tpullm.engine.guard import DRAFTING, EXECUTING, PLANNING, CallGuard
 from tpullm.engine.ledger import Ledger
 from tpullm.engine.model import LoadedModel
-from tpullm.engine.replica import DRAFTING, EXECUTING, Change, Replica, Shared, nothing
+from tpullm.engine.replica import Replica
 from tpullm.engine.router import Router
+from tpullm.engine.stats import Stats
 from tpullm.errors import RequestError, TpullmError
-from tpullm.outputs import StepResult
-from tpullm.sched.planner import Decision
 from tpullm.sched.policies import Policy
 from tpullm.sched.request import Request, RequestSpec, Sample
 from tpullm.sched.scheduler import Scheduler
 from tpullm.sched.state import EngineState
 
 T = TypeVar("T")
-U = TypeVar("U")
-
-_MOST_WAITS = 8
-"""How often a step is put off for other threads' calls. A driver makes fewer between two of its steps."""
 
 
 class Core:
-    """Any line may be the one where a callback, a signal handler or a finalizer calls the engine.
-
-    So whoever looks at it or changes it does so in a `call`, and starts with `visible`, `steady`, `open` or
-    `ready`. Each of those asks for more than the last, and `ready` is refused inside any other call.
-    """
+    """Use it inside `with core.guard.call(name)`, and begin with one of its `require_` methods."""
 
     def __init__(
         self, model: LoadedModel, config: EngineConfig, policy: str | Policy, clock: Callable[[], float]
     ) -> None:
-        shared = Shared(Ledger(model.tokenizer, model.resume), clock, list(model.observers))
-        self.model, self.clock, self.ledger = model, clock, shared.ledger
-        self.turns, self.tally, self.observers = shared.turns, shared.tally, shared.observers
-        self.replicas = [Replica(i, own, config, policy, shared) for i, own in enumerate(model.replicas)]
-        self.closed = False
-        self._num_calls = 0
-        self._seed = model.resume.seed if config.seed is None else config.seed
-        self._borrowers: WeakSet[Generator[None, None, None]] = WeakSet()
+        self.model, self.clock = model, clock
+        self.guard = CallGuard()
+        self.ledger = Ledger(model.tokenizer, model.resume)
+        self.stats = Stats()
+        self.replicas = [
+            Replica(i, copy, config, policy, self.ledger) for i, copy in enumerate(model.replicas)
+        ]
         self._router = Router(self.schedulers) if model.others else None
-        if self._router:
-            self.observers.append(self._router)
+        self.observers = [*model.observers, self._router] if self._router else [*model.observers]
+        self.is_closed = False
+        self.pending_change: Change | None = None
+        """The change that the ledger and the observers have begun to apply, and have not finished."""
+        self.deferred: list[Callable[[], None]] = []
+        """What was asked for in the middle of another call, at a point where it could not be done."""
+        self._seed = model.resume.seed if config.seed is None else config.seed
+        self._requests_by_owner: dict[weakref.ref[Generator], list[Request]] = {}
+        self._pool_borrowers: weakref.WeakSet[Generator] = weakref.WeakSet()
 
     @property
     def schedulers(self) -> list[Scheduler]:
@@ -60,139 +57,115 @@ class Core:
     def num_steps(self) -> int:
         return self.ledger.num_steps
 
-    # Calls
+    @property
+    def resume(self) -> Resume:
+        return Resume(self._seed, self.ledger.num_arrivals, self.ledger.weight_version)
 
-    def call(self, name: str, action: Callable[[], T]) -> T:
-        self._num_calls += 1
-        return self._in_turn(name, action)
+    # Applying a change
 
-    def _in_turn(self, name: str, action: Callable[[], T]) -> T:
-        result = self.turns.take(name, action)
-        if self.turns.put_off:
-            self.turns.take(name, self.catch_up)
-        return result
+    def apply(self, change: Change, replicas: Sequence[Replica]) -> None:
+        """Apply a change, and leave `replicas` in mid-change until the caller has done its own part."""
+        if self.pending_change or any(replica.is_mid_change for replica in replicas):
+            raise TpullmError("a call to the engine was cut short in mid-step, so the step will be run again")
+        for replica in replicas:
+            replica.is_mid_change = True
+        self.apply_to_ledger(change)
+        for replica in replicas:
+            replica.apply(change)
+
+    def apply_to_ledger(self, change: Change) -> None:
+        """Apply the half of a change that cannot be rebuilt. Repeating it does no harm."""
+        self.pending_change = change
+        if isinstance(change, WeightsUpdated):
+            for store, weights in zip(self.model.weight_stores, change.weights, strict=True):
+                store.install(weights)
+        self.ledger.apply(change)
+        self.notify(change)
+        self.pending_change = None
+
+    def notify(self, change: Change) -> None:
+        for observer in self.observers:
+            observer.apply(change)
+
+    def notify_settled(self) -> None:
+        for observer in self.observers:
+            observer.settled()
+
+    def _apply_and_settle(self, change: Change, replicas: Sequence[Replica]) -> None:
+        self.apply(change, replicas)
+        for replica in replicas:
+            replica.is_mid_change = False
+        self.notify_settled()
+
+    # Recovery. Any line of it may be interrupted too.
 
     def catch_up(self) -> None:
-        """Put right what earlier calls left: a failure, abandoned requests, changes that were put off."""
-        if not self.closed and not self.turns.outer():
-            self.recover()
-            self.turns.catch_up(self.discard)
+        """Put right what earlier calls left: a failure, abandoned requests and deferred changes."""
+        if self.is_closed or self.guard.outer_calls():
+            return
+        self._recover()
+        for reference in list(self._requests_by_owner):
+            if _has_ended(reference()):
+                self.discard(self._requests_by_owner[reference])
+                del self._requests_by_owner[reference]
+        while self.deferred:
+            self.deferred[0]()
+            del self.deferred[:1]
 
-    def visible(self) -> "Core":
+    def _recover(self) -> None:
+        for replica in self.replicas:
+            for executor in replica.model.executors:
+                if executor.pool_lost() and all(map(_has_ended, self._pool_borrowers)):
+                    replica.is_mid_change = True
+                    executor.reset_pool()
+        broken = [replica for replica in self.replicas if replica.is_mid_change]
+        for replica in broken:
+            for sample in replica.samples():
+                sample.repair()
+        if self.pending_change:
+            self.apply_to_ledger(self.pending_change)
+        for replica in broken:
+            replica.scheduler.restart(replica.samples())
+            self.notify(Rebuilt(replica.index))
+            replica.is_mid_change = False
+
+    # What a call requires. A callback, a signal handler or a finalizer may make one inside another.
+
+    def require_not_closed(self) -> None:
         self.catch_up()
-        if self.closed:
+        if self.is_closed:
             raise TpullmError("this engine has been closed; build a new one")
-        return self
 
-    def steady(self) -> "Core":
-        """With no change half made, as it is in every callback."""
-        self.turns.require(lambda outer: self._is_whole() or DRAFTING in outer)
-        return self.visible()
+    def require_consistent(self) -> None:
+        """Refuse while a change is half made. A drafter runs after all that can be seen of one."""
+        outer_calls = self.guard.outer_calls()
+        if outer_calls and self._is_mid_change() and DRAFTING not in outer_calls:
+            raise self.guard.refusal()
+        self.require_not_closed()
 
-    def open(self) -> "Core":
-        self.turns.require(self._is_open)
-        return self.visible()
+    def require_can_add(self) -> None:
+        if not self._can_change_queues():
+            raise self.guard.refusal()
+        self.require_not_closed()
 
-    def ready(self) -> "Core":
-        self.turns.require(never)
-        return self.visible()
+    def require_idle(self) -> None:
+        if self.guard.outer_calls():
+            raise self.guard.refusal()
+        self.require_not_closed()
 
-    def _is_open(self, outer: list[str]) -> bool:
+    def require_pool(self) -> None:
+        if self._pool_borrowers and self.model.executor.pool_lost():
+            raise TpullmError("nothing can run inside released_pool(); leave that block first")
+
+    def _can_change_queues(self) -> bool:
         """The executor knows no requests, so they may come and go while it runs."""
-        return outer[0] == EXECUTING and self._is_whole()
+        outer_calls = self.guard.outer_calls()
+        return not outer_calls or (outer_calls[-1] == EXECUTING and not self._is_mid_change())
 
-    def _is_whole(self) -> bool:
-        return not any(replica.unfinished for replica in self.replicas)
+    def _is_mid_change(self) -> bool:
+        return any(replica.is_mid_change for replica in self.replicas)
 
-    # Stepping
-
-    def step(self) -> StepResult:
-        taken: list[tuple[dict[Request, None], list[Event]]] = []
-
-        def hand_over() -> StepResult:
-            result = self._result(self.ready().advance())
-            taken.append((self.ledger.outbox, self.ledger.events))
-            self.ledger.outbox, self.ledger.events = {}, []
-            return result
-
-        def put_back() -> None:
-            outbox, events = taken[0]
-            if self.ledger.outbox is not outbox:
-                self.ledger.outbox, self.ledger.events = (
-                    outbox | self.ledger.outbox,
-                    events + self.ledger.events,
-                )
-
-        try:
-            return self.call("step", hand_over)
-        except BaseException:  # outputs stay in the outbox until they have really been returned
-            if taken:
-                self.turns.take("step", put_back)
-            raise
-
-    def share_step(self, name: str, awaited: Sequence[Request]) -> Sequence[Row]:
-        """Run a step and return its rows, unless another thread runs one first or one of `awaited` ends.
-
-        Other threads' calls go first, so that the requests which they are about to add join the step.
-        """
-        num_steps = self.num_steps
-
-        def attempt(num_calls: int, may_wait: bool) -> Sequence[Row] | None:
-            self.ready()
-            if self.num_steps != num_steps or any(request.finished for request in awaited):
-                return ()
-            if may_wait and self._num_calls != num_calls:
-                return None
-            return self.advance().rows
-
-        rows, num_waits = None, 0
-        while rows is None:
-            rows = self._in_turn(name, partial(attempt, self._num_calls, num_waits < _MOST_WAITS))
-            num_waits += 1
-        return rows
-
-    def plan(self) -> StepPlan:
-        return StepPlan.joined([replica.plan().plan for replica in self.replicas])
-
-    def state(self) -> EngineState:
-        return EngineState.joined([scheduler.state(self.num_steps) for scheduler in self.schedulers])
-
-    def _result(self, plan: StepPlan) -> StepResult:
-        outbox = self.ledger.outbox
-        outputs = [request.output() for request in outbox]
-        ended = [request for request, output in zip(outbox, outputs, strict=True) if output.finished]
-        endings = [Event("finished", request.id, request.finish_reason) for request in ended]
-        for request in ended:
-            request.release()
-        return StepResult(self.num_steps, plan, outputs, self.ledger.events + endings)
-
-    def advance(self) -> StepPlan:
-        """Run one step, and leave its outputs in the ledger's outbox."""
-        self._require_pool()
-        step, replicas = self.num_steps + 1, self.replicas
-        errors: list[Exception] = []
-        try:
-            decisions = _each(self._decide, replicas, errors)
-            with self.model.instruments.step(step):
-                now = self.clock()
-                reserved = _each(lambda d: replicas[d.replica].reserve(d, step, now), decisions, errors)
-                launched = _each(lambda w: replicas[w.decision.replica].launch(w), reserved, errors)
-                _each(lambda w: replicas[w.decision.replica].collect(w, replicas), launched, errors)
-                if errors:
-                    for other in errors[1:]:
-                        errors[0].add_note(f"Another replica failed too: {other!r}")
-                    raise errors[0]
-                self._notify_settled()
-        finally:
-            errors.clear()  # their tracebacks hold this frame
-        return StepPlan.joined([decision.plan for decision in decisions])
-
-    def _decide(self, replica: Replica) -> Decision:
-        for observer in self.observers:
-            observer.planning(replica.index)
-        return replica.plan()
-
-    # Changes
+    # Requests
 
     def new_request(
         self,
@@ -202,7 +175,7 @@ class Core:
         arrival_time: float | None = None,
         metadata: object = None,
     ) -> Request:
-        """The request that would be the next to arrive."""
+        """Build the request that would be the next to arrive."""
         arrival, live = self.ledger.num_arrivals, self.ledger.live
         if request_id is None:
             request_id = str(arrival)
@@ -215,140 +188,85 @@ class Core:
         return Request(request_id, spec, arrival, time, seed, priority, metadata, self.ledger.weight_version)
 
     def add(self, request: Request, parent: Sample | None = None) -> None:
-        index = parent.request.replica if parent else 0
-        if self._router and not parent:
-            index = self._router.choose(request)
-        self.replicas[index].add(request, parent)
-        self._notify_settled()
+        if parent:
+            request.replica = parent.request.replica
+        elif self._router:
+            request.replica = self._router.choose(request)
+        self._apply_and_settle(Added(request, parent), [self.replicas[request.replica]])
 
     def abort(self, requests: Sequence[Request]) -> None:
-        self.turns.soon(partial(self._abort, requests), self._is_open)
-
-    def _abort(self, named: Sequence[Request]) -> None:
-        requests = [request for request in named if self.ledger.live.get(request.id) is request]
-        for index, own in groupby(sorted(requests, key=_replica_of), _replica_of):
-            self.replicas[index].abort(list(own))
-        if requests:
-            self._notify_settled()
+        if not self._can_change_queues():
+            self.deferred.append(partial(self.abort, requests))
+        elif live := [request for request in requests if self.ledger.live.get(request.id) is request]:
+            indices = {request.replica for request in live}
+            self._apply_and_settle(Aborted(live), [self.replicas[index] for index in indices])
 
     def discard(self, requests: Sequence[Request]) -> None:
         """Abort requests, and report nothing more of them."""
-        self._abort(requests)
-        for request in requests:
-            self.ledger.outbox.pop(request, None)
-            request.release()
-        if self.ledger.events:
-            ids = {request.id for request in requests}
-            self.ledger.events = [event for event in self.ledger.events if event.request_id not in ids]
+        self.abort(requests)
+        self.ledger.discard(requests)
+
+    def owned_by(self, owner: Generator[T, None, None], requests: list[Request]) -> Generator[T, None, None]:
+        """Return `owner`. Once it has ended, however that was, whatever is in `requests` is discarded."""
+        self._requests_by_owner[weakref.ref(owner)] = requests
+        return owner
+
+    # The whole engine
+
+    def plan(self) -> StepPlan:
+        if PLANNING in self.guard.outer_calls():  # the policy would be asked without end
+            raise self.guard.refusal()
+        with self.guard.stage(PLANNING):
+            return StepPlan.joined([scheduler.plan(self.num_steps).plan for scheduler in self.schedulers])
+
+    def state(self) -> EngineState:
+        return EngineState.joined([scheduler.state(self.num_steps) for scheduler in self.schedulers])
 
     def reset_prefix_cache(self) -> None:
-        self.turns.soon(self._reset_prefix_cache, self._is_open)
-
-    def _reset_prefix_cache(self) -> None:
-        def keep() -> None:
-            for observer in self.observers:
-                observer.cache_reset()
-
-        self._change_all(keep, lambda replica: replica.scheduler.reset_prefix_cache())
+        if self._can_change_queues():
+            self._apply_and_settle(CacheReset(), self.replicas)
+        else:
+            self.deferred.append(self.reset_prefix_cache)
 
     def update_weights(self, params: object, keep_kv: bool) -> None:
-        """All KV and features are of the old weights, so unless KV is kept the schedulers start again."""
-        stores = [replica.model.weights for replica in self.replicas if replica.model.weights]
-        conformed, version = [store.conform(params) for store in stores], self.ledger.weight_version + 1
+        weights = [store.conform(params) for store in self.model.weight_stores]
+        self._apply_and_settle(
+            WeightsUpdated(weights, self.ledger.weight_version + 1, keep_kv), self.replicas
+        )
 
-        def keep() -> None:
-            for store, own in zip(stores, conformed, strict=True):
-                store.install(own)
-            self.ledger.new_weights(version)
-            for observer in self.observers:
-                observer.weights_updated(version, keep_kv)
-
-        if keep_kv:
-            self._change_all(keep, lambda replica: replica.scheduler.begin_epoch())
-        else:
-            self._change_all(keep, lambda replica: replica.scheduler.restart(replica.samples()))
-
-    def _change_all(self, keep: Change, follow: Callable[[Replica], None]) -> None:
-        """The first replica sees the change through, and from its first line each of the rest is in doubt."""
-
-        def keep_for_all() -> None:
-            for other in self.replicas[1:]:
-                other.begin(nothing)
-            keep()
-
-        self.replicas[0].begin(keep_for_all)
+    def release_pool(self, borrower: Generator) -> None:
+        """Free the pools until `borrower` ends, however that is. Recovery then finds them lost."""
+        self._pool_borrowers.add(borrower)
         for replica in self.replicas:
-            follow(replica)
-            replica.end()
-        self._notify_settled()
-
-    def release_pool(self, borrower: Generator[None, None, None]) -> None:
-        """Until `borrower` ends, however that is. The pools are then found lost, and are made again."""
-        self._borrowers.add(borrower)
-        for replica in self.replicas:
-            replica.release_pool()
-        self.recover()
-        self._notify_settled()
-
-    def _is_released(self) -> bool:
-        return any(inspect.getgeneratorstate(g) != inspect.GEN_CLOSED for g in self._borrowers)
-
-    def _require_pool(self) -> None:
-        if self._borrowers and self.model.executor.pool_lost():
-            raise TpullmError("nothing can run inside released_pool(); leave that block first")
-
-    @property
-    def resume(self) -> Resume:
-        return Resume(self._seed, self.ledger.num_arrivals, self.ledger.weight_version)
+            replica.is_mid_change = True
+            for executor in replica.model.executors:
+                executor.release_pool()
+        self._recover()
+        self.notify_settled()
 
     def warmup(self) -> None:
-        self._require_pool()
+        self.require_pool()
         for observer in self.observers:
-            observer.warming_up()
+            observer.before_warmup()
         with self.model.instruments.warmup():
             for executor in self.model.all_executors:
                 executor.warmup()
 
     def close(self) -> None:
-        self.turns.soon(self._close, never)
-
-    def _close(self) -> None:
-        if self.closed:
-            return
-        self.closed = True
-        for executor in self.model.all_executors:
-            executor.close()
-        for request in (*self.ledger.live.values(), *self.ledger.outbox):
-            request.release()
-        self.ledger.clear()
-        for scheduler in self.schedulers:
-            scheduler.restart([])
-        self.turns.forget()
-        for observer in self.observers:
-            observer.closed()
-        if self.model.device_memory:
-            trim_heap()
-
-    def recover(self) -> None:
-        for replica in self.replicas:
-            replica.recover(self._is_released)
-
-    def _notify_settled(self) -> None:
-        for observer in self.observers:
-            observer.settled()
+        if self.guard.outer_calls():
+            self.deferred.append(self.close)
+        elif not self.is_closed:
+            self.is_closed = True
+            for executor in self.model.all_executors:
+                executor.close()
+            self.ledger.clear()
+            for scheduler in self.schedulers:
+                scheduler.restart([])
+            self.deferred, self._requests_by_owner = [], {}
+            self.notify(Closed())
+            if self.model.device_memory:
+                trim_heap()
 
 
-def _each(action: Callable[[T], U | None], items: Iterable[T], errors: list[Exception]) -> list[U]:
-    """One phase of a step, for each replica. One that fails drops out, and the others go on."""
-    results = []
-    for item in items:
-        try:
-            if (result := action(item)) is not None:
-                results.append(result)
-        except Exception as error:
-            errors.append(error)
-    return results
-
-
-def _replica_of(request: Request) -> int:
-    return request.replica
+def _has_ended(generator: Generator | None) -> bool:
+    return generator is None or inspect.getgeneratorstate(generator) == inspect.GEN_CLOSED

@@ -13,7 +13,7 @@ from tpullm.batch.executor import Executor, Instruments, PoolOwner
 from tpullm.batch.media import ImageProcessor
 from tpullm.batch.sites import TracedFunction
 from tpullm.config import EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
-from tpullm.engine.observer import Observer
+from tpullm.engine.changes import Observer
 from tpullm.params import SamplingParams
 from tpullm.text.grammar.compiler import Compile
 from tpullm.text.tokenizers.tokenizer import Tokenizer
@@ -27,10 +27,6 @@ class WeightStore(Protocol):
 
     @property
     def params(self) -> Any: ...
-
-    @property
-    def module(self) -> Any:
-        """The weights in their model, for a Saver."""
 
     @property
     def model(self) -> Any:
@@ -48,6 +44,10 @@ class WeightStore(Protocol):
 
     def read_adapter(self, source: Any) -> Adapter: ...
 
+    def save(self, path: Path, resume: Resume, extra: object) -> None: ...
+
+    def export(self, path: Path) -> None: ...
+
 
 class Hooks(Protocol):
     """What can be captured and edited. A function that cannot be traced comes back with an `error`."""
@@ -59,12 +59,6 @@ class Hooks(Protocol):
     def edit(self, site: str, function: Callable) -> TracedFunction: ...
 
     def transform(self, function: Callable) -> TracedFunction: ...
-
-
-class Saver(Protocol):
-    def save(self, path: Path, model: Any, resume: Resume, extra: object) -> None: ...
-
-    def export(self, path: Path, model: Any) -> None: ...
 
 
 class DeviceMemory:
@@ -90,7 +84,6 @@ class LoadedModel:
     shape: ModelShape = field(default_factory=lambda: ModelShape(0, 0))
     images: ImageProcessor | None = None
     weights: WeightStore | None = None
-    saver: Saver | None = None
     resume: Resume = field(default_factory=Resume)
     instruments: Instruments = field(default_factory=Instruments)
     kernels: str = "none, since no model is run"
@@ -108,6 +101,10 @@ class LoadedModel:
     @property
     def replicas(self) -> list["LoadedModel"]:
         return [self, *self.others]
+
+    @property
+    def weight_stores(self) -> list[WeightStore]:
+        return [replica.weights for replica in self.replicas if replica.weights]
 
     @property
     def all_executors(self) -> list[PoolOwner]:

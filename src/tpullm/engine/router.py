@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
-from tpullm.engine.observer import Observer
+from tpullm.engine.changes import Added, Change, Observer
 from tpullm.sched.request import Request
 from tpullm.sched.scheduler import Scheduler
 
@@ -22,10 +22,11 @@ class Router(Observer):
         eligible = [index for index, load in enumerate(loads) if load - least <= 4 + least // 4]
         return min(eligible, key=lambda index: (-self._blocks_at_hand(request, index), loads[index]))
 
-    def added(self, request: Request) -> None:
-        if not request.forked_from:  # a fork's hashes are its parent's
-            names = self._schedulers[request.replica].names_of(request.samples[0])
-            self._promised[request.replica].update(dict.fromkeys(names, request))
+    def apply(self, change: Change) -> None:
+        if isinstance(change, Added) and not change.parent:  # a fork's hashes are its parent's
+            request = change.request
+            hashes = self._schedulers[request.replica].names_of(request.samples[0])
+            self._promised[request.replica].update(dict.fromkeys(hashes, request))
 
     def _blocks_at_hand(self, request: Request, index: int) -> int:
         """From the end, since a window's earlier blocks are not kept."""

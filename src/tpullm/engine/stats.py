@@ -61,26 +61,25 @@ class Stats:
         self.totals: Counter[str] = Counter()
         self._seconds = self._began = 0.0
 
-    def stats(self, num_compilations: int) -> EngineStats:
+    def snapshot(self, num_compilations: int) -> EngineStats:
         return EngineStats(**self.totals, num_compilations=num_compilations, busy_seconds=self._seconds)
 
-    def reserved(self, decision: Decision, now: float) -> None:
+    def record_plan(self, decision: Decision, now: float) -> None:
         self._began = now
-        admitted = [planned for planned in decision.planned_rows if planned.num_hits is not None]
-        for planned in admitted:
-            request = planned.sample.request
-            if request.scheduled_ts is None:
-                request.scheduled_ts, request.num_cached_tokens = now, planned.start
+        admitted = decision.admitted
+        for sample, hit in admitted.items():
+            if sample.request.scheduled_ts is None:
+                sample.request.scheduled_ts, sample.request.num_cached_tokens = now, hit.num_tokens
         for sample in decision.preempted:
             sample.request.num_preemptions += 1
         if admitted or decision.preempted:
             self.totals.update(
-                num_admitted_tokens=sum(planned.sample.num_tokens for planned in admitted),
-                num_cached_tokens=sum(planned.start for planned in admitted),
+                num_admitted_tokens=sum(sample.num_tokens for sample in admitted),
+                num_cached_tokens=sum(hit.num_tokens for hit in admitted.values()),
                 num_preemptions=len(decision.preempted),
             )
 
-    def committed(self, decision: Decision, lengths_before: list[int], now: float) -> None:
+    def record_commit(self, decision: Decision, lengths_before: list[int], now: float) -> None:
         generated = drafted = accepted = looped = 0
         for row, sample, before in zip(decision.plan.rows, decision.samples, lengths_before, strict=True):
             generated += len(sample.output_ids) - before

@@ -16,7 +16,6 @@ from tpullm.batch.loop import origins
 from tpullm.batch.media import Features, Pixels
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 from tpullm.config import EngineConfig, ModelShape
-from tpullm.engine.guard import names_on_stack
 from tpullm.engine.loading import open_model
 from tpullm.engine.model import LoadedModel, ModelSource
 
@@ -162,8 +161,6 @@ def at_line(call: Callable[[], T], line: int, handler: Callable[[], object], ski
     def trace(frame: FrameType, event: str, argument: object) -> Any:
         nonlocal line
         if not frame.f_code.co_filename.startswith(package) or frame.f_code.co_filename.startswith(skipped):
-            return None
-        if frame.f_code is names_on_stack.__code__:  # its lines would vary with who runs the script
             return None
         if event == "line" and (line := line - 1) == -1:
             handler()

@@ -17,10 +17,10 @@ from tpullm.batch.media import EncoderInput, Features, Layout, Pixels, Span
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata, Scores
 from tpullm.batch.sites import TracedFunction
 from tpullm.config import CacheGroup, EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
+from tpullm.engine.changes import Change, Committed, Observer, Planned
 from tpullm.engine.drafting.drafters import DraftContext
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import LoadedModel
-from tpullm.engine.observer import Observer
 from tpullm.engine.tracing.trace import Record, Trace, load_trace, row_entry
 from tpullm.errors import PolicyError, TraceError
 from tpullm.params import SamplingParams
@@ -227,7 +227,7 @@ class _Player(Observer):
 
     # As an observer. Most of these hooks must not raise, so a divergence waits for the next one that may.
 
-    def planning(self, replica: int) -> None:
+    def before_plan(self, replica: int) -> None:
         if self._next_op() == "plan" and self._plan_of(replica) is None:
             raise RecordedFailure(f"replica {replica} made no plan for step {self._step + 1}")
 
@@ -238,7 +238,13 @@ class _Player(Observer):
     def _ahead(self) -> Iterator[Record]:
         return map(self._records.__getitem__, range(self._at, len(self._records)))
 
-    def planned(self, step: int, decision: Decision, now: float) -> None:
+    def apply(self, change: Change) -> None:
+        if isinstance(change, Planned):
+            self._compare_plan(change.step, change.decision)
+        elif isinstance(change, Committed):
+            self._compare_commit(change.decision)
+
+    def _compare_plan(self, step: int, decision: Decision) -> None:
         self._step, rows = step, list(map(row_entry, decision.plan.rows))
         if self._next_op() == "plan":
             pairs = enumerate(zip_longest(rows, self._take()["rows"]))
@@ -248,7 +254,7 @@ class _Player(Observer):
         elif rows:
             self._fault = f"the trace has {self._next_op() or 'nothing'} next; replay it to a later step"
 
-    def committed(self, decision: Decision) -> None:
+    def _compare_commit(self, decision: Decision) -> None:
         ended = {str(i): sample.finish.reason for i, sample in enumerate(decision.samples) if sample.finish}
         if self._next_op() == "commit" and ended != (recorded := self._take()["finished"]):
             self._fault = f"the rows that finish are {ended}, and were {recorded}"
@@ -354,15 +360,9 @@ class _RecordedExecutor(Executor[Batch]):
     def release_pool(self) -> None:
         self._lost = True
 
-    def warmup(self) -> None:
-        """There is nothing to compile."""
-
-    def close(self) -> None:
-        """There is nothing to free."""
-
 
 class _NoWeights:
-    params = module = model = score = None
+    params = model = score = None
 
     def conform(self, params: object) -> None:
         """A trace holds none."""

@@ -8,16 +8,13 @@ from typing import Any
 import numpy as np
 
 from tpullm.base.arguments import config_check
-from tpullm.batch.inputs import Batch
 from tpullm.batch.media import EncoderInput, Layout, Span
 from tpullm.batch.plan import StepPlan
-from tpullm.batch.sampling import SamplingMetadata
 from tpullm.config import CacheGroup, EngineConfig, Limits, ModelVocabulary
+from tpullm.engine.changes import Observer, StepInputs
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import LoadedModel
-from tpullm.engine.observer import Observer
 from tpullm.errors import ConfigError, RequestError
-from tpullm.sched.planner import Decision
 from tpullm.testing.toy_model import TOY_SHAPE, ToyExecutor, ToyHooks, ToyWeights
 from tpullm.text.chat.templates import ChatTemplates
 from tpullm.text.grammar.compiler import GrammarCompiler
@@ -71,12 +68,12 @@ class VirtualClock(Observer):
     def __call__(self) -> float:
         return self._now
 
-    def planning(self, replica: int) -> None:
+    def before_plan(self, replica: int) -> None:
         self._began = self._now
 
-    def reserved(self, decision: Decision, batch: Batch, sampling: SamplingMetadata) -> None:
+    def before_execute(self, inputs: StepInputs) -> None:
         """A step takes as long as its slowest replica."""
-        seconds = config_check.number("what step_time returns", self._step_time(decision.plan), 0)
+        seconds = config_check.number("what step_time returns", self._step_time(inputs.decision.plan), 0)
         self._now = max(self._now, self._began + seconds)
 
 

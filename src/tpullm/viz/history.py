@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tpullm.base.display.parts import Owner
-from tpullm.batch.inputs import Batch
 from tpullm.batch.plan import Row
-from tpullm.batch.results import CheckedOutput
-from tpullm.batch.sampling import SamplingMetadata
 from tpullm.bench.report import Timing
+from tpullm.engine.changes import Aborted, Added, Change, Executed, Planned, Rebuilt, StepInputs
 from tpullm.errors import TraceError
 from tpullm.sched.planner import Decision
 from tpullm.sched.request import Request, Sample
@@ -93,48 +91,62 @@ class History(Watcher):
         for lane in self._live.values():
             lane.wait_until(*self._present())
 
-    def added(self, request: Request) -> None:
+    def apply(self, change: Change) -> None:
+        match change:
+            case Added(request):
+                self._added(request)
+            case Aborted(requests):
+                self._aborted(requests)
+            case Planned():
+                self._planned(change.step, change.decision, change.time)
+            case Executed():
+                self._executed(change.replica, change.decision, change.time)
+            case Rebuilt(replica):
+                self._rebuilt(replica)
+
+    def _added(self, request: Request) -> None:
         for sample in request.samples:
             timing = Timing(request.arrival_time, len(sample.prompt_ids))
             self.lanes.append(Lane(Owner(request.id, sample.index), timing, len(self.steps) + 1, timing.sent))
             self._live[sample] = self.lanes[-1]
 
-    def aborted(self, requests: Sequence[Request]) -> None:
+    def _aborted(self, requests: Sequence[Request]) -> None:
         for sample in (sample for request in requests for sample in request.samples):
             if lane := self._live.pop(sample, None):
                 lane.wait_until(*self._present())
                 lane.marks.append(Mark("abort", lane.next_step, lane.covered_until))
                 lane.ending = "abort"
 
-    def planned(self, step: int, decision: Decision, now: float) -> None:
+    def _planned(self, step: int, decision: Decision, now: float) -> None:
         if not self.steps or self.steps[-1].number != step:
             self.steps.append(Step(step, now, now))
-        self.steps[-1].num_rows += len(decision.planned_rows)
+        self.steps[-1].num_rows += len(decision.samples)
         self.steps[-1].num_preempted += len(decision.preempted)
         self._count_blocks()
         for sample in decision.preempted:
             self._reset(self._live[sample], step, now)
-        for planned in decision.planned_rows:
-            lane = self._live[planned.sample]
+        for sample in decision.samples:
+            lane = self._live[sample]
             lane.wait_until(step, now)
             lane.idle = "waiting"
-            if planned.num_hits:
-                lane.marks.append(Mark("cache hit", step, now))
+        for sample, hit in decision.admitted.items():
+            if hit.num_tokens:
+                self._live[sample].marks.append(Mark("cache hit", step, now))
 
-    def reserved(self, decision: Decision, batch: Batch, selection: SamplingMetadata) -> None:
+    def before_execute(self, inputs: StepInputs) -> None:
         self._count_blocks()
-        step = self.steps[-1]
-        phases = self._phases[decision.replica] = list(map(_phase, decision.plan.rows, decision.samples))
+        step, decision = self.steps[-1], inputs.decision
+        phases = self._phases[inputs.replica] = list(map(_phase, decision.plan.rows, decision.samples))
         step.padding += self.schedulers[0].limits.padded(decision.plan.num_tokens) - decision.plan.num_tokens
         for row, phase in zip(decision.plan.rows, phases, strict=True):
             step.prefill += row.num_tokens if phase == "prefill" else 0
             step.decode += phase != "prefill"
             step.drafts += row.num_drafts
 
-    def executed(self, decision: Decision, results: CheckedOutput, now: float) -> None:
+    def _executed(self, replica: int, decision: Decision, now: float) -> None:
         step = self.steps[-1]
         step.end = now
-        for sample, phase in zip(decision.samples, self._phases[decision.replica], strict=True):
+        for sample, phase in zip(decision.samples, self._phases[replica], strict=True):
             if (lane := self._live.get(sample)) is None:  # aborted in mid-step
                 continue
             lane.spend(phase, step.number, now)
@@ -147,7 +159,7 @@ class History(Watcher):
             if lane.ending == "error":
                 lane.marks.append(Mark("error", step.number + 1, now))
 
-    def rebuilt(self, replica: int) -> None:
+    def _rebuilt(self, replica: int) -> None:
         """The pool was lost, so whatever had begun is computed again."""
         for sample, lane in self._live.items():
             has_begun = any(stretch.phase != "waiting" for stretch in lane.stretches)

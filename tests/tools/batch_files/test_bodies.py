@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.text.chat.families import ASK, FAMILIES, encode, saying, speaker, tool
 from tpullm import RequestError, SamplingParams
-from tpullm.engine.drivers.completion import as_completed
+from tpullm.engine.drivers.generation import as_completed
 from tpullm.outputs import Logprob
 from tpullm.tools.batch_files.bodies import read_request
 from tpullm.tools.batch_files.fields import CHAT, COMPLETIONS, KEYS
@@ -31,7 +31,7 @@ def job_of(engine, url, defaults=SEEDED, **body):
 
 def answer(engine, url, defaults=SEEDED, **body):
     job = job_of(engine, url, defaults, **body)
-    outputs = dict(as_completed(engine._core, enumerate(job.specs)))
+    outputs = dict(as_completed(engine, enumerate(job.specs)))
     return job.respond([outputs[index] for index in sorted(outputs)])
 
 

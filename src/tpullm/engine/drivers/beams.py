@@ -8,9 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tpullm.batch.media import Layout
-from tpullm.engine.core import Core
-from tpullm.engine.drivers.generation import run_to_end
-from tpullm.engine.validation import RequestValidator
+from tpullm.engine.drivers.generation import Steppable, run_to_end
 from tpullm.errors import RequestError
 from tpullm.outputs import FinishReason, RequestOutput
 from tpullm.params import SamplingParams
@@ -72,15 +70,18 @@ class Search:
 
 
 def beam_search(
-    core: Core,
-    validator: RequestValidator,
+    engine: Steppable,
     prompts: Sequence[object],
     width: int,
     max_tokens: int,
     length_penalty: float,
     ignore_eos: bool,
 ) -> list[list[Beam]]:
-    vocabulary, tokenizer = core.model.vocabulary, core.model.tokenizer
+    validator, vocabulary, tokenizer = (
+        engine._validator,
+        engine._core.model.vocabulary,
+        engine._core.model.tokenizer,
+    )
     eos_ids = () if ignore_eos else vocabulary.eos_token_ids
     # A beam must offer enough tokens that `width` of them go on, even if every EOS is among the best.
     wanted = min(width + len(eos_ids), vocabulary.num_tokens)
@@ -100,7 +101,7 @@ def beam_search(
             for spec, search in zip(specs, searches, strict=True)
             for beam in search.live
         ]
-        outputs = iter(run_to_end(core, probes, use_tqdm=False))
+        outputs = iter(run_to_end(engine, probes, use_tqdm=False))
         for search in searches:
             if search.live:
                 search.extend([next(outputs) for _ in search.live])

@@ -1,157 +1,169 @@
-"""Runs requests to their end, for `generate`, `chat` and `stream`.
+"""The loops over `Engine.step` that run requests to their end.
 
-Each call's requests belong to a generator, and the core discards them once that has ended. So there is no
-clean-up for Ctrl-C to cut short, or for the garbage collector to run in mid-step. The outputs of other
-requests that a call happened to advance wait for the next `step()`. A call adds its requests in one turn, and
-then asks for one step at a time with `Core.share_step`, so the requests of several threads share batches.
+A loop's requests belong to a generator, and the core discards them once that has ended. So there is no
+clean-up for Ctrl-C to cut short, or for the garbage collector to run in mid-step. A loop lets other threads
+in between its steps, so the requests of several threads share batches.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from itertools import repeat
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import TypeVar
 
-from tpullm.base.arguments import request_check as check
 from tpullm.base.progress import progress
+from tpullm.batch.plan import Row
 from tpullm.engine.core import Core
+from tpullm.engine.drivers.arguments import SpecOrRefusal
+from tpullm.engine.guard import SHARING
+from tpullm.engine.validation import RequestValidator
 from tpullm.errors import RequestError
-from tpullm.outputs import CompletionOutput, Finish, RequestMetrics, RequestOutput
-from tpullm.params import SamplingParams
+from tpullm.outputs import RequestOutput, StepResult
 from tpullm.sched.request import Request, RequestSpec
 
+Key = TypeVar("Key")
 
-def check_requests(
-    inputs: Sequence[object],
-    params: object,
-    lora: object,
-    on_error: str,
-    spec: Callable[[object, object, object], RequestSpec],
-) -> list[RequestSpec | RequestOutput]:
-    """A spec for each input, or the output that says why it was refused. Nothing has started yet."""
-    check.choice("on_error", on_error, ["raise", "return"])
-    all_params = _one_each("sampling_params", params, SamplingParams, len(inputs))
-    adapters = _one_each("lora", lora, str, len(inputs))
-    each = zip(inputs, all_params, adapters, strict=True)
-    return [_checked(index, given, on_error, spec, len(inputs) > 1) for index, given in enumerate(each)]
+_MAX_WAITS = 8
+"""How often a step waits for other threads' calls. A loop makes fewer between two of its steps."""
 
 
-def check_lazily(
-    inputs: Iterable[object],
-    params: object,
-    lora: object,
-    on_error: str,
-    spec: Callable[[object, object, object], RequestSpec],
-) -> Iterator[RequestSpec | RequestOutput]:
-    """The same for iterables of any length, which are read as the specs are."""
-    check.choice("on_error", on_error, ["raise", "return"])
-    all_params, adapters = _repeated("sampling_params", params, SamplingParams), _repeated("lora", lora, str)
-    each = zip(inputs, all_params, adapters, strict=False)
-    return (_checked(index, given, on_error, spec, True) for index, given in enumerate(each))
+class Steppable(ABC):
+    """What a loop needs of an `Engine`."""
+
+    _core: Core
+    _validator: RequestValidator
+
+    @abstractmethod
+    def step(self, *, return_outputs: bool = True) -> StepResult: ...
 
 
-def _checked(
-    index: int, given: tuple[object, ...], on_error: str, spec: Callable[..., RequestSpec], numbered: bool
-) -> RequestSpec | RequestOutput:
-    try:
-        return spec(*given)
-    except RequestError as error:
-        if on_error == "return":
-            return _refusal(index, given[0], error)
-        if numbered:
-            raise RequestError(f"prompt {index}: {error}") from error
-        raise
-
-
-def _repeated(name: str, value: object, kind: type) -> Iterator[object]:
-    if value is None or isinstance(value, kind):
-        return repeat(value)
-    if not isinstance(value, Iterable) or isinstance(value, (str, Mapping)):
-        raise check.refuse(name, value, f"a {kind.__name__}, or an iterable with one for each prompt")
-
-    def then_refuse(items: Iterable[object]) -> Iterator[object]:
-        yield from items
-        raise RequestError(f"there are more prompts than {name}; give one, or one each")
-
-    return then_refuse(value)
-
-
-def _one_each(name: str, value: object, kind: type, count: int) -> Sequence[object]:
-    if value is None or isinstance(value, kind):
-        return [value] * count
-    each = check.items(name, value, f"a {kind.__name__}, or a list with one for each prompt")
-    if len(each) != count:
-        raise RequestError(f"there are {count} prompts and {len(each)} {name}; give one, or one each")
-    return each
-
-
-def run_to_end(
-    core: Core, specs: Sequence[RequestSpec | RequestOutput], use_tqdm: bool
-) -> list[RequestOutput]:
-    requests: list[Request] = []
-    outputs = list(core.turns.owning(_outputs(core, specs, requests, use_tqdm), requests))
-    core.call("generate", core.catch_up)
+def run_to_end(engine: Steppable, specs: Sequence[SpecOrRefusal], use_tqdm: bool) -> list[RequestOutput]:
+    driver = Driver(engine, "generate")
+    outputs = list(engine._core.owned_by(driver.in_order(specs, use_tqdm), driver.requests))
+    driver.release()
     return outputs
 
 
-def stream_text(core: Core, spec: RequestSpec) -> Iterator[str]:
-    requests: list[Request] = []
-    yield from core.turns.owning(_pieces(core, spec, requests), requests)
-    core.call("stream", core.catch_up)
+def stream_text(engine: Steppable, spec: RequestSpec) -> Iterator[str]:
+    driver = Driver(engine, "stream")
+    yield from engine._core.owned_by(driver.pieces(spec), driver.requests)
+    driver.release()
 
 
-def add_all(core: Core, name: str, specs: Sequence[RequestSpec], owned: list[Request]) -> None:
-    """Queue a request for each spec, with no other thread's step in between, and append it to `owned`."""
+def as_completed(
+    engine: Steppable, specs: Iterable[tuple[Key, SpecOrRefusal]]
+) -> Iterator[tuple[Key, RequestOutput]]:
+    """Run any number of requests, and hold only those that the engine has room for."""
+    driver = Driver(engine, "as_completed")
+    yield from engine._core.owned_by(driver.as_they_end(iter(specs)), driver.requests)
+    driver.release()
 
-    def add() -> None:
-        core.ready()
+
+class Driver:
+    """The requests of one call such as `generate`, and the ways to run them."""
+
+    def __init__(self, engine: Steppable, name: str) -> None:
+        self._engine, self._core, self._name = engine, engine._core, name
+        self.requests: list[Request] = []
+
+    def in_order(
+        self, specs: Sequence[SpecOrRefusal], use_tqdm: bool
+    ) -> Generator[RequestOutput, None, None]:
+        self._add([spec for spec in specs if isinstance(spec, RequestSpec)])
+        self._step_to_end(use_tqdm)
+        outputs = iter(self._outputs())
         for spec in specs:
-            owned.append(request := core.new_request(spec))
-            core.add(request)
+            yield next(outputs) if isinstance(spec, RequestSpec) else spec
 
-    core.call(name, add)
+    def pieces(self, spec: RequestSpec) -> Generator[str, None, None]:
+        self._add([spec])
+        num_sent = 0
+        while True:
+            (completion,) = self._outputs()[0].outputs
+            if piece := completion.text[num_sent:]:
+                num_sent += len(piece)
+                yield piece
+            elif completion.finish_reason is None:
+                self._share_step(self.requests)
+            elif completion.error:
+                raise RequestError(f"the request failed: {completion.error}")
+            else:
+                return
 
+    def as_they_end(
+        self, specs: Iterator[tuple[Key, SpecOrRefusal]]
+    ) -> Generator[tuple[Key, RequestOutput], None, None]:
+        keys: list[Key] = []  # one for each of `self.requests`
+        # As many may wait as run, so that a step in which all end leaves the next one full.
+        room = 2 * self._core.model.limits.max_num_seqs * len(self._core.replicas)
+        while True:
+            num_samples = sum(not sample.finish for request in self.requests for sample in request.samples)
+            arrivals = []
+            while num_samples < room and (item := next(specs, None)):
+                key, spec = item
+                if isinstance(spec, RequestOutput):
+                    yield key, spec
+                else:
+                    keys.append(key)
+                    arrivals.append(spec)
+                    num_samples += spec.params.n
+            if arrivals:
+                self._add(arrivals)
+            if not self.requests:
+                return
+            self._share_step(self.requests)
+            yield from self._take_ended(keys)
 
-def _outputs(
-    core: Core, specs: Sequence[RequestSpec | RequestOutput], requests: list[Request], use_tqdm: bool
-) -> Generator[RequestOutput, None, None]:
-    add_all(core, "generate", [spec for spec in specs if isinstance(spec, RequestSpec)], requests)
-    _drain(core, requests, use_tqdm)
-    outputs = iter(core.call("generate", lambda: [request.output() for request in requests]))
-    for spec in specs:
-        yield next(outputs) if isinstance(spec, RequestSpec) else spec
+    def release(self) -> None:
+        """Discard the requests of a generator that has ended, without waiting for the next call."""
+        with self._core.guard.call(self._name):
+            self._core.catch_up()
 
+    def _add(self, specs: Sequence[RequestSpec]) -> None:
+        with self._core.guard.call(self._name):
+            self._core.require_idle()
+            for spec in specs:
+                self.requests.append(self._core.new_request(spec))
+                self._core.add(self.requests[-1])
 
-def _pieces(core: Core, spec: RequestSpec, requests: list[Request]) -> Generator[str, None, None]:
-    add_all(core, "stream", [spec], requests)
-    (request,), sent = requests, 0
-    while True:
-        output = core.call("stream", request.samples[0].output)
-        if len(output.text) > sent:
-            piece, sent = output.text[sent:], len(output.text)
-            yield piece
-        elif output.finish_reason is None:
-            core.share_step("stream", [request])
-        elif output.error:
-            raise RequestError(f"the request failed: {output.error}")
-        else:
-            return
+    def _share_step(self, awaited: Sequence[Request]) -> Sequence[Row]:
+        """Run a step and return its rows, unless another thread runs one first or one of `awaited` ends."""
+        guard, num_steps, num_waits = self._core.guard, self._core.num_steps, 0
+        while True:
+            num_calls = guard.num_calls
+            with guard.stage(SHARING):
+                if self._core.num_steps != num_steps or any(request.finished for request in awaited):
+                    return ()
+                # Other threads' calls go first, so that the requests which they are about to add can join.
+                if guard.num_calls == num_calls or num_waits == _MAX_WAITS:
+                    return self._engine.step(return_outputs=False).plan.rows
+            num_waits += 1
 
+    def _step_to_end(self, use_tqdm: bool) -> None:
+        pending = {request.id: request for request in self.requests}
+        totals = self._core.stats.totals
+        num_tokens_before = totals["num_generated_tokens"]
+        with progress("Generating", len(self.requests), "request", show=use_tqdm) as bar:
+            for oldest in self.requests:
+                while oldest.id in pending:
+                    # Another thread's step, or an abort, may have ended it.
+                    rows = () if oldest.finished else self._share_step([oldest])
+                    ids = [oldest.id, *(row.request_id for row in rows)]
+                    ended = [pending.pop(id_) for id_ in ids if id_ in pending and pending[id_].finished]
+                    if use_tqdm:
+                        num_tokens = totals["num_generated_tokens"] - num_tokens_before
+                        bar.set_postfix_str(f"{num_tokens} tokens", refresh=False)
+                        bar.update(len(ended))
 
-def _drain(core: Core, requests: Sequence[Request], use_tqdm: bool) -> None:
-    pending = {request.id: request for request in requests}
-    made_before = core.tally.totals["num_generated_tokens"]
-    with progress("Generating", len(requests), "request", show=use_tqdm) as bar:
-        for oldest in requests:
-            while oldest.id in pending:
-                # Another thread's step, or an abort, may have ended it.
-                rows = () if oldest.finished else core.share_step("generate", [oldest])
-                ids = [oldest.id, *(row.request_id for row in rows)]
-                ended = [pending.pop(id_) for id_ in ids if id_ in pending and pending[id_].finished]
-                if use_tqdm:
-                    made = core.tally.totals["num_generated_tokens"] - made_before
-                    bar.set_postfix_str(f"{made} tokens", refresh=False)
-                    bar.update(len(ended))
+    def _outputs(self) -> list[RequestOutput]:
+        with self._core.guard.call(self._name):
+            self._core.catch_up()
+            return [request.output() for request in self.requests]
 
-
-def _refusal(index: int, prompt: object, error: RequestError) -> RequestOutput:
-    completion = CompletionOutput(0, ((), 0), ((), 0), None, Finish("error", error=str(error)))
-    text = prompt if isinstance(prompt, str) else None
-    return RequestOutput(f"refused-{index}", text, (), None, [completion], True, 0, RequestMetrics(0.0))
+    def _take_ended(self, keys: list[Key]) -> list[tuple[Key, RequestOutput]]:
+        with self._core.guard.call(self._name):
+            self._core.require_idle()
+            running = dict(zip(self.requests, keys, strict=True))
+            ended = [request for request in self.requests if request.finished]
+            outputs = [(running.pop(request), request.output()) for request in ended]
+            self._core.discard(ended)
+            self.requests[:], keys[:] = running.keys(), running.values()
+            return outputs

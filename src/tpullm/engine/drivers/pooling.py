@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from jaxtyping import Float, Float32
@@ -9,16 +10,16 @@ from jaxtyping import Float, Float32
 from tpullm.base.arguments import request_check as check
 from tpullm.base.progress import progress
 from tpullm.batch.sites import FINAL_NORM
-from tpullm.engine.core import Core
-from tpullm.engine.drivers.completion import as_completed
+from tpullm.engine.drivers.arguments import check_requests
 from tpullm.engine.drivers.embedding_prompts import EmbeddingPrompts
+from tpullm.engine.drivers.generation import Steppable, as_completed
 from tpullm.engine.model import LoadedModel
 from tpullm.engine.validation import RequestValidator
 from tpullm.errors import RequestError
 from tpullm.outputs import RequestOutput
 from tpullm.params import SamplingParams
 from tpullm.sched.request import RequestSpec
-from tpullm.text.prompts import ParsedPrompt
+from tpullm.text.prompts import ParsedPrompt, split_prompts
 from tpullm.weights.embedding_layers import Vector, normalized
 
 _READING = SamplingParams(max_tokens=0, capture=FINAL_NORM, detokenize=False)
@@ -138,12 +139,15 @@ def classifier(model: LoadedModel) -> Pooler:
 
 
 def pool_all(
-    core: Core, pooler: Pooler, specs: Sequence[RequestSpec | RequestOutput], use_tqdm: bool
+    engine: Steppable, pooler: Pooler, prompts: object, lora: object, on_error: str, use_tqdm: bool
 ) -> list[PoolingOutput]:
     """Each is pooled as it ends, so that few prompts' states are held at once."""
+    specs = check_requests(
+        split_prompts(prompts), None, lora, on_error, partial(pooler.spec, engine._validator)
+    )
     results = {}
     with progress("Pooling", len(specs), "prompt", show=use_tqdm) as bar:
-        for index, output in as_completed(core, enumerate(specs)):
+        for index, output in as_completed(engine, enumerate(specs)):
             results[index] = pooler.result(output)
             bar.update()
     return [results[index] for index in range(len(specs))]

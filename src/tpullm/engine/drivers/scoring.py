@@ -8,10 +8,9 @@ from itertools import takewhile
 
 from tpullm.base.arguments import request_check as check
 from tpullm.batch.media import Layout
-from tpullm.engine.core import Core
-from tpullm.engine.drivers.generation import check_requests, run_to_end
+from tpullm.engine.drivers.arguments import check_requests
+from tpullm.engine.drivers.generation import Steppable, run_to_end
 from tpullm.engine.model import LoadedModel
-from tpullm.engine.validation import RequestValidator
 from tpullm.errors import RequestError
 from tpullm.outputs import RequestOutput
 from tpullm.params import SamplingParams
@@ -39,13 +38,8 @@ class Score:
         return all(rank == 1 for rank in self.ranks)
 
 
-def loglikelihood(
-    core: Core,
-    validator: RequestValidator,
-    contexts: object,
-    continuations: object,
-    lora: Sequence[object] | str | None,
-) -> list[Score]:
+def loglikelihood(engine: Steppable, contexts: object, continuations: object, lora: object) -> list[Score]:
+    model = engine._core.model
     before, after = split_prompts(contexts), split_prompts(continuations)
     if len(before) == 1:
         before = [*before] * len(after)
@@ -57,14 +51,14 @@ def loglikelihood(
     def spec(pair: object, params: object, adapter: object) -> RequestSpec:
         assert isinstance(pair, tuple)
         for source in pair:
-            refuse_if_far_too_long(source, core.model.tokenizer, core.model.limits.max_model_len)
-        context, continuation = token_pair(core.model, *pair)
-        return validator.spec(
+            refuse_if_far_too_long(source, model.tokenizer, model.limits.max_model_len)
+        context, continuation = token_pair(model, *pair)
+        return engine._validator.spec(
             ParsedPrompt(Layout(context + continuation), scored_from=len(context)), params, adapter
         )
 
     specs = check_requests(list(zip(before, after, strict=True)), _SCORING, lora, "raise", spec)
-    return list(map(_score, run_to_end(core, specs, use_tqdm=False)))
+    return list(map(_score, run_to_end(engine, specs, use_tqdm=False)))
 
 
 def token_pair(model: LoadedModel, context: object, continuation: object) -> tuple[tuple[int, ...], ...]:

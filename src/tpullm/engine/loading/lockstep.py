@@ -3,15 +3,15 @@
 import hashlib
 import itertools
 import os
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
 
 import jax
+import numpy as np
 
-from tpullm.batch.inputs import Batch
-from tpullm.batch.sampling import SamplingMetadata
-from tpullm.engine.observer import Observer
+from tpullm.engine.changes import Observer, StepInputs
 from tpullm.errors import ConfigError, LockstepError
 from tpullm.executor.compat import coordination_store
-from tpullm.sched.planner import Decision
 
 TIMEOUT_VARIABLE = "TPULLM_LOCKSTEP_TIMEOUT"
 _engines = itertools.count()
@@ -29,49 +29,14 @@ class Lockstep(Observer):
             raise _diverged(answers)
         return min(map(int, answers))
 
-    def warming_up(self) -> None:
+    def before_warmup(self) -> None:
         self._agree("warmup()")
 
-    def reserved(self, decision: Decision, batch: Batch, sampling: SamplingMetadata) -> None:
-        s, digest = sampling, hashlib.sha256(repr(sampling.num_logprobs).encode())
-        arrays = [
-            batch.token_ids,
-            batch.positions,
-            batch.logits_indices,
-            s.temperature,
-            s.top_p,
-            s.min_p,
-            s.top_k,
-            s.seeds,
-            s.counters,
-        ]
-        arrays += [array for group in batch.groups for array in (group.seq_lens, group.block_tables)]
-        arrays += [s.masks.draws, s.masks.bits] if s.masks else []
-        arrays += [a for e in (s.bias, s.penalties) if e for a in (e.draws, e.token_ids, e.penalty, e.shift)]
-        arrays += [steer.vector for steer in batch.steering]
-        arrays += [a for a in (batch.adapter_indices, batch.rope_positions) if a is not None]
-        arrays += [loop.rows, loop.num_steps, loop.stop_ids, loop.penalties] if (loop := batch.loop) else []
-        keys = [job.key for job in decision.plan.encodes] + [adapter.key for adapter in batch.adapters]
-        keys += [
-            function.key
-            for function in (*(edit.function for edit in batch.interventions.edits), *s.transforms.values())
-        ]
-        hooks = (
-            batch.interventions.captures,
-            [edit[:2] for edit in batch.interventions.edits],
-            batch.interventions.depths,
-            s.wants_entropies,
-            s.wants_permitted,
-        )
-        digest.update(
-            repr((keys, hooks, batch.inserts, batch.taps, [steer[:2] for steer in batch.steering])).encode()
-        )
-        for array in arrays:
-            digest.update(array.tobytes())
-        plan = decision.plan
-        self._agree(
-            f"a step of {len(plan.rows)} rows and {plan.num_tokens} tokens ({digest.hexdigest()[:16]})"
-        )
+    def before_execute(self, inputs: StepInputs) -> None:
+        plan = inputs.decision.plan
+        contents = b"".join(_bytes_of((inputs.batch, inputs.sampling)))
+        digest = hashlib.sha256(contents).hexdigest()[:16]
+        self._agree(f"a step of {len(plan.rows)} rows and {plan.num_tokens} tokens ({digest})")
 
     def _agree(self, action: str) -> None:
         if len(set(answers := self._exchange(action))) > 1:
@@ -101,6 +66,19 @@ class Lockstep(Observer):
 
     def _key(self, round_: int, host: int) -> str:
         return f"{self._name}/{round_}/{host}"
+
+
+def _bytes_of(value: object) -> Iterator[bytes]:
+    """Spell out all that a value compares by. A user's function has no spelling that hosts share."""
+    if isinstance(value, np.ndarray):
+        yield value.tobytes()
+    elif is_dataclass(value) and not callable(value):
+        yield from _bytes_of([getattr(value, field.name) for field in fields(value) if field.compare])
+    elif isinstance(value, (tuple, list, Mapping)):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _bytes_of(item)
+    elif not callable(value):
+        yield repr(value).encode()
 
 
 def _diverged(answers: list[str]) -> LockstepError:

@@ -4,24 +4,22 @@ import json
 import math
 import reprlib
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 
-from tpullm.batch.results import CheckedOutput
 from tpullm.config import EngineConfig, Resume
+from tpullm.engine import changes
 from tpullm.engine.model import LoadedModel
-from tpullm.engine.observer import Observer
 from tpullm.engine.tracing.live_file import LiveFile
 from tpullm.engine.tracing.trace import END, FORMAT, VERSION, Record, Trace, row_entry
 from tpullm.params import SamplingParams
 from tpullm.sched.captures import NO_HOOKS, RequestHooks
-from tpullm.sched.planner import Decision
 from tpullm.sched.request import Request
 
 
-class Recorder(Observer):
+class Recorder(changes.Observer):
     def __init__(
         self,
         model: LoadedModel,
@@ -46,13 +44,14 @@ class Recorder(Observer):
                 if config.speculation
                 else 0,
                 "max_logprobs": config.max_logprobs,
-                **_given(num_scheduler_steps=self._loops and config.num_scheduler_steps),
-                **_given(data_parallel_size=bool(model.others) and config.data_parallel_size),
+                **_if_set(num_scheduler_steps=self._loops and config.num_scheduler_steps),
+                **_if_set(data_parallel_size=bool(model.others) and config.data_parallel_size),
             },
             "resume": asdict(resume),
         }
         self._records: list[Record] = []
-        self._last: tuple[str, object, int] = ("", None, 0)
+        self._last: tuple[changes.Change | None, int] = (None, 0)
+        """The latest change, and where its record goes."""
         self._spelt: set[int] = set()
         self._file = LiveFile(path, self._header, self._records) if path else None
         if self._file:
@@ -61,91 +60,81 @@ class Recorder(Observer):
     def trace(self) -> Trace:
         return Trace(self._header, tuple(self._records), _source=self._file.path if self._file else None)
 
-    def added(self, request: Request) -> None:
-        spec, reply = request.spec, request.spec.rules.reply
-        self._append(
-            "add",
-            request,
-            id=request.id,
-            prompt=spec.prompt,
-            prompt_token_ids=list(spec.prompt_token_ids),
-            cache_salt=spec.cache_salt,
-            spans=[
-                [span.start, span.input.num_tokens, span.input.key.hex(), *[True] * span.bidirectional]
-                for span in spec.spans
-            ],
-            adapter=spec.adapter and spec.adapter.key.hex(),
-            scored_from=spec.scored_from,
-            **_given(adapter_version=spec.adapter_version, forked_from=list(request.forked_from or ())),
-            **_given(needs_host=self._loops and spec.needs_host),
-            params=_params(spec.params),
-            **_hooks(spec.hooks),
-            priority=request.priority,
-            time=request.arrival_time,
-            metadata=_as_json(request.metadata),
-            bytes=self._spellings(spec.prompt_token_ids[-4 - len(reply.sampled_ids if reply else ()) :]),
-            **_given(reply=reply and reply.record()),
-        )
-
-    def aborted(self, requests: Sequence[Request]) -> None:
-        self._append("abort", requests, ids=[request.id for request in requests])
-
-    def cache_reset(self) -> None:
-        self._append("reset_prefix_cache", object())
-
-    def weights_updated(self, version: int, keep_kv: bool) -> None:
-        fields = {"version": version, **_given(keep_kv=keep_kv)}
-        if self._records[-1:] != [{"op": "update_weights", **fields}]:
-            self._append("update_weights", object(), **fields)
-
-    def planned(self, step: int, decision: Decision, now: float) -> None:
-        rows = list(map(row_entry, decision.plan.rows))
-        choices = [[[s.request.arrival, s.index] for s in answer] for answer in decision.policy_choices]
-        answers = _given(grants=decision.policy_grants, drops=decision.policy_drops, replica=decision.replica)
-        self._append("plan", decision, step=step, time=now, rows=rows, choices=choices, **answers)
-
-    def executed(self, decision: Decision, results: CheckedOutput, now: float) -> None:
-        self._append(
-            "result",
-            results,
-            time=now,
-            token_ids=results.token_ids,
-            errors={str(draw): text for draw, text in results.errors.items()},
-            corrupt=results.corrupt,
-            scored_ids=results.scored_ids,
-            logprobs=[list(map(_number, row)) for row in results.logprobs],
-            ranks=results.ranks,
-            bytes=self._spellings(chain(results.token_ids, *results.scored_ids)),
-            **_given(replica=decision.replica),
-        )
-
-    def committed(self, decision: Decision) -> None:
-        samples = decision.samples
-        self._append(
-            "commit",
-            decision,
-            drafts={str(i): list(sample.drafts) for i, sample in enumerate(samples) if sample.drafts},
-            finished={str(i): sample.finish.reason for i, sample in enumerate(samples) if sample.finish},
-        )
-
-    def rebuilt(self, replica: int) -> None:
-        self._append("rebuild", object(), **_given(replica=replica))
+    def apply(self, change: changes.Change) -> None:
+        """A change that is repeated after an interrupt takes the place of its first record."""
+        if isinstance(change, changes.Closed):
+            self._last = (None, 0)
+            return self._file.close([END]) if self._file else None
+        if change is not self._last[0]:
+            # Only now is the record before certain to stay as it is.
+            self._spelt.update(map(int, self._records[-1].get("bytes", ()) if self._records else ()))
+            self._last = (change, len(self._records))
+        self._records[self._last[1] :] = [self._record_of(change)]
 
     def settled(self) -> None:
         if self._file:
             self._file.catch_up()
 
-    def closed(self) -> None:
-        if self._file:
-            self._file.close([END])
+    def _record_of(self, change: changes.Change) -> Record:
+        match change:
+            case changes.Added(request):
+                return self._add_record(request)
+            case changes.Aborted(requests):
+                return {"op": "abort", "ids": [request.id for request in requests]}
+            case changes.WeightsUpdated():
+                return {"op": "update_weights", "version": change.version, **_if_set(keep_kv=change.keep_kv)}
+            case changes.Planned():
+                return _plan_record(change)
+            case changes.Executed():
+                return self._result_record(change)
+            case changes.Committed(decision):
+                samples = list(enumerate(decision.samples))
+                drafts = {str(row): list(sample.drafts) for row, sample in samples if sample.drafts}
+                finished = {str(row): sample.finish.reason for row, sample in samples if sample.finish}
+                return {"op": "commit", "drafts": drafts, "finished": finished}
+            case changes.Rebuilt(replica):
+                return {"op": "rebuild", **_if_set(replica=replica)}
+        return {"op": "reset_prefix_cache"}
 
-    def _append(self, op: str, subject: object, **fields: object) -> None:
-        """A call that is repeated after an interrupt takes the place of the first."""
-        if self._last[0] != op or self._last[1] is not subject:
-            # Only now is the record before certain to stay as it is.
-            self._spelt.update(map(int, self._records[-1].get("bytes", ()) if self._records else ()))
-            self._last = (op, subject, len(self._records))
-        self._records[self._last[2] :] = [{"op": op, **fields}]
+    def _add_record(self, request: Request) -> Record:
+        spec, reply = request.spec, request.spec.rules.reply
+        return {
+            "op": "add",
+            "id": request.id,
+            "prompt": spec.prompt,
+            "prompt_token_ids": list(spec.prompt_token_ids),
+            "cache_salt": spec.cache_salt,
+            "spans": [
+                [span.start, span.input.num_tokens, span.input.key.hex(), *[True] * span.bidirectional]
+                for span in spec.spans
+            ],
+            "adapter": spec.adapter and spec.adapter.key.hex(),
+            "scored_from": spec.scored_from,
+            **_if_set(adapter_version=spec.adapter_version, forked_from=list(request.forked_from or ())),
+            **_if_set(needs_host=self._loops and spec.needs_host),
+            "params": _params(spec.params),
+            **_hooks(spec.hooks),
+            "priority": request.priority,
+            "time": request.arrival_time,
+            "metadata": _as_json(request.metadata),
+            "bytes": self._spellings(spec.prompt_token_ids[-4 - len(reply.sampled_ids if reply else ()) :]),
+            **_if_set(reply=reply and reply.record()),
+        }
+
+    def _result_record(self, change: changes.Executed) -> Record:
+        results = change.results
+        return {
+            "op": "result",
+            "time": change.time,
+            "token_ids": results.token_ids,
+            "errors": {str(logits_row): text for logits_row, text in results.errors.items()},
+            "corrupt": results.corrupt,
+            "scored_ids": results.scored_ids,
+            "logprobs": [list(map(_number, row)) for row in results.logprobs],
+            "ranks": results.ranks,
+            "bytes": self._spellings(chain(results.token_ids, *results.scored_ids)),
+            **_if_set(replica=change.replica),
+        }
 
     def _spellings(self, token_ids: Iterable[int]) -> dict[str, str]:
         """The bytes of tokens that are new to the trace, from which a replay makes its text."""
@@ -157,7 +146,19 @@ class Recorder(Observer):
         )
 
 
-def _given(**fields: object) -> Record:
+def _plan_record(change: changes.Planned) -> Record:
+    decision = change.decision
+    return {
+        "op": "plan",
+        "step": change.step,
+        "time": change.time,
+        "rows": list(map(row_entry, decision.plan.rows)),
+        "choices": [[[s.request.arrival, s.index] for s in answer] for answer in decision.policy_choices],
+        **_if_set(grants=decision.policy_grants, drops=decision.policy_drops, replica=change.replica),
+    }
+
+
+def _if_set(**fields: object) -> Record:
     """Fields that a record has only where they say something."""
     return {name: value for name, value in fields.items() if value}
 

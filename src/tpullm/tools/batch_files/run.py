@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tpullm.base.progress import progress
-from tpullm.engine.drivers.completion import as_completed
+from tpullm.engine.drivers.generation import as_completed
 from tpullm.engine.engine import Engine
 from tpullm.errors import ConfigError, RequestError
 from tpullm.outputs import RequestOutput
@@ -38,7 +38,7 @@ class BatchRun:
         self, engine: Engine, name: str, source: InputFile, results: OutputFile, flags: dict[str, Any]
     ) -> None:
         """Prepare a run. `flags` are SamplingParams' fields, for the lines that leave them out."""
-        self._core, self._validator = engine._core, engine._validator
+        self._engine = engine
         self._name, self._source, self._results = name, source, results
         self._defaults = replace(engine.get_default_sampling_params(), **flags)
         self._has_limit = "max_tokens" in flags
@@ -49,7 +49,7 @@ class BatchRun:
     def run(self) -> None:
         """Answer the lines. If the input changes, finish those that have begun, and raise ConfigError."""
         with self._bar:
-            for (task, index), output in as_completed(self._core, self._specs()):
+            for (task, index), output in as_completed(self._engine, self._specs()):
                 task.outputs[index] = output
                 if task.request and len(task.outputs) == len(task.request.specs):
                     self._answer(task, task.request)
@@ -86,7 +86,9 @@ class BatchRun:
         defaults = replace(self._defaults, seed=int.from_bytes(digest[:7]))
         if line.url == COMPLETIONS and not line.is_plain and not self._has_limit:
             defaults = replace(defaults, max_tokens=_OPENAI_COMPLETION_TOKENS)
-        request = read_request(line.url, line.body, defaults, self._core.model, self._validator)
+        request = read_request(
+            line.url, line.body, defaults, self._engine._core.model, self._engine._validator
+        )
         if (wanted := named_model(record)) not in (None, self._name) and not self._has_warned:
             self._has_warned = True
             warnings.warn(

@@ -1,0 +1,205 @@
+"""The methods of `Engine` that run whole requests, as vLLM's `LLM` does. Each is a loop over `step`."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from tpullm.base import vllm_names
+from tpullm.base.arguments import request_check as check
+from tpullm.engine.drivers.arguments import check_lazily, check_requests
+from tpullm.engine.drivers.beams import Beam, beam_search
+from tpullm.engine.drivers.generation import Steppable, as_completed, run_to_end, stream_text
+from tpullm.engine.drivers.pooling import PoolingOutput, classifier, embedder, pool_all
+from tpullm.engine.drivers.scoring import Score, loglikelihood
+from tpullm.errors import RequestError
+from tpullm.outputs import RequestOutput
+from tpullm.params import SamplingParams
+from tpullm.sched.request import RequestSpec
+from tpullm.text.conversation import Conversation, start_conversation
+from tpullm.text.prompts import Prompt as PlainPrompt
+from tpullm.text.prompts import split_conversations, split_prompts
+
+Prompt = PlainPrompt | Conversation
+Messages = Sequence[Mapping[str, object]]
+ManyParams = SamplingParams | Sequence[SamplingParams | None] | None
+ManyAdapters = str | Sequence[str | None] | None
+
+
+class OfflineInference(Steppable):
+    @check.keywords(vllm_names.CALLS)
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: ManyParams = None,
+        *,
+        use_tqdm: bool = True,
+        lora: ManyAdapters = None,
+        on_error: Literal["raise", "return"] = "raise",
+    ) -> list[RequestOutput]:
+        """Complete one prompt or many, and return their outputs in order.
+
+        A prompt that is refused raises before anything runs, or with `on_error="return"` gets an output
+        with `finish_reason="error"`, as a request that fails while it runs always does.
+        """
+        self._require_idle("generate")
+        specs = check_requests(split_prompts(prompts), sampling_params, lora, on_error, self._validator.spec)
+        return run_to_end(self, specs, use_tqdm)
+
+    @check.keywords(vllm_names.CALLS)
+    def as_completed(
+        self,
+        prompts: Iterable[Prompt],
+        sampling_params: SamplingParams | Iterable[SamplingParams | None] | None = None,
+        *,
+        lora: str | Iterable[str | None] | None = None,
+        on_error: Literal["raise", "return"] = "raise",
+    ) -> Iterator[tuple[int, RequestOutput]]:
+        """Yield each prompt's index and output as it ends. The iterables are read only as there is room.
+
+        Closing or dropping the iterator aborts the requests that it had begun.
+        """
+        self._require_idle("as_completed")
+        if isinstance(prompts, (str, bytes, Mapping)) or not isinstance(prompts, Iterable):
+            raise check.refuse("prompts", prompts, "an iterable of prompts")
+        specs = check_lazily(prompts, sampling_params, lora, on_error, self._validator.spec)
+        return as_completed(self, enumerate(specs))
+
+    @check.keywords(vllm_names.CALLS)
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: ManyParams = None,
+        *,
+        use_tqdm: bool = True,
+        lora: ManyAdapters = None,
+        on_error: Literal["raise", "return"] = "raise",
+        tools: Sequence[Mapping[str, object]] | None = None,
+        tool_choice: str | Mapping[str, object] = "auto",
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool | str = False,
+    ) -> list[RequestOutput]:
+        """`generate` for one conversation or many, through the model's chat template."""
+        self._require_idle("chat")
+
+        def spec(conversation: object, params: object, adapter: object) -> RequestSpec:
+            chat = self._validator.chats.chat(tools, tool_choice, chat_template, chat_template_kwargs)
+            prompt = chat.prompt(
+                conversation,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
+            return self._validator.spec(prompt, params, adapter)
+
+        specs = check_requests(split_conversations(messages), sampling_params, lora, on_error, spec)
+        return run_to_end(self, specs, use_tqdm)
+
+    @check.keywords(vllm_names.CALLS)
+    def conversation(
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, object]] | None = None,
+        *,
+        tool_choice: str | Mapping[str, object] = "auto",
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+    ) -> Conversation:
+        """A prompt that grows turn by turn, and keeps sampled ids as they are. See docs/tools.md."""
+        chat = self._validator.chats.chat(tools, tool_choice, chat_template, chat_template_kwargs)
+        return start_conversation(chat, messages)
+
+    def parse_message(
+        self,
+        text: str,
+        tools: Sequence[Mapping[str, object]] | None = None,
+        *,
+        chat_template: str | None = None,
+    ) -> dict[str, Any]:
+        """What `completion.message` would be, for a reply's text with its special tokens."""
+        return self._validator.chats.parse(text, tools, chat_template)
+
+    @check.keywords(vllm_names.CALLS)
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, lora: str | None = None
+    ) -> Iterator[str]:
+        """Yield one completion's text in pieces. It raises if the request fails, and aborts it if closed."""
+        with self._core.guard.call("stream"):
+            self._core.require_not_closed()
+        spec = self._validator.spec(prompt, sampling_params, lora)
+        if spec.params.n != 1 or spec.rules.new_decoder is None:
+            raise RequestError("stream yields one text, so it needs n=1, detokenize=True and a tokenizer")
+        return stream_text(self, spec)
+
+    @check.keywords({"params": "pass beam_width, max_tokens and length_penalty by keyword"})
+    def beam_search(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        beam_width: int = 4,
+        max_tokens: int = 16,
+        length_penalty: float = 1.0,
+        ignore_eos: bool = False,
+    ) -> list[list[Beam]]:
+        """Each prompt's `beam_width` best continuations, best first."""
+        self._require_idle("beam_search")
+        return beam_search(
+            self,
+            split_prompts(prompts),
+            check.integer("beam_width", beam_width, 1),
+            check.integer("max_tokens", max_tokens, 1),
+            check.number("length_penalty", length_penalty, -10, 10),
+            check.flag("ignore_eos", ignore_eos),
+        )
+
+    @check.keywords(vllm_names.CALLS)
+    def loglikelihood(
+        self,
+        contexts: Prompt | Iterable[Prompt],
+        continuations: Prompt | Iterable[Prompt],
+        *,
+        lora: ManyAdapters = None,
+    ) -> list[Score]:
+        """How likely each continuation is after its context, or after the one context. Text or token ids."""
+        self._require_idle("loglikelihood")
+        return loglikelihood(self, contexts, continuations, lora)
+
+    @check.keywords(vllm_names.CALLS)
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling: Literal["last", "mean"] | None = None,
+        normalize: bool | None = None,
+        prompt_name: str | None = None,
+        instruction: str | None = None,
+        use_tqdm: bool = True,
+        lora: ManyAdapters = None,
+        on_error: Literal["raise", "return"] = "raise",
+    ) -> list[PoolingOutput]:
+        """Each has `outputs.embedding`. An argument that is None is left to the checkpoint."""
+        self._require_idle("embed")
+        pooler = embedder(
+            self._core.model, pooling, normalize, prompt_name=prompt_name, instruction=instruction
+        )
+        return pool_all(self, pooler, prompts, lora, on_error, use_tqdm)
+
+    @check.keywords(vllm_names.CALLS)
+    def classify(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        use_tqdm: bool = True,
+        lora: ManyAdapters = None,
+        on_error: Literal["raise", "return"] = "raise",
+    ) -> list[PoolingOutput]:
+        """Each has `outputs.probs` and `outputs.logits`. A reward model's reward is its one logit."""
+        self._require_idle("classify")
+        return pool_all(self, classifier(self._core.model), prompts, lora, on_error, use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `sampling_params=None` means: the checkpoint's generation_config.json."""
+        return self._core.model.default_params
+
+    def _require_idle(self, name: str) -> None:
+        with self._core.guard.call(name):
+            self._core.require_idle()

@@ -1,0 +1,147 @@
+"""The stages of `Engine.step`, each of which loops over the replicas."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tpullm.batch.plan import Event, StepPlan
+from tpullm.batch.results import CheckedOutput
+from tpullm.engine.batching import batch_for, with_features
+from tpullm.engine.changes import Committed, Executed, Planned, StepInputs
+from tpullm.engine.core import Core
+from tpullm.engine.guard import DRAFTING, EXECUTING, PLANNING
+from tpullm.engine.ledger import Outbox
+from tpullm.engine.replica import Replica
+from tpullm.errors import InvariantViolation
+from tpullm.outputs import StepResult
+from tpullm.sched.planner import Decision
+
+
+class Launched(NamedTuple):
+    inputs: StepInputs
+    pending: object
+    """The executor's handle on the work that its device has been given."""
+
+
+class EngineStep:
+    """A replica that fails drops out of the later stages. Its error is raised once the others commit."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._errors: list[Exception] = []
+        self._taken: Outbox | None = None
+
+    def plan(self) -> dict[Replica, Decision]:
+        core, decisions = self._core, {}
+        for replica in core.replicas:
+            try:
+                for observer in core.observers:
+                    observer.before_plan(replica.index)
+                with core.guard.stage(PLANNING):
+                    decisions[replica] = replica.scheduler.plan(core.num_steps)
+            except Exception as error:
+                self._errors.append(error)
+        return decisions
+
+    def reserve(self, decisions: Mapping[Replica, Decision]) -> list[StepInputs]:
+        number, now = self._core.num_steps + 1, self._core.clock()
+        reserved = []
+        for replica, decision in decisions.items():
+            try:
+                if inputs := self._reserve(replica, decision, number, now):
+                    reserved.append(inputs)
+            except Exception as error:
+                self._errors.append(error)
+        return reserved
+
+    def execute(self, reserved: Sequence[StepInputs]) -> list[Launched]:
+        launched = []
+        for inputs in reserved:
+            try:
+                launched.append(self._execute(self._core.replicas[inputs.replica], inputs))
+            except Exception as error:
+                self._errors.append(error)
+        return launched
+
+    def commit(self, launched: Sequence[Launched]) -> None:
+        for inputs, pending in launched:
+            try:
+                self._commit(self._core.replicas[inputs.replica], inputs, pending)
+            except Exception as error:
+                self._errors.append(error)
+        if self._errors:
+            for other in self._errors[1:]:
+                self._errors[0].add_note(f"Another replica failed too: {other!r}")
+            raise self._errors[0]
+        self._core.notify_settled()
+
+    def _reserve(self, replica: Replica, decision: Decision, number: int, now: float) -> StepInputs | None:
+        core, rows = self._core, decision.plan.rows
+        core.apply(Planned(replica.index, decision, number, now), [replica])
+        core.stats.record_plan(decision, now)
+        if not rows:
+            replica.is_mid_change = False
+            if not decision.out_of_kv and (stuck := [request.id for request in replica.requests()]):
+                raise InvariantViolation("progress", "nothing ran, with work pending", number, stuck)
+            return None
+        sampling = replica.sampler.sampling(rows, decision.samples)
+        batch = batch_for(decision, sampling, replica.model.limits.block_size)
+        replica.is_mid_change = False  # only here, as masks for drafts move a grammar on and back
+        inputs = StepInputs(replica.index, decision, batch, sampling)
+        for observer in core.observers:
+            observer.before_execute(inputs)
+        return inputs
+
+    def _execute(self, replica: Replica, inputs: StepInputs) -> Launched:
+        executor, cached = replica.model.executor, replica.scheduler.encoded.features
+        batch = with_features(
+            inputs.batch, inputs.decision, cached, executor, replica.model.shape.hidden_size
+        )
+        if replica.speculator:
+            batch = replica.speculator.tapped(batch)
+        with self._core.guard.stage(EXECUTING):
+            if copies := inputs.decision.plan.copies:
+                for pool_owner in replica.model.executors:
+                    pool_owner.copy_blocks(copies)
+            pending = executor.start_sampling(executor.forward(batch), inputs.sampling)
+        return Launched(replace(inputs, batch=batch), pending)
+
+    def _commit(self, replica: Replica, inputs: StepInputs, pending: object) -> None:
+        core, decision, batch = self._core, inputs.decision, inputs.batch
+        with core.guard.stage(EXECUTING):
+            output = replica.model.executor.sample(pending, inputs.sampling)
+        results = CheckedOutput.of(output, decision.plan, batch, inputs.sampling, core.model.vocabulary)
+        now = core.clock()
+        lengths_before = [len(sample.output_ids) for sample in decision.samples]
+        core.apply(Executed(replica.index, decision, results, batch.features, now), [replica])
+        core.stats.record_commit(decision, lengths_before, now)
+        if replica.speculator:
+            with core.guard.stage(DRAFTING):
+                replica.speculator.propose(decision, results)
+        core.notify(Committed(decision))
+        replica.is_mid_change = False
+
+    def finish(self, decisions: Mapping[Replica, Decision], return_outputs: bool) -> StepResult:
+        """Build the step's result, and make the changes that callbacks asked for in mid-step."""
+        core = self._core
+        plan = StepPlan.joined([decision.plan for decision in decisions.values()])
+        result = StepResult(core.num_steps, plan, [], [])
+        if return_outputs:
+            self._taken = core.ledger.outbox
+            core.ledger.outbox = Outbox()
+            result.events.extend(self._taken.events)
+            for request in self._taken.requests:
+                result.outputs.append(output := request.output())
+                if output.finished:
+                    result.events.append(Event("finished", request.id, request.finish_reason))
+                    request.release()
+        if core.deferred:
+            core.catch_up()
+        return result
+
+    def abandon(self) -> None:
+        """Keep the outputs of a step that raised for a later one."""
+        self._errors.clear()  # their tracebacks hold this object
+        if self._taken is not None:
+            with self._core.guard.call("step"):
+                self._core.ledger.put_back(self._taken)

@@ -57,10 +57,14 @@ def by_loop(states, projected, rates, table, params, spec):
     return outputs, new
 
 
-def check(backend, spec, rows, seed=0, same_keys=False):
+def check(backend, spec, rows, seed=0, same_keys=False, in_place=False):
     """A row of NaN is put after the first, and must spoil no other."""
     step = random_step(spec, [*rows[:1], (2, 1, False), *rows[1:]], seed, same_keys)
     step[1][rows[0][0] : rows[0][0] + 2] = np.nan
+    if in_place:
+        table = step[3]
+        updates = (table[:, 1] == table[:, 2]) & (table[:, 3] >= 0)
+        table[updates, 4] = table[updates, 3]
     with np.errstate(invalid="ignore"):
         wanted, wanted_states = by_loop(*step, spec)
     out, states = jax.device_get(jax.jit(backend.delta_net, static_argnums=5)(*step, spec))

@@ -6,10 +6,13 @@ import jax
 import numpy as np
 import pytest
 
+from tpullm import ConfigError
 from tpullm.executor.devices import device_of, mesh_of
-from tpullm.kernels.contract import AttentionSpec, Paging
+from tpullm.kernels.backend import Backend
+from tpullm.kernels.contract import AttentionSpec, Paging, block_axis
 from tpullm.kernels.pallas import PallasAttention
 from tpullm.kernels.selector import choose_backend
+from tpullm.kernels.xla import XlaAttention
 from tpullm.testing.attention import AttentionCase, check_attention_case
 from tpullm.testing.attention import RaggedRow as Row
 
@@ -36,7 +39,13 @@ WITH_IMAGES = (
     Row(0, 45, poisoned=True, stretches=(42,)),
     Row(23, 150, stretches=(40, 80, 128, 172)),
 )
+GAPS = (Row(50, 1, dropped=(3,)), Row(64, 3, dropped=(1, 3)), Row(3, 2), Row(36, 60, dropped=(0, 2, 3)))
 CASES = {
+    "gaps-window": AttentionCase(AttentionSpec(4, 2, 32, 0.2, window=34), (GAPS,)),
+    "gaps-chunk": AttentionCase(AttentionSpec(4, 2, 32, 0.2, chunk=40), (GAPS,)),
+    "gaps-images": AttentionCase(
+        replace(IMAGES, window=45), ((Row(36, 70, stretches=(85,), dropped=(1, 3)),),)
+    ),
     "latent": AttentionCase(LATENT, (MIXED,), dtype="bfloat16"),
     "latent-fp8": AttentionCase(replace(LATENT, window=45), (MIXED,), 32, "bfloat16", fp8_cache=True),
     "latent-odd": AttentionCase(AttentionSpec(3, 1, 19, 0.3, latent=13), (MIXED,), 3, "bfloat16"),
@@ -50,6 +59,26 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_extensions(backend, name):
     check_attention_case(backend, CASES[name])
+
+
+@pytest.mark.parametrize("spec", [IMAGES, LATENT], ids=["heads", "latent"])
+def test_blocks_are_copied_in_place(backend, spec):
+    paging = Paging(64, 16, np.dtype("float32"), 1, 1)
+    cache, ids = backend.cache_type(spec, paging), np.zeros(2, np.int32)
+    copy = jax.jit(Backend(attention=backend).copy_blocks, static_argnums=(3, 4), donate_argnums=0)
+    memory = copy.lower(cache, ids, ids, spec, paging).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < cache.size * cache.dtype.itemsize / 8
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 9, 16, 64), (2, 8, 8, 256)], ids=["a spare block", "two axes"])
+def test_a_cache_without_an_axis_of_blocks_is_not_copied(shape):
+    class Mine(XlaAttention):
+        def cache_type(self, spec, paging):
+            sizes = {8: paging.num_blocks, 9: paging.num_blocks + 1}
+            return jax.ShapeDtypeStruct([sizes.get(size, size) for size in shape], np.float32)
+
+    with pytest.raises(ConfigError, match="blocks cannot be copied in the cache of Mine"):
+        block_axis(Mine(), LATENT, Paging(8, 16, np.dtype("float32"), 1, 1))
 
 
 def test_a_latent_cache_holds_each_number_once(backend):

@@ -24,6 +24,11 @@ def test_against_a_plain_loop(backend, same_keys):
     check(backend, SPEC, ROWS, same_keys=same_keys)
 
 
+def test_a_row_may_update_its_own_slot(installed):
+    for backend in (XLA, PallasBackend.of(None), installed):
+        check(backend, SPEC, ROWS, in_place=True)
+
+
 @pytest.mark.slow
 def test_pallas_reads_nothing_unwritten_or_out_of_bounds():
     simulated = pltpu.InterpretParams(uninitialized_memory="nan", out_of_bounds_reads="raise")

@@ -185,6 +185,9 @@ class ModelSetup:
         limits = Limits(
             length, seqs, budget, block_size, 1, self.layout.groups, config.max_loras, max(budget, block_size)
         )
+        specs = [layer.cache for layer in self.shapes.layers]
+        if any(isinstance(spec, AttentionSpec) and (spec.window or spec.chunk) for spec in specs):
+            limits = replace(limits, windows_span_gaps=self.backend.serves("gaps"))
         num_states = self.layout.most_states(limits)
         if not config.enable_prefix_caching:
             num_states = min(num_states, 2 * seqs)

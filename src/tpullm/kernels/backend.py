@@ -235,11 +235,11 @@ class Backend:
         """Copy each source block over its target. A target of `paging.num_blocks` is padding."""
         axis = block_axis(self.attention, spec, paging)
         # XLA scatters in place only along a first axis, so the axes before the blocks join theirs.
-        starts = paging.num_blocks * jnp.arange(math.prod(cache.shape[:axis]))[:, None]
-        pages = cache.reshape(starts.size * paging.num_blocks, -1, *cache.shape[axis + 1 :])
-        targets = jnp.where(targets < paging.num_blocks, starts + targets, len(pages)).ravel()
-        copies = pages.at[(starts + sources).ravel()].get(mode="clip")
-        return pages.at[targets].set(copies, mode="drop").reshape(cache.shape)
+        lines = cache.reshape(-1, *cache.shape[axis + 1 :])
+        by_block = jnp.arange(len(lines)).reshape(math.prod(cache.shape[:axis]), paging.num_blocks, -1)
+        copies = lines[by_block.at[:, sources].get(mode="clip").ravel()]
+        places = by_block.at[:, targets].get(mode="fill", fill_value=len(lines)).ravel()
+        return lines.at[places].set(copies, mode="drop").reshape(cache.shape)
 
     def empty_state(self, spec: DeltaSpec, slots: int) -> RecurrentState:
         return jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), spec.state_types(slots))

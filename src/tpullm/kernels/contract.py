@@ -7,7 +7,8 @@ reached, may hold NaN, and so may another row's tokens: neither may change a row
 
 One axis of the cache runs over the blocks in order, so that the engine can copy a block.
 
-A back end may also serve a spec's `latent` and `bidirectional`, and then names them in a set, `extensions`.
+A back end may serve more, and then names it in a set, `extensions`: a spec's "latent" and "bidirectional",
+and "gaps", which is to take each token's lower bound from `Ragged.first_visible` after blocks were dropped.
 """
 
 from dataclasses import dataclass, replace
@@ -24,7 +25,7 @@ from tpullm.batch.ragged import Ragged
 from tpullm.errors import ConfigError
 
 Positions = TypeVar("Positions", np.ndarray, Array)
-EXTENSIONS = frozenset({"latent", "bidirectional"})
+EXTENSIONS = frozenset({"latent", "bidirectional", "gaps"})
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ class AttentionBackend(Protocol):
 
 def extensions_of(attention_backend: AttentionBackend) -> frozenset[str]:
     """Return the extensions that it names. Raise ConfigError for a misspelling, which would be ignored."""
-    refuse_misspelt(attention_backend, methods=[], attributes=["extensions"])
+    refuse_misspelt(attention_backend, attributes=["extensions"])
     name = f"{type(attention_backend).__name__}.extensions"
     extensions = config_check.texts(name, getattr(attention_backend, "extensions", ()))
     for extension in extensions:

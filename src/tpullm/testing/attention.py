@@ -1,5 +1,6 @@
 """A conformance check for attention back ends, against dense attention in NumPy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from jaxtyping import Float, Int32
 
 from tpullm.batch.ragged import Ragged
+from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, Paging, extensions_of
 
 
@@ -24,6 +26,8 @@ class RaggedRow:
     """Its new tokens are NaN, which must not reach another row."""
     stretches: tuple[int, ...] = ()
     """The last position of each bidirectional stretch, which must be among its new tokens."""
+    dropped: tuple[int, ...] = ()
+    """The blocks that were dropped from its text, before its new tokens. Nothing else counts them."""
 
 
 @dataclass(frozen=True)
@@ -58,14 +62,20 @@ _IMAGES = (
     RaggedRow(3, 2, poisoned=True),
     RaggedRow(9, 70, stretches=(12, 32, 70)),
 )
+_GAPS = (  # their windows begin before a dropped block, inside one, and after one
+    RaggedRow(50, 1, dropped=(3,)),
+    RaggedRow(64, 3, dropped=(1, 3)),
+    RaggedRow(36, 60, dropped=(1, 2)),
+)
 EXTENSIONS = {
     "latent": AttentionCase(AttentionSpec(4, 1, 40, 0.16, latent=32), (_STEP,)),
     "bidirectional": AttentionCase(replace(_SPEC, window=9, bidirectional=20), (_IMAGES,)),
+    "gaps": AttentionCase(replace(_SPEC, window=34), (_GAPS,)),
 }
 
 
 def ragged_batches(max_rows: int = 6, max_length: int = 320) -> st.SearchStrategy[tuple[RaggedRow, ...]]:
-    """Steps that mix decodes, drafts and prefill chunks, with shared prefixes."""
+    """Draw steps that mix decodes, drafts and prefill chunks, with shared prefixes."""
     row = st.builds(
         RaggedRow,
         num_computed=st.integers(0, 20) | st.integers(0, max_length // 2),
@@ -78,7 +88,7 @@ def ragged_batches(max_rows: int = 6, max_length: int = 320) -> st.SearchStrateg
 
 @st.composite
 def attention_cases(draw: st.DrawFn) -> AttentionCase:
-    """Layers of every supported kind, each with a few ragged batches."""
+    """Draw layers of every supported kind, each with a few ragged batches."""
     kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 3, 4, 7]))
     head_dim = draw(st.sampled_from([64, 128, 8, 72, 256]))
     reach = draw(st.sampled_from([None, None, "window", "chunk"]))
@@ -114,6 +124,7 @@ def check_attention_backend(backend: AttentionBackend, *, max_examples: int = 25
             check_attention_case(backend, case)
         except AssertionError as error:
             raise AssertionError(f"the back end fails with {feature}: {case}\n{error}") from None
+    _Bench(backend, AttentionCase(_SPEC, (_STEP,))).check_copies()
 
     @settings(
         max_examples=max_examples,
@@ -160,27 +171,46 @@ class _Bench:
 
     def check_step(self, rows: tuple[RaggedRow, ...]) -> None:
         tables, sequences = self._lay_out(rows)
+        size = self.case.block_size
         self._poison()
         for r, (row, sequence) in enumerate(zip(rows, sequences, strict=True)):
             if row.num_computed:
                 self._run([0], [sequence[: row.num_computed]], tables[r : r + 1])
         starts = [row.num_computed for row in rows]
-        for table, first in zip(tables, self.spec.first_visible(np.array(starts)), strict=True):
-            table[: first // self.case.block_size] = self.unused_block  # the engine frees these
+        dropped = [row.dropped for row in rows]
+        firsts = Ragged.of(starts, [1] * len(rows), tables, size, dropped).first_visible(self.spec)
+        for table, first in zip(tables, firsts, strict=True):
+            table[: first // size] = self.unused_block  # the engine frees these
         ahead = [self._ahead(row) for row in rows]
         new = [[x[n:] for x, n in zip(whole, starts, strict=True)] for whole in (sequences, ahead)]
-        outs = self._run(starts, new[0], tables, np.concatenate(new[1]))
+        outs = self._run(starts, new[0], tables, dropped, np.concatenate(new[1]))
         tolerance = 1e-4 if self.case.dtype == "float32" else 3e-2
         for r, (row, sequence) in enumerate(zip(rows, sequences, strict=True)):
             if row.poisoned:
                 continue
-            expected = self._dense(sequence, ahead[r])[row.num_computed :]
+            expected = self._dense(sequence, ahead[r], row.dropped)[row.num_computed :]
             np.testing.assert_allclose(outs[r], expected, tolerance, tolerance, err_msg=f"row {r} of {rows}")
             # Reading back through the cache shows that the step wrote where it should have.
-            (again,) = self._run([len(sequence) - 1], [sequence[-1:]], tables[r : r + 1])
+            (again,) = self._run([len(sequence) - 1], [sequence[-1:]], tables[r : r + 1], [row.dropped])
             np.testing.assert_allclose(
                 again, expected[-1:], tolerance, tolerance, err_msg=f"the cache of row {r} of {rows}"
             )
+
+    def check_copies(self) -> None:
+        """A sequence is copied to other blocks, and must read the same from there."""
+        size = self.case.block_size
+        tables, (sequence,) = self._lay_out((RaggedRow(size, 1),))
+        self._poison()
+        (expected,) = self._run([0], [sequence], tables)
+        sources = tables[0, :2].copy()
+        tables[0, :2] = np.setdiff1d(np.arange(self.paging.num_blocks), sources)[-2:]
+        backend = Backend(attention=self.backend)
+        self.cache = backend.copy_blocks(
+            self.cache, *map(jnp.asarray, (sources, tables[0, :2])), self.spec, self.paging
+        )
+        (again,) = self._run([size], [sequence[-1:]], tables)
+        message = "a copied block reads otherwise; one axis of the cache must run over the blocks in order"
+        np.testing.assert_allclose(again, expected[-1:], 1e-4, 1e-4, err_msg=message)
 
     def _ahead(self, row: RaggedRow) -> Int32[np.ndarray, "length"]:
         ahead = np.zeros(row.num_computed + row.num_new, np.int32)
@@ -190,7 +220,7 @@ class _Bench:
         return ahead
 
     def _lay_out(self, rows: tuple[RaggedRow, ...]) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Block tables, and each row's sequence as [position, Q heads + K heads + V heads, head_dim]."""
+        """Return block tables, and each row's sequence as [position, Q + K + V heads, head_dim]."""
         spec, size = self.spec, self.case.block_size
         free = self.rng.permutation(self.paging.num_blocks).tolist()
         self.unused_block = free.pop()
@@ -227,9 +257,11 @@ class _Bench:
         starts: list[int],
         pieces: list[np.ndarray],
         tables: Int32[np.ndarray, "rows blocks"],
+        dropped: Sequence[tuple[int, ...]] = (),
         ahead: Int32[np.ndarray, "tokens"] | None = None,
     ) -> list[Float[np.ndarray, "tokens heads value_dim"]]:
-        ragged = Ragged.of(starts, [len(piece) for piece in pieces], tables, self.case.block_size)
+        counts = [len(piece) for piece in pieces]
+        ragged = Ragged.of(starts, counts, tables, self.case.block_size, dropped if any(dropped) else ())
         if ahead is not None and ahead.any():
             ragged = replace(ragged, ahead=ahead)
         qkv = np.full((self.bucket, *pieces[0].shape[1:]), np.nan, pieces[0].dtype)
@@ -245,7 +277,7 @@ class _Bench:
         return [q, k, k[..., : self.spec.latent] if self.spec.latent else v]
 
     def _dense(
-        self, sequence: np.ndarray, ahead: Int32[np.ndarray, "length"]
+        self, sequence: np.ndarray, ahead: Int32[np.ndarray, "length"], dropped: tuple[int, ...]
     ) -> Float[np.ndarray, "length heads value_dim"]:
         spec = self.spec
         q, k, v = self._split(sequence.astype(np.float64))
@@ -260,6 +292,9 @@ class _Bench:
             scores = spec.soft_cap * np.tanh(scores / spec.soft_cap)
         i, j = np.ogrid[: len(q), : len(q)]
         visible = j <= i + ahead[:, None]
+        text = np.arange(len(q) + len(dropped) * self.case.block_size)
+        text = text[~np.isin(text // self.case.block_size, dropped)]
+        i, j = text[i], text[j]
         if spec.window:
             visible &= i - j < spec.window
         if spec.chunk:

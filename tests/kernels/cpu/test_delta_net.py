@@ -49,6 +49,7 @@ def test_a_row_has_the_same_bits_however_it_is_cut(native):
         ([(0, 2, 2, -1, 0), (1, 1, 1, -1, 1)], "token 1 is in two rows"),
         ([(0, 2, 2, -1, 0), (2, 1, 1, -1, 0)], "written twice"),
         ([(0, 2, 2, 1, 0), (2, 1, 1, -1, 1)], "both read and written"),
+        ([(0, 2, 1, 0, 0)], "both read and written"),
     ],
 )
 def test_a_bad_table_is_refused(native, rows, message):

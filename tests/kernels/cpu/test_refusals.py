@@ -78,6 +78,8 @@ def setting(index, value):
         ("attention", "table", setting((1, 1), 33), "row 1 has 3 new tokens of 33.* the table for 32"),
         ("attention", "table", setting((1, 0), 5), "the step has room for 4"),
         ("attention", "last_visible", setting(1, 2), "the token at 1 of 2 cannot see up to 2"),
+        ("attention", "first_visible", setting(1, 2), "the token at 1 cannot see from 2"),
+        ("attention", "first_visible", setting(3, 0), "the token at 25 cannot see from 0"),
         ("attention", "k", lambda k: k[:5], r"k has shape \[5, 1, 32\], and must have shape \[6, 1, 32\]"),
         ("matmul", "counts", setting(1, 6), r"counts\[1\] is 6, with 5 rows left"),
         ("matmul", "counts", setting(0, -1), r"counts\[0\] is -1"),

@@ -12,7 +12,6 @@ from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, 
 from tpullm.kernels.cpu.library import Library
 
 Cache = Shaped[Array, "kv_heads blocks parts block_size*head_dim"]
-_LONGEST = 2**30
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class NativeAttention:
         table[:rows, 0] = ragged.query_starts[1:] - ragged.query_starts[:-1]
         table[:rows, 1] = ragged.seq_lens
         table[:rows, 2 : 2 + width] = ragged.block_tables
-        return table, padded(ragged.last_visible, num_tokens)
+        return table, padded(ragged.first_visible(spec), num_tokens), padded(ragged.last_visible, num_tokens)
 
     def attend(
         self,
@@ -51,7 +50,7 @@ class NativeAttention:
         paging: Paging,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Cache]:
         learned = jax.tree.map(lambda array: array.astype(jnp.float32), params)
-        places = dict(zip(("table", "last_visible"), metadata, strict=True))
+        places = dict(zip(("table", "first_visible", "last_visible"), metadata, strict=True))
         out, cache = self.library.call(
             "attention",
             {"cache": cache, "q": q, "k": k, "v": None if spec.latent else v, **places, **vars(learned)},
@@ -64,8 +63,6 @@ class NativeAttention:
                 "latent": spec.latent or 0,
                 "scale": spec.scale,
                 "soft_cap": spec.soft_cap or 0,
-                "window": min(spec.window or 0, _LONGEST),
-                "chunk": min(spec.chunk or 0, _LONGEST),
             },
         )
         return out, cache

@@ -16,7 +16,7 @@ from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, 
 from tpullm.kernels.pallas.kernel import attention_kernel
 from tpullm.kernels.pallas.layout import LANES, Layout, round_up
 from tpullm.kernels.pallas.tiles import Tiles, check_fits, choose_tiles, interpreter_tiles, vmem_budget
-from tpullm.kernels.pallas.work import list_items, most_items
+from tpullm.kernels.pallas.work import list_items, most_items, window_gaps
 
 MAX_HEAD_DIM = 640
 
@@ -40,7 +40,7 @@ class PallasAttention:
         return Layout(spec, paging).pool
 
     def tiles_for(self, spec: AttentionSpec, paging: Paging) -> Tiles:
-        """The tiles that this layer runs with. Raises ConfigError if the kernel cannot serve it."""
+        """Return the tiles that this layer runs with. Raise ConfigError if the kernel cannot serve it."""
         return _checked_tiles(self, Layout(spec, paging))
 
     def prepare(
@@ -49,13 +49,18 @@ class PallasAttention:
         tiles, max_rows = self._bucket_tiles(num_tokens, spec, paging), min(paging.max_rows, num_tokens)
         short = 0 if tiles.decode is None else tiles.decode.queries
         is_short = np.diff(ragged.query_starts) <= short
+        firsts, lasts = ragged.query_starts[:-1], ragged.query_starts[1:] - 1
         if ragged.ahead is not None:  # a decode item must be a whole row
-            is_short &= np.maximum.reduceat(ragged.ahead, ragged.query_starts[:-1]) == 0
+            is_short &= np.maximum.reduceat(ragged.ahead, firsts) == 0
+        if ragged.dropped:
+            gaps = window_gaps(ragged, spec)
+            is_short &= gaps[firsts] == gaps[lasts]
         decodes, prefills = (np.flatnonzero(chosen).astype(np.int32) for chosen in (is_short, ~is_short))
         queries = tiles.prefill.queries
+        capacity = most_items(max_rows, num_tokens, queries, spec, paging.block_size)
         return (
             list_items(ragged, decodes, max(short, 1), max_rows, spec),
-            list_items(ragged, prefills, queries, most_items(max_rows, num_tokens, queries, spec), spec),
+            list_items(ragged, prefills, queries, capacity, spec),
             padded(ragged.block_tables[:, None], max_rows, 1, round_up(paging.max_blocks_per_row, LANES)),
         )
 
@@ -87,7 +92,7 @@ class PallasAttention:
         return layout.unpack_outputs(out, len(q)).astype(q.dtype), cache
 
     def vmem_bytes(self) -> int:
-        """The VMEM that the kernel may use on its chip."""
+        """Return the VMEM that the kernel may use on its chip."""
         return vmem_budget(self.device_kind or jax.devices()[0].device_kind)
 
     def _bucket_tiles(self, num_tokens: int, spec: AttentionSpec, paging: Paging) -> Tiles:

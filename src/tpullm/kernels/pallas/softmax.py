@@ -80,8 +80,9 @@ class Softmax:
 
     def begin(self, item: Item, planes: jax.Ref, buffer: Scalar) -> None:
         state, spec = self.state, self.layout.spec
-        position = item.position + lax.div(self._row_numbers(), spec.group)
-        state.visible[0] = spec.first_visible(position)
+        offset = lax.div(self._row_numbers(), spec.group)
+        position, edge = item.position + offset, spec.first_visible(item.text_position + offset) - item.gap
+        state.visible[0] = jnp.maximum(edge, item.first_visible)
         state.visible[1] = jnp.maximum(position, item.stored - 1) if spec.bidirectional else position
         for plane in range(planes.shape[2]):
             state.queries[:, :, pl.ds(plane * LANES, LANES)] = planes[buffer, :, plane].astype(

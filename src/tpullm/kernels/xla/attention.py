@@ -19,6 +19,7 @@ from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, 
 from tpullm.kernels.xla.spans import Span, spans_of
 
 Cache = Shaped[Array, "kv_heads parts blocks block_size head_dim"]
+Positions = Int32[np.ndarray, "tokens"]
 _FLOOR = -1e30  # the peak of no scores; -inf would make NaN
 
 
@@ -51,7 +52,7 @@ class Softmax(NamedTuple):
         )
 
     def plus_at(self, tokens: Int[Array, "n"], other: "Softmax") -> "Softmax":
-        """A token may come several times, or be out of range, which is padding."""
+        """Add each part to its token. A token may come several times, and padding is out of range."""
         peak = self.peak.at[tokens].max(other.peak, mode="drop")
         ours, theirs = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak[tokens])
         return Softmax(
@@ -85,7 +86,7 @@ class XlaAttention:
     def prepare(
         self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
     ) -> tuple[Int32[np.ndarray, "..."], ...]:
-        tiles = self.tiles(num_tokens)
+        tiles, first = self.tiles(num_tokens), ragged.first_visible(spec)
         # Rows alone always fit. Deeply nested prefixes might not, and are then read row by row.
         sizes = [
             2 * min(paging.max_rows, num_tokens)
@@ -93,15 +94,11 @@ class XlaAttention:
             for tile in tiles
         ]
         for share in (True, False):
-            work = _work_lists(
-                spans_of(ragged, spec, paging.block_size, share), tiles, ragged, spec, paging, num_tokens
-            )
+            spans = spans_of(ragged, spec, paging.block_size, share)
+            work = _work_lists(spans, tiles, first, ragged.last_visible, paging, num_tokens)
             if all(len(table) <= size for table, size in zip(work, sizes, strict=True)):
                 break
-        return (
-            *_layout(ragged, num_tokens, paging),
-            *(padded(table, size) for table, size in zip(work, sizes, strict=True)),
-        )
+        return *_layout(ragged, first, num_tokens, paging), *map(padded, work, sizes)
 
     def attend(
         self,
@@ -114,7 +111,7 @@ class XlaAttention:
         spec: AttentionSpec,
         paging: Paging,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Cache]:
-        slots, positions, last, tables, *work = metadata
+        slots, first, last, tables, *work = metadata
         parts = [to_stored(k, paging.dtype, params.k_scale), to_stored(v, paging.dtype, params.v_scale)]
         new = jnp.stack(parts[: spec.stored_parts], 2)
         cache = _write(cache, jax.lax.bitcast_convert_type(new, cache.dtype), slots)
@@ -125,7 +122,7 @@ class XlaAttention:
             sinks = params.sinks.astype(jnp.float32).reshape(*q.shape[1:3], 1)
             state = Softmax(jnp.zeros_like(state.peak) + sinks, state.total + 1, state.weighted)
         scale = spec.scale if params.k_scale is None else spec.scale * params.k_scale
-        step = _Step(cache, q, positions, last, tables, scale, spec, paging)
+        step = _Step(cache, q, first, last, tables, scale, spec, paging)
         state = self._fold(step, state, work)
         out = state.weighted / state.total
         if params.v_scale is not None:
@@ -146,19 +143,21 @@ class TokenwiseAttention(XlaAttention):
         self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
     ) -> tuple[Int32[np.ndarray, "..."], ...]:
         rows = np.repeat(np.arange(ragged.num_rows), np.diff(ragged.query_starts))
-        start, stop = spec.first_visible(ragged.positions), ragged.last_visible + 1
+        start, stop = ragged.first_visible(spec), ragged.last_visible + 1
         num_blocks = ragged.last_visible // paging.block_size + 1 - start // paging.block_size
         spans = np.column_stack([num_blocks, rows, start, stop, np.arange(len(rows))]).astype(np.int32)
-        return *_layout(ragged, num_tokens, paging), padded(spans, num_tokens)
+        return *_layout(ragged, start, num_tokens, paging), padded(spans, num_tokens)
 
     def _fold(self, step: "_Step", state: Softmax, work: Sequence[Int[Array, "spans _"]]) -> Softmax:
         return step.fold_tokens(state, work[0], pages=max(1, 64 // step.paging.block_size))
 
 
-def _layout(ragged: Ragged, num_tokens: int, paging: Paging) -> tuple[Int32[np.ndarray, "..."], ...]:
+def _layout(
+    ragged: Ragged, first_visible: Positions, num_tokens: int, paging: Paging
+) -> tuple[Int32[np.ndarray, "..."], ...]:
     return (
         padded(ragged.slots, num_tokens, fill=paging.num_blocks * paging.block_size),
-        padded(ragged.positions, num_tokens + 1),
+        padded(first_visible, num_tokens + 1),
         padded(ragged.last_visible, num_tokens + 1),
         padded(ragged.block_tables, min(paging.max_rows, num_tokens), paging.max_blocks_per_row),
     )
@@ -169,25 +168,24 @@ def _pages(tile: Tile, paging: Paging) -> int:
 
 
 def _work_lists(
-    spans: list[Span], tiles: list[Tile], ragged: Ragged, spec: AttentionSpec, paging: Paging, num_tokens: int
+    spans: list[Span], tiles: list[Tile], first: Positions, last: Positions, paging: Paging, num_tokens: int
 ) -> list[Int32[np.ndarray, "spans 4+queries"]]:
-    """For each tile shape, its spans: the tiles up to and including it, row, start, stop and queries."""
+    """List each tile shape's spans. A line has the tiles so far, the row, start, stop and queries."""
     entries: list[list[list[int]]] = [[] for _ in tiles]
     for span, row, start, stop in spans:
         kind = next(i for i, tile in enumerate(tiles) if len(span) <= tile.serves)
         width = tiles[kind].queries
-        for at in range(0, len(span), width):
-            part = span[at : at + width]
-            entries[kind].append(
-                [0, row, start, stop, *part, *[part[0] - num_tokens - 1] * (width - len(part))]
-            )
+        for offset in range(0, len(span), width):
+            part = span[offset : offset + width]
+            padding = [part[0] - num_tokens - 1] * (width - len(part))  # negative, and the first by modulo
+            entries[kind].append([0, row, start, stop, *part, *padding])
     tables = []
     for tile, rows in zip(tiles, entries, strict=True):
         table = np.array(rows, np.int32).reshape(-1, 4 + tile.queries)
         queries = table[:, 4:]
         tokens = queries % (num_tokens + 1)
-        table[:, 2] = np.maximum(table[:, 2], spec.first_visible(ragged.positions[tokens].min(axis=1)))
-        table[:, 3] = np.minimum(table[:, 3], ragged.last_visible[tokens].max(axis=1) + 1)
+        table[:, 2] = np.maximum(table[:, 2], first[tokens].min(axis=1))
+        table[:, 3] = np.minimum(table[:, 3], last[tokens].max(axis=1) + 1)
         queries[queries < 0] = num_tokens
         num_blocks = (table[:, 3] - 1) // paging.block_size + 1 - table[:, 2] // paging.block_size
         table[:, 0] = np.cumsum(-(-num_blocks // _pages(tile, paging)))
@@ -208,7 +206,7 @@ def _write(
 class _Step:
     cache: Cache
     q: Float[Array, "tokens kv_heads group head_dim"]
-    positions: Int[Array, "tokens+1"]
+    first_visible: Int[Array, "tokens+1"]
     last_visible: Int[Array, "tokens+1"]
     tables: Int[Array, "rows blocks_per_row"]
     scale: float | Float[Array, ""]
@@ -216,7 +214,7 @@ class _Step:
     paging: Paging
 
     def fold_batches(self, state: Softmax, tile: Tile, table: Int[Array, "spans 4+queries"]) -> Softmax:
-        """Small tiles, a batch at a time, whichever spans they belong to."""
+        """Fold small tiles a batch at a time, whichever spans they belong to."""
         ends = table[:, 0]
         count, pages = ends.max(), _pages(tile, self.paging)
 
@@ -230,37 +228,37 @@ class _Step:
         return jax.lax.fori_loop(0, -(-count // tile.batch), fold, state)
 
     def fold_spans(self, state: Softmax, tile: Tile, table: Int[Array, "spans 4+queries"]) -> Softmax:
-        """Large tiles, a span at a time."""
+        """Fold large tiles a span at a time."""
         counts, pages = jnp.diff(table[:, 0], prepend=0), _pages(tile, self.paging)
 
         def fold(index: Int[Array, ""], state: Softmax) -> Softmax:
             span = table[index][None]
             q = self._queries(span)
-            own = jax.lax.fori_loop(
+            part = jax.lax.fori_loop(
                 0,
                 counts[index],
-                lambda i, own: own.plus(self._tiles(q, span, i[None], pages)),
+                lambda i, part: part.plus(self._tiles(q, span, i[None], pages)),
                 Softmax.empty(*q.shape[:-1], self.spec.value_dim),
             )
-            return self._merged(state, span, own)
+            return self._merged(state, span, part)
 
         return jax.lax.fori_loop(0, (table[:, 0] > 0).sum(), fold, state)
 
     def fold_tokens(self, state: Softmax, spans: Int[Array, "tokens 5"], pages: int) -> Softmax:
-        """A span for each token, all in step. A tile past a span's end changes no bit of its result."""
+        """Fold a span for each token, all in step. A tile past a span's end changes no bit of its result."""
         q, (count, heads, group, _) = self._queries(spans), self.q.shape
-        own = jax.lax.fori_loop(
+        part = jax.lax.fori_loop(
             0,
             -(-spans[:, 0].max() // pages),
-            lambda i, own: own.plus(self._tiles(q, spans, jnp.full(count, i), pages)),
+            lambda i, part: part.plus(self._tiles(q, spans, jnp.full(count, i), pages)),
             Softmax.empty(*q.shape[:-1], self.spec.value_dim),
         )
-        return state.plus(Softmax(*(x.reshape(heads, count, group, -1).swapaxes(0, 1) for x in own)))
+        return state.plus(Softmax(*(x.reshape(heads, count, group, -1).swapaxes(0, 1) for x in part)))
 
     def _queries(
         self, spans: Int[Array, "batch 4+queries"]
     ) -> Float[Array, "kv_heads*batch queries*group head_dim"]:
-        # XLA's CPU back end transposes the operands of any product but one of this plain form.
+        # XLA's CPU compiler transposes the operands of any product but one of this plain form.
         q = jnp.moveaxis(self.q.at[spans[:, 4:]].get(mode="clip"), 2, 0)
         return q.reshape(len(q) * len(spans), -1, self.spec.head_dim)
 
@@ -277,21 +275,19 @@ class _Step:
         index: Int[Array, "batch"],
         pages: int,
     ) -> Softmax:
-        """The `index`-th tile of each span."""
+        """Attend over the `index`-th tile of each span."""
         spec, size = self.spec, self.paging.block_size
         row, start, stop = (spans[:, column, None] for column in (1, 2, 3))
         first_block = start // size + index[:, None] * pages
         blocks = self.tables.at[row, first_block + jnp.arange(pages)].get(mode="clip")
-        at = first_block * size + jnp.arange(pages * size)
-        position, last = (
-            x[spans[:, 4:]].repeat(spec.group, axis=1) for x in (self.positions, self.last_visible)
-        )
-        low, high = jnp.maximum(start, spec.first_visible(position)), jnp.minimum(stop, last + 1)
-        visible = (low[:, :, None] <= at[:, None]) & (at[:, None] < high[:, :, None])
+        positions, tokens = first_block * size + jnp.arange(pages * size), spans[:, 4:]
+        low = jnp.maximum(start, self.first_visible[tokens].repeat(spec.group, axis=1))
+        high = jnp.minimum(stop, self.last_visible[tokens].repeat(spec.group, axis=1) + 1)
+        visible = (low[:, :, None] <= positions[:, None]) & (positions[:, None] < high[:, :, None])
         keys = self._read(0, blocks)
         values = keys[..., : spec.latent] if spec.latent else self._read(1, blocks)
         # Zero times NaN is NaN, so values are masked too.
-        values = jnp.where(((start <= at) & (at < stop))[:, :, None], values, 0)
+        values = jnp.where(((start <= positions) & (positions < stop))[:, :, None], values, 0)
         keys, values = (x.reshape(len(q), -1, x.shape[-1]) for x in (keys, values))
 
         precision = jax.lax.Precision.HIGHEST if q.dtype == jnp.float32 else None

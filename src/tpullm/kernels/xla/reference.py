@@ -28,7 +28,7 @@ class ReferenceAttention:
         rows = np.repeat(np.arange(ragged.num_rows, dtype=np.int32), np.diff(ragged.query_starts))
         return (
             padded(ragged.slots, num_tokens, fill=paging.num_blocks * paging.block_size),
-            padded(ragged.positions, num_tokens),
+            padded(ragged.first_visible(spec), num_tokens),
             padded(ragged.last_visible, num_tokens),
             padded(rows, num_tokens),
             padded(ragged.block_tables, paging.max_rows, paging.max_blocks_per_row),
@@ -45,28 +45,26 @@ class ReferenceAttention:
         spec: AttentionSpec,
         paging: Paging,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "parts slots kv_heads head_dim"]]:
-        slots, positions, last, rows, tables = metadata
+        slots, first, last, rows, tables = metadata
         cache = cache.at[0, slots].set(to_stored(k, paging.dtype, params.k_scale), mode="drop")
         if not spec.latent:
             cache = cache.at[1, slots].set(to_stored(v, paging.dtype, params.v_scale), mode="drop")
-        at = jnp.arange(paging.max_blocks_per_row * paging.block_size)
+        positions = jnp.arange(paging.max_blocks_per_row * paging.block_size)
+        blocks, offsets = jnp.divmod(positions, paging.block_size)
 
         def one_token(i: Int[Array, ""]) -> Float[Array, "heads value_dim"]:
-            query, position, row = q[i], positions[i], rows[i]
-            visible = (spec.first_visible(position) <= at) & (at <= last[i])
-            context = cache[
-                :, tables[row, at // paging.block_size] * paging.block_size + at % paging.block_size
-            ]
+            visible = (first[i] <= positions) & (positions <= last[i])
+            context = cache[:, tables[rows[i], blocks] * paging.block_size + offsets]
             context = jnp.where(visible[:, None, None], context.astype(jnp.float32), 0)
             context = jnp.repeat(context, spec.group, axis=2)
             keys, values = context[0], context[-1, ..., : spec.value_dim]
             keys *= 1 if params.k_scale is None else params.k_scale
             values *= 1 if params.v_scale is None else params.v_scale
-            scores = spec.capped((query.astype(jnp.float32) * keys).sum(-1) * spec.scale)
+            scores = spec.capped((q[i].astype(jnp.float32) * keys).sum(-1) * spec.scale)
             scores = jnp.where(visible[:, None], scores, -jnp.inf)
             if params.sinks is not None:
                 scores = jnp.concatenate([scores, params.sinks[None]])
-            return (jax.nn.softmax(scores, axis=0)[: len(at), :, None] * values).sum(0)
+            return (jax.nn.softmax(scores, axis=0)[: len(positions), :, None] * values).sum(0)
 
         num_live = (slots < cache.shape[1]).sum()
         out = jnp.zeros((*q.shape[:2], spec.value_dim))

@@ -17,16 +17,20 @@ constexpr Size kTeamRows = 96;
 
 constexpr Dtypes kCacheBits = {Dtype::kUint32, Dtype::kUint16, Dtype::kUint8};
 
+// The first and the last position that each token sees.
 struct Reach {
-  Size window, chunk;                // 0 for none
-  const std::int32_t* last_visible;  // for each token, unless it is the token's own position
+  const std::int32_t *first_visible, *last_visible;
 
-  Size first_key(Size position) const {
-    return most(window ? position - window + 1 : 0, chunk ? position - position % chunk : 0);
+  Size first_key(Size token, Size position, Size lowest) const {
+    const Size first = first_visible[token];
+    if (first < lowest || first > position) {
+      refuse("the token at %ld cannot see from %ld", long(position), long(first));
+    }
+    return first;
   }
 
   Size stop_key(const Sequence& sequence, Size token, Size position) const {
-    const Size last = last_visible ? last_visible[token] : position;
+    const Size last = last_visible[token];
     if (last < position || last >= sequence.stop) {
       refuse("the token at %ld of %ld cannot see up to %ld", long(position), long(sequence.stop), long(last));
     }
@@ -47,7 +51,8 @@ std::vector<Sequence> sequences_of(const Array& table, Size tokens, const Attent
              long(row), long(count), long(length), long(tokens - token), long(width * job.block_size));
     }
     if (!count) continue;
-    const Sequence sequence{entry + 2, token, length - count, length, reach.first_key(length - count)};
+    const Sequence sequence{entry + 2, token, length - count, length,
+                            reach.first_key(token, length - count, 0)};
     for (Size i = 0, used = divide_up(length, job.block_size); i < used; ++i) {
       if (sequence.blocks[i] < 0 || sequence.blocks[i] >= job.num_blocks) {
         refuse("row %ld has block %d, and the pool has %ld blocks", long(row), sequence.blocks[i],
@@ -139,8 +144,9 @@ void form_teams(std::vector<Sequence>& sequences, const AttentionJob& job, Reach
       const Size index = queries.size();
       if ((position == sequence.start && !joins) || index - teams.back() == largest) teams.push_back(index);
       const Size token = sequence.first_token + position - sequence.start;
-      queries.push_back(
-          {&sequence, token, position, reach.first_key(position), reach.stop_key(sequence, token, position)});
+      const Size lowest = position == sequence.start ? 0 : queries.back().first_key;
+      queries.push_back({&sequence, token, position, reach.first_key(token, position, lowest),
+                         reach.stop_key(sequence, token, position)});
     }
     last = &sequence;
   }
@@ -148,8 +154,8 @@ void form_teams(std::vector<Sequence>& sequences, const AttentionJob& job, Reach
 }
 
 float scalar(const Call& call, const char* name) {
-  const Array given = call.optional(name, {Dtype::kFloat32}, {});
-  return given ? *given.as<float>() : 1;
+  const Array value = call.optional(name, {Dtype::kFloat32}, {});
+  return value ? *value.as<float>() : 1;
 }
 
 }  // namespace
@@ -193,8 +199,8 @@ void attention(const Call& call, const Level& level) {
   job.scale = call.number("scale") * k_scale, job.v_scale = scalar(call, "v_scale");
   job.soft_cap = call.number("soft_cap");
   job.sinks = call.optional("sinks", {Dtype::kFloat32}, {heads}).as<float>();
-  const Reach reach{call.integer("window", 0, kLargest), call.integer("chunk", 0, kLargest),
-                    call.optional("last_visible", {Dtype::kInt32}, {tokens}).as<std::int32_t>()};
+  const Reach reach{call.array("first_visible", {Dtype::kInt32}, {tokens}).as<std::int32_t>(),
+                    call.array("last_visible", {Dtype::kInt32}, {tokens}).as<std::int32_t>()};
   std::vector<Sequence> sequences =
       sequences_of(call.array("table", {Dtype::kInt32}, {kAny, kAny}), tokens, job, reach);
 

@@ -29,8 +29,9 @@ class DeltaTask {
 
   void run() {
     const float* source = row_.source < 0 ? nullptr : ssm_state_in(row_.source);
-    for_vectors(
-        [&](float* strips, Size offset, Size count) { store(strips, source ? load(source + offset, count) : Floats{}); });
+    for_vectors([&](float* strips, Size offset, Size count) {
+      store(strips, source ? load(source + offset, count) : Floats{});
+    });
     for (Size start = 0, count; start < row_.count; start += count) {
       count = least(kDeltaChunk, (start < row_.kept ? row_.kept : row_.count) - start);
       for (Size i = 0; i < count; ++i) convolve(start + i, chunk_ + i * stride_);
@@ -47,14 +48,13 @@ class DeltaTask {
   float* conv_state_in(Size slot) const {
     return job_.conv_state + (slot * job_.key_heads + head_) * (job_.width - 1) * job_.channels();
   }
-  float* strip(Size member, Size column) const {
-    return state_ + (member * values_ + column) * job_.key_dim;
-  }
+  float* strip(Size member, Size column) const { return state_ + (member * values_ + column) * job_.key_dim; }
 
   // Before the row's own tokens come those of its conv_state. Before a sequence's start there are none.
   const float* input(Size offset) const {
     if (offset >= 0) return job_.projected + index(offset) * job_.projected_size();
-    return row_.source < 0 ? nullptr : conv_state_in(row_.source) + (offset + job_.width - 1) * job_.channels();
+    return row_.source < 0 ? nullptr
+                           : conv_state_in(row_.source) + (offset + job_.width - 1) * job_.channels();
   }
 
   // Calls `visit(its place in the strips, its place in a slot, how many of its lanes exist)`.
@@ -65,7 +65,7 @@ class DeltaTask {
       for (Size key = 0; key < key_dim; ++key) {
         for (Size column = 0; column < values_; column += kLanes) {
           visit(strip(member, column - column % kStrip) + key * kStrip + column % kStrip,
-               (member * key_dim + key) * value_dim + least(column, value_dim), value_dim - column);
+                (member * key_dim + key) * value_dim + least(column, value_dim), value_dim - column);
         }
       }
     }
@@ -102,8 +102,7 @@ class DeltaTask {
   }
 
   // The token's output takes the place of its value.
-  INLINE void advance(float* state, const float* q, const float* k, float* v, float decay,
-                      float beta) const {
+  INLINE void advance(float* state, const float* q, const float* k, float* v, float decay, float beta) const {
     const Size key_dim = job_.key_dim;
     Floats change[kStripVectors] = {}, out[kStripVectors] = {};
     for (Size key = 0; key < key_dim; ++key) {
@@ -125,7 +124,8 @@ class DeltaTask {
   }
 
   void delta_rule(Size member, Size start, Size count) const {
-    const Size value_head = head_ * job_.group + member, size = job_.value_dim, first = 2 * keys_ + member * values_;
+    const Size value_head = head_ * job_.group + member, size = job_.value_dim,
+               first = 2 * keys_ + member * values_;
     float decays[kDeltaChunk], betas[kDeltaChunk];
     for (Size i = 0; i < count; ++i) {
       const float* rates = job_.rates + index(start + i) * 2 * job_.group + member;
@@ -145,7 +145,8 @@ class DeltaTask {
       const float* gate = input(start + i) + job_.channels() + member * size;
       float* out = job_.out + (index(start + i) * job_.group + member) * size;
       for (Size offset = 0; offset < size; offset += kLanes) {
-        store(out + offset, load(normed_ + offset) * activated(load(gate + offset, size - offset), Activation::kSilu),
+        store(out + offset,
+              load(normed_ + offset) * activated(load(gate + offset, size - offset), Activation::kSilu),
               size - offset);
       }
     }
@@ -153,9 +154,11 @@ class DeltaTask {
 
   void keep() const {
     float *state = ssm_state_in(row_.target), *conv_state = conv_state_in(row_.target);
-    for_vectors([&](const float* strips, Size offset, Size count) { store(state + offset, load(strips), count); });
+    for_vectors(
+        [&](const float* strips, Size offset, Size count) { store(state + offset, load(strips), count); });
     const Size bytes = job_.channels() * sizeof(float);
-    for (Size offset = row_.kept - (job_.width - 1); offset < row_.kept; ++offset, conv_state += job_.channels()) {
+    for (Size offset = row_.kept - (job_.width - 1); offset < row_.kept;
+         ++offset, conv_state += job_.channels()) {
       const float* x = input(offset);
       x ? __builtin_memcpy(conv_state, x, bytes) : __builtin_memset(conv_state, 0, bytes);
     }

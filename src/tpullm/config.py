@@ -112,6 +112,8 @@ class Limits:
     """Snapshots are evicted as `sched/recurrent.py` ranks them. A trace without it used plain LRU."""
     windows_span_gaps: bool = True
     """Attention can measure the model's windows and chunks across blocks that were dropped."""
+    copies_blocks: bool = True
+    """The executor can copy a block."""
 
     @cached_property
     def pools(self) -> list[range]:
@@ -124,19 +126,22 @@ class Limits:
         return min(self.max_num_seqs, self.max_num_batched_tokens)
 
     @cached_property
-    def capacity(self) -> int:
-        """The most tokens that a sample can compute with the pools to itself."""
+    def pool_capacity(self) -> int:
+        """The most tokens that a sample can compute with the pools to itself, if it drops no block."""
 
         def overflows(num_tokens: int) -> bool:
             return any(map(gt, self.peak_blocks_by_pool(num_tokens), map(len, self.pools)))
 
-        if self.drops_blocks:
-            return self.max_model_len
         return bisect_left(range(1, self.max_model_len + 1), True, key=overflows)
 
     @property
+    def capacity(self) -> int:
+        """The most tokens that a request may ask to have computed."""
+        return self.max_model_len if self.drops_blocks else self.pool_capacity
+
+    @property
     def max_blocks_per_row(self) -> int:
-        return max(1, self.blocks_for(self.capacity))
+        return max(1, self.blocks_for(self.pool_capacity))
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)

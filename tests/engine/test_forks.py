@@ -85,11 +85,6 @@ def test_a_refusal_changes_nothing(arguments, message):
     assert engine.state() == before
 
 
-def test_it_needs_the_prefix_cache():
-    with pytest.raises(RequestError, match="enable_prefix_caching"):
-        started(enable_prefix_caching=False).fork("a")
-
-
 def test_kept_kv_serves_live_requests_and_their_forks_alone(tmp_path):
     engine = started()
     early = engine.fork("a")

@@ -12,6 +12,7 @@ from tpullm import Engine, InvariantViolation
 from tpullm.batch.inputs import Batch
 from tpullm.batch.plan import BlockTable
 from tpullm.sched.planner import Decision
+from tpullm.sched.request import KVIdentity
 from tpullm.testing import CacheGroup, ToyModel, toy_engine
 
 
@@ -41,9 +42,11 @@ def swap_states(a, b):
 
 
 def offer_old_blocks(core, a, patch):
-    patch.setattr(core.schedulers[0], "begin_epoch", lambda: None)
+    patch.setattr(type(a), "use_newest_weights", lambda *_: None)
     core.update_weights(1, keep_kv=True)
-    core.add(core.new_request(a.request.spec))
+    request = core.new_request(a.request.spec)
+    request.samples[0].kv_versions = a.kv_versions
+    core.add(request)
 
 
 BREAKS = {
@@ -66,7 +69,7 @@ BREAKS = {
         patch, lambda batch: batch.groups[0].slots.fill(3)
     ),
     "arrays_match_rows": lambda core, a, b, patch: change_batch(patch, lambda batch: batch.token_ids.fill(0)),
-    "state_slots": lambda core, a, b, patch: core.schedulers[0].states.slots.hold(a.state[:1]),
+    "state_slots": lambda core, a, b, patch: core.schedulers[0].caches.states.slots.hold(a.state[:1]),
     "recurrent_state": lambda core, a, b, patch: swap_states(a, b),
     "kept_kv": lambda core, a, b, patch: offer_old_blocks(core, a, patch),
     "steps": lambda core, a, b, patch: patch.setattr(type(a), "steps_alone", lambda *_: 9),
@@ -103,11 +106,11 @@ def test_the_docs_list_exactly_the_rules_that_are_checked():
 
 @pytest.mark.parametrize(
     ("other", "difference"),
-    [({"lora": "a"}, "adapter"), ({"salt": "s"}, "salt"), ({"steering": {0: [1.0]}}, "steering")],
+    [({"lora": "a"}, "adapter"), ({"salt": "s"}, "salt"), ({"steering": {0: [1.0]}}, "edit")],
 )
 def test_a_hash_that_leaves_something_out_is_caught_by_the_blocks_contents(monkeypatch, other, difference):
-    for module in ("tpullm.sched.blocks", "tpullm.sched.invariants.state"):
-        monkeypatch.setattr(f"{module}.root_hash", lambda spec: b"")
+    real = KVIdentity.digest
+    monkeypatch.setattr(KVIdentity, "digest", lambda identity: real(identity._replace(**{difference: None})))
     engine = toy_engine(block_size=4, num_blocks=8, max_loras=1)
     engine.add_lora("a", 5)
     engine.generate([1] * 9, greedy(1))

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -82,10 +83,7 @@ def test_a_grant_never_cuts_a_picture_whose_tokens_see_each_other():
 def test_streaming_publishes_nothing_after_a_drop_and_replays():
     engine, prompt = engine_with(StreamingLLM(1, 2), num_blocks=9), list(range(50))
     engine.add_request(prompt, greedy(30))
-    steps = [engine.step() for _ in range(4)]
-    with pytest.raises(RequestError, match="drop_blocks"):
-        engine.fork("0")
-    steps += run(engine)
+    steps = run(engine)
     assert max(len(step.plan.rows[0].tables[0].held) for step in steps) == 4 and events(steps, "dropped")
     assert replay(engine, check_invariants=True).state() == engine.state()
 
@@ -119,11 +117,16 @@ def test_nonsense_changes_nothing(answer):
     assert engine.state() == before
 
 
+class WithoutGaps(ToyModel):
+    def load(self, config):
+        model = super().load(config)
+        return replace(model, limits=replace(model.limits, windows_span_gaps=False))
+
+
 @pytest.mark.parametrize(
     ("model", "options", "name"),
     [
-        (ToyModel(groups=(CacheGroup(window=3),)), {}, "windows"),
-        (ToyModel(snapshots=1), {}, "recurrent"),
+        (WithoutGaps(groups=(CacheGroup(window=3),)), {}, "windows"),
         (ToyModel(), {"deterministic": True}, "deterministic"),
     ],
 )

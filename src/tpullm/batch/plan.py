@@ -24,13 +24,9 @@ class BlockTable(tuple[int, ...]):
     Rows share one of these until it changes, so a step never converts it again.
     """
 
-    @cached_property
-    def num_dropped(self) -> int:
-        return self.count(NO_BLOCK)
-
     @property
     def held(self) -> tuple[int, ...]:
-        return tuple(filter(NO_BLOCK.__ne__, self)) if self.num_dropped else self[:]
+        return tuple(filter(NO_BLOCK.__ne__, self)) if NO_BLOCK in self else self[:]
 
     @cached_property
     def array(self) -> Int32[np.ndarray, "blocks"]:
@@ -59,14 +55,16 @@ def blocks_in(tables: Tables) -> tuple[int, ...]:
     return tuple(block for column in zip(*tables, strict=True) for block in column if block != NO_BLOCK)
 
 
+def blocks_lost(old: Tables, new: Tables) -> tuple[int, ...]:
+    kept = set(blocks_in(new))
+    return tuple(block for block in blocks_in(old) if block not in kept)
+
+
 class StateSlots(NamedTuple):
     """Where a sample's recurrent state is, unless it has none yet, and where the next is written."""
 
     source: int = NO_BLOCK
     target: int = NO_BLOCK
-
-
-NO_STATE = StateSlots()
 
 
 class BlockCopy(NamedTuple):
@@ -84,6 +82,12 @@ class Row(NamedTuple):
     num_prompt_tokens: int
     """The length of the request's prompt."""
     tables: Tables
+    state: StateSlots | None = None
+    """Its slots, if the model has recurrent layers."""
+    dropped: tuple[int, ...] = ()
+    """The indices of the blocks that the policy has dropped from its text, ascending."""
+    replica: int = 0
+    """The replica whose pool its blocks are in."""
     num_logits: int = 1
     """Logits are computed at the row's last `num_logits` positions.
 
@@ -91,14 +95,8 @@ class Row(NamedTuple):
     """
     num_drafts: int = 0
     """How many of the last tokens are guesses that this step verifies."""
-    state: StateSlots | None = None
-    """For a model with recurrent layers."""
-    dropped: tuple[int, ...] = ()
-    """The indices of the blocks that the policy has dropped from its text, ascending."""
     num_steps: int = 1
     """How many tokens it may gain. Each after the first is decoded from the one before, within this step."""
-    replica: int = 0
-    """Whose pool its blocks are in."""
 
     @property
     def num_tokens(self) -> int:
@@ -117,6 +115,11 @@ class Row(NamedTuple):
     def kept_end(self) -> int:
         """How far its work can be kept. A recurrent state cannot give a token back, so it takes no draft."""
         return self.start + len(self.token_ids) + self.num_steps - 1 - (self.num_drafts if self.state else 0)
+
+    @property
+    def is_shareable(self) -> bool:
+        """Whether its KV follows from its tokens, so that other requests may reuse it."""
+        return not self.dropped
 
     def __repr__(self) -> str:
         drafts = f", num_drafts={self.num_drafts}" if self.num_drafts else ""

@@ -8,7 +8,6 @@ from tpullm.engine.core import Core
 from tpullm.engine.validation import RequestValidator
 from tpullm.errors import RequestError
 from tpullm.params import SamplingParams
-from tpullm.sched.blocks import root_hash
 from tpullm.sched.request import RequestSpec, Sample
 from tpullm.text.prompts import ParsedPrompt
 from tpullm.text.replies import Turn
@@ -26,12 +25,12 @@ def fork(
     spec = _spec(validator, parent, params)
     request = core.new_request(spec, None, parent.request.priority, None, parent.request.metadata)
     request.forked_from = parent.request.id, parent.index
-    if root_hash(spec) != root_hash(parent.request.spec):
+    first = request.samples[0]
+    if first.kv_identity(0, 0) != parent.kv_identity(0, 0):
         raise RequestError(
             "a fork reads its parent's KV, so it must change activations as its parent does; "
             "give it the same steering and edit, or use add_request"
         )
-    first = request.samples[0]
     if min(first.first_logits_position, first.captures.end) < first.num_tokens - 1:
         raise RequestError(
             "a fork does not compute its prompt again, so it cannot have prompt_logprobs, hidden_states, "
@@ -42,8 +41,6 @@ def fork(
 
 
 def _parent(core: Core, request_id: object, sample_index: object) -> Sample:
-    if not core.schedulers[0].caching:
-        raise RequestError("a fork finds its parent's KV in the prefix cache; leave enable_prefix_caching on")
     if not isinstance(request_id, str) or request_id not in core.ledger.live:
         raise check.refuse("request_id", request_id, "the id of a request that has not ended")
     samples = core.ledger.live[request_id].samples
@@ -51,8 +48,12 @@ def _parent(core: Core, request_id: object, sample_index: object) -> Sample:
     name = f"sample {parent.index} of request {request_id!r}"
     if parent.finish:
         raise RequestError(f"{name} has ended, so it cannot be forked; give its tokens to add_request")
-    if core.schedulers[parent.request.replica].has_dropped(parent):
-        raise RequestError(f"{name} cannot be forked, because the policy's drop_blocks has cut into its KV")
+    scheduler = core.schedulers[parent.request.replica]
+    if (parent.dropped or not scheduler.caching) and not scheduler.limits.copies_blocks:
+        raise RequestError(
+            "a fork without enable_prefix_caching, or after drop_blocks, copies a block, and this "
+            "attention_backend's cache has no axis of blocks"
+        )
     return parent
 
 

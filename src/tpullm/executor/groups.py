@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from tpullm.config import CacheGroup, Limits
 from tpullm.errors import CheckpointError
 from tpullm.kernels.contract import AttentionSpec
-from tpullm.kernels.recurrent import DeltaSpec
+from tpullm.kernels.operands import DeltaSpec
 from tpullm.layers.context import Cache, SharedKV
 
 _MOST_GROUPS = 8

@@ -6,25 +6,28 @@ from functools import cache, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, Int32
 
 from tpullm.batch.inputs import Batch
-from tpullm.batch.ragged import Ragged
+from tpullm.batch.plan import BlockCopy
+from tpullm.batch.ragged import Ragged, padded
 from tpullm.config import Limits
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.groups import CacheLayout
-from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, MakesCaches, Paging
-from tpullm.kernels.recurrent import DeltaParams, DeltaSpec, Outputs, Projected, Rates, Recurrence, table_for
+from tpullm.kernels.backend import Backend
+from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
+from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates, state_table
 from tpullm.layers.context import Context, KeysValues, OwnEmbedding, Values
 from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD, TENSOR
 
 Metadata = tuple[Int[Array, "..."], ...]
 LayerCache = Any
-"""A layer's pages, or its `States`."""
+"""A layer's pages, or its `RecurrentState`."""
+_COPIES_AT_ONCE = 8
+"""Copies are padded to this number, so that one program serves."""
 
 
 def paging_for(limits: Limits, dtype: np.dtype, num_blocks: int) -> Paging:
@@ -32,80 +35,89 @@ def paging_for(limits: Limits, dtype: np.dtype, num_blocks: int) -> Paging:
 
 
 class Pools:
-    """It makes the caches and describes them. A PoolKeeper holds them."""
+    """Describes the caches and makes them. A PoolKeeper holds them."""
 
     def __init__(
-        self,
-        layout: CacheLayout,
-        backend: AttentionBackend,
-        recurrence: Recurrence,
-        limits: Limits,
-        dtype: np.dtype,
-        mesh: Mesh,
+        self, layout: CacheLayout, backend: Backend, limits: Limits, dtype: np.dtype, mesh: Mesh
     ) -> None:
-        self.layout, self.backend, self.recurrence = layout, backend, recurrence
+        self.layout, self.backend = layout, backend
         self._limits, self._mesh = limits, mesh
         self.pagings = [paging_for(limits, dtype, len(blocks)) for blocks in limits.pools]
-        self.sharding = NamedSharding(mesh, PartitionSpec(*[None] * backend.head_axis, TENSOR))
-        self._maker = cache(self._new_maker)
+        self._page_spec = PartitionSpec(*[None] * backend.attention.head_axis, TENSOR)
+        self._program = cache(self._new_program)
 
     def types(self) -> list[LayerCache]:
-        """Over the whole mesh."""
+        """Return the shape, dtype and sharding of each cache over the whole mesh."""
 
         def spread(spec: PartitionSpec, local: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             shape = list(local.shape)
             shape[len(spec) - 1] *= self._mesh.size
             return jax.ShapeDtypeStruct(shape, local.dtype, sharding=NamedSharding(self._mesh, spec))
 
-        pages = [self.backend.cache_type(spec, self.pagings[pool]) for pool, spec in self.layout.caches]
+        attention = self.backend.attention
+        pages = [attention.cache_type(spec, self.pagings[pool]) for pool, spec in self.layout.caches]
         states = [spec.state_types(self._limits.num_states) for spec in self.layout.states]
-        return jax.tree.map(partial(spread, self.sharding.spec), pages) + jax.tree.map(
+        return [spread(self._page_spec, page) for page in pages] + jax.tree.map(
             partial(spread, BY_HEAD), states
         )
 
     def new_caches(self) -> list[LayerCache]:
-        kv = self.layout.caches
-        if isinstance(self.backend, MakesCaches):
-            make = partial(self._maker, self.sharding.spec, self.backend.empty_cache)
-            pages = [make(spec, self.pagings[pool])() for pool, spec in kv]
-        else:
-            pages = jax.tree.map(
-                lambda t: jnp.zeros(t.shape, t.dtype, device=t.sharding), self.types()[: len(kv)]
-            )
-        make = partial(self._maker, BY_HEAD, self.recurrence.empty_states)
-        return pages + [make(spec, self._limits.num_states)() for spec in self.layout.states]
+        new_pages = partial(self._program, self.backend.empty_pages, self._page_spec)
+        new_state = partial(self._program, self.backend.empty_state, BY_HEAD)
+        pages = [new_pages(spec=spec, paging=self.pagings[pool])() for pool, spec in self.layout.caches]
+        return pages + [new_state(spec=spec, slots=self._limits.num_states)() for spec in self.layout.states]
+
+    def copy_blocks(self, caches: list[LayerCache], copies: Sequence[BlockCopy]) -> None:
+        """Replace each of `caches` with one in which the copies of its pool are made."""
+        for index, (pool, spec) in enumerate(self.layout.caches):
+            blocks, paging = self._limits.pools[pool], self.pagings[pool]
+            program = self._program(self.backend.copy_blocks, self._page_spec, 2, spec=spec, paging=paging)
+            pairs = np.array([copy for copy in copies if copy.target in blocks], np.int32) - blocks.start
+            for first in range(0, len(pairs), _COPIES_AT_ONCE):
+                some = padded(pairs[first : first + _COPIES_AT_ONCE], _COPIES_AT_ONCE, fill=len(blocks))
+                caches[index] = program(caches[index], *some.T)
 
     def spec_of(self, pool: int | None) -> PartitionSpec:
-        """How a cache of that pool is split, or a recurrent state."""
-        return BY_HEAD if pool is None else self.sharding.spec
+        """Return how a cache of this pool is split between devices. None stands for a recurrent state."""
+        return BY_HEAD if pool is None else self._page_spec
 
     def state_table(self, batch: Batch, size: int) -> Int32[np.ndarray, "rows 5"]:
         states = np.zeros((0, 3), np.int32) if batch.states is None else batch.states
-        return table_for(batch.groups[0], states, min(self._limits.max_rows, size))
+        return state_table(batch.groups[0], states, min(self._limits.max_rows, size))
 
     def prepare(
         self, groups: Sequence[Ragged], group: int, size: int, spec: AttentionSpec
     ) -> tuple[Int32[np.ndarray, "..."], ...]:
-        """The scheduler numbers blocks through all the pools, and a back end sees one pool from 0."""
+        """Make attention's metadata. Block ids run through all the pools, and attention sees one from 0."""
         pool = self.layout.groups[group].pool
         ragged = groups[group].from_block(self._limits.pools[pool].start, self._limits.block_size)
-        return self.backend.prepare(ragged, size, spec, self.pagings[pool])
+        return self.backend.attention.prepare(ragged, size, spec, self.pagings[pool])
 
-    def _new_maker(self, spec: PartitionSpec, make: Callable, *arguments: object) -> Callable[[], LayerCache]:
-        spread = jax.shard_map(
-            partial(make, *arguments), mesh=self._mesh, in_specs=(), out_specs=spec, check_vma=False
+    def _new_program(
+        self, operation: Callable, split: PartitionSpec, num_indices: int = 0, **static: object
+    ) -> Callable[..., LayerCache]:
+        """Compile an operation that returns a cache. One that takes indices takes a cache too, donated."""
+        in_specs = (split, *[PartitionSpec()] * num_indices) if num_indices else ()
+        on_each_device = jax.shard_map(
+            partial(operation, **static), mesh=self._mesh, in_specs=in_specs, out_specs=split, check_vma=False
         )
-        return jax.jit(spread, out_shardings=NamedSharding(self._mesh, spec))
+        donated = (0,) if in_specs else ()
+        return jax.jit(on_each_device, out_shardings=NamedSharding(self._mesh, split), donate_argnums=donated)
 
 
 class PoolKeeper:
-    """It holds the caches between steps. Call `reset_pool` before the first."""
+    """Holds the caches between steps. Call `reset_pool` before the first."""
 
     def __init__(self, pools: Pools) -> None:
         self.pools = pools
         self._caches: list[LayerCache] = []
         self._in_doubt = False
         """They were donated to a program that has not been seen to end."""
+
+    @on_own_mesh
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
+        self._in_doubt = True
+        self.pools.copy_blocks(self._caches, copies)
 
     def pool_lost(self) -> bool:
         if self._in_doubt:
@@ -144,13 +156,15 @@ class PagedContext(Context):
         return self.rotations[rope]
 
     def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams) -> Values:
-        out, self.held = self.pools.backend.attend(
+        out, self.held = self.pools.backend.attention.attend(
             self.held, q, k, v, self.metadata, params, cache, self.paging
         )
         self.keys_values = k, v
         return out
 
-    def recur(self, cache: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams) -> Outputs:
+    def recur(
+        self, cache: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
+    ) -> DeltaOutputs:
         (table,) = self.metadata
-        out, self.held = self.pools.recurrence.run(self.held, projected, rates, table, params, cache)
+        out, self.held = self.pools.backend.delta_net(self.held, projected, rates, table, params, cache)
         return out

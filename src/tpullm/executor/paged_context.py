@@ -26,7 +26,7 @@ class PagedContext(Context):
         return self.rotations[rope]
 
     def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams) -> Values:
-        attend = self.pools.backend.attend
+        attend = self.pools.backend.attention.attend
         out, self.cache = attend(self.cache, q, k, v, self.metadata, params, cache, self.paging)
         self.shared_kv = k, v
         return out
@@ -35,5 +35,5 @@ class PagedContext(Context):
         self, cache: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
     ) -> DeltaOutputs:
         (table,) = self.metadata
-        out, self.cache = self.pools.recurrence.run(self.cache, projected, rates, table, params, cache)
+        out, self.cache = self.pools.backend.delta_net(self.cache, projected, rates, table, params, cache)
         return out

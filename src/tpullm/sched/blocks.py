@@ -1,65 +1,13 @@
 """The KV pool's blocks: who holds them, which are free, and which can be found by their contents."""
 
-import hashlib
-from array import array
 from collections import ChainMap, Counter, OrderedDict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from operator import le
 
-from tpullm.batch.media import Span
-from tpullm.batch.plan import NO_BLOCK, BlockTable, Tables
-from tpullm.config import Limits
-from tpullm.sched.contents import Contents
-from tpullm.sched.request import Epochs, RequestSpec, Sample
+from tpullm.sched.request import KVIdentity, Sample
 
 Key = tuple[int, bytes]
 """A cache group, and the hash of all the tokens up to a block's end."""
-
-
-def root_hash(spec: RequestSpec) -> bytes:
-    """The start of a hash chain: all that decides a request's KV besides its tokens and the weights.
-
-    New weights empty the pool or begin an epoch, so they need no place here.
-    """
-    steering = [(layer, vector.tobytes()) for layer, vector in spec.steering.items()]
-    return hashlib.sha256(
-        ascii((spec.cache_salt, spec.adapter and spec.adapter.key, steering, spec.hooks.changes_kv)).encode()
-    ).digest()
-
-
-def block_hash(parent: bytes, token_ids: Sequence[int], spans: Iterable[Span], epochs: Epochs = ()) -> bytes:
-    """`epochs` are those that begin in the block."""
-    if epochs:
-        parent = hashlib.sha256(b"epochs" + parent + repr(epochs).encode()).digest()
-    contents = b"".join(span.start.to_bytes(8) + span.input.key for span in spans)
-    return hashlib.sha256(parent + array("i", token_ids).tobytes() + contents).digest()
-
-
-def hash_chain(sample: Sample, block_size: int) -> list[bytes]:
-    """The hashes of a sample's full blocks.
-
-    The chain belongs to the sample, not to its blocks, so no eviction can break it.
-    """
-    chain, spec = sample.block_hashes, sample.request.spec
-    for index in range(len(chain), sample.num_tokens // block_size):
-        parent, start, end = (
-            chain[-1] if chain else root_hash(spec),
-            index * block_size,
-            (index + 1) * block_size,
-        )
-        epochs = sample.epochs and tuple(epoch for epoch in sample.epochs if start <= epoch[0] < end)
-        chain.append(block_hash(parent, sample.tokens(start, end), spec.spans_in(start, end), epochs))
-    return chain
-
-
-def enter_epoch(sample: Sample, epoch: int, position: int, block_size: int) -> None:
-    """The sample's KV from `position` on will be of this epoch, and so its blocks there get other names."""
-    epochs = tuple(earlier for earlier in sample.epochs if earlier[0] < position)
-    if epoch != (epochs[-1][1] if epochs else 0):
-        epochs += ((position, epoch),)
-    if epochs != sample.epochs:
-        del sample.block_hashes[position // block_size :]
-        sample.epochs = epochs
 
 
 class BlockPool:
@@ -73,8 +21,10 @@ class BlockPool:
         """In the order they will be reused: blocks with nothing cached, then the least recently used."""
         self.key_of: dict[int, Key] = {}
         self.block_of: dict[Key, int] = {}
-        self.contents: dict[int, Contents] = {}
+        self.contents: dict[int, KVIdentity] = {}
         """What each cached block was computed from. Only the invariants read it."""
+        self.claims: dict[int, set[Sample]] = {}
+        """The forks that hope to start from each block. Like a cached one, it is reused last."""
 
     @property
     def free(self) -> Mapping[int, None]:
@@ -83,6 +33,10 @@ class BlockPool:
     @property
     def num_free(self) -> int:
         return sum(map(len, self.free_in))
+
+    def reuse_orders(self) -> Sequence[Iterable[int]]:
+        """List each pool's free blocks in the order of allocation. Held ones among them are passed over."""
+        return self.free_in
 
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:
@@ -96,66 +50,69 @@ class BlockPool:
             if self.ref_counts[block] == 0:
                 free = self.free_in[self.pool_of[block]]
                 free[block] = None
-                if block not in self.key_of:
+                if block not in self.key_of and block not in self.claims:
                     free.move_to_end(block, last=False)
 
-    def publish(self, block: int, key: Key) -> None:
+    def publish(self, block: int, key: Key, contents: KVIdentity | None = None) -> None:
         """Make a block findable. Its KV must be written. Of two equal blocks, the first stays."""
         if key not in self.block_of:
             self.block_of[key] = block
             self.key_of[block] = key
+            if contents:
+                self.contents[block] = contents
 
-    def describe(self, block: int, contents: Contents) -> None:
-        """Note what a block holds, if it has just been published."""
-        if block in self.key_of:
-            self.contents.setdefault(block, contents)
-
-    def forget(self, blocks: Iterable[int]) -> tuple[int, ...]:
-        """Drop these blocks from the prefix cache, and return those that were in it."""
+    def forget(self, blocks: Sequence[int]) -> tuple[int, ...]:
+        """Stop offering these blocks to anybody, and return those that were in the prefix cache."""
+        for block in blocks:
+            self.claims.pop(block, None)
         cached = tuple(block for block in blocks if block in self.key_of)
         for block in cached:
             del self.block_of[self.key_of.pop(block)]
             self.contents.pop(block, None)
         return cached
 
+    def claim(self, blocks: Iterable[int], fork: Sample) -> None:
+        for block in blocks:
+            self.claims.setdefault(block, set()).add(fork)
+
+    def unclaim(self, blocks: Iterable[int], fork: Sample) -> None:
+        for block in self.claims.keys() & blocks:
+            self.claims[block].discard(fork)
+            if not self.claims[block]:
+                del self.claims[block]
+
+    def keeps(self, blocks: Iterable[int], fork: Sample) -> bool:
+        """Check that these blocks still hold what they did when the fork claimed them."""
+        return all(fork in self.claims.get(block, ()) for block in blocks)
+
 
 class PoolSketch:
     """The pool as it would be after some changes, at a cost that follows the changes and not the pool."""
 
-    def __init__(self, pool: BlockPool, reuse_orders: Sequence[Iterable[int]] = ()) -> None:
-        """`reuse_orders` replace the order in which each pool's free blocks are allocated."""
+    def __init__(self, pool: BlockPool) -> None:
         self.num_free = [len(free) for free in pool.free_in]
         """In each pool."""
         self._pool = pool
         self._ref_changes: Counter[int] = Counter()
         self._overwritten: set[int] = set()
-        self._never_held = [iter(order) for order in reuse_orders or pool.free_in]
+        self._never_held = [iter(order) for order in pool.reuse_orders()]
         self._released: list[deque[int]] = [deque() for _ in pool.free_in]
 
-    def lookup(self, hashes: Sequence[bytes], limits: Limits) -> Tables:
-        """The longest prefix after which every group has all the blocks that its next token would see."""
-        length, size = len(hashes), limits.block_size
-        while True:
-            firsts = [group.first_block(length * size, size) for group in limits.groups]
-            runs = [self.cached_run(group, hashes[first:length]) for group, first in enumerate(firsts)]
-            reached = min(first + len(run) for first, run in zip(firsts, runs, strict=True))
-            if reached == length:
-                return tuple(
-                    BlockTable([NO_BLOCK] * first + run) for first, run in zip(firsts, runs, strict=True)
-                )
-            length = reached
+    def keeps(self, blocks: Sequence[int], fork: Sample) -> bool:
+        return self._pool.keeps(blocks, fork) and self._overwritten.isdisjoint(blocks)
 
     def cached_run(self, group: int, hashes: Iterable[bytes]) -> list[int]:
-        found = []
+        """Find the blocks of these hashes, up to the first that is not cached."""
+        blocks = []
         for digest in hashes:
             block = self._pool.block_of.get((group, digest))
             if block is None or block in self._overwritten:
                 break
-            found.append(block)
-        return found
+            blocks.append(block)
+        return blocks
 
     def has_room(self, needed: Sequence[int], hits: Iterable[int]) -> bool:
-        """For a sample that needs so many blocks of each pool, `hits` among them."""
+        """Check that there are `needed` blocks in each pool for a sample, counting its `hits`."""
         room = list(self.num_free)
         for block in hits:
             room[self._pool.pool_of[block]] += not self.is_free(block)

@@ -1,18 +1,54 @@
-"""What the encoder has made, filed by content, and what a step may ask of it."""
+"""The features that the encoder has made, filed by content."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 
-from tpullm.batch.media import EncoderInput, Features, Span
+from tpullm.batch.media import Features, Span
+from tpullm.batch.plan import Row
+from tpullm.config import Limits
+from tpullm.sched.cache_kind import CacheKind, Sketch
 from tpullm.sched.request import Sample
 
 
-class EncoderCache:
-    """An entry is pinned while a running sample has yet to compute it. Of the rest, the newest are kept."""
+class EncoderCache(CacheKind):
+    """An entry is pinned while a running sample has yet to pass it. Of the rest, the newest are kept.
 
-    def __init__(self) -> None:
+    Any one input fits the encoder's budget, so a step's first row can always run.
+    """
+
+    def __init__(self, limits: Limits, running: Iterable[Sample]) -> None:
+        self._limits, self._running = limits, running
         self.features: OrderedDict[bytes, Features] = OrderedDict()
         self._num_tokens = 0
+
+    def reach(self, sketch: Sketch, sample: Sample, row: Row, end: int) -> int:
+        """Stop before an image that cannot be cut, or whose encoding would pass the budget."""
+        if not sample.request.spec.spans:
+            return end
+        for span in sample.request.spec.spans_in(end - 1, end):
+            if span.bidirectional and end < span.end:
+                end = max(row.start, span.start)
+        budget = self._limits.encoder_budget - sum(job.num_tokens for job in sketch.encodes.values())
+        for span in self._missing(sketch, sample, row.start, end):
+            budget -= span.input.num_tokens
+            if budget < 0:
+                return max(row.start, span.start)
+        return end
+
+    def allocate(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
+        if sample.request.spec.spans:
+            for span in self._missing(sketch, sample, row.start, row.end):
+                sketch.encodes[span.input.key] = span.input
+        return row
+
+    def release(self, sample: Sample) -> None:
+        self.trim()
+
+    def distrust(self, sample: Sample) -> None:
+        self.forget([span.input.key for span in sample.request.spec.spans])
+
+    def reset(self) -> None:
+        self._keep_idle(0)
 
     def keep(self, used: Mapping[bytes, Features]) -> None:
         self.forget(used)
@@ -22,47 +58,26 @@ class EncoderCache:
     def forget(self, keys: Iterable[bytes]) -> None:
         self._num_tokens -= sum(self.features.pop(key).shape[1] for key in keys if key in self.features)
 
-    def trim(self, running: Iterable[Sample], idle_tokens: int) -> None:
-        if self._num_tokens <= idle_tokens:
+    def trim(self) -> None:
+        self._keep_idle(self._limits.encoder_cache)
+
+    def _keep_idle(self, num_tokens: int) -> None:
+        """Forget the oldest entries that are not pinned, until they have no more than `num_tokens`."""
+        if self._num_tokens <= num_tokens:
             return
         pinned = {
             span.input.key
-            for sample in running
+            for sample in self._running
             for span in sample.request.spec.spans_in(sample.num_computed, sample.num_tokens)
         }
         for key in [key for key in reversed(self.features) if key not in pinned]:
-            idle_tokens -= self.features[key].shape[1]
-            if idle_tokens < 0:
+            num_tokens -= self.features[key].shape[1]
+            if num_tokens < 0:
                 self.forget([key])
 
-
-class EncoderWork:
-    """The inputs that one plan encodes. Any one input fits the budget, so its first row can always run."""
-
-    def __init__(self, cache: EncoderCache, budget: int) -> None:
-        self._cache, self._budget = cache, budget
-        self.inputs: dict[bytes, EncoderInput] = {}
-
-    def reach(self, sample: Sample, start: int, end: int) -> int:
-        """`end`, or the place before it where the budget runs out or an image begins that cannot be cut."""
-        for span in sample.request.spec.spans_in(end - 1, end):
-            if span.bidirectional and end < span.end:
-                end = max(start, span.start)
-        left = self._budget
-        for span in self._missing(sample, start, end):
-            left -= span.input.num_tokens
-            if left < 0:
-                return max(start, span.start)
-        return end
-
-    def take(self, sample: Sample, start: int, end: int) -> None:
-        for span in self._missing(sample, start, end):
-            self.inputs[span.input.key] = span.input
-            self._budget -= span.input.num_tokens
-
-    def _missing(self, sample: Sample, start: int, end: int) -> Iterable[Span]:
+    def _missing(self, sketch: Sketch, sample: Sample, start: int, end: int) -> Iterable[Span]:
         missing: dict[bytes, Span] = {}
         for span in sample.request.spec.spans_in(start, end):
-            if span.input.key not in self._cache.features and span.input.key not in self.inputs:
+            if span.input.key not in self.features and span.input.key not in sketch.encodes:
                 missing.setdefault(span.input.key, span)
         return missing.values()

@@ -13,8 +13,8 @@ from sortedcontainers import SortedKeyList
 
 from tpullm.base.arguments import config_check
 from tpullm.base.spelling import refuse_misspelt
-from tpullm.batch.plan import NO_BLOCK, BlockTable, Tables, blocks_in
-from tpullm.config import CacheGroup, Limits
+from tpullm.batch.plan import NO_BLOCK, Row, blocks_in
+from tpullm.config import Limits
 from tpullm.errors import ConfigError, PolicyError
 from tpullm.sched.request import Sample
 from tpullm.sched.state import EngineState, RequestView
@@ -70,8 +70,7 @@ def limits_under(policy: object, limits: Limits, deterministic: bool) -> Limits:
     if not drops_blocks(policy):
         return limits
     obstacles = {
-        "a model with sliding windows, chunks or several sizes of head": limits.groups != (CacheGroup(),),
-        "a model with recurrent layers": limits.num_states,
+        "sliding windows or chunks on an attention back end without 'gaps'": not limits.windows_span_gaps,
         "deterministic=True": deterministic,
     }
     for name in filter(obstacles.get, obstacles):
@@ -97,6 +96,7 @@ class Ranking:
 
     def __init__(self, running: Sequence[Sample], waiting: Iterable[Sample]) -> None:
         self.running, self.waiting = running, waiting
+        self.grants_all = True
         self.choices: list[Sequence[Sample]] = []
         """What a user's policy answered, call by call, so that a trace can do without it."""
         self.grants: list[int] = []
@@ -105,11 +105,12 @@ class Ranking:
     def victim(self, candidates: Sequence[Sample]) -> Sample:
         return candidates[-1]
 
-    def grant(self, sample: Sample, start: int, tables: Tables, wanted: int) -> int:
-        return wanted
+    def grant(self, sample: Sample, row: Row, end: int) -> int:
+        """Return how far towards `end` an empty row may go in this step."""
+        return end
 
-    def dropped(self, sample: Sample, start: int, table: BlockTable) -> Sequence[int]:
-        """Indices of blocks that it still holds."""
+    def dropped(self, sample: Sample, row: Row) -> Sequence[int]:
+        """Return the indices of the blocks to drop, among those that an empty row still has."""
         return ()
 
     def explain_idle(self) -> None:
@@ -141,6 +142,7 @@ class UserRanking(Ranking):
         considered = served.copy()
         super().__init__(served, _looked_up(ordered, waiting, considered))
         self.choices.append(considered)
+        self.grants_all = False
 
     def victim(self, candidates: Sequence[Sample]) -> Sample:
         offered = [self._views[sample] for sample in candidates]
@@ -149,20 +151,26 @@ class UserRanking(Ranking):
         self.choices.append([candidates[offered.index(view)]])
         return self.choices[-1][0]
 
-    def grant(self, sample: Sample, start: int, tables: Tables, wanted: int) -> int:
+    def grant(self, sample: Sample, row: Row, end: int) -> int:
         if (ask := self._grant) is None:
-            return wanted
-        view = self._view(sample, start, blocks_in(tables))
+            return end
+        view, wanted = self._view(sample, row.start, blocks_in(row.tables)), end - row.start
         answer = self._ask("grant", lambda: ask(view, self._state, wanted))
         if not _is_below(answer, wanted + 1):
             raise PolicyError(
                 f"{self._name('grant')} must return an integer from 0 to {wanted}, got {reprlib.repr(answer)}"
             )
         self.grants.append(int(answer))
-        return int(answer)
+        granted = row.start + int(answer)
+        if row.start < granted < end:  # an image whose tokens see each other cannot be cut
+            spans = sample.request.spec.spans_in(granted - 1, granted)
+            return max([granted, *(span.end for span in spans if span.bidirectional)])
+        return granted
 
-    def dropped(self, sample: Sample, start: int, table: BlockTable) -> Sequence[int]:
-        view, num_full = self._view(sample, start, table[:]), start // self._state.block_size
+    def dropped(self, sample: Sample, row: Row) -> Sequence[int]:
+        # A block is gone only when no group has it.
+        table = row.block_ids[:] if len(row.tables) == 1 else tuple(map(max, *row.tables))
+        view, num_full = self._view(sample, row.start, table), row.start // self._state.block_size
         ask = cast(Dropping, self._policy).drop_blocks
         # A long answer has repeats or a wrong index, and an endless one must not be read to its end.
         answer = self._ask("drop_blocks", lambda: list(islice(ask(view, self._state), 2 * num_full + 1)))

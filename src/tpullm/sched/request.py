@@ -5,13 +5,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float32, Int, Int32
+from jaxtyping import Int, Int32
 
 from tpullm.batch.adapters import Adapter
 from tpullm.batch.media import Span
-from tpullm.batch.plan import NO_STATE, Tables
+from tpullm.batch.plan import Row, StateSlots, Tables
 from tpullm.outputs import (
     CompletionOutput,
     Finish,
@@ -25,9 +26,25 @@ from tpullm.params import SamplingParams
 from tpullm.sched.captures import NO_HOOKS, Captures, RequestHooks
 from tpullm.sched.rules import Progress, Rules
 
-Epochs = tuple[tuple[int, int], ...]
-"""From which position on a sample's KV is of which epoch. An epoch begins with each update of the weights
-that keeps the KV, and the first, 0, is not listed."""
+
+class KVIdentity(NamedTuple):
+    """All that decides the KV of a stretch of a sample's tokens. KV is shared only where this is equal.
+
+    It holds no request, so a cached block keeps no picture or adapter alive.
+    """
+
+    salt: str | None
+    adapter: bytes | None
+    edit: tuple[object, ...]
+    weights: Versions
+    """From which position on the KV is of which version of the weights."""
+    text: tuple[int, ...]
+    picture: list[tuple[int, bytes]]
+    prefix: bytes
+    """The digest of the identity of the tokens before."""
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(ascii(tuple(self)).encode()).digest()
 
 
 @dataclass(frozen=True)
@@ -49,26 +66,20 @@ class RequestSpec:
 
     @cached_property
     def tokens_only(self) -> bool:
-        return not (self.spans or self.adapter or self.params.steering or self.hooks is not NO_HOOKS)
+        return not (self.spans or self.adapter or self.hooks is not NO_HOOKS)
 
     @cached_property
     def needs_host(self) -> bool:
         """Whether the host has work to do between any two of its tokens."""
         params, rules = self.params, self.rules
-        steered = params.steering or self.hooks is not NO_HOOKS
-        return bool(rules.grammar or params.logits_processors or params.bad_words or rules.noted or steered)
+        intervenes = self.hooks is not NO_HOOKS
+        return bool(
+            rules.grammar or params.logits_processors or params.bad_words or rules.noted or intervenes
+        )
 
     @property
     def adapter_version(self) -> int:
         return self.adapter.version if self.adapter else 0
-
-    @cached_property
-    def steering(self) -> dict[int, Float32[np.ndarray, "hidden"]]:
-        return {layer: np.array(vector, np.float32) for layer, vector in (self.params.steering or {}).items()}
-
-    @cached_property
-    def steering_bytes(self) -> dict[int, bytes]:
-        return {layer: vector.tobytes() for layer, vector in self.steering.items()}
 
     @cached_property
     def distinct_prompt_ids(self) -> Int[np.ndarray, "ids"]:
@@ -204,11 +215,14 @@ class Sample:
         """How many tokens have their KV in `tables`."""
         self.tables: Tables = ()
         """Empty unless it is running."""
-        self.state = NO_STATE
+        self.dropped: tuple[int, ...] = ()
+        """The indices of the blocks that the policy has dropped from `tables`."""
+        self.state: StateSlots | None = None
         self.prefix_branch_point = 0
         """Where its tokens parted from all that was cached, when it was last admitted."""
         self.block_hashes: list[bytes] = []
-        self.epochs: Epochs = ()
+        self.kv_versions: Versions = ((0, request.weight_version),)
+        """From which position on its KV is, or will be, of which version of the weights."""
         self.num_inherited = 0
         """For a fork that has yet to run, how many of its tokens its parent had computed."""
         self.drafts: tuple[int, ...] = ()
@@ -240,6 +254,61 @@ class Sample:
         if start >= split:
             return tuple(self.output_ids[start - split : end - split])
         return self.prompt_ids[start:end] + tuple(self.output_ids[: max(0, end - split)])
+
+    def row(self, start: int, end: int) -> Row:
+        """Make a row of these tokens, with what the sample holds in the caches."""
+        request = self.request
+        return Row(
+            request.id,
+            self.index,
+            start,
+            self.tokens(start, end),
+            len(self.prompt_ids),
+            self.tables,
+            self.state,
+            self.dropped,
+            request.replica,
+        )
+
+    def empty_row(self) -> Row:
+        return self.row(self.num_computed, self.num_computed)
+
+    def lose_kv(self) -> None:
+        self.tables, self.dropped, self.state, self.drafts = (), (), None, ()
+        self.num_computed = self.num_inherited = 0
+
+    def kv_identity(self, start: int, end: int, prefix: bytes = b"") -> KVIdentity:
+        spec = self.request.spec
+        weights = {max(first, start): version for first, version in self.kv_versions if first < end}
+        return KVIdentity(
+            spec.cache_salt,
+            spec.adapter.key if spec.adapter else None,
+            spec.hooks.changes_kv,
+            tuple(weights.items()),
+            self.tokens(start, end),
+            [(span.start, span.input.key) for span in spec.spans_in(start, end)],
+            prefix,
+        )
+
+    def block_identity(self, index: int, block_size: int) -> KVIdentity:
+        prefix = self.block_hashes[index - 1] if index else b""
+        return self.kv_identity(index * block_size, (index + 1) * block_size, prefix)
+
+    def hash_chain(self, block_size: int) -> list[bytes]:
+        """Return the hashes of its full blocks. They are the sample's, so no eviction breaks the chain."""
+        for index in range(len(self.block_hashes), self.num_tokens // block_size):
+            self.block_hashes.append(self.block_identity(index, block_size).digest())
+        return self.block_hashes
+
+    def use_newest_weights(self, position: int, block_size: int) -> None:
+        """Note that its KV from `position` on will be of the engine's weights, which renames those blocks."""
+        newest = self.versions[-1][1] - self.request.spec.adapter_version
+        versions = tuple(earlier for earlier in self.kv_versions if earlier[0] < position)
+        if not versions or versions[-1][1] != newest:
+            versions += ((position, newest),)
+        if versions != self.kv_versions:
+            del self.block_hashes[position // block_size :]
+            self.kv_versions = versions
 
     def append(self, token_id: int, logprobs: Logprobs | None, note: TokenNote | None = None) -> None:
         self.request.changed.add(self.index)

@@ -14,10 +14,11 @@ class BlockHistory:
         self._begun_with: dict[int, int | None] = {}
 
     def breaches(self, decision: Decision, block_size: int) -> Iterator[Breach]:
-        for row, planned in zip(decision.plan.rows, decision.planned_rows, strict=True):
-            hits = [block for table in row.tables for block in table[: planned.num_hits or 0] if block >= 0]
+        for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
+            num_hits = row.start // block_size if sample in decision.admitted else 0
+            hits = [block for table in row.tables for block in table[:num_hits] if block >= 0]
             old = [block for block in hits if self._begun_with.get(block) != self.version]
-            if old and not planned.sample.request.forked_from:
+            if old and not sample.request.forked_from:
                 yield Breach("kept_kv", "it is given blocks of older weights", [row.request_id], old)
             for table in row.tables:
                 self._begun_with.update(dict.fromkeys(table[-(-row.start // block_size) :], self.version))

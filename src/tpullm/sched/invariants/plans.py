@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
 from tpullm.batch.inputs import Batch
 from tpullm.batch.plan import Row
-from tpullm.batch.ragged import Ragged
 from tpullm.batch.sampling import SamplingMetadata
 from tpullm.config import Limits
 from tpullm.sched.invariants.breach import Breach
@@ -34,12 +34,13 @@ def plan_breaches(
     slots = [slot for ragged in batch.groups for slot in ragged.slots.tolist()]
     for slot, count in Counter(slots).items():
         if count > 1:
-            sharing = [owner for owner, own in zip(owners, slots, strict=False) if own == slot]
+            sharing = [owner for owner, other in zip(owners, slots, strict=False) if other == slot]
             yield Breach(
                 "unique_slots", f"{count} tokens share slot {slot}", sharing, [slot // limits.block_size]
             )
-    for group, ragged in zip(range(len(limits.groups)), batch.groups, strict=True):
-        yield from _batch(rows, batch, ragged, group, limits)
+    for group in range(len(limits.groups)):
+        yield from _batch(rows, batch, group, limits)
+    yield from _copies(decision, limits.block_size)
     yield from sampling_breaches(rows, decision.samples, sampling)
     yield from loop_breaches(scheduler, decision, batch, sampling)
     yield from encoder_work(scheduler, decision)
@@ -55,26 +56,32 @@ def _row(scheduler: Scheduler, row: Row, sample: Sample, vocab_size: int) -> Ite
         or end + bool(sample.rules.max_tokens) > scheduler.limits.max_model_len
     ):
         yield Breach("ids_in_range", f"a row has tokens {row.token_ids} from position {row.start}", ids)
-    own = (*sample.prompt_ids, *sample.output_ids, *sample.drafts)[row.start : end]
-    if (row.request_id, row.start, row.token_ids, row.tables) != (
-        sample.request.id,
-        sample.num_computed,
-        own,
-        sample.tables,
-    ):
-        yield Breach(
-            "arrays_match_rows", "a row's start, tokens or blocks are not its sample's", ids, row.block_ids
-        )
+    token_ids = (*sample.prompt_ids, *sample.output_ids, *sample.drafts)[row.start : end]
+    expected = (sample.request.id, sample.num_computed, token_ids, sample.tables, sample.dropped)
+    if (row.request_id, row.start, row.token_ids, row.tables, row.dropped) != expected:
+        detail = "a row's start, tokens or blocks are not its sample's"
+        yield Breach("arrays_match_rows", detail, ids, row.block_ids)
     if end > len(row.block_ids) * size:
         yield Breach("arrays_match_rows", f"a row's blocks do not reach position {end}", ids, row.block_ids)
-    pool = scheduler.pool
+    pool, to_copy = scheduler.pool, Counter(chain(*scheduler.caches.inherited.sources.values()))
     written = [block for table in row.tables for block in table[row.start // size :]]
-    if shared := [block for block in written if pool.ref_counts[block] != 1 or block in pool.key_of]:
+    if shared := [b for b in written if pool.ref_counts[b] - to_copy[b] != 1 or b in pool.key_of]:
         yield Breach("exclusive_writes", "a row writes to a block that is shared or cached", ids, shared)
 
 
-def _batch(rows: Sequence[Row], batch: Batch, ragged: Ragged, group: int, limits: Limits) -> Iterator[Breach]:
-    at, draw, size = 0, 0, limits.block_size
+def _copies(decision: Decision, block_size: int) -> Iterator[Breach]:
+    targets = {copy.target for copy in decision.plan.copies}
+    for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
+        blocks = {table[row.start // block_size] for table in row.tables}
+        if sample in decision.admitted and row.start % block_size and not blocks <= targets:
+            yield Breach("arrays_match_rows", "it starts inside a block that is not copied", [row.request_id])
+        targets -= blocks
+    if targets:
+        yield Breach("exclusive_writes", "a copy goes to a block that no row starts in", (), sorted(targets))
+
+
+def _batch(rows: Sequence[Row], batch: Batch, group: int, limits: Limits) -> Iterator[Breach]:
+    ragged, mask, size = batch.groups[group], limits.groups[group], limits.block_size
     arrays = (
         batch.token_ids,
         batch.logits_indices,
@@ -86,32 +93,34 @@ def _batch(rows: Sequence[Row], batch: Batch, ragged: Ragged, group: int, limits
     )
     if not all(isinstance(array, np.ndarray) and array.dtype == np.int32 for array in arrays):
         yield Breach("arrays_match_rows", "a batch must be int32 NumPy arrays")
-    tokens, draws, starts, lengths, tables, positions, slots = (array.tolist() for array in arrays)
+    tokens, logits_indices, starts, lengths, tables, positions, slots = (array.tolist() for array in arrays)
+    text_positions, first_visible = batch.positions.tolist(), ragged.first_visible(mask).tolist()
+    stop = logits_stop = 0
     for r, row in enumerate(rows):
-        blocks = [max(block, 0) for block in row.tables[group] if block >= 0 or not limits.drops_blocks]
-        first = row.start - (len(row.tables[group]) - len(blocks)) * size
-        stop, own = at + len(row.token_ids), range(first, first + len(row.token_ids))
-        for name, got, expected in (
-            ("token_ids", tokens[at:stop], list(row.token_ids)),
-            ("logits_indices", draws[draw : draw + row.num_logits], list(range(stop - row.num_logits, stop))),
-            ("query_starts", starts[r : r + 2], [at, stop]),
-            ("seq_lens", lengths[r : r + 1], [own.stop]),
-            (
-                "block_tables",
-                [table[: len(blocks)] for table in tables[r : r + 1]],
-                [blocks],
-            ),
-            ("positions", positions[at:stop], list(own)),
-            ("places in the text", batch.positions[at:stop].tolist(), list(range(row.start, row.end))),
-            ("slots", slots[at:stop], [blocks[p // size] * size + p % size for p in own]),
+        start, stop = stop, stop + len(row.token_ids)
+        logits_start, logits_stop = logits_stop, logits_stop + row.num_logits
+        blocks = [max(block, 0) for index, block in enumerate(row.tables[group]) if index not in row.dropped]
+        text = range(row.start, row.end)
+        sequence = [_closed_up(p, row.dropped, size) for p in text]
+        edges = [_closed_up(mask.first_visible(p), row.dropped, size) for p in text]
+        for name, actual, expected in (
+            ("token_ids", tokens[start:stop], row.token_ids),
+            ("logits_indices", logits_indices[logits_start:logits_stop], range(stop - row.num_logits, stop)),
+            ("query_starts", starts[r : r + 2], [start, stop]),
+            ("seq_lens", lengths[r : r + 1], [sequence[-1] + 1]),
+            ("block_tables", [table[: len(blocks)] for table in tables[r : r + 1]], [blocks]),
+            ("positions", positions[start:stop], sequence),
+            ("places in the text", text_positions[start:stop], text),
+            ("first visible positions", first_visible[start:stop], edges),
+            ("slots", slots[start:stop], [blocks[p // size] * size + p % size for p in sequence]),
         ):
-            if got != expected:
-                yield Breach(
-                    "arrays_match_rows",
-                    f"row {r} has {name} {got}, not {expected}",
-                    [row.request_id],
-                    row.block_ids,
-                )
-        at, draw = stop, draw + row.num_logits
-    if list(map(len, arrays)) != [at, draw, len(rows) + 1, len(rows), len(rows), at, at]:
+            if actual != list(expected):
+                detail = f"row {r} has {name} {actual}, not {list(expected)}"
+                yield Breach("arrays_match_rows", detail, [row.request_id], row.block_ids)
+    if list(map(len, arrays)) != [stop, logits_stop, len(rows) + 1, len(rows), len(rows), stop, stop]:
         yield Breach("arrays_match_rows", "a batch has more entries than its rows call for")
+
+
+def _closed_up(position: int, dropped: Sequence[int], block_size: int) -> int:
+    """Count the tokens before a position of the text that were not dropped."""
+    return position - sum(min(max(position - index * block_size, 0), block_size) for index in dropped)

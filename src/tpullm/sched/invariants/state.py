@@ -4,12 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from tpullm.batch.plan import NO_BLOCK
-from tpullm.sched.blocks import block_hash, root_hash
-from tpullm.sched.contents import Contents
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.invariants.extras import idle_features, running_adapters
 from tpullm.sched.invariants.recurrent import slot_breaches
-from tpullm.sched.request import Request, Sample
+from tpullm.sched.request import KVIdentity, Request, Sample
 from tpullm.sched.scheduler import Scheduler
 
 
@@ -65,6 +63,7 @@ def _blocks(scheduler: Scheduler, samples: Sequence[Sample]) -> Iterator[Breach]
 
     pool, every = scheduler.pool, set(range(scheduler.limits.num_blocks))
     held = Counter(block for sample in samples for block in _held(sample))
+    held.update(block for sources in scheduler.caches.inherited.sources.values() for block in sources)
     if strays := sorted((held.keys() | pool.free.keys()) - every):
         yield Breach("ids_in_range", f"the pool has {len(every)} blocks", holders(strays), strays)
     if wrong := [block for block, count in enumerate(pool.ref_counts) if count != held.get(block, 0)]:
@@ -87,34 +86,32 @@ def _index(scheduler: Scheduler) -> Iterator[Breach]:
 
 
 def _chain(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
-    size, tokens, ids = (
-        scheduler.limits.block_size,
-        [*sample.prompt_ids, *sample.output_ids],
-        [sample.request.id],
-    )
-    chain = [root_hash(sample.request.spec)]
-    for start in range(0, len(tokens) - size + 1, size):
-        spans = [s for s in sample.request.spec.spans if s.start < start + size and start < s.end]
-        epochs = tuple(epoch for epoch in sample.epochs if epoch[0] in range(start, start + size))
-        chain.append(block_hash(chain[-1], tokens[start : start + size], spans, epochs))
-    if sample.block_hashes != chain[1 : 1 + len(sample.block_hashes)]:
+    size, pool, ids = scheduler.limits.block_size, scheduler.pool, [sample.request.id]
+    identities, hashes = list[KVIdentity](), list[bytes]()
+    for start in range(0, sample.num_tokens - size + 1, size):
+        identities.append(sample.kv_identity(start, start + size, hashes[-1] if hashes else b""))
+        hashes.append(identities[-1].digest())
+    if sample.block_hashes != hashes[: len(sample.block_hashes)]:
         yield Breach("hash_chain", "its hashes are not those of its tokens", ids, _held(sample))
     for group, table in enumerate(sample.tables):
         for index, block in enumerate(table):
-            if block not in scheduler.pool.key_of:
+            if block not in pool.key_of:
                 continue
             if (index + 1) * size > sample.num_computed:
                 yield Breach("prefix_index", "a block can be found before its KV is written", ids, [block])
-            elif scheduler.pool.key_of[block] != (group, chain[index + 1]):
+            elif pool.key_of[block] != (group, hashes[index]):
                 yield Breach("hash_chain", "a block is cached under the hash of other tokens", ids, [block])
-            elif differences := scheduler.pool.contents[block].differences(Contents.of(sample, index, size)):
-                yield Breach(
-                    "hash_chain", f"a cached block was computed with another {differences[0]}", ids, [block]
-                )
+            else:  # compared field by field, so that a hash which leaves something out is caught
+                fields = zip(KVIdentity._fields, pool.contents[block], identities[index], strict=True)
+                for name in [name for name, cached, wanted in fields if cached != wanted]:
+                    yield Breach(
+                        "hash_chain", f"a cached block was computed with another {name}", ids, [block]
+                    )
 
 
 def _windows(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
     size, next_position = scheduler.limits.block_size, sample.num_computed
+    dropped = set(sample.dropped if scheduler.limits.drops_blocks else ())
     for group, table in zip(scheduler.limits.groups, sample.tables, strict=False):
         if foreign := [block for block in table.held if block not in scheduler.limits.pools[group.pool]]:
             yield Breach(
@@ -125,10 +122,10 @@ def _windows(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
             behind = (group.window and next_position - last >= group.window) or (
                 group.chunk and last // group.chunk < next_position // group.chunk
             )
-            may_drop = scheduler.limits.drops_blocks and last < next_position
-            if bool(behind) != (block == NO_BLOCK) and not may_drop:
-                detail = f"it {'holds' if behind else 'lacks'} block {index} of {group} at {next_position}"
-                yield Breach("windows", detail, [sample.request.id], [block] if behind else [])
+            is_gone = bool(behind) or (index in dropped and last < next_position)
+            if is_gone != (block == NO_BLOCK):
+                detail = f"it {'holds' if is_gone else 'lacks'} block {index} of {group} at {next_position}"
+                yield Breach("windows", detail, [sample.request.id], [block] if is_gone else [])
 
 
 def _held(sample: Sample) -> list[int]:

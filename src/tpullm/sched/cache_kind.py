@@ -1,0 +1,113 @@
+"""The interface of a kind of cache, and the sketch on which a step is planned."""
+
+from collections.abc import Sequence
+from operator import floordiv
+from typing import NamedTuple
+
+from tpullm.batch.media import EncoderInput
+from tpullm.batch.plan import BlockCopy, Row
+from tpullm.config import Limits
+from tpullm.sched.blocks import BlockPool, PoolSketch
+from tpullm.sched.policies import Ranking
+from tpullm.sched.request import Sample
+
+
+class Hit(NamedTuple):
+    """What the caches have for a waiting sample."""
+
+    num_tokens: int
+    branch_point: int
+    """Where its tokens part from all the cached blocks. A hit ends sooner if it needs more than blocks."""
+
+
+class Sketch:
+    """The step being planned. It lies over the pools, so planning changes nothing."""
+
+    def __init__(self, limits: Limits, pool: BlockPool, ranking: Ranking) -> None:
+        self.limits, self.ranking = limits, ranking
+        self.budget = limits.max_num_batched_tokens
+        self.blocks = PoolSketch(pool)
+        self._overlays = {pool: self.blocks}
+        self.rows: dict[Sample, Row] = {}
+        self.hits: dict[Sample, Hit] = {}
+        self.trimmed: dict[Sample, Row] = {}
+        """For each running sample that drops blocks, an empty row without them."""
+        self.out_of_kv: list[Sample] = []
+        self.encodes: dict[bytes, EncoderInput] = {}
+        self.copies: list[BlockCopy] = []
+
+    def over(self, pool: BlockPool) -> PoolSketch:
+        """Return the pool as this step would leave it."""
+        if pool not in self._overlays:
+            self._overlays[pool] = PoolSketch(pool)
+        return self._overlays[pool]
+
+    def can_grow(self, row: Row, end: int) -> bool:
+        missing = self.limits.blocks_for(end) - len(row.tables[0])
+        return missing <= 0 or missing <= self._num_spare()
+
+    def grow(self, row: Row, end: int) -> Row:
+        """Extend every table of the row to hold `end` tokens, or as far as the free blocks go."""
+        missing = self.limits.blocks_for(end) - len(row.tables[0])
+        if missing <= 0 or not (count := min(missing, self._num_spare())):
+            return row
+        pairs = zip(self.limits.groups, row.tables, strict=True)
+        tables = [table.extended(self.blocks.allocate(group.pool, count)) for group, table in pairs]
+        return row._replace(tables=tuple(tables))
+
+    def farthest(self, row: Row) -> int:
+        """Return the position at which the row's sample would need more than the whole pool."""
+        return len(row.dropped) * self.limits.block_size + self.limits.pool_capacity
+
+    def _num_spare(self) -> int:
+        """Count the blocks that each of a sample's tables could gain."""
+        return min(map(floordiv, self.blocks.num_free, self.limits.peak_blocks_by_pool(1)))
+
+
+class CacheKind:
+    """Something that a sample needs in order to run: a group's KV, a recurrent state, an image's features.
+
+    The planner and the scheduler ask each kind in turn, and by default it has no objection and nothing to do.
+    The methods that take a sketch may change only that. An *empty row* has no tokens, and says where a
+    sample stands in every cache.
+    """
+
+    def begin(self, sketch: Sketch) -> None:
+        """Act on the running samples before any is served."""
+
+    def lookup(self, sketch: Sketch, hashes: Sequence[bytes]) -> int:
+        """Return the length of `hashes` if a hit can end there, or else a length that it cannot exceed."""
+        return len(hashes)
+
+    def attach(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
+        """Add this cache's part of a hit to the empty row of a waiting sample."""
+        return row
+
+    def reach(self, sketch: Sketch, sample: Sample, row: Row, end: int) -> int:
+        """Return `end`, or an earlier position at which the row must stop."""
+        return end
+
+    def admits(self, sketch: Sketch, sample: Sample) -> bool:
+        return True
+
+    def allocate(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
+        """Give a row that will run what it needs besides blocks."""
+        return row
+
+    def enqueue(self, sample: Sample, parent: Sample | None) -> None:
+        """Note a sample that begins to wait. A new fork comes with its parent."""
+
+    def reserve(self, samples: Sequence[Sample], rows: Sequence[Row]) -> None:
+        """Take what `allocate` chose for a plan's rows."""
+
+    def advance(self, sample: Sample, row: Row) -> None:
+        """Catch up with a row that has run."""
+
+    def release(self, sample: Sample) -> None:
+        """Let go of a sample that has ended or is preempted."""
+
+    def distrust(self, sample: Sample) -> None:
+        """Forget what a sample has read, which may be what gave it NaN."""
+
+    def reset(self) -> None:
+        """Forget all that is kept only for later requests."""

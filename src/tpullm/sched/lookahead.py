@@ -1,0 +1,65 @@
+"""Lets a row go beyond the tokens that its sample has, with drafts or with several steps.
+
+Either gets only what is spare, so it never preempts a sample.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tpullm.sched.cache_kind import Sketch
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """By default a row gains one token a step."""
+
+    most: int = 0
+    """How many tokens a row may compute beyond its sample's last."""
+    edge_margins: Sequence[int] = ()
+    """For each cache that acts at the edges of blocks, how far short of one those tokens must stop."""
+
+    def spend_budget(self, sketch: Sketch) -> None:
+        """Use the tokens that the running samples have left, before any sample is admitted."""
+
+    def spend_blocks(self, sketch: Sketch) -> None:
+        """Use the blocks that every row has left."""
+
+    def _room(self, end: int, block_size: int) -> int:
+        room = self.most
+        for margin in self.edge_margins:
+            room = min(room, -(end + margin) % block_size)
+        return room
+
+
+class DraftCache(Lookahead):
+    """Verifies drafts, and makes room for the next ones. A drafter keeps its KV under a row's first table."""
+
+    def spend_budget(self, sketch: Sketch) -> None:
+        for sample, row in sketch.rows.items():
+            if sample.drafts and row.end == sample.num_tokens:
+                drafts = sample.drafts[: min(sketch.budget, self._room(row.end, sketch.limits.block_size))]
+                sketch.budget -= len(drafts)
+                sketch.rows[sample] = row._replace(
+                    token_ids=row.token_ids + drafts,
+                    num_logits=row.num_logits + len(drafts),
+                    num_drafts=len(drafts),
+                )
+
+    def spend_blocks(self, sketch: Sketch) -> None:
+        for sample, row in sketch.rows.items():
+            if row.end >= sample.num_tokens:
+                longest = min(len(sample.prompt_ids) + sample.rules.max_tokens - 1, sketch.farthest(row))
+                sketch.rows[sample] = sketch.grow(row, min(row.end + 1 + self.most, longest))
+
+
+class SeveralSteps(Lookahead):
+    """Lets the device decode on without the host."""
+
+    def spend_blocks(self, sketch: Sketch) -> None:
+        size = sketch.limits.block_size
+        for sample, row in sketch.rows.items():
+            end = row.end
+            if end == sample.num_tokens and (steps := sample.steps_alone(1 + self._room(end, size))) > 1:
+                grown = sketch.grow(row, end + steps - 1)
+                num_free_slots = len(grown.tables[0]) * size - end
+                sketch.rows[sample] = grown._replace(num_steps=min(steps, 1 + num_free_slots))

@@ -8,7 +8,7 @@ import pytest
 from tests.layers.devices import mesh_of
 from tests.tiny_models import CONFIG
 from tpullm import ConfigError
-from tpullm.executor import finite
+from tpullm.executor import weights
 from tpullm.executor.weights import ParamTree
 from tpullm.models.registry import build_model
 from tpullm.weights.config import ModelConfig
@@ -28,9 +28,9 @@ def test_arrays_that_fit_are_shared_and_can_still_be_donated():
     tree, params = built()
     kept = tree.conform(params)
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: a is b, kept, params)))
-    assert not tree.deleted(kept)
+    assert not kept["ends"]["norm"]["weight"].is_deleted()
     jax.jit(lambda x: x + 1, donate_argnums=0)(params["ends"]["norm"]["weight"])
-    assert tree.deleted(kept)
+    assert kept["ends"]["norm"]["weight"].is_deleted()
     with pytest.raises(ConfigError, match=r"params\['ends'\]\['norm'\]\['weight'\] has been deleted"):
         tree.conform(params)
 
@@ -101,5 +101,5 @@ def test_both_finite_checks_agree_with_numpy(dtype):
     largest = float(jnp.finfo(dtype).max)
     values = np.array([0, -0.0, largest, -largest, np.inf, -np.inf, np.nan, -np.nan]).astype(dtype)
     arrays = [jax.device_put(np.array([-1, value, 1], dtype)) for value in values]
-    assert finite.are_finite(arrays) == [True] * 4 + [False] * 4
-    assert finite._on_device(arrays).tolist() == [True] * 4 + [False] * 4
+    assert weights.are_finite(arrays) == [True] * 4 + [False] * 4
+    assert weights._finite_on_device(arrays).tolist() == [True] * 4 + [False] * 4

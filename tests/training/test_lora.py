@@ -17,11 +17,13 @@ from tests.tiny_models import dense_logprobs
 from tests.training.adapters import merged, random_lora, write_peft
 from tpullm import CheckpointError, ConfigError, Engine
 from tpullm.executor import adapters
-from tpullm.executor.platform import platform_of
 from tpullm.executor.programs import Compiler
+from tpullm.kernels.backend import XLA
+from tpullm.layers.lora_targets import Targets
 from tpullm.models.registry import build_model
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.tensors import StoredTensors
+from tpullm.weights.weight_map import load_recorded
 
 PROMPT = [7, 300, 41, 5, 88]
 Q = "model.layers.0.self_attn.q_proj"
@@ -32,11 +34,14 @@ HEAD = {"A": np.ones((2, 40), "f4"), "B": np.ones((389, 2), "f4")}
 @pytest.fixture(scope="module")
 def new_slots(tiny_llama):
     config, mesh = ModelConfig.read(tiny_llama), mesh_of(1)
-    model = build_model(config, StoredTensors(tiny_llama), mesh, np.dtype("f4"), None, False)
+    model, weight_map = load_recorded(
+        lambda tensors: build_model(config, tensors, mesh, np.dtype("f4"), None, False),
+        StoredTensors(tiny_llama),
+    )
 
     def new():
-        slots = adapters.AdapterSlots(model, Compiler(mesh, platform_of(jax.devices()[0])), 2, 4)
-        slots.read = partial(slots.read, model=model)
+        slots = adapters.AdapterSlots(model, Compiler(mesh, XLA), 2, 4)
+        slots.read = partial(slots.read, model=model, targets=Targets(model, weight_map))
         return slots
 
     return new
@@ -52,7 +57,7 @@ def filled(slots, value):
 
 
 def contents(slots):
-    return np.asarray(slots.deltas()[0]["self_attn.q_proj"].down)[:, 0, 0].tolist()
+    return np.asarray(slots.deltas()[0]["mixer.attention.qkv"].down)[:, 0, 0].tolist()
 
 
 def test_three_adapters_and_none_share_two_slots(tiny_llama, tmp_path):

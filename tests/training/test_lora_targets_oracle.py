@@ -157,7 +157,7 @@ def test_logprobs_and_gradients_equal_pefts(tmp_path, family, fields, devices):
     executor = engine._core.model.executor
     # With a scale of 1, reading only moves numbers about, so it puts the gradients in the layout of ours.
     lora, wanted = (
-        read_saved(tmp_path / name, executor.model, executor.adapters._targets, executor._compiler)[0]
+        read_saved(tmp_path / name, executor.model, engine.model._targets, executor._compiler)[0]
         for name in ("values", "gradients")
     )
 

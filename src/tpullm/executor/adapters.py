@@ -19,19 +19,19 @@ from tpullm.errors import CheckpointError, ConfigError, ExecutorError
 from tpullm.executor.programs import Compiler
 from tpullm.executor.saved_adapters import read_saved
 from tpullm.layers.decoder import Decoder
-from tpullm.layers.lora import Deltas, Factors, Group, Site
+from tpullm.layers.lora import Deltas, Factors, LoraGroup, LoraSite, PartFactors, lora_sites, parts_of
 from tpullm.layers.lora_targets import Targets
 
-Groups = frozenset[Group]
+Groups = frozenset[LoraGroup]
 USUAL: Groups = frozenset({"projections"})
 """These slots always exist, and every step computes them."""
-Stacks = Mapping[Group, list[Deltas]]
+Stacks = Mapping[LoraGroup, list[Deltas]]
 
 
 class _Weights(NamedTuple):
     """An `Adapter`'s, on the host."""
 
-    parts: Sequence[Mapping[str, Factors]]
+    parts: Sequence[PartFactors]
     groups: Groups
 
 
@@ -51,7 +51,8 @@ class _Contents:
 
 class AdapterSlots:
     def __init__(self, model: Decoder, compiler: Compiler, count: int, max_rank: int) -> None:
-        self._count, self._max_rank, self._targets, self._compiler = count, max_rank, Targets(model), compiler
+        self._count, self._max_rank, self._compiler = count, max_rank, compiler
+        self._all_sites = [lora_sites(part) for part in parts_of(model)]
         self._writer = cache(lambda sharding: jax.jit(_with_slot, out_shardings=sharding))
         self._abstract = isinstance(jax.tree.leaves(model)[0], jax.ShapeDtypeStruct)
         self.clear()
@@ -71,30 +72,29 @@ class AdapterSlots:
             joined[groups] = [{key: delta for some in part for key, delta in some.items()} for part in parts]
         return joined[groups]
 
-    def read(self, source: object, model: Decoder) -> Adapter:
-        """From a PEFT folder or a pytree. The result holds copies, and nothing on the device changes."""
-        check, targets, changes_tower = config_check, self._targets, False
+    def read(self, source: object, model: Decoder, targets: Targets) -> Adapter:
+        """Read an adapter from a PEFT folder or a pytree. It holds copies, and the device is left alone."""
+        check, changes_tower = config_check, False
         if isinstance(source, (str, os.PathLike)):
             folder, check = Path(os.path.expanduser(source)), Checks(CheckpointError)
             source, changes_tower = read_saved(folder, model, targets, self._compiler)
-        parts, groups, digest = targets.match(source, check), USUAL, hashlib.sha256()
-        for index, name, label, site, _ in sorted(targets.by_label.values()):
-            if name not in parts[index]:
-                continue
+        factors, groups, digest = targets.match(source, check), USUAL, hashlib.sha256()
+        for label in sorted(factors):
             with np.errstate(over="ignore"):
-                a, b = (np.array(matrix, np.float32, order="C") for matrix in parts[index][name])
-            factors = Factors(a, b)
-            if factors.rank > self._rank(site):
+                a, b = (np.array(matrix, np.float32, order="C") for matrix in factors[label])
+            site, rank = targets.by_label[label].site, factors[label].rank
+            if rank > self._rank(site):
                 raise ConfigError(
-                    f"the adapter has rank {factors.rank / site.stored_together:g} at {label!r}, "
+                    f"the adapter has rank {rank / site.stored_together:g} at {label!r}, "
                     f"above max_lora_rank={self._max_rank}; raise that in Engine(...)"
                 )
             if not (np.isfinite(a).all() and np.isfinite(b).all()):
                 raise check.error(f"the adapter's {label!r} holds NaN or infinity")
-            for piece in (f"{label} {factors.rank} ".encode(), a.data, b.data):
+            for piece in (f"{label} {rank} ".encode(), a.data, b.data):
                 digest.update(piece)
-            parts[index][name], groups = factors, groups | {site.group}
-        return Adapter(digest.digest(), _Weights(parts, groups), changes_tower=changes_tower)
+            factors[label], groups = Factors(a, b), groups | {site.group}
+        weights = _Weights(targets.by_part(factors), groups)
+        return Adapter(digest.digest(), weights, changes_tower=changes_tower)
 
     def load(self, adapters: Sequence[Adapter]) -> list[int]:
         """Each one's slot. Those that are not resident take the place of the least recently used."""
@@ -115,15 +115,15 @@ class AdapterSlots:
         return [slots[adapter.key] for adapter in adapters]
 
     def warmup(self) -> None:
-        self._written(self._contents, 0, _Weights([{}] * len(self._targets.sites), USUAL))
+        self._written(self._contents, 0, _Weights([{}] * len(self._all_sites), USUAL))
 
-    def _rank(self, site: Site) -> int:
+    def _rank(self, site: LoraSite) -> int:
         return self._max_rank * site.stored_together
 
-    def _sites(self, group: Group) -> list[dict[str, Site]]:
-        return [{k: site for k, site in part.items() if site.group == group} for part in self._targets.sites]
+    def _sites(self, group: LoraGroup) -> list[dict[str, LoraSite]]:
+        return [{k: site for k, site in part.items() if site.group == group} for part in self._all_sites]
 
-    def _empty(self, group: Group) -> list[Deltas]:
+    def _empty(self, group: LoraGroup) -> list[Deltas]:
         mesh = self._compiler.mesh
         types = jax.tree.map(lambda s: s.delta_types(self._count, self._rank(s), mesh), self._sites(group))
         return (
@@ -134,8 +134,10 @@ class AdapterSlots:
         def write(stack: Array, values: np.ndarray) -> Array:
             return self._writer(stack.sharding)(stack, values, np.int32(slot))
 
-        def part(stacks: Deltas, sites: dict[str, Site], factors: Mapping[str, Factors]) -> Deltas:
-            values = {key: site.fused(factors, self._rank(site), np) for key, site in sites.items()}
+        def part(stacks: Deltas, sites: dict[str, LoraSite], factors: PartFactors) -> Deltas:
+            values = {
+                key: site.fused(factors.get(key, {}), self._rank(site), np) for key, site in sites.items()
+            }
             return jax.tree.map(write, stacks, values)
 
         groups, stacks = {**contents.groups, slot: weights.groups}, {}

@@ -12,8 +12,8 @@ from tpullm.errors import CheckpointError
 from tpullm.executor.programs import WHOLE, Compiler, Flat
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.embedding import TokenTable
-from tpullm.layers.lora import EMBEDDING, HEAD
-from tpullm.layers.lora_targets import Target, Targets, checked_factors
+from tpullm.layers.lora_targets import LoraTarget, Targets, checked_factors
+from tpullm.weights.names import EMBEDDING, HEAD
 from tpullm.weights.peft import MERGE, Pair, read_peft
 
 _TOWER = re.compile(r"(?:model\.)?(?:vision_tower|vision_model|visual|multi_modal_projector|connector)\.")
@@ -59,10 +59,10 @@ def _one_expert(name: str, pair: Pair, targets: Targets) -> tuple[str, tuple[int
     return stack.label, (int(found[2]), found[3] in ("up_proj", "w3"))
 
 
-def _stacked(pairs: dict[tuple[int, bool], Pair], target: Target) -> Pair:
+def _stacked(pairs: dict[tuple[int, bool], Pair], target: LoraTarget) -> Pair:
     """A gate and its up projection get ranks and rows of their own."""
     rank, together = max(len(pair["A"]) for pair in pairs.values()), target.site.stored_together
-    a = np.zeros((*target.site.stack, together * rank, target.in_size), np.float32)
+    a = np.zeros((*target.site.stack, together * rank, target.site.in_size), np.float32)
     b = np.zeros((*target.site.stack, target.out_size, together * rank), np.float32)
     for (expert, second), pair in pairs.items():
         size, own = pair["B"].shape
@@ -71,22 +71,22 @@ def _stacked(pairs: dict[tuple[int, bool], Pair], target: Target) -> Pair:
     return {"A": a, "B": b}
 
 
-def _oriented(name: str, pair: Pair, target: Target | None) -> Pair:
+def _oriented(name: str, pair: Pair, target: LoraTarget | None) -> Pair:
     """For some families and versions, PEFT takes the experts' outputs for their inputs."""
     if target is None or not target.site.stack or pair["A"].ndim != 3:
         return pair
     # gpt-oss alone has square experts that are published, and every version reads those the same way.
-    if target.in_size == target.out_size and not target.site.interleaved:
+    if target.site.in_size == target.out_size and not target.site.interleaved:
         raise CheckpointError(
             f"{name!r} is square, and versions of PEFT disagree on which of its sides are inputs. {MERGE}"
         )
-    if pair["A"].shape[2] == target.in_size:
+    if pair["A"].shape[2] == target.site.in_size:
         return pair
     return {"A": pair["B"].swapaxes(1, 2), "B": pair["A"].swapaxes(1, 2)}
 
 
 def _check_table(
-    name: str, saved: np.ndarray, target: Target | None, model: Decoder, compiler: Compiler
+    name: str, saved: np.ndarray, target: LoraTarget | None, model: Decoder, compiler: Compiler
 ) -> None:
     """PEFT saves the tables beside an adapter on them, and loads them over the model's own."""
     if target is None or target.name not in (EMBEDDING, HEAD):

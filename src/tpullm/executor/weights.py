@@ -1,23 +1,33 @@
-"""A model's weights as users see them: nested dicts of arrays, laid out alike for all kernels and meshes."""
+"""A model's weights as users see them: nested dicts of arrays, laid out alike for all backends and meshes."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, Generic
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import unflatten_dict
+from flax import nnx
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import keystr
+from jaxtyping import Array, Bool, Int, Shaped
 
 from tpullm.base.arguments import config_check
+from tpullm.base.resources import allowed_cores
 from tpullm.errors import ConfigError
-from tpullm.executor.finite import are_finite
 from tpullm.executor.placement import lent_sharding, pinned, placed
+from tpullm.layers.attention import Attention
 from tpullm.layers.backend_user import Module
-from tpullm.layers.copies import Copies, copies_in, gather
+from tpullm.layers.linear import Linear
+from tpullm.layers.norms import AllHeadsRMSNorm
 from tpullm.layers.sharding import TENSOR
+
+_CACHED_BYTES = 1 << 19
+_THREADS = 4
+"""One core cannot use all of the memory's bandwidth."""
 
 Params = dict[str, Any]
 
@@ -27,12 +37,11 @@ class ParamTree(Generic[Module]):
 
     def __init__(self, model: Module) -> None:
         shapes = types_of(model)
-        flat, self._model_structure = jax.tree.flatten_with_path(shapes)
+        leaves, self._structure = jax.tree.flatten_with_path(shapes)
         # The last key of a path is that of the array inside its `nnx.Param`.
-        names = [tuple(keystr((key,), simple=True) for key in path[:-1]) for path, _ in flat]
-        self._order, self._structure = jax.tree.flatten(unflatten_dict({n: i for i, n in enumerate(names)}))
-        copies = copies_in(shapes)
-        self._leaves = [_Leaf(leaf, copies.get(id(leaf))) for _, leaf in flat]
+        self._keys = [tuple(keystr((key,), simple=True) for key in path[:-1]) for path, _ in leaves]
+        copies = _copies_in(shapes)
+        self._leaves = [_Leaf(leaf, copies.get(id(leaf))) for _, leaf in leaves]
         self.types = self._nested([leaf.lent_type for leaf in self._leaves])
 
     def params(self, model: Module) -> Params:
@@ -40,57 +49,83 @@ class ParamTree(Generic[Module]):
 
     def model(self, params: Params) -> Module:
         """Return the module with these params, in its own dtypes. It is pure and differentiable."""
-        return jax.tree.unflatten(self._model_structure, map(_Leaf.expand, self._leaves, self._flat(params)))
+        return jax.tree.unflatten(self._structure, map(_Leaf.expand, self._leaves, self._flat(params)))
 
     def as_loaded(self, params: Params) -> Module:
         """Return the module with conformed params, which lie just where those that were loaded did."""
-        return jax.tree.unflatten(self._model_structure, map(_Leaf.load, self._leaves, self._flat(params)))
+        return jax.tree.unflatten(self._structure, map(_Leaf.load, self._leaves, self._flat(params)))
 
     def conform(self, params: object) -> Params:
-        """`params` as arrays of `self.types`, or a ConfigError that names the leaf at fault.
+        """Return `params` as arrays of `self.types`, or raise a ConfigError that names the leaf at fault.
 
         A JAX array that already fits is shared with the caller, so it must never be deleted or donated.
         """
-        given = _matched("params", params, self.types)
-        arrays = [_placed(name, leaf, wanted) for name, leaf, wanted in given]
-        floats = [i for i, array in enumerate(arrays) if jnp.issubdtype(array.dtype, jnp.floating)]
-        finite = are_finite([arrays[i] for i in floats])
-        if faulty := [i for i, is_finite in zip(floats, finite, strict=True) if not is_finite]:
+        conformed = _conformed("params", params, self.types)
+        floats = {
+            keystr(path): array
+            for path, array in jax.tree.leaves_with_path(conformed)
+            if jnp.issubdtype(array.dtype, jnp.floating)
+        }
+        finite = are_finite(list(floats.values()))
+        if faulty := [name for name, is_finite in zip(floats, finite, strict=True) if not is_finite]:
             others = f", and so do {len(faulty) - 1} more arrays" if faulty[1:] else ""
             raise ConfigError(
-                f"{given[faulty[0]][0]} holds a NaN, an infinity or a value too large for "
-                f"{arrays[faulty[0]].dtype}{others}; weights must be finite"
+                f"params{faulty[0]} holds a NaN, an infinity or a value too large for "
+                f"{floats[faulty[0]].dtype}{others}; weights must be finite"
             )
-        return jax.tree.unflatten(self._structure, arrays)
-
-    @staticmethod
-    def deleted(params: object) -> bool:
-        """Whether an array of any tree is gone, as it is once it has been donated to a jitted function."""
-        return any(leaf.is_deleted() for leaf in jax.tree.leaves(params))
+        return conformed
 
     def _nested(self, leaves: list) -> Params:
-        return jax.tree.unflatten(self._structure, [leaves[index] for index in self._order])
+        return unflatten_dict(dict(sorted(zip(self._keys, leaves, strict=True))))
 
     def _flat(self, params: Params) -> list:
-        leaves = dict(zip(self._order, self._structure.flatten_up_to(params), strict=True))  # type: ignore[attr-defined]
-        return [leaves[index] for index in range(len(leaves))]
+        by_key = flatten_dict(params)
+        return [by_key[key] for key in self._keys]
+
+
+@dataclass(frozen=True, eq=False)
+class _Copies:
+    """The values that an array repeats along some neighbouring axes, so that each device has its own.
+
+    A trainer must see each of them once. Copies would get different gradients, and all count in a norm.
+    """
+
+    first_axis: int
+    shape: tuple[int, ...]
+    """The sizes of those axes on one device."""
+    sources: Int[np.ndarray, "*on_mesh"]
+    """For each place on the mesh, the flat index of its value on one device."""
+
+    @classmethod
+    def side_by_side(cls, axis: int, size: int, count: int) -> "_Copies":
+        """Describe an axis of `size` places, along which each value comes `count` times."""
+        return cls(axis, (size // count,), np.arange(size) // count)
+
+    @property
+    def axes(self) -> range:
+        return range(self.first_axis, self.first_axis + len(self.shape))
+
+    @cached_property
+    def originals(self) -> Int[np.ndarray, "*on_one_device"]:
+        """For each value, the flat index of its first copy on the mesh."""
+        return np.unique(self.sources, return_index=True)[1].reshape(self.shape)
 
 
 class _Leaf:
     """One array, as the engine holds it and as it is lent to users."""
 
-    def __init__(self, held: jax.ShapeDtypeStruct, copies: Copies | None) -> None:
-        self._copies, self._sharding = copies, held.sharding
-        shape, sharding = held.shape, held.sharding
+    def __init__(self, loaded: jax.ShapeDtypeStruct, copies: _Copies | None) -> None:
+        self._copies, self._sharding = copies, loaded.sharding
+        shape, sharding = loaded.shape, loaded.sharding
         if copies:
             shape = (*shape[: copies.axes.start], *copies.shape, *shape[copies.axes.stop :])
             sharding = _split_beside(copies.axes, shape, sharding)
-        self.lent_type = jax.ShapeDtypeStruct(shape, held.dtype, sharding=lent_sharding(sharding))
+        self.lent_type = jax.ShapeDtypeStruct(shape, loaded.dtype, sharding=lent_sharding(sharding))
 
-    def lend(self, held: jax.Array) -> jax.Array:
+    def lend(self, loaded: jax.Array) -> jax.Array:
         if self._copies:
-            held = _gather_to(held, self._copies.originals, self._copies.axes, self.lent_type.sharding)
-        return placed(held, self.lent_type.sharding)
+            loaded = _gather_to(loaded, self._copies.originals, self._copies.axes, self.lent_type.sharding)
+        return placed(loaded, self.lent_type.sharding)
 
     def load(self, lent: jax.Array) -> jax.Array:
         if self._copies:
@@ -100,7 +135,7 @@ class _Leaf:
     def expand(self, lent: jax.Array | np.ndarray) -> jax.Array:
         array = pinned(lent, self.lent_type.sharding)
         if self._copies:  # before the cast, so that the copies' gradients are summed in a master copy's type
-            array = gather(jnp.asarray(array), self._copies.sources, self._copies.axes)
+            array = _gather(jnp.asarray(array), self._copies.sources, self._copies.axes)
         return jnp.asarray(array, self.lent_type.dtype)
 
 
@@ -113,27 +148,64 @@ def _split_beside(axes: range, shape: tuple[int, ...], sharding: NamedSharding) 
 
 @partial(jax.jit, static_argnames=("axes", "sharding"))
 def _gather_to(array: jax.Array, indices: jax.Array, axes: range, sharding: NamedSharding) -> jax.Array:
-    return jax.lax.with_sharding_constraint(gather(array, indices, axes), sharding)
+    return jax.lax.with_sharding_constraint(_gather(array, indices, axes), sharding)
+
+
+def _gather(
+    x: Shaped[Array, "..."], indices: Int[Array | np.ndarray, "..."], axes: range
+) -> Shaped[Array, "..."]:
+    """Return `x` with the values at these flat indices in place of its `axes`."""
+    flat = x.reshape(*x.shape[: axes.start], -1, *x.shape[axes.stop :])
+    return jnp.take(flat, indices, axes.start, mode="clip")
+
+
+def _copies_in(module: nnx.Module) -> dict[int, _Copies]:
+    """Return the copies in each array that has some, by the array's `id`."""
+    copied: list[tuple[nnx.Param | None, _Copies]] = []
+    for _, node in nnx.iter_graph(module):
+        if isinstance(node, Attention) and node.kv_copies > 1:
+            qkv, copies = node.qkv, _kv_head_copies(node)
+            copied += [(param, copies) for param in (qkv.weight, qkv.scale, qkv.zero, qkv.bias)]
+        elif isinstance(node, AllHeadsRMSNorm) and node.copies > 1:
+            heads = node.weight.get_value().shape[0]
+            copied.append((node.weight, _Copies.side_by_side(0, heads, node.copies)))
+        elif isinstance(node, Linear) and node.scale is not None and node.scale_copies > 1:
+            *outputs, groups = node.scale.get_value().shape
+            copies = _Copies.side_by_side(len(outputs), groups, node.scale_copies)
+            copied += [(node.scale, copies), (node.zero, copies)]
+    return {id(param.get_value()): copies for param, copies in copied if param is not None}
+
+
+def _kv_head_copies(attention: Attention) -> _Copies:
+    """Each copy of a KV head has its own share of the queries, and of their gates, before the shared rows."""
+    spec, outputs, count = attention.spec, attention.qkv.outputs, attention.kv_copies
+    stored_heads, width = attention.qkv.form.weight_type.shape[:2]
+    # Gemma 4 has layers without values, or without keys and values.
+    shared = 2 * spec.head_dim if outputs is None else int(np.sum(outputs.rows[0] == outputs.rows[1]))
+    heads, unshared = stored_heads // count, count * (width - shared)
+    places = np.arange(heads * (unshared + shared)).reshape(heads, -1)
+    queries = places[:, :unshared].reshape(heads, -1, count, spec.group * spec.head_dim).swapaxes(1, 2)
+    keys_values = places[:, unshared:].repeat(count, axis=0)
+    return _Copies(0, places.shape, np.concatenate([queries.reshape(stored_heads, -1), keys_values], axis=1))
 
 
 def types_of(model: Module) -> Module:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), model)
 
 
-def _matched(name: str, given: object, wanted: object) -> list[tuple[str, object, Any]]:
-    """Each leaf's name, value and type, in the order in which JAX flattens dicts."""
+def _conformed(name: str, value: object, wanted: Params | jax.ShapeDtypeStruct) -> Any:
     if not isinstance(wanted, dict):
-        return [(name, given, wanted)]
-    if not isinstance(given, Mapping):
-        raise ConfigError(f"{name} must be a dict like that in engine.params, got a {type(given).__name__}")
-    if given.keys() != wanted.keys():
-        missing = [f"lacks {key!r}" for key in wanted if key not in given]
-        unknown = [f"has the unknown key {key!r}" for key in given if key not in wanted]
+        return _conformed_array(name, value, wanted)
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{name} must be a dict like that in engine.params, got a {type(value).__name__}")
+    if value.keys() != wanted.keys():
+        missing = [f"lacks {key!r}" for key in wanted if key not in value]
+        unknown = [f"has the unknown key {key!r}" for key in value if key not in wanted]
         raise ConfigError(f"{name} {' and '.join(missing[:1] + unknown[:1])}; it must be like engine.params")
-    return [leaf for key in sorted(wanted) for leaf in _matched(f"{name}[{key!r}]", given[key], wanted[key])]
+    return {key: _conformed(f"{name}[{key!r}]", value[key], wanted[key]) for key in wanted}
 
 
-def _placed(name: str, leaf: object, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+def _conformed_array(name: str, leaf: object, wanted: jax.ShapeDtypeStruct) -> jax.Array:
     if isinstance(leaf, jax.core.Tracer):
         raise ConfigError(f"{name} is being traced; update the weights outside jax.jit and jax.grad")
     if not isinstance(leaf, (jax.Array, np.ndarray, np.generic)):
@@ -156,3 +228,27 @@ def _placed(name: str, leaf: object, wanted: jax.ShapeDtypeStruct) -> jax.Array:
     if leaf.dtype != wanted.dtype or leaf.weak_type:
         leaf = jax.lax.convert_element_type(leaf, wanted.dtype)
     return placed(leaf, wanted.sharding)
+
+
+def are_finite(arrays: Sequence[Array]) -> list[bool]:
+    if all(a.is_fully_addressable and next(iter(a.devices())).platform == "cpu" for a in arrays):
+        # XLA's reductions on a CPU take several times as long, and NumPy reads the same memory.
+        shards = [[np.asarray(s.data) for s in a.addressable_shards if not s.replica_id] for a in arrays]
+        with ThreadPoolExecutor(min(allowed_cores(), _THREADS)) as pool:
+            return list(pool.map(lambda pieces: all(map(_finite_on_host, pieces)), shards))
+    return np.asarray(_finite_on_device(list(arrays))).tolist()
+
+
+@jax.jit
+def _finite_on_device(arrays: list[Array]) -> Bool[Array, "arrays"]:
+    return jnp.stack([jnp.isfinite(array).all() for array in arrays])
+
+
+def _finite_on_host(array: np.ndarray) -> bool:
+    """Read as integers, the floats of one sign are in order of size, and those not finite come last."""
+    dtype = array.dtype
+    unsigned, signed = f"u{dtype.itemsize}", f"i{dtype.itemsize}"
+    largest, lowest = np.array([jnp.finfo(dtype).max, jnp.finfo(dtype).min], dtype).view(unsigned).tolist()
+    bits, step = array.reshape(-1).view(unsigned), _CACHED_BYTES // dtype.itemsize
+    pieces = (bits[start : start + step] for start in range(0, len(bits), step))
+    return all(piece.max() <= lowest and piece.view(signed).max() <= largest for piece in pieces)

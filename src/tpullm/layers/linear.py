@@ -1,6 +1,5 @@
 """The one linear layer. Whatever its matrix's format, that is how it stays in device memory."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -30,49 +29,26 @@ class Outputs:
     split between devices, so their layout is the same on every mesh.
     """
 
-    sizes: Mapping[str, int]
+    sizes: Mapping[str, int] = field(hash=False)
     axes: Axes = ("hidden",)
     along: int = 0
-    arrange: Callable[[str, np.ndarray], np.ndarray] = lambda name, tensor: tensor
+    arrange: Callable[[str, np.ndarray], np.ndarray] = field(default=lambda name, rows: rows, compare=False)
     """Gives a matrix, a bias or a scale its output axes in place of its first axis."""
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The stored matrices that a layer was made of, which adapters go by. Like layers have equal ones."""
-
-    sizes: tuple[tuple[str, int], ...]
-    """Each one's name within its decoder layer, such as "self_attn.q_proj", and its number of outputs."""
-    in_size: int
-    out_axes: Axes
-    in_axis: str
-    out_shape: tuple[int, ...]
-    outputs: Outputs = field(repr=False, compare=False)
-
-    @classmethod
-    def of(
-        cls, prefix: str, outputs: Outputs, in_size: int, in_axis: str, out_shape: tuple[int, ...]
-    ) -> "Origin":
-        sizes = tuple((within_layer(prefix) + name, size) for name, size in outputs.sizes.items())
-        return cls(sizes, in_size, outputs.axes, in_axis, out_shape, outputs)
-
-    @property
-    def key(self) -> str:
-        return self.sizes[0][0]
 
     @property
     def rows(self) -> Int[np.ndarray, "*out"]:
         """The stored row of each output, counted through the matrices in turn."""
         start, parts = 0, []
-        for name, size in self.outputs.sizes.items():
-            parts.append(self.outputs.arrange(name, np.arange(start, start := start + size, dtype=np.int32)))
-        return np.concatenate(parts, self.outputs.along)
+        for name, size in self.sizes.items():
+            parts.append(self.arrange(name, np.arange(start, start := start + size, dtype=np.int32)))
+        return np.concatenate(parts, self.along)
 
 
 class Linear(BackendUser, SkipsPadding):
     """Weights are [out, in], as checkpoints store them, unless the backend has packed them."""
 
-    origin: Origin | None = None
+    outputs: Outputs | None = None
+    """The layout of a projection, which adapters can add to. A table or a stack of experts has none."""
     correction: Callable[[Inputs], Product] | None = None
     """What adapters add to the product."""
 
@@ -145,7 +121,7 @@ class Linear(BackendUser, SkipsPadding):
 
         parts = [read(name, size) for name, size in outputs.sizes.items()]
         layer = cls(loader, parts, outputs.axes, in_axis, outputs.along, outliers=outliers, gated=gated)
-        layer.origin = Origin.of(loader.prefix, outputs, in_size, in_axis, layer.form.weight_type.shape[:-1])
+        layer.outputs = outputs
         return layer
 
     @property
@@ -185,10 +161,6 @@ class Linear(BackendUser, SkipsPadding):
         if shards > 1:
             y = summed(y.astype(self.dtype), shards).astype(jnp.float32)
         return epilogue(y, matrix.bias, self.form.gated, activation, residual)
-
-
-def within_layer(name: str) -> str:
-    return re.sub(r"^(.*?\.)??\d+\.", "", name)
 
 
 def _type_of(param: nnx.Param | None) -> jax.ShapeDtypeStruct | None:

@@ -11,21 +11,19 @@ from jax.sharding import Mesh
 from tpullm.kernels.backend import XLA, Backend
 from tpullm.layers.sharding import Axes, UnevenSplit, sharding_for
 from tpullm.weights.schemes import Scheme
-from tpullm.weights.tensors import NoTensors, Tensors
+from tpullm.weights.tensors import TensorReader, Tensors
 from tpullm.weights.weight_map import ExpertStack, RecordingTensors
 
 
 @dataclass(frozen=True)
-class Loader:
+class Loader(TensorReader):
     """`loader / "mlp"` is the loader of the tensors whose names continue with "mlp."."""
 
     tensors: Tensors
     mesh: Mesh
     dtype: np.dtype
     quantization: str | None = None
-    """What to quantize matrices to as they are loaded."""
     scheme: Scheme | None = None
-    """How the checkpoint's own matrices are quantized."""
     fp8_cache: bool = False
     prefix: str = ""
     backend: Backend = XLA
@@ -37,27 +35,12 @@ class Loader:
     def num_shards(self) -> int:
         return self.mesh.size
 
-    @property
-    def is_abstract(self) -> bool:
-        return isinstance(self.tensors, NoTensors)
-
-    def has(self, name: str) -> bool:
-        return self.tensors.has(self.prefix + name)
-
     def under(self, *prefixes: str, holding: str) -> "Loader":
-        """The first of several spellings of a prefix under which a tensor exists."""
+        """Return the loader of the first of several prefixes under which the tensor `holding` exists."""
         return next((self / p for p in prefixes if (self / p).has(holding)), self / prefixes[0])
 
-    def read(self, name: str, *shape: int, dtype: np.dtype | None = None) -> np.ndarray:
-        return self.tensors.read(self.prefix + name, shape, dtype)
-
-    def skip(self, *prefixes: str) -> None:
-        """Leave tensors unread on purpose. Any others that stay unread make loading fail."""
-        for prefix in prefixes:
-            self.tensors.skip(self.prefix + prefix)
-
     def param(self, name: str, *shape: int) -> nnx.Param:
-        """A tensor that every device holds whole."""
+        """Load a tensor that every device holds whole."""
         return self.place([self.read(name, *shape)], (None,) * len(shape))
 
     def scalar(self, value: np.ndarray, dtype: np.dtype | None = None) -> nnx.Param:
@@ -74,7 +57,7 @@ class Loader:
         shape = (*parts[0].shape[:along], offsets[-1], *parts[0].shape[along + 1 :])
         for size, axis, mesh_axis in zip(shape, axes, sharding.spec, strict=True):
             if mesh_axis and size % self.num_shards:
-                raise UnevenSplit(f"the {axis} axis of {self.prefix.rstrip('.')} has size {size}")
+                raise UnevenSplit(f"the {axis} axis of {self.module} has size {size}")
         if self.is_abstract:
             return nnx.Param(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
 

@@ -1,34 +1,36 @@
 """Low-rank adapters on a model's parts. Each token of a batch may have a different one, or none."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.xla.matmul import Inputs, Product
-from tpullm.layers.decoder import Decoder, Ends
+from tpullm.layers.decoder import Decoder, Ends, Layer
 from tpullm.layers.embedding import TokenTable
 from tpullm.layers.experts import Experts
 from tpullm.layers.latent import Adapters, Expansion
-from tpullm.layers.linear import Linear, Origin, Outputs
+from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.moe import MixtureOfExperts
 from tpullm.layers.sharding import sharding_for
+from tpullm.weights.names import EMBEDDING, HEAD
+from tpullm.weights.weight_map import Module, dotted
 
-Module = TypeVar("Module")
 Slots = Int[Array, "tokens"]
-Group = Literal["projections", "experts", "ends"]
+LoraGroup = Literal["projections", "experts", "ends"]
 """Most adapters have only the first, and should not pay for the others. Routers go with their experts."""
 
-EMBEDDING, HEAD = "embed_tokens", "lm_head"
+_ADAPTABLE = (Linear, TokenTable, MixtureOfExperts)
 
 
 class Factors(NamedTuple):
@@ -51,125 +53,145 @@ class Delta(NamedTuple):
 
 
 Deltas = dict[str, Delta]
-"""By the keys of `sites`."""
+"""By the keys of `lora_sites`."""
+PartFactors = dict[str, dict[int, Factors]]
+"""By the keys of `lora_sites`, and then by a matrix's place among those that the site fuses."""
 
 
 @dataclass(frozen=True)
-class Site:
-    """A product that adapters can add to."""
+class LoraSite:
+    """A matmul that adapters can add to."""
 
-    origin: Origin
-    group: Group = "projections"
+    outputs: Outputs
+    in_size: int
+    in_axis: str = "hidden"
+    group: LoraGroup = "projections"
     stack: tuple[int, ...] = ()
     """The number of experts, if each has its own factors."""
     stored_together: int = 1
     """How many projections a stored matrix holds. Each brings its own ranks."""
     interleaved: bool = False
-    """As in `MixtureOfExperts`."""
+    """Whether the checkpoint alternates the rows of gate and up."""
 
-    def delta_types(self, count: int, rank: int, mesh: Mesh) -> Delta:
+    def delta_types(self, num_slots: int, rank: int, mesh: Mesh) -> Delta:
         def array(shape: tuple[int, ...], axes: tuple[str | None, ...]) -> Array:
             sharding = sharding_for(mesh, (*["experts"] * len(self.stack), None, None, *axes))
-            shape = (*self.stack, count, len(origin.sizes) * rank, *shape)
+            shape = (*self.stack, num_slots, len(self.outputs.sizes) * rank, *shape)
             return jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding)  # type: ignore[return-value]
 
-        origin = self.origin
-        return Delta(array((origin.in_size,), (origin.in_axis,)), array(origin.out_shape, origin.out_axes))
+        down = array((self.in_size,), (self.in_axis,))
+        return Delta(down, array(self.outputs.rows.shape, self.outputs.axes))
 
-    def fused(self, factors: Mapping[str, Factors], rank: int, xp: ModuleType) -> Delta:
-        """One slot's worth, made with NumPy or jax.numpy. Lower ranks and missing matrices leave zeros."""
-        origin, axis = self.origin, len(self.stack)
-        downs, ups, ranks, whole = [], [], len(origin.sizes) * rank, [(0, 0)] * axis
-        for index, (name, size) in enumerate(origin.sizes):
-            nothing = (np.zeros((*self.stack, *shape), "f4") for shape in ((0, origin.in_size), (size, 0)))
-            a, b = factors.get(name) or nothing
-            own = b.shape[-1]
-            downs.append(xp.pad(a, (*whole, (0, rank - own), (0, 0))))
-            ups.append(xp.pad(b, (*whole, (0, 0), (index * rank, ranks - index * rank - own))))
-        up = xp.moveaxis(xp.concatenate(ups, axis)[..., origin.rows, :], -1, axis)
+    def fused(self, factors: Mapping[int, Factors], rank: int, xp: ModuleType) -> Delta:
+        """Make one slot's delta, with NumPy or jax.numpy. Lower ranks and missing matrices leave zeros."""
+        axis, all_ranks = len(self.stack), len(self.outputs.sizes) * rank
+        downs, ups, unpadded = [], [], [(0, 0)] * axis
+        for index, size in enumerate(self.outputs.sizes.values()):
+            empty = (np.zeros((*self.stack, *shape), "f4") for shape in ((0, self.in_size), (size, 0)))
+            a, b = factors.get(index) or empty
+            first, used = index * rank, b.shape[-1]
+            downs.append(xp.pad(a, (*unpadded, (0, rank - used), (0, 0))))
+            ups.append(xp.pad(b, (*unpadded, (0, 0), (first, all_ranks - first - used))))
+        up = xp.moveaxis(xp.concatenate(ups, axis)[..., self.outputs.rows, :], -1, axis)
         return Delta(xp.expand_dims(xp.concatenate(downs, axis), axis), xp.expand_dims(up, axis))
 
 
-def parts_of(model: Decoder) -> list[object]:
-    """Lists of sites, factors and deltas have an item for each of these."""
+def parts_of(model: Decoder) -> list[Layer | Ends]:
+    """Return the layers and then the ends. Lists of sites, factors and deltas have an item for each."""
     return [*model.layers, model.ends]
 
 
-def sites(part: object) -> dict[str, Site]:
-    found = [Site(linear.origin) for linear in _nodes(part, Linear) if linear.origin]
-    found += [site for mixture in _nodes(part, MixtureOfExperts) for site in _mixture_sites(mixture)]
-    if isinstance(part, Ends):
-        found += _table_sites(part.embedding)
-    return {site.origin.key: site for site in found}
+def lora_sites(part: Layer | Ends) -> dict[str, LoraSite]:
+    """Return a part's sites by the path of their `Linear`. A token table's go by its two roles."""
+    sites = {}
+    for path, linear in _nodes(part, Linear):
+        if linear.outputs:
+            shards = linear.form.in_shards
+            in_axis = "mlp" if shards > 1 else "hidden"  # any axis that is split will do
+            sites[path] = LoraSite(linear.outputs, linear.form.in_size * shards, in_axis)
+    for path, mixture in _nodes(part, MixtureOfExperts):
+        sites |= zip(_mixture_keys(path), _mixture_sites(mixture), strict=True)
+    return sites | _table_sites(part.embedding) if isinstance(part, Ends) else sites
 
 
-def adapted(module: Module, deltas: Deltas | None, slots: Slots | None) -> Module:
-    """A copy of `module` with these adapters. A token in slot -1 has none."""
+def fuse_factors(part: Layer | Ends, factors: PartFactors, mesh: Mesh) -> tuple[Deltas, Deltas]:
+    """Return the deltas of one adapter in slot 0, as a differentiable function of it, and their types."""
+    deltas, types, sites = {}, {}, lora_sites(part) if factors else {}
+    for key, pairs in factors.items():
+        rank = max(pair.rank for pair in pairs.values())
+        deltas[key] = jax.tree.map(lambda x: x.astype(jnp.float32), sites[key].fused(pairs, rank, jnp))
+        types[key] = sites[key].delta_types(1, rank, mesh)
+    return deltas, types
+
+
+def adapted(part: Module, deltas: Deltas | None, slots: Slots | None, prefix: str = "") -> Module:
+    """Return a copy of a layer, or of the ends, with these adapters. A token in slot -1 has none."""
     if not deltas or slots is None:
-        return module
+        return part
 
-    def corrected(linear: Linear, key: str | None) -> Linear:
+    def corrected(linear: Linear, key: str) -> Linear:
         if key not in deltas:
             return linear
         return linear.corrected(partial(_correction, linear.backend, deltas[key], slots))
 
-    def adapt(node: object) -> object:
-        if isinstance(node, Expansion) and node.origin and node.origin.key in deltas:
-            delta, node = deltas[node.origin.key], copy(node)
-            node.adapters = partial(_with_owners, delta, slots)
+    def adapt(path: jax.tree_util.KeyPath, node: object) -> object:
+        key = prefix + dotted(path)
+        if isinstance(node, Expansion) and key in deltas:
+            node = copy(node)
+            node.adapters = partial(_with_owners, deltas[key], slots)
         elif isinstance(node, Linear):
-            return corrected(node, node.origin.key if node.origin else None)
-        if isinstance(node, TokenTable):  # a tied one keeps its two adapters apart, as in PEFT
+            node = corrected(node, key)
+        elif isinstance(node, TokenTable):  # a tied one keeps its two adapters apart, as in PEFT
             node = copy(node)
             node.rows = corrected(node.rows, HEAD)
             if EMBEDDING in deltas:
                 node.correction = partial(_looked_up, node.rows.backend, deltas[EMBEDDING], slots)
         elif isinstance(node, MixtureOfExperts):
-            router, *stacks = (site.origin.key for site in _mixture_sites(node))
-            node = copy(node)
-            node.router, node.shared = copy(node.router), adapted(node.shared, deltas, slots)
+            node, (router, gate_up, down) = copy(node), _mixture_keys(key)
+            node.router, node.shared = (
+                copy(node.router),
+                adapted(node.shared, deltas, slots, f"{key}.shared."),
+            )
             node.router.scores = corrected(node.router.scores, router)
-            if any(key in deltas for key in stacks):
-                node.run_adapted = partial(_run_experts, tuple(map(deltas.get, stacks)), slots)
+            if gate_up in deltas or down in deltas:
+                node.run_adapted = partial(_run_experts, deltas.get(gate_up), deltas.get(down), slots)
         return node
 
-    kinds = (Linear, TokenTable, MixtureOfExperts)
-    return jax.tree.map(adapt, module, is_leaf=lambda node: isinstance(node, kinds))
+    return jax.tree.map_with_path(adapt, part, is_leaf=lambda node: isinstance(node, _ADAPTABLE))
 
 
-def _nodes(part: object, kind: type[Module]) -> list[Module]:
-    nodes = jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
+def _nodes(part: nnx.Module, kind: type[Module]) -> Iterator[tuple[str, Module]]:
+    nodes = jax.tree.leaves_with_path(part, is_leaf=lambda node: isinstance(node, kind))
+    return ((dotted(path), node) for path, node in nodes if isinstance(node, kind))
 
 
-def _origin(outputs: Outputs, in_size: int, out_shape: tuple[int, ...]) -> Origin:
-    return Origin(tuple(outputs.sizes.items()), in_size, outputs.axes, "hidden", out_shape, outputs)
-
-
-def _table_sites(table: TokenTable) -> list[Site]:
+def _table_sites(table: TokenTable) -> dict[str, LoraSite]:
     vocab, hidden, padded = table.vocab_size, table.rows.form.in_size, table.rows.form.weight_type.shape[0]
     logits = Outputs({HEAD: vocab}, ("vocab",), arrange=lambda _, rows: np.resize(rows, padded))
-    return [
-        Site(_origin(Outputs({EMBEDDING: hidden}), vocab, (hidden,)), "ends"),
-        Site(_origin(logits, hidden, (padded,)), "ends"),
-    ]
+    return {
+        EMBEDDING: LoraSite(Outputs({EMBEDDING: hidden}), vocab, group="ends"),
+        HEAD: LoraSite(logits, hidden, group="ends"),
+    }
 
 
-def _mixture_sites(mixture: MixtureOfExperts) -> list[Site]:
-    """The router's, and those of the experts, under the names of transformers' fused tensors."""
-    router = mixture.router
-    count, hidden, size = router.count, router.scores.form.in_size, mixture.experts.down.form.in_size
-    experts = f"{router.name.rpartition('.')[0]}.experts".removeprefix("router.")  # Gemma 4's is a module
+def _mixture_keys(path: str) -> tuple[str, str, str]:
+    return f"{path}.router.scores", f"{path}.experts.gate", f"{path}.experts.down"
+
+
+def _mixture_sites(mixture: MixtureOfExperts) -> list[LoraSite]:
+    """Return the router's site, and the experts' two, which are shaped as transformers' fused tensors."""
+    count, hidden = mixture.router.count, mixture.router.scores.form.in_size
+    size = mixture.experts.down.form.in_size
 
     def gate_and_up(_: str, rows: np.ndarray) -> np.ndarray:
         return rows.reshape(size, 2).T if mixture.interleaved else rows.reshape(2, size)
 
-    both = Outputs({f"{experts}.gate_up_proj": 2 * size}, (None, None), arrange=gate_and_up)
-    stacked = partial(Site, group="experts", stack=(count,), interleaved=mixture.interleaved)
+    gate_up = Outputs({"gate_up_proj": 2 * size}, (None, None), arrange=gate_and_up)
+    stacked = partial(LoraSite, group="experts", stack=(count,), interleaved=mixture.interleaved)
     return [
-        Site(_origin(Outputs({router.name: count}), hidden, (count,)), "experts"),
-        stacked(_origin(both, hidden, (2, size)), stored_together=2),
-        stacked(_origin(Outputs({f"{experts}.down_proj": hidden}), size, (hidden,))),
+        LoraSite(Outputs({"router": count}), hidden, group="experts"),
+        stacked(gate_up, hidden, stored_together=2),
+        stacked(Outputs({"down_proj": hidden}), size),
     ]
 
 
@@ -217,7 +239,8 @@ class _AdaptedExperts:
 
 
 def _run_experts(
-    deltas: tuple[Delta | None, ...],
+    gate_up: Delta | None,
+    down: Delta | None,
     slots: Slots,
     experts: Experts,
     rows: Float[Array, "rows hidden"],
@@ -225,6 +248,7 @@ def _run_experts(
     tile: int,
     tokens: Int[Array, "rows"],
 ) -> Float[Array, "rows hidden"]:
-    own = jnp.where(jnp.arange(len(rows)) < counts.sum(), slots[tokens], -1)
-    rows = jnp.concatenate([rows, own[:, None].astype(jnp.float32)], axis=1)
-    return experts.down.backend.run_experts(_AdaptedExperts(experts, *deltas), rows, counts, tile)[:, :-1]
+    row_slots = jnp.where(jnp.arange(len(rows)) < counts.sum(), slots[tokens], -1)
+    rows = jnp.concatenate([rows, row_slots[:, None].astype(jnp.float32)], axis=1)
+    with_adapters = _AdaptedExperts(experts, gate_up, down)
+    return experts.down.backend.run_experts(with_adapters, rows, counts, tile)[:, :-1]

@@ -1,96 +1,144 @@
 """Which of a model's matrices an adapter's names mean, and whether its factors fit them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from tpullm.base.arguments import Checks, is_array
+from tpullm.base.arguments import Checks, config_check, is_array
 from tpullm.layers.decoder import Decoder
-from tpullm.layers.lora import EMBEDDING, HEAD, Factors, Site, parts_of, sites
+from tpullm.layers.lora import Factors, LoraSite, PartFactors, lora_sites, parts_of
+from tpullm.weights.names import EMBEDDING, canonical_name
+from tpullm.weights.weight_map import WeightMap
 
 Lora = dict[str, dict[str, jnp.ndarray]]
 """An adapter as users hold it: {"layers.0.self_attn.q_proj": {"A": [rank, in], "B": [out, rank]}, ...}."""
 
-# Wrappers differ between classes and versions of transformers. A vision tower has layers too, and is not one.
-_WRAPPERS = "model|language_model|text_model|transformer|gpt_neox"
-_NAME = re.compile(rf"(?:(?:{_WRAPPERS})\.)*(?:(?:layers|h)\.(\d{{1,9}})\.)?(.+)")
-_TABLES = {"wte": EMBEDDING, "embed_in": EMBEDDING, "embed_out": HEAD}
+_UP_TO_LAYER = re.compile(r"^(.*?\.)??\d+\.")
+_WITHIN_EXPERTS = re.compile(r"\d+\.\w+\.weight$|\w+$")
 
 
-class Target(NamedTuple):
+class LoraTarget(NamedTuple):
     """One stored matrix, or stack of them."""
 
     part: int
     name: str
-    """Within its part."""
+    """Within its part, such as "self_attn.q_proj"."""
     label: str
-    site: Site
+    """Its key in a `Lora`."""
+    site_key: str
+    place: int
+    """Among the matrices that the site fuses."""
+    site: LoraSite
     out_size: int
-
-    @property
-    def in_size(self) -> int:
-        return self.site.origin.in_size
 
 
 class Targets:
-    def __init__(self, model: Decoder) -> None:
-        self.sites = [sites(part) for part in parts_of(model)]
-        self._num_layers = len(model.layers)
-        self.by_label: dict[str, Target] = {}
-        for index, part in enumerate(self.sites):
-            for site in part.values():
-                for name, size in site.origin.sizes:
-                    label = f"layers.{index}.{name}" if index < self._num_layers else name
-                    self.by_label[label] = Target(index, name, label, site, size)
+    """The matrices that can be adapted, under the names that the weight map has for them."""
+
+    def __init__(self, model: Decoder, weight_map: WeightMap) -> None:
+        self.num_layers = len(model.layers)
+        self.by_label: dict[str, LoraTarget] = {}
+        self._by_canonical_name: dict[str, list[LoraTarget]] = {}  # a layer may hold one module twice
+        for target in _targets_in(model, weight_map):
+            self.by_label[target.label] = target
+            self._by_canonical_name.setdefault(canonical_name(target.label), []).append(target)
         self.names = sorted({target.name for target in self.by_label.values()})
 
-    def find(self, name: object) -> Target | None:
-        if not (found := _NAME.fullmatch(str(name))):
-            return None
-        label = f"layers.{int(found[1])}.{found[2]}" if found[1] else found[2]
-        # Mixtral's files and transformers 4 have one name for its experts, and transformers 5 another.
-        old, new = ".block_sparse_moe.", ".mlp."
-        labels = (_TABLES.get(label, label), label.replace(old, new), label.replace(new, old))
-        return next(filter(None, map(self.by_label.get, labels)), None)
+    def find(self, name: object) -> LoraTarget | None:
+        return self._by_canonical_name.get(canonical_name(str(name)), [None])[0]
 
-    def match(self, lora: object, check: Checks) -> list[dict[str, Factors]]:
-        """Each part's factors. Their values are not looked at, so they may be tracers."""
+    def match(self, lora: object, check: Checks) -> dict[str, Factors]:
+        """Return an adapter's factors by label. Their values are not looked at, so they may be tracers."""
         if not isinstance(lora, Mapping) or not lora:
             raise check.refuse("an adapter", lora, "a dict like that of engine.model.init_lora()")
-        parts: list[dict[str, Factors]] = [{} for _ in self.sites]
+        factors = {}
         for name, pair in lora.items():
             if (target := self.find(name)) is None:
                 raise check.error(
                     f"the adapter targets {name!r}, but only these can be adapted, in and around the "
-                    f"{self._num_layers} layers of the text model: {', '.join(self.names)}"
+                    f"{self.num_layers} layers of the text model: {', '.join(self.names)}"
                 )
-            if target.name in parts[target.part]:
+            if target.label in factors:
                 raise check.error(f"the adapter targets {name!r} twice, under different prefixes")
-            parts[target.part][target.name] = checked_factors(name, pair, target, check)
+            factors[target.label] = checked_factors(name, pair, target, check)
+        return factors
+
+    def by_part(self, factors: Mapping[str, Factors]) -> list[PartFactors]:
+        parts: list[PartFactors] = [{} for _ in range(self.num_layers + 1)]
+        for label, pair in factors.items():
+            for target in self._by_canonical_name[canonical_name(label)]:
+                parts[target.part].setdefault(target.site_key, {})[target.place] = pair
         return parts
 
-    def ending_in(self, end: str) -> list[Target]:
+    def initial(self, rank: int, seed: int, endings: object) -> dict[str, dict[str, np.ndarray]]:
+        """Return an adapter that changes nothing, on the projections or on the names with these endings."""
+        rng, lora = np.random.default_rng(seed), {}
+        for target in self._chosen(endings):
+            stack, in_size = target.site.stack, target.site.in_size
+            fan_in = 1 if target.name == EMBEDDING else in_size
+            lora[target.label] = {
+                "A": rng.uniform(-1, 1, (*stack, rank, in_size)).astype(np.float32) / fan_in**0.5,
+                "B": np.zeros((*stack, target.out_size, rank), np.float32),
+            }
+        return lora
+
+    def _chosen(self, endings: object) -> list[LoraTarget]:
+        if endings is None:
+            groups = [_projections(self.by_label.values())]
+        else:
+            groups = [self._ending_in(ending) for ending in config_check.texts("targets", endings)]
+        if not groups or not all(groups):
+            raise config_check.refuse("targets", endings, f"the ends of some of {', '.join(self.names)}")
+        labels = {target.label for group in groups for target in group}
+        return [target for label, target in self.by_label.items() if label in labels]
+
+    def _ending_in(self, ending: str) -> list[LoraTarget]:
         """Projections come first, so that "down_proj" does not bring every expert with it."""
-        found = [target for target in self.by_label.values() if f".{target.name}".endswith(f".{end}")]
-        return [target for target in found if target.site.group == "projections"] or found
+        matches = [target for target in self.by_label.values() if f".{target.name}".endswith(f".{ending}")]
+        return _projections(matches) or matches
 
 
-def checked_factors(name: str, pair: object, target: Target, check: Checks) -> Factors:
+def _projections(targets: Iterable[LoraTarget]) -> list[LoraTarget]:
+    return [target for target in targets if target.site.group == "projections"]
+
+
+def _targets_in(model: Decoder, weight_map: WeightMap) -> Iterator[LoraTarget]:
+    for index, part in enumerate(parts_of(model)):
+        is_ends = part is model.ends
+        for key, site in lora_sites(part).items():
+            modules = _module_names(weight_map, f"ends.{key}" if is_ends else f"layers.{index}.{key}", site)
+            for place, (module, size) in enumerate(zip(modules, site.outputs.sizes.values(), strict=False)):
+                name = canonical_name(module) if is_ends else _UP_TO_LAYER.sub("", module)
+                label = name if is_ends else f"layers.{index}.{name}"
+                yield LoraTarget(index, name, label, key, place, site, size)
+
+
+def _module_names(weight_map: WeightMap, path: str, site: LoraSite) -> list[str]:
+    """Return the checkpoint's name for each matrix of a site. Experts go by those of their fused tensors."""
+    if site.group == "ends":
+        return list(site.outputs.sizes)
+    tensors = weight_map.names_in(f"{path}.weight")
+    if site.stack:
+        return [_WITHIN_EXPERTS.sub(name, tensors[0], 1) for name in site.outputs.sizes]
+    return [name.removesuffix(".weight") for name in tensors]
+
+
+def checked_factors(name: str, pair: object, target: LoraTarget, check: Checks) -> Factors:
     if not isinstance(pair, Mapping) or set(pair) != {"A", "B"}:
         raise check.refuse(f"the adapter's {name!r}", pair, "a dict of the matrices 'A' and 'B'")
     for key, x in pair.items():
         if not is_array(x) or not isinstance(x.dtype, np.dtype) or not jnp.issubdtype(x.dtype, jnp.floating):
             raise check.refuse(f"{key} of the adapter's {name!r}", x, "a NumPy or JAX array of floats")
-    a, b, stack = pair["A"], pair["B"], target.site.stack
+    a, b, stack, in_size = pair["A"], pair["B"], target.site.stack, target.site.in_size
     rank = b.shape[-1] if b.ndim else 0
-    if not rank or (a.shape, b.shape) != ((*stack, rank, target.in_size), (*stack, target.out_size, rank)):
-        each = "".join(f"{count}, " for count in stack)
+    if not rank or (a.shape, b.shape) != ((*stack, rank, in_size), (*stack, target.out_size, rank)):
+        experts = "".join(f"{count}, " for count in stack)
         raise check.error(
             f"the adapter's {name!r} has A of shape {a.shape} and B of shape {b.shape}, but this model needs "
-            f"({each}rank, {target.in_size}) and ({each}{target.out_size}, rank); it may have been made for "
+            f"({experts}rank, {in_size}) and ({experts}{target.out_size}, rank); it may have been made for "
             "another model"
         )
     return Factors(a, b)

@@ -5,26 +5,26 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-from jaxtyping import Float32, Int32, Shaped, UInt8
+from jaxtyping import Float, Float32, Int32, Shaped, UInt8
 
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.layers.loader import Loader
-from tpullm.layers.packed import read_integers
-from tpullm.layers.sharding import UnevenSplit
 from tpullm.weights.schemes import Storage
-from tpullm.weights.tensors import hollow
+from tpullm.weights.tensors import TensorReader, hollow
 from tpullm.weights.tracking import Recipe, recipe_of, tracked
 
-_FP8, _INT8, _UINT8 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(np.int8), np.dtype(np.uint8)
-_INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_FP8, _BFLOAT16 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.bfloat16)
+_INT8, _UINT8, _INT32, _FLOAT32 = map(np.dtype, (np.int8, np.uint8, np.int32, np.float32))
 _MX_GROUP = _INT4_GROUP = 32
 _WEIGHTS_AT_ONCE = 1 << 16
+_AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.int32)
 
 Rows = Float32[np.ndarray, "rows columns"]
+Words = Int32[np.ndarray, "rows words"]
+Codes = UInt8[np.ndarray, "rows columns"]
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,13 @@ class Matrix:
 
     weight: Shaped[np.ndarray, "*out packed_in"]
     bits: int | None = None
-    """4 or 8, or None if it is not quantized."""
+    """4 or 8, or None if it is not quantized. Of two values in a byte, the even input's is the low half."""
     scale: np.ndarray | None = None
     zero: np.ndarray | None = None
+    """A weight is `(code - zero) * scale`. Unsigned codes without one count from their middle."""
     bias: np.ndarray | None = None
     order: Int32[np.ndarray, "in"] | None = None
-    """The input that each column multiplies, unless it is its own. All outputs have the same."""
+    """The input that each column multiplies, if they were sorted to bring each group together."""
     scale_copies: int = 1
     """How many times each group's scale and zero come in a row, because devices split the group."""
     int8_activations: bool = False
@@ -52,7 +53,7 @@ class Matrix:
 
 
 def read_matrix(
-    loader: Loader,
+    reader: TensorReader,
     out_size: int,
     in_size: int,
     in_shards: int = 1,
@@ -60,46 +61,50 @@ def read_matrix(
     bias: bool = False,
     seldom_quantized: bool = False,
 ) -> Matrix:
-    """One module's matrix. Routers and heads are `seldom_quantized`, and configs often fail to list them."""
-    first, *others = _storages(loader, seldom_quantized)
+    """Read one module's matrix. Routers and heads are `seldom_quantized`, whatever configs say."""
+    first, *others = _storages(reader, seldom_quantized)
     try:
-        matrix = _read(loader, first, out_size, in_size, in_shards)
+        matrix = _read(reader, first, out_size, in_size, in_shards)
     except CheckpointError:
         for other in others:
             with suppress(CheckpointError):
-                matrix = _read(loader, other, out_size, in_size, in_shards)
+                matrix = _read(reader, other, out_size, in_size, in_shards)
                 break
         else:
             raise
     if bias:
-        return replace(matrix, bias=loader.read("bias", out_size))
+        return replace(matrix, bias=reader.read("bias", out_size))
     # AutoGPTQ gave every matrix a bias, of zeros where the model has none.
-    if loader.has("qweight") and loader.has("bias") and loader.read("bias", out_size).any():
-        raise CheckpointError(f"{loader.prefix[:-1]} has a bias, which its config.json does not call for")
+    if reader.has("qweight") and reader.has("bias") and reader.read("bias", out_size).any():
+        raise CheckpointError(f"{reader.module} has a bias, which its config.json does not call for")
     return matrix
 
 
-def joint_order(loader: Loader, parts: Sequence[Matrix], *, stacked: bool) -> np.ndarray | None:
-    """The order of inputs for `parts` that run as one matrix, or each one's if they are `stacked`.
+def read_mxfp4(reader: TensorReader, name: str, count: int, out_size: int, in_size: int) -> Matrix:
+    """Read a stack of `count` matrices."""
+    if in_size % _MX_GROUP:
+        raise CheckpointError(f"MXFP4 needs a multiple of 32 inputs, but {reader.prefix}{name} has {in_size}")
+    shape = (count, out_size, in_size // _MX_GROUP)
+    blocks = reader.read(f"{name}_blocks", *shape, _MX_GROUP // 2, dtype=_UINT8)
+    return Matrix(blocks.reshape(count, out_size, -1), 4, reader.read(f"{name}_scales", *shape, dtype=_UINT8))
 
-    Refuses parts that are not stored alike.
+
+def joint_order(reader: TensorReader, parts: Sequence[Matrix], *, stacked: bool) -> np.ndarray | None:
+    """Return the order of inputs for `parts` that run as one matrix, or each one's if they are `stacked`.
+
+    Parts that are not stored alike are refused.
     """
 
-    def kind(part: Matrix) -> object:
+    def format_of(part: Matrix) -> object:
         if part.scale is None:
             return None
-        return (
-            part.bits,
-            part.int8_activations,
-            part.weight.dtype,
-            part.scale.shape[part.weight.ndim - 1 :],
-            part.zero is None,
-        )
+        groups = part.scale.shape[part.weight.ndim - 1 :]
+        return part.bits, part.int8_activations, part.weight.dtype, groups, part.zero is None
 
-    kinds, matrices = set(map(kind, parts)), f"the matrices in {loader.prefix[:-1]}"
-    if len(kinds) > 1 and None in kinds:
+    formats, matrices = set(map(format_of, parts)), f"the matrices in {reader.module}"
+    if len(formats) > 1 and None in formats:
         raise CheckpointError(f"only some of {matrices} are quantized, but they run as one")
-    if len(kinds) > 1:
+    if len(formats) > 1:
         raise CheckpointError(f"{matrices} run as one, but differ in their bits, groups or zero points")
     known = [part.order for part in parts if part.order is not None]
     if not known:
@@ -112,57 +117,47 @@ def joint_order(loader: Loader, parts: Sequence[Matrix], *, stacked: bool) -> np
     return orders[0]
 
 
-def read_mxfp4(loader: Loader, name: str, count: int, out_size: int, in_size: int) -> Matrix:
-    """A stack of `count` matrices."""
-    if in_size % _MX_GROUP:
-        raise CheckpointError(f"MXFP4 needs a multiple of 32 inputs, but {loader.prefix}{name} has {in_size}")
-    shape = (count, out_size, in_size // _MX_GROUP)
-    blocks = loader.read(f"{name}_blocks", *shape, _MX_GROUP // 2, dtype=_UINT8)
-    return Matrix(blocks.reshape(count, out_size, -1), 4, loader.read(f"{name}_scales", *shape, dtype=_UINT8))
+# Quantizing while loading
 
 
-def quantized(matrix: Matrix, loader: Loader, in_shards: int = 1) -> Matrix:
-    """As the loader's `quantization` asks."""
-    if loader.quantization is None:
+def quantized(matrix: Matrix, reader: TensorReader, in_shards: int = 1) -> Matrix:
+    """Quantize a matrix as `reader.quantization` asks."""
+    if reader.quantization is None:
         return matrix
     *out, in_size = matrix.weight.shape
-    if loader.quantization != "int4":
-        is_int = loader.quantization == "int8"
+    if reader.quantization != "int4":
+        is_int = reader.quantization == "int8"
         dtype = _INT8 if is_int else _FP8
-        values, scale = _by_rows(matrix, loader, partial(_by_channel, dtype), (in_size, dtype), (1, _FLOAT32))
+        values, scale = _by_rows(matrix, reader, partial(_to_8_bits, dtype), {dtype: in_size, _FLOAT32: 1})
         return replace(matrix, weight=values, bits=8, int8_activations=is_int, scale=scale.reshape(out))
-    group, held = math.gcd(in_size, _INT4_GROUP), in_size // in_shards
     if in_size % 2:
-        raise ConfigError(
-            f"quantization='int4' packs inputs in pairs, but {loader.prefix[:-1]} has {in_size}"
-        )
-    if in_size % (2 * in_shards):
-        raise UnevenSplit(f"{loader.prefix[:-1]} has {in_size} inputs, which are packed in pairs")
-    kinds = (in_size // 2, _UINT8), (in_size // group, _BFLOAT16)
-    values, scale = _by_rows(matrix, loader, partial(_to_int4, group), *kinds)
-    return _regrouped(
-        replace(matrix, weight=values, bits=4, int8_activations=True, scale=scale), group, in_size, held
-    )
+        raise ConfigError(f"quantization='int4' packs inputs in pairs, but {reader.module} has {in_size}")
+    group = math.gcd(in_size, _INT4_GROUP)
+    widths = {_UINT8: in_size // 2, _BFLOAT16: in_size // group}
+    values, scale = _by_rows(matrix, reader, partial(_to_int4, group), widths)
+    matrix = replace(matrix, weight=values, bits=4, int8_activations=True, scale=scale)
+    return _regrouped(matrix, reader, group, in_size, in_shards)
 
 
 def _by_rows(
-    matrix: Matrix, loader: Loader, convert: Callable[[Rows], tuple], *kinds: tuple[int, np.dtype]
+    matrix: Matrix, reader: TensorReader, convert: Callable[[Rows], tuple], widths: dict[np.dtype, int]
 ) -> list[np.ndarray]:
-    """`convert`'s results, of these widths and dtypes. A float32 copy of the whole would raise the peak."""
+    """Convert a few rows at a time, since a float32 copy of the whole would raise the peak of memory."""
     *out, in_size = matrix.weight.shape
-    if loader.is_abstract:
-        return [hollow((*out, width), dtype) for width, dtype in kinds]
+    if reader.is_abstract:
+        return [hollow((*out, width), dtype) for dtype, width in widths.items()]
     rows, count = np.asarray(matrix.weight).reshape(-1, in_size), max(1, _WEIGHTS_AT_ONCE // in_size)
-    results = [np.empty((len(rows), width), dtype) for width, dtype in kinds]
-    for at in range(0, len(rows), count):
-        for result, piece in zip(results, convert(rows[at : at + count].astype(np.float32)), strict=True):
-            result[at : at + count] = piece
+    results = [np.empty((len(rows), width), dtype) for dtype, width in widths.items()]
+    for start in range(0, len(rows), count):
+        pieces = convert(rows[start : start + count].astype(np.float32))
+        for result, piece in zip(results, pieces, strict=True):
+            result[start : start + count] = piece
     names = recipe_of(matrix.weight).names  # which adapters go by
     return [tracked(result.reshape(*out, result.shape[1]), Recipe(names)) for result in results]
 
 
-def _by_channel(dtype: np.dtype, rows: Rows) -> tuple[Rows, Float32[np.ndarray, "rows 1"]]:
-    """Symmetric, with a scale for each output."""
+def _to_8_bits(dtype: np.dtype, rows: Rows) -> tuple[Rows, Float32[np.ndarray, "rows 1"]]:
+    """Quantize symmetrically, with a scale for each output."""
     scale = np.maximum(np.abs(rows).max(axis=1, keepdims=True), 1e-30) / (127 if dtype == _INT8 else 448)
     return np.rint(rows / scale) if dtype == _INT8 else rows / scale, scale
 
@@ -186,81 +181,161 @@ def _to_int4(
     return (codes[0::2] | codes[1::2] << 4).T.reshape(len(rows), -1), scale.reshape(len(rows), -1)
 
 
-def _storages(loader: Loader, seldom_quantized: bool) -> list[Storage | None]:
-    """How a module may be stored, the config's word first. Its tensors decide, as configs misname modules."""
-    if loader.scheme is None:
+def _regrouped(matrix: Matrix, reader: TensorReader, group: int, in_size: int, in_shards: int) -> Matrix:
+    """Return the matrix with groups so small that each device's inputs are a whole number of them."""
+    size = math.gcd(group, in_size // in_shards)
+    if size == group:
+        return matrix
+
+    def repeated(by_group: np.ndarray | None) -> np.ndarray | None:
+        if by_group is None:
+            return None
+        if reader.is_abstract:
+            return hollow((*by_group.shape[:-1], in_size // size), by_group.dtype)
+        return by_group.repeat(group // size, axis=-1)[..., : in_size // size]
+
+    copies = math.gcd(group, in_size) // size
+    return replace(matrix, scale=repeated(matrix.scale), zero=repeated(matrix.zero), scale_copies=copies)
+
+
+# Checkpoints that are quantized already
+
+
+def _storages(reader: TensorReader, seldom_quantized: bool) -> list[Storage | None]:
+    """List how a module may be stored, the config's word first. Its tensors decide, as configs err."""
+    if reader.scheme is None:
         return [None]
-    present = [storage for storage in loader.scheme.storages if loader.has(storage.scale_name)]
+    present = [storage for storage in reader.scheme.storages if reader.has(storage.scale_name)]
     if not present and seldom_quantized:
         return [None]
-    named = loader.scheme.storage_of(loader.prefix[:-1])
+    named = reader.scheme.storage_of(reader.module)
     if present:
         return [*sorted(present, key=lambda storage: storage != named)]
-    return [named, None] if loader.has("weight") else [named]
+    return [named, None] if reader.has("weight") else [named]
 
 
-def _read(loader: Loader, storage: Storage | None, out_size: int, in_size: int, in_shards: int) -> Matrix:
+def _read(
+    reader: TensorReader, storage: Storage | None, out_size: int, in_size: int, in_shards: int
+) -> Matrix:
     if storage is None:
-        return Matrix(loader.read("weight", out_size, in_size))
-    if in_size % in_shards:
-        raise UnevenSplit(f"{loader.prefix[:-1]} has {in_size} inputs")
+        return Matrix(reader.read("weight", out_size, in_size))
     read = _read_8_bits if storage.layout in ("fp8", "int8") else _read_packed
-    return read(loader, storage, out_size, in_size, in_size // in_shards)
+    matrix = read(reader, storage, out_size, in_size)
+    assert matrix.scale is not None
+    if matrix.scale.ndim == 1:
+        return matrix
+    return _regrouped(matrix, reader, storage.block[1] or in_size, in_size, in_shards)
 
 
-def _read_8_bits(loader: Loader, storage: Storage, out_size: int, in_size: int, held: int) -> Matrix:
+def _read_8_bits(reader: TensorReader, storage: Storage, out_size: int, in_size: int) -> Matrix:
     rows, columns = storage.block[0] or out_size, storage.block[1] or in_size
     shape = () if storage.block == (None, None) else (-(-out_size // rows), -(-in_size // columns))
-    weight = loader.read("weight", out_size, in_size, dtype=_INT8 if storage.layout == "int8" else _FP8)
-    stored = np.atleast_2d(loader.read(storage.scale_name, *shape))
+    weight = reader.read("weight", out_size, in_size, dtype=_INT8 if storage.layout == "int8" else _FP8)
+    stored = np.atleast_2d(np.asarray(reader.read(storage.scale_name, *shape)))
     # Activations are never given a fixed range, so a calibrated one has no use.
-    loader.skip(*filter(loader.has, ("input_scale", "input_zero_point", "activation_scale")))
-    if loader.is_abstract:  # DeepSeek's would come to 20 GB
+    reader.skip(*filter(reader.has, ("input_scale", "input_zero_point", "activation_scale")))
+    if reader.is_abstract:  # DeepSeek's would come to 20 GB
         scale = hollow((out_size, stored.shape[1]), _FLOAT32)
     else:
         scale = stored.astype(np.float32).repeat(rows, axis=0)[:out_size]
     if storage.block[1] is None:
         return Matrix(weight, 8, scale[:, 0], int8_activations=storage.int8_activations)
-    return _regrouped(Matrix(weight, 8, scale), columns, in_size, held)
+    return Matrix(weight, 8, scale)
 
 
-def _read_packed(loader: Loader, storage: Storage, out_size: int, in_size: int, held: int) -> Matrix:
-    group, name = storage.block[1] or in_size, loader.prefix[:-1]
-    if storage.bits == 4 and (in_size % 2 or group % 2):
+def _read_packed(reader: TensorReader, storage: Storage, out_size: int, in_size: int) -> Matrix:
+    """Read integers that AWQ, GPTQ or compressed-tensors packed into 32-bit words."""
+    group, bits = storage.block[1] or in_size, storage.bits
+    if bits == 4 and (in_size % 2 or group % 2):
         raise CheckpointError(
-            f"4-bit inputs are held in pairs, but {name} has {in_size} in groups of {group}"
+            f"4-bit inputs are held in pairs, but {reader.module} has {in_size} in groups of {group}"
         )
-    if storage.bits == 4 and held % 2:
-        raise UnevenSplit(f"{name} has {in_size} inputs, which are packed in pairs")
-    storage = replace(storage, reordered=storage.reordered and group < in_size)
-    if loader.is_abstract:
-        groups = (out_size, in_size // math.gcd(group, held))
+    storage, groups = replace(storage, reordered=storage.reordered and group < in_size), -(-in_size // group)
+    if reader.is_abstract:
         return Matrix(
-            hollow((out_size, in_size * storage.bits // 8), _UINT8),
-            storage.bits,
-            hollow(groups, _FLOAT32),
-            hollow(groups, _UINT8) if storage.has_zeros else None,
+            hollow((out_size, in_size * bits // 8), _UINT8),
+            bits,
+            hollow((out_size, groups), _FLOAT32),
+            hollow((out_size, groups), _UINT8) if storage.has_zeros else None,
             order=hollow((in_size,), _INT32) if storage.reordered else None,
-            scale_copies=_scale_copies(group, in_size, held),
         )
-    codes, scale, zero, order = read_integers(loader, storage, out_size, in_size)
-    matrix = Matrix(
-        tracked(codes, Recipe((f"{name}.weight",))), storage.bits, scale.astype(np.float32), zero, order=order
-    )
-    return _regrouped(matrix, group, in_size, held)
+    read = {"awq": _read_awq, "packed": _read_compressed}.get(storage.layout, _read_gptq)
+    codes, scale, zero = read(reader, storage, out_size, in_size, groups)
+    if (order := _read_order(reader, storage, in_size, group)) is None:
+        codes = codes[:, : in_size * bits // 8]
+    else:
+        codes = _unpaired(codes, bits).take(order, axis=1)
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4 if bits == 4 else codes
+    weight = tracked(codes, Recipe((f"{reader.prefix}weight",)))  # the name that adapters go by
+    return Matrix(weight, bits, scale.astype(np.float32), zero, order=order)
 
 
-def _regrouped(matrix: Matrix, group: int, in_size: int, held: int) -> Matrix:
-    """Return it with groups small enough that the `held` inputs of each device are a whole number of them."""
-    size = math.gcd(group, held)
-    if size == group:
-        return matrix
-    scale, zero = (
-        None if by_group is None else by_group.repeat(group // size, axis=-1)[..., : in_size // size]
-        for by_group in (matrix.scale, matrix.zero)
-    )
-    return replace(matrix, scale=scale, zero=zero, scale_copies=_scale_copies(group, in_size, held))
+class _Integers(NamedTuple):
+    codes: UInt8[np.ndarray, "out bytes"]
+    scale: Float[np.ndarray, "out groups"]
+    zero: UInt8[np.ndarray, "out groups"] | None
 
 
-def _scale_copies(group: int, in_size: int, held: int) -> int:
-    return math.gcd(group, in_size) // math.gcd(group, held)
+def _read_awq(reader: TensorReader, storage: Storage, out_size: int, in_size: int, groups: int) -> _Integers:
+    def columns(words: Words) -> Codes:
+        nibbles = [(words >> shift & 15).astype(np.uint8) for shift in _AWQ_SHIFTS]
+        return np.stack(nibbles, axis=-1).reshape(len(words), -1)
+
+    if out_size % 8:
+        raise CheckpointError(f"AWQ packs outputs in eights, but {reader.module} has {out_size}")
+    words = reader.read("qweight", in_size, out_size // 8, dtype=_INT32)
+    zeros = reader.read("qzeros", groups, out_size // 8, dtype=_INT32)
+    codes = columns(words[0::2]) | columns(words[1::2]) << 4
+    return _Integers(codes.T, reader.read("scales", groups, out_size).T, columns(zeros).T)
+
+
+def _read_gptq(reader: TensorReader, storage: Storage, out_size: int, in_size: int, groups: int) -> _Integers:
+    words = reader.read("qweight", _num_words(in_size, storage), out_size, dtype=_INT32)
+    zeros = reader.read("qzeros", groups, _num_words(out_size, storage), dtype=_INT32)
+    if storage.layout == "gptq":
+        # Each zero is stored less one. That was taken from whole words, so a 0 borrowed from its neighbour.
+        zeros = zeros + (0x11111111 if storage.bits == 4 else 0x01010101)
+    zero = _unpaired(_as_bytes(zeros), storage.bits)[:, :out_size].T
+    return _Integers(_as_bytes(words.T), reader.read("scales", groups, out_size).T, zero)
+
+
+def _read_compressed(
+    reader: TensorReader, storage: Storage, out_size: int, in_size: int, groups: int
+) -> _Integers:
+    words = reader.read("weight_packed", out_size, _num_words(in_size, storage), dtype=_INT32)
+    scale, zero = reader.read("weight_scale", out_size, groups), None
+    if storage.has_zeros or reader.has("weight_zero_point"):
+        zeros = reader.read("weight_zero_point", _num_words(out_size, storage), groups, dtype=_INT32)
+        zero = _unpaired(_as_bytes(zeros.T), storage.bits)[:, :out_size].T
+    if reader.has("weight_shape"):
+        reader.skip("weight_shape")
+    return _Integers(_as_bytes(words), scale, zero)
+
+
+def _read_order(
+    reader: TensorReader, storage: Storage, in_size: int, group: int
+) -> Int32[np.ndarray, "in"] | None:
+    name, inputs = "weight_g_idx" if storage.layout == "packed" else "g_idx", np.arange(in_size, dtype=_INT32)
+    if not reader.has(name) and not (storage.reordered and reader.has(storage.scale_name)):
+        return inputs if storage.reordered else None
+    groups = reader.read(name, in_size, dtype=_INT32)
+    order = np.argsort(groups, kind="stable").astype(_INT32)
+    # compressed-tensors leaves -1 where it never chose an order.
+    if (groups != -1).any() and not np.array_equal(groups[order], inputs // group):
+        raise CheckpointError(
+            f"{reader.prefix + name!r} does not put the inputs into groups of {group}, "
+            "as quantization_config says they are"
+        )
+    return None if np.array_equal(order, inputs) else order
+
+
+def _num_words(count: int, storage: Storage) -> int:
+    return -(-count * storage.bits // 32)
+
+
+def _as_bytes(words: Words) -> Codes:
+    return np.ascontiguousarray(words).view(np.uint8)
+
+
+def _unpaired(codes: Codes, bits: int) -> UInt8[np.ndarray, "rows values"]:
+    return codes if bits == 8 else np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1)

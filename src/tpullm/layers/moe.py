@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from tpullm.errors import CheckpointError
 from tpullm.layers.backend_user import SkipsPadding
 from tpullm.layers.experts import Experts
-from tpullm.layers.linear import Linear, within_layer
+from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
 from tpullm.layers.matrices import read_matrix
 from tpullm.layers.mlp import GatedMLP
@@ -42,7 +42,6 @@ class Router(nnx.Module):
         # It is tiny, and a rounding error here would change which expert runs.
         self.scores = Linear(replace(loader, quantization=None), [matrix], (None,))
         self.count, self.top_k, self.scoring = count, top_k, scoring
-        self.name = within_layer(loader.prefix).removesuffix(".")
 
     def __call__(
         self, x: Float[Array, "tokens hidden"]

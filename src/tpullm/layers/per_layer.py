@@ -1,7 +1,6 @@
 """Per-layer embeddings: each layer is given a small embedding of its own for every token."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import jax.numpy as jnp
 from flax import nnx
@@ -14,8 +13,6 @@ from tpullm.layers.loader import Loader
 from tpullm.layers.matrices import Matrix
 from tpullm.layers.norms import Norm
 
-_PROJECTION = "per_layer_model_projection"
-
 
 class PerLayerEnds(Ends):
     def __init__(self, ends: Ends, at: Loader, norm: Norm, num_layers: int, size: int) -> None:
@@ -26,9 +23,7 @@ class PerLayerEnds(Ends):
             num_layers * size,
         )
         self.table = Table(at, Matrix(at.read("embed_tokens_per_layer.weight", vocab_size, width)))
-        self.projection = Linear.load(at, Outputs({_PROJECTION: width}), hidden)
-        assert self.projection.origin
-        self.projection.origin = replace(self.projection.origin, sizes=((_PROJECTION, width),))
+        self.projection = Linear.load(at, Outputs({"per_layer_model_projection": width}), hidden)
         self.projection_norm, self.size = norm, size
         self.table_gain = float(at.dtype.type(size**0.5))  # rounded, as it was in training
 

@@ -160,9 +160,9 @@ def _mixer_sites(layer: Layer, stream: View) -> Iterator[tuple[str, Site]]:
 
 def _projections(attention: Attention, shards: int) -> Iterator[tuple[str, View]]:
     """Whichever stored rows make the queries, their own order is the checkpoint's. So too for the others."""
-    spec, origin = attention.spec, attention.qkv.origin
+    spec, outputs = attention.spec, attention.qkv.outputs
     count = int(np.prod(attention.qkv.form.weight_type.shape[:-1]))
-    rows = np.arange(count) if origin is None else origin.rows
+    rows = np.arange(count) if outputs is None else outputs.rows
     rows = rows.reshape(spec.num_kv_heads * shards, -1, spec.head_dim)
     first = max(0, rows.shape[1] - spec.group - 2)  # any gates come before the queries
     bounds = first + np.array([0, spec.group, spec.group + 1, spec.group + 2])

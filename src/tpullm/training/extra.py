@@ -12,8 +12,7 @@ from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
 
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.weights.arrays import read_arrays, write_arrays
-from tpullm.weights.records import EXTRA, interpreting, latest_save, read_record, write_record
-from tpullm.weights.saved import is_saved
+from tpullm.weights.saved import EXTRA, interpreting, is_saved, latest_save, read_record, write_record
 from tpullm.weights.staging import local_path
 
 Node = dict[str, Any]

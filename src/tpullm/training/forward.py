@@ -17,13 +17,14 @@ from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates
 from tpullm.layers.context import Context, KeysValues, OwnEmbedding, SharedKV, SiteHooks, Values
 from tpullm.layers.decoder import Decoder, Ends, ForwardContext, Layer, LogitsIndices, Residual, Result
-from tpullm.layers.lora import Factors, Module, adapted, sites
+from tpullm.layers.lora import PartFactors, adapted, fuse_factors
 from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD
 from tpullm.layers.sites import hooked, sites_inside
 from tpullm.training.choices import NOT_ROUTED
 from tpullm.training.loops import through
 from tpullm.training.tokens import Texts
+from tpullm.weights.weight_map import Module
 
 Routes = Int[Array, "tokens k"]
 """The experts that a rollout was routed to."""
@@ -42,7 +43,7 @@ class DenseLayer(NamedTuple):
     """A layer, with the inputs that are for it alone."""
 
     layer: Layer
-    factors: dict[str, Factors]
+    factors: PartFactors
     embedding: OwnEmbedding | None
     routes: Routes | None
 
@@ -114,7 +115,7 @@ class DenseStages:
         return run(carry, texts, dense.embedding, dense.routes)
 
     def _ends(
-        self, method: Callable[..., Result], ends: Ends, factors: dict[str, Factors], *inputs: Array
+        self, method: Callable[..., Result], ends: Ends, factors: PartFactors, *inputs: Array
     ) -> Result:
         return self._on_devices(method, ends, factors, len(inputs[0]))(*inputs)
 
@@ -122,19 +123,13 @@ class DenseStages:
         self,
         function: Callable[..., Result],
         part: Module,
-        factors: dict[str, Factors],
+        factors: PartFactors,
         num_tokens: int,
         in_specs: Specs = WHOLE,
         out_specs: Specs = WHOLE,
     ) -> Callable[..., Result]:
         """Return `partial(function, part)` with an adapter applied. Each device runs it on its own slices."""
-        deltas, types = {}, {}
-        for key, site in sites(part).items() if factors else ():
-            if rank := max(
-                (factors[name].rank for name, _ in site.origin.sizes if name in factors), default=0
-            ):
-                deltas[key] = jax.tree.map(lambda x: x.astype(jnp.float32), site.fused(factors, rank, jnp))
-                types[key] = site.delta_types(1, rank, self._mesh)
+        deltas, types = fuse_factors(part, factors, self._mesh)
         leaves, structure = jax.tree.flatten((part, deltas))
 
         def run(leaves: list[Array], arrays: tuple[object, ...]) -> Result:
@@ -155,7 +150,7 @@ class DenseForward(ForwardContext):
 
     stages: DenseStages
     texts: Texts
-    factors: Sequence[dict[str, Factors]]
+    factors: Sequence[PartFactors]
     """The adapter of each layer, and then that of the ends."""
     hooks: SiteHooks
 

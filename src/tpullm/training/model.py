@@ -24,7 +24,7 @@ from tpullm.kernels.backend import Backend
 from tpullm.kernels.xla.dense import in_pieces
 from tpullm.layers.context import SiteHooks
 from tpullm.layers.decoder import Decoder, Ends, Residual, Tokens
-from tpullm.layers.lora import EMBEDDING, Factors
+from tpullm.layers.lora import PartFactors
 from tpullm.layers.lora_targets import Lora, Targets
 from tpullm.layers.sites import site_shapes
 from tpullm.training.choices import ChoiceArrays, restricted
@@ -41,7 +41,7 @@ from tpullm.training.tokens import (
 )
 
 Tree = TypeVar("Tree")
-AllFactors = list[dict[str, Factors]]
+AllFactors = list[PartFactors]
 
 _LOGITS_AT_ONCE = 256
 """In positions."""
@@ -50,9 +50,9 @@ _LOGITS_AT_ONCE = 256
 class Model:
     """It holds shapes alone: every call is given its weights."""
 
-    def __init__(self, model: Decoder, mesh: Mesh, backend: Backend) -> None:
+    def __init__(self, model: Decoder, targets: Targets, mesh: Mesh, backend: Backend) -> None:
         self._backend_type = type(backend.attention)
-        self._tree, self._targets = ParamTree(model), Targets(model)
+        self._tree, self._targets = ParamTree(model), targets
         self._whole = lent_sharding(NamedSharding(mesh, WHOLE))
         self._vocab_size, self._max_length = model.vocab_size, model.max_length
         self._stages, self._program = (
@@ -160,22 +160,8 @@ class Model:
         `targets` are the ends of matrices' names, such as "q_proj". The default is all the projections.
         """
         refuse_inherited_jax("engine.model")
-        rank, every = config_check.integer("rank", rank, 1), self._targets.by_label.values()
-        rng = np.random.default_rng(config_check.integer("seed", seed, 0))
-        if targets is None:
-            chosen = [[target for target in every if target.site.group == "projections"]]
-        else:
-            chosen = [self._targets.ending_in(end) for end in config_check.texts("targets", targets)]
-        if not chosen or not all(chosen):
-            names = ", ".join(self._targets.names)
-            raise config_check.refuse("targets", targets, f"the ends of some of {names}")
-        labels, lora = {target.label for some in chosen for target in some}, {}
-        for target in (target for target in every if target.label in labels):
-            stack, inputs = target.site.stack, 1 if target.name == EMBEDDING else target.in_size
-            lora[target.label] = {
-                "A": rng.uniform(-1, 1, (*stack, rank, target.in_size)).astype(np.float32) / inputs**0.5,
-                "B": np.zeros((*stack, target.out_size, rank), np.float32),
-            }
+        rank, seed = config_check.integer("rank", rank, 1), config_check.integer("seed", seed, 0)
+        lora = self._targets.initial(rank, seed, targets)
         return jax.tree.map(lambda x: placed(x, self._whole), lora)
 
     def place(self, state: Tree) -> Tree:
@@ -209,9 +195,8 @@ class Model:
         return ids, segments, self._factors(lora)
 
     def _factors(self, lora: Lora | None) -> AllFactors:
-        if lora is None:
-            return [{}] * len(self._targets.sites)
-        return jax.tree.map(lambda x: pinned(x, self._whole), self._targets.match(lora, config_check))
+        factors = {} if lora is None else self._targets.match(lora, config_check)
+        return jax.tree.map(lambda x: pinned(x, self._whole), self._targets.by_part(factors))
 
     def _logprobs(
         self,

@@ -16,8 +16,15 @@ from tpullm.training.extra import Extra, read_extra
 from tpullm.weights import layout, staging
 from tpullm.weights.arrays import write_arrays
 from tpullm.weights.config import overridden
-from tpullm.weights.records import CONTENTS, is_save, latest_save, write_record
-from tpullm.weights.saved import SavedWeights, check_save, file_checksum
+from tpullm.weights.saved import (
+    CONTENTS,
+    SavedWeights,
+    check_save,
+    file_checksum,
+    is_save,
+    latest_save,
+    write_record,
+)
 from tpullm.weights.tensors import FLOATS, open_weights
 from tpullm.weights.tracking import ReadTensor
 from tpullm.weights.updates import GivenTensors

@@ -12,7 +12,7 @@ from pathlib import Path
 from tpullm.errors import CheckpointError
 from tpullm.weights.layout import SMALL_FILES, files_among, files_in, missing_files
 from tpullm.weights.other_formats import no_config_error, not_a_folder_error
-from tpullm.weights.records import latest_save
+from tpullm.weights.saved import latest_save
 
 _REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LISTING_TIMEOUT_S = 30

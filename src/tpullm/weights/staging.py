@@ -10,7 +10,7 @@ from pathlib import Path
 from tpullm.base.arguments import config_check
 from tpullm.base.files import is_present
 from tpullm.errors import CheckpointError
-from tpullm.weights.records import POINTER, SAVE_PREFIX, is_save, read_record, write_record
+from tpullm.weights.saved import POINTER, SAVE_PREFIX, is_save, read_record, write_record
 
 
 def local_path(path: object) -> Path:

@@ -12,6 +12,7 @@ import numpy as np
 from tpullm.errors import CheckpointError
 from tpullm.weights.safetensors import SafetensorsFolder
 from tpullm.weights.saved import SavedWeights, is_saved
+from tpullm.weights.schemes import Scheme
 
 # Buffers that older versions of transformers saved, and that are derived from the config.
 _DERIVED = re.compile(r".*(rotary_emb\.inv_freq|\.attn\.bias|\.attn\.masked_bias)")
@@ -30,7 +31,7 @@ class Tensors:
         return name in self.names
 
     def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
-        """`dtype` is that of quantized values. Without it, the tensor is of any ordinary float type."""
+        """Return a tensor of floats, or of quantized values if a `dtype` is given."""
         raise NotImplementedError
 
     def skip(self, prefix: str) -> None:
@@ -69,10 +70,10 @@ class StoredTensors(Tensors):
         return tensor.reshape(shape)
 
     def skip(self, prefix: str) -> None:
-        at = bisect_left(self._sorted, prefix)
-        while at < len(self._sorted) and self._sorted[at].startswith(prefix):
-            self._count(self._sorted[at])
-            at += 1
+        index = bisect_left(self._sorted, prefix)
+        while index < len(self._sorted) and self._sorted[index].startswith(prefix):
+            self._count(self._sorted[index])
+            index += 1
 
     @property
     def unread(self) -> list[str]:
@@ -112,8 +113,38 @@ class NoTensors(Tensors):
         return hollow(shape, np.dtype(np.float16) if dtype is None else dtype)
 
 
+class TensorReader:
+    """The host's half of a `Loader`, which reads the tensors whose names start with `prefix`."""
+
+    tensors: Tensors
+    prefix: str
+    quantization: str | None
+    """What to quantize matrices to as they are loaded."""
+    scheme: Scheme | None
+    """How the checkpoint's own matrices are quantized."""
+
+    @property
+    def module(self) -> str:
+        return self.prefix.removesuffix(".")
+
+    @property
+    def is_abstract(self) -> bool:
+        return isinstance(self.tensors, NoTensors)
+
+    def has(self, name: str) -> bool:
+        return self.tensors.has(self.prefix + name)
+
+    def read(self, name: str, *shape: int, dtype: np.dtype | None = None) -> np.ndarray:
+        return self.tensors.read(self.prefix + name, shape, dtype)
+
+    def skip(self, *prefixes: str) -> None:
+        """Leave tensors unread on purpose. Any others that stay unread make loading fail."""
+        for prefix in prefixes:
+            self.tensors.skip(self.prefix + prefix)
+
+
 def hollow(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Zeros that take no memory, and still take none once they are sliced, transposed or reshaped."""
+    """Return zeros that take no memory, even once they are sliced, transposed or reshaped."""
     return np.ndarray(shape, dtype, bytes(dtype.itemsize), strides=(0,) * len(shape))
 
 

@@ -104,7 +104,7 @@ class WeightMap:
         return sorted(names - self.uses.keys())
 
     def names_in(self, path: str) -> list[str]:
-        return [name for part in self.parts[path] for name in part.recipe.names]
+        return [name for part in self.parts.get(path, ()) for name in part.recipe.names]
 
     def export(self, module: nnx.Module) -> Iterator[tuple[str, np.ndarray]]:
         """Return the tensors that an unpacked module is made of, one at a time, or refuse at once."""

@@ -24,6 +24,7 @@ from tpullm.executor.weights import Params, ParamTree, types_of
 from tpullm.layers.backend_user import with_backend
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.heads import DraftHead, MtpHead
+from tpullm.layers.lora_targets import Targets
 from tpullm.training.saving import CheckpointWriter
 from tpullm.weights.updates import GivenTensors, updated
 from tpullm.weights.weight_map import WeightMap
@@ -63,14 +64,6 @@ class LiveWeights:
         if isinstance(drafter.head, MtpHead):
             self._mtp = _LoadedHead(drafter, setup, weight_map)
 
-    module = None
-
-    @property
-    def saver(self):
-        from types import SimpleNamespace
-
-        return SimpleNamespace(save=lambda p, _, r, e: self.save(p, r, e), export=lambda p, _: self.export(p))
-
     @property
     def params(self) -> Params:
         leaves = [ref() for ref in self._lent]
@@ -89,7 +82,7 @@ class LiveWeights:
     def model(self) -> object:
         from tpullm.training.model import Model
 
-        return Model(self._shapes, self._setup.mesh, self._setup.backend)
+        return Model(self._shapes, self._targets, self._setup.mesh, self._setup.backend)
 
     @on_own_mesh
     def conform(self, params: object) -> CheckedWeights:
@@ -114,7 +107,7 @@ class LiveWeights:
     @on_own_mesh
     def read_adapter(self, source: object) -> Adapter:
         assert self._executor.adapters
-        return self._executor.adapters.read(source, self._executor.model)
+        return self._executor.adapters.read(source, self._executor.model, self._targets)
 
     @on_own_mesh
     def save(self, path: str | os.PathLike[str], resume: Resume, extra: object) -> None:
@@ -161,6 +154,10 @@ class LiveWeights:
     @cached_property
     def _shapes(self) -> Decoder:
         return with_backend(types_of(self._executor.model), self._setup.backend.differentiable)
+
+    @cached_property
+    def _targets(self) -> Targets:
+        return Targets(self._shapes, self._map)
 
     @cached_property
     def _tree(self) -> ParamTree[Decoder]:

@@ -121,13 +121,14 @@ class _Output(Displayed):
     __hash__ = None  # type: ignore[assignment]
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self._get(*self._shown) == other._get(*self._shown)
+        return type(other) is type(self) and self._attributes(*self._shown) == other._attributes(*self._shown)
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in self._get(*self._shown).items() if value is not None)
+        values = self._attributes(*self._shown)
+        shown = (f"{name}={value!r}" for name, value in values.items() if value is not None)
         return f"{type(self).__name__}({', '.join(shown)})"
 
-    def _get(self, *names: str) -> dict[str, Any]:
+    def _attributes(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
 
@@ -148,8 +149,10 @@ class CompletionOutput(_Output):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the output in a form that `json.dumps` takes."""
-        values = self._get(*self._shown, "cumulative_logprob", "weight_versions", "entropies", "captured")
-        return _jsonable(values | ({"message": self.message} if self.sampled_after else {}))
+        names = [*self._shown, "cumulative_logprob", "weight_versions", "entropies", "captured"]
+        if self.sampled_after:
+            names.append("message")
+        return _jsonable(self._attributes(*names))
 
     @cached_property
     def text(self) -> str:
@@ -174,7 +177,7 @@ class CompletionOutput(_Output):
 
     def __getstate__(self) -> dict[str, object]:
         """Read the message before pickling, since the reader's tokenizer cannot be pickled."""
-        answers = self._get("message", "sampled_after", "message_start") if self._reader else {}
+        answers = self._attributes("message", "sampled_after", "message_start") if self._reader else {}
         return vars(self) | answers | {"_reader": None}
 
     @cached_property
@@ -262,13 +265,12 @@ class RequestOutput(_Output):
     num_cached_tokens: int
     _metrics: tuple
     """The fields of RequestMetrics, which is built only if it is read."""
-    _recorded: Recorded | None = None
     first_token: str | None = None
     """The text of the prompt's first token, which has no logprob to spell it in a display."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the output in a form that `json.dumps` takes."""
-        values = self._get(*self._shown, "num_cached_tokens", "hidden_states")
+        values = self._attributes(*self._shown, "num_cached_tokens", "hidden_states")
         return _jsonable(values | {"metrics": self.metrics._asdict()})
 
     @cached_property

@@ -132,9 +132,10 @@ def _continued_text(prompt: str, message: Message, field: bool | str) -> str:
     """Return as much of a message's text as the prompt ends with, since a template may trim or split it."""
     content = read_messages([message])[0][field if isinstance(field, str) else "content"]
     texts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
-    spellings = (joiner.join(trimmed) for joiner in ("", "\n") for trimmed in (texts, map(str.strip, texts)))
-    ends = (common_start(prompt[::-1], end[::-1]) for text in spellings for end in (text, text.rstrip()))
-    return max(ends, key=len)[::-1]
+    spellings = [joiner.join(parts) for joiner in ("", "\n") for parts in (texts, map(str.strip, texts))]
+    spellings += [text.rstrip() for text in spellings]
+    backwards = prompt[::-1]
+    return max((common_start(backwards, text[::-1]) for text in spellings), key=len)[::-1]
 
 
 @dataclass(frozen=True)

@@ -199,7 +199,9 @@ class Reply:
                 stacklevel=4,
             )
         text, ending = self._text([*self.sampled_ids, *token_ids], finish)
-        state: ReplyState = "running" if finish is None else "whole" if finish.reason == "stop" else "cut"
+        state: ReplyState = "running"
+        if finish:
+            state = "whole" if finish.reason == "stop" else "cut"
         text, salt = self.begun + text, repr(self._written_ids).encode()
         parse = partial(
             parse_message, dialect.format, text, ending=ending, tools=tools, state=state, salt=salt
@@ -217,9 +219,10 @@ class Reply:
                 token_ids[-1]
             ) or " "
         text = "".join(self._pieces(token_ids, finish is not None))
-        earliest = len(text) - len(dialect.tokenizer.token_text(token_ids[-1])) - len(stop) + 1 if stop else 0
-        if stop and (start := text.find(stop, max(0, earliest))) >= 0:  # The last token completed it.
-            return text[:start], stop
+        if stop:  # The last token completed it.
+            last_token_start = len(text) - len(dialect.tokenizer.token_text(token_ids[-1]))
+            if (start := text.find(stop, max(0, last_token_start - len(stop) + 1))) >= 0:
+                return text[:start], stop
         return text, ""
 
     def _pieces(self, token_ids: Sequence[int], is_whole: bool) -> Iterator[str]:

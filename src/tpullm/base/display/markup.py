@@ -66,13 +66,12 @@ def _table_cell(cell: str | Owner | Share, owner: object) -> str:
     if isinstance(cell, Owner):
         return _span(_escaped(str(cell)), f"padding:0 6px;border-radius:3px;{_fill(colour, 0.45)}")
     if isinstance(cell, Share):
-        done = min(97, 100 * cell.done // cell.total) if cell.active else 100 * cell.done // cell.total
-        active = cell.active and min(100 - done, max(3, math.ceil(100 * cell.active / cell.total)))
-        pieces = (
-            (done, _fill(colour, 0.4)),
-            (active, _fill(colour, 1)),
-            (100 - done - active, _fill(_GREY, 0.2)),
-        )
+        done, active = 100 * cell.done // cell.total, 0
+        if cell.active:  # It gets at least 3 of the 100 pixels.
+            done = min(done, 97)
+            active = min(100 - done, max(3, math.ceil(100 * cell.active / cell.total)))
+        fills = _fill(colour, 0.4), _fill(colour, 1), _fill(_GREY, 0.2)
+        pieces = zip((done, active, 100 - done - active), fills, strict=True)
         styles = (
             f"display:inline-block;height:9px;width:{width}px;{fill}" for width, fill in pieces if width
         )
@@ -99,8 +98,8 @@ def _block_cell(cell: Cell) -> str:
         hint += " by " + clipped(", ".join(map(str, cell.owners[:8])), 60)
     label, colour = "", _GREY
     if cell.kind == "owned":
-        name = cell.owners[0].request_id
-        label, colour = name[-2:] if name[-1:].isdigit() else name[:2], _colour(cell.owners[0])
+        name, colour = cell.owners[0].request_id, _colour(cell.owners[0])
+        label = name[-2:] if name[-1:].isdigit() else name[:2]
     elif cell.kind == "shared":
         label = f"×{len(cell.owners)}"
     return _span(_escaped(label), _BLOCK_CELL + _block_style(cell.kind, colour), hint)

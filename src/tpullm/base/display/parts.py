@@ -99,8 +99,9 @@ def passages(
     if len(scored) > MAX_TOKENS:
         gap, half = Token(f" …{len(scored) - MAX_TOKENS:,} more… "), MAX_TOKENS // 2
         scored = [*scored[:half], gap, *scored[-half:]]
-    # The first token may be known only by its id, and a character may be split over tokens.
-    if text and (scored[0] == Token(f"[{token_ids[0]}]") or any("\ufffd" in token.text for token in scored)):
+    begins_with_bare_id = scored[0] == Token(f"[{token_ids[0]}]")
+    splits_a_character = any("\ufffd" in token.text for token in scored)
+    if text and (begins_with_bare_id or splits_a_character):
         return [unscored, Passage("Its tokens", scored)]
     return [Passage(caption, scored)]
 

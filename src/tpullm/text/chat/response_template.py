@@ -182,7 +182,7 @@ def _json(options: Options, text: Callable[[str], str]) -> ContentParser:
 def _tags(options: Options) -> ContentParser:
     """Parse XML-like tags. With "adjacent", which is not standard, only space may come between them."""
     tag = _compile(options["tag_pattern"])
-    last = re.fullmatch(r"(?s)[^|]*(</\w+>)", options["tag_pattern"])
+    close = re.fullmatch(r"(?s)[^|]*(</\w+>)", options["tag_pattern"])
     choice = options.get("value_parser_by") or {"group": "key", "parsers": {}}
     if missing := {"key", choice["group"]} - tag.groupindex.keys():
         raise ValueError(f"tag_pattern has no group named {missing.pop()!r}")
@@ -210,7 +210,8 @@ def _tags(options: Options) -> ContentParser:
 
     def anywhere(body: str) -> dict[str, Any]:
         # Each tag that opens after the last close would be searched to the end.
-        return gather(tag.finditer(body, 0, body.rfind(last[1]) + len(last[1]) if last else len(body)))
+        end = body.rfind(close[1]) + len(close[1]) if close else len(body)
+        return gather(tag.finditer(body, 0, end))
 
     return ContentParser(anywhere, quoted="value_parser_by" in options)
 

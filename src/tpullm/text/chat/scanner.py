@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 MAX_DEPTH = 100
 GUARD = "\udfff"
-"""GUARD is put inside text that only spells a special token, so that it is no marker. No text has it."""
+"""A character that no decoded text has. Put inside the spelling of a marker, it makes that plain text."""
 
 NAME_CHARACTER = r"""[^\s=,(){}\[\]<>'"]"""
 """What a tool's name or a keyword argument may have, where it is written without quotes."""

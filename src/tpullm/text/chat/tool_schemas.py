@@ -165,7 +165,8 @@ def _unrolled_size(pattern: str) -> int:
         elif item[0] == ")" and groups[1:]:
             added = last = groups.pop() + 1
         elif item[1] or item[0][0] in "*+?":
-            added = min(last * int(item[1] or item[0][0] == "+"), MAX_PATTERN_SIZE + 1)
+            copies = int(item[1]) if item[1] else item[0].startswith("+")
+            added = min(last * copies, MAX_PATTERN_SIZE + 1)
         else:
             added = last = 1
         groups[-1] += added

@@ -124,7 +124,8 @@ class _GbnfParser:
         if not self._token["count"]:
             return _COUNTS.get(self._token["mark"])
         counts = self._token["count"].split(",")
-        least, most = int(counts[0]), int(counts[-1]) if counts[-1].strip() else None
+        least = int(counts[0])
+        most = int(counts[-1]) if counts[-1].strip() else None
         if most is not None and least > most:
             self._refuse(f"{{{least},{most}}} runs backwards")
         return least, most
@@ -152,11 +153,12 @@ class _GbnfParser:
 
     def _set(self, members: str) -> GbnfNode:
         negated = members.startswith("^")
-        spelt = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", members[negated:], re.DOTALL)
+        spelt = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", members.removeprefix("^"), re.DOTALL)
         ranges = [(self._unescape(first), self._unescape(last or first)) for first, last in spelt]
         if not ranges or any(first > last for first, last in ranges):
             self._refuse(f"[{members:.80}] is empty or has a range that runs backwards")
-        regex = f"[{'^' * negated}{''.join(f'{escape(first)}-{escape(last)}' for first, last in ranges)}]"
+        inside = "".join(f"{escape(first)}-{escape(last)}" for first, last in ranges)
+        regex = f"[^{inside}]" if negated else f"[{inside}]"
         if negated and min(ranges)[0] == "\0" and may_match([f"/{regex}/"]) == [False]:
             self._refuse(f"[{members:.80}] has no character")
         return GbnfNode("character", text=regex, beyond_ascii=negated or max(b for _, b in ranges) > "\x7f")

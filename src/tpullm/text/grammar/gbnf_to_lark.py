@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from itertools import compress
 
 from tpullm.text.grammar.gbnf import GbnfNode
-from tpullm.text.grammar.lark import may_match
+from tpullm.text.grammar.lark import may_match, quantifier
 from tpullm.text.grammar.size_limits import check_lark_size
 
 MAX_ROUNDS = 12  # After these, every terminal is one character: as exact, and slower.
@@ -124,7 +124,7 @@ def _join(node: GbnfNode, children: Iterable[str]) -> str:
         return '""'
     if node.kind == "repeat":
         (child,) = children
-        count = f"{{{node.least},{node.most or ''}}}"
+        count = quantifier(node.least, node.most)
         return f"({child}){count}" if node.children[0].kind in ("repeat", "sequence") else child + count
     return f"({' | '.join(children)})" if node.kind == "choice" else " ".join(children)
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from tpullm.errors import RequestError
 from tpullm.text.grammar import json_scalars as scalars
 from tpullm.text.grammar.json_schema import ROOT, Fit, read_schema, refuse
-from tpullm.text.grammar.lark import LarkRules, may_match, one_of
+from tpullm.text.grammar.lark import LarkRules, may_match, one_of, quantifier
 from tpullm.text.grammar.numbers import MAX_DIGITS
 from tpullm.text.grammar.patterns import Pattern
 from tpullm.text.grammar.schema_cases import CaseExpander, Pointers, SchemaCase
@@ -95,7 +95,8 @@ class SchemaWriter:
             if case.constants is None:
                 yield from self._numbers(case)
                 yield from self._containers(case)
-                yield from self._strings(case) if "string" in case.types else ()
+                if "string" in case.types:
+                    yield from self._strings(case)
         yield from self._literals(constants)
 
     def _constants(self, case: SchemaCase) -> list[Any]:
@@ -148,8 +149,8 @@ class SchemaWriter:
     def _several(self, item: str, least: int, most: int | None) -> str:
         if most == 1:
             return item
-        more = f"{self._rule([self._comma, item])}{{{max(least - 1, 1)},{most - 1 if most else ''}}}"
-        return self._rule([item, more], *([[item]] if least == 1 else []))
+        more = self._rule([self._comma, item]) + quantifier(max(least - 1, 1), most - 1 if most else None)
+        return self._rule([item, more], [item]) if least == 1 else self._rule([item, more])
 
     def _members(self, case: SchemaCase) -> list[list[str]]:
         required, path = case.needed, next(iter(case.parts), ROOT)
@@ -164,9 +165,11 @@ class SchemaWriter:
         optional = [rule for rule, needed in declared + rest if not needed]
         if spare is None or (len(optional) <= 1 <= spare if rest else len(optional) <= spare):
             orders = [declared + rest]
-        elif spare <= 1:
+        elif spare < 0:
+            return []  # It requires more members than it allows.
+        elif spare <= 1:  # The required members come alone, or with one more.
             orders = []
-            for extra in {0: [None], 1: [None, *optional]}.get(spare, []):
+            for extra in [None, *optional] if spare else [None]:
                 orders.append([(rule, True) for rule, needed in declared + rest if needed or rule == extra])
         else:
             refuse("maxProperties", path, 'cannot count optional properties. List them in "required"')
@@ -231,7 +234,7 @@ class SchemaWriter:
         if most is not None and least > most:
             return
         restricted = bool(patterns or terms or least or most is not None)
-        terms.append(f'/"{_PLAIN}{{{least},{"" if most is None else most}}}"/' if restricted else _ANY_STRING)
+        terms.append(f'/"{_PLAIN}{quantifier(least, most)}"/' if restricted else _ANY_STRING)
         if case.names:
             terms.append(f"~{one_of(map(scalars.spell, case.names))}")
         groups = self._split_keys(" & ".join(terms), patterns, Pattern.for_keys)
@@ -265,7 +268,8 @@ class SchemaWriter:
             pointers = places.get(rule, pointers)
             if not (branches := self._rules.branches[rule]):
                 keywords = [f'"{keyword}"' for pointer in pointers for keyword in self._schemas[pointer]]
-                note = f" Integers have at most {MAX_DIGITS} digits." * any("imum" in k for k in keywords)
+                is_bounded = any("imum" in keyword for keyword in keywords)
+                note = f" Integers have at most {MAX_DIGITS} digits." if is_bounded else ""
                 raise RequestError(
                     f"The JSON schema is unsatisfiable at {' and '.join(pointers)}: no value meets "
                     f"{', '.join(keywords)}.{note}"

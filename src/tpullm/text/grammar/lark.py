@@ -29,6 +29,11 @@ def one_of(texts: Iterable[str]) -> str:
     return f"/(?:{'|'.join(map(escape, texts))})/"
 
 
+def quantifier(least: int, most: int | None) -> str:
+    """Return a count such as {2,5}, or {2,} if there is no `most`."""
+    return f"{{{least},{'' if most is None else most}}}"
+
+
 def acceptor(lark: str) -> Callable[[str], bool]:
     """Return a test of whether a text is in the grammar."""
     matcher, end = _matcher(lark), _bytes().eos_token

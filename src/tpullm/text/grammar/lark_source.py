@@ -63,7 +63,8 @@ def _checked_lark(source: str, vocabulary: GrammarVocabulary) -> str:
         if part.startswith("%json"):
             position = _end_of_json(source, position)
             part = schemas.setdefault(source[match.end() : position], f"tpullm_json_{len(schemas)}")
-            part += " " * (not source[position : position + 1].isspace())
+            if not source[position : position + 1].isspace():
+                part += " "
         elif part.startswith("<"):
             part = _token(part, vocabulary, lambda: _line(source, match.start()))
         parts.append(part)
@@ -96,19 +97,20 @@ def _end_of_json(source: str, start: int) -> int:
 def _token(name: str, vocabulary: GrammarVocabulary, line: Callable[[], int]) -> str:
     """Check a token that is written as <name> or <[ids]>, and return it in the second form."""
     if listed := re.fullmatch(r"<\[((?:\d{1,9}(?:-\d{1,9})?,?)++)\]>", name):
-        spans = [[int(end) for end in span.split("-")] for span in listed[1].split(",") if span]
+        ends = [span.split("-") for span in listed[1].split(",") if span]
+        spans = [range(int(span[0]), int(span[-1]) + 1) for span in ends]
     else:
-        spans = [] if (id_ := vocabulary.named(name)) is None else [[id_]]
-    if not spans or any(span[0] > span[-1] or span[-1] >= len(vocabulary.tokens) for span in spans):
+        spans = [] if (id_ := vocabulary.named(name)) is None else [range(id_, id_ + 1)]
+    if not spans or any(not span or span.stop > len(vocabulary.tokens) for span in spans):
         raise RequestError(
             f"The grammar uses {name:.80} on line {line()}, which is no token of this model's."
         )
-    if any(span[0] <= id_ <= span[-1] for span in spans for id_ in vocabulary.eos_ids):
+    if any(id_ in span for span in spans for id_ in vocabulary.eos_ids):
         raise RequestError(
             f"The grammar uses {name:.80} on line {line()}, and so an EOS token. Leave that out: "
             "a grammar ends with one by itself."
         )
-    return name if listed else f"<[{spans[0][0]}]>"
+    return name if listed else f"<[{spans[0].start}]>"
 
 
 def _line(text: str, position: int) -> int:

@@ -90,8 +90,10 @@ def _integers(low: int, high: int) -> list[str]:
     first, last = str(low), str(high)
     if len(first) == len(last):
         return [_digits(first, last, len(first))]
+    shortest = _integers(low, 10 ** len(first) - 1)
     between = [f"[1-9][0-9]{{{len(first)},{len(last) - 2}}}"] if len(last) - len(first) > 1 else []
-    return _integers(low, 10 ** len(first) - 1) + between + _integers(10 ** (len(last) - 1), high)
+    longest = _integers(10 ** (len(last) - 1), high)
+    return shortest + between + longest
 
 
 def _decimals(low: Fraction, high: Fraction, fewest: int = 1) -> list[str]:
@@ -141,7 +143,8 @@ def _digits(low: str, high: str, fewest: int) -> str:
         return f"[{first}-{last}]{_digits(least, greatest, max(fewest - 1, 0))}"
 
     rest = len(low) - 1
-    branches = _spans((int(low[0]), low[1:]), (int(high[0]), high[1:]), ("0" * rest, "9" * rest), spell)
+    start, end = (int(low[0]), low[1:]), (int(high[0]), high[1:])
+    branches = _spans(start, end, ("0" * rest, "9" * rest), spell)
     return _either(branches if fewest or low.strip("0") else [*branches, ""])
 
 

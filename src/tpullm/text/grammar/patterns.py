@@ -85,14 +85,19 @@ class Pattern:
         flags = whole.pop(0) if whole and re.fullmatch(r"\(\?[a-zA-Z-]+\)", whole[0]) else ""
         regexes, anything = [], f"{spell(ANY_CHARACTER)}*"
         for parts in _branches(whole):
-            starts, ends = bool(parts) and parts[0] in _STARTS, bool(parts) and parts[-1] in _ENDS
-            inner = parts[starts : len(parts) - ends]
-            if set(inner) & {*_STARTS, *_ENDS}:
+            before = after = anything
+            if parts and parts[0] in _STARTS:
+                before = ""
+                parts.pop(0)
+            if parts and parts[-1] in _ENDS:
+                after = ""
+                parts.pop()
+            if set(parts) & {*_STARTS, *_ENDS}:
                 raise RequestError(f"{self._name} has ^ or $ inside a branch. Put them at its ends.")
             regex = "".join(
-                part if _OPERATOR.fullmatch(part) else spell(_class(part, widest)) for part in inner
+                part if _OPERATOR.fullmatch(part) else spell(_class(part, widest)) for part in parts
             )
-            regexes.append(f"{anything * (not starts)}(?:{regex}){anything * (not ends)}")
+            regexes.append(f"{before}(?:{regex}){after}")
         return f"(?:{flags}{llguidance.regex_to_lark('|'.join(regexes), '')})"
 
     def _without_layout(self, source: str) -> str:
@@ -120,7 +125,10 @@ def _branches(parts: list[str]) -> Iterator[list[str]]:
     for before, end in itertools.pairwise([-1, *bars, len(parts)]):
         branch = parts[before + 1 : end]
         is_group = branch[:1] in (["("], ["(?:"]) and all(depths[before + 1 : end - 1])
-        yield from _branches(branch[1:-1]) if is_group and {*_STARTS, *_ENDS} & set(branch) else [branch]
+        if is_group and {*_STARTS, *_ENDS} & set(branch):
+            yield from _branches(branch[1:-1])
+        else:
+            yield branch
 
 
 def _class(item: str, widest: bool) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tpullm.errors import RequestError
 from tpullm.text.grammar import json_scalars as scalars
 from tpullm.text.grammar.json_schema import Fit
-from tpullm.text.grammar.lark import escape, is_possible, is_tractable
+from tpullm.text.grammar.lark import escape, is_possible, is_tractable, quantifier
 from tpullm.text.grammar.patterns import ANY_CHARACTER, Pattern
 from tpullm.text.grammar.schema_cases import SchemaCase
 from tpullm.text.grammar.string_formats import text_patterns
@@ -55,8 +55,7 @@ class Quotes:
                 if fit is Fit.STRICT:
                     raise
         if least or most is not None or not terms:
-            character = self._spell(ANY_CHARACTER, escapes=True)
-            terms.append(f"/{character}{{{least},{'' if most is None else most}}}/")
+            terms.append(f"/{self._spell(ANY_CHARACTER, escapes=True)}{quantifier(least, most)}/")
         while fit is not Fit.STRICT and len(terms) > 1 and not is_tractable(" & ".join(terms)):
             terms.pop()
         terminal = f"({' & '.join(terms)})"
@@ -75,8 +74,12 @@ class Quotes:
             return escape(usual if character in self.escaped else character)
         units = character.encode("utf-16-be").hex(" ", 2).split()
         ways = ["".join(rf"\\u{_either_case(unit)}" for unit in units)]
-        ways += [] if character in self.escaped else [escape(character)]
-        ways += [escape(f"\\{character}")] if character in "/'\"" else [escape(usual)] * (usual != character)
+        if character not in self.escaped:
+            ways.append(escape(character))
+        if character in "/'\"":
+            ways.append(escape(f"\\{character}"))
+        elif usual != character:
+            ways.append(escape(usual))
         if self.escape == _PYTHON_ESCAPE and not (character.isascii() and character.isprintable()):
             ways.append(escape(ascii(character)[1:-1]))
         return f"(?:{'|'.join(ways)})"

@@ -122,7 +122,7 @@ class ElementWriter:
             case {"type": "tags_with_separator", "tags": tags, "separator": separator}:
                 tag = inner({"type": "or", "elements": tags})
                 several = tag if element.get("stop_after_first") else f"{tag} ({inner(separator)} {tag})*"
-                return self._rule(several) + "?" * (not element.get("at_least_one"))
+                return self._rule(several) + ("" if element.get("at_least_one") else "?")
             case {"type": "triggered_tags" | "any_text" as kind}:
                 or_inside = ", or as the content of a tag that has an end" if kind == "any_text" else ""
                 raise RequestError(f"{_NAME} may have {kind} only last{or_inside}.")

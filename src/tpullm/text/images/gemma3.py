@@ -61,7 +61,8 @@ class Gemma3Processor(BaseProcessor):
         longer, shorter = max(width, height), min(width, height)
         if not self._pans or longer / shorter < self._least_ratio:
             return []
-        count = min(max(2, min(int(longer / shorter + 0.5), longer // self._least_edge)), self._most_crops)
+        count = min(int(longer / shorter + 0.5), longer // self._least_edge)
+        count = min(max(2, count), self._most_crops)
         step = -(-longer // count)
         if min(step, shorter) < self._least_edge:
             return []

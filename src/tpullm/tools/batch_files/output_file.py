@@ -126,10 +126,12 @@ class OutputFile:
             return
 
     def _resume(self) -> None:
-        opening, size, line = json.dumps({"id": self.id_of("")})[:-2].encode(), 0, b"\n"
+        opening = json.dumps({"id": self.id_of("")}).removesuffix('"}').encode()  # Every result begins so.
+        size, line = 0, b"\n"
         with self.path.open("rb") as file:
             for index, line in enumerate(file, 1):
-                record, start = _parsed(line), line.rstrip(b"\0")[: len(opening)]  # a power cut leaves zeros
+                record = _parsed(line)
+                start = line.rstrip(b"\0")[: len(opening)]  # A power cut leaves zeros.
                 is_cut_short = record is None and not line.endswith(b"\n")
                 if is_cut_short and opening.startswith(start) and (start or size):
                     self._file.truncate(size)

@@ -12,7 +12,6 @@ from jaxtyping import Float, Int, Shaped, UInt8
 from tpullm.engine.engine import Engine
 from tpullm.params import SamplingParams
 from tpullm.sched.state import EngineState, RequestView
-from tpullm.text.prompts import read_prompt
 
 PLACEHOLDER = 2
 """In a prompt with images, this id marks their places, whichever id the model has for that."""
@@ -89,7 +88,7 @@ class Job:
     def submit(self, engine: Engine, **options: Any) -> str:
         prompt: Any = self._prompt(engine)
         if self.continued:  # these ids are never placeholders
-            parsed = read_prompt(prompt, engine._validator._target)
+            parsed = engine._validator.read(prompt)
             prompt = replace(
                 parsed, layout=replace(parsed.layout, token_ids=parsed.layout.token_ids + self.continued)
             )

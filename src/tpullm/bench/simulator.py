@@ -52,7 +52,7 @@ class StepTime(ABC):
 
     @abstractmethod
     def __call__(self, plan: StepPlan) -> float:
-        """Seconds."""
+        """Return the seconds that a step of this plan takes."""
 
 
 class Simulator(Engine):
@@ -75,7 +75,7 @@ class Simulator(Engine):
 
 @dataclass(frozen=True)
 class _NoModel(Executor[Batch]):
-    """Its own executor."""
+    """A model source that is its own executor."""
 
     limits: Limits
     clock: Observer
@@ -95,7 +95,7 @@ class _NoModel(Executor[Batch]):
         return LoadedModel(self, limits, ModelVocabulary(size, size, ()), tokenizer, observers=(self.clock,))
 
     def encode(self, pixels: Pixels) -> Features:
-        raise AssertionError("the simulator reads no images, so its intake refuses them")
+        raise AssertionError("the simulator reads no images, so its validator refuses them")
 
     def forward(self, batch: Batch) -> Batch:
         return batch

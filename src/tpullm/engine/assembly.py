@@ -10,6 +10,7 @@ from tpullm.config import EngineConfig
 from tpullm.engine.auditor import Auditor
 from tpullm.engine.core import Core
 from tpullm.engine.loading import open_model
+from tpullm.engine.router import ReplicaRouter
 from tpullm.engine.tracing.live_file import checked_path
 from tpullm.engine.tracing.recorder import Recorder
 from tpullm.errors import ConfigError
@@ -44,6 +45,10 @@ def build_core(
         core.guard.fork_obstacle = "it was built in the parent, and JAX's threads do not survive a fork"
     elif path:
         core.guard.fork_obstacle = f"it would write over the parent's trace in {path}"
+    if model.others:
+        router = ReplicaRouter(core.schedulers)
+        core.choose_replica = router.choose
+        core.observers.append(router)
     if record:
         core.observers.append(Recorder(model, config, core.resume, policy, path))
     if check_invariants:

@@ -2,17 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from tpullm.engine.changes import (
-    Aborted,
-    Added,
-    Change,
-    Executed,
-    Observer,
-    Planned,
-    Rebuilt,
-    StepInputs,
-    WeightsUpdated,
-)
+from tpullm.engine import changes
 from tpullm.engine.core import Core
 from tpullm.engine.replica import Replica
 from tpullm.errors import InvariantViolation
@@ -24,55 +14,52 @@ from tpullm.sched.invariants.state import state_breaches
 from tpullm.sched.request import Request
 
 
-def audit(core: Core) -> None:
-    for replica in core.replicas:
-        _audit_replica(core, replica)
+def audit(core: Core, replicas: Iterable[Replica]) -> None:
+    """Check the rules about state."""
+    for replica in replicas:
+        _raise_first(core, state_breaches(replica.scheduler, replica.requests(), core.model.vocabulary.size))
 
 
-def _audit_replica(core: Core, replica: Replica) -> None:
-    _raise_first(core, state_breaches(replica.scheduler, replica.requests(), core.model.vocabulary.size))
-
-
-class Auditor(Observer):
-    """Adds the rules about plans, and those that take a memory of what went before."""
+class Auditor(changes.Observer):
+    """Also checks the rules about plans, and those that take a memory of what went before."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
         self._open: set[Request] = set()
         self._ended: set[Request] = set()
-        """Ended, and last seen in the outbox."""
+        """The requests that have ended, and were last seen in the outbox."""
         self._states = [StateHistory() for _ in core.replicas]
         self._blocks = [BlockHistory() for _ in core.replicas]
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: changes.Change) -> None:
         match change:
-            case Added(request):
+            case changes.Added(request):
                 self._open.add(request)
-            case Aborted(requests):
+            case changes.Aborted(requests):
                 self._note_endings(requests)
-            case Planned(decision=decision):
+            case changes.Planned(decision=decision):
                 self._note_endings(sample.request for sample in decision.out_of_kv)
-            case Executed(replica, decision, results):
+            case changes.Executed(replica, decision, results):
                 self._note_endings(sample.request for sample in decision.samples)
                 self._states[replica].executed(set(map(decision.sample_of, results.corrupt)))
-            case Rebuilt(replica):
+            case changes.Rebuilt(replica):
                 self._states[replica].forget()
-            case WeightsUpdated():
+            case changes.WeightsUpdated():
                 for blocks, states in zip(self._blocks, self._states, strict=True):
                     blocks.version = change.version
                     if not change.keep_kv:
                         states.forget()
 
-    def before_execute(self, inputs: StepInputs) -> None:
+    def before_execute(self, inputs: changes.StepInputs) -> None:
         core, decision, batch = self._core, inputs.decision, inputs.batch
         replica, vocab_size = core.replicas[inputs.replica], core.model.vocabulary.size
-        _audit_replica(core, replica)
+        audit(core, [replica])
         _raise_first(core, plan_breaches(replica.scheduler, decision, batch, inputs.sampling, vocab_size))
         _raise_first(core, self._states[replica.index].breaches(decision, batch))
         _raise_first(core, self._blocks[replica.index].breaches(decision, core.model.limits.block_size))
 
     def settled(self) -> None:
-        audit(self._core)
+        audit(self._core, self._core.replicas)
         _raise_first(self._core, self._history_breaches())
         self._ended &= self._core.ledger.outbox.requests.keys()
 
@@ -84,14 +71,10 @@ class Auditor(Observer):
 
     def _history_breaches(self) -> Iterator[Breach]:
         ledger = self._core.ledger
-        if lost := self._open ^ set(ledger.live.values()):
-            yield Breach(
-                "ends_once", "left the engine without a last output", [request.id for request in lost]
-            )
+        if lost := [request.id for request in self._open ^ set(ledger.live.values())]:
+            yield Breach("ends_once", "left the engine without a last output", lost)
         if again := [
-            request.id
-            for request in ledger.outbox.requests
-            if request.finished and request not in self._ended
+            request.id for request in ledger.outbox.requests.keys() - self._ended if request.finished
         ]:
             yield Breach("ends_once", "is reported again after its last output", again)
 

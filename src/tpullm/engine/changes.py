@@ -5,7 +5,7 @@ that short, the ledger and the observers get the same record again, and the sche
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tpullm.batch.inputs import Batch
 from tpullm.batch.media import Features
@@ -15,28 +15,24 @@ from tpullm.sched.planner import Decision
 from tpullm.sched.request import Request, Sample
 
 
-@dataclass(slots=True)
-class Added:
+class Added(NamedTuple):
     request: Request
     parent: Sample | None
     """The sample that a fork goes on from."""
 
 
-@dataclass(slots=True)
-class Aborted:
+class Aborted(NamedTuple):
     requests: Sequence[Request]
 
 
-@dataclass(slots=True)
-class Planned:
+class Planned(NamedTuple):
     replica: int
     decision: Decision
     step: int
     time: float
 
 
-@dataclass(slots=True)
-class Executed:
+class Executed(NamedTuple):
     replica: int
     decision: Decision
     results: CheckedOutput
@@ -44,8 +40,7 @@ class Executed:
     time: float
 
 
-@dataclass(slots=True)
-class WeightsUpdated:
+class WeightsUpdated(NamedTuple):
     weights: Sequence[object]
     """Each replica's, as its `WeightStore.conform` returned them."""
     version: int
@@ -59,15 +54,13 @@ class CacheReset:
 # Only observers get the last three, after the fact.
 
 
-@dataclass(slots=True)
-class Committed:
+class Committed(NamedTuple):
     """An executed step is complete, and its samples have their drafts for the next."""
 
     decision: Decision
 
 
-@dataclass(slots=True)
-class Rebuilt:
+class Rebuilt(NamedTuple):
     """A replica's scheduler has started again from an empty pool."""
 
     replica: int
@@ -80,8 +73,7 @@ class Closed:
 Change = Added | Aborted | Planned | Executed | WeightsUpdated | CacheReset | Committed | Rebuilt | Closed
 
 
-@dataclass(slots=True)
-class StepInputs:
+class StepInputs(NamedTuple):
     """What one replica is about to execute."""
 
     replica: int

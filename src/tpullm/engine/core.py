@@ -14,7 +14,6 @@ from tpullm.engine.guard import DRAFTING, EXECUTING, PLANNING, CallGuard
 from tpullm.engine.ledger import Ledger
 from tpullm.engine.model import LoadedModel
 from tpullm.engine.replica import Replica
-from tpullm.engine.router import Router
 from tpullm.engine.stats import Stats
 from tpullm.errors import RequestError, TpullmError
 from tpullm.sched.policies import Policy
@@ -36,10 +35,10 @@ class Core:
         self.ledger = Ledger(model.tokenizer, model.resume)
         self.stats = Stats()
         self.replicas = [
-            Replica(i, copy, config, policy, self.ledger) for i, copy in enumerate(model.replicas)
+            Replica(index, copy, config, policy, self.ledger) for index, copy in enumerate(model.replicas)
         ]
-        self._router = Router(self.schedulers) if model.others else None
-        self.observers = [*model.observers, self._router] if self._router else [*model.observers]
+        self.observers = list(model.observers)
+        self.choose_replica: Callable[[Request], int] = lambda request: 0
         self.is_closed = False
         self.pending_change: Change | None = None
         """The change that the ledger and the observers have begun to apply, and have not finished."""
@@ -188,10 +187,7 @@ class Core:
         return Request(request_id, spec, arrival, time, seed, priority, metadata, self.ledger.weight_version)
 
     def add(self, request: Request, parent: Sample | None = None) -> None:
-        if parent:
-            request.replica = parent.request.replica
-        elif self._router:
-            request.replica = self._router.choose(request)
+        request.replica = parent.request.replica if parent else self.choose_replica(request)
         self._apply_and_settle(Added(request, parent), [self.replicas[request.replica]])
 
     def abort(self, requests: Sequence[Request]) -> None:
@@ -230,9 +226,8 @@ class Core:
 
     def update_weights(self, params: object, keep_kv: bool) -> None:
         weights = [store.conform(params) for store in self.model.weight_stores]
-        self._apply_and_settle(
-            WeightsUpdated(weights, self.ledger.weight_version + 1, keep_kv), self.replicas
-        )
+        version = self.ledger.weight_version + 1
+        self._apply_and_settle(WeightsUpdated(weights, version, keep_kv), self.replicas)
 
     def release_pool(self, borrower: Generator) -> None:
         """Free the pools until `borrower` ends, however that is. Recovery then finds them lost."""

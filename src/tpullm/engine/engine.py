@@ -1,4 +1,4 @@
-"""The engine that users hold. `Engine.step` is the whole algorithm, and all else is arranged around it."""
+"""The engine that users hold. Start with `Engine.step`."""
 
 import os
 import weakref
@@ -200,7 +200,7 @@ class Engine(OfflineInference, Displayed):
             return fork(self._core, self._validator, request_id, sample_index, sampling_params)
 
     def has_unfinished_requests(self) -> bool:
-        """True until `step` has returned every request's last output."""
+        """Return True until `step` has returned every request's last output."""
         with self._core.guard.call("has_unfinished_requests"):
             self._core.catch_up()
             return bool(self._core.ledger.live or self._core.ledger.outbox.requests)
@@ -210,9 +210,8 @@ class Engine(OfflineInference, Displayed):
         with self._core.guard.call("abort_request"):
             self._core.require_not_closed()
             wanted, live = "a request id or a list of them", self._core.ledger.live
-            ids = check.items(
-                "request_ids", [request_ids] if isinstance(request_ids, str) else request_ids, wanted
-            )
+            listed = [request_ids] if isinstance(request_ids, str) else request_ids
+            ids = check.items("request_ids", listed, wanted)
             if not all(isinstance(id_, str) for id_ in ids):
                 raise check.refuse("request_ids", request_ids, wanted)
             self._core.abort([live[id_] for id_ in dict.fromkeys(ids) if id_ in live])
@@ -244,7 +243,7 @@ class Engine(OfflineInference, Displayed):
             self._core.update_weights(params, config_check.flag("keep_kv", keep_kv))
 
     def released_pool(self) -> AbstractContextManager[None]:
-        """In this block the KV pool's memory is free, and nothing can run. Live requests then recompute."""
+        """Free the KV pool for a `with` block, in which nothing can run. Live requests then recompute."""
 
         def borrow() -> Generator[None, None, None]:
             with self._core.guard.call("released_pool"):
@@ -283,7 +282,7 @@ class Engine(OfflineInference, Displayed):
     # Looking inside
 
     def plan(self) -> StepPlan:
-        """What `step` would run now. Nothing changes."""
+        """Return what `step` would run now. Nothing changes."""
         with self._core.guard.call("plan"):
             self._core.require_consistent()
             return self._core.plan()
@@ -301,7 +300,7 @@ class Engine(OfflineInference, Displayed):
         """Raise InvariantViolation if the engine's state breaks a rule of docs/invariants.md."""
         with self._core.guard.call("check_invariants"):
             self._core.require_consistent()
-            audit(self._core)
+            audit(self._core, self._core.replicas)
 
     @property
     def trace(self) -> Trace:
@@ -318,7 +317,7 @@ class Engine(OfflineInference, Displayed):
         return self._core.model.tokenizer
 
     def get_tokenizer(self) -> Tokenizer | None:
-        """`tokenizer`, as vLLM spells it."""
+        """Return `tokenizer`. This is vLLM's spelling."""
         return self.tokenizer
 
     @property
@@ -368,16 +367,15 @@ class Engine(OfflineInference, Displayed):
             self._validator.adapters.clear()
 
     def __repr__(self) -> str:
-        """Unlike `str`, it waits for no other thread, and puts nothing right."""
+        """Unlike `str`, this waits for no other thread and recovers from nothing."""
         core = self._core
         return f"<Engine after {core.num_steps} steps, with {len(core.ledger.live)} live requests>"
 
     def _panel(self) -> Panel:
         with self._core.guard.call("_panel"):
             self._core.catch_up()
-            return engine_panel(
-                self.stats(), None if self._core.is_closed else self.state(), self.max_model_len
-            )
+            state = None if self._core.is_closed else self.state()
+            return engine_panel(self.stats(), state, self.max_model_len)
 
     if not TYPE_CHECKING:  # or a type checker would allow any attribute
 
@@ -400,7 +398,7 @@ class Engine(OfflineInference, Displayed):
 
 
 def load_extra(path: str | os.PathLike[str], *, like: object = None) -> Any:
-    """A checkpoint's `extra`, as dicts, lists and NumPy arrays, or in the classes and places of `like`."""
+    """Read a checkpoint's `extra` as dicts, lists and arrays, or in the classes and places of `like`."""
     refuse_inherited_jax("load_extra()")
     from tpullm.training.extra import read_extra  # this imports JAX
 

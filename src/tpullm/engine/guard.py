@@ -29,15 +29,19 @@ class CallGuard:
         """Why a forked child could not go on with this engine, if it could not."""
         self._is_forked = False
         self._queue: dict[weakref.ref[threading.RLock], str] = {}
-        """The lock and the name of each call that runs or waits, in order of arrival."""
+        """The lock and the name of each call that runs or waits, in order of arrival.
+
+        The references are weak, so that a call is over even if a debugger quit before releasing its lock.
+        """
         _guards.add(self)
 
-    def call(self, name: str) -> Call:
+    def call(self, name: str) -> GuardedCall:
         self.num_calls += 1
-        return Call(self, name)
+        return GuardedCall(self, name)
 
-    def stage(self, name: str) -> Call:
-        return Call(self, name)
+    def stage(self, name: str) -> GuardedCall:
+        """Guard a part of a step. Unlike a call, it is no sign that another thread has work to add."""
+        return GuardedCall(self, name)
 
     def outer_calls(self) -> list[str]:
         """Return the calls and stages around the one that asks, outermost first."""
@@ -73,8 +77,8 @@ class CallGuard:
         return [name for lock, name in self._queue.copy().items() if name != SHARING and _is_held_here(lock)]
 
 
-class Call:
-    """Inside `with` one of these, no other thread uses the engine."""
+class GuardedCall:
+    """A `with` block in which no other thread uses the engine."""
 
     def __init__(self, guard: CallGuard, name: str) -> None:
         self._guard, self._name, self._lock = guard, name, threading.RLock()

@@ -29,18 +29,17 @@ class WeightStore(Protocol):
     def params(self) -> Any: ...
 
     @property
-    def model(self) -> Any:
-        """`engine.model`."""
+    def model(self) -> Any: ...
 
     @property
     def score(self) -> Any:
         """A classifier's last matrix, on the host."""
 
     def conform(self, params: Any) -> Any:
-        """What `install` takes. Raises ConfigError, having changed nothing."""
+        """Convert `params` to what `install` takes, or raise ConfigError. Nothing changes."""
 
     def install(self, params: Any) -> None:
-        """It can be repeated, wherever the first attempt stopped."""
+        """Run on these weights. This can be repeated, wherever the first attempt stopped."""
 
     def read_adapter(self, source: Any) -> Adapter: ...
 
@@ -54,7 +53,7 @@ class Hooks(Protocol):
 
     @property
     def sites(self) -> Mapping[str, tuple[int, ...]]:
-        """Each one's shape for one token."""
+        """The shape of each site's value for one token."""
 
     def edit(self, site: str, function: Callable) -> TracedFunction: ...
 
@@ -89,7 +88,7 @@ class LoadedModel:
     kernels: str = "none, since no model is run"
     hooks: Hooks | None = None
     fixed_programs: bool = False
-    """Its bits repeat only while every pass runs the same programs, so none may be hooked."""
+    """Whether bits repeat only while all passes run the same programs, which rules out interventions."""
     pooling: Pooling = field(default_factory=Pooling)
     has_head: bool = True
     """False for a classifier, or an embedding model that was saved without one."""

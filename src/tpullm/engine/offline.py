@@ -79,7 +79,7 @@ class OfflineInference(Steppable):
         add_generation_prompt: bool = True,
         continue_final_message: bool | str = False,
     ) -> list[RequestOutput]:
-        """`generate` for one conversation or many, through the model's chat template."""
+        """Complete one conversation or many, through the model's chat template, as `generate` does."""
         self._require_idle("chat")
 
         def spec(conversation: object, params: object, adapter: object) -> RequestSpec:
@@ -104,7 +104,7 @@ class OfflineInference(Steppable):
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, object] | None = None,
     ) -> Conversation:
-        """A prompt that grows turn by turn, and keeps sampled ids as they are. See docs/tools.md."""
+        """Start a prompt that grows turn by turn, and keeps sampled ids as they are. See docs/rl.md."""
         chat = self._validator.chats.chat(tools, tool_choice, chat_template, chat_template_kwargs)
         return start_conversation(chat, messages)
 
@@ -115,7 +115,7 @@ class OfflineInference(Steppable):
         *,
         chat_template: str | None = None,
     ) -> dict[str, Any]:
-        """What `completion.message` would be, for a reply's text with its special tokens."""
+        """Return what `completion.message` would be, for a reply's text with its special tokens."""
         return self._validator.chats.parse(text, tools, chat_template)
 
     @check.keywords(vllm_names.CALLS)
@@ -140,7 +140,7 @@ class OfflineInference(Steppable):
         length_penalty: float = 1.0,
         ignore_eos: bool = False,
     ) -> list[list[Beam]]:
-        """Each prompt's `beam_width` best continuations, best first."""
+        """Return each prompt's `beam_width` best continuations, best first."""
         self._require_idle("beam_search")
         return beam_search(
             self,
@@ -159,7 +159,7 @@ class OfflineInference(Steppable):
         *,
         lora: ManyAdapters = None,
     ) -> list[Score]:
-        """How likely each continuation is after its context, or after the one context. Text or token ids."""
+        """Score each continuation after its context, or after the one context. Both are text or ids."""
         self._require_idle("loglikelihood")
         return loglikelihood(self, contexts, continuations, lora)
 
@@ -176,11 +176,9 @@ class OfflineInference(Steppable):
         lora: ManyAdapters = None,
         on_error: Literal["raise", "return"] = "raise",
     ) -> list[PoolingOutput]:
-        """Each has `outputs.embedding`. An argument that is None is left to the checkpoint."""
+        """Embed each prompt, as `outputs.embedding`. An argument that is None is left to the checkpoint."""
         self._require_idle("embed")
-        pooler = embedder(
-            self._core.model, pooling, normalize, prompt_name=prompt_name, instruction=instruction
-        )
+        pooler = embedder(self._core.model, pooling, normalize, None, prompt_name, instruction)
         return pool_all(self, pooler, prompts, lora, on_error, use_tqdm)
 
     @check.keywords(vllm_names.CALLS)
@@ -192,12 +190,12 @@ class OfflineInference(Steppable):
         lora: ManyAdapters = None,
         on_error: Literal["raise", "return"] = "raise",
     ) -> list[PoolingOutput]:
-        """Each has `outputs.probs` and `outputs.logits`. A reward model's reward is its one logit."""
+        """Score each prompt, as `outputs.probs` and `outputs.logits`. A reward is the one logit."""
         self._require_idle("classify")
         return pool_all(self, classifier(self._core.model), prompts, lora, on_error, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What `sampling_params=None` means: the checkpoint's generation_config.json."""
+        """Return what `sampling_params=None` means: the checkpoint's generation_config.json."""
         return self._core.model.default_params
 
     def _require_idle(self, name: str) -> None:

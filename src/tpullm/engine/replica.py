@@ -1,4 +1,4 @@
-"""One copy of the model, with the scheduler of its KV pool."""
+"""A replica is one copy of the model, with the scheduler of its KV pool. Most engines have one."""
 
 from tpullm.config import EngineConfig
 from tpullm.engine.changes import Aborted, Added, CacheReset, Change, Executed, Planned, WeightsUpdated

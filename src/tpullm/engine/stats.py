@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from operator import eq
 
 from tpullm.base.display.parts import Panel, counted
 from tpullm.sched.planner import Decision
@@ -23,7 +24,7 @@ class EngineStats:
     num_compilations: int = 0
     """Programs that steps and `warmup` compiled, or read from JAX's compilation cache."""
     busy_seconds: float = 0.0
-    """On the engine's clock, from each step's plan to its results."""
+    """The time from each step's plan to its results, on the engine's clock."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -40,7 +41,7 @@ class EngineStats:
 
 
 def engine_panel(stats: EngineStats, state: EngineState | None, max_model_len: int) -> Panel:
-    """A closed engine has no state."""
+    """Describe an engine for display. A closed one has no state."""
     facts = [f"max_model_len {max_model_len:,}", f"{counted(stats.num_generated_tokens, 'token')} generated"]
     if stats.num_cached_tokens:
         facts.append(f"{stats.cache_hit_rate:.0%} cache hits")
@@ -80,22 +81,20 @@ class Stats:
             )
 
     def record_commit(self, decision: Decision, lengths_before: list[int], now: float) -> None:
-        generated = drafted = accepted = looped = 0
-        for row, sample, before in zip(decision.plan.rows, decision.samples, lengths_before, strict=True):
-            generated += len(sample.output_ids) - before
-            looped += row.num_steps - 1
+        num_generated = num_looped = 0
+        for row, sample, length in zip(decision.plan.rows, decision.samples, lengths_before, strict=True):
+            num_generated += len(sample.output_ids) - length
+            num_looped += row.num_steps - 1
             if row.num_drafts:
-                pairs = zip(row.token_ids[-row.num_drafts :], sample.output_ids[before:], strict=False)
-                matches = sum(draft == token for draft, token in pairs)
+                num_accepted = sum(map(eq, row.token_ids[-row.num_drafts :], sample.output_ids[length:]))
                 sample.request.num_draft_tokens += row.num_drafts
-                sample.request.num_accepted_tokens += matches
-                drafted, accepted = drafted + row.num_drafts, accepted + matches
+                sample.request.num_accepted_tokens += num_accepted
+                self.totals["num_draft_tokens"] += row.num_drafts
+                self.totals["num_accepted_tokens"] += num_accepted
         self._seconds += now - self._began
         self._began = now  # the next replica ran at the same time
         self.totals.update(
-            num_computed_tokens=decision.plan.num_tokens + looped,
-            num_encoded_tokens=sum(job.num_tokens for job in decision.plan.encodes),
-            num_generated_tokens=generated,
-            num_draft_tokens=drafted,
-            num_accepted_tokens=accepted,
+            num_computed_tokens=decision.plan.num_tokens + num_looped,
+            num_encoded_tokens=sum(encode.num_tokens for encode in decision.plan.encodes),
+            num_generated_tokens=num_generated,
         )

@@ -1,7 +1,6 @@
 """The stages of `Engine.step`, each of which loops over the replicas."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from tpullm.batch.plan import Event, StepPlan
@@ -104,7 +103,7 @@ class EngineStep:
                 for pool_owner in replica.model.executors:
                     pool_owner.copy_blocks(copies)
             pending = executor.start_sampling(executor.forward(batch), inputs.sampling)
-        return Launched(replace(inputs, batch=batch), pending)
+        return Launched(inputs._replace(batch=batch), pending)
 
     def _commit(self, replica: Replica, inputs: StepInputs, pending: object) -> None:
         core, decision, batch = self._core, inputs.decision, inputs.batch

@@ -39,52 +39,33 @@ class RequestValidator:
         self._versions: dict[str, int] = {}
 
     def spec(self, prompt: object, params: object, lora: object = None) -> RequestSpec:
-        """Raises RequestError, having changed nothing."""
+        """Resolve a request against the model, or raise RequestError. Nothing changes."""
         params = self._model.default_params if params is None else params
         if not isinstance(params, SamplingParams):
             raise check.refuse("sampling_params", params, "a SamplingParams or None")
         self._check_params(params)
         self._check_layers(params)
         adapter, parsed = self.adapter(lora), self.read(prompt)
-        token_ids, spans = parsed.layout.token_ids, parsed.layout.spans
-        max_tokens, at_max_tokens = self._room(len(token_ids), params)
-        self._check_spans(spans, params)
-        if adapter and adapter.changes_tower and any(span.input.is_picture for span in spans):
+        layout = parsed.layout
+        max_tokens, at_max_tokens = self._output_limit(len(layout.token_ids), params)
+        self._check_spans(layout.spans, params)
+        if adapter and adapter.changes_tower and any(span.input.is_picture for span in layout.spans):
             raise RequestError(
                 f"the adapter {lora!r} changes the vision tower, which tpullm cannot adapt, so it takes no "
                 "image; merge it into the model with PEFT's merge_and_unload()"
             )
-
-        tokenizer, eos_ids = self._model.tokenizer, self._vocabulary.eos_token_ids
-        reply, stop_tokens = self._reply(parsed, params), self._stop_tokens(params)
-        rules = Rules(
-            params,
-            max_tokens,
-            at_max_tokens,
-            stop_tokens=stop_tokens,
-            ending_ids=(*eos_ids, *(params.stop_token_ids or ())),
-            bad_sequences=self._bad_sequences(params.bad_words or ()),
-            grammar=request_grammar(self._model.compile_grammar, params, reply, stop_tokens),
-            new_decoder=(
-                partial(Detokenizer, tokenizer, token_ids, params.skip_special_tokens)
-                if tokenizer and params.detokenize
-                else None
-            ),
-            reply=reply,
-        )
-        positions, salt = parsed.layout.positions, parsed.cache_salt
         return RequestSpec(
             parsed.text,
-            token_ids,
-            salt,
+            layout.token_ids,
+            parsed.cache_salt,
             params,
-            rules,
-            spans,
-            positions,
+            self._rules(parsed, params, max_tokens, at_max_tokens),
+            layout.spans,
+            layout.positions,
             adapter,
             parsed.scored_from,
             request_hooks(self._model, params, parsed),
-            self._first_token(token_ids, params),
+            self._first_token(layout.token_ids, params),
         )
 
     def read(self, prompt: object) -> ParsedPrompt:
@@ -102,14 +83,30 @@ class RequestValidator:
             raise check.refuse("lora", name, f"a name given to add_lora, one of {sorted(self.adapters)}")
         return None if name is None else self.adapters[name]
 
-    def _room(self, length: int, params: SamplingParams) -> tuple[int, Finish]:
-        """The most tokens that a sample may gain, and how it ends when it has."""
+    def _rules(self, parsed: ParsedPrompt, params: SamplingParams, max_tokens: int, at_max: Finish) -> Rules:
+        tokenizer, new_decoder = self._model.tokenizer, None
+        if tokenizer and params.detokenize:
+            new_decoder = partial(Detokenizer, tokenizer, parsed.layout.token_ids, params.skip_special_tokens)
+        reply, stop_tokens = self._reply(parsed, params), self._stop_tokens(params)
+        return Rules(
+            params,
+            max_tokens,
+            at_max,
+            stop_tokens=stop_tokens,
+            ending_ids=(*self._vocabulary.eos_token_ids, *(params.stop_token_ids or ())),
+            bad_sequences=self._bad_sequences(params.bad_words or ()),
+            grammar=request_grammar(self._model.compile_grammar, params, reply, stop_tokens),
+            new_decoder=new_decoder,
+            reply=reply,
+        )
+
+    def _output_limit(self, length: int, params: SamplingParams) -> tuple[int, Finish]:
+        """Return the most tokens that a sample may gain, and how it ends when it has."""
         limits = self._limits
         if length + (params.max_tokens != 0) > limits.max_model_len:
             raise RequestError(
                 f"a prompt of {length} tokens leaves no room for output under "
-                f"max_model_len={limits.max_model_len}; "
-                "shorten it, or raise max_model_len"
+                f"max_model_len={limits.max_model_len}; shorten it, or raise max_model_len"
             )
         if length > limits.capacity:
             raise RequestError(
@@ -150,8 +147,8 @@ class RequestValidator:
 
     def _check_layers(self, params: SamplingParams) -> None:
         shape = self._model.shape
-        tapped = None if isinstance(params.hidden_states, str) else params.hidden_states
-        for name, layers in (("hidden_states", tapped), ("steering", params.steering)):
+        captured = None if isinstance(params.hidden_states, str) else params.hidden_states
+        for name, layers in (("hidden_states", captured), ("steering", params.steering)):
             if layers and max(layers) >= shape.num_layers:
                 raise RequestError(
                     f"{name} names layer {max(layers)}, but this model has {shape.num_layers}, counted from 0"
@@ -163,9 +160,8 @@ class RequestValidator:
                 )
 
     def _check_spans(self, spans: Sequence[Span], params: SamplingParams) -> None:
-        if (
-            largest := max((span.input.num_tokens for span in spans), default=0)
-        ) > self._limits.encoder_budget:
+        largest = max((span.input.num_tokens for span in spans), default=0)
+        if largest > self._limits.encoder_budget:
             raise RequestError(
                 f"an image takes {largest} tokens, over the encoder's budget of "
                 f"{self._limits.encoder_budget}; lower its resolution with mm_processor_kwargs"
@@ -177,11 +173,10 @@ class RequestValidator:
         if self._limits.drops_blocks and any(span.bidirectional for span in spans):
             raise RequestError("an image whose tokens all see each other cannot be used with drop_blocks")
         budget = self._limits.max_num_batched_tokens
-        if (
-            whole := max((span.input.num_tokens for span in spans if span.bidirectional), default=0)
-        ) > budget:
+        indivisible = max((span.input.num_tokens for span in spans if span.bidirectional), default=0)
+        if indivisible > budget:
             raise RequestError(
-                f"an image's {whole} tokens all see each other, so they need one step, and "
+                f"an image's {indivisible} tokens all see each other, so they need one step, and "
                 f"max_num_batched_tokens is {budget}; raise it"
             )
         if spans and not spans[0].input.is_picture and params.prompt_logprobs is not None:
@@ -199,16 +194,14 @@ class RequestValidator:
         return stops | {token: Finish("stop") for token in eos_ids[:1]}
 
     def _bad_sequences(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
-        """Each word as it is spelt at the start of a text and after a space."""
+        """Tokenize each word as it is spelt at the start of a text and after a space."""
         tokenizer = self._model.tokenizer
         if tokenizer is None:
             return ()
-        spellings = {
-            *words,
-            *(space + word.lstrip() for word in words if word.strip() for space in ("", " ")),
-        }
+        stripped = [word.lstrip() for word in words if word.strip()]
+        spellings = {*words, *stripped, *(" " + word for word in stripped)}
         sequences = {tuple(tokenizer.encode(text, add_special_tokens=False)) for text in spellings}
-        return tuple(sorted(s for s in sequences if s and max(s) < self._vocabulary.size))
+        return tuple(sorted(ids for ids in sequences if ids and max(ids) < self._vocabulary.size))
 
     def _reply(self, parsed: ParsedPrompt, params: SamplingParams) -> Reply | None:
         if (turn := parsed.turn) is None:

@@ -10,25 +10,25 @@ from tpullm.executor.compat import COMPILATION_EVENT
 
 
 class JaxInstruments(Instruments):
-    _everyones = 0
-    """JAX tells of the compilations of the whole process."""
+    _num_in_process = 0
+    """JAX reports the compilations of the whole process."""
 
     def step(self, number: int) -> AbstractContextManager[object]:
-        return self._watch(jax.profiler.StepTraceAnnotation("tpullm.step", step_num=number))
+        return self._counting(jax.profiler.StepTraceAnnotation("tpullm.step", step_num=number))
 
     def warmup(self) -> AbstractContextManager[object]:
-        return self._watch(jax.profiler.TraceAnnotation("tpullm.warmup"))
+        return self._counting(jax.profiler.TraceAnnotation("tpullm.warmup"))
 
     @contextmanager
-    def _watch(self, annotation: AbstractContextManager[object]) -> Iterator[None]:
-        before = JaxInstruments._everyones
+    def _counting(self, annotation: AbstractContextManager[object]) -> Iterator[None]:
+        before = JaxInstruments._num_in_process
         with annotation:
             yield
-        self.num_compilations += JaxInstruments._everyones - before
+        self.num_compilations += JaxInstruments._num_in_process - before
 
     @classmethod
     def listen(cls, event: str, duration_secs: float, **details: object) -> None:
-        cls._everyones += event == COMPILATION_EVENT
+        cls._num_in_process += event == COMPILATION_EVENT
 
 
 jax.monitoring.register_event_duration_secs_listener(JaxInstruments.listen)

@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile, zip_longest
+from itertools import count, takewhile, zip_longest
 
 import numpy as np
 
@@ -29,6 +28,7 @@ from tpullm.sched.policies import view_key
 from tpullm.sched.scheduler import Scheduler
 from tpullm.sched.state import EngineState, RequestView
 from tpullm.testing.toy import spelling_tokenizer
+from tpullm.testing.toy_model import ToyWeights
 from tpullm.text.prompts import ParsedPrompt
 from tpullm.text.replies import recorded_turn
 
@@ -38,17 +38,11 @@ _check = Checks(TraceError)
 
 
 def replay(trace: Source, until: int | None = None, *, check_invariants: bool = False) -> Engine:
-    """The engine as it was after step `until`, or at the end. It can step on as far as the trace goes.
+    """Return the engine as it was after step `until`, or at the end. It can step on as far as the trace goes.
 
     Raises TraceError at the first step that is planned or committed differently from the record.
     """
-    trace = _opened(trace)
-    if until is not None:
-        _check.integer("until", until, 0, trace.num_steps)
-    with _interpreting():
-        player = _player(trace, check_invariants)
-        player.play(until)
-    return player.engine
+    return _replay(trace, until, check_invariants, None)
 
 
 class Watcher(Observer):
@@ -57,30 +51,29 @@ class Watcher(Observer):
     schedulers: list[Scheduler]
 
     def watch(self, source: Source) -> None:
-        trace = _opened(source)
-        with _interpreting():
-            player = _player(trace, check_invariants=False)
-            self.schedulers = player.engine._core.schedulers
-            player.engine._core.observers.append(self)
-            player.play(None)
+        _replay(source, None, False, self)
 
 
-def _opened(source: object) -> Trace:
+def _replay(source: object, until: int | None, check_invariants: bool, watcher: Watcher | None) -> Engine:
     if isinstance(source, (str, os.PathLike)):
-        return load_trace(source)
-    if not isinstance(source, (Trace, Engine)):
+        source = load_trace(source)
+    trace = source.trace if isinstance(source, Engine) else source
+    if not isinstance(trace, Trace):
         raise _check.refuse("the trace", source, "a Trace, its file, or an engine built with record=True")
-    return source.trace if isinstance(source, Engine) else source
-
-
-@contextmanager
-def _interpreting() -> Iterator[None]:
+    if until is not None:
+        _check.integer("until", until, 0, trace.num_steps)
     try:
-        yield
+        player_class = _DroppingPlayer if trace.header["limits"].get("drops_blocks") else _Player
+        player = player_class(trace, check_invariants)
+        if watcher:
+            watcher.schedulers = player.engine._core.schedulers
+            player.engine._core.observers.append(watcher)
+        player.play(until)
     except TraceError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise TraceError(f"the trace holds a record that cannot be replayed: {error!r}") from error
+    return player.engine
 
 
 class RecordedFailure(Exception):
@@ -88,28 +81,29 @@ class RecordedFailure(Exception):
 
 
 class _Player(Observer):
-    """Plays every part that a trace stands in for: model, executor, clock, policy and drafter."""
+    """Plays every part that a trace stands in for: model, executor, clock, router, policy and drafter."""
 
     def __init__(self, trace: Trace, check_invariants: bool) -> None:
         self._header, self._records = trace.header, trace.records
-        self._at, self._step = 0, 0
+        self._cursor, self._step = 0, 0
         self._executors: list[_RecordedExecutor] = []
-        self._ended: float | None = None
-        self._fault: str | None = None
+        self._next_time: float | None = None
+        self._divergence: str | None = None
         self._victims: list[list[list[int]]] = []
         self._grants: Iterator[int] = iter(())
         self._drops: Iterator[list[int]] = iter(())
         options = dict(trace.header["options"])
-        drafts = options.pop("num_speculative_tokens")
-        self.engine = Engine(
-            self,
-            **{**options, "scheduling_policy": options["scheduling_policy"] or self},
-            speculative_config={"method": self, "num_speculative_tokens": drafts, "adaptive": False}
-            if drafts
-            else None,
-            check_invariants=check_invariants,
-            clock=self._clock,
-        )
+        options["scheduling_policy"] = options["scheduling_policy"] or self
+        if drafts := options.pop("num_speculative_tokens"):
+            options["speculative_config"] = {
+                "method": self,
+                "num_speculative_tokens": drafts,
+                "adaptive": False,
+            }
+        self.engine = Engine(self, **options, check_invariants=check_invariants, clock=self._clock)
+        # Routing depends on blocks' hashes, which are not a part of the format.
+        replicas, route = _replicas_by_arrival(trace), self.engine._core.choose_replica
+        self.engine._core.choose_replica = lambda request: replicas.get(request.arrival, route(request))
 
     def play(self, until: int | None) -> None:
         while op := self._next_op():
@@ -127,22 +121,23 @@ class _Player(Observer):
 
     def _play_step(self) -> None:
         try:
-            with suppress(RecordedFailure):
-                self.engine.step()
+            self.engine.step()
+        except RecordedFailure:
+            pass
         except PolicyError as error:
             raise TraceError(f"the replay diverged at step {self._step + 1}: {error}") from error
 
     def _play_command(self) -> None:
         record = self._take()
         if record["op"] == "add" and "forked_from" in record:
-            (parent, index), self._ended = record["forked_from"], record["time"]
+            (parent, index), self._next_time = record["forked_from"], record["time"]
             self.engine.fork(parent, sample_index=index, sampling_params=_params(record))
         elif record["op"] == "add":
             if name := record["adapter"]:
                 adapter = Adapter(bytes.fromhex(name), version=record.get("adapter_version", 0))
                 self.engine._validator.adapters[name] = adapter
             self.engine.add_request(
-                self._reading(record),
+                self._prompt(record),
                 _params(record),
                 request_id=record["id"],
                 priority=record["priority"],
@@ -153,7 +148,7 @@ class _Player(Observer):
         elif record["op"] == "abort":
             self.engine.abort_request(record["ids"])
         elif record["op"] == "update_weights":
-            self.engine.update_weights(None, keep_kv=record.get("keep_kv", False))
+            self.engine.update_weights(0, keep_kv=record.get("keep_kv", False))
         elif record["op"] == "reset_prefix_cache":
             self.engine.reset_prefix_cache()
         else:
@@ -161,23 +156,17 @@ class _Player(Observer):
                 f"the replay diverged after step {self._step}: the trace has a {record['op']!r} next"
             )
 
-    def _reading(self, record: Record) -> ParsedPrompt:
+    def _prompt(self, record: Record) -> ParsedPrompt:
         """Pictures are not recorded. A blank strip, a pixel for each token, stands for each."""
-        spans = tuple(
-            Span(
-                start,
-                EncoderInput(bytes.fromhex(key), count, np.broadcast_to(np.uint8(0), (1, count, 3))),
-                any(flags),
-            )
-            for start, count, key, *flags in record["spans"]
-        )
-        ids = request_check.token_ids(
-            "prompt_token_ids", record["prompt_token_ids"], self._header["vocabulary"]["size"]
-        )
+        spans = []
+        for start, length, key, *flags in record["spans"]:
+            pixels = np.broadcast_to(np.uint8(0), (1, length, 3))
+            spans.append(Span(start, EncoderInput(bytes.fromhex(key), length, pixels), any(flags)))
+        ids = request_check.token_ids("prompt_token_ids", record["prompt_token_ids"], self.engine.vocab_size)
         tokenizer, first = self.engine.tokenizer, record.get("hooks", {}).get("first", 0)
         turn = recorded_turn(tokenizer, record.get("reply")) if tokenizer else None
         return ParsedPrompt(
-            Layout(ids, spans),
+            Layout(ids, tuple(spans)),
             record["prompt"],
             record["cache_salt"],
             record["scored_from"],
@@ -187,22 +176,18 @@ class _Player(Observer):
         )
 
     def _next_op(self) -> str | None:
-        return self._records[self._at]["op"] if self._at < len(self._records) else None
+        return self._records[self._cursor]["op"] if self._cursor < len(self._records) else None
 
     def _take(self) -> Record:
-        self._at += 1
-        return self._records[self._at - 1]
+        self._cursor += 1
+        return self._records[self._cursor - 1]
 
     def _clock(self) -> float:
-        """The engine reads it before it reserves, after it executes, and when a fork arrives."""
-        ended, self._ended = self._ended, None
-        return (
-            ended
-            if ended is not None
-            else self._records[self._at]["time"]
-            if self._next_op() == "plan"
-            else 0.0
-        )
+        """The engine reads the clock before it reserves, after it executes, and when a fork arrives."""
+        time, self._next_time = self._next_time, None
+        if time is not None:
+            return time
+        return self._records[self._cursor]["time"] if self._next_op() == "plan" else 0.0
 
     def load(self, config: EngineConfig) -> LoadedModel:
         limits, ids, special = (self._header[key] for key in ("limits", "vocabulary", "special_token_ids"))
@@ -219,7 +204,7 @@ class _Player(Observer):
             None if special is None else spelling_tokenizer(spellings, special),
             observers=(self,),
             shape=ModelShape(**self._header["shape"]),
-            weights=_NoWeights(),
+            weights=ToyWeights(0),
             hooks=_RecordedHooks(self._records),
             resume=Resume(**self._header["resume"]),
         )
@@ -236,7 +221,7 @@ class _Player(Observer):
         return next((plan for plan in plans if plan.get("replica", 0) == replica), None)
 
     def _ahead(self) -> Iterator[Record]:
-        return map(self._records.__getitem__, range(self._at, len(self._records)))
+        return map(self._records.__getitem__, range(self._cursor, len(self._records)))
 
     def apply(self, change: Change) -> None:
         if isinstance(change, Planned):
@@ -248,21 +233,20 @@ class _Player(Observer):
         self._step, rows = step, list(map(row_entry, decision.plan.rows))
         if self._next_op() == "plan":
             pairs = enumerate(zip_longest(rows, self._take()["rows"]))
-            self._fault = next(
-                (f"row {i} is {new}, and was {old}" for i, (new, old) in pairs if new != old), None
-            )
+            differences = (f"row {i} is {new}, and was {old}" for i, (new, old) in pairs if new != old)
+            self._divergence = self._divergence or next(differences, None)
         elif rows:
-            self._fault = f"the trace has {self._next_op() or 'nothing'} next; replay it to a later step"
+            self._divergence = f"the trace has {self._next_op() or 'nothing'} next; replay it to a later step"
 
     def _compare_commit(self, decision: Decision) -> None:
         ended = {str(i): sample.finish.reason for i, sample in enumerate(decision.samples) if sample.finish}
         if self._next_op() == "commit" and ended != (recorded := self._take()["finished"]):
-            self._fault = f"the rows that finish are {ended}, and were {recorded}"
+            self._divergence = f"the rows that finish are {ended}, and were {recorded}"
 
     def settled(self) -> None:
-        fault, self._fault = self._fault, None
-        if fault:
-            raise TraceError(f"the replay diverged at step {self._step}: {fault}")
+        divergence, self._divergence = self._divergence, None
+        if divergence:
+            raise TraceError(f"the replay diverged at step {self._step}: {divergence}")
 
     # For the executors
 
@@ -276,13 +260,13 @@ class _Player(Observer):
         while self._next_op() != "result":  # a logits processor gave these in mid-step
             self._play_command()
         record = self._take()
-        self._ended = record["time"]
+        self._next_time = record["time"]
         return record
 
     # As a drafter and a policy
 
     def propose(self, contexts: Sequence[DraftContext]) -> list[list[int]]:
-        drafts = self._records[self._at]["drafts"] if self._next_op() == "commit" else {}
+        drafts = self._records[self._cursor]["drafts"] if self._next_op() == "commit" else {}
         return [drafts.get(str(i), []) for i in range(len(contexts))]
 
     def order(self, requests: Sequence[RequestView], state: EngineState) -> Iterable[RequestView]:
@@ -304,16 +288,10 @@ class _Player(Observer):
 
 
 class _DroppingPlayer(_Player):
-    """Apart, because an engine works differently if its policy has this method."""
+    """This is a class apart, because an engine works differently if its policy has `drop_blocks`."""
 
     def drop_blocks(self, request: RequestView, state: EngineState) -> list[int]:
         return next(self._drops)
-
-
-def _player(trace: Trace, check_invariants: bool) -> _Player:
-    return (_DroppingPlayer if trace.header["limits"].get("drops_blocks") else _Player)(
-        trace, check_invariants
-    )
 
 
 class _RecordedExecutor(Executor[Batch]):
@@ -341,15 +319,12 @@ class _RecordedExecutor(Executor[Batch]):
             scores = Scores(
                 np.array(record["scored_ids"], np.int32), logprobs, np.array(record["ranks"], np.int32)
             )
-        errors = {int(draw): text for draw, text in record["errors"].items()}
-        tokens, states = (
-            np.array(record["token_ids"], np.int32),
-            self._unknown(len(batch.taps), len(batch.token_ids)),
-        )
+        errors = {int(logits_row): text for logits_row, text in record["errors"].items()}
+        tokens = np.array(record["token_ids"], np.int32)
         captured = dict.fromkeys(batch.interventions.captures, self._unknown(len(batch.token_ids)))
         words = -(-self._header["vocabulary"]["size"] // 32)
         notes = np.full(len(tokens), np.nan, np.float32), np.broadcast_to(np.uint32(0), (len(tokens), words))
-        return SamplerOutput(batch.logits_indices, tokens, finite, scores, errors, states, captured, *notes)
+        return SamplerOutput(batch.logits_indices, tokens, finite, scores, errors, None, captured, *notes)
 
     def pool_lost(self) -> bool:
         return self._lost
@@ -361,25 +336,12 @@ class _RecordedExecutor(Executor[Batch]):
         self._lost = True
 
 
-class _NoWeights:
-    params = model = score = None
-
-    def conform(self, params: object) -> None:
-        """A trace holds none."""
-
-    def install(self, params: object) -> None:
-        """Their effects are in the recorded results."""
-
-    def read_adapter(self, source: str) -> Adapter:
-        return Adapter(bytes.fromhex(source))
-
-
 class _RecordedHooks:
     """The sites that the trace names. An edit is a function that gives its recorded key."""
 
     def __init__(self, records: Sequence[Record]) -> None:
         named = [record["hooks"] for record in records if "hooks" in record]
-        sites = [site for own in named for key in ("captured", "routed", "edits") for site in own[key]]
+        sites = [site for hooks in named for key in ("captured", "routed", "edits") for site in hooks[key]]
         self.sites: dict[str, tuple[int, ...]] = dict.fromkeys(sites, ())
 
     def edit(self, site: str, function: Callable) -> TracedFunction:
@@ -389,21 +351,32 @@ class _RecordedHooks:
         return TracedFunction(function())
 
 
+def _replicas_by_arrival(trace: Trace) -> dict[int, int]:
+    """Return the replica of each request that a plan names."""
+    numbers, arrivals, replicas = count(trace.header["resume"]["num_arrivals"]), {}, {}
+    for record in trace.records:
+        if record["op"] == "add":
+            arrivals[record["id"]] = next(numbers)
+        for request_id, *_ in record.get("rows", ()):
+            replicas[arrivals.get(request_id, -1)] = record.get("replica", 0)
+    return replicas
+
+
 def _params(record: Record) -> SamplingParams:
-    """Without processors and grammars, whose effects are in the recorded results."""
-    kept = {
+    """Rebuild parameters without processors and grammars, whose effects are in the recorded results."""
+    fields = {
         name: value
         for name, value in record["params"].items()
         if name not in ("logits_processors", "structured_outputs", "logits_transform")
     }
-    if record.get("needs_host") and "record_choices" not in kept:  # which needs the host by itself
+    if record.get("needs_host") and "record_choices" not in fields:  # which needs the host by itself
         # It is never called, and holds the request to a token a step.
-        kept["logits_processors"] = [lambda token_ids, logits: logits]
+        fields["logits_processors"] = [lambda token_ids, logits: logits]
     if hooks := record.get("hooks"):
-        kept["capture"] = hooks["captured"]
-        kept["edit"] = {site: partial(bytes.fromhex, key) for site, key in hooks["edits"].items()} or None
-    if "logit_bias" in kept:
-        kept["logit_bias"] = {int(token): float(bias) for token, bias in kept["logit_bias"].items()}
-    if "steering" in kept:
-        kept["steering"] = {int(layer): vector for layer, vector in kept["steering"].items()}
-    return SamplingParams(**kept)
+        fields["capture"] = hooks["captured"]
+        fields["edit"] = {site: partial(bytes.fromhex, key) for site, key in hooks["edits"].items()} or None
+    if "logit_bias" in fields:
+        fields["logit_bias"] = {int(token): float(bias) for token, bias in fields["logit_bias"].items()}
+    if "steering" in fields:
+        fields["steering"] = {int(layer): vector for layer, vector in fields["steering"].items()}
+    return SamplingParams(**fields)

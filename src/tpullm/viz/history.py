@@ -17,11 +17,11 @@ Phase = Literal["waiting", "prefill", "decode", "drafts", "preempted"]
 
 
 @dataclass
-class Step:
+class StepSummary:
     number: int
     start: float
     end: float
-    """Its start, if it ran nothing or failed."""
+    """The same as `start`, if the step ran nothing or failed."""
     num_rows: int = 0
     prefill: int = 0
     decode: int = 0
@@ -29,7 +29,7 @@ class Step:
     padding: int = 0
     held_blocks: int = 0
     cached_blocks: int = 0
-    """Those that nobody holds."""
+    """Blocks in the prefix cache that nobody holds."""
     num_waiting: int = 0
     num_preempted: int = 0
 
@@ -47,7 +47,7 @@ class Stretch(NamedTuple):
 class Mark(NamedTuple):
     kind: Literal["cache hit", "preemption", "abort", "error"]
     step: int
-    """The step that it came just before."""
+    """The step that the mark comes just before."""
     time: float
 
 
@@ -79,7 +79,7 @@ class Lane:
 
 class History(Watcher):
     def __init__(self, source: Source) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[StepSummary] = []
         self.lanes: list[Lane] = []
         self._live: dict[Sample, Lane] = {}
         self._phases: dict[int, list[Phase]] = {}
@@ -119,7 +119,7 @@ class History(Watcher):
 
     def _planned(self, step: int, decision: Decision, now: float) -> None:
         if not self.steps or self.steps[-1].number != step:
-            self.steps.append(Step(step, now, now))
+            self.steps.append(StepSummary(step, now, now))
         self.steps[-1].num_rows += len(decision.samples)
         self.steps[-1].num_preempted += len(decision.preempted)
         self._count_blocks()

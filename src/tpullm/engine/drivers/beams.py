@@ -5,7 +5,7 @@ the scheduler knows nothing of them.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tpullm.batch.media import Layout
 from tpullm.engine.drivers.generation import Steppable, run_to_end
@@ -15,6 +15,7 @@ from tpullm.params import SamplingParams
 from tpullm.sched.request import RequestSpec
 from tpullm.text.prompts import ParsedPrompt
 from tpullm.text.tokenizers.detokenizer import Detokenizer
+from tpullm.text.tokenizers.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -28,18 +29,27 @@ class Beam:
     text: str = ""
 
 
-class Search:
+@dataclass
+class BeamSearch:
     """One prompt's search."""
 
-    def __init__(self, width: int, max_tokens: int, length_penalty: float, eos_ids: Collection[int]) -> None:
-        self._width, self._max_tokens, self._penalty, self._eos_ids = (
-            width,
-            max_tokens,
-            length_penalty,
-            eos_ids,
-        )
-        self.live = [Beam([], 0.0)]
-        self.finished: list[Beam] = []
+    spec: RequestSpec
+    width: int
+    length_penalty: float
+    eos_ids: Collection[int]
+    live: list[Beam] = field(default_factory=lambda: [Beam([], 0.0)])
+    finished: list[Beam] = field(default_factory=list)
+
+    def prompt_of(self, beam: Beam) -> ParsedPrompt:
+        layout = Layout((*self.spec.prompt_token_ids, *beam.token_ids), self.spec.spans, self.spec.positions)
+        return ParsedPrompt(layout, cache_salt=self.spec.cache_salt)
+
+    def with_text(self, beam: Beam, tokenizer: Tokenizer | None) -> Beam:
+        if tokenizer is None:
+            return beam
+        decoder = Detokenizer(tokenizer, self.spec.prompt_token_ids, skip_special_tokens=True)
+        spoken = beam.token_ids[:-1] if beam.finish_reason == "stop" else beam.token_ids
+        return replace(beam, text="".join(map(decoder.push, spoken)) + decoder.flush())
 
     def extend(self, outputs: Sequence[RequestOutput]) -> None:
         """Take the likeliest next tokens of each live beam."""
@@ -55,17 +65,18 @@ class Search:
         length, self.live = len(self.live[0].token_ids) + 1, []
         for rank, (logprob, parent, token) in enumerate(candidates):
             reason: FinishReason | None = None
-            if token in self._eos_ids:
+            if token in self.eos_ids:
                 reason = "stop"
-            elif length == self._max_tokens:
+            elif length == self.spec.rules.max_tokens:
                 reason = "length"
             # A beam may end only if it is among the best candidates, and go on only while there is room.
-            has_room = rank < self._width if reason else len(self.live) < self._width
+            has_room = rank < self.width if reason else len(self.live) < self.width
             if has_room:
-                beam = Beam([*parent.token_ids, token], logprob, logprob / length**self._penalty, reason)
+                score = logprob / length**self.length_penalty
+                beam = Beam([*parent.token_ids, token], logprob, score, reason)
                 (self.finished if reason else self.live).append(beam)
-        self.finished = sorted(self.finished, key=lambda beam: -beam.score)[: self._width]
-        if self.live and len(self.finished) == self._width and self.live[0].score <= self.finished[-1].score:
+        self.finished = sorted(self.finished, key=lambda beam: -beam.score)[: self.width]
+        if self.live and len(self.finished) == self.width and self.live[0].score <= self.finished[-1].score:
             self.live = []
 
 
@@ -77,48 +88,25 @@ def beam_search(
     length_penalty: float,
     ignore_eos: bool,
 ) -> list[list[Beam]]:
-    validator, vocabulary, tokenizer = (
-        engine._validator,
-        engine._core.model.vocabulary,
-        engine._core.model.tokenizer,
-    )
+    validator, vocabulary = engine._validator, engine._core.model.vocabulary
     eos_ids = () if ignore_eos else vocabulary.eos_token_ids
     # A beam must offer enough tokens that `width` of them go on, even if every EOS is among the best.
     wanted = min(width + len(eos_ids), vocabulary.num_tokens)
     if wanted > validator.max_logprobs:
         raise RequestError(f"beam_width={width} needs an engine with max_logprobs of at least {wanted}")
-    probe = SamplingParams(max_tokens=1, temperature=0, logprobs=wanted, detokenize=False)
+    next_token = SamplingParams(max_tokens=1, temperature=0, logprobs=wanted, detokenize=False)
     specs = [validator.spec(prompt, SamplingParams(max_tokens=max_tokens)) for prompt in prompts]
     if any(spec.rules.grammar for spec in specs):
         raise RequestError(
             'beam_search cannot constrain calls; give it conversation.with_tool_choice("none")'
         )
-    searches = [Search(width, spec.rules.max_tokens, length_penalty, eos_ids) for spec in specs]
-
-    while any(search.live for search in searches):
-        probes = [
-            validator.spec(_continued(spec, beam), probe)
-            for spec, search in zip(specs, searches, strict=True)
-            for beam in search.live
-        ]
-        outputs = iter(run_to_end(engine, probes, use_tqdm=False))
-        for search in searches:
-            if search.live:
-                search.extend([next(outputs) for _ in search.live])
-
-    def with_text(beam: Beam, spec: RequestSpec) -> Beam:
-        if tokenizer is None:
-            return beam
-        decoder = Detokenizer(tokenizer, spec.prompt_token_ids, skip_special_tokens=True)
-        spoken = beam.token_ids[: -1 if beam.finish_reason == "stop" else None]
-        return replace(beam, text="".join(map(decoder.push, spoken)) + decoder.flush())
-
-    return [
-        [with_text(beam, spec) for beam in search.finished]
-        for spec, search in zip(specs, searches, strict=True)
-    ]
-
-
-def _continued(spec: RequestSpec, beam: Beam) -> ParsedPrompt:
-    token_ids = (*spec.prompt_token_ids, *beam.token_ids)
-    return ParsedPrompt(Layout(token_ids, spec.spans, spec.positions), cache_salt=spec.cache_salt)
+    searches = [BeamSearch(spec, width, length_penalty, eos_ids) for spec in specs]
+    while unfinished := [search for search in searches if search.live]:
+        beams = [search.prompt_of(beam) for search in unfinished for beam in search.live]
+        outputs = iter(
+            run_to_end(engine, [validator.spec(beam, next_token) for beam in beams], use_tqdm=False)
+        )
+        for search in unfinished:
+            search.extend([next(outputs) for _ in search.live])
+    tokenizer = engine._core.model.tokenizer
+    return [[search.with_text(beam, tokenizer) for beam in search.finished] for search in searches]

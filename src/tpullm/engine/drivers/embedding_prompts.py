@@ -1,63 +1,50 @@
 """Tokenizes a text as sentence-transformers would for this model, with its instruction and its limit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import takewhile
 
 from tpullm.base.arguments import request_check as check
+from tpullm.engine.model import LoadedModel
 from tpullm.errors import RequestError
 from tpullm.text.prompts import refuse_if_far_too_long
 from tpullm.text.tokenizers.tokenizer import Tokenizer
 from tpullm.weights.embedding_text import TextSettings
 
 
-@dataclass(frozen=True)
 class EmbeddingPrompts:
-    settings: TextSettings
-    tokenizer: Tokenizer | None
-    max_model_len: int
-    instruction: str
-    is_requested: bool
-    """Whether the caller chose the instruction, and not the checkpoint."""
-
-    @classmethod
-    def of(
-        cls,
-        settings: TextSettings,
-        tokenizer: Tokenizer | None,
-        max_model_len: int,
-        prompt_name: str | None,
-        instruction: str | None,
-    ) -> "EmbeddingPrompts":
+    def __init__(self, model: LoadedModel, prompt_name: str | None, instruction: str | None) -> None:
+        settings = self.settings = model.pooling.text
+        self.tokenizer, self.max_model_len = model.tokenizer, model.limits.max_model_len
         check.choice("prompt_name", prompt_name, [None, *settings.prompts])
         check.optional_text("instruction", instruction)
         if prompt_name is not None and instruction is not None:
             raise RequestError("prompt_name names one of the model's instructions, so give it or instruction")
-        is_requested = prompt_name is not None or instruction is not None
+        self.is_requested = prompt_name is not None or instruction is not None
+        """Whether the caller chose the instruction, and not the checkpoint."""
         if instruction is None:
             instruction = settings.prompts.get(prompt_name or settings.default_prompt_name or "", "")
-        return cls(settings, tokenizer, max_model_len, instruction, is_requested)
+        self.instruction = instruction
 
     def prepare(self, prompt: object) -> tuple[object, int]:
         """Return the prompt to run, and how many of its first tokens are the instruction's.
 
         Only a plain text is rewritten. Token ids, and a text with pictures, run as they are.
         """
-        given = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        if not _is_plain_text(given) or self.tokenizer is None:
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not _is_plain_text(fields) or self.tokenizer is None:
             if self.is_requested and self.instruction:
                 raise RequestError("an instruction goes before a plain text; write it into any other prompt")
             return prompt, 0
-        assert isinstance(given, Mapping)
+        assert isinstance(fields, Mapping)
         if self.settings == TextSettings() and not self.instruction:  # as for any model that generates
             return prompt, 0
-        text, limit = given["prompt"], self.settings.max_length
+        text, limit = fields["prompt"], self.settings.max_length
         if limit is None or limit > self.max_model_len:
             refuse_if_far_too_long(text, self.tokenizer, self.max_model_len)
         if self.settings.message_format:
-            return {**given, "prompt_token_ids": self._message_ids(self.tokenizer, text)}, 0
+            return {**fields, "prompt_token_ids": self._message_ids(self.tokenizer, text)}, 0
         ids = self._text_ids(self.tokenizer, self.instruction + text)
-        return {**given, "prompt_token_ids": ids}, self._instruction_length(self.tokenizer)
+        return {**fields, "prompt_token_ids": ids}, self._instruction_length(self.tokenizer)
 
     def _text_ids(self, tokenizer: Tokenizer, text: str) -> list[int]:
         before, after = self._special_tokens(tokenizer)

@@ -24,7 +24,7 @@ from tpullm.weights.embedding_layers import Vector, normalized
 
 _READING = SamplingParams(max_tokens=0, capture=FINAL_NORM, detokenize=False)
 
-Rows = Float32[np.ndarray, "tokens hidden"]
+HiddenStates = Float32[np.ndarray, "tokens hidden"]
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ class PoolingOutput:
 @dataclass(frozen=True)
 class Pooler:
     read: Callable[[RequestValidator, object], ParsedPrompt]
-    """It sets `captured_from`. Positions before that may come from the prefix cache."""
-    pool: Callable[[Rows, int], Embedding | Classification]
-    """It is given the captured rows, and the position of the first."""
+    """Parses a prompt and sets `captured_from`. Positions before that may come from the prefix cache."""
+    pool: Callable[[HiddenStates, int], Embedding | Classification]
+    """Reduces the captured hidden states, given the position of the first."""
 
     def spec(self, validator: RequestValidator, prompt: object, params: object, lora: object) -> RequestSpec:
-        """It has `params` so that `check_requests` can call it."""
+        """Check a prompt. `params` is ignored, and is there so that `check_requests` can call this."""
         return validator.spec(self.read(validator, prompt), _READING, lora)
 
     def result(self, output: RequestOutput) -> PoolingOutput:
@@ -64,8 +64,8 @@ class Pooler:
         if completion.finish_reason != "length" or not output.captured:
             error = completion.error or "the request was aborted"
         else:
-            rows = output.captured[FINAL_NORM]
-            pooled = self.pool(rows, len(output.prompt_token_ids) - len(rows))
+            states = output.captured[FINAL_NORM]
+            pooled = self.pool(states, len(output.prompt_token_ids) - len(states))
         return PoolingOutput(
             output.request_id, output.prompt_token_ids, pooled, output.num_cached_tokens, error
         )
@@ -76,11 +76,10 @@ def embedder(
     pooling: object,
     normalize: bool | None,
     dimensions: int | None = None,
-    *,
     prompt_name: str | None = None,
     instruction: str | None = None,
 ) -> Pooler:
-    """An argument that is None is left to the checkpoint."""
+    """Return the pooler of an embedding model. An argument that is None is left to the checkpoint."""
     settings = model.pooling
     check.choice("pooling", pooling, [None, "last", "mean"])
     if settings.obstacle:
@@ -89,9 +88,7 @@ def embedder(
         raise RequestError(f"this model's layers read the poolings {settings.modes}, so leave pooling out")
     modes = settings.modes if pooling is None else ("lasttoken" if pooling == "last" else "mean",)
     is_normalized = settings.normalize if normalize is None else check.flag("normalize", normalize)
-    prompts = EmbeddingPrompts.of(
-        settings.text, model.tokenizer, model.limits.max_model_len, prompt_name, instruction
-    )
+    prompts = EmbeddingPrompts(model, prompt_name, instruction)
 
     def read(validator: RequestValidator, prompt: object) -> ParsedPrompt:
         prepared, instruction_length = prompts.prepare(prompt)
@@ -101,8 +98,8 @@ def embedder(
             raise RequestError("this model pools only the tokens after the instruction, and there are none")
         return replace(parsed, captured_from=last if modes == ("lasttoken",) else first)
 
-    def project(rows: Rows, first_position: int) -> Vector:
-        vector = np.concatenate([_pooled(mode, rows, first_position) for mode in modes], dtype=np.float64)
+    def project(states: HiddenStates, first_position: int) -> Vector:
+        vector = np.concatenate([_pooled(mode, states, first_position) for mode in modes], dtype=np.float64)
         for layer in settings.layers:
             vector = layer(vector)
         return vector[: settings.truncate_dim]
@@ -111,8 +108,8 @@ def embedder(
         width = len(project(np.ones((1, model.shape.hidden_size), np.float32), 0))
         check.integer("dimensions", dimensions, 1, width)
 
-    def pool(rows: Rows, first_position: int) -> Embedding:
-        vector = project(rows, first_position)[:dimensions]
+    def pool(states: HiddenStates, first_position: int) -> Embedding:
+        vector = project(states, first_position)[:dimensions]
         return Embedding((normalized(vector) if is_normalized else vector).tolist())
 
     return Pooler(read, pool)
@@ -127,8 +124,8 @@ def classifier(model: LoadedModel) -> Pooler:
         parsed = validator.read(prompt)
         return replace(parsed, captured_from=_last_unpadded(head.pad_token_id, parsed.layout.token_ids))
 
-    def pool(rows: Rows, first_position: int) -> Classification:
-        probs = logits = score @ rows[0].astype(np.float64)
+    def pool(states: HiddenStates, first_position: int) -> Classification:
+        probs = logits = score @ states[0].astype(np.float64)
         if head.problem_type == "single_label_classification":
             probs = np.exp(logits - np.logaddexp.reduce(logits))
         elif head.problem_type == "multi_label_classification":
@@ -141,10 +138,9 @@ def classifier(model: LoadedModel) -> Pooler:
 def pool_all(
     engine: Steppable, pooler: Pooler, prompts: object, lora: object, on_error: str, use_tqdm: bool
 ) -> list[PoolingOutput]:
-    """Each is pooled as it ends, so that few prompts' states are held at once."""
-    specs = check_requests(
-        split_prompts(prompts), None, lora, on_error, partial(pooler.spec, engine._validator)
-    )
+    """Pool each prompt as it ends, so that few prompts' hidden states are held at once."""
+    make_spec = partial(pooler.spec, engine._validator)
+    specs = check_requests(split_prompts(prompts), None, lora, on_error, make_spec)
     results = {}
     with progress("Pooling", len(specs), "prompt", show=use_tqdm) as bar:
         for index, output in as_completed(engine, enumerate(specs)):
@@ -153,22 +149,22 @@ def pool_all(
     return [results[index] for index in range(len(specs))]
 
 
-def _pooled(mode: str, rows: Rows, first_position: int) -> Float[np.ndarray, "hidden"]:
-    """The modes are those of sentence-transformers."""
+def _pooled(mode: str, states: HiddenStates, first_position: int) -> Float[np.ndarray, "hidden"]:
+    """Reduce hidden states by one of sentence-transformers' modes."""
     match mode:
         case "cls":
-            return rows[0]
+            return states[0]
         case "lasttoken":
-            return rows[-1]
+            return states[-1]
         case "max":
-            return rows.max(axis=0)
+            return states.max(axis=0)
         case "mean_sqrt_len_tokens":
-            return rows.sum(axis=0, dtype=np.float64) / np.sqrt(len(rows))
+            return states.sum(axis=0, dtype=np.float64) / np.sqrt(len(states))
         case "weightedmean":
-            return np.average(rows, axis=0, weights=1.0 + first_position + np.arange(len(rows)))
-    return rows.mean(axis=0, dtype=np.float64)
+            return np.average(states, axis=0, weights=1.0 + first_position + np.arange(len(states)))
+    return states.mean(axis=0, dtype=np.float64)
 
 
 def _last_unpadded(pad_token_id: int | None, token_ids: Sequence[int]) -> int:
-    """Where transformers reads a classifier."""
-    return next((at for at in reversed(range(len(token_ids))) if token_ids[at] != pad_token_id), 0)
+    """Return the position at which transformers reads a classifier."""
+    return max((position for position, id_ in enumerate(token_ids) if id_ != pad_token_id), default=0)

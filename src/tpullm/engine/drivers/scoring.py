@@ -53,16 +53,15 @@ def loglikelihood(engine: Steppable, contexts: object, continuations: object, lo
         for source in pair:
             refuse_if_far_too_long(source, model.tokenizer, model.limits.max_model_len)
         context, continuation = token_pair(model, *pair)
-        return engine._validator.spec(
-            ParsedPrompt(Layout(context + continuation), scored_from=len(context)), params, adapter
-        )
+        prompt = ParsedPrompt(Layout(context + continuation), scored_from=len(context))
+        return engine._validator.spec(prompt, params, adapter)
 
     specs = check_requests(list(zip(before, after, strict=True)), _SCORING, lora, "raise", spec)
     return list(map(_score, run_to_end(engine, specs, use_tqdm=False)))
 
 
 def token_pair(model: LoadedModel, context: object, continuation: object) -> tuple[tuple[int, ...], ...]:
-    tokenizer, size, given = model.tokenizer, model.vocabulary.size, continuation
+    tokenizer, size, original = model.tokenizer, model.vocabulary.size, continuation
     if tokenizer is None:
         if isinstance(context, str) or isinstance(continuation, str):
             raise RequestError("this engine has no tokenizer, so it scores lists of token ids")
@@ -74,8 +73,8 @@ def token_pair(model: LoadedModel, context: object, continuation: object) -> tup
     if tokenizer and isinstance(continuation, str):
         continuation = _encode_after(tokenizer, before, continuation)
     after = check.token_ids("a continuation", continuation, size)
-    if isinstance(given, str) and given and not after:
-        raise RequestError(f"the tokenizer drops the continuation {given!r:.80}, so it has no likelihood")
+    if isinstance(original, str) and original and not after:
+        raise RequestError(f"the tokenizer drops the continuation {original!r:.80}, so it has no likelihood")
     if not before:
         start = tokenizer.bos_token_id if tokenizer else None
         before = model.vocabulary.eos_token_ids[:1] if start is None else (start,)
@@ -87,19 +86,19 @@ def token_pair(model: LoadedModel, context: object, continuation: object) -> tup
 
 
 def encode_context(tokenizer: Tokenizer, text: str) -> list[int]:
-    """With one BOS if the model wants it, though a chat template may have written it, and no EOS added."""
+    """Encode with no EOS, and with one BOS if the model wants it, even if a chat template wrote one."""
     opening, ids = _opening(tokenizer), tokenizer.encode(text, add_special_tokens=False)
     return ids if ids[: len(opening)] == opening else opening + ids
 
 
 def _opening(tokenizer: Tokenizer) -> list[int]:
-    """What the tokenizer puts before every text."""
+    """Return the tokens that the tokenizer puts before every text."""
     bare = tokenizer.encode("a", add_special_tokens=False)
     return list(takewhile(lambda id_: id_ not in bare, tokenizer.encode("a")))
 
 
 def _split(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[int], list[int]]:
-    """As lm-evaluation-harness does: a context's last spaces move on, and the two are encoded as one.
+    """Encode the two as one text and move the context's last spaces on, as lm-evaluation-harness does.
 
     A token that reaches across the join moves on too, where the harness would leave its text unscored.
     """
@@ -113,10 +112,8 @@ def _split(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[
 def _encode_after(tokenizer: Tokenizer, context: Sequence[int], text: str) -> list[int]:
     """SentencePiece puts a space before a text, which belongs only at the start of a sequence."""
     alone = tokenizer.encode(text, add_special_tokens=False)
-    if (
-        list(context) in ([], _opening(tokenizer))
-        or b"".join(map(tokenizer.token_bytes, alone)) == text.encode()
-    ):
+    is_at_start = list(context) in ([], _opening(tokenizer))
+    if is_at_start or b"".join(map(tokenizer.token_bytes, alone)) == text.encode():
         return alone
     lead, ids = (tokenizer.encode("\n" + rest, add_special_tokens=False) for rest in ("", text))
     return ids[len(lead) :] if ids[: len(lead)] == lead else alone

@@ -14,7 +14,7 @@ from tpullm.engine.model import DeviceMemory, LoadedModel, ModelSource
 
 @dataclass(frozen=True)
 class OwnModule:
-    """What `Engine.from_module` was given."""
+    """The model source behind `Engine.from_module`."""
 
     decoder: object
     checkpoint: object
@@ -32,9 +32,7 @@ def open_model(model: object, config: EngineConfig) -> LoadedModel:
         return model.load(config)
     if not isinstance(model, (str, os.PathLike)):
         raise config_check.refuse("model", model, "a hub id or a folder")
-    from tpullm.engine.loading.checkpoint import (
-        load_model,  # this imports JAX, which the simulator does without
-    )
+    from tpullm.engine.loading.checkpoint import load_model  # this imports JAX
 
     return _with_jax(partial(load_model, model, config))
 

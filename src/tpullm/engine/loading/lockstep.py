@@ -34,7 +34,10 @@ class Lockstep(Observer):
 
     def before_execute(self, inputs: StepInputs) -> None:
         plan = inputs.decision.plan
-        contents = b"".join(_bytes_of((inputs.batch, inputs.sampling)))
+        identities = [
+            sample.kv_identity(0, sample.num_tokens).digest() for sample in inputs.decision.admitted
+        ]
+        contents = b"".join(_bytes_of((identities, plan.copies, inputs.batch, inputs.sampling)))
         digest = hashlib.sha256(contents).hexdigest()[:16]
         self._agree(f"a step of {len(plan.rows)} rows and {plan.num_tokens} tokens ({digest})")
 
@@ -43,7 +46,7 @@ class Lockstep(Observer):
             raise _diverged(answers)
 
     def _exchange(self, value: str) -> list[str]:
-        """Every host's value."""
+        """Publish a value, and return every host's."""
         seconds = os.environ.get(TIMEOUT_VARIABLE, "600")
         if not seconds.isdecimal():
             raise ConfigError(f"{TIMEOUT_VARIABLE} must be a whole number of seconds, got {seconds!r}")
@@ -69,7 +72,7 @@ class Lockstep(Observer):
 
 
 def _bytes_of(value: object) -> Iterator[bytes]:
-    """Spell out all that a value compares by. A user's function has no spelling that hosts share."""
+    """Spell out the fields that a value compares by. A user's function has no spelling that hosts share."""
     if isinstance(value, np.ndarray):
         yield value.tobytes()
     elif is_dataclass(value) and not callable(value):

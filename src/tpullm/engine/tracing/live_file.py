@@ -10,21 +10,21 @@ from tpullm.engine.tracing.trace import Record, encode, is_trace
 from tpullm.errors import ConfigError
 
 
-def checked_path(given: str | os.PathLike[str]) -> Path:
-    """Where a trace may be recorded without costing anyone a file."""
-    path = Path(os.path.realpath(os.path.expanduser(given)))
+def checked_path(record: str | os.PathLike[str]) -> Path:
+    """Resolve `record`, and refuse a path where the trace would cost anyone a file."""
+    path = Path(os.path.realpath(os.path.expanduser(record)))
     try:
         if path.exists() and not _is_empty(path) and not is_trace(path):
-            raise ConfigError(f"record={str(given)!r} exists and is not a tpullm trace; give another name")
+            raise ConfigError(f"record={str(record)!r} exists and is not a tpullm trace; give another name")
         if not path.parent.is_dir():
-            raise ConfigError(f"record={str(given)!r} cannot be written: there is no folder {path.parent}")
+            raise ConfigError(f"record={str(record)!r} cannot be written: there is no folder {path.parent}")
     except OSError as error:
-        raise ConfigError(f"record={str(given)!r} cannot be written: {error.strerror}") from None
+        raise ConfigError(f"record={str(record)!r} cannot be written: {error.strerror}") from None
     return path
 
 
 class LiveFile:
-    """It always holds a beginning of the trace. It stays open, so a later engine may take over its name."""
+    """The file always holds a beginning of the trace. It stays open, so a later engine may take its name."""
 
     def __init__(self, path: Path, header: Record, records: Sequence[Record]) -> None:
         self.path, self._header, self._records = path, header, records

@@ -20,16 +20,13 @@ from tpullm.sched.request import Request
 
 
 class Recorder(changes.Observer):
+    """With a path, each operation is also written there as it ends, so that a crash loses little."""
+
     def __init__(
-        self,
-        model: LoadedModel,
-        config: EngineConfig,
-        resume: Resume,
-        policy: object,
-        path: Path | None,
+        self, model: LoadedModel, config: EngineConfig, resume: Resume, policy: object, path: Path | None
     ) -> None:
-        """With a path, each operation is also written there as it ends, so that a crash loses little."""
-        self._model, self._loops = model, config.num_scheduler_steps > 1
+        self._tokenizer, self._has_several_steps = model.tokenizer, config.num_scheduler_steps > 1
+        max_drafts = config.speculation.num_speculative_tokens if config.speculation else 0
         self._header = {
             "format": FORMAT,
             "version": VERSION,
@@ -40,11 +37,9 @@ class Recorder(changes.Observer):
             "options": {
                 "enable_prefix_caching": bool(config.enable_prefix_caching),
                 "scheduling_policy": policy if isinstance(policy, str) else None,
-                "num_speculative_tokens": config.speculation.num_speculative_tokens
-                if config.speculation
-                else 0,
+                "num_speculative_tokens": max_drafts,
                 "max_logprobs": config.max_logprobs,
-                **_if_set(num_scheduler_steps=self._loops and config.num_scheduler_steps),
+                **_if_set(num_scheduler_steps=self._has_several_steps and config.num_scheduler_steps),
                 **_if_set(data_parallel_size=bool(model.others) and config.data_parallel_size),
             },
             "resume": asdict(resume),
@@ -111,7 +106,7 @@ class Recorder(changes.Observer):
             "adapter": spec.adapter and spec.adapter.key.hex(),
             "scored_from": spec.scored_from,
             **_if_set(adapter_version=spec.adapter_version, forked_from=list(request.forked_from or ())),
-            **_if_set(needs_host=self._loops and spec.needs_host),
+            **_if_set(needs_host=self._has_several_steps and spec.needs_host),
             "params": _params(spec.params),
             **_hooks(spec.hooks),
             "priority": request.priority,
@@ -137,13 +132,12 @@ class Recorder(changes.Observer):
         }
 
     def _spellings(self, token_ids: Iterable[int]) -> dict[str, str]:
-        """The bytes of tokens that are new to the trace, from which a replay makes its text."""
-        tokenizer = self._model.tokenizer
-        return (
-            {str(i): tokenizer.token_bytes(i).hex() for i in token_ids if i not in self._spelt}
-            if tokenizer
-            else {}
-        )
+        """Return the bytes of the tokens that are new to the trace, from which a replay makes its text."""
+        if self._tokenizer is None:
+            return {}
+        return {
+            str(id_): self._tokenizer.token_bytes(id_).hex() for id_ in token_ids if id_ not in self._spelt
+        }
 
 
 def _plan_record(change: changes.Planned) -> Record:
@@ -159,12 +153,12 @@ def _plan_record(change: changes.Planned) -> Record:
 
 
 def _if_set(**fields: object) -> Record:
-    """Fields that a record has only where they say something."""
+    """Leave out the fields that say nothing."""
     return {name: value for name, value in fields.items() if value}
 
 
 def _hooks(hooks: RequestHooks) -> Record:
-    """A replay needs to know which KV is alike, and which positions are owed."""
+    """Record what a replay needs of interventions: which KV is alike, and which positions are captured."""
     if hooks is NO_HOOKS:
         return {}
     edits = {site: function.key.hex() for site, function in hooks.edits if function.shift is None}

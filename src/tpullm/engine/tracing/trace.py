@@ -1,4 +1,4 @@
-"""A trace and its file: JSON Lines, one record a line. docs/testing.md describes the format."""
+"""A trace and its file: JSON Lines, one record a line. docs/traces.md describes the format."""
 
 import json
 import os
@@ -20,7 +20,7 @@ END = {"op": "end"}
 
 Record = dict[str, Any]
 
-_KEYS = {
+_REQUIRED_KEYS = {
     "add": {
         "id",
         "prompt",
@@ -65,7 +65,7 @@ class Trace:
         return f"Trace(requests={requests}, steps={self.num_steps}{', cut off' if self.cut_off else ''})"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """A file that is already there stays whole until the new one is."""
+        """Write the trace. A file that is already there stays whole until the new one is."""
         target = Path(path).expanduser()
         if self._source and os.path.realpath(target) == os.path.realpath(self._source):
             raise TraceError(f"{target} is the file that this trace comes from; give the copy another name")
@@ -73,27 +73,20 @@ class Trace:
 
 
 def encode(records: Iterable[Record]) -> bytes:
-    return "".join(
-        json.dumps(record, separators=(",", ":"), allow_nan=False) + "\n" for record in records
-    ).encode()
+    lines = (json.dumps(record, separators=(",", ":"), allow_nan=False) + "\n" for record in records)
+    return "".join(lines).encode()
 
 
 def row_entry(row: Row) -> list[object]:
-    """A checksum stands for the row's tokens and blocks, which would fill the file."""
+    """Describe a row. A checksum stands for the row's tokens and blocks, which would fill the file."""
     content = np.concatenate([row.token_ids, *(t.array for t in row.tables), row.state or ()]).astype("<i4")
     steps = [row.num_steps] if row.num_steps > 1 else []
-    return [
-        row.request_id,
-        row.sample_index,
-        row.start,
-        row.num_tokens,
-        zlib.crc32(content.tobytes()),
-        *steps,
-    ]
+    checksum = zlib.crc32(content.tobytes())
+    return [row.request_id, row.sample_index, row.start, row.num_tokens, checksum, *steps]
 
 
 def is_trace(path: Path) -> bool:
-    """Whether a file begins as a trace does, of whatever version."""
+    """Return whether a file begins as a trace does, of whatever version."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -116,9 +109,9 @@ def load_trace(path: str | os.PathLike[str]) -> Trace:
         record = _parse(line)
         if record is None and number == lines[-1][0]:
             break
-        if record is None or not isinstance(op := record.get("op"), str) or op not in _KEYS:
+        if record is None or not isinstance(op := record.get("op"), str) or op not in _REQUIRED_KEYS:
             raise TraceError(f"{path}, line {number}: this is not a record of a tpullm trace: {line[:60]!r}")
-        if missing := _KEYS[op] - record.keys():
+        if missing := _REQUIRED_KEYS[op] - record.keys():
             raise TraceError(f"{path}, line {number}: this {op!r} record lacks {sorted(missing)}")
         if records and records[-1]["op"] == "end":
             raise TraceError(f"{path}, line {number}: the trace has already ended")
@@ -145,8 +138,7 @@ def _header(path: Path, line: str) -> Record:
     if header.get("version") != VERSION:
         raise TraceError(
             f"{path} is a trace of version {header.get('version')!r}, and this tpullm reads version "
-            f"{VERSION}; "
-            "upgrade tpullm"
+            f"{VERSION}; upgrade tpullm"
         )
     if missing := {"limits", "vocabulary", "shape", "resume", "options", "special_token_ids"} - header.keys():
         raise TraceError(f"{path}, line 1: the header lacks {sorted(missing)}")
@@ -154,7 +146,7 @@ def _header(path: Path, line: str) -> Record:
 
 
 def _whole_steps(records: list[Record]) -> list[Record]:
-    """A step has a plan for each replica, and each of those that has rows must have come to an end."""
+    """Drop the last step, unless each replica that had rows in it came to an end."""
     plans = [index for index, record in enumerate(records) if record["op"] == "plan"]
     last = [index for index in plans if records[index]["step"] == records[plans[-1]]["step"]]
     if not last:

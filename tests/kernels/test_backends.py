@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import pytest
 
-from tpullm import ConfigError
 from tpullm.executor.devices import device_of, mesh_of
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionSpec, Paging, block_axis
@@ -77,8 +76,7 @@ def test_a_cache_without_an_axis_of_blocks_is_not_copied(shape):
             sizes = {8: paging.num_blocks, 9: paging.num_blocks + 1}
             return jax.ShapeDtypeStruct([sizes.get(size, size) for size in shape], np.float32)
 
-    with pytest.raises(ConfigError, match="blocks cannot be copied in the cache of Mine"):
-        block_axis(Mine(), LATENT, Paging(8, 16, np.dtype("float32"), 1, 1))
+    assert block_axis(Mine(), LATENT, Paging(8, 16, np.dtype("float32"), 1, 1)) is None
 
 
 def test_a_latent_cache_holds_each_number_once(backend):

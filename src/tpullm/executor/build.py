@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,14 @@ from jax.sharding import Mesh
 
 from tpullm.config import GIB, EngineConfig, Limits
 from tpullm.errors import ConfigError
-from tpullm.executor.deterministic import refuse_unverified
+from tpullm.executor.deterministic import require_batch_invariance
 from tpullm.executor.devices import device_of
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.groups import CacheLayout, pool_sizes_in, with_states_in
 from tpullm.executor.paged import Pools, paging_for
 from tpullm.executor.programs import Compiler
-from tpullm.kernels.contract import AttentionSpec
+from tpullm.kernels.backend import Backend
+from tpullm.kernels.contract import AttentionSpec, block_axis
 from tpullm.kernels.selector import choose_backend
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.rope import REQUESTED_LENGTH
@@ -49,24 +51,17 @@ class ModelSetup:
         self.dtype = compute_dtype(config.dtype, model_config)
         self.kv_dtype = jnp.dtype("float8_e4m3fn") if config.kv_cache_dtype == "fp8" else self.dtype
         self.backend = choose_backend(config.kernels, config.attention_backend, device)
-        if config.deterministic:
-            refuse_unverified(config, model_config, device, "attention" in self.backend.batch_invariant)
-            self.backend = self.backend.deterministic
         self.shapes = self._abstract_model()
+        if config.deterministic:
+            self.backend = self.backend.deterministic
+            require_batch_invariance(partial(self._build, NoTensors(), mesh), self.backend, config)
         self.backend = replace(self.backend, tuning=self.backend.tuning.for_depth(len(self.shapes.layers)))
         specs = [layer.cache for layer in self.shapes.layers]
-        has_latent = any(isinstance(spec, AttentionSpec) and spec.latent for spec in specs)
-        if has_latent and not self.backend.serves("latent"):
-            name = type(self.backend.attention).__name__
-            raise ConfigError(
-                f"this model has latent attention, and the attention_backend {name} "
-                "does not list 'latent' among its extensions; use one of the built-in back ends"
-            )
         drafted = config.speculation is not None and config.speculation.has_pool
         self.layout = CacheLayout.of(
             specs, config.max_model_len or self.shapes.max_length, not is_draft, drafted
         )
-        self.limits = self._limits()
+        self.limits = self._within_attention(self._limits())
         config.refuse_steps_with("a model with recurrent layers", self.layout.states)
         config.refuse_steps_with("deterministic=True on these kernels", self.backend.tuning.fixed_shapes)
 
@@ -106,25 +101,17 @@ class ModelSetup:
 
     def model(self, tensors: Tensors, mesh: Mesh | None = None, *, packed: bool = False) -> Decoder:
         """Unless it is `packed` for the engine's backend, its arrays are laid out as in `engine.params`."""
+        return self._build(
+            tensors, mesh or self.mesh, self.backend if packed else self.backend.differentiable
+        )
+
+    def _build(self, tensors: Tensors, mesh: Mesh, backend: Backend) -> Decoder:
         quantization, fp8_cache = self._config.quantization, self._config.kv_cache_dtype == "fp8"
-        backend = self.backend if packed else self.backend.differentiable
         return build_model(
-            self._model_config,
-            tensors,
-            mesh or self.mesh,
-            self.dtype,
-            quantization,
-            fp8_cache,
-            backend,
-            self._family,
+            self._model_config, tensors, mesh, self.dtype, quantization, fp8_cache, backend, self._family
         )
 
     def pools(self, limits: Limits) -> Pools:
-        if "recurrence" in Pools.__init__.__code__.co_varnames:  # SHIM
-            from tpullm.kernels.recurrent import Recurrence, WithEmptyCache  # SHIM
-
-            old = WithEmptyCache.of(self.backend), Recurrence(self.backend)  # SHIM
-            return Pools(self.layout, *old, limits, self.kv_dtype, self.mesh)  # SHIM
         return Pools(self.layout, self.backend, limits, self.kv_dtype, self.mesh)
 
     def executor(self, model: Decoder, limits: Limits, num_tokens: int) -> JaxExecutor:
@@ -185,9 +172,6 @@ class ModelSetup:
         limits = Limits(
             length, seqs, budget, block_size, 1, self.layout.groups, config.max_loras, max(budget, block_size)
         )
-        specs = [layer.cache for layer in self.shapes.layers]
-        if any(isinstance(spec, AttentionSpec) and (spec.window or spec.chunk) for spec in specs):
-            limits = replace(limits, windows_span_gaps=self.backend.serves("gaps"))
         num_states = self.layout.most_states(limits)
         if not config.enable_prefix_caching:
             num_states = min(num_states, 2 * seqs)
@@ -195,6 +179,22 @@ class ModelSetup:
             num_states = min(num_states, 2 * seqs + config.num_blocks)
         limits = replace(limits, num_states=num_states)
         return limits.with_pools([config.num_blocks or seqs * n for n in limits.peak_blocks_by_pool(length)])
+
+    def _within_attention(self, limits: Limits) -> Limits:
+        """Tell the planner what the attention back end cannot do, and refuse a model that it cannot run."""
+        attention, paging = self.backend.attention, paging_for(limits, self.kv_dtype, len(limits.pools[0]))
+        specs = {layer.cache for layer in self.shapes.layers if isinstance(layer.cache, AttentionSpec)}
+        if any(spec.latent for spec in specs) and not self.backend.serves("latent"):
+            raise ConfigError(
+                f"this model has latent attention, and the attention_backend {type(attention).__name__} does "
+                "not list 'latent' among its extensions; use one of the built-in back ends"
+            )
+        has_windows = any(spec.window or spec.chunk for spec in specs)
+        return replace(
+            limits,
+            windows_span_gaps=self.backend.serves("gaps") or not has_windows,
+            copies_blocks=all(block_axis(attention, spec, paging) is not None for spec in specs),
+        )
 
     def _abstract_model(self) -> Decoder:
         try:

@@ -1,52 +1,191 @@
-"""Results that are bit-identical under any schedule.
+"""Decides whether a model's results are bit-identical under any schedule, from the operations that it uses.
 
-The native kernels give that as they are. With XLA's, every token has to go through the same programs at the
-same shapes: a step is cut into passes of one size, a layer is a program, and a token's attention depends on
-nothing but its own position.
+The model is traced on a backend that only records its calls. Each recorded operation must be one that the
+engine's backend declares batch invariant. What is left in the trace is the model's own arithmetic, which
+must treat each token alone, and must not add up floats in an order that the compiler chooses.
 """
 
-from jax.sharding import AbstractDevice
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr
+from jaxtyping import Array, Float, Int, Shaped
 
 from tpullm.config import EngineConfig
 from tpullm.errors import ConfigError
-from tpullm.weights.config import ModelConfig
+from tpullm.executor.compat import nested_jaxprs
+from tpullm.executor.token_axis import telling_length, token_dependence
+from tpullm.kernels.backend import Backend
+from tpullm.kernels.contract import AttentionParams, AttentionSpec
+from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, DeviceMatrix, Normalization
+from tpullm.kernels.xla.matmul import epilogue
+from tpullm.layers.context import Context, SiteHooks
+from tpullm.layers.decoder import Decoder, Ends, ForwardContext, Layer, Residual, Tokens, VisionDecoder
+from tpullm.layers.rope import Positional, Rotation
 
-XLA_FAMILIES = ("gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3")
-NATIVE_FAMILIES = (
-    *XLA_FAMILIES,
-    "gpt_oss",
-    "llama4_text",
-    "qwen3_moe",
-    "gemma4_text",
-    "qwen3_5_text",
-    "qwen3_5_moe_text",
-)
+_ELEMENTWISE = """abs add ceil clamp cos div eq erf erfc exp exp2 expm1 floor ge gt integer_pow is_finite le
+    log log1p logistic lt max min mul ne neg pow rem round rsqrt select_n sign sin sqrt square sub tanh"""
+_UNROUNDED = """argmax argmin bitcast_convert_type broadcast_in_dim concatenate convert_element_type copy
+    dynamic_slice dynamic_update_slice gather iota pad reduce_max reduce_min reshape rev scatter slice sort
+    split squeeze stack stop_gradient tile top_k transpose unstack"""
+_INVARIANT_PRIMITIVES = frozenset(f"{_ELEMENTWISE} {_UNROUNDED}".split())
+_CONTROL_FLOW = {
+    "closed_call",
+    "cond",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "jit",
+    "remat2",
+    "scan",
+    "while",
+}
 
 
-def refuse_unverified(
-    config: EngineConfig, model_config: ModelConfig, device: AbstractDevice, all_native: bool
+def require_batch_invariance(
+    build: Callable[[Backend], Decoder], backend: Backend, config: EngineConfig
 ) -> None:
-    """`all_native` says that the matmuls and attention are both the native kernels'."""
-    family, families = model_config.values.get("model_type"), NATIVE_FAMILIES if all_native else XLA_FAMILIES
-    options = [
-        "tensor_parallel_size",
-        *(() if all_native else ("quantization", "kv_cache_dtype", "max_loras")),
-    ]
-    unverified = {
-        f"a {device.platform.upper()}": device.platform != "cpu",
-        f"the family {family!r}, only with {', '.join(families)}": family not in families,
-        "a quantized checkpoint": "quantization_config" in model_config and not all_native,
-        f"attention_backend={config.attention_backend!r}": (
-            config.attention_backend not in ("auto", "xla") and not all_native
-        ),
-        **{
-            f"{name}={getattr(config, name)!r}": getattr(config, name) != getattr(EngineConfig, name)
-            for name in options
-        },
-    }
-    for what, applies in unverified.items():
-        if applies:
-            where = "" if all_native else " on these kernels"
+    """Raise ConfigError, naming the operation, unless all that `build`'s model does is batch invariant."""
+    _require_declared(backend, _operations_of_options(config))
+    recorder = _Recorder()
+    model = build(recorder)
+    if isinstance(model, VisionDecoder):
+        recorder.operations.add("vision_tower")
+    one_token = _trace(model, recorder, 1)
+    length = telling_length(one_token, 5)
+    sequence = _trace(model, recorder, length)
+    quantized = f"quantization={config.quantization!r}" if config.quantization else "a quantized checkpoint"
+    causes = {name: quantized if name == "quantized_matmul" else "this model" for name in recorder.operations}
+    _require_declared(backend, dict(sorted(causes.items())))
+
+    refusal = "deterministic=True cannot vouch for this model's own arithmetic"
+    if primitive := next(_unvouched_primitives(sequence), None):
+        raise ConfigError(
+            f"{refusal}: the rounding of its {primitive!r} may depend on the batch. Sums that go through "
+            "the layers of tpullm.layers are batch invariant"
+        )
+    if dependence := token_dependence(one_token, sequence, length):
+        raise ConfigError(f"{refusal}: {dependence}")
+
+
+def _operations_of_options(config: EngineConfig) -> dict[str, str]:
+    """Return the operations that an engine needs whatever its model is, each with what asks for it."""
+    causes = {"attention": f"attention_backend={config.attention_backend!r}", "sample": "sampling"}
+    if config.tensor_parallel_size > 1:
+        causes["all_reduce"] = f"tensor_parallel_size={config.tensor_parallel_size}"
+    if config.kv_cache_dtype == "fp8":
+        causes["fp8_attention"] = "kv_cache_dtype='fp8'"
+    if config.max_loras:
+        causes["low_rank"] = f"max_loras={config.max_loras}"
+    return causes
+
+
+def _require_declared(backend: Backend, causes: dict[str, str]) -> None:
+    for operation, cause in causes.items():
+        if operation not in backend.batch_invariant:
             raise ConfigError(
-                f"deterministic=True has not been verified with {what}{where}, so it is refused"
+                f"deterministic=True has not been verified with {cause} on these kernels ({backend.name}): "
+                f"their {operation!r} is not batch invariant on this device"
             )
+
+
+def _unvouched_primitives(closed: ClosedJaxpr) -> Iterator[str]:
+    for equation in closed.jaxpr.eqns:
+        rounds = any(jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in (*equation.invars, *equation.outvars))  # type: ignore[attr-defined]
+        if equation.primitive.name in _CONTROL_FLOW:
+            for body in nested_jaxprs(equation):
+                yield from _unvouched_primitives(body)
+        elif rounds and equation.primitive.name not in _INVARIANT_PRIMITIVES:
+            yield equation.primitive.name
+
+
+def _trace(model: Decoder, recorder: "_Recorder", num_tokens: int) -> ClosedJaxpr:
+    """Trace the logits of every token. Their indices are each token's own, as `token_dependence` allows."""
+
+    def logits(model: Decoder, token_ids: Int[Array, "tokens"], positions: Int[Array, "tokens"]) -> Array:
+        tokens = Tokens(token_ids, positions, jnp.arange(num_tokens))
+        return model.ends.logits(model(tokens, _RecordingContext(recorder, positions)))
+
+    integers = jax.ShapeDtypeStruct((num_tokens,), jnp.int32)
+    return jax.make_jaxpr(logits)(model, integers, integers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Recorder(Backend):
+    """Each operation notes its name, and gives a stand-in that depends on the same tokens as its result."""
+
+    operations: set[str] = field(default_factory=set, compare=False)
+
+    def stand_in(self, name: str, shape: tuple[int, ...], *inputs: Shaped[Array, "rows ..."]) -> Array:
+        self.operations.add(name)
+        peaks = (x.astype(jnp.float32).max(axis=tuple(range(1, x.ndim))) for x in inputs)
+        return jax.lax.broadcast_in_dim(reduce(jnp.add, peaks), (len(inputs[0]), *shape), (0,))
+
+    def matmul(
+        self,
+        x: Float[Array, "tokens in"],
+        matrix: DeviceMatrix,
+        expert: Array | None = None,
+        norm: Normalization | None = None,
+        activation: str | None = None,
+        residual: Array | None = None,
+        live_rows: Array | None = None,
+    ) -> Array:
+        name = "quantized_matmul" if matrix.form.bits else "matmul"
+        y = self.stand_in(name, matrix.form.out_shape, self.norm(x, norm))
+        return epilogue(y, None, matrix.form.gated, activation, residual)
+
+    def dispatch(
+        self, run: Callable, x: Array, experts: Array, num_experts: int, weights: Array | None
+    ) -> Array:
+        rows = self.stand_in("run_experts", x.shape[1:], x, experts, x if weights is None else weights)
+        return jnp.broadcast_to(run(rows, None, None)[:, None], (*experts.shape, x.shape[1]))
+
+    def run_experts(self, experts: Callable, rows: Array, counts: Array | None, tile: int) -> Array:
+        return experts(rows, None)
+
+    def lookup(self, matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Array:
+        return self.stand_in("lookup", (matrix.form.in_size,), ids)
+
+    def norm(self, x: Array, norm: Normalization | None) -> Array:
+        return self.stand_in("norm", x.shape[1:], x)
+
+    def split_heads(self, *arguments: Any, **keywords: Any) -> tuple[Array, Array, Array]:
+        self.operations.add("split_heads")
+        return super().split_heads(*arguments, **keywords)
+
+    def logsumexp(self, x: Array) -> Array:
+        return self.stand_in("logsumexp", (1,), x)
+
+
+class _RecordingContext(Context, ForwardContext):
+    def __init__(self, recorder: _Recorder, positions: Int[Array, "tokens"]) -> None:
+        self.hooks, self._recorder, self._positions = SiteHooks(), recorder, positions
+        self._traced: set[object] = set()
+
+    def run_ends(self, method: Callable, ends: Ends, *inputs: object) -> object:  # type: ignore[override]
+        return method(ends, *inputs)
+
+    def run_layer(
+        self, index: int, layer: Layer, x: Residual, embedding: Array | None, rows: Array | None
+    ) -> Residual:
+        """One layer of each structure is enough."""
+        if (structure := jax.tree.structure(layer)) in self._traced:
+            return x
+        self._traced.add(structure)
+        self.per_layer_embedding = embedding
+        return layer(x, self)
+
+    def rotation(self, rope: Positional) -> Rotation:
+        return rope(self._positions)
+
+    def attend(self, cache: AttentionSpec, q: Array, k: Array, v: Array, params: AttentionParams) -> Array:
+        self.shared_kv = k, v
+        return self._recorder.stand_in("attention", (q.shape[1], cache.value_dim), q, k, v).astype(q.dtype)
+
+    def recur(self, cache: DeltaSpec, projected: Array, rates: Array, params: DeltaParams) -> DeltaOutputs:
+        shape = (cache.key_heads, cache.group, cache.value_dim)
+        return self._recorder.stand_in("delta_net", shape, projected, rates)

@@ -1,6 +1,5 @@
 """`Backend` says what a platform can do. Its methods are the XLA forms, which other backends replace."""
 
-import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -152,6 +151,8 @@ class Backend:
         y = matmul(x, matrix, self.rounds_activations)
         return epilogue(y, matrix.bias, matrix.form.gated, activation, residual)
 
+    dispatch = staticmethod(grouped.dispatch)
+
     def run_experts(
         self, experts: Callable, rows: Float[Array, "rows hidden"], counts: Int[Array, "experts"], tile: int
     ) -> Float[Array, "rows hidden"]:
@@ -232,14 +233,18 @@ class Backend:
         spec: AttentionSpec,
         paging: Paging,
     ) -> Shaped[Array, "*shape"]:
-        """Copy each source block over its target. A target of `paging.num_blocks` is padding."""
+        """Copy each source block over its target, in order. A target of `paging.num_blocks` is padding."""
         axis = block_axis(self.attention, spec, paging)
-        # XLA scatters in place only along a first axis, so the axes before the blocks join theirs.
-        lines = cache.reshape(-1, *cache.shape[axis + 1 :])
-        by_block = jnp.arange(len(lines)).reshape(math.prod(cache.shape[:axis]), paging.num_blocks, -1)
-        copies = lines[by_block.at[:, sources].get(mode="clip").ravel()]
-        places = by_block.at[:, targets].get(mode="fill", fill_value=len(lines)).ravel()
-        return lines.at[places].set(copies, mode="drop").reshape(cache.shape)
+        assert axis is not None, "the planner copies no block unless Limits.copies_blocks"
+        size = cache.shape[axis] // paging.num_blocks
+        sources = jnp.where(targets < paging.num_blocks, sources, targets)  # padding is copied onto itself
+
+        # A scatter would copy the whole cache to bring this axis first.
+        def copy(i: Int[Array, ""], cache: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
+            block = jax.lax.dynamic_slice_in_dim(cache, sources[i] * size, size, axis)
+            return jax.lax.dynamic_update_slice_in_dim(cache, block, targets[i] * size, axis)
+
+        return jax.lax.fori_loop(0, len(targets), copy, cache)
 
     def empty_state(self, spec: DeltaSpec, slots: int) -> RecurrentState:
         return jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), spec.state_types(slots))

@@ -22,7 +22,6 @@ from jaxtyping import Array, Float, Int, Int32, Shaped
 from tpullm.base.arguments import config_check
 from tpullm.base.spelling import refuse_misspelt
 from tpullm.batch.ragged import Ragged
-from tpullm.errors import ConfigError
 
 Positions = TypeVar("Positions", np.ndarray, Array)
 EXTENSIONS = frozenset({"latent", "bidirectional", "gaps"})
@@ -137,17 +136,14 @@ def extensions_of(attention_backend: AttentionBackend) -> frozenset[str]:
     return frozenset(extensions)
 
 
-def block_axis(attention_backend: AttentionBackend, spec: AttentionSpec, paging: Paging) -> int:
-    """Find the axis of the cache that runs over the blocks: the one that doubles with their number."""
-    shape = attention_backend.cache_type(spec, paging).shape
-    doubled = attention_backend.cache_type(spec, replace(paging, num_blocks=2 * paging.num_blocks)).shape
-    for axis, size in enumerate(shape):
-        if doubled == (*shape[:axis], 2 * size, *shape[axis + 1 :]) and size % paging.num_blocks == 0:
-            return axis
-    raise ConfigError(
-        f"blocks cannot be copied in the cache of {type(attention_backend).__name__}, whose shape is {shape} "
-        f"for {paging.num_blocks} blocks; give it one axis whose size is a multiple of paging.num_blocks"
+def block_axis(attention_backend: AttentionBackend, spec: AttentionSpec, paging: Paging) -> int | None:
+    """Find the cache's axis of blocks, if it has one: the only axis that grows with them, in proportion."""
+    count = paging.num_blocks
+    few, more = (
+        attention_backend.cache_type(spec, replace(paging, num_blocks=n)).shape for n in (count, 2 * count)
     )
+    axes = [axis for axis, size in enumerate(few) if more == (*few[:axis], 2 * size, *few[axis + 1 :])]
+    return axes[0] if axes and few[axes[0]] % count == 0 else None
 
 
 def serves(backend, extension):  # SHIM

@@ -8,7 +8,7 @@ from flax import nnx
 from tpullm.errors import CheckpointError
 from tpullm.kernels.operands import DeltaParams, DeltaSpec
 from tpullm.layers.context import Context
-from tpullm.layers.decoder import FeedForward, Layer, Residual
+from tpullm.layers.decoder import Residual
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.norms import Norm
@@ -58,17 +58,3 @@ class DeltaNet(nnx.Module):
         params = DeltaParams(self.taps[...], self.log_rate[...], self.rate_bias[...], self.gain[...])
         mixed = ctx.recur(spec, self.projection(x, norm=norm), rates, params)
         return self.out(mixed.reshape(len(x), -1), residual=x)
-
-
-class RecurrentLayer(Layer):
-    mixer: DeltaNet  # type: ignore[assignment]
-
-    def __init__(self, mixer: DeltaNet, feed_forward: FeedForward) -> None:
-        self.mixer, self.feed_forward = mixer, feed_forward
-
-    @property
-    def cache(self) -> DeltaSpec:
-        return self.mixer.spec
-
-    def mix(self, x: Residual, ctx: Context) -> Residual:
-        return self.mixer(x, ctx)

@@ -141,27 +141,24 @@ class MixtureOfExperts(SkipsPadding):
         chosen: Int[Array, "tokens k"],
         weights: Float[Array, "tokens k"],
     ) -> Float[Array, "tokens hidden"]:
-        held = self.router.count // self.num_shards
-        local = chosen if self.num_shards == 1 else chosen - jax.lax.axis_index(TENSOR) * held
-        ours = (local >= 0) & (local < held)
+        backend, tile = self.experts.down.backend, self._tile(len(x))
+        num_local = self.router.count // self.num_shards
+        local = chosen if self.num_shards == 1 else chosen - jax.lax.axis_index(TENSOR) * num_local
+        runs_here = (local >= 0) & (local < num_local)
         if self.live_rows is not None:
-            ours &= jnp.arange(len(x))[:, None] < self.live_rows
-        groups = jnp.where(ours, local, held).ravel()  # the rest sort last, and are not run
-        order = jnp.argsort(groups)
-        tokens = order // self.router.top_k
-        rows = x[tokens]
-        if self.weigh_inputs:
-            rows *= weights.ravel()[order, None]
-        counts = (groups[:, None] == jnp.arange(held)).sum(axis=0)
-        if self.run_adapted is None:
-            results = self.experts.down.backend.run_experts(self.experts, rows, counts, self._tile(len(x)))
-        else:
-            results = self.run_adapted(self.experts, rows, counts, self._tile(len(x)), tokens)
-        results = results[jnp.argsort(order)].reshape(*chosen.shape, -1)
+            runs_here &= jnp.arange(len(x))[:, None] < self.live_rows
+
+        def run(rows: Array, counts: Int[Array, "experts"], tokens: Int[Array, "rows"]) -> Array:
+            if self.run_adapted is None:
+                return backend.run_experts(self.experts, rows, counts, tile)
+            return self.run_adapted(self.experts, rows, counts, tile, tokens)
+
+        experts = jnp.where(runs_here, local, num_local)
+        results = backend.dispatch(run, x, experts, num_local, weights if self.weigh_inputs else None)
         if not self.weigh_inputs:
             results *= weights[..., None]
         # A select and not a product: a row that was not run may hold another token's NaN.
-        results = jnp.where(ours[..., None], results, 0)
+        results = jnp.where(runs_here[..., None], results, 0)
         # Added in turn: the order of XLA's own sum may depend on the number of tokens.
         y = summed(reduce(jnp.add, jnp.unstack(results, axis=1)), self.num_shards)
         return y if self.shared is None else y + self.shared(x)

@@ -13,7 +13,14 @@ from jaxtyping import Float, Int32
 
 from tpullm.batch.ragged import Ragged
 from tpullm.kernels.backend import Backend
-from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, Paging, extensions_of
+from tpullm.kernels.contract import (
+    AttentionBackend,
+    AttentionParams,
+    AttentionSpec,
+    Paging,
+    block_axis,
+    extensions_of,
+)
 
 
 @dataclass(frozen=True)
@@ -204,6 +211,7 @@ class _Bench:
         (expected,) = self._run([0], [sequence], tables)
         sources = tables[0, :2].copy()
         tables[0, :2] = np.setdiff1d(np.arange(self.paging.num_blocks), sources)[-2:]
+        assert block_axis(self.backend, self.spec, self.paging) is not None, "the cache has no axis of blocks"
         backend = Backend(attention=self.backend)
         self.cache = backend.copy_blocks(
             self.cache, *map(jnp.asarray, (sources, tables[0, :2])), self.spec, self.paging

@@ -26,6 +26,24 @@ LOOP = "each_expert"
 """The loop's name, in a profile and in a count of bytes."""
 
 
+def dispatch(
+    run: Callable[[Rows, Counts, Int[Array, "rows"]], Rows],
+    x: Float[Array, "tokens hidden"],
+    experts: Int[Array, "tokens k"],
+    num_experts: int,
+    weights: Float[Array, "tokens k"] | None,
+) -> Float[Array, "tokens k hidden"]:
+    """Call `run(rows, counts, tokens)` with a row for each choice, sorted by expert, and undo the sort.
+
+    Rows whose expert is `num_experts` sort last, and are not run. `weights` multiply the rows beforehand.
+    """
+    order = jnp.argsort(experts.ravel())
+    tokens = order // experts.shape[1]
+    rows = x[tokens] if weights is None else x[tokens] * weights.ravel()[order, None]
+    counts = (experts.reshape(-1, 1) == jnp.arange(num_experts)).sum(axis=0)
+    return run(rows, counts, tokens)[jnp.argsort(order)].reshape(*experts.shape, -1)
+
+
 def run_experts(experts: Experts, rows: Rows, counts: Counts, tile: int) -> Rows:
     """`grouped` for experts. JAX cannot reverse a loop of unknown length, so the gradient is spelled out."""
     stacks, structure = jax.tree.flatten(experts)

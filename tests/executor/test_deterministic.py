@@ -3,19 +3,25 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 from tests.helpers import or_when_thorough
 from tests.models import tiny
 from tests.testing.checkpoints import PLAIN
 from tests.tiny_models import CONFIG
-from tpullm import ConfigError, Engine, SamplingParams
-from tpullm.executor.deterministic import NATIVE_FAMILIES, XLA_FAMILIES
+from tpullm import ConfigError, Engine, SamplingParams, layers
+from tpullm.layers.norms import WeightlessRMSNorm
 from tpullm.testing import check_engine
 
 pytestmark = pytest.mark.optimized  # bits depend on the machine code
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNUSUAL = ["embed_tokens", "lm_head", "gate", "gate_up_proj", "experts.down_proj"]
+XLA_FAMILIES = ["gemma3_text", "gemma4_text", "gpt2", "gpt_neox", "llama", "mistral", "phi", "phi3", "qwen2"]
+XLA_FAMILIES += ["qwen3", "smollm3"]
+NATIVE_FAMILIES = [*XLA_FAMILIES, "gpt_oss", "llama4_text", "mixtral", "qwen3_moe", "qwen3_5_text"]
+NATIVE_FAMILIES += ["qwen3_5_moe_text"]
 IN_CI = [("gemma3_text", "native"), ("gpt2", "native"), ("gpt_oss", "native"), ("llama", "xla")]
 
 
@@ -33,7 +39,7 @@ def assert_repeats(model, dtype, length, targets=None, **options):
     names = ["a", None, "b"] if "max_loras" in options else [None] * 3
 
     def opened(**more):
-        engine = Engine(model, **more, **options)
+        engine = (Engine.from_module if callable(model) else Engine)(model, **more, **options)
         for seed, name in enumerate(filter(None, names)):
             lora = engine.model.init_lora(3, seed=seed, targets=targets if seed else None)
             engine.add_lora(name, jax.tree.map(lambda x: jax.device_get(x) + 0.05, lora))
@@ -141,3 +147,73 @@ def test_smollm2(dtype):
 def test_what_has_not_been_verified_is_refused(tiny_llama, option):
     with pytest.raises(ConfigError, match=f"not been verified with {next(iter(option))}"):
         Engine(tiny_llama, deterministic=True, **option)
+
+
+class ScaledLayer(layers.Layer):
+    """A compiler would like to fuse its last product into the next layer's first sum."""
+
+    def __call__(self, x, ctx):
+        return super().__call__(x, ctx) * 0.93
+
+
+def own_model(after, layer=layers.Layer):
+    """`after` follows attention and the MLP."""
+
+    def build(loader):
+        def load_layer(at):
+            attention = layers.Attention.load(at, layers.AttentionSpec(4, 2, 8, 0.3), 32, bias=False)
+            mixer = layers.Mixer(layers.RMSNorm(at / "a", 32, 1e-6), attention, layers.Rope.plain(8), after())
+            mlp = layers.GatedMLP(at, 32, 64, "silu")
+            return layer(mixer, layers.FeedForward(WeightlessRMSNorm(1e-6), mlp, after()))
+
+        tables = layers.load_tables(loader / "embed", loader / "head", 10, 32, tied=False)
+        ends = layers.Ends(tables, WeightlessRMSNorm(1e-6), gain=1.7)
+        return layers.Decoder(ends, [load_layer(loader / i) for i in range(3)], max_length=64)
+
+    return build
+
+
+def scaled(y):
+    return jnp.tanh(y) * 1.3
+
+
+@pytest.mark.slow
+@or_when_thorough("kernels", "native", "xla")
+def test_a_model_of_ones_own_repeats(installed, kernels):
+    assert_repeats(own_model(lambda: scaled, ScaledLayer), "float32", 25, kernels=kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", [layers.Layer, ScaledLayer])
+def test_interventions_change_no_bit_of_a_neighbour_in_a_model_of_ones_own(installed, layer):
+    engine = Engine.from_module(
+        own_model(lambda: scaled, layer), deterministic=True, enable_prefix_caching=False
+    )
+    plain = SamplingParams(temperature=0, max_tokens=4, logprobs=3)
+    sites = [site for site in engine.model.sites if not site.endswith("pattern")]
+    (alone,) = engine.generate([[5, 6, 7]], plain)
+    for asked in ({"steering": {0: [1.0] * 32}}, {"capture": sites}, {"edit": dict.fromkeys(sites, jnp.sin)}):
+        beside, _ = engine.generate([[5, 6, 7]] * 2, [plain, SamplingParams(max_tokens=4, **asked)])
+        assert beside.outputs == alone.outputs, list(asked)
+
+
+@pytest.mark.parametrize(
+    ("after", "message"),
+    [
+        (lambda: lambda y: y - y.mean(axis=1, keepdims=True), "'reduce_sum'"),
+        (lambda: nnx.Linear(32, 32, rngs=nnx.Rngs(0)), "'dot_general'"),
+        (lambda: jax.jit(lambda y: jnp.cumsum(y, axis=1)), "'cumsum'"),
+        (lambda: lambda y: y / jnp.abs(y).max(), "reduce_max works along the token axis"),
+        (lambda: lambda y: y / len(y), "another for"),
+    ],
+    ids=["a mean", "a flax layer", "under jit", "the batch's peak", "the batch's size"],
+)
+def test_arithmetic_that_cannot_be_vouched_for_is_named(after, message):
+    with pytest.raises(ConfigError, match=message):
+        Engine.from_module(own_model(after), deterministic=True)
+
+
+def test_an_operation_that_the_backend_does_not_declare_is_named(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | MOE))
+    with pytest.raises(ConfigError, match="'logsumexp', 'run_experts'"):
+        Engine(tmp_path, load_format="dummy", kernels="xla", deterministic=True, skip_tokenizer_init=True)

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.executor.test_deterministic import NATIVE_FAMILIES
 from tests.helpers import greedy
 from tests.models import tiny
 from tests.tiny_vision import PLACEHOLDERS, noise, write_config
 from tpullm import Engine, RequestError, SamplingParams
-from tpullm.executor.deterministic import NATIVE_FAMILIES
 from tpullm.executor.functions import trace_edit
 
 PROMPT, SITE, READ = [5, 9, 6, 7], "layers.0.mlp_out", "layers.1.attn_out"

@@ -103,7 +103,7 @@ def test_what_cannot_work_is_refused(saved):
 
     for options, error, message in (
         ({"attention_backend": Earlier()}, ConfigError, "Earlier does not list 'latent'"),
-        ({"deterministic": True}, ConfigError, "family 'deepseek_v3'"),
+        ({"deterministic": True}, ConfigError, "'dot_general'"),
         ({"hf_overrides": {"scoring_func": "softmax"}}, CheckpointError, "scoring_func"),
         ({"hf_overrides": {"n_group": 5}}, CheckpointError, "n_group=5"),
     ):

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +16,11 @@ from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.groups import CacheLayout, pool_sizes_in, with_states_in
 from tpullm.executor.paged import Pools, paging_for
 from tpullm.executor.programs import Compiler
-from tpullm.kernels.backend import Backend
+from tpullm.executor.sizes import modules_in
 from tpullm.kernels.contract import AttentionSpec, block_axis
 from tpullm.kernels.selector import choose_backend
 from tpullm.layers.decoder import Decoder
+from tpullm.layers.norms import WeightlessRMSNorm
 from tpullm.layers.rope import REQUESTED_LENGTH
 from tpullm.layers.sharding import TENSOR, UnevenSplit
 from tpullm.models.registry import Family, build_model
@@ -54,7 +54,7 @@ class ModelSetup:
         self.shapes = self._abstract_model()
         if config.deterministic:
             self.backend = self.backend.deterministic
-            require_batch_invariance(partial(self._build, NoTensors(), mesh), self.backend, config)
+            require_batch_invariance(self.shapes, self.backend, config)
         self.backend = replace(self.backend, tuning=self.backend.tuning.for_depth(len(self.shapes.layers)))
         specs = [layer.cache for layer in self.shapes.layers]
         drafted = config.speculation is not None and config.speculation.has_pool
@@ -101,15 +101,14 @@ class ModelSetup:
 
     def model(self, tensors: Tensors, mesh: Mesh | None = None, *, packed: bool = False) -> Decoder:
         """Unless it is `packed` for the engine's backend, its arrays are laid out as in `engine.params`."""
-        return self._build(
-            tensors, mesh or self.mesh, self.backend if packed else self.backend.differentiable
-        )
-
-    def _build(self, tensors: Tensors, mesh: Mesh, backend: Backend) -> Decoder:
+        backend = self.backend if packed else self.backend.differentiable
         quantization, fp8_cache = self._config.quantization, self._config.kv_cache_dtype == "fp8"
-        return build_model(
-            self._model_config, tensors, mesh, self.dtype, quantization, fp8_cache, backend, self._family
-        )
+        mesh, config = mesh or self.mesh, self._model_config
+        model = build_model(config, tensors, mesh, self.dtype, quantization, fp8_cache, backend, self._family)
+        if self._config.deterministic:
+            for norm in modules_in(model, WeightlessRMSNorm):  # it has no loader to bring it the backend
+                norm.use(backend)
+        return model
 
     def pools(self, limits: Limits) -> Pools:
         return Pools(self.layout, self.backend, limits, self.kv_dtype, self.mesh)

@@ -23,6 +23,7 @@ from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, DeviceMatrix, Normalization
 from tpullm.kernels.xla.matmul import epilogue
+from tpullm.layers.backend_user import with_backend
 from tpullm.layers.context import Context, SiteHooks
 from tpullm.layers.decoder import Decoder, Ends, ForwardContext, Layer, Residual, Tokens, VisionDecoder
 from tpullm.layers.rope import Positional, Rotation
@@ -45,13 +46,11 @@ _CONTROL_FLOW = {
 }
 
 
-def require_batch_invariance(
-    build: Callable[[Backend], Decoder], backend: Backend, config: EngineConfig
-) -> None:
-    """Raise ConfigError, naming the operation, unless all that `build`'s model does is batch invariant."""
+def require_batch_invariance(model: Decoder, backend: Backend, config: EngineConfig) -> None:
+    """Raise ConfigError, naming the operation, unless all that the model does is batch invariant."""
     _require_declared(backend, _operations_of_options(config))
     recorder = _Recorder()
-    model = build(recorder)
+    model = with_backend(model, recorder)
     if isinstance(model, VisionDecoder):
         recorder.operations.add("vision_tower")
     one_token = _trace(model, recorder, 1)
@@ -84,12 +83,11 @@ def _operations_of_options(config: EngineConfig) -> dict[str, str]:
 
 
 def _require_declared(backend: Backend, causes: dict[str, str]) -> None:
-    for operation, cause in causes.items():
-        if operation not in backend.batch_invariant:
-            raise ConfigError(
-                f"deterministic=True has not been verified with {cause} on these kernels ({backend.name}): "
-                f"their {operation!r} is not batch invariant on this device"
-            )
+    if missing := [operation for operation in causes if operation not in backend.batch_invariant]:
+        raise ConfigError(
+            f"deterministic=True has not been verified with {causes[missing[0]]} on these kernels "
+            f"({backend.name}), which do not declare {', '.join(map(repr, missing))} batch invariant here"
+        )
 
 
 def _unvouched_primitives(closed: ClosedJaxpr) -> Iterator[str]:

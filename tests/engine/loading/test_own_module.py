@@ -158,7 +158,7 @@ def test_options_adapters_and_hooks(engine, options, tolerance, tmp_path):
         (tiny, {"hf_overrides": {"a": 1}}, "hf_overrides is for a checkpoint"),
         (tiny, {"max_model_len": 17}, "more than the 16 positions of the Decoder's max_length"),
         (tiny, {"tensor_parallel_size": 3}, r"these can: \[1, 2, 4\]"),
-        (tiny, {"deterministic": True}, "Engine.from_module"),
+        (tiny, {"deterministic": True}, "reduce_sum"),
         (tiny, {"blocksize": 4}, "block_size"),
     ],
 )

@@ -42,8 +42,6 @@ class Replica:
                 corrupt = {decision.sample_of(logits_row) for logits_row in results.corrupt}
                 scheduler.commit(decision, corrupt, change.features)
             case Added(request, parent):
-                if parent:
-                    scheduler.share(parent)
                 for sample in request.samples:
                     scheduler.add(sample, parent)
             case Aborted(requests):
@@ -54,7 +52,7 @@ class Replica:
                     if sample.finish and sample.finish.reason == "abort":  # the others left when they ended
                         scheduler.remove(sample)
             case WeightsUpdated(keep_kv=True):
-                scheduler.begin_epoch()
+                scheduler.keep_kv()
             case WeightsUpdated():
                 scheduler.restart(self.samples())
             case CacheReset():

@@ -27,6 +27,7 @@ class Sketch:
         self.limits, self.ranking = limits, ranking
         self.budget = limits.max_num_batched_tokens
         self.blocks = PoolSketch(pool)
+        self._groups_in_pool = limits.peak_blocks_by_pool(1)
         self._overlays = {pool: self.blocks}
         self.rows: dict[Sample, Row] = {}
         self.hits: dict[Sample, Hit] = {}
@@ -61,7 +62,7 @@ class Sketch:
 
     def _num_spare(self) -> int:
         """Count the blocks that each of a sample's tables could gain."""
-        return min(map(floordiv, self.blocks.num_free, self.limits.peak_blocks_by_pool(1)))
+        return min(map(floordiv, self.blocks.num_free, self._groups_in_pool))
 
 
 class CacheKind:
@@ -71,6 +72,9 @@ class CacheKind:
     The methods that take a sketch may change only that. An *empty row* has no tokens, and says where a
     sample stands in every cache.
     """
+
+    follows_every_token = False
+    """Only then is it asked to `advance`, or to `allocate` for a row that decodes into a block that it has."""
 
     def begin(self, sketch: Sketch) -> None:
         """Act on the running samples before any is served."""

@@ -50,6 +50,7 @@ class Caches:
         if limits.max_loras:
             self.kinds.append(AdapterCache())
         self.kinds.append(self.encoded)
+        self.per_token = [kind for kind in self.kinds if kind.follows_every_token]
 
         # At a block's edge a policy may drop blocks, and a state is kept as a snapshot. Drafts enter a state
         # only a step later, with the token that follows them.

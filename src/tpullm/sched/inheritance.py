@@ -18,6 +18,8 @@ class InheritedCache(CacheKind):
     meanwhile, it starts as a preempted sample does.
     """
 
+    follows_every_token = True
+
     def __init__(self, limits: Limits, caching: bool, pool: BlockPool, slots: BlockPool | None) -> None:
         self._limits, self._caching, self._pool, self._slots = limits, caching, pool, slots
         self._origins: dict[Sample, Row] = {}
@@ -73,7 +75,7 @@ class InheritedCache(CacheKind):
             return origin if is_intact else None
         if not parent.num_computed or (self._caching and not parent.dropped):
             return None
-        row, num_blocks = parent.empty_row(), self._limits.blocks_for(parent.num_computed)
+        row, num_blocks = parent.row(parent.num_computed), self._limits.blocks_for(parent.num_computed)
         tables = tuple(BlockTable(table[:num_blocks]) for table in row.tables)
         return row._replace(tables=tables, state=row.state and StateSlots(row.state.source))
 

@@ -32,6 +32,8 @@ class FullCache(CacheKind):
 class WindowCache(FullCache):
     """The KV of a group with a sliding window or a chunk. It frees what no token will see again."""
 
+    follows_every_token = True
+
     def advance(self, sample: Sample, row: Row) -> None:
         old_first = self._group.first_block(row.start, self._block_size)
         new_first = self._group.first_block(sample.num_computed, self._block_size)
@@ -52,7 +54,7 @@ class EvictingCache(CacheKind):
 
     def begin(self, sketch: Sketch) -> None:
         for sample in sketch.ranking.running:
-            row = self.attach(sketch, sample, sample.empty_row())
+            row = self.attach(sketch, sample, sample.row(sample.num_computed))
             if row.tables is not sample.tables:
                 sketch.blocks.release(blocks_lost(sample.tables, row.tables))
                 sketch.trimmed[sample] = row

@@ -6,6 +6,7 @@ Either gets only what is spare, so it never preempts a sample.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tpullm.batch.plan import Row
 from tpullm.sched.cache_kind import Sketch
 
 
@@ -60,6 +61,7 @@ class SeveralSteps(Lookahead):
         for sample, row in sketch.rows.items():
             end = row.end
             if end == sample.num_tokens and (steps := sample.steps_alone(1 + self._room(end, size))) > 1:
-                grown = sketch.grow(row, end + steps - 1)
-                num_free_slots = len(grown.tables[0]) * size - end
-                sketch.rows[sample] = grown._replace(num_steps=min(steps, 1 + num_free_slots))
+                if end + steps - 1 > len(row.tables[0]) * size:
+                    row = sketch.grow(row, end + steps - 1)
+                    steps = min(steps, len(row.tables[0]) * size - end + 1)
+                sketch.rows[sample] = Row(*row[:-1], num_steps=steps)  # twice as fast as _replace

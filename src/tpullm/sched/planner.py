@@ -33,11 +33,10 @@ class Decision:
     policy_choices: Sequence[Sequence[Sample]] = ()
     policy_grants: Sequence[int] = ()
     policy_drops: Sequence[Sequence[int]] = ()
-    replica: int = 0
 
     @property
     def loops(self) -> bool:
-        return any(row.num_steps > 1 for row in self.plan.rows)
+        return any([row.num_steps > 1 for row in self.plan.rows])
 
     def sample_of(self, logits_row: int) -> Sample:
         return self.samples[self.plan.row_of(logits_row)]
@@ -84,15 +83,19 @@ class Planner:
             start = sample.num_computed
             # Most rows decode a token into a block that they have, and nothing below could change that.
             if grants_all and start % size and sample.output_ids and start + 1 == sample.num_tokens:
-                self._add(unserved.popleft(), sample.row(start, start + 1))
+                row = sample.row(start, (sample.output_ids[-1],))
+                for cache in self._caches.per_token:
+                    row = cache.allocate(sketch, sample, row)
+                sketch.rows[unserved.popleft()] = row
+                sketch.budget -= 1
                 continue
-            row = sketch.trimmed.get(sample) or sample.empty_row()
+            row = sketch.trimmed.get(sample) or sample.row(start)
             if (end := self._reach(sample, row)) == start:
                 unserved.popleft()
             elif (end := self._ranking.grant(sample, row, end)) == start:
                 held_back.append(unserved.popleft())
             elif sketch.can_grow(row, end):
-                self._add(unserved.popleft(), self._fill(sample, row, end))
+                self._add(unserved.popleft(), row, end)
             else:
                 victim = self._ranking.victim(unserved + held_back if held_back else unserved)
                 (held_back if victim in held_back else unserved).remove(victim)
@@ -114,7 +117,7 @@ class Planner:
                 if (num_skipped := num_skipped + 1) == MAX_SKIPPED:
                     return
                 continue
-            row = sample.row(num_hits * size, num_hits * size)
+            row = sample.row(num_hits * size)
             for cache in self._caches.kinds:
                 row = cache.attach(sketch, sample, row)
             sketch.hits[sample] = Hit(row.start, num_cached * size)
@@ -125,7 +128,7 @@ class Planner:
             if not self._fits(sample, row, end):
                 return
             sketch.blocks.hold(blocks_in(row.tables))
-            self._add(sample, self._fill(sample, row, end))
+            self._add(sample, row, end)
             self._admitted[sample] = sketch.hits[sample]
             underway.update(self._hashes_filled(sample, sketch.rows[sample]))
             if len(self._admitted) == vacancies or not sketch.budget:
@@ -161,18 +164,14 @@ class Planner:
         has_room = sketch.blocks.has_room(limits.peak_blocks_by_pool(length), blocks_in(row.tables))
         return has_room and all(cache.admits(sketch, sample) for cache in self._caches.kinds)
 
-    def _fill(self, sample: Sample, row: Row, end: int) -> Row:
-        """Give an empty row its tokens up to `end`, and the blocks for them."""
-        num_logits = max(1, end - max(row.start, sample.first_logits_position))
-        row = row._replace(token_ids=sample.tokens(row.start, end), num_logits=num_logits)
-        return self._sketch.grow(row, end)
-
-    def _add(self, sample: Sample, row: Row) -> None:
-        sketch = self._sketch
+    def _add(self, sample: Sample, row: Row, end: int) -> None:
+        """Give an empty row its tokens up to `end` and all that they need, and add it to the plan."""
+        sketch, num_logits = self._sketch, max(1, end - max(row.start, sample.first_logits_position))
+        row = sketch.grow(row._replace(token_ids=sample.tokens(row.start, end), num_logits=num_logits), end)
         for cache in self._caches.kinds:
             row = cache.allocate(sketch, sample, row)
-        sketch.budget -= len(row.token_ids)
         sketch.rows[sample] = row
+        sketch.budget -= end - row.start
 
     def _hashes_filled(self, sample: Sample, row: Row) -> Sequence[bytes]:
         """Name the blocks that the row will add to the prefix cache."""

@@ -27,6 +27,8 @@ class RankedSlots(BlockPool):
 
 
 class RecurrentCache(CacheKind):
+    follows_every_token = True
+
     def __init__(self, limits: Limits, caching: bool) -> None:
         self._block_size, self._caching, self._ranks = limits.block_size, caching, limits.ranks_snapshots
         self.slots = (RankedSlots if self._ranks else BlockPool)(limits.num_states)

@@ -1,6 +1,7 @@
 """Requests and their samples: the state that the engine owns."""
 
 import hashlib
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -36,15 +37,16 @@ class KVIdentity(NamedTuple):
     salt: str | None
     adapter: bytes | None
     edit: tuple[object, ...]
-    weights: Versions
+    weights: list[tuple[int, int]]
     """From which position on the KV is of which version of the weights."""
-    text: tuple[int, ...]
     picture: list[tuple[int, bytes]]
+    text: tuple[int, ...]
     prefix: bytes
     """The digest of the identity of the tokens before."""
 
     def digest(self) -> bytes:
-        return hashlib.sha256(ascii(tuple(self)).encode()).digest()
+        *settings, text, prefix = self
+        return hashlib.sha256(ascii(settings).encode() + array("i", text).tobytes() + prefix).digest()
 
 
 @dataclass(frozen=True)
@@ -255,23 +257,19 @@ class Sample:
             return tuple(self.output_ids[start - split : end - split])
         return self.prompt_ids[start:end] + tuple(self.output_ids[: max(0, end - split)])
 
-    def row(self, start: int, end: int) -> Row:
-        """Make a row of these tokens, with what the sample holds in the caches."""
-        request = self.request
+    def row(self, start: int, token_ids: tuple[int, ...] = ()) -> Row:
+        """Make a row with what the sample holds in the caches."""
         return Row(
-            request.id,
+            self.request.id,
             self.index,
             start,
-            self.tokens(start, end),
+            token_ids,
             len(self.prompt_ids),
             self.tables,
             self.state,
             self.dropped,
-            request.replica,
+            self.request.replica,
         )
-
-    def empty_row(self) -> Row:
-        return self.row(self.num_computed, self.num_computed)
 
     def lose_kv(self) -> None:
         self.tables, self.dropped, self.state, self.drafts = (), (), None, ()
@@ -279,14 +277,13 @@ class Sample:
 
     def kv_identity(self, start: int, end: int, prefix: bytes = b"") -> KVIdentity:
         spec = self.request.spec
-        weights = {max(first, start): version for first, version in self.kv_versions if first < end}
         return KVIdentity(
             spec.cache_salt,
             spec.adapter.key if spec.adapter else None,
             spec.hooks.changes_kv,
-            tuple(weights.items()),
-            self.tokens(start, end),
+            [(first, version) for first, version in self.kv_versions if first < end],
             [(span.start, span.input.key) for span in spec.spans_in(start, end)],
+            self.tokens(start, end),
             prefix,
         )
 

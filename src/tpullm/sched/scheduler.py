@@ -122,7 +122,7 @@ class Scheduler:
         first, stop = row.start // size, sample.num_computed // size
         if first < stop and self.caching and row.is_shareable:
             self._publish(sample, range(first, stop))
-        for cache in self.caches.kinds:
+        for cache in self.caches.per_token:
             cache.advance(sample, row)
 
     def _publish(self, sample: Sample, indices: range) -> None:
@@ -145,7 +145,7 @@ class Scheduler:
         if parent:
             sample.kv_versions, sample.block_hashes = parent.kv_versions, parent.block_hashes.copy()
             sample.num_inherited = max(parent.num_computed, parent.num_inherited)
-            if sample.index == 0 and self.caching and parent.empty_row().is_shareable:
+            if sample.index == 0 and self.caching and parent.row(parent.num_computed).is_shareable:
                 self._republish(parent)
         else:
             sample.use_newest_weights(0, self.limits.block_size)
@@ -153,9 +153,6 @@ class Scheduler:
         self.waiting.add(sample)
         for cache in self.caches.kinds:
             cache.enqueue(sample, parent)
-
-    def share(self, parent: Sample) -> None:
-        """`add` does this."""
 
     def _republish(self, parent: Sample) -> None:
         """File all its full blocks in the prefix cache, which may have been reset or have had equal ones."""
@@ -189,7 +186,7 @@ class Scheduler:
             if not sample.finish:
                 self.add(sample)
 
-    def begin_epoch(self) -> None:
+    def keep_kv(self) -> None:
         """Let samples go on with the KV that they have, after the weights have changed."""
         self.encoded.forget(list(self.encoded.features))
         for sample in (*self.running, *self.waiting):

@@ -15,7 +15,7 @@ from tpullm.batch.plan import BlockCopy
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 from tpullm.batch.sites import RESID_POST, TracedFunction, layer_and_kind, site_name
 from tpullm.config import Limits, ModelShape, ModelVocabulary
-from tpullm.errors import RequestError
+from tpullm.errors import RequestError, TpullmError
 from tpullm.testing.toy_sampler import ToySampler, scramble, token_probabilities, uniform  # noqa: F401
 
 Hashes = UInt64[np.ndarray, "tokens"]
@@ -26,7 +26,7 @@ TOY_SHAPE = ModelShape(num_layers=2, hidden_size=1)
 class ToyWeights:
     """The toy's weights are one integer, and so is an adapter."""
 
-    module = model = score = None
+    model = score = None
 
     def __init__(self, params: int) -> None:
         self.params = params
@@ -36,6 +36,11 @@ class ToyWeights:
 
     def install(self, params: int) -> None:
         self.params = params
+
+    def save(self, *arguments: object) -> None:
+        raise TpullmError("this engine runs no model, so it has nothing to save")
+
+    export = save
 
     def read_adapter(self, source: object) -> Adapter:
         value = config_check.integer("the toy's adapter", source, 1, 2**32)

@@ -53,9 +53,11 @@ def test_a_drafters_misspelt_layers_are_refused(name):
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"empty_caches": method}, "did you mean 'empty_cache'"),
         ({"extension": {"latent"}}, "did you mean 'extensions'"),
-        ({"extensions": {"bidirectonal"}}, "Mine.extensions must be one of 'bidirectional', 'latent'"),
+        (
+            {"extensions": {"bidirectonal"}},
+            "Mine.extensions must be one of 'bidirectional', 'gaps', 'latent'",
+        ),
     ],
 )
 def test_a_back_ends_misspelt_member_is_refused(tiny_llama, members, message):

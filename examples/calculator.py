@@ -22,7 +22,7 @@ state, params = engine.model.place(optimizer.init(lora)), engine.params
 
 
 def roll_out(a, b, c):
-    """A group of conversations, each rewarded with the share of the right numbers that its calls had."""
+    """Sample a group of conversations, and reward each with the share of right numbers in its calls."""
     question = [{"role": "user", "content": f"What is {a}+{b}?"}]
     talks = [engine.conversation(question, [ADD], tool_choice=ADD, chat_template=TEMPLATE)] * GROUP
     rewards, follow_up = np.zeros(GROUP), {"role": "user", "content": f"What is that plus {c}?"}

@@ -42,7 +42,7 @@ TOPICS = """rain, volcanoes, bees, chess, coffee, sleep, the Moon, trains, bread
 
 
 def prompts(engine, topics):
-    """Under a short system message, since the usual one would be a fifth of the work."""
+    """Return chat prompts with a short system message. The usual one would be a fifth of the work."""
     chats = (
         [{"role": "system", "content": "Be helpful."}, {"role": "user", "content": form.format(topic)}]
         for topic, form in itertools.product(topics, FORMS)
@@ -51,7 +51,10 @@ def prompts(engine, topics):
 
 
 def collect(engine, texts):
-    """Each answer's tokens, what the head will read, and what the model's own head read."""
+    """Sample answers. Return their ids, a mask of the answers, and the hidden states of every token.
+
+    A token's states are the three layers that the draft head reads, and then the LM head's input.
+    """
     params = tpullm.SamplingParams(temperature=0, max_tokens=NEW_TOKENS, capture=[*SITES, "final_norm"])
     width = engine.hidden_size
     ids, real = np.zeros((2, len(texts), LENGTH + 1), np.int32)
@@ -64,7 +67,7 @@ def collect(engine, texts):
     return ids, real, states
 
 
-def first_weights(width, key):
+def initial_weights(width, key):
     def matrix(rows, columns, gain=1.0):
         return (
             gain * jax.random.normal(jax.random.fold_in(key, rows + columns), (rows, columns)) / columns**0.5
@@ -89,12 +92,12 @@ def norm(x, gain):
 
 
 def layer(weights, features, embeds):
-    """[batch, length, width] each. It gives the next position's features."""
+    """Predict the next position's features. All arrays are [batch, length, width]."""
     w = {name.removeprefix("midlayer."): array for name, array in weights.items()}
     both = jnp.concatenate([norm(embeds, w["input_layernorm"]), norm(features, w["hidden_norm"])], -1)
     q, k, v = ((both @ w[f"self_attn.{n}_proj"].T).reshape(*both.shape[:2], HEADS, HEAD_DIM) for n in "qkv")
     angles = np.arange(both.shape[1])[:, None, None] * THETA ** (-np.arange(0, HEAD_DIM, 2) / HEAD_DIM)
-    cos, sin = (np.tile(turn(angles), 2).astype(np.float32) for turn in (np.cos, np.sin))
+    cos, sin = (np.tile(wave(angles), 2).astype(np.float32) for wave in (np.cos, np.sin))
     q, k = (
         x * cos + jnp.concatenate([-x[..., HEAD_DIM // 2 :], x[..., : HEAD_DIM // 2]], -1) * sin
         for x in (q, k)
@@ -106,27 +109,25 @@ def layer(weights, features, embeds):
 
 
 def train(table, ids, real, states, steps):
-    """Returns the head's tensors. `table` is the model's embedding, which is also its LM head."""
+    """Train the head and return its tensors. `table` is the model's embedding, which is also its LM head."""
     width, rng = table.shape[1], np.random.default_rng(0)
+    counts = np.bincount(ids[real > 0], minlength=len(table))
     known = np.sort(
-        np.argsort(-np.bincount(ids[real > 0], minlength=len(table)), kind="stable")[:DRAFT_VOCAB]
-    )
+        np.argsort(-counts, kind="stable")[:DRAFT_VOCAB]
+    )  # the head drafts only the commonest ids
     sample = states[:64][real[:64] > 0].astype(np.float32)
     # The residual stream's numbers differ greatly in size, so each is scaled. `fc` takes that in later.
-    scale, final = (
-        1 / np.sqrt((sample[:, : 3 * width] ** 2).mean(0)),
-        np.sqrt((sample[:, 3 * width :] ** 2).mean(0)),
-    )
+    scale = 1 / np.sqrt((sample[:, : 3 * width] ** 2).mean(0))
+    final = np.sqrt((sample[:, 3 * width :] ** 2).mean(0))
     head = table[known] * final
     head -= head.mean(0)
 
     def loss(weights, embeds, real, states, key):
-        tapped, teacher = states[:, :-1, : 3 * width] * scale, states[:, 1:, 3 * width :] / final
-        tapped += 0.5 * jax.random.normal(key, tapped.shape)  # or so little text would be learnt by heart
-        wanted = jax.nn.softmax(
-            teacher @ head.T / 0.7
-        )  # a little sharper than the model, as drafts are greedy
-        first = layer(weights, tapped @ weights["fc"].T, embeds[:, 1:])
+        inputs, teacher = states[:, :-1, : 3 * width] * scale, states[:, 1:, 3 * width :] / final
+        inputs += 0.5 * jax.random.normal(key, inputs.shape)  # or so little text would be learnt by heart
+        # The target is a little sharper than the model, since drafts are greedy.
+        wanted = jax.nn.softmax(teacher @ head.T / 0.7)
+        first = layer(weights, inputs @ weights["fc"].T, embeds[:, 1:])
         # Later drafts start from the head's own guess, so half of the batch practises that too.
         half = slice(BATCH // 2)
         second = layer(weights, first[half, :-1], embeds[half, 2:])
@@ -134,9 +135,8 @@ def train(table, ids, real, states, steps):
         for x, rows in ((first, np.s_[:, :]), (second, np.s_[half, 1:])):
             guess, mask = norm(x, weights["norm"]), real[:, 1:][rows] > 0
             logits = guess @ head.T
-            errors = optax.softmax_cross_entropy(logits, wanted[rows]) + 2 * (
-                (guess - teacher[rows]) ** 2
-            ).mean(-1)
+            feature_errors = ((guess - teacher[rows]) ** 2).mean(-1)
+            errors = optax.softmax_cross_entropy(logits, wanted[rows]) + 2 * feature_errors
             total += errors.mean(where=mask) * len(x) / BATCH
             hits.append((logits.argmax(-1) == wanted[rows].argmax(-1)).mean(where=mask))
         return total, jnp.stack(hits)
@@ -149,7 +149,7 @@ def train(table, ids, real, states, steps):
 
     rate = optax.warmup_cosine_decay_schedule(0, 2e-3, 1 + steps // 20, 2 + steps)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, b2=0.95, weight_decay=0.1))
-    weights, history = first_weights(width, jax.random.key(0)), []
+    weights, history = initial_weights(width, jax.random.key(0)), []
     state, order = optimizer.init(weights), (i for _ in itertools.count() for i in rng.permutation(len(ids)))
     for step in range(1, steps + 1):
         rows = list(itertools.islice(order, BATCH))
@@ -169,14 +169,18 @@ def train(table, ids, real, states, steps):
 
 def save(folder, engine, tensors):
     config = {
-        **{"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1},
-        **{
-            "hidden_size": engine.hidden_size,
-            "vocab_size": engine.vocab_size,
-            "draft_vocab_size": DRAFT_VOCAB,
-        },
-        **{"num_attention_heads": HEADS, "head_dim": HEAD_DIM, "intermediate_size": MLP, "rope_theta": THETA},
-        **{"rms_norm_eps": 1e-5, "eagle_config": {"eagle_aux_hidden_state_layer_ids": LAYERS}},
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "hidden_size": engine.hidden_size,
+        "vocab_size": engine.vocab_size,
+        "draft_vocab_size": DRAFT_VOCAB,
+        "num_attention_heads": HEADS,
+        "head_dim": HEAD_DIM,
+        "intermediate_size": MLP,
+        "rope_theta": THETA,
+        "rms_norm_eps": 1e-5,
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": LAYERS},
     }
     folder.mkdir(parents=True)
     save_file(tensors, folder / "model.safetensors")
@@ -184,12 +188,10 @@ def save(folder, engine, tensors):
 
 
 def compare(plain, folder, texts):
-    """One request at a time. The two engines take turns, after a turn that compiles."""
+    """Time one request at a time with and without the head. The first request only compiles."""
     drafting = tpullm.Engine(MODEL, speculative_config={"method": "eagle3", "model": folder})
-    params, seconds = (
-        tpullm.SamplingParams(temperature=0, max_tokens=NEW_TOKENS),
-        np.zeros((1 + len(texts), 2)),
-    )
+    params = tpullm.SamplingParams(temperature=0, max_tokens=NEW_TOKENS)
+    seconds = np.zeros((1 + len(texts), 2))
     for row, text in zip(seconds, [texts[-1], *texts], strict=True):
         answers = []
         for side, engine in enumerate((plain, drafting)):
@@ -199,9 +201,9 @@ def compare(plain, folder, texts):
             row[side] = time.perf_counter() - start
         assert answers[0] == answers[1]
     stats, (without, with_head) = drafting.stats(), seconds[1:].sum(0)
-    each = stats.num_generated_tokens / drafting.state().num_steps
+    per_step = stats.num_generated_tokens / drafting.state().num_steps
     print(
-        f"{stats.draft_acceptance_rate:.0%} of drafts accepted, {each:.2f} tokens a step, "
+        f"{stats.draft_acceptance_rate:.0%} of drafts accepted, {per_step:.2f} tokens a step, "
         f"{without / with_head:.2f}x the speed"
     )
 
@@ -212,15 +214,15 @@ def main():
     parser.add_argument("--topics", type=int, default=110, help="to train on; each gives eight prompts")
     parser.add_argument("--steps", type=int, default=1100)
     parser.add_argument("--tests", type=int, default=8, help="prompts on other topics, to time")
-    given = parser.parse_args()
-    if given.folder.exists():
-        parser.error(f"{given.folder} exists already")
+    args = parser.parse_args()
+    if args.folder.exists():
+        parser.error(f"{args.folder} exists already")
     engine, topics = tpullm.Engine(MODEL, max_num_seqs=64), [topic.strip() for topic in TOPICS.split(",")]
     table = np.asarray(engine.params["ends"]["embedding"]["rows"]["weight"], np.float32)
-    data = collect(engine, prompts(engine, topics[:-8][: given.topics]))
+    data = collect(engine, prompts(engine, topics[:-8][: args.topics]))
     print(f"{data[1].sum():,} tokens sampled", flush=True)
-    save(given.folder, engine, train(table, *data, given.steps))
-    compare(engine, given.folder, prompts(engine, topics[-8:])[:: len(FORMS) + 1][: given.tests])
+    save(args.folder, engine, train(table, *data, args.steps))
+    compare(engine, args.folder, prompts(engine, topics[-8:])[:: len(FORMS) + 1][: args.tests])
 
 
 if __name__ == "__main__":

@@ -17,12 +17,12 @@ QUESTIONS, GROUP, MAX_TOKENS, RANK = 4, 8, 12, 8
 
 
 def reward(text, answer):
-    """0 unless the last number is right, and then the share of the text that it takes up."""
+    """Return 0 unless the last number is right, and then the share of the text that it takes up."""
     return len(answer) / len(text) if re.findall(r"\d+", text)[-1:] == [answer] else 0.0
 
 
 def roll_out(engine, step):
-    """A group of samples for each question, as padded arrays, and their rewards."""
+    """Sample a group of answers to each question. Return them as padded arrays, with their rewards."""
     pairs = np.random.default_rng(step).integers(1, 10, (QUESTIONS, 2))
     system = {"role": "system", "content": "Be brief."}
     chats = [[system, {"role": "user", "content": f"What is {a}+{b}?"}] for a, b in pairs]

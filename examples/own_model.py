@@ -11,7 +11,7 @@ WIDTH, HEADS, HEAD_DIM, DIGITS, SEPARATOR = 32, 4, 8, 4, 10
 
 
 class ExclusiveAttention(nn.Attention):
-    """A head's output loses its part along the token's own value, so it carries only news of other tokens."""
+    """Removes from each head's output its component along the token's own value."""
 
     def mixed(self, projected, rotation, attend, params):
         def exclusive(q, k, v, params):

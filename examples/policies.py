@@ -1,5 +1,7 @@
 """Three policies for `Engine(scheduling_policy=...)`. Run this file to compare them."""
 
+import math
+
 from tpullm import SamplingParams
 from tpullm.testing import toy_engine
 
@@ -21,9 +23,10 @@ class AdmissionControl(InOrder):
     def grant(self, request, state, wanted):
         if any(_same(request, other) for other in state.running):
             return wanted
-        before = [*state.running, *state.waiting[: [_same(request, w) for w in state.waiting].index(True)]]
+        place = next(index for index, other in enumerate(state.waiting) if _same(request, other))
+        before = [*state.running, *state.waiting[:place]]
         lengths = [view.num_prompt_tokens + view.params.max_tokens for view in (*before, request)]
-        needed = sum(-(-length // state.block_size) for length in lengths)
+        needed = sum(math.ceil(length / state.block_size) for length in lengths)
         return wanted if needed <= state.num_blocks or not before else 0
 
 

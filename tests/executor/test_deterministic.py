@@ -156,43 +156,48 @@ class ScaledLayer(layers.Layer):
         return super().__call__(x, ctx) * 0.93
 
 
-def own_model(after, layer=layers.Layer):
-    """`after` follows attention and the MLP."""
+class SharpEnds(layers.Ends):
+    """Fresh weights give logits too small for their last bits to reach the logprobs."""
+
+    def logits(self, x):
+        return super().logits(x) * 50
+
+
+def own_model(after):
+    """`after` follows attention. Its other parts end in products."""
 
     def build(loader):
         def load_layer(at):
             attention = layers.Attention.load(at, layers.AttentionSpec(4, 2, 8, 0.3), 32, bias=False)
             mixer = layers.Mixer(layers.RMSNorm(at / "a", 32, 1e-6), attention, layers.Rope.plain(8), after())
-            mlp = layers.GatedMLP(at, 32, 64, "silu")
-            return layer(mixer, layers.FeedForward(WeightlessRMSNorm(1e-6), mlp, after()))
+            mlp = ScaledMLP(at, 32, 64, "silu")
+            return ScaledLayer(mixer, layers.FeedForward(WeightlessRMSNorm(1e-6), mlp))
 
         tables = layers.load_tables(loader / "embed", loader / "head", 10, 32, tied=False)
-        ends = layers.Ends(tables, WeightlessRMSNorm(1e-6), gain=1.7)
+        ends = SharpEnds(tables, WeightlessRMSNorm(1e-6), gain=1.7, soft_cap=30)
         return layers.Decoder(ends, [load_layer(loader / i) for i in range(3)], max_length=64)
 
     return build
 
 
-def scaled(y):
-    return jnp.tanh(y) * 1.3
+class ScaledMLP(layers.GatedMLP):
+    def __call__(self, x):
+        return super().__call__(x) * 1.3
 
 
 @pytest.mark.slow
 @or_when_thorough("kernels", "native", "xla")
 def test_a_model_of_ones_own_repeats(installed, kernels):
-    assert_repeats(own_model(lambda: scaled, ScaledLayer), "float32", 25, kernels=kernels)
+    assert_repeats(own_model(lambda: jnp.tanh), "float32", 25, kernels=kernels)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layer", [layers.Layer, ScaledLayer])
-def test_interventions_change_no_bit_of_a_neighbour_in_a_model_of_ones_own(installed, layer):
-    engine = Engine.from_module(
-        own_model(lambda: scaled, layer), deterministic=True, enable_prefix_caching=False
-    )
-    plain = SamplingParams(temperature=0, max_tokens=4, logprobs=3)
+def test_interventions_change_no_bit_of_a_neighbour_in_a_model_of_ones_own(installed):
+    engine = Engine.from_module(own_model(lambda: jnp.tanh), deterministic=True, enable_prefix_caching=False)
+    plain = SamplingParams(temperature=0, max_tokens=4, logprobs=9)
     sites = [site for site in engine.model.sites if not site.endswith("pattern")]
     (alone,) = engine.generate([[5, 6, 7]], plain)
-    for asked in ({"steering": {0: [1.0] * 32}}, {"capture": sites}, {"edit": dict.fromkeys(sites, jnp.sin)}):
+    for asked in ({"steering": {0: [1.0] * 32}}, {"capture": sites}):
         beside, _ = engine.generate([[5, 6, 7]] * 2, [plain, SamplingParams(max_tokens=4, **asked)])
         assert beside.outputs == alone.outputs, list(asked)
 

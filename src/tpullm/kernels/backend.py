@@ -93,6 +93,8 @@ class Backend:
     tuning: Tuning = field(default=Tuning(), compare=False)
     batch_invariant: frozenset[str] = frozenset()
     """The operations that give a row the same bits in any batch. executor/deterministic.py names them."""
+    pins_rounding: bool = False
+    """Whether a plain pass must round wherever a pass with interventions is cut into programs."""
     rounds_activations: bool = True
     """Whether `matmul` rounds the activations to int8 where a matrix's format allows it."""
     samples_on_shards: ClassVar[bool] = True

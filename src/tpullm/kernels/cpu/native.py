@@ -72,6 +72,14 @@ class NativeBackend(CpuBackend):
     def differentiable(self) -> Backend:
         return Backend(rounds_activations=False)  # these kernels round them far more finely, if at all
 
+    @property
+    def deterministic(self) -> Backend:
+        return (
+            replace(self, pins_rounding=True)
+            if "attention" in self.batch_invariant
+            else super().deterministic
+        )
+
     def with_attention(self, attention: AttentionBackend) -> Self:
         """Another attention pays for padding, so it gets more sizes."""
         return replace(super().with_attention(attention), tuning=CPU_TUNING)

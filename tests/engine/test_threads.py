@@ -15,6 +15,7 @@ from tpullm import Engine, TpullmError
 from tpullm.engine.changes import Observer
 from tpullm.engine.guard import CallGuard
 from tpullm.testing import ToyModel, toy_engine
+from tpullm.testing.faults import Interrupt, interrupted
 
 
 @pytest.fixture(autouse=True)
@@ -171,6 +172,21 @@ def test_ctrl_c_in_one_thread_spares_those_behind_it():
     caught, *made = steps.run([interrupted_call, *[partial(tokens, engine, [2], greedy(20))] * 3])
     assert caught and made == [tokens(toy_engine(), [2], greedy(20))] * 3
     assert not engine.has_unfinished_requests()
+
+
+def test_ctrl_c_at_any_line_of_the_guard_leaves_the_engine_open_to_every_thread():
+    engine, tracebacks = toy_engine(num_blocks=8), []
+    for line in itertools.count():
+        try:
+            interrupted(engine.stats, line)
+            break
+        except Interrupt as error:
+            tracebacks.append(error)  # they live on, as at a prompt
+        thread = threading.Thread(target=engine.step, daemon=True)
+        thread.start()
+        thread.join(60)
+        assert not thread.is_alive() and engine.step().number == 2 * (line + 1)
+    assert line > 10
 
 
 def test_a_thread_does_not_wait_for_the_lock_that_ctrl_c_left_held_in_a_progress_bar():

@@ -11,7 +11,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from itertools import takewhile
 
 from tpullm.base.forking import fork_error
 from tpullm.errors import TpullmError
@@ -58,7 +57,11 @@ class CallGuard:
         if self._is_forked and self.fork_obstacle:
             raise fork_error(f"the engine's {name}", self.fork_obstacle)
         self._queue[weakref.ref(lock, self._queue.pop)] = name
-        ahead = list(takewhile(lambda reference: not _is_held_here(reference), self._queue.copy()))
+        ahead = []
+        for reference in self._queue.copy():
+            if _is_held_here(reference):
+                break
+            ahead.append(reference)
         for reference in reversed(ahead):  # the nearest ends last, so the thread sleeps only once
             if earlier_call := reference():
                 with earlier_call:

@@ -1,5 +1,7 @@
 """Several schedulers behind one engine, on the toy."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.helpers import finals, greedy, run, tokens
@@ -39,6 +41,18 @@ def test_a_request_goes_where_its_prefix_is_or_soon_will_be():
     engine.add_request([2] * 4 + [8], greedy(), request_id="late")
     assert places(engine) == {"late": 1}
     assert finals(run(engine))["late"].num_cached_tokens == 4
+
+
+def test_a_live_request_still_draws_its_prefix_after_new_weights():
+    engine = with_a_request_on_each()
+    engine.update_weights(1)
+    engine.add_request([2] * 4 + [9], greedy(), request_id="late")
+    assert places(engine)["late"] == 1
+
+
+def test_a_stored_trace_with_updates_and_failures_is_routed_as_it_was():
+    state = replay(Path(__file__).with_name("trace-v1-replicas.jsonl"), check_invariants=True).state()
+    assert (state.num_steps, state.num_free_blocks) == (22, 17)
 
 
 def test_a_shared_prefix_does_not_leave_a_replica_idle():

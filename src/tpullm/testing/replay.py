@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count, takewhile, zip_longest
+from itertools import takewhile, zip_longest
 
 import numpy as np
 
@@ -81,7 +81,7 @@ class RecordedFailure(Exception):
 
 
 class _Player(Observer):
-    """Plays every part that a trace stands in for: model, executor, clock, router, policy and drafter."""
+    """Plays every part that a trace stands in for: model, executor, clock, policy and drafter."""
 
     def __init__(self, trace: Trace, check_invariants: bool) -> None:
         self._header, self._records = trace.header, trace.records
@@ -101,9 +101,6 @@ class _Player(Observer):
                 "adaptive": False,
             }
         self.engine = Engine(self, **options, check_invariants=check_invariants, clock=self._clock)
-        # Routing depends on blocks' hashes, which are not a part of the format.
-        replicas, route = _replicas_by_arrival(trace), self.engine._core.choose_replica
-        self.engine._core.choose_replica = lambda request: replicas.get(request.arrival, route(request))
 
     def play(self, until: int | None) -> None:
         while op := self._next_op():
@@ -349,17 +346,6 @@ class _RecordedHooks:
 
     def transform(self, function: Callable) -> TracedFunction:
         return TracedFunction(function())
-
-
-def _replicas_by_arrival(trace: Trace) -> dict[int, int]:
-    """Return the replica of each request that a plan names."""
-    numbers, arrivals, replicas = count(trace.header["resume"]["num_arrivals"]), {}, {}
-    for record in trace.records:
-        if record["op"] == "add":
-            arrivals[record["id"]] = next(numbers)
-        for request_id, *_ in record.get("rows", ()):
-            replicas[arrivals.get(request_id, -1)] = record.get("replica", 0)
-    return replicas
 
 
 def _params(record: Record) -> SamplingParams:

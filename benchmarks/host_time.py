@@ -26,14 +26,12 @@ class Instant:
     def load(self, config):
         return replace(ToyModel(52, letters=True).load(config), executor=self)
 
-    def forward(self, batch):
-        return batch
+    def launch(self, batch, sampling):
+        return batch, sampling
 
-    def start_sampling(self, batch, sampling):
-        return batch
-
-    def sample(self, batch, sampling):
-        tokens = (sampling.seeds[:, 0] % 52)[origins(batch)]
+    def collect(self, pending):
+        batch, sampling = pending
+        tokens = (sampling.settings.seeds[:, 0] % 52)[origins(batch)]
         return SamplerOutput(batch.logits_indices, tokens, np.ones(len(tokens), bool))
 
     def pool_lost(self):

@@ -73,7 +73,7 @@ def test_a_fork_stays_with_its_parent():
 def test_all_are_launched_before_any_is_waited_for():
     engine, calls = with_a_request_on_each(source := FaultyModel(ToyModel())), []
     for index, executor in enumerate(source.executors):
-        for name in ("forward", "start_sampling", "sample"):
+        for name in ("launch", "collect"):
 
             def noted(*arguments, note=(name, index), method=getattr(executor, name)):  # noqa: B008
                 calls.append(note)
@@ -81,7 +81,7 @@ def test_all_are_launched_before_any_is_waited_for():
 
             setattr(executor, name, noted)
     assert [row.replica for row in engine.step().plan.rows] == [0, 1]
-    assert calls[4:] == [("sample", 0), ("sample", 1)] and len(calls) == 6
+    assert calls == [("launch", 0), ("launch", 1), ("collect", 0), ("collect", 1)]
 
 
 @pytest.mark.parametrize("fault", ["raise_in_forward", "raise_in_select", "lose_pool"])

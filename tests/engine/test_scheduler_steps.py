@@ -86,7 +86,6 @@ class DropsNothing:
     [
         ({"speculative_config": {"method": "ngram"}}, "speculative_config"),
         ({"scheduling_policy": DropsNothing()}, "drop_blocks"),
-        ({"model": replace(SMALL_TOY, snapshots=2)}, "recurrent layers"),
         *[({"num_scheduler_steps": wrong}, "an integer") for wrong in (0, 65, 2.0, None)],
     ],
 )

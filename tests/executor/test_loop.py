@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from tests.helpers import finals, greedy, run
-from tests.models import tiny
+from tests.models import folders, tiny
+from tests.models.test_loading import tensors_for
 from tests.tiny_models import dense_logprobs
 from tests.tiny_vision import PLACEHOLDERS, noise, write_config
 from tests.training.adapters import random_lora, write_peft
 from tpullm import ConfigError, Engine, SamplingParams, StructuredOutputsParams
-from tpullm.executor import executor
+from tpullm.executor.loop import PendingLoop
 from tpullm.testing import check_engine
 
 SHAPE = {"block_size": 4, "max_num_seqs": 8, "max_num_batched_tokens": 8, "max_model_len": 40}
@@ -104,11 +105,11 @@ def test_the_loop_agrees_with_numpy_and_stops_when_every_row_has(tiny_llama, mon
         expected, abs=1e-4
     )
 
-    def watched(decoded, *arguments, fetched=executor.fetched):
-        steps_run.append(int(decoded.num_steps))
-        return fetched(decoded, *arguments)
+    def collect(pending, corrupt, collect=PendingLoop.collect):
+        steps_run.extend(int(part.state.step) for part in pending.launched)
+        return collect(pending, corrupt)
 
-    monkeypatch.setattr(executor, "fetched", watched)
+    monkeypatch.setattr(PendingLoop, "collect", collect)
     engine.add_request([5, 6, 7], greedy(12, stop_token_ids=[ids[1]]))
     (stopped,) = finals(run(engine)).values()
     assert stopped.outputs[0].token_ids == ids[:2] and steps_run == [2]
@@ -164,9 +165,29 @@ def test_the_machine(tiny_llama):
     check_engine(tiny_llama, max_examples=25, num_scheduler_steps=3, **shape)
 
 
-def test_recurrent_layers_are_refused(tmp_path):
-    (tmp_path / "config.json").write_text(
-        json.dumps({"model_type": "qwen3_5_text", **tiny.FAMILIES["qwen3_5_text"]})
-    )
-    with pytest.raises(ConfigError, match="num_scheduler_steps=4 cannot be used with a model with recurrent"):
-        both(tmp_path)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        thorough({"kernels": "xla"}),
+        thorough({"kernels": "xla", "tensor_parallel_size": 2, "enable_prefix_caching": False}),
+        thorough({"kernels": "pallas"}),
+    ],
+)
+def test_recurrent_states_go_through_the_loop_and_a_row_that_stops_leaves_no_wrong_one(tmp_path, options):
+    config = {"model_type": "qwen3_5_text", **tiny.FAMILIES["qwen3_5_text"]}
+    folder, prompt = folders.write(tmp_path, config, tensors_for(config)), (5, 6, 7, 8, 9)
+    looped, single = both(folder, skip_tokenizer_init=True, dtype="float32", **options)
+    ids = completions(single, [{}], prompt)[0].token_ids
+    # The first row stops within a loop that would end at a block's edge, while the others keep it running.
+    kinds = [{"stop_token_ids": [ids[5]]}, *LOOPED[1:3]]
+    outputs = completions(looped, kinds, prompt)
+    assert_alike(outputs, completions(single, kinds, prompt))
+    assert outputs[0].token_ids == ids[:6] and looped.state().num_steps < 8
+
+    cached = looped.stats().num_cached_tokens
+    for output in outputs:  # each goes on from whatever snapshot its sample left
+        longer = (*prompt, *output.token_ids, 3, 4, 5)
+        assert_alike(completions(looped, [{}], longer), completions(single, [{}], longer))
+    assert looped.stats().num_cached_tokens - cached >= 3 * 8 * options.get("enable_prefix_caching", True)

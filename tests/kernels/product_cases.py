@@ -6,10 +6,10 @@ import numpy as np
 
 from tests.kernels.cpu.cases import ACTIVATIONS, FLOAT32, exact_rows
 from tests.layers.devices import mesh_of
-from tpullm.batch.sampling import NO_TOKEN, SamplingMetadata
+from tpullm.batch.sampling import RowSettings, SamplingMetadata
 from tpullm.executor.sharded_sampler import SPLIT
 from tpullm.kernels.backend import XLA
-from tpullm.kernels.xla.sharded_sampling import ShardedChoice
+from tpullm.kernels.xla.sharded_sampling import ShardedSamplingOps
 
 SETTINGS = [(1, 1, 0, 0), (0, 1, 0, 0), (0.7, 0.5, 0, 0), (2, 1, 0, 5), (1, 1, 0.1, 0), (2, 0.6, 0.05, 40)]
 
@@ -56,17 +56,17 @@ def check_low_rank(kernels, slots, inputs, outputs, counts=None, rank=8):
 
 def check_sharded_choice(devices, vocab_size, num_tokens):
     """Against whole rows, on one device."""
-    s = SamplingMetadata.of([(*SETTINGS[i % 6], i, 3, i // 6, NO_TOKEN) for i in range(300)])
-    settings = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters)
+    sampling = SamplingMetadata.of([RowSettings(*SETTINGS[i % 6], i, 3, i // 6) for i in range(300)])
+    settings = jax.tree.map(jnp.asarray, sampling.settings)
     logits = np.random.default_rng(0).normal(0, 2, (300, vocab_size)).astype("f4").round(1)  # with ties
     logits[::5, ::3] = -np.inf
 
     def choose(kernels, logits):
-        tokens = kernels.sample(logits, num_tokens, *map(jnp.asarray, settings))
-        kept = kernels.truncated(logits, num_tokens, tokens, *map(jnp.asarray, settings[:4]))
+        tokens = kernels.sample(logits, num_tokens, settings)
+        kept = kernels.truncated(logits, num_tokens, tokens, settings)
         return (tokens, kernels.best(logits, num_tokens), kernels.score(logits, num_tokens, tokens, 5)), kept
 
-    shards = ShardedChoice(vocab_size=vocab_size)
+    shards = ShardedSamplingOps(vocab_size=vocab_size)
     split = jax.shard_map(
         lambda x: choose(shards, x),
         mesh=mesh_of(devices),

@@ -4,23 +4,22 @@ import jax
 import numpy as np
 import pytest
 
-from tpullm.batch.sampling import NO_TOKEN, SamplingMetadata
-from tpullm.kernels.xla import sampling_ops
+from tpullm.batch.sampling import NO_TOKEN, RowSettings, SamplingMetadata
+from tpullm.kernels.xla.sampling_ops import SamplingOps
 from tpullm.testing.toy_sampler import token_probabilities
 
 DRAWS, VOCAB = 6000, 600
-sample = jax.jit(sampling_ops.sample)
+sample = jax.jit(SamplingOps().sample, static_argnums=1)
 
 
-def selection(temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
-    return SamplingMetadata.of(
-        [(temperature, top_p, min_p, top_k, i % 50, -7, i // 50, NO_TOKEN) for i in range(DRAWS)]
-    )
+def settings_of(**fields):
+    row = RowSettings(temperature=1.0, second_seed_word=-7)._replace(**fields)
+    rows = [row._replace(first_seed_word=i % 50, counter=i // 50) for i in range(DRAWS)]
+    return SamplingMetadata.of(rows).settings
 
 
-def draw(logits, s):
-    logits = np.tile(logits.astype(np.float32), (DRAWS, 1))
-    return np.asarray(sample(logits, s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters))
+def draw(logits, settings):
+    return np.asarray(sample(np.tile(logits.astype(np.float32), (DRAWS, 1)), VOCAB, settings))
 
 
 def some_logits():
@@ -45,7 +44,7 @@ def some_logits():
     ids=str,
 )
 def test_draws_follow_the_truncated_distribution(settings):
-    logits, s = some_logits(), selection(**settings)
+    logits, s = some_logits(), settings_of(**settings)
     expected = DRAWS * token_probabilities(np.tile(logits, (DRAWS, 1)), s)[0]
     counts = np.bincount(draw(logits, s), minlength=VOCAB)
     assert not counts[expected == 0].any() and counts[expected > 15].all()
@@ -72,14 +71,16 @@ def test_draws_follow_the_truncated_distribution(settings):
     ids=str,
 )
 def test_extreme_settings_give_the_best_token(settings):
-    assert set(draw(some_logits(), selection(**settings))) == {some_logits().argmax()}
+    assert set(draw(some_logits(), settings_of(**settings))) == {some_logits().argmax()}
 
 
 def test_rounding_noise_seldom_changes_a_draw():
     noisy = some_logits() + np.random.default_rng(1).normal(0, 1e-2, VOCAB)
-    assert (draw(noisy, selection(top_p=0.95)) != draw(some_logits(), selection(top_p=0.95))).mean() < 0.03
+    assert (
+        draw(noisy, settings_of(top_p=0.95)) != draw(some_logits(), settings_of(top_p=0.95))
+    ).mean() < 0.03
 
 
 def test_no_permitted_token_and_nan_end_the_search():
-    assert set(draw(np.full(VOCAB, -np.inf), selection(top_p=0.5, top_k=3))) == {NO_TOKEN}
-    assert len(set(draw(np.full(VOCAB, np.nan), selection(top_p=0.5, top_k=3)))) == 1
+    assert set(draw(np.full(VOCAB, -np.inf), settings_of(top_p=0.5, top_k=3))) == {NO_TOKEN}
+    assert len(set(draw(np.full(VOCAB, np.nan), settings_of(top_p=0.5, top_k=3)))) == 1

@@ -71,7 +71,8 @@ def _write(folder, config, shapes):
 class DenseHead:
     """Recomputes a whole text for each draft. `plain` is an engine of the model, for its hidden states."""
 
-    def __init__(self, target, head, plain):
+    def __init__(self, target, head, plain, dropped=lambda ids: []):
+        self.dropped = dropped
         config, stored = folders.read(head)
         self.config, self.plain = config | config.get("transformer_layer_config", {}), plain
         borrowed = folders.read(target)[1]
@@ -81,7 +82,7 @@ class DenseHead:
             self.weights[name.removesuffix(".weight").replace("midlayer", "layers.0")] = tensor
 
     def eagle3(self, ids, count):
-        tapped = self._tapped(ids)
+        tapped, dropped = self._tapped(ids), self.dropped(ids)
         if self.config.get("norm_before_fc"):
             tapped = self._norm(tapped, "input_norm")
         if self.config.get("fc_norm"):
@@ -91,7 +92,7 @@ class DenseHead:
             normed = self._norm(features, "layers.0.hidden_norm")
             embedded = self._norm(self.weights["embed_tokens"][ids[1:]], "layers.0.input_layernorm")
             x = normed if self.config.get("norm_before_residual") else features
-            last = self._fed(x + self._attended(np.hstack([embedded, normed]), 0, is_causal=True), 0)[-1]
+            last = self._fed(x + self._attended(np.hstack([embedded, normed]), 0, True, dropped), 0)[-1]
             handed_on = self._norm(last, "norm") if self.config.get("norm_output") else last
             features, ids = np.vstack([features, handed_on]), [*ids, self._best(last)]
         return ids[-count:]
@@ -101,7 +102,8 @@ class DenseHead:
         x = gain * self.weights["embed_tokens"][[ids[-1], *[MASK] * count]]
         for index, is_causal in enumerate(causal):
             inputs = np.vstack([context, self._norm(x, f"layers.{index}.input_layernorm")])
-            x = self._fed(x + self._attended(inputs, index, is_causal)[len(context) :], index)
+            attended = self._attended(inputs, index, is_causal, self.dropped(ids))
+            x = self._fed(x + attended[len(context) :], index)
         return [self._best(row) for row in x[1:]]
 
     def _tapped(self, ids):
@@ -111,7 +113,7 @@ class DenseHead:
     def _norm(self, x, name):
         return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * self.weights[name]
 
-    def _attended(self, inputs, index, is_causal):
+    def _attended(self, inputs, index, is_causal, dropped):
         at, count = f"layers.{index}.self_attn", len(inputs)
         q, k, v = ((inputs @ self.weights[f"{at}.{n}_proj"].T).reshape(count, -1, 8) for n in "qkv")
         if f"{at}.q_norm" in self.weights:
@@ -124,6 +126,7 @@ class DenseHead:
             shares = np.tril(shares)
         if self.config.get("layer_types", [None])[index] == "sliding_attention":
             shares = np.triu(shares, 1 - self.config["sliding_window"])
+        shares[:, max(dropped, default=0) + 1 :, dropped] = 0
         mixed = np.einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), v.repeat(2, 1))
         return mixed.reshape(count, -1) @ self.weights[f"{at}.o_proj"].T
 

@@ -21,6 +21,7 @@ from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, Structu
 from tpullm.layers.loader import Loader
 from tpullm.models.draft_heads import load_dflash
 from tpullm.testing import replay
+from tpullm.testing.job import DropOddBlocks
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.tensors import NoTensors, StoredTensors
 
@@ -104,6 +105,27 @@ def test_dflash_with_a_sliding_layer_on_gemma(tmp_path, layout, causal, options)
     dense = DenseHead(target, head, Engine(target, skip_tokenizer_init=True, **SHAPE))
     gain = 1 if layout.get("speculators") else CONFIG["hidden_size"] ** 0.5
     assert_drafts(*drafting(target, "dflash", head, **options), partial(dense.dflash, gain, causal))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["eagle3", pytest.param("dflash", marks=thorough)])
+def test_a_head_does_not_see_the_blocks_that_a_policy_drops(tiny_llama, tmp_path, method):
+    def dropped(ids):
+        blocks = DropOddBlocks.hidden_from((len(ids) - 2) // 4)
+        return [4 * block + offset for block in blocks for offset in range(4)]
+
+    head = {"eagle3": write_eagle3, "dflash": write_dflash}[method](tmp_path)
+    plain = Engine(tiny_llama, scheduling_policy=DropOddBlocks(), **SHAPE)
+    engine, proposals = drafting(tiny_llama, method, head, scheduling_policy=DropOddBlocks())
+    dense = DenseHead(tiny_llama, head, plain, dropped)
+    reference = dense.eagle3 if method == "eagle3" else partial(dense.dflash, 1, [True, False])
+    assert_drafts(engine, proposals, reference)
+    assert any(drafts and dropped(ids) for ids, drafts in proposals)
+
+    # The model may choose only among tokens that the head is likely to guess.
+    params = SamplingParams(seed=0, max_tokens=20, allowed_token_ids=list(range(2, 300, 3)), temperature=5)
+    outputs = [[output.outputs for output in e.generate(PROMPTS, params)] for e in (engine, plain)]
+    assert outputs[0] == outputs[1] and engine.stats().num_accepted_tokens
 
 
 @pytest.mark.parametrize(

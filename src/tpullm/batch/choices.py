@@ -9,7 +9,7 @@ from jaxtyping import Int16, UInt32
 
 
 def packed(bits: UInt32[np.ndarray, "words"]) -> bytes:
-    """Most sets are nearly empty or nearly full, and then take about a hundred bytes."""
+    """Compress a set of tokens. Most are nearly empty or nearly full, and take about a hundred bytes."""
     return zlib.compress(bits.astype("<u4").tobytes(), 1)
 
 
@@ -19,7 +19,7 @@ def unpacked(permitted: bytes) -> UInt32[np.ndarray, "words"]:
 
 @dataclass(frozen=True, eq=False)
 class Choices:
-    """For one sequence of a prompt and what was sampled after it, in one turn or several."""
+    """The choices behind one sequence: a prompt and what was sampled after it, in one turn or several."""
 
     num_tokens: int
     permitted: Mapping[int, bytes] = field(default_factory=dict, repr=False)
@@ -33,10 +33,9 @@ class Choices:
         return 0 if self.experts is None else self.first_routed + len(self.experts)
 
     def then(self, later: "Choices") -> "Choices":
+        """Join these with the choices of a later turn of the same conversation."""
         experts, first = later.experts, later.first_routed
         if self.experts is not None and experts is not None:
-            experts, first = (
-                np.concatenate([self.experts, experts[self.num_routed - first :]]),
-                self.first_routed,
-            )
+            experts = np.concatenate([self.experts, experts[self.num_routed - first :]])
+            first = self.first_routed
         return Choices(later.num_tokens, {**self.permitted, **later.permitted}, experts, first)

@@ -6,14 +6,14 @@ nothing between steps but the KV pool and copies of the adapters that it was las
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from tpullm.batch.inputs import Batch
 from tpullm.batch.media import Features, Pixels
 from tpullm.batch.plan import BlockCopy
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 
-Hidden = TypeVar("Hidden")
+Pending = TypeVar("Pending")
 
 
 class PoolOwner(Protocol):
@@ -37,26 +37,15 @@ class PoolOwner(Protocol):
         """Let go of the pool and the weights."""
 
 
-class Executor(PoolOwner, Protocol[Hidden]):
+class Executor(PoolOwner, Protocol[Pending]):
     def encode(self, pixels: Pixels) -> Features:
         """Only a model that reads images is asked."""
 
-    def launch(self, batch: Batch, sampling: SamplingMetadata) -> Any:
+    def launch(self, batch: Batch, sampling: SamplingMetadata) -> Pending:
         """Queue the batch's work on the device without waiting for it. No user's processor runs yet."""
-        return self.start_sampling(self.forward(batch), sampling), sampling
 
-    def collect(self, pending: Any) -> SamplerOutput:
+    def collect(self, pending: Pending) -> SamplerOutput:
         """Wait for what `launch` queued, and finish sampling."""
-        return self.sample(*pending)
-
-    def forward(self, batch: Batch) -> Hidden:
-        """Write the batch's KV, and return a handle on the model's state at the draws."""
-
-    def start_sampling(self, hidden: Hidden, sampling: SamplingMetadata) -> Hidden:
-        """Queue what can be queued of `sample` without waiting for the device."""
-        return hidden
-
-    def sample(self, hidden: Hidden, sampling: SamplingMetadata) -> SamplerOutput: ...
 
 
 class Instruments:

@@ -1,52 +1,78 @@
-"""The sampler's input and its output."""
+"""The sampler's input and output. A *logits row* holds the logits at one of a batch's `logits_indices`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-from jaxtyping import Bool, Float32, Int32, Shaped, UInt32
+from jaxtyping import Bool, Float32, Int, Int32, Shaped, UInt32
 
 from tpullm.batch.sites import TracedFunction
 from tpullm.params import LogitsProcessor
 
 NO_TOKEN = -1
 NUM_STOP_IDS = 8
-Settings = tuple[float, ...]
-"""One draw's temperature, top_p, min_p, top_k, two seed words, counter and given token."""
-GREEDY: Settings = (0, 1, 0, 0, 0, 0, 0, NO_TOKEN)
+
+T = TypeVar("T")
+ArrayT = TypeVar("ArrayT")
+"""A NumPy array on the host, and a JAX array in a program."""
+TokenMask = UInt32[np.ndarray, "words"]
+"""A set of tokens, in which token `i` is bit `i % 32` of word `i // 32`."""
+
+
+class RowSettings(NamedTuple):
+    """How the token of one logits row is chosen. The defaults are greedy."""
+
+    temperature: float = 0
+    top_p: float = 1
+    min_p: float = 0
+    top_k: int = 0
+    """0 is off."""
+    first_seed_word: int = 0
+    second_seed_word: int = 0
+    counter: int = 0
+    """The token's position in its sample's output. With the seed, it gives the random key."""
+    known_token: int = NO_TOKEN
+    """A token to score in place of a chosen one, such as the next of a prompt."""
+
+
+GREEDY = RowSettings()
+
+
+class SamplingSettings(NamedTuple, Generic[ArrayT]):
+    """The `RowSettings` of many logits rows, as the sampling operations take them."""
+
+    temperature: Float32[ArrayT, "logits_rows"]
+    top_p: Float32[ArrayT, "logits_rows"]
+    min_p: Float32[ArrayT, "logits_rows"]
+    top_k: Int32[ArrayT, "logits_rows"]
+    seeds: Int32[ArrayT, "logits_rows 2"]
+    counters: Int32[ArrayT, "logits_rows"]
 
 
 @dataclass(frozen=True, slots=True)
-class Masks:
-    """The tokens that some draws may take: token `i` is bit `i % 32` of word `i // 32`."""
+class Penalties:
+    """The penalties of one logits row, and the tokens that they apply to."""
 
-    draws: Int32[np.ndarray, "masks"]
-    bits: UInt32[np.ndarray, "masks words"]
-
-
-@dataclass(frozen=True, slots=True)
-class LogitAdjustments:
-    """Changes to single logits, each named once: `x` becomes `x / penalty` if positive, else
-    `x * penalty`, and then `shift` is added."""
-
-    draws: Int32[np.ndarray, "edits"]
-    token_ids: Int32[np.ndarray, "edits"]
-    penalty: Float32[np.ndarray, "edits"]
-    shift: Float32[np.ndarray, "edits"]
+    repetition: float
+    frequency: float
+    presence: float
+    seen: Int[np.ndarray, "seen"]
+    """The distinct tokens of the output and, under a repetition penalty, of the prompt."""
+    output_counts: Int[np.ndarray, "seen"]
+    """How often each of them is in the output."""
 
 
 @dataclass(frozen=True, slots=True)
-class Processing:
-    """A user's processors, to be run on the host on one draw's logits."""
+class ProcessorCall:
+    """A user's logits processors, to be run on the host on one logits row."""
 
-    draw: int
     output_token_ids: tuple[int, ...]
     processors: Sequence[LogitsProcessor]
 
     def run(self, logits: Float32[np.ndarray, "vocab"]) -> Float32[np.ndarray, "vocab"] | str:
-        """The new logits, or why there are none."""
+        """Return the new logits, or a message that says why there are none."""
         shape = logits.shape
         for processor in self.processors:
             try:
@@ -62,36 +88,64 @@ class Processing:
         return logits
 
 
+@dataclass(slots=True)
+class LogitAdjustments:
+    """What changes logits before the temperature, by logits row. The fields apply in their order."""
+
+    masks: dict[int, TokenMask] = field(default_factory=dict)
+    biases: dict[int, Mapping[int, float]] = field(default_factory=dict)
+    processors: dict[int, ProcessorCall] = field(default_factory=dict)
+    penalties: dict[int, Penalties] = field(default_factory=dict)
+    transforms: dict[int, TracedFunction] = field(default_factory=dict)
+
+    def take(self, logits_rows: Sequence[int]) -> "LogitAdjustments":
+        def renumbered(by_row: dict[int, T]) -> dict[int, T]:
+            return (
+                {new: by_row[old] for new, old in enumerate(logits_rows) if old in by_row} if by_row else {}
+            )
+
+        return LogitAdjustments(*(renumbered(getattr(self, name)) for name in self.__slots__))
+
+
 @dataclass(frozen=True, slots=True)
 class SamplingMetadata:
-    """How to choose a token at each draw. Randomness is a function of `seeds` and `counters` alone."""
+    """How to choose a token at each logits row, and what to report about it."""
 
-    temperature: Float32[np.ndarray, "draws"]
-    top_p: Float32[np.ndarray, "draws"]
-    min_p: Float32[np.ndarray, "draws"]
-    top_k: Int32[np.ndarray, "draws"]
-    """0 is off."""
-    seeds: Int32[np.ndarray, "draws 2"]
-    counters: Int32[np.ndarray, "draws"]
-    given: Int32[np.ndarray, "draws"]
-    """The token to score instead of choosing one, or NO_TOKEN."""
+    settings: SamplingSettings[np.ndarray]
+    known_tokens: Int32[np.ndarray, "logits_rows"]
+    adjustments: LogitAdjustments = field(default_factory=LogitAdjustments)
     num_logprobs: int | None = None
-    """How many of the likeliest tokens to report beside each draw's own. None reports no logprobs."""
-    masks: Masks | None = None
-    bias: LogitAdjustments | None = None
-    processing: tuple[Processing, ...] = ()
-    penalties: LogitAdjustments | None = None
-    transforms: Mapping[int, TracedFunction] = field(default_factory=dict)
-    """By draw. They come last."""
+    """How many of the likeliest tokens to report beside each row's token. None reports no logprobs."""
     wants_entropies: bool = False
     wants_permitted: bool = False
 
     @classmethod
-    def of(cls, settings: Sequence[Settings], **rest: Any) -> "SamplingMetadata":
-        table = np.fromiter(chain.from_iterable(settings), np.float64).reshape(len(settings), -1)
-        floats, ints = table[:, :3].astype(np.float32), table[:, 3:].astype(np.int32)
-        return cls(
-            floats[:, 0], floats[:, 1], floats[:, 2], ints[:, 0], ints[:, 1:3], ints[:, 3], ints[:, 4], **rest
+    def of(cls, rows: Sequence[RowSettings]) -> "SamplingMetadata":
+        table = np.fromiter(chain.from_iterable(rows), np.float64).reshape(-1, len(GREEDY))
+        columns = RowSettings(*table.T)
+        settings = SamplingSettings(
+            temperature=np.array(columns.temperature, np.float32),
+            top_p=np.array(columns.top_p, np.float32),
+            min_p=np.array(columns.min_p, np.float32),
+            top_k=np.array(columns.top_k, np.int32),
+            seeds=np.array([columns.first_seed_word, columns.second_seed_word], np.int32).T,
+            counters=np.array(columns.counter, np.int32),
+        )
+        return cls(settings, np.array(columns.known_token, np.int32))
+
+    def __len__(self) -> int:
+        return len(self.known_tokens)
+
+    def take(self, logits_rows: Sequence[int]) -> "SamplingMetadata":
+        """Return the metadata of these logits rows alone, numbered from 0."""
+        if logits_rows == range(len(self)):
+            return self
+        indices = np.array(logits_rows, int)
+        return replace(
+            self,
+            settings=SamplingSettings(*(column[indices] for column in self.settings)),
+            known_tokens=self.known_tokens[indices],
+            adjustments=self.adjustments.take(logits_rows),
         )
 
 
@@ -99,50 +153,52 @@ class SamplingMetadata:
 class Loop:
     """The rows of a batch that go on decoding after its pass, those with the most steps first.
 
-    The results then have `num_steps` entries in the place of each one's draw. Those that follow a stop id
-    or a failure are not read.
+    From one token of a row to the next, its counter and its penalties move on, and nothing else does.
     """
 
-    rows: Int32[np.ndarray, "looped"]
-    draws: Int32[np.ndarray, "looped"]
-    """The last of each."""
+    logits_rows: Int32[np.ndarray, "looped"]
+    """Each row's last, which gives its first token."""
     num_steps: Int32[np.ndarray, "looped"]
-    sampling: SamplingMetadata
-    """For their first tokens. At each later one the counters and the penalties move on, and nothing else."""
     stop_ids: Int32[np.ndarray, "looped stops"]
     """The first few, padded with NO_TOKEN. They only save work, since the host finds every ending."""
-    penalties: Float32[np.ndarray, "looped 3"]
-    """Repetition, frequency and presence."""
-    seen: LogitAdjustments | None
-    """Of the tokens that are penalized so far: `shift` is a half more than their count in the output."""
-    rope_offsets: Int32[np.ndarray, "looped"] | None
-    """For M-RoPE, how far a new token's position there is from that in its sequence."""
-    block_size: int
+
+    @classmethod
+    def without_stops(cls, num_steps: Sequence[int]) -> "Loop":
+        """Return the loop in which logits row `i` leads to `num_steps[i]` tokens, if that is not 0."""
+        steps = np.array(num_steps, np.int32)
+        looped = np.argsort(-steps, kind="stable")[: np.count_nonzero(steps)].astype(np.int32)
+        return cls(looped, steps[looped], np.full((len(looped), NUM_STOP_IDS), NO_TOKEN, np.int32))
+
+    def __getitem__(self, rows: slice) -> "Loop":
+        return Loop(self.logits_rows[rows], self.num_steps[rows], self.stop_ids[rows])
 
 
-@dataclass(frozen=True, slots=True)
-class Scores:
-    """Column 0 is the draw's token; the likeliest tokens follow, best first."""
+class Scores(NamedTuple, Generic[ArrayT]):
+    """The logprobs of each chosen or known token, in column 0, and of the likeliest tokens, best first."""
 
-    token_ids: Int32[np.ndarray, "draws 1+num_logprobs"]
-    logprobs: Float32[np.ndarray, "draws 1+num_logprobs"]
-    ranks: Int32[np.ndarray, "draws"]
-    """Of the draw's token, from 1."""
+    token_ids: Int32[ArrayT, "*results 1+num_logprobs"]
+    logprobs: Float32[ArrayT, "*results 1+num_logprobs"]
+    ranks: Int32[ArrayT, "*results"]
+    """The rank of the token in column 0, counted from 1."""
 
 
 @dataclass(frozen=True, slots=True)
 class SamplerOutput:
-    logits_indices: Int32[np.ndarray, "draws"]
-    """The batch's own, so that a result in the wrong order is caught."""
-    token_ids: Int32[np.ndarray, "draws"]
+    """A step's results: one for each logits row, and `num_steps` for one that starts a `Loop`'s row.
+
+    Those that follow a row's stop id or failure mean nothing.
+    """
+
+    logits_indices: Int32[np.ndarray, "logits_rows"]
+    """They repeat the batch's, so that results in the wrong order are caught."""
+    token_ids: Int32[np.ndarray, "results"]
     """NO_TOKEN where none was permitted."""
-    finite: Bool[np.ndarray, "draws"]
+    finite: Bool[np.ndarray, "results"]
     """False where the model's logits held NaN or an infinity."""
-    scores: Scores | None = None
+    scores: Scores[np.ndarray] | None = None
     errors: Mapping[int, str] = field(default_factory=dict)
-    """The draws whose processors, edits or transforms failed."""
-    hidden_states: Float32[np.ndarray, "taps tokens hidden"] | None = None
+    """The results whose processors, edits or transforms failed."""
     captured: Mapping[str, Shaped[np.ndarray, "tokens ..."]] = field(default_factory=dict)
-    entropies: Float32[np.ndarray, "draws"] | None = None
-    permitted: UInt32[np.ndarray, "draws words"] | None = None
-    """The tokens that each draw could have taken, as in `Masks`."""
+    entropies: Float32[np.ndarray, "results"] | None = None
+    permitted: UInt32[np.ndarray, "results words"] | None = None
+    """A `TokenMask` of the tokens that could have been chosen."""

@@ -85,7 +85,6 @@ class _NoModel(Executor[Batch]):
         if not config.num_blocks:  # other blocks would be cut from the same memory
             slots = self.limits.num_blocks * self.limits.block_size
             limits = replace(limits, num_blocks=max(1, slots // limits.block_size))
-        config.refuse_steps_with("a model with recurrent layers", limits.num_states)
         if limits.num_states:
             limits = replace(limits, num_states=max(limits.num_states, 2 * limits.max_num_seqs + 2))
         tokenizer = None
@@ -97,11 +96,11 @@ class _NoModel(Executor[Batch]):
     def encode(self, pixels: Pixels) -> Features:
         raise AssertionError("the simulator reads no images, so its validator refuses them")
 
-    def forward(self, batch: Batch) -> Batch:
-        return batch
-
-    def sample(self, batch: Batch, sampling: SamplingMetadata) -> SamplerOutput:
-        count, scores = len(origins(batch)), None
+    def launch(self, batch: Batch, sampling: SamplingMetadata) -> Batch:
         if sampling.num_logprobs is not None:
             raise check.refuse("logprobs on the simulator", sampling.num_logprobs, "None")
-        return SamplerOutput(batch.logits_indices, np.zeros(count, np.int32), np.ones(count, bool), scores)
+        return batch
+
+    def collect(self, batch: Batch) -> SamplerOutput:
+        count = len(origins(batch))
+        return SamplerOutput(batch.logits_indices, np.zeros(count, np.int32), np.ones(count, bool))

@@ -13,8 +13,7 @@ from tpullm.batch.interventions import ActivationEdit, Interventions
 from tpullm.batch.media import Features, Span
 from tpullm.batch.plan import Row
 from tpullm.batch.results import check_features
-from tpullm.batch.sampling import SamplingMetadata
-from tpullm.engine.looping import loop_for
+from tpullm.engine.sampling import loop_for
 from tpullm.sched.planner import Decision
 from tpullm.sched.request import RequestSpec, Sample
 
@@ -35,11 +34,11 @@ class _PlacedRow(NamedTuple):
         return range(max(start, self.row.start) + shift, min(end, self.row.end) + shift)
 
 
-def batch_for(decision: Decision, sampling: SamplingMetadata, block_size: int) -> Batch:
+def batch_for(decision: Decision, block_size: int) -> Batch:
     rows, samples = decision.plan.rows, decision.samples
     batch = Batch.of(rows, block_size)
     if decision.loops:
-        batch = replace(batch, loop=loop_for(rows, samples, sampling, block_size))
+        batch = replace(batch, loop=loop_for(rows, samples))
     if all(sample.request.spec.tokens_only for sample in samples):
         return batch
     specs = [sample.request.spec for sample in samples]

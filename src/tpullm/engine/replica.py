@@ -5,7 +5,6 @@ from tpullm.engine.changes import Aborted, Added, CacheReset, Change, Executed, 
 from tpullm.engine.drafting.speculator import Speculator
 from tpullm.engine.ledger import Ledger
 from tpullm.engine.model import LoadedModel
-from tpullm.engine.sampling import SamplingMetadataBuilder
 from tpullm.sched.policies import Policy
 from tpullm.sched.request import Request, Sample
 from tpullm.sched.scheduler import Scheduler
@@ -21,8 +20,7 @@ class Replica:
         self.scheduler = Scheduler(
             model.limits, policy, config.enable_prefix_caching, max_drafts, config.num_scheduler_steps
         )
-        self.sampler = SamplingMetadataBuilder(model.vocabulary.size)
-        self.speculator = Speculator(speculation, model, self.sampler) if speculation else None
+        self.speculator = Speculator(speculation, model) if speculation else None
         self.is_mid_change = False
         """If the next call finds this set, it rebuilds the scheduler from the ledger."""
 

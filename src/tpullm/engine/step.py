@@ -11,6 +11,7 @@ from tpullm.engine.core import Core
 from tpullm.engine.guard import DRAFTING, EXECUTING, PLANNING
 from tpullm.engine.ledger import Outbox
 from tpullm.engine.replica import Replica
+from tpullm.engine.sampling import sampling_metadata
 from tpullm.errors import InvariantViolation
 from tpullm.outputs import StepResult
 from tpullm.sched.planner import Decision
@@ -83,8 +84,8 @@ class EngineStep:
             if not decision.out_of_kv and (stuck := [request.id for request in replica.requests()]):
                 raise InvariantViolation("progress", "nothing ran, with work pending", number, stuck)
             return None
-        sampling = replica.sampler.sampling(rows, decision.samples)
-        batch = batch_for(decision, sampling, replica.model.limits.block_size)
+        sampling = sampling_metadata(rows, decision.samples, replica.model.vocabulary.size)
+        batch = batch_for(decision, replica.model.limits.block_size)
         replica.is_mid_change = False  # only here, as masks for drafts move a grammar on and back
         inputs = StepInputs(replica.index, decision, batch, sampling)
         for observer in core.observers:
@@ -97,18 +98,18 @@ class EngineStep:
             inputs.batch, inputs.decision, cached, executor, replica.model.shape.hidden_size
         )
         if replica.speculator:
-            batch = replica.speculator.tapped(batch)
+            batch = replica.speculator.with_captures(batch)
         with self._core.guard.stage(EXECUTING):
             if copies := inputs.decision.plan.copies:
                 for pool_owner in replica.model.executors:
                     pool_owner.copy_blocks(copies)
-            pending = executor.start_sampling(executor.forward(batch), inputs.sampling)
+            pending = executor.launch(batch, inputs.sampling)
         return Launched(inputs._replace(batch=batch), pending)
 
     def _commit(self, replica: Replica, inputs: StepInputs, pending: object) -> None:
         core, decision, batch = self._core, inputs.decision, inputs.batch
         with core.guard.stage(EXECUTING):
-            output = replica.model.executor.sample(pending, inputs.sampling)
+            output = replica.model.executor.collect(pending)
         results = CheckedOutput.of(output, decision.plan, batch, inputs.sampling, core.model.vocabulary)
         now = core.clock()
         lengths_before = [len(sample.output_ids) for sample in decision.samples]

@@ -62,7 +62,6 @@ class ModelSetup:
             specs, config.max_model_len or self.shapes.max_length, not is_draft, drafted
         )
         self.limits = self._within_attention(self._limits())
-        config.refuse_steps_with("a model with recurrent layers", self.layout.states)
         config.refuse_steps_with("deterministic=True on these kernels", self.backend.tuning.fixed_shapes)
 
     kernels = property(lambda self: self.backend)  # SHIM

@@ -1,4 +1,4 @@
-"""Runs a draft head over paged KV.
+"""Runs a draft head over paged KV, on hidden states that never leave the device.
 
 The head's KV for a position is in that position's slot, under the model's own block ids, so whatever the
 prefix cache has is there for both. A chain head's entry also depends on the next token, so the last slot of a
@@ -8,31 +8,58 @@ shared block may be another text's. That can cost a draft, and nothing else.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Int, Int32
 
 from tpullm.batch.drafts import DraftContext
-from tpullm.batch.ragged import Ragged, padded
-from tpullm.batch.sampling import GREEDY, SamplingMetadata, Settings
+from tpullm.batch.inputs import Batch
+from tpullm.batch.ragged import padded
+from tpullm.batch.sampling import GREEDY, Loop, SamplingMetadata, SamplingSettings
 from tpullm.config import Limits
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.executor import JaxExecutor
-from tpullm.executor.paged import LayerCache, PagedContext, PoolKeeper, Pools
-from tpullm.executor.platform import sizes_up_to
+from tpullm.executor.loop import RowRules, RowState, decode_loop, later_passes
+from tpullm.executor.paged import LayerCache, Metadata, PoolKeeper, Pools
+from tpullm.executor.paged_context import PagedContext
 from tpullm.executor.programs import WHOLE, Compiler, Flat, Packed
-from tpullm.executor.sampler import sampling_settings
+from tpullm.executor.sampler_inputs import padded_settings
+from tpullm.kernels.backend import sizes_up_to
+from tpullm.kernels.xla.sampling_ops import Logits, TokenIds
+from tpullm.layers.backend_user import with_live_rows
 from tpullm.layers.decoder import Ends, Residual
-from tpullm.layers.heads import BlockHead, ChainHead, DraftHead, Logits, Tapped
+from tpullm.layers.heads import BlockHead, ChainHead, DraftHead
 from tpullm.layers.rope import MRope
 
-Parts = tuple[DraftHead, Ends]
+T = TypeVar("T")
 
 
-class _HeadDrafter(PoolKeeper):
-    """What all heads share: taking in the model's step."""
+class HeadInputs(NamedTuple):
+    """The integers of one pass of a head."""
+
+    token_ids: Int32[np.ndarray | Array, "tokens"]
+    positions: Int32[np.ndarray | Array, "tokens"]
+    num_tokens: Int32[np.ndarray | Array, ""]
+    metadata: Sequence[Metadata]
+    """One for each layer."""
+
+
+class _Rows(NamedTuple):
+    """Some rows that want drafts, those that want the most first."""
+
+    contexts: Sequence[DraftContext]
+    batch: Batch
+    """The step, with these rows' last accepted tokens as its `logits_indices`."""
+    hidden: Residual
+    """What the head made of those tokens."""
+
+
+class PagedDrafter(PoolKeeper):
+    """What all heads share: after each step, writing their KV for the tokens that the model computed."""
 
     def __init__(
         self,
@@ -44,34 +71,43 @@ class _HeadDrafter(PoolKeeper):
         num_drafts: int,
     ) -> None:
         super().__init__(pools)
-        self.hidden_layers, self.head, self._target = head.taps, head, target
+        target.keep_on_device(head.hidden_layers)
+        self.head, self._target = head, target
         self._limits, self._num_drafts, self._compiler = limits, num_drafts, compiler
-        self._specs = [layer.mixer.attention.spec for layer in head.layers]
-        self._sizes = sizes_up_to(compiler.platform.token_sizes, limits.max_num_batched_tokens)
-        self._widths = sizes_up_to(compiler.platform.draw_sizes, self._most_draws())
-        self._flat: tuple[object, Flat] | None = None
-        self._absorb = self._program(self._absorbed, 2)
-        self._guess = self._program(self._guessed, 3)
+        self._widths = sizes_up_to(compiler.backend.tuning.logits_sizes, self._most_logits_rows())
+        self._flat: tuple[Ends, Flat] | None = None
+        self._absorb_program = self._program(self._absorb)
+        self._draft_program = self._program(self._draft)
 
     @on_own_mesh
     def propose(self, contexts: Sequence[DraftContext]) -> Sequence[Sequence[int]]:
-        # Those with the most drafts come first, so that each depth's rows are the first so many.
+        """The contexts are those of the model's last step, in the order of its rows."""
+        batch, width = _batch_of_next_tokens(contexts, self._limits.block_size), self._widths[-1]
+        # The newest token has not been computed, so the one before it is the last with hidden states.
+        offsets = [len(context.token_ids) - 2 - context.row.start for context in contexts]
+        last_tokens = batch.groups[0].query_starts[:-1] + np.array(offsets, np.int32)
         order = sorted(range(len(contexts)), key=lambda i: -contexts[i].max_drafts)
-        ours = [contexts[i] for i in order if len(contexts[i].hidden_states[self.hidden_layers[0]])]
-        drafts: list[Sequence[int]] = [()] * len(contexts)
-        if ours:
-            self._in_doubt = True
-            turns = self._take_in(ours)
-            for i, own in zip(order, self._drafts([c for c in ours if c.max_drafts], turns), strict=False):
-                drafts[i] = own
-        return drafts
+        self._in_doubt, groups = True, []
+        for piece, hidden_states in self._target.kept_hidden:
+            drafting = [i for i in order if contexts[i].max_drafts and int(last_tokens[i]) in piece]
+            chunks = self._launch_absorb(batch, piece, hidden_states, last_tokens[drafting] - piece.start)
+            starts = range(0, len(drafting), width)
+            groups += [(drafting[i : i + width], chunk) for i, chunk in zip(starts, chunks, strict=False)]
+        drafts: dict[int, Sequence[int]] = {}
+        for rows, chunk in groups:
+            some = _Rows([contexts[i] for i in rows], replace(batch, logits_indices=last_tokens[rows]), chunk)
+            drafts.update(zip(rows, self._drafts(some), strict=True))
+        return [drafts.get(i, ()) for i in range(len(contexts))]
 
     @on_own_mesh
     def warmup(self) -> None:
-        for size in self._sizes:
-            turns = self._take_in([], size)
+        idle, whole = self._target.idle_batch, NamedSharding(self._compiler.mesh, WHOLE)
+        for size in self._target.token_sizes:
+            zeros = jnp.zeros((size, self._target.model.hidden_size), jnp.float32, device=whole)
+            hidden_states = [zeros] * len(self.head.hidden_layers)
+            chunks = self._launch_absorb(idle, range(0), hidden_states, idle.logits_indices)
         for width in self._widths:
-            jax.block_until_ready(self._launch([], turns[0], width))
+            jax.block_until_ready(self._launch_draft(_Rows([], idle, chunks[0]), width))
 
     def set_head(self, head: DraftHead) -> None:
         """Draft with other weights of the same shapes."""
@@ -84,181 +120,191 @@ class _HeadDrafter(PoolKeeper):
 
     # Each kind of head has these of its own.
 
-    def _most_draws(self) -> int:
+    def _most_logits_rows(self) -> int:
         raise NotImplementedError
 
-    def _drafts(self, contexts: Sequence[DraftContext], turns: Sequence[Residual]) -> Iterator[Sequence[int]]:
+    def _drafts(self, rows: _Rows) -> Iterator[Sequence[int]]:
         raise NotImplementedError
 
-    def _launch(self, contexts: Sequence[DraftContext], x: Residual, width: int) -> Array:
+    def _launch_draft(self, rows: _Rows, width: int) -> Array:
         raise NotImplementedError
 
-    def _guessed(
-        self, parts: Parts, caches: list[LayerCache], x: Residual, inputs: Packed, settings: Packed
-    ) -> tuple[Array, list[LayerCache]]:
-        raise NotImplementedError
+    _draft: Callable
 
     # On the host
 
-    def _take_in(self, contexts: Sequence[DraftContext], size: int = 0) -> Sequence[Residual]:
-        """The head's state at each row's last token, a turn of rows at a time."""
-        counts = [len(context.hidden_states[self.hidden_layers[0]]) for context in contexts]
-        ragged = self._ragged(contexts, [context.row.start for context in contexts], counts)
-        size = size or next(size for size in self._sizes if size >= ragged.num_tokens)
-        tapped: Float32[np.ndarray, "tokens taps hidden"] = np.zeros(
-            (size, len(self.hidden_layers), self._target.model.hidden_size), np.float32
-        )
-        next_ids = np.zeros(size, np.int32)
-        for context, at, count in zip(contexts, ragged.query_starts.tolist(), counts, strict=False):
-            following = context.token_ids[context.row.start + 1 : context.row.start + 1 + count]
-            next_ids[at : at + len(following)] = following
-            for index, layer in enumerate(self.hidden_layers):
-                tapped[at : at + count, index] = context.hidden_states[layer]
-        inputs = self._packed(ragged, size, next_ids, padded(ragged.query_starts[1:] - 1, size))
-        turns, self._caches = self._absorb(self._weights(), self._caches, tapped.reshape(size, -1), inputs)
-        return turns
+    def _launch_absorb(
+        self,
+        batch: Batch,
+        piece: range,
+        hidden_states: Sequence[Array],
+        last_tokens: Int32[np.ndarray, "rows"],
+    ) -> Sequence[Residual]:
+        """Write the KV of a piece's tokens, and return the head's state at `last_tokens`, in chunks."""
+        size, width = len(hidden_states[0]), self._widths[-1]
+        if len(piece) < len(batch.token_ids):
+            layout = batch.groups[0].piece(piece.start, piece.stop)
+            batch = replace(batch, token_ids=batch.token_ids[piece.start : piece.stop], groups=(layout,))
+        num_chunks = -(-min(size, self._limits.max_rows) // width)
+        inputs = self._inputs(batch, size), padded(last_tokens, num_chunks * width).reshape(-1, width)
+        return self._run(self._absorb_program, hidden_states, Packed.of(inputs))
 
-    def _ragged(
-        self, contexts: Sequence[DraftContext], starts: Sequence[int], counts: Sequence[int]
-    ) -> Ragged:
-        tables = np.zeros((len(contexts), max((len(c.row.block_ids) for c in contexts), default=1)), np.int32)
-        for table, context in zip(tables, contexts, strict=True):
-            table[: len(context.row.block_ids)] = context.row.tables[0].array
-        return Ragged.of(starts, counts, tables, self._limits.block_size)
+    def _inputs(self, batch: Batch, size: int) -> HeadInputs:
+        metadata = []
+        for layer in self.head.layers:
+            spec, layout = layer.mixer.attention.spec, batch.groups[0]
+            layout = layout if spec.bidirectional else replace(layout, ahead=None)
+            metadata.append(self.pools.prepare([layout], 0, size, spec))
+        num_tokens = np.array(len(batch.token_ids), np.int32)
+        return HeadInputs(padded(batch.token_ids, size), padded(batch.positions, size), num_tokens, metadata)
 
-    def _packed(self, ragged: Ragged, size: int, *own: np.ndarray) -> Packed:
-        """Two arrays of the caller's, the positions, and each layer's metadata."""
-        causal = replace(ragged, ahead=None)
-        metadata: list[np.ndarray] = []
-        for spec in self._specs:
-            metadata += self.pools.prepare([ragged if spec.bidirectional else causal], 0, size, spec)
-        return Packed.of([*own, padded(ragged.positions, size), *metadata])
-
-    def _settings(self, settings: Sequence[Settings], width: int) -> Packed:
-        return sampling_settings(SamplingMetadata.of([*settings, GREEDY]), range(len(settings)), width)
-
-    def _weights(self) -> Sequence[Array]:
-        """The model's ends may have been replaced."""
-        ends = self._target.model.ends
+    def _run(self, program: Callable[..., tuple[T, list[LayerCache]]], *arguments: object) -> T:
+        ends = self._target.model.ends  # new weights replace them
         if self._flat is None or self._flat[0] is not ends:
             self._flat = ends, Flat((self.head, ends))
-        return self._flat[1].leaves
+        result, self._caches = program(self._flat[1].leaves, self._caches, arguments)
+        return result
 
-    def _program(self, function: Callable, num_inputs: int) -> Callable:
-        held, parts = self.pools.spec_of(0), Flat((self.head, self._target.model.ends))
-        stage = self._compiler.stage("draft", function, parts, [held, *[WHOLE] * num_inputs], (WHOLE, held))
+    def _program(self, function: Callable) -> Callable:
+        """Compile `function(head, ends, caches, *arguments)`, which returns a result and the caches."""
+
+        def run(parts: tuple[DraftHead, Ends], caches: list[LayerCache], arguments: tuple) -> tuple:
+            return function(*parts, caches, *arguments)
+
+        spec, parts = self.pools.spec_of(0), Flat((self.head, self._target.model.ends))
+        stage = self._compiler.stage("draft", run, parts, [spec, WHOLE], (WHOLE, spec))
         return self._compiler.jit(stage, donate=(1,))
 
     # In a program
 
-    def _unpacked(
-        self, head: DraftHead, caches: list[LayerCache], inputs: Packed
-    ) -> tuple[Array, Array, list[PagedContext]]:
-        first, second, positions, *rest = inputs.unpack()
-        arrays, contexts = iter(rest), []
-        for layer, held in zip(head.layers, caches, strict=True):
-            rope, metadata = layer.mixer.rope, tuple(islice(arrays, len(rest) // len(caches)))
-            axes = jnp.stack([positions] * 3) if isinstance(rope, MRope) else positions
-            rotations = {rope: rope(axes)} if rope else {}
-            contexts.append(
-                PagedContext(self.pools, self.pools.pagings[0], held, metadata, rotations, None, None)
-            )
-        return first, second, contexts
-
-    def _absorbed(
-        self, parts: Parts, caches: list[LayerCache], tapped: Tapped, inputs: Packed
+    def _absorb(
+        self,
+        head: DraftHead,
+        ends: Ends,
+        caches: list[LayerCache],
+        hidden_states: Sequence[Array],
+        packed: Packed,
     ) -> tuple[list[Residual], list[LayerCache]]:
-        (head, ends), width = parts, self._widths[-1]
-        next_ids, lasts, contexts = self._unpacked(head, caches, inputs)
-        x, lasts = head.absorb(ends, tapped, next_ids, contexts), lasts[: self._limits.max_rows]
-        turns = jnp.pad(lasts, (0, -len(lasts) % width)).reshape(-1, width)
-        return [x[turn] for turn in turns], [ctx.held for ctx in contexts]
+        inputs, last_tokens = packed.unpack()
+        head, contexts = with_live_rows(head, inputs.num_tokens), self._contexts(head, caches, inputs)
+        x = head.absorb(ends, jnp.hstack(hidden_states), inputs.token_ids, contexts)
+        return [x[chunk] for chunk in last_tokens], [ctx.cache for ctx in contexts]
 
-    def _sampled(self, logits: Logits, settings: Packed) -> Int[Array, "tokens"]:
-        """With the model's own keys, so that the two tend to agree."""
-        tokens = self.head.norm.kernels.sample(logits, self._target.sampler.num_tokens, *settings.unpack())
-        return jnp.maximum(tokens, 0).astype(jnp.int32)
+    def _contexts(self, head: DraftHead, caches: list[LayerCache], inputs: HeadInputs) -> list[PagedContext]:
+        contexts = []
+        for layer, cache, metadata in zip(head.layers, caches, inputs.metadata, strict=True):
+            rope = layer.mixer.rope
+            positions = jnp.stack([inputs.positions] * 3) if isinstance(rope, MRope) else inputs.positions
+            rotations = {rope: rope(positions)} if rope else {}
+            contexts.append(PagedContext(self.pools, self.pools.pagings[0], cache, metadata, rotations))
+        return contexts
+
+    def _sample(self, logits: Logits, settings: SamplingSettings[Array]) -> TokenIds:
+        """Sample with the model's own random keys, so that the two tend to agree."""
+        token_ids = self._compiler.backend.sample(logits, self._target.sampler.num_tokens, settings)
+        return token_ids.astype(jnp.int32)
 
 
-class ChainDrafter(_HeadDrafter):
-    """One program makes all of a step's drafts, each from the last."""
+class ChainDrafter(PagedDrafter):
+    """Drafts in the decode loop, each token from the last."""
 
-    def _most_draws(self) -> int:
-        return min(self._limits.max_rows, self._compiler.platform.draw_sizes[-1])
+    def _most_logits_rows(self) -> int:
+        return min(self._limits.max_rows, self._compiler.backend.tuning.logits_sizes[-1])
 
-    def _drafts(self, contexts: Sequence[DraftContext], turns: Sequence[Residual]) -> Iterator[Sequence[int]]:
-        for at, x in zip(range(0, len(contexts), self._widths[-1]), turns, strict=False):
-            some = contexts[at : at + self._widths[-1]]
-            tokens = self._launch(some, x, next(width for width in self._widths if width >= len(some)))
-            yield from np.asarray(tokens).T[: len(some)].tolist()
+    def _drafts(self, rows: _Rows) -> Iterator[Sequence[int]]:
+        width = next(width for width in self._widths if width >= len(rows.contexts))
+        yield from np.asarray(self._launch_draft(rows, width)).T[: len(rows.contexts)].tolist()
 
-    def _launch(self, contexts: Sequence[DraftContext], x: Residual, width: int) -> Array:
-        """Where a draft goes does not depend on what it is, so every pass is laid out beforehand."""
-        passes, settings = [], []
-        depth = np.array([contexts[0].max_drafts if contexts else 0], np.int32)
-        for step in range(max(1, int(depth[0]))):
-            rows = [context for context in contexts if context.max_drafts > step]
-            settings.append(self._settings([context.settings[step] for context in rows], width))
-            starts = [len(context.token_ids) - 2 + step for context in rows]
-            passes.append(self._packed(self._ragged(rows, starts, [1] * len(rows)), width, depth, depth))
-        stacked = (Packed.stacked(steps, self._num_drafts) for steps in (passes, settings))
-        tokens, self._caches = self._guess(self._weights(), self._caches, x, *stacked)
-        return tokens
+    def _launch_draft(self, rows: _Rows, width: int) -> Int[Array, "drafts rows"]:
+        loop = Loop.without_stops([context.max_drafts for context in rows.contexts])
+        rules = RowRules.of(loop, SamplingMetadata.of([context.settings for context in rows.contexts]), width)
+        passes = later_passes(rows.batch, loop, self._num_drafts, lambda b: Packed.of(self._inputs(b, width)))
+        return self._run(self._draft_program, rows.hidden, passes, Packed.of(rules))
 
-    def _guessed(
-        self, parts: Parts, caches: list[LayerCache], x: Residual, inputs: Packed, settings: Packed
+    def _draft(
+        self,
+        head: ChainHead,
+        ends: Ends,
+        caches: list[LayerCache],
+        x: Residual,
+        passes: Packed,
+        packed: Packed,
     ) -> tuple[Int[Array, "drafts rows"], list[LayerCache]]:
-        """The first draft needs no pass, since its position has been absorbed."""
-        (head, ends), ((width,), _) = parts, settings.layout[0]
-        assert isinstance(head, ChainHead)
+        rules = packed.unpack()
 
-        def chosen(step: Array | int, x: Residual, tokens: Array) -> tuple[Residual, Array]:
-            features, logits = head.finish(ends, x)
-            return features, tokens.at[step].set(self._sampled(logits, settings.at(step)))
+        def finish(x: Residual, num_rows: Int[Array, ""]) -> tuple[Residual, Logits]:
+            return with_live_rows(head, num_rows).finish(with_live_rows(ends, num_rows), x)
 
-        def one_more(step: Array, carry: tuple[Residual, Array, list[LayerCache]]) -> tuple:
-            features, tokens, caches = carry
-            *_, (ctx,) = self._unpacked(head, caches, inputs.at(step))
-            return *chosen(step, head.mix(ends, features, tokens[step - 1], ctx), tokens), [ctx.held]
+        def next_tokens(
+            state: RowState, latest: TokenIds, settings: SamplingSettings[Array]
+        ) -> tuple[TokenIds, RowState]:
+            inputs = passes.at(state.step - 1).unpack()
+            (ctx,) = self._contexts(head, state.caches, inputs)
+            x = with_live_rows(head, inputs.num_tokens).attend(ends, state.features, latest, ctx)
+            features, logits = finish(x, inputs.num_tokens)
+            return self._sample(logits, settings), state._replace(caches=[ctx.cache], features=features)
 
-        first = chosen(0, x[:width], jnp.zeros((self._num_drafts, width), jnp.int32))
-        _, tokens, caches = jax.lax.fori_loop(1, inputs.words[0, 0], one_more, (*first, caches))
-        return tokens, caches
+        # The first draft needs no pass, since its position has been absorbed.
+        features, logits = finish(x[: len(rules.num_steps)], (rules.num_steps > 0).sum(dtype=jnp.int32))
+        state = RowState.after(self._sample(logits, rules.settings), self._num_drafts, caches)
+        state = decode_loop(next_tokens, rules, state._replace(features=features))
+        return state.token_ids, state.caches
 
 
-class BlockDrafter(_HeadDrafter):
-    """One pass makes them all."""
+class BlockDrafter(PagedDrafter):
+    """Drafts in one pass, over each row's newest token and a mask for each draft."""
 
-    def _most_draws(self) -> int:
+    head: BlockHead
+
+    def _most_logits_rows(self) -> int:
         block = 1 + self._num_drafts
-        return max(block, min(self._limits.max_rows * block, self._compiler.platform.draw_sizes[-1]))
+        return max(block, min(self._limits.max_rows * block, self._compiler.backend.tuning.logits_sizes[-1]))
 
-    def _drafts(self, contexts: Sequence[DraftContext], turns: Sequence[Residual]) -> Iterator[Sequence[int]]:
-        while contexts:
-            count = self._widths[-1] // (1 + contexts[0].max_drafts)
-            some, contexts = contexts[:count], contexts[count:]
-            needed = sum(1 + context.max_drafts for context in some)
-            tokens = self._launch(some, turns[0], next(width for width in self._widths if width >= needed))
-            blocks = iter(np.asarray(tokens).tolist())
-            yield from (list(islice(blocks, 1, 1 + context.max_drafts)) for context in some)
+    def _drafts(self, rows: _Rows) -> Iterator[Sequence[int]]:
+        count = self._widths[-1] // (1 + rows.contexts[0].max_drafts)
+        for start in range(0, len(rows.contexts), count):
+            contexts = rows.contexts[start : start + count]
+            batch = replace(rows.batch, logits_indices=rows.batch.logits_indices[start : start + count])
+            needed = sum(1 + context.max_drafts for context in contexts)
+            width = next(width for width in self._widths if width >= needed)
+            token_ids = iter(
+                np.asarray(self._launch_draft(_Rows(contexts, batch, rows.hidden), width)).tolist()
+            )
+            yield from (list(islice(token_ids, 1, 1 + context.max_drafts)) for context in contexts)
 
-    def _launch(self, contexts: Sequence[DraftContext], x: Residual, width: int) -> Array:
-        assert isinstance(self.head, BlockHead)
-        counts = [1 + context.max_drafts for context in contexts]
-        ragged = self._ragged(contexts, [len(context.token_ids) - 1 for context in contexts], counts)
-        ahead = (ragged.seq_lens - 1).repeat(counts) - ragged.positions
-        token_ids = np.full(width, self.head.mask_token_id, np.int32)
-        token_ids[ragged.query_starts[:-1]] = [context.token_ids[-1] for context in contexts]
-        inputs = self._packed(replace(ragged, ahead=ahead), width, token_ids, token_ids[:1])
-        settings = self._settings([own for context in contexts for own in (GREEDY, *context.settings)], width)
-        tokens, self._caches = self._guess(self._weights(), self._caches, x, inputs, settings)
-        return tokens
+    def _launch_draft(self, rows: _Rows, width: int) -> Int[Array, "tokens"]:
+        token_ids, settings = [], []
+        for context in rows.contexts:
+            token_ids += [context.token_ids[-1], *[self.head.mask_token_id] * context.max_drafts]
+            counters = range(context.settings.counter, context.settings.counter + context.max_drafts)
+            settings += [GREEDY, *(context.settings._replace(counter=counter) for counter in counters)]
+        counts = np.array([1 + context.max_drafts for context in rows.contexts], np.int32)
+        blocks = rows.batch.continued(rows.batch.logits_indices, 1, counts)
+        layout = blocks.groups[0]
+        layout = replace(layout, ahead=(layout.seq_lens - 1).repeat(counts) - layout.positions)
+        blocks = replace(blocks, token_ids=np.array(token_ids, np.int32), groups=(layout,))
+        inputs = self._inputs(blocks, width), padded_settings(SamplingMetadata.of(settings), width)
+        return self._run(self._draft_program, Packed.of(inputs))
 
-    def _guessed(
-        self, parts: Parts, caches: list[LayerCache], x: Residual, inputs: Packed, settings: Packed
-    ) -> tuple[Int[Array, "block_tokens"], list[LayerCache]]:
-        head, ends = parts
-        assert isinstance(head, BlockHead)
-        token_ids, _, contexts = self._unpacked(head, caches, inputs)
-        logits = head.fill(ends, token_ids, contexts)
-        return self._sampled(logits, settings), [ctx.held for ctx in contexts]
+    def _draft(
+        self, head: BlockHead, ends: Ends, caches: list[LayerCache], packed: Packed
+    ) -> tuple[Int[Array, "tokens"], list[LayerCache]]:
+        inputs, settings = packed.unpack()
+        contexts = self._contexts(head, caches, inputs)
+        head, ends = with_live_rows(head, inputs.num_tokens), with_live_rows(ends, inputs.num_tokens)
+        logits = head.fill(ends, inputs.token_ids, contexts)
+        return self._sample(logits, settings), [ctx.cache for ctx in contexts]
+
+
+def _batch_of_next_tokens(contexts: Sequence[DraftContext], block_size: int) -> Batch:
+    """Lay out the model's last step again, with the token that follows in the place of each.
+
+    Where none is known, as after a rejected draft, the head writes KV that is overwritten before it is read.
+    """
+    rows = []
+    for context in contexts:
+        row = context.row
+        next_ids = context.token_ids[row.start + 1 : row.end + 1]
+        next_ids += (0,) * (row.num_tokens - len(next_ids))
+        rows.append(row._replace(token_ids=next_ids, tables=row.tables[:1], state=None))
+    return Batch.of(rows, block_size)

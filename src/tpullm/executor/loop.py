@@ -1,40 +1,143 @@
-"""Several decode steps in one program, with no visit to the host between them.
+"""The one loop that decodes several tokens on the device, with no visit to the host between them.
 
-Where a token goes does not depend on what it is, so the host lays out every pass beforehand. What a step's
-requests ask for is data, so there is one program for each padded number of rows.
+It serves `num_scheduler_steps`, a draft model's drafts and a draft head's. Where a token goes does not depend
+on what it is, so the host lays out every pass beforehand. What a step's requests ask for is data, so there is
+one program for each padded number of rows.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.stages import Wrapped
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Int32
 
 from tpullm.batch.inputs import Batch
-from tpullm.batch.loop import later_pass, selection_at
+from tpullm.batch.loop import later_pass, with_loop
 from tpullm.batch.ragged import padded
-from tpullm.batch.sampling import NO_TOKEN, NUM_STOP_IDS, LogitAdjustments, Loop, SamplingMetadata
+from tpullm.batch.sampling import (
+    GREEDY,
+    NO_TOKEN,
+    Loop,
+    SamplerOutput,
+    SamplingMetadata,
+    SamplingSettings,
+    Scores,
+)
 from tpullm.executor.forward import Forward, LogitsChunk
 from tpullm.executor.paged import LayerCache
 from tpullm.executor.programs import Compiler, Packed
-from tpullm.executor.sampler import SampledTokens, Sampler, Tokens, sampling_settings
-from tpullm.executor.stages import FlatWeights, Leaves
-from tpullm.kernels.xla import sampling_ops
-from tpullm.kernels.xla.sampling_ops import Logits
+from tpullm.executor.sampler import NOT_FINITE, Chunks, PendingTokens, Sampler, concatenated, wanted_scores
+from tpullm.executor.sampler_inputs import (
+    output_counts,
+    padded_settings,
+    penalty_strengths,
+    with_every_adjustment,
+)
+from tpullm.executor.stages import FlatWeights
+from tpullm.kernels.xla.sampling_ops import Logits, PenaltyStrengths, TokenIds, biased, penalized
 
 
-class Decoded(NamedTuple):
-    """`found` has an axis of steps in front. Those from `num_steps` on were not run."""
+class RowRules(NamedTuple):
+    """How each row of a loop samples, and when it ends."""
 
-    found: SampledTokens
-    num_steps: Int[Array, ""]
+    settings: SamplingSettings
+    """Those of its first token."""
+    num_steps: Int32[np.ndarray | Array, "rows"]
+    stop_ids: Int32[np.ndarray | Array, "rows stops"]
+
+    @classmethod
+    def of(cls, loop: Loop, sampling: SamplingMetadata, width: int) -> "RowRules":
+        return cls(
+            padded_settings(sampling, width), padded(loop.num_steps, width), padded(loop.stop_ids, width)
+        )
 
 
-class Looper:
+class RowState(NamedTuple):
+    """What the loop carries from one step to the next."""
+
+    token_ids: Int[Array, "steps rows"]
+    """The tokens so far, and zeros from `step` on."""
+    step: Int[Array, ""]
+    caches: list[LayerCache]
+    """The KV pages and the recurrent states."""
+    scores: Scores[Array] | None = None
+    """A model's, for each step after the first."""
+    features: Float[Array, "rows hidden"] | None = None
+    """A draft head's guess of the hidden states that its next pass reads."""
+
+    @classmethod
+    def after(cls, first: TokenIds, max_steps: int, caches: list[LayerCache]) -> "RowState":
+        return cls(jnp.zeros((max_steps, len(first)), jnp.int32).at[0].set(first), jnp.int32(1), caches)
+
+
+NextTokens = Callable[[RowState, TokenIds, SamplingSettings[Array]], tuple[TokenIds, RowState]]
+"""Runs one pass on each row's latest token, and chooses the tokens that follow."""
+
+
+def decode_loop(next_tokens: NextTokens, rules: RowRules, first: RowState) -> RowState:
+    """Decode until every row has ended.
+
+    A row that has met a stop id runs on in its own blocks and state, and the host cuts it. One that has had
+    all its steps is in no later pass.
+    """
+
+    def is_unfinished(state: RowState) -> Bool[Array, ""]:
+        token_ids = state.token_ids
+        stops = (token_ids < 0) | (token_ids[..., None] == rules.stop_ids).any(axis=2)
+        stopped = (stops & _is_decoded(state)).any(axis=0)
+        return (~stopped & (state.step < rules.num_steps)).any()
+
+    def one_step(state: RowState) -> RowState:
+        latest = jnp.maximum(state.token_ids[state.step - 1], 0)
+        settings = rules.settings._replace(counters=rules.settings.counters + state.step)
+        token_ids, state = next_tokens(state, latest, settings)
+        return state._replace(token_ids=state.token_ids.at[state.step].set(token_ids), step=state.step + 1)
+
+    return jax.lax.while_loop(is_unfinished, one_step, first)
+
+
+def later_passes(batch: Batch, loop: Loop, max_steps: int, pack: Callable[[Batch], Packed]) -> Packed:
+    """Pack the pass for each step after the first, with a row of words for each."""
+    steps = range(1, loop.num_steps.max(initial=2))
+    return Packed.stacked([pack(later_pass(batch, loop, step)) for step in steps], max(1, max_steps - 1))
+
+
+# A model in the loop
+
+
+class _Requested(NamedTuple):
+    """What any row of a loop asks of the sampler. The first four are 0 or 1."""
+
+    bias: Int32[np.ndarray | Array, ""]
+    penalties: Int32[np.ndarray | Array, ""]
+    temperature: Int32[np.ndarray | Array, ""]
+    logprobs: Int32[np.ndarray | Array, ""]
+    strengths: PenaltyStrengths
+
+
+class DenseAdjustments(NamedTuple):
+    """A loop's adjustments, as they stand before its first token. One that no row asks for is never read."""
+
+    bias: Logits
+    """-inf where a mask rules a token out."""
+    seen: Logits
+    """Above 0 for the tokens that are penalized."""
+    output_counts: Logits
+
+
+class _Launched(NamedTuple):
+    num_rows: int
+    state: RowState
+    first_scores: Scores[Array] | None
+
+
+class DecodeLoop:
+    """Runs a model and its sampler in the loop, for `num_scheduler_steps` and for a draft model's drafts."""
+
     def __init__(
         self,
         forward: Forward,
@@ -43,212 +146,212 @@ class Looper:
         token_sizes: Sequence[int],
         max_steps: int,
     ) -> None:
-        self._forward, self._selector, self._max_steps = forward, sampler, max_steps
-        self._token_sizes = token_sizes
-        self.max_rows = min(sampler.sizes[-1], token_sizes[-1])
+        self._forward, self._sampler = forward, sampler
+        self._token_sizes, self._max_steps = token_sizes, max_steps
+        self._max_rows = min(sampler.sizes[-1], token_sizes[-1])
         """More are run as several loops, which bounds the memory of their logits."""
-        self._gather, self._unscored = compiler.jit(_gather), compiler.jit(self._no_scores)
-        self.program = compiler.jit(self._decode, donate=(2,))
+        self._gather = compiler.jit(_gather)
+        self.program = compiler.jit(self._decode, donate=(1,))
 
-    def arguments(
+    def launch(
         self,
-        top: Leaves,
+        weights: FlatWeights,
+        caches: list[LayerCache],
         batch: Batch,
-        part: range,
-        turns: Sequence[tuple[LogitsChunk, int]],
-        slots: Sequence[int],
-    ) -> tuple[Any, ...]:
-        """What `program` takes after the caches, for some of the rows. This chooses their first tokens."""
-        loop, sampler, own = batch.loop, self._selector, slice(part.start, part.stop)
-        assert loop
-        _, width = self.sizes(len(part))
-        state = self._states(turns, loop.draws[own])
-        sampling = selection_at(loop.sampling, np.array(part))
-        raw, best = sampler.head[width](top, state)
-        first = sampler.choose(raw, best, sampling, range(width), {})
-        if first.scores is None:
-            first = SampledTokens(first.tokens, self._unscored(first.tokens))
-        # Where there is none, any array of the shape will do, as it is not read.
-        bias = seen = raw
-        if sampling.masks or sampling.bias:
-            bias = sampler.masked(jnp.zeros_like(raw), sampling.masks, range(width))
-            bias = sampler.edited(bias, sampling.bias, range(width))
-        if _any_penalized(loop, own):
-            seen = sampler.edited(jnp.zeros_like(raw), loop.seen, part)
-        return first, bias, seen, *self.inputs(batch, part, slots)
+        pending: PendingTokens,
+        adapter_slots: Sequence[int],
+    ) -> tuple["PendingLoop", list[LayerCache]]:
+        """Queue the loop of a batch whose own pass has been queued. The caches are donated."""
+        assert batch.loop
+        launched = []
+        for start in range(0, len(batch.loop.num_steps), self._max_rows):
+            loop = batch.loop[start : start + self._max_rows]
+            sampling = pending.sampling.take(loop.logits_rows.tolist())
+            _, width = self.sizes(len(sampling))
+            raw, greedy = self._sampler.lm_head[width](weights.ends, self._hidden_at(pending.chunks, loop))
+            first = self._sampler.choose(raw, greedy, sampling, {})
+            inputs = self.inputs(batch, loop, sampling, adapter_slots)
+            state = self.program(weights, caches, first.token_ids, self._dense(raw, sampling), *inputs)
+            caches = state.caches
+            launched.append(_Launched(len(sampling), state._replace(caches=[]), first.scores))
+        return PendingLoop(batch, pending, launched), caches
 
-    def inputs(self, batch: Batch, part: range, slots: Sequence[int]) -> tuple[Packed, Packed, Packed]:
-        """Each later step's pass and sampling settings, a row of words a step; and what holds for all."""
-        loop, own = batch.loop, slice(part.start, part.stop)
-        assert loop
-        size, width = self.sizes(len(part))
-        sampling = selection_at(loop.sampling, np.array(part))
-        passes, settings = [], []
-        for step in range(1, max(2, loop.num_steps[part.start])):
-            later = later_pass(batch, loop, step, own)
-            passes.append(self._forward.pack(later, range(len(later.token_ids)), size, slots))
-            counted = replace(sampling, counters=sampling.counters + np.int32(step))
-            settings.append(sampling_settings(counted, range(width), width))
-        wants = (
-            sampling.masks or sampling.bias,
-            _any_penalized(loop, own),
-            sampling.temperature.any(),
-            sampling.num_logprobs is not None,
+    def inputs(
+        self, batch: Batch, loop: Loop, sampling: SamplingMetadata, adapter_slots: Sequence[int]
+    ) -> tuple[Packed, Packed]:
+        """Return the last two arguments of `program`: the later passes, and what holds for all of them."""
+        size, width = self.sizes(len(sampling))
+        adjustments = sampling.adjustments
+
+        def pack(later: Batch) -> Packed:
+            return self._forward.pack(later, range(len(later.token_ids)), size, adapter_slots)
+
+        requested = _Requested(
+            bias=np.array(bool(adjustments.masks or adjustments.biases), np.int32),
+            penalties=np.array(bool(adjustments.penalties), np.int32),
+            temperature=np.array(sampling.settings.temperature.any(), np.int32),
+            logprobs=np.array(sampling.num_logprobs is not None, np.int32),
+            strengths=penalty_strengths(adjustments.penalties, width),
         )
-        rules = [padded(array[own], width) for array in (loop.num_steps, loop.stop_ids, loop.penalties)]
-        flags = np.array(list(map(bool, wants)), np.int32)
-        count = self._max_steps - 1
-        return Packed.stacked(passes, count), Packed.stacked(settings, count), Packed.of([*rules, flags])
+        passes = later_passes(batch, loop, self._max_steps, pack)
+        return passes, Packed.of((RowRules.of(loop, sampling, width), requested))
 
     def sizes(self, num_rows: int) -> tuple[int, int]:
-        """The padded numbers of tokens and of draws. The first decides the second."""
+        """Return the padded numbers of tokens and of logits rows. The first decides the second."""
         size = next(size for size in self._token_sizes if size >= num_rows)
-        return size, next(width for width in self._selector.sizes if width >= min(size, self.max_rows))
+        return size, next(width for width in self._sampler.sizes if width >= min(size, self._max_rows))
+
+    def warmup(
+        self, weights: FlatWeights, caches: list[LayerCache], idle: Batch, chunk: LogitsChunk, num_rows: int
+    ) -> list[LayerCache]:
+        """Compile what a loop of `num_rows` rows can need. `idle` has no rows, so no pass is run."""
+        sampling = with_every_adjustment([GREEDY] * num_rows, self._forward.model.vocab_size)
+        pending = PendingTokens(
+            self._sampler, weights.ends, [(chunk, num_rows)], idle.logits_indices, sampling
+        )
+        batch = replace(idle, loop=Loop.without_stops([1] * num_rows))
+        _, caches = self.launch(weights, caches, batch, pending, ())
+        return jax.block_until_ready(caches)
 
     def row_counts(self, most: int) -> list[int]:
-        """A number of rows for each program that up to `most` can need."""
-        most = min(most, self.max_rows)
+        """List a number of rows for each program that up to `most` rows can need."""
+        most = min(most, self._max_rows)
         return [*(size for size in self._token_sizes if size < most), most]
 
-    def _states(
-        self, turns: Sequence[tuple[LogitsChunk, int]], draws: Int[np.ndarray, "rows"]
-    ) -> LogitsChunk:
-        state, at = turns[0][0], 0
-        for turn, count in turns:
-            ours = (draws >= at) & (draws < at + count)
-            if ours.any():
-                places = padded(np.where(ours, draws - at, -1).astype(np.int32), len(turn.hidden), fill=-1)
-                state = self._gather(state, turn, places)
-            at += count
-        return state
+    def _hidden_at(self, chunks: Chunks, loop: Loop) -> LogitsChunk:
+        """Gather the hidden states of the loop's rows into one chunk."""
+        gathered, start, num_rows = chunks[0][0], 0, np.array(len(loop.logits_rows), np.int32)
+        for chunk, count in chunks:
+            rows = loop.logits_rows - start
+            if (is_here := (rows >= 0) & (rows < count)).any():
+                sources = padded(np.where(is_here, rows, -1), len(chunk.hidden), fill=-1)
+                gathered = self._gather(gathered, chunk, Packed.of((sources, num_rows)))
+            start += count
+        return gathered
 
-    def _no_scores(self, tokens: Tokens) -> tuple[Array, Array, Array]:
-        # Made from the tokens so as to be placed as real scores are, or the loop would compile again.
-        zeros = 0 * tokens
-        ids = jnp.broadcast_to(zeros[:, None], (len(tokens), 1 + self._selector.num_top)).astype(jnp.int32)
-        return ids, ids.astype(jnp.float32), zeros
+    def _dense(self, raw: Logits, sampling: SamplingMetadata) -> DenseAdjustments:
+        # `raw` stands in for what is not asked for, since it has the shape and costs no memory.
+        dense, adjustments = DenseAdjustments(raw, raw, raw), sampling.adjustments
+        if adjustments.masks or adjustments.biases:
+            dense = dense._replace(bias=self._sampler.masked_and_biased(jnp.zeros_like(raw), adjustments))
+        if adjustments.penalties:
+            zeros, counts = jnp.zeros_like(raw), output_counts(adjustments.penalties)
+            seen = self._sampler.added(zeros, counts._replace(values=np.ones_like(counts.values)))
+            dense = dense._replace(seen=seen, output_counts=self._sampler.added(zeros, counts))
+        return dense
+
+    # In the program
 
     def _decode(
         self,
         weights: FlatWeights,
-        top: Leaves,
         caches: list[LayerCache],
-        first: SampledTokens,
-        bias: Logits,
-        seen: Logits,
+        first: TokenIds,
+        dense: DenseAdjustments,
         passes: Packed,
-        settings: Packed,
-        rules: Packed,
-    ) -> tuple[Decoded, list[LayerCache]]:
-        """A row that has stopped runs on in its own blocks while any other has not. The host cuts it."""
-        num_steps, stop_ids, penalties, flags = rules.unpack()
-        biased, penalized, sampled, scored = flags > 0
-        ((size,), _), width = passes.layout[0], len(first.tokens)
+        constants: Packed,
+    ) -> RowState:
+        rules, requested = constants.unpack()
 
-        def ends(tokens: Tokens, step: Int[Array, ""] | int) -> Bool[Array, "draws"]:
-            return (tokens < 0) | (tokens[:, None] == stop_ids).any(axis=1) | (num_steps <= step + 1)
-
-        def one_step(
-            carry: tuple[Decoded, list[LayerCache], Array],
-        ) -> tuple[Decoded, list[LayerCache], Array]:
-            (found, step), caches, ended = carry
-            made = jnp.maximum(found.tokens, 0)
-            inputs = passes.at(step - 1).unpack()
-            token_ids = inputs.token_ids.at[: min(size, width)].set(made[step - 1, :size])
-            [state, *_], caches, _ = self._forward.traced(
-                weights, caches, inputs._replace(token_ids=token_ids)
+        def next_tokens(
+            state: RowState, latest: TokenIds, settings: SamplingSettings[Array]
+        ) -> tuple[TokenIds, RowState]:
+            inputs = passes.at(state.step - 1).unpack()
+            token_ids = inputs.token_ids.at[: len(latest)].set(latest[: len(inputs.token_ids)])
+            output = self._forward.traced(weights, state.caches, inputs._replace(token_ids=token_ids))
+            raw, greedy = _inlined(self._sampler.lm_head[len(first)])(weights.ends, output.chunks[0])
+            # Two whole branches, since a `cond` around the adjustments alone would copy untouched logits.
+            chosen, scores = jax.lax.cond(
+                requested.bias | requested.penalties,
+                lambda: self._choose(
+                    raw, _adjusted(raw, dense, state, requested), greedy, settings, requested
+                ),
+                lambda: self._choose(raw, raw, greedy, settings, requested),
             )
-            raw, best = _inlined(self._selector.head[width])(top, state)
+            scores = jax.tree.map(lambda old, new: old.at[state.step - 1].set(new), state.scores, scores)
+            return chosen, state._replace(caches=output.caches, scores=scores)
 
-            def adjusted() -> Logits:
-                logits = jax.lax.cond(biased, lambda: sampling_ops.edited(raw, 1, bias), lambda: raw)
-                return jax.lax.cond(
-                    penalized, lambda: _penalized(logits, seen, made, step, penalties), lambda: logits
-                )
-
-            def choose(changed: Callable[[], Logits] | None) -> SampledTokens:
-                own = settings.at(step - 1)
-                return self._choose(raw, changed() if changed else raw, best, own, sampled, scored)
-
-            new = jax.lax.cond(biased | penalized, lambda: choose(adjusted), lambda: choose(None))
-            found = jax.tree.map(lambda steps, one: steps.at[step].set(one), found, new)
-            return Decoded(found, step + 1), caches, ended | ends(new.tokens, step)
-
-        found = jax.tree.map(lambda x: jnp.broadcast_to(x, (self._max_steps, *x.shape)), _narrow(first))
-        start = Decoded(found, jnp.int32(1)), caches, ends(first.tokens, 0)
-        decoded, caches, _ = jax.lax.while_loop(lambda carry: ~carry[2].all(), one_step, start)
-        return decoded, caches
+        state = RowState.after(first, self._max_steps, caches)
+        scores = self._blank_scores(self._max_steps - 1, len(first))
+        return decode_loop(next_tokens, rules, state._replace(scores=scores))
 
     def _choose(
-        self, raw: Logits, logits: Logits, best: Tokens, settings: Packed, sampled: Array, scored: Array
-    ) -> SampledTokens:
-        sampler, none = self._selector, jnp.full(len(best), NO_TOKEN, jnp.int32)
-
-        def scores() -> tuple[Array, Array, Array]:
-            cut = raw
-            if sampler.scores_as_sampled:
-                cut = _inlined(sampler.as_sampled)(raw, logits, tokens, none, settings)
-            return _narrow(_inlined(sampler.score)(cut, tokens, none))
-
-        tokens = jax.lax.cond(
-            sampled,
-            lambda: _narrow(_inlined(sampler.sample_logits)(logits, best, settings)),
-            lambda: _narrow(best if logits is raw else _inlined(sampler.best)(logits, best)),
+        self,
+        raw: Logits,
+        logits: Logits,
+        greedy: TokenIds,
+        settings: SamplingSettings[Array],
+        requested: _Requested,
+    ) -> tuple[TokenIds, Scores[Array]]:
+        """Do what `Sampler.choose` does after the adjustments, with its branches taken on the device."""
+        sampler, none_known = self._sampler, jnp.full(len(greedy), NO_TOKEN, jnp.int32)
+        token_ids = jax.lax.cond(
+            requested.temperature,
+            lambda: _inlined(sampler.sample)(logits, greedy, settings),
+            lambda: greedy if logits is raw else _inlined(sampler.best)(logits, greedy),
         )
-        return SampledTokens(tokens, jax.lax.cond(scored, scores, lambda: self._no_scores(tokens)))
+
+        def score() -> Scores[Array]:
+            scored = raw
+            if sampler.scores_as_sampled:
+                scored = _inlined(sampler.truncated)(raw, logits, token_ids, none_known, settings)
+            return _inlined(sampler.score)(scored, token_ids, none_known)
+
+        return token_ids, jax.lax.cond(requested.logprobs, score, lambda: self._blank_scores(len(greedy)))
+
+    def _blank_scores(self, *shape: int) -> Scores[Array]:
+        ids = jnp.zeros((*shape, 1 + self._sampler.num_top), jnp.int32)
+        return Scores(ids, ids.astype(jnp.float32), jnp.zeros(shape, jnp.int32))
 
 
-def fetched(decoded: Decoded, num_rows: int, with_scores: bool) -> SampledTokens:
-    """By row and step, on the host. A step that was not run repeats the last that was."""
-    found = decoded.found if with_scores else SampledTokens(decoded.found.tokens)
-    found, num_steps = jax.device_get((found, decoded.num_steps))
-    steps = np.minimum(np.arange(len(found.tokens)), num_steps - 1)
-    return jax.tree.map(lambda array: array[steps, :num_rows].swapaxes(0, 1), found)
+@dataclass
+class PendingLoop:
+    """The sampling of a step whose loop is underway on the device."""
+
+    batch: Batch
+    pending: PendingTokens
+    launched: Sequence[_Launched]
+
+    def collect(self, corrupt: Mapping[int, str]) -> SamplerOutput:
+        token_ids, scores = concatenated([_fetched(part) for part in self.launched])
+        all_looped = len(token_ids) == len(self.batch.logits_indices)
+        others = None if all_looped else self.pending.collect(corrupt)
+        finite, scores = token_ids != NOT_FINITE, wanted_scores(scores, self.pending.sampling)
+        return with_loop(self.batch, others, np.maximum(token_ids, NO_TOKEN), finite, scores)
 
 
-def idle_loop(batch: Batch, num_rows: int) -> Batch:
-    """For a batch of no rows: a loop of padding, which compiles all that a real one could use."""
-    ints, ones = np.zeros(num_rows, np.int32), np.ones(num_rows, np.float32)
-    edits = LogitAdjustments(ints[:1], ints[:1], ones[:1], ones[:1])
-    sampling = SamplingMetadata(
-        ones, ones, 0 * ones, ints, np.zeros((num_rows, 2), np.int32), ints, ints, bias=edits
-    )
-    stop_ids, penalties = np.zeros((num_rows, NUM_STOP_IDS), np.int32), np.ones((num_rows, 3), np.float32)
-    return replace(batch, loop=Loop(ints, ints, ints, sampling, stop_ids, penalties, None, None, 1))
-
-
-def _any_penalized(loop: Loop, rows: slice) -> bool:
-    return bool((loop.penalties[rows] != (1, 0, 0)).any())
+def _fetched(part: _Launched) -> tuple[Int32[np.ndarray, "rows steps"], Scores[np.ndarray] | None]:
+    later = part.state.scores if part.first_scores else None
+    token_ids, first, later = jax.device_get((part.state.token_ids, part.first_scores, later))
+    scores = jax.tree.map(lambda one, rest: np.concatenate([one[None], rest]), first, later)
+    return jax.tree.map(lambda array: array[:, : part.num_rows].swapaxes(0, 1), (token_ids, scores))
 
 
 def _inlined(program: Wrapped) -> Callable:
-    """A program's function, to be traced as part of another."""
+    """Return a program's function, to be traced as part of another."""
     return program.__wrapped__  # type: ignore[attr-defined]
 
 
-def _narrow(tree: Any) -> Any:
-    """With `jax_enable_x64`, some results would be wider than others."""
-    return jax.tree.map(lambda x: x.astype(jnp.int32 if x.dtype.kind == "i" else jnp.float32), tree)
-
-
-def _gather(into: LogitsChunk, turn: LogitsChunk, places: Int[Array, "turn"]) -> LogitsChunk:
-    rows = jax.tree.map(lambda old, new: jnp.where(places >= 0, new[places].T, old.T).T, into[:2], turn[:2])
-    return LogitsChunk(*rows, jnp.int32(len(places)))
-
-
-def _penalized(
-    logits: Logits,
-    seen: Logits,
-    made: Int[Array, "steps draws"],
-    step: Int[Array, ""],
-    penalties: Float[Array, "draws 3"],
-) -> Logits:
-    """To the bit as the host's edits would leave them."""
-    known = (jnp.arange(len(made)) < step)[:, None].astype(seen.dtype)
-    seen = seen.at[jnp.arange(len(logits)), made].add(known)
-    (repetition, frequency, presence), counts = penalties.T[:, :, None], jnp.floor(seen)
-    # The bound keeps the product from being fused into the subtraction, which would round otherwise.
-    shift = jnp.maximum(-frequency * counts, jnp.finfo(jnp.float32).min) - presence
-    return jnp.where(
-        seen > 0, sampling_ops.edited(logits, repetition, jnp.where(counts > 0, shift, 0)), logits
+def _gather(into: LogitsChunk, chunk: LogitsChunk, places: Packed) -> LogitsChunk:
+    sources, num_rows = places.unpack()
+    hidden = jnp.where(sources[:, None] >= 0, chunk.hidden[sources], into.hidden)
+    slots = jax.tree.map(
+        lambda new, old: jnp.where(sources >= 0, new[sources], old), chunk.adapter_slots, into.adapter_slots
     )
+    return LogitsChunk(hidden, slots, num_rows)
+
+
+def _is_decoded(state: RowState) -> Bool[Array, "steps 1"]:
+    return (jnp.arange(len(state.token_ids)) < state.step)[:, None]
+
+
+def _adjusted(raw: Logits, dense: DenseAdjustments, state: RowState, requested: _Requested) -> Logits:
+    logits = jax.lax.cond(requested.bias, lambda: biased(raw, dense.bias), lambda: raw)
+
+    def with_penalties() -> Logits:
+        decoded, weight = (jnp.arange(len(raw)), jnp.maximum(state.token_ids, 0)), _is_decoded(state)
+        seen, counts = (before.at[decoded].add(weight) for before in (dense.seen, dense.output_counts))
+        strengths = jax.tree.map(lambda by_row: by_row[:, None], requested.strengths)
+        return jnp.where(seen > 0, penalized(logits, counts, strengths), logits)
+
+    return jax.lax.cond(requested.penalties, with_penalties, lambda: logits)

@@ -1,7 +1,6 @@
 """The KV pools and recurrent states on the devices, and the context through which a layer reaches them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -17,10 +16,8 @@ from tpullm.config import Limits
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.groups import CacheLayout
 from tpullm.kernels.backend import Backend
-from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
-from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates, state_table
-from tpullm.layers.context import Context, KeysValues, OwnEmbedding, Values
-from tpullm.layers.rope import Heads, Positional, Rotation
+from tpullm.kernels.contract import AttentionSpec, Paging
+from tpullm.kernels.operands import state_table
 from tpullm.layers.sharding import BY_HEAD, TENSOR
 
 Metadata = tuple[Int[Array, "..."], ...]
@@ -138,33 +135,3 @@ class PoolKeeper:
         for array in jax.tree.leaves(caches):
             if not array.is_deleted():
                 array.delete()
-
-
-@dataclass
-class PagedContext(Context):
-    """One layer's, inside a program. `held` is its cache, which `attend` or `recur` replaces."""
-
-    pools: Pools
-    paging: Paging
-    held: LayerCache
-    metadata: Metadata
-    rotations: Mapping[Positional, Rotation]
-    own_embedding: OwnEmbedding | None
-    keys_values: KeysValues | None
-
-    def rotation(self, rope: Positional) -> Rotation:
-        return self.rotations[rope]
-
-    def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams) -> Values:
-        out, self.held = self.pools.backend.attention.attend(
-            self.held, q, k, v, self.metadata, params, cache, self.paging
-        )
-        self.keys_values = k, v
-        return out
-
-    def recur(
-        self, cache: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
-    ) -> DeltaOutputs:
-        (table,) = self.metadata
-        out, self.held = self.pools.backend.delta_net(self.held, projected, rates, table, params, cache)
-        return out

@@ -84,7 +84,6 @@ def types_of(tree: Tree) -> Tree:
 class Compiler:
     def __init__(self, mesh: Mesh, backend: Backend) -> None:
         self.mesh, self.backend = mesh, backend
-        self.platform = backend.tuning  # SHIM
         self._stages: dict[Hashable, Wrapped] = {}
 
     def jit(self, function: Callable, donate: Sequence[int] = ()) -> Wrapped:

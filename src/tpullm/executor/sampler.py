@@ -1,221 +1,300 @@
-"""From the last layer to chosen tokens. Its programs are keyed by the padded number of draws."""
+"""From final hidden states to chosen tokens. Its programs are keyed by the padded number of logits rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jax.stages import Wrapped
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Float, Int32, UInt32
 
 from tpullm.batch.ragged import padded
-from tpullm.batch.sampling import NO_TOKEN, LogitAdjustments, Masks, Processing, SamplingMetadata
+from tpullm.batch.sampling import (
+    NO_TOKEN,
+    LogitAdjustments,
+    ProcessorCall,
+    RowSettings,
+    SamplerOutput,
+    SamplingMetadata,
+    SamplingSettings,
+    Scores,
+)
 from tpullm.config import EngineConfig
 from tpullm.executor.forward import LogitsChunk
 from tpullm.executor.function_runner import FunctionRunner
 from tpullm.executor.programs import WHOLE, Compiler, Flat, Packed
-from tpullm.executor.stages import LayerDeltas, Leaves
-from tpullm.kernels.backend import Backend
-from tpullm.kernels.xla import sampling_ops
-from tpullm.kernels.xla.sampling_ops import Logits
-from tpullm.layers.decoder import Decoder, Ends
+from tpullm.executor.sampler_inputs import (
+    bias_entries,
+    in_pieces,
+    output_counts,
+    padded_settings,
+    penalty_strengths,
+    stacked_masks,
+    with_every_adjustment,
+)
+from tpullm.executor.stages import Leaves
+from tpullm.kernels.xla.sampling_ops import Logits, PenaltyStrengths, SamplingOps, TokenIds, TokenValues
+from tpullm.layers.backend_user import with_live_rows
+from tpullm.layers.decoder import Ends
 from tpullm.layers.lora import Deltas, adapted
 
 NOT_FINITE = -2
-"""In place of a token, so that one array brings back both."""
+"""It stands in place of a token, so that one array brings back both."""
+T = TypeVar("T")
 
-Tokens = Int[Array, "draws"]
-Top = tuple[Ends, Deltas | None]
-_EDITS_AT_ONCE = 4096
+Chunks = Sequence[tuple[LogitsChunk, int]]
+"""A step's hidden states at its logits rows. Each chunk comes with the number of its rows that are real."""
 
 
 class SampledTokens(NamedTuple):
-    tokens: Int[Array, "*steps draws"]
-    scores: tuple[Array, Array, Array] | None = None
-    entropies: Float[Array, "draws"] | None = None
-    permitted: UInt32[Array, "draws words"] | None = None
+    token_ids: TokenIds
+    scores: Scores[Array] | None = None
+    entropies: Float[Array, "logits_rows"] | None = None
+    permitted: UInt32[Array, "logits_rows words"] | None = None
 
 
 class Sampler:
-    """Each device has whole rows of logits."""
+    """Runs the LM head and chooses tokens, with a small program for each thing that a step may ask for."""
 
     logits_spec = WHOLE
 
     def __init__(
         self,
-        top: Flat,
-        kernels: Backend,
+        ends: Flat,
+        ops: SamplingOps,
         compiler: Compiler,
         sizes: Sequence[int],
         num_tokens: int,
         config: EngineConfig,
         runner: FunctionRunner,
     ) -> None:
-        self.sizes, self.num_tokens, self._kernels = sizes, num_tokens, kernels
-        self.num_top = min(config.max_logprobs, num_tokens)
-        self._compiler, self._runner = compiler, runner
-        self.head = self._heads(top)
-        self.mask = compiler.jit(sampling_ops.mask)
-        self.edit = compiler.jit(_edit)
-        self.best = compiler.jit(self._best)
-        self.sample_logits = compiler.jit(self._sample)
-        self.score = compiler.jit(self._score)
-        self.as_sampled = compiler.jit(self._as_sampled)
-        self.entropy, self.permitted = compiler.jit(_entropy), compiler.jit(sampling_ops.permitted)
+        self.sizes, self.num_tokens, self.num_top = sizes, num_tokens, min(config.max_logprobs, num_tokens)
         self.scores_as_sampled = config.logprobs_mode == "processed_logprobs"
+        self._ops, self._compiler, self._runner = ops, compiler, runner
+        self.lm_head = self._lm_heads(ends)
+        self.mask = self._program(ops.mask, self.logits_spec)
+        self.add_bias = self._program(ops.add_bias, self.logits_spec)
+        self.penalize = self._program(self._penalize, self.logits_spec)
+        self.best = self._program(self._best)
+        self.sample = self._program(self._sample)
+        self.truncated = self._program(self._truncated, self.logits_spec, num_logits=2)
+        self.score = self._program(self._score)
+        self.entropy = self._program(ops.entropy)
+        self.permitted = self._program(ops.permitted)
 
-    def with_top(self, top: Flat) -> "Sampler":
-        """For other adapters' sites. It shares every program but the head."""
+    def with_ends(self, ends: Flat) -> "Sampler":
+        """Return a sampler for other adapters' sites, which shares every program but the LM head."""
         other = copy(self)
-        other.head = self._heads(top)
+        other.lm_head = self._lm_heads(ends)
         return other
 
-    def sample(
-        self,
-        weights: Leaves,
-        state: LogitsChunk,
-        sampling: SamplingMetadata,
-        turn: range,
-        errors: dict[int, str],
+    def sample_chunk(
+        self, ends: Leaves, chunk: LogitsChunk, sampling: SamplingMetadata, errors: dict[int, str]
     ) -> SampledTokens:
-        """For the draws in `turn`, still padded and on the device."""
-        raw, tokens = self.head[next(size for size in self.sizes if size >= len(turn))](weights, state)
-        return self.choose(raw, tokens, sampling, turn, errors)
+        size = next(size for size in self.sizes if size >= len(sampling))
+        return self.choose(*self.lm_head[size](ends, chunk), sampling, errors)
 
     def choose(
-        self, raw: Logits, tokens: Tokens, sampling: SamplingMetadata, turn: range, errors: dict[int, str]
+        self, raw: Logits, token_ids: TokenIds, sampling: SamplingMetadata, errors: dict[int, str]
     ) -> SampledTokens:
-        """From what a head gave."""
-        size, part = len(raw), slice(turn.start, turn.stop)
-        logits = self.masked(raw, sampling.masks, turn)
-        logits = self.edited(logits, sampling.bias, turn)
-        logits = self._processed(logits, [p for p in sampling.processing if p.draw in turn], turn, errors)
-        logits = self.edited(logits, sampling.penalties, turn)
-        if sampling.transforms:
-            logits = self._transformed(logits, sampling, turn, errors)
-        if sampling.temperature[part].any():
-            tokens = self.sample_logits(logits, tokens, sampling_settings(sampling, turn, size))
+        """Go on from the LM head's logits and greedy tokens. A row whose function fails enters `errors`."""
+        size, adjustments = len(raw), sampling.adjustments
+        logits = self.masked_and_biased(raw, adjustments)
+        if adjustments.processors:
+            logits = self._processed(logits, adjustments.processors, errors)
+        if adjustments.penalties:
+            strengths = penalty_strengths(adjustments.penalties, size)
+            for entries in in_pieces(output_counts(adjustments.penalties), size):
+                logits = self.penalize(logits, Packed.of((entries, strengths)))
+        if adjustments.transforms:
+            logits = self._transformed(logits, sampling, errors)
+
+        if sampling.settings.temperature.any():
+            token_ids = self.sample(logits, token_ids, Packed.of(padded_settings(sampling, size)))
         elif logits is not raw:
-            tokens = self.best(logits, tokens)
+            token_ids = self.best(logits, token_ids)
         if sampling.num_logprobs is None and not sampling.wants_entropies and not sampling.wants_permitted:
-            return SampledTokens(tokens)
-        given, cut = padded(sampling.given[part], size), raw
+            return SampledTokens(token_ids)
+
+        known, cut = padded(sampling.known_tokens, size), raw
         if self.scores_as_sampled or sampling.wants_permitted:
-            cut = self.as_sampled(raw, logits, tokens, given, sampling_settings(sampling, turn, size))
+            cut = self.truncated(raw, logits, token_ids, known, Packed.of(padded_settings(sampling, size)))
         scored = cut if self.scores_as_sampled else raw
         return SampledTokens(
-            tokens,
-            None if sampling.num_logprobs is None else self.score(scored, tokens, given),
+            token_ids,
+            None if sampling.num_logprobs is None else self.score(scored, token_ids, known),
             self.entropy(scored) if sampling.wants_entropies else None,
             self.permitted(cut) if sampling.wants_permitted else None,
         )
 
-    def masked(self, logits: Logits, masks: Masks | None, turn: range) -> Logits:
-        if masks is None or not (ours := _within(masks.draws, turn)).any():
-            return logits
-        bits = np.full((len(logits), masks.bits.shape[1]), 0xFFFFFFFF, np.uint32)
-        bits[masks.draws[ours] - turn.start] = masks.bits[ours]
-        return self.mask(logits, bits)
-
-    def edited(self, logits: Logits, edits: LogitAdjustments | None, turn: range) -> Logits:
-        if edits is None:
-            return logits
-        ours = np.flatnonzero(_within(edits.draws, turn))
-        for at in range(0, len(ours), _EDITS_AT_ONCE):
-            some = ours[at : at + _EDITS_AT_ONCE]
-            draws = padded(edits.draws[some] - turn.start, _EDITS_AT_ONCE, fill=len(logits))
-            rest = (
-                padded(column[some], _EDITS_AT_ONCE)
-                for column in (edits.token_ids, edits.penalty, edits.shift)
-            )
-            logits = self.edit(logits, Packed.of([draws, *rest]))
+    def masked_and_biased(self, logits: Logits, adjustments: LogitAdjustments) -> Logits:
+        if adjustments.masks:
+            logits = self.mask(logits, stacked_masks(adjustments.masks, len(logits)))
+        if adjustments.biases:
+            logits = self.added(logits, bias_entries(adjustments.biases))
         return logits
+
+    def added(self, logits: Logits, entries: TokenValues[np.ndarray]) -> Logits:
+        for piece in in_pieces(entries, len(logits)):
+            logits = self.add_bias(logits, Packed.of(piece))
+        return logits
+
+    def warmup(self, ends: Leaves, chunk: LogitsChunk, size: int, vocab_size: int) -> None:
+        for temperature in (0, 1):
+            sampling = with_every_adjustment([RowSettings(temperature)] * size, vocab_size)
+            if temperature:
+                sampling.adjustments.processors[0] = ProcessorCall((), ())
+            jax.block_until_ready(self.sample_chunk(ends, chunk, sampling, {}))
+
+    # A user's functions
 
     def _processed(
-        self, logits: Logits, processing: Sequence[Processing], turn: range, errors: dict[int, str]
+        self, logits: Logits, calls: Mapping[int, ProcessorCall], errors: dict[int, str]
     ) -> Logits:
-        if not processing:
-            return logits
-        rows = np.array(logits)
-        for job in processing:
-            result = job.run(rows[job.draw - turn.start])
-            if isinstance(result, str):
-                errors[job.draw] = result
-            else:
-                rows[job.draw - turn.start] = result
-        return jax.make_array_from_callback(rows.shape, logits.sharding, rows.__getitem__)
+        def process(whole: Logits) -> Logits:
+            rows = np.array(whole)
+            for row, call in calls.items():
+                result = call.run(rows[row])
+                if isinstance(result, str):
+                    errors[row] = result
+                else:
+                    rows[row] = result
+            return jax.make_array_from_callback(rows.shape, whole.sharding, rows.__getitem__)
 
-    def _transformed(
-        self, logits: Logits, sampling: SamplingMetadata, turn: range, errors: dict[int, str]
+        return self._on_whole_rows(process, logits, list(calls))
+
+    def _transformed(self, logits: Logits, sampling: SamplingMetadata, errors: dict[int, str]) -> Logits:
+        transforms = sampling.adjustments.transforms
+        functions = [(slice(row, row + 1), function) for row, function in transforms.items()]
+        counters = padded(sampling.settings.counters, len(logits))
+
+        def transform(whole: Logits) -> Logits:
+            whole, failures = self._runner.apply(
+                "its logits_transform", functions, whole, counters, masks=True
+            )
+            errors.update(failures)
+            return whole
+
+        return self._on_whole_rows(transform, logits, list(transforms))
+
+    # What a ShardedSampler does otherwise
+
+    def _on_whole_rows(self, change: Callable[[Logits], Logits], logits: Logits, rows: list[int]) -> Logits:
+        return change(logits)
+
+    def _on_each_device(
+        self, function: Callable, in_specs: tuple[PartitionSpec, ...], out_spec: PartitionSpec
+    ) -> Callable:
+        return function
+
+    def _logits(self, ends: Ends, hidden: Float[Array, "logits_rows hidden"]) -> Logits:
+        return ends.logits(hidden)
+
+    # The programs
+
+    def _program(self, function: Callable, result: PartitionSpec = WHOLE, num_logits: int = 1) -> Wrapped:
+        """Compile a function whose first `num_logits` arguments are logits. The others may come packed."""
+
+        def run(*arguments: object) -> object:
+            specs = (self.logits_spec,) * num_logits + (WHOLE,) * (len(arguments) - num_logits)
+            unpacked = (value.unpack() if isinstance(value, Packed) else value for value in arguments)
+            return self._on_each_device(function, specs, result)(*unpacked)
+
+        run.__name__ = function.__name__
+        return self._compiler.jit(run)
+
+    def _lm_heads(self, ends: Flat) -> dict[int, Wrapped]:
+        def program(size: int) -> Wrapped:
+            def lm_head(part: tuple[Ends, Deltas | None], chunk: LogitsChunk) -> tuple[Logits, TokenIds]:
+                slots = None if chunk.adapter_slots is None else chunk.adapter_slots[:size]
+                module = with_live_rows(adapted(*part, slots), chunk.num_rows)
+                logits = self._logits(module, chunk.hidden[:size])
+                token_ids, finite = self._ops.best(logits, self.num_tokens)
+                return logits, jnp.where(finite, token_ids, NOT_FINITE).astype(jnp.int32)
+
+            stage = self._compiler.stage("head", lm_head, ends, [WHOLE], (self.logits_spec, WHOLE))
+            return self._compiler.jit(stage)
+
+        return {size: program(size) for size in self.sizes}
+
+    def _penalize(self, logits: Logits, penalties: tuple[TokenValues, PenaltyStrengths]) -> Logits:
+        return self._ops.penalize(logits, *penalties)
+
+    def _best(self, logits: Logits, greedy: TokenIds) -> TokenIds:
+        token_ids, _ = self._ops.best(logits, self.num_tokens)
+        return jnp.where(greedy == NOT_FINITE, greedy, token_ids).astype(jnp.int32)
+
+    def _sample(self, logits: Logits, greedy: TokenIds, settings: SamplingSettings[Array]) -> TokenIds:
+        token_ids = self._ops.sample(logits, self.num_tokens, settings)
+        return jnp.where(greedy == NOT_FINITE, greedy, token_ids).astype(jnp.int32)
+
+    def _truncated(
+        self,
+        raw: Logits,
+        logits: Logits,
+        chosen: TokenIds,
+        known: TokenIds,
+        settings: SamplingSettings[Array],
     ) -> Logits:
-        transforms = [
-            (slice(row, row + 1), sampling.transforms[draw])
-            for row, draw in enumerate(turn)
-            if draw in sampling.transforms
-        ]
-        counters = padded(sampling.counters[turn.start : turn.stop], len(logits))
-        logits, failures = self._runner.apply(
-            "its logits_transform", transforms, logits, counters, masks=True
-        )
-        errors.update({turn.start + row: message for row, message in failures.items()})
-        return logits
-
-    def _heads(self, top: Flat) -> dict[int, Wrapped]:
-        jit, stage = self._compiler.jit, self._compiler.stage
-        results = (self.logits_spec, WHOLE)
-        return {size: jit(stage("head", self._head_of(size), top, [WHOLE], results)) for size in self.sizes}
-
-    def _head_of(self, size: int) -> Callable:
-        def head(top: Top, state: LogitsChunk) -> tuple[Logits, Tokens]:
-            hidden, slots = jax.tree.map(lambda x: x[:size], state[:2])
-            logits = self._logits(adapted(*top, slots), hidden)
-            tokens, finite = self._kernels.best(logits, self.num_tokens)
-            return logits, jnp.where(finite, tokens, NOT_FINITE)
-
-        return head
-
-    def _logits(self, ends: Ends, x: Float[Array, "draws hidden"]) -> Logits:
-        return ends.logits(x)
-
-    def _best(self, logits: Logits, before: Tokens) -> Tokens:
-        return jnp.where(before == NOT_FINITE, before, self._kernels.best(logits, self.num_tokens)[0])
-
-    def _sample(self, logits: Logits, before: Tokens, settings: Packed) -> Tokens:
-        tokens = self._kernels.sample(logits, self.num_tokens, *settings.unpack())
-        return jnp.where(before == NOT_FINITE, before, tokens)
-
-    def _score(self, logits: Logits, chosen: Tokens, given: Tokens) -> tuple[Array, Array, Array]:
-        token_ids = jnp.where(given == NO_TOKEN, chosen, given)
-        return self._kernels.score(logits, self.num_tokens, token_ids, self.num_top)
-
-    def _as_sampled(
-        self, raw: Logits, logits: Logits, chosen: Tokens, given: Tokens, settings: Packed
-    ) -> Logits:
-        """A given token was not sampled, so it keeps the raw logits."""
-        cut = self._kernels.truncated(logits, self.num_tokens, chosen, *settings.unpack()[:4])
+        """Return the logits that each token was drawn from. A known token was not, and keeps the raw ones."""
+        cut = self._ops.truncated(logits, self.num_tokens, chosen, settings)
         cut = jnp.pad(cut, ((0, 0), (0, raw.shape[1] - cut.shape[1])), constant_values=-jnp.inf)
-        return jnp.where(given[:, None] == NO_TOKEN, cut, raw)
+        return jnp.where(known[:, None] == NO_TOKEN, cut, raw)
+
+    def _score(self, logits: Logits, chosen: TokenIds, known: TokenIds) -> Scores[Array]:
+        token_ids = jnp.where(known == NO_TOKEN, chosen, known)
+        ids, logprobs, ranks = self._ops.score(logits, self.num_tokens, token_ids, self.num_top)
+        return Scores(ids.astype(jnp.int32), logprobs.astype(jnp.float32), ranks.astype(jnp.int32))
 
 
-def top_of(model: Decoder, deltas: LayerDeltas) -> Flat:
-    return Flat((model.ends, deltas[-1]))
+@dataclass
+class PendingTokens:
+    """The sampling of one step, of which the first chunk may be underway on the device."""
+
+    sampler: Sampler
+    ends: Leaves
+    chunks: Chunks
+    logits_indices: Int32[np.ndarray, "logits_rows"]
+    sampling: SamplingMetadata
+    queued: SampledTokens | None = None
+
+    def queue_first_chunk(self) -> None:
+        """Set the device going on it, unless a user's function would make the host wait."""
+        (chunk, count), adjustments = self.chunks[0], self.sampling.adjustments
+        if not adjustments.processors and not adjustments.transforms:
+            self.queued = self.sampler.sample_chunk(self.ends, chunk, self.sampling.take(range(count)), {})
+
+    def collect(self, corrupt: Mapping[int, str]) -> SamplerOutput:
+        """Wait for the results. `corrupt` says why some logits rows, and their KV, cannot be trusted."""
+        errors, fetched, start = dict(corrupt), [], 0
+        for chunk, count in self.chunks:
+            # Each chunk is fetched before the next begins, so that only one chunk's logits exist at a time.
+            failures: dict[int, str] = {}
+            if start or (sampled := self.queued) is None:
+                sampling = self.sampling.take(range(start, start + count))
+                sampled = self.sampler.sample_chunk(self.ends, chunk, sampling, failures)
+            fetched.append(jax.tree.map(lambda array, count=count: np.asarray(array)[:count], sampled))
+            errors |= {start + row: message for row, message in failures.items()}
+            start += count
+        token_ids, scores, entropies, permitted = concatenated(fetched)
+        finite = token_ids != NOT_FINITE
+        finite[list(corrupt)] = False
+        token_ids, scores = np.maximum(token_ids, NO_TOKEN), wanted_scores(scores, self.sampling)
+        return SamplerOutput(self.logits_indices, token_ids, finite, scores, errors, {}, entropies, permitted)
 
 
-def sampling_settings(s: SamplingMetadata, turn: range, size: int) -> Packed:
-    columns = (s.temperature, s.top_p, s.min_p, s.top_k, s.seeds, s.counters)
-    return Packed.of([padded(column[turn.start : turn.stop], size) for column in columns])
+def concatenated(trees: Sequence[T]) -> T:
+    """Join trees of NumPy arrays along their first axes."""
+    return trees[0] if len(trees) == 1 else jax.tree.map(lambda *arrays: np.concatenate(arrays), *trees)
 
 
-def _edit(logits: Logits, edits: Packed) -> Logits:
-    return sampling_ops.edit(logits, *edits.unpack())
-
-
-def _entropy(logits: Logits) -> Float[Array, "draws"]:
-    logprobs = jax.nn.log_softmax(logits)
-    return -jnp.where(logits > -jnp.inf, jnp.exp(logprobs) * logprobs, 0).sum(axis=1)
-
-
-def _within(draws: Int[np.ndarray, "n"], turn: range) -> Bool[np.ndarray, "n"]:
-    return (draws >= turn.start) & (draws < turn.stop)
+def wanted_scores(scores: Scores[np.ndarray] | None, sampling: SamplingMetadata) -> Scores[np.ndarray] | None:
+    """Cut the scores of `max_logprobs` tokens down to those that the step asked for."""
+    if scores is None or sampling.num_logprobs is None:
+        return None
+    columns = 1 + sampling.num_logprobs
+    return Scores(scores.token_ids[..., :columns], scores.logprobs[..., :columns], scores.ranks)

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from tpullm.kernels.contract import AttentionBackend, AttentionSpec, Paging, block_axis, extensions_of
 from tpullm.kernels.operands import (
@@ -22,10 +22,10 @@ from tpullm.kernels.operands import (
     RecurrentState,
     StateTable,
 )
-from tpullm.kernels.xla import dense, grouped, recurrent, sampling_ops
+from tpullm.kernels.xla import dense, grouped, recurrent
 from tpullm.kernels.xla.attention import XlaAttention
 from tpullm.kernels.xla.matmul import dot, epilogue, matmul, reorder_inputs
-from tpullm.kernels.xla.sampling_ops import Logits
+from tpullm.kernels.xla.sampling_ops import SamplingOps
 
 Heads = Float[Array, "tokens _ head_dim"]
 
@@ -85,7 +85,7 @@ TPU_TUNING = Tuning(block_size=128, max_one_program_layers=48)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Backend:
+class Backend(SamplingOps):
     """An engine chooses one, and its layers hold it. A subclass is tested against these forms."""
 
     name: str = "xla"
@@ -278,25 +278,6 @@ class Backend:
     dense_delta_net = staticmethod(dense.dense_delta_net)
 
     # ---- Sampling. Only the first `num_tokens` of the vocabulary can be chosen.
-
-    def best(
-        self, logits: Logits, num_tokens: int
-    ) -> tuple[Int[Array, "logits_rows"], Bool[Array, "logits_rows"]]:
-        """Return each row's likeliest token, and whether all its logits are finite."""
-        return sampling_ops.best(logits[:, :num_tokens]), jnp.isfinite(logits.sum(axis=1))
-
-    def sample(self, logits: Logits, num_tokens: int, *settings: Array) -> Int[Array, "logits_rows"]:
-        return sampling_ops.sample(logits[:, :num_tokens], *settings)
-
-    def truncated(
-        self, logits: Logits, num_tokens: int, chosen: Int[Array, "logits_rows"], *settings: Array
-    ) -> Float[Array, "logits_rows num_tokens"]:
-        return sampling_ops.truncated(logits[:, :num_tokens], chosen, *settings)
-
-    def score(
-        self, logits: Logits, num_tokens: int, token_ids: Int[Array, "logits_rows"], num_top: int
-    ) -> tuple[Array, Array, Array]:
-        return sampling_ops.score(logits, token_ids, num_top, num_tokens)
 
 
 XLA = Backend()

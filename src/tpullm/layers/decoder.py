@@ -98,12 +98,6 @@ class Layer(nnx.Module):
     def __call__(self, x: Residual, ctx: Context) -> Residual:
         return self.feed_forward(self.mixer(x, ctx))
 
-    def mix(self, x: Residual, ctx: Context) -> Residual:
-        return self.mixer(x, ctx)
-
-    def feed(self, x: Residual, ctx: Context) -> Residual:
-        return self.feed_forward(x)
-
 
 class ParallelLayer(Layer):
     """Both halves read the layer's input. With `shares_norm`, the MLP goes through the mixer's norm."""

@@ -1,7 +1,6 @@
 """Small networks that draft from a model's hidden states. Most borrow its embedding and LM head."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import jax.numpy as jnp
 from flax import nnx
@@ -13,7 +12,8 @@ from tpullm.layers.embedding import TokenTable
 from tpullm.layers.linear import Linear
 from tpullm.layers.norms import Norm
 
-Tapped = Float[Array, "tokens taps*hidden"]
+HiddenStates = Float[Array, "tokens layers*hidden"]
+"""The outputs of the model's layers that a head reads, side by side."""
 TokenIds = Int[Array, "tokens"]
 Logits = Float[Array, "tokens vocab"]
 
@@ -23,19 +23,23 @@ class DraftHead(nnx.Module):
     embedding: TokenTable | None = None
     lm_head: TokenTable | None = None
     offsets: nnx.Param | None = None
-    """From each token of its LM head, which may know only some, to the model's."""
+    """What to add to each id of its LM head, which may know only some tokens, to get the model's id."""
     embedding_gain: float = 1
     logit_scale: float = 1
     soft_cap: float | None = None
 
-    def __init__(self, taps: Sequence[int], layers: Sequence[Layer], norm: Norm, max_length: int) -> None:
-        """`taps` are the model's layers whose outputs it reads, side by side."""
-        self.taps, self.layers, self.norm, self.max_length = tuple(taps), nnx.List(layers), norm, max_length
+    def __init__(
+        self, hidden_layers: Sequence[int], layers: Sequence[Layer], norm: Norm, max_length: int
+    ) -> None:
+        self.hidden_layers, self.max_length = tuple(hidden_layers), max_length
+        self.layers, self.norm = nnx.List(layers), norm
 
     def check_parts(self) -> None:
-        """It has none that could be missing."""
+        """Do nothing, since a head has no part that could be missing."""
 
-    def absorb(self, ends: Ends, tapped: Tapped, next_ids: TokenIds, contexts: Sequence[Context]) -> Residual:
+    def absorb(
+        self, ends: Ends, hidden: HiddenStates, next_ids: TokenIds, contexts: Sequence[Context]
+    ) -> Residual:
         """Write the KV of tokens that the model has computed. There is a context for each layer."""
         raise NotImplementedError
 
@@ -55,24 +59,27 @@ class DraftHead(nnx.Module):
 
 
 class ChainHead(DraftHead):
-    """One layer. From a position's features and the next token, it predicts the token after that."""
+    """A head of one layer, which predicts a token from the one before and the features before that."""
 
-    def absorb(self, ends: Ends, tapped: Tapped, next_ids: TokenIds, contexts: Sequence[Context]) -> Residual:
-        return self.mix(ends, self.features(ends, tapped), next_ids, contexts[0])
+    def absorb(
+        self, ends: Ends, hidden: HiddenStates, next_ids: TokenIds, contexts: Sequence[Context]
+    ) -> Residual:
+        return self.attend(ends, self.features(ends, hidden), next_ids, contexts[0])
 
-    def features(self, ends: Ends, tapped: Tapped) -> Residual:
+    def features(self, ends: Ends, hidden: HiddenStates) -> Residual:
         raise NotImplementedError
 
-    def mix(self, ends: Ends, features: Residual, next_ids: TokenIds, ctx: Context) -> Residual:
+    def attend(self, ends: Ends, features: Residual, next_ids: TokenIds, ctx: Context) -> Residual:
+        """Run its layer as far as the feed-forward, which only the tokens that lead to drafts need."""
         raise NotImplementedError
 
     def finish(self, ends: Ends, x: Residual) -> tuple[Residual, Logits]:
-        """From what `mix` gave: its own guess of the next position's features, and the logits."""
+        """Turn what `attend` gave into a guess of the next position's features, and the logits."""
         raise NotImplementedError
 
 
 class MtpHead(ChainHead):
-    """Multi-token prediction. It reads the model's final norm, and then its own."""
+    """A multi-token prediction head. It reads the output of the model's final norm, and then of its own."""
 
     def __init__(
         self, last: int, norms: tuple[Norm, Norm], join: Linear, layer: Layer, norm: Norm, max_length: int
@@ -81,60 +88,62 @@ class MtpHead(ChainHead):
         super().__init__([last], [layer], norm, max_length)
         (self.token_norm, self.feature_norm), self.join = norms, join
 
-    def features(self, ends: Ends, tapped: Tapped) -> Residual:
-        return ends.norm(tapped)
+    def features(self, ends: Ends, hidden: HiddenStates) -> Residual:
+        return ends.norm(hidden)
 
-    def mix(self, ends: Ends, features: Residual, next_ids: TokenIds, ctx: Context) -> Residual:
+    def attend(self, ends: Ends, features: Residual, next_ids: TokenIds, ctx: Context) -> Residual:
         both = [self.token_norm(self.embed(ends, next_ids)), self.feature_norm(features)]
-        return self.layers[0].mix(self.join(jnp.concatenate(both, axis=1)), ctx)
+        return self.layers[0].mixer(self.join(jnp.concatenate(both, axis=1)), ctx)
 
     def finish(self, ends: Ends, x: Residual) -> tuple[Residual, Logits]:
-        normed = self.norm(self.layers[0].feed(x, Context()))
+        normed = self.norm(self.layers[0].feed_forward(x))
         return normed, self.logits(ends, normed)
 
 
 class Eagle3Head(ChainHead):
-    """Its attention reads the embedding beside the features."""
+    """An EAGLE-3 head, whose attention reads the embedding beside the features."""
 
     input_norm: Norm
-    """Over all the taps together."""
-    tap_norms: nnx.List[Norm]
+    """It normalizes all the layers' outputs together."""
+    layer_norms: nnx.List[Norm]
     fuse: Linear
     feature_norm: Norm
     norm_before_residual: bool
     norm_output: bool
     """Whether the features that it hands itself have passed its last norm."""
 
-    def features(self, ends: Ends, tapped: Tapped) -> Residual:
-        taps = jnp.split(self.input_norm(tapped), len(self.taps), axis=1)
-        return self.fuse(jnp.hstack([norm(tap) for norm, tap in zip(self.tap_norms, taps, strict=True)]))
+    def features(self, ends: Ends, hidden: HiddenStates) -> Residual:
+        outputs = jnp.split(self.input_norm(hidden), len(self.hidden_layers), axis=1)
+        return self.fuse(jnp.hstack([norm(x) for norm, x in zip(self.layer_norms, outputs, strict=True)]))
 
-    def mix(self, ends: Ends, features: Residual, next_ids: TokenIds, ctx: Context) -> Residual:
+    def attend(self, ends: Ends, features: Residual, next_ids: TokenIds, ctx: Context) -> Residual:
         normed = self.feature_norm(features)
         both = jnp.concatenate([self.layers[0].mixer.norm(self.embed(ends, next_ids)), normed], axis=1)
         return (normed if self.norm_before_residual else features) + _attended(self.layers[0], both, ctx)
 
     def finish(self, ends: Ends, x: Residual) -> tuple[Residual, Logits]:
-        x = self.layers[0].feed(x, Context())
+        x = self.layers[0].feed_forward(x)
         normed = self.norm(x)
         return normed if self.norm_output else x, self.logits(ends, normed)
 
 
 class BlockHead(DraftHead):
-    """DFlash. The last token and some masks after it attend to the model's features, in one pass."""
+    """A DFlash head. The last token and some masks after it attend to the model's features, in one pass."""
 
     fuse: Linear
     feature_norm: Norm
     mask_token_id: int
 
-    def absorb(self, ends: Ends, tapped: Tapped, next_ids: TokenIds, contexts: Sequence[Context]) -> Residual:
-        features = self.feature_norm(self.fuse(tapped))
+    def absorb(
+        self, ends: Ends, hidden: HiddenStates, next_ids: TokenIds, contexts: Sequence[Context]
+    ) -> Residual:
+        features = self.feature_norm(self.fuse(hidden))
         for layer, ctx in zip(self.layers, contexts, strict=True):
             _attended(layer, features, ctx)  # only its keys and values count
         return features
 
     def fill(self, ends: Ends, token_ids: TokenIds, contexts: Sequence[Context]) -> Logits:
-        """Each position's own token, where other heads give the next."""
+        """Return the logits of each position's own token, where other heads give those of the next."""
         x = self.embed(ends, token_ids)
         for layer, ctx in zip(self.layers, contexts, strict=True):
             x = layer(x, ctx)
@@ -142,6 +151,6 @@ class BlockHead(DraftHead):
 
 
 def _attended(layer: Layer, inputs: Float[Array, "tokens in"], ctx: Context) -> Residual:
-    """A layer's attention alone, with no norm before it and no residual."""
-    attention, rope = layer.mixer.attention, layer.mixer.rope
-    return attention(inputs, ctx.rotation(rope) if rope else None, partial(ctx.attend, attention.spec))
+    """Run a layer's attention alone, with no norm before it and no residual."""
+    mixer = layer.mixer
+    return mixer.attention(inputs, ctx.rotation(mixer.rope) if mixer.rope else None, mixer.attend_in(ctx))

@@ -81,10 +81,10 @@ class _DFlashLayers(_HeadLayers, Qwen3):
 
 
 def load_mtp(target: Decoder, num_drafts: int, config: ModelConfig, loader: Loader) -> DraftHead:
-    if (
-        not isinstance(target, Llama)
-        or (head := target.load_mtp(config.with_defaults(target.defaults), loader)) is None
-    ):
+    head = (
+        target.load_mtp(config.with_defaults(target.defaults), loader) if isinstance(target, Llama) else None
+    )
+    if head is None:
         raise ConfigError(
             'speculative_config\'s method "mtp" needs Qwen3.5 or DeepSeek V3, which have such a head'
         )
@@ -92,28 +92,26 @@ def load_mtp(target: Decoder, num_drafts: int, config: ModelConfig, loader: Load
     return head
 
 
-def load_eagle3(target: Decoder, num_drafts: int, given: ModelConfig, loader: Loader) -> DraftHead:
-    config = _flattened(given, "eagle3", "eagle_config").with_defaults(Llama.defaults)
+def load_eagle3(target: Decoder, num_drafts: int, stored: ModelConfig, loader: Loader) -> DraftHead:
+    config = _flattened(stored, "eagle3", "eagle_config").with_defaults(Llama.defaults)
     config.require("num_hidden_layers", 1)
     config.require("is_causal", True)
-    parts, hidden, taps = _Eagle3Layers(), config.integer("hidden_size"), _eagle3_taps(given, target)
-    config.require("num_aux_hidden_states", len(taps))
-    _check_fits(config, target, taps)
+    parts, hidden = _Eagle3Layers(), config.integer("hidden_size")
+    hidden_layers = _eagle3_hidden_layers(stored, target)
+    config.require("num_aux_hidden_states", len(hidden_layers))
+    _check_fits(config, target, hidden_layers)
     at = loader.under("midlayer", "layers.0", holding="hidden_norm.weight")
-    head = Eagle3Head(
-        taps, [parts.load_layer(config, at, 0)], parts.load_norm(config, loader / "norm"), target.max_length
+    layer = parts.load_layer(config, at, 0)
+    head = Eagle3Head(hidden_layers, [layer], parts.load_norm(config, loader / "norm"), target.max_length)
+    joint_size, norm_per_layer = len(hidden_layers) * target.hidden_size, config.flag("fc_norm", False)
+    head.input_norm = NoNorm()
+    if config.flag("norm_before_fc", False):
+        head.input_norm = parts.load_norm(config, loader / "input_norm", joint_size)
+    head.layer_norms = nnx.List(
+        parts.load_norm(config, loader / "fc_norm" / i, target.hidden_size) if norm_per_layer else NoNorm()
+        for i in range(len(hidden_layers))
     )
-    tapped_size, norms_each = len(taps) * target.hidden_size, config.flag("fc_norm", False)
-    head.input_norm = (
-        parts.load_norm(config, loader / "input_norm", tapped_size)
-        if config.flag("norm_before_fc", False)
-        else NoNorm()
-    )
-    head.tap_norms = nnx.List(
-        parts.load_norm(config, loader / "fc_norm" / i, target.hidden_size) if norms_each else NoNorm()
-        for i in range(len(taps))
-    )
-    head.fuse = Linear.load(loader, Outputs({"fc": hidden}), tapped_size)
+    head.fuse = Linear.load(loader, Outputs({"fc": hidden}), joint_size)
     head.feature_norm = parts.load_norm(config, at / "hidden_norm")
     head.norm_before_residual = config.flag("norm_before_residual", _is_speculators(config))
     head.norm_output = config.flag("norm_output", False)
@@ -121,23 +119,25 @@ def load_eagle3(target: Decoder, num_drafts: int, given: ModelConfig, loader: Lo
     return head
 
 
-def load_dflash(target: Decoder, num_drafts: int, given: ModelConfig, loader: Loader) -> DraftHead:
-    config = _flattened(given, "dflash", "dflash_config").with_defaults(Qwen3.defaults)
+def load_dflash(target: Decoder, num_drafts: int, stored: ModelConfig, loader: Loader) -> DraftHead:
+    config = _flattened(stored, "dflash", "dflash_config").with_defaults(Qwen3.defaults)
     hidden, block = config.integer("hidden_size"), config.integer("block_size")
-    taps = config.integers("target_layer_ids") or _outputs_into(config.integers("aux_hidden_state_layer_ids"))
-    if not taps or "mask_token_id" not in config:
+    hidden_layers = config.integers("target_layer_ids") or _outputs_into(
+        config.integers("aux_hidden_state_layer_ids")
+    )
+    if not hidden_layers or "mask_token_id" not in config:
         raise CheckpointError(
             "a DFlash head's config.json needs target_layer_ids and mask_token_id in dflash_config"
         )
-    _check_fits(config, target, taps)
+    _check_fits(config, target, hidden_layers)
     if num_drafts >= block:
         raise ConfigError(f"this head fills blocks of {block}, so num_speculative_tokens must be under that")
     parts = _DFlashLayers(1 + num_drafts)
     layers = [
         parts.load_layer(config, loader / "layers" / i, i) for i in range(config.integer("num_hidden_layers"))
     ]
-    head = BlockHead(taps, layers, parts.load_norm(config, loader / "norm"), target.max_length)
-    head.fuse = Linear.load(loader, Outputs({"fc": hidden}), len(taps) * target.hidden_size)
+    head = BlockHead(hidden_layers, layers, parts.load_norm(config, loader / "norm"), target.max_length)
+    head.fuse = Linear.load(loader, Outputs({"fc": hidden}), len(hidden_layers) * target.hidden_size)
     head.feature_norm = parts.load_norm(config, loader / "hidden_norm")
     head.mask_token_id = config.integer("mask_token_id", low=0)
     if head.mask_token_id >= target.vocab_size:
@@ -156,10 +156,10 @@ def _is_speculators(config: ModelConfig) -> bool:
     return "transformer_layer_config" in config
 
 
-def _flattened(given: ModelConfig, method: str, section: str) -> ModelConfig:
+def _flattened(stored: ModelConfig, method: str, section: str) -> ModelConfig:
     """Lift the sections in which either layout nests its settings, and refuse what tpullm lacks."""
-    config = given.overriding(
-        given.section("transformer_layer_config").values | given.section(section).values
+    config = stored.overriding(
+        stored.section("transformer_layer_config").values | stored.section(section).values
     )
     config.require("speculators_model_type", method)
     for key, value in _FIXED_SETTINGS.items():
@@ -167,13 +167,10 @@ def _flattened(given: ModelConfig, method: str, section: str) -> ModelConfig:
     return config
 
 
-def _eagle3_taps(config: ModelConfig, target: Decoder) -> tuple[int, ...]:
+def _eagle3_hidden_layers(config: ModelConfig, target: Decoder) -> tuple[int, ...]:
     """Under `eagle_config` these ids count layers' outputs, and elsewhere their inputs."""
-    key, count, nested = (
-        "eagle_aux_hidden_state_layer_ids",
-        len(target.layers),
-        config.section("eagle_config"),
-    )
+    key, nested = "eagle_aux_hidden_state_layer_ids", config.section("eagle_config")
+    count = len(target.layers)
     inputs = config.integers(key) or nested.integers("layer_ids") or (2, count // 2, count - 3)
     return nested.integers(key) or config.integers("target_layer_ids") or _outputs_into(inputs)
 
@@ -205,13 +202,13 @@ def _load_vocabulary(
         head.offsets = loader.place([offsets], (None,), 0, np.dtype(np.int32))
 
 
-def _check_fits(config: ModelConfig, target: Decoder, taps: tuple[int, ...]) -> None:
+def _check_fits(config: ModelConfig, target: Decoder, hidden_layers: tuple[int, ...]) -> None:
     problem, width = None, config.integer("target_hidden_size", config.integer("hidden_size"))
     if width != target.hidden_size:
         problem = f"it reads states of {width} numbers, and the model's have {target.hidden_size}"
     elif (size := config.integer("vocab_size", target.vocab_size)) != target.vocab_size:
         problem = f"it has {size} tokens, and the model has {target.vocab_size}"
-    elif min(taps) < 0 or max(taps) >= len(target.layers):
-        problem = f"it reads the outputs of layers {list(taps)}, and the model has {len(target.layers)}"
+    elif min(hidden_layers) < 0 or max(hidden_layers) >= len(target.layers):
+        problem = f"it reads the outputs of layers {list(hidden_layers)}, and there are {len(target.layers)}"
     if problem:
         raise ConfigError(f"the head in speculative_config is for another model: {problem}")

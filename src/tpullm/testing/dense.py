@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from tpullm.batch.choices import unpacked
-from tpullm.batch.sampling import SamplingMetadata
+from tpullm.batch.sampling import RowSettings, SamplingMetadata
 from tpullm.batch.sites import PATTERN, RESID_POST, site_name
 from tpullm.engine.engine import Engine
 from tpullm.outputs import CompletionOutput, Logprobs, RequestOutput
@@ -30,7 +30,7 @@ from tpullm.testing.job import (
     changed_weights,
 )
 from tpullm.testing.solo import Solo, rounds_activations
-from tpullm.testing.toy_model import token_probabilities
+from tpullm.testing.toy_sampler import token_probabilities
 
 Logits = Float[np.ndarray, "vocab"]
 
@@ -196,8 +196,8 @@ def _adjusted(
 
 
 def _probabilities(params: SamplingParams, logits: Logits) -> Logits:
-    settings = (params.temperature, params.top_p, params.min_p, max(0, params.top_k), 0, 0, 0, 0)
-    return token_probabilities(logits[None], SamplingMetadata.of([settings]))[0]
+    settings = RowSettings(params.temperature, params.top_p, params.min_p, max(0, params.top_k))
+    return token_probabilities(logits[None], SamplingMetadata.of([settings]).settings)[0]
 
 
 def _log_softmax(logits: Logits) -> Logits:

@@ -5,15 +5,17 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
+from jaxtyping import Bool
 
 from tpullm.base.arguments import config_check
 from tpullm.batch.executor import Executor
 from tpullm.batch.inputs import Batch
 from tpullm.batch.loop import origins
 from tpullm.batch.media import Features, Pixels
+from tpullm.batch.plan import BlockCopy
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 from tpullm.config import EngineConfig, ModelShape
 from tpullm.engine.loading import open_model
@@ -26,7 +28,13 @@ Poison = Literal["nan", "negative_id", "huge_id"]
 Fault = Raising | Malformed | Poison
 RAISING, MALFORMED, POISONS = get_args(Raising), get_args(Malformed), get_args(Poison)
 FAULTS = RAISING + MALFORMED + POISONS
-_Hidden = tuple[object, Fault | None, np.ndarray]
+
+
+class _Launched(NamedTuple):
+    pending: object
+    fault: Fault | None
+    hit: Bool[np.ndarray, "results"]
+    """The results that a poison spoils."""
 
 
 class InjectedFault(Exception):
@@ -51,7 +59,7 @@ class FaultyExecutor:
     def encode(self, pixels: Pixels) -> Features:
         return self._inner.encode(pixels)
 
-    def forward(self, batch: Batch) -> _Hidden:
+    def launch(self, batch: Batch, sampling: SamplingMetadata) -> _Launched:
         (fault, row), self._armed = self._armed or (None, 0), None
         if fault == "raise_in_forward":
             raise InjectedFault(fault)
@@ -61,20 +69,17 @@ class FaultyExecutor:
         if fault and fault not in ("negative_id", "huge_id"):
             rubbish = (batch.token_ids + (chosen | (fault != "nan"))) % self._vocab_size
             batch = replace(batch, token_ids=rubbish.astype(np.int32))
-        hidden = self._inner.forward(batch)
+        pending = self._inner.launch(batch, sampling)
         if fault == "lose_pool":
             self._lost = True
             self._inner.reset_pool()
             raise InjectedFault(fault)
-        return hidden, fault, chosen[batch.logits_indices][origins(batch)]
+        return _Launched(pending, fault, chosen[batch.logits_indices][origins(batch)])
 
-    def start_sampling(self, hidden: _Hidden, sampling: SamplingMetadata) -> _Hidden:
-        return self._inner.start_sampling(hidden[0], sampling), *hidden[1:]
-
-    def sample(self, hidden: _Hidden, sampling: SamplingMetadata) -> SamplerOutput:
-        state, fault, hit = hidden
+    def collect(self, launched: _Launched) -> SamplerOutput:
+        pending, fault, hit = launched
         self.meanwhile()
-        good = self._inner.sample(state, sampling)
+        good = self._inner.collect(pending)
         match fault:
             case "raise_in_select":
                 raise InjectedFault(fault)
@@ -101,6 +106,9 @@ class FaultyExecutor:
         self._inner.reset_pool()
         self._lost = False
 
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
+        self._inner.copy_blocks(copies)
+
     def release_pool(self) -> None:
         self._inner.release_pool()
 
@@ -123,10 +131,10 @@ class FaultyModel:
 
     def load(self, config: EngineConfig) -> LoadedModel:
         loaded = open_model(self.model, config)
-        self.executors = [FaultyExecutor(own.executor, own.vocabulary.size) for own in loaded.replicas]
+        self.executors = [FaultyExecutor(model.executor, model.vocabulary.size) for model in loaded.replicas]
         self.executor, self.shape = self.executors[0], loaded.shape
         pairs = zip(loaded.replicas, self.executors, strict=True)
-        first, *others = (replace(own, executor=executor) for own, executor in pairs)
+        first, *others = (replace(model, executor=executor) for model, executor in pairs)
         return replace(first, others=tuple(others))
 
 
@@ -135,19 +143,19 @@ class Interrupt(KeyboardInterrupt):
 
 
 def interrupted(call: Callable[[], T], line: int, skip: Sequence[str] = ()) -> T:
-    raised = Interrupt()
+    was_raised = False
 
     def interrupt() -> None:
-        raise raised
+        nonlocal was_raised
+        was_raised = True
+        raise Interrupt
 
     try:
         return at_line(call, line, interrupt, skip)
     except KeyboardInterrupt:
-        if raised.__traceback__ is None:
+        if not was_raised:
             raise
         raise Interrupt from None  # one that passes through compiled code comes out as a new one
-    finally:
-        raised.__traceback__ = None
 
 
 def at_line(call: Callable[[], T], line: int, handler: Callable[[], object], skip: Sequence[str] = ()) -> T:

@@ -302,11 +302,11 @@ class _RecordedExecutor(Executor[Batch]):
     def _unknown(self, *shape: int) -> np.ndarray:
         return np.broadcast_to(np.float32("nan"), (*shape, self._header["shape"]["hidden_size"]))
 
-    def forward(self, batch: Batch) -> Batch:
+    def launch(self, batch: Batch, sampling: SamplingMetadata) -> Batch:
         self._player.require_result(self._replica)
         return batch
 
-    def sample(self, batch: Batch, sampling: SamplingMetadata) -> SamplerOutput:
+    def collect(self, batch: Batch) -> SamplerOutput:
         record = self._player.next_result()
         finite = np.ones(len(record["token_ids"]), bool)
         finite[record["corrupt"]] = False
@@ -321,7 +321,7 @@ class _RecordedExecutor(Executor[Batch]):
         captured = dict.fromkeys(batch.interventions.captures, self._unknown(len(batch.token_ids)))
         words = -(-self._header["vocabulary"]["size"] // 32)
         notes = np.full(len(tokens), np.nan, np.float32), np.broadcast_to(np.uint32(0), (len(tokens), words))
-        return SamplerOutput(batch.logits_indices, tokens, finite, scores, errors, None, captured, *notes)
+        return SamplerOutput(batch.logits_indices, tokens, finite, scores, errors, captured, *notes)
 
     def pool_lost(self) -> bool:
         return self._lost

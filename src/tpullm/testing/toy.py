@@ -103,7 +103,6 @@ class ToyModel:
                 raise ConfigError(
                     f"the simulator has no model, so {name}={getattr(config, name)!r} would do nothing"
                 )
-        config.refuse_steps_with("a model with recurrent layers", self.snapshots is not None)
         alphabet = string.ascii_letters[: self.vocab_size]
         images = None if self.image_token_id is None else ToyImages(self.image_token_id, alphabet)
         length, seqs = config.max_model_len or 16_384, config.max_num_seqs or 256

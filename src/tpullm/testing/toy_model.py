@@ -16,7 +16,7 @@ from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 from tpullm.batch.sites import RESID_POST, TracedFunction, layer_and_kind, site_name
 from tpullm.config import Limits, ModelShape, ModelVocabulary
 from tpullm.errors import RequestError, TpullmError
-from tpullm.testing.toy_sampler import ToySampler, scramble, token_probabilities, uniform  # noqa: F401
+from tpullm.testing.toy_sampler import ToySampler, scramble, uniform
 
 Hashes = UInt64[np.ndarray, "tokens"]
 Hidden = tuple[UInt64[np.ndarray, "draws"], Batch, Mapping[str, Float32[np.ndarray, "tokens 1"]]]
@@ -141,11 +141,11 @@ class ToyExecutor:
             values += own[batch.adapter_indices] << np.uint64(30)
         return values
 
-    def start_sampling(self, hidden: Hidden, sampling: SamplingMetadata) -> Hidden:
-        return hidden
+    def launch(self, batch: Batch, sampling: SamplingMetadata) -> tuple[Hidden, SamplingMetadata]:
+        return self.forward(batch), sampling
 
-    def sample(self, hidden: Hidden, sampling: SamplingMetadata) -> SamplerOutput:
-        digests, batch, captured = hidden
+    def collect(self, pending: tuple[Hidden, SamplingMetadata]) -> SamplerOutput:
+        (digests, batch, captured), sampling = pending
         output = self._sampler.sample(lambda later: self.forward(later)[0], batch, sampling, digests)
         return replace(output, captured=captured)
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.kernels.cpu import cases
 from tests.kernels.cpu.cases import examples, seeds
+from tpullm.batch.sampling import SamplingSettings
 from tpullm.kernels.backend import XLA
 
 
@@ -79,11 +80,12 @@ def test_the_xla_forms_agree(installed):
 
 
 def choices(kernels, logits, num_tokens, settings, num_top):
-    tokens = kernels.sample(logits, num_tokens, *settings)
+    settings = SamplingSettings(*settings)
+    tokens = kernels.sample(logits, num_tokens, settings)
     return {
         "best": kernels.best(logits, num_tokens)[0],
         "sampled": tokens,
-        "truncated": kernels.truncated(logits, num_tokens, tokens, *settings[:4]),
+        "truncated": kernels.truncated(logits, num_tokens, tokens, settings),
         **dict(
             zip(("ids", "logprobs", "ranks"), kernels.score(logits, num_tokens, tokens, num_top), strict=True)
         ),

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
-from flax import nnx
 from jax.sharding import Mesh
 
 from tpullm.base.files import is_present
@@ -16,8 +15,7 @@ from tpullm.executor.build import ModelSetup
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.head_drafter import BlockDrafter, ChainDrafter
 from tpullm.executor.programs import Compiler
-from tpullm.executor.sizes import bytes_in, modules_in
-from tpullm.kernels.contract import serves
+from tpullm.executor.sizes import modules_in, weight_costs
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.heads import BlockHead, DraftHead
 from tpullm.layers.moe import MixtureOfExperts
@@ -38,13 +36,17 @@ _MASK_EMBEDDING = "mask_embedding.pt"
 
 
 def draft_options(config: EngineConfig) -> EngineConfig:
-    """Those of the engine's that hold for its draft model or head too."""
-    own = replace(config, tokenizer=None, revision=None, hf_overrides=None, max_model_len=None)
-    return replace(own, max_loras=0, mm_processor_kwargs=None, speculation=None)
+    """Return the options that an engine's draft model or head is loaded with."""
+    assert config.speculation
+    num_drafts = config.speculation.num_speculative_tokens
+    config = replace(config, tokenizer=None, revision=None, hf_overrides=None, max_model_len=None)
+    config = replace(config, max_loras=0, mm_processor_kwargs=None, speculation=None)
+    # A draft model drafts in the decode loop. Its rounding cannot change an output.
+    return replace(config, num_scheduler_steps=num_drafts, deterministic=False)
 
 
 def draft_limits(limits: Limits) -> Limits:
-    """A drafter has a page for each block of the first pool, whose one group keeps every position."""
+    """Return a drafter's limits. It has a page for each block of the model's first pool."""
     one_pool = replace(limits, groups=(CacheGroup(),), max_loras=0, max_num_seqs=limits.max_rows)
     return one_pool.with_pools([len(limits.pools[0])])
 
@@ -60,7 +62,7 @@ class HeadCheckpoint:
     def open(
         cls, config: EngineConfig, target: ModelSetup, folder: Path | None, model_config: ModelConfig
     ) -> "HeadCheckpoint":
-        """The last two are the model's, which hold an MTP head."""
+        """`folder` and `model_config` are the model's, since an MTP head is stored with its model."""
         speculation, is_real = config.speculation, config.load_format != "dummy"
         assert speculation
         if speculation.model is not None:
@@ -72,9 +74,9 @@ class HeadCheckpoint:
                 )
             model_config = ModelConfig.read(folder)
         family = partial(HEADS[str(speculation.method)], target.shapes, speculation.num_speculative_tokens)
-        own = replace(draft_options(config), dtype=target.dtype.name, deterministic=False)
-        setup = ModelSetup(model_config, own, target.mesh, cast(Family, family), is_draft=True)
-        if isinstance(setup.shapes, BlockHead) and not serves(setup.backend, "bidirectional"):
+        options = replace(draft_options(config), dtype=target.dtype.name, num_scheduler_steps=1)
+        setup = ModelSetup(model_config, options, target.mesh, cast(Family, family), is_draft=True)
+        if isinstance(setup.shapes, BlockHead) and not setup.backend.serves("bidirectional"):
             raise ConfigError("a DFlash head needs an attention_backend with the 'bidirectional' extension")
         return cls(folder if is_real else None, config, setup)
 
@@ -103,23 +105,22 @@ class HeadCheckpoint:
 
 
 def draft_costs(target: ModelSetup, draft: ModelSetup | None) -> DraftCosts:
-    model, token = target.shapes, target.platform.token_cost
+    model, token_cost = target.shapes, target.backend.tuning.token_cost
     if modules_in(model, MixtureOfExperts):
-        token = max(token, _TOKEN_COST_WITH_EXPERTS)
+        token_cost = max(token_cost, _TOKEN_COST_WITH_EXPERTS)
     if draft is None:
-        return DraftCosts(token)
-    ours, theirs = (_read_in_a_pass(own, model) for own in (model, draft.shapes))
-    if theirs >= ours or ours < _SMALLEST_TO_WEIGH:  # it could never pay, so it is there to be tested
-        return DraftCosts(token)
-    is_model = isinstance(draft.shapes, Decoder)
-    return DraftCosts(token, theirs / ours + _CALLS, isinstance(draft.shapes, BlockHead), is_model)
+        return DraftCosts(token_cost)
+    model_bytes, draft_bytes = _bytes_read(model, model), _bytes_read(draft.shapes, model)
+    if draft_bytes >= model_bytes or model_bytes < _SMALLEST_TO_WEIGH:
+        return DraftCosts(token_cost)  # it could never pay, so it is there to be tested
+    share, in_one_pass = draft_bytes / model_bytes + _CALLS, isinstance(draft.shapes, BlockHead)
+    return DraftCosts(token_cost, share, in_one_pass, reads_prompt=isinstance(draft.shapes, Decoder))
 
 
-def _read_in_a_pass(own: nnx.Module, model: Decoder) -> float:
-    """The bytes of weights, for one token."""
-    ends = own.ends if isinstance(own, Decoder) else model.ends
-    own_lm_head = own.lm_head if isinstance(own, DraftHead) else None
-    size = bytes_in([own.layers, own_lm_head or ends.head or ends.embedding])  # type: ignore[attr-defined]
-    for mixture in modules_in(own, MixtureOfExperts):
-        size -= int(bytes_in(mixture.experts) * (1 - mixture.router.top_k / mixture.router.count))
-    return size
+def _bytes_read(module: Decoder | DraftHead, target: Decoder) -> float:
+    """Count the bytes of weights that a pass of one token reads."""
+    if isinstance(module, Decoder):
+        lm_head = module.ends.head or module.ends.embedding
+    else:
+        lm_head = module.lm_head or target.ends.head or target.ends.embedding
+    return sum(part.bytes_read(1) for part in weight_costs(module.layers, lm_head))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from tpullm.batch.sampling import SamplingSettings, Scores
 from tpullm.kernels.backend import Backend, Heads
 from tpullm.kernels.contract import AttentionBackend, AttentionSpec, Paging
 from tpullm.kernels.cpu import packing
@@ -29,7 +30,7 @@ from tpullm.kernels.operands import (
     StateTable,
 )
 from tpullm.kernels.xla.matmul import epilogue, reorder_inputs
-from tpullm.kernels.xla.sampling_ops import Logits
+from tpullm.kernels.xla.sampling_ops import Logits, TokenIds
 
 _TUNING = replace(
     CPU_TUNING,
@@ -49,7 +50,6 @@ _INVARIANT = INVARIANT_AT_ONE_SHAPE | {
 }
 _ACTIVATIONS = {None: 0, "silu": 1, "relu": 2, "gelu": 3, "gelu_new": 4, "gelu_pytorch_tanh": 4}
 """Their numbers in csrc/jobs.h."""
-_SAMPLING = ("temperature", "top_p", "min_p", "top_k", "seeds", "counters")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,30 +227,25 @@ class NativeBackend(CpuBackend):
         tokens, finite = self._over(logits, num_tokens, "best", {}, {"tokens": each, "finite": each})
         return tokens, finite != 0
 
-    def sample(self, logits: Logits, num_tokens: int, *settings: Array) -> Int[Array, "logits_rows"]:
-        inputs, tokens = dict(zip(_SAMPLING, settings, strict=True)), _array(len(logits), dtype=np.int32)
-        return self._over(logits, num_tokens, "sample", inputs, {"tokens": tokens})[0]
+    def sample(self, logits: Logits, num_tokens: int, settings: SamplingSettings[Array]) -> TokenIds:
+        results = {"tokens": _array(len(logits), dtype=np.int32)}
+        return self._over(logits, num_tokens, "sample", settings._asdict(), results)[0]
 
     def truncated(
-        self, logits: Logits, num_tokens: int, chosen: Int[Array, "logits_rows"], *settings: Array
+        self, logits: Logits, num_tokens: int, chosen: TokenIds, settings: SamplingSettings[Array]
     ) -> Float[Array, "logits_rows num_tokens"]:
-        inputs = dict(zip(_SAMPLING[:4], settings, strict=True), chosen=chosen)
-        return self._over(
-            logits, num_tokens, "truncate", inputs, {"result": _array(len(logits), num_tokens)}
-        )[0]
+        inputs = {name: getattr(settings, name) for name in ("temperature", "top_p", "min_p", "top_k")}
+        results = {"result": _array(len(logits), num_tokens)}
+        return self._over(logits, num_tokens, "truncate", inputs | {"chosen": chosen}, results)[0]
 
-    def score(
-        self, logits: Logits, num_tokens: int, token_ids: Int[Array, "logits_rows"], num_top: int
-    ) -> tuple[Array, Array, Array]:
+    def score(self, logits: Logits, num_tokens: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
         results = {
             "ids": _array(len(logits), 1 + num_top, dtype=np.int32),
             "logprobs": _array(len(logits), 1 + num_top),
             "ranks": _array(len(logits), dtype=np.int32),
         }
-        ids, logprobs, ranks = self._over(
-            logits, num_tokens, "score", {"tokens": token_ids}, results, num_top=num_top
-        )
-        return ids, logprobs, ranks
+        inputs = {"tokens": token_ids}
+        return Scores(*self._over(logits, num_tokens, "score", inputs, results, num_top=num_top))
 
     def _over(
         self, logits: Logits, num_tokens: int, kernel: str, inputs: dict, results: dict, **settings: int

@@ -1,213 +1,239 @@
 """The arithmetic over the vocabulary that chooses a token. Nothing here sorts."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
-from tpullm.batch.sampling import NO_TOKEN
+from tpullm.batch.sampling import NO_TOKEN, ArrayT, SamplingSettings, Scores
 
-Logits = Float[Array, "draws vocab"]
-Grouped = Float[Array, "draws groups width"]
+Logits = Float[Array, "logits_rows vocab"]
+TokenIds = Int[Array, "logits_rows"]
+Grouped = Float[Array, "logits_rows groups width"]
 GROUP = 256
 
 
-class Held:
-    """The part of each row that a device holds, which here is all of it. `Shard` is the other kind."""
+class TokenValues(NamedTuple, Generic[ArrayT]):
+    """A number for each of some single logits. An entry whose row is out of range is padding."""
+
+    logits_rows: Int[ArrayT, "entries"]
+    token_ids: Int[ArrayT, "entries"]
+    values: Float[ArrayT, "entries"]
+
+
+class PenaltyStrengths(NamedTuple, Generic[ArrayT]):
+    repetition: Float[ArrayT, "*rows"]
+    frequency: Float[ArrayT, "*rows"]
+    presence: Float[ArrayT, "*rows"]
+
+
+class WholeVocab:
+    """Reductions over rows of logits that a device holds whole. `VocabShard` has them for split rows."""
+
+    def __init__(self, num_tokens: int) -> None:
+        self.num_tokens = num_tokens
 
     def grouped(self, logits: Logits) -> Grouped:
+        """Cut the logits of the first `num_tokens` tokens into groups of consecutive ids."""
+        logits = logits[:, : self.num_tokens]
         padding = ((0, 0), (0, -logits.shape[1] % GROUP))
         return jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(len(logits), -1, GROUP)
 
-    def ungrouped(self, x: Grouped, like: Logits) -> Logits:
-        return x.reshape(len(x), -1)[:, : like.shape[1]]
+    def ungrouped(self, x: Grouped) -> Logits:
+        return x.reshape(len(x), -1)[:, : self.num_tokens]
 
-    def peaks(self, x: Grouped) -> Float[Array, "draws all_groups"]:
+    def peaks(self, x: Grouped) -> Float[Array, "logits_rows all_groups"]:
         return x.max(axis=2)
 
-    def sums(self, x: Grouped) -> Float[Array, "draws all_groups"]:
+    def sums(self, x: Grouped) -> Float[Array, "logits_rows all_groups"]:
         return x.sum(axis=2)
 
-    def total(self, x: Grouped) -> Float[Array, "draws"]:
+    def total(self, x: Grouped) -> Float[Array, "logits_rows"]:
         return x.sum(axis=(1, 2))
 
-    def members(self, x: Grouped, group: Int[Array, "draws"]) -> Float[Array, "draws width"]:
+    def members(self, x: Grouped, group: Int[Array, "logits_rows"]) -> Float[Array, "logits_rows width"]:
         return pick(x, group)
 
-    def logit(self, logits: Logits, token_ids: Int[Array, "draws"]) -> Float[Array, "draws"]:
-        return pick(logits, token_ids)
-
-
-ALL = Held()
-
-
-def mask(logits: Logits, bits: UInt32[Array, "draws words"]) -> Logits:
-    allowed = (bits[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
-    return jnp.where(allowed.reshape(len(bits), -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
-
-
-def edit(
-    logits: Logits,
-    draws: Int[Array, "edits"],
-    token_ids: Int[Array, "edits"],
-    penalty: Float[Array, "edits"],
-    shift: Float[Array, "edits"],
-) -> Logits:
-    """An edit of a draw that is out of range is padding."""
-    return logits.at[draws, token_ids].set(edited(logits[draws, token_ids], penalty, shift), mode="drop")
-
-
-def edited(old: Array, penalty: Array | int, shift: Array) -> Array:
-    return jnp.minimum(jnp.where(old > 0, old / penalty, old * penalty) + shift, jnp.finfo(old.dtype).max)
-
-
-def best(logits: Logits, held: Held = ALL) -> Int[Array, "draws"]:
-    """The first likeliest token, in two levels: a CPU finds a maximum far faster than its index."""
-    grouped = held.grouped(logits)
-    peaks = held.peaks(grouped)
-    group = peaks.argmax(axis=1)
-    token = group * GROUP + held.members(grouped, group).argmax(axis=1)
-    return jnp.where(peaks.max(axis=1) > -jnp.inf, token, NO_TOKEN)
+    def logit(self, logits: Logits, token_ids: Int[Array, "logits_rows"]) -> Float[Array, "logits_rows"]:
+        return pick(logits[:, : self.num_tokens], token_ids)
 
 
 class _Attempt(NamedTuple):
+    """The state of rejection sampling for top_p."""
+
     number: Int[Array, ""]
-    floor: Float[Array, "draws"]
-    masses: Float[Array, "draws groups"]
-    """Of each group's tokens above the floor."""
-    token: Int[Array, "draws"]
-    done: Bool[Array, "draws"]
+    floor: Float[Array, "logits_rows"]
+    """Logits up to this have been ruled out."""
+    masses: Float[Array, "logits_rows groups"]
+    """The mass of each group's tokens above the floor."""
+    token_ids: TokenIds
+    done: Bool[Array, "logits_rows"]
 
 
-def sample(
-    logits: Logits,
-    temperature: Float[Array, "draws"],
-    top_p: Float[Array, "draws"],
-    min_p: Float[Array, "draws"],
-    top_k: Int[Array, "draws"],
-    seeds: Int[Array, "draws 2"],
-    counters: Int[Array, "draws"],
-    *,
-    held: Held = ALL,
-) -> Int[Array, "draws"]:
-    """An exact draw from the truncated distribution. Tokens that tie at a cut are all kept.
+class SamplingOps:
+    """The sampler's operations in their XLA forms. Ids from `num_tokens` up are never chosen."""
 
-    Gumbel-max picks a group by its mass and then a token in it. That needs little noise, and a draw
-    seldom changes when rounding moves the logits. top_p is met by rejection: a token outside the nucleus
-    rules out itself and all below it, and the draw is made again among the rest.
-    """
-    greedy, x = best(logits, held), held.grouped(logits)
-    mass = _mass(x, temperature, min_p, top_k, held)
-    masses = held.sums(mass)
-    total = masses.sum(axis=1)
-    keys = jax.vmap(jax.random.fold_in)(
-        jax.random.wrap_key_data(seeds.astype(jnp.uint32), impl="threefry2x32"), counters
-    )
+    def vocab(self, logits: Logits, num_tokens: int) -> WholeVocab:
+        return WholeVocab(num_tokens)
 
-    def attempt(last: _Attempt) -> _Attempt:
-        noise = jax.vmap(
-            lambda key: jax.random.gumbel(
-                jax.random.fold_in(key, last.number), (last.masses.shape[1] + GROUP,), jnp.float32
-            )
-        )(keys)
-        group = (jnp.log(last.masses) + noise[:, GROUP:]).argmax(axis=1)
-        members = held.members(x, group)
-        weights = jnp.where(members > last.floor[:, None], held.members(mass, group), 0)
-        place = (jnp.log(weights) + noise[:, :GROUP]).argmax(axis=1)
-        logit = pick(members, place)
-        masses = held.sums(jnp.where(x > _column(logit), mass, 0))
-        above = masses.sum(axis=1)
-        outside = (top_p < 1) & (above > 0) & (above >= top_p * total)
-        token = jnp.where(last.done, last.token, group * GROUP + place)
-        return _Attempt(last.number + 1, logit, masses, token, last.done | ~outside)
+    def local_entries(self, logits: Logits, entries: TokenValues[Array]) -> TokenValues[Array]:
+        """Return the entries as indices into the logits that this device holds."""
+        return entries
 
-    settled = (temperature == 0) | ~(total > 0) | ~jnp.isfinite(total)
-    first = _Attempt(jnp.int32(0), jnp.full(len(x), -jnp.inf, x.dtype), masses, greedy, settled)
-    return jax.lax.while_loop(lambda last: ~last.done.all(), attempt, first).token
+    def mask(self, logits: Logits, masks: UInt32[Array, "logits_rows words"]) -> Logits:
+        allowed = (masks[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+        return jnp.where(allowed.reshape(len(masks), -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
+
+    def add_bias(self, logits: Logits, bias: TokenValues[Array]) -> Logits:
+        rows, token_ids, values = self.local_entries(logits, bias)
+        return logits.at[rows, token_ids].set(biased(logits[rows, token_ids], values), mode="drop")
+
+    def penalize(
+        self, logits: Logits, output_counts: TokenValues[Array], strengths: PenaltyStrengths[Array]
+    ) -> Logits:
+        """Penalize the tokens that `output_counts` lists, by the strengths of their rows."""
+        rows, token_ids, counts = self.local_entries(logits, output_counts)
+        new = penalized(logits[rows, token_ids], counts, jax.tree.map(lambda x: x[rows], strengths))
+        return logits.at[rows, token_ids].set(new, mode="drop")
+
+    def best(self, logits: Logits, num_tokens: int) -> tuple[TokenIds, Bool[Array, "logits_rows"]]:
+        """Return each row's likeliest token, and whether all its logits are finite."""
+        return argmax(logits, self.vocab(logits, num_tokens)), jnp.isfinite(logits.sum(axis=1))
+
+    def sample(self, logits: Logits, num_tokens: int, settings: SamplingSettings[Array]) -> TokenIds:
+        """Draw exactly from the truncated distribution. Tokens that tie at a cut are all kept.
+
+        Gumbel-max picks a group by its mass and then a token in it. That needs little noise, and a draw
+        seldom changes when rounding moves the logits. top_p is met by rejection: a token outside the nucleus
+        rules out itself and all below it, and the draw is made again among the rest.
+        """
+        vocab = self.vocab(logits, num_tokens)
+        greedy, x = argmax(logits, vocab), vocab.grouped(logits)
+        mass = _mass(x, settings, vocab)
+        masses = vocab.sums(mass)
+        total = masses.sum(axis=1)
+        seeds = jax.random.wrap_key_data(settings.seeds.astype(jnp.uint32), impl="threefry2x32")
+        keys = jax.vmap(jax.random.fold_in)(seeds, settings.counters)
+
+        def attempt(last: _Attempt) -> _Attempt:
+            noise = jax.vmap(
+                lambda key: jax.random.gumbel(
+                    jax.random.fold_in(key, last.number), (last.masses.shape[1] + GROUP,), jnp.float32
+                )
+            )(keys)
+            group = (jnp.log(last.masses) + noise[:, GROUP:]).argmax(axis=1)
+            members = vocab.members(x, group)
+            weights = jnp.where(members > last.floor[:, None], vocab.members(mass, group), 0)
+            member = (jnp.log(weights) + noise[:, :GROUP]).argmax(axis=1)
+            logit = pick(members, member)
+            masses = vocab.sums(jnp.where(x > _column(logit), mass, 0))
+            above = masses.sum(axis=1)
+            outside = (settings.top_p < 1) & (above > 0) & (above >= settings.top_p * total)
+            token_ids = jnp.where(last.done, last.token_ids, group * GROUP + member)
+            return _Attempt(last.number + 1, logit, masses, token_ids, last.done | ~outside)
+
+        settled = (settings.temperature == 0) | ~(total > 0) | ~jnp.isfinite(total)
+        first = _Attempt(jnp.int32(0), jnp.full(len(x), -jnp.inf, x.dtype), masses, greedy, settled)
+        return jax.lax.while_loop(lambda last: ~last.done.all(), attempt, first).token_ids
+
+    def truncated(
+        self, logits: Logits, num_tokens: int, chosen: TokenIds, settings: SamplingSettings[Array]
+    ) -> Float[Array, "logits_rows num_tokens"]:
+        """Return the logits of the distribution that `sample` draws from. A greedy row keeps all its own."""
+        vocab = self.vocab(logits, num_tokens)
+        x = vocab.grouped(logits)
+        mass = _mass(x, settings, vocab)
+        nucleus_mass = jnp.where(settings.top_p < 1, settings.top_p * vocab.total(mass), 0)
+        # Rounding at the edge of the nucleus must not leave out the token that was drawn.
+        floor = jnp.minimum(_threshold(x, mass, nucleus_mass, vocab), vocab.logit(logits, chosen))
+        kept = ((mass > 0) | _column(settings.min_p + settings.top_k == 0)) & (x >= _column(floor))
+        return vocab.ungrouped(jnp.where(kept, _scaled(x, settings.temperature, vocab), -jnp.inf))
+
+    def score(self, logits: Logits, num_tokens: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
+        """Score each row's token and its `num_top` likeliest.
+
+        Padding from `num_tokens` up has its share of the probability, as in transformers, but no rank.
+        """
+        logit = pick(logits, token_ids)[:, None]
+        top, top_ids = jax.lax.top_k(logits[:, :num_tokens], num_top)
+        return Scores(
+            jnp.concatenate([token_ids[:, None], top_ids], axis=1),
+            jnp.concatenate([logit, top], axis=1) - jax.nn.logsumexp(logits, axis=1, keepdims=True),
+            1 + (logits[:, :num_tokens] > logit).sum(axis=1),
+        )
+
+    def entropy(self, logits: Logits) -> Float[Array, "logits_rows"]:
+        logprobs = jax.nn.log_softmax(logits)
+        return -jnp.where(logits > -jnp.inf, jnp.exp(logprobs) * logprobs, 0).sum(axis=1)
+
+    def permitted(self, logits: Logits) -> UInt32[Array, "logits_rows words"]:
+        """Return the masks of the tokens whose logits are not -inf."""
+        flags = jnp.pad(logits > -jnp.inf, ((0, 0), (0, -logits.shape[1] % 32))).reshape(len(logits), -1, 32)
+        return (flags.astype(jnp.uint32) << jnp.arange(32, dtype=jnp.uint32)).sum(axis=2)
 
 
-def truncated(
-    logits: Logits,
-    chosen: Int[Array, "draws"],
-    temperature: Float[Array, "draws"],
-    top_p: Float[Array, "draws"],
-    min_p: Float[Array, "draws"],
-    top_k: Int[Array, "draws"],
-    *,
-    held: Held = ALL,
-) -> Logits:
-    """The logits of the distribution that `sample` draws from. A greedy draw keeps its own."""
-    x = held.grouped(logits)
-    mass = _mass(x, temperature, min_p, top_k, held)
-    floor = _threshold(x, mass, jnp.where(top_p < 1, top_p * held.total(mass), 0), held)
-    # Rounding at the edge of the nucleus must not leave out the token that was drawn.
-    kept = ((mass > 0) | _column(min_p + top_k == 0)) & (
-        x >= _column(jnp.minimum(floor, held.logit(logits, chosen)))
-    )
-    return held.ungrouped(jnp.where(kept, _scaled(x, temperature, held), -jnp.inf), logits)
+def biased(logits: Float[Array, "*shape"], bias: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jnp.minimum(logits + bias, jnp.finfo(logits.dtype).max)
 
 
-def score(
-    logits: Logits, token_ids: Int[Array, "draws"], num_top: int, num_tokens: int
-) -> tuple[Int[Array, "draws 1+num_top"], Float[Array, "draws 1+num_top"], Int[Array, "draws"]]:
-    """The ids and logprobs of each draw's token and of the likeliest ones, and the token's rank.
-
-    Padding from `num_tokens` up has its share of the probability, as in transformers, but no rank.
-    """
-    own = pick(logits, token_ids)[:, None]
-    top, top_ids = jax.lax.top_k(logits[:, :num_tokens], num_top)
-    logprobs = jnp.concatenate([own, top], axis=1) - jax.nn.logsumexp(logits, axis=1, keepdims=True)
-    return (
-        jnp.concatenate([token_ids[:, None], top_ids], axis=1),
-        logprobs,
-        1 + (logits[:, :num_tokens] > own).sum(axis=1),
-    )
+def penalized(
+    logits: Float[Array, "*shape"], output_counts: Float[Array, "*shape"], strengths: PenaltyStrengths[Array]
+) -> Float[Array, "*shape"]:
+    """Apply the three penalties to the logits of tokens that have been seen."""
+    logits = jnp.where(logits > 0, logits / strengths.repetition, logits * strengths.repetition)
+    # The bound keeps XLA from fusing the product into the subtraction, so every program rounds alike.
+    by_frequency = jnp.maximum(-strengths.frequency * output_counts, jnp.finfo(jnp.float32).min)
+    return biased(logits, jnp.where(output_counts > 0, by_frequency - strengths.presence, 0))
 
 
-def permitted(logits: Logits) -> UInt32[Array, "draws words"]:
-    flags = jnp.pad(logits > -jnp.inf, ((0, 0), (0, -logits.shape[1] % 32))).reshape(len(logits), -1, 32)
-    return (flags.astype(jnp.uint32) << jnp.arange(32, dtype=jnp.uint32)).sum(axis=2)
+def argmax(logits: Logits, vocab: WholeVocab) -> TokenIds:
+    """Find the first likeliest token, in two levels: a CPU finds a maximum far faster than its index."""
+    grouped = vocab.grouped(logits)
+    peaks = vocab.peaks(grouped)
+    group = peaks.argmax(axis=1)
+    token_ids = group * GROUP + vocab.members(grouped, group).argmax(axis=1)
+    return jnp.where(peaks.max(axis=1) > -jnp.inf, token_ids, NO_TOKEN)
 
 
-def _scaled(x: Grouped, temperature: Float[Array, "draws"], held: Held) -> Grouped:
-    return (x - _column(held.peaks(x).max(axis=1))) / _column(jnp.where(temperature > 0, temperature, 1))
+def _scaled(x: Grouped, temperature: Float[Array, "logits_rows"], vocab: WholeVocab) -> Grouped:
+    return (x - _column(vocab.peaks(x).max(axis=1))) / _column(jnp.where(temperature > 0, temperature, 1))
 
 
-def _mass(
-    x: Grouped,
-    temperature: Float[Array, "draws"],
-    min_p: Float[Array, "draws"],
-    top_k: Int[Array, "draws"],
-    held: Held,
-) -> Grouped:
-    """Against the likeliest token's, and 0 where min_p or top_k cuts."""
-    mass = jnp.exp(_scaled(x, temperature, held))
-    return jnp.where((mass >= _column(min_p)) & (x >= _column(_threshold(x, 1.0, top_k, held))), mass, 0)
+def _mass(x: Grouped, settings: SamplingSettings[Array], vocab: WholeVocab) -> Grouped:
+    """Return each token's probability over the likeliest one's, and 0 where min_p or top_k cuts it."""
+    mass = jnp.exp(_scaled(x, settings.temperature, vocab))
+    in_top_k = x >= _column(_threshold(x, 1.0, settings.top_k, vocab))
+    return jnp.where((mass >= _column(settings.min_p)) & in_top_k, mass, 0)
 
 
 def _threshold(
-    x: Grouped, weights: Grouped | float, k: Shaped[Array, "draws"], held: Held
-) -> Float[Array, "draws"]:
-    """A value that just the fewest largest that weigh `k` reach, or -inf where `k` is 0, a bit at a time."""
+    x: Grouped, weights: Grouped | float, k: Shaped[Array, "logits_rows"], vocab: WholeVocab
+) -> Float[Array, "logits_rows"]:
+    """Find the cut that keeps the fewest top logits whose weights sum to `k`, or -inf where `k` is 0.
 
-    def as_float(order: UInt32[Array, "draws"]) -> Float[Array, "draws"]:
+    It bisects the floats' bit patterns, taken in the order of their values.
+    """
+
+    def as_float(order: UInt32[Array, "logits_rows"]) -> Float[Array, "logits_rows"]:
         sign = jnp.uint32(1 << 31)
         value = jax.lax.bitcast_convert_type(jnp.where(order >= sign, order ^ sign, ~order), jnp.float32)
         return jnp.where(jnp.isnan(value) & (order < sign), -jnp.inf, value)
 
     def refine(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         bit, order, done = state
-        count = held.total(jnp.where(x >= _column(as_float(order | bit)), weights, 0.0))
+        count = vocab.total(jnp.where(x >= _column(as_float(order | bit)), weights, 0.0))
         return bit >> 1, jnp.where(~done & (count >= k), order | bit, order), done | (count == k)
 
     start = (jnp.uint32(1 << 31), jnp.zeros(len(x), jnp.uint32), k == 0)
     return as_float(jax.lax.while_loop(lambda state: (state[0] > 0) & ~state[2].all(), refine, start)[1])
 
 
-def pick(x: Float[Array, "draws n *rest"], index: Int[Array, "draws"]) -> Float[Array, "draws *rest"]:
+def pick(
+    x: Float[Array, "logits_rows n *rest"], index: Int[Array, "logits_rows"]
+) -> Float[Array, "logits_rows *rest"]:
     return x[jnp.arange(len(x)), index]
 
 
-def _column(x: Shaped[Array, "draws"]) -> Shaped[Array, "draws 1 1"]:
+def _column(x: Shaped[Array, "logits_rows"]) -> Shaped[Array, "logits_rows 1 1"]:
     return x[:, None, None]

@@ -4,151 +4,156 @@ Groups are those of the whole vocabulary, so a seed meets the same noise however
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
-from tpullm.kernels.backend import Backend
+from tpullm.batch.sampling import Scores
 from tpullm.kernels.operands import TENSOR
-from tpullm.kernels.xla import sampling_ops
-from tpullm.kernels.xla.sampling_ops import GROUP, Grouped, Held, Logits
+from tpullm.kernels.xla.sampling_ops import (
+    GROUP,
+    Grouped,
+    Logits,
+    SamplingOps,
+    TokenIds,
+    TokenValues,
+    WholeVocab,
+    argmax,
+    pick,
+)
 
-WholeRows = Float[Array, "draws whole_vocab"]
+WholeRows = Float[Array, "logits_rows whole_vocab"]
 
 
-class Shard(Held):
-    """It has each group that its run reaches into. Other devices' ids, and those from `limit`, are -inf."""
+class VocabShard(WholeVocab):
+    """One device's run of ids, with each group that it reaches into. Other devices' ids are -inf there."""
 
-    def __init__(self, width: int, limit: int) -> None:
-        self.start, self._width, self._limit = jax.lax.axis_index(TENSOR) * width, width, limit
-        self._first, self._offset = jnp.divmod(self.start, GROUP)
+    def __init__(self, width: int, num_tokens: int) -> None:
+        super().__init__(num_tokens)
+        self.start, self._width = jax.lax.axis_index(TENSOR) * width, width
+        self._first_group, self._offset = jnp.divmod(self.start, GROUP)
 
     def limited(self, logits: Logits, fill: float = -jnp.inf) -> Logits:
-        return jnp.where(self.start + jnp.arange(self._width) < self._limit, logits, fill)
+        """Replace the logits of the ids from `num_tokens` up."""
+        return jnp.where(self.start + jnp.arange(self._width) < self.num_tokens, logits, fill)
 
     def grouped(self, logits: Logits) -> Grouped:
         empty = jnp.full((len(logits), (-(-self._width // GROUP) + 1) * GROUP), -jnp.inf, logits.dtype)
         placed = jax.lax.dynamic_update_slice_in_dim(empty, self.limited(logits), self._offset, 1)
         return placed.reshape(len(logits), -1, GROUP)
 
-    def ungrouped(self, x: Grouped, like: Logits) -> Logits:
+    def ungrouped(self, x: Grouped) -> Logits:
         return jax.lax.dynamic_slice_in_dim(x.reshape(len(x), -1), self._offset, self._width, 1)
 
-    def peaks(self, x: Grouped) -> Float[Array, "draws all_groups"]:
+    def peaks(self, x: Grouped) -> Float[Array, "logits_rows all_groups"]:
         return self.joined(x.max(axis=2), -jnp.inf, jax.lax.pmax)
 
-    def sums(self, x: Grouped) -> Float[Array, "draws all_groups"]:
+    def sums(self, x: Grouped) -> Float[Array, "logits_rows all_groups"]:
         return self.joined(x.sum(axis=2), 0, jax.lax.psum)
 
-    def total(self, x: Grouped) -> Float[Array, "draws"]:
+    def total(self, x: Grouped) -> Float[Array, "logits_rows"]:
         return jax.lax.psum(x.sum(axis=(1, 2)), TENSOR)
 
-    def members(self, x: Grouped, group: Int[Array, "draws"]) -> Float[Array, "draws width"]:
-        return _from_owner(x, group - self._first)
+    def members(self, x: Grouped, group: Int[Array, "logits_rows"]) -> Float[Array, "logits_rows width"]:
+        return _from_owner(x, group - self._first_group)
 
-    def logit(self, logits: Logits, token_ids: Int[Array, "draws"]) -> Float[Array, "draws"]:
+    def logit(self, logits: Logits, token_ids: TokenIds) -> Float[Array, "logits_rows"]:
         return _from_owner(logits[..., None], jnp.maximum(token_ids, 0) - self.start)[:, 0]
 
     def joined(
-        self, by_group: Shaped[Array, "draws groups *rest"], fill: float, reduce: Callable
-    ) -> Shaped[Array, "draws all_groups *rest"]:
-        count, (draws, own, *rest) = -(-self._limit // GROUP), by_group.shape
-        empty = jnp.full((draws, count + own, *rest), fill, by_group.dtype)
-        return reduce(jax.lax.dynamic_update_slice_in_dim(empty, by_group, self._first, 1)[:, :count], TENSOR)
+        self, by_group: Shaped[Array, "logits_rows groups *rest"], fill: float, reduce: Callable
+    ) -> Shaped[Array, "logits_rows all_groups *rest"]:
+        """Join every device's value for each of its groups. `reduce` merges those of a shared group."""
+        num_rows, num_local, *rest = by_group.shape
+        num_groups = -(-self.num_tokens // GROUP)
+        empty = jnp.full((num_rows, num_groups + num_local, *rest), fill, by_group.dtype)
+        placed = jax.lax.dynamic_update_slice_in_dim(empty, by_group, self._first_group, 1)
+        return reduce(placed[:, :num_groups], TENSOR)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ShardedChoice(Backend):
-    """Logits are a device's own, and other results are alike on all. Ids from `vocab_size` up are padding."""
+class ShardedSamplingOps(SamplingOps):
+    """The sampler's operations on each device's own logits. Their other results are alike on all devices."""
 
-    vocab_size: int
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+        """Ids from here up only pad the last device's run."""
 
-    def best(self, logits: Logits, num_tokens: int) -> tuple[Int[Array, "draws"], Bool[Array, "draws"]]:
-        total = jax.lax.psum(self._shard(logits).limited(logits, 0).sum(axis=1), TENSOR)
-        return sampling_ops.best(logits, Shard(logits.shape[1], num_tokens)), jnp.isfinite(total)
+    def vocab(self, logits: Logits, num_tokens: int | None = None) -> VocabShard:
+        return VocabShard(logits.shape[1], num_tokens or self.vocab_size)
 
-    def sample(self, logits: Logits, num_tokens: int, *settings: Array) -> Int[Array, "draws"]:
-        return sampling_ops.sample(logits, *settings, held=Shard(logits.shape[1], num_tokens))
+    def local_entries(self, logits: Logits, entries: TokenValues[Array]) -> TokenValues[Array]:
+        local_ids = entries.token_ids - self.vocab(logits).start
+        is_local = (local_ids >= 0) & (local_ids < logits.shape[1])
+        return TokenValues(jnp.where(is_local, entries.logits_rows, len(logits)), local_ids, entries.values)
 
-    def truncated(
-        self, logits: Logits, num_tokens: int, chosen: Int[Array, "draws"], *settings: Array
-    ) -> Logits:
-        return sampling_ops.truncated(logits, chosen, *settings, held=Shard(logits.shape[1], num_tokens))
+    def mask(self, logits: Logits, masks: UInt32[Array, "logits_rows words"]) -> Logits:
+        num_rows, width = logits.shape
+        first_word, first_bit = jnp.divmod(self.vocab(logits).start, 32)
+        num_words = width // 32 + 2
+        words = jax.lax.dynamic_slice_in_dim(
+            jnp.pad(masks, ((0, 0), (0, num_words))), first_word, num_words, 1
+        )
+        allowed = super().mask(jnp.zeros((num_rows, 32 * num_words)), words) == 0
+        return jnp.where(jax.lax.dynamic_slice_in_dim(allowed, first_bit, width, 1), logits, -jnp.inf)
 
-    def score(
-        self, logits: Logits, num_tokens: int, token_ids: Int[Array, "draws"], num_top: int
-    ) -> tuple[Array, Array, Array]:
-        shard = Shard(logits.shape[1], num_tokens)
-        own, ranked = shard.logit(logits, token_ids)[:, None], shard.limited(logits)
+    def best(self, logits: Logits, num_tokens: int) -> tuple[TokenIds, Bool[Array, "logits_rows"]]:
+        total = jax.lax.psum(self.vocab(logits).limited(logits, 0).sum(axis=1), TENSOR)
+        return argmax(logits, self.vocab(logits, num_tokens)), jnp.isfinite(total)
+
+    def score(self, logits: Logits, num_tokens: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
+        shard = self.vocab(logits, num_tokens)
+        logit, ranked = shard.logit(logits, token_ids)[:, None], shard.limited(logits)
         values, ids = jax.lax.top_k(ranked, min(num_top, logits.shape[1]))
         if num_top:
             values, ids = jax.lax.all_gather((values, ids + shard.start), TENSOR, axis=1, tiled=True)
         top, places = jax.lax.top_k(values, num_top)
-        return (
+        return Scores(
             jnp.concatenate([token_ids[:, None], jnp.take_along_axis(ids, places, axis=1)], axis=1),
-            self._logprobs(jnp.concatenate([own, top], axis=1), logits),
-            1 + jax.lax.psum((ranked > own).sum(axis=1), TENSOR),
+            self._logprobs(jnp.concatenate([logit, top], axis=1), logits),
+            1 + jax.lax.psum((ranked > logit).sum(axis=1), TENSOR),
         )
 
-    def entropy(self, logits: Logits) -> Float[Array, "draws"]:
-        logits = self._shard(logits).limited(logits)
+    def entropy(self, logits: Logits) -> Float[Array, "logits_rows"]:
+        logits = self.vocab(logits).limited(logits)
         logprobs = self._logprobs(logits, logits)
-        return -jax.lax.psum(
-            jnp.where(logits > -jnp.inf, jnp.exp(logprobs) * logprobs, 0).sum(axis=1), TENSOR
-        )
+        terms = jnp.where(logits > -jnp.inf, jnp.exp(logprobs) * logprobs, 0)
+        return -jax.lax.psum(terms.sum(axis=1), TENSOR)
 
-    def mask(self, logits: Logits, bits: UInt32[Array, "draws words"]) -> Logits:
-        (draws, width), (word, bit) = logits.shape, jnp.divmod(self._shard(logits).start, 32)
-        words = width // 32 + 2
-        own = jax.lax.dynamic_slice_in_dim(jnp.pad(bits, ((0, 0), (0, words))), word, words, 1)
-        allowed = sampling_ops.mask(jnp.zeros((draws, 32 * words)), own) == 0
-        return jnp.where(jax.lax.dynamic_slice_in_dim(allowed, bit, width, 1), logits, -jnp.inf)
+    def permitted(self, logits: Logits) -> UInt32[Array, "logits_rows words"]:
+        shard, num_rows = self.vocab(logits), len(logits)
+        words = super().permitted(shard.grouped(logits).reshape(num_rows, -1))
+        words = shard.joined(words.reshape(num_rows, -1, GROUP // 32), 0, jax.lax.psum)
+        return words.reshape(num_rows, -1)[:, : -(-self.vocab_size // 32)]
 
-    def edit(
-        self, logits: Logits, draws: Int[Array, "edits"], token_ids: Int[Array, "edits"], *rest: Array
-    ) -> Logits:
-        local = token_ids - self._shard(logits).start
-        ours = (local >= 0) & (local < logits.shape[1])
-        return sampling_ops.edit(logits, jnp.where(ours, draws, len(logits)), local, *rest)
-
-    def permitted(self, logits: Logits) -> UInt32[Array, "draws words"]:
-        shard, draws = self._shard(logits), len(logits)
-        words = sampling_ops.permitted(shard.grouped(logits).reshape(draws, -1)).reshape(
-            draws, -1, GROUP // 32
-        )
-        return shard.joined(words, 0, jax.lax.psum).reshape(draws, -1)[:, : -(-self.vocab_size // 32)]
-
-    def gathered(self, logits: Logits, wanted: Bool[Array, "draws"]) -> WholeRows:
-        """Whole rows where they are wanted, and zeros elsewhere."""
+    def gather_rows(self, logits: Logits, wanted: Bool[Array, "logits_rows"]) -> WholeRows:
+        """Return whole rows where they are wanted, and zeros elsewhere."""
         rows = jnp.argsort(~wanted)
 
-        def gather(turn: Int[Array, ""], whole: WholeRows) -> WholeRows:
-            row = jax.lax.all_gather(logits[rows[turn]], TENSOR, tiled=True)
-            return whole.at[rows[turn]].set(row[: self.vocab_size])
+        def gather(i: Int[Array, ""], whole: WholeRows) -> WholeRows:
+            row = jax.lax.all_gather(logits[rows[i]], TENSOR, tiled=True)
+            return whole.at[rows[i]].set(row[: self.vocab_size])
 
-        return jax.lax.fori_loop(
-            0, wanted.sum(), gather, jnp.zeros((len(logits), self.vocab_size), logits.dtype)
-        )
+        zeros = jnp.zeros((len(logits), self.vocab_size), logits.dtype)
+        return jax.lax.fori_loop(0, wanted.sum(), gather, zeros)
 
-    def with_rows(self, logits: Logits, whole: WholeRows, wanted: Bool[Array, "draws"]) -> Logits:
+    def scatter_rows(self, logits: Logits, whole: WholeRows, wanted: Bool[Array, "logits_rows"]) -> Logits:
+        """Replace the wanted rows by this device's part of the whole ones."""
         width = logits.shape[1]
         padded = jnp.pad(whole, ((0, 0), (0, width * jax.lax.axis_size(TENSOR) - self.vocab_size)))
-        own = jax.lax.dynamic_slice_in_dim(padded, self._shard(logits).start, width, 1)
-        return jnp.where(wanted[:, None], own, logits)
+        local = jax.lax.dynamic_slice_in_dim(padded, self.vocab(logits).start, width, 1)
+        return jnp.where(wanted[:, None], local, logits)
 
-    def _shard(self, logits: Logits) -> Shard:
-        return Shard(logits.shape[1], self.vocab_size)
-
-    def _logprobs(self, values: Float[Array, "draws n"], logits: Logits) -> Float[Array, "draws n"]:
-        logits = self._shard(logits).limited(logits)
+    def _logprobs(
+        self, values: Float[Array, "logits_rows n"], logits: Logits
+    ) -> Float[Array, "logits_rows n"]:
+        logits = self.vocab(logits).limited(logits)
         peak = jax.lax.pmax(logits.max(axis=1, keepdims=True), TENSOR)
-        return (
-            values - peak - jnp.log(jax.lax.psum(jnp.exp(logits - peak).sum(axis=1, keepdims=True), TENSOR))
-        )
+        total = jax.lax.psum(jnp.exp(logits - peak).sum(axis=1, keepdims=True), TENSOR)
+        return values - peak - jnp.log(total)
 
 
-def _from_owner(x: Float[Array, "draws n width"], index: Int[Array, "draws"]) -> Float[Array, "draws width"]:
-    ours = (index >= 0) & (index < x.shape[1])
-    return jax.lax.pmax(jnp.where(ours[:, None], sampling_ops.pick(x, index), -jnp.inf), TENSOR)
+def _from_owner(x: Float[Array, "logits_rows n width"], index: TokenIds) -> Float[Array, "logits_rows width"]:
+    """Take `x[row, index[row]]` from the one device whose range holds that index."""
+    is_local = (index >= 0) & (index < x.shape[1])
+    return jax.lax.pmax(jnp.where(is_local[:, None], pick(x, index), -jnp.inf), TENSOR)

@@ -42,7 +42,7 @@ def plan_breaches(
         yield from _batch(rows, batch, group, limits)
     yield from _copies(decision, limits.block_size)
     yield from sampling_breaches(rows, decision.samples, sampling)
-    yield from loop_breaches(scheduler, decision, batch, sampling)
+    yield from loop_breaches(scheduler, decision, batch)
     yield from encoder_work(scheduler, decision)
     yield from token_extras(decision, batch)
 

@@ -18,7 +18,7 @@ from tpullm.executor.programs import Program
 from tpullm.executor.sizes import bytes_in
 from tpullm.kernels.pallas.copies import Load
 from tpullm.tools.compile.fit import Collective, CompileReport
-from tpullm.tools.compile.steps import choice_programs, forward_program, loop_program, step_costs
+from tpullm.tools.compile.steps import loop_program, sampler_programs, step_costs
 from tpullm.tools.compile.traffic import traffic_of
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.tensors import NoTensors
@@ -74,16 +74,16 @@ def report(
         collectives,
         copies if compiled else None,
         compiled,
-        setup.description,
+        setup.backend.name,
         steps,
     )
 
 
 def main_programs(executor: JaxExecutor, mesh: Mesh) -> Iterator[Program]:
-    """The smallest and largest steps, the head, the sampling, a loop of steps and a vision tower."""
+    """Yield the smallest and largest steps, the head, the sampling, a loop of steps and a vision tower."""
     for size in sorted({executor.token_sizes[0], executor.token_sizes[-1]}):
-        yield (forward := forward_program(executor, mesh, size))
-    yield from choice_programs(executor, mesh, forward, executor.sampler.sizes[-1])
+        yield (forward := executor.forward_program(size))
+    yield from sampler_programs(executor, mesh, forward, executor.sampler.sizes[-1]).values()
     if executor.max_steps > 1:
         yield loop_program(executor, mesh, forward)
     if executor.encoder:

@@ -14,7 +14,7 @@ class ReplicaRouter(Observer):
         self._epochs = [0] * len(schedulers)
         """How many updates of the weights have kept each replica's KV since its pool was last emptied."""
         self._promised = [WeakValueDictionary[tuple[int, bytes], Request]() for _ in schedulers]
-        """By an epoch and a prefix's key, the latest request to have that prefix. It may not be cached yet."""
+        """By an epoch and a key, the latest request to have that prefix. It may not be cached yet."""
         self._keys = WeakKeyDictionary[Request, list[bytes]]()
 
     def choose(self, request: Request) -> int:

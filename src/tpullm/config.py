@@ -32,7 +32,7 @@ class ModelVocabulary:
     num_tokens: int
     """Ids from here up are padding, and are never sampled."""
     eos_token_ids: tuple[int, ...]
-    """The main one first."""
+    """The main one comes first."""
 
 
 @dataclass(frozen=True)
@@ -75,11 +75,11 @@ class CacheGroup:
         return position - position % self.chunk if self.chunk else position * 0
 
     def first_block(self, position: int, block_size: int) -> int:
-        """Blocks before it are freed once a sample has reached `position`, and a hit there needs none."""
+        """Return the first block that `position` sees. Earlier ones are freed, and a hit needs none."""
         return self.first_visible(position) // block_size
 
     def peak_blocks(self, num_tokens: int, limits: "Limits") -> int:
-        """The most blocks that a sample holds at once on its way to this length."""
+        """Return the most blocks that a sample holds at once on its way to this length."""
         whole = limits.blocks_for(num_tokens)
         if not self.reach:
             return whole
@@ -151,7 +151,7 @@ class Limits:
         return replace(self, encoder_budget=budget, encoder_cache=max(self.encoder_cache, budget))
 
     def padded(self, num_tokens: int) -> int:
-        """How many tokens the executor computes for a step of this many. A long one takes several passes."""
+        """Count the tokens that the executor computes for a step. A long step takes several passes."""
         if not self.token_sizes:
             return num_tokens
         rest = num_tokens % self.token_sizes[-1]
@@ -170,7 +170,7 @@ class Limits:
 @dataclass(frozen=True)
 class Speculation:
     method: object
-    """One of `_METHODS`, or a user's drafter."""
+    """A key of `_METHODS`, or a user's drafter."""
     num_speculative_tokens: int = 4
     model: str | os.PathLike[str] | None = None
     prompt_lookup_min: int = 3
@@ -186,28 +186,24 @@ class Speculation:
         return self.has_head or self.model is not None
 
     @classmethod
-    def parse(cls, given: object) -> "Speculation":
-        if not isinstance(given, Mapping):
-            raise check.refuse("speculative_config", given, 'a dict such as {"method": "ngram"}')
-        method = given.get("method", "draft_model" if "model" in given else None)
+    def parse(cls, options: object) -> "Speculation":
+        if not isinstance(options, Mapping):
+            raise check.refuse("speculative_config", options, 'a dict such as {"method": "ngram"}')
+        method = options.get("method", "draft_model" if "model" in options else None)
         if method is None or isinstance(method, str):
             check.choice("speculative_config's method, unless it is a drafter,", method, list(_METHODS))
         elif not callable(getattr(method, "propose", None)) or isinstance(method, type):
             raise check.refuse("speculative_config's method", method, "a name, or an object with propose()")
         else:
             refuse_misspelt(method, attributes=["hidden_layers"])
-        known = [
-            "method",
-            "num_speculative_tokens",
-            "adaptive",
-            *(_METHODS[method] if isinstance(method, str) else []),
-        ]
-        check.names("this speculative_config", given, known, {})
-        if "model" in known and not isinstance(given.get("model"), (str, os.PathLike)):
-            raise check.refuse("speculative_config's model", given.get("model"), "a hub id or a folder")
+        method_keys = _METHODS[method] if isinstance(method, str) else []
+        known = ["method", "num_speculative_tokens", "adaptive", *method_keys]
+        check.names("this speculative_config", options, known, {})
+        if "model" in known and not isinstance(options.get("model"), (str, os.PathLike)):
+            raise check.refuse("speculative_config's model", options.get("model"), "a hub id or a folder")
         counts = {
             name: check.integer(name, value, 1, 64)
-            for name, value in given.items()
+            for name, value in options.items()
             if name not in ("method", "model", "adaptive")
         }
         high = counts.setdefault(
@@ -215,8 +211,8 @@ class Speculation:
         )
         low = counts.setdefault("prompt_lookup_min", min(cls.prompt_lookup_min, high))
         check.integer("prompt_lookup_min", low, 1, high)
-        adaptive = check.flag("adaptive", given.get("adaptive", True))
-        return cls(method, model=given.get("model"), adaptive=adaptive, **counts)
+        adaptive = check.flag("adaptive", options.get("adaptive", True))
+        return cls(method, model=options.get("model"), adaptive=adaptive, **counts)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,10 +6,10 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float32, Int, Int32
+from jaxtyping import Int, Int32
 
 from tpullm.batch.adapters import Adapter
-from tpullm.batch.interventions import NO_INTERVENTIONS, ActivationEdit, Interventions
+from tpullm.batch.interventions import NO_INTERVENTIONS, Interventions
 from tpullm.batch.media import Features
 from tpullm.batch.plan import Row
 from tpullm.batch.ragged import Ragged
@@ -26,14 +26,6 @@ class Insert(NamedTuple):
     first: int
 
 
-class Steer(NamedTuple):
-    """`vector` is added to a layer's output at these tokens of a batch."""
-
-    tokens: range
-    layer: int
-    vector: Float32[np.ndarray, "hidden"]
-
-
 @dataclass(frozen=True, slots=True)
 class Batch:
     """The input of a forward pass."""
@@ -44,22 +36,14 @@ class Batch:
     logits_indices: Int32[np.ndarray, "logits_rows"]
     """The places in `token_ids` whose logits are wanted, ascending."""
     rope_positions: Int32[np.ndarray, "3 tokens"] | None = None
-    """For M-RoPE, if any differ from the tokens' positions in their sequences."""
+    """The positions for M-RoPE, if any differ from `positions`."""
     inserts: tuple[Insert, ...] = ()
     features: Mapping[bytes, Features] = field(default_factory=dict)
-    steering: tuple[Steer, ...] = ()
-    taps: tuple[int, ...] = ()
-    """The layers whose outputs are wanted, at every token."""
     adapters: tuple[Adapter, ...] = ()
     adapter_indices: Int32[np.ndarray, "tokens"] | None = None
     """Each token's place in `adapters`, or NO_ADAPTER."""
     states: Int32[np.ndarray, "rows 3"] | None = None
-    """For recurrent layers: how many of a row's tokens enter its state, and its `StateSlots`."""
-    captures: tuple[str, ...] = ()
-    """The sites besides `taps` whose values are wanted, at every token."""
-    edits: tuple[ActivationEdit, ...] = ()
-    depths: tuple[int, ...] = ()
-    """If any row wants no logits: how many layers each such row needs, and 0 for the others."""
+    """How many of each row's tokens enter its recurrent state, and then its `StateSlots`."""
     interventions: Interventions = NO_INTERVENTIONS
     loop: Loop | None = None
 

@@ -45,11 +45,11 @@ class BlockTable(tuple[int, ...]):
 
 
 Tables = tuple[BlockTable, ...]
-"""One for each cache group, all of one length."""
+"""A sample's table in each cache group. All are of one length."""
 
 
 def blocks_in(tables: Tables) -> tuple[int, ...]:
-    """Every block that is held, in the order of the tokens."""
+    """List every block that is held, in the order of the tokens."""
     if len(tables) == 1:
         return tables[0].held
     return tuple(block for column in zip(*tables, strict=True) for block in column if block != NO_BLOCK)
@@ -80,7 +80,6 @@ class Row(NamedTuple):
     start: int
     token_ids: tuple[int, ...]
     num_prompt_tokens: int
-    """The length of the request's prompt."""
     tables: Tables
     state: StateSlots | None = None
     """Its slots, if the model has recurrent layers."""
@@ -141,7 +140,7 @@ class StepPlan(Displayed):
 
     @classmethod
     def joined(cls, plans: Sequence["StepPlan"]) -> "StepPlan":
-        """Those of several replicas, as one."""
+        """Join the plans of several replicas."""
         if len(plans) == 1:
             return plans[0]
         return cls(
@@ -155,23 +154,27 @@ class StepPlan(Displayed):
         return sum(len(row.token_ids) for row in self.rows)
 
     def passes(self) -> Iterator["StepPlan"]:
-        """What the model runs, one after another: this plan, then a token of each row that has steps left."""
+        """Yield what the model runs: this plan, and then a token of each row that has steps left."""
         yield self
-        rows, step = self.rows, 1
-        while rows := tuple([row for row in rows if row.num_steps > step]):
-            yield StepPlan(
-                tuple(
-                    [
-                        Row(*row[:2], row.end + step - 1, (0,), row.num_prompt_tokens, row.tables)
-                        for row in rows
-                    ]
+        for step in range(1, max((row.num_steps for row in self.rows), default=1)):
+            rows = [
+                Row(
+                    row.request_id,
+                    row.sample_index,
+                    row.end + step - 1,
+                    (0,),
+                    row.num_prompt_tokens,
+                    row.tables,
                 )
-            )
-            step += 1
+                for row in self.rows
+                if row.num_steps > step
+            ]
+            yield StepPlan(tuple(rows))
 
-    def row_of(self, draw: int) -> int:
-        """The index of the row that holds the step's `draw`-th position with logits."""
-        return bisect_right(list(accumulate(row.num_logits + row.num_steps - 1 for row in self.rows)), draw)
+    def row_of(self, logits_row: int) -> int:
+        """Return the index of the row that a logits row of the step's results belongs to."""
+        ends = accumulate(row.num_logits + row.num_steps - 1 for row in self.rows)
+        return bisect_right(list(ends), logits_row)
 
     def _panel(self) -> Panel:
         is_spread = any(row.replica for row in self.rows)

@@ -7,9 +7,8 @@ from tpullm.engine.core import Core
 from tpullm.engine.replica import Replica
 from tpullm.errors import InvariantViolation
 from tpullm.sched.invariants.breach import Breach
-from tpullm.sched.invariants.kept_kv import BlockHistory
+from tpullm.sched.invariants.history import BlockHistory, StateHistory
 from tpullm.sched.invariants.plans import plan_breaches
-from tpullm.sched.invariants.recurrent import StateHistory
 from tpullm.sched.invariants.state import state_breaches
 from tpullm.sched.request import Request
 

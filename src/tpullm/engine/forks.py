@@ -18,7 +18,7 @@ _NOT_INHERITED = {"n": 1, "seed": None, "prompt_logprobs": None, "hidden_states"
 def fork(
     core: Core, validator: RequestValidator, request_id: object, sample_index: object, params: object
 ) -> str:
-    """Raises RequestError, having changed nothing."""
+    """Queue a fork and return its id, or raise RequestError having changed nothing."""
     parent = _parent(core, request_id, sample_index)
     if params is None:
         params = replace(parent.request.spec.params, **_NOT_INHERITED)  # type: ignore[arg-type]
@@ -65,7 +65,7 @@ def _spec(validator: RequestValidator, parent: Sample, params: object) -> Reques
 
 
 def _turn(parent: Sample, params: object) -> Turn | None:
-    """A fork continues its parent's reply, as a turn that was cut off does. A form of its own begins anew."""
+    """Continue the parent's reply, as for a turn that was cut off. Other structured outputs begin anew."""
     if parent.rules.reply is None:
         return None
     turn = parent.rules.reply.turn

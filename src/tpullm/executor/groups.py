@@ -15,7 +15,7 @@ from tpullm.kernels.operands import DeltaSpec
 from tpullm.layers.context import Cache, SharedKV
 
 _MOST_GROUPS = 8
-"""Each costs every sample a block table, and every step its arrays."""
+"""Each group costs every sample a block table, and every step its arrays."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class CacheLayout:
     def of(
         cls, declared: Sequence[Cache], max_model_len: int, free_windows: bool, drafted: bool = False
     ) -> "CacheLayout":
-        """If it is `drafted`, the first group keeps every position, and shares its pool with no other."""
+        """Lay out the layers. If a drafter uses the first group, that keeps all and has a pool to itself."""
         specs = {layer: spec for layer, spec in enumerate(declared) if isinstance(spec, AttentionSpec)}
         if not specs:
             raise CheckpointError("the model has no layer of attention, and tpullm needs at least one")
@@ -43,15 +43,12 @@ class CacheLayout:
             kinds.setdefault(kind if frees else CacheGroup(), []).append(layer)
         members = sorted(kinds.items(), key=lambda item: item[0].reach or 0)
         depth = min(map(len, kinds.values()))
-        cut = [(kind, own[at : at + depth]) for kind, own in members for at in range(0, len(own), depth)]
-        if (
-            len({(spec.num_kv_heads, spec.head_dim) for spec in specs.values()}) == 1
-            and len(cut) <= _MOST_GROUPS
-            and not drafted
-        ):
-            pools = [cut]
-        else:
-            pools = [[member] for member in members]
+        cut = [
+            (kind, layers[i : i + depth]) for kind, layers in members for i in range(0, len(layers), depth)
+        ]
+        has_one_page_shape = len({(spec.num_kv_heads, spec.head_dim) for spec in specs.values()}) == 1
+        shares_one_pool = has_one_page_shape and len(cut) <= _MOST_GROUPS and not drafted
+        pools = [cut] if shares_one_pool else [[member] for member in members]
         if drafted and CacheGroup() not in kinds:
             pools.insert(0, [(CacheGroup(), [])])
 
@@ -84,7 +81,7 @@ class CacheLayout:
         return limits.max_num_seqs * per_sample if self.states else 0
 
     def page_bytes(self, of_cache: Callable[[AttentionSpec], int]) -> list[int]:
-        """For each pool."""
+        """Return the bytes of one block in each pool."""
         sizes = [0] * (self.groups[-1].pool + 1)
         for pool, spec in self.caches:
             sizes[pool] += of_cache(spec)
@@ -92,7 +89,7 @@ class CacheLayout:
 
 
 def pool_sizes_in(room: int, page_bytes: Sequence[int], limits: Limits) -> list[int]:
-    """How many blocks each pool gets of `room` bytes.
+    """Divide `room` bytes into blocks for each pool.
 
     Short samples need as many blocks in a window's pool as in the first, and long ones far fewer. So a later
     pool gets no more blocks than the first, and no more than an equal part of the bytes.

@@ -7,7 +7,7 @@ from operator import le
 from tpullm.sched.request import KVIdentity, Sample
 
 Key = tuple[int, bytes]
-"""A cache group, and the hash of all the tokens up to a block's end."""
+"""A block's key is its cache group, and the hash of all the tokens up to its end."""
 
 
 class BlockPool:
@@ -18,7 +18,7 @@ class BlockPool:
         self.ref_counts = [0] * num_blocks
         self.pool_of = [pool for pool, blocks in enumerate(pools) for _ in blocks]
         self.free_in: list[OrderedDict[int, None]] = [OrderedDict.fromkeys(blocks) for blocks in pools]
-        """In the order they will be reused: blocks with nothing cached, then the least recently used."""
+        """Each pool's free blocks, in order of reuse: those with nothing cached, then the least recent."""
         self.key_of: dict[int, Key] = {}
         self.block_of: dict[Key, int] = {}
         self.contents: dict[int, KVIdentity] = {}
@@ -91,7 +91,6 @@ class PoolSketch:
 
     def __init__(self, pool: BlockPool) -> None:
         self.num_free = [len(free) for free in pool.free_in]
-        """In each pool."""
         self._pool = pool
         self._ref_changes: Counter[int] = Counter()
         self._overwritten: set[int] = set()

@@ -74,7 +74,7 @@ class CacheKind:
     """
 
     follows_every_token = False
-    """Only then is it asked to `advance`, or to `allocate` for a row that decodes into a block that it has."""
+    """If not, it is never asked to `advance`, nor to `allocate` for a token that is decoded in mid-block."""
 
     def begin(self, sketch: Sketch) -> None:
         """Act on the running samples before any is served."""

@@ -60,8 +60,8 @@ class SeveralSteps(Lookahead):
         size = sketch.limits.block_size
         for sample, row in sketch.rows.items():
             end = row.end
-            if end == sample.num_tokens and (steps := sample.steps_alone(1 + self._room(end, size))) > 1:
-                if end + steps - 1 > len(row.tables[0]) * size:
-                    row = sketch.grow(row, end + steps - 1)
-                    steps = min(steps, len(row.tables[0]) * size - end + 1)
-                sketch.rows[sample] = Row(*row[:-1], num_steps=steps)  # twice as fast as _replace
+            if end < sample.num_tokens or (steps := sample.steps_alone(1 + self._room(end, size))) < 2:
+                continue
+            grown = sketch.grow(row, end + steps - 1)
+            steps = min(steps, len(grown.tables[0]) * size - end + 1)
+            sketch.rows[sample] = Row(*grown[:-1], num_steps=steps)  # twice as fast as _replace

@@ -36,7 +36,7 @@ class Decision:
 
     @property
     def loops(self) -> bool:
-        return any([row.num_steps > 1 for row in self.plan.rows])
+        return any(row.num_steps > 1 for row in self.plan.rows)
 
     def sample_of(self, logits_row: int) -> Sample:
         return self.samples[self.plan.row_of(logits_row)]
@@ -135,7 +135,7 @@ class Planner:
                 return
 
     def _reusable_hashes(self, sample: Sample) -> Sequence[bytes]:
-        """A hit stops short of the first result that is owed, so no row writes to a shared block."""
+        """Name the blocks before the first result that is owed. The row writes to the next, its own."""
         if not self._caching:
             return ()
         owed = min(sample.first_logits_position, sample.captures.end, self._limits.pool_capacity - 1)

@@ -32,21 +32,21 @@ class Policy(Protocol):
     """
 
     def order(self, requests: Sequence[RequestView], state: EngineState) -> Iterable[RequestView]:
-        """All of `requests`, the first to be served first. Those running go before those waiting."""
+        """Return all of `requests`, the first to be served first. Running ones go before waiting ones."""
 
     def victim(self, running: Sequence[RequestView], state: EngineState) -> RequestView:
-        """Which of `running` gives up its blocks. They come in the order that `order` chose."""
+        """Choose which of `running` gives up its blocks. They come in the order that `order` chose."""
 
 
 class Granting(Protocol):
     def grant(self, request: RequestView, state: EngineState, wanted: int) -> int:
-        """How many of `wanted` tokens it runs in this step. 0 holds it back."""
+        """Return how many of `wanted` tokens it runs in this step. 0 holds it back."""
 
 
 @runtime_checkable
 class Dropping(Protocol):
     def drop_blocks(self, request: RequestView, state: EngineState) -> Iterable[int]:
-        """Which of its full blocks it stops attending to and frees, counted from the start of its text.
+        """Name the full blocks that it stops attending to and frees, counted from the start of its text.
 
         Here `request.block_ids` is counted in the same way, with -1 for each block that is already gone.
         """
@@ -62,19 +62,19 @@ def check_policy(policy: object) -> None:
 
 
 def drops_blocks(policy: object) -> bool:
-    """Unlike `isinstance` with a protocol, this sees a method that a wrapper's `__getattr__` passes on."""
+    """Check for the method. Unlike `isinstance`, this sees one that a wrapper's `__getattr__` passes on."""
     return getattr(policy, "drop_blocks", None) is not None
 
 
 def limits_under(policy: object, limits: Limits, deterministic: bool) -> Limits:
+    """Note in the limits whether the policy drops blocks, and refuse it where it cannot."""
     if not drops_blocks(policy):
         return limits
-    obstacles = {
-        "sliding windows or chunks on an attention back end without 'gaps'": not limits.windows_span_gaps,
-        "deterministic=True": deterministic,
-    }
-    for name in filter(obstacles.get, obstacles):
-        raise ConfigError(f"{type(policy).__name__}.drop_blocks cannot be used with {name}")
+    refusal = f"{type(policy).__name__}.drop_blocks cannot be used with"
+    if deterministic:
+        raise ConfigError(f"{refusal} deterministic=True")
+    if not limits.windows_span_gaps:
+        raise ConfigError(f"{refusal} sliding windows or chunks on an attention back end that lacks 'gaps'")
     return replace(limits, drops_blocks=True)
 
 
@@ -87,7 +87,7 @@ def by_priority(sample: Sample) -> SampleKey:
 
 
 def queue_key(policy: object) -> Callable[[Sample], SampleKey]:
-    """The order in which queues are kept. The built-in policies need nothing more, so they never sort."""
+    """Return the order of the queues. The built-in policies need nothing more, so they never sort."""
     return by_priority if policy == "priority" else by_arrival
 
 
@@ -189,7 +189,7 @@ class UserRanking(Ranking):
             )
 
     def _view(self, sample: Sample, start: int, block_ids: tuple[int, ...]) -> RequestView:
-        """A waiting sample is shown with what the prefix cache has for it."""
+        """Show a sample as it would start this step, which for a waiting one is with its hit."""
         view = self._views.get(sample) or RequestView.of(sample)
         return replace(view, num_computed_tokens=start, block_ids=block_ids)
 
@@ -202,7 +202,7 @@ class UserRanking(Ranking):
     def _originals(
         self, method: str, answer: Sequence[object], offered: list[RequestView]
     ) -> list[RequestView]:
-        """A policy may answer with copies."""
+        """Find the views that an answer names, since a policy may answer with copies."""
         by_key, views = {view_key(view): view for view in offered}, []
         for view in answer:
             if not isinstance(view, RequestView) or view_key(view) not in by_key:
@@ -230,7 +230,7 @@ def _is_below(value: object, limit: int) -> bool:
 
 
 def _looked_up(views: list[RequestView], queue: SortedKeyList, considered: list[Sample]) -> Iterator[Sample]:
-    """Those of `views` that are in the queue: only as many as the planner takes, and a trace needs."""
+    """Yield the waiting samples in the order of `views`, and note those that the planner takes."""
     for key in map(view_key, views):
         for sample in queue.irange_key(key, key):
             considered.append(sample)

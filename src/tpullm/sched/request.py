@@ -64,7 +64,7 @@ class RequestSpec:
     scored_from: int = 1
     hooks: RequestHooks = NO_HOOKS
     first_token: str | None = None
-    """For displays, since it has no prompt logprob to spell it."""
+    """The text of the prompt's first token, for displays. No prompt logprob spells it."""
 
     @cached_property
     def tokens_only(self) -> bool:
@@ -74,10 +74,8 @@ class RequestSpec:
     def needs_host(self) -> bool:
         """Whether the host has work to do between any two of its tokens."""
         params, rules = self.params, self.rules
-        intervenes = self.hooks is not NO_HOOKS
-        return bool(
-            rules.grammar or params.logits_processors or params.bad_words or rules.noted or intervenes
-        )
+        is_masked = rules.grammar or params.bad_words
+        return bool(is_masked or params.logits_processors or rules.noted or self.hooks is not NO_HOOKS)
 
     @property
     def adapter_version(self) -> int:
@@ -85,12 +83,12 @@ class RequestSpec:
 
     @cached_property
     def distinct_prompt_ids(self) -> Int[np.ndarray, "ids"]:
-        """Given embeddings have no ids."""
+        """The ids in its prompt. Embeddings that were passed in have none."""
         embedded = self.spans[-1].end if self.spans and not self.spans[0].input.is_picture else 0
         return np.unique(np.array(self.prompt_token_ids[embedded:], int))
 
     def spans_in(self, start: int, end: int) -> Sequence[Span]:
-        """Those that have a position from `start` up to `end`."""
+        """Return the spans that have a position from `start` up to `end`."""
         if not self.spans or start >= end:
             return ()
         first = bisect_right(self.spans, start, key=lambda span: span.end)
@@ -117,7 +115,7 @@ class Request:
     priority: int = 0
     metadata: object = None
     weight_version: int = 0
-    """At its arrival."""
+    """The version of the weights when it arrived."""
     forked_from: tuple[str, int] | None = None
     """A request's id and a sample's index."""
     replica: int = 0
@@ -158,7 +156,7 @@ class Request:
         return next((reason for reason in ("error", "abort", "length", "stop") if reason in reasons), None)
 
     def release(self) -> None:
-        """Its samples point back to it, which would keep its pictures until the cyclic collector ran."""
+        """Let go of the samples. They point back to it, which would keep its pictures until a collection."""
         if self.finished:
             self._current()
         self.changed, self.samples = set(), []
@@ -216,7 +214,7 @@ class Sample:
         self.num_computed = 0
         """How many tokens have their KV in `tables`."""
         self.tables: Tables = ()
-        """Empty unless it is running."""
+        """It has none unless it is running."""
         self.dropped: tuple[int, ...] = ()
         """The indices of the blocks that the policy has dropped from `tables`."""
         self.state: StateSlots | None = None
@@ -226,7 +224,7 @@ class Sample:
         self.kv_versions: Versions = ((0, request.weight_version),)
         """From which position on its KV is, or will be, of which version of the weights."""
         self.num_inherited = 0
-        """For a fork that has yet to run, how many of its tokens its parent had computed."""
+        """How many of its tokens its parent had computed, if it is a fork that has yet to run."""
         self.drafts: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
@@ -245,11 +243,11 @@ class Sample:
         return len(self.prompt_ids) + len(self.output_ids) - 1
 
     def steps_alone(self, most: int) -> int:
-        """How many tokens it can be given without the host. Its mask changes when it reaches min_tokens."""
+        """Count the tokens that it can gain without the host, which changes its mask at min_tokens."""
         if self.request.spec.needs_host:
             return 1
-        made, least = len(self.output_ids), self.rules.params.min_tokens
-        return min(most, self.rules.max_tokens - made, least - made if made < least else most)
+        length, least = len(self.output_ids), self.rules.params.min_tokens
+        return min(most, self.rules.max_tokens - length, least - length if length < least else most)
 
     def tokens(self, start: int, end: int) -> tuple[int, ...]:
         split = len(self.prompt_ids)

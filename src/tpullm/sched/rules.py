@@ -8,7 +8,7 @@ from functools import cached_property
 from tpullm.batch.sampling import NO_TOKEN, NUM_STOP_IDS
 from tpullm.outputs import Finish
 from tpullm.params import SamplingParams
-from tpullm.sched.output_text import Decoder, Text
+from tpullm.sched.output_text import Text, TextDecoder
 from tpullm.text.grammar.compiler import Grammar, Matcher
 from tpullm.text.replies import Reply
 
@@ -25,9 +25,9 @@ class Rules:
     """Every EOS id and stop id, which `min_tokens` and an unfinished grammar hold off."""
     bad_sequences: tuple[tuple[int, ...], ...]
     grammar: Grammar | None
-    new_decoder: Callable[[], Decoder] | None
+    new_decoder: Callable[[], TextDecoder] | None
     reply: Reply | None = None
-    """What reads a sample as a message."""
+    """The reader of a sample as a message, in a chat."""
 
     @property
     def penalties(self) -> tuple[float, float, float]:
@@ -80,15 +80,12 @@ class Progress:
         return self._rules.grammar.start() if self._rules.grammar else None
 
     def objection(self, token_id: int) -> str | None:
-        """Why the grammar cannot take this token next, if it cannot."""
+        """Say why the grammar cannot take this token next, if it cannot."""
         matcher = self.matcher
         if matcher is None:
             return None
-        if (
-            matcher.is_complete()
-            if token_id in self._rules.stop_tokens
-            else matcher.accepted_prefix([token_id])
-        ):
+        is_stop = token_id in self._rules.stop_tokens
+        if matcher.is_complete() if is_stop else matcher.accepted_prefix([token_id]):
             return None
         return f"the grammar does not allow token {token_id}: {matcher.error() or 'its mask was overridden'}"
 

@@ -67,7 +67,7 @@ class EngineState(Displayed):
     cached_block_ids: tuple[int, ...] = field(repr=False)
     """Blocks in the prefix cache, held or not."""
     replicas: tuple["EngineState", ...] = field(default=(), repr=False)
-    """With `data_parallel_size`, each one's own, of which this is the sum. Block ids are a replica's."""
+    """The state of each replica, if this is the sum of several. Block ids count within a replica."""
 
     @classmethod
     def joined(cls, states: Sequence["EngineState"]) -> "EngineState":
@@ -94,17 +94,15 @@ class EngineState(Displayed):
             f"{len(self.waiting):,} waiting",
             f"{counted(self.num_blocks, 'block')} of {counted(self.block_size, 'token')}",
         ]
-        parts = [part for i, own in enumerate(self.replicas) for part in own._parts(f" of replica {i}")]
+        parts = [part for i, state in enumerate(self.replicas) for part in state._parts(f" of replica {i}")]
         return Panel(f"State after {counted(self.num_steps, 'step')}", facts, parts or self._parts(""))
 
     def _parts(self, whose: str) -> list[Table | BlockMap]:
         def progress(view: RequestView) -> Cells:
+            counts = (view.num_prompt_tokens, view.num_output_tokens, view.num_computed_tokens)
             return (
                 Owner(view.id, view.sample_index),
-                *(
-                    f"{n:,}"
-                    for n in (view.num_prompt_tokens, view.num_output_tokens, view.num_computed_tokens)
-                ),
+                *(f"{n:,}" for n in counts),
                 Share(view.num_computed_tokens, 0, view.num_tokens),
                 block_runs(view.block_ids),
             )
@@ -113,10 +111,10 @@ class EngineState(Displayed):
             counts = (view.num_prompt_tokens, view.num_output_tokens, view.priority)
             return Owner(view.id, view.sample_index), *(f"{n:,}" for n in counts)
 
-        held = {Owner(view.id, view.sample_index): view.block_ids for view in self.running}
+        tables = {Owner(view.id, view.sample_index): view.block_ids for view in self.running}
         columns = ("request", "prompt", "output", "computed", "", "blocks")
         return [
             *table(f"Running{whose}", columns, self.running, progress),
             *table(f"Waiting{whose}", ("request", "prompt", "output", "priority"), self.waiting, place),
-            replace(block_map(held, self.cached_block_ids, self.num_blocks), caption=f"Blocks{whose}"),
+            replace(block_map(tables, self.cached_block_ids, self.num_blocks), caption=f"Blocks{whose}"),
         ]

@@ -47,7 +47,7 @@ def toy_engine(
     eos_token_id: int | None = None,
     **engine_options: Any,
 ) -> Engine:
-    """An Engine that needs no model and no JAX: token ids in, token ids out.
+    """Build an Engine that needs no model and no JAX: token ids in, token ids out.
 
     Its clock starts at 0, and each step that runs something moves it on by `step_time(plan)`, or by 1.
     """
@@ -79,7 +79,7 @@ class VirtualClock(Observer):
 
 @dataclass(frozen=True)
 class ToyModel:
-    """As a draft model, it is its own."""
+    """A model for `Engine` that needs no checkpoint. It also serves as its own draft model."""
 
     vocab_size: int = 256
     eos_token_id: int | None = None
@@ -131,8 +131,10 @@ class ToyModel:
         if config.speculation and config.speculation.method == "draft_model":
             if self.groups[0] != CacheGroup():
                 raise ConfigError("a draft model needs a toy whose first cache group has no window")
-            own = replace(limits, groups=self.groups[:1]).with_pools(sizes[:1])
-            draft = replace(model, executor=ToyExecutor(own, vocabulary, weights), limits=own)
+            draft_limits = replace(limits, groups=self.groups[:1]).with_pools(sizes[:1])
+            draft = replace(
+                model, executor=ToyExecutor(draft_limits, vocabulary, weights), limits=draft_limits
+            )
             model = replace(model, draft=draft)
         if self.letters and not config.skip_tokenizer_init:
             letters = {i: letter.encode() for i, letter in enumerate(alphabet)}
@@ -178,7 +180,7 @@ class ToyImages:
 
 
 def spelling_tokenizer(spellings: Mapping[int, bytes], special_ids: Sequence[int]) -> Tokenizer:
-    """A tokenizer with these tokens. It encodes a character at a time, and skips those that it lacks."""
+    """Make a tokenizer of these tokens. It encodes a character at a time, and skips those that it lacks."""
     ids = {data: id_ for id_, data in spellings.items()}
     vocabulary = Vocabulary(
         ids={str(id_): id_ for id_ in [0, *spellings]},

@@ -19,7 +19,7 @@ from tpullm.errors import RequestError, TpullmError
 from tpullm.testing.toy_sampler import ToySampler, scramble, uniform
 
 Hashes = UInt64[np.ndarray, "tokens"]
-Hidden = tuple[UInt64[np.ndarray, "draws"], Batch, Mapping[str, Float32[np.ndarray, "tokens 1"]]]
+Hidden = tuple[UInt64[np.ndarray, "logits_rows"], Batch, Mapping[str, Float32[np.ndarray, "tokens 1"]]]
 TOY_SHAPE = ModelShape(num_layers=2, hidden_size=1)
 
 
@@ -82,7 +82,7 @@ class ToyExecutor:
         self.reset_pool()
 
     def encode(self, pixels: Pixels) -> Features:
-        """A token for each pixel, with two levels."""
+        """Make a token of each pixel, with two levels of features."""
         red = pixels[..., 0].reshape(1, -1, 1).astype(np.float32).cumsum(axis=1) + self._weights.params
         return np.concatenate([red + 0.5, red + 0.25])
 
@@ -105,9 +105,8 @@ class ToyExecutor:
                 seen += self._recur(self.states[layer], batch, rows, values)
             values = scramble(seen)
             for tokens, site, function in batch.interventions.edits:
-                values[tokens] += np.frombuffer(function.key[:4], np.uint32) * (
-                    layer_and_kind(site)[0] == layer
-                )
+                if layer_and_kind(site)[0] == layer:
+                    values[tokens] += np.frombuffer(function.key[:4], np.uint32)
             outputs.append(values.copy())
             _add_features(values, batch, layer + 1)
         captured = {
@@ -123,7 +122,7 @@ class ToyExecutor:
         rows: Int[np.ndarray, "tokens"],
         values: Hashes,
     ) -> Hashes:
-        """Each token's state."""
+        """Write each row's state to its target slot, and return the state at each token."""
         assert batch.states is not None
         (num_kept, source, target), layout = batch.states.T, batch.groups[0]
         sums = np.cumsum(np.append(np.uint64(0), scramble(values) * self._factors[layout.positions]))
@@ -137,8 +136,8 @@ class ToyExecutor:
         if batch.rope_positions is not None:
             values += ((batch.rope_positions - batch.positions).T @ [3, 5, 7] << 10).astype(np.uint64)
         if batch.adapter_indices is not None:
-            own = np.array([*(adapter.weights for adapter in batch.adapters), 0], np.uint64)
-            values += own[batch.adapter_indices] << np.uint64(30)
+            weights = np.array([*(adapter.weights for adapter in batch.adapters), 0], np.uint64)
+            values += weights[batch.adapter_indices] << np.uint64(30)
         return values
 
     def launch(self, batch: Batch, sampling: SamplingMetadata) -> tuple[Hidden, SamplingMetadata]:

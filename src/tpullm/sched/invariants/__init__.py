@@ -1,5 +1,4 @@
 """The rules that the scheduler's state and plans obey. docs/invariants.md explains each.
 
-Everything is worked out again here from the samples' tokens, the slow and obvious way, with none of the
-code that keeps the rules.
+Everything is worked out again here from the samples, the slow and obvious way.
 """

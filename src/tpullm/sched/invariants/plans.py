@@ -6,22 +6,21 @@ from itertools import chain
 
 import numpy as np
 
-from tpullm.batch.inputs import Batch
+from tpullm.batch.inputs import NO_ADAPTER, Batch
 from tpullm.batch.plan import Row
 from tpullm.batch.sampling import SamplingMetadata
 from tpullm.config import Limits
 from tpullm.sched.invariants.breach import Breach
-from tpullm.sched.invariants.extras import encoder_work, token_extras
 from tpullm.sched.invariants.loops import loop_breaches, sampling_breaches
 from tpullm.sched.planner import Decision
-from tpullm.sched.request import Sample
+from tpullm.sched.request import RequestSpec, Sample
 from tpullm.sched.scheduler import Scheduler
 
 
 def plan_breaches(
     scheduler: Scheduler, decision: Decision, batch: Batch, sampling: SamplingMetadata, vocab_size: int
 ) -> Iterator[Breach]:
-    """For a plan that has been reserved and not yet executed."""
+    """Check a plan that has been reserved and not yet executed."""
     limits, rows = scheduler.limits, decision.plan.rows
     ids = [row.request_id for row in rows]
     if (total := sum(row.num_tokens for row in rows)) > limits.max_num_batched_tokens:
@@ -43,8 +42,8 @@ def plan_breaches(
     yield from _copies(decision, limits.block_size)
     yield from sampling_breaches(rows, decision.samples, sampling)
     yield from loop_breaches(scheduler, decision, batch)
-    yield from encoder_work(scheduler, decision)
-    yield from token_extras(decision, batch)
+    yield from _encoder_work(scheduler, decision)
+    yield from _token_inputs(decision, batch)
 
 
 def _row(scheduler: Scheduler, row: Row, sample: Sample, vocab_size: int) -> Iterator[Breach]:
@@ -124,3 +123,64 @@ def _batch(rows: Sequence[Row], batch: Batch, group: int, limits: Limits) -> Ite
 def _closed_up(position: int, dropped: Sequence[int], block_size: int) -> int:
     """Count the tokens before a position of the text that were not dropped."""
     return position - sum(min(max(position - index * block_size, 0), block_size) for index in dropped)
+
+
+def _encoder_work(scheduler: Scheduler, decision: Decision) -> Iterator[Breach]:
+    plan, budget = decision.plan, scheduler.limits.encoder_budget
+    missing = {
+        span.input.key: row.request_id
+        for row, sample in zip(plan.rows, decision.samples, strict=True)
+        for span in sample.request.spec.spans
+        if span.start < row.end and row.start < span.end and span.input.key not in scheduler.encoded.features
+    }
+    if sorted(job.key for job in plan.encodes) != sorted(missing):
+        yield Breach("encoder_cache", "a step must encode what its rows lack, once each", missing.values())
+    if (total := sum(job.num_tokens for job in plan.encodes)) > budget:
+        yield Breach("encoder_budget", f"{total} tokens to encode in a budget of {budget}", missing.values())
+
+
+def _token_inputs(decision: Decision, batch: Batch) -> Iterator[Breach]:
+    """Check what each token carries besides its id: features, edits, an adapter and positions."""
+    offset = 0
+    for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
+        spec = sample.request.spec
+        for token, position in enumerate(range(row.start, row.end), offset):
+            carried = _carried(batch, token)
+            for name, value in _wanted(spec, position).items():
+                if value != carried[name]:
+                    yield Breach("arrays_match_rows", f"token {token} has the wrong {name}", [row.request_id])
+        offset += row.num_tokens
+        owed_from, is_captured = (
+            sample.captures.end,
+            {*sample.captures.sites} <= {*batch.interventions.captures},
+        )
+        if owed_from < row.start or (owed_from < row.end and not is_captured):
+            yield Breach("arrays_match_rows", "a row skips activations that are owed", [row.request_id])
+
+
+def _carried(batch: Batch, token: int) -> dict[str, object]:
+    index = NO_ADAPTER if batch.adapter_indices is None else batch.adapter_indices[token]
+    plain, axes = batch.positions, batch.rope_positions
+    return {
+        "features": [(i.key, i.first + token - i.tokens.start) for i in batch.inserts if token in i.tokens],
+        "last visible position": {(g.last_visible - g.positions + plain)[token] for g in batch.groups},
+        "edits": tuple((e.site, e.function) for e in batch.interventions.edits if token in e.tokens),
+        "adapter": None if index == NO_ADAPTER else batch.adapters[index],
+        "RoPE positions": [plain[token]] * 3 if axes is None else axes[:, token].tolist(),
+    }
+
+
+def _wanted(spec: RequestSpec, position: int) -> dict[str, object]:
+    axes = [position] * 3
+    if spec.positions is not None:
+        beyond = position + 1 - spec.positions.shape[1]
+        axes = [spec.positions.max() + beyond] * 3 if beyond > 0 else spec.positions[:, position].tolist()
+    return {
+        "features": [(s.input.key, position - s.start) for s in spec.spans if s.start <= position < s.end],
+        "last visible position": {
+            max([position, *(s.end - 1 for s in spec.spans if s.bidirectional and s.start <= position)])
+        },
+        "edits": spec.hooks.edits,
+        "adapter": spec.adapter,
+        "RoPE positions": axes,
+    }

@@ -1,12 +1,10 @@
-"""The rules about queues, blocks and hashes, which hold between operations."""
+"""The rules about the queues and the caches, which hold between operations."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from tpullm.batch.plan import NO_BLOCK
+from tpullm.batch.plan import NO_BLOCK, StateSlots
 from tpullm.sched.invariants.breach import Breach
-from tpullm.sched.invariants.extras import idle_features, running_adapters
-from tpullm.sched.invariants.recurrent import slot_breaches
 from tpullm.sched.request import KVIdentity, Request, Sample
 from tpullm.sched.scheduler import Scheduler
 
@@ -16,9 +14,9 @@ def state_breaches(scheduler: Scheduler, live: Collection[Request], vocab_size: 
     yield from _queues(scheduler, live, samples)
     yield from _blocks(scheduler, samples)
     yield from _index(scheduler)
-    yield from slot_breaches(scheduler, samples)
-    yield from idle_features(scheduler)
-    yield from running_adapters(scheduler)
+    yield from _state_slots(scheduler, samples)
+    yield from _idle_features(scheduler)
+    yield from _running_adapters(scheduler)
     for sample in samples:
         if not all(type(id_) is int and 0 <= id_ < vocab_size for id_ in sample.output_ids):
             yield Breach(
@@ -34,11 +32,8 @@ def _queues(scheduler: Scheduler, live: Collection[Request], samples: Sequence[S
     queued = Counter([*scheduler.running, *scheduler.waiting])
     expected = Counter(sample for sample in samples if not sample.finish)
     if wrong := (queued - expected) + (expected - queued):
-        yield Breach(
-            "queues",
-            "a sample must be in one queue until it ends, then in none",
-            [s.request.id for s in wrong],
-        )
+        detail = "a sample must be in one queue until it ends, then in none"
+        yield Breach("queues", detail, [sample.request.id for sample in wrong])
     if len(scheduler.running) > scheduler.limits.max_num_seqs:
         ids = [sample.request.id for sample in scheduler.running]
         yield Breach(
@@ -54,24 +49,26 @@ def _queues(scheduler: Scheduler, live: Collection[Request], samples: Sequence[S
         if not sound:
             state = "running" if sample in running else "not running"
             detail = f"{state} with {sample.num_computed} of {sample.num_tokens} tokens computed"
-            yield Breach("queues", detail, [sample.request.id], _held(sample))
+            yield Breach("queues", detail, [sample.request.id], _blocks_of(sample))
 
 
 def _blocks(scheduler: Scheduler, samples: Sequence[Sample]) -> Iterator[Breach]:
-    def holders(blocks: Collection[int]) -> list[str]:
-        return [sample.request.id for sample in samples if not set(_held(sample)).isdisjoint(blocks)]
+    def owners(blocks: Collection[int]) -> list[str]:
+        return [sample.request.id for sample in samples if not set(_blocks_of(sample)).isdisjoint(blocks)]
 
     pool, every = scheduler.pool, set(range(scheduler.limits.num_blocks))
-    held = Counter(block for sample in samples for block in _held(sample))
-    held.update(block for sources in scheduler.caches.inherited.sources.values() for block in sources)
-    if strays := sorted((held.keys() | pool.free.keys()) - every):
-        yield Breach("ids_in_range", f"the pool has {len(every)} blocks", holders(strays), strays)
-    if wrong := [block for block, count in enumerate(pool.ref_counts) if count != held.get(block, 0)]:
-        detail = f"block {wrong[0]} has {held[wrong[0]]} holders and a count of {pool.ref_counts[wrong[0]]}"
-        yield Breach("reference_counts", detail, holders(wrong), wrong)
-    if both := sorted(held.keys() & pool.free.keys()):
-        yield Breach("block_conservation", "both held and free", holders(both), both)
-    if neither := sorted(every - held.keys() - pool.free.keys()):
+    holders = Counter(block for sample in samples for block in _blocks_of(sample))
+    holders.update(block for sources in scheduler.caches.inherited.sources.values() for block in sources)
+    if strays := sorted((holders.keys() | pool.free.keys()) - every):
+        yield Breach("ids_in_range", f"the pool has {len(every)} blocks", owners(strays), strays)
+    if wrong := [block for block, count in enumerate(pool.ref_counts) if count != holders.get(block, 0)]:
+        detail = (
+            f"block {wrong[0]} has {holders[wrong[0]]} holders and a count of {pool.ref_counts[wrong[0]]}"
+        )
+        yield Breach("reference_counts", detail, owners(wrong), wrong)
+    if both := sorted(holders.keys() & pool.free.keys()):
+        yield Breach("block_conservation", "both held and free", owners(both), both)
+    if neither := sorted(every - holders.keys() - pool.free.keys()):
         yield Breach("block_conservation", "neither held nor free", (), neither)
 
 
@@ -92,7 +89,7 @@ def _chain(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
         identities.append(sample.kv_identity(start, start + size, hashes[-1] if hashes else b""))
         hashes.append(identities[-1].digest())
     if sample.block_hashes != hashes[: len(sample.block_hashes)]:
-        yield Breach("hash_chain", "its hashes are not those of its tokens", ids, _held(sample))
+        yield Breach("hash_chain", "its hashes are not those of its tokens", ids, _blocks_of(sample))
     for group, table in enumerate(sample.tables):
         for index, block in enumerate(table):
             if block not in pool.key_of:
@@ -128,5 +125,47 @@ def _windows(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
                 yield Breach("windows", detail, [sample.request.id], [block] if is_gone else [])
 
 
-def _held(sample: Sample) -> list[int]:
+def _blocks_of(sample: Sample) -> list[int]:
     return [block for table in sample.tables for block in table if block != NO_BLOCK]
+
+
+def _state_slots(scheduler: Scheduler, samples: Sequence[Sample]) -> Iterator[Breach]:
+    if (states := scheduler.caches.states) is None:
+        return
+    pool, slots_of = states.slots, {sample: sample.state or StateSlots() for sample in samples}
+    holders = Counter(slot for slots in slots_of.values() for slot in slots if slot != NO_BLOCK)
+    holders.update(states.reserved.values())
+    for sample in states.reserved.keys() - set(scheduler.waiting):
+        yield Breach("state_slots", "it reserves a snapshot, and is not waiting", [sample.request.id])
+    for slot, count in enumerate(pool.ref_counts):
+        if count != holders[slot] or (slot in pool.free) == bool(count):
+            detail = f"slot {slot} has {holders[slot]} holders and a count of {count}"
+            yield Breach("state_slots", detail, [s.request.id for s in samples if slot in slots_of[s]])
+    for sample, (source, target) in slots_of.items():
+        if (source == NO_BLOCK) != (sample.num_computed == 0):
+            detail = f"it has {'no' if source == NO_BLOCK else 'a'} state at position {sample.num_computed}"
+            yield Breach("state_slots", detail, [sample.request.id])
+        if holders[target] > 1 or target in pool.key_of:
+            yield Breach("exclusive_writes", f"slot {target} is shared or cached", [sample.request.id])
+
+
+def _idle_features(scheduler: Scheduler) -> Iterator[Breach]:
+    needed = {
+        span.input.key
+        for sample in scheduler.running
+        for span in sample.request.spec.spans
+        if span.end > sample.num_computed
+    }
+    idle = sum(features.shape[1] for key, features in scheduler.encoded.features.items() if key not in needed)
+    if idle > scheduler.limits.encoder_cache:
+        detail = (
+            f"features of {idle} tokens are kept that nobody needs, over {scheduler.limits.encoder_cache}"
+        )
+        yield Breach("encoder_cache", detail)
+
+
+def _running_adapters(scheduler: Scheduler) -> Iterator[Breach]:
+    users = [sample.request for sample in scheduler.running if sample.request.spec.adapter]
+    if (count := len({request.spec.adapter for request in users})) > scheduler.limits.max_loras:
+        detail = f"{count} adapters run, over max_loras={scheduler.limits.max_loras}"
+        yield Breach("adapter_budget", detail, [request.id for request in users])

@@ -1,38 +1,34 @@
-"""The rules about recurrent states."""
+"""The rules that take a memory of earlier steps: what each block and each state was computed from."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 from tpullm.batch.inputs import Batch
-from tpullm.batch.plan import NO_BLOCK, Row, StateSlots
+from tpullm.batch.plan import Row
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.planner import Decision
 from tpullm.sched.request import KVIdentity, Sample
-from tpullm.sched.scheduler import Scheduler
 
 
-def slot_breaches(scheduler: Scheduler, samples: Sequence[Sample]) -> Iterator[Breach]:
-    if (states := scheduler.caches.states) is None:
-        return
-    pool, slots_of = states.slots, {sample: sample.state or StateSlots() for sample in samples}
-    held = Counter(slot for slots in slots_of.values() for slot in slots if slot != NO_BLOCK)
-    held.update(states.reserved.values())
-    for sample in states.reserved.keys() - set(scheduler.waiting):
-        yield Breach("state_slots", "it reserves a snapshot, and is not waiting", [sample.request.id])
-    for slot, count in enumerate(pool.ref_counts):
-        if count != held[slot] or (slot in pool.free) == bool(count):
-            detail = f"slot {slot} has {held[slot]} holders and a count of {count}"
-            yield Breach("state_slots", detail, [s.request.id for s in samples if slot in slots_of[s]])
-    for sample, (source, target) in slots_of.items():
-        if (source == NO_BLOCK) != (sample.num_computed == 0):
-            detail = f"it has {'no' if source == NO_BLOCK else 'a'} state at position {sample.num_computed}"
-            yield Breach("state_slots", detail, [sample.request.id])
-        if held[target] > 1 or target in pool.key_of:
-            yield Breach("exclusive_writes", f"slot {target} is shared or cached", [sample.request.id])
+class BlockHistory:
+    """Knows which weights each block was begun with, followed through the plans alone."""
+
+    def __init__(self) -> None:
+        self.version: int | None = None
+        self._begun_with: dict[int, int | None] = {}
+
+    def breaches(self, decision: Decision, block_size: int) -> Iterator[Breach]:
+        for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
+            num_hits = row.start // block_size if sample in decision.admitted else 0
+            hits = [block for table in row.tables for block in table[:num_hits] if block >= 0]
+            old = [block for block in hits if self._begun_with.get(block) != self.version]
+            if old and not sample.request.forked_from:
+                yield Breach("kept_kv", "it is given blocks of older weights", [row.request_id], old)
+            for table in row.tables:
+                self._begun_with.update(dict.fromkeys(table[-(-row.start // block_size) :], self.version))
 
 
 class StateHistory:
-    """What each slot was computed from, followed through the batches alone."""
+    """Knows what each slot was computed from, followed through the batches alone."""
 
     def __init__(self) -> None:
         self._sound: dict[int, tuple[KVIdentity, set[int]]] = {}

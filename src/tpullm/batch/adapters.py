@@ -8,8 +8,8 @@ class Adapter:
     key: bytes
     """A digest of its weights and scale. Equal adapters share a slot and their cached blocks."""
     weights: object = field(default=None, repr=False, compare=False)
-    """In whatever form the executor that read it wants."""
+    """The factors, in whatever form the executor that read them wants."""
     version: int = field(default=0, compare=False)
     """How many adapters had its name before it."""
     changes_tower: bool = field(default=False, compare=False)
-    """That part is left out, so it serves only requests with no image."""
+    """Its part for a vision tower is left out, so it serves only requests with no image."""

@@ -28,16 +28,14 @@ USUAL: Groups = frozenset({"projections"})
 Stacks = Mapping[LoraGroup, list[Deltas]]
 
 
-class _Weights(NamedTuple):
-    """An `Adapter`'s, on the host."""
-
+class _HostWeights(NamedTuple):
     parts: Sequence[PartFactors]
     groups: Groups
 
 
 @dataclass(frozen=True)
 class _Contents:
-    """It is replaced in one assignment and nothing is donated, so an interrupt cannot tear it."""
+    """The slots are replaced in one assignment and nothing is donated, so an interrupt cannot tear them."""
 
     stacks: Stacks
     """A group that no resident adapter has takes no memory."""
@@ -65,7 +63,7 @@ class AdapterSlots:
         return USUAL.union(*(self._contents.groups[slot] for slot in slots))
 
     def deltas(self, groups: Groups = USUAL) -> list[Deltas]:
-        """For each layer, and then the ends. Only a change makes a new list."""
+        """Return the deltas of each layer, and then of the ends. Only a change makes a new list."""
         stacks, joined = self._contents.stacks, self._contents.joined
         if groups not in joined:
             parts = zip(*(stacks[group] for group in groups), strict=True)
@@ -93,29 +91,29 @@ class AdapterSlots:
             for piece in (f"{label} {rank} ".encode(), a.data, b.data):
                 digest.update(piece)
             factors[label], groups = Factors(a, b), groups | {site.group}
-        weights = _Weights(targets.by_part(factors), groups)
+        weights = _HostWeights(targets.by_part(factors), groups)
         return Adapter(digest.digest(), weights, changes_tower=changes_tower)
 
     def load(self, adapters: Sequence[Adapter]) -> list[int]:
-        """Each one's slot. Those that are not resident take the place of the least recently used."""
+        """Return each adapter's slot. One that is not resident takes that of the least recently used."""
         wanted = {adapter.key: adapter for adapter in adapters}
         if len(wanted) > self._count:
             raise ExecutorError(f"a step has {len(wanted)} adapters, and max_loras is {self._count}")
-        contents, held = self._contents, self._contents.slots
-        others = {key: slot for key, slot in held.items() if key not in wanted}
-        free = [slot for slot in range(self._count) if slot not in held.values()]
+        contents, resident = self._contents, self._contents.slots
+        others = {key: slot for key, slot in resident.items() if key not in wanted}
+        free = [slot for slot in range(self._count) if slot not in resident.values()]
         slots = {}
         for key, adapter in wanted.items():
-            if key in held:
-                slots[key] = held[key]
+            if key in resident:
+                slots[key] = resident[key]
             else:
                 slots[key] = free.pop(0) if free else others.pop(next(iter(others)))
-                contents = self._written(contents, slots[key], cast(_Weights, adapter.weights))
+                contents = self._written(contents, slots[key], cast(_HostWeights, adapter.weights))
         self._contents = _Contents(contents.stacks, others | slots, contents.groups, contents.joined)
         return [slots[adapter.key] for adapter in adapters]
 
     def warmup(self) -> None:
-        self._written(self._contents, 0, _Weights([{}] * len(self._all_sites), USUAL))
+        self._written(self._contents, 0, _HostWeights([{}] * len(self._all_sites), USUAL))
 
     def _rank(self, site: LoraSite) -> int:
         return self._max_rank * site.stored_together
@@ -126,18 +124,18 @@ class AdapterSlots:
     def _empty(self, group: LoraGroup) -> list[Deltas]:
         mesh = self._compiler.mesh
         types = jax.tree.map(lambda s: s.delta_types(self._count, self._rank(s), mesh), self._sites(group))
-        return (
-            types if self._abstract else jax.tree.map(lambda t: jnp.zeros_like(t, device=t.sharding), types)
-        )
+        if self._abstract:
+            return types
+        return jax.tree.map(lambda t: jnp.zeros_like(t, device=t.sharding), types)
 
-    def _written(self, contents: _Contents, slot: int, weights: _Weights) -> _Contents:
+    def _written(self, contents: _Contents, slot: int, weights: _HostWeights) -> _Contents:
         def write(stack: Array, values: np.ndarray) -> Array:
             return self._writer(stack.sharding)(stack, values, np.int32(slot))
 
-        def part(stacks: Deltas, sites: dict[str, LoraSite], factors: PartFactors) -> Deltas:
-            values = {
-                key: site.fused(factors.get(key, {}), self._rank(site), np) for key, site in sites.items()
-            }
+        def write_part(stacks: Deltas, sites: dict[str, LoraSite], factors: PartFactors) -> Deltas:
+            values = {}
+            for key, site in sites.items():
+                values[key] = site.fused(factors.get(key, {}), self._rank(site), np)
             return jax.tree.map(write, stacks, values)
 
         groups, stacks = {**contents.groups, slot: weights.groups}, {}
@@ -145,7 +143,7 @@ class AdapterSlots:
         for group in sorted(USUAL.union(*groups.values())):
             stacks[group] = contents.stacks.get(group) or self._empty(group)
             if group in changed:
-                stacks[group] = list(map(part, stacks[group], self._sites(group), weights.parts))
+                stacks[group] = list(map(write_part, stacks[group], self._sites(group), weights.parts))
         # A failure on the device must come before the result is kept.
         return _Contents(jax.block_until_ready(stacks), contents.slots, groups, {})
 

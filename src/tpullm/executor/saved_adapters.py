@@ -1,8 +1,9 @@
-"""From what PEFT saved to the pytree that fits a model. PEFT's layouts depend on its version."""
+"""Turns what PEFT saved into the pytree that fits a model. PEFT's layouts depend on its version."""
 
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -20,54 +21,63 @@ _TOWER = re.compile(r"(?:model\.)?(?:vision_tower|vision_model|visual|multi_moda
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.(gate_proj|up_proj|down_proj|w1|w3|w2)")
 _ROWS_AT_ONCE = 4096
 _ROUNDING = 1 / 128
-"""Of a row's largest value. It covers a table that the engine holds in bfloat16 or in int8."""
+"""The share of a row's largest value by which a table in bfloat16 or int8 may differ from the saved one."""
 
 
 def read_saved(
     folder: Path, model: Decoder, targets: Targets, compiler: Compiler
 ) -> tuple[dict[str, Pair], bool]:
-    """Also says whether it changes a vision tower."""
+    """Return the adapter in a PEFT folder, and whether it also changes a vision tower."""
     saved, changes_tower = read_peft(folder), False
     for name, table in saved.tables.items():
         _check_table(name, table, targets.find(name.rpartition(".")[0]), model, compiler)
     lora: dict[str, Pair] = {}
-    by_expert: dict[str, dict[tuple[int, bool], Pair]] = {}
+    by_stack: dict[str, list[_ExpertPair]] = {}
     for name, pair in saved.pairs.items():
         if _TOWER.match(name):
             # Training on text alone leaves the tower's adapter at zero.
             changes_tower |= bool(pair["A"].any() and pair["B"].any())
-        elif one := _one_expert(name, pair, targets):
-            by_expert.setdefault(one[0], {})[one[1]] = pair
+        elif expert_pair := _of_one_expert(name, pair, targets):
+            by_stack.setdefault(expert_pair.stack, []).append(expert_pair)
         else:
             lora[name] = _oriented(name, pair, targets.find(name))
-    lora |= {label: _stacked(pairs, targets.by_label[label]) for label, pairs in by_expert.items()}
+    lora |= {label: _stacked(pairs, targets.by_label[label]) for label, pairs in by_stack.items()}
     if not lora:
         raise CheckpointError(f"{folder} adapts only a vision tower, and nothing that tpullm would run")
     return lora, changes_tower
 
 
-def _one_expert(name: str, pair: Pair, targets: Targets) -> tuple[str, tuple[int, bool]] | None:
-    """Before transformers 5 each expert was a module. Gives its stack, its number, and whether it is "up"."""
-    if not (found := _ONE_EXPERT.fullmatch(name)):
+class _ExpertPair(NamedTuple):
+    stack: str
+    expert: int
+    is_up: bool
+    pair: Pair
+
+
+def _of_one_expert(name: str, pair: Pair, targets: Targets) -> _ExpertPair | None:
+    """Find the place of an adapter on one expert, which before transformers 5 was a module of its own."""
+    if not (match := _ONE_EXPERT.fullmatch(name)):
         return None
-    stack = targets.find(f"{found[1]}.{'down' if found[3] in ('down_proj', 'w2') else 'gate_up'}_proj")
-    if stack is None or stack.site.interleaved or int(found[2]) >= stack.site.stack[0]:
+    experts, expert, projection = match.groups()
+    stack = targets.find(f"{experts}.{'down' if projection in ('down_proj', 'w2') else 'gate_up'}_proj")
+    if stack is None or stack.site.interleaved or int(expert) >= stack.site.stack[0]:
         return None
     size = stack.out_size // stack.site.stored_together
-    one = stack._replace(site=replace(stack.site, stack=()), out_size=size)
-    checked_factors(name, pair, one, Checks(CheckpointError))
-    return stack.label, (int(found[2]), found[3] in ("up_proj", "w3"))
+    alone = stack._replace(site=replace(stack.site, stack=()), out_size=size)
+    checked_factors(name, pair, alone, Checks(CheckpointError))
+    return _ExpertPair(stack.label, int(expert), projection in ("up_proj", "w3"), pair)
 
 
-def _stacked(pairs: dict[tuple[int, bool], Pair], target: LoraTarget) -> Pair:
-    """A gate and its up projection get ranks and rows of their own."""
-    rank, together = max(len(pair["A"]) for pair in pairs.values()), target.site.stored_together
+def _stacked(pairs: list[_ExpertPair], target: LoraTarget) -> Pair:
+    """Stack experts' adapters. A gate and its up projection get ranks and rows of their own."""
+    rank, together = max(len(one.pair["A"]) for one in pairs), target.site.stored_together
     a = np.zeros((*target.site.stack, together * rank, target.site.in_size), np.float32)
     b = np.zeros((*target.site.stack, target.out_size, together * rank), np.float32)
-    for (expert, second), pair in pairs.items():
-        size, own = pair["B"].shape
-        ranks = slice(second * rank, second * rank + own)
-        a[expert, ranks], b[expert, second * size : (second + 1) * size, ranks] = pair["A"], pair["B"]
+    for _, expert, is_up, pair in pairs:
+        size, used = pair["B"].shape
+        ranks = slice(is_up * rank, is_up * rank + used)
+        a[expert, ranks] = pair["A"]
+        b[expert, is_up * size : (is_up + 1) * size, ranks] = pair["B"]
     return {"A": a, "B": b}
 
 
@@ -120,8 +130,7 @@ def _same_bias(saved: np.ndarray, table: TokenTable, compiler: Compiler) -> bool
     return saved.shape == (table.vocab_size,) and _close(bias, saved)
 
 
-def _close(held: ArrayLike, saved: np.ndarray) -> bool:
-    rows = np.asarray(held)
-    return bool(
-        (abs(rows - saved.astype(np.float32)) <= _ROUNDING * abs(rows).max(axis=1, keepdims=True)).all()
-    )
+def _close(live: ArrayLike, saved: np.ndarray) -> bool:
+    rows = np.asarray(live)
+    tolerance = _ROUNDING * abs(rows).max(axis=1, keepdims=True)
+    return bool((abs(rows - saved.astype(np.float32)) <= tolerance).all())

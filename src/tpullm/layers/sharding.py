@@ -21,7 +21,7 @@ MESH_AXES: dict[str | None, str | None] = {
 """The mesh axis that each logical axis of a weight is split along."""
 
 BY_HEAD = PartitionSpec(None, TENSOR)
-"""For an array whose second axis is of heads."""
+"""The split of an array whose second axis is of heads."""
 
 Axes = tuple[str | None, ...]
 
@@ -35,5 +35,5 @@ def sharding_for(mesh: Mesh, axes: Axes) -> NamedSharding:
 
 
 def summed(x: Float[Array, "*shape"], num_shards: int) -> Float[Array, "*shape"]:
-    """The sum of every device's `x`."""
+    """Return the sum of every device's `x`."""
     return x if num_shards == 1 else jax.lax.psum(x, TENSOR)

@@ -1,6 +1,5 @@
 """A checkpoint's `extra`: its arrays go to Orbax, and the rest of the tree to JSON. No class is stored."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,7 +50,7 @@ def read_extra(path: object, like: object) -> Any:
 
 
 def _children(value: object) -> tuple[list[tuple[Key, object]], Any] | None:
-    """A node's keys and children, and the structure that rebuilds it from them. None for a leaf."""
+    """Return a node's keys and children and the structure that rebuilds it, or None for a leaf."""
     flat, structure = jax.tree.flatten_with_path(value, is_leaf=lambda node: node is not value)
     if value is None or (len(flat) == 1 and not flat[0][0]):
         return None
@@ -109,16 +108,13 @@ def _encode_array(name: str, value: object, arrays: dict[str, np.ndarray]) -> No
 
 
 def _decode(node: Node, arrays: dict[str, np.ndarray]) -> object:
-    def each(nodes: list[Node]) -> Iterator[object]:
-        return (_decode(child, arrays) for child in nodes)
-
     match node:
         case {"value": value}:
             return value
         case {"list": nodes}:
-            return list(each(nodes))
+            return [_decode(child, arrays) for child in nodes]
         case {"tuple": nodes}:
-            return tuple(each(nodes))
+            return tuple(_decode(child, arrays) for child in nodes)
         case {"dict": items}:
             return {key: _decode(child, arrays) for key, child in items}
     array = arrays[node["array"]] if "array" in node else np.zeros(node["empty"], jnp.dtype(node["dtype"]))

@@ -27,7 +27,7 @@ from tpullm.weights.saved import (
 )
 from tpullm.weights.tensors import FLOATS, open_weights
 from tpullm.weights.tracking import ReadTensor
-from tpullm.weights.updates import GivenTensors
+from tpullm.weights.updates import NamedUpdate
 
 SHARD_BYTES = 1 << 30
 """Tensors are written, and an Orbax folder is read, about this much at a time."""
@@ -55,12 +55,12 @@ class UnusedTensors:
         for name in names:
             yield name, self.replaced[name] if name in self.replaced else np.array(read(name))
 
-    def conform(self, given: GivenTensors, names: Collection[str]) -> dict[str, np.ndarray]:
+    def conform(self, update: NamedUpdate, names: Collection[str]) -> dict[str, np.ndarray]:
         """Return a checked copy of each named tensor that is given and that the model has not taken."""
-        spellings = {name: given.find(name) for name in sorted(names)}
+        spellings = {name: update.find(name) for name in sorted(names)}
         copies = {}
-        for name, old in self.read([name for name in spellings if spellings[name] in given.untaken]):
-            value = given.take(
+        for name, old in self.read([name for name in spellings if spellings[name] in update.untaken]):
+            value = update.take(
                 str(spellings[name]), old.shape, None if old.dtype.name in FLOATS else old.dtype
             )
             with np.errstate(over="ignore"):

@@ -1,1 +1,1 @@
-"""Finding a checkpoint and reading its files."""
+"""Checkpoints: the hub, the readers and formats, the weight map, and saving."""

@@ -13,7 +13,7 @@ from tpullm.errors import CheckpointError
 
 
 def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
-    """Returns the checksums that `read_arrays` takes."""
+    """Write the arrays, and return the checksums that `read_arrays` takes."""
     import orbax.checkpoint as ocp
 
     # Weights hardly compress, and trying takes most of the time.
@@ -35,17 +35,17 @@ def read_arrays(folder: Path, checksums: Mapping[str, int]) -> dict[str, np.ndar
     try:
         # The folder does not get to name the handler, and without a Checkpointer no host waits for others.
         with _plainly_named(folder) as plain:
-            found = ocp.PyTreeCheckpointHandler().restore(
+            restored = ocp.PyTreeCheckpointHandler().restore(
                 epath.Path(plain), args=ocp.args.PyTreeRestore(restore_args=wanted)
             )
-        wrong = [name for name, checksum in checksums.items() if _checksum(found[name]) != checksum]
+        wrong = [name for name, checksum in checksums.items() if _checksum(restored[name]) != checksum]
     except MemoryError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, and Exception itself
         raise CheckpointError(f"{folder} is missing or damaged ({_summary(error)}). {advice}") from error
     if wrong:
         raise CheckpointError(f"{folder} is damaged: the checksum of {wrong[0]!r} does not match. {advice}")
-    return {name: found[name] for name in checksums}
+    return {name: restored[name] for name in checksums}
 
 
 @contextmanager

@@ -21,7 +21,7 @@ _KEPT_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section")
 
 
 class _Values(dict[str, object]):
-    """It notes the keys that are asked for."""
+    """A dict that notes which keys are asked for."""
 
     asked: set[object]
 
@@ -34,7 +34,7 @@ class _Values(dict[str, object]):
 
 
 class ModelConfig:
-    """A null counts as absent. A getter without a default raises if its key is absent.
+    """A JSON file of settings. A null counts as absent, and a getter with no default raises for that.
 
     A multimodal model's `text_config` is lifted to the top level.
     """
@@ -42,8 +42,8 @@ class ModelConfig:
     def __init__(
         self, values: Mapping[str, object], origin: str = "config.json", asked: set[object] | None = None
     ) -> None:
-        self._given = _lifted(values)
-        self.values = _Values({key: value for key, value in self._given.items() if value is not None})
+        self._with_nulls = _lifted(values)
+        self.values = _Values({key: value for key, value in self._with_nulls.items() if value is not None})
         self.values.asked = set() if asked is None else asked
         self.origin = origin
 
@@ -75,10 +75,10 @@ class ModelConfig:
 
     def with_defaults(self, defaults: Mapping[str, object]) -> "ModelConfig":
         """A default fills a key that is left out. An explicit null stays: it turns a feature off."""
-        return ModelConfig({**defaults, **self._given}, self.origin, self.values.asked)
+        return ModelConfig({**defaults, **self._with_nulls}, self.origin, self.values.asked)
 
     def overriding(self, values: Mapping[str, object]) -> "ModelConfig":
-        return ModelConfig({**self._given, **values}, self.origin, self.values.asked)
+        return ModelConfig({**self._with_nulls, **values}, self.origin, self.values.asked)
 
     def integer(self, key: str, default: int | None = None, *, low: int = 1) -> int:
         return _check.integer(self.name(key), self._get(key, default), low)
@@ -135,8 +135,8 @@ def is_by_layer_type(rope_parameters: ModelConfig) -> bool:
 
 
 def warn_of_unused(config: ModelConfig, stored: ModelConfig, overrides: Mapping[str, object]) -> None:
-    """Once the model is built. An override that nothing read, and that the file lacks, is likely a slip."""
-    known = sorted(map(str, config.values.asked | stored._given.keys()))
+    """Warn of overrides that building the model did not read and that the file lacks, as likely slips."""
+    known = sorted(map(str, config.values.asked | stored._with_nulls.keys()))
     for key in _lifted(overrides):
         if key not in known:
             guess = "".join(
@@ -146,7 +146,7 @@ def warn_of_unused(config: ModelConfig, stored: ModelConfig, overrides: Mapping[
 
 
 def overridden(stored: Mapping[str, object], overrides: Mapping[str, object]) -> dict[str, object]:
-    """A config.json that reads as `stored` does with `overrides`, and keeps its nesting."""
+    """Return a config.json that reads as `stored` does with `overrides`, and keeps its nesting."""
     text, before = stored.get("text_config"), _lifted(stored)
     after = _changed(before, overrides)
     changes = {key: value for key, value in after.items() if key not in before or value is not before[key]}
@@ -161,12 +161,12 @@ def overridden(stored: Mapping[str, object], overrides: Mapping[str, object]) ->
 
 def _changed(before: Mapping[str, object], overrides: Mapping[str, object]) -> Mapping[str, object]:
     """RoPE has two spellings, and an override counts whichever one the file has."""
-    after, given = dict(_lifted({**before, **overrides})), _lifted(overrides)
-    old, new = before.get("rope_parameters"), given.get("rope_parameters")
-    if new and "rope_scaling" in before and "rope_scaling" not in given:
+    after, lifted = dict(_lifted({**before, **overrides})), _lifted(overrides)
+    old, new = before.get("rope_parameters"), lifted.get("rope_parameters")
+    if new and "rope_scaling" in before and "rope_scaling" not in lifted:
         after["rope_scaling"] = None
-    if isinstance(old, Mapping) and (new is not None or "rope_parameters" not in given):
-        after["rope_parameters"] = _changed_rope(old, new, given.get("rope_theta"))
+    if isinstance(old, Mapping) and (new is not None or "rope_parameters" not in lifted):
+        after["rope_parameters"] = _changed_rope(old, new, lifted.get("rope_theta"))
     return after
 
 

@@ -1,4 +1,4 @@
-"""Turn a model's name into a folder, downloading from the Hugging Face Hub if need be."""
+"""Turns a model's name into a folder, downloading from the Hugging Face Hub if need be."""
 
 import glob
 import os

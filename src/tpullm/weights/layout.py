@@ -45,7 +45,7 @@ def files_in(folder: Path) -> list[str]:
 
 
 def files_among(listing: Collection[str], patterns: Collection[str]) -> list[str]:
-    """Those that match, with only the better of two tokenizers."""
+    """Return the names that match, with only the better of two tokenizers."""
     names = [name for pattern in patterns for name in fnmatch.filter(listing, pattern)]
     return [name for name in names if name != "tokenizer.model" or "tokenizer.json" not in names]
 
@@ -53,7 +53,7 @@ def files_among(listing: Collection[str], patterns: Collection[str]) -> list[str
 def missing_files(
     model: str, folder: Path, listing: Collection[str], files: Collection[str], weights: bool
 ) -> list[str]:
-    """What a reader of `files`, and perhaps of the weights, lacks in a partial copy of `listing`."""
+    """Return which of `files`, and perhaps of the weights, a partial copy of `listing` lacks."""
     if "config.json" in files and "config.json" not in listing:
         raise no_config_error(model, listing)
     needed = files_among(listing, files)
@@ -89,7 +89,7 @@ def _weight_files(model: str, folder: Path, listing: Collection[str]) -> list[st
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    """The shard of each tensor, by the folder's index."""
+    """Return the shard that the folder's index names for each tensor."""
     path = folder / INDEX
     shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict) or not shards:
@@ -105,7 +105,7 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def no_weights_error(model: str, file_names: Collection[str]) -> CheckpointError:
-    """Why a model with these files has nothing to load."""
+    """Explain why a model with these files has nothing to load."""
     problem = f"{model} has neither {SINGLE} nor {INDEX}"
     if other := other_weights(file_names):
         return CheckpointError(f"{problem}, only {other}")

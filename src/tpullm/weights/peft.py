@@ -1,4 +1,4 @@
-"""Read a LoRA adapter from a folder that PEFT saved."""
+"""Reads a LoRA adapter from a folder that PEFT saved."""
 
 import re
 from collections.abc import Collection
@@ -40,7 +40,7 @@ _CHOICES = {
 @dataclass(frozen=True)
 class SavedAdapter:
     pairs: dict[str, Pair]
-    """In float32, with the scale multiplied into B. Those of fused experts have an axis of experts first."""
+    """They are float32, with the scale multiplied into B. Fused experts' have an axis of experts first."""
     tables: dict[str, np.ndarray]
     """Whole tensors of the model, which PEFT saves when it adapts the embedding or the head."""
 
@@ -50,11 +50,11 @@ def read_peft(folder: Path) -> SavedAdapter:
     by_module: dict[str, Pair] = {}
     tables = {}
     for name, tensor in _read_tensors(folder).items():
-        if found := _FACTOR.fullmatch(name):
+        if match := _FACTOR.fullmatch(name):
             with np.errstate(over="ignore"):
-                by_module.setdefault(found[1], {})[found[2] or found[3]] = np.array(tensor, np.float32)
-        elif found := _TABLE.fullmatch(name):
-            tables[found[1] + found[2]] = tensor
+                by_module.setdefault(match[1], {})[match[2] or match[3]] = np.array(tensor, np.float32)
+        elif match := _TABLE.fullmatch(name):
+            tables[match[1] + match[2]] = tensor
         else:
             raise CheckpointError(
                 f"{path} holds {name!r}, but only lora_A and lora_B can be applied. {MERGE}"
@@ -71,7 +71,7 @@ def read_peft(folder: Path) -> SavedAdapter:
 
 
 def _target(config: ModelConfig, module: str, modules: Collection[str]) -> str:
-    """The module, or its parameter that `target_parameters` chose, which the tensors' names leave out."""
+    """Return the module, or its parameter that `target_parameters` chose, which tensor names leave out."""
     owner, listed = module.removesuffix(".base_layer"), config.texts("target_parameters")
     of_experts = owner.endswith(".experts")
     names = [f"{owner}.{parameter}" for parameter in (_STACKS if of_experts else ["weight"])]
@@ -140,7 +140,7 @@ def _read_tensors(folder: Path) -> dict[str, np.ndarray]:
 
 
 def _setting(config: ModelConfig, key: str, target: str, default: float) -> float:
-    """The value under the first regular expression in `key` that matches the end of `target`."""
+    """Return the value under the first regular expression in `key` that matches the end of `target`."""
     patterns = config.section(key)
     for pattern in patterns.values:
         # Matching takes time exponential in these, and the file may be anyone's.

@@ -27,7 +27,7 @@ _KINDS = ("Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout"
 
 @dataclass(frozen=True)
 class Classifier:
-    """Of a `...ForSequenceClassification` model."""
+    """The settings of a `...ForSequenceClassification` model."""
 
     num_labels: int
     problem_type: str
@@ -99,7 +99,7 @@ class Pooling:
 
 
 def may_lack_head(folder: Path, config: ModelConfig) -> bool:
-    """Such a model is often saved without its LM head."""
+    """Classifiers and embedding models are often saved without their LM head."""
     return Classifier.of(config) is not None or _is_embedding_folder(folder)
 
 
@@ -134,17 +134,17 @@ def _modules(folder: Path) -> tuple[Path, list[tuple[str, Path]]]:
 
 
 def _modes(settings: ModelConfig) -> tuple[str, ...]:
-    """sentence-transformers once wrote a flag for each mode, and now writes a name or a list of them."""
+    """Older versions of sentence-transformers write a flag for each mode, and newer ones a name or list."""
     flagged = [mode for mode, flag in _MODE_FLAGS.items() if settings.flag(flag, False)]
-    given = settings.values.get("pooling_mode") or flagged or "mean"
-    modes = given if isinstance(given, list) else [given]
+    setting = settings.values.get("pooling_mode") or flagged or "mean"
+    modes = setting if isinstance(setting, list) else [setting]
     if any(mode not in list(_MODE_FLAGS) for mode in modes):
-        raise CheckpointError(f"{settings.name('pooling_mode')} is {given!r}, not among {list(_MODE_FLAGS)}")
+        raise CheckpointError(f"{settings.name('pooling_mode')} is {setting!r}, not among {[*_MODE_FLAGS]}")
     return tuple(map(str, modes))
 
 
 def _layers(modules: list[tuple[str, Path]], width: int) -> list[Callable[[Vector], Vector]]:
-    """`width` is that of the pooled vector."""
+    """Read the modules that run on a pooled vector of this width."""
     layers: list[Callable[[Vector], Vector]] = []
     for kind, folder in modules:
         values = ModelConfig.read_optional(folder / "config.json").values

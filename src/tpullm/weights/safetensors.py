@@ -1,4 +1,4 @@
-"""Read safetensors weights one tensor at a time."""
+"""Reads safetensors weights one tensor at a time."""
 
 import json
 import math
@@ -63,7 +63,7 @@ class SafetensorsFolder:
         self.names = frozenset(self._tensors)
 
     def read(self, name: str) -> np.ndarray:
-        """A read-only view on a map of this tensor alone; dropping it releases the pages."""
+        """Map one tensor into memory, read-only. Dropping it releases the pages."""
         if name not in self._tensors:
             raise CheckpointError(f"The weights in {self._folder} have no tensor named {name!r}.")
         tensor = self._tensors[name]

@@ -121,8 +121,8 @@ def _gptq(settings: ModelConfig) -> list[Rule]:
     for entry in dynamic.values:
         storage = None
         if not entry.startswith("-:"):
-            own = dynamic.section(entry)
-            storage = _gptq_storage(ModelConfig(settings.values | own.values, own.origin))
+            changes = dynamic.section(entry)
+            storage = _gptq_storage(ModelConfig(settings.values | changes.values, changes.origin))
         rules.append(Rule(_regex(re.sub("^[-+]:", "", entry)), storage))
     return [*rules, Rule(_anything, _gptq_storage(settings))]
 

@@ -22,7 +22,7 @@ def local_path(path: object) -> Path:
 
 @contextmanager
 def new_save(folder: Path) -> Iterator[Path]:
-    """A folder to fill. Replacing one small file then makes it the checkpoint's current save."""
+    """Yield a folder to fill. Replacing one small file then makes it the checkpoint's current save."""
     with _locked(folder):
         if not is_present(folder / POINTER):
             _check_empty(folder, "is not a tpullm checkpoint")
@@ -36,7 +36,7 @@ def new_save(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_export(folder: Path) -> Iterator[Path]:
-    """A folder to fill. Its files are then moved up, and last the one without which nothing opens them."""
+    """Yield a folder to fill. Its files then move up, config.json last, as nothing opens them without it."""
     with _locked(folder):
         _check_empty(folder, "an export replaces nothing")
         with _staged(folder) as save:
@@ -88,9 +88,9 @@ def _remove_stale(folder: Path) -> None:
 
 
 def _check_empty(folder: Path, reason: str) -> None:
-    if found := sorted(p.name for p in folder.iterdir() if not is_save(p.name) and p.name != "lost+found"):
+    if names := sorted(p.name for p in folder.iterdir() if not is_save(p.name) and p.name != "lost+found"):
         raise CheckpointError(
-            f"{folder} already holds {found[0]!r}, and {reason}. Give a new or empty folder."
+            f"{folder} already holds {names[0]!r}, and {reason}. Give a new or empty folder."
         )
 
 

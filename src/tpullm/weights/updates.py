@@ -21,8 +21,8 @@ Readers = dict[str, Callable[[tuple[int, ...], np.dtype | None], np.ndarray]]
 _KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".output_scale")
 
 
-class GivenTensors:
-    """The user's dict. It finds a tensor under any spelling, and keeps track of those that nothing took."""
+class NamedUpdate:
+    """The tensors that a user gave. It finds one under any spelling, and notes those that nothing took."""
 
     def __init__(self, tensors: Mapping[str, Any], stored: Collection[str]) -> None:
         self.tensors = {str(name): value for name, value in tensors.items()}
@@ -65,17 +65,19 @@ class GivenTensors:
 
 
 def updated(
-    module: Module, weight_map: WeightMap, given: GivenTensors, build: Callable[[Tensors], Module]
+    module: Module, weight_map: WeightMap, update: NamedUpdate, build: Callable[[Tensors], Module]
 ) -> Module | None:
     """Return a copy of an unpacked module with the given tensors, or None if it has none of them.
 
     Only the parts that they make are replaced. A quantized module is built from them whole.
     """
-    current = weight_map.reader(module) if weight_map.is_replayable else _refuse_missing
-    tensors = _AsStored(given, weight_map, current)
+    # A tensor that went into no parameter may have been used in some way that was not recorded.
+    can_replay = weight_map.is_replayable and not any(map(update.find, weight_map.unplaced))
+    current = weight_map.reader(module) if can_replay else _refuse_missing
+    tensors = _AsStored(update, weight_map, current)
     if not tensors.readers:
         return None
-    if weight_map.is_replayable:
+    if can_replay:
         return jax.tree.map_with_path(tensors.updated_array, module)
     arrays, structure = jax.tree.leaves(build(tensors)), jax.tree.structure(module)
     if len(arrays) != structure.num_leaves:
@@ -88,18 +90,18 @@ def updated(
 class _AsStored(Tensors):
     """The given tensors under the names and in the shapes of the checkpoint. `current` reads the others."""
 
-    def __init__(self, given: GivenTensors, weight_map: WeightMap, current: ReadTensor) -> None:
+    def __init__(self, update: NamedUpdate, weight_map: WeightMap, current: ReadTensor) -> None:
         self.names, self._map, self._current = weight_map.stored, weight_map, current
         self.readers: Readers = {
-            name: partial(given.read, spelling)
+            name: partial(update.read, spelling)
             for name in weight_map.shapes
-            if (spelling := given.find(name))
+            if (spelling := update.find(name))
         }
-        self.readers |= _tied_table_readers(given, weight_map)
+        self.readers |= _tied_table_readers(update, weight_map)
         for stacks in weight_map.experts.values():
-            transposed = _is_given_transposed(given, stacks)
+            transposed = _is_given_transposed(update, stacks)
             for stack in stacks:
-                self.readers |= _expert_readers(given, weight_map, stack, transposed, current)
+                self.readers |= _expert_readers(update, weight_map, stack, transposed, current)
 
     def read(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
         return self.readers[name](shape, dtype) if name in self.readers else self._current(name)
@@ -119,17 +121,17 @@ class _AsStored(Tensors):
         return new if is_new.all() else jnp.where(_placed_like(old, is_new), new, old)
 
 
-def _tied_table_readers(given: GivenTensors, weight_map: WeightMap) -> Readers:
+def _tied_table_readers(update: NamedUpdate, weight_map: WeightMap) -> Readers:
     """A trainer lists a tied table twice, and a checkpoint may hold it under either name."""
     if weight_map.tied_table is None:
         return {}
     table_names = (f"{EMBEDDING}.weight", f"{HEAD}.weight", canonical_name(weight_map.tied_table))
-    spellings = [name for name in given.tensors if canonical_name(name) in table_names]
+    spellings = [name for name in update.tensors if canonical_name(name) in table_names]
 
     def read(shape: tuple[int, ...], dtype: np.dtype | None) -> np.ndarray:
-        table = given.read(spellings[0], shape)
+        table = update.read(spellings[0], shape)
         for other in spellings[1:]:
-            if not np.array_equal(table, given.read(other, shape)):
+            if not np.array_equal(table, update.read(other, shape)):
                 raise ConfigError(
                     f"{other!r} differs from {spellings[0]!r}, and this model has one table for both"
                 )
@@ -138,33 +140,33 @@ def _tied_table_readers(given: GivenTensors, weight_map: WeightMap) -> Readers:
     return {name: read for name in weight_map.shapes if spellings and canonical_name(name) in table_names}
 
 
-def _is_given_transposed(given: GivenTensors, stacks: Sequence[ExpertStack]) -> bool:
+def _is_given_transposed(update: NamedUpdate, stacks: Sequence[ExpertStack]) -> bool:
     """Versions of transformers hold fused experts either way round. Their shapes tell, unless square."""
     for stack in stacks:
-        shape = np.shape(given.tensors.get(given.find(stack.name) or "", ()))
+        shape = np.shape(update.tensors.get(update.find(stack.name) or "", ()))
         if shape[1:] in (stack.shape[1:], stack.shape[:0:-1]) and shape[1] != shape[2]:
             return shape != stack.shape
     return stacks[0].transposed
 
 
 def _expert_readers(
-    given: GivenTensors, weight_map: WeightMap, stack: ExpertStack, transposed: bool, current: ReadTensor
+    update: NamedUpdate, weight_map: WeightMap, stack: ExpertStack, transposed: bool, current: ReadTensor
 ) -> Readers:
     """Convert experts that were given fused, or one by one, to the form that the checkpoint has."""
-    fused, places = given.find(stack.name), stack.separate()
-    separate = {spelling: place for name, place in places.items() if (spelling := given.find(name))}
+    fused, places = update.find(stack.name), stack.separate()
+    separate = {spelling: place for name, place in places.items() if (spelling := update.find(name))}
     if fused and separate:
         raise ConfigError(f"{stack.name} is given both fused and expert by expert; give one form")
 
     def matrices() -> Float32[np.ndarray, "experts out in"]:
         if fused:
             shape = (stack.shape[0], *stack.shape[:0:-1]) if transposed else stack.shape
-            return _swapped(given.read(fused, shape), transposed)
+            return _swapped(update.read(fused, shape), transposed)
         joined = np.empty(stack.shape, np.float32)
         if len(separate) < len(places):
             joined[...] = _swapped(current(stack.name), stack.transposed)
         for spelling, place in separate.items():
-            joined[place] = given.read(spelling, joined[place].shape)
+            joined[place] = update.read(spelling, joined[place].shape)
         return joined
 
     def read_fused(shape: tuple[int, ...], dtype: np.dtype | None) -> np.ndarray:

@@ -115,7 +115,7 @@ class Patching:
     def cut(
         self, pixels: UInt8[np.ndarray, "height width 3"]
     ) -> tuple[UInt8[np.ndarray, "patches values"], Int32[np.ndarray, "2"]]:
-        """The patches, with those of each token together, and how many rows and columns they make."""
+        """Return the patches, with those of each token together, and how many rows and columns they make."""
         grid = np.array(pixels.shape[:2], np.int32) // self.size
         rows, columns = grid // self.merge
         nested = pixels.reshape(rows, self.merge, self.size, columns, self.merge, self.size, 3)

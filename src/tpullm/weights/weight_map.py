@@ -96,12 +96,17 @@ class WeightMap:
         return self.names_in(_EMBEDDING)[0] if is_tied else None
 
     @property
+    def unplaced(self) -> set[str]:
+        """The tensors that were read and are in no parameter, less the second copy of a tied table."""
+        table_shape = self.shapes.get(self.tied_table or "")
+        return {name for name in self.shapes.keys() - self.uses.keys() if self.shapes[name] != table_shape}
+
+    @property
     def unused(self) -> list[str]:
-        """The tensors that the model runs without, less the second copy of a tied table."""
-        table_shape, prefixes = self.shapes.get(self.tied_table or ""), tuple(self.skipped)
-        names = {name for name, shape in self.shapes.items() if shape != table_shape}
-        names.update(name for name in self.stored if name.startswith(prefixes))
-        return sorted(names - self.uses.keys())
+        """The tensors that a save must copy from the checkpoint."""
+        prefixes = tuple(self.skipped)
+        skipped = {name for name in self.stored if name.startswith(prefixes)}
+        return sorted(self.unplaced | skipped - self.uses.keys())
 
     def names_in(self, path: str) -> list[str]:
         return [name for part in self.parts.get(path, ()) for name in part.recipe.names]
@@ -189,6 +194,7 @@ def load_recorded(build: Callable[[Tensors], Module], tensors: Tensors) -> tuple
             weight_map.parts |= dict.fromkeys(paths[id(param.get_value())], parts)
         else:
             weight_map.dropped += parts[0].recipe.names
+    recording.placed.clear()  # a layer may hold on to its loader, which must not keep weights alive
     weight_map.constants = {path: array for path, array in arrays.items() if path not in weight_map.parts}
     return module, weight_map
 

@@ -17,7 +17,6 @@ from tpullm.engine.loading.drafts import HeadCheckpoint, draft_costs, draft_limi
 from tpullm.engine.loading.live_weights import LiveWeights
 from tpullm.engine.loading.lockstep import Lockstep
 from tpullm.engine.loading.own_module import MODEL_TYPE, FreshTensors, OwnFamily
-from tpullm.engine.loading.towers import must_drop_tower
 from tpullm.engine.model import LoadedModel
 from tpullm.errors import CheckpointError, ConfigError, RequestError
 from tpullm.executor.build import ModelSetup
@@ -26,27 +25,25 @@ from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.instruments import JaxInstruments
 from tpullm.layers.decoder import Decoder, VisionDecoder
 from tpullm.layers.per_layer import PerLayerEnds
+from tpullm.models.gemma3 import Gemma3
+from tpullm.models.gemma3_vision import PROJECTION, Gemma3Vision, tower_obstacle
+from tpullm.models.qwen3_5 import Qwen35Vision
 from tpullm.params import SamplingParams
 from tpullm.text.grammar.compiler import GrammarCompiler
 from tpullm.text.images import load_image_processor
 from tpullm.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from tpullm.training.saving import CheckpointWriter, saved_config
+from tpullm.weights import layout
 from tpullm.weights.config import ModelConfig, warn_of_unused
 from tpullm.weights.hub import locate, open_snapshot
-from tpullm.weights.layout import (
-    CONFIG_FILES,
-    EMBEDDING_FILES,
-    GENERATION_FILES,
-    IMAGE_FILES,
-    TOKENIZER_FILES,
-    files_among,
-)
 from tpullm.weights.pooling import Classifier, Pooling, may_lack_head
 from tpullm.weights.saved import check_save, is_saved
 from tpullm.weights.tensors import RandomTensors, StoredTensors, open_weights
 from tpullm.weights.weight_map import WeightMap, load_recorded
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_TOWER_TENSORS: dict[type, str] = {Gemma3: PROJECTION, Gemma3Vision: PROJECTION, Qwen35Vision: "visual."}
+"""For the families that can run as text, a part of a name that shows that a checkpoint has the tower."""
 
 
 @on_own_mesh
@@ -93,13 +90,13 @@ def _load_pair(
         cast(LiveWeights, loaded.weights).attach_head(head, draft.setup, weight_map)
         return replace(loaded, head=head)
     # Catching up takes a row's tokens and the one sampled after them.
-    own = replace(
+    catching_up = replace(
         draft_limits(limits),
         max_model_len=min(limits.max_model_len, draft.setup.limits.max_model_len),
         max_num_batched_tokens=limits.max_num_batched_tokens + limits.max_rows,
         num_states=limits.num_states if draft.setup.layout.states else 0,
     )
-    return replace(loaded, draft=draft.load(own))
+    return replace(loaded, draft=draft.load(catching_up))
 
 
 @dataclass(frozen=True)
@@ -122,7 +119,7 @@ class _Checkpoint:
         cls, model: str | os.PathLike[str], config: EngineConfig, *, is_draft: bool = False
     ) -> "_Checkpoint":
         snapshot = open_snapshot(model, config.revision)
-        folder = snapshot.fetch(CONFIG_FILES)
+        folder = snapshot.fetch(layout.CONFIG_FILES)
         resume = check_save(folder) if is_saved(folder) else Resume()
         model_config = ModelConfig.read(folder, config.hf_overrides, config.language_model_only)
         if model_config.values.get("model_type") == MODEL_TYPE:
@@ -130,26 +127,28 @@ class _Checkpoint:
                 f"{model} holds the weights of a module, and not its code; "
                 "open it with Engine.from_module(decoder, checkpoint=...)"
             )
-        blueprint_of = partial(ModelSetup, config=config, mesh=_meshes(config)[0], is_draft=is_draft)
-        setup = blueprint_of(model_config)
-        has_head = Classifier.of(model_config) is None
-        files = [*CONFIG_FILES, *EMBEDDING_FILES, *GENERATION_FILES]
+        setup_of = partial(ModelSetup, config=config, mesh=_meshes(config)[0], is_draft=is_draft)
+        setup = setup_of(model_config)
+        has_head, reads_weights = Classifier.of(model_config) is None, config.load_format != "dummy"
+        files = [*layout.CONFIG_FILES, *layout.EMBEDDING_FILES, *layout.GENERATION_FILES]
         other_tokenizer = None if config.tokenizer == model else config.tokenizer
         if other_tokenizer is None and not config.skip_tokenizer_init:
-            files += TOKENIZER_FILES
+            files += layout.TOKENIZER_FILES
         if isinstance(setup.shapes, VisionDecoder):
-            files += IMAGE_FILES
-        snapshot.fetch(files, weights=config.load_format != "dummy")
-        if config.load_format != "dummy" and _lacks_head(folder, model_config, setup):
+            files += layout.IMAGE_FILES
+        snapshot.fetch(files, weights=reads_weights)
+        if reads_weights and _lacks_head(folder, model_config, setup):
             model_config, has_head = model_config.overriding({"tie_word_embeddings": True}), False
-            setup = blueprint_of(model_config)
-        if must_drop_tower(model_config, setup, None if config.load_format == "dummy" else folder):
+            setup = setup_of(model_config)
+        if reason := _why_no_images(model_config, setup, folder if reads_weights else None):
+            advice = "language_model_only=True asks for that."
+            warnings.warn(f"This model will read text only, because {reason}. {advice}", stacklevel=2)
             model_config = model_config.overriding({"vision_config": None})
-            setup = blueprint_of(model_config)
+            setup = setup_of(model_config)
         tokenizer_folder, tokenizer = folder, None
         if not config.skip_tokenizer_init:
             if other_tokenizer is not None:
-                tokenizer_folder = locate(other_tokenizer, weights=False, files=TOKENIZER_FILES)
+                tokenizer_folder = locate(other_tokenizer, weights=False, files=layout.TOKENIZER_FILES)
             tokenizer = load_tokenizer(tokenizer_folder)
         images = None
         if isinstance(setup.shapes, VisionDecoder):
@@ -167,12 +166,12 @@ class _Checkpoint:
         model_config = ModelConfig.read(folder) if folder else ModelConfig({"model_type": MODEL_TYPE})
         model_config.require("model_type", MODEL_TYPE)
         setup = ModelSetup(model_config, config, _meshes(config)[0], family)
-        tokenizer_folder = folder if folder and files_among(os.listdir(folder), TOKENIZER_FILES) else None
+        has_tokenizer = folder and layout.files_among(os.listdir(folder), layout.TOKENIZER_FILES)
+        tokenizer_folder, tokenizer = folder if has_tokenizer else None, None
         if config.tokenizer is not None:
-            tokenizer_folder = locate(config.tokenizer, weights=False, files=TOKENIZER_FILES)
-        tokenizer = (
-            load_tokenizer(tokenizer_folder) if tokenizer_folder and not config.skip_tokenizer_init else None
-        )
+            tokenizer_folder = locate(config.tokenizer, weights=False, files=layout.TOKENIZER_FILES)
+        if tokenizer_folder and not config.skip_tokenizer_init:
+            tokenizer = load_tokenizer(tokenizer_folder)
         return cls(folder, tokenizer_folder, resume, config, model_config, setup, tokenizer, None)
 
     def on(self, mesh: Mesh) -> "_Checkpoint":
@@ -247,17 +246,31 @@ class _Checkpoint:
 
 
 def _lacks_head(folder: Path, model_config: ModelConfig, setup: ModelSetup) -> bool:
-    """Its embedding then stands in the head's place, and nothing may read the logits."""
+    """Tell whether the LM head is missing. The embedding then stands in, and nothing may read logits."""
     if setup.shapes.ends.head is None or not may_lack_head(folder, model_config):
         return False
     return not any("lm_head." in name or "embed_out." in name for name in open_weights(folder).names)
 
 
+def _why_no_images(model_config: ModelConfig, setup: ModelSetup, weights: Path | None) -> str | None:
+    """Return why Gemma 3 or Qwen3.5 must run without its tower, if it must. Dummy `weights` are None."""
+    family = type(setup.shapes)
+    if family not in _TOWER_TENSORS or "vision_config" not in model_config:
+        return None
+    if family is Gemma3:
+        return tower_obstacle(model_config, setup.mesh.size)
+    if family is Gemma3Vision and not setup.backend.serves("bidirectional"):
+        return f"{type(setup.backend.attention).__name__} does not list 'bidirectional' among its extensions"
+    if weights and not any(_TOWER_TENSORS[family] in name for name in open_weights(weights).names):
+        return "the checkpoint has no tower"
+    return None
+
+
 def _meshes(config: EngineConfig) -> list[Mesh]:
-    """One for each replica."""
+    """Return a mesh for each replica."""
     size = config.tensor_parallel_size
     devices = choose_devices(size, config.devices, config.data_parallel_size)
-    return [mesh_of(devices[at : at + size]) for at in range(0, len(devices), size)]
+    return [mesh_of(devices[start : start + size]) for start in range(0, len(devices), size)]
 
 
 def _default_params(generation: ModelConfig) -> SamplingParams:

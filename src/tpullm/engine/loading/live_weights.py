@@ -26,7 +26,7 @@ from tpullm.layers.decoder import Decoder
 from tpullm.layers.heads import DraftHead, MtpHead
 from tpullm.layers.lora_targets import Targets
 from tpullm.training.saving import CheckpointWriter
-from tpullm.weights.updates import GivenTensors, updated
+from tpullm.weights.updates import NamedUpdate, updated
 from tpullm.weights.weight_map import WeightMap
 
 
@@ -88,7 +88,7 @@ class LiveWeights:
     def conform(self, params: object) -> CheckedWeights:
         if isinstance(params, Mapping) and any("." in str(key) for key in params):
             try:
-                return self._conform_by_name(GivenTensors(params, self._map.stored))
+                return self._conform_by_name(NamedUpdate(params, self._map.stored))
             except CheckpointError as error:
                 raise ConfigError(f"update_weights cannot use these tensors: {error}") from None
         if isinstance(params, Mapping) and "tower" in self._tree.types.keys() - params.keys():
@@ -130,14 +130,14 @@ class LiveWeights:
         unused = self._writer.unused.read(self._map.unused)
         return chain(self._map.export(self._tree.model(self.params)), unused)
 
-    def _conform_by_name(self, given: GivenTensors) -> CheckedWeights:
+    def _conform_by_name(self, update: NamedUpdate) -> CheckedWeights:
         # A model that is built anew needs none of its old values, so they are not unpacked.
         old = self._tree.model(self.params) if self._map.is_replayable else self._shapes
-        model = updated(old, self._map, given, self._setup.model)
-        unused = self._writer.unused.conform(given, set(self._map.stored) - self._map.shapes.keys())
-        head = self._mtp and _updated_head(self._mtp, given)
+        model = updated(old, self._map, update, self._setup.model)
+        unused = self._writer.unused.conform(update, set(self._map.stored) - self._map.shapes.keys())
+        head = self._mtp and _updated_head(self._mtp, update)
         config_check.names(
-            "update_weights", sorted(given.untaken), sorted({*self._map.stored, *self._map.shapes}), {}
+            "update_weights", sorted(update.untaken), sorted({*self._map.stored, *self._map.shapes}), {}
         )
         weights = self.conform(self.params if model is None else self._tree.params(model))
         return replace(weights, head=head, unused=unused)
@@ -164,10 +164,10 @@ class LiveWeights:
         return ParamTree(self._shapes)
 
 
-def _updated_head(mtp: _LoadedHead, given: GivenTensors) -> DraftHead | None:
+def _updated_head(mtp: _LoadedHead, update: NamedUpdate) -> DraftHead | None:
     """Return the new head, packed, if any of its tensors is given."""
     old = with_backend(mtp.drafter.head, mtp.setup.backend.differentiable)
-    if (new := updated(old, mtp.weight_map, given, mtp.setup.model)) is None:
+    if (new := updated(old, mtp.weight_map, update, mtp.setup.model)) is None:
         return None
     tree = ParamTree(old)
     return with_backend(tree.as_loaded(tree.conform(tree.params(new))), mtp.setup.backend)

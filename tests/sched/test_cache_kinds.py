@@ -56,6 +56,17 @@ def test_a_fork_goes_on_exactly_as_its_parent_would_have(toy, case, num_tokens):
     assert replay(engine).state() == engine.state()
 
 
+@pytest.mark.parametrize("toy", ["full", "recurrent"])
+def test_a_draft_models_kv_is_inherited_too(toy):
+    """The toy drafts for itself, so only wrong KV could make it miss."""
+    drafts = {"model": "itself", "num_speculative_tokens": 1, "adaptive": False}
+    engine = started(TOYS[toy], 1, speculative_config=drafts, enable_prefix_caching=False)
+    name = engine.fork("a", sampling_params=greedy(12))
+    steps = run(engine)
+    metrics = finals(steps)[name].metrics
+    assert steps[0].plan.copies and metrics.num_accepted_tokens == metrics.num_draft_tokens > 0
+
+
 def test_a_step_that_fails_copies_again():
     engine, executor = faulty_engine(**OPTIONS, enable_prefix_caching=False)
     engine.add_request(PROMPT, greedy(9), request_id="a")
@@ -235,7 +246,8 @@ thorough = [pytest.mark.slow, pytest.mark.thorough]
 )
 def test_dropped_blocks_and_forks_agree_with_a_dense_masked_pass(tmp_path, family, head, options):
     folder, heads = write_checkpoint(tmp_path, family)
-    config = next((config | {"adaptive": False} for config in heads if config["method"] == head), None)
+    always_two = {"num_speculative_tokens": 2, "adaptive": False}
+    config = next((config | always_two for config in heads if config["method"] == head), None)
     engine, ids, logprobs, visible = run_with_a_fork(folder, speculative_config=config, **options)
     assert bool(engine.stats().num_draft_tokens) == bool(head)
 
@@ -244,7 +256,8 @@ def test_dropped_blocks_and_forks_agree_with_a_dense_masked_pass(tmp_path, famil
 
     def logits_under(masked):
         edit = {"layers.*.pattern": hide_dropped} if masked else None
-        return engine.model.apply(engine.params, np.array([ids]), edit=edit)[0]
+        logits, _ = engine.model.apply(engine.params, np.array([ids]), edit=edit)
+        return logits[0]
 
     assert_as_masked(logprobs, ids, logits_under)
 

@@ -9,12 +9,12 @@ namespace tpullm {
 namespace {
 
 void split(std::string_view text, Size count, Size room, std::string_view* names) {
-  Size found = 0;
-  for (; !text.empty() && found < room; ++found) {
-    names[found] = text.substr(0, text.find(' '));
-    text.remove_prefix(least(names[found].size() + 1, text.size()));
+  Size taken = 0;
+  for (; !text.empty() && taken < room; ++taken) {
+    names[taken] = text.substr(0, text.find(' '));
+    text.remove_prefix(least(names[taken].size() + 1, text.size()));
   }
-  if (found != count || !text.empty()) refuse("the call's names do not match its values");
+  if (taken != count || !text.empty()) refuse("the call's names do not match its values");
 }
 
 Size find(std::string_view name, const std::string_view* names, Size count) {
@@ -49,27 +49,27 @@ Call::Call(std::string_view array_names, const Array* arrays, Size num_arrays, s
 }
 
 Array Call::array(const char* name, Dtypes dtypes, Shape shape) const {
-  const Array found = optional(name, dtypes, shape);
-  if (!found) refuse("%s is missing", name);
-  return found;
+  const Array argument = optional(name, dtypes, shape);
+  if (!argument) refuse("%s is missing", name);
+  return argument;
 }
 
 Array Call::optional(const char* name, Dtypes dtypes, Shape shape) const {
   const Size index = find(name, array_names_, num_arrays_);
   if (index < 0) return {};
-  const Array& found = arrays_[index];
-  bool known = false, fits = found.rank == Size(shape.size());
-  for (const Dtype dtype : dtypes) known |= found.dtype == dtype;
+  const Array& argument = arrays_[index];
+  bool known = false, fits = argument.rank == Size(shape.size());
+  for (const Dtype dtype : dtypes) known |= argument.dtype == dtype;
   if (!known) refuse("%s has a dtype that the kernel does not take", name);
-  for (int axis = 0; fits && axis < found.rank; ++axis) {
+  for (int axis = 0; fits && axis < argument.rank; ++axis) {
     const Size wanted = shape.begin()[axis];
-    fits = found.shape[axis] > 0 && (wanted == kAny || found.shape[axis] == wanted);
+    fits = argument.shape[axis] > 0 && (wanted == kAny || argument.shape[axis] == wanted);
   }
   if (!fits) {
     refuse("%s has shape %s, and must have shape %s with no empty axis", name,
-           spelt(found.shape, found.rank).c_str(), spelt(shape.begin(), shape.size()).c_str());
+           spelt(argument.shape, argument.rank).c_str(), spelt(shape.begin(), shape.size()).c_str());
   }
-  return found;
+  return argument;
 }
 
 double Call::number(const char* name, double absent) const {

@@ -54,7 +54,7 @@ void delta_net(const Call& call, const Level& level) {
   job.out = out.as<float>(), job.value_dim = out.shape[3];
   const Array ssm_state = floats(call, "new_ssm_state", {kAny, heads, kAny, job.value_dim});
   if (ssm_state.shape[2] % group)
-    refuse("the ssm_state must hold %ld value heads for each key head", long(group));
+    refuse("ssm_state must hold %ld value heads for each key head", long(group));
   const Size slots = ssm_state.shape[0];
   job.ssm_state = ssm_state.as<float>(), job.key_dim = ssm_state.shape[2] / group;
   const Array conv_state = floats(call, "new_conv_state", {slots, heads, kAny, job.channels()});

@@ -14,7 +14,7 @@ constexpr Size kLargest = 1 << 30;
 
 // (x - mean) / rms * (gain + gain_offset) + bias, of which the mean, the gain and the bias are optional.
 struct Norm {
-  bool given, centred;
+  bool enabled, centred;
   float eps, gain_offset;
   Array gain, bias;
 };
@@ -27,7 +27,7 @@ struct NormJob {
 };
 
 // A packed matrix is [panels, words, kPanel]: a panel is the 32-bit words of kPanel outputs, transposed.
-// Inputs are padded with zeros to a multiple of kGroup. The panels of a gate and of its values take turns.
+// Inputs are padded with zeros to a multiple of kGroup. The panels of a gate and of its values alternate.
 constexpr Size kPanel = 32, kGroup = 32;
 
 // These two follow the lists in kernels/cpu/packing.py and kernels/cpu/native.py.
@@ -137,7 +137,7 @@ struct DeltaJob {
 
 struct Logits {
   const float* values;
-  Size draws, width, num_tokens;  // columns from num_tokens on are never chosen
+  Size rows, width, num_tokens;  // columns from num_tokens on are never chosen
 };
 
 struct Truncation {

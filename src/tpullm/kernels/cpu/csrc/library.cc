@@ -19,27 +19,27 @@ struct Choice {
 };
 
 std::vector<Choice> choices() {
-  std::vector<Choice> found;
+  std::vector<Choice> supported;
 #ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
-  found.push_back({"avx2", &avx2});
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return supported;
+  supported.push_back({"avx2", &avx2});
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl")) {
-    return found;
+    return supported;
   }
-  found.push_back({"avx512", &avx512});
-  if (!__builtin_cpu_supports("avx512vnni")) return found;
-  found.push_back({"avx512_vnni", &avx512_vnni});
-  if (__builtin_cpu_supports("avx512bf16")) found.push_back({"avx512_bf16", &avx512_bf16});
+  supported.push_back({"avx512", &avx512});
+  if (!__builtin_cpu_supports("avx512vnni")) return supported;
+  supported.push_back({"avx512_vnni", &avx512_vnni});
+  if (__builtin_cpu_supports("avx512bf16")) supported.push_back({"avx512_bf16", &avx512_bf16});
 #else
-  found.push_back({"neon", &neon});
+  supported.push_back({"neon", &neon});
 #if defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back({"neon_dotprod", &neon_dotprod});
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported.push_back({"neon_dotprod", &neon_dotprod});
 #elif defined(__APPLE__)
-  found.push_back({"neon_dotprod", &neon_dotprod});
+  supported.push_back({"neon_dotprod", &neon_dotprod});
 #endif
 #endif
-  return found;
+  return supported;
 }
 
 Level chosen;

@@ -71,8 +71,8 @@ class Pool {
   }
 
   bool try_run(Size count, void (*run)(const void*, Size), const void* context) {
-    const std::unique_lock turn(in_use_, std::try_to_lock);
-    if (!turn) return false;
+    const std::unique_lock claim(in_use_, std::try_to_lock);
+    if (!claim) return false;
     run_ = run, context_ = context, failure_ = nullptr;
     num_runs_ = least(size_, count);
     for (int i = 0; i < num_runs_; ++i) {

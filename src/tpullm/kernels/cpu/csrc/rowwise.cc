@@ -32,9 +32,9 @@ Logits logits_of(const Call& call) {
   return {logits.as<float>(), logits.shape[0], width, call.integer("num_tokens", 1, least(width, kLargest))};
 }
 
-Truncation truncation_of(const Call& call, Size draws) {
-  return {floats(call, "temperature", {draws}), floats(call, "top_p", {draws}),
-          floats(call, "min_p", {draws}), integers(call, "top_k", {draws})};
+Truncation truncation_of(const Call& call, Size rows) {
+  return {floats(call, "temperature", {rows}), floats(call, "top_p", {rows}), floats(call, "min_p", {rows}),
+          integers(call, "top_k", {rows})};
 }
 
 }  // namespace
@@ -83,28 +83,28 @@ void low_rank(const Call& call, const Level& level) {
 
 void best(const Call& call, const Level& level) {
   const Logits logits = logits_of(call);
-  level.best(logits, integers(call, "tokens", {logits.draws}), integers(call, "finite", {logits.draws}));
+  level.best(logits, integers(call, "tokens", {logits.rows}), integers(call, "finite", {logits.rows}));
 }
 
 void sample(const Call& call, const Level& level) {
   const Logits logits = logits_of(call);
-  level.sample(logits, truncation_of(call, logits.draws), integers(call, "seeds", {logits.draws, 2}),
-               integers(call, "counters", {logits.draws}), integers(call, "tokens", {logits.draws}));
+  level.sample(logits, truncation_of(call, logits.rows), integers(call, "seeds", {logits.rows, 2}),
+               integers(call, "counters", {logits.rows}), integers(call, "tokens", {logits.rows}));
 }
 
 void truncate(const Call& call, const Level& level) {
   const Logits logits = logits_of(call);
-  level.truncate(logits, truncation_of(call, logits.draws),
-                 indices(call, "chosen", logits.draws, logits.num_tokens),
-                 floats(call, "result", {logits.draws, logits.num_tokens}));
+  level.truncate(logits, truncation_of(call, logits.rows),
+                 indices(call, "chosen", logits.rows, logits.num_tokens),
+                 floats(call, "result", {logits.rows, logits.num_tokens}));
 }
 
 void score(const Call& call, const Level& level) {
   const Logits logits = logits_of(call);
   const Size num_top = call.integer("num_top", 0, logits.num_tokens);
-  level.score(logits, indices(call, "tokens", logits.draws, logits.width), num_top,
-              integers(call, "ids", {logits.draws, 1 + num_top}),
-              floats(call, "logprobs", {logits.draws, 1 + num_top}), integers(call, "ranks", {logits.draws}));
+  level.score(logits, indices(call, "tokens", logits.rows, logits.width), num_top,
+              integers(call, "ids", {logits.rows, 1 + num_top}),
+              floats(call, "logprobs", {logits.rows, 1 + num_top}), integers(call, "ranks", {logits.rows}));
 }
 
 }  // namespace tpullm

@@ -39,12 +39,12 @@ Array array_of(const ffi::AnyBuffer& buffer) {
 ffi::Error handle(ffi::RemainingArgs inputs, ffi::RemainingRets results, std::string_view kernel,
                   std::string_view arrays, std::string_view settings, ffi::Span<const double> values) {
   try {
-    Array found[Call::kMostArrays];
+    Array buffers[Call::kMostArrays];
     if (inputs.size() + results.size() > Call::kMostArrays) tpullm::refuse("the call has too many arrays");
     int count = 0;
-    for (size_t i = 0; i < inputs.size(); ++i) found[count++] = array_of(*inputs.get<ffi::AnyBuffer>(i));
-    for (size_t i = 0; i < results.size(); ++i) found[count++] = array_of(**results.get<ffi::AnyBuffer>(i));
-    tpullm::run(kernel, Call(arrays, found, count, settings, values.begin(), values.size()));
+    for (size_t i = 0; i < inputs.size(); ++i) buffers[count++] = array_of(*inputs.get<ffi::AnyBuffer>(i));
+    for (size_t i = 0; i < results.size(); ++i) buffers[count++] = array_of(**results.get<ffi::AnyBuffer>(i));
+    tpullm::run(kernel, Call(arrays, buffers, count, settings, values.begin(), values.size()));
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument("in the native " + std::string(kernel) + " kernel, " + error.what());
@@ -66,5 +66,5 @@ TPULLM_EXPORT XLA_FFI_Error* tpullm_xla_call(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-// Of the sources that this was built from.
+// The checksum of the sources that this was built from.
 TPULLM_EXPORT unsigned tpullm_checksum() { return TPULLM_CHECKSUM; }

@@ -27,7 +27,7 @@ class Team {
         most_rows_(at_once_ * job.group),
         key_width_(round_up(job.head_dim, kPanel)),
         width_(round_up(job.value_dim, kPanel)),
-        steps_(round_up(divide_up(job.head_dim, Math::kInputs), kTurn)) {
+        steps_(round_up(divide_up(job.head_dim, Math::kInputs), kUnroll)) {
     Scratch<7> memory(Owner::kTask,
                       {round_up(key_width_, kKeys) * rows_, most_rows_ * kKeys, (key_width_ + width_) * kKeys,
                        most_rows_ * kKeys, rows_ * width_, rows_ * kLanes, rows_});
@@ -113,15 +113,16 @@ class Team {
 
   void fold(const Readers& readers, const Readers& next) {
     const Pages<Math, Stored> pages(job_, head_, readers, steps_, stage_);
-    Ahead ahead;
+    Prefetcher prefetcher;
     Size wanted = next.first;
     const auto product = [&](const Tile& tile, Size rows, const auto& panel) {
       if (wanted < next.stop) {  // each product asks for one of the next pages
         const unsigned block = unsigned(wanted) / unsigned(job_.block_size);
-        ahead = Ahead(job_.page(head_, next.blocks[block]), job_.page_bytes(), turns_of(rows, tile.steps));
+        prefetcher = Prefetcher(job_.page(head_, next.blocks[block]), job_.page_bytes(),
+                                iterations_of(rows, tile.steps));
         wanted = (block + 1) * job_.block_size;
       }
-      multiply<Math>(tile, rows, panel, ahead);
+      multiply<Math>(tile, rows, panel, prefetcher);
     };
 
     // A few queries at a time, so that their scores stay in the L1 cache beside the pages.
@@ -136,11 +137,11 @@ class Team {
           product(tile, rows, pages.keys(key, step));
         }
       }
-      for (Size i = first, own = 0; i < stop; ++i) {
+      for (Size i = first, local_row = 0; i < stop; ++i) {
         const Size first_key = most(queries_[i].first_key - readers.tile, 0);
         const Size stop_key = least(queries_[i].stop_key - readers.tile, kKeys);
-        for (Size member = 0; member < job_.group; ++member, ++own)
-          weigh(own, row + own, first_key, stop_key);
+        for (Size member = 0; member < job_.group; ++member, ++local_row)
+          weigh(local_row, row + local_row, first_key, stop_key);
       }
       for (Size i = 0; i < width_; i += kPanel) {
         product({weights_, pages.value_steps(), mixed_ + in_panels(row, i, rows_), false}, rows,
@@ -149,12 +150,12 @@ class Team {
     }
   }
 
-  // Turns the scores of a row, the `own`-th of those at hand, into the weights of the values. It sees the
-  // keys from `first` to `stop`.
-  INLINE void weigh(Size own, Size row, int first, int stop) {
+  // Turns the scores of a row, the `local_row`-th of those at hand, into the weights of the values. It sees
+  // the keys from `first` to `stop`.
+  INLINE void weigh(Size local_row, Size row, int first, int stop) {
     Floats scores[kKeyVectors];
     UNROLL for (int v = 0; v < kKeyVectors; ++v) scores[v] =
-        load(scores_ + in_panels(own, v * kLanes, most_rows_));
+        load(scores_ + in_panels(local_row, v * kLanes, most_rows_));
     if (job_.soft_cap) {
       UNROLL for (Floats& score : scores) score = capped(score * (job_.scale / job_.soft_cap));
     }
@@ -178,7 +179,7 @@ class Team {
       }
       peak = peaks_[row], total *= shrink;
     }
-    Word* const to = weights_ + own * kKeys;
+    Word* const to = weights_ + local_row * kKeys;
     UNROLL for (int v = 0; v < kKeyVectors; ++v) {
       const Floats weights = power_of_two(scores[v] - peak);
       store_inputs<Math>(to, v * kLanes, weights);

@@ -13,7 +13,7 @@ using Int = std::int32_t;
 constexpr Int kNoToken = -1;
 constexpr Size kBucket = 256;  // a draw picks a bucket of ids, and then an id in it
 
-// One draw's logits, which read as -inf past their end.
+// One row of logits, which read as -inf past their end.
 struct Row {
   const float* values;
   Size size;
@@ -48,11 +48,11 @@ struct Row {
   }
 };
 
-// Calls `each(draw, row)` with the logits of the tokens that can be chosen.
-template <class Each>
-void for_draws(const Logits& logits, const Each& each) {
-  parallel(logits.draws, logits.draws * logits.width,
-           [&](Size draw) { each(draw, Row{logits.values + draw * logits.width, logits.num_tokens}); });
+// Calls `visit(index, row)` with the logits of the tokens that can be chosen.
+template <class Visit>
+void for_logits_rows(const Logits& logits, const Visit& visit) {
+  parallel(logits.rows, logits.rows * logits.width,
+           [&](Size index) { visit(index, Row{logits.values + index * logits.width, logits.num_tokens}); });
 }
 
 // Floats as unsigned integers in the same order, and back.
@@ -71,10 +71,10 @@ float threshold(const Row& row, float wanted, const Weight& weight) {
   Word order = 0;
   for (Word bit = 1u << 31; bit && wanted > 0; bit >>= 1) {
     const float tried = float_of(order | bit);
-    const float found =
+    const float reached =
         row.sum(0, row.size, [&](Size i, Floats x) { return x >= tried ? weight(i) : Floats{}; });
-    if (found >= wanted) order |= bit;
-    if (found == wanted) break;
+    if (reached >= wanted) order |= bit;
+    if (reached == wanted) break;
   }
   return float_of(order);
 }
@@ -82,12 +82,12 @@ float threshold(const Row& row, float wanted, const Weight& weight) {
 // Each token's mass against the likeliest one's, and 0 where min_p or top_k cuts.
 class Masses {
  public:
-  Masses(const Row& row, const Truncation& cuts, Size draw, float peak)
-      : row_(row), peak_(peak), temperature_(cuts.temperature[draw] > 0 ? cuts.temperature[draw] : 1) {
+  Masses(const Row& row, const Truncation& cuts, Size index, float peak)
+      : row_(row), peak_(peak), temperature_(cuts.temperature[index] > 0 ? cuts.temperature[index] : 1) {
     Scratch<2> memory(Owner::kTask, {round_up(row.size, kBucket), num_buckets()});
     tokens = memory.next<float>(), buckets = memory.next<float>();
-    const float floor = threshold(row, cuts.top_k[draw], [](Size) { return splat(1.f); });
-    const float min_p = cuts.min_p[draw];
+    const float floor = threshold(row, cuts.top_k[index], [](Size) { return splat(1.f); });
+    const float min_p = cuts.min_p[index];
     total = weigh([&](Size i, Floats x) {
       Floats mass = exponential(scaled(x));
       mass = ((mass >= min_p) & (x >= floor)) ? mass : Floats{};
@@ -124,14 +124,14 @@ struct Key {
   Word first, second;
 
   Key folded(Word number) const {
-    constexpr int kTurns[] = {13, 15, 26, 6, 17, 29, 16, 24};
+    constexpr int kRotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
     const Word keys[] = {first, second, first ^ second ^ 0x1bd11bda};
     Word a = first, b = second + number;
     UNROLL for (int round = 0; round < 5; ++round) {
       UNROLL for (int i = 0; i < 4; ++i) {
-        const int turn = kTurns[round % 2 * 4 + i];
+        const int rotation = kRotations[round % 2 * 4 + i];
         a += b;
-        b = a ^ (b << turn | b >> (32 - turn));
+        b = a ^ (b << rotation | b >> (32 - rotation));
       }
       a += keys[(round + 1) % 3], b += keys[(round + 2) % 3] + round + 1;
     }
@@ -155,25 +155,25 @@ struct Key {
 };
 
 void run_best(const Logits& logits, Int* tokens, Int* finite) {
-  for_draws(logits, [&](Size draw, const Row& row) {
-    tokens[draw] = row.first_equal(row.peak());
+  for_logits_rows(logits, [&](Size index, const Row& row) {
+    tokens[index] = row.first_equal(row.peak());
     Ints faults{};
     for (Size i = 0; i < logits.width; i += kLanes) {
       faults |= ~(magnitude(load(row.values + i, logits.width - i)) < kInfinity);
     }
-    finite[draw] = !any_of(faults);
+    finite[index] = !any_of(faults);
   });
 }
 
 void run_sample(const Logits& logits, const Truncation& cuts, const Int* seeds, const Int* counters,
                 Int* tokens) {
-  for_draws(logits, [&](Size draw, const Row& row) {
-    const float peak = row.peak(), top_p = cuts.top_p[draw];
-    tokens[draw] = row.first_equal(peak);
-    if (!(cuts.temperature[draw] > 0)) return;
-    Masses masses(row, cuts, draw, peak);
+  for_logits_rows(logits, [&](Size index, const Row& row) {
+    const float peak = row.peak(), top_p = cuts.top_p[index];
+    tokens[index] = row.first_equal(peak);
+    if (!(cuts.temperature[index] > 0)) return;
+    Masses masses(row, cuts, index, peak);
     if (!(masses.total > 0 && masses.total < kInfinity)) return;
-    const Key key = Key{Word(seeds[2 * draw]), Word(seeds[2 * draw + 1])}.folded(counters[draw]);
+    const Key key = Key{Word(seeds[2 * index]), Word(seeds[2 * index + 1])}.folded(counters[index]);
     // A token outside the nucleus rules out itself and all below it, and the draw is made again.
     float floor = -kInfinity;
     for (Word attempt = 0;; ++attempt) {
@@ -181,25 +181,25 @@ void run_sample(const Logits& logits, const Truncation& cuts, const Int* seeds, 
       const Size first =
           kBucket * noise.pick(kBucket, masses.num_buckets(), [&](Size b) { return masses.buckets[b]; });
       const auto left = [&](Size i) { return row.values[first + i] > floor ? masses.tokens[first + i] : 0; };
-      tokens[draw] = first + noise.pick(0, least(kBucket, row.size - first), left);
+      tokens[index] = first + noise.pick(0, least(kBucket, row.size - first), left);
       if (!(top_p < 1)) return;
-      const float above = masses.above(floor = row.values[tokens[draw]]);
+      const float above = masses.above(floor = row.values[tokens[index]]);
       if (!(above > 0 && above >= top_p * masses.total)) return;
     }
   });
 }
 
 void run_truncate(const Logits& logits, const Truncation& cuts, const Int* chosen, float* result) {
-  for_draws(logits, [&](Size draw, const Row& row) {
-    const Masses masses(row, cuts, draw, row.peak());
-    const float nucleus = cuts.top_p[draw] < 1 ? cuts.top_p[draw] * masses.total : 0;
+  for_logits_rows(logits, [&](Size index, const Row& row) {
+    const Masses masses(row, cuts, index, row.peak());
+    const float nucleus = cuts.top_p[index] < 1 ? cuts.top_p[index] * masses.total : 0;
     float floor = threshold(row, nucleus, [&](Size i) { return load(masses.tokens + i); });
     // Rounding at the edge of the nucleus must not leave out the token that was drawn.
-    if (chosen[draw] >= 0) floor = std::min(floor, row.values[chosen[draw]]);
-    const float lightest = cuts.min_p[draw] == 0 && cuts.top_k[draw] == 0 ? -1 : 0;
+    if (chosen[index] >= 0) floor = std::min(floor, row.values[chosen[index]]);
+    const float lightest = cuts.min_p[index] == 0 && cuts.top_k[index] == 0 ? -1 : 0;
     for (Size i = 0; i < row.size; i += kLanes) {
       const Ints kept = (load(masses.tokens + i) > lightest) & (row.at(i) >= floor);
-      store(result + draw * row.size + i, kept ? masses.scaled(row.at(i)) : splat(-kInfinity), row.size - i);
+      store(result + index * row.size + i, kept ? masses.scaled(row.at(i)) : splat(-kInfinity), row.size - i);
     }
   });
 }
@@ -226,7 +226,7 @@ void find_top(const Row& row, Size count, Int* ids) {
 
 void run_score(const Logits& logits, const Int* tokens, Size num_top, Int* all_ids, float* logprobs,
                Int* ranks) {
-  for_draws(logits, [&](Size draw, const Row& row) {
+  for_logits_rows(logits, [&](Size index, const Row& row) {
     const Row whole{row.values, logits.width};
     const float peak = whole.peak();
     double total = 0;
@@ -234,12 +234,14 @@ void run_score(const Logits& logits, const Int* tokens, Size num_top, Int* all_i
       total += whole.sum(i, i + kBucket, [&](Size, Floats x) { return exponential(x - peak); });
     }
     const auto logit = [&](Int id) { return id < 0 ? -kInfinity : row.values[id]; };
-    Int* ids = all_ids + draw * (1 + num_top);
-    ids[0] = tokens[draw];
+    Int* ids = all_ids + index * (1 + num_top);
+    ids[0] = tokens[index];
     if (num_top) find_top(row, num_top, ids + 1);
-    const float log_total = __builtin_log(total), own = logit(ids[0]);
-    for (Size i = 0; i <= num_top; ++i) logprobs[draw * (1 + num_top) + i] = logit(ids[i]) - peak - log_total;
-    ranks[draw] = 1 + row.sum(0, row.size, [&](Size, Floats x) { return x > own ? splat(1.f) : Floats{}; });
+    const float log_total = __builtin_log(total), scored = logit(ids[0]);
+    for (Size i = 0; i <= num_top; ++i)
+      logprobs[index * (1 + num_top) + i] = logit(ids[i]) - peak - log_total;
+    ranks[index] =
+        1 + row.sum(0, row.size, [&](Size, Floats x) { return x > scored ? splat(1.f) : Floats{}; });
   });
 }
 

@@ -1,5 +1,5 @@
-// Products with activations as floats. A few rows widen the weights in registers; more rows widen a chunk of
-// a panel into the L1 cache, once for them all. Both take the same steps in the same order.
+// Products with activations as floats. A few rows dequantize the weights in registers; more rows dequantize
+// a chunk of a panel into the L1 cache, once for them all. Both take the same steps in the same order.
 #pragma once
 
 #include "formats.h"
@@ -14,7 +14,7 @@ constexpr Size kRowsInPlace = 48;
 // How far ahead weights are asked for, in all streams together.
 constexpr Size kStreamWords = 1024;
 
-INLINE void ask_for_word(const Word* words) {
+INLINE void prefetch_word(const Word* words) {
   __builtin_prefetch(words, 0, 2);
   __builtin_prefetch(words + kLine / 4, 0, 2);
 }
@@ -25,7 +25,7 @@ struct FloatInputs {
   const Size steps = round_up(job.inputs, kGroup) / Math::kInputs;
   Word* const words = Scratch<1>(Owner::kJob, {round_up(steps, kChunk) * job.rows}).next<Word>();
 
-  // Of the chunk that starts at `step`.
+  // A row's inputs in the chunk that starts at `step`.
   Word* at(Size step, Size row) const { return words + step * job.rows + row * kChunk; }
 
   void set(Size row, const float* x) const {
@@ -70,18 +70,19 @@ struct FloatProduct {
     for (Size first = 0; first < x.steps; first += kChunk) {
       Floats sums[kPanels][kRows][kPanelVectors] = {};
       const Word* inputs = x.at(first, row);
-      for (Size at = 0, stop = least(kChunk, x.steps - first); at < stop; at += kSteps, words += kPanel) {
+      for (Size offset = 0, stop = least(kChunk, x.steps - first); offset < stop;
+           offset += kSteps, words += kPanel) {
         // Past a panel's end, a stream goes on in the next panel that no other stream is reading.
-        const bool near_end = (x.steps - first - at) * (kPanel / kSteps) <= kStreamWords / kPanels;
+        const bool near_end = (x.steps - first - offset) * (kPanel / kSteps) <= kStreamWords / kPanels;
         const Size skip = kStreamWords / kPanels + (near_end ? (kPanels - 1) * apart : 0);
-        UNROLL for (int p = 0; p < kPanels; ++p) ask_for_word(words + p * apart + skip);
-        reader.reach((first + at) * Math::kInputs);
+        UNROLL for (int p = 0; p < kPanels; ++p) prefetch_word(words + p * apart + skip);
+        reader.reach((first + offset) * Math::kInputs);
         UNROLL for (int step = 0; step < kSteps; ++step) {
           UNROLL for (int i = 0; i < kPanels * kPanelVectors; ++i) {
             const int p = i / kPanelVectors, v = i % kPanelVectors;
             const Words weights = reader.operand(load_words(words + p * apart + v * kLanes), step, v);
             UNROLL for (int r = 0; r < kRows; ++r) {
-              sums[p][r][v] = Math::step(sums[p][r][v], weights, splat(inputs[r * kChunk + at + step]));
+              sums[p][r][v] = Math::step(sums[p][r][v], weights, splat(inputs[r * kChunk + offset + step]));
             }
           }
         }
@@ -109,50 +110,51 @@ struct FloatProduct {
         const Size next_step = panel < last_panel ? step : step + steps < x.steps ? step + steps : 0;
         const Size next_panel = panel < last_panel || !next_step ? panel + 1 : first_panel;
         const Size next_bytes = least(kChunk, x.steps - next_step) / kSteps * kPanel * sizeof(Word);
-        Ahead ahead(words_at(next_panel, next_step), next_bytes, turns_of(block.count, steps));
-        float* own = sums + (panel - first_panel) * block.count * kPanel;
-        const Tile tile{x.at(step, block.first), steps, own, step == 0};
+        Prefetcher prefetcher(words_at(next_panel, next_step), next_bytes, iterations_of(block.count, steps));
+        float* panel_sums = sums + (panel - first_panel) * block.count * kPanel;
+        const Tile tile{x.at(step, block.first), steps, panel_sums, step == 0};
         if constexpr (Format::kPerWord <= 2) {
           if (kSteps == 1 || block.count <= kRowsInPlace) {
-            multiply<Math>(tile, block.count, WholePanel<kSteps>{words}, ahead);
+            multiply<Math>(tile, block.count, WholePanel<kSteps>{words}, prefetcher);
             continue;
           }
         }
-        widen(x.job, panel, words, step, steps, stage);
-        multiply<Math>(tile, block.count, WholePanel<1>{stage}, ahead);
+        dequantize(x.job, panel, words, step, steps, stage);
+        multiply<Math>(tile, block.count, WholePanel<1>{stage}, prefetcher);
       }
     }
   }
 
-  static void widen(const MatmulJob& job, Size panel, const Word* words, Size first, Size steps,
-                    Word* stage) {
+  static void dequantize(const MatmulJob& job, Size panel, const Word* words, Size first, Size steps,
+                         Word* stage) {
     Reader reader(job, panel);
     if (Format::kGrouped && !Reader::has_whole_words(job))
-      return widen_slowly(reader, words, first, steps, stage);
-    for (Size at = 0; at < steps; at += kSteps, words += kPanel) {
-      reader.reach((first + at) * Math::kInputs);
+      return dequantize_slowly(reader, words, first, steps, stage);
+    for (Size offset = 0; offset < steps; offset += kSteps, words += kPanel) {
+      reader.reach((first + offset) * Math::kInputs);
       UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         const Words word = load_words(words + v * kLanes);
         UNROLL for (int step = 0; step < kSteps; ++step) {
-          store(stage + (at + step) * kPanel + v * kLanes, reader.operand(word, step, v));
+          store(stage + (offset + step) * kPanel + v * kLanes, reader.operand(word, step, v));
         }
       }
     }
   }
 
   // A group may end at any weight.
-  static void widen_slowly(Reader reader, const Word* words, Size first, Size steps, Word* stage) {
-    for (Size at = 0; at < steps; ++at) {
+  static void dequantize_slowly(Reader reader, const Word* words, Size first, Size steps, Word* stage) {
+    for (Size offset = 0; offset < steps; ++offset) {
       Floats weights[Math::kInputs][kPanelVectors];
       for (int i = 0; i < Math::kInputs; ++i) {
-        reader.reach((first + at) * Math::kInputs + i);
+        reader.reach((first + offset) * Math::kInputs + i);
         for (int v = 0; v < kPanelVectors; ++v) {
-          const Words word = load_words(words + at / kSteps * kPanel + v * kLanes);
-          weights[i][v] = reader.weight(word, at % kSteps * Math::kInputs + i, v);
+          const Words word = load_words(words + offset / kSteps * kPanel + v * kLanes);
+          weights[i][v] = reader.weight(word, offset % kSteps * Math::kInputs + i, v);
         }
       }
       for (int v = 0; v < kPanelVectors; ++v) {
-        store(stage + at * kPanel + v * kLanes, operand<Math, false>([&](int i) { return weights[i][v]; }));
+        store(stage + offset * kPanel + v * kLanes,
+              operand<Math, false>([&](int i) { return weights[i][v]; }));
       }
     }
   }

@@ -54,14 +54,14 @@ struct IntegerProduct {
 
   static void run(const Inputs& x, const Block& block, Size first_panel, Size panels, float* sums) {
     const int tiles = divide_up(block.count, kIntegerRows);
-    const Size words = x.job.words * kPanel, turns = tiles * x.groups * (kPanelVectors / kTileVectors);
+    const Size words = x.job.words * kPanel, iterations = tiles * x.groups * (kPanelVectors / kTileVectors);
     for (Size panel = first_panel; panel < first_panel + panels; ++panel) {
-      const Word* next = panel_words(x.job, panel) + (turns > x.groups ? words : kStreamWords);
-      Ahead ahead(next, words * sizeof(Word), turns);
+      const Word* next = panel_words(x.job, panel) + (iterations > x.groups ? words : kStreamWords);
+      Prefetcher prefetcher(next, words * sizeof(Word), iterations);
       for (Size row = 0; row < block.count;) {
         const Size height = next_height(block.count - row, kIntegerRows);
         with_constant<kIntegerRows>(
-            height, [&](auto rows) { tile<rows.value>(x, block.first + row, panel, sums, ahead); });
+            height, [&](auto rows) { tile<rows.value>(x, block.first + row, panel, sums, prefetcher); });
         row += height, sums += height * kPanel;
       }
     }
@@ -73,8 +73,8 @@ struct IntegerProduct {
   }
 
   template <int kRows>
-  static void tile(const Inputs& x, Size row, Size panel, float* result, Ahead& wanted) {
-    Ahead ahead = wanted;
+  static void tile(const Inputs& x, Size row, Size panel, float* result, Prefetcher& wanted) {
+    Prefetcher prefetcher = wanted;
     const Size groups = x.groups;
     for (Size column = 0; column < kPanel; column += kTileVectors * kLanes) {
       const Word* words = panel_words(x.job, panel) + column;
@@ -83,7 +83,7 @@ struct IntegerProduct {
           kBits == 4 ? x.job.group_scale.template as<Bfloat>() + panel * groups * kPanel : nullptr;
       Floats sums[kRows][kTileVectors] = {};
       for (Size g = 0; g < groups; ++g, ++inputs, words += kWordsInAGroup * kPanel) {
-        ahead.turn();
+        prefetcher.fetch_some();
         if constexpr (kBits == 4) __builtin_prefetch(scales + (g + 16) * kPanel);
         Ints parts[kRows][kTileVectors];
         UNROLL for (int r = 0; r < kRows; ++r) {
@@ -102,7 +102,7 @@ struct IntegerProduct {
           const Floats scale = kBits == 4 ? load(scales + g * kPanel + column + v * kLanes) : splat(1.f);
           UNROLL for (int r = 0; r < kRows; ++r) {
             sums[r][v] =
-                fused(to_floats(finished(parts[r][v])), scale * inputs[r * groups].scale, sums[r][v]);
+                fused(to_floats(totals_of(parts[r][v])), scale * inputs[r * groups].scale, sums[r][v]);
           }
         }
       }
@@ -111,7 +111,7 @@ struct IntegerProduct {
             store(result + r * kPanel + column + v * kLanes, sums[r][v]);
       }
     }
-    wanted = ahead;
+    wanted = prefetcher;
   }
 };
 

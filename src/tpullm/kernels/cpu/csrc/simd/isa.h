@@ -44,7 +44,7 @@ using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 //   store_low       the low bits of each lane, which must hold a number that fits
 //   shuffled        16 bytes in another order
 //   add_products    adds to each lane the products of four weights, which are small or unsigned bytes, with
-//                   four signed bytes. `finished` gives the sums of up to kGroup of those products.
+//                   four signed bytes. `totals_of` gives the sums of up to kGroup of those products.
 //                   Only VNNI and Arm's dot products take weights of more than 4 bits.
 //   starting        what such a sum begins as, if it is to end up `offset` larger
 
@@ -56,17 +56,17 @@ INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 INLINE float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }
 INLINE float max_of(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE bool any_of(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
-INLINE Words widened(const std::uint16_t* at) {
-  return Words(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(at))));
+INLINE Words widened(const std::uint16_t* address) {
+  return Words(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(address))));
 }
-INLINE Words widened(const std::uint8_t* at) {
-  return Words(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at))));
+INLINE Words widened(const std::uint8_t* address) {
+  return Words(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(address))));
 }
-INLINE void store_low(std::uint16_t* at, Words x) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(at), _mm512_cvtepi32_epi16(__m512i(x)));
+INLINE void store_low(std::uint16_t* address, Words x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(address), _mm512_cvtepi32_epi16(__m512i(x)));
 }
-INLINE void store_low(std::int8_t* at, Ints x) {
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(at), _mm512_cvtepi32_epi8(__m512i(x)));
+INLINE void store_low(std::int8_t* address, Ints x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(address), _mm512_cvtepi32_epi8(__m512i(x)));
 }
 
 #elif defined(__AVX2__)
@@ -85,18 +85,20 @@ INLINE float max_of(Floats x) {
   return half[0] > half[1] ? half[0] : half[1];
 }
 INLINE bool any_of(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
-INLINE Words widened(const std::uint16_t* at) {
-  return Words(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at))));
+INLINE Words widened(const std::uint16_t* address) {
+  return Words(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(address))));
 }
-INLINE Words widened(const std::uint8_t* at) { return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(at))); }
-INLINE void store_low(std::uint16_t* at, Words x) {
+INLINE Words widened(const std::uint8_t* address) {
+  return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(address)));
+}
+INLINE void store_low(std::uint16_t* address, Words x) {
   const __m128i low = _mm256_castsi256_si128(__m256i(x)), high = _mm256_extracti128_si256(__m256i(x), 1);
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(at), _mm_packus_epi32(low, high));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(address), _mm_packus_epi32(low, high));
 }
-INLINE void store_low(std::int8_t* at, Ints x) {
+INLINE void store_low(std::int8_t* address, Ints x) {
   const __m128i halves =
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
-  _mm_storeu_si64(at, _mm_packs_epi16(halves, halves));
+  _mm_storeu_si64(address, _mm_packs_epi16(halves, halves));
 }
 
 #else
@@ -107,16 +109,16 @@ INLINE Floats smaller(Floats a, Floats b) { return vminq_f32(a, b); }
 INLINE float sum_of(Floats x) { return vaddvq_f32(x); }
 INLINE float max_of(Floats x) { return vmaxvq_f32(x); }
 INLINE bool any_of(Ints mask) { return vmaxvq_u32(Words(mask)); }
-INLINE Words widened(const std::uint16_t* at) { return vmovl_u16(vld1_u16(at)); }
-INLINE Words widened(const std::uint8_t* at) {
+INLINE Words widened(const std::uint16_t* address) { return vmovl_u16(vld1_u16(address)); }
+INLINE Words widened(const std::uint8_t* address) {
   std::uint32_t bytes;
-  __builtin_memcpy(&bytes, at, 4);
+  __builtin_memcpy(&bytes, address, 4);
   return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bytes))));
 }
-INLINE void store_low(std::uint16_t* at, Words x) { vst1_u16(at, vmovn_u32(x)); }
-INLINE void store_low(std::int8_t* at, Ints x) {
+INLINE void store_low(std::uint16_t* address, Words x) { vst1_u16(address, vmovn_u32(x)); }
+INLINE void store_low(std::int8_t* address, Ints x) {
   const int8x8_t bytes = vmovn_s16(vcombine_s16(vmovn_s32(x), vmovn_s32(x)));
-  __builtin_memcpy(at, &bytes, 4);
+  __builtin_memcpy(address, &bytes, 4);
 }
 
 #endif
@@ -134,7 +136,7 @@ constexpr bool kSignedWeights = false;
 INLINE Ints add_products(Ints sums, Words weights, Words x) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(x)));
 }
-INLINE Ints finished(Ints sums) { return sums; }
+INLINE Ints totals_of(Ints sums) { return sums; }
 INLINE std::int32_t starting(std::int32_t offset) { return offset; }
 
 #elif defined(__x86_64__)
@@ -151,9 +153,9 @@ INLINE Ints add_products(Ints sums, Words weights, Words x) {
   return sums;
 }
 #ifdef __AVX512F__
-INLINE Ints finished(Ints sums) { return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1))); }
+INLINE Ints totals_of(Ints sums) { return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1))); }
 #else
-INLINE Ints finished(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
+INLINE Ints totals_of(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
 #endif
 INLINE std::int32_t starting(std::int32_t offset) { return std::uint16_t(offset / 2) * 0x10001u; }
 
@@ -170,7 +172,7 @@ INLINE Ints add_products(Ints sums, Words weights, Words x) {
   return vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(int8x16_t(weights), int8x16_t(x))));
 }
 #endif
-INLINE Ints finished(Ints sums) { return sums; }
+INLINE Ints totals_of(Ints sums) { return sums; }
 INLINE std::int32_t starting(std::int32_t offset) { return offset; }
 
 #endif

@@ -15,22 +15,23 @@ void adapt(const LowRankJob& job, Size row, float* low) {
   for (Size i = 0; i < job.rank; ++i) {
     const float* down = job.down + (slot * job.rank + i) * job.inputs;
     Floats sums[kRows] = {};
-    for (Size at = 0; at < job.inputs; at += kLanes) {
-      const Floats weights = load(down + at, job.inputs - at);
+    for (Size column = 0; column < job.inputs; column += kLanes) {
+      const Floats weights = load(down + column, job.inputs - column);
       UNROLL for (int r = 0; r < kRows; ++r) {
-        sums[r] = fused(weights, load(job.x + (row + r) * job.inputs + at, job.inputs - at), sums[r]);
+        sums[r] = fused(weights, load(job.x + (row + r) * job.inputs + column, job.inputs - column), sums[r]);
       }
     }
     UNROLL for (int r = 0; r < kRows; ++r) low[i * kRows + r] = sum_of(sums[r]);
   }
-  for (Size at = 0; at < job.outputs; at += kLanes) {
+  for (Size column = 0; column < job.outputs; column += kLanes) {
     Floats sums[kRows] = {};
     for (Size i = 0; i < job.rank; ++i) {
-      const Floats weights = load(job.up + (slot * job.rank + i) * job.outputs + at, job.outputs - at);
+      const Floats weights =
+          load(job.up + (slot * job.rank + i) * job.outputs + column, job.outputs - column);
       UNROLL for (int r = 0; r < kRows; ++r) sums[r] = fused(weights, splat(low[i * kRows + r]), sums[r]);
     }
     UNROLL for (int r = 0; r < kRows; ++r)
-        store(job.y + (row + r) * job.outputs + at, sums[r], job.outputs - at);
+        store(job.y + (row + r) * job.outputs + column, sums[r], job.outputs - column);
   }
 }
 

@@ -1,4 +1,4 @@
-// A matmul's two phases: normalize and lay out the rows, then multiply and finish a few panels at a time.
+// A matmul's two phases: normalize and lay out the rows, then multiply a few panels at a time.
 #pragma once
 
 #include "float_product.h"
@@ -11,7 +11,7 @@ namespace {
 // Applies the scale, the bias, the activation and the residual to the sums of a panel, or of a gate's pair.
 // kWhole says that the panel has no padding.
 template <bool kWhole>
-void finish(const MatmulJob& job, const Block& block, Size panel, const float* sums) {
+void epilogue(const MatmulJob& job, const Block& block, Size panel, const float* sums) {
   constexpr Size kRowsAhead = 8;
   const Activation activation = job.activation;
   const bool gated = job.parts == 2 && activation != Activation::kNone;
@@ -31,20 +31,20 @@ void finish(const MatmulJob& job, const Block& block, Size panel, const float* s
     const float* const residual = job.residual ? job.residual + start : nullptr;
     for (Size row = 0; row < rows; ++row) {
       // Rows lie far apart, so the hardware does not see them coming.
-      UNROLL for (Size at = (row + kRowsAhead) * width, i = 0; i < kPanel; i += kLine / 4) {
+      UNROLL for (Size offset = (row + kRowsAhead) * width, i = 0; i < kPanel; i += kLine / 4) {
         if (row + kRowsAhead >= rows) break;
-        __builtin_prefetch(y + at + i, 1);
-        if (residual) __builtin_prefetch(residual + at + i);
+        __builtin_prefetch(y + offset + i, 1);
+        if (residual) __builtin_prefetch(residual + offset + i);
       }
       for (int v = 0; v < kPanelVectors; ++v) {
         const auto value = [&](Size part) {
           return fused(load(sums + (part * rows + row) * kPanel + v * kLanes), scale[part][v], bias[part][v]);
         };
-        const Size at = row * width + v * kLanes, left = kWhole ? kLanes : count - v * kLanes;
+        const Size offset = row * width + v * kLanes, left = kWhole ? kLanes : count - v * kLanes;
         Floats result = activated(value(part), activation);
         if (gated) result *= value(1);
-        if (residual) result += load(residual + at, left);
-        store(y + at, result, left);
+        if (residual) result += load(residual + offset, left);
+        store(y + offset, result, left);
       }
     }
   }
@@ -75,7 +75,7 @@ void run_product(const MatmulJob& job, void (*product)(const Inputs&, const Bloc
     product(inputs, block, block.matrix * job.panels + panel, panels, sums);
     for (Size i = 0; i < panels; i += job.parts) {
       const bool whole = ((panel + i) / job.parts + 1) * kPanel <= job.outputs;
-      (whole ? finish<true> : finish<false>)(job, block, panel + i, sums + i * block.count * kPanel);
+      (whole ? epilogue<true> : epilogue<false>)(job, block, panel + i, sums + i * block.count * kPanel);
     }
   });
 }

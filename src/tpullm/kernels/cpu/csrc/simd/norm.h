@@ -14,7 +14,7 @@ inline void read_row(const Array& x, Size first, Size width, const Norm& norm, f
     store(y + i, value);
     total += value, squares = fused(value, value, squares);
   }
-  if (!norm.given) return;
+  if (!norm.enabled) return;
   if (norm.centred) {
     const float mean = sum_of(total) / width;
     squares = Floats{};
@@ -35,12 +35,13 @@ inline void read_row(const Array& x, Size first, Size width, const Norm& norm, f
 
 constexpr Size kRowsInATask = 8;
 
-// Calls `each(row, room)`, with room for `width` floats and the rest of their last group.
-template <class Each>
-void for_rows(Size rows, Size width, Size cycles, const Each& each) {
+// Calls `visit(row, room)`, with room for `width` floats and the rest of their last group.
+template <class Visit>
+void for_rows(Size rows, Size width, Size cycles, const Visit& visit) {
   parallel(divide_up(rows, kRowsInATask), cycles, [&](Size task) {
     float* room = Scratch<1>(Owner::kTask, {round_up(width, kGroup)}).next<float>();
-    for (Size row = task * kRowsInATask; row < least(rows, (task + 1) * kRowsInATask); ++row) each(row, room);
+    for (Size row = task * kRowsInATask; row < least(rows, (task + 1) * kRowsInATask); ++row)
+      visit(row, room);
   });
 }
 
@@ -70,8 +71,8 @@ inline void run_split_heads(const HeadsJob& job) {
            [&](Size token, float* room) {
              Size from = token * job.kv_heads * (job.group + 2) * size;
              const auto write_next = [&](const Norm& norm, const float* cos_sin, const Array& y, Size head) {
-               if (norm.given) read_row(qkv, from, size, norm, room);
-               const float* x = norm.given ? room : job.qkv + from;
+               if (norm.enabled) read_row(qkv, from, size, norm, room);
+               const float* x = norm.enabled ? room : job.qkv + from;
                from += size;
                if (cos_sin) {
                  write_rotated(x, cos_sin + token * half, cos_sin + (job.tokens + token) * half, half, y,

@@ -16,26 +16,26 @@ struct Stretch {
   Size tile, first, stop;
 };
 
-// Like a WholePanel, but each vector and each turn may lie anywhere: their addresses add up.
+// Like a WholePanel, but each vector and each iteration may lie anywhere: their addresses add up.
 template <int kStepsInAWord>
 struct ScatteredPanel {
   static constexpr int kSteps = kStepsInAWord;
   static constexpr Size kInputStride = kKeys;
-  const std::uintptr_t *vectors, *turns;
+  const std::uintptr_t *vectors, *iterations;
   Size offset, row_bytes;
 
   INLINE Words word(int i, int v) const {
-    return load_words(reinterpret_cast<const Word*>(vectors[v] + *turns + offset + i * row_bytes));
+    return load_words(reinterpret_cast<const Word*>(vectors[v] + *iterations + offset + i * row_bytes));
   }
   INLINE void skip_vectors(int count) { vectors += count; }
-  INLINE void next_turn() { ++turns; }
+  INLINE void advance() { ++iterations; }
 };
 
 // The words of `count` floats, or of as many pairs of narrower items as pairs of bfloat16. The rest are zero.
 template <class Stored>
-INLINE Words load_stored(const Stored* at, Size count) {
-  if constexpr (sizeof(Stored) > 1) return Words(load(reinterpret_cast<const float*>(at), count));
-  const Words pairs = Words(load(reinterpret_cast<const Bfloat*>(at), count));
+INLINE Words load_stored(const Stored* pointer, Size count) {
+  if constexpr (sizeof(Stored) > 1) return Words(load(reinterpret_cast<const float*>(pointer), count));
+  const Words pairs = Words(load(reinterpret_cast<const Bfloat*>(pointer), count));
   return Words(from_fp8(pairs << 8)) >> 16 | Words(from_fp8(pairs));
 }
 
@@ -55,7 +55,8 @@ class Pages {
     const Size key_width = round_up(job.head_dim, kPanel);
     const bool in_place = sizeof(Stored) > 1 && job.head_dim == key_width && size_ % kRun == 0;
     key_row_bytes_ = (in_place ? size_ : kKeys) * sizeof(Word);
-    UNROLL for (int i = 0; i < kTurns; ++i) key_turns_[i] = i * kTurn / Panel::kSteps * key_row_bytes_;
+    UNROLL for (int i = 0; i < kIterations; ++i) key_iterations_[i] =
+        i * kUnroll / Panel::kSteps * key_row_bytes_;
     UNROLL for (int v = 0; v < kPanelVectors; ++v) value_vectors_[v] = v * sizeof(Words);
     const Stored *keys = nullptr, *values = nullptr;
     for (Size run = 0; run < kKeys; run += kRun) {
@@ -78,25 +79,26 @@ class Pages {
             copy_values(first + i + row * kPair, copy + row * width_);
           }
         }
-        value_turns_[(run + i) / kTokensInATurn] = whole ? address(values + i * width_) : address(copy);
+        value_iterations_[(run + i) / kTokensInATurn] = whole ? address(values + i * width_) : address(copy);
       }
     }
   }
 
   // The panel of the keys from the tile's `key`-th on, for up to kKeys steps from `step` on.
   Panel keys(Size key, Size step) const {
-    return {key_vectors_ + key / kLanes, key_turns_, step / Panel::kSteps * key_row_bytes_, key_row_bytes_};
+    return {key_vectors_ + key / kLanes, key_iterations_, step / Panel::kSteps * key_row_bytes_,
+            key_row_bytes_};
   }
 
   // The panel of the dimensions from `first` on. Its steps are counted from the start of the tile.
-  Panel values(Size first) const { return {value_vectors_, value_turns_, first * 4, width_ * 4}; }
-  Size value_steps() const { return divide_up(stretch_.stop - stretch_.tile, kTokensInATurn) * kTurn; }
+  Panel values(Size first) const { return {value_vectors_, value_iterations_, first * 4, width_ * 4}; }
+  Size value_steps() const { return divide_up(stretch_.stop - stretch_.tile, kTokensInATurn) * kUnroll; }
 
  private:
-  static constexpr int kTurns = kKeys / kTurn, kTokensInATurn = kTurn * Math::kInputs;
+  static constexpr int kIterations = kKeys / kUnroll, kTokensInATurn = kUnroll * Math::kInputs;
   static constexpr int kRun = 16;  // tokens that lie in one page, if pages are read in place
 
-  static std::uintptr_t address(const void* at) { return reinterpret_cast<std::uintptr_t>(at); }
+  static std::uintptr_t address(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
   INLINE const Stored* page(unsigned key) const {
     return reinterpret_cast<const Stored*>(job_.page(head_, stretch_.blocks[key / size_]));
@@ -134,14 +136,14 @@ class Pages {
       rows[i] = key >= stretch_.first && key < stretch_.stop ? value_at(key) : nullptr;
       shifts[i] = key % size_ % kPair * 16;
     }
-    for (Size at = 0; at < width_; at += kLanes) {
+    for (Size column = 0; column < width_; column += kLanes) {
       const auto words = [&](int i) {
-        return rows[i] ? load_stored(rows[i] + at * kPair, job_.head_dim - at) : Words{};
+        return rows[i] ? load_stored(rows[i] + column * kPair, job_.head_dim - column) : Words{};
       };
       if (rows[0] == rows[kPair - 1]) {
-        store(to + at, words(0));
+        store(to + column, words(0));
       } else {
-        store(to + at, (words(0) >> shifts[0] & 0xffff) | words(kPair - 1) >> shifts[kPair - 1] << 16);
+        store(to + column, (words(0) >> shifts[0] & 0xffff) | words(kPair - 1) >> shifts[kPair - 1] << 16);
       }
     }
   }
@@ -152,15 +154,15 @@ class Pages {
     for (int i = 0; i < kPair; ++i) {
       keys[i] = first + i >= stretch_.first && first + i < stretch_.stop ? key_at(first + i) : nullptr;
     }
-    for (Size at = 0; at < width_; at += kLanes) {
+    for (Size column = 0; column < width_; column += kLanes) {
       Stored items[kLanes * kPair] = {};
-      const int count = least(kLanes, job_.value_dim - at);
+      const int count = least(kLanes, job_.value_dim - column);
       for (int i = 0; i < kPair; ++i) {
         for (int d = 0; keys[i] && d < count; ++d) {
-          items[d * kPair + i] = keys[i][(at + d / kPair * kPair) * size_ + d % kPair];
+          items[d * kPair + i] = keys[i][(column + d / kPair * kPair) * size_ + d % kPair];
         }
       }
-      store(to + at, load_stored(items, kLanes));
+      store(to + column, load_stored(items, kLanes));
     }
   }
 
@@ -170,8 +172,8 @@ class Pages {
   const unsigned size_;
   const Size width_;
   Size key_row_bytes_;
-  std::uintptr_t key_vectors_[kKeys / kLanes], key_turns_[kTurns];
-  std::uintptr_t value_vectors_[kPanelVectors], value_turns_[kTurns];
+  std::uintptr_t key_vectors_[kKeys / kLanes], key_iterations_[kIterations];
+  std::uintptr_t value_vectors_[kPanelVectors], value_iterations_[kIterations];
 };
 
 }  // namespace

@@ -10,32 +10,32 @@ constexpr int kPanelVectors = kPanel / kLanes;
 constexpr Size kLine = 64;
 
 // Memory that is needed next. Asking for it a little at a time lets it arrive while this is computed.
-struct Ahead {
-  const char *at = nullptr, *end = nullptr;
-  Size each = 0;
+struct Prefetcher {
+  const char *next = nullptr, *end = nullptr;
+  Size stride = 0;
 
-  Ahead() = default;
-  Ahead(const void* start, Size bytes, Size turns)
-      : at(static_cast<const char*>(start)),
-        end(at + bytes),
-        each(round_up(unsigned(bytes + turns - 1) / unsigned(turns), 2 * kLine)) {}
+  Prefetcher() = default;
+  Prefetcher(const void* start, Size bytes, Size iterations)
+      : next(static_cast<const char*>(start)),
+        end(next + bytes),
+        stride(round_up(unsigned(bytes + iterations - 1) / unsigned(iterations), 2 * kLine)) {}
 
-  INLINE void turn() {
-    if (at >= end) return;
-    const char* const stop = at + each;
+  INLINE void fetch_some() {
+    if (next >= end) return;
+    const char* const stop = next + stride;
     do {
-      __builtin_prefetch(at, 0, 2);
-      __builtin_prefetch(at + kLine, 0, 2);
-      asm("" : "+r"(at));  // or the compiler works out where the loop ends, at some length
-    } while ((at += 2 * kLine) < stop);
+      __builtin_prefetch(next, 0, 2);
+      __builtin_prefetch(next + kLine, 0, 2);
+      asm("" : "+r"(next));  // or the compiler works out where the loop ends, at some length
+    } while ((next += 2 * kLine) < stop);
   }
 };
 
-// A product is a whole number of turns, of this many steps.
-constexpr int kTurn = 4;
+// A product is a whole number of iterations, of this many steps.
+constexpr int kUnroll = 4;
 
-// A panel is read as `word(i, v)`: the v-th vector of the turn's i-th row of words. Each word is a step's
-// operand or, with kSteps of 2, the two bfloat16 that two steps take as float32.
+// A panel is read as `word(i, v)`: the v-th vector of the iteration's i-th row of words. Each word is a
+// step's operand or, with kSteps of 2, the two bfloat16 that two steps take as float32.
 template <int kStepsInAWord>
 struct WholePanel {
   static constexpr int kSteps = kStepsInAWord;
@@ -44,7 +44,7 @@ struct WholePanel {
 
   INLINE Words word(int i, int v) const { return load_words(words + i * kPanel + v * kLanes); }
   INLINE void skip_vectors(int count) { words += count * kLanes; }
-  INLINE void next_turn() { words += kTurn / kSteps * kPanel; }
+  INLINE void advance() { words += kUnroll / kSteps * kPanel; }
 };
 
 struct Tile {
@@ -55,15 +55,15 @@ struct Tile {
 };
 
 template <class Math, class Panel, int kRows>
-__attribute__((noinline)) void multiply_tile(const Tile& tile, const Panel& whole, Ahead& wanted) {
-  Ahead ahead = wanted;
+__attribute__((noinline)) void multiply_tile(const Tile& tile, const Panel& whole, Prefetcher& wanted) {
+  Prefetcher prefetcher = wanted;
   for (int column = 0; column < kPanelVectors; column += kTileVectors) {
     Floats sums[kRows][kTileVectors] = {};
     Panel panel = whole;
     panel.skip_vectors(column);
-    for (const Word *x = tile.x, *end = x + tile.steps; x < end; x += kTurn, panel.next_turn()) {
-      ahead.turn();
-      UNROLL for (int step = 0; step < kTurn; ++step) {
+    for (const Word *x = tile.x, *end = x + tile.steps; x < end; x += kUnroll, panel.advance()) {
+      prefetcher.fetch_some();
+      UNROLL for (int step = 0; step < kUnroll; ++step) {
         Words weights[kTileVectors];
         UNROLL for (int v = 0; v < kTileVectors; ++v) {
           const Words word = panel.word(step / Panel::kSteps, v);
@@ -81,18 +81,18 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile, const Panel& whol
       }
     }
     // Adding these to the earlier sums only now keeps the rounding of a long product small.
-    float* at = tile.sums + column * kLanes;
+    float* totals = tile.sums + column * kLanes;
     if (!tile.fresh) {
       UNROLL for (int r = 0; r < kRows; ++r) {
-        UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] += load(at + r * kPanel + v * kLanes);
+        UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] += load(totals + r * kPanel + v * kLanes);
       }
     }
-    asm("" : "+r"(at));  // or the compiler keeps each sum's address from above, on the stack
+    asm("" : "+r"(totals));  // or the compiler keeps each sum's address from above, on the stack
     UNROLL for (int r = 0; r < kRows; ++r) {
-      UNROLL for (int v = 0; v < kTileVectors; ++v) store(at + r * kPanel + v * kLanes, sums[r][v]);
+      UNROLL for (int v = 0; v < kTileVectors; ++v) store(totals + r * kPanel + v * kLanes, sums[r][v]);
     }
   }
-  wanted.at = ahead.at;
+  wanted.next = prefetcher.next;
 }
 
 template <int kValue>
@@ -109,9 +109,9 @@ INLINE void with_constant(Size count, const Use& use) {
   use(Constant<kMost>());
 }
 
-// How many turns `multiply` takes.
-INLINE Size turns_of(Size rows, Size steps) {
-  return divide_up(rows, kTileRows) * (steps / kTurn) * (kPanelVectors / kTileVectors);
+// How many iterations `multiply` takes.
+INLINE Size iterations_of(Size rows, Size steps) {
+  return divide_up(rows, kTileRows) * (steps / kUnroll) * (kPanelVectors / kTileVectors);
 }
 
 // The height of the next tile. The last two share their rows, since a very low one is slow.
@@ -123,12 +123,12 @@ INLINE Size next_height(Size rows, Size highest) {
 constexpr bool has_tile(Size height) { return height <= 6 || height % 4 == 0; }
 
 template <class Math, class Panel>
-void multiply(Tile tile, Size rows, const Panel& panel, Ahead& ahead) {
+void multiply(Tile tile, Size rows, const Panel& panel, Prefetcher& prefetcher) {
   while (rows > 0) {
     Size height = next_height(rows, kTileRows);
     if (!has_tile(height)) height = rows < 8 ? 4 : rows < 12 ? 6 : rows < 16 ? 8 : 12;
     with_constant<kTileRows>(height, [&](auto count) {
-      if constexpr (has_tile(count.value)) multiply_tile<Math, Panel, count.value>(tile, panel, ahead);
+      if constexpr (has_tile(count.value)) multiply_tile<Math, Panel, count.value>(tile, panel, prefetcher);
     });
     tile.x += height * Panel::kInputStride, tile.sums += height * kPanel, rows -= height;
   }

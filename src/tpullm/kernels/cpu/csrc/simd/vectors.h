@@ -40,26 +40,28 @@ INLINE Floats from_fp8(Words top) {
   return (top & 0x7f000000) == 0x7f000000 ? splat(__builtin_nanf("")) : small_float<4, 3>(top);
 }
 
-INLINE Words load_words(const Word* at) {
+INLINE Words load_words(const Word* address) {
   Words words;
-  __builtin_memcpy(&words, at, sizeof words);
+  __builtin_memcpy(&words, address, sizeof words);
   return words;
 }
-INLINE Floats load(const float* at) { return Floats(load_words(reinterpret_cast<const Word*>(at))); }
-INLINE Floats load(const Bfloat* at) { return Floats(widened(at) << 16); }
-INLINE Floats load(const Fp8* at) { return from_fp8(widened(at) << 24); }
+INLINE Floats load(const float* address) {
+  return Floats(load_words(reinterpret_cast<const Word*>(address)));
+}
+INLINE Floats load(const Bfloat* address) { return Floats(widened(address) << 16); }
+INLINE Floats load(const Fp8* address) { return from_fp8(widened(address) << 24); }
 
 template <class Item>
-__attribute__((noinline)) Floats load_few(const Item* at, Size count) {
+__attribute__((noinline)) Floats load_few(const Item* address, Size count) {
   Item items[kLanes] = {};
-  __builtin_memcpy(items, at, count * sizeof(Item));
+  __builtin_memcpy(items, address, count * sizeof(Item));
   return load(items);
 }
 
-// Only `count` items exist from `at` on. The lanes past them are zero.
+// Only `count` items exist from `address` on. The lanes past them are zero.
 template <class Item>
-INLINE Floats load(const Item* at, Size count) {
-  return count >= kLanes ? load(at) : count > 0 ? load_few(at, count) : Floats{};
+INLINE Floats load(const Item* address, Size count) {
+  return count >= kLanes ? load(address) : count > 0 ? load_few(address, count) : Floats{};
 }
 
 INLINE Floats load(const Array& array, Size index, Size count) {
@@ -73,21 +75,21 @@ INLINE Words rounded_to_bfloat(Floats x) {
   return x == x ? bits + 0x7fff + (bits >> 16 & 1) : splat(0x7fc00000u);
 }
 
-INLINE void store(Word* at, Words words) { __builtin_memcpy(at, &words, sizeof words); }
-INLINE void store(float* at, Floats x) { __builtin_memcpy(at, &x, sizeof x); }
-INLINE void store(Bfloat* at, Floats x) { store_low(at, rounded_to_bfloat(x) >> 16); }
+INLINE void store(Word* address, Words words) { __builtin_memcpy(address, &words, sizeof words); }
+INLINE void store(float* address, Floats x) { __builtin_memcpy(address, &x, sizeof x); }
+INLINE void store(Bfloat* address, Floats x) { store_low(address, rounded_to_bfloat(x) >> 16); }
 
 template <class Item>
-__attribute__((noinline)) void store_few(Item* at, Floats x, Size count) {
+__attribute__((noinline)) void store_few(Item* address, Floats x, Size count) {
   Item items[kLanes];
   store(items, x);
-  __builtin_memcpy(at, items, count * sizeof(Item));
+  __builtin_memcpy(address, items, count * sizeof(Item));
 }
 
 template <class Item>
-INLINE void store(Item* at, Floats x, Size count) {
-  if (count >= kLanes) return store(at, x);
-  if (count > 0) store_few(at, x, count);
+INLINE void store(Item* address, Floats x, Size count) {
+  if (count >= kLanes) return store(address, x);
+  if (count > 0) store_few(address, x, count);
 }
 
 INLINE void store(const Array& array, Size index, Floats x, Size count) {

@@ -14,13 +14,12 @@ import jax
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # the cases are the tests' own
 
-from tpullm.executor.kernel_choice import choose_kernels
-
 from tests.kernels import recurrent_cases
 from tests.kernels.cpu.cases import BFLOAT16, FLOAT32, KINDS, MatrixCase
 from tests.kernels.product_cases import check_low_rank, check_matmul, check_sharded_choice
 from tpullm.kernels.contract import AttentionSpec
-from tpullm.kernels.recurrent import DeltaSpec
+from tpullm.kernels.operands import DeltaSpec
+from tpullm.kernels.selector import choose_backend
 from tpullm.testing.attention import AttentionCase, RaggedRow, check_attention_case
 
 SPECS = [
@@ -38,7 +37,7 @@ Checks = Iterator[tuple[str, Callable[[], None]]]
 
 
 def usual_checks(device: jax.Device) -> Checks:
-    backend = choose_kernels("auto", device).attention
+    backend = choose_backend("auto", "auto", device).attention
     for spec, (dtype, fp8) in itertools.product(
         SPECS, [("bfloat16", False), ("bfloat16", True), ("float32", False)]
     ):
@@ -52,7 +51,7 @@ def usual_checks(device: jax.Device) -> Checks:
 
 
 def pallas_checks(device: jax.Device) -> Checks:
-    kernels = choose_kernels("pallas", device)
+    backend = choose_backend("pallas", "auto", device)
     for kind in KINDS:
         # gpt-oss's sizes fill no whole registers. The others are those of block FP8 and AWQ.
         groups = (90, 32) if kind in ("mxfp4", "int4", "float") else (16, 128)
@@ -61,13 +60,13 @@ def pallas_checks(device: jax.Device) -> Checks:
         for dtype, experts, counts in cases:
             case = MatrixCase(kind, 2880, *groups, dtype, experts, bias=True)
             what = "experts" if experts else "matmul"
-            yield f"{kind} {what}, {dtype}, rows {counts}", partial(check_matmul, kernels, case, counts)
-    yield "adapters", partial(check_low_rank, kernels, [2, -1, 0, 2] * 40, 2048, 9000)
-    yield "experts' adapters", partial(check_low_rank, kernels, [1, 3, -1, 1], 2048, 768, [1, 0, 3])
+            yield f"{kind} {what}, {dtype}, rows {counts}", partial(check_matmul, backend, case, counts)
+    yield "adapters", partial(check_low_rank, backend, [2, -1, 0, 2] * 40, 2048, 9000)
+    yield "experts' adapters", partial(check_low_rank, backend, [1, 3, -1, 1], 2048, 768, [1, 0, 3])
     rows = [(70, 70, False), (1, 1, True), (131, 65, True)]
     yield (
         "delta rule",
-        partial(recurrent_cases.check, kernels.recurrence, DeltaSpec(2, 2, 128, 128, 4, 1e-6), rows),
+        partial(recurrent_cases.check, backend, DeltaSpec(2, 2, 128, 128, 4, 1e-6), rows),
     )
 
 

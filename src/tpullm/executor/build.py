@@ -1,6 +1,5 @@
 """Puts a model, its KV pool and its programs on a set of devices."""
 
-import math
 from dataclasses import replace
 
 import jax
@@ -16,7 +15,7 @@ from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.groups import CacheLayout, pool_sizes_in, with_states_in
 from tpullm.executor.paged import Pools, paging_for
 from tpullm.executor.programs import Compiler
-from tpullm.executor.sizes import modules_in
+from tpullm.executor.sizes import bytes_in, modules_in
 from tpullm.kernels.contract import AttentionSpec, block_axis
 from tpullm.kernels.selector import choose_backend
 from tpullm.layers.decoder import Decoder
@@ -58,16 +57,10 @@ class ModelSetup:
         self.backend = replace(self.backend, tuning=self.backend.tuning.for_depth(len(self.shapes.layers)))
         specs = [layer.cache for layer in self.shapes.layers]
         drafted = config.speculation is not None and config.speculation.has_pool
-        self.layout = CacheLayout.of(
-            specs, config.max_model_len or self.shapes.max_length, not is_draft, drafted
-        )
+        max_model_len = config.max_model_len or self.shapes.max_length
+        self.layout = CacheLayout.of(specs, max_model_len, free_windows=not is_draft, drafted=drafted)
         self.limits = self._within_attention(self._limits())
         config.refuse_steps_with("deterministic=True on these kernels", self.backend.tuning.fixed_shapes)
-
-    kernels = property(lambda self: self.backend)  # SHIM
-    platform = property(lambda self: self.backend.tuning)  # SHIM
-    description = property(lambda self: self.backend.name)  # SHIM
-    fixed_programs = property(lambda self: self.backend.tuning.fixed_shapes)  # SHIM
 
     def on(self, mesh: Mesh) -> "ModelSetup":
         return ModelSetup(self._model_config, self._config, mesh, self._family, is_draft=self._is_draft)
@@ -82,15 +75,12 @@ class ModelSetup:
 
     @property
     def weight_bytes(self) -> int:
-        """On each device."""
-        return sum(
-            math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-            for leaf in jax.tree.leaves(self.shapes)
-        )
+        """The bytes that the weights take on each device."""
+        return bytes_in(self.shapes)
 
     @property
     def page_bytes(self) -> list[int]:
-        """What one block of each pool takes on each device."""
+        """The bytes that one block of each pool takes on each device."""
 
         def of_cache(spec: AttentionSpec) -> int:
             cache = self.backend.attention.cache_type(spec, paging_for(self.limits, self.kv_dtype, 1))
@@ -99,7 +89,7 @@ class ModelSetup:
         return self.layout.page_bytes(of_cache)
 
     def model(self, tensors: Tensors, mesh: Mesh | None = None, *, packed: bool = False) -> Decoder:
-        """Unless it is `packed` for the engine's backend, its arrays are laid out as in `engine.params`."""
+        """Build the model, `packed` for the engine's backend or else laid out as in `engine.params`."""
         backend = self.backend if packed else self.backend.differentiable
         quantization, fp8_cache = self._config.quantization, self._config.kv_cache_dtype == "fp8"
         mesh, config = mesh or self.mesh, self._model_config
@@ -117,7 +107,7 @@ class ModelSetup:
         return JaxExecutor(model, pools, self.backend, compiler, limits, num_tokens, self._config)
 
     def fit_pool(self, free: int, draft: "ModelSetup | None" = None) -> Limits:
-        """The limits, with pools that fit beside the weights in `free` bytes a device."""
+        """Return the limits, with pools that fit beside the weights in `free` bytes a device."""
         weights, pages = self.weight_bytes + (draft.weight_bytes if draft else 0), self.page_bytes
         pages[0] += draft.page_bytes[0] if draft else 0
         room, extra_room = self._room(free, weights)
@@ -153,7 +143,7 @@ class ModelSetup:
         return room, min(_STATE_ROOMS * room, spare - room) if self.backend.lazy_states else 0
 
     def _limits(self) -> Limits:
-        """Unless its size is given, a pool is as large as could ever be used."""
+        """Resolve the options. A pool of no given size is as large as could ever be used."""
         config, tuning, longest = self._config, self.backend.tuning, self.shapes.max_length
         if config.max_model_len and config.max_model_len > longest:
             source = (

@@ -54,7 +54,7 @@ def require_batch_invariance(model: Decoder, backend: Backend, config: EngineCon
     recorder = _Recorder()
     model = with_backend(model, recorder)
     if isinstance(model, VisionDecoder):
-        recorder.operations.add("vision_tower")
+        recorder.operations.add("full_attention")
     one_token = _trace(model, recorder, 1)
     length = telling_length(one_token, 5)
     sequence = _trace(model, recorder, length)

@@ -23,7 +23,7 @@ def mesh_of(devices: Sequence[jax.Device]) -> Mesh:
 
 
 def device_of(mesh: Mesh) -> AbstractDevice:
-    """The kind of a mesh's devices."""
+    """Return the kind of a mesh's devices."""
     device = mesh.abstract_mesh.abstract_device
     assert device is not None
     return device
@@ -35,13 +35,13 @@ def devices_and_kernels() -> tuple[list[str], str]:
     return [device.device_kind for device in jax.devices()], backend.name
 
 
-def choose_devices(size: int, given: Sequence[object] | None = None, replicas: int = 1) -> list[jax.Device]:
-    """By default this host's own if it has enough, so that each host runs an engine; else every host's."""
+def choose_devices(size: int, chosen: Sequence[object] | None = None, replicas: int = 1) -> list[jax.Device]:
+    """Default to this host's devices, so that each host runs an engine, or if it lacks some to all."""
     count, wanted = size * replicas, "tensor_parallel_size"
     if replicas > 1:
         wanted = "data_parallel_size times tensor_parallel_size"
-    if given is not None:
-        devices = _checked_devices(count, given, wanted)
+    if chosen is not None:
+        devices = _checked_devices(count, chosen, wanted)
     elif count <= jax.local_device_count():
         devices = jax.local_devices()[:count]
     elif count == jax.device_count():
@@ -56,10 +56,10 @@ def choose_devices(size: int, given: Sequence[object] | None = None, replicas: i
     return devices
 
 
-def _checked_devices(count: int, given: Sequence[object], wanted: str) -> list[jax.Device]:
-    devices = [device for device in given if isinstance(device, jax.Device)]
-    if len(set(devices)) != len(given) or len({device.platform for device in devices}) != 1:
-        raise config_check.refuse("devices", given, "a list of different jax.Device of one platform")
+def _checked_devices(count: int, chosen: Sequence[object], wanted: str) -> list[jax.Device]:
+    devices = [device for device in chosen if isinstance(device, jax.Device)]
+    if len(set(devices)) != len(chosen) or len({device.platform for device in devices}) != 1:
+        raise config_check.refuse("devices", chosen, "a list of different jax.Device of one platform")
     if len(devices) != count:
         raise ConfigError(f"devices has {len(devices)} and {wanted} is {count}; they must agree")
     if all(device.process_index != jax.process_index() for device in devices):
@@ -68,7 +68,7 @@ def _checked_devices(count: int, given: Sequence[object], wanted: str) -> list[j
 
 
 def on_own_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Sets aside the mesh of a caller's `jax.set_mesh`, which need not be the engine's."""
+    """Set aside the mesh of a caller's `jax.set_mesh`, which need not be the engine's."""
 
     @wraps(function)
     def shielded(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
@@ -81,7 +81,7 @@ def on_own_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
 
 
 def free_bytes(devices: Sequence[jax.Device]) -> int:
-    """What the fullest of these devices has left."""
+    """Return what the fullest of these devices has left."""
     stats = [device.memory_stats() for device in devices]
     if all(stats):
         return min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats)

@@ -39,11 +39,8 @@ class Tuning:
     block_size: int = 16
     token_sizes: Sequence[int] = (16, 32, 64, 128, 256, 512, 1024, 2048)
     """The sizes that a step's tokens are padded to. Past the last, they double."""
-    intervention_sizes: Sequence[int] = (32, 128, 512, 2048)  # SHIM
     logits_sizes: Sequence[int] = (16, 64, 128, 256)
     """The sizes that logits rows are padded to. More than the last go in chunks, which bounds memory."""
-    layers_per_program: Callable[[int], int] = lambda num_tokens: sys.maxsize  # SHIM
-    intervenes_by_layer: bool = True  # SHIM
     max_one_program_tokens: int = sys.maxsize
     """A pass of more tokens calls a program for each layer, which compiles far sooner.
 
@@ -65,20 +62,7 @@ class Tuning:
     def for_depth(self, num_layers: int) -> "Tuning":
         if num_layers <= self.max_one_program_layers:
             return self
-        if lengths := [length for length in range(8, 21) if num_layers % length == 0]:  # SHIM
-            return replace(
-                self,
-                layers_per_program=lambda _: lengths[-1],
-                intervenes_by_layer=False,
-                max_one_program_tokens=64,
-            )
         return replace(self, max_one_program_tokens=64)
-
-    probed_sizes = property(lambda self: self.intervention_sizes)  # SHIM
-    draw_sizes = property(lambda self: self.logits_sizes)  # SHIM
-    probes_each_layer = property(lambda self: self.intervenes_by_layer)  # SHIM
-    stops_early = property(lambda self: not self.fixed_shapes)  # SHIM
-    tuning = property(lambda self: self)  # SHIM
 
 
 TPU_TUNING = Tuning(block_size=128, max_one_program_layers=48)
@@ -101,11 +85,6 @@ class Backend(SamplingOps):
     """Whether tokens can be chosen from logits that stay split between devices."""
     lazy_states: ClassVar[bool] = False
     """Whether a slot of recurrent state takes no memory until it is written."""
-
-    def __getattr__(self, name):  # SHIM
-        if name.startswith("_") or name == "tuning":  # SHIM
-            raise AttributeError(name)  # SHIM
-        return getattr(self.tuning, name)  # SHIM
 
     # ---- Variants
 
@@ -275,6 +254,7 @@ class Backend(SamplingOps):
     # ---- With no cache, for training and for vision towers
 
     dense_attention = staticmethod(dense.dense_attention)
+    full_attention = staticmethod(dense.full_attention)
     dense_delta_net = staticmethod(dense.dense_delta_net)
 
     # ---- Sampling. Only the first `num_tokens` of the vocabulary can be chosen.

@@ -146,15 +146,6 @@ def block_axis(attention_backend: AttentionBackend, spec: AttentionSpec, paging:
     return axes[0] if axes and few[axes[0]] % count == 0 else None
 
 
-def serves(backend, extension):  # SHIM
-    return backend.serves(extension)
-
-
-@runtime_checkable
-class MakesCaches(Protocol):  # SHIM
-    def empty_cache(self, spec, paging): ...
-
-
 def to_stored(
     x: Float[Array, "*shape"], dtype: np.dtype, scale: Float[Array, ""] | None
 ) -> Float[Array, "*shape"]:

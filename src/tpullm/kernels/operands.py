@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, Float32, Int, Int32
 
 from tpullm.batch.ragged import Ragged, padded
 
-Encoding = str  # SHIM
 TENSOR = "tensor"
 """The mesh's one axis."""
 
@@ -72,10 +71,6 @@ class WeightFormat:
         """The number of inputs on one device."""
         stored = self.weight_type.shape[-1] // self.in_shards
         return 2 * stored if self.bits == 4 else stored
-
-    @property
-    def types(self) -> tuple:  # SHIM
-        return self.weight_type, self.scale_type, self.zero_type
 
 
 class DeviceMatrix(NamedTuple):

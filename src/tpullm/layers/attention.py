@@ -67,7 +67,7 @@ class Attention(nnx.Module):
         out: str = "o_proj",
         in_size: int | None = None,
     ) -> "Attention":
-        """From q_proj, k_proj, v_proj and `out`, which has a bias like the others unless `out_bias` says.
+        """Load q_proj, k_proj, v_proj and `out`, which has a bias like the others unless `out_bias` says.
 
         `fused` names one matrix that holds the first three in turn.
         With `adjacent_pairs` the checkpoint's RoPE pairs neighbouring dimensions, so they are reordered.
@@ -100,23 +100,22 @@ class Attention(nnx.Module):
         residual: Float[Array, "tokens hidden"] | None = None,
     ) -> Float[Array, "tokens hidden"]:
         projected = self.qkv(x, norm=norm).reshape(len(x), self.spec.num_kv_heads, -1, self.spec.head_dim)
-        params = AttentionParams(
-            *(None if p is None else p[...] for p in (self.sinks, self.k_scale, self.v_scale))
+        learned = (
+            None if param is None else param[...] for param in (self.sinks, self.k_scale, self.v_scale)
         )
-        return self.out(
-            self.mixed(projected, rotation, attend, params).reshape(len(x), -1), residual=residual
-        )
+        mixed = self.mixed(projected, rotation, attend, AttentionParams(*learned))
+        return self.out(mixed.reshape(len(x), -1), residual=residual)
 
     def mixed(
         self, projected: Projected, rotation: Rotation | None, attend: Attend, params: AttentionParams
     ) -> Heads:
-        """What lies between the two projections."""
+        """Compute what lies between the two projections. A subclass may change it."""
         return attend(*self._heads(projected, rotation), params)
 
     def _heads(
         self, qkv: Float[Array, "tokens kv_heads group+2 head_dim"], rotation: Rotation | None
     ) -> tuple[Heads, Heads, Heads]:
-        """Queries, keys and values. One kernel makes them, if it knows the norms and the rotation."""
+        """Split into queries, keys and values, in one kernel if it knows the norms and the rotation."""
         backend, dtype = self.qkv.backend, self.qkv.dtype
         norms = [norm for norm in (self.q_norm, self.k_norm) if norm is not None]
         angles = rotation if isinstance(rotation, Angles) and rotation.size == self.spec.head_dim else None
@@ -132,7 +131,7 @@ class Attention(nnx.Module):
 
 
 def by_kv_head(spec: AttentionSpec, num_shards: int, name: str, tensor: np.ndarray) -> np.ndarray:
-    """Gives the rows of q_proj, k_proj or v_proj a first axis of the KV heads that the devices hold."""
+    """Give the rows of q_proj, k_proj or v_proj a first axis of the KV heads that the devices hold."""
     kv_heads, rest = stored_kv_heads(spec, num_shards), tensor.shape[1:]
     if name != "q_proj":
         heads = tensor.reshape(spec.num_kv_heads, 1, -1)
@@ -141,7 +140,7 @@ def by_kv_head(spec: AttentionSpec, num_shards: int, name: str, tensor: np.ndarr
 
 
 def cache_scale(loader: Loader, which: str) -> nnx.Param | None:
-    """The calibrated scale of "k" or "v", if the checkpoint has one and the cache is fp8."""
+    """Load the calibrated scale of "k" or "v", if the checkpoint has one and the cache is fp8."""
     spellings = (f"{which}_scale", f"{which}_proj.{which}_scale", f"{which}_proj.output_scale", "kv_scale")
     name = next(filter(loader.has, spellings), None)
     if name is None:

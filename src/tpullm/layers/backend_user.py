@@ -13,7 +13,6 @@ Module = TypeVar("Module", bound=nnx.Module)
 
 class BackendUser(nnx.Module):
     backend: Backend = XLA
-    kernels = property(lambda self: self.backend)  # SHIM
 
     def use(self, backend: Backend) -> None:
         self.backend = backend

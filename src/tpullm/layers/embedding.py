@@ -17,10 +17,10 @@ from tpullm.layers.matrices import Matrix, read_matrix
 from tpullm.layers.sharding import TENSOR, summed
 
 _FOR_TABLES: dict[str | None, str | None] = {"fp8": None, "int4": "int8"}
-"""So few bits of mantissa would cost more here than in all the layers."""
+"""A table is quantized more finely, since its rounding would cost more than that of all the layers."""
 
 
-class Table(nnx.Module):
+class EmbeddingTable(nnx.Module):
     def __init__(self, loader: Loader, table: Matrix) -> None:
         loader = replace(loader, quantization=_FOR_TABLES.get(loader.quantization, loader.quantization))
         self.vocab_size, self.num_shards = len(table.weight), loader.num_shards
@@ -29,13 +29,13 @@ class Table(nnx.Module):
         self.rows = Linear(loader, [table, padding], ("vocab",))
 
     def embed(self, token_ids: Int[Array, "tokens"]) -> Float[Array, "tokens hidden"]:
-        held = self.rows.form.out_shape[0]
-        local = token_ids if self.num_shards == 1 else token_ids - jax.lax.axis_index(TENSOR) * held
+        num_local = self.rows.form.out_shape[0]
+        local = token_ids if self.num_shards == 1 else token_ids - jax.lax.axis_index(TENSOR) * num_local
         rows = self.rows.backend.lookup(self.rows.matrix, local)
-        return summed(jnp.where(((local >= 0) & (local < held))[:, None], rows, 0), self.num_shards)
+        return summed(jnp.where(((local >= 0) & (local < num_local))[:, None], rows, 0), self.num_shards)
 
 
-class TokenTable(Table):
+class TokenTable(EmbeddingTable):
     """The input embedding, the LM head, or both."""
 
     correction: Callable[[Int[Array, "tokens"]], Float[Array, "tokens hidden"]] | None = None
@@ -46,7 +46,7 @@ class TokenTable(Table):
         rows = super().embed(token_ids)
         return rows if self.correction is None else rows + self.correction(token_ids)
 
-    def logits(self, x: Float[Array, "draws hidden"]) -> Float[Array, "draws vocab"]:
+    def logits(self, x: Float[Array, "logits_rows hidden"]) -> Float[Array, "logits_rows vocab"]:
         logits = self.rows(x)
         if not self.gathers:
             return logits
@@ -55,7 +55,7 @@ class TokenTable(Table):
         return logits[:, : self.vocab_size]
 
     def left_in_shards(self) -> "TokenTable":
-        """A copy whose logits are a device's own, with the padding of the last."""
+        """Return a copy whose logits stay split between devices. The last device's include the padding."""
         other = copy(self)
         other.gathers = False
         return other
@@ -64,7 +64,7 @@ class TokenTable(Table):
 def load_tables(
     embedding: Loader, head: Loader, vocab_size: int, hidden_size: int, *, tied: bool, bias: bool = False
 ) -> tuple[TokenTable, TokenTable | None]:
-    """The embedding and, unless it serves as both, the head.
+    """Load the embedding and, unless it serves as both, the head.
 
     As in transformers, a checkpoint that says they are tied but holds two different tables keeps both.
     """

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
 from tpullm.layers.matrices import Matrix, read_matrix
-from tpullm.layers.mlp import ACTIVATIONS
 from tpullm.weights.weight_map import ExpertStack
 
 Inner = Float[Array, "rows size"]
@@ -53,7 +53,7 @@ class Experts(nnx.Module):
         transposed: bool = False,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> "Experts":
-        """From a module for each expert, or from two fused tensors, which are [in, out] if `transposed`."""
+        """Load a module for each expert, or two fused tensors, which are [in, out] if `transposed`."""
 
         def fused(name: str, out_size: int, in_size: int) -> Matrix:
             if transposed:

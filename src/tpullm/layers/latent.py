@@ -45,7 +45,7 @@ class LatentSizes:
 
 
 class Expansion(Linear):
-    """From a latent to each head's key and value. No kernel packs it, as it is only used a head at a time."""
+    """Maps a latent to each head's key and value. It is used a head at a time, so no backend packs it."""
 
     adapters: Callable[[], Adapters] | None = None
 
@@ -53,22 +53,22 @@ class Expansion(Linear):
         pass
 
     def absorbed(self, q: Heads) -> Float[Array, "tokens _ latent"]:
-        """Queries whose products with latents are those of `q` with keys."""
+        """Return queries whose products with latents are those of `q` with keys."""
         keys = slice(q.shape[-1])
-        y = _product("thk,hkl->thl", q.astype(self.dtype), dequantize_matrix(self.matrix)[:, keys])
+        y = _einsum("thk,hkl->thl", q.astype(self.dtype), dequantize_matrix(self.matrix)[:, keys])
         if self.adapters is None:
             return y
-        down, up, own = self.adapters()
-        low = jnp.where(own[:, None, :, None], _product("thk,srhk->thsr", q, up[..., keys]), 0)
-        return y + _product("thsr,srl->thl", low, down)
+        down, up, in_slot = self.adapters()
+        low = jnp.where(in_slot[:, None, :, None], _einsum("thk,srhk->thsr", q, up[..., keys]), 0)
+        return y + _einsum("thsr,srl->thl", low, down)
 
     def values(self, latents: Float[Array, "tokens _ latent"], size: int) -> Heads:
-        y = _product("thl,hvl->thv", latents, dequantize_matrix(self.matrix)[:, -size:])
+        y = _einsum("thl,hvl->thv", latents, dequantize_matrix(self.matrix)[:, -size:])
         if self.adapters is None:
             return y
-        down, up, own = self.adapters()
-        low = _product("thl,srl->thsr", latents.astype(jnp.float32), down)
-        return y + _product("thsr,srhv->thv", jnp.where(own[:, None, :, None], low, 0), up[..., -size:])
+        down, up, in_slot = self.adapters()
+        low = _einsum("thl,srl->thsr", latents.astype(jnp.float32), down)
+        return y + _einsum("thsr,srhv->thv", jnp.where(in_slot[:, None, :, None], low, 0), up[..., -size:])
 
 
 class LatentAttention(nnx.Module):
@@ -110,15 +110,13 @@ class LatentAttention(nnx.Module):
         self, x: Float[Array, "tokens hidden"], rotation: Rotation, attend: Attend
     ) -> Float[Array, "tokens hidden"]:
         sizes, dtype = self.sizes, self.down.dtype
-        low_q, latent, shared = jnp.split(
-            self.down(x), np.cumsum([sizes.query_rank or 0, sizes.rank]), axis=1
-        )
+        bounds = np.cumsum([sizes.query_rank or 0, sizes.rank])
+        low_q, latent, shared = jnp.split(self.down(x), bounds, axis=1)
         q = self.q(x) if self.q_norm is None else self.q(low_q, norm=self.q_norm.normalization)
-        q_turned, k_turned = rotation.apply(
-            *map(self._in_halves, (q[..., sizes.unrotated :], shared[:, None]))
-        )
-        q = jnp.concatenate([self.kv.absorbed(q[..., : sizes.unrotated]), q_turned], axis=-1).astype(dtype)
-        k = jnp.concatenate([self.kv_norm(latent)[:, None], k_turned], axis=-1).astype(dtype)
+        q_part, k_part = self._in_halves(q[..., sizes.unrotated :]), self._in_halves(shared[:, None])
+        q_rotated, k_rotated = rotation.apply(q_part, k_part)
+        q = jnp.concatenate([self.kv.absorbed(q[..., : sizes.unrotated]), q_rotated], axis=-1).astype(dtype)
+        k = jnp.concatenate([self.kv_norm(latent)[:, None], k_rotated], axis=-1).astype(dtype)
         scale = None if self.k_scale is None else self.k_scale[...]
         mixed = attend(q, k, k[..., : sizes.rank], AttentionParams(None, scale, scale))
         return self.out(self.kv.values(mixed, sizes.value).reshape(len(x), -1))
@@ -127,8 +125,8 @@ class LatentAttention(nnx.Module):
         return jnp.concatenate([x[..., 0::2], x[..., 1::2]], axis=-1) if self.adjacent_pairs else x
 
 
-def _product(subscripts: str, x: Array, weight: Array) -> Array:
-    """XLA's CPU back end has no bfloat16 product of these forms."""
+def _einsum(subscripts: str, x: Array, weight: Array) -> Array:
+    """XLA's CPU compiler has no bfloat16 product of these forms."""
 
     def in_type(dtype: np.dtype | type, x: Array, weight: Array) -> Array:
         precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None

@@ -63,21 +63,20 @@ class Linear(BackendUser, SkipsPadding):
         outliers: bool = False,
         gated: bool = False,
     ) -> None:
-        """Joins `parts` along an output axis. `WeightFormat` says what the flags mean."""
+        """Join `parts` along an output axis. `WeightFormat` says what the flags mean."""
         stacked = out_axes[0] == "experts"
         order = joint_order(loader, parts, stacked=stacked)
         in_shards = _shards(loader, in_axis)
         parts = [quantized(part, loader, in_shards) for part in parts]
 
         def place(arrays: Sequence[np.ndarray | None], *, as_stored: bool) -> nnx.Param | None:
-            if not (held := [array for array in arrays if array is not None]):
+            if not (present := [array for array in arrays if array is not None]):
                 return None
-            axes = (*out_axes, in_axis)[: held[0].ndim]
-            return loader.place(held, axes, along, held[0].dtype if as_stored else None)
+            axes = (*out_axes, in_axis)[: present[0].ndim]
+            return loader.place(present, axes, along, present[0].dtype if as_stored else None)
 
-        bits, int8_activations = parts[0].bits, parts[0].int8_activations
         self.dtype = loader.dtype
-        stored = parts[0].weight.dtype if bits else loader.dtype
+        stored = parts[0].weight.dtype if parts[0].bits else loader.dtype
         self.weight = loader.place([part.weight for part in parts], (*out_axes, in_axis), along, stored)
         self.scale = place([part.scale for part in parts], as_stored=True)
         self.zero = place([part.zero for part in parts], as_stored=True)
@@ -88,8 +87,8 @@ class Linear(BackendUser, SkipsPadding):
         self.form = WeightFormat(
             loader.dtype,
             *map(_type_of, (self.weight, self.scale, self.zero)),  # type: ignore[arg-type]
-            bits=bits,
-            int8_activations=int8_activations,
+            bits=parts[0].bits,
+            int8_activations=parts[0].int8_activations,
             outliers=outliers,
             stacked=stacked,
             gated=gated,

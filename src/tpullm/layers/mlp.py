@@ -30,7 +30,7 @@ class MLP(nnx.Module):
         *,
         transposed: bool = False,
     ) -> "MLP":
-        """From two matrices with biases."""
+        """Load two matrices with biases."""
         linear = partial(Linear.load, loader, bias=True, transposed=transposed)
         up = linear(Outputs({names[0]: size}, ("mlp",)), hidden_size)
         return cls(up, activation, linear(Outputs({names[1]: hidden_size}), size, "mlp", outliers=True))

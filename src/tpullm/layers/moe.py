@@ -46,7 +46,7 @@ class Router(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens hidden"]
     ) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
-        """Each token's experts, and their weights."""
+        """Return each token's experts, and their weights."""
         scores = self.scores(x)
         chosen = self.choose(scores)
         return chosen, self.weigh(scores, jnp.take_along_axis(scores, chosen, axis=1))
@@ -64,7 +64,7 @@ class Router(nnx.Module):
 
 
 class GroupedRouter(Router):
-    """It keeps the groups whose best two experts are best, and chooses among their experts."""
+    """Keeps the groups whose best two experts are best, and chooses among their experts."""
 
     def __init__(
         self,
@@ -85,21 +85,18 @@ class GroupedRouter(Router):
                 f"n_group={groups} equal groups"
             )
         # Neighbouring biases differ by less than bfloat16 resolves.
-        self.balance = loader.place(
-            [loader.read("e_score_correction_bias", count)], (None,), 0, np.dtype(np.float32)
-        )
+        balance = loader.read("e_score_correction_bias", count)
+        self.balance = loader.place([balance], (None,), 0, np.dtype(np.float32))
         self.groups, self.top_groups, self.normalized, self.gain = groups, top_groups, normalized, gain
 
     def choose(self, scores: Float[Array, "tokens experts"]) -> Int[Array, "tokens k"]:
         """The bias that balances the load sways the choice, and not the weights."""
         merits = (jax.nn.sigmoid(scores) + self.balance[...]).reshape(len(scores), self.groups, -1)
         if self.top_groups < self.groups:
-            _, kept = jax.lax.top_k(
-                jax.lax.top_k(merits, min(2, merits.shape[2]))[0].sum(axis=2), self.top_groups
-            )
-            merits = jnp.where(
-                (kept[:, None] == jnp.arange(self.groups)[:, None]).any(2, keepdims=True), merits, -jnp.inf
-            )
+            best_two, _ = jax.lax.top_k(merits, min(2, merits.shape[2]))
+            _, kept = jax.lax.top_k(best_two.sum(axis=2), self.top_groups)
+            is_kept = (kept[:, None] == jnp.arange(self.groups)[:, None]).any(2, keepdims=True)
+            merits = jnp.where(is_kept, merits, -jnp.inf)
         return super().choose(merits.reshape(scores.shape))
 
     def weigh(
@@ -164,6 +161,6 @@ class MixtureOfExperts(SkipsPadding):
         return y if self.shared is None else y + self.shared(x)
 
     def _tile(self, num_tokens: int) -> int:
-        """Somewhat more rows than an expert gets on average, so that most read their weights once."""
+        """Choose somewhat more rows than an expert's average, so that most read their weights once."""
         mean = num_tokens * self.router.top_k // self.router.count
         return min(max(1 << mean.bit_length(), _SMALLEST_TILE), _LARGEST_TILE, num_tokens)

@@ -57,7 +57,7 @@ class NoNorm(Norm):
 
 
 class AllHeadsRMSNorm(Norm):
-    """Over all of a token's heads together, whichever devices hold them."""
+    """Normalizes all of a token's heads together, whichever devices hold them."""
 
     def __init__(self, loader: Loader, heads: int, head_dim: int, eps: float, copies: int = 1) -> None:
         """The devices hold `copies` of each head, side by side."""
@@ -71,5 +71,5 @@ class AllHeadsRMSNorm(Norm):
 
 
 def can_fuse(norm: object) -> TypeGuard[Norm]:
-    """Whether its `normalization` says all that it does. A user's family may bring any module as a norm."""
+    """Say whether `normalization` is all that it does. A user's family may bring any module as a norm."""
     return type(norm).__call__ is Norm.__call__

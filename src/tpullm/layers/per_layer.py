@@ -7,7 +7,7 @@ from flax import nnx
 
 from tpullm.layers.context import OwnEmbedding
 from tpullm.layers.decoder import Ends, Residual, Tokens
-from tpullm.layers.embedding import Table
+from tpullm.layers.embedding import EmbeddingTable
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.matrices import Matrix
@@ -22,7 +22,7 @@ class PerLayerEnds(Ends):
             self.embedding.rows.form.in_size,
             num_layers * size,
         )
-        self.table = Table(at, Matrix(at.read("embed_tokens_per_layer.weight", vocab_size, width)))
+        self.table = EmbeddingTable(at, Matrix(at.read("embed_tokens_per_layer.weight", vocab_size, width)))
         self.projection = Linear.load(at, Outputs({"per_layer_model_projection": width}), hidden)
         self.projection_norm, self.size = norm, size
         self.table_gain = float(at.dtype.type(size**0.5))  # rounded, as it was in training

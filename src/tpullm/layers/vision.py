@@ -20,7 +20,6 @@ from tpullm.layers.mlp import MLP
 from tpullm.layers.norms import LayerNorm
 from tpullm.layers.rope import Rotation
 from tpullm.layers.sharding import MESH_AXES
-from tpullm.layers.vision_attention import attend_fully
 from tpullm.weights.vision import Patching
 
 Patches = UInt8[np.ndarray | Array, "patches values"]
@@ -56,7 +55,8 @@ class Block(nnx.Module):
         if block_inputs.rotation is not None:
             q, k = block_inputs.rotation.apply(q, k)
         q, k, v = (part.astype(self.qkv.dtype) for part in (q * q.shape[-1] ** -0.5, k, v))
-        x = self.out(attend_fully(q, k, v, block_inputs.num_live).reshape(len(x), -1), residual=x)
+        mixed = self.qkv.backend.full_attention(q, k, v, block_inputs.num_live)
+        x = self.out(mixed.reshape(len(x), -1), residual=x)
         return self.mlp(self.mlp_norm(x), residual=x)
 
 

@@ -83,6 +83,13 @@ def test_equal_rows_keep_their_own_residuals(native):
     assert_close(native.matmul(x, packed(native, matrix), residual=residual), x @ values.T + residual)
 
 
+@pytest.mark.parametrize("live", [0, 3, 150])
+def test_rows_past_the_live_ones_are_not_multiplied(native, live):
+    (matrix, values), x = MatrixCase("float", 5, 1, 6).make(), np.ones((152, 6), "f4")
+    y = np.asarray(native.matmul(x, packed(native, matrix), live_rows=np.array(live, "i4")))
+    assert_close(y, x @ values.T * (np.arange(152) < live)[:, None])
+
+
 def test_each_expert_takes_its_own_rows(native):
     @examples(native, 10)
     @given(matrices(experts=st.just(4), gated=st.just(False)), st.tuples(*[st.just(0) | row_counts] * 4))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tests.tpus import abstract_mesh
-from tpullm.executor.platform import TPU, for_depth
 from tpullm.executor.programs import Program, described
+from tpullm.kernels.backend import TPU_TUNING
 from tpullm.kernels.pallas.copies import Load
 from tpullm.kernels.xla import grouped
 from tpullm.tools.compile.traffic import traffic_of
@@ -42,6 +42,6 @@ def test_the_experts_loop_reads_one_expert_a_turn():
     assert more - few == pytest.approx(3 * WEIGHT.nbytes, rel=0.1)
 
 
-@pytest.mark.parametrize(("layers", "stretch"), [(80, 20), (64, 16), (48, None), (61, None)])
-def test_only_a_deep_model_runs_in_stretches(layers, stretch):
-    assert for_depth(TPU, layers).layers_per_program(16) == (stretch or TPU.layers_per_program(16))
+@pytest.mark.parametrize(("layers", "is_deep"), [(80, True), (61, True), (48, False)])
+def test_only_a_deep_model_runs_a_layer_at_a_time(layers, is_deep):
+    assert (TPU_TUNING.for_depth(layers).max_one_program_tokens < 2048) == is_deep

@@ -15,9 +15,7 @@ CPU_TUNING = Tuning(
     max_num_seqs=32,
     max_num_batched_tokens=512,
     token_sizes=(2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512),  # XLA multiplies one row far more slowly
-    intervention_sizes=(8, 32, 64, 128, 192, 256, 384, 512),  # SHIM
     logits_sizes=(2, 4, 8, 16, 32),
-    layers_per_program=lambda num_tokens: 32 if num_tokens <= 2 else 8 if num_tokens <= 32 else 1,  # SHIM
     max_one_program_tokens=2,
     compiler_options=CPU_COMPILER_OPTIONS,
     token_cost=TOKEN_COST_ON_CPU,
@@ -25,9 +23,7 @@ CPU_TUNING = Tuning(
 _ONE_SHAPE = replace(
     CPU_TUNING,
     token_sizes=(32,),
-    intervention_sizes=(32,),  # SHIM
     logits_sizes=(32,),
-    layers_per_program=lambda num_tokens: 1,  # SHIM
     max_one_program_tokens=0,
     fixed_shapes=True,
 )

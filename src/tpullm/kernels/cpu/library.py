@@ -38,12 +38,12 @@ class Library:
         settings: Mapping[str, float],
     ) -> Sequence[Array]:
         """Inputs that are None are left out. A result named "new_x" takes the memory of the input "x"."""
-        given = {name: array for name, array in inputs.items() if array is not None}
-        aliases = {i: list(results).index(f"new_{n}") for i, n in enumerate(given) if f"new_{n}" in results}
+        arrays = {name: array for name, array in inputs.items() if array is not None}
+        aliases = {i: list(results).index(f"new_{n}") for i, n in enumerate(arrays) if f"new_{n}" in results}
         return jax.ffi.ffi_call(_TARGET, list(results.values()), input_output_aliases=aliases)(
-            *given.values(),
+            *arrays.values(),
             kernel=kernel,
-            arrays=" ".join([*given, *results]),
+            arrays=" ".join([*arrays, *results]),
             settings=" ".join(settings) or "unused",  # XLA has no empty list of numbers
             values=np.array(list(settings.values()) or [0], np.float64),
         )
@@ -51,12 +51,12 @@ class Library:
 
 @cache
 def open_library() -> Library:
-    """Raises Unavailable. The instruction set and the threads are chosen once for the process."""
-    found = importlib.util.find_spec("tpullm.kernels.cpu._kernels")
-    if found is None:
+    """Load the library or raise Unavailable. Its instruction set and threads are chosen once a process."""
+    spec = importlib.util.find_spec("tpullm.kernels.cpu._kernels")
+    if spec is None:
         raise Unavailable(f"they were not compiled; {_REINSTALL}")
     try:
-        library = ctypes.CDLL(found.origin)
+        library = ctypes.CDLL(spec.origin)
     except OSError as error:
         raise Unavailable(f"their library cannot be loaded ({error}); {_REINSTALL}") from None
     library.tpullm_level.restype, library.tpullm_checksum.restype = ctypes.c_char_p, ctypes.c_uint
@@ -75,6 +75,6 @@ def open_library() -> Library:
 
 def _capped(levels: list[str]) -> str:
     if cap := os.environ.get(ISA_VARIABLE):
-        known = next(list(own) for own in toolchain.LEVELS.values() if levels[0] in own)
+        known = next(list(names) for names in toolchain.LEVELS.values() if levels[0] in names)
         config_check.choice(ISA_VARIABLE, cap, known)
     return cap if cap in levels else levels[-1]

@@ -35,8 +35,6 @@ from tpullm.kernels.xla.sampling_ops import Logits, TokenIds
 _TUNING = replace(
     CPU_TUNING,
     token_sizes=(1, 8, 32, 128, 256, 512),  # padding costs these kernels no arithmetic, so a few sizes do
-    intervention_sizes=(8, 128, 512),  # SHIM
-    layers_per_program=lambda num_tokens: sys.maxsize,  # SHIM
     logits_sizes=(1, 8, 32),
     max_one_program_tokens=sys.maxsize,
 )
@@ -223,20 +221,22 @@ class NativeBackend(CpuBackend):
     def best(
         self, logits: Logits, num_tokens: int
     ) -> tuple[Int[Array, "logits_rows"], Bool[Array, "logits_rows"]]:
-        each = _array(len(logits), dtype=np.int32)
-        tokens, finite = self._over(logits, num_tokens, "best", {}, {"tokens": each, "finite": each})
+        by_row = _array(len(logits), dtype=np.int32)
+        tokens, finite = self._call_on_logits(
+            logits, num_tokens, "best", {}, {"tokens": by_row, "finite": by_row}
+        )
         return tokens, finite != 0
 
     def sample(self, logits: Logits, num_tokens: int, settings: SamplingSettings[Array]) -> TokenIds:
         results = {"tokens": _array(len(logits), dtype=np.int32)}
-        return self._over(logits, num_tokens, "sample", settings._asdict(), results)[0]
+        return self._call_on_logits(logits, num_tokens, "sample", settings._asdict(), results)[0]
 
     def truncated(
         self, logits: Logits, num_tokens: int, chosen: TokenIds, settings: SamplingSettings[Array]
     ) -> Float[Array, "logits_rows num_tokens"]:
         inputs = {name: getattr(settings, name) for name in ("temperature", "top_p", "min_p", "top_k")}
         results = {"result": _array(len(logits), num_tokens)}
-        return self._over(logits, num_tokens, "truncate", inputs | {"chosen": chosen}, results)[0]
+        return self._call_on_logits(logits, num_tokens, "truncate", inputs | {"chosen": chosen}, results)[0]
 
     def score(self, logits: Logits, num_tokens: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
         results = {
@@ -245,9 +245,9 @@ class NativeBackend(CpuBackend):
             "ranks": _array(len(logits), dtype=np.int32),
         }
         inputs = {"tokens": token_ids}
-        return Scores(*self._over(logits, num_tokens, "score", inputs, results, num_top=num_top))
+        return Scores(*self._call_on_logits(logits, num_tokens, "score", inputs, results, num_top=num_top))
 
-    def _over(
+    def _call_on_logits(
         self, logits: Logits, num_tokens: int, kernel: str, inputs: dict, results: dict, **settings: int
     ) -> list[Array]:
         inputs = {"logits": logits.astype(jnp.float32), **inputs}

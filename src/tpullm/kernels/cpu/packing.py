@@ -6,6 +6,8 @@ laid out likewise. Each array becomes [devices x matrices, panels, words, 32].
 """
 
 import math
+import threading
+import weakref
 from collections.abc import Callable
 
 import jax
@@ -13,13 +15,13 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, Shaped
 
-from tpullm.kernels.cpu import memory
 from tpullm.kernels.operands import TENSOR, DeviceMatrix, WeightFormat
 
 PANEL = GROUP = 32
 _WORD = np.dtype(np.uint32)
 _BY_DTYPE = {"float32": 0, "bfloat16": 1, "int8": 2, "float8_e4m3fn": 3, "uint8": 6}
 _UINT4, _FP4 = 4, 5
+_LINE, _HUGE_PAGE, _CHUNK = 64, 2 << 20, 64 << 20
 
 
 def format_number(form: WeightFormat) -> int:
@@ -81,7 +83,7 @@ class _Panels:
                 )
             self._by_row(packed)[...] = rows.view(packed.dtype).reshape(self._units)
 
-        return _converted(array, self._packed, memory.for_weights, fill)
+        return _converted(array, self._packed, _ARENA.take, fill)
 
     def unpack(self, array: Array) -> Array:
         def fill(plain: np.ndarray, packed: np.ndarray) -> None:
@@ -90,7 +92,7 @@ class _Panels:
             if rows is not plain:
                 plain.reshape(self._rows)[...] = rows[:, :, : self._rows[2], : self._rows[3]]
 
-        return _converted(array, self._plain, memory.aligned, fill)
+        return _converted(array, self._plain, _aligned, fill)
 
     def _by_row(self, packed: np.ndarray) -> Shaped[np.ndarray, "count parts panels 32 width"]:
         count, parts, panels, _, width = self._units
@@ -108,3 +110,33 @@ def _converted(array: Array, result: jax.ShapeDtypeStruct, allocate: Callable, f
             fill(converted, np.asarray(shard.data))
             shards.append(jax.device_put(converted, shard.device))
         return jax.make_array_from_single_device_arrays(result.shape, result.sharding, shards)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Allocate host memory that a CPU device takes over without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _LINE, np.uint8)
+    return memory[-memory.ctypes.data % _LINE :][:size].view(dtype).reshape(shape)
+
+
+class _Arena(threading.local):
+    """Lays weights end to end in large chunks, for which NumPy asks Linux for huge pages.
+
+    They then load sooner and stream faster. A chunk is freed with the last array in it.
+    """
+
+    chunk: weakref.ref[np.ndarray] | None = None
+    used = 0
+
+    def take(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size, chunk = math.prod(shape) * dtype.itemsize, self.chunk() if self.chunk else None
+        if size > _CHUNK // 4:
+            return _aligned(shape, dtype)
+        if chunk is None or self.used + size > len(chunk):
+            chunk = np.empty(_CHUNK, np.uint8)
+            self.chunk, self.used = weakref.ref(chunk), -chunk.ctypes.data % _HUGE_PAGE
+        start, self.used = self.used, self.used + size + -size % _LINE
+        return chunk[start : start + size].view(dtype).reshape(shape)
+
+
+_ARENA = _Arena()

@@ -33,20 +33,20 @@ def checksum() -> int:
 
 
 def build(
-    compiler: Sequence[str], machine: str, door: Path, flags: Sequence[str], objects: Path, target: Path
+    compiler: Sequence[str], machine: str, entry: Path, flags: Sequence[str], objects: Path, target: Path
 ) -> None:
-    """Compiles the kernels with `door`, the file that calls them. Raises OSError or CalledProcessError."""
+    """Compile the kernels with `entry`, the file that calls them. Raise OSError or CalledProcessError."""
     command = [*compiler, *_FLAGS, "-pthread", f"-DTPULLM_CHECKSUM={checksum()}u", *flags]
     # Of the copies of a standard template, the linker keeps the first. So the plainest code comes first.
-    units = {"door": [str(door)]}
+    units = {"entry": [str(entry)]}
     units |= {name: [str(SOURCES / name)] for name in _SHARED}
-    for level, own in LEVELS[machine].items():
-        units[level] = [*own, f"-DTPULLM_LEVEL={level}", str(SOURCES / "level.cc")]
+    for level, level_flags in LEVELS[machine].items():
+        units[level] = [*level_flags, f"-DTPULLM_LEVEL={level}", str(SOURCES / "level.cc")]
 
     def compile_unit(name: str) -> None:
         subprocess.run([*command, "-c", *units[name], "-o", objects / f"{name}.o"], check=True)
 
     objects.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(compile_unit, [*LEVELS[machine], "door", *_SHARED]))  # the slowest first
+        list(pool.map(compile_unit, [*LEVELS[machine], "entry", *_SHARED]))  # the slowest first
     subprocess.run([*command, *(objects / f"{name}.o" for name in units), "-o", target], check=True)

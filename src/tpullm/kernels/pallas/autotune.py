@@ -39,7 +39,7 @@ def autotune(
     prefill_tiles: Sequence[Tile] | None = None,
     interpret: bool = False,
 ) -> PallasAttention:
-    """The back end with the fastest tiles, to pass as `Engine(attention_backend=...)`.
+    """Return the back end with the fastest tiles, to pass as `Engine(attention_backend=...)`.
 
     `spec` is one device's share of a layer and `dtype` that of the activations. It times `decode_rows`
     decodes and a chunk of `prefill_tokens`, at about `context` tokens, in a small pool of its own, and
@@ -95,13 +95,8 @@ class _Workload:
         seconds = {}
         for tiles in candidates:
             seconds[tiles] = self._seconds(replace(base, tiles=tiles))
-            logger.info(
-                "%d rows of %d tokens, %s: %.1f us",
-                len(self.lengths),
-                self.new_tokens,
-                tiles,
-                seconds[tiles] * 1e6,
-            )
+            microseconds, rows = seconds[tiles] * 1e6, len(self.lengths)
+            logger.info("%d rows of %d tokens, %s: %.1f us", rows, self.new_tokens, tiles, microseconds)
         return min(seconds, key=seconds.__getitem__)
 
     def _seconds(self, backend: PallasAttention) -> float:
@@ -111,11 +106,9 @@ class _Workload:
         starts = [length - self.new_tokens for length in self.lengths]
         ragged = Ragged.of(starts, [self.new_tokens] * rows, tables, paging.block_size)
         metadata = jax.device_put(backend.prepare(ragged, tokens, spec, paging))
-        kind = backend.cache_type(spec, paging)
-        pool, q = (
-            jnp.zeros(kind.shape, kind.dtype),
-            jnp.ones((tokens, spec.num_heads, spec.head_dim), self.dtype),
-        )
+        pool_type = backend.cache_type(spec, paging)
+        pool = jnp.zeros(pool_type.shape, pool_type.dtype)
+        q = jnp.ones((tokens, spec.num_heads, spec.head_dim), self.dtype)
 
         @partial(jax.jit, donate_argnums=1)
         def run(q: Array, pool: Array, metadata: tuple[Array, ...]) -> tuple[Array, Array]:

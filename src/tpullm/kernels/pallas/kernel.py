@@ -118,7 +118,7 @@ class _Sweep:
         return in_flight
 
     def _after(self, step: Step) -> Step:
-        """The next step. After the very last, it lies past its item's end, with nothing to fetch."""
+        """Return the next step. After the very last, it lies past its item's end, with nothing to fetch."""
         onward = step.start + self.transfers.tile.slots(self.transfers.layout)
         moves_on = (onward >= step.item.end) & (step.item_index + 1 < count_items(self.items))
         index = jnp.where(moves_on, step.item_index + 1, step.item_index)
@@ -129,5 +129,5 @@ class _Sweep:
         return read_item(self.items, index)
 
     def _origin(self, item: Item) -> Scalar:
-        """Where an item's first tile starts: earlier blocks are out of its window, and are skipped."""
+        """Return where an item's first tile starts. Earlier blocks are out of its window."""
         return item.first_visible - remainder(item.first_visible, self.transfers.layout.paging.block_size)

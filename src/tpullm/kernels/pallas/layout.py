@@ -88,8 +88,8 @@ class Layout:
     def pack_queries(
         self, q: Float[Array, "tokens heads head_dim"], spare: int
     ) -> Float32[Array, "kv_heads planes rows 128"]:
-        """Each KV head's queries, token after token, followed by `spare` tokens for tiles to overhang."""
-        q = _widened(q.astype(jnp.float32), spare, self.operand_width)
+        """Lay out each KV head's queries token after token, then `spare` tokens for tiles to overhang."""
+        q = _padded(q.astype(jnp.float32), spare, self.operand_width)
         q = q.reshape(len(q), self.spec.num_kv_heads, self.spec.group, -1, LANES).transpose(1, 3, 0, 2, 4)
         return q.reshape(*q.shape[:2], -1, LANES)
 
@@ -99,11 +99,10 @@ class Layout:
         v: Float[Array, "tokens kv_heads value_dim"],
         spare: int,
     ) -> Int32[Array, "kv_heads planes rows 128"]:
-        """K and V, already in the pool's dtype, as the bits that their slots will hold."""
+        """Lay out K and V, already in the pool's dtype, as the bits that their slots will hold."""
         bits = [jax.lax.bitcast_convert_type(x, self.bits) for x in (k, v)[: self.spec.stored_parts]]
-        slots = jnp.concatenate([_widened(x, spare, self.head_width) for x in bits], axis=-1).astype(
-            jnp.int32
-        )
+        parts = [_padded(x, spare, self.head_width) for x in bits]
+        slots = jnp.concatenate(parts, axis=-1).astype(jnp.int32)
         return slots.reshape(*slots.shape[:2], -1, LANES).transpose(1, 2, 0, 3)
 
     def unpack_outputs(
@@ -115,5 +114,5 @@ class Layout:
         return out[..., first : first + spec.value_dim]
 
 
-def _widened(x: Shaped[Array, "tokens heads head_dim"], spare: int, width: int) -> Shaped[Array, "_ heads _"]:
+def _padded(x: Shaped[Array, "tokens heads head_dim"], spare: int, width: int) -> Shaped[Array, "_ heads _"]:
     return jnp.pad(x, ((0, spare), (0, 0), (0, width - x.shape[-1])))

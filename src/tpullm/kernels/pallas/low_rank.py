@@ -62,5 +62,5 @@ def _kernel(
 ) -> None:
     dot = partial(jax.lax.dot_general, precision=jax.lax.Precision.HIGHEST)
     low = dot(x[...], down[...], (((1,), (1,)), ((), ())))
-    own = jnp.broadcast_to(slots[...], out.shape) == visited[pl.program_id(1)]
-    out[...] = jnp.where(own, dot(low, up[...], (((1,), (0,)), ((), ()))), out[...])
+    in_slot = jnp.broadcast_to(slots[...], out.shape) == visited[pl.program_id(1)]
+    out[...] = jnp.where(in_slot, dot(low, up[...], (((1,), (0,)), ((), ()))), out[...])

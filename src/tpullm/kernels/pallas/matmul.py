@@ -41,7 +41,7 @@ class Target:
     interpret: bool | pltpu.InterpretParams
 
     def multiplies(self, x: Array | jax.Ref, weight: Array) -> bool:
-        """Whether the MXU takes these as they are. Its int4 is of no use, as activations are wider."""
+        """Say whether the MXU takes these as they are. Its int4 is of no use, as activations are wider."""
         if x.dtype == jnp.int8:
             return self.device_kind in (None, *_WITH_INT8)
         return self.device_kind in _WITH_FP8 and (x.dtype, weight.dtype) == (jnp.bfloat16, jnp.float8_e4m3fn)
@@ -70,8 +70,8 @@ def row_tile(rows: int, row_bytes: int, *, experts: bool) -> int:
 
 def output_tile(outputs: int, weight: Array | jax.ShapeDtypeStruct) -> int:
     """The tiles are about equal, and the last may be short."""
-    each = weight.size * weight.dtype.itemsize // (weight.shape[0] * outputs)
-    most = min(max(WEIGHT_TILE_BYTES // each // LANES, 1) * LANES, _MOST_OUTPUTS)
+    output_bytes = weight.size * weight.dtype.itemsize // (weight.shape[0] * outputs)
+    most = min(max(WEIGHT_TILE_BYTES // output_bytes // LANES, 1) * LANES, _MOST_OUTPUTS)
     return outputs if outputs <= most else round_up(pl.cdiv(outputs, pl.cdiv(outputs, most)), LANES)
 
 
@@ -130,12 +130,10 @@ def expert_product(
         starts: jax.Ref, experts: jax.Ref, tiles: jax.Ref, x: jax.Ref, weights: Weights, out: jax.Ref
     ) -> None:
         visit = pl.program_id(1)
-        expert, row = (
-            experts[visit],
-            tiles[visit] * height + jax.lax.broadcasted_iota(jnp.int32, out.shape, 0),
-        )
-        own = (row >= starts[expert]) & (row < starts[expert + 1])
-        out[...] = jnp.where(own, _product(x, weights, form, target), out[...])
+        expert = experts[visit]
+        row = tiles[visit] * height + jax.lax.broadcasted_iota(jnp.int32, out.shape, 0)
+        in_expert = (row >= starts[expert]) & (row < starts[expert + 1])
+        out[...] = jnp.where(in_expert, _product(x, weights, form, target), out[...])
 
     return pl.pallas_call(
         kernel,
@@ -174,7 +172,7 @@ def _weight_specs(weights: Weights, form: WeightFormat, width: int, place: Calla
 
 
 def _product(x: jax.Ref, tile: Weights, form: WeightFormat, target: Target) -> Result:
-    """Of one tile of rows and one of weights."""
+    """Multiply one tile of rows by one tile of weights."""
     assert tile.scale is not None
     if not form.group_size:
         y = _dot(x[0], tile.weight[...], target, along=1)
@@ -184,8 +182,9 @@ def _product(x: jax.Ref, tile: Weights, form: WeightFormat, target: Target) -> R
     elif target.multiplies(x, tile.weight) and (size := x.shape[2] // tile.scale.shape[0]) % LANES == 0:
         # The weights stay fp8, so each group's product is scaled and not its weights.
         products = (
-            _dot(x[0, :, at : at + size], tile.weight[at : at + size], target) * tile.scale[pl.ds(group, 1)]
-            for group, at in enumerate(range(0, x.shape[2], size))
+            _dot(x[0, :, start : start + size], tile.weight[start : start + size], target)
+            * tile.scale[pl.ds(group, 1)]
+            for group, start in enumerate(range(0, x.shape[2], size))
         )
         y = reduce(jnp.add, products)
     else:

@@ -55,7 +55,7 @@ def ragged_delta_rule(
 def _kernel(
     table: Ref, planes: Ref, _: Ref, out: Ref, ssm_state: Ref, chunk_in: Ref, chunk_out: Ref, state: Ref
 ) -> None:
-    """For one key head. A chunk's output overhangs its row, and the rows that follow write over that."""
+    """Run one key head. A chunk's output overhangs its row, and the rows that follow write over that."""
     head, group = pl.program_id(0), chunk_out.shape[0]
     key_dim, value_dim = state.shape[0] // group, state.shape[1]
 

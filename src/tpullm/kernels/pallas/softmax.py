@@ -42,16 +42,10 @@ def allocate_state(layout: Layout, tile: Tile, operand_dtype: np.dtype) -> State
     heads, rows = layout.spec.num_kv_heads, tile.rows(layout)
     lanes = 1 if tile.slots(layout) % LANES else LANES
     statistic = pltpu.VMEM((heads, rows, lanes), jnp.float32)
-    return State._make(
-        (
-            pltpu.VMEM((heads, rows, layout.operand_width), operand_dtype),
-            pltpu.VMEM((2, rows, lanes), jnp.int32),
-            statistic,
-            statistic,
-            statistic,
-            pltpu.VMEM((heads, rows, len(layout.value_planes) * LANES), jnp.float32),
-        )
-    )
+    queries = pltpu.VMEM((heads, rows, layout.operand_width), operand_dtype)
+    visible = pltpu.VMEM((2, rows, lanes), jnp.int32)
+    weighted = pltpu.VMEM((heads, rows, len(layout.value_planes) * LANES), jnp.float32)
+    return State._make((queries, visible, statistic, statistic, statistic, weighted))
 
 
 @dataclass(frozen=True)
@@ -173,7 +167,7 @@ def _matmul(subscripts: str, a: Float[Array, "h _ _"], b: Float[Array, "h _ _"])
 
 
 def _across(x: Shaped[Array, "*rows lanes"], width: int) -> Shaped[Array, "*rows _"]:
-    """A statistic of each row, ready to meet `width` columns. Repeating whole registers costs nothing."""
+    """Spread a statistic of each row over `width` columns. Repeating whole registers costs nothing."""
     return x if x.shape[-1] == 1 else jnp.concatenate([x] * (width // LANES), axis=-1)
 
 

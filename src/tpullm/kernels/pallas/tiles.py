@@ -25,7 +25,7 @@ _VMEM_MIB = {
 
 @dataclass(frozen=True)
 class Tile:
-    """The work of one turn of the kernel's inner loop."""
+    """The work of one iteration of the kernel's inner loop."""
 
     queries: int
     """Query tokens, each with all its heads."""
@@ -39,18 +39,18 @@ class Tile:
             raise ConfigError(f"every size of a tile must be at least 1, got {self}")
 
     def rows(self, layout: Layout) -> int:
-        """The rows of a KV head's score matrix, in whole registers."""
+        """Count the rows of a KV head's score matrix, in whole registers."""
         return round_up(self.queries * layout.spec.group, 8)
 
     def slots(self, layout: Layout) -> int:
         return self.blocks * layout.paging.block_size
 
     def strips_written(self, layout: Layout) -> int:
-        """The most strips that a tile's query tokens can touch."""
+        """Count the most strips that a tile's query tokens can touch."""
         return -(-(self.queries - 1) // layout.strip) + 1
 
     def vmem_bytes(self, layout: Layout) -> int:
-        """An upper estimate: the kernel's buffers, and what the compiler spills beside them."""
+        """Estimate from above the kernel's buffers, and what the compiler spills beside them."""
         rows, slots, itemsize = self.rows(layout), self.slots(layout), layout.bits.itemsize
         new_slots = self.strips_written(layout) * layout.strip
         kv = layout.slot_width * (2 * slots * itemsize + new_slots * (8 + itemsize))
@@ -67,7 +67,7 @@ class Tiles:
 
 
 def vmem_budget(device_kind: str) -> int:
-    """The VMEM that the kernel may take, which leaves a quarter to XLA."""
+    """Return the VMEM that the kernel may take, which leaves a quarter to XLA."""
     if device_kind not in _VMEM_MIB:
         raise ConfigError(
             f"the Pallas kernel does not know the memory of a {device_kind!r}. Set device_kind to one of "
@@ -87,12 +87,12 @@ def choose_tiles(layout: Layout, vmem: int) -> Tiles:
 
 
 def interpreter_tiles(layout: Layout) -> Tiles:
-    """One small tile: a CPU pays for padding in full, and would compile a second tile for every layer."""
+    """Use one small tile: a CPU pays for all padding, and would compile a second tile for every layer."""
     return Tiles(None, Tile(16, max(128 // layout.paging.block_size, 1), layout.spec.num_kv_heads))
 
 
 def blocks_for(slots: int, layout: Layout) -> int:
-    """The blocks that cover about `slots` slots, and fill whole registers of scores if they can."""
+    """Count the blocks that cover about `slots` slots, and fill whole registers of scores if they can."""
     size = layout.paging.block_size
     unit = LANES // math.gcd(size, LANES)
     blocks = max(slots // size, 1)
@@ -100,7 +100,7 @@ def blocks_for(slots: int, layout: Layout) -> int:
 
 
 def heads_for(limit: int, layout: Layout) -> int:
-    """The largest divisor of the number of KV heads up to `limit`."""
+    """Return the largest divisor of the number of KV heads up to `limit`."""
     return max(n for n in range(1, limit + 1) if layout.spec.num_kv_heads % n == 0)
 
 

@@ -39,7 +39,7 @@ class Hbm(NamedTuple):
 
 class Buffers(NamedTuple):
     tables: jax.Ref
-    """Of this item, of the next, whose KV is prefetched, and of the one after, which is on its way."""
+    """The block tables of this item, of the next, whose KV is prefetched, and of the one after that."""
     queries: jax.Ref
     new_slots: jax.Ref
     kv: jax.Ref
@@ -104,7 +104,7 @@ class Transfers:
         )
 
     def tokens(self, action: Action, index: Scalar, item: Item) -> None:
-        """An item's queries, and its new K and V, which land at their offset within a strip."""
+        """Move an item's queries, and its new K and V, which land at their offset within a strip."""
         hbm, buffers, group = self.hbm, self.buffers, self.layout.spec.group
         buffer, offset = remainder(index, 2), remainder(item.position, self.layout.strip)
 
@@ -135,7 +135,7 @@ class Transfers:
         self._in_pieces(item, move)
 
     def context(self, action: Action, step: Step) -> None:
-        """The strips of a tile that the item sees and earlier tokens filled; whole blocks where it can."""
+        """Move the strips that the item sees and earlier tokens filled, as whole blocks where it can."""
         size, strip = self.layout.paging.block_size, self.layout.strip
         first = self._strips_before(step, step.item.first_visible)
         last = self._strips_before(step, step.item.stored + strip - 1)
@@ -168,7 +168,7 @@ class Transfers:
         _around(0, first, used, self.tile.slots(layout) // strip, clear)
 
     def write(self, step: Step, in_flight: Scalar) -> Scalar:
-        """Put the item's new tokens into the tile and send them to the pool. Returns the strips in flight."""
+        """Put the item's new tokens into the tile and send them to the pool. Return the strips in flight."""
         buffers, strip = self.buffers, self.layout.strip
         first = self._strips_before(step, step.item.stored)
         count = self._strips_before(step, step.item.end + strip - 1) - first
@@ -182,7 +182,7 @@ class Transfers:
         return in_flight + count
 
     def settle_writes(self, in_flight: Scalar, when: jax.Array | bool = True) -> Scalar:
-        """Wait, if `when`, until the pool has all that was sent to it. Returns the strips still in flight."""
+        """Wait, if `when`, until the pool has all that was sent to it. Return the strips still in flight."""
         count = jnp.where(when, in_flight, 0)
         any_strip = self.hbm.pool.at[0, :, :, pl.ds(0, self.layout.strip)]  # a wait needs only the size
         pl.loop(0, count)(lambda i: wait(self.buffers.outbox.at[i], any_strip, self.buffers.outbox_sent))
@@ -208,7 +208,7 @@ class Transfers:
             move(0, self.tile.queries)
 
     def _in_pool(self, step: Step, offset: Scalar, count: int) -> jax.Ref:
-        """Where the pool keeps `count` slots of one block, from `offset` in the tile."""
+        """Return where the pool keeps `count` slots of one block, from `offset` in the tile."""
         size, position = self.layout.paging.block_size, step.start + offset
         block = self.buffers.tables[remainder(step.item_index, TABLE_BUFFERS), 0, quotient(position, size)]
         if count == size:
@@ -216,7 +216,7 @@ class Transfers:
         return self.hbm.pool.at[block, :, :, pl.ds(pl.multiple_of(remainder(position, size), count), count)]
 
     def _strips_before(self, step: Step, position: Scalar) -> Scalar:
-        """How many of the tile's strips lie wholly before `position`."""
+        """Count the tile's strips that lie wholly before `position`."""
         return quotient(lax.clamp(0, position - step.start, self.tile.slots(self.layout)), self.layout.strip)
 
     def _strip(self, i: Scalar) -> pl.Slice | slice:

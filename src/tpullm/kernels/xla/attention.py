@@ -46,19 +46,21 @@ class Softmax(NamedTuple):
 
     def plus(self, other: "Softmax") -> "Softmax":
         peak = jnp.maximum(self.peak, other.peak)
-        ours, theirs = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
+        scale, other_scale = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
         return Softmax(
-            peak, self.total * ours + other.total * theirs, self.weighted * ours + other.weighted * theirs
+            peak,
+            self.total * scale + other.total * other_scale,
+            self.weighted * scale + other.weighted * other_scale,
         )
 
     def plus_at(self, tokens: Int[Array, "n"], other: "Softmax") -> "Softmax":
         """Add each part to its token. A token may come several times, and padding is out of range."""
         peak = self.peak.at[tokens].max(other.peak, mode="drop")
-        ours, theirs = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak[tokens])
+        scale, other_scale = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak[tokens])
         return Softmax(
             peak,
-            (self.total * ours).at[tokens].add(other.total * theirs, mode="drop"),
-            (self.weighted * ours).at[tokens].add(other.weighted * theirs, mode="drop"),
+            (self.total * scale).at[tokens].add(other.total * other_scale, mode="drop"),
+            (self.weighted * scale).at[tokens].add(other.weighted * other_scale, mode="drop"),
         )
 
 

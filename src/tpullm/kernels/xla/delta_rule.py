@@ -17,14 +17,14 @@ CHUNK = 64
 
 
 def step(state: State, q: Keys, k: Keys, v: Values, log_decay: Column, beta: Column) -> tuple[State, Values]:
-    """For one token."""
+    """Apply the rule to one token."""
     state, key = state * jnp.exp(log_decay.sum()), _as_column(k)
     state += key * ((v - (key * state).sum(axis=0, keepdims=True)) * beta.sum())
     return state, (_as_column(q) * state).sum(axis=0, keepdims=True)
 
 
 def chunk(state: State, q: Keys, k: Keys, v: Values, log_decay: Column, beta: Column) -> tuple[State, Values]:
-    """For several, as products of matrices. A token that is all zeros changes nothing."""
+    """Apply the rule to several tokens, as matmuls. A token that is all zeros changes nothing."""
     later, earlier = _indices(len(k))
     # Sums over each stretch itself: a difference of two running sums would lose a small decay.
     between = _dot((later >= earlier).astype(jnp.float32), jnp.where(later > earlier, log_decay, 0))
@@ -38,7 +38,7 @@ def chunk(state: State, q: Keys, k: Keys, v: Values, log_decay: Column, beta: Co
 
 
 def _inverse_of_one_plus(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """By diagonal blocks of doubling size. The shorter series in its powers overflows when keys repeat."""
+    """Invert by diagonal blocks of doubling size. A series in its powers overflows when keys repeat."""
     row, column = _indices(len(lower))
     inverse = (row == column).astype(jnp.float32) - jnp.where(row ^ column == 1, lower, 0)
     for level in range(1, (len(lower) - 1).bit_length()):

@@ -1,6 +1,6 @@
-"""Attention and the delta net over a padded or packed batch, with no cache and with gradients.
+"""Attention and the delta net with no cache: over a padded or packed batch, and over an image's patches.
 
-Tokens come a row of the batch after another. Positions count from 0 in each segment.
+A batch's tokens come a row after another. Positions count from 0 in each segment.
 """
 
 from collections.abc import Callable
@@ -13,9 +13,16 @@ from jaxtyping import Array, Bool, Float, Int
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates
 from tpullm.kernels.xla import delta_rule
+from tpullm.kernels.xla.attention import Softmax
+from tpullm.kernels.xla.matmul import dot
 from tpullm.kernels.xla.recurrent import DeltaInputs, gated_norm, on_every_head
 
+Patches = Float[Array, "patches heads head_dim"]
+Head = Float[Array, "patches head_dim"]
+
 _QUERIES_AT_ONCE = 256
+_TILE = 1024
+"""No more than this many patches meet this many others at once."""
 _FORGET_ALL = -1e4
 """The log of a decay that leaves exactly nothing. It is finite, because it is multiplied by zeros."""
 
@@ -91,6 +98,41 @@ def dense_delta_net(
     by_row = [x.reshape(batch, length, *x.shape[1:]) for x in (projected, rates)]
     out = jax.vmap(one_row)(by_row[0], by_row[1], positions, real)
     return gated_norm(out.reshape(-1, *out.shape[2:]), projected, params, spec)
+
+
+def full_attention(q: Patches, k: Patches, v: Patches, count: Int[Array, ""] | None) -> Patches:
+    """Attend over all patches, in linear memory. Queries are scaled. Padding starts at `count`."""
+    by_head = tuple(x.swapaxes(0, 1) for x in (q, k, v))
+    return jax.lax.map(lambda qkv: _one_head(qkv[0], qkv[1], qkv[2], count), by_head).swapaxes(0, 1)
+
+
+def _one_head(q: Head, k: Head, v: Head, count: Int[Array, ""] | None) -> Head:
+    if len(q) <= _TILE:
+        return _result(_tile(q, k, v, count), q)
+    size, live = len(q), len(q) if count is None else count
+    q, k, v = (jnp.pad(x, ((0, -size % _TILE), (0, 0))).reshape(-1, _TILE, x.shape[1]) for x in (q, k, v))
+    tiles = -(-live // _TILE)
+
+    def fill(i: Int[Array, ""], out: Array) -> Array:
+        def fold(j: Int[Array, ""], state: Softmax) -> Softmax:
+            return state.plus(_tile(q[i], k[j], v[j], live - j * _TILE))
+
+        return out.at[i].set(_result(jax.lax.fori_loop(0, tiles, fold, Softmax.empty(*q.shape[1:])), q))
+
+    return jax.lax.fori_loop(0, tiles, fill, jnp.zeros_like(q)).reshape(-1, q.shape[2])[:size]
+
+
+def _tile(q: Head, k: Head, v: Head, count: Int[Array, ""] | None) -> Softmax:
+    scores = dot(q, k)
+    if count is not None:
+        scores = jnp.where(jnp.arange(len(k)) < count, scores, -jnp.inf)
+    peak = scores.max(axis=1, keepdims=True)
+    weights = jnp.exp(scores - peak)
+    return Softmax(peak, weights.sum(axis=1, keepdims=True), dot(weights.astype(q.dtype), v.T))
+
+
+def _result(softmax: Softmax, like: Array) -> Head:
+    return (softmax.weighted / softmax.total).astype(like.dtype)
 
 
 def in_pieces(function: Callable[..., Array], most: int, *arrays: Array) -> Array:

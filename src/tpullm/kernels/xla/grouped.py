@@ -1,7 +1,7 @@
 """Runs each expert on its own rows, and gives that a gradient.
 
-This is a loop with a turn for each `tile` rows of a group, and none for an empty group. `lax.ragged_dot`
-would multiply every row by every expert on a CPU, and would need all the experts dequantized.
+This is a loop with an iteration for each `tile` rows of a group, and none for an empty group.
+`lax.ragged_dot` would multiply every row by every expert on a CPU, and would need them all dequantized.
 """
 
 from collections.abc import Callable
@@ -45,25 +45,25 @@ def dispatch(
 
 
 def run_experts(experts: Experts, rows: Rows, counts: Counts, tile: int) -> Rows:
-    """`grouped` for experts. JAX cannot reverse a loop of unknown length, so the gradient is spelled out."""
+    """Run `grouped` on experts. JAX cannot reverse a loop of unknown length, so its gradient is by hand."""
     stacks, structure = jax.tree.flatten(experts)
     return _run(partial(jax.tree.unflatten, structure), tile, stacks, rows, counts)
 
 
 def grouped(run: Callable[[Rows, Index], Rows], rows: Rows, counts: Counts, tile: int) -> Rows:
-    """`run(rows, group)` over rows sorted by group. Rows past the last group come back as anything."""
+    """Call `run(rows, group)` over rows sorted by group. Rows past the last group come back as anything."""
     padded = jnp.pad(rows, ((0, tile), (0, 0)))
 
-    def turn(group: Index, start: Index, results: Rows) -> Rows:
-        # A tile may run over into later groups' rows. Their own turns come later and overwrite them.
+    def run_tile(group: Index, start: Index, results: Rows) -> Rows:
+        # A tile may run over into later groups' rows. Their own tiles come later and overwrite them.
         result = run(jax.lax.dynamic_slice_in_dim(padded, start, tile), group)
         return jax.lax.dynamic_update_slice_in_dim(results, result, start, 0)
 
-    return _each_tile(turn, counts, tile, jnp.zeros_like(padded))[: len(rows)]
+    return _each_tile(run_tile, counts, tile, jnp.zeros_like(padded))[: len(rows)]
 
 
 def picked(stack: Shaped[Array, "count *shape"], index: Int[Array, ""]) -> Shaped[Array, "*shape"]:
-    """`stack[index]`, for which XLA's CPU back end would widen a whole stack of narrow floats."""
+    """Take `stack[index]`, for which XLA's CPU compiler would widen a whole stack of narrow floats."""
 
     def as_integers(stack: Array, index: Array) -> Array:
         stack, index = jax.lax.optimization_barrier((stack, index))  # keeps the cast inside a loop
@@ -80,22 +80,22 @@ def expert_matrix(stack: DeviceMatrix, expert: Index) -> DeviceMatrix:
 
 
 def owners(counts: Counts, num_rows: int) -> Int[Array, "rows"]:
-    """Each row's group. Rows past the last group are given to it."""
+    """Return each row's group. Rows past the last group are given to it."""
     return (jnp.arange(num_rows)[:, None] >= jnp.cumsum(counts)[:-1]).sum(axis=1)
 
 
 def _each_tile(
-    turn: Callable[[Index, Index, State], State], counts: Counts, tile: int, state: State
+    run_tile: Callable[[Index, Index, State], State], counts: Counts, tile: int, state: State
 ) -> State:
-    turns = -(-counts // tile)
-    turn_ends, starts = jnp.cumsum(turns), jnp.cumsum(counts) - counts
+    tiles = -(-counts // tile)
+    tile_ends, starts = jnp.cumsum(tiles), jnp.cumsum(counts) - counts
 
     def body(index: Index, state: State) -> State:
-        group = (turn_ends <= index).sum()
-        return turn(group, starts[group] + (index - turn_ends[group] + turns[group]) * tile, state)
+        group = (tile_ends <= index).sum()
+        return run_tile(group, starts[group] + (index - tile_ends[group] + tiles[group]) * tile, state)
 
     with jax.named_scope(LOOP):
-        return jax.lax.fori_loop(0, turn_ends[-1], body, state)
+        return jax.lax.fori_loop(0, tile_ends[-1], body, state)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -122,23 +122,25 @@ def _backward(build: Callable[[Stacks], Experts], tile: int, saved: tuple, slope
     padded, slopes = (jnp.pad(array, ((0, tile), (0, 0))) for array in (rows, slopes))
     ends = jnp.cumsum(counts)
 
-    def turn(group: Index, start: Index, totals: tuple[dict[int, Array], Rows]) -> tuple:
-        def own(array: Rows) -> Float[Array, "tile hidden"]:
-            is_own = start + jnp.arange(tile) < ends[group]
-            return jnp.where(is_own[:, None], jax.lax.dynamic_slice_in_dim(array, start, tile), 0)
+    def run_tile(group: Index, start: Index, totals: tuple[dict[int, Array], Rows]) -> tuple:
+        def tile_of(array: Rows) -> Float[Array, "tile hidden"]:
+            in_group = start + jnp.arange(tile) < ends[group]
+            return jnp.where(in_group[:, None], jax.lax.dynamic_slice_in_dim(array, start, tile), 0)
 
         def expert(weights: dict[int, Array], x: Rows) -> Rows:
             return build([weights.get(i, array) for i, array in enumerate(arrays)])(x, None)
 
         arrays = [picked(stack, group) for stack in stacks]
-        by_weight, by_row = jax.vjp(expert, {i: arrays[i] for i in trained}, own(padded))[1](own(slopes))
+        by_weight, by_row = jax.vjp(expert, {i: arrays[i] for i in trained}, tile_of(padded))[1](
+            tile_of(slopes)
+        )
         return (
             {i: total.at[group].add(by_weight[i]) for i, total in totals[0].items()},
             jax.lax.dynamic_update_slice_in_dim(totals[1], by_row, start, 0),
         )
 
     zeros = {i: jnp.zeros(stack.shape, jnp.float32) for i, stack in trained.items()}
-    by_stack, by_row = _each_tile(turn, counts, tile, (zeros, jnp.zeros_like(padded)))
+    by_stack, by_row = _each_tile(run_tile, counts, tile, (zeros, jnp.zeros_like(padded)))
     narrowed = [by_stack[i].astype(stack.dtype) if i in trained else None for i, stack in enumerate(stacks)]
     return narrowed, by_row[: len(rows)], None
 

@@ -24,29 +24,28 @@ class Span(NamedTuple):
 def spans_of(ragged: Ragged, spec: AttentionSpec, block_size: int, share: bool) -> list[Span]:
     """With `share`, a prefix that several rows hold is one span, and so is read once for all of them."""
     starts, lengths = ragged.query_starts.tolist(), ragged.seq_lens.tolist()
-    own_start = [0] * ragged.num_rows
+    unshared = [0] * ragged.num_rows
     spans = []
     if share and spec.window is None and spec.chunk is None:
         counts = np.diff(ragged.query_starts)
         filled = (ragged.seq_lens - counts) // block_size
         candidates = np.flatnonzero((counts <= _LONGEST_SHARER) & (filled * block_size >= _SHORTEST_SHARE))
         for rows, end in _common_prefixes(ragged.block_tables, filled, candidates.tolist()):
-            start, stop = own_start[rows[0]], end * block_size
+            start, stop = unshared[rows[0]], end * block_size
             if stop - start >= _SHORTEST_SHARE:
-                spans.append(
-                    Span([t for r in rows for t in range(starts[r], starts[r + 1])], rows[0], start, stop)
-                )
+                tokens = [token for row in rows for token in range(starts[row], starts[row + 1])]
+                spans.append(Span(tokens, rows[0], start, stop))
                 for row in rows:
-                    own_start[row] = stop
+                    unshared[row] = stop
     return spans + [
-        Span(range(starts[r], starts[r + 1]), r, own_start[r], lengths[r]) for r in range(len(lengths))
+        Span(range(starts[r], starts[r + 1]), r, unshared[r], lengths[r]) for r in range(len(lengths))
     ]
 
 
 def _common_prefixes(
     tables: Int[np.ndarray, "rows blocks"], filled: Int[np.ndarray, "rows"], rows: list[int]
 ) -> Iterator[tuple[list[int], int]]:
-    """Each set of rows that agree on their first blocks, and on how many; a set comes before its subsets."""
+    """Yield each set of rows that agree on their first blocks, with how many. Supersets come first."""
     pending = [(rows, 0)]
     while pending:
         rows, depth = pending.pop()

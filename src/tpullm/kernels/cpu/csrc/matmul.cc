@@ -3,19 +3,13 @@
 #include <vector>
 
 #include "jobs.h"
-#include "pool.h"
 
 namespace tpullm {
 namespace {
 
-// Enough rows to repay widening a panel, and few enough for their inputs to stay in the L2 cache.
+// Enough rows to repay dequantizing a panel, and few enough for their inputs to stay in the L2 cache.
 constexpr Size kBlockRows = 144;
 constexpr Size kPerWord[] = {1, 2, 4, 4, 8, 8, 4};
-
-// The rows of one matrix. Those from `distinct` on repeat the one before.
-struct Segment {
-  Size first, distinct, stop;
-};
 
 // Returns the number of matrices.
 Size read_matrix(const Call& call, MatmulJob& job) {
@@ -52,23 +46,6 @@ auto arithmetic_for(const Call& call, const MatmulJob& job, const Level& level) 
   return call.flag("narrow") && job.format != Format::kFloat32 ? level.narrow_matmul : level.matmul;
 }
 
-bool same_rows(const void* rows, Size bytes, Size a, Size b) {
-  const char* at = static_cast<const char*>(rows);
-  return !rows || std::memcmp(at + a * bytes, at + b * bytes, bytes) == 0;
-}
-
-// A batch is padded with copies of one row. Multiplying it once makes padding nearly free, so a few sizes of
-// program serve all batches, and no layer has to know how many of its rows are real.
-Segment segment_of(const MatmulJob& job, Size first, Size stop) {
-  const Size bytes = job.inputs * bytes_of(job.x.dtype);
-  Size distinct = stop;
-  while (distinct - 1 > first && same_rows(job.x.data, bytes, distinct - 2, stop - 1) &&
-         same_rows(job.residual, job.width * sizeof(float), distinct - 2, stop - 1)) {
-    --distinct;
-  }
-  return {first, distinct, stop};
-}
-
 }  // namespace
 
 void matmul(const Call& call, const Level& level) {
@@ -81,12 +58,13 @@ void matmul(const Call& call, const Level& level) {
   job.width = job.activation == Activation::kNone ? job.parts * job.outputs : job.outputs;
   job.residual = call.optional("residual", {Dtype::kFloat32}, {job.rows, job.width}).as<float>();
   job.y = call.array("y", {Dtype::kFloat32}, {job.rows, job.width}).as<float>();
+  // The live rows of each matrix, end to end. The rest are padding, which costs no arithmetic, so a few sizes
+  // of program serve all batches.
   const Array counts = call.optional("counts", {Dtype::kInt32}, {num_matrices});
   if (!counts && num_matrices > 1) refuse("a stack of matrices needs counts");
 
   const auto multiply = arithmetic_for(call, job, level);
 
-  std::vector<Segment> padded;
   std::vector<Block> blocks;
   Size stop = 0;
   for (Size matrix = 0; matrix < num_matrices; ++matrix) {
@@ -94,25 +72,14 @@ void matmul(const Call& call, const Level& level) {
     if (count < 0 || count > job.rows - stop) {
       refuse("counts[%ld] is %ld, with %ld rows left", long(matrix), long(count), long(job.rows - stop));
     }
-    const Segment segment = segment_of(job, stop, stop + count);
-    const Size live = segment.distinct - segment.first, pieces = divide_up(live, kBlockRows);
-    for (Size i = 0; i < pieces; ++i) {
-      blocks.push_back({matrix, stop + live * i / pieces, live * (i + 1) / pieces - live * i / pieces});
+    for (Size i = 0, pieces = divide_up(count, kBlockRows); i < pieces; ++i) {
+      blocks.push_back({matrix, stop + count * i / pieces, count * (i + 1) / pieces - count * i / pieces});
     }
-    if (segment.distinct < segment.stop) padded.push_back(segment);
-    stop = segment.stop;
+    stop += count;
   }
   job.blocks = blocks.data(), job.num_blocks = blocks.size();
   if (job.num_blocks) multiply(job);
-
-  const Size bytes = job.width * sizeof(float);
-  for (const Segment& segment : padded) {
-    const float* last = job.y + (segment.distinct - 1) * job.width;
-    const Size copies = segment.stop - segment.distinct;
-    parallel(copies, copies * bytes / 16,
-             [&](Size i) { std::memcpy(job.y + (segment.distinct + i) * job.width, last, bytes); });
-  }
-  std::memset(job.y + stop * job.width, 0, (job.rows - stop) * bytes);
+  std::memset(job.y + stop * job.width, 0, (job.rows - stop) * job.width * sizeof(float));
 }
 
 }  // namespace tpullm

@@ -11,7 +11,6 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from tpullm.sched.policies import drops_blocks
 from tpullm.testing.faults import FAULTS, Fault
 from tpullm.testing.job import DropOddBlocks
 from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario
@@ -62,7 +61,7 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
             config = config | drawn
             if config.pop("drops_blocks"):
                 config["scheduling_policy"] = DropOddBlocks()
-            source = model or _suited(toy, config | fixed, fixed)
+            source = model or _suited(toy, config | fixed)
             self.scenario, opened_with = open_scenario(source, config, fixed)
             EngineMachine.latest = partial(Scenario, source, **opened_with), []
             for request in first:
@@ -150,14 +149,10 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
     return EngineMachine
 
 
-def _suited(toy: ToyModel, options: Mapping[str, Any], fixed: Mapping[str, Any]) -> ToyModel:
-    """The toy, less whatever these options are refused with."""
-    if drops_blocks(options.get("scheduling_policy")):
-        return SMALL_TOY
-    if fixed.get("num_scheduler_steps", 1) > 1:
-        toy = replace(toy, snapshots=None)
+def _suited(toy: ToyModel, options: Mapping[str, Any]) -> ToyModel:
+    """Give the toy full attention if it has a draft model, which needs every block of the first group."""
     if options.get("drafts") == "model" and toy.groups[0].reach:
-        toy = replace(toy, groups=SMALL_TOY.groups)
+        return replace(toy, groups=SMALL_TOY.groups)
     return toy
 
 

@@ -49,15 +49,7 @@ _REFUSED_IN = {
     "drafter": {"add", "fork", "update_weights", "generate"},
 }
 _NO_ROOM = ("in use", "does not fit", "With its images", "all see each other")
-_NO_FORK = (
-    "ended",
-    "sample_index",
-    "enable_prefix_caching",
-    "deterministic=True",
-    "drop_blocks",
-    "does not compute its prompt again",
-    "prompt_embeds",
-)
+_NO_FORK = ("ended", "sample_index", "does not compute its prompt again", "prompt_embeds")
 _REFUSED_SOMEWHERE = {"plan", *_REFUSED_IN["drafter"]}
 
 

@@ -11,7 +11,7 @@ import pytest
 from tests.helpers import greedy, tokens
 from tpullm import Engine, RequestError, SamplingParams
 from tpullm.executor import function_runner
-from tpullm.executor.forward import LayerwiseForward
+from tpullm.executor.forward import PagedForward
 from tpullm.testing import replay
 
 PROMPT = list(range(5, 18))
@@ -246,9 +246,9 @@ def test_a_sweep_keeps_a_bounded_number_of_executables(engine, monkeypatch):
 
 
 def test_harvesting_samples_nothing_and_runs_only_the_layers_it_needs(engine, monkeypatch):
-    ids, layers_run, run_layer = list(range(3, 35)), set(), LayerwiseForward.run_layer
+    ids, layers_run, run_layer = list(range(3, 35)), set(), PagedForward.run_layer
     monkeypatch.setattr(
-        LayerwiseForward,
+        PagedForward,
         "run_layer",
         lambda self, index, *rest: layers_run.add(index) or run_layer(self, index, *rest),
     )

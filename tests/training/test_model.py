@@ -11,7 +11,7 @@ import pytest
 from tests.tiny_models import dense_logprobs, write_tiny_llama
 from tests.training.adapters import merged, random_lora
 from tpullm import ConfigError, Engine, RequestError, SamplingParams
-from tpullm.training.loops import through
+from tpullm.training.loops import scan_repeats
 
 IDS = np.random.default_rng(0).integers(389, size=(2, 12))
 ONES = np.ones_like(IDS)
@@ -92,7 +92,7 @@ def test_logits_never_exist_for_the_whole_batch(tmp_path):
 )
 def test_a_pattern_of_layers_is_compiled_once(kinds, traced):
     def run(items):
-        return through(lambda item, x: jnp.sin(x + sum(item.values())), items, jnp.zeros(()))
+        return scan_repeats(lambda item, x: jnp.sin(x + sum(item.values())), items, jnp.zeros(()))
 
     items, expected = [{kind: np.float32(i)} for i, kind in enumerate(kinds)], 0
     for i in range(len(kinds)):

@@ -17,29 +17,36 @@ Pending = TypeVar("Pending")
 
 
 class PoolOwner(Protocol):
+    """Whatever holds a KV pool. The defaults suit a simulation, which has none."""
+
     def pool_lost(self) -> bool:
-        """Whether a failure took the KV pool with it. Asked before every operation, so it must be cheap."""
+        """Say whether a failure took the KV pool with it. It is asked often, so it must be cheap."""
         return False
 
     def reset_pool(self) -> None:
         """Make a new pool, with nothing in it."""
+        return None
 
     def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
         """Copy the KV of each source block to its target."""
+        return None
 
     def release_pool(self) -> None:
         """Give back the pool's memory. It then counts as lost."""
+        return None
 
     def warmup(self) -> None:
         """Compile every program that a step may need."""
+        return None
 
     def close(self) -> None:
         """Let go of the pool and the weights."""
+        return None
 
 
 class Executor(PoolOwner, Protocol[Pending]):
     def encode(self, pixels: Pixels) -> Features:
-        """Only a model that reads images is asked."""
+        """Run the vision tower. Only a model that reads images is asked."""
 
     def launch(self, batch: Batch, sampling: SamplingMetadata) -> Pending:
         """Queue the batch's work on the device without waiting for it. No user's processor runs yet."""
@@ -49,7 +56,7 @@ class Executor(PoolOwner, Protocol[Pending]):
 
 
 class Instruments:
-    """How the device's side of a step is watched. A simulated model has nothing to watch."""
+    """Profiles the device's side of a step and counts compilations. A simulated model has neither."""
 
     num_compilations = 0
 

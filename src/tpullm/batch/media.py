@@ -23,10 +23,10 @@ class EncoderInput:
 
     @classmethod
     def of(cls, data: np.ndarray, num_tokens: int) -> "EncoderInput":
-        own = np.array(data, order="C")  # the caller may go on to change theirs
-        digest = hashlib.sha256(repr((own.shape, own.dtype.name)).encode())
-        digest.update(own.data)
-        return cls(digest.digest(), num_tokens, own)
+        copied = np.array(data, order="C")  # the caller may go on to change theirs
+        digest = hashlib.sha256(repr((copied.shape, copied.dtype.name)).encode())
+        digest.update(copied.data)
+        return cls(digest.digest(), num_tokens, copied)
 
     @property
     def is_picture(self) -> bool:
@@ -52,9 +52,9 @@ class Layout:
 
     token_ids: tuple[int, ...]
     spans: tuple[Span, ...] = ()
-    """In order, and apart."""
+    """They are in order, and do not overlap."""
     positions: Int32[np.ndarray, "3 tokens"] | None = field(default=None, compare=False)
-    """For M-RoPE. The output's positions count on from the largest."""
+    """The positions for M-RoPE. The output's positions count on from the largest."""
 
 
 class ImageProcessor(Protocol):
@@ -62,7 +62,7 @@ class ImageProcessor(Protocol):
 
     @property
     def max_tokens(self) -> int:
-        """The most that one of its encoder inputs can have."""
+        """The most tokens that one encoder input can have."""
 
     @property
     def placeholder(self) -> int:

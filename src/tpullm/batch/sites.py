@@ -25,7 +25,7 @@ class TracedFunction:
     error: str | None = None
     """Why it could not be traced. Its request then ends with this."""
     traced: object = field(default=None, repr=False, compare=False)
-    """In whatever form the executor that traced it wants."""
+    """The trace, in whatever form its executor wants."""
     shift: Float32[np.ndarray, "hidden"] | None = field(default=None, repr=False, compare=False)
     """The built-in edit adds this vector. Every executor knows it, so it is not traced."""
 
@@ -40,32 +40,32 @@ def site_name(layer: int, kind: str) -> str:
 
 
 def layer_and_kind(site: str) -> tuple[int, str]:
-    """The two ends count as layer 0."""
+    """Split a site's name. `embed` and `final_norm` count as layer 0."""
     *before, kind = site.split(".")
     return int(before[1]) if before else 0, kind
 
 
 def depth_of(sites: Iterable[str], num_layers: int) -> int:
-    """How many layers must run to reach them all."""
+    """Count the layers that must run to reach all of these sites."""
     return max(num_layers if site == FINAL_NORM else layer_and_kind(site)[0] + 1 for site in sites)
 
 
 def matching(option: str, patterns: Iterable[str], sites: Collection[str]) -> list[str]:
-    """In the model's own order. A `*` stands for anything."""
-    found: set[str] = set()
+    """Return the sites that match any pattern, in the model's order. A `*` stands for anything."""
+    matched: set[str] = set()
     for pattern in patterns:
-        if not (own := [pattern] if pattern in sites else fnmatch.filter(sites, pattern)):
+        if not (matches := [pattern] if pattern in sites else fnmatch.filter(sites, pattern)):
             nearest = difflib.get_close_matches(pattern.replace("*", "0")[:100], sites, 3, 0)
             raise RequestError(
                 f"{option} names {pattern!r}, which this model does not have; the nearest are "
                 f"{', '.join(map(repr, nearest))}, and engine.model.sites has them all"
             )
-        found.update(own)
-    return [site for site in sites if site in found]
+        matched.update(matches)
+    return [site for site in sites if site in matched]
 
 
 def one_each(edits: Iterable[str], sites: Collection[str]) -> dict[str, str]:
-    """For each site that `edit` names, the key that names it."""
+    """Map each site that `edit` names to the pattern that names it, of which there must be only one."""
     keys: dict[str, str] = {}
     for pattern in edits:
         for site in matching("edit", [pattern], sites):

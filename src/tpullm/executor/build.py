@@ -104,7 +104,7 @@ class ModelSetup:
 
     def executor(self, model: Decoder, limits: Limits, num_tokens: int) -> JaxExecutor:
         pools, compiler = self.pools(limits), Compiler(self.mesh, self.backend)
-        return JaxExecutor(model, pools, self.backend, compiler, limits, num_tokens, self._config)
+        return JaxExecutor(model, pools, compiler, limits, num_tokens, self._config)
 
     def fit_pool(self, free: int, draft: "ModelSetup | None" = None) -> Limits:
         """Return the limits, with pools that fit beside the weights in `free` bytes a device."""

@@ -25,7 +25,16 @@ from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Device
 from tpullm.kernels.xla.matmul import epilogue
 from tpullm.layers.backend_user import with_backend
 from tpullm.layers.context import Context, SiteHooks
-from tpullm.layers.decoder import Decoder, Ends, ForwardContext, Layer, Residual, Tokens, VisionDecoder
+from tpullm.layers.decoder import (
+    Decoder,
+    Ends,
+    ForwardContext,
+    Layer,
+    LayerExtras,
+    Residual,
+    Tokens,
+    VisionDecoder,
+)
 from tpullm.layers.linear import Linear
 from tpullm.layers.rope import Positional, Rotation
 from tpullm.layers.sites import hooked, sites_inside
@@ -182,14 +191,12 @@ class _RecordingContext(Context, ForwardContext):
     def run_ends(self, method: Callable, ends: Ends, *inputs: object) -> object:  # type: ignore[override]
         return method(ends, *inputs)
 
-    def run_layer(
-        self, index: int, layer: Layer, x: Residual, embedding: Array | None, rows: Array | None
-    ) -> Residual:
+    def run_layer(self, index: int, layer: Layer, x: Residual, extras: LayerExtras) -> Residual:
         """One layer of each structure is enough."""
         if (structure := jax.tree.structure(layer)) in self._traced:
             return x
         self._traced.add(structure)
-        self.per_layer_embedding = embedding
+        self.per_layer_embedding = extras.embedding
         return layer(x, self)
 
     def rotation(self, rope: Positional) -> Rotation:

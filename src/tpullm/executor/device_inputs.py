@@ -1,18 +1,17 @@
 """Turns a batch into the padded arrays that a forward pass takes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Int32
 
 from tpullm.batch.inputs import NO_ADAPTER, Batch
 from tpullm.batch.ragged import padded
 from tpullm.executor.paged import Metadata, Pools
 from tpullm.executor.programs import Packed
-from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.context import SharedKV
-from tpullm.layers.decoder import Decoder, InputEmbeddings, VisionDecoder
+from tpullm.layers.decoder import Decoder, EncoderFeatures, VisionDecoder
 
 AnyArray = Array | np.ndarray
 
@@ -33,11 +32,23 @@ class DeviceInputs(NamedTuple):
     """A layer takes the item that `InputPacker.metadata_indices` names."""
 
 
-class EncoderFeatures(NamedTuple):
-    """The image features and `prompt_embeds` of one pass, as `Tokens` has them."""
+class Piece(NamedTuple):
+    """The tokens of a batch that one pass runs, which is usually all of them, and their padded size."""
 
-    embeddings: InputEmbeddings | None = None
-    deepstack: Sequence[Float32[np.ndarray, "tokens hidden"]] = ()
+    batch: Batch
+    tokens: range
+    size: int
+
+    def chunk_lengths(self, logits_chunk: int) -> list[int]:
+        """Count the logits rows in each chunk that has any."""
+        count = len(_logits_indices_in(self.batch, self.tokens))
+        return [min(logits_chunk, count - row) for row in range(0, count, logits_chunk)]
+
+
+def pieces_of(batch: Batch, sizes: Sequence[int]) -> Iterator[Piece]:
+    for start in range(0, len(batch.token_ids), sizes[-1]):
+        tokens = range(start, min(start + sizes[-1], len(batch.token_ids)))
+        yield Piece(batch, tokens, next(size for size in sizes if size >= len(tokens)))
 
 
 class InputPacker:
@@ -46,17 +57,13 @@ class InputPacker:
         self._has_mrope = model.position_axes > 1
         self._hidden_size = model.hidden_size
         self._num_levels = model.tower.num_levels if isinstance(model, VisionDecoder) else 1
-        # Layers with the same cache group and spec share their metadata. The recurrent layers' comes last.
-        self._kinds: list[tuple[int, AttentionSpec]] = []
-        self.metadata_indices = []
-        for layer, (group, _) in zip(model.layers, pools.layout.places, strict=True):
-            spec = layer.cache.spec if isinstance(layer.cache, SharedKV) else layer.cache
-            if group is None or not isinstance(spec, AttentionSpec):
-                self.metadata_indices.append(-1)
-                continue
-            if (group, spec) not in self._kinds:
-                self._kinds.append((group, spec))
-            self.metadata_indices.append(self._kinds.index((group, spec)))
+        keys = [
+            (group, layer.cache.spec if isinstance(layer.cache, SharedKV) else layer.cache)
+            for layer, (group, _) in zip(model.layers, pools.layout.places, strict=True)
+        ]
+        self._attention_keys = [key for key in dict.fromkeys(keys) if key[0] is not None]
+        self.metadata_indices = [-1 if key[0] is None else self._attention_keys.index(key) for key in keys]
+        """Layers with one cache group and spec share their metadata. The recurrent layers' comes last."""
 
     def pack(self, batch: Batch, piece: range, size: int, slots: Sequence[int]) -> Packed[DeviceInputs]:
         """Pad the tokens in `piece` to `size`. `slots` are those of the batch's adapters."""
@@ -71,16 +78,16 @@ class InputPacker:
             indices = positions[:0] if batch.adapter_indices is None else batch.adapter_indices[tokens]
             adapter_slots = np.array([*slots, NO_ADAPTER], np.int32)[padded(indices, size, fill=NO_ADAPTER)]
 
-        logits_indices = batch.logits_indices if is_whole else logits_indices_in(batch, piece)
+        logits_indices = batch.logits_indices if is_whole else _logits_indices_in(batch, piece)
         if depths := batch.interventions.depths:
             # A row that only captures may have no KV in the later layers, so its logits row is padding.
             rows = batch.groups[0].query_starts.searchsorted(logits_indices + piece.start, side="right") - 1
             logits_indices = np.where(np.array(depths)[rows] > 0, np.int32(size), logits_indices)
 
-        groups = (
-            batch.groups if is_whole else [group.piece(piece.start, piece.stop) for group in batch.groups]
-        )
-        metadata = [self._pools.prepare(groups, group, size, spec) for group, spec in self._kinds]
+        groups = batch.groups
+        if not is_whole:
+            groups = tuple(ragged.piece(piece.start, piece.stop) for ragged in groups)
+        metadata = [self._pools.prepare(groups, group, size, spec) for group, spec in self._attention_keys]
         if self._pools.layout.states:
             assert is_whole, "a recurrent model's step is never cut into passes"
             metadata.append((self._pools.state_table(batch, size),))
@@ -97,19 +104,19 @@ class InputPacker:
         )
         return Packed.of(inputs)
 
-    def features(self, batch: Batch, piece: range, size: int) -> EncoderFeatures:
+    def features(self, batch: Batch, piece: range, size: int) -> EncoderFeatures | None:
         if not batch.inserts:
-            return EncoderFeatures()
+            return None
         levels, mask = np.zeros((self._num_levels, size, self._hidden_size), np.float32), np.zeros(size, bool)
         for insert in batch.inserts:
             features, tokens = batch.features_of(insert), overlap(insert.tokens, piece)
             levels[: len(features), tokens] = features[:, overlap(piece, insert.tokens)]
             mask[tokens] = True
-        return EncoderFeatures(InputEmbeddings(levels[0], mask), list(levels[1:]))
+        return EncoderFeatures(mask, levels[0], list(levels[1:]))
 
 
-def logits_indices_in(batch: Batch, piece: range) -> Int32[np.ndarray, "logits_rows"]:
-    """Return those that lie in `piece`, counted from its start."""
+def _logits_indices_in(batch: Batch, piece: range) -> Int32[np.ndarray, "logits_rows"]:
+    """Return the indices that lie in `piece`, counted from its start."""
     first, stop = batch.logits_indices.searchsorted([piece.start, piece.stop])
     return batch.logits_indices[first:stop] - piece.start
 

@@ -25,7 +25,7 @@ class Encoder:
         self._program: Callable[..., Wrapped] = cache(compiler.jit)
         self._patching, self._sources = model.tower.patching, model.tower.sources
         self.sizes = [self._patching.tile_tokens] if self._patching.side else _sizes(max_tokens)
-        """What an input's tokens are padded to."""
+        """The sizes that an input's tokens are padded to."""
         self.set_model(model)
 
     def set_model(self, model: VisionDecoder) -> None:
@@ -36,10 +36,10 @@ class Encoder:
 
     def encode(self, pixels: Pixels) -> Features:
         patches, grid = self._patching.cut(pixels)
-        each = self._patching.merge**2
-        num_tokens = len(patches) // each
+        patches_per_token = self._patching.merge**2
+        num_tokens = len(patches) // patches_per_token
         size = self.sizes[bisect_left(self.sizes, num_tokens)]
-        levels = self._run(padded(patches, size * each).astype(np.uint8, copy=False), grid)
+        levels = self._run(padded(patches, size * patches_per_token).astype(np.uint8, copy=False), grid)
         return np.stack([np.asarray(level)[:num_tokens] for level in levels])
 
     def warmup(self) -> None:
@@ -48,7 +48,7 @@ class Encoder:
             jax.block_until_ready(self._run(*self._blank(size)))
 
     def largest_programs(self) -> Iterator[Program]:
-        """Its programs at the largest size. The weights may be shapes alone."""
+        """List its programs at the largest size. The weights may be shapes alone."""
         size, mesh, (stem, leaves) = self.sizes[-1], self._compiler.mesh, self._stem
         yield (begun := Program(f"vision_stem[{size}]", stem, (leaves, *described(self._blank(size), mesh))))
         x, block_inputs = begun.results(mesh)
@@ -73,9 +73,9 @@ class Encoder:
         levels = {}
         for index, (block, leaves) in enumerate(self._blocks):
             x = block(leaves, x, block_inputs)
-            for level, (merger, own) in enumerate(self._mergers):
+            for level, (merger, merger_leaves) in enumerate(self._mergers):
                 if self._sources[level] == index:
-                    levels[level] = merger(own, x)
+                    levels[level] = merger(merger_leaves, x)
         return [levels[level] for level in sorted(levels)]
 
 
@@ -84,7 +84,7 @@ def _vision(module: Callable, *arrays: object) -> object:
 
 
 def _sizes(max_tokens: int) -> list[int]:
-    """Powers of two and, from 256 on, the points halfway between them."""
+    """Return powers of two and, from 256 on, the points halfway between them."""
     sizes, power = [], _SMALLEST
     while power < max_tokens:
         sizes += [power] if power < 256 else [power, power * 3 // 2]

@@ -1,7 +1,6 @@
 """The executor that runs a model with JAX."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,10 +19,10 @@ from tpullm.batch.sites import RESID_POST, TracedFunction, site_name
 from tpullm.config import EngineConfig, Limits
 from tpullm.errors import TpullmError
 from tpullm.executor.adapters import USUAL, AdapterSlots, Groups
-from tpullm.executor.device_inputs import logits_indices_in
+from tpullm.executor.device_inputs import Piece, pieces_of
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.encoder import Encoder
-from tpullm.executor.forward import Forward, ForwardOutput
+from tpullm.executor.forward import Forward, LogitsChunk
 from tpullm.executor.function_runner import FunctionRunner
 from tpullm.executor.interventions import FunctionTracer, StepInterventions
 from tpullm.executor.loop import DecodeLoop, PendingLoop
@@ -32,10 +31,9 @@ from tpullm.executor.programs import Compiler, Flat, Program, described
 from tpullm.executor.sampler import PendingTokens, Sampler
 from tpullm.executor.sharded_sampler import ShardedSampler, samples_on_shards
 from tpullm.executor.stages import FlatWeights, LayerDeltas
-from tpullm.kernels.backend import Backend, sizes_up_to
+from tpullm.kernels.backend import sizes_up_to
 from tpullm.kernels.xla.sampling_ops import SamplingOps
 from tpullm.kernels.xla.sharded_sampling import ShardedSamplingOps
-from tpullm.layers.context import SiteHooks
 from tpullm.layers.decoder import Decoder, VisionDecoder
 from tpullm.layers.lora import parts_of
 
@@ -75,7 +73,6 @@ class JaxExecutor(PoolKeeper):
         self,
         model: Decoder,
         pools: Pools,
-        kernels: Backend,
         compiler: Compiler,
         limits: Limits,
         num_tokens: int,
@@ -86,40 +83,38 @@ class JaxExecutor(PoolKeeper):
         longest = min(limits.max_num_batched_tokens, tuning.longest_pass)
         self.token_sizes = sizes_up_to(tuning.token_sizes, longest)
         logits_sizes = sizes_up_to(tuning.logits_sizes, min(longest, tuning.logits_sizes[-1]))
+        self.max_steps, self._max_rows = config.num_scheduler_steps, limits.max_rows
+        self._runner, self._compiler = FunctionRunner(compiler), compiler
 
-        self.adapters = (
-            AdapterSlots(model, compiler, limits.max_loras, config.max_lora_rank)
-            if limits.max_loras
-            else None
-        )
-        self.encoder = (
-            Encoder(model, compiler, limits.encoder_budget) if isinstance(model, VisionDecoder) else None
-        )
+        self.adapters: AdapterSlots | None = None
+        self.encoder: Encoder | None = None
+        if limits.max_loras:
+            self.adapters = AdapterSlots(model, compiler, limits.max_loras, config.max_lora_rank)
+        if isinstance(model, VisionDecoder):
+            self.encoder = Encoder(model, compiler, limits.encoder_budget)
         deltas: LayerDeltas = self.adapters.deltas() if self.adapters else [None] * len(parts_of(model))
         self.arguments = Arguments.of(model, deltas)
-        self.model_pass = Forward(model, deltas, pools, compiler, logits_sizes[-1])
-        self._runner, self._compiler = FunctionRunner(compiler), compiler
-        self.max_steps, self._max_rows = config.num_scheduler_steps, limits.max_rows
+
         ops: SamplingOps = compiler.backend
-        kind = Sampler
+        sampler_type = Sampler
         if samples_on_shards(model, compiler.backend):
-            kind, ops = ShardedSampler, ShardedSamplingOps(model.vocab_size)
+            sampler_type, ops = ShardedSampler, ShardedSamplingOps(model.vocab_size)
         ends = Flat((model.ends, deltas[-1]))
-        self.sampler = kind(ends, ops, compiler, logits_sizes, num_tokens, config, self._runner)
-        self.loop = DecodeLoop(self.model_pass, self.sampler, compiler, self.token_sizes, self.max_steps)
-        self._programs = {USUAL: _Programs(self.model_pass, self.sampler, self.loop)}
+        self.sampler = sampler_type(ends, ops, compiler, logits_sizes, num_tokens, config, self._runner)
+        self.forward, _, self.loop = usual = self._new_programs(deltas, self.sampler)
+        self._programs = {USUAL: usual}
+        self.hooks = FunctionTracer(self.forward.model, limits.max_model_len)
         self.idle_batch = _idle_batch(len(limits.groups))
         self._kept_sites: tuple[str, ...] = ()
         self.kept_hidden: list[tuple[range, list[Array]]] = []
         """For each pass of the last step: its tokens, and the outputs of the layers kept on the device."""
-        self.hooks = FunctionTracer(self.model_pass.model, limits.max_model_len)
 
     @property
     def model(self) -> Decoder:
         return self.arguments.model
 
     def set_model(self, model: Decoder) -> None:
-        """Other weights of the same shapes."""
+        """Run other weights of the same shapes."""
         self.arguments = Arguments.of(model, self.arguments.deltas, self.arguments.groups)
         if self.encoder and isinstance(model, VisionDecoder):
             self.encoder.set_model(model)
@@ -135,16 +130,10 @@ class JaxExecutor(PoolKeeper):
     def launch(self, batch: Batch, sampling: SamplingMetadata) -> PendingStep:
         self._runner.begin_step()
         slots, interventions = self._load_adapters(batch), self._interventions(batch)
-        num_tokens, longest = len(batch.token_ids), self.token_sizes[-1]
         chunks, self.kept_hidden = [], []
-        for start in range(0, num_tokens, longest):
-            piece = range(start, min(start + longest, num_tokens))
-            size = next(size for size in self.token_sizes if size >= len(piece))
-            output = self._run_pass(batch, piece, size, slots, interventions)
-            num_rows, width = len(logits_indices_in(batch, piece)), self.sampler.sizes[-1]
-            chunks += [
-                (output.chunks[row // width], min(width, num_rows - row)) for row in range(0, num_rows, width)
-            ]
+        for piece in pieces_of(batch, self.token_sizes):
+            lengths = piece.chunk_lengths(self.sampler.sizes[-1])
+            chunks += zip(self._run_pass(piece, slots, interventions), lengths, strict=False)
         (_, sampler, loop), weights = self._programs[self.arguments.groups], self.arguments.weights
         first = PendingTokens(sampler, weights.ends, chunks, batch.logits_indices, sampling)
         tokens: PendingTokens | PendingLoop = first
@@ -152,7 +141,7 @@ class JaxExecutor(PoolKeeper):
             tokens, self._caches = loop.launch(weights, self._caches, batch, first, slots)
         else:
             first.queue_first_chunk()
-        return PendingStep(tokens, *(interventions.results() if interventions else ({}, {})))
+        return PendingStep(tokens, *interventions.results())
 
     @annotate_function
     @on_own_mesh
@@ -166,61 +155,34 @@ class JaxExecutor(PoolKeeper):
         self._kept_sites = tuple(site_name(layer, RESID_POST) for layer in layers)
 
     def _load_adapters(self, batch: Batch) -> Sequence[int]:
-        """Their slots. Adapters on the experts or the ends have programs of their own."""
+        """Return the slots of a batch's adapters. Any on the experts or the ends need other programs."""
         if not self.adapters:
             return ()
         slots = self.adapters.load(batch.adapters)
         groups = self.adapters.groups_in(slots)
         deltas, model = self.adapters.deltas(groups), self.model
         if groups not in self._programs:
-            forward = Forward(model, deltas, self.pools, self._compiler, self.sampler.sizes[-1])
             sampler = self.sampler.with_ends(Flat((model.ends, deltas[-1])))
-            loop = DecodeLoop(forward, sampler, self._compiler, self.token_sizes, self.max_steps)
-            self._programs[groups] = _Programs(forward, sampler, loop)
+            self._programs[groups] = self._new_programs(deltas, sampler)
         if deltas is not self.arguments.deltas:
             self.arguments = Arguments.of(model, deltas, groups)
         return slots
 
-    def _interventions(self, batch: Batch) -> StepInterventions | None:
-        return StepInterventions(batch, len(self.model.layers), self._runner) if batch.interventions else None
+    def _new_programs(self, deltas: LayerDeltas, sampler: Sampler) -> _Programs:
+        forward = Forward(self.model, deltas, self.pools, self._compiler, sampler.sizes[-1])
+        loop = DecodeLoop(forward, sampler, self._compiler, self.token_sizes, self.max_steps)
+        return _Programs(forward, sampler, loop)
+
+    def _interventions(self, batch: Batch) -> StepInterventions:
+        return StepInterventions(batch, len(self.model.layers), self._runner, self._kept_sites)
 
     def _run_pass(
-        self,
-        batch: Batch,
-        piece: range,
-        size: int,
-        slots: Sequence[int],
-        interventions: StepInterventions | None,
-    ) -> ForwardOutput:
-        """Run the model on the tokens in `piece`, padded to `size`."""
-        forward = self._programs[self.arguments.groups].forward
-        weights, kept = self.arguments.weights, self._kept_sites
-        inputs, features = (
-            forward.pack(batch, piece, size, slots),
-            forward.packer.features(batch, piece, size),
-        )
-        with self._donating_caches():
-            if interventions:
-                hooks = interventions.hooks(piece, size, kept)
-                output = forward.layerwise(
-                    weights, self._caches, inputs, features, hooks, interventions.depth
-                )
-            elif batch.inserts or size > self._compiler.backend.tuning.max_one_program_tokens:
-                output = forward.layerwise(weights, self._caches, inputs, features, SiteHooks({}, kept))
-            else:
-                output = forward.one_program(kept)(weights, self._caches, inputs)
-            self._caches = output.caches
-        if interventions:
-            interventions.fetch(hooks, piece)
-        if kept:
-            self.kept_hidden.append((piece, [output.captured[site] for site in kept]))
-        return output
-
-    @contextmanager
-    def _donating_caches(self) -> Iterator[None]:
-        self._in_doubt = True
+        self, piece: Piece, slots: Sequence[int], interventions: StepInterventions
+    ) -> Sequence[LogitsChunk]:
+        forward, hooks = self._programs[self.arguments.groups].forward, interventions.hooks(piece)
+        weights, self._in_doubt = self.arguments.weights, True
         try:
-            yield
+            chunks, self._caches, captured = forward(weights, self._caches, piece, slots, hooks)
         except (RuntimeError, ValueError) as error:
             if any(array.is_deleted() for array in jax.tree.leaves(self.model)):
                 raise TpullmError(
@@ -228,18 +190,21 @@ class JaxExecutor(PoolKeeper):
                     "jitted function; give it new ones with update_weights"
                 ) from error
             raise
+        self.kept_hidden.append((piece.tokens, interventions.fetch(piece, captured)))
+        return chunks
 
     @on_own_mesh
     def warmup(self) -> None:
         self._load_adapters(self.idle_batch)
-        passes = [(batch, size) for batch in self._warmup_batches() for size in self.token_sizes]
+        pieces = [
+            Piece(batch, range(0), size) for batch in self._warmup_batches() for size in self.token_sizes
+        ]
         looped = self.loop.row_counts(self._max_rows) if self.max_steps > 1 else []
         weights = self.arguments.weights
-        with progress("Compiling", len(passes) + len(self.sampler.sizes) + len(looped), "shape") as bar:
-            for batch, size in passes:
-                chunk, *_ = jax.block_until_ready(
-                    self._run_pass(batch, range(0), size, (), self._interventions(batch))
-                ).chunks
+        with progress("Compiling", len(pieces) + len(self.sampler.sizes) + len(looped), "shape") as bar:
+            for piece in pieces:
+                chunk, *_ = jax.block_until_ready(self._run_pass(piece, (), self._interventions(piece.batch)))
+                self.kept_hidden = []
                 bar.update()
             for size in self.sampler.sizes:
                 self.sampler.warmup(weights.ends, chunk, size, self.model.vocab_size)
@@ -254,24 +219,19 @@ class JaxExecutor(PoolKeeper):
     def _warmup_batches(self) -> list[Batch]:
         """Return idle batches that run the programs of steering, of given embeddings and of a plain step."""
         idle, width = self.idle_batch, self.model.hidden_size
-        steering = ActivationEdit(
-            range(1), site_name(0, RESID_POST), TracedFunction.steering(np.zeros(width))
-        )
-        features = {b"": np.zeros((1, 0, width), np.float32)}
-        return [
-            replace(idle, interventions=Interventions(edits=(steering,))),
-            replace(idle, inserts=(Insert(range(0), b"", 0),), features=features),
-            idle,
-        ]
+        steering = TracedFunction.steering(np.zeros(width))
+        steered = Interventions(edits=(ActivationEdit(range(1), site_name(0, RESID_POST), steering),))
+        inserts, features = (Insert(range(0), b"", 0),), {b"": np.zeros((1, 0, width), np.float32)}
+        return [replace(idle, interventions=steered), replace(idle, inserts=inserts, features=features), idle]
 
     def forward_program(self, size: int) -> Program:
         """Describe the plain pass of `size` tokens as one program. The weights may be shapes alone."""
-        inputs = described(self.model_pass.pack(self.idle_batch, range(0), size, ()), self._compiler.mesh)
+        inputs = described(self.forward.pack(self.idle_batch, range(0), size, ()), self._compiler.mesh)
         arguments = self.arguments.weights, self.pools.types(), inputs
-        return Program(f"forward[{size}]", self.model_pass.one_program(self._kept_sites), arguments)
+        return Program(f"forward[{size}]", self.forward.one_program(self._kept_sites), arguments)
 
     def close(self) -> None:
-        """The weights are let go, not deleted, since the user may hold them too."""
+        """Let the weights go. They are not deleted, since the user may hold them too."""
         self.release_pool()
         self._runner.clear()
         self.kept_hidden = []
@@ -280,6 +240,6 @@ class JaxExecutor(PoolKeeper):
 
 
 def _idle_batch(num_groups: int) -> Batch:
-    """No rows: it is all padding, and so writes nothing."""
+    """Return a batch of no rows. Its passes are all padding, and so write nothing."""
     nothing = np.zeros(0, np.int32)
     return Batch(nothing, (Ragged.of([], [], np.zeros((0, 1), np.int32), 1),) * num_groups, nothing)

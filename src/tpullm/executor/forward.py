@@ -6,40 +6,37 @@ edits run between the calls. So no program of the model depends on what a batch'
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
+from jax.stages import Wrapped
 from jaxtyping import Array, Float, Int
 
 from tpullm.batch.sites import RESID_POST, site_name
-from tpullm.executor.device_inputs import DeviceInputs, EncoderFeatures, InputPacker
+from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece
 from tpullm.executor.paged import LayerCache, Pools
 from tpullm.executor.programs import WHOLE, Compiler, Packed, types_of
-from tpullm.executor.stages import (
-    FlatWeights,
-    LayerArguments,
-    LayerDeltas,
-    LayerOutput,
-    LayerStage,
-    LiveRows,
-    Stages,
-)
-from tpullm.layers.context import KeysValues, OwnEmbedding, SharedKV, SiteHooks
+from tpullm.executor.stages import FlatWeights, LayerArguments, LayerDeltas, LayerOutput, LiveRows, Stages
+from tpullm.layers.context import KeysValues, SharedKV, SiteHooks
 from tpullm.layers.decoder import (
     Decoder,
+    EncoderFeatures,
     Ends,
     ForwardContext,
     Layer,
-    LogitsIndices,
+    LayerExtras,
     Residual,
     Result,
     Tokens,
 )
 from tpullm.layers.rope import Rotation
 from tpullm.layers.sites import sites_inside
+
+Caches = list[LayerCache]
 
 
 class LogitsChunk(NamedTuple):
@@ -53,7 +50,7 @@ class LogitsChunk(NamedTuple):
 
 class ForwardOutput(NamedTuple):
     chunks: Sequence[LogitsChunk]
-    caches: list[LayerCache]
+    caches: Caches
     captured: Mapping[str, Array]
 
 
@@ -69,70 +66,50 @@ class Forward:
         self.packer = InputPacker(self.model, pools, deltas[0] is not None, logits_chunk)
         self.pack = self.packer.pack
         self.stages = Stages(self.model, deltas, pools, compiler, logits_chunk)
-        self.one_program = cache(
-            lambda captures: compiler.jit(partial(self._one_program, captures), donate=(1,))
-        )
-        self.program = cache(compiler.jit)
-        self.peek = cache(lambda stage, kind: compiler.jit(partial(_peek, stage, kind), donate=(1,)))
-        self.site_shapes = cache(self._site_shapes)
-        self.blank_patch = cache(self._blank_patch)
-        self._whole = NamedSharding(compiler.mesh, WHOLE)
+        self.sites = [sites_inside(layer, model.hidden_size) for layer in self.model.layers]
+        self._compiler, self._whole = compiler, NamedSharding(compiler.mesh, WHOLE)
+        self.program, self.one_program = cache(compiler.jit), cache(self._one_program)
+        self.until, self.blank_patch = cache(_until), cache(self._blank_patch)
+
+    def __call__(
+        self, weights: FlatWeights, caches: Caches, piece: Piece, slots: Sequence[int], hooks: SiteHooks
+    ) -> ForwardOutput:
+        packed, features = self.pack(*piece, slots), self.packer.features(*piece)
+        is_plain = not (features or piece.batch.interventions)
+        if is_plain and piece.size <= self._compiler.backend.tuning.max_one_program_tokens:
+            return self.one_program(hooks.captures)(weights, caches, packed)
+        inputs, rotations = self.program(self._unpack)(packed)
+        ctx = PagedForward(self, weights, list(caches), inputs, rotations, hooks, is_traced=False)
+        return ctx.run(features)
 
     def traced(
-        self,
-        weights: FlatWeights,
-        caches: list[LayerCache],
-        inputs: DeviceInputs,
-        captures: Sequence[str] = (),
+        self, weights: FlatWeights, caches: Caches, inputs: DeviceInputs, captures: Sequence[str] = ()
     ) -> ForwardOutput:
         """Run a pass as part of the program that is being traced. It can capture between layers."""
-        ctx = TracedForward(
-            self, weights, list(caches), inputs, self.stages.rotations(inputs), SiteHooks({}, captures)
-        )
-        hidden = self.model(Tokens(inputs.token_ids, inputs.positions, inputs.logits_indices), ctx)
-        return ForwardOutput(self._chunks(hidden, inputs), ctx.caches, ctx.hooks.captured)
+        hooks = SiteHooks(captures=captures)
+        return PagedForward(self, weights, list(caches), inputs, self._rotations(inputs), hooks).run()
 
-    def layerwise(
-        self,
-        weights: FlatWeights,
-        caches: list[LayerCache],
-        packed: Packed[DeviceInputs],
-        features: EncoderFeatures,
-        hooks: SiteHooks,
-        depth: int | None = None,
-    ) -> ForwardOutput:
-        """Run a pass with a program for each layer, as far as `depth`."""
-        inputs, rotations = self.program(self._unpack)(packed)
-        ctx = LayerwiseForward(self, weights, list(caches), inputs, rotations, hooks, depth)
-        hidden = self.model(Tokens(inputs.token_ids, inputs.positions, inputs.logits_indices, *features), ctx)
-        return ForwardOutput(self.program(self._chunks)(hidden, inputs), ctx.caches, hooks.captured)
+    def chunks(self, hidden: Float[Array, "logits_rows hidden"], inputs: DeviceInputs) -> list[LogitsChunk]:
+        chunks, width, slots = [], self.logits_chunk, inputs.adapter_slots
+        for start in range(0, len(hidden), width):
+            rows, num_rows = slice(start, start + width), jnp.clip(inputs.num_logits_rows - start, 0, width)
+            chunk_slots = None if slots is None else slots[inputs.logits_indices[rows]]
+            chunks.append(LogitsChunk(hidden[rows], chunk_slots, num_rows))
+        return chunks
 
-    def _one_program(
-        self,
-        captures: Sequence[str],
-        weights: FlatWeights,
-        caches: list[LayerCache],
-        packed: Packed[DeviceInputs],
-    ) -> ForwardOutput:
-        return self.traced(weights, caches, packed.unpack(), captures)
+    def _one_program(self, captures: Sequence[str]) -> Wrapped:
+        def forward(weights: FlatWeights, caches: Caches, packed: Packed[DeviceInputs]) -> ForwardOutput:
+            return self.traced(weights, caches, packed.unpack(), captures)
+
+        return self._compiler.jit(forward, donate=(1,))
 
     def _unpack(self, packed: Packed[DeviceInputs]) -> tuple[DeviceInputs, list[Rotation]]:
         inputs = packed.unpack()
-        return jax.lax.with_sharding_constraint((inputs, self.stages.rotations(inputs)), self._whole)
+        return jax.lax.with_sharding_constraint((inputs, self._rotations(inputs)), self._whole)
 
-    def _chunks(self, hidden: Float[Array, "logits_rows hidden"], inputs: DeviceInputs) -> list[LogitsChunk]:
-        chunks, width = [], self.logits_chunk
-        for start in range(0, len(hidden), width):
-            rows = slice(start, start + width)
-            slots = (
-                None if inputs.adapter_slots is None else inputs.adapter_slots[inputs.logits_indices[rows]]
-            )
-            chunks.append(LogitsChunk(hidden[rows], slots, (inputs.num_logits_rows - start).clip(0, width)))
-        return chunks
-
-    def _site_shapes(self, index: int) -> dict[str, tuple[int, ...]]:
-        sites = sites_inside(self.model.layers[index], self.model.hidden_size)
-        return {kind: site.view.shape for kind, site in sites.items() if site.path}
+    def _rotations(self, inputs: DeviceInputs) -> list[Rotation]:
+        positions = inputs.positions if inputs.rope_positions is None else inputs.rope_positions
+        return [rope(jnp.asarray(positions)) for rope in self.stages.ropes]
 
     def _blank_patch(self, shape: tuple[int, ...]) -> Array:
         values = np.full(shape, np.nan, np.float32)
@@ -140,109 +117,76 @@ class Forward:
 
 
 @dataclass
-class TracedForward(ForwardContext):
-    """Traces each part inline, into the program that is being compiled."""
+class PagedForward(ForwardContext):
+    """One pass. It traces each stage inline, or calls it as a program of its own."""
 
     forward: Forward
     weights: FlatWeights
-    caches: list[LayerCache]
+    caches: Caches
     inputs: DeviceInputs
     rotations: Sequence[Rotation]
     hooks: SiteHooks
-    depth: int | None = None
+    is_traced: bool = True
     shared_kv: dict[int, KeysValues | None] = field(default_factory=dict)
-    """The latest keys and values of each kind of layer, by its metadata's index."""
+    """The latest keys and values of each kind of layer, by the index of its metadata."""
+
+    def run(self, features: EncoderFeatures | None = None) -> ForwardOutput:
+        tokens = Tokens(self.inputs.token_ids, self.inputs.positions, self.inputs.logits_indices, features)
+        chunks = self._program(self.forward.chunks)(self.forward.model(tokens, self), self.inputs)
+        return ForwardOutput(chunks, self.caches, self.hooks.captured)
 
     def run_ends(self, method: Callable[..., Result], ends: Ends, *inputs: object) -> Result:
-        return self.call(self.forward.stages.ends(method), self.weights.ends, self._live_rows(), inputs)
+        rows = LiveRows(self.inputs.adapter_slots, self.inputs.num_tokens)
+        return self._program(self.forward.stages.ends(method))(self.weights.ends, rows, inputs)
 
-    def run_layer(
-        self,
-        index: int,
-        layer: Layer,
-        x: Residual,
-        embedding: OwnEmbedding | None,
-        rows: LogitsIndices | None,
-    ) -> Residual:
-        kind = self.forward.packer.metadata_indices[index]
-        if not self.skips_rows(len(x)) or site_name(index, RESID_POST) in self.hooks:
-            rows = None
-        arguments = LayerArguments(
-            self._live_rows(), self.rotations, self.inputs.metadata[kind], embedding, rows, {}
-        )
-        shared_kv = self.shared_kv[kind] if isinstance(layer.cache, SharedKV) else None
-        output = self.call_layer(index, shared_kv, x, arguments)
-        self.shared_kv[kind] = output.shared_kv
-        return output.x
+    def run_layer(self, index: int, layer: Layer, x: Residual, extras: LayerExtras) -> Residual:
+        """To edit a site inside a layer, run the layer as far as the site, and then whole with a patch there.
 
-    def call(self, stage: Callable[..., Result], *arguments: object) -> Result:
-        return stage(*arguments)
+        That is harmless, since a layer never reads the part of its cache that it replaces.
+        """
+        forward, hooks, inputs = self.forward, self.hooks, self.inputs
+        stage, key = forward.stages.layers[index], forward.packer.metadata_indices[index]
+        _, cache_index = forward.pools.layout.places[index]
+        # Skipping rows gives the last layer a program of its own, which only a long pass repays.
+        if len(x) <= (1 if self.is_traced else forward.logits_chunk) or site_name(index, RESID_POST) in hooks:
+            extras = extras._replace(logits_indices=None)
+        shared_kv = self.shared_kv[key] if isinstance(layer.cache, SharedKV) else None
+        rows, patches = LiveRows(inputs.adapter_slots, inputs.num_tokens), self._blank_patches(index, len(x))
+        arguments = LayerArguments(rows, self.rotations, inputs.metadata[key], extras, patches)
 
-    def call_layer(
-        self, index: int, shared_kv: KeysValues | None, x: Residual, arguments: LayerArguments
-    ) -> LayerOutput:
-        with jax.named_scope(f"layers.{index}"):
-            return self._with_cache(self.forward.stages.layers[index], index, shared_kv, x, arguments)
+        def call(stage: Callable[..., LayerOutput]) -> LayerOutput:
+            program, weights = self._program(stage, donate=(1,)), self.weights.layers[index]
+            with jax.named_scope(f"layers.{index}"):
+                output = program(weights, self.caches[cache_index], shared_kv, x, arguments)
+            self.caches[cache_index] = output.cache
+            return output
 
-    def skips_rows(self, num_tokens: int) -> bool:
-        """Say whether to run the last feed-forward at the logits rows alone."""
-        return num_tokens > 1
+        for kind in patches:  # in the order that they are computed
+            if edit := hooks.edits.get(site_name(index, kind)):
+                patches[kind] = edit(call(forward.until(stage, kind)).captured[kind])
+        x, _, self.shared_kv[key], captured = call(stage)
+        for kind, value in captured.items():
+            hooks.capture(site_name(index, kind), value)
+        return x
 
-    def _with_cache(
-        self,
-        stage: LayerStage,
-        index: int,
-        shared_kv: KeysValues | None,
-        x: Residual,
-        arguments: LayerArguments,
-    ) -> LayerOutput:
-        _, cache_index = self.forward.pools.layout.places[index]
-        output = stage(self.weights.layers[index], self.caches[cache_index], shared_kv, x, arguments)
-        self.caches[cache_index] = output.cache
-        return output
+    def _blank_patches(self, index: int, num_tokens: int) -> dict[str, Array]:
+        """If any site inside a layer is wanted, all get a patch, so that one program serves any choice."""
+        sites = {kind: site for kind, site in self.forward.sites[index].items() if site.path}
+        if not any(site_name(index, kind) in self.hooks for kind in sites):
+            return {}
+        return {
+            kind: self.forward.blank_patch((num_tokens, *site.view.shape)) for kind, site in sites.items()
+        }
 
-    def _live_rows(self) -> LiveRows:
-        return LiveRows(self.inputs.adapter_slots, self.inputs.num_tokens)
+    def _program(self, function: Callable[..., Result], donate: Sequence[int] = ()) -> Callable[..., Result]:
+        return function if self.is_traced else self.forward.program(function, donate)
 
 
-class LayerwiseForward(TracedForward):
-    """Calls each part as a program of its own, so the values between them are real arrays.
+def _until(stage: Callable[..., LayerOutput], kind: str) -> Callable[..., LayerOutput]:
+    """Keep only the cache and one site's value, so that XLA leaves out the rest of the layer."""
 
-    To edit a site inside a layer, the layer first runs as far as that site, and then runs whole with the
-    edited value patched in. That is harmless: a layer never reads the part of its cache that it replaces.
-    """
+    def until(*arguments: object) -> LayerOutput:
+        output = stage(*arguments)
+        return LayerOutput._make([None, output.cache, None, {kind: output.captured[kind]}])
 
-    def call(self, stage: Callable[..., Result], *arguments: object) -> Result:
-        return self.forward.program(stage)(*arguments)
-
-    def call_layer(
-        self, index: int, shared_kv: KeysValues | None, x: Residual, arguments: LayerArguments
-    ) -> LayerOutput:
-        forward, stage, shapes = (
-            self.forward,
-            self.forward.stages.layers[index],
-            self.forward.site_shapes(index),
-        )
-        sites = {kind: site_name(index, kind) for kind in shapes}
-        if any(site in self.hooks for site in sites.values()):
-            # Every site gets a patch, so that one program serves any choice of them.
-            patches = {kind: forward.blank_patch((len(x), *shape)) for kind, shape in shapes.items()}
-            arguments = arguments._replace(patches=patches)
-            for kind, site in sites.items():  # in the order that they are computed
-                if site in self.hooks.edits:
-                    peeked = self._with_cache(forward.peek(stage, kind), index, shared_kv, x, arguments)
-                    patches[kind] = self.hooks.edits[site](peeked.captured[kind])
-        output = self._with_cache(forward.program(stage, donate=(1,)), index, shared_kv, x, arguments)
-        for kind, value in output.captured.items():
-            self.hooks.capture(sites[kind], value)
-        return output
-
-    def skips_rows(self, num_tokens: int) -> bool:
-        """The last layer then needs a program of its own, which only a long pass repays."""
-        return num_tokens > self.forward.logits_chunk
-
-
-def _peek(stage: LayerStage, kind: str, *arguments: Any) -> LayerOutput:
-    """Keep only one site's value and the cache, so that XLA leaves out the rest of the layer."""
-    output = stage(*arguments)
-    return output._replace(x=None, shared_kv=None, captured={kind: output.captured[kind]})  # type: ignore[arg-type]
+    return until

@@ -153,10 +153,10 @@ def _on_rows(
     *_, row_type, position_type = function.types
 
     def one_row(small: Sequence[Array], row: Array, position: Array) -> Array:
-        given = row.reshape(row_type.shape), position.reshape(position_type.shape)
-        return function.run([*small, *large], *given).reshape(row.shape)
+        inputs = row.reshape(row_type.shape), position.reshape(position_type.shape)
+        return function.run([*small, *large], *inputs).reshape(row.shape)
 
     new = jax.vmap(one_row)(small, x[sources], positions[sources])
-    own, sound = sources == jnp.arange(len(x)), is_sound(new, masks)
-    x = jnp.where((own & sound).reshape(-1, *[1] * (x.ndim - 1)), new, x)
-    return jax.lax.with_sharding_constraint((x, own & ~sound), whole)
+    chosen, sound = sources == jnp.arange(len(x)), is_sound(new, masks)
+    x = jnp.where((chosen & sound).reshape(-1, *[1] * (x.ndim - 1)), new, x)
+    return jax.lax.with_sharding_constraint((x, chosen & ~sound), whole)

@@ -42,6 +42,8 @@ class Large:
 
 @dataclass(frozen=True, eq=False)
 class Traced:
+    """A function's program and the values that it closes over. Each row is given its own small ones."""
+
     pure: Pure
     small: Sequence[np.ndarray]
     large: Large
@@ -57,15 +59,15 @@ _MOST_LENGTHS_TRIED = 16
 _CALLS_BACK = "calls back to Python, where a failure would stop the whole step"
 _known: weakref.WeakValueDictionary[bytes, Traced] = weakref.WeakValueDictionary()
 _known_large: weakref.WeakValueDictionary[bytes, Large] = weakref.WeakValueDictionary()
-"""So that requests hold one copy of the values that they share, such as a sparse autoencoder."""
+"""Through these, requests hold one copy of the values that they share, such as a sparse autoencoder."""
 _digests: dict[int, bytes] = {}
-"""Of JAX's arrays, which cannot change, for as long as each lives."""
+"""The digests of JAX's arrays, which cannot change, for as long as each lives."""
 
 
 def called(
     name: str, function: Callable, x: Float32[Array, "*shape"], positions: Int32[Array, "..."]
 ) -> Float32[Array, "*shape"]:
-    """With the positions, if it has a second parameter that needs them."""
+    """Call an edit, with the positions if it has a parameter for them, and check its result."""
     result = function(x, positions) if _takes_positions(function) else function(x)
     if not isinstance(result, (jax.Array, np.ndarray)) or result.shape != x.shape:
         got = f"shape {result.shape}" if hasattr(result, "shape") else type(result).__name__
@@ -206,7 +208,7 @@ def _pure(name: str, hoisted: Hoisted) -> Pure:
 
 
 def _copied(value: Array) -> np.ndarray:
-    """The caller may go on to change theirs."""
+    """Copy a value, since the caller may go on to change theirs."""
     return np.array(key_data(value), jax.dtypes.canonicalize_dtype(key_data(value).dtype))
 
 

@@ -71,7 +71,7 @@ class Program(NamedTuple):
 
 
 def described(tree: object, mesh: Mesh) -> Any:
-    """The types of a tree's arrays, which every device holds whole."""
+    """Replace each array with its type, as one that every device holds whole."""
     whole = NamedSharding(mesh, WHOLE)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), tree)
 
@@ -87,7 +87,7 @@ class Compiler:
         self._stages: dict[Hashable, Wrapped] = {}
 
     def jit(self, function: Callable, donate: Sequence[int] = ()) -> Wrapped:
-        """A program. It cannot be called from another."""
+        """Make a program. It has compiler options, so no other program can call it."""
         options = dict(self.backend.tuning.compiler_options)
         return jax.jit(function, donate_argnums=donate, compiler_options=options)
 
@@ -99,7 +99,7 @@ class Compiler:
         in_specs: Sequence[PartitionSpec],
         out_specs: object = WHOLE,
     ) -> Wrapped:
-        """`function(module, *arrays)` as a piece of a program, which takes `(leaves, *arrays)`.
+        """Make `function(module, *arrays)` a piece of a program, which takes `(leaves, *arrays)`.
 
         Each device runs it on its own slices. It is traced once for all the parts of one kind.
         """

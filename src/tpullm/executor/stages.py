@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from tpullm.executor.device_inputs import DeviceInputs
+from tpullm.executor.deterministic import pin_rounding, pinned_at_sites
 from tpullm.executor.paged import LayerCache, Metadata, Pools
 from tpullm.executor.paged_context import PagedContext
 from tpullm.executor.programs import WHOLE, Compiler, Flat
 from tpullm.layers.backend_user import Module, with_live_rows
-from tpullm.layers.context import KeysValues, OwnEmbedding, SharedKV, SiteHooks
-from tpullm.layers.decoder import Decoder, Ends, Layer, LogitsIndices, Residual
+from tpullm.layers.context import KeysValues, SharedKV, SiteHooks
+from tpullm.layers.decoder import Decoder, Ends, Layer, LayerExtras, LogitsIndices, Residual, Result
 from tpullm.layers.lora import Deltas, adapted, parts_of
 from tpullm.layers.rope import Rotation
 from tpullm.layers.sharding import BY_HEAD
@@ -56,9 +56,7 @@ class LayerArguments(NamedTuple):
     rows: LiveRows
     rotations: Sequence[Rotation]
     metadata: Metadata
-    embedding: OwnEmbedding | None
-    logits_indices: LogitsIndices | None
-    """If they are given, only these tokens go through the feed-forward."""
+    extras: LayerExtras
     patches: Mapping[str, Array]
     """By kind of site, values that replace the layer's own wherever they are not NaN."""
 
@@ -71,34 +69,28 @@ class LayerOutput(NamedTuple):
     """The value of each site that has a patch."""
 
 
-LayerStage = Callable[[Leaves, LayerCache, KeysValues | None, Residual, LayerArguments], LayerOutput]
-
-
 class Stages:
+    """Each of `layers` takes its weights, its cache, any shared KV, the stream and its `LayerArguments`."""
+
     def __init__(
         self, model: Decoder, deltas: LayerDeltas, pools: Pools, compiler: Compiler, logits_chunk: int
     ) -> None:
         self._pools, self._compiler, self._logits_chunk = pools, compiler, logits_chunk
-        self._ropes = list(dict.fromkeys(layer.mixer.rope for layer in model.layers if layer.mixer.rope))
+        self.ropes = list(dict.fromkeys(layer.mixer.rope for layer in model.layers if layer.mixer.rope))
         self._shares_kv = any(isinstance(layer.cache, SharedKV) for layer in model.layers)
         *layers, self._ends = map(Flat, zip(parts_of(model), deltas, strict=True))
         self.ends = cache(self._ends_stage)
-        self.layers: list[LayerStage] = []
-        functions = cache(lambda pool: partial(self._layer, pool))  # a stage is keyed by its function
+        self.layers: list[Callable[..., LayerOutput]] = []
+        function = cache(lambda pool: partial(self._layer, pool))  # a stage is keyed by its function
         for layer, (group, _) in zip(layers, pools.layout.places, strict=True):
             pool = None if group is None else pools.layout.groups[group].pool
-            cache_spec = pools.spec_of(pool)
-            specs = [cache_spec, BY_HEAD, WHOLE, WHOLE], LayerOutput(WHOLE, cache_spec, BY_HEAD, WHOLE)  # type: ignore[arg-type]
-            self.layers.append(compiler.stage("layer", functions(pool), layer, *specs))
-
-    def rotations(self, inputs: DeviceInputs) -> list[Rotation]:
-        """Compute once what all the layers with one kind of RoPE need."""
-        positions = inputs.positions if inputs.rope_positions is None else inputs.rope_positions
-        return [rope(jnp.asarray(positions)) for rope in self._ropes]
+            in_specs = [pools.spec_of(pool), BY_HEAD, WHOLE, WHOLE]
+            out_specs = LayerOutput._make([WHOLE, pools.spec_of(pool), BY_HEAD, WHOLE])
+            self.layers.append(compiler.stage("layer", function(pool), layer, in_specs, out_specs))
 
     def _ends_stage(self, method: Callable) -> Callable:
         def run(part: tuple[Ends, Deltas | None], rows: LiveRows, inputs: Sequence[object]) -> object:
-            return method(rows.bind(part), *inputs)
+            return self._pinned(method(rows.bind(part), *inputs))
 
         return self._compiler.stage(method.__name__, run, self._ends, [WHOLE, WHOLE])
 
@@ -111,25 +103,24 @@ class Stages:
         x: Residual,
         arguments: LayerArguments,
     ) -> LayerOutput:
-        layer, patches = arguments.rows.bind(part), arguments.patches
+        rows, rotations, metadata, (embedding, logits_indices), patches = arguments
+        edits = {kind: partial(_patched, patch) for kind, patch in patches.items()}
         # A site that a user's own layer never reaches keeps its patch's NaN, which fails the request.
-        hooks = SiteHooks(
-            {kind: partial(_patched, patches[kind]) for kind in patches}, patches, dict(patches)
-        )
+        layer, hooks = rows.bind(part), SiteHooks(edits, captures=patches, captured=dict(patches))
         if patches:
             layer = hooked(layer, sites_inside(layer, x.shape[1]), hooks)
-        if arguments.logits_indices is not None:
-            at_logits_rows = partial(self._at_logits_rows, part, arguments.rows, arguments.logits_indices)
-            layer = replaced(layer, ["feed_forward"], lambda _: at_logits_rows)
-        rotations, paging = (
-            dict(zip(self._ropes, arguments.rotations, strict=True)),
-            self._pools.pagings[pool or 0],
-        )
-        ctx = PagedContext(
-            self._pools, paging, cache, arguments.metadata, rotations, arguments.embedding, shared_kv
-        )
-        x = layer(x, ctx)
+        elif self._compiler.backend.pins_rounding:
+            layer = pinned_at_sites(layer, x.shape[1])
+        if logits_indices is not None:
+            feed_forward = partial(self._at_logits_rows, part, rows, logits_indices)
+            layer = replaced(layer, ["feed_forward"], lambda _: feed_forward)
+        by_rope, paging = dict(zip(self.ropes, rotations, strict=True)), self._pools.pagings[pool or 0]
+        ctx = PagedContext(self._pools, paging, cache, metadata, by_rope, embedding, shared_kv)
+        x = self._pinned(layer(x, ctx))
         return LayerOutput(x, ctx.cache, ctx.shared_kv if self._shares_kv else None, hooks.captured)
+
+    def _pinned(self, outputs: Result) -> Result:
+        return jax.tree.map(pin_rounding, outputs) if self._compiler.backend.pins_rounding else outputs
 
     def _at_logits_rows(
         self, part: tuple[Layer, Deltas | None], rows: LiveRows, logits_indices: LogitsIndices, x: Residual
@@ -139,10 +130,11 @@ class Stages:
 
         def run_chunk(number: Int[Array, ""] | int, out: Residual) -> Residual:
             indices = jax.lax.dynamic_slice_in_dim(logits_indices, number * width, width)
-            chunk = LiveRows(
-                None if slots is None else slots[indices], (indices < len(x)).sum(dtype=jnp.int32)
-            )
-            return out.at[indices].set(chunk.bind(part).feed_forward(x[indices]), mode="drop")
+            count = (indices < len(x)).sum(dtype=jnp.int32)
+            layer = LiveRows(None if slots is None else slots[indices], count).bind(part)
+            if self._compiler.backend.pins_rounding:
+                layer = pinned_at_sites(layer, x.shape[1])
+            return out.at[indices].set(layer.feed_forward(x[indices]), mode="drop")
 
         if width == len(x):
             return run_chunk(0, x)

@@ -83,11 +83,11 @@ def _marks_of_results(closed: ClosedJaxpr, operands: Sequence[_Mark], length: in
         return _mark_of_constant(atom.val, length) if isinstance(atom, Literal) else marks[atom]
 
     for equation in jaxpr.eqns:
-        given = list(map(read, equation.invars))
+        inputs = list(map(read, equation.invars))
         if (callee := called_jaxpr(equation)) is not None:
-            results = _marks_of_results(callee, given, length)
+            results = _marks_of_results(callee, inputs, length)
         else:
-            results = [_mark_of_equation(equation, given, length)] * len(equation.outvars)
+            results = [_mark_of_equation(equation, inputs, length)] * len(equation.outvars)
         marks.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 

@@ -53,6 +53,8 @@ class SiteHooks:
 
     edits: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
     captures: Collection[str] = ()
+    depth: int | None = None
+    """How many layers must run, if not all."""
     captured: dict[str, Array] = field(default_factory=dict)
 
     def __contains__(self, site: str) -> bool:

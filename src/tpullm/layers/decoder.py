@@ -29,11 +29,14 @@ LogitsIndices = Int[Array, "logits_rows"]
 Result = TypeVar("Result")
 
 
-class InputEmbeddings(NamedTuple):
-    """Image features or `prompt_embeds`, which take the place of some tokens' embeddings."""
+class EncoderFeatures(NamedTuple):
+    """Image features or `prompt_embeds`. They are zeros at the tokens outside `mask`."""
 
-    values: Float[Array | np.ndarray, "tokens hidden"]
-    mask: Bool[Array | np.ndarray, "tokens"]
+    mask: Bool[np.ndarray | Array, "tokens"]
+    embeddings: Float[np.ndarray | Array, "tokens hidden"]
+    """They take the place of the tokens' own."""
+    deepstack: Sequence[Float[np.ndarray | Array, "tokens hidden"]]
+    """Further levels, which are added to the outputs of the first layers."""
 
 
 class Tokens(NamedTuple):
@@ -43,9 +46,15 @@ class Tokens(NamedTuple):
     positions: Int[Array, "tokens"]
     logits_indices: LogitsIndices
     """The tokens whose logits are wanted. An index past the last token is padding."""
-    embeddings: InputEmbeddings | None = None
-    deepstack: Sequence[Float[Array | np.ndarray, "tokens hidden"]] = ()
-    """Further levels of image features, which are added to the outputs of the first layers."""
+    features: EncoderFeatures | None = None
+
+
+class LayerExtras(NamedTuple):
+    """What only some layers are given."""
+
+    embedding: OwnEmbedding | None
+    logits_indices: LogitsIndices | None
+    """The last layer's. Its output need be right only at these tokens."""
 
 
 class Mixer(nnx.Module):
@@ -73,7 +82,7 @@ class Mixer(nnx.Module):
 
 
 class FeedForward(nnx.Module):
-    """The half that treats each token alone."""
+    """The half of a layer that treats each token alone."""
 
     def __init__(self, norm: Norm, mlp: Tokenwise, after: Tokenwise | None = None) -> None:
         self.norm, self.mlp, self.after = norm, mlp, after
@@ -112,10 +121,10 @@ class ParallelLayer(Layer):
 
 
 class Ends(nnx.Module):
-    """What comes before the first layer and after the last."""
+    """The embedding, the final norm and the LM head: what comes before the layers and after them."""
 
     score: nnx.Param
-    """Only a classifier has it. The host applies it."""
+    """A classifier's last matrix, which the host applies."""
 
     def __init__(
         self,
@@ -136,8 +145,8 @@ class Ends(nnx.Module):
 
     def layer_inputs(self, x: Residual, tokens: Tokens) -> tuple[Residual, Sequence[OwnEmbedding]]:
         """Turn what `embed` gave into the first layer's input, and any embeddings for each layer."""
-        if tokens.embeddings is not None:
-            x = jnp.where(tokens.embeddings.mask[:, None], tokens.embeddings.values, x)
+        if tokens.features:
+            x = jnp.where(tokens.features.mask[:, None], tokens.features.embeddings, x)
         if self.positions is not None:
             x = x + self.positions[...][tokens.positions].astype(jnp.float32)
         return x, ()
@@ -155,22 +164,13 @@ class ForwardContext:
     """Decides how a pass runs each part of a model: traced inline, as a program of its own, or in a scan."""
 
     hooks: SiteHooks
-    depth: int | None = None
-    """How many layers to run, in a pass that only captures."""
 
     def run_ends(self, method: Callable[..., Result], ends: Ends, *inputs: object) -> Result:
         """Return `method(ends, *inputs)`."""
         raise NotImplementedError
 
-    def run_layer(
-        self,
-        index: int,
-        layer: Layer,
-        x: Residual,
-        embedding: OwnEmbedding | None,
-        rows: LogitsIndices | None,
-    ) -> Residual:
-        """Return `layer(x, context)`. If `rows` are given, the result need be right only at those."""
+    def run_layer(self, index: int, layer: Layer, x: Residual, extras: LayerExtras) -> Residual:
+        """Return `layer(x, context)`."""
         raise NotImplementedError
 
 
@@ -178,7 +178,7 @@ class Decoder(nnx.Module):
     """A family subclasses this, with `__init__(self, config: ModelConfig, loader: Loader)`."""
 
     position_axes: ClassVar[int] = 1
-    """3 for M-RoPE, where a token has a time, a row and a column."""
+    """It is 3 for M-RoPE, where a token has a time, a row and a column."""
 
     def __init__(self, ends: Ends, layers: Sequence[Layer], max_length: int) -> None:
         self.ends, self.layers, self.max_length = ends, nnx.List(layers), max_length
@@ -188,15 +188,16 @@ class Decoder(nnx.Module):
         ends, methods = self.ends, type(self.ends)
         x = ctx.hooks(EMBED, ctx.run_ends(methods.embed, ends, tokens.token_ids))
         x, embeddings = ctx.run_ends(methods.layer_inputs, ends, x, tokens)
+        deepstack = tokens.features.deepstack if tokens.features else ()
 
-        for index, layer in enumerate(islice(self.layers, ctx.depth)):
-            # No layer attends to the last one's output, so its feed-forward can skip the other tokens.
+        for index, layer in enumerate(islice(self.layers, ctx.hooks.depth)):
+            # No token attends to the last layer's output, so its feed-forward runs at the logits rows alone.
             rows = tokens.logits_indices if index == len(self.layers) - 1 else None
             x = ctx.hooks(site_name(index, RESID_PRE), x)
-            x = ctx.run_layer(index, layer, x, embeddings[index] if embeddings else None, rows)
+            x = ctx.run_layer(index, layer, x, LayerExtras(embeddings[index] if embeddings else None, rows))
             x = ctx.hooks(site_name(index, RESID_POST), x)
-            if index < len(tokens.deepstack):
-                x = x + tokens.deepstack[index]
+            if index < len(deepstack):
+                x = x + deepstack[index]
 
         x = ctx.hooks(FINAL_NORM, ctx.run_ends(methods.final_norm, ends, x))
         return jnp.take(x, tokens.logits_indices, axis=0, fill_value=0)

@@ -1,16 +1,20 @@
-"""The parts of a Gemma 4 layer that no other family has."""
+"""The parts of Gemma 4 that no other family has."""
+
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from flax import nnx
 
 from tpullm.kernels.contract import AttentionParams
 from tpullm.layers.attention import Attend, Attention, Projected
-from tpullm.layers.context import Cache, Context, SharedKV
-from tpullm.layers.decoder import FeedForward, Layer, Mixer, Residual, Tokenwise
+from tpullm.layers.context import Cache, Context, OwnEmbedding, SharedKV
+from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer, Residual, Tokens, Tokenwise
+from tpullm.layers.embedding import EmbeddingTable
+from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
+from tpullm.layers.matrices import Matrix
 from tpullm.layers.moe import MixtureOfExperts
 from tpullm.layers.norms import Norm
-from tpullm.layers.per_layer import OwnEmbeddingGate
 from tpullm.layers.rope import Heads, Rotation
 
 
@@ -27,6 +31,8 @@ class NormedValues(Attention):
 
 
 class QueriesOnly(Attention):
+    """Projects no keys or values, since its layer shares those of another."""
+
     def mixed(
         self, projected: Projected, rotation: Rotation | None, attend: Attend, params: AttentionParams
     ) -> Heads:
@@ -68,9 +74,41 @@ class ExpertsBeside(nnx.Module):
         return self.after_mlp(self.mlp(self.before_mlp(x))) + self.after_experts(routed)
 
 
+class PerLayerEnds(Ends):
+    """Gives each layer a small embedding of its own for every token."""
+
+    def __init__(self, ends: Ends, at: Loader, norm: Norm, num_layers: int, size: int) -> None:
+        super().__init__((ends.embedding, ends.head), ends.norm, gain=ends.gain, soft_cap=ends.soft_cap)
+        vocab_size, hidden = self.embedding.vocab_size, self.embedding.rows.form.in_size
+        width = num_layers * size
+        self.table = EmbeddingTable(at, Matrix(at.read("embed_tokens_per_layer.weight", vocab_size, width)))
+        self.projection = Linear.load(at, Outputs({"per_layer_model_projection": width}), hidden)
+        self.projection_norm, self.size = norm, size
+        self.table_gain = float(at.dtype.type(size**0.5))  # rounded, as it was in training
+
+    def layer_inputs(self, x: Residual, tokens: Tokens) -> tuple[Residual, Sequence[OwnEmbedding]]:
+        projected = (self.projection(x) * x.shape[1] ** -0.5).reshape(len(x), -1, self.size)
+        looked_up = self.table.embed(tokens.token_ids).reshape(projected.shape) * self.table_gain
+        embeddings = (self.projection_norm(projected) + looked_up) * 0.5**0.5
+        x, _ = super().layer_inputs(x, tokens)
+        return x, jnp.unstack(embeddings, axis=1)
+
+
+class PerLayerGate(nnx.Module):
+    """The residual stream chooses what it takes of the layer's embedding."""
+
+    def __init__(self, at: Loader, norm: Norm, hidden_size: int, size: int, activation: str) -> None:
+        self.gate = Linear.load(at, Outputs({"per_layer_input_gate": size}), hidden_size)
+        self.out = Linear.load(at, Outputs({"per_layer_projection": hidden_size}), size)
+        self.norm, self.activation = norm, activation
+
+    def __call__(self, x: Residual, embedding: OwnEmbedding) -> Residual:
+        return x + self.norm(self.out(self.gate(x, activation=self.activation) * embedding))
+
+
 class Gemma4Layer(Layer):
     def __init__(
-        self, at: Loader, mixer: Mixer, feed_forward: FeedForward, gate: OwnEmbeddingGate | None
+        self, at: Loader, mixer: Mixer, feed_forward: FeedForward, gate: PerLayerGate | None
     ) -> None:
         super().__init__(mixer, feed_forward)
         self.embedding_gate, self.gain = gate, at.param("layer_scalar", 1)

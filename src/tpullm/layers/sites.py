@@ -37,7 +37,7 @@ class View:
     """Turns what one device holds into a site's value, and back."""
 
     shape: tuple[int, ...]
-    """Of one token's value."""
+    """The shape of one token's value."""
     num_shards: int = 1
     sources: Int[np.ndarray, "columns"] | None = None
     """For each column of all devices, its place in the value, or -1 if it belongs to another site."""
@@ -61,8 +61,8 @@ class View:
         first = jax.lax.axis_index(TENSOR) * old.shape[1] if self.num_shards > 1 else 0
         if self.sources is None:
             return jax.lax.dynamic_slice_in_dim(columns, first, old.shape[1], axis=1).reshape(x.shape)
-        own = jax.lax.dynamic_slice_in_dim(self.sources, first, old.shape[1])
-        return jnp.where(own >= 0, columns[:, own], old).reshape(x.shape)
+        sources = jax.lax.dynamic_slice_in_dim(self.sources, first, old.shape[1])
+        return jnp.where(sources >= 0, columns[:, sources], old).reshape(x.shape)
 
     def _gathered(self, x: Local) -> Shaped[Array, "tokens columns"]:
         x = x.reshape(len(x), -1)
@@ -110,7 +110,7 @@ def hooked(layer: Layer, sites: Mapping[str, Site], hooks: SiteHooks) -> Layer:
 
 
 def replaced(module: Any, path: Sequence[str], change: Callable[[Any], object]) -> Any:
-    """A copy, with what `change` makes of the part at `path`."""
+    """Return a copy, with what `change` makes of the part at `path`."""
     if not path:
         return change(module)
     other = copy(module)
@@ -119,7 +119,7 @@ def replaced(module: Any, path: Sequence[str], change: Callable[[Any], object]) 
 
 
 class _Hooked:
-    """Stands in for a part of a layer."""
+    """Stands in for a part of a layer, and calls a hook on its input or its output."""
 
     def __init__(self, hook: Callable[[Local], Local], on_input: bool, inner: Callable) -> None:
         self._hook, self._on_input, self._inner = hook, on_input, inner
@@ -139,11 +139,8 @@ def _mixer_sites(layer: Layer, stream: View) -> Iterator[tuple[str, Site]]:
     if isinstance(layer.mixer, DeltaNet):
         module, path, heads = layer.mixer, ("mixer",), layer.mixer.spec.key_heads * layer.mixer.spec.group
     else:
-        module, path, heads = (
-            layer.mixer.attention,
-            ("mixer", "attention"),
-            layer.mixer.attention.spec.num_heads,
-        )
+        module, path = layer.mixer.attention, ("mixer", "attention")
+        heads = module.spec.num_heads
     if not isinstance(out := getattr(module, "out", None), Linear):  # a user's own module
         yield "attn_out", Site(stream, path)
         return
@@ -159,7 +156,7 @@ def _mixer_sites(layer: Layer, stream: View) -> Iterator[tuple[str, Site]]:
 
 
 def _projections(attention: Attention, shards: int) -> Iterator[tuple[str, View]]:
-    """Whichever stored rows make the queries, their own order is the checkpoint's. So too for the others."""
+    """Find q, k and v in the fused projection. The order of their stored rows is the checkpoint's."""
     spec, outputs = attention.spec, attention.qkv.outputs
     count = int(np.prod(attention.qkv.form.weight_type.shape[:-1]))
     rows = np.arange(count) if outputs is None else outputs.rows
@@ -168,10 +165,10 @@ def _projections(attention: Attention, shards: int) -> Iterator[tuple[str, View]
     bounds = first + np.array([0, spec.group, spec.group + 1, spec.group + 2])
     for kind, start, stop in zip("qkv", bounds, bounds[1:], strict=False):
         if stop <= rows.shape[1]:
-            own, places = np.unique(rows[:, start:stop], return_inverse=True)
+            distinct, places = np.unique(rows[:, start:stop], return_inverse=True)
             sources = np.full(rows.shape, -1, np.int32)
             sources[:, start:stop] = places
-            yield kind, View((len(own) // spec.head_dim, spec.head_dim), shards, sources.ravel())
+            yield kind, View((len(distinct) // spec.head_dim, spec.head_dim), shards, sources.ravel())
 
 
 def _mlp_sites(mlp: object, path: Path) -> dict[str, Site]:

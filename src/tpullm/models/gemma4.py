@@ -10,13 +10,20 @@ from tpullm.layers.attention import Attention, by_kv_head
 from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer
 from tpullm.layers.embedding import TokenTable
 from tpullm.layers.experts import Experts
-from tpullm.layers.gemma4 import ExpertsBeside, Gemma4Layer, NormedValues, QueriesOnly, SharedKVMixer
+from tpullm.layers.gemma4 import (
+    ExpertsBeside,
+    Gemma4Layer,
+    NormedValues,
+    PerLayerEnds,
+    PerLayerGate,
+    QueriesOnly,
+    SharedKVMixer,
+)
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.norms import NoNorm, Norm, WeightlessRMSNorm
-from tpullm.layers.per_layer import OwnEmbeddingGate, PerLayerEnds
 from tpullm.layers.rope import Rope, for_full_attention, for_sliding_attention
 from tpullm.models.gemma3 import Gemma3
 from tpullm.models.llama import Defaults, Llama
@@ -40,7 +47,7 @@ class Gemma4(Gemma3):
     def load_ends(
         self, config: ModelConfig, at: Loader, tables: tuple[TokenTable, TokenTable | None]
     ) -> Ends:
-        ends, size = super().load_ends(config, at, tables), _own_size(config)
+        ends, size = super().load_ends(config, at, tables), _per_layer_size(config)
         if not size:
             return ends
         config.require("vocab_size_per_layer_input", config.integer("vocab_size"))
@@ -76,8 +83,8 @@ class Gemma4(Gemma3):
             )
             both = ExpertsBeside(at, mlp, mixture, [before, *map(norm, names)], hidden)
             feed_forward = FeedForward(NoNorm(), both, after)
-        if size := _own_size(config):
-            gate = OwnEmbeddingGate(at, norm("post_per_layer_input_norm"), hidden, size, activation)
+        if size := _per_layer_size(config):
+            gate = PerLayerGate(at, norm("post_per_layer_input_norm"), hidden, size, activation)
         return Gemma4Layer(at, mixer, feed_forward, gate)
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
@@ -113,18 +120,18 @@ class Gemma4(Gemma3):
         return Llama.load_norm(self, config, at, size)
 
     def spec(self, config: ModelConfig, index: int) -> AttentionSpec:
-        """The full layers' own sizes have two spellings."""
+        """A config may spell the sizes of the full layers in either of two ways."""
         spec = replace(super().spec(config, index), scale=1.0)
         if "per_layer_config" in config:
             layers = config.section("per_layer_config")
-            own = layers.section(
+            sizes = layers.section(
                 next((key for key in layers.values if str(key).lstrip("0") == str(index or "")), "")
             )
-            for key in own.values.keys() - {"head_dim", "num_key_value_heads"}:
-                own.require(key, config.values.get(key))
+            for key in sizes.values.keys() - {"head_dim", "num_key_value_heads"}:
+                sizes.require(key, config.values.get(key))
             size, heads = (
-                own.integer("head_dim", spec.head_dim),
-                own.integer("num_key_value_heads", spec.num_kv_heads),
+                sizes.integer("head_dim", spec.head_dim),
+                sizes.integer("num_key_value_heads", spec.num_kv_heads),
             )
         elif spec.window is None:
             size, heads = config.integer("global_head_dim", 512), spec.num_kv_heads
@@ -150,5 +157,5 @@ class Gemma4(Gemma3):
         return index < config.integer("num_hidden_layers") - 1 and super().slides(config, index)
 
 
-def _own_size(config: ModelConfig) -> int:
+def _per_layer_size(config: ModelConfig) -> int:
     return config.integer("hidden_size_per_layer_input", 0, low=0)

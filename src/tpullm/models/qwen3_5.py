@@ -62,10 +62,8 @@ class Qwen35(Llama):
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         config.require("attn_output_gate", True)
         spec, hidden = self.spec(config, index), config.integer("hidden_size")
-        bias, queries, keys = (
-            config.flag("attention_bias", False),
-            *(n * spec.head_dim for n in (spec.num_heads, spec.num_kv_heads)),
-        )
+        bias = config.flag("attention_bias", False)
+        queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
 
         def arrange(name: str, tensor: np.ndarray) -> np.ndarray:
             heads = by_kv_head(spec, at.num_shards, name, tensor)

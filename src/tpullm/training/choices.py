@@ -33,7 +33,7 @@ class ChoiceArrays(NamedTuple):
         numbers: dict[bytes, int] = {}
         permitted, num_words = np.zeros(segments.shape, np.int32), -(-vocab_size // 32)
         experts = np.full((*segments.shape, *routed), NOT_ROUTED, np.int16) if routed[0] else None
-        texts = [(row, columns) for row, own in enumerate(segments) for columns in columns_of_texts(own)]
+        texts = [(row, columns) for row, ids in enumerate(segments) for columns in columns_of_texts(ids)]
         if len(rollouts) != len(texts):
             raise RequestError(
                 f"there are {len(rollouts)} rollouts, and mask has {len(texts)} texts in {len(segments)} rows"
@@ -44,18 +44,17 @@ class ChoiceArrays(NamedTuple):
                     f"rollout {index} has {choices.num_tokens} tokens with its prompt, and its text in row "
                     f"{row} of the mask has {len(columns)}"
                 )
-            for position, own in choices.permitted.items():
-                permitted[row, columns[position]] = numbers.setdefault(own, 1 + len(numbers))
-            if (() if choices.experts is None else choices.experts.shape[1:]) != (
-                routed if routed[0] else ()
-            ):
+            for position, packed in choices.permitted.items():
+                permitted[row, columns[position]] = numbers.setdefault(packed, 1 + len(numbers))
+            recorded = (0, 0) if choices.experts is None else choices.experts.shape[1:]
+            if recorded != routed:
                 raise RequestError(f"rollout {index} was routed by a model with other experts")
             if experts is not None and choices.experts is not None:
                 experts[row, columns[choices.first_routed : choices.num_routed]] = choices.experts
         # A power of two, since each shape compiles the loss again.
         sets = np.full((1 << len(numbers).bit_length(), num_words), 0xFFFFFFFF, np.uint32)
-        for own, number in numbers.items():
-            if len(bits := unpacked(own)) != num_words:
+        for packed, number in numbers.items():
+            if len(bits := unpacked(packed)) != num_words:
                 raise RequestError("a rollout was sampled by a model with another vocabulary")
             sets[number] = bits
         return cls(sets, permitted, experts)  # type: ignore[arg-type]

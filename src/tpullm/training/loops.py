@@ -1,39 +1,41 @@
-"""Loops that bound a gradient's memory and its time to compile. Each turn is recomputed on the way back."""
+"""Runs a list of layers as scans, which bounds a gradient's memory and its time to compile."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 from jaxtyping import Array
 
 Item = TypeVar("Item")
 Carry = TypeVar("Carry")
 
 
-def through(apply: Callable[[Item, Carry], Carry], items: Sequence[Item], x: Carry) -> Carry:
-    """`x = apply(item, x)` for each pytree in turn. A pattern of like ones is compiled once, as a loop."""
-    flat = [jax.tree.flatten(item) for item in items]
-    kinds = [(structure, *((a.shape, a.dtype) for a in leaves)) for leaves, structure in flat]
+def scan_repeats(apply: Callable[[Item, Carry], Carry], items: Sequence[Item], x: Carry) -> Carry:
+    """Compute `x = apply(item, x)` for each pytree. A pattern of like ones is compiled once, as a scan."""
+
+    def one_period(structure: PyTreeDef, x: Carry, leaves: list[Array]) -> tuple[Carry, None]:
+        for item in jax.tree.unflatten(structure, leaves):
+            x = jax.checkpoint(apply)(item, x)
+        return x, None
+
+    flat = map(jax.tree.flatten, items)
+    kinds = [(structure, *((leaf.shape, leaf.dtype) for leaf in leaves)) for leaves, structure in flat]
     numbers = {kind: number for number, kind in enumerate(kinds)}
     for start, period, stop in _repeats([numbers[kind] for kind in kinds]):
-        structures = [structure for _, structure in flat[start : start + period]]
-
-        def turn(x: Carry, leaves: list[list[Array]], structures: list = structures) -> tuple[Carry, None]:
-            for structure, own in zip(structures, leaves, strict=True):
-                x = jax.checkpoint(apply)(jax.tree.unflatten(structure, own), x)
-            return x, None
-
-        turns = [[leaves for leaves, _ in flat[at : at + period]] for at in range(start, stop, period)]
-        if len(turns) == 1:
-            x, _ = turn(x, turns[0])
+        step = partial(one_period, jax.tree.structure(items[start : start + period]))
+        repeats = [jax.tree.leaves(items[first : first + period]) for first in range(start, stop, period)]
+        if len(repeats) == 1:
+            x, _ = step(x, repeats[0])
         else:
-            x, _ = jax.lax.scan(turn, x, jax.tree.map(lambda *arrays: jnp.stack(arrays), *turns))
+            x, _ = jax.lax.scan(step, x, jax.tree.map(lambda *arrays: jnp.stack(arrays), *repeats))
     return x
 
 
 def _repeats(kinds: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
-    """Stretches as (start, period, stop). Each has the pattern whose repeats save the most."""
+    """Cut the list into stretches, as (start, period, stop), each with the pattern that saves the most."""
     start = 0
     while start < len(kinds):
         best = (1, start + 1)

@@ -43,22 +43,19 @@ from tpullm.training.tokens import (
 Tree = TypeVar("Tree")
 AllFactors = list[PartFactors]
 
-_LOGITS_AT_ONCE = 256
-"""In positions."""
+_LOGITS_CHUNK = 256
 
 
 class Model:
-    """It holds shapes alone: every call is given its weights."""
+    """Pure functions of an engine's model. It holds shapes alone, and every call is given its weights."""
 
     def __init__(self, model: Decoder, targets: Targets, mesh: Mesh, backend: Backend) -> None:
         self._backend_type = type(backend.attention)
         self._tree, self._targets = ParamTree(model), targets
         self._whole = lent_sharding(NamedSharding(mesh, WHOLE))
         self._vocab_size, self._max_length = model.vocab_size, model.max_length
-        self._stages, self._program = (
-            DenseStages(model, mesh, backend.differentiable),
-            jax.jit(self._logprobs),
-        )
+        self._stages = DenseStages(model, mesh, backend.differentiable)
+        self._program = jax.jit(self._logprobs)
         shapes = site_shapes(model)
         self._routed = {layer_and_kind(site)[0]: s[0] for site, s in shapes.items() if site.endswith(EXPERTS)}
         self.sites = [site for site in shapes if not site.endswith(EXPERTS)]
@@ -74,7 +71,7 @@ class Model:
         lora: Lora | None = None,
         choices: ChoiceArrays | None = None,
     ) -> Float[Array, "batch length-1"]:
-        """The logprob of each token but the first, given those before it. Pure and differentiable.
+        """Return the logprob of each token but the first, given those before it. It is differentiable.
 
         `mask` is 0 on padding and 1 on real tokens, or a number of its own for each text of a packed row.
         The result is 0 for padding and for each text's first token. `choices` come from `self.choices`.
@@ -95,7 +92,7 @@ class Model:
         return self._program(params, factors, ids, segments, temperature, choices)
 
     def choices(self, rollouts: Sequence[object], mask: ArrayLike) -> ChoiceArrays:
-        """What `logprobs` needs to score rollouts among the tokens and with the experts that they had.
+        """Return what `logprobs` needs to score rollouts with the tokens and the experts that they had.
 
         Each is a completion or a conversation that was sampled with `record_choices=True`. They fill the
         texts of `mask` row by row, each with its prompt.
@@ -103,8 +100,8 @@ class Model:
         refuse_inherited_jax("engine.model")
         if not isinstance(segments := checked_segments(mask), np.ndarray):
             raise RequestError("model.choices reads its mask on the host; call it outside jax.jit")
-        given = request_check.items("rollouts", rollouts, "a list of completions or conversations")
-        recorded = [getattr(rollout, "choices", None) for rollout in given]
+        rollouts = request_check.items("rollouts", rollouts, "a list of completions or conversations")
+        recorded = [getattr(rollout, "choices", None) for rollout in rollouts]
         if not all(isinstance(choices, Choices) for choices in recorded):
             raise RequestError(
                 "rollouts must be completions or conversations, sampled with record_choices=True"
@@ -122,7 +119,7 @@ class Model:
         edit: Mapping[str, Callable] | None = None,
         lora: Lora | None = None,
     ) -> tuple[Float[Array, "batch length vocab"], dict[str, Float[Array, "batch ..."]]]:
-        """The logits, and the value of each site in `capture`. Pure and differentiable.
+        """Return the logits, and the value of each site in `capture`. It is differentiable.
 
         An edit is `f(x)` or `f(x, positions)`, and the model goes on with its result. A name may have `*`.
         """
@@ -145,17 +142,17 @@ class Model:
     def unembed(
         self, params: Params, hidden: ArrayLike, *, lora: Lora | None = None
     ) -> Float[Array, "... vocab"]:
-        """The final norm and the head, on any residual stream: the logit lens."""
+        """Apply the final norm and the LM head to any residual stream. This is the logit lens."""
         refuse_inherited_jax("engine.model")
         _check_params(params, self._tree.types)
         ends, x = self._tree.model(params).ends, jnp.asarray(hidden, jnp.float32)
         if x.shape[-1:] != (width := ends.embedding.rows.form.in_size,):
             raise RequestError(f"hidden has shape {x.shape}, and its last axis must be the model's {width}")
-        logits = self._stages.ends(_unembedded, ends, self._factors(lora)[-1], x.reshape(-1, width))
+        logits = self._stages.ends(_unembedded, ends, self._factors(lora)[-1], (x.reshape(-1, width),))
         return logits.reshape(*x.shape[:-1], -1)
 
     def init_lora(self, rank: int, *, seed: int = 0, targets: str | Sequence[str] | None = None) -> Lora:
-        """A float32 adapter that changes nothing yet. It adds `B @ A` to each matrix, with no further scale.
+        """Make a float32 adapter that changes nothing yet. It adds `B @ A` to each matrix, with no scale.
 
         `targets` are the ends of matrices' names, such as "q_proj". The default is all the projections.
         """
@@ -212,7 +209,7 @@ class Model:
         if choices is not None and choices.experts is not None:
             experts = choices.experts.reshape(ids.size, len(self._routed), -1)
             routes = {index: experts[:, column] for column, index in enumerate(self._routed)}
-        ctx = ScannedForward(self._stages, texts, factors, SiteHooks(), routes)
+        ctx = ScannedForward(self._stages, texts, factors, routes)
         previous = jnp.arange(len(ids))[:, None] * ids.shape[1] + texts.previous
         hidden = model(Tokens(ids.ravel(), texts.positions.ravel(), previous.ravel()), ctx)
         sets, permitted = (
@@ -223,7 +220,7 @@ class Model:
             bits = None if sets is None else sets[permitted[0]]
             return ctx.run_ends(_scores, model.ends, hidden, targets, temperature, bits)
 
-        scores = in_pieces(score, _LOGITS_AT_ONCE, hidden, ids[:, 1:].ravel(), *permitted)
+        scores = in_pieces(score, _LOGITS_CHUNK, hidden, ids[:, 1:].ravel(), *permitted)
         scores = jnp.where(texts.predicted, scores.reshape(len(ids), -1), 0)
         return with_nan_in(invalid | ~(temperature > 0), scores)
 
@@ -276,10 +273,10 @@ def _check_params(params: object, types: Params) -> None:
             for path, x in jax.tree.leaves_with_path(tree)
         }
 
-    given, wanted = described(params), described(types)
-    for name in wanted | given:
-        if given.get(name) != wanted.get(name):
+    actual, wanted = described(params), described(types)
+    for name in wanted | actual:
+        if actual.get(name) != wanted.get(name):
             raise ConfigError(
-                f"params{name} holds {given.get(name, 'nothing')}, "
+                f"params{name} holds {actual.get(name, 'nothing')}, "
                 f"where engine.params holds {wanted.get(name, 'nothing')}"
             )

@@ -24,7 +24,7 @@ from tpullm.executor.devices import choose_devices, free_bytes, mesh_of, on_own_
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.instruments import JaxInstruments
 from tpullm.layers.decoder import Decoder, VisionDecoder
-from tpullm.layers.per_layer import PerLayerEnds
+from tpullm.layers.gemma4 import PerLayerEnds
 from tpullm.models.gemma3 import Gemma3
 from tpullm.models.gemma3_vision import PROJECTION, Gemma3Vision, tower_obstacle
 from tpullm.models.qwen3_5 import Qwen35Vision

@@ -1,11 +1,13 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import inspect
 import json
 import re
 
 import pytest
 
 from tests.manual import ROOT, program_of
+from tpullm import Engine, SamplingParams
 from tpullm.models import registry
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -57,6 +59,18 @@ def test_examples(page, tmp_path, monkeypatch):
 
 def test_every_page_with_examples_is_run():
     assert {page.stem for page in PAGES if program_of(page)} - {"architecture"} == set(MARKERS)
+
+
+def test_the_reference_has_every_option_field_and_method():
+    documented = set(re.findall(r"`(\w+)", (ROOT / "docs/reference.md").read_text("utf-8")))
+    methods = [name for name in dir(Engine) if not name.startswith("_")]
+    names = {*inspect.signature(Engine).parameters, *inspect.signature(SamplingParams).parameters, *methods}
+    assert names - documented == set()
+
+
+def test_the_models_page_has_every_family():
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/models.md").read_text("utf-8")))
+    assert {name.removesuffix("_text") for name in registry.FAMILIES} - documented == set()
 
 
 def prose_of(path):

@@ -47,7 +47,7 @@ MARKERS = {
     "notebook-7-pallas-and-tpus": "thorough",
     "notebook-8-calculator": "hub thorough",
     "notebook-9-circuits": "hub thorough",
-    "example-policies": "",
+    "example-policies": "slow",
     "example-own_model": "thorough",
     "example-grpo": "hub thorough",
     "example-calculator": "hub thorough",

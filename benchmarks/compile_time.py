@@ -10,6 +10,7 @@ import argparse
 import time
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -19,13 +20,14 @@ import numpy as np
 from tpullm.bench.chips import CHIPS
 from tpullm.bench.cost_model import abstract_mesh
 from tpullm.config import EngineConfig
-from tpullm.executor import build, platform
+from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import mesh_of
 from tpullm.executor.programs import Compiler, described
+from tpullm.kernels.backend import TPU_TUNING
 from tpullm.weights.config import ModelConfig
 
 
-def time_warmup(setup: build.ModelSetup, target: str) -> Counter[str]:
+def time_warmup(setup: ModelSetup, target: str) -> Counter[str]:
     """Runs the real `warmup()`, in which each program is built once and then returns zeros."""
     totals: Counter[str] = Counter()
     real_jit = Compiler.jit
@@ -79,10 +81,9 @@ if __name__ == "__main__":
 
     mesh = mesh_of(jax.devices()) if given.stand_in else abstract_mesh(CHIPS["v6e"], given.devices)
     config = EngineConfig(max_model_len=8192, num_blocks=2048, kernels="xla" if given.stand_in else "auto")
-    with mock.patch.object(build, "platform_of", lambda device: platform.TPU):
-        setup = build.ModelSetup(ModelConfig.read(given.folder), config, mesh)
-    if given.one_program:
-        setup.platform = platform.TPU
+    setup = ModelSetup(ModelConfig.read(given.folder), config, mesh)
+    tuning = TPU_TUNING if given.one_program else TPU_TUNING.for_depth(len(setup.shapes.layers))
+    setup.backend = replace(setup.backend, tuning=tuning)
     totals = time_warmup(setup, "cpu" if given.stand_in else "tpu")
     print(f"{totals['programs']} programs; traced and lowered in {totals['lowering']:.1f} s of CPU")
     if given.stand_in:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from flax import nnx
 
+from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers import vision
 from tpullm.layers.loader import Loader
-from tpullm.layers.mlp import ACTIVATIONS
 from tpullm.layers.norms import LayerNorm
 from tpullm.layers.vision import Block, BlockInputs, Grid, Merger, Patches, Stream, Tower
 from tpullm.weights.config import ModelConfig

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import ClassVar
 
+from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer
 from tpullm.layers.embedding import TokenTable
 from tpullm.layers.loader import Loader
-from tpullm.layers.mlp import ACTIVATIONS
 from tpullm.layers.norms import Norm, RMSNorm
 from tpullm.layers.rope import Rope, for_full_attention, for_sliding_attention
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local

@@ -5,12 +5,13 @@ from functools import partial
 import numpy as np
 
 from tpullm.kernels.contract import AttentionSpec
+from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer
 from tpullm.layers.embedding import load_tables
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
-from tpullm.layers.mlp import ACTIVATIONS, MLP
+from tpullm.layers.mlp import MLP
 from tpullm.layers.norms import LayerNorm
 from tpullm.weights.config import ModelConfig
 

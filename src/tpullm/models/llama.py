@@ -8,13 +8,14 @@ from typing import ClassVar
 
 from tpullm.errors import CheckpointError
 from tpullm.kernels.contract import AttentionSpec
+from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer, Tokenwise
 from tpullm.layers.embedding import TokenTable, load_tables
 from tpullm.layers.heads import MtpHead
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
-from tpullm.layers.mlp import ACTIVATIONS, GatedMLP
+from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.norms import Norm, RMSNorm
 from tpullm.layers.rope import Positional, Rope, max_positions
 from tpullm.weights.config import ModelConfig

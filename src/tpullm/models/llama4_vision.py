@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers import vision
 from tpullm.layers.decoder import VisionDecoder
 from tpullm.layers.loader import Loader
-from tpullm.layers.mlp import ACTIVATIONS
 from tpullm.layers.norms import LayerNorm
 from tpullm.layers.rope import MRope
 from tpullm.layers.vision import Block, BlockInputs, Grid, Patches, Stream, Tower

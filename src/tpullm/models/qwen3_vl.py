@@ -8,10 +8,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from tpullm.errors import CheckpointError
+from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers import vision
 from tpullm.layers.decoder import VisionDecoder
 from tpullm.layers.loader import Loader
-from tpullm.layers.mlp import ACTIVATIONS
 from tpullm.layers.norms import LayerNorm
 from tpullm.layers.rope import MRope, Positional, Rope
 from tpullm.layers.vision import Block, BlockInputs, Grid, Patches, Stream, Tower

@@ -9,7 +9,6 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
@@ -112,8 +111,10 @@ class DenseJudge:
         return self._model.apply(params, token_ids, capture=self._sites, edit=edits, lora=lora)
 
     def _among_visible(self, pattern: Float[Array, "1 heads query key"]) -> Float[Array, "1 heads query key"]:
-        kept = jnp.where(self._visible, pattern, 0)  # type: ignore[arg-type]
-        return kept / kept.sum(axis=-1, keepdims=True)
+        """Share out the attention of the unseen keys. A sink keeps its part, so rows need not sum to 1."""
+        kept = pattern * self._visible  # type: ignore[operator]
+        sink = 1 - pattern.sum(axis=-1, keepdims=True)
+        return kept / (sink + kept.sum(axis=-1, keepdims=True))
 
     def _padded_adapter(self, number: int | None) -> Any:
         """Return an adapter, or none, in the shapes of the fullest, so that one program serves all."""

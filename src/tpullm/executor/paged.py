@@ -1,4 +1,4 @@
-"""The KV pools and recurrent states on the devices, and the context through which a layer reaches them."""
+"""The KV pools and recurrent states on the devices."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -54,9 +54,8 @@ class Pools:
         attention = self.backend.attention
         pages = [attention.cache_type(spec, self.pagings[pool]) for pool, spec in self.layout.caches]
         states = [spec.state_types(self._limits.num_states) for spec in self.layout.states]
-        return [spread(self._page_spec, page) for page in pages] + jax.tree.map(
-            partial(spread, BY_HEAD), states
-        )
+        states = jax.tree.map(partial(spread, BY_HEAD), states)
+        return [spread(self._page_spec, page) for page in pages] + states
 
     def new_caches(self) -> list[LayerCache]:
         new_pages = partial(self._program, self.backend.empty_pages, self._page_spec)

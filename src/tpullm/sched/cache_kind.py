@@ -5,7 +5,7 @@ from operator import floordiv
 from typing import NamedTuple
 
 from tpullm.batch.media import EncoderInput
-from tpullm.batch.plan import BlockCopy, Row
+from tpullm.batch.plan import BlockCopy, Row, blocks_in
 from tpullm.config import Limits
 from tpullm.sched.blocks import BlockPool, PoolSketch
 from tpullm.sched.policies import Ranking
@@ -21,7 +21,7 @@ class Hit(NamedTuple):
 
 
 class Sketch:
-    """The step being planned. It lies over the pools, so planning changes nothing."""
+    """The step being planned, which becomes a `Decision`. It lies over the pools and changes nothing."""
 
     def __init__(self, limits: Limits, pool: BlockPool, ranking: Ranking) -> None:
         self.limits, self.ranking = limits, ranking
@@ -32,7 +32,6 @@ class Sketch:
         self.rows: dict[Sample, Row] = {}
         self.hits: dict[Sample, Hit] = {}
         self.trimmed: dict[Sample, Row] = {}
-        """For each running sample that drops blocks, an empty row without them."""
         self.out_of_kv: list[Sample] = []
         self.encodes: dict[bytes, EncoderInput] = {}
         self.copies: list[BlockCopy] = []
@@ -42,6 +41,13 @@ class Sketch:
         if pool not in self._overlays:
             self._overlays[pool] = PoolSketch(pool)
         return self._overlays[pool]
+
+    def fits(self, sample: Sample, row: Row, end: int) -> bool:
+        """Check that all of a waiting sample fits, since a first chunk alone would soon be thrown away."""
+        length = sample.num_tokens
+        if length > self.limits.pool_capacity:  # it will never hold all its blocks at once
+            length = end - len(row.dropped) * self.limits.block_size
+        return self.blocks.has_room(self.limits.peak_blocks_by_pool(length), blocks_in(row.tables))
 
     def can_grow(self, row: Row, end: int) -> bool:
         missing = self.limits.blocks_for(end) - len(row.tables[0])
@@ -69,8 +75,7 @@ class CacheKind:
     """Something that a sample needs in order to run: a group's KV, a recurrent state, an image's features.
 
     The planner and the scheduler ask each kind in turn, and by default it has no objection and nothing to do.
-    The methods that take a sketch may change only that. An *empty row* has no tokens, and says where a
-    sample stands in every cache.
+    The methods that take a sketch may change only that.
     """
 
     follows_every_token = False

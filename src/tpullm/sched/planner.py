@@ -1,7 +1,8 @@
 """Decides a step without changing anything.
 
 There are no prefill and decode phases: a step spends its token budget on catching samples up. Whatever else
-limits a sample is a `CacheKind`, which the planner asks.
+limits a sample is a `CacheKind`, which the planner asks. A sample's *empty row* says where it stands, and
+becomes its part of the plan once it has tokens and blocks.
 """
 
 from collections import deque
@@ -27,7 +28,7 @@ class Decision:
     admitted: Mapping[Sample, Hit] = field(default_factory=dict)
     preempted: Sequence[Sample] = ()
     trimmed: Mapping[Sample, Row] = field(default_factory=dict)
-    """For each running sample that drops blocks, an empty row without them."""
+    """For each running sample that gives up some of its blocks, an empty row without them."""
     out_of_kv: Sequence[Sample] = ()
     """The samples that end, because they hold the whole pool and need more."""
     policy_choices: Sequence[Sequence[Sample]] = ()
@@ -36,7 +37,7 @@ class Decision:
 
     @property
     def loops(self) -> bool:
-        return any(row.num_steps > 1 for row in self.plan.rows)
+        return self.plan.has_several_steps
 
     def sample_of(self, logits_row: int) -> Sample:
         return self.samples[self.plan.row_of(logits_row)]
@@ -104,7 +105,7 @@ class Planner:
 
     def _admit_waiting(self) -> None:
         """Admit waiting samples in order, until one does not fit."""
-        sketch, size = self._sketch, self._limits.block_size
+        sketch, kinds, size = self._sketch, self._caches.kinds, self._limits.block_size
         vacancies, num_skipped = self._limits.max_num_seqs - len(self._ranking.running), 0
         if not (self._ranking.waiting and vacancies and sketch.budget):
             return
@@ -112,20 +113,20 @@ class Planner:
         for sample in self._ranking.waiting:
             hashes = self._reusable_hashes(sample)
             num_cached = self._longest_hit(self._caches.groups, hashes)
-            num_hits = self._longest_hit(self._caches.kinds, hashes[:num_cached])
+            num_hits = self._longest_hit(kinds, hashes[:num_cached])
             if not underway.isdisjoint(hashes[num_hits : num_cached + 1]):  # a later step has a longer hit
                 if (num_skipped := num_skipped + 1) == MAX_SKIPPED:
                     return
                 continue
             row = sample.row(num_hits * size)
-            for cache in self._caches.kinds:
+            for cache in kinds:
                 row = cache.attach(sketch, sample, row)
             sketch.hits[sample] = Hit(row.start, num_cached * size)
             if (end := self._reach(sample, row)) == row.start:
                 return
             if (end := self._ranking.grant(sample, row, end)) == row.start:
                 continue
-            if not self._fits(sample, row, end):
+            if not (sketch.fits(sample, row, end) and all(cache.admits(sketch, sample) for cache in kinds)):
                 return
             sketch.blocks.hold(blocks_in(row.tables))
             self._add(sample, row, end)
@@ -135,7 +136,7 @@ class Planner:
                 return
 
     def _reusable_hashes(self, sample: Sample) -> Sequence[bytes]:
-        """Name the blocks before the first result that is owed. The row writes to the next, its own."""
+        """Name the blocks that a hit may have. It stops before the first position whose result is owed."""
         if not self._caching:
             return ()
         owed = min(sample.first_logits_position, sample.captures.end, self._limits.pool_capacity - 1)
@@ -143,9 +144,10 @@ class Planner:
 
     def _longest_hit(self, caches: Sequence[CacheKind], hashes: Sequence[bytes]) -> int:
         """Count the leading blocks after which all these caches have what the next token needs."""
-        while hashes and (length := min(cache.lookup(self._sketch, hashes) for cache in caches)) < len(
-            hashes
-        ):
+        while hashes:
+            length = min(cache.lookup(self._sketch, hashes) for cache in caches)
+            if length == len(hashes):
+                break
             hashes = hashes[:length]
         return len(hashes)
 
@@ -155,14 +157,6 @@ class Planner:
         for cache in self._caches.kinds:
             end = cache.reach(self._sketch, sample, row, end)
         return end
-
-    def _fits(self, sample: Sample, row: Row, end: int) -> bool:
-        """Check that all of a sample fits, since a first chunk alone would soon be thrown away."""
-        limits, sketch, length = self._limits, self._sketch, sample.num_tokens
-        if length > limits.pool_capacity:  # it will never hold all its blocks at once
-            length = end - len(row.dropped) * limits.block_size
-        has_room = sketch.blocks.has_room(limits.peak_blocks_by_pool(length), blocks_in(row.tables))
-        return has_room and all(cache.admits(sketch, sample) for cache in self._caches.kinds)
 
     def _add(self, sample: Sample, row: Row, end: int) -> None:
         """Give an empty row its tokens up to `end` and all that they need, and add it to the plan."""
@@ -176,7 +170,7 @@ class Planner:
     def _hashes_filled(self, sample: Sample, row: Row) -> Sequence[bytes]:
         """Name the blocks that the row will add to the prefix cache."""
         size = self._limits.block_size
-        first, stop = row.start // size, (row.end - row.num_drafts) // size
-        return (
-            sample.hash_chain(size)[first:stop] if first < stop and self._caching and row.is_shareable else ()
-        )
+        first, stop = row.start // size, min(row.end, sample.num_tokens) // size
+        if first < stop and self._caching and row.is_shareable:
+            return sample.hash_chain(size)[first:stop]
+        return ()

@@ -19,9 +19,8 @@ def state_breaches(scheduler: Scheduler, live: Collection[Request], vocab_size: 
     yield from _running_adapters(scheduler)
     for sample in samples:
         if not all(type(id_) is int and 0 <= id_ < vocab_size for id_ in sample.output_ids):
-            yield Breach(
-                "ids_in_range", f"its output is not all ints below {vocab_size}", [sample.request.id]
-            )
+            detail = f"its output is not all ints below {vocab_size}"
+            yield Breach("ids_in_range", detail, [sample.request.id])
         yield from _chain(scheduler, sample)
         yield from _windows(scheduler, sample)
 
@@ -36,9 +35,8 @@ def _queues(scheduler: Scheduler, live: Collection[Request], samples: Sequence[S
         yield Breach("queues", detail, [sample.request.id for sample in wrong])
     if len(scheduler.running) > scheduler.limits.max_num_seqs:
         ids = [sample.request.id for sample in scheduler.running]
-        yield Breach(
-            "row_budget", f"{len(ids)} samples run, over max_num_seqs={scheduler.limits.max_num_seqs}", ids
-        )
+        detail = f"{len(ids)} samples run, over max_num_seqs={scheduler.limits.max_num_seqs}"
+        yield Breach("row_budget", detail, ids)
     running = set(scheduler.running)
     for sample in samples:
         if sample in running:
@@ -62,9 +60,8 @@ def _blocks(scheduler: Scheduler, samples: Sequence[Sample]) -> Iterator[Breach]
     if strays := sorted((holders.keys() | pool.free.keys()) - every):
         yield Breach("ids_in_range", f"the pool has {len(every)} blocks", owners(strays), strays)
     if wrong := [block for block, count in enumerate(pool.ref_counts) if count != holders.get(block, 0)]:
-        detail = (
-            f"block {wrong[0]} has {holders[wrong[0]]} holders and a count of {pool.ref_counts[wrong[0]]}"
-        )
+        block = wrong[0]
+        detail = f"block {block} has {holders[block]} holders and a count of {pool.ref_counts[block]}"
         yield Breach("reference_counts", detail, owners(wrong), wrong)
     if both := sorted(holders.keys() & pool.free.keys()):
         yield Breach("block_conservation", "both held and free", owners(both), both)
@@ -75,9 +72,8 @@ def _blocks(scheduler: Scheduler, samples: Sequence[Sample]) -> Iterator[Breach]
 def _index(scheduler: Scheduler) -> Iterator[Breach]:
     pool = scheduler.pool
     if odd := set(pool.key_of.items()) ^ {(block, key) for key, block in pool.block_of.items()}:
-        yield Breach(
-            "prefix_index", "the index and the blocks disagree", (), sorted({block for block, _ in odd})
-        )
+        blocks = sorted({block for block, _ in odd})
+        yield Breach("prefix_index", "the index and the blocks disagree", (), blocks)
     if pool.key_of and not scheduler.caching:
         yield Breach("prefix_index", "blocks are cached although caching is off", (), sorted(pool.key_of))
 
@@ -100,10 +96,9 @@ def _chain(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
                 yield Breach("hash_chain", "a block is cached under the hash of other tokens", ids, [block])
             else:  # compared field by field, so that a hash which leaves something out is caught
                 fields = zip(KVIdentity._fields, pool.contents[block], identities[index], strict=True)
-                for name in [name for name, cached, wanted in fields if cached != wanted]:
-                    yield Breach(
-                        "hash_chain", f"a cached block was computed with another {name}", ids, [block]
-                    )
+                if names := [name for name, cached, wanted in fields if cached != wanted]:
+                    detail = f"a cached block was computed with another {names[0]}"
+                    yield Breach("hash_chain", detail, ids, [block])
 
 
 def _windows(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
@@ -111,9 +106,8 @@ def _windows(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
     dropped = set(sample.dropped if scheduler.limits.drops_blocks else ())
     for group, table in zip(scheduler.limits.groups, sample.tables, strict=False):
         if foreign := [block for block in table.held if block not in scheduler.limits.pools[group.pool]]:
-            yield Breach(
-                "ids_in_range", f"{group} holds blocks of another pool", [sample.request.id], foreign
-            )
+            detail = f"{group} holds blocks of another pool"
+            yield Breach("ids_in_range", detail, [sample.request.id], foreign)
         for index, block in enumerate(table):
             last = (index + 1) * size - 1
             behind = (group.window and next_position - last >= group.window) or (
@@ -157,10 +151,8 @@ def _idle_features(scheduler: Scheduler) -> Iterator[Breach]:
         if span.end > sample.num_computed
     }
     idle = sum(features.shape[1] for key, features in scheduler.encoded.features.items() if key not in needed)
-    if idle > scheduler.limits.encoder_cache:
-        detail = (
-            f"features of {idle} tokens are kept that nobody needs, over {scheduler.limits.encoder_cache}"
-        )
+    if idle > (most := scheduler.limits.encoder_cache):
+        detail = f"features of {idle} tokens are kept that nobody needs, over {most}"
         yield Breach("encoder_cache", detail)
 
 

@@ -13,6 +13,7 @@ from tests.testing.checkpoints import PLAIN
 from tests.tiny_models import CONFIG
 from tpullm import ConfigError, Engine, SamplingParams, layers
 from tpullm.layers.norms import WeightlessRMSNorm
+from tpullm.models.registry import FAMILIES
 from tpullm.testing import check_engine
 
 pytestmark = pytest.mark.optimized  # bits depend on the machine code
@@ -189,6 +190,12 @@ class ScaledMLP(layers.GatedMLP):
 @or_when_thorough("kernels", "native", "xla")
 def test_a_model_of_ones_own_repeats(installed, kernels):
     assert_repeats(own_model(lambda: jnp.tanh), "float32", 25, kernels=kernels)
+
+
+def test_a_registered_family_is_judged_by_its_operations(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "mine", type("Mine", (FAMILIES["llama"],), {}))
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"model_type": "mine"}))
+    Engine(tmp_path, load_format="dummy", deterministic=True, skip_tokenizer_init=True).close()
 
 
 @pytest.mark.slow

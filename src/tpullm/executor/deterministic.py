@@ -8,7 +8,6 @@ must treat each token alone, and must not add up floats in an order that the com
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,16 +44,7 @@ _UNROUNDED = """argmax argmin bitcast_convert_type broadcast_in_dim concatenate 
     dynamic_slice dynamic_update_slice gather iota pad reduce_max reduce_min reshape rev scatter slice sort
     split squeeze stack stop_gradient tile top_k transpose unstack"""
 _INVARIANT_PRIMITIVES = frozenset(f"{_ELEMENTWISE} {_UNROUNDED}".split())
-_CONTROL_FLOW = {
-    "closed_call",
-    "cond",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "jit",
-    "remat2",
-    "scan",
-    "while",
-}
+_CONTROL_FLOW = "closed_call cond custom_jvp_call custom_vjp_call jit remat2 scan while"
 
 
 def require_batch_invariance(model: Decoder, backend: Backend, config: EngineConfig) -> None:
@@ -96,7 +86,11 @@ def pinned_at_sites(layer: Layer, hidden_size: int) -> Layer:
 
 def _operations_of_options(config: EngineConfig) -> dict[str, str]:
     """Return the operations that an engine needs whatever its model is, each with what asks for it."""
-    causes = {"attention": f"attention_backend={config.attention_backend!r}", "sample": "sampling"}
+    causes = {
+        "attention": f"attention_backend={config.attention_backend!r}",
+        "split_heads": "attention",
+        "sample": "sampling",
+    }
     if config.tensor_parallel_size > 1:
         causes["all_reduce"] = f"tensor_parallel_size={config.tensor_parallel_size}"
     if config.kv_cache_dtype == "fp8":
@@ -116,8 +110,9 @@ def _require_declared(backend: Backend, causes: dict[str, str]) -> None:
 
 def _unvouched_primitives(closed: ClosedJaxpr) -> Iterator[str]:
     for equation in closed.jaxpr.eqns:
-        rounds = any(jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in (*equation.invars, *equation.outvars))  # type: ignore[attr-defined]
-        if equation.primitive.name in _CONTROL_FLOW:
+        types = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+        rounds = any(jnp.issubdtype(array.dtype, jnp.inexact) for array in types)  # type: ignore[attr-defined]
+        if equation.primitive.name in _CONTROL_FLOW.split():
             for body in nested_jaxprs(equation):
                 yield from _unvouched_primitives(body)
         elif rounds and equation.primitive.name not in _INVARIANT_PRIMITIVES:
@@ -137,7 +132,7 @@ def _trace(model: Decoder, recorder: "_Recorder", num_tokens: int) -> ClosedJaxp
 
 @dataclass(frozen=True, kw_only=True)
 class _Recorder(Backend):
-    """Each operation notes its name, and gives a stand-in that depends on the same tokens as its result."""
+    """Each operation records its name, and gives a stand-in that depends on the same tokens as its result."""
 
     operations: set[str] = field(default_factory=set, compare=False)
 
@@ -174,10 +169,6 @@ class _Recorder(Backend):
 
     def norm(self, x: Array, norm: Normalization | None) -> Array:
         return self.stand_in("norm", x.shape[1:], x)
-
-    def split_heads(self, *arguments: Any, **keywords: Any) -> tuple[Array, Array, Array]:
-        self.operations.add("split_heads")
-        return super().split_heads(*arguments, **keywords)
 
     def logsumexp(self, x: Array) -> Array:
         return self.stand_in("logsumexp", (1,), x)

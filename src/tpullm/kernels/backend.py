@@ -76,7 +76,11 @@ class Backend(SamplingOps):
     attention: AttentionBackend = field(default=XlaAttention(), hash=False)  # a user's may have no hash
     tuning: Tuning = field(default=Tuning(), compare=False)
     batch_invariant: frozenset[str] = frozenset()
-    """The operations that give a row the same bits in any batch. executor/deterministic.py names them."""
+    """The operations that give a row the same bits in any batch, which `deterministic=True` needs.
+
+    Most are named for their methods. Others are "attention", "fp8_attention", "quantized_matmul" and
+    "all_reduce".
+    """
     pins_rounding: bool = False
     """Whether a plain pass must round wherever a pass with interventions is cut into programs."""
     rounds_activations: bool = True

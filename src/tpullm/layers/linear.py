@@ -86,7 +86,9 @@ class Linear(BackendUser, SkipsPadding):
         self.order = None if order is None else loader.place([order], order_axes, 0, order.dtype)
         self.form = WeightFormat(
             loader.dtype,
-            *map(_type_of, (self.weight, self.scale, self.zero)),  # type: ignore[arg-type]
+            _type_of(self.weight),
+            None if self.scale is None else _type_of(self.scale),
+            None if self.zero is None else _type_of(self.zero),
             bits=parts[0].bits,
             int8_activations=parts[0].int8_activations,
             outliers=outliers,
@@ -162,9 +164,9 @@ class Linear(BackendUser, SkipsPadding):
         return epilogue(y, matrix.bias, self.form.gated, activation, residual)
 
 
-def _type_of(param: nnx.Param | None) -> jax.ShapeDtypeStruct | None:
-    array = None if param is None else param.get_value()
-    return None if array is None else jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+def _type_of(param: nnx.Param) -> jax.ShapeDtypeStruct:
+    array = param.get_value()
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
 
 
 def _shards(loader: Loader, axis: str) -> int:

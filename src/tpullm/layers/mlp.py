@@ -6,11 +6,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from tpullm.kernels.operands import ACTIVATIONS, Normalization
+from tpullm.kernels.operands import Normalization
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
-
-__all__ = ["ACTIVATIONS", "MLP", "GatedMLP"]
 
 Rows = Float[Array, "tokens hidden"]
 

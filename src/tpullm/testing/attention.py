@@ -155,6 +155,8 @@ def check_attention_case(backend: AttentionBackend, case: AttentionCase) -> None
 
 
 class _Bench:
+    cache: jax.Array
+
     def __init__(self, backend: AttentionBackend, case: AttentionCase) -> None:
         self.backend, self.case, self.spec = backend, case, case.spec
         self.rng = np.random.default_rng(case.seed)
@@ -204,18 +206,17 @@ class _Bench:
             )
 
     def check_copies(self) -> None:
-        """A sequence is copied to other blocks, and must read the same from there."""
+        """Copy a sequence to other blocks, from where it must read the same."""
         size = self.case.block_size
         tables, (sequence,) = self._lay_out((RaggedRow(size, 1),))
         self._poison()
         (expected,) = self._run([0], [sequence], tables)
-        sources = tables[0, :2].copy()
+        sources = jnp.array(tables[0, :2])
         tables[0, :2] = np.setdiff1d(np.arange(self.paging.num_blocks), sources)[-2:]
-        assert block_axis(self.backend, self.spec, self.paging) is not None, "the cache has no axis of blocks"
-        backend = Backend(attention=self.backend)
-        self.cache = backend.copy_blocks(
-            self.cache, *map(jnp.asarray, (sources, tables[0, :2])), self.spec, self.paging
-        )
+        axis = block_axis(self.backend, self.spec, self.paging)
+        assert axis is not None, "the cache has no axis of blocks"
+        copy_blocks = Backend(attention=self.backend).copy_blocks
+        self.cache = copy_blocks(self.cache, sources, jnp.array(tables[0, :2]), self.spec, self.paging)
         (again,) = self._run([size], [sequence[-1:]], tables)
         message = "a copied block reads otherwise; one axis of the cache must run over the blocks in order"
         np.testing.assert_allclose(again, expected[-1:], 1e-4, 1e-4, err_msg=message)
@@ -252,8 +253,8 @@ class _Bench:
         return tables, sequences
 
     def _poison(self) -> None:
-        kind = self.backend.cache_type(self.spec, self.paging)
-        self.cache = jnp.zeros(kind.shape, kind.dtype)
+        cache_type = self.backend.cache_type(self.spec, self.paging)
+        self.cache = jnp.zeros(cache_type.shape, cache_type.dtype)
         heads, width = self.spec.num_heads + 2 * self.spec.num_kv_heads, self.paging.max_blocks_per_row
         for first in range(0, self.paging.num_blocks, width):
             table = np.arange(first, min(first + width, self.paging.num_blocks), dtype=np.int32)

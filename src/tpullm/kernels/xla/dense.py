@@ -109,7 +109,8 @@ def full_attention(q: Patches, k: Patches, v: Patches, count: Int[Array, ""] | N
 def _one_head(q: Head, k: Head, v: Head, count: Int[Array, ""] | None) -> Head:
     if len(q) <= _TILE:
         return _result(_tile(q, k, v, count), q)
-    size, live = len(q), len(q) if count is None else count
+    size = len(q)
+    live = size if count is None else count
     q, k, v = (jnp.pad(x, ((0, -size % _TILE), (0, 0))).reshape(-1, _TILE, x.shape[1]) for x in (q, k, v))
     tiles = -(-live // _TILE)
 
@@ -117,7 +118,8 @@ def _one_head(q: Head, k: Head, v: Head, count: Int[Array, ""] | None) -> Head:
         def fold(j: Int[Array, ""], state: Softmax) -> Softmax:
             return state.plus(_tile(q[i], k[j], v[j], live - j * _TILE))
 
-        return out.at[i].set(_result(jax.lax.fori_loop(0, tiles, fold, Softmax.empty(*q.shape[1:])), q))
+        softmax = jax.lax.fori_loop(0, tiles, fold, Softmax.empty(*q.shape[1:]))
+        return out.at[i].set(_result(softmax, q))
 
     return jax.lax.fori_loop(0, tiles, fill, jnp.zeros_like(q)).reshape(-1, q.shape[2])[:size]
 
@@ -128,7 +130,8 @@ def _tile(q: Head, k: Head, v: Head, count: Int[Array, ""] | None) -> Softmax:
         scores = jnp.where(jnp.arange(len(k)) < count, scores, -jnp.inf)
     peak = scores.max(axis=1, keepdims=True)
     weights = jnp.exp(scores - peak)
-    return Softmax(peak, weights.sum(axis=1, keepdims=True), dot(weights.astype(q.dtype), v.T))
+    total = weights.sum(axis=1, keepdims=True)
+    return Softmax(peak, total, dot(weights.astype(q.dtype), v.T))
 
 
 def _result(softmax: Softmax, like: Array) -> Head:

@@ -23,7 +23,8 @@ def matmul(x: Inputs, matrix: DeviceMatrix, rounds_activations: bool) -> Product
         even, odd = _dequantize_parts(matrix)
         return dot(narrow[:, 0::2], even) + dot(narrow[:, 1::2], odd)
     if form.group_size:
-        return dot(narrow, *_dequantize_parts(matrix))
+        (values,) = _dequantize_parts(matrix)
+        return dot(narrow, values)
     if form.int8_activations and rounds_activations:
         return int8_dot(x, matrix.weight, form.in_shards, form.outliers) * matrix.scale
     return dot(narrow, matrix.weight) * matrix.scale

@@ -42,7 +42,8 @@ class DeltaInputs(NamedTuple):
         q, k, v = jnp.split(jax.nn.silu(convolved)[:, :, None], [spec.key_dim, 2 * spec.key_dim], axis=3)
         q, k = (x * jax.lax.rsqrt(jnp.square(x).sum(axis=3, keepdims=True) + 1e-6) for x in (q, k))
         log_decay = -jnp.exp(params.log_rate) * jax.nn.softplus(rates[:, :, 1] + params.rate_bias)
-        v, beta = v.reshape(*log_decay.shape, -1), jax.nn.sigmoid(rates[:, :, 0])
+        beta = jax.nn.sigmoid(rates[:, :, 0])
+        v = v.reshape(*log_decay.shape, -1)
         return cls(q * spec.key_dim**-0.5, k, v, log_decay[..., None], beta[..., None])
 
     def take(self, tokens: Int[Array, "some"], real: Bool[Array, "some"]) -> "DeltaInputs":
@@ -55,25 +56,29 @@ def convolve(
     conv_state: ConvState, projected: Projected, table: StateTable, params: DeltaParams, spec: DeltaSpec
 ) -> tuple[Convolved, ConvState]:
     first, count, kept, source, target = table.T
-    x, back, tokens = projected[..., : spec.channels], spec.width - 1, jnp.arange(len(projected))
-    inputs = jnp.concatenate([_read(conv_state, source).swapaxes(1, 2).reshape(-1, *x.shape[1:]), x])
+    x, back = projected[..., : spec.channels], spec.width - 1
+    earlier = _read(conv_state, source).swapaxes(1, 2)
+    inputs = jnp.concatenate([earlier.reshape(-1, *x.shape[1:]), x])
 
     def input_at(row: Int[Array, "n"], offset: Int[Array, "n"]) -> Float32[Array, "n key_heads channels"]:
         """Negative offsets reach into the row's state."""
         start = jnp.where(offset < 0, (row + 1) * back, len(table) * back + first[row])
         return inputs.at[start + offset].get(mode="clip")
 
+    tokens = jnp.arange(len(x))
     rows = ((first <= tokens[:, None]) & (tokens[:, None] < first + count)).argmax(axis=1)
     offsets = tokens - first[rows] - back
     terms = [params.conv_weight[:, i] * input_at(rows, offsets + i) for i in range(spec.width)]
     latest = jnp.stack([input_at(jnp.arange(len(table)), kept - back + i) for i in range(back)], axis=2)
-    return sum(terms[1:], terms[0]), _write(conv_state, jnp.where(count > 0, target, NO_BLOCK), latest)
+    conv_state = _write(conv_state, jnp.where(count > 0, target, NO_BLOCK), latest)
+    return sum(terms[1:], terms[0]), conv_state
 
 
 def ragged_delta_rule(ssm_state: SsmState, inputs: DeltaInputs, table: StateTable) -> Carry:
     """Run the rule in chunks for each row of several tokens, and then as steps for the rows of one."""
     num_tokens, batch = len(inputs.v), min(_DECODES_AT_ONCE, len(table))
-    num_prefills, num_rows = (table[:, 1] > 1).sum(), (table[:, 1] > 0).sum()
+    counts = table[:, 1]
+    num_prefills, num_rows = (counts > 1).sum(), (counts > 0).sum()
 
     def decodes(i: Int[Array, ""], carry: Carry) -> Carry:
         out, ssm_state = carry
@@ -106,7 +111,8 @@ def _prefill(inputs: DeltaInputs, table: StateTable, row: Int[Array, ""], carry:
         return out, state, jnp.where(keeps, state, kept_state)
 
     out, ssm_state = carry
-    state, num_chunks = _read(ssm_state, source), num_kept_chunks - (kept - count) // size
+    state = _read(ssm_state, source)
+    num_chunks = num_kept_chunks - (kept - count) // size
     out, _, state = jax.lax.fori_loop(0, num_chunks, one_chunk, (out, state, state))
     return out, _write(ssm_state, target, state)
 

@@ -35,7 +35,7 @@ class Caches:
             for index, group in enumerate(limits.groups)
         ]
         self.states = RecurrentCache(limits, caching) if limits.num_states else None
-        self.inherited = InheritedCache(limits, caching, pool, self.states and self.states.slots)
+        self.inherited = InheritedCache(limits, caching, pool, self.states.slots if self.states else None)
         self.encoded = EncoderCache(limits, running)
 
         # A fork's inheritance replaces a hit, and a policy drops blocks from either. The encoder's reach is

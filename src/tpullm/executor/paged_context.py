@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tpullm.executor.paged import LayerCache, Metadata, Pools
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates
-from tpullm.layers.context import Context, KeysValues, OwnEmbedding, Values
+from tpullm.layers.context import Context, KeysValues, LayerEmbedding, Values
 from tpullm.layers.rope import Heads, Positional, Rotation
 
 
@@ -19,7 +19,7 @@ class PagedContext(Context):
     cache: LayerCache
     metadata: Metadata
     rotations: Mapping[Positional, Rotation]
-    per_layer_embedding: OwnEmbedding | None = None
+    per_layer_embedding: LayerEmbedding | None = None
     shared_kv: KeysValues | None = None
 
     def rotation(self, rope: Positional) -> Rotation:

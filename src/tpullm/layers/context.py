@@ -12,7 +12,7 @@ from tpullm.layers.rope import Heads, Positional, Rotation
 Values = Float[Array, "tokens _ value_dim"]
 """Under latent attention they are shorter than the keys."""
 KeysValues = tuple[Heads, Values]
-OwnEmbedding = Float[Array, "tokens size"]
+LayerEmbedding = Float[Array, "tokens size"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ Cache = AttentionSpec | SharedKV | DeltaSpec
 class Context:
     """One layer's way to other tokens. Inference has a paged context, and training a dense one."""
 
-    per_layer_embedding: OwnEmbedding | None = None
+    per_layer_embedding: LayerEmbedding | None = None
     shared_kv: KeysValues | None = None
     """This pass's keys and values: those that the layer is to read, and afterwards those that it used."""
 

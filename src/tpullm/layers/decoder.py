@@ -14,7 +14,7 @@ from tpullm.batch.sites import EMBED, FINAL_NORM, RESID_POST, RESID_PRE, site_na
 from tpullm.errors import ConfigError
 from tpullm.kernels.operands import DeltaSpec
 from tpullm.layers.attention import Attend, Attention
-from tpullm.layers.context import Cache, Context, OwnEmbedding, SiteHooks
+from tpullm.layers.context import Cache, Context, LayerEmbedding, SiteHooks
 from tpullm.layers.embedding import TokenTable
 from tpullm.layers.mlp import MLP, GatedMLP
 from tpullm.layers.norms import Norm, can_fuse
@@ -52,7 +52,7 @@ class Tokens(NamedTuple):
 class LayerExtras(NamedTuple):
     """What only some layers are given."""
 
-    embedding: OwnEmbedding | None
+    embedding: LayerEmbedding | None
     logits_indices: LogitsIndices | None
     """The last layer's. Its output need be right only at these tokens."""
 
@@ -143,7 +143,7 @@ class Ends(nnx.Module):
     def embed(self, token_ids: Int[Array, "tokens"]) -> Residual:
         return self.embedding.embed(token_ids) * self.gain
 
-    def layer_inputs(self, x: Residual, tokens: Tokens) -> tuple[Residual, Sequence[OwnEmbedding]]:
+    def layer_inputs(self, x: Residual, tokens: Tokens) -> tuple[Residual, Sequence[LayerEmbedding]]:
         """Turn what `embed` gave into the first layer's input, and any embeddings for each layer."""
         if tokens.features:
             x = jnp.where(tokens.features.mask[:, None], tokens.features.embeddings, x)

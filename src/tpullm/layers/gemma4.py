@@ -7,7 +7,7 @@ from flax import nnx
 
 from tpullm.kernels.contract import AttentionParams
 from tpullm.layers.attention import Attend, Attention, Projected
-from tpullm.layers.context import Cache, Context, OwnEmbedding, SharedKV
+from tpullm.layers.context import Cache, Context, LayerEmbedding, SharedKV
 from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer, Residual, Tokens, Tokenwise
 from tpullm.layers.embedding import EmbeddingTable
 from tpullm.layers.linear import Linear, Outputs
@@ -86,7 +86,7 @@ class PerLayerEnds(Ends):
         self.projection_norm, self.size = norm, size
         self.table_gain = float(at.dtype.type(size**0.5))  # rounded, as it was in training
 
-    def layer_inputs(self, x: Residual, tokens: Tokens) -> tuple[Residual, Sequence[OwnEmbedding]]:
+    def layer_inputs(self, x: Residual, tokens: Tokens) -> tuple[Residual, Sequence[LayerEmbedding]]:
         projected = (self.projection(x) * x.shape[1] ** -0.5).reshape(len(x), -1, self.size)
         looked_up = self.table.embed(tokens.token_ids).reshape(projected.shape) * self.table_gain
         embeddings = (self.projection_norm(projected) + looked_up) * 0.5**0.5
@@ -102,7 +102,7 @@ class PerLayerGate(nnx.Module):
         self.out = Linear.load(at, Outputs({"per_layer_projection": hidden_size}), size)
         self.norm, self.activation = norm, activation
 
-    def __call__(self, x: Residual, embedding: OwnEmbedding) -> Residual:
+    def __call__(self, x: Residual, embedding: LayerEmbedding) -> Residual:
         return x + self.norm(self.out(self.gate(x, activation=self.activation) * embedding))
 
 

@@ -35,10 +35,6 @@ class Decision:
     policy_grants: Sequence[int] = ()
     policy_drops: Sequence[Sequence[int]] = ()
 
-    @property
-    def loops(self) -> bool:
-        return self.plan.has_several_steps
-
     def sample_of(self, logits_row: int) -> Sample:
         return self.samples[self.plan.row_of(logits_row)]
 

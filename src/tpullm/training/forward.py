@@ -15,7 +15,7 @@ from tpullm.executor.programs import WHOLE
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates
-from tpullm.layers.context import Context, KeysValues, OwnEmbedding, SharedKV, SiteHooks, Values
+from tpullm.layers.context import Context, KeysValues, LayerEmbedding, SharedKV, SiteHooks, Values
 from tpullm.layers.decoder import Decoder, Ends, ForwardContext, Layer, LayerExtras, Residual, Result
 from tpullm.layers.lora import PartFactors, adapted, fuse_factors
 from tpullm.layers.rope import Heads, Positional, Rotation
@@ -44,7 +44,7 @@ class DenseLayer(NamedTuple):
 
     layer: Layer
     factors: PartFactors
-    embedding: OwnEmbedding | None
+    embedding: LayerEmbedding | None
     routes: Routes | None
 
 
@@ -54,7 +54,7 @@ class DenseContext(Context):
 
     backend: Backend
     texts: Texts
-    per_layer_embedding: OwnEmbedding | None
+    per_layer_embedding: LayerEmbedding | None
     shared_kv: KeysValues | None = None
     edit_pattern: Callable[[Array], Array] | None = None
 

@@ -124,6 +124,16 @@ def test_dropped_blocks_let_a_text_outgrow_the_pool_and_reach_no_other_request(t
     assert expected != tokens(Engine(TOYS[toy]), prompt, greedy(12))
 
 
+def test_a_state_that_followed_a_drop_is_no_snapshot():
+    class DropsForTheFirst(DropOddBlocks):
+        def drop_blocks(self, request, state):
+            return super().drop_blocks(request, state) if request.arrival == 0 else ()
+
+    engine = Engine(ToyModel(snapshots=8), **OPTIONS, scheduling_policy=DropsForTheFirst())
+    _, whole, from_a_hit = (engine.generate([PROMPT], greedy(1))[0] for _ in range(3))
+    assert from_a_hit.num_cached_tokens == 16 and from_a_hit.outputs == whole.outputs
+
+
 def test_a_block_that_is_behind_every_window_is_not_dropped():
     class DropsTheFirst(InOrder):
         def drop_blocks(self, request, state):

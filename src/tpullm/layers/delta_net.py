@@ -8,7 +8,7 @@ from flax import nnx
 from tpullm.errors import CheckpointError
 from tpullm.kernels.operands import DeltaParams, DeltaSpec
 from tpullm.layers.context import Context
-from tpullm.layers.decoder import Residual
+from tpullm.layers.decoder import Mixer, Residual
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.norms import Norm
@@ -17,7 +17,7 @@ from tpullm.layers.sharding import UnevenSplit
 _FLOAT32 = np.dtype(np.float32)
 
 
-class DeltaNet(nnx.Module):
+class DeltaNet(Mixer):
     """Everything is laid out by key head, and a device holds a run of those."""
 
     rope = None

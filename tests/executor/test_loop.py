@@ -191,3 +191,19 @@ def test_recurrent_states_go_through_the_loop_and_a_row_that_stops_leaves_no_wro
         longer = (*prompt, *output.token_ids, 3, 4, 5)
         assert_alike(completions(looped, [{}], longer), completions(single, [{}], longer))
     assert looped.stats().num_cached_tokens - cached >= 3 * 8 * options.get("enable_prefix_caching", True)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_model_that_drafts_for_itself_in_the_loop_is_always_right(tmp_path, family):
+    config = {"model_type": family, **tiny.FAMILIES[family]}
+    folder = folders.write(tmp_path, config, tensors_for(config))
+    options = {**SHAPE, "skip_tokenizer_init": True, "dtype": "float32", "check_invariants": True}
+    engine = Engine(folder, speculative_config={"model": folder, "adaptive": False}, **options)
+    engine.warmup()
+    compiled, kinds = engine.stats().num_compilations, LOOPED[:2]
+    drafted = completions(engine, kinds)
+    assert engine.stats().num_compilations == compiled
+    assert engine.stats().num_accepted_tokens == engine.stats().num_draft_tokens > 5
+    assert_alike(drafted, completions(Engine(folder, **options), kinds))

@@ -115,8 +115,9 @@ def test_a_head_does_not_see_the_blocks_that_a_policy_drops(tiny_llama, tmp_path
         return [4 * block + offset for block in blocks for offset in range(4)]
 
     head = {"eagle3": write_eagle3, "dflash": write_dflash}[method](tmp_path)
-    plain = Engine(tiny_llama, scheduling_policy=DropOddBlocks(), **SHAPE)
-    engine, proposals = drafting(tiny_llama, method, head, scheduling_policy=DropOddBlocks())
+    options = {"scheduling_policy": DropOddBlocks(), "skip_tokenizer_init": True}
+    plain = Engine(tiny_llama, **SHAPE, **options)
+    engine, proposals = drafting(tiny_llama, method, head, **options)
     dense = DenseHead(tiny_llama, head, plain, dropped)
     reference = dense.eagle3 if method == "eagle3" else partial(dense.dflash, 1, [True, False])
     assert_drafts(engine, proposals, reference)
@@ -126,6 +127,21 @@ def test_a_head_does_not_see_the_blocks_that_a_policy_drops(tiny_llama, tmp_path
     params = SamplingParams(seed=0, max_tokens=20, allowed_token_ids=list(range(2, 300, 3)), temperature=5)
     outputs = [[output.outputs for output in e.generate(PROMPTS, params)] for e in (engine, plain)]
     assert outputs[0] == outputs[1] and engine.stats().num_accepted_tokens
+
+
+@pytest.mark.slow
+@thorough
+def test_a_head_follows_a_step_that_is_cut_into_passes_or_stops_at_a_layer(tiny_llama, tmp_path):
+    head, prompts = write_eagle3(tmp_path), [list(range(3, 20)), list(range(30, 55))]
+    options = {"deterministic": True, "kernels": "xla", "max_num_batched_tokens": 64}
+    engine, proposals = drafting(tiny_llama, "eagle3", head, skip_tokenizer_init=True, **options)
+    reference = DenseHead(tiny_llama, head, Engine(tiny_llama, **SHAPE)).eagle3
+    engine.generate(prompts, greedy(4, ignore_eos=True))
+    assert [len(drafts) for _, drafts in proposals[:2]] == [2, 2]
+    assert all(drafts == reference(list(ids), len(drafts)) for ids, drafts in proposals if drafts)
+
+    engine, _ = drafting(tiny_llama, "eagle3", head)
+    assert len(engine.generate(prompts[0], greedy(0, hidden_states=[0]))[0].hidden_states[0]) == 17
 
 
 @pytest.mark.parametrize(

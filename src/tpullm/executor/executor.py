@@ -29,11 +29,8 @@ from tpullm.executor.loop import DecodeLoop, PendingLoop
 from tpullm.executor.paged import PoolKeeper, Pools
 from tpullm.executor.programs import Compiler, Flat, Program, described
 from tpullm.executor.sampler import PendingTokens, Sampler
-from tpullm.executor.sharded_sampler import ShardedSampler, samples_on_shards
 from tpullm.executor.stages import FlatWeights, LayerDeltas
 from tpullm.kernels.backend import sizes_up_to
-from tpullm.kernels.xla.sampling_ops import SamplingOps
-from tpullm.kernels.xla.sharded_sampling import ShardedSamplingOps
 from tpullm.layers.decoder import Decoder, VisionDecoder
 from tpullm.layers.lora import parts_of
 
@@ -95,12 +92,7 @@ class JaxExecutor(PoolKeeper):
         deltas: LayerDeltas = self.adapters.deltas() if self.adapters else [None] * len(parts_of(model))
         self.arguments = Arguments.of(model, deltas)
 
-        ops: SamplingOps = compiler.backend
-        sampler_type = Sampler
-        if samples_on_shards(model, compiler.backend):
-            sampler_type, ops = ShardedSampler, ShardedSamplingOps(model.vocab_size)
-        ends = Flat((model.ends, deltas[-1]))
-        self.sampler = sampler_type(ends, ops, compiler, logits_sizes, num_tokens, config, self._runner)
+        self.sampler = Sampler(model, deltas[-1], compiler, logits_sizes, num_tokens, config, self._runner)
         self.forward, _, self.loop = usual = self._new_programs(deltas, self.sampler)
         self._programs = {USUAL: usual}
         self.hooks = FunctionTracer(self.forward.model, limits.max_model_len)
@@ -135,10 +127,10 @@ class JaxExecutor(PoolKeeper):
             lengths = piece.chunk_lengths(self.sampler.sizes[-1])
             chunks += zip(self._run_pass(piece, slots, interventions), lengths, strict=False)
         (_, sampler, loop), weights = self._programs[self.arguments.groups], self.arguments.weights
-        first = PendingTokens(sampler, weights.ends, chunks, batch.logits_indices, sampling)
+        first = PendingTokens(sampler, weights.ends, chunks, batch, sampling)
         tokens: PendingTokens | PendingLoop = first
         if batch.loop:
-            tokens, self._caches = loop.launch(weights, self._caches, batch, first, slots)
+            tokens, self._caches = loop.launch(weights, self._caches, first, slots)
         else:
             first.queue_first_chunk()
         return PendingStep(tokens, *interventions.results())
@@ -207,7 +199,7 @@ class JaxExecutor(PoolKeeper):
                 self.kept_hidden = []
                 bar.update()
             for size in self.sampler.sizes:
-                self.sampler.warmup(weights.ends, chunk, size, self.model.vocab_size)
+                self.sampler.warmup(weights.ends, chunk, size)
                 bar.update()
             for count in looped:
                 self._caches = self.loop.warmup(weights, self._caches, self.idle_batch, chunk, count)

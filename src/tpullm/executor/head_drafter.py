@@ -5,12 +5,11 @@ prefix cache has is there for both. A chain head's entry also depends on the nex
 shared block may be another text's. That can cost a draft, and nothing else.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
@@ -21,6 +20,7 @@ from tpullm.batch.inputs import Batch
 from tpullm.batch.ragged import padded
 from tpullm.batch.sampling import GREEDY, Loop, SamplingMetadata, SamplingSettings
 from tpullm.config import Limits
+from tpullm.executor.device_inputs import AnyArray
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.loop import RowRules, RowState, decode_loop, later_passes
@@ -36,26 +36,18 @@ from tpullm.layers.heads import BlockHead, ChainHead, DraftHead
 from tpullm.layers.rope import MRope
 
 T = TypeVar("T")
+Caches = list[LayerCache]
+Drafts = Sequence[Sequence[int]]
 
 
 class HeadInputs(NamedTuple):
     """The integers of one pass of a head."""
 
-    token_ids: Int32[np.ndarray | Array, "tokens"]
-    positions: Int32[np.ndarray | Array, "tokens"]
-    num_tokens: Int32[np.ndarray | Array, ""]
+    token_ids: Int32[AnyArray, "tokens"]
+    positions: Int32[AnyArray, "tokens"]
+    num_tokens: Int32[AnyArray, ""]
     metadata: Sequence[Metadata]
     """One for each layer."""
-
-
-class _Rows(NamedTuple):
-    """Some rows that want drafts, those that want the most first."""
-
-    contexts: Sequence[DraftContext]
-    batch: Batch
-    """The step, with these rows' last accepted tokens as its `logits_indices`."""
-    hidden: Residual
-    """What the head made of those tokens."""
 
 
 class PagedDrafter(PoolKeeper):
@@ -74,29 +66,36 @@ class PagedDrafter(PoolKeeper):
         target.keep_on_device(head.hidden_layers)
         self.head, self._target = head, target
         self._limits, self._num_drafts, self._compiler = limits, num_drafts, compiler
-        self._widths = sizes_up_to(compiler.backend.tuning.logits_sizes, self._most_logits_rows())
+        sizes, per_row = compiler.backend.tuning.logits_sizes, self._tokens_per_row(num_drafts)
+        self._widths = sizes_up_to(sizes, max(per_row, min(limits.max_rows * per_row, sizes[-1])))
         self._flat: tuple[Ends, Flat] | None = None
-        self._absorb_program = self._program(self._absorb)
-        self._draft_program = self._program(self._draft)
+        self._absorb_program, self._draft_program = self._program(self._absorb), self._program(self._draft)
 
     @on_own_mesh
-    def propose(self, contexts: Sequence[DraftContext]) -> Sequence[Sequence[int]]:
-        """The contexts are those of the model's last step, in the order of its rows."""
-        batch, width = _batch_of_next_tokens(contexts, self._limits.block_size), self._widths[-1]
+    def propose(self, contexts: Sequence[DraftContext]) -> Drafts:
+        """Draft for the rows of the model's last step, which the contexts must follow in order."""
+        batch = _batch_of_next_tokens(contexts, self._limits.block_size)
         # The newest token has not been computed, so the one before it is the last with hidden states.
         offsets = [len(context.token_ids) - 2 - context.row.start for context in contexts]
         last_tokens = batch.groups[0].query_starts[:-1] + np.array(offsets, np.int32)
+        # Those with the most drafts come first, so that each depth's rows are the first so many.
         order = sorted(range(len(contexts)), key=lambda i: -contexts[i].max_drafts)
+        rows_at_once = self._widths[-1] // self._tokens_per_row(contexts[order[0]].max_drafts)
         self._in_doubt, groups = True, []
         for piece, hidden_states in self._target.kept_hidden:
-            drafting = [i for i in order if contexts[i].max_drafts and int(last_tokens[i]) in piece]
-            chunks = self._launch_absorb(batch, piece, hidden_states, last_tokens[drafting] - piece.start)
-            starts = range(0, len(drafting), width)
-            groups += [(drafting[i : i + width], chunk) for i, chunk in zip(starts, chunks, strict=False)]
+            rows = [i for i in order if contexts[i].max_drafts and int(last_tokens[i]) in piece]
+            chunks = self._launch_absorb(batch, piece, hidden_states, last_tokens[rows] - piece.start)
+            for start in range(0, len(rows), rows_at_once):
+                groups.append((rows[start : start + rows_at_once], chunks[start // self._widths[-1]]))
+
         drafts: dict[int, Sequence[int]] = {}
         for rows, chunk in groups:
-            some = _Rows([contexts[i] for i in rows], replace(batch, logits_indices=last_tokens[rows]), chunk)
-            drafts.update(zip(rows, self._drafts(some), strict=True))
+            num_tokens = sum(self._tokens_per_row(contexts[i].max_drafts) for i in rows)
+            width = next(width for width in self._widths if width >= num_tokens)
+            drafting = replace(batch, logits_indices=last_tokens[rows])
+            drafts.update(
+                zip(rows, self._drafts([contexts[i] for i in rows], drafting, chunk, width), strict=True)
+            )
         return [drafts.get(i, ()) for i in range(len(contexts))]
 
     @on_own_mesh
@@ -107,7 +106,7 @@ class PagedDrafter(PoolKeeper):
             hidden_states = [zeros] * len(self.head.hidden_layers)
             chunks = self._launch_absorb(idle, range(0), hidden_states, idle.logits_indices)
         for width in self._widths:
-            jax.block_until_ready(self._launch_draft(_Rows([], idle, chunks[0]), width))
+            self._drafts([], idle, chunks[0], width)
 
     def set_head(self, head: DraftHead) -> None:
         """Draft with other weights of the same shapes."""
@@ -120,13 +119,12 @@ class PagedDrafter(PoolKeeper):
 
     # Each kind of head has these of its own.
 
-    def _most_logits_rows(self) -> int:
+    def _tokens_per_row(self, num_drafts: int) -> int:
+        """Return how many tokens a row has in each pass that drafts."""
         raise NotImplementedError
 
-    def _drafts(self, rows: _Rows) -> Iterator[Sequence[int]]:
-        raise NotImplementedError
-
-    def _launch_draft(self, rows: _Rows, width: int) -> Array:
+    def _drafts(self, contexts: Sequence[DraftContext], batch: Batch, x: Residual, width: int) -> Drafts:
+        """Draft after the batch's `logits_indices`, at which `x` is the head's state."""
         raise NotImplementedError
 
     _draft: Callable
@@ -134,11 +132,7 @@ class PagedDrafter(PoolKeeper):
     # On the host
 
     def _launch_absorb(
-        self,
-        batch: Batch,
-        piece: range,
-        hidden_states: Sequence[Array],
-        last_tokens: Int32[np.ndarray, "rows"],
+        self, batch: Batch, piece: range, hidden_states: list[Array], last_tokens: Int32[np.ndarray, "rows"]
     ) -> Sequence[Residual]:
         """Write the KV of a piece's tokens, and return the head's state at `last_tokens`, in chunks."""
         size, width = len(hidden_states[0]), self._widths[-1]
@@ -147,7 +141,7 @@ class PagedDrafter(PoolKeeper):
             batch = replace(batch, token_ids=batch.token_ids[piece.start : piece.stop], groups=(layout,))
         num_chunks = -(-min(size, self._limits.max_rows) // width)
         inputs = self._inputs(batch, size), padded(last_tokens, num_chunks * width).reshape(-1, width)
-        return self._run(self._absorb_program, hidden_states, Packed.of(inputs))
+        return self._run(self._absorb_program, (hidden_states, Packed.of(inputs)))
 
     def _inputs(self, batch: Batch, size: int) -> HeadInputs:
         metadata = []
@@ -158,7 +152,7 @@ class PagedDrafter(PoolKeeper):
         num_tokens = np.array(len(batch.token_ids), np.int32)
         return HeadInputs(padded(batch.token_ids, size), padded(batch.positions, size), num_tokens, metadata)
 
-    def _run(self, program: Callable[..., tuple[T, list[LayerCache]]], *arguments: object) -> T:
+    def _run(self, program: Callable[..., tuple[T, Caches]], arguments: object) -> T:
         ends = self._target.model.ends  # new weights replace them
         if self._flat is None or self._flat[0] is not ends:
             self._flat = ends, Flat((self.head, ends))
@@ -166,31 +160,23 @@ class PagedDrafter(PoolKeeper):
         return result
 
     def _program(self, function: Callable) -> Callable:
-        """Compile `function(head, ends, caches, *arguments)`, which returns a result and the caches."""
-
-        def run(parts: tuple[DraftHead, Ends], caches: list[LayerCache], arguments: tuple) -> tuple:
-            return function(*parts, caches, *arguments)
-
+        """Compile `function((head, ends), caches, arguments)`, which returns a result and the caches."""
         spec, parts = self.pools.spec_of(0), Flat((self.head, self._target.model.ends))
-        stage = self._compiler.stage("draft", run, parts, [spec, WHOLE], (WHOLE, spec))
+        stage = self._compiler.stage("draft", function, parts, [spec, WHOLE], (WHOLE, spec))
         return self._compiler.jit(stage, donate=(1,))
 
     # In a program
 
     def _absorb(
-        self,
-        head: DraftHead,
-        ends: Ends,
-        caches: list[LayerCache],
-        hidden_states: Sequence[Array],
-        packed: Packed,
-    ) -> tuple[list[Residual], list[LayerCache]]:
+        self, parts: tuple[DraftHead, Ends], caches: Caches, arguments: tuple[Sequence[Residual], Packed]
+    ) -> tuple[list[Residual], Caches]:
+        (head, ends), (hidden_states, packed) = parts, arguments
         inputs, last_tokens = packed.unpack()
         head, contexts = with_live_rows(head, inputs.num_tokens), self._contexts(head, caches, inputs)
         x = head.absorb(ends, jnp.hstack(hidden_states), inputs.token_ids, contexts)
         return [x[chunk] for chunk in last_tokens], [ctx.cache for ctx in contexts]
 
-    def _contexts(self, head: DraftHead, caches: list[LayerCache], inputs: HeadInputs) -> list[PagedContext]:
+    def _contexts(self, head: DraftHead, caches: Caches, inputs: HeadInputs) -> list[PagedContext]:
         contexts = []
         for layer, cache, metadata in zip(head.layers, caches, inputs.metadata, strict=True):
             rope = layer.mixer.rope
@@ -208,41 +194,33 @@ class PagedDrafter(PoolKeeper):
 class ChainDrafter(PagedDrafter):
     """Drafts in the decode loop, each token from the last."""
 
-    def _most_logits_rows(self) -> int:
-        return min(self._limits.max_rows, self._compiler.backend.tuning.logits_sizes[-1])
+    head: ChainHead
 
-    def _drafts(self, rows: _Rows) -> Iterator[Sequence[int]]:
-        width = next(width for width in self._widths if width >= len(rows.contexts))
-        yield from np.asarray(self._launch_draft(rows, width)).T[: len(rows.contexts)].tolist()
+    def _tokens_per_row(self, num_drafts: int) -> int:
+        return 1
 
-    def _launch_draft(self, rows: _Rows, width: int) -> Int[Array, "drafts rows"]:
-        loop = Loop.without_stops([context.max_drafts for context in rows.contexts])
-        rules = RowRules.of(loop, SamplingMetadata.of([context.settings for context in rows.contexts]), width)
-        passes = later_passes(rows.batch, loop, self._num_drafts, lambda b: Packed.of(self._inputs(b, width)))
-        return self._run(self._draft_program, rows.hidden, passes, Packed.of(rules))
+    def _drafts(self, contexts: Sequence[DraftContext], batch: Batch, x: Residual, width: int) -> Drafts:
+        loop = Loop.without_stops([context.max_drafts for context in contexts])
+        rules = RowRules.of(loop, SamplingMetadata.of([context.settings for context in contexts]), width)
+        passes = later_passes(batch, loop, self._num_drafts, lambda b: Packed.of(self._inputs(b, width)))
+        token_ids = self._run(self._draft_program, (x, passes, Packed.of(rules)))
+        return np.asarray(token_ids).T[: len(contexts)].tolist()
 
     def _draft(
-        self,
-        head: ChainHead,
-        ends: Ends,
-        caches: list[LayerCache],
-        x: Residual,
-        passes: Packed,
-        packed: Packed,
-    ) -> tuple[Int[Array, "drafts rows"], list[LayerCache]]:
-        rules = packed.unpack()
+        self, parts: tuple[ChainHead, Ends], caches: Caches, arguments: tuple[Residual, Packed, Packed]
+    ) -> tuple[Int[Array, "drafts rows"], Caches]:
+        (head, ends), (x, passes, packed_rules) = parts, arguments
+        rules = packed_rules.unpack()
 
         def finish(x: Residual, num_rows: Int[Array, ""]) -> tuple[Residual, Logits]:
             return with_live_rows(head, num_rows).finish(with_live_rows(ends, num_rows), x)
 
-        def next_tokens(
-            state: RowState, latest: TokenIds, settings: SamplingSettings[Array]
-        ) -> tuple[TokenIds, RowState]:
+        def next_tokens(state: RowState, latest: TokenIds, rules: RowRules) -> tuple[TokenIds, RowState]:
             inputs = passes.at(state.step - 1).unpack()
             (ctx,) = self._contexts(head, state.caches, inputs)
             x = with_live_rows(head, inputs.num_tokens).attend(ends, state.features, latest, ctx)
             features, logits = finish(x, inputs.num_tokens)
-            return self._sample(logits, settings), state._replace(caches=[ctx.cache], features=features)
+            return self._sample(logits, rules.settings), state._replace(caches=[ctx.cache], features=features)
 
         # The first draft needs no pass, since its position has been absorbed.
         features, logits = finish(x[: len(rules.num_steps)], (rules.num_steps > 0).sum(dtype=jnp.int32))
@@ -256,40 +234,27 @@ class BlockDrafter(PagedDrafter):
 
     head: BlockHead
 
-    def _most_logits_rows(self) -> int:
-        block = 1 + self._num_drafts
-        return max(block, min(self._limits.max_rows * block, self._compiler.backend.tuning.logits_sizes[-1]))
+    def _tokens_per_row(self, num_drafts: int) -> int:
+        return 1 + num_drafts
 
-    def _drafts(self, rows: _Rows) -> Iterator[Sequence[int]]:
-        count = self._widths[-1] // (1 + rows.contexts[0].max_drafts)
-        for start in range(0, len(rows.contexts), count):
-            contexts = rows.contexts[start : start + count]
-            batch = replace(rows.batch, logits_indices=rows.batch.logits_indices[start : start + count])
-            needed = sum(1 + context.max_drafts for context in contexts)
-            width = next(width for width in self._widths if width >= needed)
-            token_ids = iter(
-                np.asarray(self._launch_draft(_Rows(contexts, batch, rows.hidden), width)).tolist()
-            )
-            yield from (list(islice(token_ids, 1, 1 + context.max_drafts)) for context in contexts)
-
-    def _launch_draft(self, rows: _Rows, width: int) -> Int[Array, "tokens"]:
+    def _drafts(self, contexts: Sequence[DraftContext], batch: Batch, x: Residual, width: int) -> Drafts:
         token_ids, settings = [], []
-        for context in rows.contexts:
+        for context in contexts:
             token_ids += [context.token_ids[-1], *[self.head.mask_token_id] * context.max_drafts]
             counters = range(context.settings.counter, context.settings.counter + context.max_drafts)
             settings += [GREEDY, *(context.settings._replace(counter=counter) for counter in counters)]
-        counts = np.array([1 + context.max_drafts for context in rows.contexts], np.int32)
-        blocks = rows.batch.continued(rows.batch.logits_indices, 1, counts)
-        layout = blocks.groups[0]
+        counts = np.array([1 + context.max_drafts for context in contexts], np.int32)
+        layout = batch.continued(batch.logits_indices, 1, counts).groups[0]
         layout = replace(layout, ahead=(layout.seq_lens - 1).repeat(counts) - layout.positions)
-        blocks = replace(blocks, token_ids=np.array(token_ids, np.int32), groups=(layout,))
+        blocks = replace(batch, token_ids=np.array(token_ids, np.int32), groups=(layout,))
         inputs = self._inputs(blocks, width), padded_settings(SamplingMetadata.of(settings), width)
-        return self._run(self._draft_program, Packed.of(inputs))
+        sampled = np.asarray(self._run(self._draft_program, Packed.of(inputs))).tolist()
+        return [sampled[start + 1 : end] for start, end in pairwise(layout.query_starts)]
 
     def _draft(
-        self, head: BlockHead, ends: Ends, caches: list[LayerCache], packed: Packed
-    ) -> tuple[Int[Array, "tokens"], list[LayerCache]]:
-        inputs, settings = packed.unpack()
+        self, parts: tuple[BlockHead, Ends], caches: Caches, packed: Packed
+    ) -> tuple[Int[Array, "tokens"], Caches]:
+        (head, ends), (inputs, settings) = parts, packed.unpack()
         contexts = self._contexts(head, caches, inputs)
         head, ends = with_live_rows(head, inputs.num_tokens), with_live_rows(ends, inputs.num_tokens)
         logits = head.fill(ends, inputs.token_ids, contexts)

@@ -27,6 +27,7 @@ from tpullm.batch.sampling import (
     SamplingSettings,
     Scores,
 )
+from tpullm.executor.device_inputs import AnyArray
 from tpullm.executor.forward import Forward, LogitsChunk
 from tpullm.executor.paged import LayerCache
 from tpullm.executor.programs import Compiler, Packed
@@ -42,17 +43,28 @@ from tpullm.kernels.xla.sampling_ops import Logits, PenaltyStrengths, TokenIds, 
 
 
 class RowRules(NamedTuple):
-    """How each row of a loop samples, and when it ends."""
+    """How each row of a loop samples and when it ends, and whether any row needs each part of the sampler."""
 
     settings: SamplingSettings
-    """Those of its first token."""
-    num_steps: Int32[np.ndarray | Array, "rows"]
-    stop_ids: Int32[np.ndarray | Array, "rows stops"]
+    """Those of the row's first token."""
+    strengths: PenaltyStrengths
+    num_steps: Int32[AnyArray, "rows"]
+    stop_ids: Int32[AnyArray, "rows stops"]
+    any_biased: Int32[AnyArray, ""]
+    any_penalized: Int32[AnyArray, ""]
+    any_scored: Int32[AnyArray, ""]
 
     @classmethod
     def of(cls, loop: Loop, sampling: SamplingMetadata, width: int) -> "RowRules":
+        adjustments = sampling.adjustments
         return cls(
-            padded_settings(sampling, width), padded(loop.num_steps, width), padded(loop.stop_ids, width)
+            padded_settings(sampling, width),
+            penalty_strengths(adjustments.penalties, width),
+            padded(loop.num_steps, width),
+            padded(loop.stop_ids, width),
+            any_biased=np.array(bool(adjustments.masks or adjustments.biases), np.int32),
+            any_penalized=np.array(bool(adjustments.penalties), np.int32),
+            any_scored=np.array(sampling.num_logprobs is not None, np.int32),
         )
 
 
@@ -74,7 +86,7 @@ class RowState(NamedTuple):
         return cls(jnp.zeros((max_steps, len(first)), jnp.int32).at[0].set(first), jnp.int32(1), caches)
 
 
-NextTokens = Callable[[RowState, TokenIds, SamplingSettings[Array]], tuple[TokenIds, RowState]]
+NextTokens = Callable[[RowState, TokenIds, RowRules], tuple[TokenIds, RowState]]
 """Runs one pass on each row's latest token, and chooses the tokens that follow."""
 
 
@@ -94,7 +106,7 @@ def decode_loop(next_tokens: NextTokens, rules: RowRules, first: RowState) -> Ro
     def one_step(state: RowState) -> RowState:
         latest = jnp.maximum(state.token_ids[state.step - 1], 0)
         settings = rules.settings._replace(counters=rules.settings.counters + state.step)
-        token_ids, state = next_tokens(state, latest, settings)
+        token_ids, state = next_tokens(state, latest, rules._replace(settings=settings))
         return state._replace(token_ids=state.token_ids.at[state.step].set(token_ids), step=state.step + 1)
 
     return jax.lax.while_loop(is_unfinished, one_step, first)
@@ -107,16 +119,6 @@ def later_passes(batch: Batch, loop: Loop, max_steps: int, pack: Callable[[Batch
 
 
 # A model in the loop
-
-
-class _Requested(NamedTuple):
-    """What any row of a loop asks of the sampler. The first four are 0 or 1."""
-
-    bias: Int32[np.ndarray | Array, ""]
-    penalties: Int32[np.ndarray | Array, ""]
-    temperature: Int32[np.ndarray | Array, ""]
-    logprobs: Int32[np.ndarray | Array, ""]
-    strengths: PenaltyStrengths
 
 
 class DenseAdjustments(NamedTuple):
@@ -154,47 +156,33 @@ class DecodeLoop:
         self.program = compiler.jit(self._decode, donate=(1,))
 
     def launch(
-        self,
-        weights: FlatWeights,
-        caches: list[LayerCache],
-        batch: Batch,
-        pending: PendingTokens,
-        adapter_slots: Sequence[int],
+        self, weights: FlatWeights, caches: list[LayerCache], pending: PendingTokens, slots: Sequence[int]
     ) -> tuple["PendingLoop", list[LayerCache]]:
-        """Queue the loop of a batch whose own pass has been queued. The caches are donated."""
+        """Queue the loop of a batch whose own pass has been queued. `slots` are those of its adapters."""
+        batch, launched = pending.batch, []
         assert batch.loop
-        launched = []
         for start in range(0, len(batch.loop.num_steps), self._max_rows):
             loop = batch.loop[start : start + self._max_rows]
             sampling = pending.sampling.take(loop.logits_rows.tolist())
             _, width = self.sizes(len(sampling))
             raw, greedy = self._sampler.lm_head[width](weights.ends, self._hidden_at(pending.chunks, loop))
             first = self._sampler.choose(raw, greedy, sampling, {})
-            inputs = self.inputs(batch, loop, sampling, adapter_slots)
+            inputs = self.inputs(batch, loop, sampling, slots)
             state = self.program(weights, caches, first.token_ids, self._dense(raw, sampling), *inputs)
             caches = state.caches
             launched.append(_Launched(len(sampling), state._replace(caches=[]), first.scores))
-        return PendingLoop(batch, pending, launched), caches
+        return PendingLoop(pending, launched), caches
 
     def inputs(
         self, batch: Batch, loop: Loop, sampling: SamplingMetadata, adapter_slots: Sequence[int]
     ) -> tuple[Packed, Packed]:
         """Return the last two arguments of `program`: the later passes, and what holds for all of them."""
         size, width = self.sizes(len(sampling))
-        adjustments = sampling.adjustments
 
         def pack(later: Batch) -> Packed:
             return self._forward.pack(later, range(len(later.token_ids)), size, adapter_slots)
 
-        requested = _Requested(
-            bias=np.array(bool(adjustments.masks or adjustments.biases), np.int32),
-            penalties=np.array(bool(adjustments.penalties), np.int32),
-            temperature=np.array(sampling.settings.temperature.any(), np.int32),
-            logprobs=np.array(sampling.num_logprobs is not None, np.int32),
-            strengths=penalty_strengths(adjustments.penalties, width),
-        )
-        passes = later_passes(batch, loop, self._max_steps, pack)
-        return passes, Packed.of((RowRules.of(loop, sampling, width), requested))
+        return later_passes(batch, loop, self._max_steps, pack), Packed.of(RowRules.of(loop, sampling, width))
 
     def sizes(self, num_rows: int) -> tuple[int, int]:
         """Return the padded numbers of tokens and of logits rows. The first decides the second."""
@@ -206,11 +194,9 @@ class DecodeLoop:
     ) -> list[LayerCache]:
         """Compile what a loop of `num_rows` rows can need. `idle` has no rows, so no pass is run."""
         sampling = with_every_adjustment([GREEDY] * num_rows, self._forward.model.vocab_size)
-        pending = PendingTokens(
-            self._sampler, weights.ends, [(chunk, num_rows)], idle.logits_indices, sampling
-        )
         batch = replace(idle, loop=Loop.without_stops([1] * num_rows))
-        _, caches = self.launch(weights, caches, batch, pending, ())
+        pending = PendingTokens(self._sampler, weights.ends, [(chunk, num_rows)], batch, sampling)
+        _, caches = self.launch(weights, caches, pending, ())
         return jax.block_until_ready(caches)
 
     def row_counts(self, most: int) -> list[int]:
@@ -249,55 +235,44 @@ class DecodeLoop:
         first: TokenIds,
         dense: DenseAdjustments,
         passes: Packed,
-        constants: Packed,
+        packed_rules: Packed,
     ) -> RowState:
-        rules, requested = constants.unpack()
-
-        def next_tokens(
-            state: RowState, latest: TokenIds, settings: SamplingSettings[Array]
-        ) -> tuple[TokenIds, RowState]:
+        def next_tokens(state: RowState, latest: TokenIds, rules: RowRules) -> tuple[TokenIds, RowState]:
             inputs = passes.at(state.step - 1).unpack()
             token_ids = inputs.token_ids.at[: len(latest)].set(latest[: len(inputs.token_ids)])
             output = self._forward.traced(weights, state.caches, inputs._replace(token_ids=token_ids))
             raw, greedy = _inlined(self._sampler.lm_head[len(first)])(weights.ends, output.chunks[0])
             # Two whole branches, since a `cond` around the adjustments alone would copy untouched logits.
             chosen, scores = jax.lax.cond(
-                requested.bias | requested.penalties,
-                lambda: self._choose(
-                    raw, _adjusted(raw, dense, state, requested), greedy, settings, requested
-                ),
-                lambda: self._choose(raw, raw, greedy, settings, requested),
+                rules.any_biased | rules.any_penalized,
+                lambda: self._choose(raw, _adjusted(raw, dense, state, rules), greedy, rules),
+                lambda: self._choose(raw, raw, greedy, rules),
             )
             scores = jax.tree.map(lambda old, new: old.at[state.step - 1].set(new), state.scores, scores)
             return chosen, state._replace(caches=output.caches, scores=scores)
 
         state = RowState.after(first, self._max_steps, caches)
         scores = self._blank_scores(self._max_steps - 1, len(first))
-        return decode_loop(next_tokens, rules, state._replace(scores=scores))
+        return decode_loop(next_tokens, packed_rules.unpack(), state._replace(scores=scores))
 
     def _choose(
-        self,
-        raw: Logits,
-        logits: Logits,
-        greedy: TokenIds,
-        settings: SamplingSettings[Array],
-        requested: _Requested,
-    ) -> tuple[TokenIds, Scores[Array]]:
+        self, raw: Logits, logits: Logits, greedy: TokenIds, rules: RowRules
+    ) -> tuple[TokenIds, Scores]:
         """Do what `Sampler.choose` does after the adjustments, with its branches taken on the device."""
         sampler, none_known = self._sampler, jnp.full(len(greedy), NO_TOKEN, jnp.int32)
         token_ids = jax.lax.cond(
-            requested.temperature,
-            lambda: _inlined(sampler.sample)(logits, greedy, settings),
+            rules.settings.temperature.any(),
+            lambda: _inlined(sampler.sample)(logits, greedy, rules.settings),
             lambda: greedy if logits is raw else _inlined(sampler.best)(logits, greedy),
         )
 
         def score() -> Scores[Array]:
             scored = raw
             if sampler.scores_as_sampled:
-                scored = _inlined(sampler.truncated)(raw, logits, token_ids, none_known, settings)
+                scored = _inlined(sampler.truncated)(raw, logits, token_ids, none_known, rules.settings)
             return _inlined(sampler.score)(scored, token_ids, none_known)
 
-        return token_ids, jax.lax.cond(requested.logprobs, score, lambda: self._blank_scores(len(greedy)))
+        return token_ids, jax.lax.cond(rules.any_scored, score, lambda: self._blank_scores(len(greedy)))
 
     def _blank_scores(self, *shape: int) -> Scores[Array]:
         ids = jnp.zeros((*shape, 1 + self._sampler.num_top), jnp.int32)
@@ -308,16 +283,15 @@ class DecodeLoop:
 class PendingLoop:
     """The sampling of a step whose loop is underway on the device."""
 
-    batch: Batch
     pending: PendingTokens
     launched: Sequence[_Launched]
 
     def collect(self, corrupt: Mapping[int, str]) -> SamplerOutput:
         token_ids, scores = concatenated([_fetched(part) for part in self.launched])
-        all_looped = len(token_ids) == len(self.batch.logits_indices)
+        all_looped = len(token_ids) == len(self.pending.batch.logits_indices)
         others = None if all_looped else self.pending.collect(corrupt)
         finite, scores = token_ids != NOT_FINITE, wanted_scores(scores, self.pending.sampling)
-        return with_loop(self.batch, others, np.maximum(token_ids, NO_TOKEN), finite, scores)
+        return with_loop(self.pending.batch, others, np.maximum(token_ids, NO_TOKEN), finite, scores)
 
 
 def _fetched(part: _Launched) -> tuple[Int32[np.ndarray, "rows steps"], Scores[np.ndarray] | None]:
@@ -345,13 +319,13 @@ def _is_decoded(state: RowState) -> Bool[Array, "steps 1"]:
     return (jnp.arange(len(state.token_ids)) < state.step)[:, None]
 
 
-def _adjusted(raw: Logits, dense: DenseAdjustments, state: RowState, requested: _Requested) -> Logits:
-    logits = jax.lax.cond(requested.bias, lambda: biased(raw, dense.bias), lambda: raw)
+def _adjusted(raw: Logits, dense: DenseAdjustments, state: RowState, rules: RowRules) -> Logits:
+    logits = jax.lax.cond(rules.any_biased, lambda: biased(raw, dense.bias), lambda: raw)
 
     def with_penalties() -> Logits:
         decoded, weight = (jnp.arange(len(raw)), jnp.maximum(state.token_ids, 0)), _is_decoded(state)
         seen, counts = (before.at[decoded].add(weight) for before in (dense.seen, dense.output_counts))
-        strengths = jax.tree.map(lambda by_row: by_row[:, None], requested.strengths)
+        strengths = jax.tree.map(lambda by_row: by_row[:, None], rules.strengths)
         return jnp.where(seen > 0, penalized(logits, counts, strengths), logits)
 
-    return jax.lax.cond(requested.penalties, with_penalties, lambda: logits)
+    return jax.lax.cond(rules.any_penalized, with_penalties, lambda: logits)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -10,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 from jax.stages import Wrapped
-from jaxtyping import Array, Float, Int32, UInt32
+from jaxtyping import Array, Float, UInt32
 
+from tpullm.batch.inputs import Batch
 from tpullm.batch.ragged import padded
 from tpullm.batch.sampling import (
     NO_TOKEN,
@@ -38,9 +40,12 @@ from tpullm.executor.sampler_inputs import (
 )
 from tpullm.executor.stages import Leaves
 from tpullm.kernels.xla.sampling_ops import Logits, PenaltyStrengths, SamplingOps, TokenIds, TokenValues
+from tpullm.kernels.xla.sharded_sampling import SPLIT, ShardedSamplingOps
 from tpullm.layers.backend_user import with_live_rows
-from tpullm.layers.decoder import Ends
+from tpullm.layers.decoder import Decoder, Ends
+from tpullm.layers.embedding import TokenTable
 from tpullm.layers.lora import Deltas, adapted
+from tpullm.layers.sites import replaced
 
 NOT_FINITE = -2
 """It stands in place of a token, so that one array brings back both."""
@@ -58,24 +63,37 @@ class SampledTokens(NamedTuple):
 
 
 class Sampler:
-    """Runs the LM head and chooses tokens, with a small program for each thing that a step may ask for."""
+    """Runs the LM head and chooses tokens, with a small program for each thing that a step may ask for.
 
-    logits_spec = WHOLE
+    Where it can, it leaves the logits split between devices, as the LM head computed them. Then only a row
+    with a processor or a transform is gathered.
+    """
 
     def __init__(
         self,
-        ends: Flat,
-        ops: SamplingOps,
+        model: Decoder,
+        deltas: Deltas | None,
         compiler: Compiler,
         sizes: Sequence[int],
         num_tokens: int,
         config: EngineConfig,
         runner: FunctionRunner,
     ) -> None:
+        """`deltas` are the adapters on the model's ends."""
         self.sizes, self.num_tokens, self.num_top = sizes, num_tokens, min(config.max_logprobs, num_tokens)
         self.scores_as_sampled = config.logprobs_mode == "processed_logprobs"
-        self._ops, self._compiler, self._runner = ops, compiler, runner
-        self.lm_head = self._lm_heads(ends)
+        self._compiler, self._runner, self._vocab_size = compiler, runner, model.vocab_size
+        ops: SamplingOps = compiler.backend
+        is_plain = type(model.ends).logits is Ends.logits  # a family's own may need whole rows
+        self._is_split = (
+            model.ends.embedding.num_shards > 1 and is_plain and compiler.backend.samples_on_shards
+        )
+        if self._is_split:
+            ops = ShardedSamplingOps(model.vocab_size)
+            self._gather_rows = self._program(ops.gather_rows)
+            self._scatter_rows = self._program(ops.scatter_rows, SPLIT)
+        self._ops, self.logits_spec = ops, SPLIT if self._is_split else WHOLE
+        self.lm_head = self._lm_heads(Flat((model.ends, deltas)))
         self.mask = self._program(ops.mask, self.logits_spec)
         self.add_bias = self._program(ops.add_bias, self.logits_spec)
         self.penalize = self._program(self._penalize, self.logits_spec)
@@ -143,9 +161,9 @@ class Sampler:
             logits = self.add_bias(logits, Packed.of(piece))
         return logits
 
-    def warmup(self, ends: Leaves, chunk: LogitsChunk, size: int, vocab_size: int) -> None:
+    def warmup(self, ends: Leaves, chunk: LogitsChunk, size: int) -> None:
         for temperature in (0, 1):
-            sampling = with_every_adjustment([RowSettings(temperature)] * size, vocab_size)
+            sampling = with_every_adjustment([RowSettings(temperature)] * size, self._vocab_size)
             if temperature:
                 sampling.adjustments.processors[0] = ProcessorCall((), ())
             jax.block_until_ready(self.sample_chunk(ends, chunk, sampling, {}))
@@ -181,18 +199,11 @@ class Sampler:
 
         return self._on_whole_rows(transform, logits, list(transforms))
 
-    # What a ShardedSampler does otherwise
-
     def _on_whole_rows(self, change: Callable[[Logits], Logits], logits: Logits, rows: list[int]) -> Logits:
-        return change(logits)
-
-    def _on_each_device(
-        self, function: Callable, in_specs: tuple[PartitionSpec, ...], out_spec: PartitionSpec
-    ) -> Callable:
-        return function
-
-    def _logits(self, ends: Ends, hidden: Float[Array, "logits_rows hidden"]) -> Logits:
-        return ends.logits(hidden)
+        if not self._is_split:
+            return change(logits)
+        wanted = np.isin(np.arange(len(logits)), rows)
+        return self._scatter_rows(logits, change(self._gather_rows(logits, wanted)), wanted)
 
     # The programs
 
@@ -200,26 +211,31 @@ class Sampler:
         """Compile a function whose first `num_logits` arguments are logits. The others may come packed."""
 
         def run(*arguments: object) -> object:
-            specs = (self.logits_spec,) * num_logits + (WHOLE,) * (len(arguments) - num_logits)
-            unpacked = (value.unpack() if isinstance(value, Packed) else value for value in arguments)
-            return self._on_each_device(function, specs, result)(*unpacked)
+            unpacked = [value.unpack() if isinstance(value, Packed) else value for value in arguments]
+            if not self._is_split:
+                return function(*unpacked)
+            mesh, specs = self._compiler.mesh, (SPLIT,) * num_logits + (WHOLE,) * len(arguments[num_logits:])
+            return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=result, check_vma=False)(
+                *unpacked
+            )
 
         run.__name__ = function.__name__
         return self._compiler.jit(run)
 
     def _lm_heads(self, ends: Flat) -> dict[int, Wrapped]:
-        def program(size: int) -> Wrapped:
-            def lm_head(part: tuple[Ends, Deltas | None], chunk: LogitsChunk) -> tuple[Logits, TokenIds]:
-                slots = None if chunk.adapter_slots is None else chunk.adapter_slots[:size]
-                module = with_live_rows(adapted(*part, slots), chunk.num_rows)
-                logits = self._logits(module, chunk.hidden[:size])
-                token_ids, finite = self._ops.best(logits, self.num_tokens)
-                return logits, jnp.where(finite, token_ids, NOT_FINITE).astype(jnp.int32)
+        jit, stage, results = self._compiler.jit, self._compiler.stage, (self.logits_spec, WHOLE)
+        return {n: jit(stage("head", partial(self._lm_head, n), ends, [WHOLE], results)) for n in self.sizes}
 
-            stage = self._compiler.stage("head", lm_head, ends, [WHOLE], (self.logits_spec, WHOLE))
-            return self._compiler.jit(stage)
-
-        return {size: program(size) for size in self.sizes}
+    def _lm_head(
+        self, size: int, part: tuple[Ends, Deltas | None], chunk: LogitsChunk
+    ) -> tuple[Logits, TokenIds]:
+        slots = None if chunk.adapter_slots is None else chunk.adapter_slots[:size]
+        ends = with_live_rows(adapted(*part, slots), chunk.num_rows)
+        if self._is_split:
+            ends = replaced(ends, ["embedding" if ends.head is None else "head"], TokenTable.left_in_shards)
+        logits = ends.logits(chunk.hidden[:size])
+        token_ids, finite = self._ops.best(logits, self.num_tokens)
+        return logits, jnp.where(finite, token_ids, NOT_FINITE).astype(jnp.int32)
 
     def _penalize(self, logits: Logits, penalties: tuple[TokenValues, PenaltyStrengths]) -> Logits:
         return self._ops.penalize(logits, *penalties)
@@ -258,7 +274,7 @@ class PendingTokens:
     sampler: Sampler
     ends: Leaves
     chunks: Chunks
-    logits_indices: Int32[np.ndarray, "logits_rows"]
+    batch: Batch
     sampling: SamplingMetadata
     queued: SampledTokens | None = None
 
@@ -284,7 +300,9 @@ class PendingTokens:
         finite = token_ids != NOT_FINITE
         finite[list(corrupt)] = False
         token_ids, scores = np.maximum(token_ids, NO_TOKEN), wanted_scores(scores, self.sampling)
-        return SamplerOutput(self.logits_indices, token_ids, finite, scores, errors, {}, entropies, permitted)
+        return SamplerOutput(
+            self.batch.logits_indices, token_ids, finite, scores, errors, {}, entropies, permitted
+        )
 
 
 def concatenated(trees: Sequence[T]) -> T:

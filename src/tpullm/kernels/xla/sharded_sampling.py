@@ -24,6 +24,7 @@ from tpullm.kernels.xla.sampling_ops import (
 )
 
 WholeRows = Float[Array, "logits_rows whole_vocab"]
+SPLIT = jax.P(None, TENSOR)
 
 
 class VocabShard(WholeVocab):

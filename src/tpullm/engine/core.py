@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class Core:
-    """Use it inside `with core.guard.call(name)`, and begin with one of its `require_` methods."""
+    """A caller holds `guard.call(name)` throughout, and begins with one of the `require_` methods."""
 
     def __init__(
         self, model: LoadedModel, config: EngineConfig, policy: str | Policy, clock: Callable[[], float]
@@ -38,7 +38,7 @@ class Core:
             Replica(index, copy, config, policy, self.ledger) for index, copy in enumerate(model.replicas)
         ]
         self.observers = list(model.observers)
-        self.choose_replica: Callable[[Request], int] = lambda request: 0
+        self.choose_replica: Callable[[Request], int] = lambda request: 0  # with several, the router's
         self.is_closed = False
         self.pending_change: Change | None = None
         """The change that the ledger and the observers have begun to apply, and have not finished."""
@@ -75,7 +75,7 @@ class Core:
     def apply_to_ledger(self, change: Change) -> None:
         """Apply the half of a change that cannot be rebuilt. Repeating it does no harm."""
         self.pending_change = change
-        if isinstance(change, WeightsUpdated):
+        if isinstance(change, WeightsUpdated):  # weights cannot be rebuilt from the ledger either
             for store, weights in zip(self.model.weight_stores, change.weights, strict=True):
                 store.install(weights)
         self.ledger.apply(change)
@@ -136,7 +136,7 @@ class Core:
             raise TpullmError("this engine has been closed; build a new one")
 
     def require_consistent(self) -> None:
-        """Refuse while a change is half made. A drafter runs after all that can be seen of one."""
+        """Refuse while a change is half made. By the time that a drafter runs, its step looks complete."""
         outer_calls = self.guard.outer_calls()
         if outer_calls and self._is_mid_change() and DRAFTING not in outer_calls:
             raise self.guard.refusal()
@@ -157,7 +157,7 @@ class Core:
             raise TpullmError("nothing can run inside released_pool(); leave that block first")
 
     def _can_change_queues(self) -> bool:
-        """The executor knows no requests, so they may come and go while it runs."""
+        """Requests may come and go between calls, and while the executor runs, since it knows none."""
         outer_calls = self.guard.outer_calls()
         return not outer_calls or (outer_calls[-1] == EXECUTING and not self._is_mid_change())
 

@@ -43,15 +43,17 @@ class Replica:
                 for sample in request.samples:
                     scheduler.add(sample, parent)
             case Aborted(requests):
-                samples = [
-                    s for request in requests if request.replica == self.index for s in request.samples
-                ]
-                for sample in samples:
-                    if sample.finish and sample.finish.reason == "abort":  # the others left when they ended
-                        scheduler.remove(sample)
+                for request in requests:
+                    if request.replica == self.index:
+                        self._remove_aborted(request)
             case WeightsUpdated(keep_kv=True):
                 scheduler.keep_kv()
             case WeightsUpdated():
                 scheduler.restart(self.samples())
             case CacheReset():
                 scheduler.reset_prefix_cache()
+
+    def _remove_aborted(self, request: Request) -> None:
+        for sample in request.samples:
+            if sample.finish and sample.finish.reason == "abort":  # the others left when they ended
+                self.scheduler.remove(sample)

@@ -49,6 +49,6 @@ class ReplicaRouter(Observer):
             sample, scheduler, keys = request.samples[0], self._schedulers[0], [b""]
             for index in range(len(scheduler.names_of(sample))):
                 identity = sample.block_identity(index, scheduler.limits.block_size)
-                keys.append(identity._replace(weights=(), prefix=keys[-1]).digest())
+                keys.append(identity._replace(weights=[], prefix=keys[-1]).digest())
             self._keys[request] = keys[1:]
         return self._keys[request]

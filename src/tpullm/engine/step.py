@@ -30,6 +30,7 @@ class EngineStep:
         self._core = core
         self._errors: list[Exception] = []
         self._taken: Outbox | None = None
+        """The outbox that the result reports. It goes back if the result never reaches the caller."""
 
     def plan(self) -> dict[Replica, Decision]:
         core, decisions = self._core, {}
@@ -75,9 +76,11 @@ class EngineStep:
             raise self._errors[0]
         self._core.notify_settled()
 
+    # One replica's part in each stage
+
     def _reserve(self, replica: Replica, decision: Decision, number: int, now: float) -> StepInputs | None:
         core, rows = self._core, decision.plan.rows
-        core.apply(Planned(replica.index, decision, number, now), [replica])
+        core.apply(Planned(replica.index, decision, number, now), [replica])  # ends in Scheduler.reserve
         core.stats.record_plan(decision, now)
         if not rows:
             replica.is_mid_change = False
@@ -86,17 +89,16 @@ class EngineStep:
             return None
         sampling = sampling_metadata(rows, decision.samples, replica.model.vocabulary.size)
         batch = batch_for(decision, replica.model.limits.block_size)
-        replica.is_mid_change = False  # only here, as masks for drafts move a grammar on and back
+        replica.is_mid_change = False  # not sooner, since masks for drafts move a grammar on and back
         inputs = StepInputs(replica.index, decision, batch, sampling)
         for observer in core.observers:
             observer.before_execute(inputs)
         return inputs
 
     def _execute(self, replica: Replica, inputs: StepInputs) -> Launched:
-        executor, cached = replica.model.executor, replica.scheduler.encoded.features
-        batch = with_features(
-            inputs.batch, inputs.decision, cached, executor, replica.model.shape.hidden_size
-        )
+        executor, hidden_size = replica.model.executor, replica.model.shape.hidden_size
+        cached_features = replica.scheduler.encoded.features
+        batch = with_features(inputs.batch, inputs.decision, cached_features, executor, hidden_size)
         if replica.speculator:
             batch = replica.speculator.with_captures(batch)
         with self._core.guard.stage(EXECUTING):
@@ -113,6 +115,7 @@ class EngineStep:
         results = CheckedOutput.of(output, decision.plan, batch, inputs.sampling, core.model.vocabulary)
         now = core.clock()
         lengths_before = [len(sample.output_ids) for sample in decision.samples]
+        # The ledger appends the tokens, and Scheduler.commit catches up with them.
         core.apply(Executed(replica.index, decision, results, batch.features, now), [replica])
         core.stats.record_commit(decision, lengths_before, now)
         if replica.speculator:
@@ -120,6 +123,8 @@ class EngineStep:
                 replica.speculator.propose(decision, results)
         core.notify(Committed(decision))
         replica.is_mid_change = False
+
+    # The end of the step
 
     def finish(self, decisions: Mapping[Replica, Decision], return_outputs: bool) -> StepResult:
         """Build the step's result, and make the changes that callbacks asked for in mid-step."""

@@ -207,7 +207,7 @@ class _Player(Observer):
         )
         return replace(model, others=tuple(replace(model, executor=other) for other in self._executors[1:]))
 
-    # As an observer. Most of these hooks must not raise, so a divergence waits for the next one that may.
+    # As an observer. `apply` must not raise, so a divergence waits for `settled` or the executor.
 
     def before_plan(self, replica: int) -> None:
         if self._next_op() == "plan" and self._plan_of(replica) is None:

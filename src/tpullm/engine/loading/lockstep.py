@@ -33,10 +33,8 @@ class Lockstep(Observer):
         self._agree("warmup()")
 
     def before_execute(self, inputs: StepInputs) -> None:
-        plan = inputs.decision.plan
-        identities = [
-            sample.kv_identity(0, sample.num_tokens).digest() for sample in inputs.decision.admitted
-        ]
+        plan, admitted = inputs.decision.plan, inputs.decision.admitted
+        identities = [sample.kv_identity(0, sample.num_tokens).digest() for sample in admitted]
         contents = b"".join(_bytes_of((identities, plan.copies, inputs.batch, inputs.sampling)))
         digest = hashlib.sha256(contents).hexdigest()[:16]
         self._agree(f"a step of {len(plan.rows)} rows and {plan.num_tokens} tokens ({digest})")

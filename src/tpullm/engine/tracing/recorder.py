@@ -58,7 +58,7 @@ class Recorder(changes.Observer):
     def apply(self, change: changes.Change) -> None:
         """A change that is repeated after an interrupt takes the place of its first record."""
         if isinstance(change, changes.Closed):
-            self._last = (None, 0)
+            self.settled()
             return self._file.close([END]) if self._file else None
         if change is not self._last[0]:
             # Only now is the record before certain to stay as it is.
@@ -67,6 +67,7 @@ class Recorder(changes.Observer):
         self._records[self._last[1] :] = [self._record_of(change)]
 
     def settled(self) -> None:
+        self._last = (None, 0)  # it cannot come again, and may hold weights or pictures
         if self._file:
             self._file.catch_up()
 

@@ -176,17 +176,17 @@ def test_ctrl_c_in_one_thread_spares_those_behind_it():
 
 def test_ctrl_c_at_any_line_of_the_guard_leaves_the_engine_open_to_every_thread():
     engine, tracebacks = toy_engine(num_blocks=8), []
-    for line in itertools.count():
+    for line in range(500):
         try:
             interrupted(engine.stats, line)
             break
         except Interrupt as error:
-            tracebacks.append(error)  # they live on, as at a prompt
+            tracebacks[:] = [error]  # the latest lives on, as at a prompt
         thread = threading.Thread(target=engine.step, daemon=True)
         thread.start()
         thread.join(60)
         assert not thread.is_alive() and engine.step().number == 2 * (line + 1)
-    assert line > 10
+    assert 10 < line < 499
 
 
 def test_a_thread_does_not_wait_for_the_lock_that_ctrl_c_left_held_in_a_progress_bar():

@@ -147,12 +147,11 @@ def adapted(part: Module, deltas: Deltas | None, slots: Slots | None, prefix: st
             if EMBEDDING in deltas:
                 node.correction = partial(_looked_up, node.rows.backend, deltas[EMBEDDING], slots)
         elif isinstance(node, MixtureOfExperts):
-            node, (router, gate_up, down) = copy(node), _mixture_keys(key)
-            node.router, node.shared = (
-                copy(node.router),
-                adapted(node.shared, deltas, slots, f"{key}.shared."),
-            )
+            router, gate_up, down = _mixture_keys(key)
+            node = copy(node)
+            node.router = copy(node.router)
             node.router.scores = corrected(node.router.scores, router)
+            node.shared = node.shared and adapted(node.shared, deltas, slots, f"{key}.shared.")
             if gate_up in deltas or down in deltas:
                 node.run_adapted = partial(_run_experts, deltas.get(gate_up), deltas.get(down), slots)
         return node

@@ -57,12 +57,11 @@ class UnusedTensors:
 
     def conform(self, update: NamedUpdate, names: Collection[str]) -> dict[str, np.ndarray]:
         """Return a checked copy of each named tensor that is given and that the model has not taken."""
-        spellings = {name: update.find(name) for name in sorted(names)}
+        spellings = {name: spelling for name in sorted(names) if (spelling := update.find(name))}
         copies = {}
         for name, old in self.read([name for name in spellings if spellings[name] in update.untaken]):
-            value = update.take(
-                str(spellings[name]), old.shape, None if old.dtype.name in FLOATS else old.dtype
-            )
+            dtype = None if old.dtype.name in FLOATS else old.dtype
+            value = update.take(spellings[name], old.shape, dtype)
             with np.errstate(over="ignore"):
                 copies[name] = np.array(value, old.dtype, order="C")
             # Gemma 4's towers store infinite bounds.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partialmethod
 from typing import Any
 
+import jax
 import numpy as np
 
 ReadTensor = Callable[[str], np.ndarray]
@@ -35,37 +36,27 @@ def tracked(array: np.ndarray, recipe: Recipe) -> np.ndarray:
     return view
 
 
-def _replace(value: Any, kind: type, change: Callable[[Any], object]) -> Any:
-    """Change each instance of `kind` in a call's nested arguments."""
-    if type(value) in (list, tuple):
-        return type(value)(_replace(item, kind, change) for item in value)
-    if isinstance(value, dict):
-        return {key: _replace(item, kind, change) for key, item in value.items()}
-    return change(value) if isinstance(value, kind) else value
-
-
 def _call(function: Callable, args: tuple, kwargs: Mapping[str, object]) -> Any:
     """Call a NumPy function on plain arrays, and give its result a recipe that makes the same call."""
-    inputs: list[Recipe] = []
+    leaves, structure = jax.tree.flatten((args, kwargs))
 
-    def untrack(array: TrackedArray) -> np.ndarray:
-        inputs.append(array.recipe)
-        return np.asarray(array)
+    def call_with(arguments: list[object]) -> Any:
+        new_args, new_kwargs = jax.tree.unflatten(structure, arguments)
+        return function(*new_args, **new_kwargs)
 
-    plain_args, plain_kwargs = _replace((args, kwargs), TrackedArray, untrack)
-    result = function(*plain_args, **plain_kwargs)
-    template = _replace((args, kwargs), TrackedArray, recipe_of)
+    result = call_with([np.asarray(x) if isinstance(x, TrackedArray) else x for x in leaves])
+    template = [x.recipe if isinstance(x, TrackedArray) else x for x in leaves]
+    inputs = [x for x in template if isinstance(x, Recipe)]
+    names = tuple(dict.fromkeys(name for recipe in inputs for name in recipe.names))
+    is_repeatable = all(recipe.replay for recipe in inputs) and kwargs.get("out") is None
 
     def replay(read: ReadTensor) -> Any:
-        new_args, new_kwargs = _replace(template, Recipe, lambda recipe: recipe.replay(read))
-        return function(*new_args, **new_kwargs)
+        return call_with([x.replay(read) if isinstance(x, Recipe) and x.replay else x for x in template])
 
     def track(output: object, make: Callable[[ReadTensor], np.ndarray]) -> object:
         if not isinstance(output, np.ndarray):
             return output
-        names = dict.fromkeys(name for recipe in inputs for name in recipe.names)
-        is_repeatable = all(recipe.replay for recipe in inputs) and kwargs.get("out") is None
-        return tracked(output, Recipe(tuple(names), make if is_repeatable else None))
+        return tracked(output, Recipe(names, make if is_repeatable else None))
 
     if type(result) in (list, tuple):  # as from np.split
         return type(result)(track(x, lambda read, i=i: replay(read)[i]) for i, x in enumerate(result))  # type: ignore[misc]
@@ -73,11 +64,12 @@ def _call(function: Callable, args: tuple, kwargs: Mapping[str, object]) -> Any:
 
 
 class TrackedArray(np.ndarray):
-    recipe: Recipe
+    recipe = Recipe()
 
     def __array_finalize__(self, parent: np.ndarray | None) -> None:
         """An array that is made in some way not listed below keeps only its tensors' names."""
-        self.recipe = Recipe(recipe_of(parent).names)
+        if isinstance(parent, TrackedArray):
+            self.recipe = Recipe(parent.recipe.names)
 
     def __array_function__(self, function: Callable, types: object, args: Any, kwargs: Any) -> Any:
         return _call(function, args, kwargs)

@@ -65,7 +65,7 @@ class NamedUpdate:
 
 
 def updated(
-    module: Module, weight_map: WeightMap, update: NamedUpdate, build: Callable[[Tensors], Module]
+    module: Module, weight_map: WeightMap, update: NamedUpdate, build: Callable[[Tensors], object]
 ) -> Module | None:
     """Return a copy of an unpacked module with the given tensors, or None if it has none of them.
 
@@ -79,12 +79,12 @@ def updated(
         return None
     if can_replay:
         return jax.tree.map_with_path(tensors.updated_array, module)
-    arrays, structure = jax.tree.leaves(build(tensors)), jax.tree.structure(module)
-    if len(arrays) != structure.num_leaves:
+    arrays = jax.tree.leaves(build(tensors))
+    if len(arrays) != len(jax.tree.leaves(module)):
         raise ConfigError(
             "these tensors make a model of another structure, as an embedding and a head do if equal"
         )
-    return jax.tree.unflatten(structure, arrays)
+    return jax.tree.unflatten(jax.tree.structure(module), arrays)
 
 
 class _AsStored(Tensors):

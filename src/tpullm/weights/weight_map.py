@@ -170,7 +170,8 @@ class RecordingTensors(Tensors):
 
     def record(self, param: nnx.Param, arrays: Sequence[np.ndarray], axis: int) -> None:
         """Note that a parameter is these arrays, joined along an axis."""
-        parts, stop = [], 0
+        parts: list[ParamPart] = []
+        stop = 0
         for array in arrays:
             start, stop = stop, stop + (array.shape[axis] if array.ndim else 0)
             is_padding = parts and not recipe_of(array).names and not array.any()

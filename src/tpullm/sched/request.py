@@ -286,13 +286,17 @@ class Sample:
         )
 
     def block_identity(self, index: int, block_size: int) -> KVIdentity:
+        """Return the identity of a full block, and add its hash to the chain if it is the next."""
         prefix = self.block_hashes[index - 1] if index else b""
-        return self.kv_identity(index * block_size, (index + 1) * block_size, prefix)
+        identity = self.kv_identity(index * block_size, (index + 1) * block_size, prefix)
+        if index == len(self.block_hashes):
+            self.block_hashes.append(identity.digest())
+        return identity
 
     def hash_chain(self, block_size: int) -> list[bytes]:
         """Return the hashes of its full blocks. They are the sample's, so no eviction breaks the chain."""
         for index in range(len(self.block_hashes), self.num_tokens // block_size):
-            self.block_hashes.append(self.block_identity(index, block_size).digest())
+            self.block_identity(index, block_size)
         return self.block_hashes
 
     def use_newest_weights(self, position: int, block_size: int) -> None:

@@ -126,12 +126,11 @@ class Scheduler:
             cache.advance(sample, row)
 
     def _publish(self, sample: Sample, indices: range) -> None:
-        size = self.limits.block_size
         for index in indices:
-            digest, identity = sample.hash_chain(size)[index], sample.block_identity(index, size)
+            identity = sample.block_identity(index, self.limits.block_size)
             for group, table in enumerate(sample.tables):
                 if table[index] != NO_BLOCK:
-                    self.pool.publish(table[index], (group, digest), identity)
+                    self.pool.publish(table[index], (group, sample.block_hashes[index]), identity)
 
     def _distrust(self, sample: Sample) -> None:
         self.pool.forget(blocks_in(sample.tables))

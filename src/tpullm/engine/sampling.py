@@ -63,7 +63,8 @@ def row_settings(sample: Sample, output_position: int, vocab_size: int) -> RowSe
     if params.temperature < _COLDEST:
         return RowSettings(counter=output_position) if params.logits_transform else GREEDY
     top_k = params.top_k if 0 < params.top_k < vocab_size else 0
-    return RowSettings(params.temperature, params.top_p, params.min_p, top_k, *sample.seed, output_position)
+    first, second = sample.seed
+    return RowSettings(params.temperature, params.top_p, params.min_p, top_k, first, second, output_position)
 
 
 def loop_for(rows: Sequence[Row], samples: Sequence[Sample]) -> Loop:

@@ -8,7 +8,7 @@ shared block may be another text's. That can cost a draft, and nothing else.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,13 +18,12 @@ from jaxtyping import Array, Int, Int32
 from tpullm.batch.drafts import DraftContext
 from tpullm.batch.inputs import Batch
 from tpullm.batch.ragged import padded
-from tpullm.batch.sampling import GREEDY, Loop, SamplingMetadata, SamplingSettings
+from tpullm.batch.sampling import GREEDY, ArrayT, Loop, SamplingMetadata, SamplingSettings
 from tpullm.config import Limits
-from tpullm.executor.device_inputs import AnyArray
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.loop import RowRules, RowState, decode_loop, later_passes
-from tpullm.executor.paged import LayerCache, Metadata, PoolKeeper, Pools
+from tpullm.executor.paged import LayerCache, PoolKeeper, Pools
 from tpullm.executor.paged_context import PagedContext
 from tpullm.executor.programs import WHOLE, Compiler, Flat, Packed
 from tpullm.executor.sampler_inputs import padded_settings
@@ -40,13 +39,13 @@ Caches = list[LayerCache]
 Drafts = Sequence[Sequence[int]]
 
 
-class HeadInputs(NamedTuple):
+class HeadInputs(NamedTuple, Generic[ArrayT]):
     """The integers of one pass of a head."""
 
-    token_ids: Int32[AnyArray, "tokens"]
-    positions: Int32[AnyArray, "tokens"]
-    num_tokens: Int32[AnyArray, ""]
-    metadata: Sequence[Metadata]
+    token_ids: Int32[ArrayT, "tokens"]
+    positions: Int32[ArrayT, "tokens"]
+    num_tokens: Int32[ArrayT, ""]
+    metadata: Sequence[tuple[Int32[ArrayT, "..."], ...]]
     """One for each layer."""
 
 
@@ -143,7 +142,7 @@ class PagedDrafter(PoolKeeper):
         inputs = self._inputs(batch, size), padded(last_tokens, num_chunks * width).reshape(-1, width)
         return self._run(self._absorb_program, (hidden_states, Packed.of(inputs)))
 
-    def _inputs(self, batch: Batch, size: int) -> HeadInputs:
+    def _inputs(self, batch: Batch, size: int) -> HeadInputs[np.ndarray]:
         metadata = []
         for layer in self.head.layers:
             spec, layout = layer.mixer.attention.spec, batch.groups[0]
@@ -176,7 +175,7 @@ class PagedDrafter(PoolKeeper):
         x = head.absorb(ends, jnp.hstack(hidden_states), inputs.token_ids, contexts)
         return [x[chunk] for chunk in last_tokens], [ctx.cache for ctx in contexts]
 
-    def _contexts(self, head: DraftHead, caches: Caches, inputs: HeadInputs) -> list[PagedContext]:
+    def _contexts(self, head: DraftHead, caches: Caches, inputs: HeadInputs[Array]) -> list[PagedContext]:
         contexts = []
         for layer, cache, metadata in zip(head.layers, caches, inputs.metadata, strict=True):
             rope = layer.mixer.rope
@@ -216,6 +215,7 @@ class ChainDrafter(PagedDrafter):
             return with_live_rows(head, num_rows).finish(with_live_rows(ends, num_rows), x)
 
         def next_tokens(state: RowState, latest: TokenIds, rules: RowRules) -> tuple[TokenIds, RowState]:
+            assert state.features is not None
             inputs = passes.at(state.step - 1).unpack()
             (ctx,) = self._contexts(head, state.caches, inputs)
             x = with_live_rows(head, inputs.num_tokens).attend(ends, state.features, latest, ctx)

@@ -114,7 +114,8 @@ class Sampler:
         self, ends: Leaves, chunk: LogitsChunk, sampling: SamplingMetadata, errors: dict[int, str]
     ) -> SampledTokens:
         size = next(size for size in self.sizes if size >= len(sampling))
-        return self.choose(*self.lm_head[size](ends, chunk), sampling, errors)
+        raw, greedy = self.lm_head[size](ends, chunk)
+        return self.choose(raw, greedy, sampling, errors)
 
     def choose(
         self, raw: Logits, token_ids: TokenIds, sampling: SamplingMetadata, errors: dict[int, str]

@@ -44,7 +44,7 @@ def output_counts(penalties: Mapping[int, Penalties]) -> TokenValues[np.ndarray]
 
 
 def penalty_strengths(penalties: Mapping[int, Penalties], size: int) -> PenaltyStrengths[np.ndarray]:
-    repetition, frequency, presence = np.tile(np.float32([[1], [0], [0]]), size)
+    repetition, frequency, presence = np.tile(np.array([[1], [0], [0]], np.float32), size)
     for index, row in penalties.items():
         repetition[index], frequency[index], presence[index] = row.repetition, row.frequency, row.presence
     return PenaltyStrengths(repetition, frequency, presence)

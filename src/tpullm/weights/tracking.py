@@ -7,6 +7,7 @@ extends its `Recipe`, so the same calls can be made again on other values, and n
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partialmethod
+from operator import methodcaller
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ import numpy as np
 ReadTensor = Callable[[str], np.ndarray]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Recipe:
     """How an array is made from stored tensors. It holds none of their values."""
 
@@ -78,7 +79,14 @@ class TrackedArray(np.ndarray):
         return _call(getattr(ufunc, method), args, kwargs)
 
     def _method(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        return _call(getattr(np.ndarray, name), (self, *args), kwargs)
+        if any(isinstance(argument, TrackedArray) for argument in args):
+            return _call(getattr(np.ndarray, name), (self, *args), kwargs)
+        # Each of thousands of experts comes this way, so it is kept cheaper than `_call`.
+        step, before = methodcaller(name, *args, **kwargs), self.recipe.replay
+        result = step(np.asarray(self))
+        if not isinstance(result, np.ndarray):
+            return result
+        return tracked(result, Recipe(self.recipe.names, before and (lambda read: step(before(read)))))
 
     __getitem__: Any = partialmethod(_method, "__getitem__")
     copy: Any = partialmethod(_method, "copy")

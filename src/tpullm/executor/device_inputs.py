@@ -1,34 +1,34 @@
 """Turns a batch into the padded arrays that a forward pass takes."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Int32
+from jaxtyping import Int32
 
 from tpullm.batch.inputs import NO_ADAPTER, Batch
 from tpullm.batch.ragged import padded
-from tpullm.executor.paged import Metadata, Pools
+from tpullm.batch.sampling import ArrayT
+from tpullm.executor.paged import Pools
 from tpullm.executor.programs import Packed
+from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.context import SharedKV
 from tpullm.layers.decoder import Decoder, EncoderFeatures, VisionDecoder
 
-AnyArray = Array | np.ndarray
 
-
-class DeviceInputs(NamedTuple):
+class DeviceInputs(NamedTuple, Generic[ArrayT]):
     """The integers of one pass. They are NumPy's on the host, and cross to the device as a `Packed`."""
 
-    token_ids: Int32[AnyArray, "tokens"]
-    positions: Int32[AnyArray, "tokens"]
-    rope_positions: Int32[AnyArray, "3 tokens"] | None
+    token_ids: Int32[ArrayT, "tokens"]
+    positions: Int32[ArrayT, "tokens"]
+    rope_positions: Int32[ArrayT, "3 tokens"] | None
     """Only a model with M-RoPE has them."""
-    adapter_slots: Int32[AnyArray, "tokens"] | None
+    adapter_slots: Int32[ArrayT, "tokens"] | None
     """Only an engine with adapters has them."""
-    logits_indices: Int32[AnyArray, "logits_rows"]
-    num_tokens: Int32[AnyArray, ""]
-    num_logits_rows: Int32[AnyArray, ""]
-    metadata: Sequence[Metadata]
+    logits_indices: Int32[ArrayT, "logits_rows"]
+    num_tokens: Int32[ArrayT, ""]
+    num_logits_rows: Int32[ArrayT, ""]
+    metadata: Sequence[tuple[ArrayT, ...]]
     """A layer takes the item that `InputPacker.metadata_indices` names."""
 
 
@@ -52,6 +52,8 @@ def pieces_of(batch: Batch, sizes: Sequence[int]) -> Iterator[Piece]:
 
 
 class InputPacker:
+    """Lays out the pieces of batches for one model."""
+
     def __init__(self, model: Decoder, pools: Pools, has_adapters: bool, logits_chunk: int) -> None:
         self._pools, self._has_adapters, self._logits_chunk = pools, has_adapters, logits_chunk
         self._has_mrope = model.position_axes > 1
@@ -61,8 +63,13 @@ class InputPacker:
             (group, layer.cache.spec if isinstance(layer.cache, SharedKV) else layer.cache)
             for layer, (group, _) in zip(model.layers, pools.layout.places, strict=True)
         ]
-        self._attention_keys = [key for key in dict.fromkeys(keys) if key[0] is not None]
-        self.metadata_indices = [-1 if key[0] is None else self._attention_keys.index(key) for key in keys]
+        self._attention_keys = [
+            (group, spec)
+            for group, spec in dict.fromkeys(keys)
+            if group is not None and isinstance(spec, AttentionSpec)
+        ]
+        indices: dict[object, int] = {key: index for index, key in enumerate(self._attention_keys)}
+        self.metadata_indices = [indices.get(key, -1) for key in keys]
         """Layers with one cache group and spec share their metadata. The recurrent layers' comes last."""
 
     def pack(self, batch: Batch, piece: range, size: int, slots: Sequence[int]) -> Packed[DeviceInputs]:

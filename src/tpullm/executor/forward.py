@@ -66,7 +66,14 @@ class Forward:
         self.packer = InputPacker(self.model, pools, deltas[0] is not None, logits_chunk)
         self.pack = self.packer.pack
         self.stages = Stages(self.model, deltas, pools, compiler, logits_chunk)
-        self.sites = [sites_inside(layer, model.hidden_size) for layer in self.model.layers]
+        self.site_shapes = [
+            {
+                kind: site.view.shape
+                for kind, site in sites_inside(layer, model.hidden_size).items()
+                if site.path
+            }
+            for layer in self.model.layers
+        ]
         self._compiler, self._whole = compiler, NamedSharding(compiler.mesh, WHOLE)
         self.program, self.one_program = cache(compiler.jit), cache(self._one_program)
         self.until, self.blank_patch = cache(_until), cache(self._blank_patch)
@@ -74,10 +81,11 @@ class Forward:
     def __call__(
         self, weights: FlatWeights, caches: Caches, piece: Piece, slots: Sequence[int], hooks: SiteHooks
     ) -> ForwardOutput:
+        """Run one pass. `slots` are those of the batch's adapters."""
         packed, features = self.pack(*piece, slots), self.packer.features(*piece)
         is_plain = not (features or piece.batch.interventions)
         if is_plain and piece.size <= self._compiler.backend.tuning.max_one_program_tokens:
-            return self.one_program(hooks.captures)(weights, caches, packed)
+            return self.one_program(tuple(hooks.captures))(weights, caches, packed)
         inputs, rotations = self.program(self._unpack)(packed)
         ctx = PagedForward(self, weights, list(caches), inputs, rotations, hooks, is_traced=False)
         return ctx.run(features)
@@ -171,12 +179,10 @@ class PagedForward(ForwardContext):
 
     def _blank_patches(self, index: int, num_tokens: int) -> dict[str, Array]:
         """If any site inside a layer is wanted, all get a patch, so that one program serves any choice."""
-        sites = {kind: site for kind, site in self.forward.sites[index].items() if site.path}
-        if not any(site_name(index, kind) in self.hooks for kind in sites):
+        shapes = self.forward.site_shapes[index]
+        if not any(site_name(index, kind) in self.hooks for kind in shapes):
             return {}
-        return {
-            kind: self.forward.blank_patch((num_tokens, *site.view.shape)) for kind, site in sites.items()
-        }
+        return {kind: self.forward.blank_patch((num_tokens, *shape)) for kind, shape in shapes.items()}
 
     def _program(self, function: Callable[..., Result], donate: Sequence[int] = ()) -> Callable[..., Result]:
         return function if self.is_traced else self.forward.program(function, donate)

@@ -41,13 +41,13 @@ class LiveRows(NamedTuple):
     """What a module's products need to know of the rows of their input."""
 
     adapter_slots: Int[Array, "rows"] | None
-    count: Int[Array, ""]
+    num_rows: Int[Array, ""]
     """The rows from this one on are padding."""
 
     def bind(self, part: tuple[Module, Deltas | None]) -> Module:
         """Return the module with its adapters applied, and told to skip the padding."""
         module, deltas = part
-        return adapted(with_live_rows(module, self.count), deltas, self.adapter_slots)
+        return adapted(with_live_rows(module, self.num_rows), deltas, self.adapter_slots)
 
 
 class LayerArguments(NamedTuple):

@@ -24,7 +24,6 @@ from tpullm.layers.sites import hooked, sites_inside
 from tpullm.training.choices import NOT_ROUTED
 from tpullm.training.loops import scan_repeats
 from tpullm.training.tokens import Texts
-from tpullm.weights.weight_map import Module
 
 Routes = Int[Array, "tokens k"]
 """The experts that a rollout was routed to."""
@@ -113,7 +112,7 @@ class DenseStages:
     def _on_devices(
         self,
         function: Callable,
-        part: Module,
+        part: Layer | Ends,
         factors: PartFactors,
         inputs: tuple,
         specs: tuple = (WHOLE, WHOLE),
@@ -124,7 +123,8 @@ class DenseStages:
 
         def run(leaves: list[Array], inputs: tuple) -> object:
             slots = jnp.zeros(len(jax.tree.leaves(inputs)[0]), jnp.int32)
-            return function(adapted(*jax.tree.unflatten(structure, leaves), slots), *inputs)
+            part, deltas = jax.tree.unflatten(structure, leaves)
+            return function(adapted(part, deltas, slots), *inputs)
 
         if self._mesh.size == 1:
             return run(leaves, inputs)

@@ -6,6 +6,8 @@ import pytest
 from tests.helpers import greedy
 from tests.tiny_models import write_tiny_llama
 from tpullm import Engine
+from tpullm import layers as nn
+from tpullm.layers.decoder import ParallelLayer
 
 LAYERS = list(range(6))
 PROMPT = [20, 21, 22]
@@ -51,3 +53,24 @@ def test_the_last_feed_forward_at_the_logits_rows_gives_what_it_does_at_every_to
     expected = engine.model.logprobs(engine.params, ids, np.ones(ids.shape))
     np.testing.assert_allclose(found, expected[0], atol=1e-4)
     np.testing.assert_allclose(last.outputs[0].cumulative_logprob, expected[1, 29], atol=1e-4)
+
+
+class FeedForwardFirst(nn.Layer):
+    def __call__(self, x, ctx):
+        return self.mixer(self.feed_forward(x), ctx)
+
+
+@pytest.mark.parametrize("layer_type", [ParallelLayer, FeedForwardFirst])
+def test_a_last_layer_that_uses_its_feed_forward_otherwise_runs_it_at_every_token(layer_type):
+    def model(at):
+        spec = nn.AttentionSpec(num_heads=2, num_kv_heads=2, head_dim=8, scale=8**-0.5)
+        norm = nn.RMSNorm(at / "norm", 16, 1e-6)
+        mixer = nn.Mixer(norm, nn.Attention.load(at / "attn", spec, 16, bias=False), None)
+        layer = layer_type(mixer, nn.FeedForward(norm, lambda x: 3 * x[:, ::-1]))
+        tables = nn.load_tables(at / "embed", at / "head", 10, 16, tied=False)
+        return nn.Decoder(nn.Ends(tables, norm), [layer], max_length=8)
+
+    engine = Engine.from_module(model)
+    (sample,) = engine.generate([1, 2, 3], greedy(1, logprobs=0))[0].outputs
+    expected = engine.model.logprobs(engine.params, [[1, 2, 3, *sample.token_ids]], np.ones((1, 4)))
+    assert sample.cumulative_logprob == pytest.approx(float(expected[0, -1]), abs=1e-5)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple
 
 import numpy as np
-from jaxtyping import Int32
+from jaxtyping import Array, Int32
 
 from tpullm.batch.inputs import NO_ADAPTER, Batch
 from tpullm.batch.ragged import padded
@@ -14,6 +14,8 @@ from tpullm.executor.programs import Packed
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.context import SharedKV
 from tpullm.layers.decoder import Decoder, EncoderFeatures, VisionDecoder
+
+AnyArray = Array | np.ndarray
 
 
 class DeviceInputs(NamedTuple, Generic[ArrayT]):

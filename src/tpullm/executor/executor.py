@@ -122,7 +122,7 @@ class JaxExecutor(PoolKeeper):
     def launch(self, batch: Batch, sampling: SamplingMetadata) -> PendingStep:
         self._runner.begin_step()
         slots, interventions = self._load_adapters(batch), self._interventions(batch)
-        chunks, self.kept_hidden = [], []
+        chunks, self.kept_hidden = list[tuple[LogitsChunk, int]](), []
         for piece in pieces_of(batch, self.token_sizes):
             lengths = piece.chunk_lengths(self.sampler.sizes[-1])
             chunks += zip(self._run_pass(piece, slots, interventions), lengths, strict=False)

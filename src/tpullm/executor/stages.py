@@ -15,6 +15,7 @@ from tpullm.executor.programs import WHOLE, Compiler, Flat
 from tpullm.layers.backend_user import Module, with_live_rows
 from tpullm.layers.context import KeysValues, SharedKV, SiteHooks
 from tpullm.layers.decoder import Decoder, Ends, Layer, LayerExtras, LogitsIndices, Residual, Result
+from tpullm.layers.gemma4 import Gemma4Layer
 from tpullm.layers.lora import Deltas, adapted, parts_of
 from tpullm.layers.rope import Rotation
 from tpullm.layers.sharding import BY_HEAD
@@ -23,6 +24,9 @@ from tpullm.layers.sites import hooked, replaced, sites_inside
 Leaves = Sequence[Array]
 LayerDeltas = Sequence[Deltas | None]
 """The adapters of each layer, and then those of the ends."""
+
+_FEED_FORWARD_LAST = (Layer.__call__, Gemma4Layer.__call__)
+"""These call the feed-forward whole and after attention. Another layer may need it at every token."""
 
 
 class FlatWeights(NamedTuple):
@@ -111,7 +115,7 @@ class Stages:
             layer = hooked(layer, sites_inside(layer, x.shape[1]), hooks)
         elif self._compiler.backend.pins_rounding:
             layer = pinned_at_sites(layer, x.shape[1])
-        if logits_indices is not None:
+        if logits_indices is not None and type(layer).__call__ in _FEED_FORWARD_LAST:
             feed_forward = partial(self._at_logits_rows, part, rows, logits_indices)
             layer = replaced(layer, ["feed_forward"], lambda _: feed_forward)
         by_rope, paging = dict(zip(self.ropes, rotations, strict=True)), self._pools.pagings[pool or 0]

@@ -181,7 +181,7 @@ def test_ctrl_c_at_any_line_of_the_guard_leaves_the_engine_open_to_every_thread(
             interrupted(engine.stats, line)
             break
         except Interrupt as error:
-            tracebacks[:] = [error]  # the latest lives on, as at a prompt
+            tracebacks.append(error)  # they live on, as at a prompt
         thread = threading.Thread(target=engine.step, daemon=True)
         thread.start()
         thread.join(60)

@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from tpullm.base.forking import fork_error
 from tpullm.errors import TpullmError
@@ -30,7 +31,7 @@ class CallGuard:
         self._queue: dict[weakref.ref[threading.RLock], str] = {}
         """The lock and the name of each call that runs or waits, in order of arrival.
 
-        The references are weak, so that a call is over even if a debugger quit before releasing its lock.
+        A call leaves when its lock is freed, which happens even if a debugger quit before releasing it.
         """
         _guards.add(self)
 
@@ -52,20 +53,19 @@ class CallGuard:
             "call it between steps, or on another engine"
         )
 
-    def wait_in_queue(self, name: str, lock: threading.RLock) -> None:
+    def wait_in_queue(self, call: GuardedCall) -> None:
         """Wait for every call that came before this thread's outermost one."""
         if self._is_forked and self.fork_obstacle:
-            raise fork_error(f"the engine's {name}", self.fork_obstacle)
-        self._queue[weakref.ref(lock, self._queue.pop)] = name
+            raise fork_error(f"the engine's {call.name}", self.fork_obstacle)
+        self._queue[weakref.ref(call.lock, self._queue.pop)] = call.name
         ahead = []
         for reference in self._queue.copy():
             if _is_held_here(reference):
                 break
             ahead.append(reference)
         for reference in reversed(ahead):  # the nearest ends last, so the thread sleeps only once
-            if earlier_call := reference():
-                with earlier_call:
-                    pass
+            with reference() or nullcontext():
+                pass
 
     def note_fork(self) -> None:
         """Take note, in a forked child, that every other thread is gone."""
@@ -84,25 +84,26 @@ class GuardedCall:
     """A `with` block in which no other thread uses the engine."""
 
     def __init__(self, guard: CallGuard, name: str) -> None:
-        self._guard, self._name, self._lock = guard, name, threading.RLock()
+        self._guard, self.name, self.lock = guard, name, threading.RLock()
 
     def __enter__(self) -> None:
-        self._lock.acquire()
+        self.lock.acquire()
         try:
-            self._guard.wait_in_queue(self._name, self._lock)
+            self._guard.wait_in_queue(self)
         except BaseException:
-            self._lock.release()
+            self.lock.release()
+            del self.lock  # or the traceback would keep it in the queue
             raise
 
     @property
     def __exit__(self) -> Callable[..., None]:  # noqa: PLE0302
         """The lock's own method is written in C, so Ctrl-C cannot cut it short."""
-        return self._lock.__exit__
+        return self.lock.__exit__
 
 
 def _is_held_here(reference: weakref.ref[threading.RLock]) -> bool:
-    lock = reference()
-    return lock is not None and lock._is_owned()  # type: ignore[attr-defined]
+    # No variable holds the lock, or the traceback of an interrupt here would keep it in the queue.
+    return (reference() or threading.RLock())._is_owned()  # type: ignore[attr-defined]
 
 
 def _note_fork() -> None:

@@ -74,3 +74,10 @@ def test_a_last_layer_that_uses_its_feed_forward_otherwise_runs_it_at_every_toke
     (sample,) = engine.generate([1, 2, 3], greedy(1, logprobs=0))[0].outputs
     expected = engine.model.logprobs(engine.params, [[1, 2, 3, *sample.token_ids]], np.ones((1, 4)))
     assert sample.cumulative_logprob == pytest.approx(float(expected[0, -1]), abs=1e-5)
+
+
+def test_steering_comes_before_an_edit_of_its_site_whatever_the_batch(engine):
+    doubled = {"hidden_states": [1], "edit": {"layers.1.resid_post": lambda x: 2 * x}}
+    params = [greedy(1, **doubled), greedy(1, **doubled, steering={1: np.ones(40)})]
+    edited, both = (output.hidden_states[1] for output in engine.generate([PROMPT] * 2, params))
+    np.testing.assert_allclose(both, edited + 2, atol=1e-4)

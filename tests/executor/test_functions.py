@@ -185,7 +185,7 @@ def test_an_edit_that_fails_only_at_a_rejected_draft_changes_nothing(tiny_llama)
 
 
 @pytest.mark.thorough
-def test_a_hooked_pass_adds_steering_and_deep_image_features_as_a_probed_one(tmp_path):
+def test_a_capture_inside_a_layer_changes_neither_steering_nor_deep_image_features(tmp_path):
     options = {
         "load_format": "dummy",
         "dtype": "float32",
@@ -195,8 +195,8 @@ def test_a_hooked_pass_adds_steering_and_deep_image_features_as_a_probed_one(tmp
     engine = Engine(write_config(tmp_path, "qwen3_vl"), **options)
     prompt = {"prompt": f"a{PLACEHOLDERS['qwen3_vl']}b", "multi_modal_data": {"image": noise(32, 32)}}
     fields = {"hidden_states": "all", "steering": {0: np.linspace(-1, 1, engine.hidden_size)}}
-    probed, hooked = (engine.generate(prompt, greedy(2, **fields, capture=site))[0] for site in (None, SITE))
-    for layer, states in probed.hidden_states.items():
+    plain, hooked = (engine.generate(prompt, greedy(2, **fields, capture=site))[0] for site in (None, SITE))
+    for layer, states in plain.hidden_states.items():
         np.testing.assert_allclose(hooked.hidden_states[layer], states, atol=1e-4)
 
 

@@ -136,11 +136,12 @@ class _Hooked:
 
 
 def _mixer_sites(layer: Layer, stream: View) -> Iterator[tuple[str, Site]]:
+    module: Attention | DeltaNet
     if isinstance(layer.mixer, DeltaNet):
-        module, path, heads = layer.mixer, ("mixer",), layer.mixer.spec.key_heads * layer.mixer.spec.group
+        module, heads = layer.mixer, layer.mixer.spec.key_heads * layer.mixer.spec.group
     else:
-        module, path = layer.mixer.attention, ("mixer", "attention")
-        heads = module.spec.num_heads
+        module, heads = layer.mixer.attention, layer.mixer.attention.spec.num_heads
+    path: Path = ("mixer",) if module is layer.mixer else ("mixer", "attention")
     if not isinstance(out := getattr(module, "out", None), Linear):  # a user's own module
         yield "attn_out", Site(stream, path)
         return

@@ -46,11 +46,11 @@ class HarnessModel(LM):
         self._max_input_len = engine.max_model_len - 1
 
     def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
-        scores = self._scores([token_pair(self._engine._core.model, *request.args) for request in requests])
+        scores = self._scores([token_pair(self._engine.core.model, *request.args) for request in requests])
         return [(score.total, score.is_greedy) for score in scores]
 
     def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
-        (start,), _ = token_pair(self._engine._core.model, [], [])
+        (start,), _ = token_pair(self._engine.core.model, [], [])
         # The harness's own models score a text's BOS too, after the one that starts the first window.
         encoded = [encode_context(self._tokenizer, request.args[0]) for request in requests]
         texts = [list(get_rolling_token_windows(ids, start, self._max_input_len - 1, 1)) for ids in encoded]

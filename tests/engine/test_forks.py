@@ -131,7 +131,7 @@ def test_nothing_runs_while_the_pool_is_released_and_nothing_is_lost():
         for call in (engine.step, engine.warmup, lambda: engine.generate([1])):
             with pytest.raises(TpullmError, match="released_pool"):
                 call()
-        assert engine._core.model.executor.pages.size == 0
+        assert engine.core.model.executor.pages.size == 0
         raise ZeroDivisionError
     ended = finals(run(engine))
     assert ended["a"].outputs[0].token_ids == tokens(toy_engine(), PROMPT, greedy(20)) and "b" in ended

@@ -124,7 +124,7 @@ def test_a_drafter_is_given_the_hidden_states_that_it_names():
 
 def test_a_draft_model_goes_back_only_for_the_tokens_that_it_lacks():
     engine = engine_with({"model": "toy"}, block_size=2, max_num_batched_tokens=5)
-    draft, counts = engine._core.model.draft.executor, []
+    draft, counts = engine.core.model.draft.executor, []
     forward, prompt = draft.forward, list(range(10)) * 2
     draft.forward = lambda batch: counts.append(len(batch.token_ids)) or forward(batch)
     engine.generate(prompt, greedy(1))

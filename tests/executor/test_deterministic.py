@@ -57,7 +57,7 @@ def assert_repeats(model, dtype, length, targets=None, **options):
             return [[3, 4]] * len(contexts)
 
     tight = {"max_num_batched_tokens": 13, "speculative_config": {"method": Drafter()}}
-    groups = max(roomy._core.model.limits.peak_blocks_by_pool(1))  # those of the fullest pool
+    groups = max(roomy.core.model.limits.peak_blocks_by_pool(1))  # those of the fullest pool
     # Under different adapters prompts share no block, so a second one needs room to start and be preempted.
     num_blocks = groups * -(-(length + 24) // 16) + (length // 16 + 1 if names[0] else 0)
     with opened(num_blocks=num_blocks, **tight) as engine:

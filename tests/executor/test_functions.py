@@ -288,7 +288,7 @@ def assert_hooks_change_no_bit(model, **options):
     plain = SamplingParams(seed=0, max_tokens=8, logprobs=3, ignore_eos=True)
     sites = [site for site in engine.model.sites if not site.endswith("pattern")]
     hooked = greedy(5, capture=sites, edit=dict.fromkeys(sites, jnp.sin), ignore_eos=True)
-    steered = greedy(5, steering={0: [0.5] * engine._core.model.shape.hidden_size}, ignore_eos=True)
+    steered = greedy(5, steering={0: [0.5] * engine.core.model.shape.hidden_size}, ignore_eos=True)
     (alone,) = engine.generate([PROMPT], plain)
     for neighbour in (hooked, steered):
         beside, other = engine.generate([PROMPT] * 2, [plain, neighbour])

@@ -238,11 +238,11 @@ def test_a_sweep_keeps_a_bounded_number_of_executables(engine, monkeypatch):
         return len(jax.devices()[0].client.live_executables())
 
     monkeypatch.setattr(function_runner, "SPARE_PROGRAMS", 2)
-    engine._core.model.executor._runner.clear()
+    engine.core.model.executor._runner.clear()
     settled = num_live_after(range(2, 7))
     assert num_live_after(range(7, 12)) <= settled
     monkeypatch.undo()
-    engine._core.model.executor._runner.clear()
+    engine.core.model.executor._runner.clear()
 
 
 def test_harvesting_samples_nothing_and_runs_only_the_layers_it_needs(engine, monkeypatch):

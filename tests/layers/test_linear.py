@@ -9,8 +9,8 @@ from tests.models import formats
 from tpullm import ConfigError
 from tpullm.kernels.backend import XLA
 from tpullm.layers.linear import Linear, Outputs
-from tpullm.layers.matrices import read_mxfp4
 from tpullm.layers.sharding import TENSOR
+from tpullm.weights.matrices import read_mxfp4
 
 RNG = np.random.default_rng(0)
 # Rows of unlike sizes, so that a misplaced scale shows. 40 rows and 48 inputs a device both end in mid-block.

@@ -41,7 +41,7 @@ def drafting(folder, method, head=None, **options):
     speculation = {"method": method, "num_speculative_tokens": 3, "adaptive": False}
     speculation |= {"model": head} if head else {}
     engine = Engine(folder, speculative_config=speculation, check_invariants=True, **SHAPE | options)
-    drafter, proposals = engine._core.model.head, []
+    drafter, proposals = engine.core.model.head, []
     propose = drafter.propose
 
     def noted(contexts):
@@ -307,7 +307,7 @@ def test_dflash_on_a_model_whose_every_layer_has_a_window(tmp_path, options):
     compiled = engine.stats().num_compilations
     assert_drafts(engine, proposals, reference)
     assert engine.stats().num_compilations == compiled
-    assert [group.window for group in engine._core.model.limits.groups] == [None, 7]
+    assert [group.window for group in engine.core.model.limits.groups] == [None, 7]
 
 
 @pytest.mark.hub

@@ -61,7 +61,7 @@ def test_a_hybrid_drafts_for_a_hybrid_and_for_no_other(hybrid, tmp_path):
 
 def test_only_layers_with_their_own_kv_take_pages_and_states_do_not_grow(hybrid, tmp_path):
     def caches(folder, length):
-        return engine_of(folder, max_model_len=length, num_blocks=None)._core.model.executor.pools.types()
+        return engine_of(folder, max_model_len=length, num_blocks=None).core.model.executor.pools.types()
 
     short, long = caches(hybrid, 16), caches(hybrid, 64)
     assert len(short) == 3 and short[0].size < long[0].size

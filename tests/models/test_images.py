@@ -35,7 +35,7 @@ def test_encoder_work_keeps_to_its_budget_and_features_are_freed():
     engine = Engine(TOY, block_size=2, num_blocks=64, check_invariants=True)
     engine.add_request(shown(1, 2, 3, 4, 5), greedy(1))
     assert [len(step.plan.encodes) for step in run(engine)] == [1] * 5
-    assert len(engine._core.schedulers[0].encoded.features) == 2
+    assert len(engine.core.schedulers[0].encoded.features) == 2
 
 
 def test_new_weights_encode_again():

@@ -201,7 +201,7 @@ def test_cache_scales_reach_attention_only_with_an_fp8_cache(tmp_path, names, fp
         seen.append((params.k_scale, params.v_scale))
         return q
 
-    jax.eval_shape(lambda x: mixer(x, None, attend), jnp.zeros((2, 36)))
+    jax.eval_shape(lambda x: mixer.attention(x, None, attend), jnp.zeros((2, 36)))
     assert seen == [(0.5, 3) if fp8_cache else (None, None)]
     assert stored.unread == []
 

@@ -166,7 +166,7 @@ def test_a_blocks_hash_names_its_weights():
         for _ in range(num_updates):
             engine.update_weights(1)
         engine.generate([PROMPT], greedy())
-        return set(engine._core.schedulers[0].pool.block_of)
+        return set(engine.core.schedulers[0].pool.block_of)
 
     assert hashes(0) == hashes(0) and hashes(0).isdisjoint(hashes(1))
 

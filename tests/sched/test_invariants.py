@@ -89,7 +89,7 @@ def test_a_broken_rule_is_named(rule, monkeypatch):
         engine.add_request([token] * 9, greedy(), request_id=name, lora="mine")
     engine.step()
     engine.add_request({"prompt_token_ids": [7], "multi_modal_data": {"image": np.ones((1, 2, 3))}})
-    BREAKS[rule](engine._core, *engine._core.schedulers[0].running, monkeypatch)
+    BREAKS[rule](engine.core, *engine.core.schedulers[0].running, monkeypatch)
     with pytest.raises(InvariantViolation, match=f"{rule} broken at step 2") as caught:
         engine.step()
     assert caught.value.rule == rule

@@ -70,7 +70,7 @@ def test_setups_take_every_value_and_leave_out_what_is_refused(tmp_path):
 def test_a_script_opens_the_same_toy():
     toy, made = replace(SMALL_TOY, groups=(CacheGroup(), CacheGroup(window=3, pool=1))), {}
     exec(Scenario(toy).script(), made)
-    assert made["s"].engine._core.model.limits.groups == toy.groups
+    assert made["s"].engine.core.model.limits.groups == toy.groups
 
 
 def test_a_refusal_of_a_fixed_option_is_not_hidden():

@@ -16,7 +16,7 @@ from tests.models import folders, tiny
 from tests.tiny_models import dense_logprobs
 from tests.tiny_vision import PLACEHOLDERS, SELDOM, save
 from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, load_extra
-from tpullm.training import saving
+from tpullm.weights import saving
 
 SAMPLE = Path(__file__).with_name("checkpoint-v1")
 SMALL = {"num_blocks": 8, "max_num_batched_tokens": 4}
@@ -91,7 +91,7 @@ def test_a_save_that_does_not_read_back_replaces_nothing(engine, tmp_path, monke
 
 KILLED = """
 import os, signal, sys, tpullm
-from tpullm.training.extra import Extra
+from tpullm.weights.extra import Extra
 Extra.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 tpullm.Engine(sys.argv[1], load_format="dummy", num_blocks=8).save_checkpoint(sys.argv[2], extra="new")
 """
@@ -129,7 +129,7 @@ def test_what_cannot_be_saved_is_refused_and_nothing_is_overwritten(engine, tiny
 
 def test_the_stored_sample_of_version_1_opens_whole(tmp_path):
     engine = Engine(SAMPLE, skip_tokenizer_init=True, **SMALL)
-    assert engine._core.resume == type(engine._core.resume)(seed=7, num_arrivals=1, weight_version=1)
+    assert engine.core.resume == type(engine.core.resume)(seed=7, num_arrivals=1, weight_version=1)
     assert_same(load_extra(SAMPLE), {"step": 3, "moments": [np.arange(3, dtype=np.float32)]})
     engine.export_safetensors(tmp_path)
     assert_same(

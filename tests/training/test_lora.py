@@ -141,7 +141,7 @@ def test_experts_and_ends_are_served_as_trained_and_leave_other_steps_alone(tmp_
     compiled = engine.stats().num_compilations
     two, *_ = generated("two", "usual", None)
     assert generated("usual", None) == usual and engine.stats().num_compilations == compiled
-    assert engine._core.model.executor.arguments.groups == adapters.USUAL
+    assert engine.core.model.executor.arguments.groups == adapters.USUAL
     for name, sample in {"one": one, "two": two}.items():
         ids = np.array([prompt + sample.token_ids])
         logprobs = engine.model.logprobs(engine.params, ids, ids >= 0, lora=loras[name])

@@ -154,7 +154,7 @@ def test_logprobs_and_gradients_equal_pefts(tmp_path, family, fields, devices):
     model.save_pretrained(tmp_path / "gradients")
 
     engine = open_engine(folder, tensor_parallel_size=devices)
-    executor = engine._core.model.executor
+    executor = engine.core.model.executor
     # With a scale of 1, reading only moves numbers about, so it puts the gradients in the layout of ours.
     lora, wanted = (
         read_saved(tmp_path / name, executor.model, engine.model._targets, executor._compiler)[0]
@@ -230,7 +230,7 @@ def test_an_adapter_that_changes_the_tower_serves_only_text(tmp_path, family):
     plain, adapted = engine.generate([PROMPT] * 2, greedy(2), lora=[None, "a"])
     assert adapted.outputs != plain.outputs
     pictured = {
-        "prompt_token_ids": [engine._core.model.images.placeholder],
+        "prompt_token_ids": [engine.core.model.images.placeholder],
         "multi_modal_data": {"image": np.zeros((8, 8), np.uint8)},
     }
     with pytest.raises(RequestError, match="changes the vision tower"):

@@ -94,7 +94,7 @@ def test_a_real_pool_is_kept_and_released(tiny_llama, tmp_path):
     engine.update_weights({HEAD: head}, keep_kv=True)
     fork = engine.fork("a")
     assert [row.num_tokens for row in engine.step().plan.rows] == [1, 4]
-    caches = jax.tree.leaves(engine._core.model.executor._caches)
+    caches = jax.tree.leaves(engine.core.model.executor._caches)
     with engine.released_pool():
         assert engine.state().waiting and all(array.is_deleted() for array in caches)
     ended = finals(run(engine))

@@ -132,7 +132,7 @@ def test_params_are_those_of_one_device_and_go_back_in(tmp_path, family, quantiz
     split, other = (Engine(tmp_path, seed=seed, tensor_parallel_size=4, **options) for seed in (1, 2))
     jax.tree.map(np.testing.assert_array_equal, split.params, alone.params)
     other.update_weights(alone.params)
-    held = (jax.tree.leaves(engine._core.model.executor.model) for engine in (other, split))
+    held = (jax.tree.leaves(engine.core.model.executor.model) for engine in (other, split))
     for ours, loaded in zip(*held, strict=True):
         assert ours.sharding == loaded.sharding
         np.testing.assert_array_equal(ours, loaded)

@@ -46,7 +46,7 @@ class Engine(OfflineInference, Displayed):
 
         With `return_outputs=False`, the outputs and events wait for a later step.
         """
-        core = self._core
+        core = self.core
         step = EngineStep(core)
         try:
             with core.guard.call("step"):
@@ -144,8 +144,8 @@ class Engine(OfflineInference, Displayed):
             deterministic=deterministic,
         )
         config_check.choice("tool_call_parser", tool_call_parser, PARSERS)
-        self._core = build_core(model, config, scheduling_policy, check_invariants, record, clock)
-        self._validator = RequestValidator(self._core.model, config.max_logprobs, tool_call_parser)
+        self.core = build_core(model, config, scheduling_policy, check_invariants, record, clock)
+        self.validator = RequestValidator(self.core.model, config.max_logprobs, tool_call_parser)
 
     @classmethod
     def from_module(
@@ -178,16 +178,16 @@ class Engine(OfflineInference, Displayed):
         metadata: object = None,
     ) -> str:
         """Queue a request and return its id. One that could never run raises RequestError."""
-        with self._core.guard.call("add_request"):
-            self._core.require_can_add()
-            request = self._core.new_request(
-                self._validator.spec(prompt, sampling_params, lora),
+        with self.core.guard.call("add_request"):
+            self.core.require_can_add()
+            request = self.core.new_request(
+                self.validator.spec(prompt, sampling_params, lora),
                 check.optional_text("request_id", request_id),
                 check.integer("priority", priority),
                 None if arrival_time is None else check.number("arrival_time", arrival_time),
                 metadata,
             )
-            self._core.add(request)
+            self.core.add(request)
             return request.id
 
     @check.keywords(vllm_names.CALLS)
@@ -195,40 +195,40 @@ class Engine(OfflineInference, Displayed):
         self, request_id: str, *, sample_index: int = 0, sampling_params: SamplingParams | None = None
     ) -> str:
         """Queue a request whose prompt is a live sample's tokens so far, and which starts from its KV."""
-        with self._core.guard.call("fork"):
-            self._core.require_can_add()
-            return fork(self._core, self._validator, request_id, sample_index, sampling_params)
+        with self.core.guard.call("fork"):
+            self.core.require_can_add()
+            return fork(self.core, self.validator, request_id, sample_index, sampling_params)
 
     def has_unfinished_requests(self) -> bool:
         """Return True until `step` has returned every request's last output."""
-        with self._core.guard.call("has_unfinished_requests"):
-            self._core.catch_up()
-            return bool(self._core.ledger.live or self._core.ledger.outbox.requests)
+        with self.core.guard.call("has_unfinished_requests"):
+            self.core.catch_up()
+            return bool(self.core.ledger.live or self.core.ledger.outbox.requests)
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Free these requests now. Their last outputs come with the next step. Unknown ids are ignored."""
-        with self._core.guard.call("abort_request"):
-            self._core.require_not_closed()
-            wanted, live = "a request id or a list of them", self._core.ledger.live
+        with self.core.guard.call("abort_request"):
+            self.core.require_not_closed()
+            wanted, live = "a request id or a list of them", self.core.ledger.live
             listed = [request_ids] if isinstance(request_ids, str) else request_ids
             ids = check.items("request_ids", listed, wanted)
             if not all(isinstance(id_, str) for id_ in ids):
                 raise check.refuse("request_ids", request_ids, wanted)
-            self._core.abort([live[id_] for id_ in dict.fromkeys(ids) if id_ in live])
+            self.core.abort([live[id_] for id_ in dict.fromkeys(ids) if id_ in live])
 
     # Training
 
     @property
     def params(self) -> Any:
         """The weights, as a pytree. The engine may share these arrays, so never donate them."""
-        with self._core.guard.call("params"):
+        with self.core.guard.call("params"):
             return self._weights().params
 
     @property
     def model(self) -> Any:
         """The model as pure functions of `params`. See docs/training.md."""
-        with self._core.guard.call("model"):
-            if not self._core.model.has_head:
+        with self.core.guard.call("model"):
+            if not self.core.model.has_head:
                 raise TpullmError("engine.model gives logits, and this model has no LM head")
             return self._weights().model
 
@@ -237,18 +237,18 @@ class Engine(OfflineInference, Displayed):
 
         Live requests recompute their KV, or with `keep_kv` go on from it. New ones never see it.
         """
-        with self._core.guard.call("update_weights"):
-            self._core.require_idle()
+        with self.core.guard.call("update_weights"):
+            self.core.require_idle()
             self._weights()  # a simulated model may have none
-            self._core.update_weights(params, config_check.flag("keep_kv", keep_kv))
+            self.core.update_weights(params, config_check.flag("keep_kv", keep_kv))
 
     def released_pool(self) -> AbstractContextManager[None]:
         """Free the KV pool for a `with` block, in which nothing can run. Live requests then recompute."""
 
         def borrow() -> Generator[None, None, None]:
-            with self._core.guard.call("released_pool"):
-                self._core.require_idle()
-                self._core.release_pool(itself())  # type: ignore[arg-type]
+            with self.core.guard.call("released_pool"):
+                self.core.require_idle()
+                self.core.release_pool(itself())  # type: ignore[arg-type]
             yield
 
         borrower = borrow()
@@ -257,64 +257,64 @@ class Engine(OfflineInference, Displayed):
 
     def add_lora(self, name: str, path_or_params: Any) -> None:
         """Name an adapter, from a PEFT folder or a pytree. Live requests keep the one that they came with."""
-        with self._core.guard.call("add_lora"):
+        with self.core.guard.call("add_lora"):
             weights = self._weights()
             if not isinstance(name, str) or not name:
                 raise config_check.refuse("an adapter's name", name, "a string")
-            if not self._core.model.limits.max_loras:
+            if not self.core.model.limits.max_loras:
                 raise ConfigError("this engine has no room for adapters; build it with max_loras=1 or more")
-            self._validator.name_adapter(name, weights.read_adapter(path_or_params))
+            self.validator.name_adapter(name, weights.read_adapter(path_or_params))
 
     def remove_lora(self, name: str) -> None:
-        self._validator.adapter(name or "")
-        del self._validator.adapters[name]
+        self.validator.adapter(name or "")
+        del self.validator.adapters[name]
 
     def save_checkpoint(self, path: str | os.PathLike[str], *, extra: object = None) -> None:
         """Save what `Engine(path)` opens, and a pytree for `tpullm.load_extra`."""
-        with self._core.guard.call("save_checkpoint"):
-            self._weights().save(path, self._core.resume, extra)
+        with self.core.guard.call("save_checkpoint"):
+            self._weights().save(path, self.core.resume, extra)
 
     def export_safetensors(self, path: str | os.PathLike[str]) -> None:
         """Write the current weights as a folder that transformers loads."""
-        with self._core.guard.call("export_safetensors"):
+        with self.core.guard.call("export_safetensors"):
             self._weights().export(path)
 
     # Looking inside
 
     def plan(self) -> StepPlan:
         """Return what `step` would run now. Nothing changes."""
-        with self._core.guard.call("plan"):
-            self._core.require_consistent()
-            return self._core.plan()
+        with self.core.guard.call("plan"):
+            self.core.require_consistent()
+            return self.core.plan()
 
     def state(self) -> EngineState:
-        with self._core.guard.call("state"):
-            self._core.require_not_closed()
-            return self._core.state()
+        with self.core.guard.call("state"):
+            self.core.require_not_closed()
+            return self.core.state()
 
     def stats(self) -> EngineStats:
-        with self._core.guard.call("stats"):
-            return self._core.stats.snapshot(self._core.model.instruments.num_compilations)
+        with self.core.guard.call("stats"):
+            return self.core.stats.snapshot(self.core.model.instruments.num_compilations)
 
     def check_invariants(self) -> None:
         """Raise InvariantViolation if the engine's state breaks a rule of docs/invariants.md."""
-        with self._core.guard.call("check_invariants"):
-            self._core.require_consistent()
-            audit(self._core, self._core.replicas)
+        with self.core.guard.call("check_invariants"):
+            self.core.require_consistent()
+            audit(self.core, self.core.replicas)
 
     @property
     def trace(self) -> Trace:
         """All that has happened so far, for `tpullm.testing.replay`."""
-        with self._core.guard.call("trace"):
-            self._core.catch_up()
-            for observer in self._core.observers:
+        with self.core.guard.call("trace"):
+            self.core.catch_up()
+            for observer in self.core.observers:
                 if isinstance(observer, Recorder):
                     return observer.trace()
             raise TpullmError("this engine keeps no trace; build it with record=True")
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self._core.model.tokenizer
+        return self.core.model.tokenizer
 
     def get_tokenizer(self) -> Tokenizer | None:
         """Return `tokenizer`. This is vLLM's spelling."""
@@ -322,59 +322,59 @@ class Engine(OfflineInference, Displayed):
 
     @property
     def num_layers(self) -> int:
-        return self._core.model.shape.num_layers
+        return self.core.model.shape.num_layers
 
     @property
     def hidden_size(self) -> int:
-        return self._core.model.shape.hidden_size
+        return self.core.model.shape.hidden_size
 
     @property
     def max_model_len(self) -> int:
-        return self._core.model.limits.max_model_len
+        return self.core.model.limits.max_model_len
 
     @property
     def vocab_size(self) -> int:
-        return self._core.model.vocabulary.size
+        return self.core.model.vocabulary.size
 
     @property
     def kernels(self) -> str:
         """What the steps run on. It begins with "native", "pallas" or "xla"."""
-        return self._core.model.kernels
+        return self.core.model.kernels
 
     @property
     def clock(self) -> Callable[[], float]:
         """What `arrival_time` and every metric are read from."""
-        return self._core.clock
+        return self.core.clock
 
     # Housekeeping
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached block. Running requests keep their own."""
-        with self._core.guard.call("reset_prefix_cache"):
-            self._core.require_not_closed()
-            self._core.reset_prefix_cache()
+        with self.core.guard.call("reset_prefix_cache"):
+            self.core.require_not_closed()
+            self.core.reset_prefix_cache()
 
     def warmup(self) -> None:
         """Compile now all that any request could need, instead of on first use."""
-        with self._core.guard.call("warmup"):
-            self._core.require_idle()
-            self._core.warmup()
+        with self.core.guard.call("warmup"):
+            self.core.require_idle()
+            self.core.warmup()
 
     def close(self) -> None:
         """Give back the memory of the weights and the pool. Live requests are dropped."""
-        with self._core.guard.call("close"):
-            self._core.close()
-            self._validator.adapters.clear()
+        with self.core.guard.call("close"):
+            self.core.close()
+            self.validator.adapters.clear()
 
     def __repr__(self) -> str:
         """Unlike `str`, this waits for no other thread and recovers from nothing."""
-        core = self._core
+        core = self.core
         return f"<Engine after {core.num_steps} steps, with {len(core.ledger.live)} live requests>"
 
     def _panel(self) -> Panel:
-        with self._core.guard.call("_panel"):
-            self._core.catch_up()
-            state = None if self._core.is_closed else self.state()
+        with self.core.guard.call("_panel"):
+            self.core.catch_up()
+            state = None if self.core.is_closed else self.state()
             return engine_panel(self.stats(), state, self.max_model_len)
 
     if not TYPE_CHECKING:  # or a type checker would allow any attribute
@@ -391,8 +391,8 @@ class Engine(OfflineInference, Displayed):
         self.close()
 
     def _weights(self) -> WeightStore:
-        self._core.require_not_closed()
-        if (weights := self._core.model.weights) is None:
+        self.core.require_not_closed()
+        if (weights := self.core.model.weights) is None:
             raise TpullmError("this engine runs no model, so it has no weights")
         return weights
 
@@ -400,7 +400,7 @@ class Engine(OfflineInference, Displayed):
 def load_extra(path: str | os.PathLike[str], *, like: object = None) -> Any:
     """Read a checkpoint's `extra` as dicts, lists and arrays, or in the classes and places of `like`."""
     refuse_inherited_jax("load_extra()")
-    from tpullm.training.extra import read_extra  # this imports JAX
+    from tpullm.weights.extra import read_extra  # this imports JAX
 
     return read_extra(path, like)
 

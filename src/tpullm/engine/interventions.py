@@ -14,14 +14,16 @@ from tpullm.batch.sites import (
     one_each,
     site_name,
 )
-from tpullm.engine.model import Hooks, LoadedModel
+from tpullm.engine.model import LoadedModel, SiteTracer
 from tpullm.errors import RequestError
 from tpullm.params import SamplingParams
-from tpullm.sched.captures import NO_HOOKS, RequestHooks, SiteEdit
+from tpullm.sched.captures import NO_HOOKS, RequestInterventions, SiteEdit
 from tpullm.text.prompts import ParsedPrompt
 
 
-def request_hooks(model: LoadedModel, params: SamplingParams, prompt: ParsedPrompt) -> RequestHooks:
+def request_interventions(
+    model: LoadedModel, params: SamplingParams, prompt: ParsedPrompt
+) -> RequestInterventions:
     """Resolve a request's captures and edits, `hidden_states` and `steering` among them.
 
     Raises RequestError for a wrong name. A function that raises ends its request, and not this call.
@@ -64,7 +66,7 @@ def request_hooks(model: LoadedModel, params: SamplingParams, prompt: ParsedProm
     edits += _traced(hooks, functions, patterns)
     if depth:  # what lies past its last layer cannot fail it
         edits = [edit for edit in edits if edit.function.error or depth_of([edit.site], num_layers) <= depth]
-    return RequestHooks(
+    return RequestInterventions(
         captured=tuple(captured),
         hidden_state_sites=tuple(hidden_state_sites),
         routed=tuple(routed) if params.record_choices else (),
@@ -75,7 +77,9 @@ def request_hooks(model: LoadedModel, params: SamplingParams, prompt: ParsedProm
     )
 
 
-def _traced(hooks: Hooks, functions: Mapping[str, Callable], patterns: Mapping[str, str]) -> list[SiteEdit]:
+def _traced(
+    hooks: SiteTracer, functions: Mapping[str, Callable], patterns: Mapping[str, str]
+) -> list[SiteEdit]:
     """Trace each site's function. One that serves many layers is traced once for each shape."""
     traced: dict[tuple[str, tuple[int, ...]], TracedFunction] = {}
     for site, pattern in patterns.items():

@@ -48,7 +48,7 @@ class WeightStore(Protocol):
     def export(self, path: Path) -> None: ...
 
 
-class Hooks(Protocol):
+class SiteTracer(Protocol):
     """What can be captured and edited. A function that cannot be traced comes back with an `error`."""
 
     @property
@@ -86,7 +86,7 @@ class LoadedModel:
     resume: Resume = field(default_factory=Resume)
     instruments: Instruments = field(default_factory=Instruments)
     kernels: str = "none, since no model is run"
-    hooks: Hooks | None = None
+    hooks: SiteTracer | None = None
     fixed_programs: bool = False
     """Whether bits repeat only while all passes run the same programs, which rules out interventions."""
     pooling: Pooling = field(default_factory=Pooling)

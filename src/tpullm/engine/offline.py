@@ -41,7 +41,7 @@ class OfflineInference(Steppable):
         with `finish_reason="error"`, as a request that fails while it runs always does.
         """
         self._require_idle("generate")
-        specs = check_requests(split_prompts(prompts), sampling_params, lora, on_error, self._validator.spec)
+        specs = check_requests(split_prompts(prompts), sampling_params, lora, on_error, self.validator.spec)
         return run_to_end(self, specs, use_tqdm)
 
     @check.keywords(vllm_names.CALLS)
@@ -60,7 +60,7 @@ class OfflineInference(Steppable):
         self._require_idle("as_completed")
         if isinstance(prompts, (str, bytes, Mapping)) or not isinstance(prompts, Iterable):
             raise check.refuse("prompts", prompts, "an iterable of prompts")
-        specs = check_lazily(prompts, sampling_params, lora, on_error, self._validator.spec)
+        specs = check_lazily(prompts, sampling_params, lora, on_error, self.validator.spec)
         return as_completed(self, enumerate(specs))
 
     @check.keywords(vllm_names.CALLS)
@@ -83,13 +83,13 @@ class OfflineInference(Steppable):
         self._require_idle("chat")
 
         def spec(conversation: object, params: object, adapter: object) -> RequestSpec:
-            chat = self._validator.chats.chat(tools, tool_choice, chat_template, chat_template_kwargs)
+            chat = self.validator.chats.chat(tools, tool_choice, chat_template, chat_template_kwargs)
             prompt = chat.prompt(
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
             )
-            return self._validator.spec(prompt, params, adapter)
+            return self.validator.spec(prompt, params, adapter)
 
         specs = check_requests(split_conversations(messages), sampling_params, lora, on_error, spec)
         return run_to_end(self, specs, use_tqdm)
@@ -105,7 +105,7 @@ class OfflineInference(Steppable):
         chat_template_kwargs: Mapping[str, object] | None = None,
     ) -> Conversation:
         """Start a prompt that grows turn by turn, and keeps sampled ids as they are. See docs/rl.md."""
-        chat = self._validator.chats.chat(tools, tool_choice, chat_template, chat_template_kwargs)
+        chat = self.validator.chats.chat(tools, tool_choice, chat_template, chat_template_kwargs)
         return start_conversation(chat, messages)
 
     def parse_message(
@@ -116,16 +116,16 @@ class OfflineInference(Steppable):
         chat_template: str | None = None,
     ) -> dict[str, Any]:
         """Return what `completion.message` would be, for a reply's text with its special tokens."""
-        return self._validator.chats.parse(text, tools, chat_template)
+        return self.validator.chats.parse(text, tools, chat_template)
 
     @check.keywords(vllm_names.CALLS)
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, lora: str | None = None
     ) -> Iterator[str]:
         """Yield one completion's text in pieces. It raises if the request fails, and aborts it if closed."""
-        with self._core.guard.call("stream"):
-            self._core.require_not_closed()
-        spec = self._validator.spec(prompt, sampling_params, lora)
+        with self.core.guard.call("stream"):
+            self.core.require_not_closed()
+        spec = self.validator.spec(prompt, sampling_params, lora)
         if spec.params.n != 1 or spec.rules.new_decoder is None:
             raise RequestError("stream yields one text, so it needs n=1, detokenize=True and a tokenizer")
         return stream_text(self, spec)
@@ -178,7 +178,7 @@ class OfflineInference(Steppable):
     ) -> list[PoolingOutput]:
         """Embed each prompt, as `outputs.embedding`. An argument that is None is left to the checkpoint."""
         self._require_idle("embed")
-        pooler = embedder(self._core.model, pooling, normalize, None, prompt_name, instruction)
+        pooler = embedder(self.core.model, pooling, normalize, None, prompt_name, instruction)
         return pool_all(self, pooler, prompts, lora, on_error, use_tqdm)
 
     @check.keywords(vllm_names.CALLS)
@@ -192,12 +192,12 @@ class OfflineInference(Steppable):
     ) -> list[PoolingOutput]:
         """Score each prompt, as `outputs.probs` and `outputs.logits`. A reward is the one logit."""
         self._require_idle("classify")
-        return pool_all(self, classifier(self._core.model), prompts, lora, on_error, use_tqdm)
+        return pool_all(self, classifier(self.core.model), prompts, lora, on_error, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Return what `sampling_params=None` means: the checkpoint's generation_config.json."""
-        return self._core.model.default_params
+        return self.core.model.default_params
 
     def _require_idle(self, name: str) -> None:
-        with self._core.guard.call(name):
-            self._core.require_idle()
+        with self.core.guard.call(name):
+            self.core.require_idle()

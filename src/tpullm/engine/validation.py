@@ -7,14 +7,14 @@ from functools import partial
 from tpullm.base.arguments import request_check as check
 from tpullm.batch.adapters import Adapter
 from tpullm.batch.media import Span
-from tpullm.engine.interventions import request_hooks
+from tpullm.engine.interventions import request_interventions
 from tpullm.engine.model import LoadedModel
 from tpullm.errors import RequestError
 from tpullm.outputs import Finish
 from tpullm.params import SamplingParams
 from tpullm.sched.request import RequestSpec
 from tpullm.sched.rules import Rules
-from tpullm.text.chats import Chats
+from tpullm.text.chat_prompts import ChatFactory
 from tpullm.text.conversation import Conversation
 from tpullm.text.grammar.requests import is_answer, request_grammar
 from tpullm.text.prompts import ParsedPrompt, PromptTarget, read_prompt
@@ -34,7 +34,7 @@ class RequestValidator:
             model.limits.max_model_len,
             model.limits.block_size,
         )
-        self.chats = Chats(self._target, model.vocabulary.eos_token_ids, tool_call_parser)
+        self.chats = ChatFactory(self._target, model.vocabulary.eos_token_ids, tool_call_parser)
         self.adapters: dict[str, Adapter] = {}
         self._versions: dict[str, int] = {}
 
@@ -64,7 +64,7 @@ class RequestValidator:
             layout.positions,
             adapter,
             parsed.scored_from,
-            request_hooks(self._model, params, parsed),
+            request_interventions(self._model, params, parsed),
             self._first_token(layout.token_ids, params),
         )
 
@@ -205,9 +205,9 @@ class RequestValidator:
 
     def _reply(self, parsed: ParsedPrompt, params: SamplingParams) -> Reply | None:
         if (turn := parsed.turn) is None:
-            if (voice := self.chats.voice()) is None:
+            if (dialect := self.chats.dialect()) is None:
                 return None
-            turn = Turn(voice)
+            turn = Turn(dialect)
         form = params.structured_outputs
         # An answer in a given form is content, however much of it looks like a call.
         if turn.tools and is_answer(form, turn):

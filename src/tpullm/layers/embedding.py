@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, Int
 from tpullm.errors import CheckpointError
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
-from tpullm.layers.matrices import Matrix, read_matrix
 from tpullm.layers.sharding import TENSOR, summed
+from tpullm.weights.matrices import Matrix, read_matrix
 
 _FOR_TABLES: dict[str | None, str | None] = {"fp8": None, "int4": "int8"}
 """A table is quantized more finely, since its rounding would cost more than that of all the layers."""

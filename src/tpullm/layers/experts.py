@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
-from tpullm.layers.matrices import Matrix, read_matrix
+from tpullm.weights.matrices import Matrix, read_matrix
 from tpullm.weights.weight_map import ExpertStack
 
 Inner = Float[Array, "rows size"]

@@ -12,10 +12,10 @@ from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer, Residual, Tok
 from tpullm.layers.embedding import EmbeddingTable
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
-from tpullm.layers.matrices import Matrix
 from tpullm.layers.moe import MixtureOfExperts
 from tpullm.layers.norms import Norm
 from tpullm.layers.rope import Heads, Rotation
+from tpullm.weights.matrices import Matrix
 
 
 class NormedValues(Attention):

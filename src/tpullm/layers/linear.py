@@ -17,8 +17,8 @@ from tpullm.kernels.operands import DeviceMatrix, Normalization, WeightFormat
 from tpullm.kernels.xla.matmul import Inputs, Product, epilogue
 from tpullm.layers.backend_user import BackendUser, SkipsPadding
 from tpullm.layers.loader import Loader
-from tpullm.layers.matrices import Matrix, joint_order, quantized, read_matrix
 from tpullm.layers.sharding import MESH_AXES, Axes, summed
+from tpullm.weights.matrices import Matrix, joint_order, quantized, read_matrix
 
 
 @dataclass(frozen=True)

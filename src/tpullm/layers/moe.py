@@ -16,9 +16,9 @@ from tpullm.layers.backend_user import SkipsPadding
 from tpullm.layers.experts import Experts
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
-from tpullm.layers.matrices import read_matrix
 from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.sharding import TENSOR, summed
+from tpullm.weights.matrices import read_matrix
 
 Scoring = Literal["softmax", "softmax_of_chosen", "sigmoid"]
 

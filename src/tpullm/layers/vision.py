@@ -15,11 +15,11 @@ from jaxtyping import Array, Float, Int, UInt8
 from tpullm.errors import CheckpointError
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
-from tpullm.layers.matrices import Matrix, read_matrix
 from tpullm.layers.mlp import MLP
 from tpullm.layers.norms import LayerNorm
 from tpullm.layers.rope import Rotation
 from tpullm.layers.sharding import MESH_AXES
+from tpullm.weights.matrices import Matrix, read_matrix
 from tpullm.weights.vision import Patching
 
 Patches = UInt8[np.ndarray | Array, "patches values"]

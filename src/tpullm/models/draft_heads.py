@@ -13,12 +13,12 @@ from tpullm.layers.embedding import TokenTable
 from tpullm.layers.heads import BlockHead, DraftHead, Eagle3Head
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
-from tpullm.layers.matrices import Matrix, read_matrix
 from tpullm.layers.norms import NoNorm
 from tpullm.layers.rope import Positional, Rope
 from tpullm.models.llama import Llama, head_dim, is_local
 from tpullm.models.qwen3 import Qwen3
 from tpullm.weights.config import ModelConfig
+from tpullm.weights.matrices import Matrix, read_matrix
 
 # Keys that would change a head's arithmetic, each with the one value that tpullm computes.
 _FIXED_SETTINGS = {

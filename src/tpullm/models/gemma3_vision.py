@@ -11,11 +11,11 @@ from tpullm.layers import vision
 from tpullm.layers.decoder import Decoder, VisionDecoder
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
-from tpullm.layers.matrices import Matrix
 from tpullm.layers.norms import RMSNorm
 from tpullm.layers.vision_siglip import last_norm, load_siglip
 from tpullm.models.gemma3 import Gemma3
 from tpullm.weights.config import ModelConfig
+from tpullm.weights.matrices import Matrix
 from tpullm.weights.vision import Patching, vision_config
 
 PROJECTION = "multi_modal_projector.mm_input_projection_weight"

@@ -5,11 +5,11 @@ from dataclasses import replace
 from tpullm.layers.attention import Attention
 from tpullm.layers.experts import ClampedSwiGLU, Experts
 from tpullm.layers.loader import Loader
-from tpullm.layers.matrices import Matrix, read_mxfp4
 from tpullm.layers.moe import MixtureOfExperts, Router
 from tpullm.layers.rope import Rope
 from tpullm.models.llama import Llama, head_dim, is_local
 from tpullm.weights.config import ModelConfig
+from tpullm.weights.matrices import Matrix, read_mxfp4
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 

@@ -17,7 +17,7 @@ class SiteEdit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RequestHooks:
+class RequestInterventions:
     """A request's interventions, checked against the model."""
 
     captured: tuple[str, ...] = ()
@@ -40,13 +40,13 @@ class RequestHooks:
         return (*keys, self.depth) if keys or self.depth else ()
 
 
-NO_HOOKS = RequestHooks()
+NO_HOOKS = RequestInterventions()
 
 
 class Captures:
     """What one sample has captured. The first reads the prompt for all, so that they can share its KV."""
 
-    def __init__(self, hooks: RequestHooks, index: int, num_prompt_tokens: int) -> None:
+    def __init__(self, hooks: RequestInterventions, index: int, num_prompt_tokens: int) -> None:
         sites = (*hooks.captured, *hooks.routed, *(() if index else hooks.hidden_state_sites))
         self.sites = tuple(dict.fromkeys(sites))
         self.rows: list[CapturedRows] = []

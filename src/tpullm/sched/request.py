@@ -24,7 +24,7 @@ from tpullm.outputs import (
     Versions,
 )
 from tpullm.params import SamplingParams
-from tpullm.sched.captures import NO_HOOKS, Captures, RequestHooks
+from tpullm.sched.captures import NO_HOOKS, Captures, RequestInterventions
 from tpullm.sched.rules import Progress, Rules
 
 
@@ -62,7 +62,7 @@ class RequestSpec:
     positions: Int32[np.ndarray, "3 prompt"] | None = field(default=None, compare=False)
     adapter: Adapter | None = None
     scored_from: int = 1
-    hooks: RequestHooks = NO_HOOKS
+    hooks: RequestInterventions = NO_HOOKS
     first_token: str | None = None
     """The text of the prompt's first token, for displays. No prompt logprob spells it."""
 

@@ -57,7 +57,7 @@ class DenseJudge:
     def __init__(self, engine: Engine, drops_odd_blocks: bool, processed_logprobs: bool) -> None:
         self._model, params = engine.model, engine.params
         self._length, self._hidden_size = engine.max_model_len, engine.hidden_size
-        self._num_tokens = engine._core.model.vocabulary.num_tokens
+        self._num_tokens = engine.core.model.vocabulary.num_tokens
         self._num_layers = engine.num_layers
         self._processed = processed_logprobs
         self._visible = _visible(self._length, engine.state().block_size) if drops_odd_blocks else None

@@ -88,7 +88,7 @@ class Job:
     def submit(self, engine: Engine, **options: Any) -> str:
         prompt: Any = self._prompt(engine)
         if self.continued:  # these ids are never placeholders
-            parsed = engine._validator.read(prompt)
+            parsed = engine.validator.read(prompt)
             prompt = replace(
                 parsed, layout=replace(parsed.layout, token_ids=parsed.layout.token_ids + self.continued)
             )
@@ -101,7 +101,7 @@ class Job:
             return {"prompt_embeds": np.sin(np.add.outer(self.token_ids, 3 * np.arange(engine.hidden_size)))}
         if not self.images:
             return {"prompt_token_ids": self.token_ids}
-        processor = engine._core.model.images
+        processor = engine.core.model.images
         assert processor, "this model reads text only"
         token_ids = [processor.placeholder if id_ == PLACEHOLDER else id_ for id_ in self.token_ids]
         pictures = [_picture(*image) for image in self.images]

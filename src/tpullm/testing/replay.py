@@ -66,8 +66,8 @@ def _replay(source: object, until: int | None, check_invariants: bool, watcher: 
         player_class = _DroppingPlayer if trace.header["limits"].get("drops_blocks") else _Player
         player = player_class(trace, check_invariants)
         if watcher:
-            watcher.schedulers = player.engine._core.schedulers
-            player.engine._core.observers.append(watcher)
+            watcher.schedulers = player.engine.core.schedulers
+            player.engine.core.observers.append(watcher)
         player.play(until)
     except TraceError:
         raise
@@ -132,7 +132,7 @@ class _Player(Observer):
         elif record["op"] == "add":
             if name := record["adapter"]:
                 adapter = Adapter(bytes.fromhex(name), version=record.get("adapter_version", 0))
-                self.engine._validator.adapters[name] = adapter
+                self.engine.validator.adapters[name] = adapter
             self.engine.add_request(
                 self._prompt(record),
                 _params(record),

@@ -132,7 +132,7 @@ class Scenario:
                 v.num_computed_tokens for v in parents if (v.id, v.sample_index) == (request_id, sample_index)
             ]
             starts = [row.start for row in self.engine.plan().rows if row.request_id == name]
-            limits = self.engine._core.model.limits
+            limits = self.engine.core.model.limits
             # A block behind a window and a snapshot are the cache's, and so may have been evicted.
             if computed and starts and not limits.num_states and not any(g.reach for g in limits.groups):
                 assert computed[0] - starts[0] < limits.block_size + limits.drops_blocks, (
@@ -171,7 +171,9 @@ class Scenario:
                     expected.comparable = False
                     expected.has_stale_kv |= keep_kv
             self._solo = replace(self._solo, weights=weights)
-            assert not keep_kv or self.engine.state() == before, "keep_kv did not keep it"
+            after = self.engine.state()
+            assert not keep_kv or after == before, "keep_kv did not keep it"
+            assert keep_kv or not (after.running or after.num_cached_blocks), "KV of the old weights was kept"
             self._version += 1
 
     def release_pool(self) -> None:
@@ -321,7 +323,7 @@ class Scenario:
             )
             return None
         assert parent
-        tokens = self.engine._core.ledger.live[request_id].samples[sample_index].output_ids
+        tokens = self.engine.core.ledger.live[request_id].samples[sample_index].output_ids
         job = replace(parent.job, params=sampling, continued=(*parent.job.continued, *tokens))
         # Under its parent's grammar it goes on in mid-text, which a solo run cannot.
         resumed = sampling.structured_outputs and sampling.structured_outputs == old.structured_outputs
@@ -416,7 +418,7 @@ class Scenario:
 
 def paged_sites(engine: Engine) -> list[str]:
     """List the sites that this engine's requests can capture and edit."""
-    model = engine._core.model
+    model = engine.core.model
     sites = model.hooks.sites if model.hooks and not model.fixed_programs else ()
     return [site for site in sites if not site.endswith((PATTERN, EXPERTS))]
 

@@ -77,7 +77,7 @@ def abilities_of(model: Model, options: Mapping[str, Any]) -> Abilities:
     return Abilities(
         sites=tuple(paged_sites(engine)),
         text=engine.tokenizer is not None,
-        images=engine._core.model.images is not None,
+        images=engine.core.model.images is not None,
         adapters=bool(options.get("max_loras", is_toy)),
         on_device=not is_toy,
     )

@@ -16,7 +16,7 @@ from tpullm.errors import RequestError
 from tpullm.outputs import CompletionOutput, RequestOutput
 from tpullm.text.chat.control_tokens import common_start
 from tpullm.text.chat.messages import Message, SampledMark, read_messages, split_images
-from tpullm.text.chats import Chat, Chats, SavedChat
+from tpullm.text.chat_prompts import Chat, ChatFactory, SavedChat
 from tpullm.text.prompts import ParsedPrompt
 from tpullm.text.replies import ChatDialect, Reply
 
@@ -133,7 +133,7 @@ class Conversation:
         """Return the same tokens, with another `tool_choice` for the turns to come."""
         return replace(self, _source=self._chat.with_tool_choice(tool_choice))
 
-    def as_prompt(self, chats: Chats | None = None) -> ParsedPrompt:
+    def as_prompt(self, chats: ChatFactory | None = None) -> ParsedPrompt:
         """Return the prompt for the engine that has these `chats`, unless its tokenizer is another."""
         chat = chats.adopt(self._source) if chats else self._chat
         start = self._turns[-1].start if self._is_cut else None

@@ -33,7 +33,7 @@ def test_every_replica_gives_one_engines_tokens_with_new_weights_and_adapters(ti
     alone = Engine(tiny_llama, max_loras=1, **SHAPE)
     engine = Engine(tiny_llama, max_loras=1, data_parallel_size=2, **SHAPE, **options)
     size = options.get("tensor_parallel_size", 1)
-    for index, replica in enumerate(engine._core.replicas):
+    for index, replica in enumerate(engine.core.replicas):
         held = {d for leaf in jax.tree.leaves(replica.model.executor.model) for d in leaf.devices()}
         assert held == set(jax.devices()[index * size : (index + 1) * size])
     assert (before := sampled(engine)) == sampled(alone)

@@ -116,7 +116,7 @@ def test_transformers_reads_a_formats_data_alike(family):
 
     engine, wanted = speaker(family), ("get", {"city": "Oslo", "days": 2, "more": {"a": [True]}, "zip": "1"})
     text = written(engine, calling(wanted)).removesuffix("</s>")
-    given = engine._validator.chats.voice().format.template.spec
+    given = engine.validator.chats.dialect().format.template.spec
     message = parse_response(text, given, prefix="", tools=TOOLS)
     (calls,) = [value for key, value in message.items() if key.startswith("tool_calls")]
     assert calls_of({"tool_calls": calls}) == calls_of(engine.parse_message(text, TOOLS)) == [wanted]

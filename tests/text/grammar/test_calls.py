@@ -50,7 +50,7 @@ NAMED = {"type": "function", "function": {"name": "get"}}
 
 def walk(engine, prompt, rng, params=None, start=""):
     """The message of a random path through the masks, or None if it is long. It leans to what closes."""
-    rules = engine._validator.spec(prompt, params).rules
+    rules = engine.validator.spec(prompt, params).rules
     spellings = map(engine.tokenizer.token_bytes, range(engine.vocab_size))
     closers = (b'"', b"'", b"}", b"]", b")", b"\n", b"<", b"/", b",")
     weights = np.array([40.0 if data in closers or data[:1] in b"<[" else 1.0 for data in spellings])
@@ -135,7 +135,7 @@ def test_a_format_without_quotes_is_one_that_json_allows(name):
     for text in texts:
         form = StructuredOutputsParams(json=schema)
         matcher, ids = (
-            engine._validator.spec("a", SamplingParams(structured_outputs=form)).rules.grammar.start(),
+            engine.validator.spec("a", SamplingParams(structured_outputs=form)).rules.grammar.start(),
             encode(engine.tokenizer, f'"{text}"'),
         )
         assert matcher.accepted_prefix(ids) == len(ids), text
@@ -165,7 +165,7 @@ def test_auto_is_free_until_a_call_opens(family):
 
 def test_a_token_may_run_past_a_trigger_only_as_the_call_does():
     engine = speaker("spelt")
-    matcher = engine._validator.spec(engine.conversation(ASK, TOOLS), None).rules.grammar.start()
+    matcher = engine.validator.spec(engine.conversation(ASK, TOOLS), None).rules.grammar.start()
     assert all(map(matcher.advance, encode(engine.tokenizer, "So <tool_call")))
     barred = set(range(engine.vocab_size)) - set(allowed(matcher))
     assert barred == set(encode(engine.tokenizer, ">x")) and not matcher.advance(barred.pop())

@@ -30,7 +30,7 @@ notations = pytest.mark.parametrize("family", USUAL)
 
 
 def matcher_for(engine, tools, choice="auto"):
-    return engine._validator.spec(
+    return engine.validator.spec(
         engine.conversation(ASK, tools, tool_choice=choice), None
     ).rules.grammar.start()
 

@@ -43,7 +43,7 @@ def next_tokens(grammar, ids=()):
 
 
 def grammar_of(engine, prompt, form):
-    return engine._validator.spec(prompt, SamplingParams(structured_outputs=form)).rules.grammar
+    return engine.validator.spec(prompt, SamplingParams(structured_outputs=form)).rules.grammar
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_cut_turn_and_a_chain_of_forks_go_on_as_if_never_cut(name):
             engine.fork(request, sampling_params=saying(engine, ids[at:], structured_outputs=form)),
         )
         engine.abort_request(parent)
-        assert next_tokens(engine._core.ledger.live[request].spec.rules.grammar) == next_tokens(
+        assert next_tokens(engine.core.ledger.live[request].spec.rules.grammar) == next_tokens(
             grammar, ids[:at]
         )
     assert finals(run(engine))[request].outputs[0].message == whole.message

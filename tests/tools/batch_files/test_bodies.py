@@ -26,7 +26,7 @@ def engine():
 
 
 def job_of(engine, url, defaults=SEEDED, **body):
-    return read_request(url, body, defaults, engine._core.model, engine._validator)
+    return read_request(url, body, defaults, engine.core.model, engine.validator)
 
 
 def answer(engine, url, defaults=SEEDED, **body):

@@ -88,7 +88,7 @@ def beam_search(
     length_penalty: float,
     ignore_eos: bool,
 ) -> list[list[Beam]]:
-    validator, vocabulary = engine._validator, engine._core.model.vocabulary
+    validator, vocabulary = engine.validator, engine.core.model.vocabulary
     eos_ids = () if ignore_eos else vocabulary.eos_token_ids
     # A beam must offer enough tokens that `width` of them go on, even if every EOS is among the best.
     wanted = min(width + len(eos_ids), vocabulary.num_tokens)
@@ -108,5 +108,5 @@ def beam_search(
         )
         for search in unfinished:
             search.extend([next(outputs) for _ in search.live])
-    tokenizer = engine._core.model.tokenizer
+    tokenizer = engine.core.model.tokenizer
     return [[search.with_text(beam, tokenizer) for beam in search.finished] for search in searches]

@@ -37,14 +37,14 @@ class Steppable(ABC):
 
 def run_to_end(engine: Steppable, specs: Sequence[SpecOrRefusal], use_tqdm: bool) -> list[RequestOutput]:
     driver = Driver(engine, "generate")
-    outputs = list(engine._core.owned_by(driver.in_order(specs, use_tqdm), driver.requests))
+    outputs = list(engine.core.owned_by(driver.in_order(specs, use_tqdm), driver.requests))
     driver.release()
     return outputs
 
 
 def stream_text(engine: Steppable, spec: RequestSpec) -> Iterator[str]:
     driver = Driver(engine, "stream")
-    yield from engine._core.owned_by(driver.pieces(spec), driver.requests)
+    yield from engine.core.owned_by(driver.pieces(spec), driver.requests)
     driver.release()
 
 
@@ -53,7 +53,7 @@ def as_completed(
 ) -> Iterator[tuple[Key, RequestOutput]]:
     """Run any number of requests, and hold only those that the engine has room for."""
     driver = Driver(engine, "as_completed")
-    yield from engine._core.owned_by(driver.as_they_end(iter(specs)), driver.requests)
+    yield from engine.core.owned_by(driver.as_they_end(iter(specs)), driver.requests)
     driver.release()
 
 
@@ -61,7 +61,7 @@ class Driver:
     """The requests of one call such as `generate`, and the ways to run them."""
 
     def __init__(self, engine: Steppable, name: str) -> None:
-        self._engine, self._core, self._name = engine, engine._core, name
+        self._engine, self._core, self._name = engine, engine.core, name
         self.requests: list[Request] = []
 
     def in_order(

@@ -139,7 +139,7 @@ def pool_all(
     engine: Steppable, pooler: Pooler, prompts: object, lora: object, on_error: str, use_tqdm: bool
 ) -> list[PoolingOutput]:
     """Pool each prompt as it ends, so that few prompts' hidden states are held at once."""
-    make_spec = partial(pooler.spec, engine._validator)
+    make_spec = partial(pooler.spec, engine.validator)
     specs = check_requests(split_prompts(prompts), None, lora, on_error, make_spec)
     results = {}
     with progress("Pooling", len(specs), "prompt", show=use_tqdm) as bar:

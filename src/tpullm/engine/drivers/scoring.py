@@ -39,7 +39,7 @@ class Score:
 
 
 def loglikelihood(engine: Steppable, contexts: object, continuations: object, lora: object) -> list[Score]:
-    model = engine._core.model
+    model = engine.core.model
     before, after = split_prompts(contexts), split_prompts(continuations)
     if len(before) == 1:
         before = [*before] * len(after)
@@ -54,7 +54,7 @@ def loglikelihood(engine: Steppable, contexts: object, continuations: object, lo
             refuse_if_far_too_long(source, model.tokenizer, model.limits.max_model_len)
         context, continuation = token_pair(model, *pair)
         prompt = ParsedPrompt(Layout(context + continuation), scored_from=len(context))
-        return engine._validator.spec(prompt, params, adapter)
+        return engine.validator.spec(prompt, params, adapter)
 
     specs = check_requests(list(zip(before, after, strict=True)), _SCORING, lora, "raise", spec)
     return list(map(_score, run_to_end(engine, specs, use_tqdm=False)))

@@ -32,12 +32,12 @@ from tpullm.params import SamplingParams
 from tpullm.text.grammar.compiler import GrammarCompiler
 from tpullm.text.images import load_image_processor
 from tpullm.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
-from tpullm.training.saving import CheckpointWriter, saved_config
 from tpullm.weights import layout
 from tpullm.weights.config import ModelConfig, warn_of_unused
 from tpullm.weights.hub import locate, open_snapshot
 from tpullm.weights.pooling import Classifier, Pooling, may_lack_head
 from tpullm.weights.saved import check_save, is_saved
+from tpullm.weights.saving import CheckpointWriter, saved_config
 from tpullm.weights.tensors import RandomTensors, StoredTensors, open_weights
 from tpullm.weights.weight_map import WeightMap, load_recorded
 

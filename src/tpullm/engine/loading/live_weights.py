@@ -25,7 +25,7 @@ from tpullm.layers.backend_user import with_backend
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.heads import DraftHead, MtpHead
 from tpullm.layers.lora_targets import Targets
-from tpullm.training.saving import CheckpointWriter
+from tpullm.weights.saving import CheckpointWriter
 from tpullm.weights.updates import NamedUpdate, updated
 from tpullm.weights.weight_map import WeightMap
 

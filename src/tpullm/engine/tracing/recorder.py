@@ -15,7 +15,7 @@ from tpullm.engine.model import LoadedModel
 from tpullm.engine.tracing.live_file import LiveFile
 from tpullm.engine.tracing.trace import END, FORMAT, VERSION, Record, Trace, row_entry
 from tpullm.params import SamplingParams
-from tpullm.sched.captures import NO_HOOKS, RequestHooks
+from tpullm.sched.captures import NO_HOOKS, RequestInterventions
 from tpullm.sched.request import Request
 
 
@@ -158,7 +158,7 @@ def _if_set(**fields: object) -> Record:
     return {name: value for name, value in fields.items() if value}
 
 
-def _hooks(hooks: RequestHooks) -> Record:
+def _hooks(hooks: RequestInterventions) -> Record:
     """Record what a replay needs of interventions: which KV is alike, and which positions are captured."""
     if hooks is NO_HOOKS:
         return {}

@@ -11,7 +11,7 @@ from tpullm.batch.plan import Row
 from tpullm.batch.sampling import SamplingMetadata
 from tpullm.config import Limits
 from tpullm.sched.invariants.breach import Breach
-from tpullm.sched.invariants.loops import loop_breaches, sampling_breaches
+from tpullm.sched.invariants.sampling import loop_breaches, sampling_breaches
 from tpullm.sched.planner import Decision
 from tpullm.sched.request import RequestSpec, Sample
 from tpullm.sched.scheduler import Scheduler

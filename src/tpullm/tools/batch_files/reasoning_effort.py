@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tpullm.base.arguments import request_check as check
 from tpullm.errors import RequestError
-from tpullm.text.chats import Chat
+from tpullm.text.chat_prompts import Chat
 from tpullm.text.prompts import ParsedPrompt
 from tpullm.text.replies import Reply
 

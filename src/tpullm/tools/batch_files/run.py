@@ -86,9 +86,7 @@ class BatchRun:
         defaults = replace(self._defaults, seed=int.from_bytes(digest[:7]))
         if line.url == COMPLETIONS and not line.is_plain and not self._has_limit:
             defaults = replace(defaults, max_tokens=_OPENAI_COMPLETION_TOKENS)
-        request = read_request(
-            line.url, line.body, defaults, self._engine._core.model, self._engine._validator
-        )
+        request = read_request(line.url, line.body, defaults, self._engine.core.model, self._engine.validator)
         if (wanted := named_model(record)) not in (None, self._name) and not self._has_warned:
             self._has_warned = True
             warnings.warn(

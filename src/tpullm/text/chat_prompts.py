@@ -20,7 +20,7 @@ from tpullm.text.replies import ChatDialect, Turn
 _ARGUMENTS = ["chat_template", "add_generation_prompt", "continue_final_message", "tokenize"]
 _RESERVED = sorted(["messages", "tools", "self", *_ARGUMENTS])
 """The names that `chat_template_kwargs` may not have."""
-_OPEN: "weakref.WeakValueDictionary[uuid.UUID, Chats]" = weakref.WeakValueDictionary()
+_OPEN: "weakref.WeakValueDictionary[uuid.UUID, ChatFactory]" = weakref.WeakValueDictionary()
 """This process's engines, oldest first. An unpickled conversation finds its tokenizer among them."""
 
 
@@ -28,7 +28,7 @@ _OPEN: "weakref.WeakValueDictionary[uuid.UUID, Chats]" = weakref.WeakValueDictio
 class Chat:
     """Renders messages for one model, chat template and set of tools."""
 
-    chats: "Chats"
+    chats: "ChatFactory"
     turn: Turn
     variables: Mapping[str, object]
     tool_call_parser: str
@@ -161,7 +161,7 @@ class SavedChat:
         )
 
 
-class Chats:
+class ChatFactory:
     """Makes the chats of one engine."""
 
     def __init__(self, target: PromptTarget, eos_token_ids: tuple[int, ...], tool_call_parser: str) -> None:
@@ -195,7 +195,7 @@ class Chats:
         turn = Turn(dialect, Tools.of(chat.tools), chat.choice)
         return Chat(self, turn, chat.variables, chat.tool_call_parser)
 
-    def voice(self) -> ChatDialect | None:
+    def dialect(self) -> ChatDialect | None:
         """Return the dialect for a plain prompt, which any of the model's templates may have written."""
         if self._tokenizer is None:
             return None
@@ -225,6 +225,6 @@ class Chats:
         if chat_template is not None:
             turn = self.chat(tools, None, chat_template, None).turn
             return turn.dialect.parse(text, turn.tools)
-        if (dialect := self.voice()) is None:
+        if (dialect := self.dialect()) is None:
             raise RequestError("parse_message needs a tokenizer, and this engine has none")
         return dialect.parse(text, Tools.of(tools))

@@ -12,10 +12,10 @@ import numpy as np
 from tpullm.base.files import read_bytes
 from tpullm.config import Resume
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.training.extra import Extra, read_extra
 from tpullm.weights import layout, staging
 from tpullm.weights.arrays import write_arrays
 from tpullm.weights.config import overridden
+from tpullm.weights.extra import Extra, read_extra
 from tpullm.weights.saved import (
     CONTENTS,
     SavedWeights,

@@ -6,7 +6,7 @@ import pytest
 from tests.layers.devices import loader_of
 from tests.models import formats
 from tpullm import CheckpointError
-from tpullm.layers.matrices import joint_order, read_matrix
+from tpullm.weights.matrices import joint_order, read_matrix
 
 MATRIX = np.random.default_rng(0).standard_normal((16, 64), np.float32)
 DESC_ACT, ENCODE = formats.gptq(desc_act=True)

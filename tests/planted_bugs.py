@@ -88,7 +88,7 @@ BUGS = {
         "*settings, text, prefix = self._replace(adapter=None)",
     ),
     "chunk restarts its picture": ("engine/batching.py", "max(0, row.row.start - span.start)", "0"),
-    "new weights keep the cache": ("engine/replica.py", "scheduler.restart(self.samples())", "pass"),
+    "new weights keep the cache": ("engine/core.py", "scheduler.restart(self.samples())", "pass"),
     "kept KV offered to new requests": (
         "sched/request.py",
         "[(first, version) for first, version in self.kv_versions if first < end]",
@@ -158,10 +158,10 @@ BUGS = {
         "return mask.first_visible(self.positions)",
     ),
     "snapshot overwritten": ("sched/recurrent.py", "self.slots.forget([target])", "pass"),
-    "drafts move the grammar": ("engine/sampling.py", "matcher.rollback(len(drafts))", "pass"),
-    "penalties ignore drafts": ("engine/sampling.py", "+ list(drafts[:ahead])", "+ []"),
+    "drafts move the grammar": ("engine/batching.py", "matcher.rollback(len(drafts))", "pass"),
+    "penalties ignore drafts": ("engine/batching.py", "+ list(drafts[:ahead])", "+ []"),
     "drafts reuse a random key": (
-        "engine/sampling.py",
+        "engine/batching.py",
         "len(sample.output_ids) + ahead",
         "len(sample.output_ids)",
     ),

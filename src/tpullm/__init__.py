@@ -4,8 +4,8 @@ Importing this package does not import JAX.
 """
 
 from tpullm.base import vllm_names as _vllm_names
+from tpullm.batch.drafts import DraftContext, Drafter
 from tpullm.batch.plan import Event, Row, StepPlan
-from tpullm.engine.drafting.drafters import DraftContext, Drafter
 from tpullm.engine.drivers.beams import Beam
 from tpullm.engine.drivers.pooling import PoolingOutput
 from tpullm.engine.drivers.scoring import Score

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tests.helpers import finals, greedy, run
-from tpullm import ConfigError, Engine, SamplingParams, StructuredOutputsParams, TpullmError
+from tpullm import ConfigError, DraftContext, Engine, SamplingParams, StructuredOutputsParams, TpullmError
 from tpullm.batch.drafts import DraftCosts
 from tpullm.config import CacheGroup
-from tpullm.engine.drafting.drafters import DraftContext, NgramDrafter
+from tpullm.engine.speculation import NgramDrafter
 from tpullm.testing import ToyModel
 
 MODEL = ToyModel(vocab_size=12, eos_token_id=11, letters=True)

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from tpullm.engine import changes
-from tpullm.engine.core import Core
-from tpullm.engine.replica import Replica
+from tpullm.engine.core import Core, Replica
 from tpullm.errors import InvariantViolation
 from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.invariants.history import BlockHistory, StateHistory
@@ -72,9 +71,8 @@ class Auditor(changes.Observer):
         ledger = self._core.ledger
         if lost := [request.id for request in self._open ^ set(ledger.live.values())]:
             yield Breach("ends_once", "left the engine without a last output", lost)
-        if again := [
-            request.id for request in ledger.outbox.requests.keys() - self._ended if request.finished
-        ]:
+        reported = ledger.outbox.requests.keys() - self._ended
+        if again := [request.id for request in reported if request.finished]:
             yield Breach("ends_once", "is reported again after its last output", again)
 
 

@@ -14,16 +14,15 @@ from tpullm.base.display.parts import Panel
 from tpullm.base.forking import refuse_inherited_jax
 from tpullm.batch.plan import StepPlan
 from tpullm.config import EngineConfig, Speculation
-from tpullm.engine.assembly import build_core
+from tpullm.engine.assembly import OwnModule, build_core
 from tpullm.engine.auditor import audit
 from tpullm.engine.forks import fork
-from tpullm.engine.loading import OwnModule
 from tpullm.engine.model import ModelSource, WeightStore
 from tpullm.engine.offline import OfflineInference, Prompt
+from tpullm.engine.recorder import Recorder
 from tpullm.engine.stats import EngineStats, engine_panel
 from tpullm.engine.step import EngineStep
-from tpullm.engine.tracing.recorder import Recorder
-from tpullm.engine.tracing.trace import Trace
+from tpullm.engine.trace import Trace
 from tpullm.engine.validation import RequestValidator
 from tpullm.errors import ConfigError, TpullmError
 from tpullm.outputs import StepResult
@@ -112,37 +111,10 @@ class Engine(OfflineInference, Displayed):
         record: bool | str | os.PathLike[str] = False,
         clock: Callable[[], float] | None = None,
     ) -> None:
-        config = EngineConfig(
-            tokenizer=tokenizer,
-            revision=revision,
-            hf_overrides=hf_overrides,
-            skip_tokenizer_init=skip_tokenizer_init,
-            language_model_only=language_model_only,
-            load_format=load_format,
-            dtype=dtype,
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            block_size=block_size,
-            num_blocks=num_blocks,
-            enable_prefix_caching=enable_prefix_caching,
-            attention_backend=attention_backend,
-            kernels=kernels,
-            devices=devices,
-            tensor_parallel_size=tensor_parallel_size,
-            data_parallel_size=data_parallel_size,
-            quantization=quantization,
-            kv_cache_dtype=kv_cache_dtype,
-            speculation=None if speculative_config is None else Speculation.parse(speculative_config),
-            num_scheduler_steps=num_scheduler_steps,
-            max_loras=max_loras,
-            max_lora_rank=max_lora_rank,
-            max_logprobs=max_logprobs,
-            mm_processor_kwargs=mm_processor_kwargs,
-            logprobs_mode=logprobs_mode,
-            seed=seed,
-            deterministic=deterministic,
-        )
+        arguments = locals()  # most are fields of the config, under the same names
+        options = {name: arguments[name] for name in arguments.keys() & EngineConfig.__annotations__}
+        speculation = None if speculative_config is None else Speculation.parse(speculative_config)
+        config = EngineConfig(**options, speculation=speculation)
         config_check.choice("tool_call_parser", tool_call_parser, PARSERS)
         self.core = build_core(model, config, scheduling_policy, check_invariants, record, clock)
         self.validator = RequestValidator(self.core.model, config.max_logprobs, tool_call_parser)

@@ -150,9 +150,8 @@ def _keep_captured(decision: Decision, results: CheckedOutput) -> None:
     for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
         # Rejected drafts do not count, and a sample that failed with no token may have computed rubbish.
         end = min(row.end, sample.num_tokens - 1) if sample.rules.max_tokens else row.end
-        if sample.captures.sites and (
-            sample.output_ids or not sample.finish or sample.finish.reason == "length"
-        ):
+        failed_at_once = sample.finish and sample.finish.reason != "length" and not sample.output_ids
+        if sample.captures.sites and not failed_at_once:
             sample.request.changed.add(sample.index)
             sample.captures.keep(results.captured, row.start, end, first_token)
         first_token += row.num_tokens

@@ -5,13 +5,11 @@ from typing import NamedTuple
 
 from tpullm.batch.plan import Event, StepPlan
 from tpullm.batch.results import CheckedOutput
-from tpullm.engine.batching import batch_for, with_features
+from tpullm.engine.batching import batch_for, sampling_metadata, with_features
 from tpullm.engine.changes import Committed, Executed, Planned, StepInputs
-from tpullm.engine.core import Core
+from tpullm.engine.core import Core, Replica
 from tpullm.engine.guard import DRAFTING, EXECUTING, PLANNING
 from tpullm.engine.ledger import Outbox
-from tpullm.engine.replica import Replica
-from tpullm.engine.sampling import sampling_metadata
 from tpullm.errors import InvariantViolation
 from tpullm.outputs import StepResult
 from tpullm.sched.planner import Decision

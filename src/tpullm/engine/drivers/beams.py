@@ -103,9 +103,8 @@ def beam_search(
     searches = [BeamSearch(spec, width, length_penalty, eos_ids) for spec in specs]
     while unfinished := [search for search in searches if search.live]:
         beams = [search.prompt_of(beam) for search in unfinished for beam in search.live]
-        outputs = iter(
-            run_to_end(engine, [validator.spec(beam, next_token) for beam in beams], use_tqdm=False)
-        )
+        beam_specs = [validator.spec(beam, next_token) for beam in beams]
+        outputs = iter(run_to_end(engine, beam_specs, use_tqdm=False))
         for search in unfinished:
             search.extend([next(outputs) for _ in search.live])
     tokenizer = engine.core.model.tokenizer

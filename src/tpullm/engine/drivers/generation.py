@@ -28,8 +28,8 @@ _MAX_WAITS = 8
 class Steppable(ABC):
     """What a loop needs of an `Engine`."""
 
-    _core: Core
-    _validator: RequestValidator
+    core: Core
+    validator: RequestValidator
 
     @abstractmethod
     def step(self, *, return_outputs: bool = True) -> StepResult: ...

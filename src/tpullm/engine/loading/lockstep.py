@@ -52,10 +52,9 @@ class Lockstep(Observer):
         self._store.key_value_set(self._key(self._round, jax.process_index()), value)
         answers = []
         for host in range(jax.process_count()):
+            key = self._key(self._round, host)
             try:
-                answers.append(
-                    self._store.blocking_key_value_get(self._key(self._round, host), 1000 * int(seconds))
-                )
+                answers.append(self._store.blocking_key_value_get(key, 1000 * int(seconds)))
             except jax.errors.JaxRuntimeError as error:
                 raise LockstepError(
                     f"host {host} did not join this one for {value} within {seconds} s. Every host must "

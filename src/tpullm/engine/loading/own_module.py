@@ -44,9 +44,8 @@ class FreshTensors(Tensors):
             return self.initialized.pop(name)
         if len(shape) < 2:  # a norm's gain, or a bias
             return np.full(shape, name.endswith("weight"), np.float32)
-        return _SPREAD * np.random.default_rng([self._seed, *name.encode()]).standard_normal(
-            shape, np.float32
-        )
+        rng = np.random.default_rng([self._seed, *name.encode()])
+        return _SPREAD * rng.standard_normal(shape, np.float32)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers import finals, greedy, run
 from tpullm import ConfigError, TraceError, viz
-from tpullm.engine.tracing import live_file
+from tpullm.engine import trace as trace_file
 from tpullm.testing import load_trace, replay, toy_engine
 
 
@@ -32,7 +32,9 @@ def recorded(path, prompt=(1, 2)):
 @pytest.mark.parametrize("then", ["step", "close", "drop"])
 def test_a_full_disk_warns_once_and_the_file_catches_up(tmp_path, monkeypatch, room, then):
     engine, lines = recorded(path := tmp_path / "run.jsonl"), []
-    monkeypatch.setattr(live_file, "encode", lambda r, encode=live_file.encode: lines.append(r) or encode(r))
+    monkeypatch.setattr(
+        trace_file, "encode", lambda r, encode=trace_file.encode: lines.append(r) or encode(r)
+    )
     with disk_full_at(path.stat().st_size + room), pytest.warns(RuntimeWarning, match="catches up") as warned:
         engine.add_request([3], greedy(40), request_id="a")
         steps = run(engine)

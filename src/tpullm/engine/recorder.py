@@ -1,4 +1,4 @@
-"""Writes down what an engine is told and what its executor answers."""
+"""Writes down what an engine is told and what its executor answers, for a replay without the model."""
 
 import json
 import math
@@ -12,8 +12,7 @@ from pathlib import Path
 from tpullm.config import EngineConfig, Resume
 from tpullm.engine import changes
 from tpullm.engine.model import LoadedModel
-from tpullm.engine.tracing.live_file import LiveFile
-from tpullm.engine.tracing.trace import END, FORMAT, VERSION, Record, Trace, row_entry
+from tpullm.engine.trace import END, FORMAT, VERSION, LiveFile, Record, Trace, row_entry
 from tpullm.params import SamplingParams
 from tpullm.sched.captures import NO_HOOKS, RequestInterventions
 from tpullm.sched.request import Request
@@ -136,9 +135,8 @@ class Recorder(changes.Observer):
         """Return the bytes of the tokens that are new to the trace, from which a replay makes its text."""
         if self._tokenizer is None:
             return {}
-        return {
-            str(id_): self._tokenizer.token_bytes(id_).hex() for id_ in token_ids if id_ not in self._spelt
-        }
+        new_ids = (id_ for id_ in token_ids if id_ not in self._spelt)
+        return {str(id_): self._tokenizer.token_bytes(id_).hex() for id_ in new_ids}
 
 
 def _plan_record(change: changes.Planned) -> Record:
@@ -163,14 +161,8 @@ def _hooks(hooks: RequestInterventions) -> Record:
     if hooks is NO_HOOKS:
         return {}
     edits = {site: function.key.hex() for site, function in hooks.edits if function.shift is None}
-    return {
-        "hooks": {
-            "captured": list(hooks.captured),
-            "routed": list(hooks.routed),
-            "first": hooks.first,
-            "edits": edits,
-        }
-    }
+    sites = {"captured": list(hooks.captured), "routed": list(hooks.routed)}
+    return {"hooks": {**sites, "first": hooks.first, "edits": edits}}
 
 
 def _params(params: SamplingParams) -> Record:

@@ -78,13 +78,6 @@ class CacheGroup:
         """Return the first block that `position` sees. Earlier ones are freed, and a hit needs none."""
         return self.first_visible(position) // block_size
 
-    def peak_blocks(self, num_tokens: int, limits: "Limits") -> int:
-        """Return the most blocks that a sample holds at once on its way to this length."""
-        whole = limits.blocks_for(num_tokens)
-        if not self.reach:
-            return whole
-        return min(whole, limits.blocks_for(self.reach - 1 + limits.max_num_batched_tokens) + 1)
-
 
 @dataclass(frozen=True)
 class Limits:
@@ -158,9 +151,13 @@ class Limits:
         return num_tokens - rest + (rest and self.token_sizes[bisect_left(self.token_sizes, rest)])
 
     def peak_blocks_by_pool(self, num_tokens: int) -> list[int]:
+        """Count the most blocks of each pool that a sample holds at once on its way to this length."""
         counts = [0] * (1 + max(group.pool for group in self.groups))
         for group in self.groups:
-            counts[group.pool] += group.peak_blocks(num_tokens, self)
+            peak = self.blocks_for(num_tokens)
+            if group.reach:
+                peak = min(peak, self.blocks_for(group.reach - 1 + self.max_num_batched_tokens) + 1)
+            counts[group.pool] += peak
         return counts
 
     def with_pools(self, sizes: Sequence[int]) -> "Limits":
@@ -206,9 +203,8 @@ class Speculation:
             for name, value in options.items()
             if name not in ("method", "model", "adaptive")
         }
-        high = counts.setdefault(
-            "prompt_lookup_max", max(cls.prompt_lookup_max, counts.get("prompt_lookup_min", 0))
-        )
+        default_high = max(cls.prompt_lookup_max, counts.get("prompt_lookup_min", 0))
+        high = counts.setdefault("prompt_lookup_max", default_high)
         low = counts.setdefault("prompt_lookup_min", min(cls.prompt_lookup_min, high))
         check.integer("prompt_lookup_min", low, 1, high)
         adaptive = check.flag("adaptive", options.get("adaptive", True))
@@ -262,11 +258,9 @@ class EngineConfig:
         self.refuse_steps_with("speculative_config", self.speculation)
         if self.seed is not None:
             object.__setattr__(self, "seed", check.integer("seed", self.seed))
-        check.flag("deterministic", self.deterministic)
+        for name in ("deterministic", "skip_tokenizer_init", "language_model_only", "enable_prefix_caching"):
+            check.flag(name, getattr(self, name))
         check.choice("logprobs_mode", self.logprobs_mode, ["raw_logprobs", "processed_logprobs"])
-        check.flag("skip_tokenizer_init", self.skip_tokenizer_init)
-        check.flag("language_model_only", self.language_model_only)
-        check.flag("enable_prefix_caching", self.enable_prefix_caching)
         check.choice("load_format", self.load_format, ["auto", "dummy"])
         check.choice("dtype", self.dtype, ["auto", "float32", "bfloat16"])
         check.choice("quantization", self.quantization, [None, "int8", "int4", "fp8"])
@@ -281,9 +275,8 @@ class EngineConfig:
             if not isinstance(getattr(self, name), (kind, type(None))):
                 raise check.refuse(name, getattr(self, name), wanted)
         if self.devices is not None:
-            object.__setattr__(
-                self, "devices", tuple(check.items("devices", self.devices, "a list of jax.Device"))
-            )
+            devices = check.items("devices", self.devices, "a list of jax.Device")
+            object.__setattr__(self, "devices", devices)
         if self.skip_tokenizer_init and self.tokenizer is not None:
             raise ConfigError("tokenizer was given, but skip_tokenizer_init=True would never load it")
 

@@ -12,9 +12,9 @@ from jaxtyping import Float32, Shaped
 from tpullm.base.display import Displayed
 from tpullm.base.display.blocks import block_runs
 from tpullm.base.display.parts import Cells, Owner, Panel, Token, clipped, counted, passages, spelt_ids, table
-from tpullm.batch.choices import Choices
+from tpullm.batch.interventions import layer_and_kind
 from tpullm.batch.plan import Event, StepPlan
-from tpullm.batch.sites import layer_and_kind
+from tpullm.batch.sampling import Choices
 from tpullm.errors import RequestError
 
 _SAMPLES_SHOWN = 4
@@ -49,21 +49,20 @@ class Recorded(NamedTuple):
     hidden_state_sites: tuple[str, ...]
     router_sites: tuple[str, ...]
     num_prompt_tokens: int
-    first_sample_rows: Sequence[CapturedRows]
-    """A request's first sample captures the prompt for all the others."""
+    first_sample_rows: Sequence[CapturedRows] | None
+    """A request's first sample captures the prompt for all the others. In the first, this is None."""
     rows: Snapshot[CapturedRows]
     notes: Sequence[TokenNote]
-    is_later_sample: bool = False
 
     def values(self, sites: Sequence[str]) -> dict[str, Shaped[np.ndarray, "tokens ..."]]:
         """Join each site's rows into one array, which begins with the prompt's."""
         if not (sample_rows := _contents(self.rows)):
             return {}
         start, values = sample_rows[0].start, {}
-        prompt_rows = [rows for rows in self.first_sample_rows if rows.start < start]
+        prompt_rows = [rows for rows in self.first_sample_rows or () if rows.start < start]
         # The first sample may have failed in the prompt, or may not have come so far yet.
         prompt_end = prompt_rows[-1].end if prompt_rows else 0
-        num_missing = max(0, start - prompt_end) if self.is_later_sample else 0
+        num_missing = 0 if self.first_sample_rows is None else max(0, start - prompt_end)
         for site in sites:
             like = sample_rows[0].values[site]
             parts = [rows.values[site][: start - rows.start] for rows in prompt_rows]

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import FrozenInstanceError, dataclass, field, fields
 from functools import partial
-from typing import Literal, Protocol, TypeVar, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import Float
@@ -23,17 +23,6 @@ REWEIGHING = _PENALTIES | {"logit_bias", "logits_processors", "logits_transform"
 
 LogitsProcessor = Callable[[list[int], Float[np.ndarray, "vocab"]], Float[np.ndarray, "vocab"]]
 GrammarKind = Literal["json", "json_object", "regex", "choice", "grammar", "structural_tag"]
-Dataclass = TypeVar("Dataclass")
-
-
-def _checking_keywords(advice: Mapping[str, str]) -> Callable[[type[Dataclass]], type[Dataclass]]:
-    """Decorate a dataclass, so that an unknown field gets the right name or `advice`."""
-
-    def decorate(cls: type[Dataclass]) -> type[Dataclass]:
-        cls.__init__ = check.keywords(advice)(cls.__init__)  # type: ignore[method-assign]
-        return cls
-
-    return decorate
 
 
 @runtime_checkable
@@ -41,7 +30,6 @@ class PydanticClass(Protocol):
     def model_json_schema(self) -> Mapping[str, object]: ...
 
 
-@_checking_keywords({})
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
     """The form that an output must take. Set exactly one field."""
@@ -62,9 +50,7 @@ class StructuredOutputsParams:
         chosen = [f.name for f in fields(self) if getattr(self, f.name) is not None]
         if len(chosen) != 1:
             names = ", ".join(f.name for f in fields(self))
-            raise RequestError(
-                f"StructuredOutputsParams takes exactly one of {names}; got {chosen or 'none'}"
-            )
+            raise RequestError(f"{type(self).__name__} takes exactly one of {names}; got {chosen or 'none'}")
         if self.json is not None:
             object.__setattr__(self, "json", _schema_text(self.json))
         elif isinstance(self.structural_tag, Mapping):
@@ -102,7 +88,6 @@ def _schema_text(schema: object, name: str = "json") -> str:
         raise RequestError(f"{name} cannot be written as JSON: {error}") from error
 
 
-@_checking_keywords(vllm_names.SAMPLING)
 @dataclass(frozen=True, kw_only=True, repr=False)
 class SamplingParams:
     """How to choose tokens and when to stop. docs/reference.md describes each field.
@@ -181,6 +166,10 @@ def _refuse_assignment(params: SamplingParams, name: str, value: object) -> None
 
 # vLLM's examples assign to fields, and a frozen dataclass cannot define this itself.
 SamplingParams.__setattr__ = _refuse_assignment  # type: ignore[method-assign, assignment]
+
+# An unknown field gets the right name, or advice.
+SamplingParams.__init__ = check.keywords(vllm_names.SAMPLING)(SamplingParams.__init__)  # type: ignore[method-assign]
+StructuredOutputsParams.__init__ = check.keywords({})(StructuredOutputsParams.__init__)  # type: ignore[method-assign]
 
 
 def _bias(name: str, value: object) -> dict[int, float]:

@@ -100,6 +100,33 @@ def test_a_fork_with_no_room_for_its_copy_still_runs():
     assert text_of(finals(run(engine))[name]) == PROMPT + tokens(Engine(ToyModel()), PROMPT, greedy(5))
 
 
+def test_a_fork_is_not_given_the_free_blocks_that_it_copies():
+    """The pool is full until both parents end, so the blocks to copy are the first in line to be reused."""
+    toy = ToyModel(groups=(CacheGroup(), CacheGroup(window=40)))
+    engine = Engine(toy, **OPTIONS | {"num_blocks": 20}, enable_prefix_caching=False)
+    parents = [engine.add_request(prompt, greedy(9)) for prompt in (PROMPT, PROMPT[::-1])]
+    engine.step()
+    name, _ = (engine.fork(parent, sampling_params=greedy(8)) for parent in parents)
+    for parent in parents:
+        engine.abort_request(parent)
+    sources, targets = zip(*engine.plan().copies, strict=True)
+    assert set(sources).isdisjoint(targets)
+    assert text_of(finals(run(engine))[name]) == PROMPT + tokens(Engine(toy), PROMPT, greedy(9))
+
+
+def test_a_fork_of_a_sample_that_has_filled_the_pool_ends_as_its_parent_does():
+    class DropsNothing(InOrder):
+        def drop_blocks(self, request, state):
+            return []
+
+    options = {"num_blocks": 6, "enable_prefix_caching": False, "scheduling_policy": DropsNothing()}
+    engine = started(num_tokens=6, **options)
+    name = engine.fork("a", sampling_params=greedy(5))
+    ended = finals(run(engine))
+    assert ended["a"].outputs[0].stop_reason == ended[name].outputs[0].stop_reason == "kv_capacity"
+    assert replay(engine).state() == engine.state()
+
+
 def test_a_fork_that_needs_a_copy_is_refused_where_none_can_be_made():
     class CannotCopy(ToyModel):
         def load(self, config):

@@ -51,7 +51,7 @@ def offer_old_blocks(core, a, patch):
 
 BREAKS = {
     "reference_counts": lambda core, a, b, patch: core.schedulers[0].pool.hold(a.tables[0][:1]),
-    "block_conservation": lambda core, a, b, patch: core.schedulers[0].pool.free.popitem(),
+    "block_conservation": lambda core, a, b, patch: core.schedulers[0].pool.free_in[0].popitem(),
     "prefix_index": lambda core, a, b, patch: core.schedulers[0].pool.block_of.popitem(),
     "hash_chain": lambda core, a, b, patch: a.block_hashes.reverse(),
     "exclusive_writes": lambda core, a, b, patch: share_last_block(core, a, b),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tpullm.sched.output_text import Text
+from tpullm.sched.rules import Text
 from tpullm.testing.toy import spelling_tokenizer
 from tpullm.text.tokenizers.detokenizer import Detokenizer
 

@@ -8,12 +8,26 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, Int32
 
-from tpullm.batch.adapters import Adapter
 from tpullm.batch.interventions import NO_INTERVENTIONS, Interventions
 from tpullm.batch.media import Features
 from tpullm.batch.plan import Row
 from tpullm.batch.ragged import Ragged
 from tpullm.batch.sampling import Loop
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter, as the host knows it."""
+
+    key: bytes
+    """A digest of its weights and scale. Equal adapters share a slot and their cached blocks."""
+    weights: object = field(default=None, repr=False, compare=False)
+    """The factors, in whatever form the executor that read them wants."""
+    version: int = field(default=0, compare=False)
+    """How many adapters had its name before it."""
+    changes_tower: bool = field(default=False, compare=False)
+    """Its part for a vision tower is left out, so it serves only requests with no image."""
+
 
 NO_ADAPTER = -1
 
@@ -28,8 +42,6 @@ class Insert(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The input of a forward pass."""
-
     token_ids: Int32[np.ndarray, "tokens"]
     groups: tuple[Ragged, ...]
     """The layout in each cache group. They differ only in their blocks."""
@@ -97,6 +109,11 @@ class Batch:
 
     def features_of(self, insert: Insert) -> Features:
         return self.features[insert.key][:, insert.first : insert.first + len(insert.tokens)]
+
+
+def later_pass(batch: Batch, loop: Loop, step: int) -> Batch:
+    """Lay out the pass that gives a loop's rows their token number `step`, from 0, with blank token ids."""
+    return batch.continued(batch.logits_indices[loop.logits_rows[loop.num_steps > step]], step)
 
 
 def _layouts(rows: Sequence[Row], block_size: int) -> tuple[Ragged, ...]:

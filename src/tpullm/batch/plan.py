@@ -55,6 +55,10 @@ def blocks_in(tables: Tables) -> tuple[int, ...]:
     return tuple(block for column in zip(*tables, strict=True) for block in column if block != NO_BLOCK)
 
 
+def first_blocks(tables: Tables, count: int) -> Tables:
+    return tuple(BlockTable(table[:count]) for table in tables)
+
+
 def blocks_lost(old: Tables, new: Tables) -> tuple[int, ...]:
     kept = set(blocks_in(new))
     return tuple(block for block in blocks_in(old) if block not in kept)
@@ -195,11 +199,8 @@ class StepPlan(Displayed):
             )
 
         facts = [counted(len(self.rows), "row"), counted(self.num_tokens, "token")]
-        return Panel(
-            "Plan",
-            facts,
-            table("Rows", ("request", "replica", "work", "start", "tokens", "", "blocks"), self.rows, cells),
-        )
+        columns = ("request", "replica", "work", "start", "tokens", "", "blocks")
+        return Panel("Plan", facts, table("Rows", columns, self.rows, cells))
 
 
 def _work(row: Row) -> str:

@@ -1,20 +1,20 @@
 """The sampler's input and output. A *logits row* holds the logits at one of a batch's `logits_indices`."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-from jaxtyping import Bool, Float32, Int, Int32, Shaped, UInt32
+from jaxtyping import Bool, Float32, Int, Int16, Int32, Shaped, UInt32
 
-from tpullm.batch.sites import TracedFunction
+from tpullm.batch.interventions import TracedFunction
 from tpullm.params import LogitsProcessor
 
 NO_TOKEN = -1
 NUM_STOP_IDS = 8
 
-T = TypeVar("T")
 ArrayT = TypeVar("ArrayT")
 """A NumPy array on the host, and a JAX array in a program."""
 TokenMask = UInt32[np.ndarray, "words"]
@@ -99,12 +99,11 @@ class LogitAdjustments:
     transforms: dict[int, TracedFunction] = field(default_factory=dict)
 
     def take(self, logits_rows: Sequence[int]) -> "LogitAdjustments":
-        def renumbered(by_row: dict[int, T]) -> dict[int, T]:
-            return (
-                {new: by_row[old] for new, old in enumerate(logits_rows) if old in by_row} if by_row else {}
-            )
-
-        return LogitAdjustments(*(renumbered(getattr(self, name)) for name in self.__slots__))
+        taken = LogitAdjustments()
+        for name in self.__slots__:
+            if by_row := getattr(self, name):
+                setattr(taken, name, {i: by_row[row] for i, row in enumerate(logits_rows) if row in by_row})
+        return taken
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,3 +201,36 @@ class SamplerOutput:
     entropies: Float32[np.ndarray, "results"] | None = None
     permitted: UInt32[np.ndarray, "results words"] | None = None
     """A `TokenMask` of the tokens that could have been chosen."""
+
+
+def packed(bits: TokenMask) -> bytes:
+    """Compress a set of tokens. Most are nearly empty or nearly full, and take about a hundred bytes."""
+    return zlib.compress(bits.astype("<u4").tobytes(), 1)
+
+
+def unpacked(permitted: bytes) -> TokenMask:
+    return np.frombuffer(zlib.decompress(permitted), "<u4")
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """What the sampler chose among in one turn or several, so that a trainer can use the same odds."""
+
+    num_tokens: int
+    permitted: Mapping[int, bytes] = field(default_factory=dict, repr=False)
+    """By the position of a sampled token, those that could have been sampled there."""
+    experts: Int16[np.ndarray, "tokens layers k"] | None = field(default=None, repr=False)
+    first_routed: int = 0
+    """The position of the first row of `experts`. An earlier turn has those before."""
+
+    @property
+    def num_routed(self) -> int:
+        return 0 if self.experts is None else self.first_routed + len(self.experts)
+
+    def then(self, later: "Choices") -> "Choices":
+        """Join these with the choices of a later turn of the same conversation."""
+        experts, first = later.experts, later.first_routed
+        if self.experts is not None and experts is not None:
+            experts = np.concatenate([self.experts, experts[self.num_routed - first :]])
+            first = self.first_routed
+        return Choices(later.num_tokens, {**self.permitted, **later.permitted}, experts, first)

@@ -1,7 +1,7 @@
 """The KV pool's blocks: who holds them, which are free, and which can be found by their contents."""
 
-from collections import ChainMap, Counter, OrderedDict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterable, Sequence
 from operator import le
 
 from tpullm.sched.request import KVIdentity, Sample
@@ -25,10 +25,6 @@ class BlockPool:
         """What each cached block was computed from. Only the invariants read it."""
         self.claims: dict[int, set[Sample]] = {}
         """The forks that hope to start from each block. Like a cached one, it is reused last."""
-
-    @property
-    def free(self) -> Mapping[int, None]:
-        return ChainMap(*self.free_in) if self.free_in[1:] else self.free_in[0]
 
     @property
     def num_free(self) -> int:

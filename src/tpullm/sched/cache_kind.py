@@ -25,7 +25,7 @@ class Sketch:
 
     def __init__(self, limits: Limits, pool: BlockPool, ranking: Ranking) -> None:
         self.limits, self.ranking = limits, ranking
-        self.budget = limits.max_num_batched_tokens
+        self.tokens_left = limits.max_num_batched_tokens
         self.blocks = PoolSketch(pool)
         self._groups_in_pool = limits.peak_blocks_by_pool(1)
         self._overlays = {pool: self.blocks}
@@ -74,15 +74,15 @@ class Sketch:
 class CacheKind:
     """Something that a sample needs in order to run: a group's KV, a recurrent state, an image's features.
 
-    The planner and the scheduler ask each kind in turn, and by default it has no objection and nothing to do.
-    The methods that take a sketch may change only that.
+    Each kind is asked in turn, and by default it has no objection and nothing to do. The planner calls the
+    methods that take a sketch, which may change only that. The scheduler calls the other four.
     """
 
     follows_every_token = False
     """If not, it is never asked to `advance`, nor to `allocate` for a token that is decoded in mid-block."""
 
-    def begin(self, sketch: Sketch) -> None:
-        """Act on the running samples before any is served."""
+    def trim(self, sketch: Sketch) -> None:
+        """Take blocks from the running samples, before any is served."""
 
     def lookup(self, sketch: Sketch, hashes: Sequence[bytes]) -> int:
         """Return the length of `hashes` if a hit can end there, or else a length that it cannot exceed."""
@@ -100,7 +100,7 @@ class CacheKind:
         return True
 
     def allocate(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
-        """Give a row that will run what it needs besides blocks."""
+        """Give a row that will run what it needs. The planner then adds any blocks that it still lacks."""
         return row
 
     def enqueue(self, sample: Sample, parent: Sample | None) -> None:
@@ -114,9 +114,3 @@ class CacheKind:
 
     def release(self, sample: Sample) -> None:
         """Let go of a sample that has ended or is preempted."""
-
-    def distrust(self, sample: Sample) -> None:
-        """Forget what a sample has read, which may be what gave it NaN."""
-
-    def reset(self) -> None:
-        """Forget all that is kept only for later requests."""

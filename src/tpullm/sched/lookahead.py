@@ -14,32 +14,33 @@ from tpullm.sched.cache_kind import Sketch
 class Lookahead:
     """By default a row gains one token a step."""
 
-    most: int = 0
+    max_tokens: int = 0
     """How many tokens a row may compute beyond its sample's last."""
     edge_margins: Sequence[int] = ()
     """For each cache that acts at the edges of blocks, how far short of one those tokens must stop."""
 
-    def spend_budget(self, sketch: Sketch) -> None:
+    def spend_tokens(self, sketch: Sketch) -> None:
         """Use the tokens that the running samples have left, before any sample is admitted."""
 
     def spend_blocks(self, sketch: Sketch) -> None:
         """Use the blocks that every row has left."""
 
     def _room(self, end: int, block_size: int) -> int:
-        room = self.most
+        room = self.max_tokens
         for margin in self.edge_margins:
             room = min(room, -(end + margin) % block_size)
         return room
 
 
-class DraftCache(Lookahead):
+class Drafts(Lookahead):
     """Verifies drafts, and makes room for the next ones. A drafter keeps its KV under a row's first table."""
 
-    def spend_budget(self, sketch: Sketch) -> None:
+    def spend_tokens(self, sketch: Sketch) -> None:
         for sample, row in sketch.rows.items():
             if sample.drafts and row.end == sample.num_tokens:
-                drafts = sample.drafts[: min(sketch.budget, self._room(row.end, sketch.limits.block_size))]
-                sketch.budget -= len(drafts)
+                room = self._room(row.end, sketch.limits.block_size)
+                drafts = sample.drafts[: min(sketch.tokens_left, room)]
+                sketch.tokens_left -= len(drafts)
                 sketch.rows[sample] = row._replace(
                     token_ids=row.token_ids + drafts,
                     num_logits=row.num_logits + len(drafts),
@@ -50,7 +51,7 @@ class DraftCache(Lookahead):
         for sample, row in sketch.rows.items():
             if row.end >= sample.num_tokens:
                 longest = min(len(sample.prompt_ids) + sample.rules.max_tokens - 1, sketch.farthest(row))
-                sketch.rows[sample] = sketch.grow(row, min(row.end + 1 + self.most, longest))
+                sketch.rows[sample] = sketch.grow(row, min(row.end + 1 + self.max_tokens, longest))
 
 
 class SeveralSteps(Lookahead):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from tpullm.batch.plan import Row, StepPlan, blocks_in
 from tpullm.sched.cache_kind import CacheKind, Hit, Sketch
 from tpullm.sched.caches import Caches
+from tpullm.sched.policies import Ranking
 from tpullm.sched.request import Sample
 
 MAX_SKIPPED = 256
@@ -42,18 +43,18 @@ class Decision:
 class Planner:
     """Plans one step."""
 
-    def __init__(self, sketch: Sketch, caches: Caches, caching: bool) -> None:
-        self._sketch, self._caches, self._caching = sketch, caches, caching
-        self._limits, self._ranking = sketch.limits, sketch.ranking
+    def __init__(self, caches: Caches, ranking: Ranking) -> None:
+        self._caches, self._ranking, self._limits = caches, ranking, caches.limits
+        self._sketch = Sketch(caches.limits, caches.pool, ranking)
         self._admitted: dict[Sample, Hit] = {}
         self._preempted: list[Sample] = []
 
     def decide(self) -> Decision:
         sketch, ranking = self._sketch, self._ranking
         for cache in self._caches.kinds:
-            cache.begin(sketch)
+            cache.trim(sketch)
         self._serve_running()
-        self._caches.lookahead.spend_budget(sketch)
+        self._caches.lookahead.spend_tokens(sketch)
         if not self._preempted:  # or two samples could preempt each other for ever
             self._admit_waiting()
         self._caches.lookahead.spend_blocks(sketch)
@@ -75,7 +76,7 @@ class Planner:
         unserved, held_back = deque(self._ranking.running), deque[Sample]()
         for sample in sketch.out_of_kv:
             unserved.remove(sample)
-        while unserved and sketch.budget:
+        while unserved and sketch.tokens_left:
             sample = unserved[0]
             start = sample.num_computed
             # Most rows decode a token into a block that they have, and nothing below could change that.
@@ -84,12 +85,12 @@ class Planner:
                 for cache in self._caches.per_token:
                     row = cache.allocate(sketch, sample, row)
                 sketch.rows[unserved.popleft()] = row
-                sketch.budget -= 1
+                sketch.tokens_left -= 1
                 continue
             row = sketch.trimmed.get(sample) or sample.row(start)
-            if (end := self._reach(sample, row)) == start:
+            if (end := self._reach(sample, row)) == start:  # a cache makes it wait
                 unserved.popleft()
-            elif (end := self._ranking.grant(sample, row, end)) == start:
+            elif (end := self._ranking.grant(sample, row, end)) == start:  # the policy does
                 held_back.append(unserved.popleft())
             elif sketch.can_grow(row, end):
                 self._add(unserved.popleft(), row, end)
@@ -102,25 +103,27 @@ class Planner:
     def _admit_waiting(self) -> None:
         """Admit waiting samples in order, until one does not fit."""
         sketch, kinds, size = self._sketch, self._caches.kinds, self._limits.block_size
-        vacancies, num_skipped = self._limits.max_num_seqs - len(self._ranking.running), 0
-        if not (self._ranking.waiting and vacancies and sketch.budget):
+        vacancies = self._limits.max_num_seqs - len(self._ranking.running)
+        if not (self._ranking.waiting and vacancies and sketch.tokens_left):
             return
         underway = {name for sample, row in sketch.rows.items() for name in self._hashes_filled(sample, row)}
+        num_skipped = 0
         for sample in self._ranking.waiting:
             hashes = self._reusable_hashes(sample)
             num_cached = self._longest_hit(self._caches.groups, hashes)
             num_hits = self._longest_hit(kinds, hashes[:num_cached])
             if not underway.isdisjoint(hashes[num_hits : num_cached + 1]):  # a later step has a longer hit
-                if (num_skipped := num_skipped + 1) == MAX_SKIPPED:
+                num_skipped += 1
+                if num_skipped == MAX_SKIPPED:
                     return
                 continue
             row = sample.row(num_hits * size)
             for cache in kinds:
                 row = cache.attach(sketch, sample, row)
             sketch.hits[sample] = Hit(row.start, num_cached * size)
-            if (end := self._reach(sample, row)) == row.start:
+            if (end := self._reach(sample, row)) == row.start:  # a cache makes it wait, and all behind it
                 return
-            if (end := self._ranking.grant(sample, row, end)) == row.start:
+            if (end := self._ranking.grant(sample, row, end)) == row.start:  # the policy lets others pass it
                 continue
             if not (sketch.fits(sample, row, end) and all(cache.admits(sketch, sample) for cache in kinds)):
                 return
@@ -128,12 +131,12 @@ class Planner:
             self._add(sample, row, end)
             self._admitted[sample] = sketch.hits[sample]
             underway.update(self._hashes_filled(sample, sketch.rows[sample]))
-            if len(self._admitted) == vacancies or not sketch.budget:
+            if len(self._admitted) == vacancies or not sketch.tokens_left:
                 return
 
     def _reusable_hashes(self, sample: Sample) -> Sequence[bytes]:
         """Name the blocks that a hit may have. It stops before the first position whose result is owed."""
-        if not self._caching:
+        if not self._caches.caching:
             return ()
         owed = min(sample.first_logits_position, sample.captures.end, self._limits.pool_capacity - 1)
         return sample.hash_chain(self._limits.block_size)[: owed // self._limits.block_size]
@@ -149,24 +152,25 @@ class Planner:
 
     def _reach(self, sample: Sample, row: Row) -> int:
         """Return the position that the token budget and the caches let an empty row go to."""
-        end = min(sample.num_tokens, row.start + self._sketch.budget)
+        end = min(sample.num_tokens, row.start + self._sketch.tokens_left)
         for cache in self._caches.kinds:
             end = cache.reach(self._sketch, sample, row, end)
         return end
 
     def _add(self, sample: Sample, row: Row, end: int) -> None:
         """Give an empty row its tokens up to `end` and all that they need, and add it to the plan."""
-        sketch, num_logits = self._sketch, max(1, end - max(row.start, sample.first_logits_position))
-        row = sketch.grow(row._replace(token_ids=sample.tokens(row.start, end), num_logits=num_logits), end)
+        sketch = self._sketch
+        num_logits = max(1, end - max(row.start, sample.first_logits_position))
+        row = row._replace(token_ids=sample.tokens(row.start, end), num_logits=num_logits)
         for cache in self._caches.kinds:
             row = cache.allocate(sketch, sample, row)
-        sketch.rows[sample] = row
-        sketch.budget -= end - row.start
+        sketch.rows[sample] = sketch.grow(row, end)
+        sketch.tokens_left -= end - row.start
 
     def _hashes_filled(self, sample: Sample, row: Row) -> Sequence[bytes]:
         """Name the blocks that the row will add to the prefix cache."""
         size = self._limits.block_size
         first, stop = row.start // size, min(row.end, sample.num_tokens) // size
-        if first < stop and self._caching and row.is_shareable:
+        if first < stop and self._caches.caching and row.is_shareable:
             return sample.hash_chain(size)[first:stop]
         return ()

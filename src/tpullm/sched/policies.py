@@ -20,15 +20,17 @@ from tpullm.sched.request import Sample
 from tpullm.sched.state import EngineState, RequestView
 
 T = TypeVar("T")
-SampleKey = tuple[int, ...]
-view_key: Callable[[RequestView], SampleKey] = attrgetter("arrival", "sample_index")
+view_key: Callable[[RequestView], tuple[int, int]] = attrgetter("arrival", "sample_index")
 
 
 @runtime_checkable
 class Policy(Protocol):
     """A user's scheduling policy. It must be pure: `engine.plan()` calls it too.
 
-    It may also have the method of `Granting`, of `Dropping`, or both.
+    It may also have either of two more methods. `grant(request, state, wanted)` returns how many of `wanted`
+    tokens a request runs in this step, and 0 holds it back. `drop_blocks(request, state)` names the full
+    blocks that a request stops attending to and frees, counted from the start of its text. There
+    `request.block_ids` is counted in the same way, with -1 for each block that is already gone.
     """
 
     def order(self, requests: Sequence[RequestView], state: EngineState) -> Iterable[RequestView]:
@@ -36,20 +38,6 @@ class Policy(Protocol):
 
     def victim(self, running: Sequence[RequestView], state: EngineState) -> RequestView:
         """Choose which of `running` gives up its blocks. They come in the order that `order` chose."""
-
-
-class Granting(Protocol):
-    def grant(self, request: RequestView, state: EngineState, wanted: int) -> int:
-        """Return how many of `wanted` tokens it runs in this step. 0 holds it back."""
-
-
-@runtime_checkable
-class Dropping(Protocol):
-    def drop_blocks(self, request: RequestView, state: EngineState) -> Iterable[int]:
-        """Name the full blocks that it stops attending to and frees, counted from the start of its text.
-
-        Here `request.block_ids` is counted in the same way, with -1 for each block that is already gone.
-        """
 
 
 def check_policy(policy: object) -> None:
@@ -78,17 +66,11 @@ def limits_under(policy: object, limits: Limits, deterministic: bool) -> Limits:
     return replace(limits, drops_blocks=True)
 
 
-def by_arrival(sample: Sample) -> SampleKey:
-    return sample.request.arrival, sample.index
-
-
-def by_priority(sample: Sample) -> SampleKey:
-    return sample.request.priority, sample.request.arrival, sample.index
-
-
-def queue_key(policy: object) -> Callable[[Sample], SampleKey]:
+def queue_key(policy: object) -> Callable[[Sample], tuple[int, ...]]:
     """Return the order of the queues. The built-in policies need nothing more, so they never sort."""
-    return by_priority if policy == "priority" else by_arrival
+    if policy == "priority":
+        return attrgetter("request.priority", "request.arrival", "index")
+    return attrgetter("request.arrival", "index")
 
 
 class Ranking:
@@ -112,9 +94,6 @@ class Ranking:
     def dropped(self, sample: Sample, row: Row) -> Sequence[int]:
         """Return the indices of the blocks to drop, among those that an empty row still has."""
         return ()
-
-    def explain_idle(self) -> None:
-        """Raise if the policy is why a plan has no rows."""
 
 
 class UserRanking(Ranking):
@@ -157,9 +136,8 @@ class UserRanking(Ranking):
         view, wanted = self._view(sample, row.start, blocks_in(row.tables)), end - row.start
         answer = self._ask("grant", lambda: ask(view, self._state, wanted))
         if not _is_below(answer, wanted + 1):
-            raise PolicyError(
-                f"{self._name('grant')} must return an integer from 0 to {wanted}, got {reprlib.repr(answer)}"
-            )
+            fault = f"must return an integer from 0 to {wanted}, got {reprlib.repr(answer)}"
+            raise self._fault("grant", fault)
         self.grants.append(int(answer))
         granted = row.start + int(answer)
         if row.start < granted < end:  # an image whose tokens see each other cannot be cut
@@ -171,22 +149,14 @@ class UserRanking(Ranking):
         # A block is gone only when no group has it.
         table = row.block_ids[:] if len(row.tables) == 1 else tuple(map(max, *row.tables))
         view, num_full = self._view(sample, row.start, table), row.start // self._state.block_size
-        ask = cast(Dropping, self._policy).drop_blocks
+        ask = self._policy.drop_blocks  # type: ignore[attr-defined]
         # A long answer has repeats or a wrong index, and an endless one must not be read to its end.
         answer = self._ask("drop_blocks", lambda: list(islice(ask(view, self._state), 2 * num_full + 1)))
         if len(answer) > 2 * num_full or not all(_is_below(index, num_full) for index in answer):
-            raise PolicyError(
-                f"{self._name('drop_blocks')} must return indices below {num_full}, which is how many blocks "
-                f"request {view.id!r} has filled, got {reprlib.repr(answer)}"
-            )
+            wanted = f"indices below {num_full}, which is how many blocks request {view.id!r} has filled"
+            raise self._fault("drop_blocks", f"must return {wanted}, got {reprlib.repr(answer)}")
         self.drops.append(sorted({int(index) for index in answer if table[index] != NO_BLOCK}))
         return self.drops[-1]
-
-    def explain_idle(self) -> None:
-        if 0 in self.grants:
-            raise PolicyError(
-                f"{self._name('grant')} held requests back until nothing could run in this step"
-            )
 
     def _view(self, sample: Sample, start: int, block_ids: tuple[int, ...]) -> RequestView:
         """Show a sample as it would start this step, which for a waiting one is with its hit."""
@@ -197,7 +167,7 @@ class UserRanking(Ranking):
         try:
             return call()
         except Exception as error:
-            raise PolicyError(f"{self._name(method)} failed with {error!r}") from error
+            raise self._fault(method, f"failed with {error!r}") from error
 
     def _originals(
         self, method: str, answer: Sequence[object], offered: list[RequestView]
@@ -206,10 +176,8 @@ class UserRanking(Ranking):
         by_key, views = {view_key(view): view for view in offered}, []
         for view in answer:
             if not isinstance(view, RequestView) or view_key(view) not in by_key:
-                raise PolicyError(
-                    f"{self._name(method)} returned {reprlib.repr(view)}, "
-                    "which is not one of the requests that it was given"
-                )
+                fault = f"returned {reprlib.repr(view)}, which is not one of the requests that it was given"
+                raise self._fault(method, fault)
             views.append(by_key[view_key(view)])
         return views
 
@@ -218,10 +186,10 @@ class UserRanking(Ranking):
         missing = [view.id for view in offered if id(view) not in returned]
         if missing or len(ordered) != len(offered):
             fault = f"left out {reprlib.repr(missing)}" if missing else "repeated some"
-            raise PolicyError(f"{self._name('order')} must return each request once, but it {fault}")
+            raise self._fault("order", f"must return each request once, but it {fault}")
 
-    def _name(self, method: str) -> str:
-        return f"{type(self._policy).__name__}.{method}"
+    def _fault(self, method: str, fault: str) -> PolicyError:
+        return PolicyError(f"{type(self._policy).__name__}.{method} {fault}")
 
 
 def _is_below(value: object, limit: int) -> bool:

@@ -23,7 +23,8 @@ from tpullm.sched.request import Sample
 class RankedSlots(BlockPool):
     def reuse_orders(self) -> Sequence[Iterable[int]]:
         """Offer the empty slots, then the snapshots in the order of eviction, then any that a fork claims."""
-        return [chain(takewhile(lambda slot: slot not in self.key_of, self.free), self.key_of, self.free)]
+        (free,) = self.free_in
+        return [chain(takewhile(lambda slot: slot not in self.key_of, free), self.key_of, free)]
 
 
 class RecurrentCache(CacheKind):
@@ -55,9 +56,8 @@ class RecurrentCache(CacheKind):
         """End a row where a snapshot is wanted, since a state is written only where its row ends."""
         if not (self._caching and row.is_shareable):
             return end
-        branch_point = (
-            sketch.hits[sample].branch_point if sample in sketch.hits else sample.prefix_branch_point
-        )
+        hit = sketch.hits.get(sample)
+        branch_point = hit.branch_point if hit else sample.prefix_branch_point
         return min([end, *(stop for stop in self._stops(sample, branch_point) if stop > row.start)])
 
     def allocate(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
@@ -109,12 +109,6 @@ class RecurrentCache(CacheKind):
         self._release(sample.state or ())
         self._end_reservation(sample)
         self._latest.pop(sample, None)
-
-    def distrust(self, sample: Sample) -> None:
-        self.slots.forget(sample.state or ())
-
-    def reset(self) -> None:
-        self.slots.forget(list(self.slots.key_of))
 
     def _stops(self, sample: Sample, branch_point: int) -> tuple[int, int]:
         """Return the positions whose snapshots are kept however far the sample goes."""

@@ -1,9 +1,10 @@
 """Requests and their samples: the state that the engine owns."""
 
 import hashlib
+import sys
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -11,10 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, Int32
 
-from tpullm.batch.adapters import Adapter
+from tpullm.batch.inputs import Adapter
+from tpullm.batch.interventions import TracedFunction
 from tpullm.batch.media import Span
 from tpullm.batch.plan import Row, StateSlots, Tables
 from tpullm.outputs import (
+    CapturedRows,
     CompletionOutput,
     Finish,
     Logprobs,
@@ -24,8 +27,59 @@ from tpullm.outputs import (
     Versions,
 )
 from tpullm.params import SamplingParams
-from tpullm.sched.captures import NO_HOOKS, Captures, RequestInterventions
 from tpullm.sched.rules import Progress, Rules
+
+
+class SiteEdit(NamedTuple):
+    site: str
+    function: TracedFunction
+
+
+@dataclass(frozen=True)
+class RequestInterventions:
+    """A request's interventions, checked against the model."""
+
+    captured: tuple[str, ...] = ()
+    hidden_state_sites: tuple[str, ...] = ()
+    """Only the first sample captures these."""
+    routed: tuple[str, ...] = ()
+    """The sites of the experts that tokens were routed to, for `record_choices`."""
+    first: int = 0
+    """The first position that is captured."""
+    edits: tuple[SiteEdit, ...] = ()
+    """Steering, and then the user's own."""
+    transform: TracedFunction | None = None
+    depth: int = 0
+    """How many layers it needs, if it needs no logits."""
+
+    @property
+    def changes_kv(self) -> tuple[object, ...]:
+        """Return what makes its KV unlike that of a plain request."""
+        keys = [(site, function.key) for site, function in self.edits]
+        return (*keys, self.depth) if keys or self.depth else ()
+
+
+NO_HOOKS = RequestInterventions()
+
+
+class Captures:
+    """What one sample has captured. The first reads the prompt for all, so that they can share its KV."""
+
+    def __init__(self, hooks: RequestInterventions, index: int, num_prompt_tokens: int) -> None:
+        sites = (*hooks.captured, *hooks.routed, *(() if index else hooks.hidden_state_sites))
+        self.sites = tuple(dict.fromkeys(sites))
+        self.rows: list[CapturedRows] = []
+        self.end = (num_prompt_tokens - 1 if index else hooks.first) if sites else sys.maxsize
+        """The first position that is still to be captured."""
+
+    def keep(self, values: Mapping[str, np.ndarray], start: int, end: int, offset: int) -> None:
+        """Keep the values of a row that begins at `offset` in its batch. Repeating the call does no harm."""
+        first = self.rows[-1].end if self.rows else self.end
+        if first < end:
+            tokens = slice(offset + first - start, offset + end - start)
+            kept = {site: values[site][tokens].copy() for site in self.sites}
+            self.rows.append(CapturedRows(first, end, kept))
+        self.end = max(first, end)
 
 
 class KVIdentity(NamedTuple):
@@ -169,6 +223,8 @@ class Request:
 
     def output(self) -> RequestOutput:
         scores = self.prompt_logprobs
+        times = self.arrival_time, self.scheduled_ts, self.first_token_ts, self.last_token_ts
+        counts = self.num_preemptions, self.num_draft_tokens, self.num_accepted_tokens
         return RequestOutput(
             self.id,
             self.spec.prompt,
@@ -177,15 +233,7 @@ class Request:
             self._current().copy(),
             self.finished,
             self.num_cached_tokens,
-            (
-                self.arrival_time,
-                self.scheduled_ts,
-                self.first_token_ts,
-                self.last_token_ts,
-                self.num_preemptions,
-                self.num_draft_tokens,
-                self.num_accepted_tokens,
-            ),
+            times + counts,
             first_token=self.spec.first_token,
         )
 
@@ -363,8 +411,6 @@ class Sample:
 
     def _recorded(self) -> Recorded:
         hooks, rows = self.request.spec.hooks, self.captures.rows
-        first_rows = self.request.samples[0].captures.rows if self.index else ()
+        first_rows = self.request.samples[0].captures.rows if self.index else None
         sites = hooks.captured, () if self.index else hooks.hidden_state_sites, hooks.routed
-        return Recorded(
-            *sites, len(self.prompt_ids), first_rows, (rows, len(rows)), self.notes, self.index > 0
-        )
+        return Recorded(*sites, len(self.prompt_ids), first_rows, (rows, len(rows)), self.notes)

@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable, Mapping
 from sortedcontainers import SortedKeyList
 
 from tpullm.batch.media import Features
-from tpullm.batch.plan import NO_BLOCK, BlockTable, Event, Row, blocks_in, blocks_lost
+from tpullm.batch.plan import NO_BLOCK, Event, Row, blocks_in, blocks_lost, first_blocks
 from tpullm.config import Limits
-from tpullm.sched.cache_kind import Hit, Sketch
+from tpullm.errors import PolicyError
+from tpullm.sched.cache_kind import Hit
 from tpullm.sched.caches import Caches
 from tpullm.sched.planner import Decision, Planner
 from tpullm.sched.policies import Policy, Ranking, UserRanking, queue_key
@@ -34,9 +35,10 @@ class Scheduler:
         else:
             waiting = self.waiting if len(self.running) < self.limits.max_num_seqs else SortedKeyList()
             ranking = UserRanking(self._policy, self.running, waiting, self.state(num_steps))
-        decision = Planner(Sketch(self.limits, self.pool, ranking), self.caches, self.caching).decide()
-        if not decision.samples and not decision.out_of_kv:
-            ranking.explain_idle()
+        decision = Planner(self.caches, ranking).decide()
+        if not decision.samples and not decision.out_of_kv and 0 in ranking.grants:
+            name = type(self._policy).__name__
+            raise PolicyError(f"{name}.grant held requests back until nothing could run in this step")
         return decision
 
     def reserve(self, decision: Decision) -> list[Event]:
@@ -76,43 +78,37 @@ class Scheduler:
             if not sample.tables:  # a logits processor aborted it in mid-step
                 continue
             if sample in corrupt:
-                self._distrust(sample)
+                self.caches.distrust(sample)
             else:
                 self._advance(sample, row)
             if sample.finish:
                 self.remove(sample)
-        self.encoded.trim()
+        self.encoded.shrink(self.limits.encoder_cache)
 
     def _admit(self, sample: Sample, row: Row, hit: Hit) -> list[Event]:
         """Move a sample to the running queue, with the blocks of its hit."""
         self.waiting.remove(sample)
         self._views.pop(sample, None)
         self.running.add(sample)
-        sample.tables = tuple(
-            BlockTable(table[: row.start // self.limits.block_size]) for table in row.tables
-        )
+        sample.tables = first_blocks(row.tables, row.start // self.limits.block_size)
         sample.num_computed, sample.dropped, sample.num_inherited = row.start, row.dropped, 0
         sample.prefix_branch_point = hit.branch_point
         sample.use_newest_weights(row.start, self.limits.block_size)
         hits = blocks_in(sample.tables)
         self.pool.hold(hits)
-        admitted = Event("admitted", row.request_id, None, sample.index)
-        return (
-            [admitted, Event("cache_hit", row.request_id, None, sample.index, hits)]
-            if row.start
-            else [admitted]
-        )
+        events = [Event("admitted", row.request_id, None, sample.index)]
+        if row.start:
+            events.append(Event("cache_hit", row.request_id, None, sample.index, hits))
+        return events
 
     def _take_new_blocks(self, sample: Sample, row: Row) -> list[Event]:
         new_blocks = [block for table in row.tables for block in table[len(sample.tables[0]) :]]
         evicted = self.pool.forget(new_blocks)
         self.pool.hold(new_blocks)
         sample.tables = row.tables
-        return (
-            [Event("evicted", row.request_id, "least_recently_used", sample.index, evicted)]
-            if evicted
-            else []
-        )
+        if not evicted:
+            return []
+        return [Event("evicted", row.request_id, "least_recently_used", sample.index, evicted)]
 
     def _advance(self, sample: Sample, row: Row) -> None:
         # The newest token has no KV yet, and the KV of a rejected draft does not count.
@@ -132,11 +128,6 @@ class Scheduler:
                 if table[index] != NO_BLOCK:
                     self.pool.publish(table[index], (group, sample.block_hashes[index]), identity)
 
-    def _distrust(self, sample: Sample) -> None:
-        self.pool.forget(blocks_in(sample.tables))
-        for cache in self.caches.kinds:
-            cache.distrust(sample)
-
     # Between steps
 
     def add(self, sample: Sample, parent: Sample | None = None) -> None:
@@ -144,7 +135,7 @@ class Scheduler:
         if parent:
             sample.kv_versions, sample.block_hashes = parent.kv_versions, parent.block_hashes.copy()
             sample.num_inherited = max(parent.num_computed, parent.num_inherited)
-            if sample.index == 0 and self.caching and parent.row(parent.num_computed).is_shareable:
+            if sample.index == 0 and self.caching and not parent.dropped:
                 self._republish(parent)
         else:
             sample.use_newest_weights(0, self.limits.block_size)
@@ -192,9 +183,7 @@ class Scheduler:
             sample.use_newest_weights(max(sample.num_computed, sample.num_inherited), self.limits.block_size)
 
     def reset_prefix_cache(self) -> None:
-        self.pool.forget(list(self.pool.key_of))
-        for cache in self.caches.kinds:
-            cache.reset()
+        self.caches.reset()
 
     def names_of(self, sample: Sample) -> list[bytes]:
         """Return the hashes that the prefix cache would be asked for, if this new sample were added."""

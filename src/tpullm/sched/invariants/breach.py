@@ -1,11 +1,3 @@
-"""A broken rule, before it is raised."""
+"""MOVED."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
-
-
-class Breach(NamedTuple):
-    rule: str
-    detail: str
-    request_ids: Iterable[str] = ()
-    block_ids: Iterable[int] = ()
+from tpullm.sched.invariants.state import Breach  # noqa: F401

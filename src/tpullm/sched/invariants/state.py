@@ -1,12 +1,21 @@
 """The rules about the queues and the caches, which hold between operations."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from tpullm.batch.plan import NO_BLOCK, StateSlots
-from tpullm.sched.invariants.breach import Breach
 from tpullm.sched.request import KVIdentity, Request, Sample
 from tpullm.sched.scheduler import Scheduler
+
+
+class Breach(NamedTuple):
+    """A broken rule, before it is raised."""
+
+    rule: str
+    detail: str
+    request_ids: Iterable[str] = ()
+    block_ids: Iterable[int] = ()
 
 
 def state_breaches(scheduler: Scheduler, live: Collection[Request], vocab_size: int) -> Iterator[Breach]:
@@ -55,17 +64,18 @@ def _blocks(scheduler: Scheduler, samples: Sequence[Sample]) -> Iterator[Breach]
         return [sample.request.id for sample in samples if not set(_blocks_of(sample)).isdisjoint(blocks)]
 
     pool, every = scheduler.pool, set(range(scheduler.limits.num_blocks))
+    free = set().union(*pool.free_in)
     holders = Counter(block for sample in samples for block in _blocks_of(sample))
     holders.update(block for sources in scheduler.caches.inherited.sources.values() for block in sources)
-    if strays := sorted((holders.keys() | pool.free.keys()) - every):
+    if strays := sorted((holders.keys() | free) - every):
         yield Breach("ids_in_range", f"the pool has {len(every)} blocks", owners(strays), strays)
     if wrong := [block for block, count in enumerate(pool.ref_counts) if count != holders.get(block, 0)]:
         block = wrong[0]
         detail = f"block {block} has {holders[block]} holders and a count of {pool.ref_counts[block]}"
         yield Breach("reference_counts", detail, owners(wrong), wrong)
-    if both := sorted(holders.keys() & pool.free.keys()):
+    if both := sorted(holders.keys() & free):
         yield Breach("block_conservation", "both held and free", owners(both), both)
-    if neither := sorted(every - holders.keys() - pool.free.keys()):
+    if neither := sorted(every - holders.keys() - free):
         yield Breach("block_conservation", "neither held nor free", (), neither)
 
 
@@ -124,15 +134,16 @@ def _blocks_of(sample: Sample) -> list[int]:
 
 
 def _state_slots(scheduler: Scheduler, samples: Sequence[Sample]) -> Iterator[Breach]:
-    if (states := scheduler.caches.states) is None:
+    if not scheduler.limits.num_states:
         return
+    states = scheduler.caches.states
     pool, slots_of = states.slots, {sample: sample.state or StateSlots() for sample in samples}
     holders = Counter(slot for slots in slots_of.values() for slot in slots if slot != NO_BLOCK)
     holders.update(states.reserved.values())
     for sample in states.reserved.keys() - set(scheduler.waiting):
         yield Breach("state_slots", "it reserves a snapshot, and is not waiting", [sample.request.id])
     for slot, count in enumerate(pool.ref_counts):
-        if count != holders[slot] or (slot in pool.free) == bool(count):
+        if count != holders[slot] or (slot in pool.free_in[0]) == bool(count):
             detail = f"slot {slot} has {holders[slot]} holders and a count of {count}"
             yield Breach("state_slots", detail, [s.request.id for s in samples if slot in slots_of[s]])
     for sample, (source, target) in slots_of.items():

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import FrozenInstanceError, dataclass, field, fields
 from functools import partial
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, get_args, runtime_checkable
 
 import numpy as np
 from jaxtyping import Float
@@ -66,15 +66,10 @@ class StructuredOutputsParams:
     @property
     def source(self) -> tuple[GrammarKind, str]:
         """The name of the field that is set, and its value as text."""
-        if isinstance(self.json, str):
-            return "json", self.json
-        if isinstance(self.structural_tag, str):
-            return "structural_tag", self.structural_tag
-        if self.choice is not None:
-            return "choice", json.dumps(self.choice)
-        if self.regex is not None:
-            return "regex", self.regex
-        return ("json_object", "") if self.grammar is None else ("grammar", self.grammar)
+        kind = next(kind for kind in get_args(GrammarKind) if getattr(self, kind) is not None)
+        if kind == "choice":
+            return kind, json.dumps(self.choice)
+        return kind, "" if kind == "json_object" else getattr(self, kind)
 
 
 def _schema_text(schema: object, name: str = "json") -> str:

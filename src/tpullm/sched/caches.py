@@ -5,16 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from operator import add
 
 from tpullm.batch.media import Features, Span
-from tpullm.batch.plan import (
-    NO_BLOCK,
-    BlockCopy,
-    BlockTable,
-    Row,
-    StateSlots,
-    blocks_in,
-    blocks_lost,
-    first_blocks,
-)
+from tpullm.batch.plan import NO_BLOCK, BlockCopy, BlockTable, Row, blocks_in, blocks_lost, first_blocks
 from tpullm.config import Limits
 from tpullm.sched.blocks import BlockPool
 from tpullm.sched.cache_kind import CacheKind, Sketch
@@ -154,7 +145,7 @@ class InheritedCache(CacheKind):
             return None
         row = parent.row(parent.num_computed)
         tables = first_blocks(row.tables, self._limits.blocks_for(row.start))
-        return row._replace(tables=tables, state=row.state and StateSlots(row.state.source))
+        return row._replace(tables=tables, state=row.state and row.state._replace(target=NO_BLOCK))
 
     def _claims(self, origin: Row) -> list[tuple[BlockPool, Sequence[int]]]:
         slots = [origin.state.source] if origin.state else []
@@ -201,8 +192,9 @@ class EncoderCache(CacheKind):
         return end
 
     def allocate(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
-        for span in self._missing(sketch, sample, row.start, row.end):
-            sketch.encodes[span.input.key] = span.input
+        if sample.request.spec.spans:
+            for span in self._missing(sketch, sample, row.start, row.end):
+                sketch.encodes[span.input.key] = span.input
         return row
 
     def release(self, sample: Sample) -> None:

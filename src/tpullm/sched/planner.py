@@ -31,7 +31,7 @@ class Decision:
     trimmed: Mapping[Sample, Row] = field(default_factory=dict)
     """For each running sample that gives up some of its blocks, an empty row without them."""
     out_of_kv: Sequence[Sample] = ()
-    """The samples that end, because they hold the whole pool and need more."""
+    """The samples that end, because they need more than the whole pool."""
     policy_choices: Sequence[Sequence[Sample]] = ()
     policy_grants: Sequence[int] = ()
     policy_drops: Sequence[Sequence[int]] = ()
@@ -90,7 +90,7 @@ class Planner:
             row = sketch.trimmed.get(sample) or sample.row(start)
             if (end := self._reach(sample, row)) == start:  # a cache makes it wait
                 unserved.popleft()
-            elif (end := self._ranking.grant(sample, row, end)) == start:  # the policy does
+            elif (end := self._ranking.grant(sample, row, end)) == start:  # the policy holds it back
                 held_back.append(unserved.popleft())
             elif sketch.can_grow(row, end):
                 self._add(unserved.popleft(), row, end)

@@ -7,9 +7,12 @@ from safetensors.numpy import load_file
 
 from tests.models import folders
 from tests.tiny_models import write_tiny_llama
-from tpullm import ConfigError, Engine
+from tpullm import CheckpointError, ConfigError, Engine
 from tpullm.models import registry
 from tpullm.models.llama import Llama
+from tpullm.weights.tracking import Recipe
+from tpullm.weights.updates import NamedUpdate, updated
+from tpullm.weights.weight_map import ExpertStack, ParamPart, WeightMap
 
 A, B = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 OPTIONS = {"skip_tokenizer_init": True, "num_blocks": 8}
@@ -79,6 +82,17 @@ def test_a_step_that_was_not_recorded_takes_every_tensor_at_once(open_with, arra
 
 
 @pytest.mark.parametrize(
+    "arrange", [lambda a, b: a + b - b.max(), lambda a, b: a * float(b[0, 1]), lambda a, b: a + np.asarray(b)]
+)
+def test_a_number_that_came_from_an_old_tensor_is_never_used_again(open_with, arrange, tmp_path):
+    engine, _ = open_with(arrange)
+    engine.update_weights(tensors_in(tmp_path / "model") | {"more.b": 2 * B})
+    np.testing.assert_array_equal(engine.params["more"], arrange(A, 2 * B))
+    with pytest.raises(ConfigError, match="is missing"):
+        engine.update_weights({"more.a": -A})
+
+
+@pytest.mark.parametrize(
     ("arrange", "message"),
     [(lambda a, b: np.vstack([a, b[:1]]), "only part of 'more.b'"), (MOVES["split"], "in several places")],
 )
@@ -106,6 +120,19 @@ def test_experts_come_one_by_one_or_transposed_for_a_checkpoint_that_has_them_fu
     gate_up[1, 56:], down = apart[f"{experts}.1.w3.weight"], 2 * down
     engine.update_weights({f"{experts}.1.w3.weight": gate_up[1, 56:], f"{experts}.down_proj": down.mT})
     jax.tree.map(np.testing.assert_array_equal, engine.params, load("new").params)
+
+
+def test_fused_experts_must_have_the_type_of_a_quantized_checkpoint():
+    stack, int8 = ExpertStack("experts.down_proj", ("down_proj",), (1, 3, 4), False), np.dtype(np.int8)
+
+    def build(tensors):
+        return [tensors.read("experts.0.down_proj.weight", (3, 4), int8)]
+
+    weight_map = WeightMap((), {"weight": [ParamPart((), Recipe())]}, experts={"experts.": [stack]})
+    with pytest.raises(CheckpointError, match="must hold int8"):
+        updated([A], weight_map, NamedUpdate({stack.name: B[None] / 2}, ()), build)
+    (new,) = updated([A], weight_map, NamedUpdate({stack.name: B[None].astype(int8)}, ()), build)
+    np.testing.assert_array_equal(new, B.astype(int8), strict=True)
 
 
 def test_a_kv_scale_is_updated_and_must_stay_positive(tiny_llama, tmp_path):

@@ -49,7 +49,7 @@ def _call(function: Callable, args: tuple, kwargs: Mapping[str, object]) -> Any:
     template = [x.recipe if isinstance(x, TrackedArray) else x for x in leaves]
     inputs = [x for x in template if isinstance(x, Recipe)]
     names = tuple(dict.fromkeys(name for recipe in inputs for name in recipe.names))
-    is_repeatable = all(recipe.replay for recipe in inputs) and kwargs.get("out") is None
+    is_repeatable = all(map(_is_repeatable, template)) and kwargs.get("out") is None
 
     def replay(read: ReadTensor) -> Any:
         return call_with([x.replay(read) if isinstance(x, Recipe) and x.replay else x for x in template])
@@ -62,6 +62,14 @@ def _call(function: Callable, args: tuple, kwargs: Mapping[str, object]) -> Any:
     if type(result) in (list, tuple):  # as from np.split
         return type(result)(track(x, lambda read, i=i: replay(read)[i]) for i, x in enumerate(result))  # type: ignore[misc]
     return track(result, replay)
+
+
+def _is_repeatable(argument: object) -> bool:
+    """Untracked floats may have come from a tensor, as `x.max()` does, and would go stale in an update."""
+    if isinstance(argument, Recipe):
+        return argument.replay is not None
+    is_numeric = isinstance(argument, float | np.generic | np.ndarray)
+    return not is_numeric or np.asarray(argument).dtype.kind in "biu"
 
 
 class TrackedArray(np.ndarray):

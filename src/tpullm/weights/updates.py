@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float32
+from jaxtyping import Shaped
 
 from tpullm.base.arguments import config_check, is_array
 from tpullm.errors import CheckpointError, ConfigError
@@ -129,9 +129,9 @@ def _tied_table_readers(update: NamedUpdate, weight_map: WeightMap) -> Readers:
     spellings = [name for name in update.tensors if canonical_name(name) in table_names]
 
     def read(shape: tuple[int, ...], dtype: np.dtype | None) -> np.ndarray:
-        table = update.read(spellings[0], shape)
+        table = update.read(spellings[0], shape, dtype)
         for other in spellings[1:]:
-            if not np.array_equal(table, update.read(other, shape)):
+            if not np.array_equal(table, update.read(other, shape, dtype)):
                 raise ConfigError(
                     f"{other!r} differs from {spellings[0]!r}, and this model has one table for both"
                 )
@@ -158,10 +158,10 @@ def _expert_readers(
     if fused and separate:
         raise ConfigError(f"{stack.name} is given both fused and expert by expert; give one form")
 
-    def matrices() -> Float32[np.ndarray, "experts out in"]:
+    def matrices(dtype: np.dtype | None) -> Shaped[np.ndarray, "experts out in"]:
         if fused:
             shape = (stack.shape[0], *stack.shape[:0:-1]) if transposed else stack.shape
-            return _swapped(update.read(fused, shape), transposed)
+            return _swapped(update.read(fused, shape, dtype), transposed)
         joined = np.empty(stack.shape, np.float32)
         if len(separate) < len(places):
             joined[...] = _swapped(current(stack.name), stack.transposed)
@@ -172,10 +172,10 @@ def _expert_readers(
     def read_fused(shape: tuple[int, ...], dtype: np.dtype | None) -> np.ndarray:
         if shape != weight_map.shapes[stack.name]:  # a family may try one way round, and then the other
             raise CheckpointError(f"{stack.name!r} does not have shape {shape}")
-        return _swapped(matrices(), stack.transposed)
+        return _swapped(matrices(dtype), stack.transposed)
 
     def read_one(place: tuple[int, slice], shape: tuple[int, ...], dtype: np.dtype | None) -> np.ndarray:
-        return matrices()[place]
+        return matrices(dtype)[place]
 
     if stack.name in weight_map.shapes:
         return {stack.name: read_fused} if fused or separate else {}
@@ -188,8 +188,8 @@ def _swapped(stack: np.ndarray, transposed: bool) -> np.ndarray:
 
 def _refuse_missing(name: str) -> np.ndarray:
     raise CheckpointError(
-        f"{name!r} is missing; a quantized model, or one that changes its tensors outside NumPy, takes all "
-        "its tensors at once"
+        f"{name!r} is missing; a quantized model, or one that computes with its tensors on loading, takes "
+        "all its tensors at once"
     )
 
 

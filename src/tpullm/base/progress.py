@@ -10,6 +10,8 @@ from weakref import WeakSet
 with warnings.catch_warnings(action="ignore"):
     from tqdm.auto import tqdm
 
+_STYLE = {"delay": 0.5, "miniters": 0, "dynamic_ncols": True}
+
 
 class _ThreadBar(tqdm):
     """A bar for other threads. It has its own lock, as Ctrl-C can leave the main thread holding tqdm's."""
@@ -26,13 +28,4 @@ os.register_at_fork(after_in_child=lambda: _ThreadBar.set_lock(threading.RLock()
 def progress(label: str, total: int, unit: str, *, show: bool = True, initial: int = 0) -> tqdm:
     hidden = not show or os.environ.get("TQDM_DISABLE", "0") not in ("", "0")
     bar = tqdm if threading.current_thread() is threading.main_thread() else _ThreadBar
-    return bar(
-        desc=label,
-        total=total,
-        initial=initial,
-        unit=unit,
-        disable=hidden,
-        delay=0.5,
-        miniters=0,
-        dynamic_ncols=True,
-    )
+    return bar(desc=label, total=total, initial=initial, unit=unit, disable=hidden, **_STYLE)

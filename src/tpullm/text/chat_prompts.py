@@ -20,7 +20,7 @@ from tpullm.text.replies import ChatDialect, Turn
 _ARGUMENTS = ["chat_template", "add_generation_prompt", "continue_final_message", "tokenize"]
 _RESERVED = sorted(["messages", "tools", "self", *_ARGUMENTS])
 """The names that `chat_template_kwargs` may not have."""
-_OPEN: "weakref.WeakValueDictionary[uuid.UUID, ChatFactory]" = weakref.WeakValueDictionary()
+_FACTORIES: "weakref.WeakValueDictionary[uuid.UUID, ChatFactory]" = weakref.WeakValueDictionary()
 """This process's engines, oldest first. An unpickled conversation finds its tokenizer among them."""
 
 
@@ -28,14 +28,10 @@ _OPEN: "weakref.WeakValueDictionary[uuid.UUID, ChatFactory]" = weakref.WeakValue
 class Chat:
     """Renders messages for one model, chat template and set of tools."""
 
-    chats: "ChatFactory"
+    factory: "ChatFactory"
     turn: Turn
     variables: Mapping[str, object]
     tool_call_parser: str
-
-    @property
-    def target(self) -> PromptTarget:
-        return self.chats.target
 
     @property
     def controls(self) -> ControlTokens:
@@ -54,7 +50,7 @@ class Chat:
         conversation = read_messages(messages)
         for message in conversation:
             if message["role"] != "assistant" and isinstance(content := message.get("content"), str):
-                refuse_if_far_too_long(content, dialect.tokenizer, self.target.max_model_len)
+                refuse_if_far_too_long(content, dialect.tokenizer, self.factory.target.max_model_len)
         if dialect.format.syntax and "tool_calls" not in dialect.chat_template:
             # Arguments are escaped before they join the content, whose marks are the assistant's own.
             escaped = map(self.controls.escape_message, conversation)
@@ -73,7 +69,7 @@ class Chat:
     def split_images(self, messages: object) -> tuple[list[Message], list[object]]:
         """Return the messages with a place for each picture, and the pictures."""
         conversation, images = split_images(check.items("a conversation", messages, "a list of messages"))
-        if images and self.target.images is None:
+        if images and self.factory.target.images is None:
             raise RequestError("a message has an image, and this model reads text only")
         return conversation, images
 
@@ -81,7 +77,7 @@ class Chat:
         self, text: str, images: Sequence[object], start: int = 0, after: str | None = None
     ) -> Layout:
         """Tokenize a rendered text that begins at position `start`. `after` is as in `encode_chat`."""
-        target, tokenizer = self.target, self.turn.dialect.tokenizer
+        target, tokenizer = self.factory.target, self.turn.dialect.tokenizer
         refuse_if_far_too_long(without_breaks(text), tokenizer, target.max_model_len)
         token_ids = tuple(tokenizer.encode_chat(text, self.controls, after))
         layout = Layout(token_ids)
@@ -115,7 +111,7 @@ class Chat:
     def saved(self) -> "SavedChat":
         dialect, tools = self.turn.dialect, self.turn.tools
         return SavedChat(
-            self.chats.id,
+            self.factory.id,
             dialect.tokenizer.fingerprint,
             dialect.chat_template,
             self.tool_call_parser,
@@ -152,9 +148,9 @@ class SavedChat:
 
     def reopen(self) -> Chat:
         """Reopen the chat on the engine that made it, or else on the newest one that has its tokenizer."""
-        for chats in (_OPEN.get(self.engine_id), *reversed(list(_OPEN.values()))):
-            if chats and chats.has_tokenizer(self.tokenizer_fingerprint):
-                return chats.adopt(self)
+        for factory in (_FACTORIES.get(self.engine_id), *reversed(list(_FACTORIES.values()))):
+            if factory and factory.has_tokenizer(self.tokenizer_fingerprint):
+                return factory.adopt(self)
         raise RequestError(
             "an unpickled conversation needs its tokenizer to grow, and no engine in this process has that "
             "tokenizer; build an Engine of the conversation's model first"
@@ -175,7 +171,7 @@ class ChatFactory:
 
         self._dialect = dialect
         self.id = uuid.uuid4()
-        _OPEN[self.id] = self
+        _FACTORIES[self.id] = self
 
     def has_tokenizer(self, fingerprint: str) -> bool:
         return self._tokenizer is not None and self._tokenizer.fingerprint == fingerprint
@@ -183,7 +179,7 @@ class ChatFactory:
     def adopt(self, chat: Chat | SavedChat) -> Chat:
         """Return the same chat for this engine, which must read token ids as the chat's own engine did."""
         if isinstance(chat, Chat):
-            if chat.chats is self or self._tokenizer is None:  # Without a tokenizer, ids are taken on trust.
+            if chat.factory is self or self._tokenizer is None:  # With no tokenizer, ids are taken on trust.
                 return chat
             chat = chat.saved()
         if not self.has_tokenizer(chat.tokenizer_fingerprint):

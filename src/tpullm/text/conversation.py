@@ -157,8 +157,8 @@ class Conversation:
         return not self._written[-1] and self._turns[-1].is_cut
 
     def __repr__(self) -> str:
-        counts = len(self.messages), len(self._layout.token_ids), sum(self.loss_mask)
-        return "<Conversation of {} messages in {} tokens, {} of them sampled>".format(*counts)
+        size = f"{len(self.messages)} messages in {len(self._layout.token_ids)} tokens"
+        return f"<Conversation of {size}, {sum(self.loss_mask)} of them sampled>"
 
 
 def start_conversation(chat: Chat, messages: object) -> Conversation:
@@ -240,9 +240,8 @@ def _text_after_turn(
     marked, sampled = _stand_in(message, chat, mark), SampledMark(len(history), mark)
 
     def after_mark(*messages: Message) -> str:
-        return chat.render(
-            [*history, marked, *messages], add_generation_prompt=bool(messages), sampled=sampled
-        )
+        conversation = [*history, marked, *messages]
+        return chat.render(conversation, add_generation_prompt=bool(messages), sampled=sampled)
 
     text, endings = after_mark(*new), chat.turn.dialect.endings
     if "tool_calls" in marked:

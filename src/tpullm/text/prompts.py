@@ -76,7 +76,7 @@ def read_prompt(prompt: object, model: PromptTarget) -> ParsedPrompt:
         if ids is None and text is None:
             raise RequestError("a prompt dict needs 'prompt', 'prompt_token_ids' or 'prompt_embeds'")
         refuse_if_far_too_long(text if ids is None else ids, model.tokenizer, model.max_model_len)
-        source = text or "" if ids is None else check.token_ids("prompt_token_ids", ids, model.vocab_size)
+        source = (text or "") if ids is None else check.token_ids("prompt_token_ids", ids, model.vocab_size)
         layout = _laid_out(source, images, model)
     if not layout.token_ids:
         raise RequestError("the prompt is empty; it needs at least one token")
@@ -155,7 +155,6 @@ def split_prompts(prompts: object) -> Sequence[object]:
 
 def split_conversations(messages: object) -> Sequence[object]:
     """Return a list of conversations, given one or many."""
-    items = check.items(
-        "messages", messages, 'a list such as [{"role": "user", "content": "Hi"}], or a list of those'
-    )
+    wanted = 'a list such as [{"role": "user", "content": "Hi"}], or a list of those'
+    items = check.items("messages", messages, wanted)
     return items if not items or isinstance(items[0], (list, tuple)) else [list(items)]

@@ -17,8 +17,7 @@ from tpullm.text.chat.parsing import ReplyState, parse_message
 from tpullm.text.chat.response_template import ResponseTemplate
 from tpullm.text.chat.scanner import GUARD
 from tpullm.text.chat.tools import Tools
-from tpullm.text.tokenizers.detokenizer import Detokenizer
-from tpullm.text.tokenizers.tokenizer import Tokenizer
+from tpullm.text.tokenizers.tokenizer import Detokenizer, Tokenizer
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,11 +33,8 @@ class ChatDialect:
     @cached_property
     def endings(self) -> list[str]:
         """The texts that may end a turn, the model's own EOS tokens first."""
-        eos = [
-            self.tokenizer.token_text(id_)
-            for id_ in self.eos_token_ids
-            if id_ in self.tokenizer.special_token_ids
-        ]
+        special = self.tokenizer.special_token_ids
+        eos = [self.tokenizer.token_text(id_) for id_ in self.eos_token_ids if id_ in special]
         return list(dict.fromkeys(filter(None, [*eos, *ENDINGS])))
 
     @cached_property
@@ -215,9 +211,8 @@ class Reply:
         dialect = self.turn.dialect
         stop = finish.stop_reason if finish and finish.reason == "stop" else ""
         if not isinstance(stop, str):
-            return "".join(self._pieces(token_ids[:-1], True)), dialect.tokenizer.token_text(
-                token_ids[-1]
-            ) or " "
+            stop_token = dialect.tokenizer.token_text(token_ids[-1])
+            return "".join(self._pieces(token_ids[:-1], True)), stop_token or " "
         text = "".join(self._pieces(token_ids, finish is not None))
         if stop:  # The last token completed it.
             last_token_start = len(text) - len(dialect.tokenizer.token_text(token_ids[-1]))
@@ -242,9 +237,8 @@ def recorded_turn(tokenizer: Tokenizer, record: dict[str, Any] | None) -> Turn:
     """Return a turn that reads replies as the recorded request did, and constrains none."""
     if record is None:
         return Turn(ChatDialect(tokenizer, (), PLAIN, ""), begun="")
-    format = ReplyFormat(
-        ResponseTemplate(record["template"]), None, (), record["marked"], record["is_built_in"]
-    )
+    template = ResponseTemplate(record["template"])
+    format = ReplyFormat(template, None, (), record["marked"], record["is_built_in"])
     try:
         tools = Tools.of(record["tools"])
     except RequestError:  # A trace may hold tools that were never checked.

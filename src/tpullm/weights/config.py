@@ -9,8 +9,7 @@ from typing import Any
 from tpullm.base.arguments import Checks
 from tpullm.base.files import is_present, read_json
 from tpullm.errors import CheckpointError
-from tpullm.weights.layout import MODELOPT_FILE, files_in
-from tpullm.weights.other_formats import no_config_error
+from tpullm.weights.layout import MODELOPT_FILE, files_in, no_config_error
 
 _check = Checks(CheckpointError)
 # These describe the whole checkpoint, whatever its text_config says.
@@ -139,9 +138,8 @@ def warn_of_unused(config: ModelConfig, stored: ModelConfig, overrides: Mapping[
     known = sorted(map(str, config.values.asked | stored._with_nulls.keys()))
     for key in _lifted(overrides):
         if key not in known:
-            guess = "".join(
-                f"; did you mean {close!r}?" for close in difflib.get_close_matches(str(key), known, 1)
-            )
+            close = difflib.get_close_matches(str(key), known, 1)
+            guess = f"; did you mean {close[0]!r}?" if close else ""
             warnings.warn(f"hf_overrides has {key!r}, which this model does not read{guess}", stacklevel=2)
 
 

@@ -10,9 +10,17 @@ import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
 
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.weights.arrays import read_arrays, write_arrays
-from tpullm.weights.saved import EXTRA, interpreting, is_saved, latest_save, read_record, write_record
-from tpullm.weights.staging import local_path
+from tpullm.weights.saved import (
+    EXTRA,
+    interpreting,
+    is_saved,
+    latest_save,
+    local_path,
+    read_arrays,
+    read_record,
+    write_arrays,
+    write_record,
+)
 
 Node = dict[str, Any]
 Key = str | int
@@ -46,7 +54,7 @@ def read_extra(path: object, like: object) -> Any:
     with interpreting(save / EXTRA):
         arrays = read_arrays(save / "extra", record["arrays"]) if record["arrays"] else {}
         plain = _decode(record["tree"], arrays)
-    return plain if like is None else _fit("extra", plain, like)
+    return _fit("extra", plain, like)
 
 
 def _children(value: object) -> tuple[list[tuple[Key, object]], Any] | None:
@@ -67,12 +75,9 @@ def _key(path: KeyPath) -> Key:
 
 
 def _encode(name: str, value: object, arrays: dict[str, np.ndarray]) -> Node:
-    if isinstance(value, dict):
-        if len(kinds := set(map(type, value))) > 1 or not kinds <= {str, int}:
-            raise ConfigError(
-                f"the keys of {name} must be all strings or all integers, got {list(value)[:4]}"
-            )
-    elif type(value) in _PLAIN:
+    if isinstance(value, dict) and set(map(type, value)) not in (set(), {str}, {int}):
+        raise ConfigError(f"the keys of {name} must be all strings or all integers, got {list(value)[:4]}")
+    if type(value) in _PLAIN:
         return {"value": value}
     if (node := _children(value)) is None:
         return _encode_array(name, value, arrays)
@@ -83,16 +88,13 @@ def _encode(name: str, value: object, arrays: dict[str, np.ndarray]) -> Node:
 
 
 def _encode_array(name: str, value: object, arrays: dict[str, np.ndarray]) -> Node:
+    if isinstance(value, jax.core.Tracer) or (isinstance(value, jax.Array) and value.is_deleted()):
+        raise ConfigError(f"{name} has no values: it was donated to a jitted function, or is being traced")
     node: Node = {}
-    if isinstance(value, jax.Array):
-        if isinstance(value, jax.core.Tracer) or value.is_deleted():
-            raise ConfigError(
-                f"{name} has no values: it was donated to a jitted function, or is being traced"
-            )
-        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-            node["key"], value = str(jax.random.key_impl(value)), jax.random.key_data(value)
-            if node["key"] not in _KEY_KINDS:
-                raise ConfigError(f"{name} is a key of kind {node['key']}; save its jax.random.key_data")
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        node["key"], value = str(jax.random.key_impl(value)), jax.random.key_data(value)
+        if node["key"] not in _KEY_KINDS:
+            raise ConfigError(f"{name} is a key of kind {node['key']}; save its jax.random.key_data")
     is_array = isinstance(value, (jax.Array, np.ndarray, np.generic))
     if not is_array or not any(jnp.issubdtype(np.asarray(value).dtype, k) for k in (jnp.number, jnp.bool_)):
         raise ConfigError(
@@ -124,12 +126,7 @@ def _decode(node: Node, arrays: dict[str, np.ndarray]) -> object:
 def _fit(name: str, saved: object, like: object) -> object:
     if like is None:
         return saved
-    is_node = isinstance(saved, (dict, list, tuple))
     if (node := _children(like)) is None:
-        if is_node:
-            raise CheckpointError(
-                f"{name} was saved as a {type(saved).__name__}, but `like` has a leaf there"
-            )
         return _fit_leaf(name, saved, like)
     if not isinstance(saved, (dict, list, tuple)):
         raise CheckpointError(f"{name} was saved as a leaf, but `like` has a {type(like).__name__} there")
@@ -142,6 +139,8 @@ def _fit(name: str, saved: object, like: object) -> object:
 
 
 def _fit_leaf(name: str, saved: Any, like: object) -> object:
+    if isinstance(saved, (dict, list, tuple)):
+        raise CheckpointError(f"{name} was saved as a {type(saved).__name__}, but `like` has a leaf there")
     if not isinstance(like, (jax.Array, jax.ShapeDtypeStruct, np.ndarray)):
         return saved
     if isinstance(saved, (str, type(None))) or np.shape(saved) != like.shape:

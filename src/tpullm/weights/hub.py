@@ -10,8 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tpullm.errors import CheckpointError
-from tpullm.weights.layout import SMALL_FILES, files_among, files_in, missing_files
-from tpullm.weights.other_formats import no_config_error, not_a_folder_error
+from tpullm.weights.layout import (
+    SMALL_FILES,
+    files_among,
+    files_in,
+    missing_files,
+    no_config_error,
+    not_a_folder_error,
+)
 from tpullm.weights.saved import latest_save
 
 _REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -84,7 +90,13 @@ def open_snapshot(model: str | os.PathLike[str], revision: str | None = None) ->
         raise CheckpointError(f"The model is {name!r}. Give a folder, or a Hub id such as 'owner/name'.")
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if os.path.lexists(path) or not isinstance(model, str) or not _REPO_ID.fullmatch(name):
-        return Snapshot(latest_save(_local_folder(name, path, revision)))
+        if not os.path.isdir(path):
+            raise not_a_folder_error(name, path)
+        if revision is not None:
+            raise CheckpointError(
+                f"revision={revision!r} applies only to Hub ids, and {path} is a local folder. Leave it out."
+            )
+        return Snapshot(latest_save(path))
     if revision is not None and (not revision.strip() or revision.startswith("/") or ".." in revision):
         raise CheckpointError(f"revision={revision!r} is not valid. Give a branch, a tag or a commit.")
     revision = revision or "main"
@@ -101,16 +113,6 @@ def locate(
 ) -> Path:
     """Return the folder of `model`, for a caller that knows at once all that it will read."""
     return open_snapshot(model, revision).fetch(files, weights=weights)
-
-
-def _local_folder(name: str, path: Path, revision: str | None) -> Path:
-    if not os.path.isdir(path):
-        raise not_a_folder_error(name, path)
-    if revision is not None:
-        raise CheckpointError(
-            f"revision={revision!r} applies only to Hub ids, and {path} is a local folder. Leave it out."
-        )
-    return path
 
 
 def _commit_folder(repo_id: str, revision: str) -> Path:
@@ -138,41 +140,33 @@ def _explained(repo_id: str, revision: str) -> Iterator[None]:
     except CheckpointError:
         raise
     except Exception as error:  # the HTTP client, and so its errors, differs between versions
-        raise _explain(error, repo_id, revision) from error
+        raise CheckpointError(_explanation(error, repo_id, revision)) from error
 
 
-def _explain(error: BaseException, name: str, revision: str) -> CheckpointError:
+def _explanation(error: BaseException, name: str, revision: str) -> str:
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.LocalEntryNotFoundError):  # it blames the network for a 403 too
         error = error.__cause__ or error
     if isinstance(error, errors.GatedRepoError):
-        return CheckpointError(
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {_LOG_IN}."
-        )
+        return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {_LOG_IN}."
     if isinstance(error, errors.RevisionNotFoundError):
-        return CheckpointError(
-            f"{name} has no revision {revision!r}. Give one of its branches, tags or commits."
-        )
+        return f"{name} has no revision {revision!r}. Give one of its branches, tags or commits."
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return CheckpointError(
+        return (
             f"{name!r} is neither a folder under {Path.cwd()} nor a model on the Hub. "
             f"Check the spelling; if the model is private, {_LOG_IN}."
         )
     cause, cache = f"{type(error).__name__}: {str(error).strip()}", constants.HF_HUB_CACHE
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
     if status == 429:
-        return CheckpointError(f"The Hub has had too many requests for {name} ({cause}). Wait, or {_LOG_IN}.")
+        return f"The Hub has had too many requests for {name} ({cause}). Wait, or {_LOG_IN}."
     if 400 <= status < 500:
-        return CheckpointError(
-            f"The Hub refused {name} ({cause}). Check the name and revision, and {_LOG_IN} "
-            "with a token that may read it."
-        )
+        advice = f"Check the name and revision, and {_LOG_IN} with a token that may read it."
+        return f"The Hub refused {name} ({cause}). {advice}"
     if isinstance(error, OSError) and error.errno is not None and not isinstance(error, ConnectionError):
-        return CheckpointError(
-            f"{name} cannot be saved in {cache} ({cause}). Make room there, or set HF_HOME."
-        )
-    return CheckpointError(
+        return f"{name} cannot be saved in {cache} ({cause}). Make room there, or set HF_HOME."
+    return (
         f"{name} (revision {revision!r}) is not completely cached in {cache}, and the Hub cannot be "
         f"reached ({cause}). Check the network and HF_HUB_OFFLINE, or give a local folder."
     )

@@ -250,15 +250,13 @@ def _read_packed(reader: TensorReader, storage: Storage, out_size: int, in_size:
         raise CheckpointError(
             f"4-bit inputs are held in pairs, but {reader.module} has {in_size} in groups of {group}"
         )
-    storage, groups = replace(storage, reordered=storage.reordered and group < in_size), -(-in_size // group)
+    groups = -(-in_size // group)
+    storage = replace(storage, reordered=storage.reordered and groups > 1)
     if reader.is_abstract:
-        return Matrix(
-            hollow((out_size, in_size * bits // 8), _UINT8),
-            bits,
-            hollow((out_size, groups), _FLOAT32),
-            hollow((out_size, groups), _UINT8) if storage.has_zeros else None,
-            order=hollow((in_size,), _INT32) if storage.reordered else None,
-        )
+        weight = hollow((out_size, in_size * bits // 8), _UINT8)
+        zero = hollow((out_size, groups), _UINT8) if storage.has_zeros else None
+        order = hollow((in_size,), _INT32) if storage.reordered else None
+        return Matrix(weight, bits, hollow((out_size, groups), _FLOAT32), zero, order=order)
     read = {"awq": _read_awq, "packed": _read_compressed}.get(storage.layout, _read_gptq)
     codes, scale, zero = read(reader, storage, out_size, in_size, groups)
     if (order := _read_order(reader, storage, in_size, group)) is None:

@@ -12,19 +12,9 @@ import numpy as np
 from tpullm.base.files import read_bytes
 from tpullm.config import Resume
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.weights import layout, staging
-from tpullm.weights.arrays import write_arrays
+from tpullm.weights import layout, saved
 from tpullm.weights.config import overridden
 from tpullm.weights.extra import Extra, read_extra
-from tpullm.weights.saved import (
-    CONTENTS,
-    SavedWeights,
-    check_save,
-    file_checksum,
-    is_save,
-    latest_save,
-    write_record,
-)
 from tpullm.weights.tensors import FLOATS, open_weights
 from tpullm.weights.tracking import ReadTensor
 from tpullm.weights.updates import NamedUpdate
@@ -46,7 +36,7 @@ class UnusedTensors:
         self.replaced: dict[str, np.ndarray] = {}
         self.folders = [folder] if folder else []
         # A save is removed when its checkpoint is saved over, and the next one holds the same unused tensors.
-        if folder and is_save(folder.name):
+        if folder and saved.is_save(folder.name):
             self.folders.append(folder.parent)
 
     def read(self, names: Collection[str]) -> Iterator[tuple[str, np.ndarray]]:
@@ -57,7 +47,7 @@ class UnusedTensors:
 
     def conform(self, update: NamedUpdate, names: Collection[str]) -> dict[str, np.ndarray]:
         """Return a checked copy of each named tensor that is given and that the model has not taken."""
-        spellings = {name: spelling for name in sorted(names) if (spelling := update.find(name))}
+        spellings = update.spellings(sorted(names))
         copies = {}
         for name, old in self.read([name for name in spellings if spellings[name] in update.untaken]):
             dtype = None if old.dtype.name in FLOATS else old.dtype
@@ -74,7 +64,7 @@ class UnusedTensors:
     def _disk_reader(self, names: list[str]) -> ReadTensor:
         for folder in self.folders:
             with suppress(CheckpointError):
-                if (weights := open_weights(latest_save(folder))).names >= set(names):
+                if (weights := open_weights(saved.latest_save(folder))).names >= set(names):
                     return weights.read
         raise CheckpointError(
             f"{len(names)} tensors that tpullm does not run, such as {names[0]!r}, have to be read from "
@@ -93,15 +83,16 @@ class CheckpointWriter:
     def save(
         self, path: str | os.PathLike[str], tensors: NamedTensors, resume: Resume, extra: object
     ) -> None:
-        folder, files, encoded = staging.local_path(path), self._small_files(), Extra.of(extra)
-        with staging.new_save(folder) as save:
+        folder, files, encoded = saved.local_path(path), self._small_files(), Extra.of(extra)
+        with saved.new_save(folder) as save:
             _write_files(save, files)
             weights = {}
             for number, shard in enumerate(_shards(tensors)):
-                weights[f"weights-{number}"] = write_arrays(save / f"weights-{number}", shard)
+                weights[f"weights-{number}"] = saved.write_arrays(save / f"weights-{number}", shard)
             encoded.write(save)
-            checksums = {name: file_checksum(data) for name, data in files.items()}
-            write_record(save / CONTENTS, {"resume": asdict(resume), "files": checksums, "weights": weights})
+            checksums = {name: saved.file_checksum(data) for name, data in files.items()}
+            contents = {"resume": asdict(resume), "files": checksums, "weights": weights}
+            saved.write_record(save / saved.CONTENTS, contents)
             _check_opens(save)
         if folder not in self.unused.folders:  # in case the first does not last
             self.unused.folders.append(folder)
@@ -110,8 +101,8 @@ class CheckpointWriter:
         from safetensors import SafetensorError
         from safetensors.numpy import save_file
 
-        folder, files = staging.local_path(path), self._small_files()
-        with staging.new_export(folder) as save:
+        folder, files = saved.local_path(path), self._small_files()
+        with saved.new_export(folder) as save:
             _write_files(save, files)
             sizes = []
             for number, shard in enumerate(_shards(tensors)):
@@ -160,8 +151,8 @@ def _shards(tensors: NamedTensors) -> Iterator[Shard]:
 def _check_opens(save: Path) -> None:
     """Read it all back, since the save before it is about to be deleted."""
     try:
-        check_save(save)
-        SavedWeights(save).check()
+        saved.check_save(save)
+        saved.SavedWeights(save).check()
         read_extra(save, None)
     except CheckpointError as error:
         raise CheckpointError(
@@ -192,16 +183,11 @@ def _read_small_files(folder: Path | None, tokenizer_folder: Path | None) -> dic
 
 def _name_shards(save: Path, sizes: list[dict[str, int]]) -> None:
     count = len(sizes)
-    names = (
-        [layout.SINGLE]
-        if count == 1
-        else [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
-    )
+    numbered = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+    names = numbered if count > 1 else [layout.SINGLE]
     for number, name in enumerate(names):
         (save / str(number)).rename(save / name).chmod((save / "config.json").stat().st_mode)
     if count > 1:
         places = {tensor: name for name, shard in zip(names, sizes, strict=True) for tensor in shard}
-        total = sum(sum(shard.values()) for shard in sizes)
-        (save / layout.INDEX).write_text(
-            json.dumps({"metadata": {"total_size": total}, "weight_map": places})
-        )
+        metadata = {"total_size": sum(sum(shard.values()) for shard in sizes)}
+        (save / layout.INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": places}))

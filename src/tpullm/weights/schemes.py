@@ -90,12 +90,9 @@ def _config_group(group: ModelConfig, settings: ModelConfig) -> Storage:
     _require_8_bits(weights, "int" if is_int else "float")
     _require_8_bits(activations, "int" if is_int else "float")
     weights.require("symmetric", True)
-    block: tuple[int | None, int | None]
-    match weights.choice("strategy", ["tensor", "channel"] if is_int else ["tensor", "channel", "block"]):
-        case "block":
-            block = _block(weights, "block_structure")
-        case strategy:
-            block = (1 if strategy == "channel" else None, None)
+    strategy = weights.choice("strategy", ["tensor", "channel"] if is_int else ["tensor", "channel", "block"])
+    rows = 1 if strategy == "channel" else None
+    block = _block(weights, "block_structure") if strategy == "block" else (rows, None)
     rounded = is_int and "input_activations" in group
     return Storage("int8" if is_int else "fp8", "weight_scale", block, int8_activations=rounded)
 
@@ -105,14 +102,10 @@ def _packed(weights: ModelConfig) -> Storage:
     weights.require("num_bits", 4, 8)
     weights.require("actorder", "weight", "static", "group", "dynamic", True, False)
     is_grouped = weights.choice("strategy", ["channel", "group"]) == "group"
-    return Storage(
-        "packed",
-        "weight_scale",
-        (1, weights.integer("group_size") if is_grouped else None),
-        weights.integer("num_bits", 8),
-        has_zeros=not weights.flag("symmetric", True),
-        reordered=weights.values.get("actorder") in ("group", "dynamic", True),
-    )
+    block = (1, weights.integer("group_size") if is_grouped else None)
+    bits, has_zeros = weights.integer("num_bits", 8), not weights.flag("symmetric", True)
+    reordered = weights.values.get("actorder") in ("group", "dynamic", True)
+    return Storage("packed", "weight_scale", block, bits, has_zeros, reordered)
 
 
 def _gptq(settings: ModelConfig) -> list[Rule]:
@@ -135,14 +128,10 @@ def _gptq_storage(settings: ModelConfig) -> Storage:
     settings.require("activation")
     spelling = "checkpoint_format" if "checkpoint_format" in settings else "format"
     is_second = settings.choice(spelling, ["gptq", "gptq_v2"], "gptq") == "gptq_v2"
-    return Storage(
-        "gptq_v2" if is_second else "gptq",
-        "scales",
-        (1, _group_size(settings)),
-        settings.integer("bits"),
-        has_zeros=True,
-        reordered=settings.flag("desc_act", False) and not settings.flag("static_groups", False),
-    )
+    block, bits = (1, _group_size(settings)), settings.integer("bits")
+    reordered = settings.flag("desc_act", False) and not settings.flag("static_groups", False)
+    storage = Storage("gptq", "scales", block, bits, has_zeros=True, reordered=reordered)
+    return replace(storage, layout="gptq_v2") if is_second else storage
 
 
 def _awq(settings: ModelConfig) -> list[Rule]:
@@ -173,11 +162,6 @@ def _modelopt(settings: ModelConfig) -> list[Rule]:
     if "quant_algo" not in settings:  # only the KV cache has scales
         return []
     return [_unconverted(settings), Rule(_anything, Storage("fp8", "weight_scale"))]
-
-
-def _mxfp4(settings: ModelConfig) -> list[Rule]:
-    """Only gpt-oss's experts are stored so, and that family asks for them itself."""
-    return []
 
 
 def _require_8_bits(settings: ModelConfig, kind: str) -> None:
@@ -226,5 +210,5 @@ _METHODS: dict[str, Callable[[ModelConfig], list[Rule]]] = {
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
-    "mxfp4": _mxfp4,
+    "mxfp4": lambda _: [],  # Only gpt-oss's experts are stored so, and that family asks for them itself.
 }

@@ -22,8 +22,6 @@ _SPREAD = 32
 
 
 class Tensors:
-    """A source of tensors."""
-
     names: Collection[str] = ()
     """Those that are stored. A source that makes its tensors up has none."""
 

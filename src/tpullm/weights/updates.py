@@ -1,6 +1,6 @@
 """`update_weights` by name: tensors spelt as in the checkpoint or as in transformers, put into a module."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,10 @@ class NamedUpdate:
     def find(self, name: str) -> str | None:
         """Return the name under which one of the checkpoint's tensors was given, if it was."""
         return name if name in self.tensors else self._respelt.get(canonical_name(name))
+
+    def spellings(self, names: Iterable[str]) -> dict[str, str]:
+        """Return those of `names` that were given, each with the name that it was given under."""
+        return {name: spelling for name in names if (spelling := self.find(name))}
 
     def take(self, name: str, shape: tuple[int, ...], dtype: np.dtype | None = None) -> np.ndarray:
         """Return a tensor on the host. It must hold `dtype`, or floats of any kind if that is None."""
@@ -72,7 +76,7 @@ def updated(
     Only the parts that they make are replaced. A quantized module is built from them whole.
     """
     # A tensor that went into no parameter may have been used in some way that was not recorded.
-    can_replay = weight_map.is_replayable and not any(map(update.find, weight_map.unplaced))
+    can_replay = weight_map.is_replayable and not update.spellings(weight_map.unplaced)
     current = weight_map.reader(module) if can_replay else _refuse_missing
     tensors = _AsStored(update, weight_map, current)
     if not tensors.readers:
@@ -92,11 +96,8 @@ class _AsStored(Tensors):
 
     def __init__(self, update: NamedUpdate, weight_map: WeightMap, current: ReadTensor) -> None:
         self.names, self._map, self._current = weight_map.stored, weight_map, current
-        self.readers: Readers = {
-            name: partial(update.read, spelling)
-            for name in weight_map.shapes
-            if (spelling := update.find(name))
-        }
+        spellings = update.spellings(weight_map.shapes)
+        self.readers: Readers = {name: partial(update.read, spellings[name]) for name in spellings}
         self.readers |= _tied_table_readers(update, weight_map)
         for stacks in weight_map.experts.values():
             transposed = _is_given_transposed(update, stacks)
@@ -129,12 +130,11 @@ def _tied_table_readers(update: NamedUpdate, weight_map: WeightMap) -> Readers:
     spellings = [name for name in update.tensors if canonical_name(name) in table_names]
 
     def read(shape: tuple[int, ...], dtype: np.dtype | None) -> np.ndarray:
-        table = update.read(spellings[0], shape, dtype)
-        for other in spellings[1:]:
+        first, *others = spellings
+        table = update.read(first, shape, dtype)
+        for other in others:
             if not np.array_equal(table, update.read(other, shape, dtype)):
-                raise ConfigError(
-                    f"{other!r} differs from {spellings[0]!r}, and this model has one table for both"
-                )
+                raise ConfigError(f"{other!r} differs from {first!r}, and this model has one table for both")
         return table
 
     return {name: read for name in weight_map.shapes if spellings and canonical_name(name) in table_names}
@@ -154,7 +154,7 @@ def _expert_readers(
 ) -> Readers:
     """Convert experts that were given fused, or one by one, to the form that the checkpoint has."""
     fused, places = update.find(stack.name), stack.separate()
-    separate = {spelling: place for name, place in places.items() if (spelling := update.find(name))}
+    separate = {spelling: places[name] for name, spelling in update.spellings(places).items()}
     if fused and separate:
         raise ConfigError(f"{stack.name} is given both fused and expert by expert; give one form")
 

@@ -11,34 +11,15 @@ from tpullm.errors import CheckpointError
 from tpullm.weights.config import ModelConfig
 
 # What transformers assumes for the keys that a vision_config leaves out.
-_IDEFICS3 = {
-    "hidden_size": 1152,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 16,
-    "image_size": 224,
-    "patch_size": 32,
-}
-_QWEN: dict[str, object] = {
-    "depth": 27,
-    "hidden_size": 1152,
-    "intermediate_size": 4304,
-    "num_heads": 16,
-    "patch_size": 16,
-}
+_SIGLIP = {"intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224}
+_IDEFICS3 = _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
+_QWEN = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16}
 _DEFAULTS: Mapping[str, Mapping[str, object]] = {
     "idefics3": _IDEFICS3,
     "smolvlm": _IDEFICS3,
-    "qwen3_vl": _QWEN | {"deepstack_visual_indexes": [8, 16, 24]},
+    "qwen3_vl": {**_QWEN, "deepstack_visual_indexes": [8, 16, 24]},
     "qwen3_5": _QWEN,
-    "gemma3": {
-        "hidden_size": 768,
-        "intermediate_size": 3072,
-        "num_hidden_layers": 12,
-        "num_attention_heads": 12,
-        "image_size": 224,
-        "patch_size": 16,
-    },
+    "gemma3": _SIGLIP | {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16},
     "llama4": {"num_hidden_layers": 34, "num_attention_heads": 16, "image_size": 448, "patch_size": 14},
 }
 

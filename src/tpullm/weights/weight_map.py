@@ -22,7 +22,7 @@ from tpullm.weights.tracking import ReadTensor, Recipe, recipe_of, tracked
 Module = TypeVar("Module", bound=nnx.Module)
 Index = tuple[slice, ...]
 
-_EMBEDDING, _HEAD = "ends.embedding.rows.weight", "ends.head.rows.weight"
+_EMBEDDING_PATH, _HEAD_PATH = "ends.embedding.rows.weight", "ends.head.rows.weight"
 # Positions go through a recipe as opaque bytes, so one that computes fails instead of mixing them up.
 _OPAQUE = np.dtype("V8")
 _ELEMENTS_AT_ONCE = 1 << 16
@@ -92,8 +92,8 @@ class WeightMap:
     @property
     def tied_table(self) -> str | None:
         """The tensor that serves as both the embedding and the head, if one does."""
-        is_tied = _EMBEDDING in self.parts and _HEAD not in self.parts
-        return self.names_in(_EMBEDDING)[0] if is_tied else None
+        is_tied = _EMBEDDING_PATH in self.parts and _HEAD_PATH not in self.parts
+        return self.names_in(_EMBEDDING_PATH)[0] if is_tied else None
 
     @property
     def unplaced(self) -> set[str]:
@@ -106,7 +106,7 @@ class WeightMap:
         """The tensors that a save must copy from the checkpoint."""
         prefixes = tuple(self.skipped)
         skipped = {name for name in self.stored if name.startswith(prefixes)}
-        return sorted(self.unplaced | skipped - self.uses.keys())
+        return sorted(self.unplaced | (skipped - self.uses.keys()))
 
     def names_in(self, path: str) -> list[str]:
         return [name for part in self.parts.get(path, ()) for name in part.recipe.names]
@@ -114,8 +114,9 @@ class WeightMap:
     def export(self, module: nnx.Module) -> Iterator[tuple[str, np.ndarray]]:
         """Return the tensors that an unpacked module is made of, one at a time, or refuse at once."""
         for path, array in _arrays_by_path(module).items():
-            is_saved = path in self.parts and all(part.recipe.names for part in self.parts[path])
-            if not is_saved and not (path in self.constants and np.array_equal(self.constants[path], array)):
+            if path in self.parts and all(part.recipe.names for part in self.parts[path]):
+                continue
+            if path not in self.constants or not np.array_equal(self.constants[path], array):
                 raise _cannot_save(f"no tensor of its checkpoint holds {path}")
         read = self.reader(module)
         return ((name, read(name)) for name in self.uses)

@@ -1,4 +1,4 @@
-"""Each family's way from pictures and a prompt to what the model reads."""
+"""Pictures in prompts."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -10,10 +10,10 @@ from tpullm.weights.config import ModelConfig
 
 # Named rather than imported, so that a text model does not wait for Pillow.
 _PROCESSORS = {
-    "gemma3": "gemma3:Gemma3Processor",
-    "llama4": "llama4:Llama4Processor",
-    **dict.fromkeys(["idefics3", "smolvlm"], "smolvlm:SmolVLMProcessor"),
-    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], "qwen3_vl:Qwen3VLProcessor"),
+    "gemma3": "Gemma3Processor",
+    "llama4": "Llama4Processor",
+    **dict.fromkeys(["idefics3", "smolvlm"], "SmolVLMProcessor"),
+    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], "Qwen3VLProcessor"),
 }
 
 
@@ -24,4 +24,5 @@ def load_image_processor(
     family = str(model_config.values.get("model_type"))
     if family not in _PROCESSORS or (family in ("llama4", "gemma3") and "vision_config" not in model_config):
         return None
-    return pkgutil.resolve_name(f"{__name__}.{_PROCESSORS[family]}")(folder, model_config, tokenizer, options)
+    processor = pkgutil.resolve_name(f"{__name__}.families:{_PROCESSORS[family]}")
+    return processor(folder, model_config, tokenizer, options)

@@ -110,9 +110,8 @@ class Picture:
         except Image.DecompressionBombError as error:
             raise self._refuse(f"is too large: the limit is {MAX_PIXELS:,} pixels. {error}"[:-1]) from None
         except UnidentifiedImageError:
-            raise self._refuse(
-                f"is cut off, or is not a picture in one of the formats {', '.join(_FORMATS)}"
-            ) from None
+            formats = ", ".join(_FORMATS)
+            raise self._refuse(f"is cut off, or is not a picture in one of the formats {formats}") from None
         except Exception as error:  # Pillow's decoders raise errors of many types.
             raise self._refuse(f"cannot be read, and may be cut off or damaged: {error}") from error
 

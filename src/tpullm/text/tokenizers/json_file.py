@@ -1,19 +1,19 @@
-"""Read tokenizer.json, the format of the tokenizers library."""
+"""Read tokenizer.json, the format of the tokenizers library, and convert Kimi's tiktoken.model to it."""
 
+import base64
 import dataclasses
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tpullm.base.files import RESTORE, parse_json
+from tpullm.base.files import RESTORE, is_present, parse_json, read_json, read_text
 from tpullm.errors import CheckpointError
-from tpullm.text.tokenizers.config import AddedToken, TokenizerConfig
-from tpullm.text.tokenizers.vocabulary import Vocabulary, fallback_bytes
+from tpullm.text.tokenizers.vocabulary import AddedToken, TokenizerConfig, Vocabulary, fallback_bytes
 
 # Byte-level pieces show a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
@@ -153,6 +153,74 @@ def _steps(spec: object) -> list[object]:
 
 def _byte_level_bytes(piece: str) -> bytes:
     try:
-        return bytes([BYTE_OF[character] for character in piece])
+        return bytes([_BYTE_OF[character] for character in piece])
     except KeyError:  # The library takes a piece outside the byte alphabet as plain text.
         return piece.encode()
+
+
+# tiktoken.model, which lists tokens in the order of their merges
+
+# The file does not say how text is cut into words. Code beside it does, and that is never run.
+_KIMI_MODULES = ("tokenization_kimi.", "tokenization_moonshot.")
+_UPPER, _LOWER = (
+    rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+)
+_KIMI_WORDS = [
+    r"\p{Han}+",
+    *(
+        rf"[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+        for letters in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
+    ),
+    *(r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"),
+]
+_RESERVED_TOKENS = 256
+_LONGEST_TOKEN = 4096
+
+
+def read_tiktoken_model(path: Path, config: TokenizerConfig) -> Vocabulary:
+    settings = path.with_name("tokenizer_config.json")
+    code = json.dumps(read_json(settings).get("auto_map")) if is_present(settings) else ""
+    if not any(module in code for module in _KIMI_MODULES):
+        raise CheckpointError(
+            f"{path} does not say how text is cut into words, and the auto_map in {settings.name} does not "
+            "name Kimi's tokenizer, whose way tpullm knows. Convert it to a tokenizer.json."
+        )
+    ranks = _ranks(path)
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(ranks, key=ranks.__getitem__)
+        for cut in range(1, len(piece))
+        if piece[:cut] in ranks and piece[cut:] in ranks
+    ]
+    added = {
+        id_: config.added_tokens.get(id_, AddedToken(f"<|reserved_token_{id_}|>", special=True))
+        for id_ in range(len(ranks), len(ranks) + _RESERVED_TOKENS)
+    }
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    pattern = {"Regex": "|".join(_KIMI_WORDS)}
+    words = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+    fields = {
+        "version": "1.0",
+        "added_tokens": [{"id": id_, **dataclasses.asdict(token)} for id_, token in added.items()],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, to_bytes]},
+        "decoder": to_bytes,
+        "model": {"type": "BPE", "vocab": ranks, "merges": merges, "ignore_merges": True},
+    }
+    return parse_tokenizer_json(json.dumps(fields), path, config)
+
+
+def _ranks(path: Path) -> dict[str, int]:
+    """Return each token's rank, by its spelling in the byte alphabet."""
+    letters = {byte: letter for letter, byte in _BYTE_OF.items()}
+    try:
+        ranks = {
+            base64.b64decode(token, validate=True).decode("latin-1").translate(letters): int(rank)
+            for token, rank in filter(None, map(str.split, read_text(path).splitlines()))
+        }
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not a list of tokens and ranks: {error}. {RESTORE}") from None
+    if sorted(ranks.values()) != list(range(len(ranks))) or not ranks.keys() >= _BYTE_OF.keys():
+        raise CheckpointError(f"{path} lacks some ranks or some single bytes. {RESTORE}")
+    if max(map(len, ranks)) > _LONGEST_TOKEN:
+        raise CheckpointError(f"{path} has a token of more than {_LONGEST_TOKEN} bytes. {RESTORE}")
+    return ranks

@@ -8,8 +8,13 @@ import sentencepiece
 
 from tpullm.base.files import RESTORE, read_bytes
 from tpullm.errors import CheckpointError
-from tpullm.text.tokenizers.config import AddedToken, TokenizerConfig
-from tpullm.text.tokenizers.vocabulary import SPACE_MARK, Vocabulary, fallback_bytes
+from tpullm.text.tokenizers.vocabulary import (
+    SPACE_MARK,
+    AddedToken,
+    TokenizerConfig,
+    Vocabulary,
+    fallback_bytes,
+)
 
 # Text is encoded in stretches between added tokens, so SentencePiece must not add or trim spaces itself.
 # This is the protobuf `normalizer_spec { add_dummy_prefix: false remove_extra_whitespaces: false }`,
@@ -22,9 +27,7 @@ def read_tokenizer_model(path: Path, config: TokenizerConfig) -> Vocabulary:
     model = _load(data + _KEEP_SPACES, path)
     ids = {piece: id_ for id_, piece in enumerate(model.id_to_piece(list(range(model.get_piece_size()))))}
     # The library does not tell a piece's type, but the symbols that a model's makers defined have no score.
-    user_defined = [
-        piece for piece, id_ in ids.items() if not model.get_score(id_) and not model.is_byte(id_)
-    ]
+    user_defined = [piece for piece, id_ in ids.items() if not (model.get_score(id_) or model.is_byte(id_))]
     roles = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
     named = {role: model.id_to_piece(id_) for role, id_ in roles.items() if id_ >= 0}
     named.update(config.named_tokens)

@@ -1,9 +1,10 @@
-"""A model's tokenizer, from tokenizer.json, SentencePiece's tokenizer.model or Kimi's tiktoken.model."""
+"""Text to token ids and back, whole or as a sample's tokens arrive."""
 
 import hashlib
 import json
 import operator
 import unicodedata
+from codecs import utf_8_decode
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,17 +19,14 @@ from tpullm.errors import CheckpointError, RequestError
 from tpullm.text.chat.control_tokens import ControlTokens
 from tpullm.text.chat.templates import ChatTemplates, read_chat_templates
 from tpullm.text.chat.tools import read_tools
-from tpullm.text.tokenizers.config import read_tokenizer_config
-from tpullm.text.tokenizers.json_file import parse_tokenizer_json
-from tpullm.text.tokenizers.tiktoken_file import read_tiktoken_model
-from tpullm.text.tokenizers.vocabulary import Vocabulary
+from tpullm.text.tokenizers.json_file import parse_tokenizer_json, read_tiktoken_model
+from tpullm.text.tokenizers.vocabulary import Vocabulary, read_tokenizer_config
 
 _TEMPLATES_KEPT = 32
+_MAX_PARTIAL = 3  # The most bytes that an unfinished UTF-8 character can have.
 
 
 class Tokenizer:
-    """Turns text into token ids and back."""
-
     def __init__(self, vocabulary: Vocabulary, templates: ChatTemplates) -> None:
         self._vocabulary = vocabulary
         self.templates = templates
@@ -186,7 +184,6 @@ class Tokenizer:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    """Load the tokenizer in a model's folder."""
     folder = Path(folder)
     config = read_tokenizer_config(folder)
     if is_present(path := folder / "tokenizer.json"):
@@ -203,3 +200,64 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             "there; transformers' save_pretrained() writes tokenizer.json from other formats."
         )
     return Tokenizer(vocabulary, read_chat_templates(folder, config.chat_template, config.response_template))
+
+
+class Detokenizer:
+    """Decodes one sample's output incrementally. A piece of text is never taken back.
+
+    A character that the prompt began belongs to the prompt, so the bytes that finish it give no text.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], skip_special_tokens: bool
+    ) -> None:
+        self._token_bytes = tokenizer.token_bytes
+        self._skipped = tokenizer.special_token_ids if skip_special_tokens else frozenset()
+        self._partial = b""
+        tail = b"".join([tokenizer.token_bytes(id_) for id_ in prompt_token_ids[-_MAX_PARTIAL:]])
+        self._owed_to_prompt = _bytes_missing(tail)
+
+    def push(self, token_id: int) -> str:
+        """Return the characters that this token completes."""
+        if token_id in self._skipped:
+            return ""
+        data = self._token_bytes(token_id)
+        if self._owed_to_prompt:
+            data = self._finish_prompt(data)
+        data = self._partial + data
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
+
+    def push_all(self, token_ids: Sequence[int]) -> str:
+        if self._owed_to_prompt or not self._skipped.isdisjoint(token_ids):
+            return "".join(map(self.push, token_ids))
+        data = self._partial + b"".join(map(self._token_bytes, token_ids))
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
+
+    def skipped_text(self, token_id: int) -> str:
+        """Return the text of a token that `push` leaves out, and nothing for any other."""
+        return self._token_bytes(token_id).decode(errors="replace") if token_id in self._skipped else ""
+
+    def flush(self) -> str:
+        """Return what is left when the output ends: U+FFFD for an unfinished character, or nothing."""
+        partial, self._partial = self._partial, b""
+        return partial.decode(errors="replace")
+
+    def _finish_prompt(self, data: bytes) -> bytes:
+        while data and self._owed_to_prompt and 0x80 <= data[0] < 0xC0:
+            data = data[1:]
+            self._owed_to_prompt -= 1
+        if data:
+            self._owed_to_prompt = 0
+        return data
+
+
+def _bytes_missing(data: bytes) -> int:
+    """Count the bytes that the last character still needs."""
+    partial = data[utf_8_decode(data, "replace", False)[1] :]
+    if not partial:
+        return 0
+    return (2 if partial[0] < 0xE0 else 3 if partial[0] < 0xF0 else 4) - len(partial)

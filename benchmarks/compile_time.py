@@ -38,11 +38,11 @@ def time_warmup(setup: ModelSetup, target: str) -> Counter[str]:
     def result(leaf):
         return pools.get(leaf.shape) or np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
 
-    def jit(compiler, function, donate=(), static=()):
-        jitted, built = real_jit(compiler, function, donate, static), {}
+    def jit(compiler, function, donate=()):
+        jitted, built = real_jit(compiler, function, donate), {}
 
         def call(*given):
-            arguments = [a if i in static else jax.tree.map(typed, a) for i, a in enumerate(given)]
+            arguments = jax.tree.map(typed, given)
             leaves, structure = jax.tree.flatten(arguments)
             if (key := (structure, *leaves)) not in built:
                 start = time.process_time()
@@ -63,6 +63,7 @@ def time_warmup(setup: ModelSetup, target: str) -> Counter[str]:
         pools = {pool.shape: pool for pool in executor.pools.types()}
         stack.enter_context(mock.patch.object(executor, "_caches", executor.pools.types()))
         stack.enter_context(mock.patch("tpullm.executor.sampler.Sampler._processed", lambda _, x, *rest: x))
+        stack.enter_context(mock.patch.object(executor, "copy_blocks"))
         stack.enter_context(mock.patch("jax.set_mesh", lambda mesh: ExitStack()))
         executor.warmup()
     return totals

@@ -121,6 +121,25 @@ def test_nothing_compiles_after_warmup(engine, caplog):
         assert caplog.records
 
 
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.thorough)]
+)
+def test_a_fork_that_copies_a_block_compiles_nothing_after_warmup(tiny_llama, options):
+    sizes = {"max_num_batched_tokens": 2, "max_num_seqs": 2, "block_size": 8, "num_blocks": 8}
+    engine = Engine(tiny_llama, enable_prefix_caching=False, max_model_len=32, **sizes, **options)
+    (wanted,) = engine.generate([[5, 6, 7]], greedy(6, ignore_eos=True))
+    parent = engine.add_request([5, 6, 7], greedy(6, ignore_eos=True))
+    for _ in range(3):
+        engine.step()
+    engine.warmup()  # its own copy must leave the parent's KV alone
+    before = engine.stats().num_compilations
+    fork, last = engine.fork(parent, sampling_params=greedy(4, ignore_eos=True)), {}
+    while engine.has_unfinished_requests():
+        last |= {output.request_id: output.outputs[0].token_ids for output in engine.step()}
+    assert last == {parent: wanted.outputs[0].token_ids, fork: wanted.outputs[0].token_ids[2:]}
+    assert engine.stats().num_compilations == before
+
+
 def test_masks_bias_processors_and_penalties_apply_in_order(engine, tiny_llama):
     allowed, bias = list(range(5, 40)), {6: 3.0, 30: 2.0}
     params = greedy(

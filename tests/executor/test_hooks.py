@@ -10,7 +10,7 @@ import pytest
 
 from tests.helpers import greedy, tokens
 from tpullm import Engine, RequestError, SamplingParams
-from tpullm.executor import function_runner
+from tpullm.executor import interventions
 from tpullm.executor.forward import PagedForward
 from tpullm.testing import replay
 
@@ -237,7 +237,7 @@ def test_a_sweep_keeps_a_bounded_number_of_executables(engine, monkeypatch):
         gc.collect()
         return len(jax.devices()[0].client.live_executables())
 
-    monkeypatch.setattr(function_runner, "SPARE_PROGRAMS", 2)
+    monkeypatch.setattr(interventions, "SPARE_PROGRAMS", 2)
     engine.core.model.executor._runner.clear()
     settled = num_live_after(range(2, 7))
     assert num_live_after(range(7, 12)) <= settled

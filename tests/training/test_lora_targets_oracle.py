@@ -11,7 +11,7 @@ from tests import tiny_vision
 from tests.helpers import finals, greedy, run
 from tests.models import folders, formats, tiny
 from tpullm import CheckpointError, Engine, RequestError
-from tpullm.executor.saved_adapters import read_saved
+from tpullm.executor.adapters import read_saved
 
 pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 thorough = pytest.mark.thorough

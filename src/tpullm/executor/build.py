@@ -14,7 +14,6 @@ from tpullm.executor.devices import device_of
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.groups import CacheLayout, pool_sizes_in, with_states_in
 from tpullm.executor.paged import Pools, paging_for
-from tpullm.executor.programs import Compiler
 from tpullm.executor.sizes import bytes_in, modules_in
 from tpullm.kernels.contract import AttentionSpec, block_axis
 from tpullm.kernels.selector import choose_backend
@@ -46,10 +45,9 @@ class ModelSetup:
         self._model_config = model_config.with_defaults({REQUESTED_LENGTH: config.max_model_len})
         self._config, self.mesh, self._family = config, mesh, family
         self._is_draft = is_draft
-        self._device = device = device_of(mesh)
-        self.dtype = compute_dtype(config.dtype, model_config)
+        self.dtype = _compute_dtype(config.dtype, model_config)
         self.kv_dtype = jnp.dtype("float8_e4m3fn") if config.kv_cache_dtype == "fp8" else self.dtype
-        self.backend = choose_backend(config.kernels, config.attention_backend, device)
+        self.backend = choose_backend(config.kernels, config.attention_backend, device_of(mesh))
         self.shapes = self._abstract_model()
         if config.deterministic:
             self.backend = self.backend.deterministic
@@ -103,8 +101,7 @@ class ModelSetup:
         return Pools(self.layout, self.backend, limits, self.kv_dtype, self.mesh)
 
     def executor(self, model: Decoder, limits: Limits, num_tokens: int) -> JaxExecutor:
-        pools, compiler = self.pools(limits), Compiler(self.mesh, self.backend)
-        return JaxExecutor(model, pools, compiler, limits, num_tokens, self._config)
+        return JaxExecutor(model, self.pools(limits), num_tokens, self._config)
 
     def fit_pool(self, free: int, draft: "ModelSetup | None" = None) -> Limits:
         """Return the limits, with pools that fit beside the weights in `free` bytes a device."""
@@ -134,7 +131,7 @@ class ModelSetup:
 
     def _room(self, free: int, weights: int) -> tuple[int, int]:
         """Return the bytes for the pools and states together, and those besides for states alone."""
-        if self._device.platform != "cpu":  # a tenth is left for activations and programs
+        if device_of(self.mesh).platform != "cpu":  # a tenth is left for activations and programs
             return int(0.9 * free) - weights, 0
         spare = (free - weights) // 2  # its memory is everyone's
         room = min(max(GIB // 2 // self.mesh.size, weights), spare)
@@ -146,21 +143,18 @@ class ModelSetup:
         """Resolve the options. A pool of no given size is as large as could ever be used."""
         config, tuning, longest = self._config, self.backend.tuning, self.shapes.max_length
         if config.max_model_len and config.max_model_len > longest:
-            source = (
-                "of the Decoder's max_length"
-                if self._family
-                else "that config.json gives the model; lower it, or change that with hf_overrides"
-            )
-            raise ConfigError(
-                f"max_model_len={config.max_model_len} is more than the {longest} positions {source}"
-            )
+            excess = f"max_model_len={config.max_model_len} is more than the {longest} positions"
+            if self._family:
+                raise ConfigError(f"{excess} of the Decoder's max_length")
+            advice = "lower it, or change that with hf_overrides"
+            raise ConfigError(f"{excess} that config.json gives the model; {advice}")
         length, block_size = config.max_model_len or longest, config.block_size or tuning.block_size
         seqs = config.max_num_seqs or tuning.max_num_seqs
         budget = min(config.max_num_batched_tokens or max(tuning.max_num_batched_tokens, seqs), seqs * length)
-        limits = Limits(
-            length, seqs, budget, block_size, 1, self.layout.groups, config.max_loras, max(budget, block_size)
-        )
-        num_states = self.layout.most_states(limits)
+        groups, encoder_budget = self.layout.groups, max(budget, block_size)
+        limits = Limits(length, seqs, budget, block_size, 1, groups, config.max_loras, encoder_budget)
+        # A sample could use two slots of recurrent state, and a snapshot for each of its blocks.
+        num_states = seqs * (2 + limits.blocks_for(length)) if self.layout.states else 0
         if not config.enable_prefix_caching:
             num_states = min(num_states, 2 * seqs)
         elif config.num_blocks:  # a snapshot is of no use without its block
@@ -201,7 +195,7 @@ class ModelSetup:
         return True
 
 
-def compute_dtype(wanted: str, model_config: ModelConfig) -> np.dtype:
+def _compute_dtype(wanted: str, model_config: ModelConfig) -> np.dtype:
     if wanted == "auto":
         stored = model_config.values.get("dtype", model_config.values.get("torch_dtype"))
         narrow = stored in ("bfloat16", "float16") or (not stored and "quantization_config" in model_config)

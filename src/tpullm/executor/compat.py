@@ -62,9 +62,9 @@ class Hoisted:
             renamed = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
 
             def read(x: Any) -> Var:
-                return (
-                    hoisted(np.asarray(x.val, x.aval.dtype), x.aval) if isinstance(x, Literal) else renamed[x]  # type: ignore[attr-defined]
-                )
+                if isinstance(x, Literal):
+                    return hoisted(np.asarray(x.val, x.aval.dtype), x.aval)  # type: ignore[attr-defined]
+                return renamed[x]
 
             for equation in jaxpr.eqns:
                 inputs: list[Any] = list(map(read, equation.invars))
@@ -86,9 +86,8 @@ class Hoisted:
             numbers[results[0]],
         )
         names = closed.jaxpr.debug_info.with_unknown_names()
-        return cls(signature, Jaxpr((), inputs, results, equations, debug_info=names)), [
-            values[v] for v in variables
-        ]
+        jaxpr = Jaxpr((), inputs, results, equations, debug_info=names)
+        return cls(signature, jaxpr), [values[var] for var in variables]
 
     @property
     def types(self) -> list[jax.ShapeDtypeStruct]:
@@ -105,9 +104,9 @@ class Hoisted:
 
 def nested_jaxprs(equation: JaxprEqn) -> list[ClosedJaxpr]:
     """Return the jaxprs among an equation's parameters, such as a loop's body or the branches of a `cond`."""
-    params = [
-        item for param in equation.params.values() for item in (param if type(param) is tuple else [param])
-    ]
+    params: list[object] = []
+    for param in equation.params.values():
+        params += param if type(param) is tuple else [param]
     return [_closed(param) for param in params if isinstance(param, (Jaxpr, ClosedJaxpr))]
 
 
@@ -130,9 +129,8 @@ def _closed(jaxpr: Any) -> ClosedJaxpr:
 
 
 def _holds_constants(equation: JaxprEqn) -> bool:
-    return any(
-        inner.consts or any(map(_holds_constants, inner.jaxpr.eqns)) for inner in nested_jaxprs(equation)
-    )
+    bodies = nested_jaxprs(equation)
+    return any(body.consts or any(map(_holds_constants, body.jaxpr.eqns)) for body in bodies)
 
 
 def _with_own_constants(equation: JaxprEqn) -> JaxprEqn:

@@ -34,9 +34,7 @@ from tpullm.layers.decoder import (
     Tokens,
     VisionDecoder,
 )
-from tpullm.layers.linear import Linear
 from tpullm.layers.rope import Positional, Rotation
-from tpullm.layers.sites import hooked, sites_inside
 
 _ELEMENTWISE = """abs add ceil clamp cos div eq erf erfc exp exp2 expm1 floor ge gt integer_pow is_finite le
     log log1p logistic lt max min mul ne neg pow rem round rsqrt select_n sign sin sqrt square sub tanh"""
@@ -69,19 +67,6 @@ def require_batch_invariance(model: Decoder, backend: Backend, config: EngineCon
         )
     if dependence := token_dependence(one_token, sequence, length):
         raise ConfigError(f"{refusal}: {dependence}")
-
-
-def pin_rounding(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """Keep XLA from fusing the product that made `x` into a sum, which would round once and not twice."""
-    return jnp.where(x == 0, 0, x)
-
-
-def pinned_at_sites(layer: Layer, hidden_size: int) -> Layer:
-    """Return a copy that rounds where a neighbour's intervention would cut into it. A Linear always does."""
-    sites = sites_inside(layer, hidden_size)
-    kinds = [kind for kind in ("attn_out", "resid_mid", "mlp_out") if kind in sites]
-    kinds = [kind for kind in kinds if not isinstance(reduce(getattr, sites[kind].path, layer), Linear)]
-    return hooked(layer, sites, SiteHooks(dict.fromkeys(kinds, pin_rounding)))
 
 
 def _operations_of_options(config: EngineConfig) -> dict[str, str]:

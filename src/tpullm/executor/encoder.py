@@ -1,5 +1,6 @@
 """Runs a model's vision tower, a picture or a tile at a time."""
 
+import operator
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -10,7 +11,7 @@ from jax.stages import Wrapped
 
 from tpullm.batch.media import Features, Pixels
 from tpullm.batch.ragged import padded
-from tpullm.executor.programs import WHOLE, Compiler, Flat, Program, described
+from tpullm.executor.programs import WHOLE, Compiler, Leaves, Program, described
 from tpullm.layers.decoder import VisionDecoder
 from tpullm.layers.vision import Grid, Patches
 
@@ -50,17 +51,18 @@ class Encoder:
     def largest_programs(self) -> Iterator[Program]:
         """List its programs at the largest size. The weights may be shapes alone."""
         size, mesh, (stem, leaves) = self.sizes[-1], self._compiler.mesh, self._stem
-        yield (begun := Program(f"vision_stem[{size}]", stem, (leaves, *described(self._blank(size), mesh))))
-        x, block_inputs = begun.results(mesh)
+        first = Program(f"vision_stem[{size}]", stem, (leaves, *described(self._blank(size), mesh)))
+        yield first
+        x, block_inputs = first.results(mesh)
         for block, leaves in dict(self._blocks).items():
             yield Program(f"vision_block[{size}]", block, (leaves, x, block_inputs))
         for index, (merger, leaves) in enumerate(dict(self._mergers).items()):
             name = "vision_deepstack" if index else "vision_merger"
             yield Program(f"{name}[{size}]", merger, (leaves, x))
 
-    def _part(self, module: Callable, num_inputs: int) -> tuple[Wrapped, list[jax.Array]]:
-        part = Flat(module)
-        return self._program(self._compiler.stage("vision", _vision, part, [WHOLE] * num_inputs)), part.leaves
+    def _part(self, module: Callable, num_inputs: int) -> tuple[Wrapped, Leaves]:
+        stage = self._compiler.stage("vision", operator.call, module, [WHOLE] * num_inputs)
+        return self._program(stage), jax.tree.leaves(module)
 
     def _blank(self, size: int) -> tuple[Patches, Grid]:
         patching = self._patching
@@ -77,10 +79,6 @@ class Encoder:
                 if self._sources[level] == index:
                     levels[level] = merger(merger_leaves, x)
         return [levels[level] for level in sorted(levels)]
-
-
-def _vision(module: Callable, *arrays: object) -> object:
-    return module(*arrays)
 
 
 def _sizes(max_tokens: int) -> list[int]:

@@ -16,20 +16,19 @@ from tpullm.batch.media import Features, Pixels
 from tpullm.batch.ragged import Ragged
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 from tpullm.batch.sites import RESID_POST, TracedFunction, site_name
-from tpullm.config import EngineConfig, Limits
+from tpullm.config import EngineConfig
 from tpullm.errors import TpullmError
 from tpullm.executor.adapters import USUAL, AdapterSlots, Groups
 from tpullm.executor.device_inputs import Piece, pieces_of
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.encoder import Encoder
-from tpullm.executor.forward import Forward, LogitsChunk
-from tpullm.executor.function_runner import FunctionRunner
-from tpullm.executor.interventions import FunctionTracer, StepInterventions
+from tpullm.executor.forward import FlatWeights, Forward, LayerDeltas, LogitsChunk
+from tpullm.executor.functions import FunctionTracer
+from tpullm.executor.interventions import FunctionRunner, StepInterventions
 from tpullm.executor.loop import DecodeLoop, PendingLoop
 from tpullm.executor.paged import PoolKeeper, Pools
-from tpullm.executor.programs import Compiler, Flat, Program, described
+from tpullm.executor.programs import Compiler, Packed, Program, described
 from tpullm.executor.sampler import PendingTokens, Sampler
-from tpullm.executor.stages import FlatWeights, LayerDeltas
 from tpullm.kernels.backend import sizes_up_to
 from tpullm.layers.decoder import Decoder, VisionDecoder
 from tpullm.layers.lora import parts_of
@@ -66,21 +65,13 @@ class Arguments(NamedTuple):
 
 
 class JaxExecutor(PoolKeeper):
-    def __init__(
-        self,
-        model: Decoder,
-        pools: Pools,
-        compiler: Compiler,
-        limits: Limits,
-        num_tokens: int,
-        config: EngineConfig,
-    ) -> None:
+    def __init__(self, model: Decoder, pools: Pools, num_tokens: int, config: EngineConfig) -> None:
         super().__init__(pools)
-        tuning = compiler.backend.tuning
+        limits, tuning, compiler = pools.limits, pools.backend.tuning, Compiler(pools.mesh, pools.backend)
         longest = min(limits.max_num_batched_tokens, tuning.longest_pass)
         self.token_sizes = sizes_up_to(tuning.token_sizes, longest)
         logits_sizes = sizes_up_to(tuning.logits_sizes, min(longest, tuning.logits_sizes[-1]))
-        self.max_steps, self._max_rows = config.num_scheduler_steps, limits.max_rows
+        self.max_steps = config.num_scheduler_steps
         self._runner, self._compiler = FunctionRunner(compiler), compiler
 
         self.adapters: AdapterSlots | None = None
@@ -93,10 +84,12 @@ class JaxExecutor(PoolKeeper):
         self.arguments = Arguments.of(model, deltas)
 
         self.sampler = Sampler(model, deltas[-1], compiler, logits_sizes, num_tokens, config, self._runner)
-        self.forward, _, self.loop = usual = self._new_programs(deltas, self.sampler)
-        self._programs = {USUAL: usual}
+        self._programs = {USUAL: self._new_programs(deltas, self.sampler)}
+        self.forward, _, self.loop = self._programs[USUAL]
         self.hooks = FunctionTracer(self.forward.model, limits.max_model_len)
-        self.idle_batch = _idle_batch(len(limits.groups))
+        nothing, no_rows = np.zeros(0, np.int32), Ragged.of([], [], np.zeros((0, 1), np.int32), 1)
+        self.idle_batch = Batch(nothing, (no_rows,) * len(limits.groups), nothing)
+        """It has no rows, so its passes are all padding and write nothing."""
         self._kept_sites: tuple[str, ...] = ()
         self.kept_hidden: list[tuple[range, list[Array]]] = []
         """For each pass of the last step: its tokens, and the outputs of the layers kept on the device."""
@@ -154,7 +147,7 @@ class JaxExecutor(PoolKeeper):
         groups = self.adapters.groups_in(slots)
         deltas, model = self.adapters.deltas(groups), self.model
         if groups not in self._programs:
-            sampler = self.sampler.with_ends(Flat((model.ends, deltas[-1])))
+            sampler = self.sampler.with_adapters(model.ends, deltas[-1])
             self._programs[groups] = self._new_programs(deltas, sampler)
         if deltas is not self.arguments.deltas:
             self.arguments = Arguments.of(model, deltas, groups)
@@ -162,8 +155,7 @@ class JaxExecutor(PoolKeeper):
 
     def _new_programs(self, deltas: LayerDeltas, sampler: Sampler) -> _Programs:
         forward = Forward(self.model, deltas, self.pools, self._compiler, sampler.sizes[-1])
-        loop = DecodeLoop(forward, sampler, self._compiler, self.token_sizes, self.max_steps)
-        return _Programs(forward, sampler, loop)
+        return _Programs(forward, sampler, DecodeLoop(forward, sampler, self.token_sizes, self.max_steps))
 
     def _interventions(self, batch: Batch) -> StepInterventions:
         return StepInterventions(batch, len(self.model.layers), self._runner, self._kept_sites)
@@ -188,10 +180,8 @@ class JaxExecutor(PoolKeeper):
     @on_own_mesh
     def warmup(self) -> None:
         self._load_adapters(self.idle_batch)
-        pieces = [
-            Piece(batch, range(0), size) for batch in self._warmup_batches() for size in self.token_sizes
-        ]
-        looped = self.loop.row_counts(self._max_rows) if self.max_steps > 1 else []
+        pieces = [Piece.whole(batch, size) for batch in self._warmup_batches() for size in self.token_sizes]
+        looped = self.loop.row_counts(self.pools.limits.max_rows) if self.max_steps > 1 else []
         weights = self.arguments.weights
         with progress("Compiling", len(pieces) + len(self.sampler.sizes) + len(looped), "shape") as bar:
             for piece in pieces:
@@ -204,6 +194,7 @@ class JaxExecutor(PoolKeeper):
             for count in looped:
                 self._caches = self.loop.warmup(weights, self._caches, self.idle_batch, chunk, count)
                 bar.update()
+        self.warmup_copies()
         for part in (self.adapters, self.encoder):
             if part:
                 part.warmup()
@@ -218,8 +209,8 @@ class JaxExecutor(PoolKeeper):
 
     def forward_program(self, size: int) -> Program:
         """Describe the plain pass of `size` tokens as one program. The weights may be shapes alone."""
-        inputs = described(self.forward.pack(self.idle_batch, range(0), size, ()), self._compiler.mesh)
-        arguments = self.arguments.weights, self.pools.types(), inputs
+        inputs = Packed.of(self.forward.packer.inputs(Piece.whole(self.idle_batch, size)))
+        arguments = self.arguments.weights, self.pools.types(), described(inputs, self.pools.mesh)
         return Program(f"forward[{size}]", self.forward.one_program(self._kept_sites), arguments)
 
     def close(self) -> None:
@@ -229,9 +220,3 @@ class JaxExecutor(PoolKeeper):
         self.kept_hidden = []
         self.adapters = self.encoder = None
         vars(self).pop("arguments", None)
-
-
-def _idle_batch(num_groups: int) -> Batch:
-    """Return a batch of no rows. Its passes are all padding, and so write nothing."""
-    nothing = np.zeros(0, np.int32)
-    return Batch(nothing, (Ragged.of([], [], np.zeros((0, 1), np.int32), 1),) * num_groups, nothing)

@@ -2,11 +2,12 @@
 
 A plain pass is one program. A pass with interventions or image features calls a layer at a time, and its
 edits run between the calls. So no program of the model depends on what a batch's requests ask for.
+Either way it is made of *stages*: the layers and the ends as pieces of programs. Like layers share a trace.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -16,11 +17,11 @@ from jax.sharding import NamedSharding
 from jax.stages import Wrapped
 from jaxtyping import Array, Float, Int
 
-from tpullm.batch.sites import RESID_POST, site_name
-from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece
-from tpullm.executor.paged import LayerCache, Pools
-from tpullm.executor.programs import WHOLE, Compiler, Packed, types_of
-from tpullm.executor.stages import FlatWeights, LayerArguments, LayerDeltas, LayerOutput, LiveRows, Stages
+from tpullm.batch.sites import RESID_POST, layer_and_kind, site_name
+from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece, encoder_features
+from tpullm.executor.paged import Caches, LayerCache, Metadata, PagedContext, Pools
+from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed, types_of
+from tpullm.layers.backend_user import Module, with_live_rows
 from tpullm.layers.context import KeysValues, SharedKV, SiteHooks
 from tpullm.layers.decoder import (
     Decoder,
@@ -29,14 +30,140 @@ from tpullm.layers.decoder import (
     ForwardContext,
     Layer,
     LayerExtras,
+    LogitsIndices,
     Residual,
     Result,
     Tokens,
 )
+from tpullm.layers.gemma4 import Gemma4Layer
+from tpullm.layers.linear import Linear
+from tpullm.layers.lora import Deltas, adapted, parts_of
 from tpullm.layers.rope import Rotation
-from tpullm.layers.sites import sites_inside
+from tpullm.layers.sharding import BY_HEAD
+from tpullm.layers.sites import hooked, replaced, sites_inside
 
-Caches = list[LayerCache]
+LayerDeltas = Sequence[Deltas | None]
+"""The adapters of each layer, and then those of the ends."""
+
+_FEED_FORWARD_LAST = (Layer.__call__, Gemma4Layer.__call__)
+"""These call the feed-forward whole and after attention. Another layer may need it at every token."""
+
+
+class FlatWeights(NamedTuple):
+    """A model's weights and adapters, as its stages take them."""
+
+    layers: Sequence[Leaves]
+    ends: Leaves
+
+    @classmethod
+    def of(cls, model: Decoder, deltas: LayerDeltas) -> "FlatWeights":
+        *layers, ends = map(jax.tree.leaves, zip(parts_of(model), deltas, strict=True))
+        return cls(layers, ends)
+
+
+class LiveRows(NamedTuple):
+    """What a module's products need to know of the rows of their input."""
+
+    adapter_slots: Int[Array, "rows"] | None
+    num_rows: Int[Array, ""]
+    """The rows from this one on are padding."""
+
+    def bind(self, part: tuple[Module, Deltas | None]) -> Module:
+        """Return the module with its adapters applied, and told to skip the padding."""
+        module, deltas = part
+        return adapted(with_live_rows(module, self.num_rows), deltas, self.adapter_slots)
+
+
+class LayerArguments(NamedTuple):
+    """What a layer's stage takes besides its weights, its KV and the residual stream."""
+
+    rows: LiveRows
+    rotations: Sequence[Rotation]
+    metadata: Metadata
+    extras: LayerExtras
+    patches: Mapping[str, Array]
+    """By kind of site, values that replace the layer's own wherever they are not NaN."""
+
+
+class LayerOutput(NamedTuple):
+    x: Residual
+    cache: LayerCache
+    shared_kv: KeysValues | None
+    captured: Mapping[str, Array]
+    """The value of each site that has a patch."""
+
+
+class Stages:
+    """Each of `layers` takes its weights, its cache, any shared KV, the stream and its `LayerArguments`."""
+
+    def __init__(
+        self, model: Decoder, deltas: LayerDeltas, pools: Pools, compiler: Compiler, logits_chunk: int
+    ) -> None:
+        self._pools, self._compiler, self._logits_chunk = pools, compiler, logits_chunk
+        self.ropes = list(dict.fromkeys(layer.mixer.rope for layer in model.layers if layer.mixer.rope))
+        self._shares_kv = any(isinstance(layer.cache, SharedKV) for layer in model.layers)
+        *layers, self._ends = zip(parts_of(model), deltas, strict=True)
+        self.ends = cache(self._ends_stage)
+        self.layers: list[Callable[..., LayerOutput]] = []
+        function = cache(lambda pool: partial(self._layer, pool))  # a stage is keyed by its function
+        for layer, (group, _) in zip(layers, pools.layout.places, strict=True):
+            pool = None if group is None else pools.layout.groups[group].pool
+            in_specs = [pools.spec_of(pool), BY_HEAD, WHOLE, WHOLE]
+            out_specs = LayerOutput._make([WHOLE, pools.spec_of(pool), BY_HEAD, WHOLE])
+            self.layers.append(compiler.stage("layer", function(pool), layer, in_specs, out_specs))
+
+    def _ends_stage(self, method: Callable) -> Callable:
+        def run(part: tuple[Ends, Deltas | None], rows: LiveRows, inputs: Sequence[object]) -> object:
+            return self._pinned(method(rows.bind(part), *inputs))
+
+        return self._compiler.stage(method.__name__, run, self._ends, [WHOLE, WHOLE])
+
+    def _layer(
+        self,
+        pool: int | None,
+        part: tuple[Layer, Deltas | None],
+        cache: LayerCache,
+        shared_kv: KeysValues | None,
+        x: Residual,
+        arguments: LayerArguments,
+    ) -> LayerOutput:
+        rows, rotations, metadata, (embedding, logits_indices), patches = arguments
+        edits = {kind: partial(_patched, patch) for kind, patch in patches.items()}
+        # A site that a user's own layer never reaches keeps its patch's NaN, which fails the request.
+        layer, hooks = rows.bind(part), SiteHooks(edits, captures=patches, captured=dict(patches))
+        if patches:
+            layer = hooked(layer, sites_inside(layer, x.shape[1]), hooks)
+        elif self._compiler.backend.pins_rounding:
+            layer = _pinned_at_sites(layer, x.shape[1])
+        if logits_indices is not None and type(layer).__call__ in _FEED_FORWARD_LAST:
+            feed_forward = partial(self._at_logits_rows, part, rows, logits_indices)
+            layer = replaced(layer, ["feed_forward"], lambda _: feed_forward)
+        by_rope, paging = dict(zip(self.ropes, rotations, strict=True)), self._pools.pagings[pool or 0]
+        ctx = PagedContext(self._pools, paging, cache, metadata, by_rope, embedding, shared_kv)
+        x = self._pinned(layer(x, ctx))
+        return LayerOutput(x, ctx.cache, ctx.shared_kv if self._shares_kv else None, hooks.captured)
+
+    def _pinned(self, outputs: Result) -> Result:
+        return jax.tree.map(_pin_rounding, outputs) if self._compiler.backend.pins_rounding else outputs
+
+    def _at_logits_rows(
+        self, part: tuple[Layer, Deltas | None], rows: LiveRows, logits_indices: LogitsIndices, x: Residual
+    ) -> Residual:
+        """Run a layer's feed-forward on these tokens alone, for as many chunks as are not padding."""
+        width, slots = min(self._logits_chunk, len(x)), rows.adapter_slots
+
+        def run_chunk(number: Int[Array, ""] | int, out: Residual) -> Residual:
+            indices = jax.lax.dynamic_slice_in_dim(logits_indices, number * width, width)
+            count = (indices < len(x)).sum(dtype=jnp.int32)
+            layer = LiveRows(None if slots is None else slots[indices], count).bind(part)
+            if self._compiler.backend.pins_rounding:
+                layer = _pinned_at_sites(layer, x.shape[1])
+            return out.at[indices].set(layer.feed_forward(x[indices]), mode="drop")
+
+        if width == len(x):
+            return run_chunk(0, x)
+        num_chunks = (logits_indices[::width] < len(x)).sum()
+        return jax.lax.fori_loop(0, num_chunks, run_chunk, x)
 
 
 class LogitsChunk(NamedTuple):
@@ -63,28 +190,21 @@ class Forward:
         # Every pass is given its weights, so that new ones compile nothing and old ones are freed.
         self.model, deltas = types_of((model, deltas))
         self.pools, self.logits_chunk = pools, logits_chunk
-        self.packer = InputPacker(self.model, pools, deltas[0] is not None, logits_chunk)
-        self.pack = self.packer.pack
+        self.packer = InputPacker(self.model.layers, pools, deltas[0] is not None, logits_chunk)
         self.stages = Stages(self.model, deltas, pools, compiler, logits_chunk)
-        self.site_shapes = [
-            {
-                kind: site.view.shape
-                for kind, site in sites_inside(layer, model.hidden_size).items()
-                if site.path
-            }
-            for layer in self.model.layers
-        ]
-        self._compiler, self._whole = compiler, NamedSharding(compiler.mesh, WHOLE)
+        self.sites = [sites_inside(layer, model.hidden_size) for layer in self.model.layers]
+        self.compiler, self._whole = compiler, NamedSharding(compiler.mesh, WHOLE)
         self.program, self.one_program = cache(compiler.jit), cache(self._one_program)
-        self.until, self.blank_patch = cache(_until), cache(self._blank_patch)
+        self.until, self._nans = cache(_until), cache(self._new_nans)
 
     def __call__(
         self, weights: FlatWeights, caches: Caches, piece: Piece, slots: Sequence[int], hooks: SiteHooks
     ) -> ForwardOutput:
         """Run one pass. `slots` are those of the batch's adapters."""
-        packed, features = self.pack(*piece, slots), self.packer.features(*piece)
+        packed = Packed.of(self.packer.inputs(piece, slots))
+        features = encoder_features(piece, self.model) if piece.batch.inserts else None
         is_plain = not (features or piece.batch.interventions)
-        if is_plain and piece.size <= self._compiler.backend.tuning.max_one_program_tokens:
+        if is_plain and piece.size <= self.compiler.backend.tuning.max_one_program_tokens:
             return self.one_program(tuple(hooks.captures))(weights, caches, packed)
         inputs, rotations = self.program(self._unpack)(packed)
         ctx = PagedForward(self, weights, list(caches), inputs, rotations, hooks, is_traced=False)
@@ -94,8 +214,8 @@ class Forward:
         self, weights: FlatWeights, caches: Caches, inputs: DeviceInputs, captures: Sequence[str] = ()
     ) -> ForwardOutput:
         """Run a pass as part of the program that is being traced. It can capture between layers."""
-        hooks = SiteHooks(captures=captures)
-        return PagedForward(self, weights, list(caches), inputs, self._rotations(inputs), hooks).run()
+        rotations, hooks = list(map(inputs.rotation, self.stages.ropes)), SiteHooks(captures=captures)
+        return PagedForward(self, weights, list(caches), inputs, rotations, hooks).run()
 
     def chunks(self, hidden: Float[Array, "logits_rows hidden"], inputs: DeviceInputs) -> list[LogitsChunk]:
         chunks, width, slots = [], self.logits_chunk, inputs.adapter_slots
@@ -105,21 +225,22 @@ class Forward:
             chunks.append(LogitsChunk(hidden[rows], chunk_slots, num_rows))
         return chunks
 
+    def blank_patches(self, index: int, num_tokens: int) -> dict[str, Array]:
+        sites = self.sites[index].items()
+        return {kind: self._nans((num_tokens, *site.view.shape)) for kind, site in sites if site.path}
+
     def _one_program(self, captures: Sequence[str]) -> Wrapped:
         def forward(weights: FlatWeights, caches: Caches, packed: Packed[DeviceInputs]) -> ForwardOutput:
             return self.traced(weights, caches, packed.unpack(), captures)
 
-        return self._compiler.jit(forward, donate=(1,))
+        return self.compiler.jit(forward, donate=(1,))
 
     def _unpack(self, packed: Packed[DeviceInputs]) -> tuple[DeviceInputs, list[Rotation]]:
         inputs = packed.unpack()
-        return jax.lax.with_sharding_constraint((inputs, self._rotations(inputs)), self._whole)
+        rotations = list(map(inputs.rotation, self.stages.ropes))
+        return jax.lax.with_sharding_constraint((inputs, rotations), self._whole)
 
-    def _rotations(self, inputs: DeviceInputs) -> list[Rotation]:
-        positions = inputs.positions if inputs.rope_positions is None else inputs.rope_positions
-        return [rope(jnp.asarray(positions)) for rope in self.stages.ropes]
-
-    def _blank_patch(self, shape: tuple[int, ...]) -> Array:
+    def _new_nans(self, shape: tuple[int, ...]) -> Array:
         values = np.full(shape, np.nan, np.float32)
         return jax.make_array_from_callback(shape, self._whole, values.__getitem__)
 
@@ -138,34 +259,43 @@ class PagedForward(ForwardContext):
     shared_kv: dict[int, KeysValues | None] = field(default_factory=dict)
     """The latest keys and values of each kind of layer, by the index of its metadata."""
 
+    def __post_init__(self) -> None:
+        sites = map(layer_and_kind, (*self.hooks.edits, *self.hooks.captures))
+        self._patched_layers = {index for index, kind in sites if kind in self.forward.sites[index]}
+        self._rows = LiveRows(self.inputs.adapter_slots, self.inputs.num_tokens)
+
     def run(self, features: EncoderFeatures | None = None) -> ForwardOutput:
         tokens = Tokens(self.inputs.token_ids, self.inputs.positions, self.inputs.logits_indices, features)
         chunks = self._program(self.forward.chunks)(self.forward.model(tokens, self), self.inputs)
         return ForwardOutput(chunks, self.caches, self.hooks.captured)
 
     def run_ends(self, method: Callable[..., Result], ends: Ends, *inputs: object) -> Result:
-        rows = LiveRows(self.inputs.adapter_slots, self.inputs.num_tokens)
-        return self._program(self.forward.stages.ends(method))(self.weights.ends, rows, inputs)
+        return self._program(self.forward.stages.ends(method))(self.weights.ends, self._rows, inputs)
 
     def run_layer(self, index: int, layer: Layer, x: Residual, extras: LayerExtras) -> Residual:
         """To edit a site inside a layer, run the layer as far as the site, and then whole with a patch there.
 
         That is harmless, since a layer never reads the part of its cache that it replaces.
         """
-        forward, hooks, inputs = self.forward, self.hooks, self.inputs
+        forward, hooks = self.forward, self.hooks
         stage, key = forward.stages.layers[index], forward.packer.metadata_indices[index]
         _, cache_index = forward.pools.layout.places[index]
         # Skipping rows gives the last layer a program of its own, which only a long pass repays.
-        if len(x) <= (1 if self.is_traced else forward.logits_chunk) or site_name(index, RESID_POST) in hooks:
-            extras = extras._replace(logits_indices=None)
+        if extras.logits_indices is not None:
+            is_short = len(x) <= (1 if self.is_traced else forward.logits_chunk)
+            if is_short or site_name(index, RESID_POST) in hooks:
+                extras = extras._replace(logits_indices=None)
         shared_kv = self.shared_kv[key] if isinstance(layer.cache, SharedKV) else None
-        rows, patches = LiveRows(inputs.adapter_slots, inputs.num_tokens), self._blank_patches(index, len(x))
-        arguments = LayerArguments(rows, self.rotations, inputs.metadata[key], extras, patches)
+        # If any site inside a layer is wanted, all get a patch, so that one program serves any choice.
+        patches = forward.blank_patches(index, len(x)) if index in self._patched_layers else {}
+        arguments = LayerArguments(self._rows, self.rotations, self.inputs.metadata[key], extras, patches)
 
         def call(stage: Callable[..., LayerOutput]) -> LayerOutput:
-            program, weights = self._program(stage, donate=(1,)), self.weights.layers[index]
-            with jax.named_scope(f"layers.{index}"):
-                output = program(weights, self.caches[cache_index], shared_kv, x, arguments)
+            if self.is_traced:
+                program = jax.named_call(stage, name=f"layers.{index}")
+            else:
+                program = forward.program(stage, donate=(1,))
+            output = program(self.weights.layers[index], self.caches[cache_index], shared_kv, x, arguments)
             self.caches[cache_index] = output.cache
             return output
 
@@ -177,15 +307,8 @@ class PagedForward(ForwardContext):
             hooks.capture(site_name(index, kind), value)
         return x
 
-    def _blank_patches(self, index: int, num_tokens: int) -> dict[str, Array]:
-        """If any site inside a layer is wanted, all get a patch, so that one program serves any choice."""
-        shapes = self.forward.site_shapes[index]
-        if not any(site_name(index, kind) in self.hooks for kind in shapes):
-            return {}
-        return {kind: self.forward.blank_patch((num_tokens, *shape)) for kind, shape in shapes.items()}
-
-    def _program(self, function: Callable[..., Result], donate: Sequence[int] = ()) -> Callable[..., Result]:
-        return function if self.is_traced else self.forward.program(function, donate)
+    def _program(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        return function if self.is_traced else self.forward.program(function)
 
 
 def _until(stage: Callable[..., LayerOutput], kind: str) -> Callable[..., LayerOutput]:
@@ -196,3 +319,20 @@ def _until(stage: Callable[..., LayerOutput], kind: str) -> Callable[..., LayerO
         return LayerOutput._make([None, output.cache, None, {kind: output.captured[kind]}])
 
     return until
+
+
+def _patched(patch: Array, value: Array) -> Array:
+    return jnp.where(jnp.isnan(patch), value, patch).astype(value.dtype)
+
+
+def _pin_rounding(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Keep XLA from fusing the product that made `x` into a sum, which would round once and not twice."""
+    return jnp.where(x == 0, 0, x)
+
+
+def _pinned_at_sites(layer: Layer, hidden_size: int) -> Layer:
+    """Return a copy that rounds where a neighbour's intervention would cut into it. A Linear always does."""
+    sites = sites_inside(layer, hidden_size)
+    kinds = [kind for kind in ("attn_out", "resid_mid", "mlp_out") if kind in sites]
+    kinds = [kind for kind in kinds if not isinstance(reduce(getattr, sites[kind].path, layer), Linear)]
+    return hooked(layer, sites, SiteHooks(dict.fromkeys(kinds, _pin_rounding)))

@@ -7,10 +7,10 @@ import hashlib
 import inspect
 import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,13 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Float32, Int32
 
-from tpullm.batch.sites import TracedFunction
+from tpullm.batch.sites import TracedFunction, layer_and_kind
 from tpullm.errors import RequestError
 from tpullm.executor.compat import Hoisted, key_data
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.token_axis import holds_token_constants, telling_length, token_dependence
+from tpullm.layers.decoder import Decoder
+from tpullm.layers.sites import site_shapes
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,34 @@ _digests: dict[int, bytes] = {}
 """The digests of JAX's arrays, which cannot change, for as long as each lives."""
 
 
+class FunctionTracer:
+    """Lists a model's sites, and traces users' functions for them. The model needs no weights."""
+
+    def __init__(self, model: Decoder, max_length: int) -> None:
+        self._model, self._max_length = model, max_length
+
+    @cached_property
+    def sites(self) -> Mapping[str, tuple[int, ...]]:
+        return site_shapes(self._model)
+
+    def edit(self, site: str, function: Callable) -> TracedFunction:
+        _, kind = layer_and_kind(site)
+        return trace_edit(f"its edit of {kind}", function, self.sites[site], self._max_length)
+
+    def transform(self, function: Callable) -> TracedFunction:
+        """Trace a `logits_transform`. A token that was masked stays so, whatever it makes of the -inf."""
+        name = "its logits_transform"
+
+        def masked(logits: Float32[Array, "vocab"], position: Int32[Array, ""]) -> Float32[Array, "vocab"]:
+            return jnp.where(logits == -jnp.inf, logits, called(name, function, logits, position))
+
+        try:
+            jaxpr = _jaxpr_of(masked, (self._model.vocab_size,), ())
+        except Exception as error:
+            return _failed(name, error)
+        return _function_of(name, jaxpr)
+
+
 def called(
     name: str, function: Callable, x: Float32[Array, "*shape"], positions: Int32[Array, "..."]
 ) -> Float32[Array, "*shape"]:
@@ -91,20 +121,6 @@ def trace_edit(name: str, function: Callable, shape: tuple[int, ...], max_length
     if traced.error is None and (cause := _dependence(for_length, one_token, max_length)):
         raise _not_per_token(name, cause)
     return traced
-
-
-def trace_transform(function: Callable, vocab_size: int) -> TracedFunction:
-    """Trace a `logits_transform`. A token that was masked stays so, whatever it makes of the -inf."""
-    name = "its logits_transform"
-
-    def masked(logits: Float32[Array, "vocab"], position: Int32[Array, ""]) -> Float32[Array, "vocab"]:
-        return jnp.where(logits == -jnp.inf, logits, called(name, function, logits, position))
-
-    try:
-        jaxpr = _jaxpr_of(masked, (vocab_size,), ())
-    except Exception as error:
-        return _failed(name, error)
-    return _function_of(name, jaxpr)
 
 
 def steering(vector: Float32[np.ndarray, "hidden"]) -> Traced:

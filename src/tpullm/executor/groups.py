@@ -67,18 +67,12 @@ class CacheLayout:
             elif isinstance(cache, DeltaSpec):
                 places[layer] = None, len(caches) + len(states)
                 states.append(cache)
-        return cls(
-            tuple(groups), tuple(places[i] for i in range(len(declared))), tuple(caches), tuple(states)
-        )
+        by_layer = tuple(places[layer] for layer in range(len(declared)))
+        return cls(tuple(groups), by_layer, tuple(caches), tuple(states))
 
     @property
     def slot_bytes(self) -> int:
         return sum(kind.size * kind.dtype.itemsize for spec in self.states for kind in spec.state_types(1))
-
-    def most_states(self, limits: Limits) -> int:
-        """Count the slots that could ever be used: two for each sample, and a snapshot for each block."""
-        per_sample = 2 + limits.blocks_for(limits.max_model_len)
-        return limits.max_num_seqs * per_sample if self.states else 0
 
     def page_bytes(self, of_cache: Callable[[AttentionSpec], int]) -> list[int]:
         """Return the bytes of one block in each pool."""
@@ -104,13 +98,8 @@ def pool_sizes_in(room: int, page_bytes: Sequence[int], limits: Limits) -> list[
     return [left // page_bytes[0], *later]
 
 
-def with_states_in(
-    room: int, slot_bytes: int, limits: Limits, least_seqs: int, extra_room: int = 0
-) -> Limits:
-    """Give recurrent states half of `room` and all of `extra_room`.
-
-    No more samples run than then have their two slots each.
-    """
+def with_states_in(room: int, slot_bytes: int, limits: Limits, least_seqs: int, extra_room: int) -> Limits:
+    """Give recurrent states half of `room` and all of `extra_room`. Each running sample needs two slots."""
     if not slot_bytes:
         return limits
     num_slots = (room // 2 + extra_room) // slot_bytes

@@ -8,8 +8,9 @@ shared block may be another text's. That can cost a draft, and nothing else.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Generic, NamedTuple, TypeVar
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
@@ -18,35 +19,23 @@ from jaxtyping import Array, Int, Int32
 from tpullm.batch.drafts import DraftContext
 from tpullm.batch.inputs import Batch
 from tpullm.batch.ragged import padded
-from tpullm.batch.sampling import GREEDY, ArrayT, Loop, SamplingMetadata, SamplingSettings
+from tpullm.batch.sampling import GREEDY, Loop, SamplingMetadata, SamplingSettings
 from tpullm.config import Limits
+from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.loop import RowRules, RowState, decode_loop, later_passes
-from tpullm.executor.paged import LayerCache, PoolKeeper, Pools
-from tpullm.executor.paged_context import PagedContext
-from tpullm.executor.programs import WHOLE, Compiler, Flat, Packed
-from tpullm.executor.sampler_inputs import padded_settings
+from tpullm.executor.paged import Caches, PagedContext, PoolKeeper, Pools
+from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed
+from tpullm.executor.sampler import padded_settings
 from tpullm.kernels.backend import sizes_up_to
 from tpullm.kernels.xla.sampling_ops import Logits, TokenIds
 from tpullm.layers.backend_user import with_live_rows
 from tpullm.layers.decoder import Ends, Residual
 from tpullm.layers.heads import BlockHead, ChainHead, DraftHead
-from tpullm.layers.rope import MRope
 
 T = TypeVar("T")
-Caches = list[LayerCache]
 Drafts = Sequence[Sequence[int]]
-
-
-class HeadInputs(NamedTuple, Generic[ArrayT]):
-    """The integers of one pass of a head."""
-
-    token_ids: Int32[ArrayT, "tokens"]
-    positions: Int32[ArrayT, "tokens"]
-    num_tokens: Int32[ArrayT, ""]
-    metadata: Sequence[tuple[Int32[ArrayT, "..."], ...]]
-    """One for each layer."""
 
 
 class PagedDrafter(PoolKeeper):
@@ -67,7 +56,8 @@ class PagedDrafter(PoolKeeper):
         self._limits, self._num_drafts, self._compiler = limits, num_drafts, compiler
         sizes, per_row = compiler.backend.tuning.logits_sizes, self._tokens_per_row(num_drafts)
         self._widths = sizes_up_to(sizes, max(per_row, min(limits.max_rows * per_row, sizes[-1])))
-        self._flat: tuple[Ends, Flat] | None = None
+        self._flat: tuple[Ends, Leaves] | None = None
+        self._packer = InputPacker(head.layers, pools, has_adapters=False, logits_chunk=1)
         self._absorb_program, self._draft_program = self._program(self._absorb), self._program(self._draft)
 
     @on_own_mesh
@@ -92,9 +82,8 @@ class PagedDrafter(PoolKeeper):
             num_tokens = sum(self._tokens_per_row(contexts[i].max_drafts) for i in rows)
             width = next(width for width in self._widths if width >= num_tokens)
             drafting = replace(batch, logits_indices=last_tokens[rows])
-            drafts.update(
-                zip(rows, self._drafts([contexts[i] for i in rows], drafting, chunk, width), strict=True)
-            )
+            proposed = self._drafts([contexts[i] for i in rows], drafting, chunk, width)
+            drafts.update(zip(rows, proposed, strict=True))
         return [drafts.get(i, ()) for i in range(len(contexts))]
 
     @on_own_mesh
@@ -106,6 +95,7 @@ class PagedDrafter(PoolKeeper):
             chunks = self._launch_absorb(idle, range(0), hidden_states, idle.logits_indices)
         for width in self._widths:
             self._drafts([], idle, chunks[0], width)
+        self.warmup_copies()
 
     def set_head(self, head: DraftHead) -> None:
         """Draft with other weights of the same shapes."""
@@ -131,36 +121,25 @@ class PagedDrafter(PoolKeeper):
     # On the host
 
     def _launch_absorb(
-        self, batch: Batch, piece: range, hidden_states: list[Array], last_tokens: Int32[np.ndarray, "rows"]
+        self, batch: Batch, tokens: range, hidden_states: list[Array], last_tokens: Int32[np.ndarray, "rows"]
     ) -> Sequence[Residual]:
-        """Write the KV of a piece's tokens, and return the head's state at `last_tokens`, in chunks."""
+        """Write the KV of one pass's tokens, and return the head's state at `last_tokens`, in chunks."""
         size, width = len(hidden_states[0]), self._widths[-1]
-        if len(piece) < len(batch.token_ids):
-            layout = batch.groups[0].piece(piece.start, piece.stop)
-            batch = replace(batch, token_ids=batch.token_ids[piece.start : piece.stop], groups=(layout,))
         num_chunks = -(-min(size, self._limits.max_rows) // width)
-        inputs = self._inputs(batch, size), padded(last_tokens, num_chunks * width).reshape(-1, width)
-        return self._run(self._absorb_program, (hidden_states, Packed.of(inputs)))
-
-    def _inputs(self, batch: Batch, size: int) -> HeadInputs[np.ndarray]:
-        metadata = []
-        for layer in self.head.layers:
-            spec, layout = layer.mixer.attention.spec, batch.groups[0]
-            layout = layout if spec.bidirectional else replace(layout, ahead=None)
-            metadata.append(self.pools.prepare([layout], 0, size, spec))
-        num_tokens = np.array(len(batch.token_ids), np.int32)
-        return HeadInputs(padded(batch.token_ids, size), padded(batch.positions, size), num_tokens, metadata)
+        inputs = self._packer.inputs(Piece(batch, tokens, size))
+        by_chunk = padded(last_tokens, num_chunks * width).reshape(-1, width)
+        return self._run(self._absorb_program, (hidden_states, Packed.of((inputs, by_chunk))))
 
     def _run(self, program: Callable[..., tuple[T, Caches]], arguments: object) -> T:
         ends = self._target.model.ends  # new weights replace them
         if self._flat is None or self._flat[0] is not ends:
-            self._flat = ends, Flat((self.head, ends))
-        result, self._caches = program(self._flat[1].leaves, self._caches, arguments)
+            self._flat = ends, jax.tree.leaves((self.head, ends))
+        result, self._caches = program(self._flat[1], self._caches, arguments)
         return result
 
     def _program(self, function: Callable) -> Callable:
         """Compile `function((head, ends), caches, arguments)`, which returns a result and the caches."""
-        spec, parts = self.pools.spec_of(0), Flat((self.head, self._target.model.ends))
+        spec, parts = self.pools.spec_of(0), (self.head, self._target.model.ends)
         stage = self._compiler.stage("draft", function, parts, [spec, WHOLE], (WHOLE, spec))
         return self._compiler.jit(stage, donate=(1,))
 
@@ -175,13 +154,11 @@ class PagedDrafter(PoolKeeper):
         x = head.absorb(ends, jnp.hstack(hidden_states), inputs.token_ids, contexts)
         return [x[chunk] for chunk in last_tokens], [ctx.cache for ctx in contexts]
 
-    def _contexts(self, head: DraftHead, caches: Caches, inputs: HeadInputs[Array]) -> list[PagedContext]:
-        contexts = []
-        for layer, cache, metadata in zip(head.layers, caches, inputs.metadata, strict=True):
-            rope = layer.mixer.rope
-            positions = jnp.stack([inputs.positions] * 3) if isinstance(rope, MRope) else inputs.positions
-            rotations = {rope: rope(positions)} if rope else {}
-            contexts.append(PagedContext(self.pools, self.pools.pagings[0], cache, metadata, rotations))
+    def _contexts(self, head: DraftHead, caches: Caches, inputs: DeviceInputs) -> list[PagedContext]:
+        contexts, paging = [], self.pools.pagings[0]
+        for layer, cache, index in zip(head.layers, caches, self._packer.metadata_indices, strict=True):
+            rotations = {layer.mixer.rope: inputs.rotation(layer.mixer.rope)} if layer.mixer.rope else {}
+            contexts.append(PagedContext(self.pools, paging, cache, inputs.metadata[index], rotations))
         return contexts
 
     def _sample(self, logits: Logits, settings: SamplingSettings[Array]) -> TokenIds:
@@ -201,7 +178,7 @@ class ChainDrafter(PagedDrafter):
     def _drafts(self, contexts: Sequence[DraftContext], batch: Batch, x: Residual, width: int) -> Drafts:
         loop = Loop.without_stops([context.max_drafts for context in contexts])
         rules = RowRules.of(loop, SamplingMetadata.of([context.settings for context in contexts]), width)
-        passes = later_passes(batch, loop, self._num_drafts, lambda b: Packed.of(self._inputs(b, width)))
+        passes = later_passes(self._packer, batch, loop, width, self._num_drafts)
         token_ids = self._run(self._draft_program, (x, passes, Packed.of(rules)))
         return np.asarray(token_ids).T[: len(contexts)].tolist()
 
@@ -247,8 +224,9 @@ class BlockDrafter(PagedDrafter):
         layout = batch.continued(batch.logits_indices, 1, counts).groups[0]
         layout = replace(layout, ahead=(layout.seq_lens - 1).repeat(counts) - layout.positions)
         blocks = replace(batch, token_ids=np.array(token_ids, np.int32), groups=(layout,))
-        inputs = self._inputs(blocks, width), padded_settings(SamplingMetadata.of(settings), width)
-        sampled = np.asarray(self._run(self._draft_program, Packed.of(inputs))).tolist()
+        inputs = self._packer.inputs(Piece.whole(blocks, width))
+        packed = Packed.of((inputs, padded_settings(SamplingMetadata.of(settings), width)))
+        sampled = np.asarray(self._run(self._draft_program, packed)).tolist()
         return [sampled[start + 1 : end] for start, end in pairwise(layout.query_starts)]
 
     def _draft(

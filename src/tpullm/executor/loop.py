@@ -18,27 +18,22 @@ from jaxtyping import Array, Bool, Float, Int, Int32
 from tpullm.batch.inputs import Batch
 from tpullm.batch.loop import later_pass, with_loop
 from tpullm.batch.ragged import padded
-from tpullm.batch.sampling import (
-    GREEDY,
-    NO_TOKEN,
-    Loop,
-    SamplerOutput,
-    SamplingMetadata,
-    SamplingSettings,
-    Scores,
-)
-from tpullm.executor.device_inputs import AnyArray
-from tpullm.executor.forward import Forward, LogitsChunk
-from tpullm.executor.paged import LayerCache
-from tpullm.executor.programs import Compiler, Packed
-from tpullm.executor.sampler import NOT_FINITE, Chunks, PendingTokens, Sampler, concatenated, wanted_scores
-from tpullm.executor.sampler_inputs import (
+from tpullm.batch.sampling import NO_TOKEN, Loop, SamplerOutput, SamplingMetadata, SamplingSettings, Scores
+from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece
+from tpullm.executor.forward import FlatWeights, Forward, LogitsChunk
+from tpullm.executor.paged import Caches
+from tpullm.executor.programs import Packed
+from tpullm.executor.sampler import (
+    NOT_FINITE,
+    Chunks,
+    PendingTokens,
+    Sampler,
+    concatenated,
     output_counts,
     padded_settings,
     penalty_strengths,
-    with_every_adjustment,
+    wanted_scores,
 )
-from tpullm.executor.stages import FlatWeights
 from tpullm.kernels.xla.sampling_ops import Logits, PenaltyStrengths, TokenIds, biased, penalized
 
 
@@ -48,11 +43,11 @@ class RowRules(NamedTuple):
     settings: SamplingSettings
     """Those of the row's first token."""
     strengths: PenaltyStrengths
-    num_steps: Int32[AnyArray, "rows"]
-    stop_ids: Int32[AnyArray, "rows stops"]
-    any_biased: Int32[AnyArray, ""]
-    any_penalized: Int32[AnyArray, ""]
-    any_scored: Int32[AnyArray, ""]
+    num_steps: Int32[Array | np.ndarray, "rows"]
+    stop_ids: Int32[Array | np.ndarray, "rows stops"]
+    any_biased: Int32[Array | np.ndarray, ""]
+    any_penalized: Int32[Array | np.ndarray, ""]
+    any_scored: Int32[Array | np.ndarray, ""]
 
     @classmethod
     def of(cls, loop: Loop, sampling: SamplingMetadata, width: int) -> "RowRules":
@@ -74,7 +69,7 @@ class RowState(NamedTuple):
     token_ids: Int[Array, "steps rows"]
     """The tokens so far, and zeros from `step` on."""
     step: Int[Array, ""]
-    caches: list[LayerCache]
+    caches: Caches
     """The KV pages and the recurrent states."""
     scores: Scores[Array] | None = None
     """A model's, for each step after the first."""
@@ -82,8 +77,12 @@ class RowState(NamedTuple):
     """A draft head's guess of the hidden states that its next pass reads."""
 
     @classmethod
-    def after(cls, first: TokenIds, max_steps: int, caches: list[LayerCache]) -> "RowState":
+    def after(cls, first: TokenIds, max_steps: int, caches: Caches) -> "RowState":
         return cls(jnp.zeros((max_steps, len(first)), jnp.int32).at[0].set(first), jnp.int32(1), caches)
+
+    @property
+    def is_decoded(self) -> Bool[Array, "steps 1"]:
+        return (jnp.arange(len(self.token_ids)) < self.step)[:, None]
 
 
 NextTokens = Callable[[RowState, TokenIds, RowRules], tuple[TokenIds, RowState]]
@@ -100,7 +99,7 @@ def decode_loop(next_tokens: NextTokens, rules: RowRules, first: RowState) -> Ro
     def is_unfinished(state: RowState) -> Bool[Array, ""]:
         token_ids = state.token_ids
         stops = (token_ids < 0) | (token_ids[..., None] == rules.stop_ids).any(axis=2)
-        stopped = (stops & _is_decoded(state)).any(axis=0)
+        stopped = (stops & state.is_decoded).any(axis=0)
         return (~stopped & (state.step < rules.num_steps)).any()
 
     def one_step(state: RowState) -> RowState:
@@ -112,10 +111,13 @@ def decode_loop(next_tokens: NextTokens, rules: RowRules, first: RowState) -> Ro
     return jax.lax.while_loop(is_unfinished, one_step, first)
 
 
-def later_passes(batch: Batch, loop: Loop, max_steps: int, pack: Callable[[Batch], Packed]) -> Packed:
-    """Pack the pass for each step after the first, with a row of words for each."""
-    steps = range(1, loop.num_steps.max(initial=2))
-    return Packed.stacked([pack(later_pass(batch, loop, step)) for step in steps], max(1, max_steps - 1))
+def later_passes(
+    packer: InputPacker, batch: Batch, loop: Loop, size: int, max_steps: int, slots: Sequence[int] = ()
+) -> Packed[DeviceInputs]:
+    """Pack a pass of `size` tokens for each step after the first, with a row of words for each."""
+    batches = [later_pass(batch, loop, step) for step in range(1, loop.num_steps.max(initial=2))]
+    passes = [Packed.of(packer.inputs(Piece.whole(later, size), slots)) for later in batches]
+    return replace(passes[0], words=padded(np.stack([one.words for one in passes]), max(1, max_steps - 1)))
 
 
 # A model in the loop
@@ -141,23 +143,18 @@ class DecodeLoop:
     """Runs a model and its sampler in the loop, for `num_scheduler_steps` and for a draft model's drafts."""
 
     def __init__(
-        self,
-        forward: Forward,
-        sampler: Sampler,
-        compiler: Compiler,
-        token_sizes: Sequence[int],
-        max_steps: int,
+        self, forward: Forward, sampler: Sampler, token_sizes: Sequence[int], max_steps: int
     ) -> None:
         self._forward, self._sampler = forward, sampler
         self._token_sizes, self._max_steps = token_sizes, max_steps
         self._max_rows = min(sampler.sizes[-1], token_sizes[-1])
         """More are run as several loops, which bounds the memory of their logits."""
-        self._gather = compiler.jit(_gather)
-        self.program = compiler.jit(self._decode, donate=(1,))
+        self._gather = forward.compiler.jit(_gather)
+        self.program = forward.compiler.jit(self._decode, donate=(1,))
 
     def launch(
-        self, weights: FlatWeights, caches: list[LayerCache], pending: PendingTokens, slots: Sequence[int]
-    ) -> tuple["PendingLoop", list[LayerCache]]:
+        self, weights: FlatWeights, caches: Caches, pending: PendingTokens, slots: Sequence[int]
+    ) -> tuple["PendingLoop", Caches]:
         """Queue the loop of a batch whose own pass has been queued. `slots` are those of its adapters."""
         batch, launched = pending.batch, []
         assert batch.loop
@@ -178,11 +175,8 @@ class DecodeLoop:
     ) -> tuple[Packed, Packed]:
         """Return the last two arguments of `program`: the later passes, and what holds for all of them."""
         size, width = self.sizes(len(sampling))
-
-        def pack(later: Batch) -> Packed:
-            return self._forward.pack(later, range(len(later.token_ids)), size, adapter_slots)
-
-        return later_passes(batch, loop, self._max_steps, pack), Packed.of(RowRules.of(loop, sampling, width))
+        passes = later_passes(self._forward.packer, batch, loop, size, self._max_steps, adapter_slots)
+        return passes, Packed.of(RowRules.of(loop, sampling, width))
 
     def sizes(self, num_rows: int) -> tuple[int, int]:
         """Return the padded numbers of tokens and of logits rows. The first decides the second."""
@@ -190,10 +184,10 @@ class DecodeLoop:
         return size, next(width for width in self._sampler.sizes if width >= min(size, self._max_rows))
 
     def warmup(
-        self, weights: FlatWeights, caches: list[LayerCache], idle: Batch, chunk: LogitsChunk, num_rows: int
-    ) -> list[LayerCache]:
+        self, weights: FlatWeights, caches: Caches, idle: Batch, chunk: LogitsChunk, num_rows: int
+    ) -> Caches:
         """Compile what a loop of `num_rows` rows can need. `idle` has no rows, so no pass is run."""
-        sampling = with_every_adjustment([GREEDY] * num_rows, self._forward.model.vocab_size)
+        sampling = self._sampler.with_every_adjustment(num_rows)
         batch = replace(idle, loop=Loop.without_stops([1] * num_rows))
         pending = PendingTokens(self._sampler, weights.ends, [(chunk, num_rows)], batch, sampling)
         _, caches = self.launch(weights, caches, pending, ())
@@ -231,7 +225,7 @@ class DecodeLoop:
     def _decode(
         self,
         weights: FlatWeights,
-        caches: list[LayerCache],
+        caches: Caches,
         first: TokenIds,
         dense: DenseAdjustments,
         passes: Packed,
@@ -309,21 +303,17 @@ def _inlined(program: Wrapped) -> Callable:
 def _gather(into: LogitsChunk, chunk: LogitsChunk, places: Packed) -> LogitsChunk:
     sources, num_rows = places.unpack()
     hidden = jnp.where(sources[:, None] >= 0, chunk.hidden[sources], into.hidden)
-    slots = jax.tree.map(
-        lambda new, old: jnp.where(sources >= 0, new[sources], old), chunk.adapter_slots, into.adapter_slots
-    )
+    slots = into.adapter_slots
+    if slots is not None and chunk.adapter_slots is not None:
+        slots = jnp.where(sources >= 0, chunk.adapter_slots[sources], slots)
     return LogitsChunk(hidden, slots, num_rows)
-
-
-def _is_decoded(state: RowState) -> Bool[Array, "steps 1"]:
-    return (jnp.arange(len(state.token_ids)) < state.step)[:, None]
 
 
 def _adjusted(raw: Logits, dense: DenseAdjustments, state: RowState, rules: RowRules) -> Logits:
     logits = jax.lax.cond(rules.any_biased, lambda: biased(raw, dense.bias), lambda: raw)
 
     def with_penalties() -> Logits:
-        decoded, weight = (jnp.arange(len(raw)), jnp.maximum(state.token_ids, 0)), _is_decoded(state)
+        decoded, weight = (jnp.arange(len(raw)), jnp.maximum(state.token_ids, 0)), state.is_decoded
         seen, counts = (before.at[decoded].add(weight) for before in (dense.seen, dense.output_counts))
         strengths = jax.tree.map(lambda by_row: by_row[:, None], rules.strengths)
         return jnp.where(seen > 0, penalized(logits, counts, strengths), logits)

@@ -1,6 +1,7 @@
-"""The KV pools and recurrent states on the devices."""
+"""The KV pools and recurrent states on the devices, and the context through which a layer reaches them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -16,13 +17,16 @@ from tpullm.config import Limits
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.groups import CacheLayout
 from tpullm.kernels.backend import Backend
-from tpullm.kernels.contract import AttentionSpec, Paging
-from tpullm.kernels.operands import state_table
+from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
+from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates, state_table
+from tpullm.layers.context import Context, KeysValues, LayerEmbedding, Values
+from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD, TENSOR
 
 Metadata = tuple[Int[Array, "..."], ...]
 LayerCache = Any
 """A layer's pages, or its `RecurrentState`."""
+Caches = list[LayerCache]
 _COPIES_AT_ONCE = 8
 """Copies are padded to this number, so that one program serves."""
 
@@ -38,35 +42,35 @@ class Pools:
         self, layout: CacheLayout, backend: Backend, limits: Limits, dtype: np.dtype, mesh: Mesh
     ) -> None:
         self.layout, self.backend = layout, backend
-        self._limits, self._mesh = limits, mesh
+        self.limits, self.mesh = limits, mesh
         self.pagings = [paging_for(limits, dtype, len(blocks)) for blocks in limits.pools]
         self._page_spec = PartitionSpec(*[None] * backend.attention.head_axis, TENSOR)
         self._program = cache(self._new_program)
 
-    def types(self) -> list[LayerCache]:
+    def types(self) -> Caches:
         """Return the shape, dtype and sharding of each cache over the whole mesh."""
 
         def spread(spec: PartitionSpec, local: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             shape = list(local.shape)
-            shape[len(spec) - 1] *= self._mesh.size
-            return jax.ShapeDtypeStruct(shape, local.dtype, sharding=NamedSharding(self._mesh, spec))
+            shape[len(spec) - 1] *= self.mesh.size
+            return jax.ShapeDtypeStruct(shape, local.dtype, sharding=NamedSharding(self.mesh, spec))
 
         attention = self.backend.attention
         pages = [attention.cache_type(spec, self.pagings[pool]) for pool, spec in self.layout.caches]
-        states = [spec.state_types(self._limits.num_states) for spec in self.layout.states]
+        states = [spec.state_types(self.limits.num_states) for spec in self.layout.states]
         states = jax.tree.map(partial(spread, BY_HEAD), states)
         return [spread(self._page_spec, page) for page in pages] + states
 
-    def new_caches(self) -> list[LayerCache]:
+    def new_caches(self) -> Caches:
         new_pages = partial(self._program, self.backend.empty_pages, self._page_spec)
         new_state = partial(self._program, self.backend.empty_state, BY_HEAD)
         pages = [new_pages(spec=spec, paging=self.pagings[pool])() for pool, spec in self.layout.caches]
-        return pages + [new_state(spec=spec, slots=self._limits.num_states)() for spec in self.layout.states]
+        return pages + [new_state(spec=spec, slots=self.limits.num_states)() for spec in self.layout.states]
 
-    def copy_blocks(self, caches: list[LayerCache], copies: Sequence[BlockCopy]) -> None:
+    def copy_blocks(self, caches: Caches, copies: Sequence[BlockCopy]) -> None:
         """Replace each of `caches` with one in which the copies of its pool are made."""
         for index, (pool, spec) in enumerate(self.layout.caches):
-            blocks, paging = self._limits.pools[pool], self.pagings[pool]
+            blocks, paging = self.limits.pools[pool], self.pagings[pool]
             program = self._program(self.backend.copy_blocks, self._page_spec, 2, spec=spec, paging=paging)
             pairs = np.array([copy for copy in copies if copy.target in blocks], np.int32) - blocks.start
             for first in range(0, len(pairs), _COPIES_AT_ONCE):
@@ -79,14 +83,16 @@ class Pools:
 
     def state_table(self, batch: Batch, size: int) -> Int32[np.ndarray, "rows 5"]:
         states = np.zeros((0, 3), np.int32) if batch.states is None else batch.states
-        return state_table(batch.groups[0], states, min(self._limits.max_rows, size))
+        return state_table(batch.groups[0], states, min(self.limits.max_rows, size))
 
     def prepare(
         self, groups: Sequence[Ragged], group: int, size: int, spec: AttentionSpec
     ) -> tuple[Int32[np.ndarray, "..."], ...]:
         """Make attention's metadata. Block ids run through all the pools, and attention sees one from 0."""
         pool = self.layout.groups[group].pool
-        ragged = groups[group].from_block(self._limits.pools[pool].start, self._limits.block_size)
+        ragged = groups[group].from_block(self.limits.pools[pool].start, self.limits.block_size)
+        if ragged.ahead is not None and not spec.bidirectional:  # a DFlash head has layers of both kinds
+            ragged = replace(ragged, ahead=None)
         return self.backend.attention.prepare(ragged, size, spec, self.pagings[pool])
 
     def _new_program(
@@ -95,10 +101,10 @@ class Pools:
         """Compile an operation that returns a cache. One that takes indices takes a cache too, donated."""
         in_specs = (split, *[PartitionSpec()] * num_indices) if num_indices else ()
         on_each_device = jax.shard_map(
-            partial(operation, **static), mesh=self._mesh, in_specs=in_specs, out_specs=split, check_vma=False
+            partial(operation, **static), mesh=self.mesh, in_specs=in_specs, out_specs=split, check_vma=False
         )
         donated = (0,) if in_specs else ()
-        return jax.jit(on_each_device, out_shardings=NamedSharding(self._mesh, split), donate_argnums=donated)
+        return jax.jit(on_each_device, out_shardings=NamedSharding(self.mesh, split), donate_argnums=donated)
 
 
 class PoolKeeper:
@@ -106,7 +112,7 @@ class PoolKeeper:
 
     def __init__(self, pools: Pools) -> None:
         self.pools = pools
-        self._caches: list[LayerCache] = []
+        self._caches: Caches = []
         self._in_doubt = False
         """They were donated to a program that has not been seen to end."""
 
@@ -114,6 +120,11 @@ class PoolKeeper:
     def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
         self._in_doubt = True
         self.pools.copy_blocks(self._caches, copies)
+
+    def warmup_copies(self) -> None:
+        """Compile what a fork may need, by copying a block of each pool onto itself."""
+        if self.pools.limits.copies_blocks:
+            self.copy_blocks([BlockCopy(blocks.start, blocks.start) for blocks in self.pools.limits.pools])
 
     def pool_lost(self) -> bool:
         if self._in_doubt:
@@ -134,3 +145,32 @@ class PoolKeeper:
         for array in jax.tree.leaves(caches):
             if not array.is_deleted():
                 array.delete()
+
+
+@dataclass
+class PagedContext(Context):
+    """One layer's context, inside a program. `attend` and `recur` replace `cache` with the updated one."""
+
+    pools: Pools
+    paging: Paging
+    cache: LayerCache
+    metadata: Metadata
+    rotations: Mapping[Positional, Rotation]
+    per_layer_embedding: LayerEmbedding | None = None
+    shared_kv: KeysValues | None = None
+
+    def rotation(self, rope: Positional) -> Rotation:
+        return self.rotations[rope]
+
+    def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams) -> Values:
+        attend = self.pools.backend.attention.attend
+        out, self.cache = attend(self.cache, q, k, v, self.metadata, params, cache, self.paging)
+        self.shared_kv = k, v
+        return out
+
+    def recur(
+        self, cache: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
+    ) -> DeltaOutputs:
+        (table,) = self.metadata
+        out, self.cache = self.pools.backend.delta_net(self.cache, projected, rates, table, params, cache)
+        return out

@@ -12,11 +12,12 @@ from jax.stages import Wrapped
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Int32
 
-from tpullm.batch.ragged import padded
 from tpullm.kernels.backend import Backend
 
 WHOLE = PartitionSpec()
 Tree = TypeVar("Tree")
+Leaves = Sequence[Array]
+"""A module's arrays. Walking its graph on every call would cost more than a small layer does."""
 
 
 @jax.tree_util.register_dataclass
@@ -35,11 +36,6 @@ class Packed(Generic[Tree]):
         words = np.concatenate([array.ravel().view(np.int32) for array in arrays])
         return cls(words, tuple((array.shape, array.dtype) for array in arrays), structure)
 
-    @classmethod
-    def stacked(cls, steps: Sequence["Packed[Tree]"], count: int) -> "Packed[Tree]":
-        """Join several of one layout, with a row of words for each of `count` steps."""
-        return replace(steps[0], words=padded(np.stack([step.words for step in steps]), count))
-
     def at(self, step: Int32[Array, ""] | int) -> "Packed[Tree]":
         return replace(self, words=self.words[step])
 
@@ -50,13 +46,6 @@ class Packed(Generic[Tree]):
             arrays.append(jax.lax.bitcast_convert_type(words, dtype).reshape(shape))
             start += len(words)
         return jax.tree.unflatten(self.structure, arrays)
-
-
-class Flat:
-    """A module flattened once. Walking its graph on every call would cost more than a small layer does."""
-
-    def __init__(self, module: object) -> None:
-        self.leaves, self.structure = jax.tree.flatten(module)
 
 
 class Program(NamedTuple):
@@ -95,24 +84,25 @@ class Compiler:
         self,
         name: str,
         function: Callable,
-        part: Flat,
+        module: object,
         in_specs: Sequence[PartitionSpec],
         out_specs: object = WHOLE,
     ) -> Wrapped:
         """Make `function(module, *arrays)` a piece of a program, which takes `(leaves, *arrays)`.
 
-        Each device runs it on its own slices. It is traced once for all the parts of one kind.
+        Each device runs it on its own slices. It is traced once for all the modules of one kind.
         """
-        key, structure = (function, part.structure), part.structure  # not `part`, which holds the weights
+        weights, structure = jax.tree.flatten(module)
+        key = function, structure
         if key not in self._stages:
 
-            def run(leaves: Sequence[Array], *arrays: Array) -> object:
+            def run(leaves: Leaves, *arrays: Array) -> object:
                 return function(jax.tree.unflatten(structure, leaves), *arrays)
 
             run.__name__ = name
             program: Callable = run
             if self.mesh.size > 1:
-                specs = ([leaf.sharding.spec for leaf in part.leaves], *in_specs)
+                specs = ([leaf.sharding.spec for leaf in weights], *in_specs)
                 program = jax.shard_map(
                     run, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False
                 )

@@ -1,8 +1,8 @@
 """From final hidden states to chosen tokens. Its programs are keyed by the padded number of logits rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -18,6 +18,7 @@ from tpullm.batch.ragged import padded
 from tpullm.batch.sampling import (
     NO_TOKEN,
     LogitAdjustments,
+    Penalties,
     ProcessorCall,
     RowSettings,
     SamplerOutput,
@@ -27,18 +28,8 @@ from tpullm.batch.sampling import (
 )
 from tpullm.config import EngineConfig
 from tpullm.executor.forward import LogitsChunk
-from tpullm.executor.function_runner import FunctionRunner
-from tpullm.executor.programs import WHOLE, Compiler, Flat, Packed
-from tpullm.executor.sampler_inputs import (
-    bias_entries,
-    in_pieces,
-    output_counts,
-    padded_settings,
-    penalty_strengths,
-    stacked_masks,
-    with_every_adjustment,
-)
-from tpullm.executor.stages import Leaves
+from tpullm.executor.interventions import FunctionRunner
+from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed
 from tpullm.kernels.xla.sampling_ops import Logits, PenaltyStrengths, SamplingOps, TokenIds, TokenValues
 from tpullm.kernels.xla.sharded_sampling import SPLIT, ShardedSamplingOps
 from tpullm.layers.backend_user import with_live_rows
@@ -49,6 +40,7 @@ from tpullm.layers.sites import replaced
 
 NOT_FINITE = -2
 """It stands in place of a token, so that one array brings back both."""
+_ENTRIES_AT_ONCE = 4096
 T = TypeVar("T")
 
 Chunks = Sequence[tuple[LogitsChunk, int]]
@@ -85,15 +77,14 @@ class Sampler:
         self._compiler, self._runner, self._vocab_size = compiler, runner, model.vocab_size
         ops: SamplingOps = compiler.backend
         is_plain = type(model.ends).logits is Ends.logits  # a family's own may need whole rows
-        self._is_split = (
-            model.ends.embedding.num_shards > 1 and is_plain and compiler.backend.samples_on_shards
-        )
+        is_sharded = model.ends.embedding.num_shards > 1
+        self._is_split = is_sharded and is_plain and compiler.backend.samples_on_shards
         if self._is_split:
             ops = ShardedSamplingOps(model.vocab_size)
             self._gather_rows = self._program(ops.gather_rows)
             self._scatter_rows = self._program(ops.scatter_rows, SPLIT)
         self._ops, self.logits_spec = ops, SPLIT if self._is_split else WHOLE
-        self.lm_head = self._lm_heads(Flat((model.ends, deltas)))
+        self.lm_head = self._lm_heads(model.ends, deltas)
         self.mask = self._program(ops.mask, self.logits_spec)
         self.add_bias = self._program(ops.add_bias, self.logits_spec)
         self.penalize = self._program(self._penalize, self.logits_spec)
@@ -104,10 +95,10 @@ class Sampler:
         self.entropy = self._program(ops.entropy)
         self.permitted = self._program(ops.permitted)
 
-    def with_ends(self, ends: Flat) -> "Sampler":
+    def with_adapters(self, ends: Ends, deltas: Deltas | None) -> "Sampler":
         """Return a sampler for other adapters' sites, which shares every program but the LM head."""
         other = copy(self)
-        other.lm_head = self._lm_heads(ends)
+        other.lm_head = self._lm_heads(ends, deltas)
         return other
 
     def sample_chunk(
@@ -127,7 +118,7 @@ class Sampler:
             logits = self._processed(logits, adjustments.processors, errors)
         if adjustments.penalties:
             strengths = penalty_strengths(adjustments.penalties, size)
-            for entries in in_pieces(output_counts(adjustments.penalties), size):
+            for entries in _in_pieces(output_counts(adjustments.penalties), size):
                 logits = self.penalize(logits, Packed.of((entries, strengths)))
         if adjustments.transforms:
             logits = self._transformed(logits, sampling, errors)
@@ -151,23 +142,37 @@ class Sampler:
         )
 
     def masked_and_biased(self, logits: Logits, adjustments: LogitAdjustments) -> Logits:
-        if adjustments.masks:
-            logits = self.mask(logits, stacked_masks(adjustments.masks, len(logits)))
-        if adjustments.biases:
-            logits = self.added(logits, bias_entries(adjustments.biases))
+        if masks := adjustments.masks:
+            num_words = len(next(iter(masks.values())))
+            stacked = np.full((len(logits), num_words), 0xFFFFFFFF, np.uint32)
+            for row, mask in masks.items():
+                stacked[row] = mask
+            logits = self.mask(logits, stacked)
+        if biases := adjustments.biases:
+            token_ids = [list(bias) for bias in biases.values()]
+            values = [list(bias.values()) for bias in biases.values()]
+            logits = self.added(logits, _entries(list(biases), token_ids, values))
         return logits
 
     def added(self, logits: Logits, entries: TokenValues[np.ndarray]) -> Logits:
-        for piece in in_pieces(entries, len(logits)):
+        for piece in _in_pieces(entries, len(logits)):
             logits = self.add_bias(logits, Packed.of(piece))
         return logits
 
     def warmup(self, ends: Leaves, chunk: LogitsChunk, size: int) -> None:
         for temperature in (0, 1):
-            sampling = with_every_adjustment([RowSettings(temperature)] * size, self._vocab_size)
+            sampling = self.with_every_adjustment(size, temperature)
             if temperature:
                 sampling.adjustments.processors[0] = ProcessorCall((), ())
             jax.block_until_ready(self.sample_chunk(ends, chunk, sampling, {}))
+
+    def with_every_adjustment(self, num_rows: int, temperature: float = 0) -> SamplingMetadata:
+        """Return metadata that compiles the programs for masks, bias, penalties and scores."""
+        token, mask = np.zeros(1, np.int32), np.ones(-(-self._vocab_size // 32), np.uint32)
+        penalties = {0: Penalties(1, 1, 1, token, token)}
+        adjustments = LogitAdjustments(masks={0: mask}, biases={0: {0: 1}}, penalties=penalties)
+        sampling = SamplingMetadata.of([RowSettings(temperature)] * num_rows)
+        return replace(sampling, adjustments=adjustments, num_logprobs=0)
 
     # A user's functions
 
@@ -192,11 +197,9 @@ class Sampler:
         counters = padded(sampling.settings.counters, len(logits))
 
         def transform(whole: Logits) -> Logits:
-            whole, failures = self._runner.apply(
-                "its logits_transform", functions, whole, counters, masks=True
-            )
-            errors.update(failures)
-            return whole
+            rows, failed = self._runner.apply("its logits_transform", functions, whole, counters, masks=True)
+            errors.update(failed)
+            return rows
 
         return self._on_whole_rows(transform, logits, list(transforms))
 
@@ -216,16 +219,16 @@ class Sampler:
             if not self._is_split:
                 return function(*unpacked)
             mesh, specs = self._compiler.mesh, (SPLIT,) * num_logits + (WHOLE,) * len(arguments[num_logits:])
-            return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=result, check_vma=False)(
-                *unpacked
-            )
+            on_shards = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=result, check_vma=False)
+            return on_shards(*unpacked)
 
         run.__name__ = function.__name__
         return self._compiler.jit(run)
 
-    def _lm_heads(self, ends: Flat) -> dict[int, Wrapped]:
+    def _lm_heads(self, ends: Ends, deltas: Deltas | None) -> dict[int, Wrapped]:
         jit, stage, results = self._compiler.jit, self._compiler.stage, (self.logits_spec, WHOLE)
-        return {n: jit(stage("head", partial(self._lm_head, n), ends, [WHOLE], results)) for n in self.sizes}
+        part = ends, deltas
+        return {n: jit(stage("head", partial(self._lm_head, n), part, [WHOLE], results)) for n in self.sizes}
 
     def _lm_head(
         self, size: int, part: tuple[Ends, Deltas | None], chunk: LogitsChunk
@@ -250,12 +253,7 @@ class Sampler:
         return jnp.where(greedy == NOT_FINITE, greedy, token_ids).astype(jnp.int32)
 
     def _truncated(
-        self,
-        raw: Logits,
-        logits: Logits,
-        chosen: TokenIds,
-        known: TokenIds,
-        settings: SamplingSettings[Array],
+        self, raw: Logits, logits: Logits, chosen: TokenIds, known: TokenIds, settings: SamplingSettings
     ) -> Logits:
         """Return the logits that each token was drawn from. A known token was not, and keeps the raw ones."""
         cut = self._ops.truncated(logits, self.num_tokens, chosen, settings)
@@ -291,7 +289,8 @@ class PendingTokens:
         for chunk, count in self.chunks:
             # Each chunk is fetched before the next begins, so that only one chunk's logits exist at a time.
             failures: dict[int, str] = {}
-            if start or (sampled := self.queued) is None:
+            sampled = None if start else self.queued
+            if sampled is None:
                 sampling = self.sampling.take(range(start, start + count))
                 sampled = self.sampler.sample_chunk(self.ends, chunk, sampling, failures)
             fetched.append(jax.tree.map(lambda array, count=count: np.asarray(array)[:count], sampled))
@@ -301,9 +300,8 @@ class PendingTokens:
         finite = token_ids != NOT_FINITE
         finite[list(corrupt)] = False
         token_ids, scores = np.maximum(token_ids, NO_TOKEN), wanted_scores(scores, self.sampling)
-        return SamplerOutput(
-            self.batch.logits_indices, token_ids, finite, scores, errors, {}, entropies, permitted
-        )
+        indices = self.batch.logits_indices
+        return SamplerOutput(indices, token_ids, finite, scores, errors, {}, entropies, permitted)
 
 
 def concatenated(trees: Sequence[T]) -> T:
@@ -317,3 +315,42 @@ def wanted_scores(scores: Scores[np.ndarray] | None, sampling: SamplingMetadata)
         return None
     columns = 1 + sampling.num_logprobs
     return Scores(scores.token_ids[..., :columns], scores.logprobs[..., :columns], scores.ranks)
+
+
+# A `SamplingMetadata` as the padded arrays that the programs take
+
+
+def padded_settings(sampling: SamplingMetadata, size: int) -> SamplingSettings[np.ndarray]:
+    return SamplingSettings(*(padded(column, size) for column in sampling.settings))
+
+
+def output_counts(penalties: Mapping[int, Penalties]) -> TokenValues[np.ndarray]:
+    """List every token that a row has seen, with its count in that row's output."""
+    rows = penalties.values()
+    return _entries(list(penalties), [row.seen for row in rows], [row.output_counts for row in rows])
+
+
+def penalty_strengths(penalties: Mapping[int, Penalties], size: int) -> PenaltyStrengths[np.ndarray]:
+    repetition, frequency, presence = np.tile(np.array([[1], [0], [0]], np.float32), size)
+    for index, row in penalties.items():
+        repetition[index], frequency[index], presence[index] = row.repetition, row.frequency, row.presence
+    return PenaltyStrengths(repetition, frequency, presence)
+
+
+def _in_pieces(entries: TokenValues[np.ndarray], size: int) -> Iterator[TokenValues[np.ndarray]]:
+    """Cut entries into pieces of one length, so that their number compiles nothing."""
+    for start in range(0, len(entries.values), _ENTRIES_AT_ONCE):
+        piece = slice(start, start + _ENTRIES_AT_ONCE)
+        yield TokenValues(
+            padded(entries.logits_rows[piece], _ENTRIES_AT_ONCE, fill=size),
+            padded(entries.token_ids[piece], _ENTRIES_AT_ONCE),
+            padded(entries.values[piece], _ENTRIES_AT_ONCE),
+        )
+
+
+def _entries(rows: list[int], token_ids: Sequence, values: Sequence) -> TokenValues[np.ndarray]:
+    return TokenValues(
+        np.array(rows, np.int32).repeat(list(map(len, token_ids))),
+        np.concatenate(token_ids).astype(np.int32),
+        np.concatenate(values).astype(np.float32),
+    )

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from itertools import accumulate, count
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -111,13 +111,11 @@ def _mark_of_equation(equation: JaxprEqn, operands: Sequence[_Mark], length: int
     if mixed := [mark for mark in operands if isinstance(mark, _Mixed)]:
         return mixed[0]
     if name in _LOOPS_AND_BRANCHES:
-        inner = [
-            mark
-            for body in nested_jaxprs(equation)
-            for mark in _marks_of_results(body, [None] * len(body.in_avals), length)
-        ]
-        if marked := [mark for mark in (*operands, *inner) if mark]:
-            return _as_mixed(marked[0])
+        marks = list(operands)
+        for body in nested_jaxprs(equation):
+            marks += _marks_of_results(body, [None] * len(body.in_avals), length)
+        if mark := next(filter(None, marks), None):
+            return _as_mixed(mark)
         return _Mixed("it loops over the tokens") if _carries_between_tokens(equation, length) else None
     if _crosses_tokens(equation, operands, length):
         return _Mixed(f"its {name} works along the token axis")
@@ -135,13 +133,9 @@ def _mark_of_index_arithmetic(equation: JaxprEqn, operands: Sequence[_Mark], len
         return _Known.FALSE
     if name == "concatenate" and equation.params["dimension"] == len(_shape(last)) - 1:
         widths = [_shape(atom)[-1] for atom in equation.invars]
-        if all(
-            whole and width == 1
-            for whole, width, mark in zip(is_whole, widths, operands, strict=True)
-            if mark
-        ):
-            ends = zip(accumulate(widths), is_whole, strict=True)
-            return _TokenIndex(tuple(end - 1 for end, whole in ends if whole))
+        marked = [index for index, mark in enumerate(operands) if mark]
+        if all(is_whole[index] and widths[index] == 1 for index in marked):
+            return _TokenIndex(tuple(sum(widths[:index]) for index in marked))
     if _is_indexing(equation) and not any((operands[0], *operands[2:])):
         return None  # `_indexes_other_tokens` has checked the indices
     return _as_mixed(_TokenIndex())

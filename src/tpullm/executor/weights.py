@@ -1,4 +1,9 @@
-"""A model's weights as users see them: nested dicts of arrays, laid out alike for all backends and meshes."""
+"""A model's weights as users see them: nested dicts of arrays, laid out alike for all backends and meshes.
+
+A jitted update must return them as it was given them. An optimizer makes its count with `jnp.zeros`,
+uncommitted. If any other argument is committed, so is the count that comes back, and the second call compiles
+again. So a model on JAX's default device alone lends uncommitted arrays, for which a sharding of None stands.
+"""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +18,13 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import keystr
-from jaxtyping import Array, Bool, Int, Shaped
+from jaxtyping import Array, Bool, Int
 
 from tpullm.base.arguments import config_check
 from tpullm.base.resources import allowed_cores
 from tpullm.errors import ConfigError
-from tpullm.executor.placement import lent_sharding, pinned, placed
+from tpullm.executor.compat import uncommitted
+from tpullm.executor.programs import types_of
 from tpullm.layers.attention import Attention
 from tpullm.layers.backend_user import Module
 from tpullm.layers.linear import Linear
@@ -81,6 +87,31 @@ class ParamTree(Generic[Module]):
     def _flat(self, params: Params) -> list:
         by_key = flatten_dict(params)
         return [by_key[key] for key in self._keys]
+
+
+def lent_sharding(sharding: NamedSharding) -> NamedSharding | None:
+    """Return the sharding that users see in place of the engine's own."""
+    default, chosen = jax.local_devices()[0], jax.config.jax_default_device  # type: ignore[attr-defined]
+    is_default = sharding.device_set == {default} and chosen in (None, default)
+    return None if is_default else sharding
+
+
+def placed(array: jax.Array | np.ndarray, sharding: NamedSharding | None) -> jax.Array:
+    """Return `array` itself if it lies there. The result may share its memory in any case."""
+    if not isinstance(array, jax.Array):
+        if sharding is None:
+            return jax.device_put(array)
+        return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+    if sharding is None:
+        return uncommitted(jax.device_put(array, jax.local_devices()[0])) if array.committed else array
+    return array if array.committed and array.sharding == sharding else jax.device_put(array, sharding)
+
+
+def pinned(array: jax.Array | np.ndarray, sharding: NamedSharding | None) -> jax.Array | np.ndarray:
+    """Give the gradient of a traced array this sharding, where the compiler would choose one of its own."""
+    if sharding is None or not isinstance(array, jax.core.Tracer):
+        return array
+    return jax.lax.with_sharding_constraint(array, sharding)
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,9 +182,7 @@ def _gather_to(array: jax.Array, indices: jax.Array, axes: range, sharding: Name
     return jax.lax.with_sharding_constraint(_gather(array, indices, axes), sharding)
 
 
-def _gather(
-    x: Shaped[Array, "..."], indices: Int[Array | np.ndarray, "..."], axes: range
-) -> Shaped[Array, "..."]:
+def _gather(x: Array, indices: Int[Array | np.ndarray, "..."], axes: range) -> Array:
     """Return `x` with the values at these flat indices in place of its `axes`."""
     flat = x.reshape(*x.shape[: axes.start], -1, *x.shape[axes.stop :])
     return jnp.take(flat, indices, axes.start, mode="clip")
@@ -189,10 +218,6 @@ def _kv_head_copies(attention: Attention) -> _Copies:
     return _Copies(0, places.shape, np.concatenate([queries.reshape(stored_heads, -1), keys_values], axis=1))
 
 
-def types_of(model: Module) -> Module:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), model)
-
-
 def _conformed(name: str, value: object, wanted: Params | jax.ShapeDtypeStruct) -> Any:
     if not isinstance(wanted, dict):
         return _conformed_array(name, value, wanted)
@@ -215,9 +240,8 @@ def _conformed_array(name: str, leaf: object, wanted: jax.ShapeDtypeStruct) -> j
     # Integers are quantized values or the bits of floats, and a cast would make nonsense of either.
     castable = jnp.issubdtype(wanted.dtype, jnp.floating)
     if leaf.dtype != wanted.dtype and not (castable and jnp.issubdtype(leaf.dtype, jnp.floating)):
-        raise ConfigError(
-            f"{name} holds {leaf.dtype}, and must hold {'floats' if castable else wanted.dtype}"
-        )
+        needed = "floats" if castable else wanted.dtype
+        raise ConfigError(f"{name} holds {leaf.dtype}, and must hold {needed}")
     if not isinstance(leaf, jax.Array):
         # Always a copy: a CPU device would otherwise go on reading the caller's memory.
         with np.errstate(over="ignore", invalid="ignore"):

@@ -1,15 +1,15 @@
 """The recorded choices of a batch of rollouts, as arrays that a jitted loss can take."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+from tpullm.base.arguments import request_check
 from tpullm.batch.choices import Choices, unpacked
 from tpullm.errors import RequestError
-from tpullm.training.tokens import columns_of_texts
+from tpullm.training.tokens import checked_segments, columns_of_texts
 
 NOT_ROUTED = -1
 
@@ -22,14 +22,16 @@ class ChoiceArrays(NamedTuple):
     experts: Int[Array, "batch length layers k"] | None
 
     @classmethod
-    def of(
-        cls,
-        rollouts: Sequence[Choices],
-        segments: Int[np.ndarray, "batch length"],
-        vocab_size: int,
-        routed: tuple[int, int],
-    ) -> "ChoiceArrays":
+    def of(cls, rollouts: object, mask: object, vocab_size: int, routed: tuple[int, int]) -> "ChoiceArrays":
         """`routed` is how many layers have experts, and how many of those a token takes."""
+        if not isinstance(segments := checked_segments(mask), np.ndarray):
+            raise RequestError("model.choices reads its mask on the host; call it outside jax.jit")
+        rollouts = request_check.items("rollouts", rollouts, "a list of completions or conversations")
+        all_choices: list[Any] = [getattr(rollout, "choices", None) for rollout in rollouts]
+        if not all(isinstance(choices, Choices) for choices in all_choices):
+            raise RequestError(
+                "rollouts must be completions or conversations, sampled with record_choices=True"
+            )
         numbers: dict[bytes, int] = {}
         permitted, num_words = np.zeros(segments.shape, np.int32), -(-vocab_size // 32)
         experts = np.full((*segments.shape, *routed), NOT_ROUTED, np.int16) if routed[0] else None
@@ -38,7 +40,7 @@ class ChoiceArrays(NamedTuple):
             raise RequestError(
                 f"there are {len(rollouts)} rollouts, and mask has {len(texts)} texts in {len(segments)} rows"
             )
-        for index, (choices, (row, columns)) in enumerate(zip(rollouts, texts, strict=True)):
+        for index, (choices, (row, columns)) in enumerate(zip(all_choices, texts, strict=True)):
             if len(columns) != choices.num_tokens:
                 raise RequestError(
                     f"rollout {index} has {choices.num_tokens} tokens with its prompt, and its text in row "

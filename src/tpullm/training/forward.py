@@ -1,13 +1,14 @@
 """Runs `Decoder.__call__` on a padded batch with no cache, in ways that JAX can differentiate."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
+from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Int
 
 from tpullm.batch.sites import EXPERTS, PATTERN, site_name
@@ -22,11 +23,12 @@ from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD
 from tpullm.layers.sites import hooked, sites_inside
 from tpullm.training.choices import NOT_ROUTED
-from tpullm.training.loops import scan_repeats
 from tpullm.training.tokens import Texts
 
 Routes = Int[Array, "tokens k"]
 """The experts that a rollout was routed to."""
+Item = TypeVar("Item")
+State = TypeVar("State")
 Edits = Sequence[tuple[str, Callable]]
 
 
@@ -78,6 +80,7 @@ class DenseStages:
         self._mesh, self._backend, self._dtype = mesh, backend, model.ends.embedding.rows.dtype
         self._specs = {jax.tree.structure(part): _specs(part) for part in (model.ends, *model.layers)}
         self._shared = {layer.cache.spec for layer in model.layers if isinstance(layer.cache, SharedKV)}
+        self.site_kinds = [list(sites_inside(layer, model.hidden_size)) for layer in model.layers]
         self.ends = jax.jit(self._on_devices, static_argnums=0)
         self.compiled_layer = jax.jit(self.layer, static_argnames="captures")
 
@@ -100,10 +103,8 @@ class DenseStages:
             functions = dict(edits)
             if routes is not None:
                 functions[EXPERTS] = lambda chosen: jnp.where(routes == NOT_ROUTED, chosen, routes)
-            hooks = SiteHooks(functions, captures)
-            return _run_layer(
-                layer, carry, DenseContext(self._backend, texts, embedding), hooks
-            ), hooks.captured
+            ctx, hooks = DenseContext(self._backend, texts, embedding), SiteHooks(functions, captures)
+            return _run_layer(layer, carry, ctx, hooks), hooks.captured
 
         inputs, carry_spec = (carry, texts, dense.embedding, dense.routes), Carry._make([WHOLE, BY_HEAD])
         specs = (carry_spec, WHOLE, WHOLE, WHOLE), (carry_spec, WHOLE)
@@ -147,7 +148,7 @@ class DenseForward(ForwardContext):
         return self._stages.ends(method, ends, self._factors[-1], inputs)
 
     def run_layer(self, index: int, layer: Layer, x: Residual, extras: LayerExtras) -> Residual:
-        sites = {kind: site_name(index, kind) for kind in sites_inside(layer, x.shape[1])}
+        sites = {kind: site_name(index, kind) for kind in self._stages.site_kinds[index]}
         captures = tuple(kind for kind, site in sites.items() if site in self.hooks.captures)
         edits = [(kind, self.hooks.edits[site]) for kind, site in sites.items() if site in self.hooks.edits]
         # An edit is plain Python that runs when it is called, so only a layer with none is compiled.
@@ -172,9 +173,8 @@ class ScannedForward(DenseForward):
         self._routes, self._waiting = routes, list[DenseLayer]()
 
     def run_layer(self, index: int, layer: Layer, x: Residual, extras: LayerExtras) -> Residual:
-        self._waiting.append(
-            DenseLayer(layer, self._factors[index], extras.embedding, self._routes.get(index))
-        )
+        routes = self._routes.get(index)
+        self._waiting.append(DenseLayer(layer, self._factors[index], extras.embedding, routes))
         if extras.logits_indices is None:  # only the last layer is given them
             return x
 
@@ -200,3 +200,38 @@ def _run_layer(layer: Layer, carry: Carry, ctx: DenseContext, hooks: SiteHooks) 
 
 def _specs(part: object) -> list[PartitionSpec]:
     return [leaf.sharding.spec for leaf in jax.tree.leaves(part)]
+
+
+def scan_repeats(apply: Callable[[Item, State], State], items: Sequence[Item], x: State) -> State:
+    """Compute `x = apply(item, x)` for each pytree. A pattern of like ones is compiled once, as a scan."""
+
+    def one_period(structure: PyTreeDef, x: State, leaves: list[Array]) -> tuple[State, None]:
+        for item in jax.tree.unflatten(structure, leaves):
+            x = jax.checkpoint(apply)(item, x)
+        return x, None
+
+    flat = map(jax.tree.flatten, items)
+    kinds = [(structure, *((leaf.shape, leaf.dtype) for leaf in leaves)) for leaves, structure in flat]
+    numbers = {kind: number for number, kind in enumerate(kinds)}
+    for start, period, stop in _repeats([numbers[kind] for kind in kinds]):
+        step = partial(one_period, jax.tree.structure(items[start : start + period]))
+        repeats = [jax.tree.leaves(items[first : first + period]) for first in range(start, stop, period)]
+        if len(repeats) == 1:
+            x, _ = step(x, repeats[0])
+        else:
+            x, _ = jax.lax.scan(step, x, jax.tree.map(lambda *arrays: jnp.stack(arrays), *repeats))
+    return x
+
+
+def _repeats(kinds: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
+    """Cut the list into stretches, as (start, period, stop), each with the pattern that saves the most."""
+    start = 0
+    while start < len(kinds):
+        best = (1, start + 1)
+        for period in range(1, (len(kinds) - start) // 2 + 1):
+            stop = start + period
+            while kinds[stop : stop + period] == kinds[start : start + period]:
+                stop += period
+            best = max(best, (period, stop), key=lambda stretch: stretch[1] - stretch[0])
+        yield start, *best
+        start = best[1]

@@ -2,24 +2,23 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
+from jax.tree_util import keystr
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from tpullm.base.arguments import config_check, is_array, request_check
 from tpullm.base.forking import refuse_inherited_jax
-from tpullm.batch.choices import Choices
 from tpullm.batch.sites import EXPERTS, PATTERN, layer_and_kind, matching, one_each
 from tpullm.errors import ConfigError, RequestError
 from tpullm.executor.functions import called
-from tpullm.executor.placement import lent_sharding, pinned, placed
 from tpullm.executor.programs import WHOLE
-from tpullm.executor.weights import Params, ParamTree
+from tpullm.executor.weights import Params, ParamTree, lent_sharding, pinned, placed
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.xla.dense import in_pieces
 from tpullm.layers.context import SiteHooks
@@ -29,16 +28,7 @@ from tpullm.layers.lora_targets import Lora, Targets
 from tpullm.layers.sites import site_shapes
 from tpullm.training.choices import ChoiceArrays, restricted
 from tpullm.training.forward import DenseForward, DenseStages, ScannedForward
-from tpullm.training.tokens import (
-    Integers,
-    Matrix,
-    Texts,
-    checked_batch,
-    checked_segments,
-    invalid_rows,
-    require_a_text_to_score,
-    with_nan_in,
-)
+from tpullm.training.tokens import Integers, Matrix, checked_batch, prepared, require_scorable, with_nan_in
 
 Tree = TypeVar("Tree")
 AllFactors = list[PartFactors]
@@ -77,18 +67,16 @@ class Model:
         The result is 0 for padding and for each text's first token. `choices` come from `self.choices`.
         """
         ids, segments, factors = self._checked(params, token_ids, mask, lora, 2)
-        require_a_text_to_score(segments)
+        require_scorable(segments)
         if not isinstance(temperature, jax.core.Tracer):
             value = np.asarray(temperature)[()] if is_array(temperature) else temperature
             temperature = request_check.number("temperature", value, 0, above=True)
         elif temperature.ndim:
             raise request_check.refuse("temperature", temperature, "one number")
-        if choices is not None and not (
-            isinstance(choices, ChoiceArrays) and choices.permitted.shape == ids.shape
-        ):
-            raise request_check.refuse(
-                "choices", choices, f"from model.choices, for a mask of shape {ids.shape}"
-            )
+        choices_fit = isinstance(choices, ChoiceArrays) and choices.permitted.shape == ids.shape
+        if choices is not None and not choices_fit:
+            wanted = f"from model.choices, for a mask of shape {ids.shape}"
+            raise request_check.refuse("choices", choices, wanted)
         return self._program(params, factors, ids, segments, temperature, choices)
 
     def choices(self, rollouts: Sequence[object], mask: ArrayLike) -> ChoiceArrays:
@@ -98,16 +86,8 @@ class Model:
         texts of `mask` row by row, each with its prompt.
         """
         refuse_inherited_jax("engine.model")
-        if not isinstance(segments := checked_segments(mask), np.ndarray):
-            raise RequestError("model.choices reads its mask on the host; call it outside jax.jit")
-        rollouts = request_check.items("rollouts", rollouts, "a list of completions or conversations")
-        recorded = [getattr(rollout, "choices", None) for rollout in rollouts]
-        if not all(isinstance(choices, Choices) for choices in recorded):
-            raise RequestError(
-                "rollouts must be completions or conversations, sampled with record_choices=True"
-            )
         routed = len(self._routed), max(self._routed.values(), default=0)
-        return ChoiceArrays.of(cast("list[Choices]", recorded), segments, self._vocab_size, routed)
+        return ChoiceArrays.of(rollouts, mask, self._vocab_size, routed)
 
     def apply(
         self,
@@ -126,18 +106,15 @@ class Model:
         ids, segments, factors = self._checked(params, token_ids, mask, lora, 1)
         edit = request_check.functions("edit", {} if edit is None else edit)
         captures = matching("capture", request_check.texts("capture", capture), self.sites)
-        edits = {site: edit[key] for site, key in one_each(edit, self.sites).items()}
-        model, (ids, texts, invalid) = self._tree.model(params), _prepared(ids, segments)
+        edit_keys = one_each(edit, self.sites)
+        model, (ids, texts, invalid) = self._tree.model(params), prepared(ids, segments)
 
-        on_batch = {
-            site: partial(_edited, site, function, texts.positions) for site, function in edits.items()
-        }
-        ctx = DenseForward(self._stages, texts, factors, SiteHooks(on_batch, captures))
+        edits = {site: partial(_edited, site, edit[key], texts.positions) for site, key in edit_keys.items()}
+        ctx = DenseForward(self._stages, texts, factors, SiteHooks(edits, set(captures)))
         hidden = model(Tokens(ids.ravel(), texts.positions.ravel(), jnp.arange(ids.size)), ctx)
         logits = ctx.run_ends(type(model.ends).logits, model.ends, hidden).reshape(*ids.shape, -1)
         captured = {site: _by_row(site, ctx.hooks.captured[site], ids.shape) for site in captures}
-        spoiled = partial(with_nan_in, invalid)
-        return spoiled(logits), {site: spoiled(value) for site, value in captured.items()}
+        return with_nan_in(invalid, logits), {site: with_nan_in(invalid, x) for site, x in captured.items()}
 
     def unembed(
         self, params: Params, hidden: ArrayLike, *, lora: Lora | None = None
@@ -204,7 +181,7 @@ class Model:
         temperature: Array,
         choices: ChoiceArrays | None,
     ) -> Float[Array, "batch length-1"]:
-        model, (ids, texts, invalid) = self._tree.model(params), _prepared(ids, segments)
+        model, (ids, texts, invalid) = self._tree.model(params), prepared(ids, segments)
         routes = {}
         if choices is not None and choices.experts is not None:
             experts = choices.experts.reshape(ids.size, len(self._routed), -1)
@@ -212,24 +189,15 @@ class Model:
         ctx = ScannedForward(self._stages, texts, factors, routes)
         previous = jnp.arange(len(ids))[:, None] * ids.shape[1] + texts.previous
         hidden = model(Tokens(ids.ravel(), texts.positions.ravel(), previous.ravel()), ctx)
-        sets, permitted = (
-            (None, ()) if choices is None else (choices.sets, [choices.permitted[:, 1:].ravel()])
-        )
+        permitted = [] if choices is None else [choices.permitted[:, 1:].ravel()]
 
         def score(hidden: Residual, targets: Int[Array, "tokens"], *permitted: Int[Array, "tokens"]) -> Array:
-            bits = None if sets is None else sets[permitted[0]]
+            bits = None if choices is None else choices.sets[permitted[0]]
             return ctx.run_ends(_scores, model.ends, hidden, targets, temperature, bits)
 
         scores = in_pieces(score, _LOGITS_CHUNK, hidden, ids[:, 1:].ravel(), *permitted)
         scores = jnp.where(texts.predicted, scores.reshape(len(ids), -1), 0)
         return with_nan_in(invalid | ~(temperature > 0), scores)
-
-
-@jax.jit
-def _prepared(ids: Integers, segments: Integers) -> tuple[Integers, Texts, Bool[Array, "batch"]]:
-    """Return ids that can all be looked up, where they lie, and the rows whose results must be NaN."""
-    texts = Texts.of(segments)
-    return jnp.where(texts.real & (ids >= 0), ids, 0), texts, invalid_rows(ids, segments)
 
 
 def _by_row(site: str, value: Array, shape: tuple[int, ...]) -> Float[Array, "batch ..."]:
@@ -263,17 +231,13 @@ def _scores(
 def _check_params(params: object, types: Params) -> None:
     """Unlike `update_weights`, this cannot look at values. Any float will do for another."""
 
-    def described(tree: object) -> dict[str, str]:
-        return {
-            jax.tree_util.keystr(path): (
-                f"{'floats' if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype} of shape {x.shape}"
-                if isinstance(x, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct))
-                else f"a {type(x).__name__}"
-            )
-            for path, x in jax.tree.leaves_with_path(tree)
-        }
+    def described(x: object) -> str:
+        if not isinstance(x, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)):
+            return f"a {type(x).__name__}"
+        return f"{'floats' if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype} of shape {x.shape}"
 
-    actual, wanted = described(params), described(types)
+    actual = {keystr(path): described(x) for path, x in jax.tree.leaves_with_path(params)}
+    wanted = {keystr(path): described(x) for path, x in jax.tree.leaves_with_path(types)}
     for name in wanted | actual:
         if actual.get(name) != wanted.get(name):
             raise ConfigError(

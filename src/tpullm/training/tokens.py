@@ -29,13 +29,6 @@ class Texts(NamedTuple):
     numbers: Integers
     """The number of each token's text in its row."""
 
-    @classmethod
-    def of(cls, segments: Integers) -> "Texts":
-        real, starts = segments > 0, _starts(segments)
-        counts = jnp.cumsum(real, axis=1)
-        counts_at_start = jax.lax.cummax(jnp.where(starts, counts, 0), axis=1)
-        return cls(counts - counts_at_start, real, jnp.cumsum(starts, axis=1))
-
     @property
     def previous(self) -> Int[Array, "batch later_tokens"]:
         """For each token but the first, the column of the real token before it."""
@@ -86,7 +79,7 @@ def checked_segments(mask: object) -> Matrix:
     return segments
 
 
-def require_a_text_to_score(segments: Matrix) -> None:
+def require_scorable(segments: Matrix) -> None:
     """Refuse a mask in which each token is a text, as it is if token ids or positions are given for one."""
     if isinstance(segments, np.ndarray) and segments.max() > 1:
         lengths = [len(columns) for row in segments for columns in columns_of_texts(row)]
@@ -103,13 +96,21 @@ def columns_of_texts(segments: Int[Array | np.ndarray, "length"]) -> list[Int[np
     return np.split(columns, np.flatnonzero(np.diff(segments[columns])) + 1) if len(columns) else []
 
 
-def invalid_rows(ids: Integers, segments: Integers) -> Bool[Array, "batch"]:
-    """Return the rows that would have been refused, had they not been traced."""
-    first_ids = jnp.sort(jnp.where(_starts(segments), segments, 0), axis=1)
+@jax.jit
+def prepared(ids: Integers, segments: Integers) -> tuple[Integers, Texts, Bool[Array, "batch"]]:
+    """Return ids that can all be looked up, where they lie, and the rows that only tracing let through."""
+    real, starts = segments > 0, _starts(segments)
+    counts = jnp.cumsum(real, axis=1)
+    counts_at_start = jax.lax.cummax(jnp.where(starts, counts, 0), axis=1)
+    texts = Texts(counts - counts_at_start, real, jnp.cumsum(starts, axis=1))
+
+    first_ids = jnp.sort(jnp.where(starts, segments, 0), axis=1)
     repeated = (first_ids[:, 1:] == first_ids[:, :-1]) & (first_ids[:, 1:] > 0)
-    return ((segments < 0) | (segments > 0) & (ids < 0)).any(axis=1) | repeated.any(axis=1)
+    invalid = ((segments < 0) | real & (ids < 0)).any(axis=1) | repeated.any(axis=1)
+    return jnp.where(real & (ids >= 0), ids, 0), texts, invalid
 
 
+@jax.jit
 def with_nan_in(rows: Bool[Array, "batch"], x: Float[Array, "batch *rest"]) -> Float[Array, "batch *rest"]:
     """Multiply these rows by NaN. Unlike a selection, that shows in the gradient too."""
     return x * jnp.where(rows, jnp.nan, 1).reshape(-1, *[1] * (x.ndim - 1))

@@ -25,7 +25,7 @@ from tests.text.chat.families import (
 from tpullm import RequestError
 from tpullm.outputs import Finish
 from tpullm.testing import replay
-from tpullm.text.chat import call_validation
+from tpullm.text.chat import tool_schemas
 from tpullm.text.replies import Reply
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -201,7 +201,7 @@ DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in ran
     ],
 )
 def test_a_schema_that_would_take_for_ever_to_check_does_not(schema, monkeypatch):
-    monkeypatch.setattr(call_validation, "MAX_SECONDS", 0.05)
+    monkeypatch.setattr(tool_schemas, "MAX_SECONDS", 0.05)
     with pytest.warns(UserWarning, match="stays in the content"):
         assert read(schema, {"a" * 60 + "!": "a" * 60 + "!"}) is None
 

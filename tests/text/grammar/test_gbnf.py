@@ -4,8 +4,7 @@ import random
 import pytest
 
 from tpullm.errors import RequestError
-from tpullm.text.grammar.gbnf import parse_gbnf
-from tpullm.text.grammar.gbnf_to_lark import gbnf_to_lark
+from tpullm.text.grammar.gbnf import gbnf_to_lark, parse_gbnf
 
 LETTERS, LONGEST = "abéè", 4
 TEXTS = ["".join(text) for size in range(LONGEST + 1) for text in itertools.product(LETTERS, repeat=size)]

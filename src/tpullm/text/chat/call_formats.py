@@ -1,6 +1,6 @@
 """How each family of models writes reasoning and calls, as data.
 
-A format is read by a `response_template`, and written as pieces of a structural tag (`grammar/calls.py`).
+A format is read by a `response_template`, and written as pieces of a structural tag (`grammar/build.py`).
 """
 
 import json
@@ -43,8 +43,6 @@ class ReasoningMarks(NamedTuple):
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """How calls are written."""
-
     triggers: tuple[str, ...]
     """Free text becomes a call at one of these."""
     layouts: tuple[CallLayout, ...]
@@ -97,12 +95,8 @@ class CallConstraint:
     """How the tokens that end a reply are spelt."""
 
 
-def const_string(value: str) -> dict[str, Any]:
-    return {"type": "const_string", "value": value}
-
-
 def _maybe(*texts: str) -> dict[str, Any]:
-    return {"type": "optional", "content": {"type": "or", "elements": list(map(const_string, texts))}}
+    return {"type": "optional", "content": {"type": "or", "elements": list(texts)}}
 
 
 _SPACE, _GAP = _maybe(" "), _maybe("\n", " ")
@@ -153,39 +147,22 @@ _NAME = f"(?P<name>{TOOL_NAME}+)"
 
 PLAIN = _format([], None)
 
-_HERMES = _format(
-    [{"open": "<tool_call>", "close": "</tool_call>", "content": "json"}],
-    json_syntax("<tool_call>", "</tool_call>"),
-)
+HERMES_SYNTAX = json_syntax("<tool_call>", "</tool_call>")
+_HERMES = _format([{"open": "<tool_call>", "close": "</tool_call>", "content": "json"}], HERMES_SYNTAX)
+_LIST_ITEM = _GAP, "{", *_object("arguments"), _GAP
+_LIST_SYNTAX = CallSyntax(("<tool_call>",), (_LIST_ITEM,), ",", ("<tool_call>[", "]</tool_call>"))
+_HERMES_LIST = replace(_HERMES, syntax=_LIST_SYNTAX)
 
-_HERMES_LIST = replace(
-    _HERMES,
-    syntax=CallSyntax(
-        ("<tool_call>",), ((_GAP, "{", *_object("arguments"), _GAP),), ",", ("<tool_call>[", "]</tool_call>")
-    ),
-)
-
-_QWEN_XML = _format(
-    [
-        {
-            "open_pattern": rf"<tool_call>\s*+<function={_NAME}>",
-            "close_pattern": r"</function>\s*+</tool_call>",
-            "content": "xml-inline",
-            "content_args": {
-                "tag_pattern": r"<parameter=(?P<key>[^<>\n]++)>\n?(?P<value>.*?)"
-                r"(?:\n?</parameter>|(?P<cut>\Z))",
-                "adjacent": True,
-            },
-            **_NAMED,
-        }
-    ],
-    CallSyntax(
-        ("<tool_call>",),
-        (("<tool_call>\n<function=" + NAME + ">\n", ARGUMENTS, "</function>\n</tool_call>"),),
-        "\n",
-        style="qwen_xml",
-    ),
-)
+_QWEN_PARAMETER = r"<parameter=(?P<key>[^<>\n]++)>\n?(?P<value>.*?)(?:\n?</parameter>|(?P<cut>\Z))"
+_QWEN_CALL = {
+    "open_pattern": rf"<tool_call>\s*+<function={_NAME}>",
+    "close_pattern": r"</function>\s*+</tool_call>",
+    "content": "xml-inline",
+    "content_args": {"tag_pattern": _QWEN_PARAMETER, "adjacent": True},
+    **_NAMED,
+}
+_QWEN_LAYOUT = f"<tool_call>\n<function={NAME}>\n", ARGUMENTS, "</function>\n</tool_call>"
+_QWEN_XML = _format([_QWEN_CALL], CallSyntax(("<tool_call>",), (_QWEN_LAYOUT,), "\n", style="qwen_xml"))
 
 _LLAMA_CALL = {
     "open_pattern": r"(?:<\|python_tag\|>\s*+|(?<=\});\s*+)?"
@@ -194,28 +171,19 @@ _LLAMA_CALL = {
 }
 _LLAMA_TRIGGERS = f'{{"name": "{NAME}"', f'{{"name":"{NAME}"', f'{{"type": "function", "name": "{NAME}"'
 _LLAMA_OBJECT = "{", _maybe('"type": "function", '), *_object("parameters")
-_LLAMA4_MARKUP = r"<\|python_(?:start|end)\|>"
-
-_LLAMA = _format(
-    [_LLAMA_CALL],
-    CallSyntax(("<|python_tag|>", *_LLAMA_TRIGGERS), ((_maybe("<|python_tag|>"), *_LLAMA_OBJECT),), None),
-    marked=False,
-)
+_LLAMA_LAYOUT = _maybe("<|python_tag|>"), *_LLAMA_OBJECT
+_LLAMA_SYNTAX = CallSyntax(("<|python_tag|>", *_LLAMA_TRIGGERS), (_LLAMA_LAYOUT,), between=None)
+_LLAMA = _format([_LLAMA_CALL], _LLAMA_SYNTAX, marked=False)
 
 # Meta's template puts the content between these marks, and the calls after them.
-_LLAMA4_JSON = _format(
-    [_LLAMA_CALL],
-    CallSyntax(_LLAMA_TRIGGERS, ((_maybe("<|python_start|><|python_end|>"), *_LLAMA_OBJECT),), _GAP),
-    markup=_LLAMA4_MARKUP,
-    marked=False,
-)
+_LLAMA4_MARKUP = r"<\|python_(?:start|end)\|>"
+_LLAMA4_LAYOUT = _maybe("<|python_start|><|python_end|>"), *_LLAMA_OBJECT
+_LLAMA4_SYNTAX = CallSyntax(_LLAMA_TRIGGERS, (_LLAMA4_LAYOUT,), between=_GAP)
+_LLAMA4_JSON = _format([_LLAMA_CALL], _LLAMA4_SYNTAX, markup=_LLAMA4_MARKUP, marked=False)
 
-_PYTHONIC = _format(
-    [{"open_pattern": rf"(?=\[\s*+{TOOL_NAME}+\()", "content": "python-call-list"}],
-    CallSyntax((f"[{NAME}(",), ((f"{NAME}(", ARGUMENTS, ")"),), _COMMA, ("[", "]"), "python"),
-    markup=_LLAMA4_MARKUP,
-    marked=False,
-)
+_PYTHONIC_CALL = {"open_pattern": rf"(?=\[\s*+{TOOL_NAME}+\()", "content": "python-call-list"}
+_PYTHONIC_SYNTAX = CallSyntax((f"[{NAME}(",), ((f"{NAME}(", ARGUMENTS, ")"),), _COMMA, ("[", "]"), "python")
+_PYTHONIC = _format([_PYTHONIC_CALL], _PYTHONIC_SYNTAX, markup=_LLAMA4_MARKUP, marked=False)
 
 
 def _mistral(
@@ -233,10 +201,7 @@ def _mistral(
     return _format(calls, syntax, thinking=thinking, thinking_pattern=r"\A\s*\[THINK\]")
 
 
-_MAYBE_ID = {
-    "type": "optional",
-    "content": {"type": "sequence", "elements": [const_string(', "id": "'), _ID, const_string('"')]},
-}
+_MAYBE_ID = {"type": "optional", "content": {"type": "sequence", "elements": [', "id": "', _ID, '"']}}
 _MISTRAL_OBJECT = "{", *_object("arguments", _MAYBE_ID)
 _MISTRAL_LIST = _mistral([_MISTRAL_OBJECT], _COMMA, ("[TOOL_CALLS] [", "]"))
 _MISTRAL_TIGHT_LIST = _mistral([_MISTRAL_OBJECT], _COMMA, ("[TOOL_CALLS][", "]"))
@@ -249,84 +214,58 @@ _MISTRAL_IDS = _mistral([(_MISTRAL_NAME, "[CALL_ID]", _ID, "[ARGS]", ARGUMENTS),
 _CHANNEL, _KIND = r"(?:<\|channel\|>\w++)?", r"\s*+(?:<\|constrain\|>)?\s*+\w*+<\|message\|>"
 _CONSTRAINTS = (f"{before}<|constrain|>{after}json" for before in (" ", "") for after in ("", " "))
 _AS_JSON = _maybe(" json", " code", *_CONSTRAINTS), "<|message|>", ARGUMENTS, "<|call|>"
+_CALL_CHANNELS = "<|channel|>commentary", "<|channel|>analysis"
+_HARMONY_OPENING = rf"{_CHANNEL} to=(?:functions\.)?{_NAME}\s*+{_CHANNEL}{_KIND}"
+_HARMONY_TRIGGERS = tuple(f"{channel} to=functions." for channel in (*_CALL_CHANNELS, ""))
+_CHANNEL_FIRST = [(f"{channel} to=functions.{NAME}", *_AS_JSON) for channel in _CALL_CHANNELS]
+_RECIPIENT_FIRST = [(f" to=functions.{NAME}", _SPACE, channel, *_AS_JSON) for channel in _CALL_CHANNELS]
 _HARMONY = _format(
-    [
-        {
-            "open_pattern": rf"{_CHANNEL} to=(?:functions\.)?{_NAME}\s*+{_CHANNEL}{_KIND}",
-            "content": "json",
-            **_NAMED,
-        }
-    ],
-    CallSyntax(
-        tuple(f"{channel} to=functions." for channel in ("<|channel|>commentary", "<|channel|>analysis", "")),
-        (
-            (f"<|channel|>commentary to=functions.{NAME}", *_AS_JSON),
-            (f"<|channel|>analysis to=functions.{NAME}", *_AS_JSON),
-            (f" to=functions.{NAME}", _SPACE, "<|channel|>commentary", *_AS_JSON),
-            (f" to=functions.{NAME}", _SPACE, "<|channel|>analysis", *_AS_JSON),
-        ),
-        None,
-    ),
+    [{"open_pattern": _HARMONY_OPENING, "content": "json", **_NAMED}],
+    CallSyntax(_HARMONY_TRIGGERS, (*_CHANNEL_FIRST, *_RECIPIENT_FIRST), between=None),
     markup=rf"<\|start\|>assistant|<\|channel\|>(?:final|commentary){_KIND}|<\|(?:end|return|call)\|>",
     thinking=ReasoningMarks(
         "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"
     ),
 )
 
-_GEMMA = _format(
-    [
-        {
-            "open_pattern": rf"<\|tool_call>call:{_NAME}",
-            "close": "<tool_call|>",
-            "content": "json",
-            "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-            **_NAMED,
-        }
-    ],
-    CallSyntax(
-        ("<|tool_call>",), ((f"<|tool_call>call:{NAME}{{", ARGUMENTS, "}<tool_call|>"),), "", style="gemma"
-    ),
-    thinking=ReasoningMarks("<|channel>thought", "<channel|>"),
-)
+_GEMMA_CALL = {
+    "open_pattern": rf"<\|tool_call>call:{_NAME}",
+    "close": "<tool_call|>",
+    "content": "json",
+    "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+    **_NAMED,
+}
+_GEMMA_LAYOUT = f"<|tool_call>call:{NAME}{{", ARGUMENTS, "}<tool_call|>"
+_GEMMA_SYNTAX = CallSyntax(("<|tool_call>",), (_GEMMA_LAYOUT,), between="", style="gemma")
+_GEMMA = _format([_GEMMA_CALL], _GEMMA_SYNTAX, thinking=ReasoningMarks("<|channel>thought", "<channel|>"))
 
 
-def _in_section(section: tuple[str, str], call: dict[str, Any], layout: CallLayout) -> ReplyFormat:
+def _in_section(marks: tuple[str, str], opening: str, closing: str, layout: CallLayout) -> ReplyFormat:
     """Build a format whose calls are inside one more pair of marks, read with the first call and the last."""
-    opening, closing = map(re.escape, section)
-    patterns = {
-        "open_pattern": rf"(?:{opening}\s*+)?{call['open_pattern']}",
-        "close_pattern": rf"{call['close_pattern']}(?:\s*+{closing})?",
+    call = {
+        "open_pattern": rf"(?:{re.escape(marks[0])}\s*+)?{opening}",
+        "close_pattern": rf"{closing}(?:\s*+{re.escape(marks[1])})?",
+        **(_NAMED_WITH_ID if "(?P<id>" in opening else _NAMED),
+        "content": "json",
     }
-    return _format([call | patterns | {"content": "json"}], CallSyntax(section[:1], (layout,), _GAP, section))
+    return _format([call], CallSyntax(marks[:1], (layout,), _GAP, marks))
 
 
 _DEEPSEEK_SECTION = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 _BEGIN, _SEPARATOR, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
-_DEEPSEEK_V3 = _in_section(
-    _DEEPSEEK_SECTION,
-    {
-        "open_pattern": rf"{_BEGIN}\s*+function\s*+{_SEPARATOR}\s*+(?P<name>{TOOL_NAME}?)\s*+```(?:json)?",
-        "close_pattern": rf"```\s*+{_END}",
-        **_NAMED,
-    },
-    (f"{_BEGIN}function{_SEPARATOR}{NAME}\n```json\n", ARGUMENTS, f"\n```{_END}"),
-)
-DEEPSEEK_V31 = _in_section(
-    _DEEPSEEK_SECTION,
-    {"open_pattern": rf"{_BEGIN}\s*+{_NAME}\s*+{_SEPARATOR}", "close_pattern": _END, **_NAMED},
-    (f"{_BEGIN}{NAME}{_SEPARATOR}", ARGUMENTS, _END),
-)
+_V3_OPENING = rf"{_BEGIN}\s*+function\s*+{_SEPARATOR}\s*+(?P<name>{TOOL_NAME}?)\s*+```(?:json)?"
+_V3_LAYOUT = f"{_BEGIN}function{_SEPARATOR}{NAME}\n```json\n", ARGUMENTS, f"\n```{_END}"
+_DEEPSEEK_V3 = _in_section(_DEEPSEEK_SECTION, _V3_OPENING, rf"```\s*+{_END}", _V3_LAYOUT)
+_V31_LAYOUT = f"{_BEGIN}{NAME}{_SEPARATOR}", ARGUMENTS, _END
+DEEPSEEK_V31 = _in_section(_DEEPSEEK_SECTION, rf"{_BEGIN}\s*+{_NAME}\s*+{_SEPARATOR}", _END, _V31_LAYOUT)
 
 # The id has the name in it, and the template shows a result under that id.
+_KIMI_ID = rf"(?P<id>(?:functions\.)?(?P<name>{TOOL_NAME}):[0-9]++)"
 _KIMI_K2 = _in_section(
     ("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
-    {
-        "open_pattern": rf"<\|tool_call_begin\|>\s*+(?P<id>(?:functions\.)?(?P<name>{TOOL_NAME}):[0-9]++)"
-        r"\s*+<\|tool_call_argument_begin\|>",
-        "close_pattern": r"<\|tool_call_end\|>",
-        **_NAMED_WITH_ID,
-    },
-    (
+    opening=rf"<\|tool_call_begin\|>\s*+{_KIMI_ID}\s*+<\|tool_call_argument_begin\|>",
+    closing=r"<\|tool_call_end\|>",
+    layout=(
         *("<|tool_call_begin|>", _GAP, _maybe("functions."), f"{NAME}:", _INDEX, _GAP),
         *("<|tool_call_argument_begin|>", ARGUMENTS, "<|tool_call_end|>"),
     ),

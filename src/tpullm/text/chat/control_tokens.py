@@ -19,14 +19,7 @@ from tpullm.text.chat.messages import REASONING, TOOL_ROLES, Message
 BREAK = f"{secrets.randbelow(10**16):020}"
 
 _AUTHORS = ("system", "developer", "assistant")  # These may write the model's own marks, such as <think>.
-_KEYS = {
-    "type",
-    "text",
-    "image",
-    "function",
-    "name",
-    "arguments",
-}  # What `rendering.py` looks up in a message.
+_KEYS = {"type", "text", "image", "function", "name", "arguments"}  # Rendering looks these up in a message.
 _TAG = re.compile(r"[^\w\s].*[^\W\d_].*[^\w\s]")
 _FIRST_WORD = re.compile(r"[^\W\d_]+(?=.)(?![^\W\d_])")
 _WORD = re.compile(r"\w")
@@ -49,11 +42,7 @@ class ControlTokens:
     """One tokenizer's special tokens, and the other added tokens that its templates use as structure."""
 
     def __init__(
-        self,
-        special: Iterable[str],
-        added: Iterable[str],
-        structure: TemplateStructure,
-        sources: Iterable[str],
+        self, special: list[str], added: Iterable[str], structure: TemplateStructure, sources: Iterable[str]
     ) -> None:
         spelt = "\n".join([*sources, *structure.literals])
         tokens = {token for token in special if len(token) > 1 and re.search(r"[^\w\s]", token)}
@@ -62,9 +51,8 @@ class ControlTokens:
         pictured = {token for token in tokens if token in structure.pictured_chat}
         self.tokens = tokens - {token for token in pictured if token not in structure.plain_chat}
         self._all = _Spellings(self.tokens, structure.literals | _KEYS)
-        self._turn_endings = _Spellings(
-            {token for token in self.tokens if token in structure.between_turns}, ()
-        )
+        endings = {token for token in self.tokens if token in structure.between_turns}
+        self._turn_endings = _Spellings(endings, literals=())
 
     def escape_message(self, message: Message) -> Message:
         """Return a copy with its breaks. An author's text gets them only where it would end the turn."""
@@ -102,10 +90,10 @@ def without_breaks(text: str) -> str:
 
 
 def common_start(first: str, second: str) -> str:
-    differences = (
-        index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other
-    )
-    return first[: next(differences, len(second))]
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return first[:index]
+    return first[: len(second)]
 
 
 class _Spellings:
@@ -118,10 +106,9 @@ class _Spellings:
         # Tokenizers cut text at the end of a word anyway, so a break there seldom changes the ordinary ids.
         self._cuts = {token: word.end() if (word := _FIRST_WORD.search(token)) else 1 for token in tokens}
         bracketed = [token for token in tokens if re.match(r"[^\w\s]", token)]
-        self._prefixes = {token[:end] for token in bracketed for end in range(1, len(token))}
-        self._unclosed = {
-            token[:end] for token in bracketed for end in range(1, len(token)) if not _WORD.search(token, end)
-        }
+        halves = [(token[:end], token[end:]) for token in bracketed for end in range(1, len(token))]
+        self._prefixes = {prefix for prefix, _ in halves}
+        self._unclosed = {prefix for prefix, rest in halves if not _WORD.search(rest)}
         self._initials = re.compile("|".join({re.escape(token[0]) for token in bracketed}) or "(?!)")
         self._literals = literals
         self._left_open = {prefix for literal in literals for prefix in self._prefixes_at_end(literal)}

@@ -1,21 +1,14 @@
-"""Choose the format of a model's replies, from its templates or by name."""
+"""Choose the format of a model's replies, and make up for a chat template that does not show all of it."""
 
+import json
 import re
 import warnings
 from dataclasses import replace
 from typing import Any
 
-from tpullm.text.chat.call_formats import (
-    ALIASES,
-    KNOWN_FORMATS,
-    NAME,
-    PLAIN,
-    CallLayout,
-    CallSyntax,
-    ReasoningMarks,
-    ReplyFormat,
-    json_syntax,
-)
+from tpullm.text.chat import call_formats
+from tpullm.text.chat.call_formats import NAME, PLAIN, CallLayout, CallSyntax, ReasoningMarks, ReplyFormat
+from tpullm.text.chat.messages import Message, function_of
 from tpullm.text.chat.parsing import parse_message
 from tpullm.text.chat.response_template import ResponseTemplate
 
@@ -25,12 +18,29 @@ _SAMPLE_ARGUMENTS = {
     "qwen_xml": "<parameter=a>\nb\n</parameter>\n",
     "gemma": 'a:<|"|>b<|"|>',
 }
+_SYSTEM_PROMPT = re.compile(r"\{\{-?\s*ns\.system_prompt\s*-?\}\}")
+# These are the words that the model was trained on, from its model card.
+_BEFORE_TOOLS = "\n\n## Tools\nYou have access to the following tools:\n\n"
+_AFTER_TOOLS = (
+    "IMPORTANT: ALWAYS adhere to this exact format for tool use:\n"
+    "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>tool_call_name<｜tool▁sep｜>tool_call_arguments"
+    "<｜tool▁call▁end｜>{additional_tool_calls}<｜tool▁calls▁end｜>\n\nWhere:\n"
+    "- `tool_call_name` must be an exact match to one of the available tools\n"
+    "- `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema\n"
+    "- For multiple tool calls, chain them directly without separators or spaces"
+)
+_LISTING = (
+    "{% if tools %}{{ '" + _BEFORE_TOOLS + "' }}{% for tool in tools %}### {{ tool.function.name }}\n"
+    "Description: {{ tool.function.description }}\n\n"
+    "Parameters: {{ (tool.function.parameters or {}) | tojson }}\n\n"
+    "{% endfor %}" + _AFTER_TOOLS + "{% endif %}"
+)
 
 
 def choose_format(parser: str, chat_template: str, response_template: object) -> ReplyFormat:
     """Choose by `parser`, or else by the checkpoint's `response_template`, or else by the chat template."""
-    parser = ALIASES.get(parser, parser)
-    named = [(sign, known) for name, sign, known in KNOWN_FORMATS if parser in ("auto", name)]
+    parser = call_formats.ALIASES.get(parser, parser)
+    named = [(sign, known) for name, sign, known in call_formats.KNOWN_FORMATS if parser in ("auto", name)]
     shown = (known for sign, known in named if re.search(sign, chat_template))
     chosen = next(shown, PLAIN if parser == "auto" else named[-1][1])
     if parser != "auto" or response_template is None:
@@ -49,11 +59,11 @@ def choose_format(parser: str, chat_template: str, response_template: object) ->
 
 def _format_for(template: ResponseTemplate, likely: ReplyFormat) -> ReplyFormat:
     """Complete a template, which says only how to read, with ways of writing that it reads back."""
-    formats = [likely, *(known for _, _, known in KNOWN_FORMATS)]
+    formats = [likely, *(known for _, _, known in call_formats.KNOWN_FORMATS)]
     syntaxes = [known.syntax for known in formats if known.syntax]
     reasonings = [reasoning for known in formats for reasoning in known.reasoning]
     if marks := _marks(template, "tool_calls"):
-        syntaxes += [json_syntax(*marks, key) for key in ("arguments", "parameters")]
+        syntaxes += [call_formats.json_syntax(*marks, key) for key in ("arguments", "parameters")]
     if marks := _marks(template, "reasoning_content"):
         reasonings.append(ReasoningMarks(*marks))
 
@@ -88,3 +98,24 @@ def _sample_call(syntax: CallSyntax, layout: CallLayout) -> str:
     fillers = {"arguments": _SAMPLE_ARGUMENTS[syntax.style], "regex": "1" * 9}
     call = "".join(piece if isinstance(piece, str) else fillers.get(piece["type"], "") for piece in layout)
     return call.replace(NAME, "f").join(syntax.around)
+
+
+def with_tool_listing(chat_template: str, format: ReplyFormat) -> str:
+    """Add the tools after the system prompt of DeepSeek V3.1's template. Any other stays as it is."""
+    if format is not call_formats.DEEPSEEK_V31 or re.search(r"\btools\b", chat_template):
+        return chat_template
+    return _SYSTEM_PROMPT.sub(lambda match: match[0] + _LISTING, chat_template, count=1)
+
+
+def calls_in_content(message: Message, syntax: CallSyntax | None) -> Message:
+    """Write Hermes' calls into the content, for a template such as SmolLM3's that shows nothing else."""
+    if syntax != call_formats.HERMES_SYNTAX or "tool_calls" not in message:
+        return message
+    if not isinstance(content := message.get("content", ""), str):
+        return message
+    texts = [content]
+    for function in map(function_of, message["tool_calls"]):
+        call = {"name": function.get("name"), "arguments": function.get("arguments")}
+        texts.append(f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>")
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, texts))}

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Literal
 
@@ -13,11 +13,13 @@ from tpullm.text.chat.call_formats import ReplyFormat
 from tpullm.text.chat.messages import Message, json_object
 from tpullm.text.chat.response_template import TemplateField
 from tpullm.text.chat.scanner import Malformed, Scanner, read_whole, unguarded
-from tpullm.text.chat.tools import ChooseArguments, Tools
+from tpullm.text.chat.tools import Tools
 
 ReplyState = Literal["running", "cut", "whole"]
 """Whether a reply is still being written, was cut off, or has ended."""
 
+_Mark = tuple[re.Match[str], TemplateField]
+_Value = tuple[TemplateField | None, Any]  # Text that belongs to no field comes with None.
 _UNREADABLE = (ValueError, LookupError, TypeError, RecursionError)
 _CALL_KEYS = {"type", "id", "name", "arguments", "parameters"}
 _ID_LENGTH = 9  # Mistral's templates take no other.
@@ -67,8 +69,7 @@ class _ReplyParser:
         self._ahead: dict[re.Pattern[str], re.Match[str] | None] = {}
         self._call_fields = [field for field in format.template.fields if field.key == "tool_calls"]
 
-    def values(self, with_calls: bool, state: ReplyState) -> Iterator[tuple[TemplateField | None, Any]]:
-        """Yield the fields' values in order. Text that belongs to no field comes with None."""
+    def values(self, with_calls: bool, state: ReplyState) -> Iterator[_Value]:
         rest = self._template.rest
         fields = [field for field in self._template.fields if with_calls or field not in self._call_fields]
         start = position = 0  # Text from `start` on is in no field so far.
@@ -89,15 +90,10 @@ class _ReplyParser:
             start, position = end, max(end, match.start() + 1)
         yield from self._between(start, self._limit, alone=not start)
 
-    def _next_mark(
-        self, fields: list[TemplateField], position: int
-    ) -> tuple[re.Match[str], TemplateField] | None:
+    def _next_mark(self, fields: list[TemplateField], position: int) -> _Mark | None:
         """Find the first opening of one of these fields, or the close of the one that has no opening."""
-        ahead = [
-            (match, field)
-            for field in fields
-            if (pattern := field.open or field.close) and (match := self._next(pattern, position))
-        ]
+        matches = ((self._next(field.open or field.close, position), field) for field in fields)
+        ahead = [(match, field) for match, field in matches if match]
         return min(ahead, key=lambda pair: (pair[0].start(), -pair[0].end(), not pair[1].open), default=None)
 
     def _is_open_reasoning(self, field: TemplateField, opening: re.Match[str]) -> bool:
@@ -105,11 +101,9 @@ class _ReplyParser:
             return False
         return self._next(field.close, opening.end()) is None
 
-    def _calls_in_reasoning(
-        self, reasoning: TemplateField, start: int, state: ReplyState
-    ) -> list[tuple[TemplateField, Any]]:
+    def _calls_in_reasoning(self, reasoning: TemplateField, start: int, state: ReplyState) -> list[_Value]:
         """Return the calls in reasoning that the model forgot to close, with the reasoning around them."""
-        values: list[tuple[TemplateField, Any]] = []
+        values: list[_Value] = []
         position = start
         while mark := self._next_mark([field for field in self._call_fields if field.open], position):
             match, field = mark
@@ -124,7 +118,7 @@ class _ReplyParser:
         # Reasoning that went on after a call until it was cut off was only drafting that call.
         return [*values, (reasoning, after)] if values and not (after and state == "cut") else []
 
-    def _between(self, start: int, end: int, alone: bool) -> Iterator[tuple[TemplateField | None, Any]]:
+    def _between(self, start: int, end: int, alone: bool) -> Iterator[_Value]:
         rest, text = self._template.rest, self._slice(start, end)
         if rest is None or not text:
             return
@@ -145,7 +139,7 @@ class _ReplyParser:
             if field.close and not closing and scanner.after_space() < self._limit:
                 raise Malformed(end)
         else:
-            closing = field.close and self._next(field.close, start)
+            closing = self._next(field.close, start)
             end = closing.start() if closing else len(self._text)
         after = closing.end() if closing else end
         if field.key == "tool_calls" and field.close and not closing and not self._ended:
@@ -201,19 +195,19 @@ class _ReplyParser:
         return arguments
 
     @cached_property
-    def _choose_arguments(self) -> ChooseArguments:
+    def _choose_arguments(self) -> Callable[[str, dict[str, list[Any]]], Message | None]:
+        from tpullm.text.chat.tool_schemas import CallValidator
+
         assert self._tools
-        return self._tools.argument_chooser(len(self._text))
+        return CallValidator(self._tools.schemas, len(self._text)).arguments
 
     def _close_after(self, field: TemplateField, position: int) -> int:
         """Find where a malformed field ends: after its close, or else where another like it opens."""
-        closing, opening = (
-            pattern and self._next(pattern, position) for pattern in (field.close, field.open)
-        )
+        closing, opening = self._next(field.close, position), self._next(field.open, position)
         return min(closing.end() if closing else self._limit, opening.start() if opening else self._limit)
 
-    def _next(self, pattern: re.Pattern[str], position: int) -> re.Match[str] | None:
-        if position > len(self._text):
+    def _next(self, pattern: re.Pattern[str] | None, position: int) -> re.Match[str] | None:
+        if pattern is None or position > len(self._text):
             return None
         if pattern not in self._ahead or ((match := self._ahead[pattern]) and match.start() < position):
             self._ahead[pattern] = pattern.search(self._text, position)

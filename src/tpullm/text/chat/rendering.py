@@ -1,19 +1,36 @@
 """Render a conversation with a chat template, in the variant of its messages that the template expects."""
 
+import copy
 import functools
 import itertools
 import json
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from tpullm.errors import RequestError
 from tpullm.text.chat.control_tokens import TemplateStructure
-from tpullm.text.chat.dropped_content import Omission, TracedMessages
-from tpullm.text.chat.messages import IMAGE, REASONING, Message, SampledMark, function_of, has_data, has_parts
-from tpullm.text.chat.sandbox import Deadline, JinjaProgram, Objection, TemplateLimitError
+from tpullm.text.chat.messages import (
+    IMAGE,
+    REASONING,
+    TOOL_ROLES,
+    Message,
+    SampledMark,
+    function_of,
+    has_data,
+    has_parts,
+    json_object,
+)
+from tpullm.text.chat.sandbox import Deadline, JinjaProgram, Objection, TemplateFailure
+
+Rewrite = Callable[[Message], Message]
+"""A rewrite returns a changed copy of a message, or the message itself if there is nothing to change."""
 
 _SAMPLE_TEXT = "TPULLM_SAMPLE"
-Rewrite = Callable[[Message], Message]
-"""It returns a changed copy of a message, or the message itself if there is nothing to change."""
+# A tracer is a number, so that it can stand for a tool's number as well as end a text.
+_FIRST_TRACER = 731_059_510_000_000
+_TRACER = re.compile(r"(73105951\d{7})(?=(.?.?))")
 
 
 class ChatTemplate:
@@ -32,7 +49,7 @@ class ChatTemplate:
         """Return the chat's text, or only what follows the `sampled` turn."""
         if not self._takes_parts:
             messages = [_parts_as_text(message) for message in messages]
-            if any(has_parts(message) and IMAGE in message["content"] for message in messages):
+            if any(map(has_parts, messages)):
                 raise RequestError(
                     "A message has a part of type 'image', and the chat template takes only text."
                 )
@@ -57,9 +74,8 @@ class ChatTemplate:
 
         plain = chat(_SAMPLE_TEXT)
         pictured = chat([IMAGE, {"type": "text", "text": _SAMPLE_TEXT}]) if self._takes_parts else plain
-        between_turns = plain.partition(_SAMPLE_TEXT)[2].rpartition(_SAMPLE_TEXT)[0] + named_tokens.get(
-            "eos_token", ""
-        )
+        between_turns = plain.partition(_SAMPLE_TEXT)[2].rpartition(_SAMPLE_TEXT)[0]
+        between_turns += named_tokens.get("eos_token", "")
         return TemplateStructure(self._program.literals, plain, pictured, between_turns)
 
     def _adapted(self, messages: list[Message]) -> list[Message]:
@@ -67,23 +83,18 @@ class ChatTemplate:
 
     def _shows(self, content: object) -> bool:
         """Say whether content of this form comes out as its bare text."""
-        messages = [{"role": "user", "content": content}]
-        text = self._try({"messages": messages, "tools": None})
+        text = self._try({"messages": [{"role": "user", "content": content}], "tools": None})
         return _SAMPLE_TEXT in text and f"'{_SAMPLE_TEXT}'" not in text and f'"{_SAMPLE_TEXT}"' not in text
 
     def _try(self, variables: Mapping[str, object]) -> str:
         """Render a sample chat, and return nothing if the template refuses it."""
         try:
             return self._program.run({"bos_token": "", "eos_token": "", **variables}, Deadline())
-        except TemplateLimitError:
-            raise
-        except RequestError:
+        except TemplateFailure:
             return ""
 
 
-@functools.lru_cache(maxsize=32)
-def compile_template(source: str) -> ChatTemplate:
-    return ChatTemplate(source)
+compile_template = functools.lru_cache(maxsize=32)(ChatTemplate)
 
 
 def _text_as_part(message: Message) -> Message:
@@ -93,23 +104,101 @@ def _text_as_part(message: Message) -> Message:
 
 def _after_mark(text: str, mark: str) -> str:
     if mark not in text:
-        raise RequestError(
+        raise TemplateFailure(
             "The chat template leaves out the assistant's turn once messages follow it, so they cannot "
             "be appended. Pass a chat_template that keeps it."
         )
     return text.rpartition(mark)[2]
 
 
+class _Omission(NamedTuple):
+    what: str
+    is_grave: bool = True
+    """If it is not, a variant that avoids it is better, but the chat may go ahead."""
+
+
+class _TracedMessages:
+    """A conversation with a tracer in each thing that must reach the prompt.
+
+    Templates skip what they do not expect, without a word. Reasoning, and what an assistant says beside its
+    calls, they drop on purpose.
+    """
+
+    def __init__(self, messages: list[Message], first: int) -> None:
+        """Trace the messages from `first` on, and number them from there."""
+        self.tracers: dict[str, tuple[_Omission, tuple[str, ...]]] = {}
+        self.messages = [*messages[:first], *map(copy.deepcopy, messages[first:])]
+        for index, message in enumerate(self.messages[first:]):
+            self._trace_content(message, index)
+            for number, call in enumerate(message.get("tool_calls", ())):
+                self._trace_call(function_of(call), f"messages[{index}]['tool_calls'][{number}]")
+
+    def omissions(self, text: str) -> list[_Omission]:
+        """List what is missing from `text`, or shows there only as a dump of its structure."""
+        endings = defaultdict(set)
+        for tracer, ending in _TRACER.findall(text):
+            endings[tracer].add(ending)
+        return [
+            omission
+            for tracer, (omission, dumped) in self.tracers.items()
+            if not endings[tracer] or endings[tracer].intersection(dumped)
+        ]
+
+    def _trace_content(self, message: Message, index: int) -> None:
+        role, content = message["role"], message.get("content")
+        place = f"messages[{index}], whose role is {role!r}"
+        omission = _Omission(place, is_grave="tool_calls" not in message)
+        if has_data(message):
+            message["content"] = _planted(content, self._new_tracer(omission))
+        elif has_parts(message):
+            for part in message["content"]:
+                if part != IMAGE:
+                    part["text"] += self._new_tracer(omission, dumped=("'}", '"}'))
+        elif content or (content == "" and role in TOOL_ROLES):
+            tracer = self._new_tracer(omission)
+            # A template may take reasoning out of an assistant's text, at either end.
+            message["content"] = f"{tracer if role == 'assistant' else ''}{content}{tracer}"
+
+    def _trace_call(self, function: Message, place: str) -> None:
+        match function.get("arguments"):
+            case dict(arguments):
+                tracer = self._new_tracer(_Omission(place), dumped=("'}",))
+                function["arguments"] = _planted(arguments, tracer) | {tracer: tracer}
+            case None:
+                function["name"] = f"{function.get('name')}{self._new_tracer(_Omission(place))}"
+            case str(text):
+                if json_object(text) is None:
+                    place += ", whose arguments are not a JSON object"
+                tracer = self._new_tracer(_Omission(place), dumped=('\\"',))
+                function["arguments"] = f'{{"a": "{tracer}"}}'
+
+    def _new_tracer(self, omission: _Omission, dumped: tuple[str, ...] = ()) -> str:
+        """Make a tracer. `dumped` is what follows it where a template prints a repr, or encodes it twice."""
+        tracer = str(_FIRST_TRACER + len(self.tracers))
+        self.tracers[tracer] = omission, dumped
+        return tracer
+
+
+def _planted(value: Any, tracer: str) -> Any:
+    """Return a value of the same shape, with the tracer in every leaf."""
+    match value:
+        case dict():
+            return {key: _planted(item, tracer) for key, item in (value or {"a": ""}).items()}
+        case list():
+            return [_planted(item, tracer) for item in value or [""]]
+        case str():
+            return value + tracer
+    return int(tracer)
+
+
 def _render_best_variant(messages: list[Message], run: Callable[[list[Message]], str], first: int) -> str:
     """Return the text of the first variant that omits nothing from `first` on, or else nothing grave."""
-    results: list[tuple[str, list[Omission]]] = []
-    errors: list[RequestError] = []
+    results: list[tuple[str, list[_Omission]]] = []
+    errors: list[TemplateFailure] = []
     for variant in _variants(messages):
         try:
             text = run(variant)
-        except TemplateLimitError:
-            raise
-        except RequestError as error:
+        except TemplateFailure as error:
             errors.append(error)
             continue
         omissions = _omissions(variant, run, first)
@@ -128,35 +217,27 @@ def _render_best_variant(messages: list[Message], run: Callable[[list[Message]],
     return text
 
 
-def _severity(omissions: list[Omission]) -> tuple[int, int]:
+def _severity(omissions: list[_Omission]) -> tuple[int, int]:
     return sum(omission.is_grave for omission in omissions), len(omissions)
 
 
-def _omissions(variant: list[Message], run: Callable[[list[Message]], str], first: int) -> list[Omission]:
+def _omissions(variant: list[Message], run: Callable[[list[Message]], str], first: int) -> list[_Omission]:
     try:
-        traced = TracedMessages(variant, first)
-        return traced.omissions(run(traced.messages)) if traced else []
-    except TemplateLimitError:
-        raise
+        traced = _TracedMessages(variant, first)
+        return traced.omissions(run(traced.messages)) if traced.tracers else []
     except RecursionError:
         raise RequestError("A message holds data that is nested too deeply. Give it as JSON text.") from None
-    except RequestError:  # It objects to a tracer, so it does read what holds one.
+    except TemplateFailure:  # It objects to a tracer, so it does read what holds one.
         return []
 
 
 def _variants(messages: list[Message]) -> Iterator[list[Message]]:
     """Yield the conversation as it is, and then with each mix of the rewrites that bear on it."""
-    choices = [
-        [
-            None,
-            *(
-                rewrite
-                for rewrite in rewrites
-                if any(rewrite(message) is not message for message in messages)
-            ),
-        ]
-        for rewrites in _REWRITES
-    ]
+
+    def applies(rewrite: Rewrite) -> bool:
+        return any(rewrite(message) is not message for message in messages)
+
+    choices = [[None, *filter(applies, rewrites)] for rewrites in _REWRITES]
     for mix in itertools.product(*choices):
         changed = messages
         for rewrite in filter(None, mix):
@@ -195,7 +276,7 @@ def _arguments_as_text(message: Message) -> Message:
         function = function_of(call)
         if not isinstance(function.get("arguments"), dict):
             return call
-        written = function | {"arguments": _json(function["arguments"])}
+        written = function | {"arguments": _as_json_text(function["arguments"])}
         return written if function is call else call | {"function": written}
 
     if "tool_calls" not in message:
@@ -204,7 +285,7 @@ def _arguments_as_text(message: Message) -> Message:
 
 
 def _data_as_text(message: Message) -> Message:
-    return message | {"content": _json(message["content"])} if has_data(message) else message
+    return message | {"content": _as_json_text(message["content"])} if has_data(message) else message
 
 
 def _preamble_as_reasoning(message: Message) -> Message:
@@ -215,7 +296,7 @@ def _preamble_as_reasoning(message: Message) -> Message:
     return message
 
 
-def _json(value: object) -> str:
+def _as_json_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 

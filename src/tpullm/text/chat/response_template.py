@@ -89,9 +89,7 @@ def _pattern(spec: Mapping[str, Any], key: str) -> re.Pattern[str] | None:
         if not marks or not all(marks) or f"{key}_pattern" in spec:
             raise ValueError(f"{key} must be text, or a list of texts, and have no pattern beside it")
         return re.compile("|".join(map(re.escape, sorted(marks, key=len, reverse=True))))
-    if f"{key}_pattern" in spec:
-        return _compile(spec[f"{key}_pattern"])
-    return None
+    return _compile(spec[f"{key}_pattern"]) if f"{key}_pattern" in spec else None
 
 
 def _filled(shape: Any, scope: Mapping[str, Any]) -> Any:
@@ -144,17 +142,17 @@ def _content_parser(name: str, options: Options) -> ContentParser:
         case "bool":
             return ContentParser(lambda body: text(body).lower() in ("true", "1"))
         case "json":
-            return _json(options, text)
+            return _json_parser(options, text)
         case "python-call-list":
-            return _scanned(partial(Scanner, python=True), Scanner.calls)
+            return _scanning_parser(partial(Scanner, python=True), Scanner.calls)
         case "xml-inline":
-            return _tags(options)
+            return _tag_parser(options)
         case "kv-lines":
-            return _lines(options, text)
+            return _line_parser(options, text)
     raise ValueError(f"the content {name!r} is unknown")
 
 
-def _scanned(
+def _scanning_parser(
     start: Callable[[str, int], Scanner], read: Callable[[Scanner], Any], quoted: bool = True
 ) -> ContentParser:
     def scan(text: str, position: int) -> tuple[Any, int]:
@@ -164,11 +162,10 @@ def _scanned(
     return ContentParser(lambda body: read_whole(start(body, 0), read), scan, quoted)
 
 
-def _json(options: Options, text: Callable[[str], str]) -> ContentParser:
+def _json_parser(options: Options, text: Callable[[str], str]) -> ContentParser:
     quotes = [(str(opening), str(closing)) for opening, closing in options.get("string_delims", ())]
-    strict = _scanned(
-        partial(Scanner, bare_keys=bool(options.get("unquoted_keys")), quotes=quotes), Scanner.value
-    )
+    start = partial(Scanner, bare_keys=bool(options.get("unquoted_keys")), quotes=quotes)
+    strict = _scanning_parser(start, Scanner.value)
 
     def or_text(body: str) -> Any:
         try:
@@ -179,15 +176,15 @@ def _json(options: Options, text: Callable[[str], str]) -> ContentParser:
     return ContentParser(or_text, quoted=True) if options.get("allow_non_json") else strict
 
 
-def _tags(options: Options) -> ContentParser:
+def _tag_parser(options: Options) -> ContentParser:
     """Parse XML-like tags. With "adjacent", which is not standard, only space may come between them."""
     tag = _compile(options["tag_pattern"])
     close = re.fullmatch(r"(?s)[^|]*(</\w+>)", options["tag_pattern"])
     choice = options.get("value_parser_by") or {"group": "key", "parsers": {}}
     if missing := {"key", choice["group"]} - tag.groupindex.keys():
         raise ValueError(f"tag_pattern has no group named {missing.pop()!r}")
-    chosen = {label: _inner(parser) for label, parser in choice["parsers"].items()}
-    usual = _inner(options.get("value_parser"))
+    chosen = {label: _value_parser(parser) for label, parser in choice["parsers"].items()}
+    usual = _value_parser(options.get("value_parser"))
 
     def gather(tags: Iterable[re.Match[str]]) -> dict[str, Any]:
         values: dict[str, list[Any]] = {}
@@ -206,7 +203,7 @@ def _tags(options: Options) -> ContentParser:
         return gather(tags)
 
     if options.get("adjacent"):
-        return _scanned(Scanner, adjacent, quoted=False)
+        return _scanning_parser(Scanner, adjacent, quoted=False)
 
     def anywhere(body: str) -> dict[str, Any]:
         # Each tag that opens after the last close would be searched to the end.
@@ -216,9 +213,9 @@ def _tags(options: Options) -> ContentParser:
     return ContentParser(anywhere, quoted="value_parser_by" in options)
 
 
-def _lines(options: Options, text: Callable[[str], str]) -> ContentParser:
+def _line_parser(options: Options, text: Callable[[str], str]) -> ContentParser:
     between_lines, after_key = str(options.get("line_sep", "\n")), str(options.get("kv_sep", ":"))
-    parse = _inner(options.get("value_parser"))
+    parse = _value_parser(options.get("value_parser"))
 
     def read(body: str) -> dict[str, Any]:
         pairs = (text(line).partition(after_key) for line in body.split(between_lines))
@@ -227,7 +224,7 @@ def _lines(options: Options, text: Callable[[str], str]) -> ContentParser:
     return ContentParser(read)
 
 
-def _inner(parser: Options | None) -> Callable[[str], Any]:
+def _value_parser(parser: Options | None) -> Callable[[str], Any]:
     if parser is None:
         return unguarded
     return _content_parser(parser.get("name", "text"), parser.get("args", {})).parse

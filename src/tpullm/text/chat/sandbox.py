@@ -25,8 +25,8 @@ _MAX_BITS = 10_000
 _DEADLINE = "the deadline"  # No template can spell a variable with a space.
 
 
-class TemplateLimitError(RequestError):
-    """A template ran away, so no other variant of the messages is worth trying."""
+class TemplateFailure(RequestError):
+    """A template fails on some messages. Unlike one that passes a limit, it may take a variant of them."""
 
 
 class Deadline:
@@ -38,15 +38,13 @@ class Deadline:
 
     def check(self) -> None:
         if time.monotonic() > self._wall and time.thread_time() > self._cpu:  # The first is cheaper to read.
-            raise TemplateLimitError(
+            raise RequestError(
                 f"The chat template was still running at its limit of {self._seconds:g} seconds. "
                 "Check its loops, or shorten the conversation."
             )
 
 
 class JinjaProgram:
-    """A template's source, compiled in the sandbox."""
-
     def __init__(self, source: str) -> None:
         if len(source) > MAX_SOURCE:
             raise RequestError(
@@ -64,19 +62,17 @@ class JinjaProgram:
         except SyntaxError as error:  # Jinja leaves some faults, such as a stray break, for Python to find.
             raise RequestError(f"The chat template is not valid Jinja: {error.msg}.") from error
         except (RecursionError, MemoryError, ValueError) as error:
-            raise RequestError(
-                f"The chat template is nested too deeply, or has too long a number: {error}"
-            ) from error
+            problem = "is nested too deeply, or has too long a number"
+            raise RequestError(f"The chat template {problem}: {error}") from error
 
     def run(self, variables: Mapping[str, object], deadline: Deadline) -> str:
         try:
             return self._template.render({**variables, _DEADLINE: deadline})
-        except TemplateLimitError:
+        except RequestError:  # It passed a limit.
             raise
         except Exception as error:  # A template is a program, and can raise anything.
-            raise RequestError(
-                f"The chat template failed on these messages: {error} ({type(error).__name__})"
-            ) from error
+            problem = f"{error} ({type(error).__name__})"
+            raise TemplateFailure(f"The chat template failed on these messages: {problem}") from error
 
 
 class Objection(jinja2.TemplateError):
@@ -95,7 +91,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if operator != "+" and isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _MAX_BITS:
-                raise TemplateLimitError(f"The chat template makes a number of more than {_MAX_BITS:,} bits.")
+                raise RequestError(f"The chat template makes a number of more than {_MAX_BITS:,} bits.")
         elif operator == "*":
             for items, count in ((left, right), (right, left)):
                 if isinstance(items, str | list | tuple) and isinstance(count, int):
@@ -164,7 +160,7 @@ def _bounded(value: object) -> object:
 
 def _check_length(length: int) -> None:
     if length > MAX_TEXT:
-        raise TemplateLimitError(
+        raise RequestError(
             f"The chat template's text passes the limit of {MAX_TEXT:,} characters. "
             "Shorten the conversation, or check the template's loops."
         )

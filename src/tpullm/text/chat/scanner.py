@@ -5,6 +5,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
@@ -48,22 +49,16 @@ def unguarded(text: str) -> str:
     return text.replace(GUARD, "")
 
 
+@dataclass
 class Scanner:
     """Reads values from `position`, and moves it past what was read."""
 
-    def __init__(
-        self,
-        text: str,
-        position: int = 0,
-        *,
-        python: bool = False,
-        bare_keys: bool = False,
-        quotes: Sequence[Sequence[str]] = (),
-    ) -> None:
-        """Start at `position`. `quotes` are pairs of marks around strings that have no escapes."""
-        self.text, self.position = text, position
-        self._python, self._bare_keys, self._quotes = python, bare_keys, quotes
-        self._words = _PYTHON_WORDS if python or bare_keys else _JSON_WORDS
+    text: str
+    position: int = 0
+    python: bool = False
+    bare_keys: bool = False
+    quotes: Sequence[Sequence[str]] = ()
+    """Pairs of marks around strings that have no escapes."""
 
     def value(self, depth: int = 0) -> Any:
         if depth > MAX_DEPTH:
@@ -74,13 +69,14 @@ class Scanner:
             return self._items("]", lambda: self.value(depth + 1))
         if self._takes("{"):
             return self._braced(depth + 1)
-        if self._python and self._takes("("):
+        if self.python and self._takes("("):
             return self._tuple(depth + 1)
         # A whole text such as +1555 or 1_000 is more likely a string than Python.
-        if number := self.match(_PYTHON_NUMBER if self._python and depth else _NUMBER):
+        if number := self.match(_PYTHON_NUMBER if self.python and depth else _NUMBER):
             return self._number(number[0])
         word = (self.match(_WORD) or self.fail())[0]
-        return self._words[word] if word in self._words else self.fail()
+        words = _PYTHON_WORDS if self.python or self.bare_keys else _JSON_WORDS
+        return words[word] if word in words else self.fail()
 
     def calls(self) -> list[dict[str, Any]]:
         """Read a list such as [f(x=1), g()]."""
@@ -116,7 +112,7 @@ class Scanner:
         while not self._takes(close):
             if items:
                 self._expect(",")
-                if self._python and self._takes(close):
+                if self.python and self._takes(close):
                     break
             items.append(item())
         return items
@@ -133,20 +129,20 @@ class Scanner:
         """Read an object, or the items of a Python set."""
 
         def read_entry() -> tuple[Any, ...]:
-            key = self.value(depth) if self._python else self._key()
+            key = self.value(depth) if self.python else self._key()
             return (key, self.value(depth)) if self._takes(":") else (key,)
 
         members = self._items("}", read_entry)
         if all(len(entry) == 2 and type(entry[0]) in (str, int) for entry in members):
             return {str(key): value for key, value in members}
-        if self._python and all(len(entry) == 1 for entry in members):
+        if self.python and all(len(entry) == 1 for entry in members):
             return [item for (item,) in members]
         self.fail()
 
     def _key(self) -> str:
         if (key := self._string()) is not None:
             return key
-        match = self._bare_keys and self.match(_BARE_KEY)
+        match = self.bare_keys and self.match(_BARE_KEY)
         return unguarded(match[0]).rstrip() if match else self.fail()
 
     def _name(self) -> str:
@@ -160,14 +156,14 @@ class Scanner:
         return self.fail() if value in (math.inf, -math.inf) else value
 
     def _string(self) -> str | None:
-        for opening, closing in self._quotes:
+        for opening, closing in self.quotes:
             if self._takes(opening):
                 start, end = self.position, self.text.find(closing, self.position)
                 if end < 0:
                     raise Malformed(len(self.text))
                 self.position = end + len(closing)
                 return unguarded(self.text[start:end])
-        if not (opened := self.match(_PYTHON_QUOTE if self._python else _JSON_QUOTE)):
+        if not (opened := self.match(_PYTHON_QUOTE if self.python else _JSON_QUOTE)):
             return None
         quote = opened["quote"]
         body = unguarded((self.match(_STRING_BODY[quote]) or self.fail())[0])
@@ -178,7 +174,7 @@ class Scanner:
 
     def _unescaped(self, body: str) -> str:
         try:
-            string = _PYTHON_ESCAPE.sub(_character, body) if self._python else json.loads(f'"{body}"')
+            string = _PYTHON_ESCAPE.sub(_character, body) if self.python else json.loads(f'"{body}"')
             # This joins the halves of a surrogate pair, and refuses a half alone, which no prompt can hold.
             return string.encode("utf-16", "surrogatepass").decode("utf-16")
         except (ValueError, KeyError, OverflowError):

@@ -54,9 +54,8 @@ class ChatTemplates:
         if controls:
             conversation = list(map(controls.escape_message, conversation))
             # A variable that is a text, such as bos_token, is the caller's. Tools and documents are data.
-            context |= {
-                name: controls.escape(value) for name, value in context.items() if not isinstance(value, str)
-            }
+            for name, value in context.items():
+                context[name] = value if isinstance(value, str) else controls.escape(value)
         if continue_final_message:
             field = continue_final_message if isinstance(continue_final_message, str) else "content"
             _mark_end(conversation[-1], field)

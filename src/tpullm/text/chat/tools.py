@@ -1,13 +1,10 @@
 """Read a request's tools and its choice among them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from tpullm.errors import RequestError
 from tpullm.text.chat.messages import Message, as_json
-
-ChooseArguments = Callable[[str, Mapping[str, list]], Message | None]
-"""Takes a tool's name and what each argument may stand for, and returns valid arguments if there are any."""
 
 _EXAMPLE = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
 # OpenAI's, MCP's, Anthropic's, and Gemini's two.
@@ -25,7 +22,7 @@ _OTHER_DATA = {
 class Tools:
     def __init__(self, definitions: Sequence[Message]) -> None:
         """Check the schemas of tools that `read_tools` returned, or raise RequestError."""
-        from tpullm.text.chat.tool_schemas import arguments_schema
+        from tpullm.text.chat.tool_schemas import arguments_schema  # jsonschema is slow to import.
 
         self.definitions = definitions
         self.schemas: dict[str, Message] = {}
@@ -41,12 +38,6 @@ class Tools:
         """Check a user's list of tools. None or an empty list gives None."""
         definitions = read_tools(tools)
         return cls(definitions) if definitions else None
-
-    def argument_chooser(self, num_characters: int) -> ChooseArguments:
-        """Return the validator for the calls in one reply of this length."""
-        from tpullm.text.chat.call_validation import CallValidator
-
-        return CallValidator(self.schemas, num_characters).arguments
 
 
 def read_tools(tools: object) -> list[Message] | None:

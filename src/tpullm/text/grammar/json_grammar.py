@@ -10,7 +10,7 @@ from itertools import compress
 from typing import Any, NoReturn
 
 from tpullm.errors import RequestError
-from tpullm.text.grammar import json_scalars as scalars
+from tpullm.text.grammar import scalars
 from tpullm.text.grammar.json_schema import ROOT, Fit, read_schema, refuse
 from tpullm.text.grammar.lark import LarkRules, may_match, one_of, quantifier
 from tpullm.text.grammar.numbers import MAX_DIGITS
@@ -38,12 +38,13 @@ def schema_to_lark(schema: object) -> str:
 
 
 class SchemaWriter:
-    """Writes the rules for one schema. `json_arguments.py` has a subclass for the arguments of calls."""
+    """Writes the rules for one schema. `arguments.py` has a subclass for the arguments of calls."""
 
     def __init__(self, schema: object, rules: LarkRules, fit: Fit = Fit.STRICT) -> None:
         self._schemas = read_schema(schema, fit)
         self._cases = CaseExpander(self._schemas, fit)
         self._rules, self._fit = rules, fit
+        self._comma = _COMMA
         self._names: dict[Pointers, str] = {}
         self._pending: list[Pointers] = []
         self._leaf = functools.cache(lambda definition: self._rules.rule([definition]))
@@ -65,10 +66,6 @@ class SchemaWriter:
                 f"{MAX_RULE_DEPTH:,}. Shorten the longest chain of them."
             )
         return start
-
-    @property
-    def _comma(self) -> str:
-        return _COMMA
 
     def _start(self) -> str:
         return self._value((ROOT,))

@@ -56,7 +56,7 @@ class _TooLarge(RequestError):
     """A schema passes a limit, which no fit ignores."""
 
 
-def read_schema(schema: object, fit: Fit = Fit.STRICT) -> dict[str, Schema]:
+def read_schema(schema: object, fit: Fit) -> dict[str, Schema]:
     """Return the schema and all those inside it, checked, by JSON pointer."""
     reader = _SchemaReader(fit)
     reader.read(schema, ROOT, depth=0)

@@ -3,6 +3,7 @@
 llguidance's own mask some numbers that are in range, and let digits run on for ever.
 """
 
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -23,58 +24,46 @@ _SMALLEST = Fraction(repr(math.ulp(0)))
 class NumberRange:
     """Inclusive bounds for each way in which a parser reads a number: as an exact integer, or as a float."""
 
-    least_integer: int = 1 - _SCALE
-    greatest_integer: int = _SCALE - 1
-    least_float: float = -_LARGEST
-    greatest_float: float = _LARGEST
+    min_integer: int = 1 - _SCALE
+    max_integer: int = _SCALE - 1
+    min_float: float = -_LARGEST
+    max_float: float = _LARGEST
 
     def above(self, bound: float, exclusive: bool) -> "NumberRange":
         nearest = float(bound)
         if nearest < bound or (exclusive and nearest == bound):
             nearest = math.nextafter(nearest, math.inf)
-        integer = max(self.least_integer, math.floor(bound) + 1 if exclusive else math.ceil(bound))
-        return NumberRange(
-            integer, self.greatest_integer, max(self.least_float, nearest), self.greatest_float
-        )
+        integer = max(self.min_integer, math.floor(bound) + 1 if exclusive else math.ceil(bound))
+        return NumberRange(integer, self.max_integer, max(self.min_float, nearest), self.max_float)
 
     def __neg__(self) -> "NumberRange":
-        return NumberRange(
-            -self.greatest_integer, -self.least_integer, -self.greatest_float, -self.least_float
-        )
+        return NumberRange(-self.max_integer, -self.min_integer, -self.max_float, -self.min_float)
 
     def below(self, bound: float, exclusive: bool) -> "NumberRange":
         return -(-self).above(-bound, exclusive)
 
-    def patterns(self, floats: bool) -> list[str]:
-        """Return regexes that together match the range's integers and, if asked, its floats."""
-        patterns = []
-        for sign, side in (("", self), ("-", -self)):
-            branches = _integers(max(side.least_integer, 0), side.greatest_integer)
-            if floats and (least := max(side.least_float, 0.0)) <= side.greatest_float:
-                # Rounding keeps order, so text between two floats' shortest spellings is read between them.
-                low, high = Fraction(repr(least)), Fraction(repr(side.greatest_float))
-                branches += _decimals(low, high) + _scientific(max(low, _SMALLEST), high)
-                if (least, side.greatest_float) == (0, _LARGEST):
-                    digits = _either(_integers(0, _SCALE - 1) + _decimals(low, high))
-                    branches.append(digits + _exponents(-999, sys.float_info.max_10_exp - MAX_DIGITS))
-            patterns += [sign + _either(branches)] if branches else []
-        return patterns
+    def usual_spellings(self, floats: bool) -> list[str]:
+        """Return regexes for the range's integers from 0 up and, if asked, its floats."""
+        branches = _integers(max(self.min_integer, 0), self.max_integer)
+        if floats and (least := max(self.min_float, 0.0)) <= self.max_float:
+            # Rounding keeps order, so text between two floats' shortest spellings is read between them.
+            low, high = Fraction(repr(least)), Fraction(repr(self.max_float))
+            branches += _decimals(low, high) + _scientific(max(low, _SMALLEST), high)
+            if (least, self.max_float) == (0, _LARGEST):
+                digits = _either(_integers(0, _SCALE - 1) + _decimals(low, high))
+                branches.append(digits + _exponents(-999, sys.float_info.max_10_exp - MAX_DIGITS))
+        return branches
 
     def every_spelling(self, floats: bool) -> list[str]:
-        """Return regexes like those of `patterns`, with 5.0 and 1e3 as integers and any number of digits.
+        """Return regexes like `usual_spellings`, with 5.0 and 1e3 as integers and any number of digits.
 
         A mantissa is in range by itself or lies from 1 to 10. If any could be brought into range by its
         exponent, no digit would ever be masked.
         """
-        sides = {"": self._unsigned(floats), "-": (-self)._unsigned(floats)}
-        return [sign + _either(branches) for sign, branches in sides.items() if branches]
-
-    def _unsigned(self, floats: bool) -> list[str]:
-        """Return regexes for every spelling of the range's numbers from 0 up."""
-        integers = _integers(max(self.least_integer, 0), self.greatest_integer)
+        integers = _integers(max(self.min_integer, 0), self.max_integer)
         plain, scientific = [rf"{integer}(?:\.0+)?" for integer in integers], []
-        if (least := max(self.least_float, 0.0)) <= self.greatest_float:
-            low, high = Fraction(repr(least)), Fraction(repr(self.greatest_float))
+        if (least := max(self.min_float, 0.0)) <= self.max_float:
+            low, high = Fraction(repr(least)), Fraction(repr(self.max_float))
             if high >= _SCALE:
                 plain.append(f"[1-9][0-9]{{{MAX_DIGITS},}}" + r"(?:\.[0-9]+)?" * floats)
             if floats:
@@ -82,6 +71,14 @@ class NumberRange:
                 plain += [f"{longest}[0-9]+" for longest in _decimals(low, high, fewest=MAX_DIGITS)]
             scientific = _scientific(max(low, _SMALLEST if floats else Fraction(1)), high, any_mantissa=True)
         return [f"{_either(plain)}(?:[eE][+-]?[0-9]+)?", *scientific] if plain else scientific
+
+
+@functools.lru_cache(256)
+def range_terminal(bounds: NumberRange, floats: bool, every_spelling: bool) -> str | None:
+    spellings = NumberRange.every_spelling if every_spelling else NumberRange.usual_spellings
+    sides = {"": spellings(bounds, floats), "-": spellings(-bounds, floats)}
+    patterns = [sign + _either(branches) for sign, branches in sides.items() if branches]
+    return f"/{'|'.join(patterns)}/" if patterns else None
 
 
 def _integers(low: int, high: int) -> list[str]:

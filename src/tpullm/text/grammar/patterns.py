@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator
 import llguidance
 
 from tpullm.errors import RequestError
-from tpullm.text.grammar.lark import escape
+from tpullm.text.grammar.lark import CHARACTER_CLASS, check_regex_size, escape
 from tpullm.text.grammar.matcher import explain
-from tpullm.text.grammar.size_limits import CHARACTER_CLASS, check_regex_size
 
 MAX_PATTERN_CHARACTERS = 10_000
 ANY_CHARACTER = r"[\x00-\x{10ffff}]"
@@ -94,10 +93,8 @@ class Pattern:
                 parts.pop()
             if set(parts) & {*_STARTS, *_ENDS}:
                 raise RequestError(f"{self._name} has ^ or $ inside a branch. Put them at its ends.")
-            regex = "".join(
-                part if _OPERATOR.fullmatch(part) else spell(_class(part, widest)) for part in parts
-            )
-            regexes.append(f"{before}(?:{regex}){after}")
+            spelt = (part if _OPERATOR.fullmatch(part) else spell(_class(part, widest)) for part in parts)
+            regexes.append(f"{before}(?:{''.join(spelt)}){after}")
         return f"(?:{flags}{llguidance.regex_to_lark('|'.join(regexes), '')})"
 
     def _without_layout(self, source: str) -> str:

@@ -107,10 +107,8 @@ class CaseExpander:
         pointers = []
         for part in case.parts.values():
             patterns, declared = part.get("patternProperties", {}), part.get("properties", {}).get(name)
-            pointers += [
-                declared,
-                *(pointer for pattern, pointer in patterns.items() if matches(pattern, True)),
-            ]
+            pointers.append(declared)
+            pointers += [pointer for pattern, pointer in patterns.items() if matches(pattern, True)]
             if not declared and not any(matches(pattern, False) for pattern in patterns):
                 pointers.append(part.get("additionalProperties"))
         return tuple(filter(None, pointers))

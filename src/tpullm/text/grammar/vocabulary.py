@@ -51,10 +51,7 @@ class GrammarVocabulary:
 
     def pieces(self, text: str) -> list[str | int]:
         """Split a text into runs of plain text and the ids of the special tokens that it spells."""
-        runs = self._special_pattern.split(text)
-        pieces: list[str | int] = [
-            self._special[run] if index % 2 else run for index, run in enumerate(runs) if run
-        ]
+        pieces = [self._special.get(run, run) for run in self._special_pattern.split(text) if run]
         if any(piece in self.eos_ids for piece in pieces):
             raise RequestError(
                 f"{text!r:.80} holds an EOS token. Leave it out: a grammar ends with one by itself."
@@ -66,9 +63,8 @@ class GrammarVocabulary:
         return self.tokens[token_id] or _SPECIAL % token_id
 
     def spelt(self, text: str) -> bytes:
-        return b"".join(
-            piece.encode() if isinstance(piece, str) else _SPECIAL % piece for piece in self.pieces(text)
-        )
+        pieces = self.pieces(text)
+        return b"".join(piece.encode() if isinstance(piece, str) else _SPECIAL % piece for piece in pieces)
 
     def split(self, data: bytes) -> list[int] | None:
         """Return some tokens whose spellings join to `data`, if there are any."""

@@ -206,7 +206,8 @@ def _render_best_variant(messages: list[Message], run: Callable[[list[Message]],
             return text
         results.append((text, omissions))
     if not results:
-        raise next((error for error in errors if isinstance(error.__cause__, Objection)), errors[0])
+        clearest = next((error for error in errors if isinstance(error.__cause__, Objection)), errors[0])
+        raise RequestError(*clearest.args) from clearest.__cause__
     text, omissions = min(results, key=lambda result: _severity(result[1]))
     if grave := next((omission for omission in omissions if omission.is_grave), None):
         where = " after the sampled turn" if first else ""

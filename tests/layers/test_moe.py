@@ -10,9 +10,8 @@ import pytest
 from tests.layers.devices import loader_of, mesh_of, run
 from tests.models import formats
 from tpullm.kernels.xla.grouped import grouped
-from tpullm.layers.experts import Experts
 from tpullm.layers.loader import Loader
-from tpullm.layers.moe import MixtureOfExperts, Router
+from tpullm.layers.moe import Experts, MixtureOfExperts, Router
 from tpullm.layers.sharding import UnevenSplit
 from tpullm.weights.tensors import NoTensors
 

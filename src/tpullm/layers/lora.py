@@ -18,10 +18,9 @@ from tpullm.kernels.backend import Backend
 from tpullm.kernels.xla.matmul import Inputs, Product
 from tpullm.layers.decoder import Decoder, Ends, Layer
 from tpullm.layers.embedding import TokenTable
-from tpullm.layers.experts import Experts
 from tpullm.layers.latent import Adapters, Expansion
 from tpullm.layers.linear import Linear, Outputs
-from tpullm.layers.moe import MixtureOfExperts
+from tpullm.layers.moe import Experts, MixtureOfExperts
 from tpullm.layers.sharding import sharding_for
 from tpullm.weights.names import EMBEDDING, HEAD
 from tpullm.weights.weight_map import Module, dotted

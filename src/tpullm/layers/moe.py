@@ -1,7 +1,7 @@
 """A mixture of experts. Work follows the experts that tokens chose, and no token is dropped."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Literal
 
@@ -12,17 +12,102 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from tpullm.errors import CheckpointError
+from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers.backend_user import SkipsPadding
-from tpullm.layers.experts import Experts
+from tpullm.layers.decoder import Residual, Tokenwise
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
+from tpullm.layers.norms import Norm
 from tpullm.layers.sharding import TENSOR, summed
-from tpullm.weights.matrices import read_matrix
+from tpullm.weights.matrices import Matrix, read_matrix
+from tpullm.weights.weight_map import ExpertStack
 
+Inner = Float[Array, "rows size"]
 Scoring = Literal["softmax", "softmax_of_chosen", "sigmoid"]
 
 _SMALLEST_TILE, _LARGEST_TILE = 16, 256
+
+
+@dataclass(frozen=True)
+class Gating:
+    activation: str
+
+    def __call__(self, gate: Inner, up: Inner) -> Inner:
+        return ACTIVATIONS[self.activation](gate) * up
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    alpha: float
+    limit: float
+
+    def __call__(self, gate: Inner, up: Inner) -> Inner:
+        gate = jnp.minimum(gate, self.limit)
+        return gate * jax.nn.sigmoid(self.alpha * gate) * (jnp.clip(up, -self.limit, self.limit) + 1)
+
+
+class Experts(nnx.Module):
+    """Gated MLPs. A device holds a run of whole experts."""
+
+    def __init__(self, gate: Linear, up: Linear, down: Linear, gating: Gating | ClampedSwiGLU) -> None:
+        self.gate, self.up, self.down, self.gating = gate, up, down, gating
+
+    @classmethod
+    def load(
+        cls,
+        loader: Loader,
+        count: int,
+        hidden_size: int,
+        size: int,
+        activation: str,
+        *,
+        transposed: bool = False,
+        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> "Experts":
+        """Load a module for each expert, or two fused tensors, which are [in, out] if `transposed`."""
+
+        def fused(name: str, out_size: int, in_size: int) -> Matrix:
+            if transposed:
+                return Matrix(loader.read(name, count, in_size, out_size).swapaxes(1, 2))
+            return Matrix(loader.read(name, count, out_size, in_size))
+
+        def separate(name: str, out_size: int, in_size: int) -> list[Matrix]:
+            return [read_matrix(loader / i / name, out_size, in_size)[None] for i in range(count)]
+
+        loader.record_experts(
+            ExpertStack(
+                f"{loader.prefix}gate_up_proj", names[:2], (count, 2 * size, hidden_size), transposed
+            ),
+            ExpertStack(f"{loader.prefix}down_proj", names[2:], (count, hidden_size, size), transposed),
+        )
+        if loader.has("gate_up_proj"):
+            both, down = fused("gate_up_proj", 2 * size, hidden_size), fused("down_proj", hidden_size, size)
+            return cls.of_stacks(loader, both[:, :size], both[:, size:], down, Gating(activation))
+        return cls(
+            _stacked(loader, separate(names[0], size, hidden_size)),
+            _stacked(loader, separate(names[1], size, hidden_size)),
+            _stacked(loader, separate(names[2], hidden_size, size), outliers=True),
+            Gating(activation),
+        )
+
+    @classmethod
+    def of_stacks(
+        cls, loader: Loader, gate: Matrix, up: Matrix, down: Matrix, gating: Gating | ClampedSwiGLU
+    ) -> "Experts":
+        return cls(
+            _stacked(loader, [gate]), _stacked(loader, [up]), _stacked(loader, [down], outliers=True), gating
+        )
+
+    def __call__(
+        self, x: Float[Array, "rows hidden"], expert: Int[Array, "..."] | None
+    ) -> Float[Array, "rows hidden"]:
+        """`Backend.run_experts` calls this, and its `matmul` knows what `expert` means."""
+        return self.down(self.gating(self.gate(x, expert), self.up(x, expert)), expert)
+
+
+def _stacked(loader: Loader, parts: Sequence[Matrix], *, outliers: bool = False) -> Linear:
+    return Linear(loader, parts, ("experts", None), outliers=outliers)
 
 
 class Router(nnx.Module):
@@ -164,3 +249,23 @@ class MixtureOfExperts(SkipsPadding):
         """Choose somewhat more rows than an expert's average, so that most read their weights once."""
         mean = num_tokens * self.router.top_k // self.router.count
         return min(max(1 << mean.bit_length(), _SMALLEST_TILE), _LARGEST_TILE, num_tokens)
+
+
+class ExpertsBeside(nnx.Module):
+    """An MLP and a mixture of experts, each between norms of its own."""
+
+    def __init__(
+        self, at: Loader, mlp: Tokenwise, mixture: MixtureOfExperts, norms: list[Norm], width: int
+    ) -> None:
+        self.mlp, self.mixture = mlp, mixture
+        self.before_mlp, self.after_mlp, self.before_experts, self.after_experts = norms
+        self.router_gain = at.param("router.scale", width)
+        self.expert_gains = at.param("router.per_expert_scale", mixture.router.count)
+
+    def __call__(self, x: Residual) -> Residual:
+        norm = self.before_mlp.normalization._replace(gain=self.router_gain[...])
+        chosen, weights = self.mixture.router(self.before_mlp.backend.norm(x, norm) * x.shape[1] ** -0.5)
+        routed = self.mixture.combined(
+            self.before_experts(x), chosen, weights * self.expert_gains[...][chosen]
+        )
+        return self.after_mlp(self.mlp(self.before_mlp(x))) + self.after_experts(routed)

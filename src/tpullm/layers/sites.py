@@ -20,11 +20,10 @@ from tpullm.layers.attention import Attention
 from tpullm.layers.context import SiteHooks
 from tpullm.layers.decoder import Decoder, Layer, ParallelLayer
 from tpullm.layers.delta_net import DeltaNet
-from tpullm.layers.gemma4 import ExpertsBeside
 from tpullm.layers.latent import LatentAttention
 from tpullm.layers.linear import Linear
 from tpullm.layers.mlp import MLP, GatedMLP
-from tpullm.layers.moe import MixtureOfExperts
+from tpullm.layers.moe import ExpertsBeside, MixtureOfExperts
 from tpullm.layers.sharding import TENSOR
 
 Local = Shaped[Array, "tokens ..."]

@@ -13,12 +13,14 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, UInt8
 
 from tpullm.errors import CheckpointError
+from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import MLP
 from tpullm.layers.norms import LayerNorm
 from tpullm.layers.rope import Rotation
 from tpullm.layers.sharding import MESH_AXES
+from tpullm.weights.config import ModelConfig
 from tpullm.weights.matrices import Matrix, read_matrix
 from tpullm.weights.vision import Patching
 
@@ -143,3 +145,43 @@ def load_attention(
 
 def _read(at: Loader, out_size: int, in_size: int, bias: bool, in_shards: int = 1) -> Matrix:
     return read_matrix(at, out_size, in_size, in_shards, bias=bias, seldom_quantized=True)
+
+
+def load_siglip(config: ModelConfig, at: Loader, patching: Patching, merger: Callable[[], Merger]) -> Tower:
+    """`merger` loads the family's own last part, which begins with `siglip_last_norm`."""
+    stem = _SiglipStem(at / "embeddings", config.integer("hidden_size"), patching)
+    blocks = [
+        _siglip_block(config, at / "encoder.layers" / i) for i in range(config.integer("num_hidden_layers"))
+    ]
+    return Tower(patching, stem, blocks, merger())
+
+
+def siglip_last_norm(config: ModelConfig, at: Loader) -> LayerNorm:
+    return _siglip_norm(config, at / "post_layernorm")
+
+
+class _SiglipStem(nnx.Module):
+    def __init__(self, at: Loader, width: int, patching: Patching) -> None:
+        count = patching.tile_tokens * patching.merge**2
+        self.projection = load_convolution(at / "patch_embedding", width, patching.size, patching.size)
+        self.positions, self.merge = at.param("position_embedding.weight", count, width), patching.merge
+
+    def __call__(self, patches: Patches, grid: Grid) -> tuple[Stream, BlockInputs]:
+        row, column = places(len(patches), grid, self.merge)
+        x = self.projection(centred(patches)) + self.positions[...][row * grid[1] + column]
+        return x, BlockInputs()
+
+
+def _siglip_block(config: ModelConfig, at: Loader) -> Block:
+    width, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+    sizes = (width, config.integer("intermediate_size"), width)
+    activation = config.choice("hidden_act", list(ACTIVATIONS), "gelu_pytorch_tanh")
+    return Block(
+        [_siglip_norm(config, at / name) for name in ("layer_norm1", "layer_norm2")],
+        *load_attention(at / "self_attn", APART, "out_proj", width, heads),
+        load_mlp(at / "mlp.fc1", at / "mlp.fc2", sizes, activation, bias=True),
+    )
+
+
+def _siglip_norm(config: ModelConfig, at: Loader) -> LayerNorm:
+    return LayerNorm(at, config.integer("hidden_size"), config.number("layer_norm_eps", 1e-6))

@@ -1,12 +1,11 @@
 """DeepSeek V3 and Kimi K2: latent attention, and experts that are chosen group by group."""
 
 from tpullm.layers.decoder import Tokenwise
-from tpullm.layers.experts import Experts
 from tpullm.layers.heads import MtpHead
 from tpullm.layers.latent import LatentAttention, LatentSizes
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
-from tpullm.layers.moe import GroupedRouter, MixtureOfExperts
+from tpullm.layers.moe import Experts, GroupedRouter, MixtureOfExperts
 from tpullm.layers.rope import Positional, Rope, yarn_sharpening
 from tpullm.models.llama import Llama
 from tpullm.weights.config import ModelConfig

@@ -1,33 +1,29 @@
 """Gemma 4's text model: wider heads for full attention, shared KV, per-layer embeddings and experts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
+import jax.numpy as jnp
+from flax import nnx
+
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.kernels.contract import AttentionSpec
-from tpullm.layers.attention import Attention, by_kv_head
-from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer
-from tpullm.layers.embedding import TokenTable
-from tpullm.layers.experts import Experts
-from tpullm.layers.gemma4 import (
-    ExpertsBeside,
-    Gemma4Layer,
-    NormedValues,
-    PerLayerEnds,
-    PerLayerGate,
-    QueriesOnly,
-    SharedKVMixer,
-)
+from tpullm.kernels.contract import AttentionParams, AttentionSpec
+from tpullm.layers.attention import Attend, Attention, Projected, by_kv_head
+from tpullm.layers.context import Cache, Context, LayerEmbedding, SharedKV
+from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer, Residual, Tokens
+from tpullm.layers.embedding import EmbeddingTable, TokenTable
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
-from tpullm.layers.moe import MixtureOfExperts, Router
+from tpullm.layers.moe import Experts, ExpertsBeside, MixtureOfExperts, Router
 from tpullm.layers.norms import NoNorm, Norm, WeightlessRMSNorm
-from tpullm.layers.rope import Rope, for_full_attention, for_sliding_attention
+from tpullm.layers.rope import Heads, Rope, Rotation, for_full_attention, for_sliding_attention
 from tpullm.models.gemma3 import Gemma3
 from tpullm.models.llama import Defaults, Llama
 from tpullm.weights.config import ModelConfig, is_by_layer_type
+from tpullm.weights.matrices import Matrix
 
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000}
 _OTHER_SENSES = ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.")
@@ -159,3 +155,88 @@ class Gemma4(Gemma3):
 
 def _per_layer_size(config: ModelConfig) -> int:
     return config.integer("hidden_size_per_layer_input", 0, low=0)
+
+
+class NormedValues(Attention):
+    """Without a v_proj, the values are the keys as they were projected."""
+
+    def mixed(
+        self, projected: Projected, rotation: Rotation | None, attend: Attend, params: AttentionParams
+    ) -> Heads:
+        assert self.q_norm is not None
+        values = self.qkv.backend.norm(projected[:, :, -1:], self.q_norm.normalization._replace(gain=None))
+        qkv = jnp.concatenate([projected[:, :, : self.spec.group + 1], values], axis=2)
+        return super().mixed(qkv, rotation, attend, params)
+
+
+class QueriesOnly(Attention):
+    """Projects no keys or values, since its layer shares those of another."""
+
+    def mixed(
+        self, projected: Projected, rotation: Rotation | None, attend: Attend, params: AttentionParams
+    ) -> Heads:
+        """The kernel that prepares queries wants a key and a value too, so it is given zeros."""
+        return super().mixed(jnp.pad(projected, ((0, 0), (0, 0), (0, 2), (0, 0))), rotation, attend, params)
+
+
+class SharedKVMixer(Mixer):
+    """Attends with the keys and values of an earlier layer."""
+
+    @property
+    def cache(self) -> Cache:
+        return SharedKV(self.attention.spec)
+
+    def attend_in(self, ctx: Context) -> Attend:
+        """Writing the same KV again costs little, and asks nothing more of a back end."""
+        assert ctx.shared_kv is not None
+        keys, values = ctx.shared_kv
+        return lambda q, k, v, params: ctx.attend(self.attention.spec, q, keys, values, params)
+
+
+class PerLayerEnds(Ends):
+    """Gives each layer a small embedding of its own for every token."""
+
+    def __init__(self, ends: Ends, at: Loader, norm: Norm, num_layers: int, size: int) -> None:
+        super().__init__((ends.embedding, ends.head), ends.norm, gain=ends.gain, soft_cap=ends.soft_cap)
+        vocab_size, hidden = self.embedding.vocab_size, self.embedding.rows.form.in_size
+        width = num_layers * size
+        self.table = EmbeddingTable(at, Matrix(at.read("embed_tokens_per_layer.weight", vocab_size, width)))
+        self.projection = Linear.load(at, Outputs({"per_layer_model_projection": width}), hidden)
+        self.projection_norm, self.size = norm, size
+        self.table_gain = float(at.dtype.type(size**0.5))  # rounded, as it was in training
+
+    def layer_inputs(self, x: Residual, tokens: Tokens) -> tuple[Residual, Sequence[LayerEmbedding]]:
+        projected = (self.projection(x) * x.shape[1] ** -0.5).reshape(len(x), -1, self.size)
+        looked_up = self.table.embed(tokens.token_ids).reshape(projected.shape) * self.table_gain
+        embeddings = (self.projection_norm(projected) + looked_up) * 0.5**0.5
+        x, _ = super().layer_inputs(x, tokens)
+        return x, jnp.unstack(embeddings, axis=1)
+
+
+class PerLayerGate(nnx.Module):
+    """The residual stream chooses what it takes of the layer's embedding."""
+
+    def __init__(self, at: Loader, norm: Norm, hidden_size: int, size: int, activation: str) -> None:
+        self.gate = Linear.load(at, Outputs({"per_layer_input_gate": size}), hidden_size)
+        self.out = Linear.load(at, Outputs({"per_layer_projection": hidden_size}), size)
+        self.norm, self.activation = norm, activation
+
+    def __call__(self, x: Residual, embedding: LayerEmbedding) -> Residual:
+        return x + self.norm(self.out(self.gate(x, activation=self.activation) * embedding))
+
+
+class Gemma4Layer(Layer):
+    def __init__(
+        self, at: Loader, mixer: Mixer, feed_forward: FeedForward, gate: PerLayerGate | None
+    ) -> None:
+        super().__init__(mixer, feed_forward)
+        self.embedding_gate, self.gain = gate, at.param("layer_scalar", 1)
+
+    def __call__(self, x: Residual, ctx: Context) -> Residual:
+        x = super().__call__(x, ctx)
+        if self.embedding_gate is not None:
+            assert ctx.per_layer_embedding is not None
+            x = self.embedding_gate(x, ctx.per_layer_embedding)
+        # The bound keeps the product from being fused into the next layer's sum. That would round it
+        # otherwise than a step in which some request reads or steers the stream.
+        return jnp.maximum(x * self.gain[...], jnp.finfo(jnp.float32).min)

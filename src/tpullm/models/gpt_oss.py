@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from tpullm.layers.attention import Attention
-from tpullm.layers.experts import ClampedSwiGLU, Experts
 from tpullm.layers.loader import Loader
-from tpullm.layers.moe import MixtureOfExperts, Router
+from tpullm.layers.moe import ClampedSwiGLU, Experts, MixtureOfExperts, Router
 from tpullm.layers.rope import Rope
 from tpullm.models.llama import Llama, head_dim, is_local
 from tpullm.weights.config import ModelConfig

@@ -1,9 +1,8 @@
 """Mixtral: Mistral with experts in place of every MLP."""
 
 from tpullm.layers.decoder import Tokenwise
-from tpullm.layers.experts import Experts
 from tpullm.layers.loader import Loader
-from tpullm.layers.moe import MixtureOfExperts, Router
+from tpullm.layers.moe import Experts, MixtureOfExperts, Router
 from tpullm.layers.rope import Positional, Rope
 from tpullm.models.llama import head_dim
 from tpullm.models.mistral import Mistral

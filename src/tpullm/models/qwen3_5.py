@@ -11,12 +11,11 @@ from tpullm.kernels.operands import DeltaSpec
 from tpullm.layers.attention import Attend, Attention, Projected, by_kv_head
 from tpullm.layers.decoder import FeedForward, Layer, Residual, Tokenwise, VisionDecoder
 from tpullm.layers.delta_net import DeltaNet
-from tpullm.layers.experts import Experts
 from tpullm.layers.heads import MtpHead
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
-from tpullm.layers.moe import MixtureOfExperts, Router
+from tpullm.layers.moe import Experts, MixtureOfExperts, Router
 from tpullm.layers.norms import Norm, RMSNorm
 from tpullm.layers.rope import Heads, MRope, Positional, Rope, Rotation
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local

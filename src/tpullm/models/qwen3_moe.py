@@ -1,9 +1,8 @@
 """Qwen3-MoE: Qwen3 with experts in place of most MLPs."""
 
 from tpullm.layers.decoder import Tokenwise
-from tpullm.layers.experts import Experts
 from tpullm.layers.loader import Loader
-from tpullm.layers.moe import MixtureOfExperts, Router, Scoring
+from tpullm.layers.moe import Experts, MixtureOfExperts, Router, Scoring
 from tpullm.models.qwen2 import Qwen2
 from tpullm.models.qwen3 import Qwen3
 from tpullm.weights.config import ModelConfig

@@ -1,4 +1,4 @@
-"""Qwen3-VL: a tower on whole pictures, before a Qwen3 with M-RoPE whose first layers get DeepStack."""
+"""Qwen3-VL, dense and MoE: a tower on whole pictures, before a Qwen3 with M-RoPE and DeepStack."""
 
 import math
 from typing import ClassVar
@@ -10,13 +10,15 @@ from jaxtyping import Array, Float, Int
 from tpullm.errors import CheckpointError
 from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers import vision
-from tpullm.layers.decoder import VisionDecoder
+from tpullm.layers.decoder import Tokenwise, VisionDecoder
 from tpullm.layers.loader import Loader
+from tpullm.layers.moe import Experts
 from tpullm.layers.norms import LayerNorm
 from tpullm.layers.rope import MRope, Positional, Rope
 from tpullm.layers.vision import Block, BlockInputs, Grid, Patches, Stream, Tower
 from tpullm.models.llama import head_dim
 from tpullm.models.qwen3 import Qwen3
+from tpullm.models.qwen3_moe import Qwen3MoE
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.vision import Patching, vision_config
 
@@ -49,6 +51,29 @@ class Qwen3VL(Qwen3VLText, VisionDecoder):
         return MRope.interleaved(config, head_dim(config), _THETA, sections=(24, 20, 20))
 
 
+class Qwen3VLMoEText(Qwen3VLText, Qwen3MoE):
+    defaults = {
+        "max_position_embeddings": 128_000,
+        "num_key_value_heads": 16,
+        "num_experts_per_tok": 4,
+    }
+
+    def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
+        config.require("norm_topk_prob", True)  # transformers always normalizes
+        return super().load_mlp(config.with_defaults({"norm_topk_prob": True}), layer, index)
+
+    def load_experts(self, at: Loader, count: int, hidden: int, size: int, activation: str) -> Experts:
+        """The published tensors are [in, out], and transformers may save either way. Their shapes tell."""
+        try:
+            return Experts.load(at, count, hidden, size, activation, transposed=True)
+        except CheckpointError:
+            return super().load_experts(at, count, hidden, size, activation)
+
+
+class Qwen3VLMoE(Qwen3VLMoEText, Qwen3VL):
+    """The same text model, behind Qwen3-VL's tower."""
+
+
 def load_tower(config: ModelConfig, loader: Loader, hidden_size: int) -> Tower:
     tower_config, patching = vision_config(config), Patching.of_qwen3_vl(config)
     tower_config.require("out_hidden_size", hidden_size)
@@ -63,7 +88,7 @@ def load_tower(config: ModelConfig, loader: Loader, hidden_size: int) -> Tower:
     joined = width * patching.merge**2
     return Tower(
         patching,
-        _Stem(tower_config, at, patching),
+        _PictureStem(tower_config, at, patching),
         [_block(tower_config, at / "blocks" / i) for i in range(depth)],
         _Merger(at / "merger", width, joined, hidden_size),
         [
@@ -73,7 +98,7 @@ def load_tower(config: ModelConfig, loader: Loader, hidden_size: int) -> Tower:
     )
 
 
-class _Stem(nnx.Module):
+class _PictureStem(nnx.Module):
     def __init__(self, config: ModelConfig, at: Loader, patching: Patching) -> None:
         width, count = config.integer("hidden_size"), config.integer("num_position_embeddings", 2304)
         self.frames, self.merge = config.integer("temporal_patch_size", 2), patching.merge

@@ -11,15 +11,13 @@ from tpullm.kernels.backend import XLA, Backend
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.loader import Loader
 from tpullm.models.deepseek import DeepseekV3
-from tpullm.models.gemma3 import Gemma3
-from tpullm.models.gemma3_vision import load_gemma3
+from tpullm.models.gemma3 import Gemma3, load_gemma3
 from tpullm.models.gemma4 import Gemma4
 from tpullm.models.gpt2 import GPT2
 from tpullm.models.gpt_neox import GPTNeoX
 from tpullm.models.gpt_oss import GptOss
 from tpullm.models.llama import Llama
-from tpullm.models.llama4 import Llama4
-from tpullm.models.llama4_vision import Llama4Vision
+from tpullm.models.llama4 import Llama4, Llama4Vision
 from tpullm.models.mistral import Mistral
 from tpullm.models.mixtral import Mixtral
 from tpullm.models.olmo import Olmo2, Olmo3
@@ -28,8 +26,7 @@ from tpullm.models.qwen2 import Qwen2
 from tpullm.models.qwen3 import Qwen3
 from tpullm.models.qwen3_5 import Qwen35, Qwen35Vision
 from tpullm.models.qwen3_moe import Qwen3MoE
-from tpullm.models.qwen3_vl import Qwen3VL, Qwen3VLText
-from tpullm.models.qwen3_vl_moe import Qwen3VLMoE, Qwen3VLMoEText
+from tpullm.models.qwen3_vl import Qwen3VL, Qwen3VLMoE, Qwen3VLMoEText, Qwen3VLText
 from tpullm.models.smollm3 import SmolLM3
 from tpullm.models.smolvlm import SmolVLM, SmolVLMText
 from tpullm.weights.config import ModelConfig

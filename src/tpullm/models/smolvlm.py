@@ -8,8 +8,7 @@ from jaxtyping import Array, Float
 from tpullm.layers import vision
 from tpullm.layers.decoder import VisionDecoder
 from tpullm.layers.loader import Loader
-from tpullm.layers.vision import Stream
-from tpullm.layers.vision_siglip import last_norm, load_siglip
+from tpullm.layers.vision import Stream, load_siglip, siglip_last_norm
 from tpullm.models.llama import Llama
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.vision import Patching, vision_config
@@ -37,7 +36,7 @@ class SmolVLM(SmolVLMText, VisionDecoder):
 
 class _Connector(nnx.Module):
     def __init__(self, config: ModelConfig, model: Loader, patching: Patching, hidden_size: int) -> None:
-        self.norm = last_norm(config, model / "vision_model")
+        self.norm = siglip_last_norm(config, model / "vision_model")
         self.joined = config.integer("hidden_size") * patching.merge**2
         at = model / "connector.modality_projection.proj"
         self.projection = vision.load_linear(at, hidden_size, self.joined, bias=False)

@@ -29,7 +29,7 @@ X = RNG.standard_normal((41, HIDDEN), np.float32)
 def mixture(loader, scoring="softmax"):
     router = Router(loader / "router", HIDDEN, COUNT, TOP_K, scoring)
     experts = Experts.load(loader, COUNT, HIDDEN, SIZE, "relu")
-    return MixtureOfExperts(loader, router, experts, weigh_inputs=scoring == "sigmoid")
+    return MixtureOfExperts(router, experts, weigh_inputs=scoring == "sigmoid")
 
 
 def expected(x, scoring="softmax", tensors=TENSORS):
@@ -120,7 +120,7 @@ def test_only_chosen_experts_run():
 def test_no_step_copies_all_the_experts(quantization):
     loader = Loader(NoTensors(), mesh_of(1), jnp.dtype("bfloat16"), quantization)
     router, experts = Router(loader, 256, 128, 2, "softmax"), Experts.load(loader, 128, 256, 256, "silu")
-    layer = MixtureOfExperts(loader, router, experts)
+    layer = MixtureOfExperts(router, experts)
     program = jax.jit(MixtureOfExperts.__call__).lower(layer, np.zeros((2, 256), np.float32)).compile()
     assert program.memory_analysis().temp_size_in_bytes < experts.gate.weight.size / 4
 

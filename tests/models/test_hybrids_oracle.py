@@ -43,10 +43,10 @@ def test_hits_drafts_preemption_and_failures_give_the_solo_tokens(hybrid):
 def test_a_lost_state_would_show(hybrid, monkeypatch):
     from tpullm.executor import paged
 
-    def forgetful(ragged, states, max_rows, real=paged.table_for):
+    def forgetful(ragged, states, max_rows, real=paged.state_table):
         return real(ragged, np.column_stack([states[:, 0], 0 * states[:, 1] - 1, states[:, 2]]), max_rows)
 
-    monkeypatch.setattr(paged, "table_for", forgetful)
+    monkeypatch.setattr(paged, "state_table", forgetful)
     with pytest.raises(AssertionError, match="first differ at position 9:"):
         check_parity(hybrid)
 

@@ -17,10 +17,7 @@ from tpullm.layers.rope import Angles, Heads, Rotation
 from tpullm.layers.sharding import UnevenSplit
 
 Attend = Callable[[Heads, Heads, Heads, AttentionParams], Heads]
-
 Projected = Float[Array, "tokens kv_heads _ head_dim"]
-
-_FLOAT32 = np.dtype(np.float32)
 
 
 class Attention(nnx.Module):
@@ -41,9 +38,8 @@ class Attention(nnx.Module):
         self.qkv, self.out = qkv, out
         self.q_norm = norms[0] if norms else None
         self.k_norm = norms[1] if norms else None
-        self.sinks = (
-            loader.place([loader.read("sinks", spec.num_heads)], ("heads",), 0, _FLOAT32) if sinks else None
-        )
+        learned_sinks = [loader.read("sinks", spec.num_heads)] if sinks else None
+        self.sinks = loader.place(learned_sinks, ("heads",), 0, np.float32) if learned_sinks else None
         self.k_scale, self.v_scale = cache_scale(loader, "k"), cache_scale(loader, "v")
         if loader.has("q_scale"):  # queries are never quantized
             loader.skip("q_scale")
@@ -100,10 +96,9 @@ class Attention(nnx.Module):
         residual: Float[Array, "tokens hidden"] | None = None,
     ) -> Float[Array, "tokens hidden"]:
         projected = self.qkv(x, norm=norm).reshape(len(x), self.spec.num_kv_heads, -1, self.spec.head_dim)
-        learned = (
-            None if param is None else param[...] for param in (self.sinks, self.k_scale, self.v_scale)
-        )
-        mixed = self.mixed(projected, rotation, attend, AttentionParams(*learned))
+        learned = (self.sinks, self.k_scale, self.v_scale)
+        params = AttentionParams(*(None if param is None else param[...] for param in learned))
+        mixed = self.mixed(projected, rotation, attend, params)
         return self.out(mixed.reshape(len(x), -1), residual=residual)
 
     def mixed(
@@ -122,7 +117,7 @@ class Attention(nnx.Module):
         if all(map(can_fuse, norms)) and rotation is angles:
             q_norm, k_norm = (norms[0].normalization, norms[1].normalization) if norms else (None, None)
             return backend.split_heads(qkv, dtype, q_norm, k_norm, angles.cos_sin if angles else None)
-        q, k, v = backend.split_heads(qkv, _FLOAT32)
+        q, k, v = backend.split_heads(qkv, np.dtype(np.float32))
         if norms:
             q, k = norms[0](q), norms[1](k)
         if rotation is not None:

@@ -15,7 +15,7 @@ from tpullm.errors import ConfigError
 from tpullm.kernels.operands import DeltaSpec
 from tpullm.layers.attention import Attend, Attention
 from tpullm.layers.context import Cache, Context, LayerEmbedding, SiteHooks
-from tpullm.layers.embedding import TokenTable
+from tpullm.layers.embedding import Tables
 from tpullm.layers.mlp import MLP, GatedMLP
 from tpullm.layers.norms import Norm, can_fuse
 from tpullm.layers.rope import MRope, Positional
@@ -128,7 +128,7 @@ class Ends(nnx.Module):
 
     def __init__(
         self,
-        tables: tuple[TokenTable, TokenTable | None],
+        tables: Tables,
         norm: Norm,
         positions: nnx.Param | None = None,
         *,
@@ -166,8 +166,7 @@ class ForwardContext:
     hooks: SiteHooks
 
     def run_ends(self, method: Callable[..., Result], ends: Ends, *inputs: object) -> Result:
-        """Return `method(ends, *inputs)`."""
-        raise NotImplementedError
+        return method(ends, *inputs)
 
     def run_layer(self, index: int, layer: Layer, x: Residual, extras: LayerExtras) -> Residual:
         """Return `layer(x, context)`."""

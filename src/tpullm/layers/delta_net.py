@@ -14,8 +14,6 @@ from tpullm.layers.loader import Loader
 from tpullm.layers.norms import Norm
 from tpullm.layers.sharding import UnevenSplit
 
-_FLOAT32 = np.dtype(np.float32)
-
 
 class DeltaNet(Mixer):
     """Everything is laid out by key head, and a device holds a run of those."""
@@ -34,15 +32,15 @@ class DeltaNet(Mixer):
             return np.concatenate([part.reshape(heads, -1, *tensor.shape[1:]) for part in parts], axis=1)
 
         def per_value_head(name: str) -> nnx.Param:
-            return at.place([at.read(name, values).reshape(heads, -1)], ("heads", None), 0, _FLOAT32)
+            return at.place([at.read(name, values).reshape(heads, -1)], ("heads", None), 0, np.float32)
 
         sizes = {"in_proj_qkv": heads * spec.channels, "in_proj_z": values * spec.value_dim}
         self.projection = Linear.load(at, Outputs(sizes, ("heads", None), 1, by_head), hidden_size)
         # These are tiny, and an error in a decay compounds.
         rates = Outputs({"in_proj_b": values, "in_proj_a": values}, ("heads", None), 1, by_head)
-        self.rates = Linear.load(replace(at, quantization=None), rates, hidden_size)
+        self.rates = Linear.load(at.unquantized(), rates, hidden_size)
         taps = by_head("in_proj_qkv", at.read("conv1d.weight", heads * spec.channels, 1, spec.width)[:, 0])
-        self.taps = at.place([taps.swapaxes(1, 2)], ("heads", None, None), 0, _FLOAT32)
+        self.taps = at.place([taps.swapaxes(1, 2)], ("heads", None, None), 0, np.float32)
         self.log_rate, self.rate_bias = per_value_head("A_log"), per_value_head("dt_bias")
         self.gain = at.param("norm.weight", spec.value_dim)
         self.out = Linear.load(at, Outputs({"out_proj": hidden_size}), values * spec.value_dim, "heads")

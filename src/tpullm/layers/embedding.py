@@ -61,13 +61,14 @@ class TokenTable(EmbeddingTable):
         return other
 
 
+Tables = tuple[TokenTable, TokenTable | None]
+"""The embedding and, unless it serves as both, the head."""
+
+
 def load_tables(
     embedding: Loader, head: Loader, vocab_size: int, hidden_size: int, *, tied: bool, bias: bool = False
-) -> tuple[TokenTable, TokenTable | None]:
-    """Load the embedding and, unless it serves as both, the head.
-
-    As in transformers, a checkpoint that says they are tied but holds two different tables keeps both.
-    """
+) -> Tables:
+    """Load the tables. As in transformers, tied ones that are stored with different values stay apart."""
     if tied and bias:
         raise CheckpointError("tie_word_embeddings cannot be true for a model whose head has a bias")
     if tied and head.has("weight") and not embedding.has("weight"):

@@ -14,6 +14,8 @@ from tpullm.layers.norms import Norm
 
 HiddenStates = Float[Array, "tokens layers*hidden"]
 """The outputs of the model's layers that a head reads, side by side."""
+Contexts = Sequence[Context]
+"""One for each of the head's layers."""
 TokenIds = Int[Array, "tokens"]
 Logits = Float[Array, "tokens vocab"]
 
@@ -37,10 +39,8 @@ class DraftHead(nnx.Module):
     def check_parts(self) -> None:
         """Do nothing, since a head has no part that could be missing."""
 
-    def absorb(
-        self, ends: Ends, hidden: HiddenStates, next_ids: TokenIds, contexts: Sequence[Context]
-    ) -> Residual:
-        """Write the KV of tokens that the model has computed. There is a context for each layer."""
+    def absorb(self, ends: Ends, hidden: HiddenStates, next_ids: TokenIds, contexts: Contexts) -> Residual:
+        """Write the KV of tokens that the model has computed."""
         raise NotImplementedError
 
     def embed(self, ends: Ends, token_ids: TokenIds) -> Residual:
@@ -61,9 +61,7 @@ class DraftHead(nnx.Module):
 class ChainHead(DraftHead):
     """A head of one layer, which predicts a token from the one before and the features before that."""
 
-    def absorb(
-        self, ends: Ends, hidden: HiddenStates, next_ids: TokenIds, contexts: Sequence[Context]
-    ) -> Residual:
+    def absorb(self, ends: Ends, hidden: HiddenStates, next_ids: TokenIds, contexts: Contexts) -> Residual:
         return self.attend(ends, self.features(ends, hidden), next_ids, contexts[0])
 
     def features(self, ends: Ends, hidden: HiddenStates) -> Residual:
@@ -81,12 +79,11 @@ class ChainHead(DraftHead):
 class MtpHead(ChainHead):
     """A multi-token prediction head. It reads the output of the model's final norm, and then of its own."""
 
-    def __init__(
-        self, last: int, norms: tuple[Norm, Norm], join: Linear, layer: Layer, norm: Norm, max_length: int
-    ) -> None:
-        """`norms` are those of the embedding and of the features, which `join` takes in that order."""
-        super().__init__([last], [layer], norm, max_length)
-        (self.token_norm, self.feature_norm), self.join = norms, join
+    def __init__(self, last: int, norms: Sequence[Norm], join: Linear, layer: Layer, max_length: int) -> None:
+        """`norms` are the embedding's and the features', which `join` takes in that order, and the last."""
+        self.token_norm, self.feature_norm, last_norm = norms
+        super().__init__([last], [layer], last_norm, max_length)
+        self.join = join
 
     def features(self, ends: Ends, hidden: HiddenStates) -> Residual:
         return ends.norm(hidden)
@@ -134,15 +131,13 @@ class BlockHead(DraftHead):
     feature_norm: Norm
     mask_token_id: int
 
-    def absorb(
-        self, ends: Ends, hidden: HiddenStates, next_ids: TokenIds, contexts: Sequence[Context]
-    ) -> Residual:
+    def absorb(self, ends: Ends, hidden: HiddenStates, next_ids: TokenIds, contexts: Contexts) -> Residual:
         features = self.feature_norm(self.fuse(hidden))
         for layer, ctx in zip(self.layers, contexts, strict=True):
             _attended(layer, features, ctx)  # only its keys and values count
         return features
 
-    def fill(self, ends: Ends, token_ids: TokenIds, contexts: Sequence[Context]) -> Logits:
+    def fill(self, ends: Ends, token_ids: TokenIds, contexts: Contexts) -> Logits:
         """Return the logits of each position's own token, where other heads give those of the next."""
         x = self.embed(ends, token_ids)
         for layer, ctx in zip(self.layers, contexts, strict=True):

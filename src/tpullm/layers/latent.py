@@ -4,7 +4,6 @@ They are never made. The matrix that would make the keys is applied, transposed,
 one that would make the values is applied to attention's output. What is left is attention over one KV head.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +17,7 @@ from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.xla.matmul import dequantize_matrix
 from tpullm.layers.attention import Attend, cache_scale
+from tpullm.layers.decoder import Residual
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.norms import RMSNorm
@@ -33,6 +33,7 @@ Adapters = tuple[
 
 @dataclass(frozen=True)
 class LatentSizes:
+    hidden: int
     heads: int
     query_rank: int | None
     """None for queries that come straight from the input."""
@@ -47,7 +48,7 @@ class LatentSizes:
 class Expansion(Linear):
     """Maps a latent to each head's key and value. It is used a head at a time, so no backend packs it."""
 
-    adapters: Callable[[], Adapters] | None = None
+    adapters: Adapters | None = None
 
     def use(self, backend: Backend) -> None:
         pass
@@ -58,7 +59,7 @@ class Expansion(Linear):
         y = _einsum("thk,hkl->thl", q.astype(self.dtype), dequantize_matrix(self.matrix)[:, keys])
         if self.adapters is None:
             return y
-        down, up, in_slot = self.adapters()
+        down, up, in_slot = self.adapters
         low = jnp.where(in_slot[:, None, :, None], _einsum("thk,srhk->thsr", q, up[..., keys]), 0)
         return y + _einsum("thsr,srl->thl", low, down)
 
@@ -66,21 +67,14 @@ class Expansion(Linear):
         y = _einsum("thl,hvl->thv", latents, dequantize_matrix(self.matrix)[:, -size:])
         if self.adapters is None:
             return y
-        down, up, in_slot = self.adapters()
+        down, up, in_slot = self.adapters
         low = _einsum("thl,srl->thsr", latents.astype(jnp.float32), down)
         return y + _einsum("thsr,srhv->thv", jnp.where(in_slot[:, None, :, None], low, 0), up[..., -size:])
 
 
 class LatentAttention(nnx.Module):
     def __init__(
-        self,
-        at: Loader,
-        sizes: LatentSizes,
-        hidden_size: int,
-        scale: float,
-        *,
-        bias: bool,
-        adjacent_pairs: bool,
+        self, at: Loader, sizes: LatentSizes, scale: float, *, bias: bool, adjacent_pairs: bool
     ) -> None:
         """Each device has some of the heads, and all of the cache. `adjacent_pairs` is as in `Attention`."""
         heads, cached = sizes.heads, sizes.rank + sizes.rotated
@@ -94,21 +88,19 @@ class LatentAttention(nnx.Module):
             return Outputs({name: heads * size}, ("heads", None), arrange=arrange)
 
         first = {"q_a_proj": sizes.query_rank} if sizes.query_rank else {}
-        self.down = Linear.load(at, Outputs(first | {"kv_a_proj_with_mqa": cached}), hidden_size, bias=bias)
+        self.down = Linear.load(at, Outputs(first | {"kv_a_proj_with_mqa": cached}), sizes.hidden, bias=bias)
         self.q_norm = RMSNorm(at / "q_a_layernorm", sizes.query_rank, _EPS) if sizes.query_rank else None
         queries = by_head("q_b_proj" if sizes.query_rank else "q_proj", sizes.unrotated + sizes.rotated)
-        self.q = Linear.load(at, queries, sizes.query_rank or hidden_size)
+        self.q = Linear.load(at, queries, sizes.query_rank or sizes.hidden)
         self.kv_norm = RMSNorm(at / "kv_a_layernorm", sizes.rank, _EPS)
         self.kv = Expansion.load(at, by_head("kv_b_proj", sizes.unrotated + sizes.value), sizes.rank)
-        self.out = Linear.load(at, Outputs({"o_proj": hidden_size}), heads * sizes.value, "heads", bias=bias)
+        self.out = Linear.load(at, Outputs({"o_proj": sizes.hidden}), heads * sizes.value, "heads", bias=bias)
         self.k_scale = cache_scale(at, "k")
         at.skip("v_scale", "q_scale")  # values lie in the keys, and queries are never quantized
         self.sizes, self.adjacent_pairs = sizes, adjacent_pairs
         self.spec = AttentionSpec(heads // at.num_shards, 1, cached, scale, latent=sizes.rank)
 
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], rotation: Rotation, attend: Attend
-    ) -> Float[Array, "tokens hidden"]:
+    def __call__(self, x: Residual, rotation: Rotation, attend: Attend) -> Residual:
         sizes, dtype = self.sizes, self.down.dtype
         bounds = np.cumsum([sizes.query_rank or 0, sizes.rank])
         low_q, latent, shared = jnp.split(self.down(x), bounds, axis=1)

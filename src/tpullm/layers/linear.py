@@ -1,7 +1,6 @@
 """The one linear layer. Whatever its matrix's format, that is how it stays in device memory."""
 
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
@@ -15,10 +14,10 @@ from jaxtyping import Array, Float, Int
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.operands import DeviceMatrix, Normalization, WeightFormat
 from tpullm.kernels.xla.matmul import Inputs, Product, epilogue
-from tpullm.layers.backend_user import BackendUser, SkipsPadding
-from tpullm.layers.loader import Loader
-from tpullm.layers.sharding import MESH_AXES, Axes, summed
+from tpullm.layers.loader import BackendUser, Loader
+from tpullm.layers.sharding import Axes, summed
 from tpullm.weights.matrices import Matrix, joint_order, quantized, read_matrix
+from tpullm.weights.weight_map import Module
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,14 @@ class Outputs:
         """The stored row of each output, counted through the matrices in turn."""
         start, parts = 0, []
         for name, size in self.sizes.items():
-            parts.append(self.arrange(name, np.arange(start, start := start + size, dtype=np.int32)))
+            parts.append(self.arrange(name, np.arange(start, start + size, dtype=np.int32)))
+            start += size
         return np.concatenate(parts, self.along)
+
+
+class SkipsPadding(nnx.Module):
+    live_rows: Int[Array, ""] | None = None
+    """Rows from this one on are padding, which may come back as any finite numbers."""
 
 
 class Linear(BackendUser, SkipsPadding):
@@ -66,7 +71,7 @@ class Linear(BackendUser, SkipsPadding):
         """Join `parts` along an output axis. `WeightFormat` says what the flags mean."""
         stacked = out_axes[0] == "experts"
         order = joint_order(loader, parts, stacked=stacked)
-        in_shards = _shards(loader, in_axis)
+        in_shards = loader.shards_along(in_axis)
         parts = [quantized(part, loader, in_shards) for part in parts]
 
         def place(arrays: Sequence[np.ndarray | None], *, as_stored: bool) -> nnx.Param | None:
@@ -117,7 +122,7 @@ class Linear(BackendUser, SkipsPadding):
                 weight = stored.read("weight", in_size, size).T
                 matrix = Matrix(weight, bias=stored.read("bias", size) if bias else None)
             else:
-                matrix = read_matrix(stored, size, in_size, _shards(loader, in_axis), bias=bias)
+                matrix = read_matrix(stored, size, in_size, loader.shards_along(in_axis), bias=bias)
             return matrix.map(partial(outputs.arrange, name))
 
         parts = [read(name, size) for name, size in outputs.sizes.items()]
@@ -129,11 +134,6 @@ class Linear(BackendUser, SkipsPadding):
     def matrix(self) -> DeviceMatrix:
         params = (self.weight, self.scale, self.zero, self.bias, self.order)
         return DeviceMatrix(self.form, *(None if p is None else p.get_value() for p in params))  # type: ignore[arg-type]
-
-    def corrected(self, correction: Callable[[Inputs], Product]) -> "Linear":
-        other = copy(self)
-        other.correction = correction
-        return other
 
     def use(self, backend: Backend) -> None:
         matrix = backend.pack(self.backend.unpack(self.matrix))
@@ -164,10 +164,20 @@ class Linear(BackendUser, SkipsPadding):
         return epilogue(y, matrix.bias, self.form.gated, activation, residual)
 
 
+def with_live_rows(module: Module, count: Int[Array, ""]) -> Module:
+    """Return a copy, for use in one trace, whose matmuls and experts skip the rows from `count` on."""
+    copy = jax.tree.map(lambda leaf: leaf, module)
+    pending: list[object] = [copy]
+    while pending:
+        node = pending.pop()
+        # A user's class may reshape or sort its rows before it multiplies them, so its parts take them all.
+        if isinstance(node, nnx.Module) and type(node).__module__.startswith("tpullm."):
+            pending += vars(node).values()
+            if isinstance(node, SkipsPadding):
+                node.live_rows = nnx.data(count)
+    return copy
+
+
 def _type_of(param: nnx.Param) -> jax.ShapeDtypeStruct:
     array = param.get_value()
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
-
-
-def _shards(loader: Loader, axis: str) -> int:
-    return loader.num_shards if MESH_AXES[axis] else 1

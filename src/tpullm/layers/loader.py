@@ -1,4 +1,4 @@
-"""Hands each layer its weights as it is built, already on their devices."""
+"""Hands each layer its weights as it is built, already on their devices, and its backend."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,10 +9,10 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from tpullm.kernels.backend import XLA, Backend
-from tpullm.layers.sharding import Axes, UnevenSplit, sharding_for
+from tpullm.layers.sharding import MESH_AXES, Axes, UnevenSplit, sharding_for
 from tpullm.weights.schemes import Scheme
 from tpullm.weights.tensors import TensorReader, Tensors
-from tpullm.weights.weight_map import ExpertStack, RecordingTensors
+from tpullm.weights.weight_map import ExpertStack, Module, RecordingTensors
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,14 @@ class Loader(TensorReader):
     def num_shards(self) -> int:
         return self.mesh.size
 
+    def shards_along(self, axis: str) -> int:
+        """Return between how many devices a logical axis is split."""
+        return self.num_shards if MESH_AXES[axis] else 1
+
+    def unquantized(self) -> "Loader":
+        """Return a loader that ignores `quantization`, for parts that are small or sensitive."""
+        return replace(self, quantization=None)
+
     def under(self, *prefixes: str, holding: str) -> "Loader":
         """Return the loader of the first of several prefixes under which the tensor `holding` exists."""
         return next((self / p for p in prefixes if (self / p).has(holding)), self / prefixes[0])
@@ -49,7 +57,7 @@ class Loader(TensorReader):
         return self._recorded(nnx.Param(array), [value], 0)
 
     def place(
-        self, parts: Sequence[np.ndarray], axes: Axes, along: int = 0, dtype: np.dtype | None = None
+        self, parts: Sequence[np.ndarray], axes: Axes, along: int = 0, dtype: np.dtype | type | None = None
     ) -> nnx.Param:
         """Join `parts` along an axis and put them on the mesh. A host reads only its own devices' slices."""
         dtype, sharding = self.dtype if dtype is None else dtype, sharding_for(self.mesh, axes)
@@ -83,3 +91,18 @@ class Loader(TensorReader):
         if isinstance(self.tensors, RecordingTensors):
             self.tensors.record(param, parts, along)
         return param
+
+
+class BackendUser(nnx.Module):
+    backend: Backend = XLA
+
+    def use(self, backend: Backend) -> None:
+        self.backend = backend
+
+
+def with_backend(module: Module, backend: Backend) -> Module:
+    """Return a copy, which shares every array that the two backends lay out alike."""
+    copy = jax.tree.map(lambda leaf: leaf, module)
+    for user in [node for _, node in nnx.iter_graph(copy) if isinstance(node, BackendUser)]:
+        user.use(backend)
+    return copy

@@ -18,7 +18,7 @@ from tpullm.kernels.backend import Backend
 from tpullm.kernels.xla.matmul import Inputs, Product
 from tpullm.layers.decoder import Decoder, Ends, Layer
 from tpullm.layers.embedding import TokenTable
-from tpullm.layers.latent import Adapters, Expansion
+from tpullm.layers.latent import Expansion
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.moe import Experts, MixtureOfExperts
 from tpullm.layers.sharding import sharding_for
@@ -26,6 +26,7 @@ from tpullm.weights.names import EMBEDDING, HEAD
 from tpullm.weights.weight_map import Module, dotted
 
 Slots = Int[Array, "tokens"]
+Rows = Float[Array, "rows hidden"]
 LoraGroup = Literal["projections", "experts", "ends"]
 """Most adapters have only the first, and should not pay for the others. Routers go with their experts."""
 
@@ -110,7 +111,9 @@ def lora_sites(part: Layer | Ends) -> dict[str, LoraSite]:
             sites[path] = LoraSite(linear.outputs, linear.form.in_size * shards, in_axis)
     for path, mixture in _nodes(part, MixtureOfExperts):
         sites |= zip(_mixture_keys(path), _mixture_sites(mixture), strict=True)
-    return sites | _table_sites(part.embedding) if isinstance(part, Ends) else sites
+    if isinstance(part, Ends):
+        sites |= _table_sites(part.embedding)
+    return sites
 
 
 def fuse_factors(part: Layer | Ends, factors: PartFactors, mesh: Mesh) -> tuple[Deltas, Deltas]:
@@ -131,13 +134,16 @@ def adapted(part: Module, deltas: Deltas | None, slots: Slots | None, prefix: st
     def corrected(linear: Linear, key: str) -> Linear:
         if key not in deltas:
             return linear
-        return linear.corrected(partial(_correction, linear.backend, deltas[key], slots))
+        linear = copy(linear)
+        linear.correction = partial(_correction, linear.backend, deltas[key], slots)
+        return linear
 
     def adapt(path: jax.tree_util.KeyPath, node: object) -> object:
         key = prefix + dotted(path)
         if isinstance(node, Expansion) and key in deltas:
             node = copy(node)
-            node.adapters = partial(_with_owners, deltas[key], slots)
+            in_slot = slots[:, None] == jnp.arange(len(deltas[key].down))
+            node.adapters = nnx.data((*deltas[key], in_slot))
         elif isinstance(node, Linear):
             node = corrected(node, key)
         elif isinstance(node, TokenTable):  # a tied one keeps its two adapters apart, as in PEFT
@@ -152,7 +158,8 @@ def adapted(part: Module, deltas: Deltas | None, slots: Slots | None, prefix: st
             node.router.scores = corrected(node.router.scores, router)
             node.shared = node.shared and adapted(node.shared, deltas, slots, f"{key}.shared.")
             if gate_up in deltas or down in deltas:
-                node.run_adapted = partial(_run_experts, deltas.get(gate_up), deltas.get(down), slots)
+                experts = _AdaptedExperts(node.experts, deltas.get(gate_up), deltas.get(down))
+                node.run_adapted = partial(experts.run, slots)
         return node
 
     return jax.tree.map_with_path(adapt, part, is_leaf=lambda node: isinstance(node, _ADAPTABLE))
@@ -198,10 +205,6 @@ def _correction(backend: Backend, delta: Delta, slots: Slots, x: Inputs) -> Prod
     return y.reshape(len(x), *delta.up.shape[2:])
 
 
-def _with_owners(delta: Delta, slots: Slots) -> Adapters:
-    return *delta, slots[:, None] == jnp.arange(len(delta.down))
-
-
 def _looked_up(backend: Backend, delta: Delta, slots: Slots, token_ids: Int[Array, "tokens"]) -> Product:
     """A token's column of `down` stands for the product with its one-hot row."""
     count, rank, _ = delta.down.shape
@@ -235,18 +238,9 @@ class _AdaptedExperts:
         y = experts.down(inner, expert)
         return jnp.pad(y if self.down is None else y + added(self.down, inner), ((0, 0), (0, 1)))
 
-
-def _run_experts(
-    gate_up: Delta | None,
-    down: Delta | None,
-    slots: Slots,
-    experts: Experts,
-    rows: Float[Array, "rows hidden"],
-    counts: Int[Array, "experts"],
-    tile: int,
-    tokens: Int[Array, "rows"],
-) -> Float[Array, "rows hidden"]:
-    row_slots = jnp.where(jnp.arange(len(rows)) < counts.sum(), slots[tokens], -1)
-    rows = jnp.concatenate([rows, row_slots[:, None].astype(jnp.float32)], axis=1)
-    with_adapters = _AdaptedExperts(experts, gate_up, down)
-    return experts.down.backend.run_experts(with_adapters, rows, counts, tile)[:, :-1]
+    def run(
+        self, slots: Slots, rows: Rows, counts: Int[Array, "experts"], tile: int, tokens: Int[Array, "rows"]
+    ) -> Rows:
+        row_slots = jnp.where(jnp.arange(len(rows)) < counts.sum(), slots[tokens], -1)
+        rows = jnp.concatenate([rows, row_slots[:, None].astype(jnp.float32)], axis=1)
+        return self.experts.down.backend.run_experts(self, rows, counts, tile)[:, :-1]

@@ -58,9 +58,8 @@ class GatedMLP(nnx.Module):
         sizes = {fused: 2 * size} if fused else {"gate_proj": size, "up_proj": size}
         outputs = Outputs(sizes, (None, "mlp"), 0, stacked)
         self.gate_up = Linear.load(loader, outputs, hidden_size, bias=bias, gated=True)
-        self.down = Linear.load(
-            loader, Outputs({"down_proj": hidden_size}), size, "mlp", bias=bias, outliers=True
-        )
+        down = Outputs({"down_proj": hidden_size})
+        self.down = Linear.load(loader, down, size, "mlp", bias=bias, outliers=True)
         self.activation = activation
 
     def __call__(self, x: Rows, *, norm: Normalization | None = None, residual: Rows | None = None) -> Rows:

@@ -1,7 +1,7 @@
 """A mixture of experts. Work follows the experts that tokens chose, and no token is dropped."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import reduce
 from typing import Literal
 
@@ -13,9 +13,8 @@ from jaxtyping import Array, Float, Int
 
 from tpullm.errors import CheckpointError
 from tpullm.kernels.operands import ACTIVATIONS
-from tpullm.layers.backend_user import SkipsPadding
 from tpullm.layers.decoder import Residual, Tokenwise
-from tpullm.layers.linear import Linear
+from tpullm.layers.linear import Linear, SkipsPadding
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.norms import Norm
@@ -24,13 +23,19 @@ from tpullm.weights.matrices import Matrix, read_matrix
 from tpullm.weights.weight_map import ExpertStack
 
 Inner = Float[Array, "rows size"]
+Scores = Float[Array, "tokens experts"]
+Gating = Callable[[Inner, Inner], Inner]
+Stack = Iterable[Matrix]
+"""One matrix of each expert, in one piece or several. A lazy one is read when its turn comes."""
+Routing = tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]
+"""Each token's experts, and their weights."""
 Scoring = Literal["softmax", "softmax_of_chosen", "sigmoid"]
 
 _SMALLEST_TILE, _LARGEST_TILE = 16, 256
 
 
 @dataclass(frozen=True)
-class Gating:
+class GatedActivation:
     activation: str
 
     def __call__(self, gate: Inner, up: Inner) -> Inner:
@@ -50,8 +55,11 @@ class ClampedSwiGLU:
 class Experts(nnx.Module):
     """Gated MLPs. A device holds a run of whole experts."""
 
-    def __init__(self, gate: Linear, up: Linear, down: Linear, gating: Gating | ClampedSwiGLU) -> None:
-        self.gate, self.up, self.down, self.gating = gate, up, down, gating
+    def __init__(self, loader: Loader, gate: Stack, up: Stack, down: Stack, gating: Gating) -> None:
+        self.gate = Linear(loader, list(gate), ("experts", None))
+        self.up = Linear(loader, list(up), ("experts", None))
+        self.down = Linear(loader, list(down), ("experts", None), outliers=True)
+        self.gating, self.num_shards = gating, loader.num_shards
 
     @classmethod
     def load(
@@ -72,32 +80,20 @@ class Experts(nnx.Module):
                 return Matrix(loader.read(name, count, in_size, out_size).swapaxes(1, 2))
             return Matrix(loader.read(name, count, out_size, in_size))
 
-        def separate(name: str, out_size: int, in_size: int) -> list[Matrix]:
-            return [read_matrix(loader / i / name, out_size, in_size)[None] for i in range(count)]
+        def separate(name: str, out_size: int, in_size: int) -> Stack:
+            return (read_matrix(loader / i / name, out_size, in_size)[None] for i in range(count))
 
+        prefix = loader.prefix
         loader.record_experts(
-            ExpertStack(
-                f"{loader.prefix}gate_up_proj", names[:2], (count, 2 * size, hidden_size), transposed
-            ),
-            ExpertStack(f"{loader.prefix}down_proj", names[2:], (count, hidden_size, size), transposed),
+            ExpertStack(f"{prefix}gate_up_proj", names[:2], (count, 2 * size, hidden_size), transposed),
+            ExpertStack(f"{prefix}down_proj", names[2:], (count, hidden_size, size), transposed),
         )
+        gating = GatedActivation(activation)
         if loader.has("gate_up_proj"):
             both, down = fused("gate_up_proj", 2 * size, hidden_size), fused("down_proj", hidden_size, size)
-            return cls.of_stacks(loader, both[:, :size], both[:, size:], down, Gating(activation))
-        return cls(
-            _stacked(loader, separate(names[0], size, hidden_size)),
-            _stacked(loader, separate(names[1], size, hidden_size)),
-            _stacked(loader, separate(names[2], hidden_size, size), outliers=True),
-            Gating(activation),
-        )
-
-    @classmethod
-    def of_stacks(
-        cls, loader: Loader, gate: Matrix, up: Matrix, down: Matrix, gating: Gating | ClampedSwiGLU
-    ) -> "Experts":
-        return cls(
-            _stacked(loader, [gate]), _stacked(loader, [up]), _stacked(loader, [down], outliers=True), gating
-        )
+            return cls(loader, [both[:, :size]], [both[:, size:]], [down], gating)
+        gate, up = separate(names[0], size, hidden_size), separate(names[1], size, hidden_size)
+        return cls(loader, gate, up, separate(names[2], hidden_size, size), gating)
 
     def __call__(
         self, x: Float[Array, "rows hidden"], expert: Int[Array, "..."] | None
@@ -106,42 +102,26 @@ class Experts(nnx.Module):
         return self.down(self.gating(self.gate(x, expert), self.up(x, expert)), expert)
 
 
-def _stacked(loader: Loader, parts: Sequence[Matrix], *, outliers: bool = False) -> Linear:
-    return Linear(loader, parts, ("experts", None), outliers=outliers)
-
-
 class Router(nnx.Module):
     def __init__(
-        self,
-        loader: Loader,
-        hidden_size: int,
-        count: int,
-        top_k: int,
-        scoring: Scoring,
-        *,
-        bias: bool = False,
+        self, at: Loader, hidden_size: int, count: int, top_k: int, scoring: Scoring, *, bias: bool = False
     ) -> None:
         if top_k > count:
             raise CheckpointError(f"num_experts_per_tok is {top_k}, but there are only {count} experts")
-        matrix = read_matrix(loader, count, hidden_size, bias=bias, seldom_quantized=True)
+        matrix = read_matrix(at, count, hidden_size, bias=bias, seldom_quantized=True)
         # It is tiny, and a rounding error here would change which expert runs.
-        self.scores = Linear(replace(loader, quantization=None), [matrix], (None,))
+        self.scores = Linear(at.unquantized(), [matrix], (None,))
         self.count, self.top_k, self.scoring = count, top_k, scoring
 
-    def __call__(
-        self, x: Float[Array, "tokens hidden"]
-    ) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
-        """Return each token's experts, and their weights."""
+    def __call__(self, x: Residual) -> Routing:
         scores = self.scores(x)
         chosen = self.choose(scores)
         return chosen, self.weigh(scores, jnp.take_along_axis(scores, chosen, axis=1))
 
-    def choose(self, scores: Float[Array, "tokens experts"]) -> Int[Array, "tokens k"]:
+    def choose(self, scores: Scores) -> Int[Array, "tokens k"]:
         return jax.lax.top_k(scores, self.top_k)[1]
 
-    def weigh(
-        self, scores: Float[Array, "tokens experts"], best: Float[Array, "tokens k"]
-    ) -> Float[Array, "tokens k"]:
+    def weigh(self, scores: Scores, best: Float[Array, "tokens k"]) -> Float[Array, "tokens k"]:
         if self.scoring == "sigmoid":
             return jax.nn.sigmoid(best)
         among = scores if self.scoring == "softmax" else best
@@ -171,10 +151,10 @@ class GroupedRouter(Router):
             )
         # Neighbouring biases differ by less than bfloat16 resolves.
         balance = loader.read("e_score_correction_bias", count)
-        self.balance = loader.place([balance], (None,), 0, np.dtype(np.float32))
+        self.balance = loader.place([balance], (None,), 0, np.float32)
         self.groups, self.top_groups, self.normalized, self.gain = groups, top_groups, normalized, gain
 
-    def choose(self, scores: Float[Array, "tokens experts"]) -> Int[Array, "tokens k"]:
+    def choose(self, scores: Scores) -> Int[Array, "tokens k"]:
         """The bias that balances the load sways the choice, and not the weights."""
         merits = (jax.nn.sigmoid(scores) + self.balance[...]).reshape(len(scores), self.groups, -1)
         if self.top_groups < self.groups:
@@ -184,9 +164,7 @@ class GroupedRouter(Router):
             merits = jnp.where(is_kept, merits, -jnp.inf)
         return super().choose(merits.reshape(scores.shape))
 
-    def weigh(
-        self, scores: Float[Array, "tokens experts"], best: Float[Array, "tokens k"]
-    ) -> Float[Array, "tokens k"]:
+    def weigh(self, scores: Scores, best: Float[Array, "tokens k"]) -> Float[Array, "tokens k"]:
         weights = jax.nn.sigmoid(best)
         if self.normalized:
             weights /= weights.sum(axis=1, keepdims=True) + 1e-20
@@ -199,7 +177,6 @@ class MixtureOfExperts(SkipsPadding):
 
     def __init__(
         self,
-        loader: Loader,
         router: Router,
         experts: Experts,
         shared: GatedMLP | None = None,
@@ -212,17 +189,11 @@ class MixtureOfExperts(SkipsPadding):
         Adapters go by `interleaved`, which says that the checkpoint alternates the rows of gate and up.
         """
         self.router, self.experts, self.shared = router, experts, shared
-        self.weigh_inputs, self.interleaved, self.num_shards = weigh_inputs, interleaved, loader.num_shards
+        self.weigh_inputs, self.interleaved, self.num_shards = weigh_inputs, interleaved, experts.num_shards
 
-    def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
-        return self.combined(x, *self.router(x))
-
-    def combined(
-        self,
-        x: Float[Array, "tokens hidden"],
-        chosen: Int[Array, "tokens k"],
-        weights: Float[Array, "tokens k"],
-    ) -> Float[Array, "tokens hidden"]:
+    def __call__(self, x: Residual, routing: Routing | None = None) -> Residual:
+        """`routing` is for a family whose router reads another input than its experts do."""
+        chosen, weights = routing or self.router(x)
         backend, tile = self.experts.down.backend, self._tile(len(x))
         num_local = self.router.count // self.num_shards
         local = chosen if self.num_shards == 1 else chosen - jax.lax.axis_index(TENSOR) * num_local
@@ -233,7 +204,7 @@ class MixtureOfExperts(SkipsPadding):
         def run(rows: Array, counts: Int[Array, "experts"], tokens: Int[Array, "rows"]) -> Array:
             if self.run_adapted is None:
                 return backend.run_experts(self.experts, rows, counts, tile)
-            return self.run_adapted(self.experts, rows, counts, tile, tokens)
+            return self.run_adapted(rows, counts, tile, tokens)
 
         experts = jnp.where(runs_here, local, num_local)
         results = backend.dispatch(run, x, experts, num_local, weights if self.weigh_inputs else None)
@@ -265,7 +236,5 @@ class ExpertsBeside(nnx.Module):
     def __call__(self, x: Residual) -> Residual:
         norm = self.before_mlp.normalization._replace(gain=self.router_gain[...])
         chosen, weights = self.mixture.router(self.before_mlp.backend.norm(x, norm) * x.shape[1] ** -0.5)
-        routed = self.mixture.combined(
-            self.before_experts(x), chosen, weights * self.expert_gains[...][chosen]
-        )
+        routed = self.mixture(self.before_experts(x), (chosen, weights * self.expert_gains[...][chosen]))
         return self.after_mlp(self.mlp(self.before_mlp(x))) + self.after_experts(routed)

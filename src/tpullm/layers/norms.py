@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tpullm.kernels.operands import Normalization
-from tpullm.layers.backend_user import BackendUser
-from tpullm.layers.loader import Loader
+from tpullm.layers.loader import BackendUser, Loader
 from tpullm.layers.sharding import summed
 
 

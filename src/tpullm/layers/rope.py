@@ -1,7 +1,7 @@
 """Rotary embeddings and their scalings: what a token's position does to its queries and keys."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -62,7 +62,9 @@ class Rope:
     def of(cls, config: ModelConfig, head_dim: int, theta: float = 10_000) -> "Rope":
         """Read either spelling: `rope_parameters`, or the older `rope_theta` with `rope_scaling`."""
         _settings(config).require("mrope_section")
-        return cls.scaled(config, head_dim, theta)
+        for source in _sources(config):
+            source.require("partial_rotary_factor", 1)
+        return cls._of_size(config, head_dim, theta)
 
     @classmethod
     def partial(cls, config: ModelConfig, head_dim: int, share: float, theta: float = 10_000) -> "Rope":
@@ -76,19 +78,10 @@ class Rope:
     @classmethod
     def proportional(cls, settings: ModelConfig, head_dim: int) -> "Rope":
         """Take the pairs and frequencies of the whole head, but rotate only the first pairs."""
-        pairs, num_rotated = (
-            np.arange(head_dim // 2),
-            settings.number("partial_rotary_factor", 1) * head_dim // 2,
-        )
+        pairs = np.arange(head_dim // 2)
+        num_rotated = settings.number("partial_rotary_factor", 1) * head_dim // 2
         base = 1 / np.float32(settings.number("rope_theta")) ** (2 * pairs.astype(np.float32) / head_dim)
         return cls(tuple(np.where(pairs < num_rotated, base / settings.number("factor", 1), 0).tolist()))
-
-    @classmethod
-    def scaled(cls, config: ModelConfig, head_dim: int, theta: float) -> "Rope":
-        """Read the frequencies alone, for positions of any number of axes."""
-        for source in _sources(config):
-            source.require("partial_rotary_factor", 1)
-        return cls._of_size(config, head_dim, theta)
 
     @classmethod
     def _of_size(cls, config: ModelConfig, head_dim: int, theta: float) -> "Rope":
@@ -129,12 +122,7 @@ class MRope:
 
     @classmethod
     def interleaved(
-        cls,
-        config: ModelConfig,
-        head_dim: int,
-        theta: float,
-        sections: tuple[int, int, int],
-        share: float = 1,
+        cls, config: ModelConfig, head_dim: int, theta: float, sections: Sequence[int], share: float = 1
     ) -> "MRope":
         """Give pairs to time, row and column in rotation, until the last two have had their sections."""
         rope = Rope.partial(config, head_dim, share, theta)

@@ -48,7 +48,9 @@ class View:
         return self.local(value, x) if kind in hooks.edits else x
 
     def whole(self, x: Local) -> Whole:
-        columns = self._gathered(x)
+        columns = x.reshape(len(x), -1)
+        if self.num_shards > 1:
+            columns = jax.lax.all_gather(columns, TENSOR, axis=1, tiled=True)
         if self.sources is not None:
             places, first = np.unique(self.sources, return_index=True)
             columns = columns[:, first[places >= 0]]
@@ -62,10 +64,6 @@ class View:
             return jax.lax.dynamic_slice_in_dim(columns, first, old.shape[1], axis=1).reshape(x.shape)
         sources = jax.lax.dynamic_slice_in_dim(self.sources, first, old.shape[1])
         return jnp.where(sources >= 0, columns[:, sources], old).reshape(x.shape)
-
-    def _gathered(self, x: Local) -> Shaped[Array, "tokens columns"]:
-        x = x.reshape(len(x), -1)
-        return x if self.num_shards == 1 else jax.lax.all_gather(x, TENSOR, axis=1, tiled=True)
 
 
 class Site(NamedTuple):
@@ -151,7 +149,7 @@ def _mixer_sites(layer: Layer, stream: View) -> Iterator[tuple[str, Site]]:
         yield "q", Site(View(module.q.form.weight_type.shape[:-1], shards), (*path, "q"))
     if not isinstance(module, DeltaNet):
         yield PATTERN, Site(View((heads * shards,), shards))
-    yield "z", Site(View((heads * shards, out.form.in_size // heads), shards), (*path, "out"), True)
+    yield "z", Site(View((heads * shards, out.form.in_size // heads), shards), (*path, "out"), is_input=True)
     yield "attn_out", Site(stream, (*path, "out"))
 
 
@@ -176,9 +174,8 @@ def _mlp_sites(mlp: object, path: Path) -> dict[str, Site]:
         return _mlp_sites(mlp.mlp, (*path, "mlp")) | _mlp_sites(mlp.mixture, (*path, "mixture"))
     if isinstance(mlp, (MLP, GatedMLP)):
         form = mlp.down.form
-        return {
-            "mlp_hidden": Site(View((form.in_size * form.in_shards,), form.in_shards), (*path, "down"), True)
-        }
+        view = View((form.in_size * form.in_shards,), form.in_shards)
+        return {"mlp_hidden": Site(view, (*path, "down"), is_input=True)}
     if isinstance(mlp, MixtureOfExperts):
         return {
             "router_logits": Site(View((mlp.router.count,)), (*path, "router", "scores")),

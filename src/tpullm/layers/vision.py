@@ -4,7 +4,6 @@ Patches are ordered so that the square of them that becomes one token lies toget
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,7 +18,6 @@ from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import MLP
 from tpullm.layers.norms import LayerNorm
 from tpullm.layers.rope import Rotation
-from tpullm.layers.sharding import MESH_AXES
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.matrices import Matrix, read_matrix
 from tpullm.weights.vision import Patching
@@ -43,7 +41,7 @@ Stem = Callable[[Patches, Grid], tuple[Stream, BlockInputs]]
 """A module that normalizes and embeds the patches."""
 Merger = Callable[[Stream], Float[Array, "tokens hidden"]]
 """A module that gives one level of the features."""
-APART = {"q_proj": 1, "k_proj": 1, "v_proj": 1}
+QKV_APART = {"q_proj": 1, "k_proj": 1, "v_proj": 1}
 
 
 class Block(nnx.Module):
@@ -81,11 +79,6 @@ class Tower(nnx.Module):
         return len(self.sources)
 
 
-def unquantized(loader: Loader) -> Loader:
-    """A tower is small beside its text model, so `quantization` leaves it alone."""
-    return replace(loader, quantization=None)
-
-
 def places(count: int, grid: Grid, merge: int) -> Int[Array, "2 patches"]:
     """Return the row and the column of each patch."""
     token, within = jnp.divmod(jnp.arange(count), merge**2)
@@ -100,8 +93,9 @@ def centred(patches: Patches) -> Float[Array, "patches values"]:
 def load_linear(
     at: Loader, out_size: int, in_size: int, axes: tuple[str, str] = ("hidden", "hidden"), *, bias: bool
 ) -> Linear:
-    shards = at.num_shards if MESH_AXES[axes[1]] else 1
-    return Linear(at, [_read(at, out_size, in_size, bias, shards)], axes[:1], axes[1])
+    out_axis, in_axis = axes
+    matrix = read_matrix(at, out_size, in_size, at.shards_along(in_axis), bias=bias, seldom_quantized=True)
+    return Linear(at, [matrix], (out_axis,), in_axis)
 
 
 def load_convolution(at: Loader, width: int, *kernel: int) -> Linear:
@@ -113,11 +107,8 @@ def load_convolution(at: Loader, width: int, *kernel: int) -> Linear:
 def load_mlp(up: Loader, down: Loader, sizes: tuple[int, int, int], activation: str, *, bias: bool) -> MLP:
     """`sizes` are those of the input, the middle and the output."""
     first, middle, last = sizes
-    return MLP(
-        load_linear(up, middle, first, ("mlp", "hidden"), bias=bias),
-        activation,
-        load_linear(down, last, middle, ("hidden", "mlp"), bias=bias),
-    )
+    widen = load_linear(up, middle, first, ("mlp", "hidden"), bias=bias)
+    return MLP(widen, activation, load_linear(down, last, middle, ("hidden", "mlp"), bias=bias))
 
 
 def load_attention(
@@ -137,27 +128,18 @@ def load_attention(
                 tensor = tensor.reshape(heads, -1, 2, *rest).swapaxes(1, 2)
             return tensor.reshape(count, heads, -1, *rest)
 
-        return _read(at / name, count * width, width, True).map(by_head)
+        return read_matrix(at / name, count * width, width, bias=True, seldom_quantized=True).map(by_head)
 
     qkv = Linear(at, [read(name, count) for name, count in inputs.items()], (None, "heads", None))
     return qkv, load_linear(at / output, width, width, ("hidden", "heads"), bias=True)
 
 
-def _read(at: Loader, out_size: int, in_size: int, bias: bool, in_shards: int = 1) -> Matrix:
-    return read_matrix(at, out_size, in_size, in_shards, bias=bias, seldom_quantized=True)
-
-
-def load_siglip(config: ModelConfig, at: Loader, patching: Patching, merger: Callable[[], Merger]) -> Tower:
-    """`merger` loads the family's own last part, which begins with `siglip_last_norm`."""
+def load_siglip(config: ModelConfig, at: Loader, patching: Patching, merger: Merger) -> Tower:
+    """Load the tower of SmolVLM or Gemma 3. The family's `merger` begins with its "post_layernorm"."""
     stem = _SiglipStem(at / "embeddings", config.integer("hidden_size"), patching)
-    blocks = [
-        _siglip_block(config, at / "encoder.layers" / i) for i in range(config.integer("num_hidden_layers"))
-    ]
-    return Tower(patching, stem, blocks, merger())
-
-
-def siglip_last_norm(config: ModelConfig, at: Loader) -> LayerNorm:
-    return _siglip_norm(config, at / "post_layernorm")
+    depth = config.integer("num_hidden_layers")
+    blocks = [_siglip_block(config, at / "encoder.layers" / i) for i in range(depth)]
+    return Tower(patching, stem, blocks, merger)
 
 
 class _SiglipStem(nnx.Module):
@@ -177,11 +159,11 @@ def _siglip_block(config: ModelConfig, at: Loader) -> Block:
     sizes = (width, config.integer("intermediate_size"), width)
     activation = config.choice("hidden_act", list(ACTIVATIONS), "gelu_pytorch_tanh")
     return Block(
-        [_siglip_norm(config, at / name) for name in ("layer_norm1", "layer_norm2")],
-        *load_attention(at / "self_attn", APART, "out_proj", width, heads),
+        [siglip_norm(config, at / name) for name in ("layer_norm1", "layer_norm2")],
+        *load_attention(at / "self_attn", QKV_APART, "out_proj", width, heads),
         load_mlp(at / "mlp.fc1", at / "mlp.fc2", sizes, activation, bias=True),
     )
 
 
-def _siglip_norm(config: ModelConfig, at: Loader) -> LayerNorm:
+def siglip_norm(config: ModelConfig, at: Loader) -> LayerNorm:
     return LayerNorm(at, config.integer("hidden_size"), config.number("layer_norm_eps", 1e-6))

@@ -40,6 +40,7 @@ class DeepseekV3(Llama):
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> LatentAttention:  # type: ignore[override]
         sizes = LatentSizes(
+            config.integer("hidden_size"),
             config.integer("num_attention_heads"),
             config.integer("q_lora_rank") if "q_lora_rank" in config else None,
             config.integer("kv_lora_rank", 512),
@@ -47,14 +48,9 @@ class DeepseekV3(Llama):
             config.integer("qk_rope_head_dim", 64),
             config.integer("v_head_dim", 128),
         )
-        return LatentAttention(
-            at,
-            sizes,
-            config.integer("hidden_size"),
-            (sizes.unrotated + sizes.rotated) ** -0.5 * yarn_sharpening(config),
-            bias=config.flag("attention_bias", False),
-            adjacent_pairs=config.flag("rope_interleave", False),
-        )
+        scale = (sizes.unrotated + sizes.rotated) ** -0.5 * yarn_sharpening(config)
+        bias, adjacent_pairs = config.flag("attention_bias", False), config.flag("rope_interleave", False)
+        return LatentAttention(at, sizes, scale, bias=bias, adjacent_pairs=adjacent_pairs)
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
         if index < config.integer("first_k_dense_replace", 3, low=0):
@@ -71,13 +67,10 @@ class DeepseekV3(Llama):
             normalized=config.flag("norm_topk_prob", False),
             gain=config.number("routed_scaling_factor", 2.5),
         )
-        shared = size * config.integer("n_shared_experts", 0, low=0)
-        return MixtureOfExperts(
-            at,
-            router,
-            Experts.load(at / "experts", count, hidden, size, activation),
-            GatedMLP(at / "shared_experts", hidden, shared, activation) if shared else None,
-        )
+        experts = Experts.load(at / "experts", count, hidden, size, activation)
+        shared_size = size * config.integer("n_shared_experts", 0, low=0)
+        shared = GatedMLP(at / "shared_experts", hidden, shared_size, activation) if shared_size else None
+        return MixtureOfExperts(router, experts, shared)
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
         return Rope.partial(config, config.integer("qk_rope_head_dim", 64), 1)

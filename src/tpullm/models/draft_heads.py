@@ -57,9 +57,8 @@ class _Eagle3Layers(_HeadLayers):
         # In the authors' layout, model_type may be the model's and not the head's.
         kind = config.values.get("model_type" if _is_speculators(config) else "architectures")
         norms = self.load_head_norms(config, at) if "qwen3" in str(kind).lower() else None
-        return Attention.load(
-            at, self.spec(config, index), hidden, bias=bias, norms=norms, in_size=2 * hidden
-        )
+        spec = self.spec(config, index)
+        return Attention.load(at, spec, hidden, bias=bias, norms=norms, in_size=2 * hidden)
 
 
 class _DFlashLayers(_HeadLayers, Qwen3):
@@ -81,9 +80,9 @@ class _DFlashLayers(_HeadLayers, Qwen3):
 
 
 def load_mtp(target: Decoder, num_drafts: int, config: ModelConfig, loader: Loader) -> DraftHead:
-    head = (
-        target.load_mtp(config.with_defaults(target.defaults), loader) if isinstance(target, Llama) else None
-    )
+    head = None
+    if isinstance(target, Llama):
+        head = target.load_mtp(config.with_defaults(target.defaults), loader)
     if head is None:
         raise ConfigError(
             'speculative_config\'s method "mtp" needs Qwen3.5 or DeepSeek V3, which have such a head'
@@ -122,9 +121,8 @@ def load_eagle3(target: Decoder, num_drafts: int, stored: ModelConfig, loader: L
 def load_dflash(target: Decoder, num_drafts: int, stored: ModelConfig, loader: Loader) -> DraftHead:
     config = _flattened(stored, "dflash", "dflash_config").with_defaults(Qwen3.defaults)
     hidden, block = config.integer("hidden_size"), config.integer("block_size")
-    hidden_layers = config.integers("target_layer_ids") or _outputs_into(
-        config.integers("aux_hidden_state_layer_ids")
-    )
+    inputs = config.integers("aux_hidden_state_layer_ids")
+    hidden_layers = config.integers("target_layer_ids") or _outputs_into(inputs)
     if not hidden_layers or "mask_token_id" not in config:
         raise CheckpointError(
             "a DFlash head's config.json needs target_layer_ids and mask_token_id in dflash_config"
@@ -133,9 +131,8 @@ def load_dflash(target: Decoder, num_drafts: int, stored: ModelConfig, loader: L
     if num_drafts >= block:
         raise ConfigError(f"this head fills blocks of {block}, so num_speculative_tokens must be under that")
     parts = _DFlashLayers(1 + num_drafts)
-    layers = [
-        parts.load_layer(config, loader / "layers" / i, i) for i in range(config.integer("num_hidden_layers"))
-    ]
+    depth = config.integer("num_hidden_layers")
+    layers = [parts.load_layer(config, loader / "layers" / i, i) for i in range(depth)]
     head = BlockHead(hidden_layers, layers, parts.load_norm(config, loader / "norm"), target.max_length)
     head.fuse = Linear.load(loader, Outputs({"fc": hidden}), len(hidden_layers) * target.hidden_size)
     head.feature_norm = parts.load_norm(config, loader / "hidden_norm")
@@ -158,9 +155,8 @@ def _is_speculators(config: ModelConfig) -> bool:
 
 def _flattened(stored: ModelConfig, method: str, section: str) -> ModelConfig:
     """Lift the sections in which either layout nests its settings, and refuse what tpullm lacks."""
-    config = stored.overriding(
-        stored.section("transformer_layer_config").values | stored.section(section).values
-    )
+    nested = stored.section("transformer_layer_config").values | stored.section(section).values
+    config = stored.overriding(nested)
     config.require("speculators_model_type", method)
     for key, value in _FIXED_SETTINGS.items():
         config.require(key, value)
@@ -199,7 +195,7 @@ def _load_vocabulary(
         ids = offsets + np.arange(size)
         if loader.has("d2t") and (ids.min() < 0 or ids.max() >= target.vocab_size):
             raise CheckpointError(f"the head's d2t names tokens outside the model's {target.vocab_size}")
-        head.offsets = loader.place([offsets], (None,), 0, np.dtype(np.int32))
+        head.offsets = loader.place([offsets], (None,), 0, np.int32)
 
 
 def _check_fits(config: ModelConfig, target: Decoder, hidden_layers: tuple[int, ...]) -> None:

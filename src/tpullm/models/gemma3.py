@@ -12,15 +12,14 @@ from jaxtyping import Array, Float
 from tpullm.errors import CheckpointError
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.operands import ACTIVATIONS
-from tpullm.layers import vision
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer, VisionDecoder
-from tpullm.layers.embedding import TokenTable
+from tpullm.layers.embedding import Tables
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
 from tpullm.layers.norms import Norm, RMSNorm
 from tpullm.layers.rope import Rope, for_full_attention, for_sliding_attention
-from tpullm.layers.vision import load_siglip, siglip_last_norm
+from tpullm.layers.vision import Stream, load_siglip, siglip_norm
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.matrices import Matrix
@@ -43,16 +42,10 @@ class Gemma3(Llama):
         "sliding_window": 4096,
         "tie_word_embeddings": True,
     }
-    unused: ClassVar[tuple[str, ...]] = (
-        "vision_tower.",
-        "multi_modal_projector.",
-        "model.vision_tower.",
-        "model.multi_modal_projector.",
-    )
+    unused: ClassVar[tuple[str, ...]] = ("vision_tower.", "multi_modal_projector.")
+    norms_from_one = True
 
-    def load_ends(
-        self, config: ModelConfig, at: Loader, tables: tuple[TokenTable, TokenTable | None]
-    ) -> Ends:
+    def load_ends(self, config: ModelConfig, at: Loader, tables: Tables) -> Ends:
         gain = float(at.dtype.type(config.integer("hidden_size") ** 0.5))  # rounded, as it was in training
         soft_cap = config.number("final_logit_softcapping", 0) or None
         return Ends(tables, self.load_norm(config, at / "norm"), gain=gain, soft_cap=soft_cap)
@@ -69,18 +62,9 @@ class Gemma3(Llama):
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         config.require("attn_logit_softcapping")  # transformers reads it but does not apply it
-        return Attention.load(
-            at,
-            replace(self.spec(config, index), scale=config.number("query_pre_attn_scalar", 256) ** -0.5),
-            config.integer("hidden_size"),
-            bias=config.flag("attention_bias", False),
-            norms=self.load_head_norms(config, at),
-        )
-
-    def load_norm(self, config: ModelConfig, at: Loader, size: int | None = None) -> Norm:
-        return RMSNorm(
-            at, size or config.integer("hidden_size"), config.number("rms_norm_eps", 1e-6), from_one=True
-        )
+        spec = replace(self.spec(config, index), scale=config.number("query_pre_attn_scalar", 256) ** -0.5)
+        hidden, bias = config.integer("hidden_size"), config.flag("attention_bias", False)
+        return Attention.load(at, spec, hidden, bias=bias, norms=self.load_head_norms(config, at))
 
     def activation(self, config: ModelConfig) -> str:
         return config.choice("hidden_activation", list(ACTIVATIONS), "gelu_pytorch_tanh")
@@ -101,15 +85,11 @@ class Gemma3Vision(Gemma3, VisionDecoder):
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         super().__init__(config, loader)
         tower_config, patching = vision_config(config), Patching.of_gemma3(config)
-        model = vision.unquantized(loader).under("", "model", holding=PROJECTION)
+        model = loader.unquantized().under("", "model", holding=PROJECTION)
         at = model.under("vision_tower.vision_model", "vision_tower", holding="post_layernorm.weight")
         at.skip("head.")  # SigLIP's summary of a whole picture
-        self.tower = load_siglip(
-            tower_config,
-            at,
-            patching,
-            lambda: _Projector(tower_config, at, model, patching, self.hidden_size),
-        )
+        projector = _Projector(tower_config, at, model, patching, self.hidden_size)
+        self.tower = load_siglip(tower_config, at, patching, projector)
 
     def spec(self, config: ModelConfig, index: int) -> AttentionSpec:
         return replace(super().spec(config, index), bidirectional=Patching.of_gemma3(config).tile_tokens)
@@ -136,11 +116,10 @@ class _Projector(nnx.Module):
         self, config: ModelConfig, tower: Loader, model: Loader, patching: Patching, hidden_size: int
     ) -> None:
         width, eps = config.integer("hidden_size"), config.number("layer_norm_eps", 1e-6)
-        self.patch_norm, self.pooled = siglip_last_norm(config, tower), patching.merge**2
+        self.patch_norm, self.pooled = siglip_norm(config, tower / "post_layernorm"), patching.merge**2
         self.norm = RMSNorm(model / "multi_modal_projector.mm_soft_emb_norm", width, eps, from_one=True)
         self.projection = Linear(model, [Matrix(model.read(PROJECTION, width, hidden_size).T)], ("hidden",))
 
-    def __call__(self, x: vision.Stream) -> Float[Array, "tokens hidden"]:
-        return self.projection(
-            self.norm(self.patch_norm(x).reshape(-1, self.pooled, x.shape[1]).mean(axis=1))
-        )
+    def __call__(self, x: Stream) -> Float[Array, "tokens hidden"]:
+        means = self.patch_norm(x).reshape(-1, self.pooled, x.shape[1]).mean(axis=1)
+        return self.projection(self.norm(means))

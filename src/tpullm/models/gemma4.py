@@ -13,7 +13,7 @@ from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.layers.attention import Attend, Attention, Projected, by_kv_head
 from tpullm.layers.context import Cache, Context, LayerEmbedding, SharedKV
 from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer, Residual, Tokens
-from tpullm.layers.embedding import EmbeddingTable, TokenTable
+from tpullm.layers.embedding import EmbeddingTable, Tables
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
@@ -21,12 +21,11 @@ from tpullm.layers.moe import Experts, ExpertsBeside, MixtureOfExperts, Router
 from tpullm.layers.norms import NoNorm, Norm, WeightlessRMSNorm
 from tpullm.layers.rope import Heads, Rope, Rotation, for_full_attention, for_sliding_attention
 from tpullm.models.gemma3 import Gemma3
-from tpullm.models.llama import Defaults, Llama
+from tpullm.models.llama import Defaults
 from tpullm.weights.config import ModelConfig, is_by_layer_type
 from tpullm.weights.matrices import Matrix
 
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000}
-_OTHER_SENSES = ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.")
 
 
 class Gemma4(Gemma3):
@@ -38,11 +37,10 @@ class Gemma4(Gemma3):
         "hidden_size_per_layer_input": 256,
         "rope_parameters": {"full_attention": _FULL_ROPE},
     }
-    unused = (*_OTHER_SENSES, *(f"model.{name}" for name in _OTHER_SENSES))
+    unused = ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.")
+    norms_from_one = False
 
-    def load_ends(
-        self, config: ModelConfig, at: Loader, tables: tuple[TokenTable, TokenTable | None]
-    ) -> Ends:
+    def load_ends(self, config: ModelConfig, at: Loader, tables: Tables) -> Ends:
         ends, size = super().load_ends(config, at, tables), _per_layer_size(config)
         if not size:
             return ends
@@ -57,28 +55,20 @@ class Gemma4(Gemma3):
         hidden, activation = config.integer("hidden_size"), self.activation(config)
         attention = self.load_attention(config, at / "self_attn", index)
         shares_kv = isinstance(attention, QueriesOnly)
-        mixer = (SharedKVMixer if shares_kv else Mixer)(
-            norm("input_layernorm"), attention, self.rope(config, index), norm("post_attention_layernorm")
-        )
+        before, after = norm("input_layernorm"), norm("post_attention_layernorm")
+        mixer = (SharedKVMixer if shares_kv else Mixer)(before, attention, self.rope(config, index), after)
         doubled = config.flag("use_double_wide_mlp", False) and shares_kv
         mlp = GatedMLP(at / "mlp", hidden, config.integer("intermediate_size") * (1 + doubled), activation)
         before, after = norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm")
         feed_forward, gate = FeedForward(before, mlp, after), None
         if config.flag("enable_moe_block", False):
             count, size = config.integer("num_experts"), config.integer("moe_intermediate_size")
-            router = Router(
-                at / "router.proj", hidden, count, config.integer("top_k_experts"), "softmax_of_chosen"
-            )
-            mixture = MixtureOfExperts(
-                at, router, Experts.load(at / "experts", count, hidden, size, activation)
-            )
-            names = (
-                "post_feedforward_layernorm_1",
-                "pre_feedforward_layernorm_2",
-                "post_feedforward_layernorm_2",
-            )
-            both = ExpertsBeside(at, mlp, mixture, [before, *map(norm, names)], hidden)
-            feed_forward = FeedForward(NoNorm(), both, after)
+            top_k = config.integer("top_k_experts")
+            router = Router(at / "router.proj", hidden, count, top_k, "softmax_of_chosen")
+            mixture = MixtureOfExperts(router, Experts.load(at / "experts", count, hidden, size, activation))
+            norms = [before, norm("post_feedforward_layernorm_1")]
+            norms += [norm("pre_feedforward_layernorm_2"), norm("post_feedforward_layernorm_2")]
+            feed_forward = FeedForward(NoNorm(), ExpertsBeside(at, mlp, mixture, norms, hidden), after)
         if size := _per_layer_size(config):
             gate = PerLayerGate(at, norm("post_per_layer_input_norm"), hidden, size, activation)
         return Gemma4Layer(at, mixer, feed_forward, gate)
@@ -88,10 +78,9 @@ class Gemma4(Gemma3):
         first_shared = config.integer("num_hidden_layers") - config.integer("num_kv_shared_layers", 0, low=0)
         sizes = {"q_proj": spec.num_heads * spec.head_dim}
         if index < first_shared:
-            same = config.flag("attention_k_eq_v", False) and spec.window is None
-            sizes |= dict.fromkeys(
-                ["k_proj"] if same else ["k_proj", "v_proj"], spec.num_kv_heads * spec.head_dim
-            )
+            keys_are_values = config.flag("attention_k_eq_v", False) and spec.window is None
+            names = ["k_proj"] if keys_are_values else ["k_proj", "v_proj"]
+            sizes |= dict.fromkeys(names, spec.num_kv_heads * spec.head_dim)
             kind, k_norm = NormedValues, self.load_norm(config, at / "k_norm", spec.head_dim)
         elif spec in [self.spec(config, earlier) for earlier in range(first_shared)]:
             at.skip("k_proj.", "v_proj.", "k_norm.")  # published checkpoints have them all the same
@@ -103,32 +92,25 @@ class Gemma4(Gemma3):
         linear = partial(Linear.load, at, bias=config.flag("attention_bias", False))
         qkv = linear(Outputs(sizes, ("heads", None), 1, partial(by_kv_head, spec, at.num_shards)), hidden)
         out = linear(Outputs({"o_proj": hidden}), sizes["q_proj"], "heads")
-        attention = kind(
-            spec, qkv, out, at, norms=(self.load_norm(config, at / "q_norm", spec.head_dim), k_norm)
-        )
+        q_norm = self.load_norm(config, at / "q_norm", spec.head_dim)
+        attention = kind(spec, qkv, out, at, norms=(q_norm, k_norm))
         if attention.k_scale is not None and first_shared < config.integer("num_hidden_layers"):
             raise ConfigError(
                 "layers that share KV cannot use this checkpoint's KV scales; leave kv_cache_dtype out"
             )
         return attention
 
-    def load_norm(self, config: ModelConfig, at: Loader, size: int | None = None) -> Norm:
-        return Llama.load_norm(self, config, at, size)
-
     def spec(self, config: ModelConfig, index: int) -> AttentionSpec:
         """A config may spell the sizes of the full layers in either of two ways."""
         spec = replace(super().spec(config, index), scale=1.0)
         if "per_layer_config" in config:
             layers = config.section("per_layer_config")
-            sizes = layers.section(
-                next((key for key in layers.values if str(key).lstrip("0") == str(index or "")), "")
-            )
+            padded_keys = (key for key in layers.values if str(key).lstrip("0") == str(index or ""))
+            sizes = layers.section(next(padded_keys, ""))
             for key in sizes.values.keys() - {"head_dim", "num_key_value_heads"}:
                 sizes.require(key, config.values.get(key))
-            size, heads = (
-                sizes.integer("head_dim", spec.head_dim),
-                sizes.integer("num_key_value_heads", spec.num_kv_heads),
-            )
+            size = sizes.integer("head_dim", spec.head_dim)
+            heads = sizes.integer("num_key_value_heads", spec.num_kv_heads)
         elif spec.window is None:
             size, heads = config.integer("global_head_dim", 512), spec.num_kv_heads
             if config.flag("attention_k_eq_v", False):

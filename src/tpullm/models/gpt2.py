@@ -33,24 +33,16 @@ class GPT2(Decoder):
             scale = (hidden // heads) ** -0.5 if config.flag("scale_attn_weights", True) else 1.0
             if config.flag("scale_attn_by_inverse_layer_idx", False):
                 scale /= index + 1
-            attention = Attention(
-                AttentionSpec(heads, heads, hidden // heads, scale),
-                linear(
-                    at / "attn", Outputs({"c_attn": 3 * hidden}, ("heads", None), arrange=by_head), hidden
-                ),
-                linear(at / "attn", Outputs({"c_proj": hidden}), hidden, "heads"),
-                at / "attn",
-            )
+            spec = AttentionSpec(heads, heads, hidden // heads, scale)
+            qkv = linear(at / "attn", Outputs({"c_attn": 3 * hidden}, ("heads", None), 0, by_head), hidden)
+            out = linear(at / "attn", Outputs({"c_proj": hidden}), hidden, "heads")
+            attention = Attention(spec, qkv, out, at / "attn")
             mlp = MLP.load(at / "mlp", ("c_fc", "c_proj"), hidden, inner, activation, transposed=True)
             return Layer(Mixer(norm(at / "ln_1"), attention, rope=None), FeedForward(norm(at / "ln_2"), mlp))
 
         body = loader.under("transformer", "", holding="ln_f.weight")
-        tied = config.flag("tie_word_embeddings", True)
-        tables = load_tables(
-            body / "wte", loader / "lm_head", config.integer("vocab_size", 50257), hidden, tied=tied
-        )
-        super().__init__(
-            Ends(tables, norm(body / "ln_f"), (body / "wpe").param("weight", max_length, hidden)),
-            [layer(body / "h" / i, i) for i in range(config.integer("n_layer", 12))],
-            max_length,
-        )
+        vocab_size, tied = config.integer("vocab_size", 50257), config.flag("tie_word_embeddings", True)
+        tables = load_tables(body / "wte", loader / "lm_head", vocab_size, hidden, tied=tied)
+        ends = Ends(tables, norm(body / "ln_f"), (body / "wpe").param("weight", max_length, hidden))
+        layers = [layer(body / "h" / i, i) for i in range(config.integer("n_layer", 12))]
+        super().__init__(ends, layers, max_length)

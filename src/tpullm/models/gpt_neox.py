@@ -22,9 +22,8 @@ class GPTNeoX(Decoder):
         config = config.with_defaults({"max_position_embeddings": 2048})
         hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
         size, activation = hidden // heads, config.choice("hidden_act", list(ACTIVATIONS), "gelu")
-        rope = Rope.partial(
-            config, size, config.number("rotary_pct", 0.25), config.number("rotary_emb_base", 10_000)
-        )
+        share, theta = config.number("rotary_pct", 0.25), config.number("rotary_emb_base", 10_000)
+        rope = Rope.partial(config, size, share, theta)
         norm = partial(LayerNorm, size=hidden, eps=config.number("layer_norm_eps", 1e-5))
         linear = partial(Linear.load, bias=config.flag("attention_bias", True))
         layer_class = ParallelLayer if config.flag("use_parallel_residual", True) else Layer
@@ -32,31 +31,21 @@ class GPTNeoX(Decoder):
         def by_head(_: str, tensor: np.ndarray) -> np.ndarray:
             return tensor.reshape(heads, -1, *tensor.shape[1:])
 
+        def attention(at: Loader) -> Attention:
+            at.skip("bias", "masked_bias")  # the causal mask, which older checkpoints hold
+            qkv = linear(at, Outputs({"query_key_value": 3 * hidden}, ("heads", None), 0, by_head), hidden)
+            out = linear(at, Outputs({"dense": hidden}), hidden, "heads")
+            return Attention(AttentionSpec(heads, heads, size, size**-0.5), qkv, out, at)
+
         def layer(at: Loader) -> Layer:
-            qkv = Outputs({"query_key_value": 3 * hidden}, ("heads", None), arrange=by_head)
-            attention_at = at / "attention"
-            attention_at.skip("bias", "masked_bias")  # the causal mask, which older checkpoints hold
-            attention = Attention(
-                AttentionSpec(heads, heads, size, size**-0.5),
-                linear(attention_at, qkv, hidden),
-                linear(attention_at, Outputs({"dense": hidden}), hidden, "heads"),
-                attention_at,
-            )
+            mixer = Mixer(norm(at / "input_layernorm"), attention(at / "attention"), rope)
             names = ("dense_h_to_4h", "dense_4h_to_h")
             mlp = MLP.load(at / "mlp", names, hidden, config.integer("intermediate_size"), activation)
-            return layer_class(
-                Mixer(norm(at / "input_layernorm"), attention, rope),
-                FeedForward(norm(at / "post_attention_layernorm"), mlp),
-            )
+            return layer_class(mixer, FeedForward(norm(at / "post_attention_layernorm"), mlp))
 
         body = loader.under("gpt_neox", "", holding="final_layer_norm.weight")
         head = loader.under("embed_out", "lm_head", holding="weight")
         tied = config.flag("tie_word_embeddings", False)
-        super().__init__(
-            Ends(
-                load_tables(body / "embed_in", head, config.integer("vocab_size"), hidden, tied=tied),
-                norm(body / "final_layer_norm"),
-            ),
-            [layer(body / "layers" / i) for i in range(config.integer("num_hidden_layers"))],
-            max_positions(config),
-        )
+        tables = load_tables(body / "embed_in", head, config.integer("vocab_size"), hidden, tied=tied)
+        layers = [layer(body / "layers" / i) for i in range(config.integer("num_hidden_layers"))]
+        super().__init__(Ends(tables, norm(body / "final_layer_norm")), layers, max_positions(config))

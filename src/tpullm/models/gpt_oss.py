@@ -5,8 +5,7 @@ from dataclasses import replace
 from tpullm.layers.attention import Attention
 from tpullm.layers.loader import Loader
 from tpullm.layers.moe import ClampedSwiGLU, Experts, MixtureOfExperts, Router
-from tpullm.layers.rope import Rope
-from tpullm.models.llama import Llama, head_dim, is_local
+from tpullm.models.llama import Llama, is_local
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.matrices import Matrix, read_mxfp4
 
@@ -22,12 +21,11 @@ class GptOss(Llama):
         "rope_parameters": _YARN,
         "sliding_window": 128,
     }
+    theta = 150_000
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
-        bias = config.flag("attention_bias", True)
-        return Attention.load(
-            at, self.spec(config, index), config.integer("hidden_size"), bias=bias, sinks=True
-        )
+        hidden, bias = config.integer("hidden_size"), config.flag("attention_bias", True)
+        return Attention.load(at, self.spec(config, index), hidden, bias=bias, sinks=True)
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> MixtureOfExperts:
         hidden, size = config.integer("hidden_size"), config.integer("intermediate_size")
@@ -43,15 +41,9 @@ class GptOss(Llama):
 
         both, down = stack("gate_up_proj", 2 * size, hidden), stack("down_proj", hidden, size)
         gating = ClampedSwiGLU(config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7))
-        return MixtureOfExperts(
-            at,
-            Router(layer / "mlp" / "router", hidden, count, top_k, "softmax_of_chosen", bias=True),
-            Experts.of_stacks(at, both[:, 0::2], both[:, 1::2], down, gating),
-            interleaved=True,
-        )
-
-    def rope(self, config: ModelConfig, index: int) -> Rope:
-        return Rope.of(config, head_dim(config), theta=150_000)
+        router = Router(layer / "mlp" / "router", hidden, count, top_k, "softmax_of_chosen", bias=True)
+        experts = Experts(at, [both[:, 0::2]], [both[:, 1::2]], [down], gating)
+        return MixtureOfExperts(router, experts, interleaved=True)
 
     def slides(self, config: ModelConfig, index: int) -> bool:
         return is_local(config, index, index % 2 == 0)

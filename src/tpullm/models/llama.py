@@ -3,7 +3,7 @@
 Most other families are this one with a few of its methods replaced.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from tpullm.errors import CheckpointError
@@ -11,7 +11,7 @@ from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer, Tokenwise
-from tpullm.layers.embedding import TokenTable, load_tables
+from tpullm.layers.embedding import Tables, load_tables
 from tpullm.layers.heads import MtpHead
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
@@ -27,59 +27,47 @@ class Llama(Decoder):
     defaults: ClassVar[Defaults] = {"max_position_embeddings": 2048}
     """transformers assumes these values for the keys that a config.json leaves out."""
     unused: ClassVar[tuple[str, ...]] = ()
-    """Tensors with these prefixes are no part of the text model."""
+    """Tensors with these prefixes, bare or under "model.", are no part of the text model."""
     bodies: ClassVar[tuple[str, ...]] = ("model", "language_model.model", "model.language_model", "")
     """Checkpoints keep the text model under one of these, of which the first is usual."""
     heads: ClassVar[tuple[str, ...]] = ("lm_head", "language_model.lm_head")
     head_bias: ClassVar[bool] = False
+    norms_from_one: ClassVar[bool] = False
+    """Whether the norms' stored weights are their gains less one."""
+    theta: ClassVar[float] = 10_000
+    """RoPE has this base unless the config gives one."""
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config = config.with_defaults(self.defaults)
-        loader.skip(*self.unused)
+        loader.skip(*self.unused, *(f"model.{prefix}" for prefix in self.unused))
         body = loader.under(*self.bodies, holding="norm.weight")
         head = loader.under(*self.heads, holding="weight")
-        tables = load_tables(
-            body / "embed_tokens",
-            head,
-            config.integer("vocab_size"),
-            config.integer("hidden_size"),
-            tied=config.flag("tie_word_embeddings", False),
-            bias=self.head_bias,
-        )
-        super().__init__(
-            self.load_ends(config, body, tables),
-            [
-                self.load_layer(config, body / "layers" / i, i)
-                for i in range(config.integer("num_hidden_layers"))
-            ],
-            max_positions(config),
-        )
+        vocab_size, hidden = config.integer("vocab_size"), config.integer("hidden_size")
+        tied = config.flag("tie_word_embeddings", False)
+        tables = load_tables(body / "embed_tokens", head, vocab_size, hidden, tied=tied, bias=self.head_bias)
+        ends = self.load_ends(config, body, tables)
+        depth = config.integer("num_hidden_layers")
+        layers = [self.load_layer(config, body / "layers" / i, i) for i in range(depth)]
+        super().__init__(ends, layers, max_positions(config))
 
     def load_mtp(self, config: ModelConfig, loader: Loader) -> MtpHead | None:
         """Load the family's head that predicts further tokens, if its checkpoints have one."""
         return None
 
-    def mtp_head(
-        self, config: ModelConfig, at: Loader, layer: Layer, names: tuple[str, str, str, str]
-    ) -> MtpHead:
+    def mtp_head(self, config: ModelConfig, at: Loader, layer: Layer, names: Sequence[str]) -> MtpHead:
         """`names` are those of the embedding's norm, the features' norm, the last norm and their matrix."""
-        *norms, last = (self.load_norm(config, at / name) for name in names[:3])
+        norms = [self.load_norm(config, at / name) for name in names[:3]]
         join = Linear.load(at, Outputs({names[3]: self.hidden_size}), 2 * self.hidden_size)
-        return MtpHead(len(self.layers) - 1, (norms[0], norms[1]), join, layer, last, self.max_length)
+        return MtpHead(len(self.layers) - 1, norms, join, layer, self.max_length)
 
-    def load_ends(
-        self, config: ModelConfig, at: Loader, tables: tuple[TokenTable, TokenTable | None]
-    ) -> Ends:
+    def load_ends(self, config: ModelConfig, at: Loader, tables: Tables) -> Ends:
         return Ends(tables, self.load_norm(config, at / "norm"))
 
     def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
         attention = self.load_attention(config, at / "self_attn", index)
-        return Layer(
-            Mixer(self.load_norm(config, at / "input_layernorm"), attention, self.rope(config, index)),
-            FeedForward(
-                self.load_norm(config, at / "post_attention_layernorm"), self.load_mlp(config, at, index)
-            ),
-        )
+        mixer = Mixer(self.load_norm(config, at / "input_layernorm"), attention, self.rope(config, index))
+        mlp_norm = self.load_norm(config, at / "post_attention_layernorm")
+        return Layer(mixer, FeedForward(mlp_norm, self.load_mlp(config, at, index)))
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         bias = config.flag("attention_bias", False)
@@ -87,12 +75,12 @@ class Llama(Decoder):
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
         hidden, size = config.integer("hidden_size"), config.integer("intermediate_size")
-        return GatedMLP(
-            layer / "mlp", hidden, size, self.activation(config), bias=config.flag("mlp_bias", False)
-        )
+        bias = config.flag("mlp_bias", False)
+        return GatedMLP(layer / "mlp", hidden, size, self.activation(config), bias=bias)
 
     def load_norm(self, config: ModelConfig, at: Loader, size: int | None = None) -> Norm:
-        return RMSNorm(at, size or config.integer("hidden_size"), config.number("rms_norm_eps", 1e-6))
+        eps = config.number("rms_norm_eps", 1e-6)
+        return RMSNorm(at, size or config.integer("hidden_size"), eps, from_one=self.norms_from_one)
 
     def load_head_norms(self, config: ModelConfig, at: Loader) -> tuple[Norm, Norm]:
         size = head_dim(config)
@@ -102,7 +90,7 @@ class Llama(Decoder):
         return config.choice("hidden_act", list(ACTIVATIONS), "silu")
 
     def rope(self, config: ModelConfig, index: int) -> Positional | None:
-        return Rope.of(config, head_dim(config))
+        return Rope.of(config, head_dim(config), self.theta)
 
     def spec(self, config: ModelConfig, index: int) -> AttentionSpec:
         heads, size = config.integer("num_attention_heads"), head_dim(config)

@@ -17,7 +17,7 @@ from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import Experts, MixtureOfExperts, Router
 from tpullm.layers.norms import LayerNorm, WeightlessRMSNorm
 from tpullm.layers.rope import MRope, Positional, Rope, TemperatureTuning
-from tpullm.layers.vision import Block, BlockInputs, Grid, Patches, Stream, Tower
+from tpullm.layers.vision import QKV_APART, Block, BlockInputs, Grid, Patches, Stream, Tower
 from tpullm.models.llama import Llama, has_rope, head_dim, is_local
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.vision import Patching, vision_config
@@ -34,27 +34,18 @@ class Llama4(Llama):
         "max_position_embeddings": 131072,
         "rms_norm_eps": 1e-5,
     }
-    unused: ClassVar[tuple[str, ...]] = (
-        "vision_model.",
-        "multi_modal_projector.",
-        "model.vision_model.",
-        "model.multi_modal_projector.",
-    )
+    unused: ClassVar[tuple[str, ...]] = ("vision_model.", "multi_modal_projector.")
+    theta = 500_000
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         rotates, eps = has_rope(config, index), config.number("rms_norm_eps")
         chunked = is_local(config, index, rotates and "attention_chunk_size" in config, "chunked_attention")
+        chunk = config.integer("attention_chunk_size") if chunked else None
+        spec = replace(self.spec(config, index), chunk=chunk)
         normed = rotates and config.flag("use_qk_norm", True)
-        return Attention.load(
-            at,
-            replace(
-                self.spec(config, index), chunk=config.integer("attention_chunk_size") if chunked else None
-            ),
-            config.integer("hidden_size"),
-            bias=config.flag("attention_bias", False),
-            norms=(WeightlessRMSNorm(eps), WeightlessRMSNorm(eps)) if normed else None,
-            adjacent_pairs=rotates,
-        )
+        norms = (WeightlessRMSNorm(eps), WeightlessRMSNorm(eps)) if normed else None
+        hidden, bias = config.integer("hidden_size"), config.flag("attention_bias", False)
+        return Attention.load(at, spec, hidden, bias=bias, norms=norms, adjacent_pairs=rotates)
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
         at = layer / "feed_forward"
@@ -63,17 +54,14 @@ class Llama4(Llama):
         if not (index in config.integers("moe_layers") if "moe_layers" in config else on_interval):
             return GatedMLP(at, hidden, config.integer("intermediate_size_mlp"), activation)
         count, size = config.integer("num_local_experts"), config.integer("intermediate_size")
-        return MixtureOfExperts(
-            at,
-            Router(at / "router", hidden, count, config.integer("num_experts_per_tok", 1), "sigmoid"),
-            Experts.load(at / "experts", count, hidden, size, activation, transposed=True),
-            GatedMLP(at / "shared_expert", hidden, size, activation),
-            weigh_inputs=True,
-        )
+        router = Router(at / "router", hidden, count, config.integer("num_experts_per_tok", 1), "sigmoid")
+        experts = Experts.load(at / "experts", count, hidden, size, activation, transposed=True)
+        shared = GatedMLP(at / "shared_expert", hidden, size, activation)
+        return MixtureOfExperts(router, experts, shared, weigh_inputs=True)
 
     def rope(self, config: ModelConfig, index: int) -> Positional | None:
         if has_rope(config, index):
-            rope = Rope.of(config, head_dim(config), theta=500_000)
+            rope = Rope.of(config, head_dim(config), self.theta)
             # The model's norm follows the rotation. They commute, except that the norm undoes a gain.
             return replace(rope, gain=1.0) if config.flag("use_qk_norm", True) else rope
         if not config.values.get("attn_temperature_tuning"):  # published configs have 4 for true
@@ -89,22 +77,19 @@ class Llama4Vision(Llama4, VisionDecoder):
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         super().__init__(config, loader)
         tower_config, patching = vision_config(config), Patching.of_llama4(config)
-        model = vision.unquantized(loader).under("", "model", holding="vision_model.class_embedding")
+        model = loader.unquantized().under("", "model", holding="vision_model.class_embedding")
         at, depth = model / "vision_model", tower_config.integer("num_hidden_layers")
-        self.tower = Tower(
-            patching,
-            _TileStem(tower_config, at, patching),
-            [_block(tower_config, at / "model.layers" / i) for i in range(depth)],
-            _Adapter(tower_config, model, patching, self.hidden_size),
-        )
+        stem = _TileStem(tower_config, at, patching)
+        blocks = [_block(tower_config, at / "model.layers" / i) for i in range(depth)]
+        merger = _TileMerger(tower_config, model, patching, self.hidden_size)
+        self.tower = Tower(patching, stem, blocks, merger)
 
 
 class _TileStem(nnx.Module):
     def __init__(self, config: ModelConfig, at: Loader, patching: Patching) -> None:
         width, count = config.integer("hidden_size"), patching.tile_tokens * patching.merge**2
-        self.projection = vision.load_linear(
-            at / "patch_embedding.linear", width, patching.values, bias=False
-        )
+        embedding = at / "patch_embedding.linear"
+        self.projection = vision.load_linear(embedding, width, patching.values, bias=False)
         self.summary = at.param("class_embedding", width)
         self.positions = at.param("positional_embedding_vlm", count + 1, width)
         self.norm, self.merge = LayerNorm(at / "layernorm_pre", width, _EPS), patching.merge
@@ -120,7 +105,7 @@ class _TileStem(nnx.Module):
         return self.norm(x), BlockInputs(self.rope(jnp.pad(places[::-1] + 1, ((0, 0), (0, 1)))))
 
 
-class _Adapter(nnx.Module):
+class _TileMerger(nnx.Module):
     def __init__(self, config: ModelConfig, model: Loader, patching: Patching, hidden_size: int) -> None:
         width, middle = config.integer("hidden_size"), config.integer("projector_input_dim", 4096)
         self.norm = LayerNorm(model / "vision_model.layernorm_post", width, _EPS)
@@ -139,7 +124,7 @@ def _block(config: ModelConfig, at: Loader) -> Block:
     sizes = (width, config.integer("intermediate_size"), width)
     return Block(
         [LayerNorm(at / name, width, _EPS) for name in ("input_layernorm", "post_attention_layernorm")],
-        *vision.load_attention(at / "self_attn", vision.APART, "o_proj", width, heads, adjacent_pairs=True),
+        *vision.load_attention(at / "self_attn", QKV_APART, "o_proj", width, heads, adjacent_pairs=True),
         vision.load_mlp(at / "mlp.fc1", at / "mlp.fc2", sizes, "gelu", bias=True),
     )
 

@@ -3,24 +3,19 @@
 from tpullm.layers.decoder import Tokenwise
 from tpullm.layers.loader import Loader
 from tpullm.layers.moe import Experts, MixtureOfExperts, Router
-from tpullm.layers.rope import Positional, Rope
-from tpullm.models.llama import head_dim
 from tpullm.models.mistral import Mistral
 from tpullm.weights.config import ModelConfig
 
 
 class Mixtral(Mistral):
     defaults = {**Mistral.defaults, "sliding_window": None, "rms_norm_eps": 1e-5}
+    theta = 1_000_000
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
         at = layer.under("block_sparse_moe", "mlp", holding="gate.weight")
         count, hidden = config.integer("num_local_experts", 8), config.integer("hidden_size")
         size, activation = config.integer("intermediate_size"), self.activation(config)
-        return MixtureOfExperts(
-            at,
-            Router(at / "gate", hidden, count, config.integer("num_experts_per_tok", 2), "softmax_of_chosen"),
-            Experts.load(at / "experts", count, hidden, size, activation, names=("w1", "w3", "w2")),
-        )
-
-    def rope(self, config: ModelConfig, index: int) -> Positional:
-        return Rope.of(config, head_dim(config), theta=1_000_000)
+        top_k = config.integer("num_experts_per_tok", 2)
+        router = Router(at / "gate", hidden, count, top_k, "softmax_of_chosen")
+        experts = Experts.load(at / "experts", count, hidden, size, activation, names=("w1", "w3", "w2"))
+        return MixtureOfExperts(router, experts)

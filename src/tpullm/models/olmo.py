@@ -13,36 +13,32 @@ class Olmo2(Llama):
     defaults = {**Llama.defaults, "rms_norm_eps": 1e-5}
 
     def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
-        first, second = (
-            self.load_norm(config, at / f"post_{half}_layernorm") for half in ("attention", "feedforward")
-        )
+        after_attention = self.load_norm(config, at / "post_attention_layernorm")
+        after_mlp = self.load_norm(config, at / "post_feedforward_layernorm")
         attention = self.load_attention(config, at / "self_attn", index)
-        return Layer(
-            Mixer(NoNorm(), attention, self.rope(config, index), after=first),
-            FeedForward(NoNorm(), self.load_mlp(config, at, index), after=second),
-        )
+        mixer = Mixer(NoNorm(), attention, self.rope(config, index), after_attention)
+        return Layer(mixer, FeedForward(NoNorm(), self.load_mlp(config, at, index), after_mlp))
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         spec, eps = self.spec(config, index), config.number("rms_norm_eps")
         copies = stored_kv_heads(spec, at.num_shards) // spec.num_kv_heads
-        norms = (
-            AllHeadsRMSNorm(at / "q_norm", spec.num_heads, spec.head_dim, eps),
-            AllHeadsRMSNorm(at / "k_norm", spec.num_kv_heads, spec.head_dim, eps, copies),
-        )
+        q_norm = AllHeadsRMSNorm(at / "q_norm", spec.num_heads, spec.head_dim, eps)
+        k_norm = AllHeadsRMSNorm(at / "k_norm", spec.num_kv_heads, spec.head_dim, eps, copies)
         bias = config.flag("attention_bias", False)
-        return Attention.load(at, spec, config.integer("hidden_size"), bias=bias, norms=norms)
+        return Attention.load(at, spec, config.integer("hidden_size"), bias=bias, norms=(q_norm, k_norm))
 
 
 class Olmo3(Olmo2):
     """Three layers in four have a window, and their RoPE is never scaled."""
 
     defaults = {**Olmo2.defaults, "sliding_window": 4096}
+    theta = 500_000
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
         layer = for_full_attention(config)
         if self.slides(config, index):
-            layer = for_sliding_attention(config, rope_theta(layer, 500_000))
-        return Rope.of(layer, head_dim(config), theta=500_000)
+            layer = for_sliding_attention(config, rope_theta(layer, self.theta))
+        return Rope.of(layer, head_dim(config), self.theta)
 
     def slides(self, config: ModelConfig, index: int) -> bool:
         return is_local(config, index, (index + 1) % 4 != 0)

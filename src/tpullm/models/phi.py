@@ -2,7 +2,7 @@
 
 from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer, ParallelLayer, Tokenwise
-from tpullm.layers.embedding import TokenTable
+from tpullm.layers.embedding import Tables
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import MLP, GatedMLP
 from tpullm.layers.norms import LayerNorm, NoNorm, Norm
@@ -15,22 +15,16 @@ class Phi(Llama):
     defaults = {**Llama.defaults, "hidden_act": "gelu_new"}
     head_bias = True
 
-    def load_ends(
-        self, config: ModelConfig, at: Loader, tables: tuple[TokenTable, TokenTable | None]
-    ) -> Ends:
+    def load_ends(self, config: ModelConfig, at: Loader, tables: Tables) -> Ends:
         return Ends(tables, self.load_norm(config, at / "final_layernorm"))
 
     def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
         config.require("qk_layernorm", False)
         hidden, size = config.integer("hidden_size"), config.integer("intermediate_size")
         attention = Attention.load(at / "self_attn", self.spec(config, index), hidden, bias=True, out="dense")
-        return ParallelLayer(
-            Mixer(self.load_norm(config, at / "input_layernorm"), attention, self.rope(config, index)),
-            FeedForward(
-                NoNorm(), MLP.load(at / "mlp", ("fc1", "fc2"), hidden, size, self.activation(config))
-            ),
-            shares_norm=True,
-        )
+        mixer = Mixer(self.load_norm(config, at / "input_layernorm"), attention, self.rope(config, index))
+        mlp = MLP.load(at / "mlp", ("fc1", "fc2"), hidden, size, self.activation(config))
+        return ParallelLayer(mixer, FeedForward(NoNorm(), mlp), shares_norm=True)
 
     def load_norm(self, config: ModelConfig, at: Loader, size: int | None = None) -> Norm:
         return LayerNorm(at, size or config.integer("hidden_size"), config.number("layer_norm_eps", 1e-5))

@@ -14,9 +14,8 @@ class Qwen2(Llama):
         super().__init__(config, loader)
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
-        return Attention.load(
-            at, self.spec(config, index), config.integer("hidden_size"), bias=True, out_bias=False
-        )
+        spec, hidden = self.spec(config, index), config.integer("hidden_size")
+        return Attention.load(at, spec, hidden, bias=True, out_bias=False)
 
     def slides(self, config: ModelConfig, index: int) -> bool:
         enabled = config.flag("use_sliding_window", False) and "sliding_window" in config

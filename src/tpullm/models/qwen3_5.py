@@ -1,6 +1,5 @@
 """Qwen3.5 and 3.6, dense and MoE: gated delta nets, with gated attention in every fourth layer."""
 
-from dataclasses import replace
 from typing import ClassVar
 
 import jax
@@ -16,10 +15,9 @@ from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import Experts, MixtureOfExperts, Router
-from tpullm.layers.norms import Norm, RMSNorm
 from tpullm.layers.rope import Heads, MRope, Positional, Rope, Rotation
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local
-from tpullm.models.qwen3_vl import TOWER_PREFIXES, load_tower
+from tpullm.models.qwen3_vl import load_tower
 from tpullm.weights.config import ModelConfig
 
 
@@ -33,7 +31,8 @@ class Qwen35(Llama):
         "linear_value_head_dim": 128,
         "linear_conv_kernel_dim": 4,
     }
-    unused: ClassVar[tuple[str, ...]] = ("mtp.", *TOWER_PREFIXES)
+    unused: ClassVar[tuple[str, ...]] = ("mtp.", "visual.")
+    norms_from_one = True
 
     def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
         usual = (index + 1) % config.integer("full_attention_interval", 4) != 0
@@ -44,19 +43,15 @@ class Qwen35(Llama):
         config.require("linear_num_value_heads", keys * max(1, values // keys))
         sizes = (config.integer(f"linear_{name}_dim") for name in ("key_head", "value_head", "conv_kernel"))
         spec = DeltaSpec(keys, values // keys, *sizes, eps=config.number("rms_norm_eps", 1e-6))  # type: ignore[misc]
-        first, second = (
-            self.load_norm(config, at / f"{name}_layernorm") for name in ("input", "post_attention")
-        )
-        return Layer(
-            DeltaNet(at / "linear_attn", first, spec, config.integer("hidden_size")),
-            FeedForward(second, self.load_mlp(config, at, index)),
-        )
+        norm = self.load_norm(config, at / "input_layernorm")
+        mixer = DeltaNet(at / "linear_attn", norm, spec, config.integer("hidden_size"))
+        mlp_norm = self.load_norm(config, at / "post_attention_layernorm")
+        return Layer(mixer, FeedForward(mlp_norm, self.load_mlp(config, at, index)))
 
     def load_mtp(self, config: ModelConfig, loader: Loader) -> MtpHead:
         layer = super().load_layer(config, loader / "mtp.layers.0", 0)
-        return self.mtp_head(
-            config, loader / "mtp", layer, ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")
-        )
+        names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")
+        return self.mtp_head(config, loader / "mtp", layer, names)
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         config.require("attn_output_gate", True)
@@ -71,10 +66,8 @@ class Qwen35(Llama):
             pairs = heads.reshape(len(heads), -1, 2, spec.head_dim, *tensor.shape[1:])
             return pairs[:, :, ::-1].swapaxes(1, 2).reshape(heads.shape)
 
-        outputs = Outputs(
-            {"q_proj": 2 * queries, "k_proj": keys, "v_proj": keys}, ("heads", None), 1, arrange
-        )
-        qkv = Linear.load(at, outputs, hidden, bias=bias)
+        sizes = {"q_proj": 2 * queries, "k_proj": keys, "v_proj": keys}
+        qkv = Linear.load(at, Outputs(sizes, ("heads", None), 1, arrange), hidden, bias=bias)
         out = Linear.load(at, Outputs({"o_proj": hidden}), queries, "heads", bias=bias)
         return GatedAttention(spec, qkv, out, at, norms=self.load_head_norms(config, at))
 
@@ -84,15 +77,9 @@ class Qwen35(Llama):
         at, hidden, activation = layer / "mlp", config.integer("hidden_size"), self.activation(config)
         count, size = config.integer("num_experts", 256), config.integer("moe_intermediate_size", 512)
         return MixtureOfExperts(
-            at,
             Router(at / "gate", hidden, count, config.integer("num_experts_per_tok", 8), "softmax_of_chosen"),
             Experts.load(at / "experts", count, hidden, size, activation),
             SharedExpert(at, hidden, config.integer("shared_expert_intermediate_size", 512), activation),
-        )
-
-    def load_norm(self, config: ModelConfig, at: Loader, size: int | None = None) -> Norm:
-        return RMSNorm(
-            at, size or config.integer("hidden_size"), config.number("rms_norm_eps", 1e-6), from_one=True
         )
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
@@ -109,7 +96,7 @@ class Qwen35Vision(Qwen35, VisionDecoder):
         self.tower = load_tower(config, loader, self.hidden_size)
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
-        return MRope.interleaved(config, head_dim(config), 10_000, (11, 11, 10), share=0.25)
+        return MRope.interleaved(config, head_dim(config), self.theta, (11, 11, 10), share=0.25)
 
 
 class GatedAttention(Attention):
@@ -125,9 +112,7 @@ class GatedAttention(Attention):
 class SharedExpert(GatedMLP):
     def __init__(self, at: Loader, hidden_size: int, size: int, activation: str) -> None:
         super().__init__(at / "shared_expert", hidden_size, size, activation)
-        self.share = Linear.load(
-            replace(at, quantization=None), Outputs({"shared_expert_gate": 1}), hidden_size
-        )
+        self.share = Linear.load(at.unquantized(), Outputs({"shared_expert_gate": 1}), hidden_size)
 
     def __call__(self, x: Residual) -> Residual:  # type: ignore[override]
         return jax.nn.sigmoid(self.share(x)) * super().__call__(x)

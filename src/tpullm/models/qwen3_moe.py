@@ -19,11 +19,9 @@ class Qwen3MoE(Qwen3):
         at = layer / "mlp"
         hidden, size = config.integer("hidden_size"), config.integer("moe_intermediate_size")
         scoring: Scoring = "softmax_of_chosen" if config.flag("norm_topk_prob", False) else "softmax"
-        return MixtureOfExperts(
-            at,
-            Router(at / "gate", hidden, count, config.integer("num_experts_per_tok", 8), scoring),
-            self.load_experts(at / "experts", count, hidden, size, self.activation(config)),
-        )
+        router = Router(at / "gate", hidden, count, config.integer("num_experts_per_tok", 8), scoring)
+        experts = self.load_experts(at / "experts", count, hidden, size, self.activation(config))
+        return MixtureOfExperts(router, experts)
 
     def load_experts(self, at: Loader, count: int, hidden: int, size: int, activation: str) -> Experts:
         return Experts.load(at, count, hidden, size, activation)

@@ -22,18 +22,17 @@ from tpullm.models.qwen3_moe import Qwen3MoE
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.vision import Patching, vision_config
 
-TOWER_PREFIXES = ("model.visual.", "visual.")
 _EPS = 1e-6
-_THETA = 500_000
 
 
 class Qwen3VLText(Qwen3):
     defaults = {**Qwen3.defaults, "max_position_embeddings": 128_000}
     bodies = ("model.language_model", "language_model.model", "model")
-    unused: ClassVar[tuple[str, ...]] = TOWER_PREFIXES
+    unused: ClassVar[tuple[str, ...]] = ("visual.",)
+    theta = 500_000
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
-        return Rope.partial(config, head_dim(config), 1, _THETA)
+        return Rope.partial(config, head_dim(config), 1, self.theta)
 
     def slides(self, config: ModelConfig, index: int) -> bool:
         return False
@@ -48,15 +47,11 @@ class Qwen3VL(Qwen3VLText, VisionDecoder):
         self.tower = load_tower(config, loader, self.hidden_size)
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
-        return MRope.interleaved(config, head_dim(config), _THETA, sections=(24, 20, 20))
+        return MRope.interleaved(config, head_dim(config), self.theta, sections=(24, 20, 20))
 
 
 class Qwen3VLMoEText(Qwen3VLText, Qwen3MoE):
-    defaults = {
-        "max_position_embeddings": 128_000,
-        "num_key_value_heads": 16,
-        "num_experts_per_tok": 4,
-    }
+    defaults = {"max_position_embeddings": 128_000, "num_key_value_heads": 16, "num_experts_per_tok": 4}
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
         config.require("norm_topk_prob", True)  # transformers always normalizes
@@ -77,7 +72,7 @@ class Qwen3VLMoE(Qwen3VLMoEText, Qwen3VL):
 def load_tower(config: ModelConfig, loader: Loader, hidden_size: int) -> Tower:
     tower_config, patching = vision_config(config), Patching.of_qwen3_vl(config)
     tower_config.require("out_hidden_size", hidden_size)
-    at = vision.unquantized(loader).under("model.visual", "visual", holding="pos_embed.weight")
+    at = loader.unquantized().under("model.visual", "visual", holding="pos_embed.weight")
     width, depth = tower_config.integer("hidden_size"), tower_config.integer("depth")
     deepstack_blocks = tower_config.integers("deepstack_visual_indexes")
     if list(deepstack_blocks) != sorted(set(deepstack_blocks)) or max(deepstack_blocks, default=0) >= depth:
@@ -86,16 +81,13 @@ def load_tower(config: ModelConfig, loader: Loader, hidden_size: int) -> Tower:
             f"some of the tower's {depth} blocks in order"
         )
     joined = width * patching.merge**2
-    return Tower(
-        patching,
-        _PictureStem(tower_config, at, patching),
-        [_block(tower_config, at / "blocks" / i) for i in range(depth)],
-        _Merger(at / "merger", width, joined, hidden_size),
-        [
-            (block, _Merger(at / "deepstack_merger_list" / i, joined, joined, hidden_size))
-            for i, block in enumerate(deepstack_blocks)
-        ],
-    )
+    stem = _PictureStem(tower_config, at, patching)
+    blocks = [_block(tower_config, at / "blocks" / i) for i in range(depth)]
+    deepstack = [
+        (block, _Merger(at / "deepstack_merger_list" / i, joined, joined, hidden_size))
+        for i, block in enumerate(deepstack_blocks)
+    ]
+    return Tower(patching, stem, blocks, _Merger(at / "merger", width, joined, hidden_size), deepstack)
 
 
 class _PictureStem(nnx.Module):

@@ -93,7 +93,7 @@ def build_model(
     dtype: np.dtype,
     quantization: str | None,
     fp8_cache: bool,
-    kernels: Backend = XLA,
+    backend: Backend = XLA,
     family: Family | None = None,
 ) -> Decoder:
     family = family or _family_of(config)
@@ -103,7 +103,7 @@ def build_model(
             f"quantization={quantization!r} is for unquantized checkpoints, and this one is already "
             f"quantized with {scheme.method}; leave the option out"
         )
-    loader = Loader(tensors, mesh, dtype, quantization, scheme, fp8_cache, backend=kernels)
+    loader = Loader(tensors, mesh, dtype, quantization, scheme, fp8_cache, backend=backend)
     model = family(config, loader)
     if classifier := Classifier.of(config):
         model.ends.score = loader.param("score.weight", classifier.num_labels, model.hidden_size)

@@ -1,19 +1,16 @@
 """SmolLM3: Llama with no RoPE in every fourth layer."""
 
-from tpullm.layers.rope import Positional, Rope
-from tpullm.models.llama import Llama, has_rope, head_dim, is_local
+from tpullm.layers.rope import Positional
+from tpullm.models.llama import Llama, has_rope, is_local
 from tpullm.weights.config import ModelConfig
 
 
 class SmolLM3(Llama):
-    defaults = {
-        "max_position_embeddings": 32768,
-        "num_key_value_heads": 4,
-        "tie_word_embeddings": True,
-    }
+    defaults = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "tie_word_embeddings": True}
+    theta = 2_000_000
 
     def rope(self, config: ModelConfig, index: int) -> Positional | None:
-        return Rope.of(config, head_dim(config), theta=2_000_000) if has_rope(config, index) else None
+        return super().rope(config, index) if has_rope(config, index) else None
 
     def slides(self, config: ModelConfig, index: int) -> bool:
         enabled = config.flag("use_sliding_window", False) and "sliding_window" in config

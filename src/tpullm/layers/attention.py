@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from tpullm.errors import CheckpointError
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.operands import Normalization
-from tpullm.layers.linear import Linear, Outputs
+from tpullm.layers.linear import Linear, Outputs, SkipsPadding, with_live_rows
 from tpullm.layers.loader import Loader
 from tpullm.layers.norms import Norm, can_fuse
 from tpullm.layers.rope import Angles, Heads, Rotation
@@ -20,7 +20,7 @@ Attend = Callable[[Heads, Heads, Heads, AttentionParams], Heads]
 Projected = Float[Array, "tokens kv_heads _ head_dim"]
 
 
-class Attention(nnx.Module):
+class Attention(SkipsPadding):
     def __init__(
         self,
         spec: AttentionSpec,
@@ -95,11 +95,13 @@ class Attention(nnx.Module):
         norm: Normalization | None = None,
         residual: Float[Array, "tokens hidden"] | None = None,
     ) -> Float[Array, "tokens hidden"]:
-        projected = self.qkv(x, norm=norm).reshape(len(x), self.spec.num_kv_heads, -1, self.spec.head_dim)
+        # Whatever a user's `mixed` does, the rows of these two calls are the tokens, so they skip padding.
+        qkv, out = with_live_rows(self.qkv, self.live_rows), with_live_rows(self.out, self.live_rows)
+        projected = qkv(x, norm=norm).reshape(len(x), self.spec.num_kv_heads, -1, self.spec.head_dim)
         learned = (self.sinks, self.k_scale, self.v_scale)
         params = AttentionParams(*(None if param is None else param[...] for param in learned))
         mixed = self.mixed(projected, rotation, attend, params)
-        return self.out(mixed.reshape(len(x), -1), residual=residual)
+        return out(mixed.reshape(len(x), -1), residual=residual)
 
     def mixed(
         self, projected: Projected, rotation: Rotation | None, attend: Attend, params: AttentionParams

@@ -164,18 +164,26 @@ class Linear(BackendUser, SkipsPadding):
         return epilogue(y, matrix.bias, self.form.gated, activation, residual)
 
 
-def with_live_rows(module: Module, count: Int[Array, ""]) -> Module:
+def with_live_rows(module: Module, count: Int[Array, ""] | None) -> Module:
     """Return a copy, for use in one trace, whose matmuls and experts skip the rows from `count` on."""
-    copy = jax.tree.map(lambda leaf: leaf, module)
-    pending: list[object] = [copy]
+    if count is None:
+        return module
+    told = jax.tree.map(lambda leaf: leaf, module)
+    pending: list[object] = [told]
     while pending:
         node = pending.pop()
-        # A user's class may reshape or sort its rows before it multiplies them, so its parts take them all.
-        if isinstance(node, nnx.Module) and type(node).__module__.startswith("tpullm."):
+        # A user's code may reshape or sort its rows before it multiplies them, so its parts take them all.
+        if isinstance(node, SkipsPadding) and _is_built_in(type(node).__call__):
+            node.live_rows = nnx.data(count)
+        if isinstance(node, nnx.List):
+            pending += node
+        elif isinstance(node, nnx.Module) and _is_built_in(type(node)):
             pending += vars(node).values()
-            if isinstance(node, SkipsPadding):
-                node.live_rows = nnx.data(count)
-    return copy
+    return told
+
+
+def _is_built_in(definition: Callable) -> bool:
+    return str(definition.__module__).startswith("tpullm.")
 
 
 def _type_of(param: nnx.Param) -> jax.ShapeDtypeStruct:

@@ -8,7 +8,7 @@ from tests.kernels.cpu.cases import ACTIVATIONS, FLOAT32, exact_rows
 from tests.layers.devices import mesh_of
 from tpullm.batch.sampling import RowSettings, SamplingMetadata
 from tpullm.kernels.backend import XLA
-from tpullm.kernels.xla.sharded_sampling import SPLIT, ShardedSamplingOps
+from tpullm.kernels.xla.sampling_ops import SPLIT, ShardedSamplingOps
 
 SETTINGS = [(1, 1, 0, 0), (0, 1, 0, 0), (0.7, 0.5, 0, 0), (2, 1, 0, 5), (1, 1, 0.1, 0), (2, 0.6, 0.05, 40)]
 

@@ -60,6 +60,12 @@ def test_extensions(backend, name):
     check_attention_case(backend, CASES[name])
 
 
+@pytest.mark.parametrize("mask", ["window", "chunk"])
+def test_a_mask_longer_than_int32_hides_nothing(mask):
+    spec = replace(LATENT, **{mask: 2**40})
+    assert not spec.first_visible(np.array([0, 7, 2**24], np.int32)).any()
+
+
 @pytest.mark.parametrize("spec", [IMAGES, LATENT], ids=["heads", "latent"])
 def test_blocks_are_copied_in_place(backend, spec):
     paging = Paging(64, 16, np.dtype("float32"), 1, 1)

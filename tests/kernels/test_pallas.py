@@ -15,7 +15,7 @@ from tpullm.errors import ConfigError
 from tpullm.kernels.contract import AttentionBackend, AttentionSpec, Paging
 from tpullm.kernels.pallas import PallasAttention, Tile, Tiles
 from tpullm.kernels.pallas.autotune import autotune
-from tpullm.kernels.pallas.transfers import Transfers
+from tpullm.kernels.pallas.kernel import Transfers
 from tpullm.testing.attention import AttentionCase, check_attention_backend, check_attention_case
 from tpullm.testing.attention import RaggedRow as Row
 

@@ -19,7 +19,7 @@ from tpullm.bench.chips import CHIPS
 from tpullm.kernels.backend import XLA
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.operands import DeviceMatrix
-from tpullm.kernels.pallas import PallasAttention, Tile, Tiles, copies, low_rank, matmul
+from tpullm.kernels.pallas import PallasAttention, Tile, Tiles, copies, matmul
 from tpullm.kernels.pallas.backend import PallasBackend
 from tpullm.kernels.pallas.copies import Load
 
@@ -32,7 +32,7 @@ thorough = partial(pytest.param, marks=pytest.mark.thorough)
 @pytest.fixture
 def narrow_tiles(monkeypatch):
     monkeypatch.setattr(matmul, "WEIGHT_TILE_BYTES", 1)
-    monkeypatch.setattr(low_rank, "MOST_OUTPUTS", 128)
+    monkeypatch.setattr(matmul, "MOST_ADAPTER_OUTPUTS", 128)
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])

@@ -6,9 +6,8 @@ import pytest
 from tests.helpers import or_when_thorough
 from tpullm.batch.ragged import Ragged
 from tpullm.kernels.contract import AttentionSpec
-from tpullm.kernels.xla.attention import XlaAttention
+from tpullm.kernels.xla.attention import XlaAttention, spans_of
 from tpullm.kernels.xla.reference import ReferenceAttention
-from tpullm.kernels.xla.spans import spans_of
 from tpullm.testing import check_attention_backend
 from tpullm.testing.attention import AttentionCase, RaggedRow, check_attention_case
 

@@ -10,18 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
+from tpullm.kernels import operands
 from tpullm.kernels.contract import AttentionBackend, AttentionSpec, Paging, block_axis, extensions_of
-from tpullm.kernels.operands import (
-    DeltaOutputs,
-    DeltaParams,
-    DeltaSpec,
-    DeviceMatrix,
-    Normalization,
-    Projected,
-    Rates,
-    RecurrentState,
-    StateTable,
-)
+from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState
 from tpullm.kernels.xla import dense, grouped, recurrent
 from tpullm.kernels.xla.attention import XlaAttention
 from tpullm.kernels.xla.matmul import dot, epilogue, matmul, reorder_inputs
@@ -89,6 +80,8 @@ class Backend(SamplingOps):
     """Whether tokens can be chosen from logits that stay split between devices."""
     lazy_states: ClassVar[bool] = False
     """Whether a slot of recurrent state takes no memory until it is written."""
+    grouped_matmuls: ClassVar[bool] = False
+    """Whether one `matmul` runs all experts. Its `expert` is then the number of rows of each."""
 
     # ---- Variants
 
@@ -131,7 +124,8 @@ class Backend(SamplingOps):
         `expert` comes from `run_experts`. Rows from `live_rows` on are padding, which a backend may skip.
         """
         if expert is not None:
-            matrix = grouped.expert_matrix(matrix, expert)
+            arrays = jax.tree.map(lambda stack: grouped.picked(stack, expert), matrix[1:])
+            matrix = DeviceMatrix(matrix.form, *arrays)
         x = reorder_inputs(self.norm(x, norm), matrix.order, matrix.form.in_shards)
         y = matmul(x, matrix, self.rounds_activations)
         return epilogue(y, matrix.bias, matrix.form.gated, activation, residual)
@@ -142,6 +136,8 @@ class Backend(SamplingOps):
         self, experts: Callable, rows: Float[Array, "rows hidden"], counts: Int[Array, "experts"], tile: int
     ) -> Float[Array, "rows hidden"]:
         """Call the pytree `experts(rows, expert)` on rows sorted by expert. The rest become anything."""
+        if self.grouped_matmuls:
+            return experts(rows, counts)
         return grouped.run_experts(experts, rows, counts, tile)
 
     def lookup(self, matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens in"]:
@@ -237,12 +233,12 @@ class Backend(SamplingOps):
     def delta_net(
         self,
         state: RecurrentState,
-        projected: Projected,
-        rates: Rates,
-        table: StateTable,
-        params: DeltaParams,
+        projected: operands.Projected,
+        rates: operands.Rates,
+        table: operands.StateTable,
+        params: operands.DeltaParams,
         spec: DeltaSpec,
-    ) -> tuple[DeltaOutputs, RecurrentState]:
+    ) -> tuple[operands.DeltaOutputs, RecurrentState]:
         """Run a gated delta net between its projections: a convolution, the delta rule and a gated norm.
 
         No other row reads a slot that a row writes, and the row itself only if it keeps all its tokens.
@@ -259,9 +255,7 @@ class Backend(SamplingOps):
 
     dense_attention = staticmethod(dense.dense_attention)
     full_attention = staticmethod(dense.full_attention)
-    dense_delta_net = staticmethod(dense.dense_delta_net)
-
-    # ---- Sampling. Only the first `num_tokens` of the vocabulary can be chosen.
+    dense_delta_net = staticmethod(recurrent.dense_delta_net)
 
 
 XLA = Backend()

@@ -24,7 +24,10 @@ from tpullm.base.spelling import refuse_misspelt
 from tpullm.batch.ragged import Ragged
 
 Positions = TypeVar("Positions", np.ndarray, Array)
+HostArrays = tuple[Int32[np.ndarray, "..."], ...]
 EXTENSIONS = frozenset({"latent", "bidirectional", "gaps"})
+_LONGEST_REACH = 2**30
+"""Positions are int32, which a config's window or chunk may overflow."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,8 @@ class AttentionSpec:
 
     def first_visible(self, position: Positions) -> Positions:
         """Return the first position that a token at `position` attends to."""
-        first = position * 0 if self.chunk is None else position - position % self.chunk
-        return first if self.window is None else first.clip(position - self.window + 1)
+        first = position * 0 if self.chunk is None else position - position % min(self.chunk, _LONGEST_REACH)
+        return first if self.window is None else first.clip(position - min(self.window, _LONGEST_REACH) + 1)
 
     def capped(self, scores: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         return scores if self.soft_cap is None else self.soft_cap * jnp.tanh(scores / self.soft_cap)
@@ -101,9 +104,7 @@ class AttentionBackend(Protocol):
     def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
         """Return the type of one layer's cache. Raise ConfigError if the back end cannot serve it."""
 
-    def prepare(
-        self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
-    ) -> tuple[Int32[np.ndarray, "..."], ...]:
+    def prepare(self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging) -> HostArrays:
         """Build the arrays that `attend` needs, on the host, with tokens padded to `num_tokens`.
 
         Their shapes may depend on every argument but `ragged`, so that no step compiles anew.
@@ -139,9 +140,8 @@ def extensions_of(attention_backend: AttentionBackend) -> frozenset[str]:
 def block_axis(attention_backend: AttentionBackend, spec: AttentionSpec, paging: Paging) -> int | None:
     """Find the cache's axis of blocks, if it has one: the only axis that grows with them, in proportion."""
     count = paging.num_blocks
-    few, more = (
-        attention_backend.cache_type(spec, replace(paging, num_blocks=n)).shape for n in (count, 2 * count)
-    )
+    few = attention_backend.cache_type(spec, paging).shape
+    more = attention_backend.cache_type(spec, replace(paging, num_blocks=2 * count)).shape
     axes = [axis for axis, size in enumerate(few) if more == (*few[:axis], 2 * size, *few[axis + 1 :])]
     return axes[0] if axes and few[axes[0]] % count == 0 else None
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int, Int32
+from jaxtyping import Array, ArrayLike, Float, Float32, Int, Int32
 
 from tpullm.batch.ragged import Ragged, padded
 
@@ -92,6 +92,15 @@ class DeviceMatrix(NamedTuple):
         if zero is not None and form.zero_type is not None:
             zero = convert(zero, form.zero_type)
         return self._replace(scale=convert(scale, form.scale_type), zero=zero)
+
+
+def convert_shards(convert: Callable[[Array], ArrayLike], array: Array, into: jax.ShapeDtypeStruct) -> Array:
+    """Convert each device's slice, outside `jit`. If `array` is only a type, so is the result."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return into  # type: ignore[return-value]
+    with jax.ensure_compile_time_eval():  # `engine.params` may be read inside the user's `jit`
+        shards = [jax.device_put(convert(shard.data), shard.device) for shard in array.addressable_shards]
+        return jax.make_array_from_single_device_arrays(into.shape, into.sharding, shards)
 
 
 class Normalization(NamedTuple):

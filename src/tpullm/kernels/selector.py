@@ -9,9 +9,8 @@ from tpullm.base.arguments import config_check
 from tpullm.errors import ConfigError
 from tpullm.kernels.backend import TPU_TUNING, XLA, Backend
 from tpullm.kernels.contract import AttentionBackend, extensions_of
-from tpullm.kernels.cpu.backend import CpuBackend
+from tpullm.kernels.cpu.backend import CpuBackend, NativeBackend
 from tpullm.kernels.cpu.library import Unavailable, open_library
-from tpullm.kernels.cpu.native import NativeBackend
 from tpullm.kernels.xla.reference import ReferenceAttention
 
 _ATTENTION_NAMES = ["auto", "native", "pallas", "xla", "reference"]
@@ -56,9 +55,8 @@ def _named(option: str, name: str, device: AbstractDevice) -> Backend:
         chip = device.device_kind if device.platform == "tpu" else None
         return PallasBackend.of(chip, tuning=_xla(device).tuning)
     if device.platform != "cpu":
-        raise ConfigError(
-            f"{option}='native' is for CPUs, and this engine runs on a {device.platform.upper()}"
-        )
+        platform = device.platform.upper()
+        raise ConfigError(f"{option}='native' is for CPUs, and this engine runs on a {platform}")
     try:
         return NativeBackend.of(open_library())
     except Unavailable as reason:

@@ -6,7 +6,7 @@ import pytest
 
 from tests.kernels.cpu import remote
 from tpullm.kernels.cpu import toolchain
-from tpullm.kernels.cpu.native import NativeBackend
+from tpullm.kernels.cpu.backend import NativeBackend
 
 REMOTES = [
     pytest.param(

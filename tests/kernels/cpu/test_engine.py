@@ -16,6 +16,7 @@ from tests.helpers import greedy, tokens
 from tests.tiny_models import write_tiny_llama
 from tpullm import ConfigError, Engine, SamplingParams
 from tpullm.kernels import selector
+from tpullm.kernels.contract import AttentionSpec, Paging
 from tpullm.kernels.cpu import library, toolchain
 
 SMALL = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "num_blocks": 4, "max_model_len": 64}
@@ -43,6 +44,15 @@ def test_the_engine_says_what_runs(installed, tiny_llama):
         Engine(tiny_llama, kernels="fast")
     with pytest.raises(ConfigError, match="kernels='native' is for CPUs, and this engine runs on a TPU"):
         selector.choose_backend("native", "auto", jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu"))
+
+
+@pytest.mark.parametrize("kernels", ["native", "xla"])
+@pytest.mark.parametrize("attention", ["native", "xla"])
+def test_only_native_attention_leaves_its_pool_unwritten(installed, kernels, attention):
+    backend = selector.choose_backend(kernels, attention, jax.sharding.AbstractDevice("cpu", 1, "cpu"))
+    spec, paging = AttentionSpec(2, 1, 8, 1.0), Paging(4, 16, np.dtype("float32"), 1, 1)
+    program = jax.make_jaxpr(lambda: backend.empty_pages(spec, paging))()
+    assert ("reserve" in str(program)) == (attention == "native")
 
 
 def test_a_library_from_other_sources_is_not_used_and_that_is_said_once(installed, tiny_llama, monkeypatch):

@@ -17,7 +17,7 @@ from tests.kernels.cpu.remote import Refused
 from tests.kernels.cpu.test_rowwise import choices
 from tpullm.batch.ragged import Ragged
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
-from tpullm.kernels.cpu.native import NativeBackend
+from tpullm.kernels.cpu.backend import NativeBackend
 
 
 @dataclass(eq=False)

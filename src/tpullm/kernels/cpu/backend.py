@@ -1,10 +1,29 @@
-"""The XLA forms on a CPU, which is what runs where the native kernels were not compiled."""
+"""The backends for a CPU: the XLA forms tuned for it, and the one that calls the compiled library."""
 
+import math
+import sys
 from dataclasses import dataclass, field, replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from tpullm.batch.drafts import TOKEN_COST_ON_CPU
-from tpullm.kernels.backend import Backend, Tuning
+from tpullm.batch.ragged import Ragged, padded
+from tpullm.batch.sampling import SamplingSettings, Scores
+from tpullm.kernels import contract, operands
+from tpullm.kernels.backend import Backend, Heads, Tuning
+from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, HostArrays, Paging
+from tpullm.kernels.cpu import packing
+from tpullm.kernels.cpu.library import Library
+from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState
 from tpullm.kernels.xla.attention import TokenwiseAttention, XlaAttention
+from tpullm.kernels.xla.matmul import epilogue, reorder_inputs
+from tpullm.kernels.xla.sampling_ops import Logits, TokenIds
+
+Cache = Shaped[Array, "kv_heads blocks parts block_size*head_dim"]
 
 CPU_COMPILER_OPTIONS: dict[str, object] = {
     "xla_cpu_prefer_vector_width": 512,
@@ -21,17 +40,69 @@ CPU_TUNING = Tuning(
     token_cost=TOKEN_COST_ON_CPU,
 )
 _ONE_SHAPE = replace(
-    CPU_TUNING,
-    token_sizes=(32,),
-    logits_sizes=(32,),
-    max_one_program_tokens=0,
-    fixed_shapes=True,
+    CPU_TUNING, token_sizes=(32,), logits_sizes=(32,), max_one_program_tokens=0, fixed_shapes=True
 )
-INVARIANT_AT_ONE_SHAPE = frozenset({"matmul", "lookup", "norm", "split_heads", "attention", "sample"})
+_NATIVE_TUNING = replace(
+    CPU_TUNING,
+    token_sizes=(1, 8, 32, 128, 256, 512),  # padding costs these kernels no arithmetic, so a few sizes do
+    logits_sizes=(1, 8, 32),
+    max_one_program_tokens=sys.maxsize,
+)
+_INVARIANT = frozenset({"matmul", "lookup", "norm", "split_heads", "attention", "sample"})
+_ALSO_INVARIANT = {"quantized_matmul", "fp8_attention", "run_experts", "low_rank", "logsumexp", "delta_net"}
+"""XLA has the first set at one shape, and the library has both at any shape."""
+_ACTIVATIONS = {None: 0, "silu": 1, "relu": 2, "gelu": 3, "gelu_new": 4, "gelu_pytorch_tanh": 4}
+"""Their numbers in csrc/jobs.h."""
+
+
+@dataclass(frozen=True)
+class NativeAttention:
+    """The kernel finds shared prefixes itself, so the host only hands it the block tables."""
+
+    library: Library
+
+    head_axis = 0
+    extensions = contract.EXTENSIONS
+
+    def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
+        slots, size = (count + count % 2 for count in (paging.block_size, spec.head_dim))
+        shape = (spec.num_kv_heads, paging.num_blocks, spec.stored_parts, slots * size)
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(f"uint{8 * paging.dtype.itemsize}"))
+
+    def prepare(self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging) -> HostArrays:
+        table = np.zeros((min(paging.max_rows, num_tokens), 2 + paging.max_blocks_per_row), np.int32)
+        rows, width = ragged.block_tables.shape
+        table[:rows, 0] = ragged.query_starts[1:] - ragged.query_starts[:-1]
+        table[:rows, 1] = ragged.seq_lens
+        table[:rows, 2 : 2 + width] = ragged.block_tables
+        return table, padded(ragged.first_visible(spec), num_tokens), padded(ragged.last_visible, num_tokens)
+
+    def attend(
+        self,
+        cache: Cache,
+        q: Float[Array, "tokens heads head_dim"],
+        k: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads value_dim"],
+        metadata: tuple[Int[Array, "..."], ...],
+        params: AttentionParams,
+        spec: AttentionSpec,
+        paging: Paging,
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Cache]:
+        learned = jax.tree.map(lambda array: array.astype(jnp.float32), params)
+        places = dict(zip(("table", "first_visible", "last_visible"), metadata, strict=True))
+        inputs = {"cache": cache, "q": q, "k": k, "v": None if spec.latent else v, **places, **vars(learned)}
+        out_type = _array(*q.shape[:2], spec.value_dim, dtype=q.dtype)
+        results = {"out": out_type, "new_cache": _array(*cache.shape, dtype=cache.dtype)}
+        settings = {"block_size": paging.block_size, "latent": spec.latent or 0}
+        scoring = {"scale": spec.scale, "soft_cap": spec.soft_cap or 0}
+        out, cache = self.library.call("attention", inputs, results, settings | scoring)
+        return out, cache
 
 
 @dataclass(frozen=True, kw_only=True)
 class CpuBackend(Backend):
+    """This is what runs where the native kernels were not compiled."""
+
     tuning: Tuning = field(default=CPU_TUNING, compare=False)
 
     @property
@@ -39,6 +110,209 @@ class CpuBackend(Backend):
         """XLA's sums depend on the shapes, so every token goes through the same programs, at one shape."""
         if self.attention != XlaAttention():
             return self
-        return replace(
-            self, attention=TokenwiseAttention(), tuning=_ONE_SHAPE, batch_invariant=INVARIANT_AT_ONE_SHAPE
-        )
+        return replace(self, attention=TokenwiseAttention(), tuning=_ONE_SHAPE, batch_invariant=_INVARIANT)
+
+    def empty_pages(self, spec: AttentionSpec, paging: Paging) -> Shaped[Array, "..."]:
+        if not isinstance(self.attention, NativeAttention):  # another may count on zeros
+            return super().empty_pages(spec, paging)
+        return _reserve(self.attention.library, self.attention.cache_type(spec, paging))
+
+
+@dataclass(frozen=True, kw_only=True)
+class NativeBackend(CpuBackend):
+    """A row's result is the same to the bit whatever the other rows are, and however many."""
+
+    library: Library
+    tuning: Tuning = field(default=_NATIVE_TUNING, compare=False)
+    batch_invariant: frozenset[str] = _INVARIANT | _ALSO_INVARIANT
+    samples_on_shards = False
+    lazy_states = True
+    grouped_matmuls = True
+
+    @classmethod
+    def of(cls, library: Library) -> "NativeBackend":
+        threads = f"{library.num_threads} thread{'s' * (library.num_threads > 1)}"
+        name = f"native ({library.level}, {threads})"
+        return cls(name=name, attention=NativeAttention(library), library=library)
+
+    @property
+    def differentiable(self) -> Backend:
+        return Backend(rounds_activations=False)  # these kernels round them far more finely, if at all
+
+    @property
+    def deterministic(self) -> Backend:
+        if "attention" not in self.batch_invariant:
+            return super().deterministic
+        return replace(self, pins_rounding=True)
+
+    def with_attention(self, attention: AttentionBackend) -> Self:
+        """Another attention pays for padding, so it gets more sizes."""
+        return replace(super().with_attention(attention), tuning=CPU_TUNING)
+
+    pack = staticmethod(packing.pack)
+    unpack = staticmethod(packing.unpack)
+    _stored_rows = staticmethod(packing.stored_rows)
+
+    def matmul(
+        self,
+        x: Float[Array, "tokens in"],
+        matrix: DeviceMatrix,
+        expert: Int[Array, "..."] | None = None,
+        norm: Normalization | None = None,
+        activation: str | None = None,
+        residual: Float[Array, "tokens *out"] | None = None,
+        live_rows: Int[Array, ""] | None = None,
+    ) -> Float[Array, "tokens *out"]:
+        """Rows that are not multiplied become zeros."""
+        form, weight, scale, zero, bias, order = matrix
+        if activation not in _ACTIVATIONS:  # one that a user's family added
+            y = self.matmul(x, matrix, expert, norm, live_rows=live_rows)
+            return epilogue(y, None, form.gated, activation, residual)
+        if x.shape[1:] != (form.in_size,):  # padding would hide a small difference from the kernel
+            raise TypeError(f"a matrix of {form.in_size} inputs cannot multiply an array of shape {x.shape}")
+        if order is not None:
+            if expert is not None:
+                order = jnp.repeat(order, expert, axis=0, total_repeat_length=len(x))
+            x, norm = reorder_inputs(self.norm(x, norm), order, form.in_shards), None
+        counts = live_rows if expert is None else expert
+        inputs, settings = _norm_arguments("x", norm)
+        inputs |= {"x": _floats(x), "weight": weight, "bias": _flat(bias, len(weight))}
+        if counts is not None:
+            inputs["counts"] = counts.astype(jnp.int32).reshape(-1)
+        if form.group_size:
+            inputs |= {"group_scale": scale, "group_zero": zero}
+        else:
+            inputs["scale"] = _flat(scale, len(weight))
+        if residual is not None:
+            inputs["residual"] = residual.astype(jnp.float32).reshape(len(x), -1)
+        parts, narrow = 1 + form.gated, form.dtype == jnp.bfloat16
+        settings |= {
+            "format": packing.format_number(form),
+            "parts": parts,
+            "outputs": math.prod(form.out_shape) // parts,
+            "activation": _ACTIVATIONS[activation],
+            "narrow": narrow,
+            "integers": narrow and form.int8_activations,
+        }
+        shape = form.out_shape[1:] if form.gated and activation else form.out_shape
+        (y,) = self.library.call("matmul", inputs, {"y": _array(len(x), math.prod(shape))}, settings)
+        return y.reshape(len(x), *shape)
+
+    def low_rank(
+        self,
+        x: Float[Array, "tokens in"],
+        down: Float[Array, "*experts slots rank in"],
+        up: Float[Array, "*experts slots rank out"],
+        slots: Int[Array, "tokens"],
+        expert: Int[Array, "..."] | None = None,
+    ) -> Float[Array, "tokens out"]:
+        if expert is not None:  # each expert's slots follow those of the one before
+            owners = jnp.repeat(jnp.arange(len(down)), expert, total_repeat_length=len(x))
+            slots = jnp.where(slots < 0, slots, owners * down.shape[1] + slots)
+            down, up = down.reshape(-1, *down.shape[2:]), up.reshape(-1, *up.shape[2:])
+        inputs = {"x": x.astype(jnp.float32), "down": down, "up": up, "slots": slots}
+        return self.library.call("low_rank", inputs, {"y": _array(len(x), up.shape[2])}, {})[0]
+
+    def norm(self, x: Float[Array, "*batch size"], norm: Normalization | None) -> Float[Array, "*batch size"]:
+        if norm is None:
+            return x.astype(jnp.float32)
+        rows = _floats(x).reshape(-1, x.shape[-1])
+        gains, settings = _norm_arguments("x", norm)
+        (y,) = self.library.call("norm", {"x": rows, **gains}, {"y": _array(*rows.shape)}, settings)
+        return y.reshape(x.shape)
+
+    def logsumexp(self, x: Float[Array, "rows few"]) -> Float[Array, "rows 1"]:
+        """Scoring any one token gives its logit less this."""
+        return x[:, :1] - self.score(x, x.shape[1], jnp.zeros(len(x), jnp.int32), 0)[1]
+
+    def split_heads(
+        self,
+        qkv: Float[Array, "tokens kv_heads group+2 head_dim"],
+        dtype: np.dtype,
+        q_norm: Normalization | None = None,
+        k_norm: Normalization | None = None,
+        cos_sin: Float[Array, "2 tokens pairs"] | None = None,
+    ) -> tuple[Heads, Heads, Heads]:
+        tokens, kv_heads, members, size = qkv.shape
+        q_gains, q_settings = _norm_arguments("q", q_norm)
+        k_gains, k_settings = _norm_arguments("k", k_norm)
+        heads = {"q": kv_heads * (members - 2), "k": kv_heads, "v": kv_heads}
+        inputs = {"qkv": qkv, "cos_sin": cos_sin, **q_gains, **k_gains}
+        results = {name: _array(tokens, count, size, dtype=dtype) for name, count in heads.items()}
+        q, k, v = self.library.call("split_heads", inputs, results, q_settings | k_settings)
+        return q, k, v
+
+    def empty_state(self, spec: DeltaSpec, slots: int) -> RecurrentState:
+        return jax.tree.map(lambda array_type: _reserve(self.library, array_type), spec.state_types(slots))
+
+    def delta_net(
+        self,
+        state: RecurrentState,
+        projected: operands.Projected,
+        rates: operands.Rates,
+        table: operands.StateTable,
+        params: operands.DeltaParams,
+        spec: DeltaSpec,
+    ) -> tuple[operands.DeltaOutputs, RecurrentState]:
+        inputs = {"projected": projected, "rates": rates, "table": table, **params._asdict()}
+        results = {"out": _array(len(projected), spec.key_heads, spec.group, spec.value_dim)}
+        results |= {f"new_{name}": _array(*array.shape) for name, array in state._asdict().items()}
+        out, *new = self.library.call("delta_net", state._asdict() | inputs, results, {"eps": spec.eps})
+        return out, RecurrentState(*new)
+
+    def best(self, logits: Logits, num_tokens: int) -> tuple[TokenIds, Bool[Array, "logits_rows"]]:
+        results = dict.fromkeys(["tokens", "finite"], _array(len(logits), dtype=np.int32))
+        tokens, finite = self._call_on_logits(logits, num_tokens, "best", {}, results)
+        return tokens, finite != 0
+
+    def sample(self, logits: Logits, num_tokens: int, settings: SamplingSettings[Array]) -> TokenIds:
+        results = {"tokens": _array(len(logits), dtype=np.int32)}
+        return self._call_on_logits(logits, num_tokens, "sample", settings._asdict(), results)[0]
+
+    def truncated(
+        self, logits: Logits, num_tokens: int, chosen: TokenIds, settings: SamplingSettings[Array]
+    ) -> Float[Array, "logits_rows num_tokens"]:
+        inputs = {name: getattr(settings, name) for name in ("temperature", "top_p", "min_p", "top_k")}
+        results = {"result": _array(len(logits), num_tokens)}
+        return self._call_on_logits(logits, num_tokens, "truncate", inputs | {"chosen": chosen}, results)[0]
+
+    def score(self, logits: Logits, num_tokens: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
+        results = {
+            "ids": _array(len(logits), 1 + num_top, dtype=np.int32),
+            "logprobs": _array(len(logits), 1 + num_top),
+            "ranks": _array(len(logits), dtype=np.int32),
+        }
+        inputs = {"tokens": token_ids}
+        return Scores(*self._call_on_logits(logits, num_tokens, "score", inputs, results, num_top=num_top))
+
+    def _call_on_logits(
+        self, logits: Logits, num_tokens: int, kernel: str, inputs: dict, results: dict, **settings: int
+    ) -> list[Array]:
+        inputs = {"logits": logits.astype(jnp.float32), **inputs}
+        return list(self.library.call(kernel, inputs, results, {"num_tokens": num_tokens, **settings}))
+
+
+def _array(*shape: int, dtype: np.dtype | type = np.float32) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _reserve(library: Library, array_type: jax.ShapeDtypeStruct) -> Array:
+    """Allocate an array without writing to it, so that it takes no memory until it is used."""
+    return library.call("reserve", {}, {"cache": array_type}, {})[0]
+
+
+def _floats(x: Array) -> Array:
+    return x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
+
+
+def _flat(by_output: Array | None, num_matrices: int) -> Array | None:
+    return None if by_output is None else by_output.reshape(num_matrices, -1)
+
+
+def _norm_arguments(prefix: str, norm: Normalization | None) -> tuple[dict, dict[str, float]]:
+    """Name a norm's arrays and its settings as the library looks for them."""
+    if norm is None:
+        return {}, {}
+    arrays = {f"{prefix}_gain": norm.gain, f"{prefix}_bias": norm.bias}
+    settings = {f"{prefix}_eps": norm.eps, f"{prefix}_offset": norm.offset, f"{prefix}_centred": norm.centred}
+    return arrays, settings

@@ -62,9 +62,8 @@ def open_library() -> Library:
     library.tpullm_level.restype, library.tpullm_checksum.restype = ctypes.c_char_p, ctypes.c_uint
     if library.tpullm_checksum() != toolchain.checksum():
         raise Unavailable(f"their sources have changed since they were compiled; {_REINSTALL}")
-    levels = [
-        name.decode() for name in itertools.takewhile(bool, map(library.tpullm_level, itertools.count()))
-    ]
+    names = itertools.takewhile(bool, map(library.tpullm_level, itertools.count()))
+    levels = [name.decode() for name in names]
     if not levels:
         raise Unavailable("this CPU has no AVX2")
     level, num_threads = _capped(levels), allowed_cores()

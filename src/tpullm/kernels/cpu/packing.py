@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, Shaped
 
-from tpullm.kernels.operands import TENSOR, DeviceMatrix, WeightFormat
+from tpullm.kernels.operands import TENSOR, DeviceMatrix, WeightFormat, convert_shards
 
 PANEL = GROUP = 32
 _WORD = np.dtype(np.uint32)
@@ -32,11 +32,11 @@ def format_number(form: WeightFormat) -> int:
 
 
 def pack(matrix: DeviceMatrix) -> DeviceMatrix:
-    return _each_array(_Panels.pack, matrix)
+    return _each_array(lambda panels, array: convert_shards(panels.pack, array, panels.packed), matrix)
 
 
 def unpack(matrix: DeviceMatrix) -> DeviceMatrix:
-    return _each_array(_Panels.unpack, matrix)
+    return _each_array(lambda panels, array: convert_shards(panels.unpack, array, panels.plain), matrix)
 
 
 def stored_rows(matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Shaped[Array, "tokens in"]:
@@ -61,10 +61,13 @@ def _each_array(convert: Callable[["_Panels", Array], Array], matrix: DeviceMatr
 
 
 class _Panels:
-    """One array's two layouts. It is moved in units, of which a row has `width` once it is padded."""
+    """One array's two layouts. It is moved in units, of which a row has `width` once it is padded.
+
+    NumPy converts it: a CPU device shares its memory, and nothing is compiled.
+    """
 
     def __init__(self, form: WeightFormat, plain: jax.ShapeDtypeStruct, unit: np.dtype, width: int) -> None:
-        self._plain, self._local = plain, plain.sharding.shard_shape(plain.shape)
+        self.plain, self._local = plain, plain.sharding.shard_shape(plain.shape)
         count, parts = self._local[0] if form.stacked else 1, 2 if form.gated else 1
         self._rows = (count, parts, math.prod(form.out_shape) // parts, self._local[-1])
         panels = -(-self._rows[2] // PANEL)
@@ -72,44 +75,28 @@ class _Panels:
         self._units = (count, parts, panels, PANEL, width)
         mesh = plain.sharding.mesh
         shape = (mesh.size * count, panels * parts, width, PANEL)
-        self._packed = jax.ShapeDtypeStruct(shape, unit, sharding=NamedSharding(mesh, PartitionSpec(TENSOR)))
+        self.packed = jax.ShapeDtypeStruct(shape, unit, sharding=NamedSharding(mesh, PartitionSpec(TENSOR)))
 
-    def pack(self, array: Array) -> Array:
-        def fill(packed: np.ndarray, plain: np.ndarray) -> None:
-            rows = plain.reshape(self._rows)
-            if rows.shape != self._padded:
-                rows = np.pad(
-                    rows, [(0, full - size) for full, size in zip(self._padded, self._rows, strict=True)]
-                )
-            self._by_row(packed)[...] = rows.view(packed.dtype).reshape(self._units)
+    def pack(self, shard: Array) -> np.ndarray:
+        rows = np.asarray(shard).reshape(self._rows)
+        if self._rows != self._padded:
+            padding = [(0, full - size) for full, size in zip(self._padded, self._rows, strict=True)]
+            rows = np.pad(rows, padding)
+        packed = _ARENA.take(self.packed.sharding.shard_shape(self.packed.shape), self.packed.dtype)
+        self._by_row(packed)[...] = rows.view(packed.dtype).reshape(self._units)
+        return packed
 
-        return _converted(array, self._packed, _ARENA.take, fill)
-
-    def unpack(self, array: Array) -> Array:
-        def fill(plain: np.ndarray, packed: np.ndarray) -> None:
-            rows = plain if self._rows == self._padded else np.empty(self._padded, plain.dtype)
-            rows.view(packed.dtype).reshape(self._units)[...] = self._by_row(packed)
-            if rows is not plain:
-                plain.reshape(self._rows)[...] = rows[:, :, : self._rows[2], : self._rows[3]]
-
-        return _converted(array, self._plain, _aligned, fill)
+    def unpack(self, shard: Array) -> np.ndarray:
+        plain = _aligned(self._local, self.plain.dtype)
+        rows = plain if self._rows == self._padded else np.empty(self._padded, plain.dtype)
+        rows.view(shard.dtype).reshape(self._units)[...] = self._by_row(np.asarray(shard))
+        if rows is not plain:
+            plain.reshape(self._rows)[...] = rows[:, :, : self._rows[2], : self._rows[3]]
+        return plain
 
     def _by_row(self, packed: np.ndarray) -> Shaped[np.ndarray, "count parts panels 32 width"]:
         count, parts, panels, _, width = self._units
         return packed.reshape(count, panels, parts, width, PANEL).transpose(0, 2, 1, 4, 3)
-
-
-def _converted(array: Array, result: jax.ShapeDtypeStruct, allocate: Callable, fill: Callable) -> Array:
-    """Convert each device's slice with NumPy: a CPU device shares its memory, and nothing is compiled."""
-    if isinstance(array, jax.ShapeDtypeStruct):
-        return result  # type: ignore[return-value]
-    shards, shape = [], result.sharding.shard_shape(result.shape)
-    with jax.ensure_compile_time_eval():  # `engine.params` may be read inside the user's `jit`
-        for shard in array.addressable_shards:
-            converted = allocate(shape, result.dtype)
-            fill(converted, np.asarray(shard.data))
-            shards.append(jax.device_put(converted, shard.device))
-        return jax.make_array_from_single_device_arrays(result.shape, result.sharding, shards)
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

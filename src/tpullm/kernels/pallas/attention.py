@@ -8,14 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float, Float32, Int, Int32
+from jaxtyping import Array, Float, Int
 
 from tpullm.batch.ragged import Ragged, padded
 from tpullm.errors import ConfigError
-from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, Paging, to_stored
+from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, HostArrays, Paging, to_stored
 from tpullm.kernels.pallas.kernel import attention_kernel
-from tpullm.kernels.pallas.layout import LANES, Layout, round_up
-from tpullm.kernels.pallas.tiles import Tiles, check_fits, choose_tiles, interpreter_tiles, vmem_budget
+from tpullm.kernels.pallas.layout import LANES, PoolLayout, Tile, Tiles, check_fits, round_up, vmem_budget
 from tpullm.kernels.pallas.work import list_items, most_items, window_gaps
 
 MAX_HEAD_DIM = 640
@@ -37,15 +36,13 @@ class PallasAttention:
 
     def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
         self.tiles_for(spec, paging)
-        return Layout(spec, paging).pool
+        return PoolLayout(spec, paging).pool
 
     def tiles_for(self, spec: AttentionSpec, paging: Paging) -> Tiles:
         """Return the tiles that this layer runs with. Raise ConfigError if the kernel cannot serve it."""
-        return _checked_tiles(self, Layout(spec, paging))
+        return _checked_tiles(self, PoolLayout(spec, paging))
 
-    def prepare(
-        self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
-    ) -> tuple[Int32[np.ndarray, "..."], ...]:
+    def prepare(self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging) -> HostArrays:
         tiles, max_rows = self._bucket_tiles(num_tokens, spec, paging), min(paging.max_rows, num_tokens)
         short = 0 if tiles.decode is None else tiles.decode.queries
         is_short = np.diff(ragged.query_starts) <= short
@@ -64,6 +61,8 @@ class PallasAttention:
             padded(ragged.block_tables[:, None], max_rows, 1, round_up(paging.max_blocks_per_row, LANES)),
         )
 
+    # Under a jit of its own, the kernel is traced and lowered once for all the layers that share a spec.
+    @partial(jax.jit, static_argnames=("self", "spec", "paging"))
     def attend(
         self,
         cache: Int[Array, "blocks kv_heads planes block_size 128"],
@@ -75,20 +74,29 @@ class PallasAttention:
         spec: AttentionSpec,
         paging: Paging,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Int[Array, "blocks kv_heads planes block_size 128"]]:
-        layout, tiles = Layout(spec, paging), self._bucket_tiles(len(q), spec, paging)
+        layout, tiles = PoolLayout(spec, paging), self._bucket_tiles(len(q), spec, paging)
         decode_items, prefill_items, tables = metadata
         spare = tiles.prefill.queries
         k, v = to_stored(k, paging.dtype, params.k_scale), to_stored(v, paging.dtype, params.v_scale)
+        scales = [1.0 if scale is None else scale for scale in (params.k_scale, params.v_scale)]
+        scalars = jnp.hstack(scales if params.sinks is None else [*scales, params.sinks], dtype=jnp.float32)
+        queries, new_slots = layout.pack_queries(q, spare), layout.pack_slots(k, v, spare)
+
+        out_shape = (len(queries), len(layout.value_planes), *queries.shape[2:])
         narrow = q.dtype == jnp.bfloat16 and paging.dtype.itemsize < 4
-        out, cache = _launch(
-            (decode_items, prefill_items, _scalars(params)),
-            (tables, layout.pack_queries(q, spare), layout.pack_slots(k, v, spare)),
-            cache,
-            backend=self,
-            layout=layout,
-            tiles=tiles,
-            operand_dtype=jnp.dtype(jnp.bfloat16 if narrow else jnp.float32),
-        )
+        operand_dtype = jnp.dtype(jnp.bfloat16 if narrow else jnp.float32)
+        vmem_limit = None if self.interpret else self.vmem_bytes()
+        smem, hbm = pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec(memory_space=pltpu.HBM)
+        out, cache = pl.pallas_call(
+            partial(attention_kernel, layout=layout, tiles=tiles, operand_dtype=operand_dtype),
+            out_shape=(jax.ShapeDtypeStruct(out_shape, queries.dtype), layout.pool),
+            in_specs=[smem, smem, smem, hbm, hbm, hbm, hbm],
+            out_specs=(hbm, hbm),
+            input_output_aliases={6: 1},  # the pool
+            compiler_params=pltpu.CompilerParams(vmem_limit_bytes=vmem_limit),
+            interpret=self.interpret,
+            name="paged_attention",
+        )(decode_items, prefill_items, scalars, tables, queries, new_slots, cache)
         return layout.unpack_outputs(out, len(q)).astype(q.dtype), cache
 
     def vmem_bytes(self) -> int:
@@ -101,55 +109,20 @@ class PallasAttention:
 
 
 @lru_cache(maxsize=256)
-def _checked_tiles(backend: PallasAttention, layout: Layout) -> Tiles:
+def _checked_tiles(backend: PallasAttention, layout: PoolLayout) -> Tiles:
     spec = layout.spec
     if spec.head_dim > MAX_HEAD_DIM:
         raise ConfigError(f"the Pallas kernel takes heads of up to {MAX_HEAD_DIM}, not {spec.head_dim}")
     if backend.tiles is not None:
         tiles = backend.tiles
     elif backend.interpret and backend.device_kind is None:
-        tiles = interpreter_tiles(layout)
+        # One small tile: a CPU pays for all padding, and would compile a second tile for every layer.
+        tiles = Tiles(None, Tile(16, max(128 // layout.paging.block_size, 1), spec.num_kv_heads))
     else:
-        tiles = choose_tiles(layout, backend.vmem_bytes())
+        tiles = Tiles.choose(layout, backend.vmem_bytes())
     for tile in filter(None, (tiles.decode, tiles.prefill)):
         if spec.num_kv_heads % tile.heads:
             raise ConfigError(f"the heads of {tile} must divide this device's {spec.num_kv_heads} KV heads")
     if not backend.interpret:
         check_fits(tiles, layout, backend.vmem_bytes())
     return tiles
-
-
-def _scalars(params: AttentionParams) -> Float32[Array, "_"]:
-    scales = [1.0 if scale is None else scale for scale in (params.k_scale, params.v_scale)]
-    return jnp.hstack(scales if params.sinks is None else [*scales, params.sinks], dtype=jnp.float32)
-
-
-# Under a jit of its own, the kernel is traced and lowered once for all the layers that share a spec.
-@partial(jax.jit, static_argnames=("backend", "layout", "tiles", "operand_dtype"))
-def _launch(
-    in_smem: tuple[Array, Array, Array],
-    in_hbm: tuple[Array, Array, Array],
-    pool: Int[Array, "blocks kv_heads planes block_size 128"],
-    *,
-    backend: PallasAttention,
-    layout: Layout,
-    tiles: Tiles,
-    operand_dtype: np.dtype,
-) -> tuple[
-    Float32[Array, "kv_heads value_planes rows 128"], Int[Array, "blocks kv_heads planes block_size 128"]
-]:
-    smem, hbm = pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec(memory_space=pltpu.HBM)
-    _, queries, _ = in_hbm
-    outputs = (len(queries), len(layout.value_planes), *queries.shape[2:])
-    return pl.pallas_call(
-        partial(attention_kernel, layout=layout, tiles=tiles, operand_dtype=operand_dtype),
-        out_shape=(jax.ShapeDtypeStruct(outputs, queries.dtype), layout.pool),
-        in_specs=[smem] * len(in_smem) + [hbm] * (len(in_hbm) + 1),
-        out_specs=(hbm, hbm),
-        input_output_aliases={len(in_smem) + len(in_hbm): 1},
-        compiler_params=pltpu.CompilerParams(
-            vmem_limit_bytes=None if backend.interpret else backend.vmem_bytes()
-        ),
-        interpret=backend.interpret,
-        name="paged_attention",
-    )(*in_smem, *in_hbm, pool)

@@ -17,8 +17,7 @@ from tpullm.batch.ragged import Ragged
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.pallas.attention import PallasAttention
-from tpullm.kernels.pallas.layout import Layout
-from tpullm.kernels.pallas.tiles import Tile, Tiles, blocks_for, heads_for
+from tpullm.kernels.pallas.layout import PoolLayout, Tile, Tiles, blocks_for, heads_for
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ def autotune(
         raise ConfigError(f"{context=}, {decode_rows=} and {prefill_tokens=} must all be at least 1")
     # The interpreter has no chip of its own, so it borrows one's limits.
     base = PallasAttention(interpret, device.device_kind if device.platform == "tpu" else "TPU v6 lite")
-    layout, chosen = Layout(spec, paging), base.tiles_for(spec, paging)
+    layout, chosen = PoolLayout(spec, paging), base.tiles_for(spec, paging)
     assert chosen.decode is not None
     context = min(context, paging.max_blocks_per_row * paging.block_size)
 
@@ -72,7 +71,7 @@ def autotune(
     return replace(base, tiles=chunk.fastest(base, [Tiles(decode, tile) for tile in prefill_tiles]))
 
 
-def _neighbours(tile: Tile, queries: Sequence[int], layout: Layout, vmem: int) -> list[Tile]:
+def _neighbours(tile: Tile, queries: Sequence[int], layout: PoolLayout, vmem: int) -> list[Tile]:
     blocks = [blocks_for(tile.slots(layout) * n // 2, layout) for n in (2, 1, 4)]
     heads = [tile.heads, heads_for(max(tile.heads // 2, 1), layout)]
     tiles = dict.fromkeys([tile, *itertools.starmap(Tile, itertools.product(queries, blocks, heads))])

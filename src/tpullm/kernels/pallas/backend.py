@@ -1,7 +1,6 @@
 """The backend with every Pallas kernel, even those that no TPU compiler has seen."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -9,20 +8,13 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
 from tpullm.errors import ConfigError
+from tpullm.kernels import operands
 from tpullm.kernels.backend import TPU_TUNING, XLA, Backend, Tuning
-from tpullm.kernels.operands import (
-    DeltaOutputs,
-    DeltaSpec,
-    DeviceMatrix,
-    Normalization,
-    RecurrentState,
-    SsmState,
-    StateTable,
-)
-from tpullm.kernels.pallas import columns, low_rank, matmul, recurrent
+from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState
+from tpullm.kernels.pallas import matmul, recurrent
 from tpullm.kernels.pallas.attention import PallasAttention
 from tpullm.kernels.pallas.layout import LANES
-from tpullm.kernels.pallas.matmul import Parts, Target, Weights
+from tpullm.kernels.pallas.matmul import Parts, Target, Weights, pack_columns, unpack_columns
 from tpullm.kernels.xla import grouped
 from tpullm.kernels.xla.matmul import epilogue, quantize_activations, reorder_inputs
 from tpullm.kernels.xla.recurrent import DeltaInputs
@@ -35,6 +27,7 @@ class PallasBackend(Backend):
     """A matrix that is neither quantized nor an expert's stays XLA's, which reads it once as it is."""
 
     target: Target
+    grouped_matmuls = True
 
     @classmethod
     def of(
@@ -63,10 +56,9 @@ class PallasBackend(Backend):
                 f"the Pallas matmul takes groups of a multiple of {least} inputs, and a device's "
                 f"share of this model has groups of {size}; leave kernels='pallas' out"
             )
-        return columns.pack(matrix)
+        return pack_columns(matrix)
 
-    def unpack(self, matrix: DeviceMatrix) -> DeviceMatrix:
-        return columns.unpack(matrix)
+    unpack = staticmethod(unpack_columns)
 
     def matmul(
         self,
@@ -78,7 +70,6 @@ class PallasBackend(Backend):
         residual: Float[Array, "tokens *out"] | None = None,
         live_rows: Int[Array, ""] | None = None,
     ) -> Float[Array, "tokens *out"]:
-        """`expert` has the number of rows of each expert."""
         form, order, bias = matrix.form, matrix.order, matrix.bias
         if form.bits is None and expert is None:
             return super().matmul(x, matrix, None, norm, activation, residual)
@@ -100,11 +91,6 @@ class PallasBackend(Backend):
             y, bias = self._multiply(parts, matrix, expert), None
         return epilogue(y.reshape(len(x), *form.out_shape), by_row(bias), form.gated, activation, residual)
 
-    def run_experts(
-        self, experts: Callable, rows: Float[Array, "rows hidden"], counts: Int[Array, "experts"], tile: int
-    ) -> Float[Array, "rows hidden"]:
-        return experts(rows, counts)
-
     def low_rank(
         self,
         x: Float[Array, "tokens in"],
@@ -117,10 +103,10 @@ class PallasBackend(Backend):
         if expert is not None:  # each pair of an expert and a slot counts as a slot
             slots = jnp.where(slots < 0, -1, grouped.owners(expert, len(x)) * down.shape[1] + slots)
             down, up = (factor.reshape(-1, *factor.shape[2:]) for factor in (down, up))
-        padding = ((0, -len(x) % low_rank.row_tile(len(x))), (0, 0))
+        padding = ((0, -len(x) % matmul.adapter_row_tile(len(x))), (0, 0))
         rows = jnp.pad(x.astype(jnp.float32), padding)
         slots = jnp.pad(slots[:, None].astype(jnp.int32), padding, constant_values=-1)
-        y = low_rank.adapter_product(rows, down, up, slots, target=self.target)
+        y = matmul.adapter_product(rows, down, up, slots, target=self.target)
         return jnp.where(adapted, y[: len(x)], 0)
 
     def empty_state(self, spec: DeltaSpec, slots: int) -> RecurrentState:
@@ -133,8 +119,8 @@ class PallasBackend(Backend):
         return super().empty_state(spec, slots)
 
     def _delta_rule(
-        self, ssm_state: SsmState, inputs: DeltaInputs, table: StateTable
-    ) -> tuple[DeltaOutputs, SsmState]:
+        self, ssm_state: operands.SsmState, inputs: DeltaInputs, table: operands.StateTable
+    ) -> tuple[operands.DeltaOutputs, operands.SsmState]:
         return recurrent.ragged_delta_rule(ssm_state, inputs, table, self.target.interpret)
 
     def _multiply(
@@ -150,9 +136,10 @@ class PallasBackend(Backend):
             weight = weight.reshape(count, outputs, -1)
             scale = None if scale is None else scale.reshape(count, 1, outputs)
         height = matmul.row_tile(rows, matmul.bytes_in_row(x), experts=counts is not None)
-        operands = jnp.pad(x, ((0, 0), (0, -rows % height), (0, 0))), Weights(weight, scale, zero, bias)
+        x = jnp.pad(x, ((0, 0), (0, -rows % height), (0, 0)))
+        weights = Weights(weight, scale, zero, bias)
         if counts is None:
-            y = matmul.dense_product(*operands, form=form, target=self.target)
+            y = matmul.dense_product(x, weights, form=form, target=self.target)
         else:
-            y = matmul.expert_product(*operands, counts.astype(jnp.int32), form=form, target=self.target)
+            y = matmul.expert_product(x, weights, counts.astype(jnp.int32), form=form, target=self.target)
         return y[:rows, :outputs]

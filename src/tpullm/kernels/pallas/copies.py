@@ -12,9 +12,9 @@ from jax import ShapeDtypeStruct
 
 from tpullm.batch.ragged import Ragged
 from tpullm.kernels.contract import AttentionSpec, Paging
-from tpullm.kernels.pallas import low_rank, matmul
+from tpullm.kernels.pallas import matmul
 from tpullm.kernels.pallas.attention import PallasAttention
-from tpullm.kernels.pallas.layout import LANES, Layout
+from tpullm.kernels.pallas.layout import LANES, PoolLayout
 from tpullm.kernels.pallas.work import Item
 
 Types = Sequence[ShapeDtypeStruct]
@@ -54,11 +54,9 @@ def adapter_product(operands: Types, result: ShapeDtypeStruct, load: Load) -> fl
     (x, down, up, slots), (rows, outputs) = operands, result.shape
     if not load.adapters:
         return 0
-    tiles, sweeps = rows // low_rank.row_tile(rows), math.ceil(outputs / low_rank.MOST_OUTPUTS)
+    tiles, sweeps = rows // matmul.adapter_row_tile(rows), math.ceil(outputs / matmul.MOST_ADAPTER_OUTPUTS)
     visits = tiles * load.adapters
-    factors = (
-        size_of(down) * sweeps * visits + size_of(up) * visits if load.adapters > 1 else size_of(down, up)
-    )
+    factors = (size_of(down) * sweeps + size_of(up)) * visits if load.adapters > 1 else size_of(down, up)
     return size_of(x, slots) * (sweeps if tiles > 1 else 1) + factors / down.shape[0] + size_of(result)
 
 
@@ -71,7 +69,7 @@ PRODUCTS: dict[str, Callable[[Types, ShapeDtypeStruct, Load], float]] = {
 def attention(
     backend: PallasAttention, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
 ) -> int:
-    layout, tiles = Layout(spec, paging), backend.tiles_for(spec, paging)
+    layout, tiles = PoolLayout(spec, paging), backend.tiles_for(spec, paging)
     *lists, tables = backend.prepare(ragged, num_tokens, spec, paging)
     strip, heads = layout.strip, spec.num_kv_heads
     strip_bytes = heads * strip * layout.slot_width * layout.bits.itemsize

@@ -1,9 +1,14 @@
-"""Rows times a matrix, or times each row's own expert. Weights are dequantized in VMEM, never in HBM.
+"""Rows times a matrix, or each row's expert or adapter. Weights are dequantized in VMEM, never in HBM.
 
 A tile has all the inputs of some outputs. So no sum crosses tiles, and an expert's weights are copied once
 however many tiles its rows reach into.
+
+A matrix with groups is packed with each output as a column, so that a group's scales are one row, which
+applies to a run of rows of the weight. Each array becomes [devices x matrices, inputs or groups, outputs],
+with whole registers of outputs. No value changes, so unpacking gives back the same bits.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -14,11 +19,11 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, make_group_metadata
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float32, Int32, Shaped
 
-from tpullm.kernels.operands import WeightFormat
-from tpullm.kernels.pallas.layout import LANES, round_up
-from tpullm.kernels.pallas.tiles import MIB, vmem_budget
+from tpullm.kernels.operands import TENSOR, DeviceMatrix, WeightFormat, convert_shards
+from tpullm.kernels.pallas.layout import LANES, MIB, round_up, vmem_budget
 from tpullm.kernels.xla.matmul import LEFT_OVER, dequantize, power_of_two
 
 Parts = Shaped[Array, "parts rows in"]
@@ -28,6 +33,7 @@ Result = Float32[Array, "rows out"]
 WEIGHT_TILE_BYTES = 2 * MIB
 _ROW_TILE_BYTES = 8 * MIB
 _MOST_OUTPUTS = 2048
+MOST_ADAPTER_OUTPUTS = 8192
 _WITH_INT8 = ("TPU v5 lite", "TPU v5e", "TPU v5", "TPU v5p", "TPU v6 lite", "TPU v6e")
 _WITH_FP8 = ("TPU7x",)
 
@@ -60,12 +66,51 @@ class Weights(NamedTuple):
     bias: Array | None = None
 
 
+def pack_columns(matrix: DeviceMatrix) -> DeviceMatrix:
+    def packed(array: Array, plain: jax.ShapeDtypeStruct) -> Array:
+        mesh, local = plain.sharding.mesh, plain.sharding.shard_shape(plain.shape)
+        count = local[0] if matrix.form.stacked else 1
+        shape = (mesh.size * count, local[-1], round_up(math.prod(matrix.form.out_shape), LANES))
+        result = jax.ShapeDtypeStruct(shape, plain.dtype, sharding=NamedSharding(mesh, PartitionSpec(TENSOR)))
+        return convert_shards(partial(_to_columns, count=count), array, result)
+
+    return _converted(matrix, packed)
+
+
+def unpack_columns(matrix: DeviceMatrix) -> DeviceMatrix:
+    def unpacked(array: Array, plain: jax.ShapeDtypeStruct) -> Array:
+        return convert_shards(partial(_to_rows, shape=plain.sharding.shard_shape(plain.shape)), array, plain)
+
+    return _converted(matrix, unpacked)
+
+
+def _converted(matrix: DeviceMatrix, convert: Callable[[Array, jax.ShapeDtypeStruct], Array]) -> DeviceMatrix:
+    if not matrix.form.group_size:
+        return matrix
+    return matrix.map_groups(convert)._replace(weight=convert(matrix.weight, matrix.form.weight_type))
+
+
+@partial(jax.jit, static_argnames="count")
+def _to_columns(rows: Shaped[Array, "*out width"], count: int) -> Shaped[Array, "count width _"]:
+    columns = rows.reshape(count, -1, rows.shape[-1]).swapaxes(1, 2)
+    return jnp.pad(columns, ((0, 0), (0, 0), (0, -columns.shape[2] % LANES)))
+
+
+@partial(jax.jit, static_argnames="shape")
+def _to_rows(columns: Shaped[Array, "count width _"], shape: tuple[int, ...]) -> Shaped[Array, "*out width"]:
+    return columns[:, :, : math.prod(shape[:-1]) // len(columns)].swapaxes(1, 2).reshape(shape)
+
+
 def row_tile(rows: int, row_bytes: int, *, experts: bool) -> int:
     """Rows are padded to a multiple of this. An expert has few, and works on the whole of their tiles."""
     if experts:
         return 32 if rows <= 256 else 128
     most = max(n for n in (32, 64, 128, 256, 512) if n == 32 or n * row_bytes <= _ROW_TILE_BYTES)
     return min(round_up(rows, 32), most)
+
+
+def adapter_row_tile(rows: int) -> int:
+    return min(round_up(rows, 8), 64)
 
 
 def output_tile(outputs: int, weight: Array | jax.ShapeDtypeStruct) -> int:
@@ -110,11 +155,9 @@ def expert_product(
     rows, outputs = x.shape[1], _num_outputs(weights, form)
     height, width = row_tile(rows, bytes_in_row(x), experts=True), output_tile(outputs, weights.weight)
     if form.bits is None:
+        multiply = partial(gmm, tiling=(height, x.shape[2], width), transpose_rhs=True)
         with jax.default_matmul_precision("highest" if x.dtype == jnp.float32 else "default"):
-            tiling = (height, x.shape[2], width)
-            return gmm(
-                x[0], weights.weight, counts, tiling=tiling, transpose_rhs=True, interpret=target.interpret
-            )
+            return multiply(x[0], weights.weight, counts, interpret=target.interpret)
 
     # A visit is one expert's work on one tile of rows.
     visits, num_visits = make_group_metadata(
@@ -151,6 +194,54 @@ def expert_product(
         interpret=target.interpret,
         name="quantized_experts",
     )(*visits, x, weights)
+
+
+@partial(jax.jit, static_argnames="target")
+def adapter_product(
+    x: Float32[Array, "rows in"],
+    down: Float32[Array, "slots rank in"],
+    up: Float32[Array, "slots rank out"],
+    slots: Int32[Array, "rows 1"],
+    *,
+    target: Target,
+) -> Float32[Array, "rows out"]:
+    """The rows are whole tiles, each of which reads only its rows' slots. Slot -1 gives anything."""
+    (count, rank, outputs), height = up.shape, adapter_row_tile(len(x))
+    width = min(outputs, MOST_ADAPTER_OUTPUTS)
+    # A visit is one slot's work on one tile of rows. Those that are needed come first, in order.
+    needed = (slots.reshape(-1, height, 1) == jnp.arange(count)).any(axis=1).ravel()
+    tiles, visited = jnp.divmod(jnp.argsort(~needed, stable=True)[: len(x)].astype(jnp.int32), count)
+
+    def of_rows(size: int) -> pl.BlockSpec:
+        return pl.BlockSpec((height, size), lambda j, v, tiles, visited: (tiles[v], 0))
+
+    return pl.pallas_call(
+        _adapter_kernel,
+        out_shape=jax.ShapeDtypeStruct((len(x), outputs), jnp.float32),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=2,
+            grid=(pl.cdiv(outputs, width), needed.sum(dtype=jnp.int32)),
+            in_specs=[
+                of_rows(x.shape[1]),
+                pl.BlockSpec((None, rank, x.shape[1]), lambda j, v, tiles, visited: (visited[v], 0, 0)),
+                pl.BlockSpec((None, rank, width), lambda j, v, tiles, visited: (visited[v], 0, j)),
+                of_rows(1),
+            ],
+            out_specs=pl.BlockSpec((height, width), lambda j, v, tiles, visited: (tiles[v], j)),
+        ),
+        compiler_params=target.compiler_params("parallel", "arbitrary"),
+        interpret=target.interpret,
+        name="low_rank",
+    )(tiles, visited, x, down, up, slots)
+
+
+def _adapter_kernel(
+    _: jax.Ref, visited: jax.Ref, x: jax.Ref, down: jax.Ref, up: jax.Ref, slots: jax.Ref, out: jax.Ref
+) -> None:
+    dot = partial(jax.lax.dot_general, precision=jax.lax.Precision.HIGHEST)
+    low = dot(x[...], down[...], (((1,), (1,)), ((), ())))
+    in_slot = jnp.broadcast_to(slots[...], out.shape) == visited[pl.program_id(1)]
+    out[...] = jnp.where(in_slot, dot(low, up[...], (((1,), (0,)), ((), ()))), out[...])
 
 
 def _num_outputs(weights: Weights, form: WeightFormat) -> int:

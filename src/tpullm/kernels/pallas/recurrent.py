@@ -12,9 +12,7 @@ from jaxtyping import Array, Float32, Int
 from tpullm.batch.plan import NO_BLOCK
 from tpullm.kernels.operands import DeltaOutputs, SsmState, StateTable
 from tpullm.kernels.pallas.layout import LANES
-from tpullm.kernels.xla import delta_rule
-from tpullm.kernels.xla.delta_rule import CHUNK
-from tpullm.kernels.xla.recurrent import DeltaInputs
+from tpullm.kernels.xla.recurrent import CHUNK, DeltaInputs, chunk, step
 
 Ref = Array
 """A piece of HBM, VMEM or SMEM."""
@@ -83,8 +81,8 @@ def _kernel(
 
         def piece(start: Int[Array, ""]) -> Int[Array, ""]:
             size = jnp.minimum(jnp.where(start < kept, kept, count) - start, CHUNK)
-            pl.when(size == 1)(lambda: run(delta_rule.step, 1, first + start, size))
-            pl.when(size > 1)(lambda: run(delta_rule.chunk, CHUNK, first + start, size))
+            pl.when(size == 1)(lambda: run(step, 1, first + start, size))
+            pl.when(size > 1)(lambda: run(chunk, CHUNK, first + start, size))
             keeps = (start + size == kept) & (target != NO_BLOCK)
             pl.when(keeps)(lambda: pltpu.sync_copy(state, ssm_state.at[target, head]))
             return start + size

@@ -12,11 +12,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int32, Shaped
 
-from tpullm.kernels.pallas.layout import LANES, Layout
-from tpullm.kernels.pallas.tiles import Tile
+from tpullm.kernels.pallas.layout import LANES, PoolLayout, Tile
 from tpullm.kernels.pallas.work import Item, Scalar
 
 Heads = pl.Slice | slice
+Scores = Float[Array, "heads rows slots"]
+Operand = Float[Array, "heads slots width"]
 LOG2_E = math.log2(math.e)
 _REGISTER_FILE = 64 * 8 * LANES
 """How many float32 values the vector registers hold."""
@@ -24,7 +25,7 @@ _NO_SCORE = -1e30
 """The maximum of no scores. It is finite, so a row that sees nothing of a tile adds zeros, not NaN."""
 
 
-class State(NamedTuple):
+class SoftmaxState(NamedTuple):
     """A row is a token's query head. Scores are kept times log2(e), since the hardware computes 2**x."""
 
     queries: jax.Ref
@@ -38,21 +39,21 @@ class State(NamedTuple):
     weighted: jax.Ref
 
 
-def allocate_state(layout: Layout, tile: Tile, operand_dtype: np.dtype) -> State:
+def allocate_state(layout: PoolLayout, tile: Tile, operand_dtype: np.dtype) -> SoftmaxState:
     heads, rows = layout.spec.num_kv_heads, tile.rows(layout)
     lanes = 1 if tile.slots(layout) % LANES else LANES
     statistic = pltpu.VMEM((heads, rows, lanes), jnp.float32)
     queries = pltpu.VMEM((heads, rows, layout.operand_width), operand_dtype)
     visible = pltpu.VMEM((2, rows, lanes), jnp.int32)
     weighted = pltpu.VMEM((heads, rows, len(layout.value_planes) * LANES), jnp.float32)
-    return State._make((queries, visible, statistic, statistic, statistic, weighted))
+    return SoftmaxState._make((queries, visible, statistic, statistic, statistic, weighted))
 
 
 @dataclass(frozen=True)
-class Softmax:
-    layout: Layout
+class OnlineSoftmax:
+    layout: PoolLayout
     tile: Tile
-    state: State
+    state: SoftmaxState
     scalars: jax.Ref
     """K's scale, V's scale, then each head's sink if the layer has them."""
 
@@ -79,9 +80,8 @@ class Softmax:
         state.visible[0] = jnp.maximum(edge, item.first_visible)
         state.visible[1] = jnp.maximum(position, item.stored - 1) if spec.bidirectional else position
         for plane in range(planes.shape[2]):
-            state.queries[:, :, pl.ds(plane * LANES, LANES)] = planes[buffer, :, plane].astype(
-                state.queries.dtype
-            )
+            queries = planes[buffer, :, plane].astype(state.queries.dtype)
+            state.queries[:, :, pl.ds(plane * LANES, LANES)] = queries
         # A sink is a score that has been seen already, with weight 1 and no value.
         shape = state.total.shape
         state.maximum[...] = state.sinks[...] if self.has_sinks else jnp.full(shape, _NO_SCORE, jnp.float32)
@@ -108,7 +108,7 @@ class Softmax:
         together = 1 if tile.rows(layout) * tile.slots(layout) > _REGISTER_FILE else tile.heads
         batches = [pl.ds(first + i, together) for i in range(0, tile.heads, together)]
 
-        def score(heads: Heads) -> Float[Array, "heads rows slots"]:
+        def score(heads: Heads) -> Scores:
             keys = self._operand(kv, buffer, heads, layout.key_planes)
             scores = self._scaled(_matmul("hrd,hsd->hrs", self.state.queries[heads], keys))
             return jnp.where(self._visible(start, tile.slots(layout)), scores, -jnp.inf)
@@ -120,12 +120,7 @@ class Softmax:
                 upcoming = score(batches[i])
             self._weigh(heads, scores, self._operand(kv, buffer, heads, layout.value_planes))
 
-    def _weigh(
-        self,
-        heads: Heads,
-        scores: Float[Array, "heads rows slots"],
-        values: Float[Array, "heads slots width"],
-    ) -> None:
+    def _weigh(self, heads: Heads, scores: Scores, values: Operand) -> None:
         state = self.state
         before = state.maximum[heads]
         maximum = jnp.maximum(before, scores.max(axis=-1, keepdims=True))
@@ -136,13 +131,11 @@ class Softmax:
         update = _matmul("hrs,hsd->hrd", weights.astype(values.dtype), values)
         state.weighted[heads] = _across(decay, values.shape[-1]) * state.weighted[heads] + update
 
-    def _operand(
-        self, kv: jax.Ref, buffer: Scalar, heads: Heads, planes: range
-    ) -> Float[Array, "heads slots width"]:
+    def _operand(self, kv: jax.Ref, buffer: Scalar, heads: Heads, planes: range) -> Operand:
         bits = jnp.concatenate([kv[buffer, heads, plane] for plane in planes], axis=-1)
         return lax.bitcast_convert_type(bits, self.layout.paging.dtype).astype(self.state.queries.dtype)
 
-    def _scaled(self, scores: Float[Array, "heads rows slots"]) -> Float[Array, "heads rows slots"]:
+    def _scaled(self, scores: Scores) -> Scores:
         spec = self.layout.spec
         if spec.soft_cap is None:
             return scores * (self.scalars[0] * (spec.scale * LOG2_E))

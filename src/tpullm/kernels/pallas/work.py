@@ -7,7 +7,6 @@ items, so they come twice: once to write, and once more to read.
 from itertools import pairwise
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, Int32
@@ -114,12 +113,3 @@ def quotient(x: Scalar, n: int) -> Scalar:
 def remainder(x: Scalar, n: int) -> Scalar:
     """Return `x % n` for `x >= 0`."""
     return x & (n - 1) if n.bit_count() == 1 else lax.rem(x, n)
-
-
-def count_items(items: jax.Ref) -> Scalar:
-    return items[0]
-
-
-def read_item(items: jax.Ref, index: Scalar | int) -> Item:
-    size = len(Item._fields)
-    return Item(*(items[1 + size * index + field] for field in range(size)))

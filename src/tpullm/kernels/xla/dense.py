@@ -1,4 +1,4 @@
-"""Attention and the delta net with no cache: over a padded or packed batch, and over an image's patches.
+"""Attention with no cache: over a padded or packed batch, and over an image's patches.
 
 A batch's tokens come a row after another. Positions count from 0 in each segment.
 """
@@ -11,11 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
-from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates
-from tpullm.kernels.xla import delta_rule
 from tpullm.kernels.xla.attention import Softmax
 from tpullm.kernels.xla.matmul import dot
-from tpullm.kernels.xla.recurrent import DeltaInputs, gated_norm, on_every_head
 
 Patches = Float[Array, "patches heads head_dim"]
 Head = Float[Array, "patches head_dim"]
@@ -23,8 +20,6 @@ Head = Float[Array, "patches head_dim"]
 _QUERIES_AT_ONCE = 256
 _TILE = 1024
 """No more than this many patches meet this many others at once."""
-_FORGET_ALL = -1e4
-"""The log of a decay that leaves exactly nothing. It is finite, because it is multiplied by zeros."""
 
 
 def dense_attention(
@@ -65,41 +60,6 @@ def dense_attention(
     return out.swapaxes(0, 1).reshape(*q.shape[:2], -1).astype(q.dtype)
 
 
-def dense_delta_net(
-    projected: Projected,
-    rates: Rates,
-    params: DeltaParams,
-    spec: DeltaSpec,
-    positions: Int[Array, "batch length"],
-    real: Bool[Array, "batch length"],
-) -> DeltaOutputs:
-    batch, length = positions.shape
-    size, back = min(delta_rule.CHUNK, length), spec.width - 1
-
-    def one_row(projected: Array, rates: Array, positions: Array, real: Array) -> Array:
-        order = jnp.argsort(~real, stable=True)  # padding goes last, where no real token sees it
-        positions = positions[order, None, None]
-        x = jnp.pad(projected[order, :, : spec.channels], ((back, 0), (0, 0), (0, 0)))
-        # The convolution stops at the start of each segment, and the state is emptied there.
-        terms = [
-            params.conv_weight[:, i] * jnp.where(positions >= back - i, x[i : i + length], 0)
-            for i in range(spec.width)
-        ]
-        inputs = DeltaInputs.of(sum(terms[1:], terms[0]), rates[order], params, spec)
-        inputs = inputs._replace(
-            log_decay=jnp.where(positions[..., None] == 0, _FORGET_ALL, inputs.log_decay)
-        )
-        tokens = jnp.arange(length + -length % size).reshape(-1, size)
-        chunks = jax.vmap(inputs.take)(tokens, tokens < real.sum())
-        empty = jnp.zeros(spec.state_types(1).ssm_state.shape[1:], jnp.float32)
-        _, out = jax.lax.scan(jax.checkpoint(partial(on_every_head, delta_rule.chunk)), empty, chunks)
-        return out.reshape(-1, *out.shape[2:])[jnp.argsort(order)]
-
-    by_row = [x.reshape(batch, length, *x.shape[1:]) for x in (projected, rates)]
-    out = jax.vmap(one_row)(by_row[0], by_row[1], positions, real)
-    return gated_norm(out.reshape(-1, *out.shape[2:]), projected, params, spec)
-
-
 def full_attention(q: Patches, k: Patches, v: Patches, count: Int[Array, ""] | None) -> Patches:
     """Attend over all patches, in linear memory. Queries are scaled. Padding starts at `count`."""
     by_head = tuple(x.swapaxes(0, 1) for x in (q, k, v))
@@ -108,7 +68,7 @@ def full_attention(q: Patches, k: Patches, v: Patches, count: Int[Array, ""] | N
 
 def _one_head(q: Head, k: Head, v: Head, count: Int[Array, ""] | None) -> Head:
     if len(q) <= _TILE:
-        return _result(_tile(q, k, v, count), q)
+        return _tile(q, k, v, count).result().astype(q.dtype)
     size = len(q)
     live = size if count is None else count
     q, k, v = (jnp.pad(x, ((0, -size % _TILE), (0, 0))).reshape(-1, _TILE, x.shape[1]) for x in (q, k, v))
@@ -119,7 +79,7 @@ def _one_head(q: Head, k: Head, v: Head, count: Int[Array, ""] | None) -> Head:
             return state.plus(_tile(q[i], k[j], v[j], live - j * _TILE))
 
         softmax = jax.lax.fori_loop(0, tiles, fold, Softmax.empty(*q.shape[1:]))
-        return out.at[i].set(_result(softmax, q))
+        return out.at[i].set(softmax.result().astype(q.dtype))
 
     return jax.lax.fori_loop(0, tiles, fill, jnp.zeros_like(q)).reshape(-1, q.shape[2])[:size]
 
@@ -132,10 +92,6 @@ def _tile(q: Head, k: Head, v: Head, count: Int[Array, ""] | None) -> Softmax:
     weights = jnp.exp(scores - peak)
     total = weights.sum(axis=1, keepdims=True)
     return Softmax(peak, total, dot(weights.astype(q.dtype), v.T))
-
-
-def _result(softmax: Softmax, like: Array) -> Head:
-    return (softmax.weighted / softmax.total).astype(like.dtype)
 
 
 def in_pieces(function: Callable[..., Array], most: int, *arrays: Array) -> Array:

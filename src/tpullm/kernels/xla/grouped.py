@@ -4,6 +4,7 @@ This is a loop with an iteration for each `tile` rows of a group, and none for a
 `lax.ragged_dot` would multiply every row by every expert on a CPU, and would need them all dequantized.
 """
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -13,14 +14,12 @@ import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jaxtyping import Array, Float, Int, Shaped
 
-from tpullm.kernels.operands import DeviceMatrix
-
 Rows = Float[Array, "rows hidden"]
 Counts = Int[Array, "groups"]
 Index = Int[Array, ""]
-Stacks = list[Array]
 Experts = Callable[[Rows, Index | None], Rows]
 """A pytree of stacks. It is called with None if its arrays are already one expert's."""
+Unflatten = Callable[[list[Array]], Experts]
 State = TypeVar("State")
 LOOP = "each_expert"
 """The loop's name, in a profile and in a count of bytes."""
@@ -69,14 +68,7 @@ def picked(stack: Shaped[Array, "count *shape"], index: Int[Array, ""]) -> Shape
         stack, index = jax.lax.optimization_barrier((stack, index))  # keeps the cast inside a loop
         return stack.view(f"u{stack.dtype.itemsize}")[index].view(stack.dtype)
 
-    return jax.lax.platform_dependent(
-        stack, index, cpu=as_integers, default=lambda stack, index: stack[index]
-    )
-
-
-def expert_matrix(stack: DeviceMatrix, expert: Index) -> DeviceMatrix:
-    form, *arrays = stack
-    return DeviceMatrix(form, *jax.tree.map(lambda array: picked(array, expert), arrays))
+    return jax.lax.platform_dependent(stack, index, cpu=as_integers, default=operator.getitem)
 
 
 def owners(counts: Counts, num_rows: int) -> Int[Array, "rows"]:
@@ -84,38 +76,32 @@ def owners(counts: Counts, num_rows: int) -> Int[Array, "rows"]:
     return (jnp.arange(num_rows)[:, None] >= jnp.cumsum(counts)[:-1]).sum(axis=1)
 
 
-def _each_tile(
-    run_tile: Callable[[Index, Index, State], State], counts: Counts, tile: int, state: State
-) -> State:
+def _each_tile(run: Callable[[Index, Index, State], State], counts: Counts, tile: int, state: State) -> State:
     tiles = -(-counts // tile)
     tile_ends, starts = jnp.cumsum(tiles), jnp.cumsum(counts) - counts
 
     def body(index: Index, state: State) -> State:
         group = (tile_ends <= index).sum()
-        return run_tile(group, starts[group] + (index - tile_ends[group] + tiles[group]) * tile, state)
+        return run(group, starts[group] + (index - tile_ends[group] + tiles[group]) * tile, state)
 
     with jax.named_scope(LOOP):
         return jax.lax.fori_loop(0, tile_ends[-1], body, state)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _run(build: Callable[[Stacks], Experts], tile: int, stacks: Stacks, rows: Rows, counts: Counts) -> Rows:
+def _run(build: Unflatten, tile: int, stacks: list[Array], rows: Rows, counts: Counts) -> Rows:
     return grouped(build(stacks), rows, counts, tile)
 
 
 def _forward(
-    build: Callable[[Stacks], Experts],
-    tile: int,
-    stacks: list[CustomVJPPrimal],
-    rows: CustomVJPPrimal,
-    counts: CustomVJPPrimal,
+    build: Unflatten, tile: int, stacks: list[CustomVJPPrimal], rows: CustomVJPPrimal, counts: CustomVJPPrimal
 ) -> tuple[Rows, tuple]:
     values = [stack.value for stack in stacks]
     trained = {i: stack.value for i, stack in enumerate(stacks) if stack.perturbed}  # none, under LoRA
     return _run(build, tile, values, rows.value, counts.value), (values, trained, rows.value, counts.value)
 
 
-def _backward(build: Callable[[Stacks], Experts], tile: int, saved: tuple, slopes: Rows) -> tuple:
+def _backward(build: Unflatten, tile: int, saved: tuple, slopes: Rows) -> tuple:
     stacks, trained, rows, counts = saved
     if isinstance(slopes, SymbolicZero):
         return [None] * len(stacks), None, None
@@ -131,13 +117,10 @@ def _backward(build: Callable[[Stacks], Experts], tile: int, saved: tuple, slope
             return build([weights.get(i, array) for i, array in enumerate(arrays)])(x, None)
 
         arrays = [picked(stack, group) for stack in stacks]
-        by_weight, by_row = jax.vjp(expert, {i: arrays[i] for i in trained}, tile_of(padded))[1](
-            tile_of(slopes)
-        )
-        return (
-            {i: total.at[group].add(by_weight[i]) for i, total in totals[0].items()},
-            jax.lax.dynamic_update_slice_in_dim(totals[1], by_row, start, 0),
-        )
+        _, pull_back = jax.vjp(expert, {i: arrays[i] for i in trained}, tile_of(padded))
+        by_weight, by_row = pull_back(tile_of(slopes))
+        by_stack = {i: total.at[group].add(by_weight[i]) for i, total in totals[0].items()}
+        return by_stack, jax.lax.dynamic_update_slice_in_dim(totals[1], by_row, start, 0)
 
     zeros = {i: jnp.zeros(stack.shape, jnp.float32) for i, stack in trained.items()}
     by_stack, by_row = _each_tile(run_tile, counts, tile, (zeros, jnp.zeros_like(padded)))

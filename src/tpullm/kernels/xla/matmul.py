@@ -23,8 +23,7 @@ def matmul(x: Inputs, matrix: DeviceMatrix, rounds_activations: bool) -> Product
         even, odd = _dequantize_parts(matrix)
         return dot(narrow[:, 0::2], even) + dot(narrow[:, 1::2], odd)
     if form.group_size:
-        (values,) = _dequantize_parts(matrix)
-        return dot(narrow, values)
+        return dot(narrow, _dequantize_parts(matrix)[0])
     if form.int8_activations and rounds_activations:
         return int8_dot(x, matrix.weight, form.in_shards, form.outliers) * matrix.scale
     return dot(narrow, matrix.weight) * matrix.scale
@@ -107,9 +106,7 @@ def int8_dot(x: Inputs, weight: Int8[Array, "*out in"], in_shards: int, outliers
 
 
 @int8_dot.defjvp
-def _straight_through(
-    in_shards: int, outliers: bool, values: tuple, tangents: tuple
-) -> tuple[Product, Product]:
+def _int8_dot_jvp(in_shards: int, outliers: bool, values: tuple, tangents: tuple) -> tuple[Product, Product]:
     """Take the slope of the unrounded product. That of rounding is zero, so nothing before it would learn."""
     x, weight = values
     return int8_dot(x, weight, in_shards, outliers), dot(tangents[0], weight)

@@ -1,4 +1,9 @@
-"""The parts of a gated delta net, for a ragged step whose states are in slots."""
+"""A gated delta net, for a ragged step whose states are in slots, and for a dense batch.
+
+A head's state is a matrix from keys to values. Each token lets it decay, moves what it holds for the
+token's key towards the token's value, and then reads it with the token's query. `step` and `chunk` apply
+that rule to one value head, in operations that both XLA and Pallas have.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,26 +11,25 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float32, Int
+from jaxtyping import Array, Bool, Float, Float32, Int
 
 from tpullm.batch.plan import NO_BLOCK
-from tpullm.kernels.operands import (
-    ConvState,
-    DeltaOutputs,
-    DeltaParams,
-    DeltaSpec,
-    Projected,
-    Rates,
-    SsmState,
-    StateTable,
-)
-from tpullm.kernels.xla import delta_rule
+from tpullm.kernels import operands
+from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates, StateTable
 
 Convolved = Float32[Array, "tokens key_heads channels"]
 RowState = Float32[Array, "key_heads group*key_dim value_dim"]
-Carry = tuple[DeltaOutputs, SsmState]
+BySlot = Float32[Array, "slots _ _ _"]
+Carry = tuple[DeltaOutputs, operands.SsmState]
+State = Float[Array, "key_dim value_dim"]
+Keys = Float[Array, "tokens key_dim"]
+Values = Float[Array, "tokens value_dim"]
+Column = Float[Array, "tokens 1"]
 
+CHUNK = 64
 _DECODES_AT_ONCE = 8
+_FORGET_ALL = -1e4
+"""The log of a decay that leaves exactly nothing. It is finite, because it is multiplied by zeros."""
 
 
 class DeltaInputs(NamedTuple):
@@ -52,11 +56,32 @@ class DeltaInputs(NamedTuple):
         return DeltaInputs(*(jnp.where(real, x.at[tokens].get(mode="clip"), 0) for x in self))
 
 
+def step(state: State, q: Keys, k: Keys, v: Values, log_decay: Column, beta: Column) -> tuple[State, Values]:
+    """Apply the rule to one token."""
+    state, key = state * jnp.exp(log_decay.sum()), _as_column(k)
+    state += key * ((v - (key * state).sum(axis=0, keepdims=True)) * beta.sum())
+    return state, (_as_column(q) * state).sum(axis=0, keepdims=True)
+
+
+def chunk(state: State, q: Keys, k: Keys, v: Values, log_decay: Column, beta: Column) -> tuple[State, Values]:
+    """Apply the rule to several tokens, as matmuls. A token that is all zeros changes nothing."""
+    later, earlier = _indices(len(k))
+    # Sums over each stretch itself: a difference of two running sums would lose a small decay.
+    between = _dot((later >= earlier).astype(jnp.float32), jnp.where(later > earlier, log_decay, 0))
+    decay = jnp.where(later >= earlier, jnp.exp(between), 0)
+    from_start, to_end = jnp.exp(between[:, :1] + log_decay[:1]), _as_column(decay[len(k) - 1 :])
+    # What a token writes depends on what those before it wrote, which is a triangular system.
+    overlaps = jnp.where(later > earlier, beta * decay * _dot(k, k.T), 0)
+    written = _dot(_inverse_of_one_plus(overlaps), beta * (v - from_start * _dot(k, state)))
+    out = from_start * _dot(q, state) + _dot(decay * _dot(q, k.T), written)
+    return jnp.exp(log_decay.sum()) * state + _dot((k * to_end).T, written), out
+
+
 def convolve(
-    conv_state: ConvState, projected: Projected, table: StateTable, params: DeltaParams, spec: DeltaSpec
-) -> tuple[Convolved, ConvState]:
+    conv_state: operands.ConvState, x: Projected, table: StateTable, params: DeltaParams, spec: DeltaSpec
+) -> tuple[Convolved, operands.ConvState]:
     first, count, kept, source, target = table.T
-    x, back = projected[..., : spec.channels], spec.width - 1
+    x, back = x[..., : spec.channels], spec.width - 1
     earlier = _read(conv_state, source).swapaxes(1, 2)
     inputs = jnp.concatenate([earlier.reshape(-1, *x.shape[1:]), x])
 
@@ -74,7 +99,7 @@ def convolve(
     return sum(terms[1:], terms[0]), conv_state
 
 
-def ragged_delta_rule(ssm_state: SsmState, inputs: DeltaInputs, table: StateTable) -> Carry:
+def ragged_delta_rule(ssm_state: operands.SsmState, inputs: DeltaInputs, table: StateTable) -> Carry:
     """Run the rule in chunks for each row of several tokens, and then as steps for the rows of one."""
     num_tokens, batch = len(inputs.v), min(_DECODES_AT_ONCE, len(table))
     counts = table[:, 1]
@@ -86,7 +111,7 @@ def ragged_delta_rule(ssm_state: SsmState, inputs: DeltaInputs, table: StateTabl
         real = rows < num_rows
         first, _, _, source, target = table.at[rows].get(mode="clip").T
         by_row = jax.tree.map(lambda x: x[:, None], inputs.take(first, real))
-        states, outputs = jax.vmap(partial(on_every_head, delta_rule.step))(_read(ssm_state, source), by_row)
+        states, outputs = jax.vmap(partial(_on_every_head, step))(_read(ssm_state, source), by_row)
         out = out.at[jnp.where(real, first, num_tokens)].set(outputs[:, 0], mode="drop")
         return out, _write(ssm_state, jnp.where(real, target, NO_BLOCK), states)
 
@@ -98,7 +123,7 @@ def ragged_delta_rule(ssm_state: SsmState, inputs: DeltaInputs, table: StateTabl
 def _prefill(inputs: DeltaInputs, table: StateTable, row: Int[Array, ""], carry: Carry) -> Carry:
     """Run one row. Its drafts start a chunk of their own, so that the state before them can be kept."""
     first, count, kept, source, target = table[row]
-    size = min(delta_rule.CHUNK, len(inputs.v))
+    size = min(CHUNK, len(inputs.v))
     num_kept_chunks = -(-kept // size)
 
     def one_chunk(i: Int[Array, ""], carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -106,7 +131,7 @@ def _prefill(inputs: DeltaInputs, table: StateTable, row: Int[Array, ""], carry:
         keeps = i < num_kept_chunks
         offsets = jnp.where(keeps, i * size, kept + (i - num_kept_chunks) * size) + jnp.arange(size)
         real = offsets < jnp.where(keeps, kept, count)
-        state, outputs = on_every_head(delta_rule.chunk, state, inputs.take(first + offsets, real))
+        state, outputs = _on_every_head(chunk, state, inputs.take(first + offsets, real))
         out = out.at[jnp.where(real, first + offsets, len(out))].set(outputs, mode="drop")
         return out, state, jnp.where(keeps, state, kept_state)
 
@@ -117,7 +142,42 @@ def _prefill(inputs: DeltaInputs, table: StateTable, row: Int[Array, ""], carry:
     return out, _write(ssm_state, target, state)
 
 
-def on_every_head(rule: Callable, state: RowState, inputs: DeltaInputs) -> tuple[RowState, DeltaOutputs]:
+def dense_delta_net(
+    projected: Projected,
+    rates: Rates,
+    params: DeltaParams,
+    spec: DeltaSpec,
+    positions: Int[Array, "batch length"],
+    real: Bool[Array, "batch length"],
+) -> DeltaOutputs:
+    """The tokens come a row after another. Positions count from 0 in each segment."""
+    batch, length = positions.shape
+    size, back = min(CHUNK, length), spec.width - 1
+
+    def one_row(projected: Array, rates: Array, positions: Array, real: Array) -> Array:
+        order = jnp.argsort(~real, stable=True)  # padding goes last, where no real token sees it
+        positions = positions[order, None, None]
+        x = jnp.pad(projected[order, :, : spec.channels], ((back, 0), (0, 0), (0, 0)))
+        # The convolution stops at the start of each segment, and the state is emptied there.
+        terms = [
+            params.conv_weight[:, i] * jnp.where(positions >= back - i, x[i : i + length], 0)
+            for i in range(spec.width)
+        ]
+        inputs = DeltaInputs.of(sum(terms[1:], terms[0]), rates[order], params, spec)
+        log_decay = jnp.where(positions[..., None] == 0, _FORGET_ALL, inputs.log_decay)
+        inputs = inputs._replace(log_decay=log_decay)
+        tokens = jnp.arange(length + -length % size).reshape(-1, size)
+        chunks = jax.vmap(inputs.take)(tokens, tokens < real.sum())
+        empty = jnp.zeros(spec.state_types(1).ssm_state.shape[1:], jnp.float32)
+        _, out = jax.lax.scan(jax.checkpoint(partial(_on_every_head, chunk)), empty, chunks)
+        return out.reshape(-1, *out.shape[2:])[jnp.argsort(order)]
+
+    by_row = [x.reshape(batch, length, *x.shape[1:]) for x in (projected, rates)]
+    out = jax.vmap(one_row)(by_row[0], by_row[1], positions, real)
+    return gated_norm(out.reshape(-1, *out.shape[2:]), projected, params, spec)
+
+
+def _on_every_head(rule: Callable, state: RowState, inputs: DeltaInputs) -> tuple[RowState, DeltaOutputs]:
     q, k, v, log_decay, beta = inputs
     over_group = jax.vmap(rule, (0, None, None, 1, 1, 1), (0, 1))
     over_heads = jax.vmap(over_group, (0, 1, 1, 1, 1, 1), (0, 1))
@@ -131,11 +191,33 @@ def gated_norm(out: DeltaOutputs, projected: Projected, params: DeltaParams, spe
     return out * jax.nn.silu(projected[..., spec.channels :]).reshape(out.shape)
 
 
-def _read(array: Float32[Array, "slots _ _ _"], slots: Int[Array, "*rows"]) -> Float32[Array, "*rows _ _ _"]:
+def _read(array: BySlot, slots: Int[Array, "*rows"]) -> Float32[Array, "*rows _ _ _"]:
     return jnp.where((slots == NO_BLOCK)[..., None, None, None], 0, array[slots])
 
 
-def _write(
-    array: Float32[Array, "slots _ _ _"], slots: Int[Array, "*rows"], values: Float32[Array, "*rows _ _ _"]
-) -> Float32[Array, "slots _ _ _"]:
+def _write(array: BySlot, slots: Int[Array, "*rows"], values: Float32[Array, "*rows _ _ _"]) -> BySlot:
     return array.at[jnp.where(slots == NO_BLOCK, len(array), slots)].set(values, mode="drop")
+
+
+def _inverse_of_one_plus(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """Invert by diagonal blocks of doubling size. A series in its powers overflows when keys repeat."""
+    row, column = _indices(len(lower))
+    inverse = (row == column).astype(jnp.float32) - jnp.where(row ^ column == 1, lower, 0)
+    for level in range(1, (len(lower) - 1).bit_length()):
+        joining = jnp.where((row ^ column) >> level == 1, lower, 0)
+        inverse -= _dot(_dot(inverse, joining), inverse)
+    return inverse
+
+
+def _as_column(row: Float[Array, "1 n"]) -> Float[Array, "n 1"]:
+    """A TPU transposes only whole tiles."""
+    first, second = _indices(row.shape[1])
+    return jnp.where(first == second, row, 0).sum(axis=1, keepdims=True)
+
+
+def _indices(size: int) -> list[Int[Array, "size size"]]:
+    return [jax.lax.broadcasted_iota(jnp.int32, (size, size), axis) for axis in (0, 1)]
+
+
+def _dot(a: Float[Array, "m k"], b: Float[Array, "k n"]) -> Float[Array, "m n"]:
+    return jnp.dot(a, b, precision=jax.lax.Precision.HIGHEST, preferred_element_type=jnp.float32)

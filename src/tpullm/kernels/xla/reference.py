@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Int32
+from jaxtyping import Array, Float, Int
 
 from tpullm.batch.ragged import Ragged, padded
-from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, Paging, to_stored
+from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, HostArrays, Paging, to_stored
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,10 @@ class ReferenceAttention:
     extensions = EXTENSIONS
 
     def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
-        slots = paging.num_blocks * paging.block_size
-        return jax.ShapeDtypeStruct(
-            (spec.stored_parts, slots, spec.num_kv_heads, spec.head_dim), paging.dtype
-        )
+        shape = (spec.stored_parts, paging.num_blocks * paging.block_size, spec.num_kv_heads, spec.head_dim)
+        return jax.ShapeDtypeStruct(shape, paging.dtype)
 
-    def prepare(
-        self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging
-    ) -> tuple[Int32[np.ndarray, "..."], ...]:
+    def prepare(self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging) -> HostArrays:
         rows = np.repeat(np.arange(ragged.num_rows, dtype=np.int32), np.diff(ragged.query_starts))
         return (
             padded(ragged.slots, num_tokens, fill=paging.num_blocks * paging.block_size),

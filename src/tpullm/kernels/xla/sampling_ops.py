@@ -1,5 +1,10 @@
-"""The arithmetic over the vocabulary that chooses a token. Nothing here sorts."""
+"""The arithmetic over the vocabulary that chooses a token. No logits are sorted.
 
+Where each device holds a run of the vocabulary, it runs under `shard_map`. Groups are those of the whole
+vocabulary, so a seed meets the same noise however that is split.
+"""
+
+from collections.abc import Callable
 from typing import Generic, NamedTuple
 
 import jax
@@ -7,11 +12,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from tpullm.batch.sampling import NO_TOKEN, ArrayT, SamplingSettings, Scores
+from tpullm.kernels.operands import TENSOR
 
 Logits = Float[Array, "logits_rows vocab"]
+WholeRows = Float[Array, "logits_rows whole_vocab"]
 TokenIds = Int[Array, "logits_rows"]
 Grouped = Float[Array, "logits_rows groups width"]
 GROUP = 256
+SPLIT = jax.P(None, TENSOR)
 
 
 class TokenValues(NamedTuple, Generic[ArrayT]):
@@ -53,10 +61,56 @@ class WholeVocab:
         return x.sum(axis=(1, 2))
 
     def members(self, x: Grouped, group: Int[Array, "logits_rows"]) -> Float[Array, "logits_rows width"]:
-        return pick(x, group)
+        return _pick(x, group)
 
     def logit(self, logits: Logits, token_ids: Int[Array, "logits_rows"]) -> Float[Array, "logits_rows"]:
-        return pick(logits[:, : self.num_tokens], token_ids)
+        return _pick(logits[:, : self.num_tokens], token_ids)
+
+
+class VocabShard(WholeVocab):
+    """One device's run of ids, with each group that it reaches into. Other devices' ids are -inf there."""
+
+    def __init__(self, width: int, num_tokens: int) -> None:
+        super().__init__(num_tokens)
+        self.start, self._width = jax.lax.axis_index(TENSOR) * width, width
+        self._first_group, self._offset = jnp.divmod(self.start, GROUP)
+
+    def limited(self, logits: Logits, fill: float = -jnp.inf) -> Logits:
+        """Replace the logits of the ids from `num_tokens` up."""
+        return jnp.where(self.start + jnp.arange(self._width) < self.num_tokens, logits, fill)
+
+    def grouped(self, logits: Logits) -> Grouped:
+        empty = jnp.full((len(logits), (-(-self._width // GROUP) + 1) * GROUP), -jnp.inf, logits.dtype)
+        placed = jax.lax.dynamic_update_slice_in_dim(empty, self.limited(logits), self._offset, 1)
+        return placed.reshape(len(logits), -1, GROUP)
+
+    def ungrouped(self, x: Grouped) -> Logits:
+        return jax.lax.dynamic_slice_in_dim(x.reshape(len(x), -1), self._offset, self._width, 1)
+
+    def peaks(self, x: Grouped) -> Float[Array, "logits_rows all_groups"]:
+        return self.joined(x.max(axis=2), -jnp.inf, jax.lax.pmax)
+
+    def sums(self, x: Grouped) -> Float[Array, "logits_rows all_groups"]:
+        return self.joined(x.sum(axis=2), 0, jax.lax.psum)
+
+    def total(self, x: Grouped) -> Float[Array, "logits_rows"]:
+        return jax.lax.psum(x.sum(axis=(1, 2)), TENSOR)
+
+    def members(self, x: Grouped, group: Int[Array, "logits_rows"]) -> Float[Array, "logits_rows width"]:
+        return _from_owner(x, group - self._first_group)
+
+    def logit(self, logits: Logits, token_ids: TokenIds) -> Float[Array, "logits_rows"]:
+        return _from_owner(logits[..., None], jnp.maximum(token_ids, 0) - self.start)[:, 0]
+
+    def joined(
+        self, by_group: Shaped[Array, "logits_rows groups *rest"], fill: float, reduce: Callable
+    ) -> Shaped[Array, "logits_rows all_groups *rest"]:
+        """Join every device's value for each of its groups. `reduce` merges those of a shared group."""
+        num_rows, num_local, *rest = by_group.shape
+        num_groups = -(-self.num_tokens // GROUP)
+        empty = jnp.full((num_rows, num_groups + num_local, *rest), fill, by_group.dtype)
+        placed = jax.lax.dynamic_update_slice_in_dim(empty, by_group, self._first_group, 1)
+        return reduce(placed[:, :num_groups], TENSOR)
 
 
 class _Attempt(NamedTuple):
@@ -99,7 +153,7 @@ class SamplingOps:
 
     def best(self, logits: Logits, num_tokens: int) -> tuple[TokenIds, Bool[Array, "logits_rows"]]:
         """Return each row's likeliest token, and whether all its logits are finite."""
-        return argmax(logits, self.vocab(logits, num_tokens)), jnp.isfinite(logits.sum(axis=1))
+        return _argmax(logits, self.vocab(logits, num_tokens)), jnp.isfinite(logits.sum(axis=1))
 
     def sample(self, logits: Logits, num_tokens: int, settings: SamplingSettings[Array]) -> TokenIds:
         """Draw exactly from the truncated distribution. Tokens that tie at a cut are all kept.
@@ -109,24 +163,22 @@ class SamplingOps:
         rules out itself and all below it, and the draw is made again among the rest.
         """
         vocab = self.vocab(logits, num_tokens)
-        greedy, x = argmax(logits, vocab), vocab.grouped(logits)
+        greedy, x = _argmax(logits, vocab), vocab.grouped(logits)
         mass = _mass(x, settings, vocab)
         masses = vocab.sums(mass)
         total = masses.sum(axis=1)
         seeds = jax.random.wrap_key_data(settings.seeds.astype(jnp.uint32), impl="threefry2x32")
         keys = jax.vmap(jax.random.fold_in)(seeds, settings.counters)
+        noise_shape = (GROUP + masses.shape[1],)
 
         def attempt(last: _Attempt) -> _Attempt:
-            noise = jax.vmap(
-                lambda key: jax.random.gumbel(
-                    jax.random.fold_in(key, last.number), (last.masses.shape[1] + GROUP,), jnp.float32
-                )
-            )(keys)
+            attempt_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, last.number)
+            noise = jax.vmap(lambda key: jax.random.gumbel(key, noise_shape, jnp.float32))(attempt_keys)
             group = (jnp.log(last.masses) + noise[:, GROUP:]).argmax(axis=1)
             members = vocab.members(x, group)
             weights = jnp.where(members > last.floor[:, None], vocab.members(mass, group), 0)
             member = (jnp.log(weights) + noise[:, :GROUP]).argmax(axis=1)
-            logit = pick(members, member)
+            logit = _pick(members, member)
             masses = vocab.sums(jnp.where(x > _column(logit), mass, 0))
             above = masses.sum(axis=1)
             outside = (settings.top_p < 1) & (above > 0) & (above >= settings.top_p * total)
@@ -155,7 +207,7 @@ class SamplingOps:
 
         Padding from `num_tokens` up has its share of the probability, as in transformers, but no rank.
         """
-        logit = pick(logits, token_ids)[:, None]
+        logit = _pick(logits, token_ids)[:, None]
         top, top_ids = jax.lax.top_k(logits[:, :num_tokens], num_top)
         return Scores(
             jnp.concatenate([token_ids[:, None], top_ids], axis=1),
@@ -173,6 +225,84 @@ class SamplingOps:
         return (flags.astype(jnp.uint32) << jnp.arange(32, dtype=jnp.uint32)).sum(axis=2)
 
 
+class ShardedSamplingOps(SamplingOps):
+    """The sampler's operations on each device's own logits. Their other results are alike on all devices."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+        """Ids from here up only pad the last device's run."""
+
+    def vocab(self, logits: Logits, num_tokens: int | None = None) -> VocabShard:
+        return VocabShard(logits.shape[1], num_tokens or self.vocab_size)
+
+    def local_entries(self, logits: Logits, entries: TokenValues[Array]) -> TokenValues[Array]:
+        local_ids = entries.token_ids - self.vocab(logits).start
+        is_local = (local_ids >= 0) & (local_ids < logits.shape[1])
+        return TokenValues(jnp.where(is_local, entries.logits_rows, len(logits)), local_ids, entries.values)
+
+    def mask(self, logits: Logits, masks: UInt32[Array, "logits_rows words"]) -> Logits:
+        num_rows, width = logits.shape
+        first_word, first_bit = jnp.divmod(self.vocab(logits).start, 32)
+        num_words = width // 32 + 2
+        padded = jnp.pad(masks, ((0, 0), (0, num_words)))
+        words = jax.lax.dynamic_slice_in_dim(padded, first_word, num_words, 1)
+        allowed = super().mask(jnp.zeros((num_rows, 32 * num_words)), words) == 0
+        return jnp.where(jax.lax.dynamic_slice_in_dim(allowed, first_bit, width, 1), logits, -jnp.inf)
+
+    def best(self, logits: Logits, num_tokens: int) -> tuple[TokenIds, Bool[Array, "logits_rows"]]:
+        total = jax.lax.psum(self.vocab(logits).limited(logits, 0).sum(axis=1), TENSOR)
+        return _argmax(logits, self.vocab(logits, num_tokens)), jnp.isfinite(total)
+
+    def score(self, logits: Logits, num_tokens: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
+        shard = self.vocab(logits, num_tokens)
+        logit, ranked = shard.logit(logits, token_ids)[:, None], shard.limited(logits)
+        values, ids = jax.lax.top_k(ranked, min(num_top, logits.shape[1]))
+        if num_top:
+            values, ids = jax.lax.all_gather((values, ids + shard.start), TENSOR, axis=1, tiled=True)
+        top, places = jax.lax.top_k(values, num_top)
+        return Scores(
+            jnp.concatenate([token_ids[:, None], jnp.take_along_axis(ids, places, axis=1)], axis=1),
+            self._logprobs(jnp.concatenate([logit, top], axis=1), logits),
+            1 + jax.lax.psum((ranked > logit).sum(axis=1), TENSOR),
+        )
+
+    def entropy(self, logits: Logits) -> Float[Array, "logits_rows"]:
+        logits = self.vocab(logits).limited(logits)
+        logprobs = self._logprobs(logits, logits)
+        terms = jnp.where(logits > -jnp.inf, jnp.exp(logprobs) * logprobs, 0)
+        return -jax.lax.psum(terms.sum(axis=1), TENSOR)
+
+    def permitted(self, logits: Logits) -> UInt32[Array, "logits_rows words"]:
+        shard, num_rows = self.vocab(logits), len(logits)
+        words = super().permitted(shard.grouped(logits).reshape(num_rows, -1))
+        words = shard.joined(words.reshape(num_rows, -1, GROUP // 32), 0, jax.lax.psum)
+        return words.reshape(num_rows, -1)[:, : -(-self.vocab_size // 32)]
+
+    def gather_rows(self, logits: Logits, wanted: Bool[Array, "logits_rows"]) -> WholeRows:
+        """Return whole rows where they are wanted, and zeros elsewhere."""
+        rows = jnp.argsort(~wanted)
+
+        def gather(i: Int[Array, ""], whole: WholeRows) -> WholeRows:
+            row = jax.lax.all_gather(logits[rows[i]], TENSOR, tiled=True)
+            return whole.at[rows[i]].set(row[: self.vocab_size])
+
+        zeros = jnp.zeros((len(logits), self.vocab_size), logits.dtype)
+        return jax.lax.fori_loop(0, wanted.sum(), gather, zeros)
+
+    def scatter_rows(self, logits: Logits, whole: WholeRows, wanted: Bool[Array, "logits_rows"]) -> Logits:
+        """Replace the wanted rows by this device's part of the whole ones."""
+        width = logits.shape[1]
+        padded = jnp.pad(whole, ((0, 0), (0, width * jax.lax.axis_size(TENSOR) - self.vocab_size)))
+        local = jax.lax.dynamic_slice_in_dim(padded, self.vocab(logits).start, width, 1)
+        return jnp.where(wanted[:, None], local, logits)
+
+    def _logprobs(self, some: Float[Array, "logits_rows n"], logits: Logits) -> Float[Array, "logits_rows n"]:
+        logits = self.vocab(logits).limited(logits)
+        peak = jax.lax.pmax(logits.max(axis=1, keepdims=True), TENSOR)
+        total = jax.lax.psum(jnp.exp(logits - peak).sum(axis=1, keepdims=True), TENSOR)
+        return some - peak - jnp.log(total)
+
+
 def biased(logits: Float[Array, "*shape"], bias: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.minimum(logits + bias, jnp.finfo(logits.dtype).max)
 
@@ -187,7 +317,7 @@ def penalized(
     return biased(logits, jnp.where(output_counts > 0, by_frequency - strengths.presence, 0))
 
 
-def argmax(logits: Logits, vocab: WholeVocab) -> TokenIds:
+def _argmax(logits: Logits, vocab: WholeVocab) -> TokenIds:
     """Find the first likeliest token, in two levels: a CPU finds a maximum far faster than its index."""
     grouped = vocab.grouped(logits)
     peaks = vocab.peaks(grouped)
@@ -229,10 +359,14 @@ def _threshold(
     return as_float(jax.lax.while_loop(lambda state: (state[0] > 0) & ~state[2].all(), refine, start)[1])
 
 
-def pick(
-    x: Float[Array, "logits_rows n *rest"], index: Int[Array, "logits_rows"]
-) -> Float[Array, "logits_rows *rest"]:
+def _pick(x: Float[Array, "logits_rows n *rest"], index: TokenIds) -> Float[Array, "logits_rows *rest"]:
     return x[jnp.arange(len(x)), index]
+
+
+def _from_owner(x: Float[Array, "logits_rows n width"], index: TokenIds) -> Float[Array, "logits_rows width"]:
+    """Take `x[row, index[row]]` from the one device whose range holds that index."""
+    is_local = (index >= 0) & (index < x.shape[1])
+    return jax.lax.pmax(jnp.where(is_local[:, None], _pick(x, index), -jnp.inf), TENSOR)
 
 
 def _column(x: Shaped[Array, "logits_rows"]) -> Shaped[Array, "logits_rows 1 1"]:

@@ -30,7 +30,7 @@ struct NormJob {
 // Inputs are padded with zeros to a multiple of kGroup. The panels of a gate and of its values alternate.
 constexpr Size kPanel = 32, kGroup = 32;
 
-// These two follow the lists in kernels/cpu/packing.py and kernels/cpu/native.py.
+// These two follow the lists in kernels/cpu/packing.py and kernels/cpu/backend.py.
 enum class Format { kFloat32, kBfloat16, kInt8, kFp8, kUint4, kFp4, kUint8 };
 enum class Activation { kNone, kSilu, kRelu, kGelu, kGeluTanh };
 

@@ -144,6 +144,7 @@ def test_gbnf_is_not_greedy_and_keeps_its_escapes(model):
         ("grammar", r'root ::= "\ud800"', "surrogate"),
         ("grammar", 'root ::= "a" | *', "out of place"),
         ("grammar", 'root ::= ("a"{1000}){1000}', "50,000"),
+        ("grammar", ' {"grammars": [{"lark_grammar": "start: /a{60000}|b/"}]}', "not Lark or GBNF"),
         pytest.param("grammar", "root ::= " + "(" * 5_000, "too deeply", id="open groups"),
     ],
 )

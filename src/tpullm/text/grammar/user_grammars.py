@@ -71,6 +71,8 @@ def parse_constraint(source: str, kind: str) -> Any:
 
 def grammar_to_lark(source: str, vocabulary: GrammarVocabulary) -> str:
     source = source.removeprefix(_BOM)
+    if source.lstrip().startswith("{"):  # llguidance would read it as its own format, past every check here
+        raise RequestError("The grammar is JSON, not Lark or GBNF. Give a schema as json= instead.")
     if not is_gbnf(source):
         return _checked_lark(source, vocabulary)
     try:

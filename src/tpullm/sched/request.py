@@ -223,8 +223,6 @@ class Request:
 
     def output(self) -> RequestOutput:
         scores = self.prompt_logprobs
-        times = self.arrival_time, self.scheduled_ts, self.first_token_ts, self.last_token_ts
-        counts = self.num_preemptions, self.num_draft_tokens, self.num_accepted_tokens
         return RequestOutput(
             self.id,
             self.spec.prompt,
@@ -233,7 +231,15 @@ class Request:
             self._current().copy(),
             self.finished,
             self.num_cached_tokens,
-            times + counts,
+            (
+                self.arrival_time,
+                self.scheduled_ts,
+                self.first_token_ts,
+                self.last_token_ts,
+                self.num_preemptions,
+                self.num_draft_tokens,
+                self.num_accepted_tokens,
+            ),
             first_token=self.spec.first_token,
         )
 

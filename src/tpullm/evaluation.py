@@ -60,11 +60,9 @@ class HarnessModel(LM):
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:
         generations = [self._generation(*request.args) for request in requests]
         sampled = [generation for generation in generations if generation.num_beams == 1]
-        outputs = self._engine.generate(
-            [generation.prompt for generation in sampled],
-            [generation.params for generation in sampled],
-            lora=self._lora,
-        )
+        prompts = [generation.prompt for generation in sampled]
+        params = [generation.params for generation in sampled]
+        outputs = self._engine.generate(prompts, params, lora=self._lora)
         samples = [output.outputs[0] for output in outputs]
         if failure := next((sample.error for sample in samples if sample.error), None):
             raise RequestError(f"generating failed: {failure}")
@@ -95,9 +93,8 @@ class HarnessModel(LM):
         known = ["until", "max_gen_toks", "do_sample", *_SAMPLING, *_BEAMS]
         request_check.names("generation_kwargs", options, known, {})
         sampling = {"temperature": 0, **{name: options[name] for name in _SAMPLING if name in options}}
-        params = SamplingParams(
-            max_tokens=options["max_gen_toks"], stop=list(filter(None, options["until"])), **sampling
-        )
+        stop = list(filter(None, options["until"]))
+        params = SamplingParams(max_tokens=options["max_gen_toks"], stop=stop, **sampling)
         num_beams = request_check.integer("num_beams", options.get("num_beams", 1), 1)
         if num_beams > 1 and (params.temperature or params.repetition_penalty != 1 or self._lora):
             raise RequestError(f"num_beams={num_beams} cannot go with sampling, repetition_penalty or lora")

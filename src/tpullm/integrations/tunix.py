@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from tpullm.engine.engine import Engine
 from tpullm.errors import ConfigError, RequestError
+from tpullm.outputs import CompletionOutput
 from tpullm.params import SamplingParams
 
 try:
@@ -68,21 +69,13 @@ class Rollout(BaseRollout):
         samples = [output.outputs[0] for output in outputs]
         if errors := [sample.error for sample in samples if sample.error]:
             raise RequestError(f"a rollout failed: {errors[0]}")
-        logprobs = [
-            np.array(
-                [entry[t].logprob for t, entry in zip(s.token_ids, s.logprobs or (), strict=False)], "f4"
-            )
-            for s in samples
-        ]
+        text_ids = [s.token_ids[:-1] if s.finish_reason == "stop" else s.token_ids for s in samples]
         return RolloutOutput(
-            text=[
-                self._tokenizer.decode(s.token_ids[: -1 if s.finish_reason == "stop" else None])
-                for s in samples
-            ],
+            text=list(map(self._tokenizer.decode, text_ids)),
             logits=None,
             tokens=[np.array(sample.token_ids, np.int32) for sample in samples],
             left_padded_prompt_tokens=padded,
-            logprobs=logprobs if rollout_config.return_logprobs else None,
+            logprobs=list(map(_chosen_logprobs, samples)) if rollout_config.return_logprobs else None,
             prompt_lengths=np.array(list(map(len, rows)), np.int32),
         )
 
@@ -136,10 +129,9 @@ class Rollout(BaseRollout):
 
     def _params(self, config: RolloutConfig, seed: int | None) -> SamplingParams:
         for name, default in _UNSUPPORTED.items():
-            if getattr(config, name, default) != default:
-                raise ConfigError(
-                    f"Rollout does not support RolloutConfig's {name}={getattr(config, name)!r}"
-                )
+            value = getattr(config, name, default)
+            if value != default:
+                raise ConfigError(f"Rollout does not support RolloutConfig's {name}={value!r}")
         return SamplingParams(
             max_tokens=config.max_tokens_to_generate,
             temperature=0 if config.top_p is None else config.temperature,  # which is greedy, to Tunix
@@ -151,6 +143,11 @@ class Rollout(BaseRollout):
             logprobs=0 if config.return_logprobs else None,
             detokenize=False,
         )
+
+
+def _chosen_logprobs(sample: CompletionOutput) -> Float[np.ndarray, "tokens"]:
+    entries = zip(sample.token_ids, sample.logprobs or (), strict=False)
+    return np.array([entry[token_id].logprob for token_id, entry in entries], np.float32)
 
 
 def _export_of(actor: Any) -> Export:

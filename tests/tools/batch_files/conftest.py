@@ -4,7 +4,9 @@ from safetensors.numpy import save_file
 
 from tests.text.chat.families import speaker
 from tests.tools.batch_files.files import text_of
-from tpullm.tools.cli import DEFAULT_MODEL, main, run_batch
+from tpullm.tools.batch_files import run as run_batch
+from tpullm.tools.cli import main
+from tpullm.tools.flags import DEFAULT_MODEL
 
 
 @pytest.fixture

@@ -15,9 +15,8 @@ from tests.tools.batch_files.files import PLAIN, results, text_of
 from tests.weights.mock_hub import serving
 from tpullm import Engine
 from tpullm.tools.batch_files import input_file
-from tpullm.tools.batch_files.fingerprint import model_fingerprint
-from tpullm.tools.batch_files.output_file import OutputFile
-from tpullm.tools.cli import run_batch
+from tpullm.tools.batch_files import run as run_batch
+from tpullm.tools.batch_files.output_file import OutputFile, model_fingerprint
 
 HERE = Path(__file__).parent
 

@@ -11,7 +11,7 @@ from tests.tools.batch_files.files import PLAIN, openai, results, text_of
 from tpullm import Engine, SamplingParams
 from tpullm.tools.batch_files import input_file
 from tpullm.tools.batch_files.fields import CHAT, COMPLETIONS, EMBEDDINGS
-from tpullm.tools.cli import DEFAULT_MODEL
+from tpullm.tools.flags import DEFAULT_MODEL
 
 
 def test_openais_forms(toy, batch):

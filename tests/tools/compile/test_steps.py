@@ -12,9 +12,8 @@ from tpullm.bench.chips import CHIPS
 from tpullm.config import EngineConfig
 from tpullm.executor.build import ModelSetup
 from tpullm.tools.cli import main
-from tpullm.tools.compile import ahead_of_time
 from tpullm.tools.compile import job as compile_job
-from tpullm.tools.compile.ahead_of_time import main_programs
+from tpullm.tools.compile.job import main_programs
 from tpullm.tools.compile.topology import wants_compiler
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.tensors import NoTensors
@@ -103,7 +102,7 @@ def test_a_loop_of_steps_lowers(name, devices, options, tmp_path):
 
 def test_the_report_of_a_compilation_for_cpus(tiny_llama, monkeypatch):
     """All of `report` but the TPU's compiler, which cannot always be had."""
-    monkeypatch.setitem(ahead_of_time._CHIPS, "cpu", CHIPS["v6e"])
+    monkeypatch.setitem(compile_job._CHIPS, "cpu", CHIPS["v6e"])
     monkeypatch.setattr(compile_job, "wants_compiler", lambda: True)
     monkeypatch.setattr(compile_job, "described_devices", lambda tpu: jax.devices()[:2])
     report = compile_job.run(str(tiny_llama), "two", {"kernels": "xla", "max_num_batched_tokens": 2})

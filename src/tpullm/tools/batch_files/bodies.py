@@ -18,15 +18,22 @@ from tpullm.outputs import CompletionOutput, RequestOutput
 from tpullm.params import MAX_SAMPLES, SamplingParams, StructuredOutputsParams
 from tpullm.text.chat.messages import Message, function_of
 from tpullm.text.chat.tools import Tools, read_tools
+from tpullm.text.chat_prompts import Chat
 from tpullm.text.prompts import ParsedPrompt, split_prompts
+from tpullm.text.replies import Reply
 from tpullm.tools.batch_files.fields import AS_IN_SAMPLING_PARAMS, CHAT, EMBEDDINGS, read_fields
 from tpullm.tools.batch_files.logprobs import chat_logprobs, completion_logprobs
-from tpullm.tools.batch_files.reasoning_effort import with_reasoning_effort
 
 Body = dict[str, Any]
 
 _ALLOWED_TOOLS = '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [...]}}'
 _BESIDE_SCHEMA = {"description", "strict"}
+
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# The template of gpt-oss prints any word, but the model was trained on these.
+_HARMONY_MARK, _HARMONY_EFFORTS = "<|channel|>analysis", ("low", "medium", "high")
+_SWITCHES = ("enable_thinking", "thinking")  # The first is Qwen's and Gemma's, and the second DeepSeek's.
+_GREETING = [{"role": "user", "content": "Hello"}]
 
 
 class ChatRequest:
@@ -132,7 +139,7 @@ def _chat_prompt(body: Body, validator: RequestValidator) -> ParsedPrompt:
     allowed, choice = _allowed_tools(tools, body.get("tool_choice", "auto"))
     chat = validator.chats.chat(tools, choice, template, body.get("chat_template_kwargs"))
     if "reasoning_effort" in body:
-        chat = with_reasoning_effort(chat, body["reasoning_effort"])
+        chat = _with_reasoning_effort(chat, body["reasoning_effort"])
     prompt = chat.prompt(
         body["messages"],
         add_generation_prompt=_flag(body, "add_generation_prompt", default=True),
@@ -228,3 +235,37 @@ def _usage(outputs: Sequence[RequestOutput]) -> Body:
     prompt = sum(len(output.prompt_token_ids) for output in outputs)
     completion = sum(len(sample.token_ids) for output in outputs for sample in output.outputs)
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+def _with_reasoning_effort(chat: Chat, effort: object) -> Chat:
+    """Set the effort in whichever variables the template reads, or raise RequestError if that does nothing.
+
+    A model that has no levels of effort reasons at any but "none".
+    """
+    source = chat.turn.dialect.chat_template
+    check.choice("reasoning_effort", effort, _HARMONY_EFFORTS if _HARMONY_MARK in source else _EFFORTS)
+    should_reason = effort != "none"
+    settings = {"reasoning_effort": effort, **dict.fromkeys(_SWITCHES, should_reason)}
+    for name, value in settings.items():
+        if chat.variables.get(name, value) != value:
+            raise RequestError(
+                f"reasoning_effort={effort!r} contradicts {name} in chat_template_kwargs; give only one"
+            )
+    chat = replace(chat, variables={**chat.variables, **settings})
+
+    prompt = _first_turn(chat, should_reason)
+    is_heeded = "reasoning_effort" in source or prompt.text != _first_turn(chat, not should_reason).text
+    pending = Reply(prompt.turn or chat.turn, prompt.layout.token_ids).pending_reasoning()
+    reasons = should_reason if is_heeded else pending is not None
+    if reasons != should_reason:
+        cause = "cannot turn reasoning off" if reasons else "shows no reasoning"
+        raise RequestError(
+            f"reasoning_effort={effort!r} would do nothing, since the chat template {cause}; leave it out"
+        )
+    return chat
+
+
+def _first_turn(chat: Chat, switched_on: bool) -> ParsedPrompt:
+    """Return the prompt of a first turn, with the template's switches for reasoning on or off."""
+    variables = {**chat.variables, **dict.fromkeys(_SWITCHES, switched_on)}
+    return replace(chat, variables=variables).prompt(_GREETING)

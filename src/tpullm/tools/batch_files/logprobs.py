@@ -44,11 +44,10 @@ def completion_logprobs(
         offsets = _offsets_in_prompt(_pieces(tokenizer, [], prompt_ids, False), echoed or "")
         # A stop string is cut from the text, and its tokens are kept.
         offsets += [len(echoed or "") + min(start, len(sample.text)) for start in starts]
+    scored = zip(token_ids, entries, strict=True)
     return {
         "tokens": [_spelling(tokenizer, token_id) for token_id in token_ids],
-        "token_logprobs": [
-            entry and _finite(entry[token_id]) for token_id, entry in zip(token_ids, entries, strict=True)
-        ],
+        "token_logprobs": [entry and _finite(entry[token_id]) for token_id, entry in scored],
         "top_logprobs": [entry and _by_spelling(tokenizer, entry) for entry in entries],
         "text_offset": offsets,
     }

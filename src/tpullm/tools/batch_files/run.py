@@ -1,25 +1,132 @@
-"""Run the lines that have no result yet."""
+"""The command `tpullm run-batch`, which answers the lines that have no result yet."""
 
+import argparse
 import hashlib
+import os
+import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+from tpullm.base.display.parts import counted
 from tpullm.base.progress import progress
 from tpullm.engine.drivers.generation import as_completed
 from tpullm.engine.engine import Engine
-from tpullm.errors import ConfigError, RequestError
+from tpullm.errors import CheckpointError, ConfigError, RequestError
 from tpullm.outputs import RequestOutput
+from tpullm.params import SamplingParams
 from tpullm.sched.request import RequestSpec
 from tpullm.tools.batch_files.bodies import OpenAIRequest, read_request
 from tpullm.tools.batch_files.fields import COMPLETIONS
-from tpullm.tools.batch_files.input_file import InputFile, parse_line
-from tpullm.tools.batch_files.lines import Line, named_model
-from tpullm.tools.batch_files.output_file import OutputFile
+from tpullm.tools.batch_files.input_file import InputFile, Line, named_model, parse_line
+from tpullm.tools.batch_files.output_file import (
+    OutputFile,
+    Provenance,
+    digest_of,
+    model_fingerprint,
+    unchanged,
+)
+from tpullm.tools.flags import DEFAULT_MODEL, engine_options, flags_set, new_parser
+from tpullm.weights.hub import open_snapshot
+from tpullm.weights.layout import SMALL_FILES
+
+_SAMPLING_FLAGS = ("max_tokens", "temperature", "seed")
+_VERSION_1_OPTIONS = ("dtype", "load_format", "quantization", "kv_cache_dtype", "tool_call_parser")
+# The others, such as the batch's size, may change between a run and the one that resumes it.
+_DECIDE_RESULTS = (*_SAMPLING_FLAGS, *_VERSION_1_OPTIONS, "max_model_len")
 
 _OPENAI_COMPLETION_TOKENS = 16
+
+
+def main(argv: Sequence[str]) -> None:
+    args = _parser().parse_args(argv)
+    flags = flags_set(args, *_SAMPLING_FLAGS)
+    SamplingParams(**flags)  # A wrong one is refused before the model is loaded.
+    source = InputFile(args.input_file.expanduser())
+    name, folder = _find_model(args, source)
+    options = engine_options(args) | flags_set(args, "tool_call_parser")
+
+    with ExitStack() as stack:
+        engine = None
+        with unchanged(folder):
+            provenance = _provenance(args, name, folder)
+            results = stack.enter_context(OutputFile(args.output_file.expanduser(), source, provenance))
+            if results.num_done < source.num_lines:
+                engine = stack.enter_context(Engine(folder, **options))
+        if results.has_version_1:
+            remark = f"The results of version 1 in {results.path} name {name}, but not its weights"
+            print(remark, file=sys.stderr)
+        if engine:
+            BatchRun(engine, name, source, results, flags).run()
+    total = counted(results.num_done, "result")
+    print(f"{results.path} has {total}, {results.num_failed:,} of them errors", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = new_parser(
+        "tpullm run-batch", "Answer a JSON Lines file of requests. Run it again to go on where it stopped."
+    )
+    add = parser.add_argument
+    add("-i", "--input-file", required=True, type=Path)
+    add("-o", "--output-file", required=True, type=Path)
+    add("--model", help=f"a hub id or a folder (default: the one that the lines name, or {DEFAULT_MODEL})")
+    add("--revision", help="a hub model's branch, tag or commit")
+    add("--tool-call-parser", help="default: found from the model's chat template")
+    add("--max-tokens", type=int, help="for the lines that give none")
+    add("--temperature", type=float, help="for the lines that give none")
+    add("--seed", type=int, help="with a line's number, it seeds a line that has no seed")
+    return parser
+
+
+def _find_model(args: argparse.Namespace, source: InputFile) -> tuple[str, Path]:
+    """Return the model's name and its folder, which is one commit or one save for the whole run."""
+    number, name = (None, args.model) if args.model is not None else _model_of_lines(source)
+    try:
+        snapshot = open_snapshot(name, args.revision)
+        return name, snapshot.fetch(SMALL_FILES, weights=args.load_format != "dummy")
+    except CheckpointError as error:
+        if number is None:
+            raise
+        raise CheckpointError(
+            f"line {number} names the model {name!r:.80}; pass --model to have another answer. {error}"
+        ) from error
+
+
+def _model_of_lines(source: InputFile) -> tuple[int | None, str]:
+    """Return the one model that the lines name, with the first line that does, or else the default."""
+    first_number, first_name = None, DEFAULT_MODEL
+    for number, text in source.lines():
+        try:
+            name = named_model(parse_line(text))
+        except RequestError:  # The line gets its error when it is run.
+            continue
+        if name and first_number is None:
+            first_number, first_name = number, name
+        elif name and name != first_name:
+            raise ConfigError(
+                f"line {first_number} names the model {first_name!r:.80}, and line {number} names "
+                f"{name!r:.80}. Split the input by model, or pass --model to have one answer every line"
+            )
+    return first_number, first_name
+
+
+def _provenance(args: argparse.Namespace, name: str, folder: Path) -> Provenance:
+    settings = {
+        option: value
+        for option, value in flags_set(args, *_DECIDE_RESULTS).items()
+        if value != "auto" and (option, value) != ("seed", 0)  # These are the defaults, spelt out.
+    }
+    place = os.path.realpath(name) if os.path.isdir(name) else name
+    return Provenance(
+        model_fingerprint(folder, with_weights=args.load_format != "dummy"),
+        folder.name if folder.parent.name == "snapshots" else None,  # The Hub's cache names it so.
+        settings,
+        digest_of([place, flags_set(args, *_SAMPLING_FLAGS), flags_set(args, *_VERSION_1_OPTIONS)]),
+    )
 
 
 @dataclass
@@ -37,7 +144,7 @@ class BatchRun:
     def __init__(
         self, engine: Engine, name: str, source: InputFile, results: OutputFile, flags: dict[str, Any]
     ) -> None:
-        """Prepare a run. `flags` are SamplingParams' fields, for the lines that leave them out."""
+        """`flags` are SamplingParams' fields, for the lines that leave them out."""
         self._engine = engine
         self._name, self._source, self._results = name, source, results
         self._defaults = replace(engine.get_default_sampling_params(), **flags)
@@ -89,10 +196,8 @@ class BatchRun:
         request = read_request(line.url, line.body, defaults, self._engine.core.model, self._engine.validator)
         if (wanted := named_model(record)) not in (None, self._name) and not self._has_warned:
             self._has_warned = True
-            warnings.warn(
-                f"line {task.number} names the model {wanted!r:.80}, and --model has {self._name} answer it",
-                stacklevel=1,
-            )
+            remark = f"line {task.number} names the model {wanted!r:.80}"
+            warnings.warn(f"{remark}, and --model has {self._name} answer it", stacklevel=1)
         return request
 
     def _answer(self, task: _Task, request: OpenAIRequest) -> None:

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tpullm.config import GIB
 from tpullm.errors import CheckpointError, ConfigError, TpullmError
@@ -19,6 +19,7 @@ COMPILE_ONLY_ENVIRONMENT = {
 
 LIBTPU_VARIABLE = "TPULLM_LIBTPU"
 
+_MIB = 2**20
 _WITHOUT_COMPILER = (
     "Scratch is an estimate. To compile, and to check for copies of the pool, put the libtpu that jax[tpu]\n"
     f"pins in a folder of its own and set {LIBTPU_VARIABLE} to it."
@@ -35,6 +36,9 @@ class Collective:
     operation: str
     count: int
     largest_bytes: int
+
+    def __str__(self) -> str:
+        return f"  {self.program}: {self.count} x {self.operation}, up to {self.largest_bytes / _MIB:.2f} MiB"
 
 
 @dataclass(frozen=True)
@@ -56,9 +60,9 @@ class StepCost:
 
     def __str__(self) -> str:
         return (
-            f"  {self.kind:8}{self.num_tokens:6}{self.context:9}{self.moved_bytes / 2**20:11,.0f}"
-            f"{self.least_bytes / 2**20:11,.0f}{self.moved_bytes / self.least_bytes:7.2f}x"
-            f"{self.scratch_bytes / 2**20:13.0f}{self.num_collectives:13}{self.sent_bytes / 2**20:10.0f}"
+            f"  {self.kind:8}{self.num_tokens:6}{self.context:9}{self.moved_bytes / _MIB:11,.0f}"
+            f"{self.least_bytes / _MIB:11,.0f}{self.moved_bytes / self.least_bytes:7.2f}x"
+            f"{self.scratch_bytes / _MIB:13.0f}{self.num_collectives:13}{self.sent_bytes / _MIB:10.0f}"
             f"{1e3 * self.estimated_seconds:13.2f}"
         )
 
@@ -81,10 +85,13 @@ class CompileReport:
     collectives: list[Collective]
     pool_copies: int | None
     """Only the compiler can count these, so it is None without one."""
-    compiled: bool = True
-    """Without libtpu this is false, and the figures come from shapes and lowered programs."""
-    kernels: str = ""
-    steps: list[StepCost] = field(default_factory=list)
+    kernels: str
+    steps: list[StepCost]
+
+    @property
+    def compiled(self) -> bool:
+        """Without libtpu this is false, and the figures come from shapes and lowered programs."""
+        return self.pool_copies is not None
 
     def __str__(self) -> str:
         sizes = {
@@ -95,26 +102,21 @@ class CompileReport:
         }
         done = "Compiled" if self.compiled else "Lowered, and NOT COMPILED as there is no libtpu,"
         lines = [
-            f"{done} for {self.num_devices} of the devices of {self.tpu}; nothing was run. On each device:"
-        ]
-        lines += [f"  {name:8} {_in_units(size)}" for name, size in sizes.items()]
-        lines += [
+            f"{done} for {self.num_devices} of the devices of {self.tpu}; nothing was run. On each device:",
+            *(f"  {name:8} {_in_units(size)}" for name, size in sizes.items()),
             f"The pool has {self.num_blocks:,} blocks, for {self.pool_tokens:,} tokens.",
             f"Programs: {', '.join(self.programs)}",
             f"Kernels: {self.kernels}",
             f"Copies of the pool: {self.pool_copies}" if self.compiled else _WITHOUT_COMPILER,
             "Collectives:" if self.collectives else "Collectives: none",
-        ]
-        lines += [
-            f"  {c.program}: {c.count} x {c.operation}, up to {c.largest_bytes / 2**20:.2f} MiB"
-            for c in self.collectives
+            *map(str, self.collectives),
         ]
         lines += [_STEPS, *map(str, self.steps)] if self.steps else [_NO_STEPS]
         return "\n".join(lines)
 
 
 def _in_units(size: int) -> str:
-    return f"{size / GIB:6.2f} GiB" if size >= GIB // 10 else f"{size / 2**20:6.2f} MiB"
+    return f"{size / GIB:6.2f} GiB" if size >= GIB // 10 else f"{size / _MIB:6.2f} MiB"
 
 
 def compile_for_tpu(model: str | os.PathLike[str], tpu: str, **engine_options: object) -> CompileReport:

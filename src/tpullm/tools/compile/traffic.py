@@ -76,11 +76,7 @@ def traffic_of(program: Program, load: Load) -> Traffic:
 
 
 def _flatten(
-    jaxpr: Jaxpr,
-    arguments: Sequence[_Value],
-    times: float,
-    load: Load,
-    operations: dict[Hashable, _Equation],
+    jaxpr: Jaxpr, arguments: Sequence[_Value], times: float, load: Load, operations: dict[Hashable, _Equation]
 ) -> list[_Value]:
     """Add a jaxpr's operations and those of all that it calls, equal ones once, and return its results."""
     values: dict[object, _Value] = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -90,13 +86,8 @@ def _flatten(
 
     def add(name: str, inputs: list[_Value], outputs: list[_Value], times: float) -> list[_Value]:
         numbers = [str(atom) for atom in equation.invars if isinstance(atom, Literal)]
-        key = (
-            name,
-            times,
-            *equation.params.items(),
-            *numbers,
-            *(operand for operand in inputs if operand.size),
-        )
+        arrays = [operand for operand in inputs if operand.size]
+        key = (name, times, *equation.params.items(), *numbers, *arrays)
         if key not in operations:
             for operand in inputs:
                 operand.uses += 1
@@ -196,12 +187,10 @@ class _TrafficCounter:
 
     def _launch(self, operation: _Equation) -> None:
         name, inputs, outputs, times, equation = operation
-        aliased = {
-            result: inputs[operand] for operand, result in equation.params.get("input_output_aliases", ())
-        }
+        aliases = equation.params.get("input_output_aliases", ())
+        aliased = {result: inputs[operand] for operand, result in aliases}
         for operand in inputs:
             self.store(operand)
-        for operand in inputs:
             self.mark_live(operand)
         for index, output in enumerate(outputs):
             if index in aliased:

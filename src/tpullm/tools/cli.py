@@ -1,15 +1,18 @@
 """The `tpullm` command."""
 
+import argparse
 import os
+import platform
 import sys
+from collections import Counter
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from tpullm.engine.engine import Engine
 from tpullm.errors import RequestError, TpullmError
 from tpullm.params import SamplingParams
-from tpullm.tools.cli import info
-from tpullm.tools.cli.options import DEFAULT_MODEL, engine_options, new_parser
 from tpullm.tools.compile.fit import compile_for_tpu
+from tpullm.tools.flags import DEFAULT_MODEL, engine_options, new_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,15 +21,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == ["compile"]:
             _compile(words[1:])
         elif words[:1] == ["bench"]:
-            from tpullm.tools.cli import load_replay  # its imports would hold up a first token
+            from tpullm.tools import load_replay  # its imports would hold up a first token
 
             load_replay.main(words[1:])
         elif words[:1] == ["run-batch"]:
-            from tpullm.tools.cli import run_batch
+            from tpullm.tools.batch_files import run
 
-            run_batch.main(words[1:])
+            run.main(words[1:])
         elif words[:1] == ["info"]:
-            info.main(words[1:])
+            _info(words[1:])
         else:
             _generate(words)
     except TpullmError as error:
@@ -59,9 +62,8 @@ def _generate(words: Sequence[str]) -> None:
         raise RequestError("standard input is empty, so there is no prompt")
     with Engine(args.model, **{"max_num_seqs": 1, **engine_options(args)}) as engine:
         if not args.raw and engine.tokenizer and engine.tokenizer.has_chat_template:
-            prompt = engine.tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}], add_generation_prompt=True
-            )
+            messages = [{"role": "user", "content": prompt}]
+            prompt = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
         for piece in engine.stream(prompt, params):
             print(piece, end="", flush=True)
         print()
@@ -75,3 +77,17 @@ def _compile(words: Sequence[str]) -> None:
     parser.add_argument("--tpu", required=True, help="a topology, such as v5e:2x2, v6e:2x4 or tpu7x:2x2x1")
     args = parser.parse_args(words)
     print(compile_for_tpu(args.model, args.tpu, **engine_options(args)))
+
+
+def _info(words: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("tpullm info", description="Print the versions, devices and kernels.")
+    parser.parse_args(words)
+    from tpullm.executor.devices import devices_and_kernels  # this imports JAX
+
+    devices, kernels = devices_and_kernels()
+    lines = {name: version(name) for name in ("tpullm", "jax", "jaxlib", "flax")}
+    lines["python"] = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    lines["devices"] = ", ".join(f"{count} x {kind}" for kind, count in Counter(devices).items())
+    lines["kernels"] = kernels
+    for name, value in lines.items():
+        print(f"{name:8} {value}")

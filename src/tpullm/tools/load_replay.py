@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from tpullm import bench
@@ -13,7 +14,7 @@ from tpullm.bench.runner import checked_percentiles, checked_targets
 from tpullm.bench.times import UNITS
 from tpullm.engine.engine import Engine
 from tpullm.errors import ConfigError
-from tpullm.tools.cli.options import DEFAULT_MODEL, engine_options, flag, flags_set, new_parser
+from tpullm.tools.flags import DEFAULT_MODEL, engine_options, flag, flags_set, new_parser
 
 _SYNTHETIC = ("num_requests", "input_len", "request_rate", "burstiness", "prefix_len", "num_prefixes", "seed")
 
@@ -24,12 +25,8 @@ def main(argv: Sequence[str]) -> None:
     percentiles = checked_percentiles(args.percentiles)
     _check_outputs(args)
     with _engine(args, any(isinstance(request.prompt, str) for request in workload)) as engine:
-        reports = {
-            limit: bench.run(
-                engine, workload, max_concurrency=limit, goodput=targets, percentiles=percentiles
-            )
-            for limit in args.max_concurrency or [None]
-        }
+        run = partial(bench.run, engine, workload, goodput=targets, percentiles=percentiles)
+        reports = {limit: run(max_concurrency=limit) for limit in args.max_concurrency or [None]}
         first, *others = reports.values()
         print(bench.compare({f"{limit} at once": r for limit, r in reports.items()}) if others else first)
     if args.json:

@@ -1,8 +1,10 @@
-"""The least that a forward pass costs one device, read off real layers that have no weights.
+"""The least time that a forward pass takes on a TPU, from its published peaks and layers without weights.
 
 The roofline and the compile report both estimate from it. Importing this imports JAX.
 """
 
+import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,17 +12,56 @@ from typing import Any, NamedTuple
 
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
+from tpullm.base.arguments import config_check
 from tpullm.batch.plan import StepPlan
-from tpullm.bench.chips import Chip, bytes_sent
 from tpullm.bench.fitted import RowSpan, attention_work
 from tpullm.bench.simulator import StepTime
-from tpullm.config import CacheGroup, EngineConfig, Limits
+from tpullm.config import GIB, CacheGroup, EngineConfig
 from tpullm.errors import ConfigError
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.sizes import WeightCost, weight_costs
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.context import SharedKV
 from tpullm.layers.sharding import TENSOR
+
+
+class Chip(NamedTuple):
+    """The figures are those of one JAX device, and rates are per second. A 7x chip is two devices."""
+
+    device_kind: str
+    flops: float
+    memory_bandwidth: float
+    link_bandwidth: float
+    """This is what a device can send to its neighbours."""
+    memory: float
+    """This is what the compiler lets a program use."""
+    num_devices: int = 1
+
+    def compute_seconds(self, flops: float, num_bytes: float) -> float:
+        """Arithmetic and memory traffic overlap, so the work takes the longer of the two."""
+        return max(flops / self.flops, num_bytes / self.memory_bandwidth)
+
+
+CHIPS = {
+    "v5e": Chip("TPU v5 lite", 197e12, 820e9, 200e9, 15.75 * GIB),
+    "v5p": Chip("TPU v5", 459e12, 2765e9, 600e9, 95 * GIB),
+    "v6e": Chip("TPU v6 lite", 918e12, 1640e9, 400e9, 31.25 * GIB),
+    "tpu7x": Chip("TPU7x", 1155e12, 3700e9, 300e9, 94.75 * GIB, num_devices=2),
+}
+
+
+def read_topology(tpu: object) -> tuple[Chip, int]:
+    """Return the chip of a slice such as "v6e:2x4", and the slice's number of devices."""
+    match = re.fullmatch(r"(\w+):([1-9]\d?(?:x[1-9]\d?){0,2})", tpu) if isinstance(tpu, str) else None
+    if not match or match[1] not in CHIPS:
+        raise config_check.refuse("tpu", tpu, f"a topology such as 'v6e:2x4', of {', '.join(CHIPS)}")
+    chip = CHIPS[match[1]]
+    return chip, chip.num_devices * math.prod(map(int, match[2].split("x")))
+
+
+def bytes_sent(operation: str, num_bytes: float, num_devices: int) -> float:
+    """In a collective a device sends all but its own share of the array, and in an all-reduce twice."""
+    return (1 - 1 / num_devices) * num_bytes * (2 if operation == "all-reduce" else 1)
 
 
 class Cost(NamedTuple):
@@ -86,15 +127,9 @@ class CostModel:
 class Roofline(StepTime):
     """A step time in which the parts of a pass run one after another, each at the chip's peak."""
 
-    limits: Limits
-    tpu: str
     chip: Chip
     num_devices: int
     model: CostModel
-
-    @property
-    def basis(self) -> str:
-        return f"ESTIMATE from the peak rates of {self.num_devices} devices of {self.tpu}; not measured"
 
     def __call__(self, plan: StepPlan) -> float:
         return sum(map(self._pass_seconds, plan.passes()))
@@ -114,9 +149,8 @@ def slice_config(tpu: str, num_devices: int, options: Mapping[str, Any]) -> Engi
     """Check an engine's options for a slice. Unless they say otherwise, the model spans all its devices."""
     config = EngineConfig(**{"tensor_parallel_size": num_devices, **options})
     if config.tensor_parallel_size > num_devices:
-        raise ConfigError(
-            f"tensor_parallel_size={config.tensor_parallel_size}, but {tpu} has {num_devices} devices"
-        )
+        size = config.tensor_parallel_size
+        raise ConfigError(f"tensor_parallel_size={size}, but {tpu} has {num_devices} devices")
     return config
 
 

@@ -14,7 +14,7 @@ from tpullm.bench.simulator import StepTime
 from tpullm.config import CacheGroup, Limits
 from tpullm.engine.changes import Change, Executed, Planned
 from tpullm.errors import TraceError
-from tpullm.testing.replay import Source, Watcher
+from tpullm.testing.replay import Source, Watcher, replay
 
 _MIN_STEPS = 8
 _OUTLIER = 2.5
@@ -67,7 +67,6 @@ class StepWork(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class FittedStepTime(StepTime):
-    limits: Limits
     seconds: StepWork
     """The cost of one unit of each quantity."""
     offsets: Mapping[int, float]
@@ -76,10 +75,6 @@ class FittedStepTime(StepTime):
     error: float
     """The median relative error over the steps that it was fitted to."""
 
-    @property
-    def basis(self) -> str:
-        return f"Simulated with a step time fitted to {self.num_steps:,} recorded steps"
-
     def __call__(self, plan: StepPlan) -> float:
         work = StepWork.of(plan, self.limits)
         trend = sum(map(mul, self.seconds, work))
@@ -87,9 +82,8 @@ class FittedStepTime(StepTime):
 
     def __repr__(self) -> str:
         terms = (f"{1000 * cost:.3g} ms a {name}" for name, cost in self.seconds._asdict().items() if cost)
-        return (
-            f"FittedStepTime({', '.join(terms)}; median error {self.error:.1%} on {self.num_steps:,} steps)"
-        )
+        quality = f"median error {self.error:.1%} on {self.num_steps:,} steps"
+        return f"FittedStepTime({', '.join(terms)}; {quality})"
 
 
 def fit_step_time(source: Source) -> FittedStepTime:
@@ -99,14 +93,12 @@ def fit_step_time(source: Source) -> FittedStepTime:
     came together, such as those of rows and of their contexts.
     """
     steps = _StepTimes()
-    steps.watch(source)
+    replay(source, watcher=steps)
     if steps.schedulers[1:]:
         raise TraceError("a step time is fitted to one replica; record a run without data_parallel_size")
     limits = steps.schedulers[0].limits
-    sizes = limits.token_sizes
-    work = np.array([StepWork.of(plan, limits) for plan in steps.plans], float).reshape(
-        -1, len(StepWork._fields)
-    )
+    sizes, width = limits.token_sizes, len(StepWork._fields)
+    work = np.array([StepWork.of(plan, limits) for plan in steps.plans], float).reshape(-1, width)
     seconds = steps.durations()
     kept = (seconds > 0) & ~_may_have_compiled(work, sizes)
     if kept.sum() < _MIN_STEPS:
@@ -121,16 +113,14 @@ def fit_step_time(source: Source) -> FittedStepTime:
     terms = np.hstack([work, work[:, 1:2] == seen])
     typical = _trend(work, seconds, np.ones(len(work), bool))
     prior_weights = [_PRIOR_STEPS**0.5 / np.median(typical[work[:, 1] == size]) for size in seen]
-    prior = np.hstack(
-        [np.zeros((len(seen), work.shape[1])), np.diag(prior_weights).reshape(len(seen), len(seen))]
-    )
+    prior = np.hstack([np.zeros((len(seen), width)), np.diag(prior_weights)])
     # Weighed by the trend and not by the observed times, which would make every total come out short.
-    costs = _least_squares(
-        np.vstack([terms / typical[:, None], prior]), np.append(seconds / typical, np.zeros(len(seen)))
-    )
-    offsets = dict(zip(map(int, seen), costs[work.shape[1] :].tolist(), strict=True))
+    targets = np.append(seconds / typical, np.zeros(len(seen)))
+    costs = _least_squares(np.vstack([terms / typical[:, None], prior]), targets)
+    offsets = dict(zip(map(int, seen), costs[width:].tolist(), strict=True))
     error = float(np.median(abs(terms @ costs / seconds - 1)))
-    return FittedStepTime(limits, StepWork(*costs[: work.shape[1]].tolist()), offsets, len(work), error)
+    basis = f"Simulated with a step time fitted to {len(work):,} recorded steps"
+    return FittedStepTime(limits, basis, StepWork(*costs[:width].tolist()), offsets, len(work), error)
 
 
 class _StepTimes(Watcher):
@@ -171,8 +161,7 @@ def _trend(
     use: Bool[np.ndarray, "steps"],
 ) -> Float[np.ndarray, "steps"]:
     """Predict each step's time by a fit of relative errors, on which a far too slow step has little pull."""
-    costs = _least_squares(work[use] / seconds[use, None], np.ones(use.sum()))
-    return work @ costs
+    return work @ _least_squares(work[use] / seconds[use, None], np.ones(use.sum()))
 
 
 def _least_squares(terms: Float[np.ndarray, "steps terms"], target: Float[np.ndarray, "steps"]) -> np.ndarray:

@@ -97,9 +97,9 @@ class Report:
         names = ["mean", "median", "std", *(f"p{p:g}" for p in self.percentiles)]
         for latency in LATENCIES:
             ms = 1000 * latencies(done, latency)
-            values = (
-                [ms.mean(), np.median(ms), ms.std(), *np.percentile(ms, self.percentiles)] if len(ms) else []
-            )
+            values = []
+            if len(ms):
+                values = [ms.mean(), np.median(ms), ms.std(), *np.percentile(ms, self.percentiles)]
             for index, name in enumerate(names):
                 figures[f"{name}_{latency}_ms"] = float(values[index]) if values else None
         return figures
@@ -117,9 +117,8 @@ class Report:
             [name.upper(), *(_figure(self.metrics[f"{column}_{name}_ms"]) for column in columns)]
             for name in LATENCIES
         ]
-        return "\n".join(
-            [self.basis, *_aligned(totals), "", *_aligned([["ms", *columns], *spread]), *self.notes]
-        )
+        table = _aligned([["ms", *columns], *spread])
+        return "\n".join([self.basis, *_aligned(totals), "", *table, *self.notes])
 
     def _rate(self, count: int) -> float | None:
         return count / self.duration if self.duration else None
@@ -127,26 +126,22 @@ class Report:
 
 def compare(reports: Mapping[object, Report]) -> str:
     """Return a table with a column for each report, headed by its key."""
-    if (
-        not isinstance(reports, Mapping)
-        or not reports
-        or not all(isinstance(r, Report) for r in reports.values())
-    ):
+    shown = list(reports.values()) if isinstance(reports, Mapping) else []
+    if not shown or not all(isinstance(report, Report) for report in shown):
         raise ConfigError('compare takes a dict of reports, such as {"before": first, "after": second}')
-    shown = list(reports.values())
     labels = _totals(shown)
     percentiles = sorted({p for report in shown for p in report.percentiles})
     for latency in LATENCIES:
         for column in ("median", *(f"p{p:g}" for p in percentiles)):
             labels[f"{column}_{latency}_ms"] = f"{latency.upper()} {column} (ms)"
-    rows = [
-        [label, *(_figure(report.metrics.get(name)) for report in shown)] for name, label in labels.items()
-    ]
+    rows = [["", *map(str, reports)]]
+    for name, label in labels.items():
+        rows.append([label, *(_figure(report.metrics.get(name)) for report in shown)])
     notes = [f"{key}: {note}" for key, report in reports.items() for note in report.notes]
     bases = list(dict.fromkeys(report.basis for report in shown))
     if len(bases) > 1:
         bases = [f"{key}: {report.basis}" for key, report in reports.items()]
-    return "\n".join([*bases, *_aligned([["", *map(str, reports)], *rows]), *notes])
+    return "\n".join([*bases, *_aligned(rows), *notes])
 
 
 def _totals(reports: Sequence[Report]) -> dict[str, str]:

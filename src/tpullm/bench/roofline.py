@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from tpullm.base.arguments import config_check as check
-from tpullm.bench.chips import read_topology
 from tpullm.bench.simulator import StepTime
 from tpullm.config import GIB
 from tpullm.errors import ConfigError
@@ -30,7 +29,7 @@ def roofline(model: str | os.PathLike[str], tpu: str, **options: Any) -> StepTim
     devices unless `tensor_parallel_size` says otherwise, and the KV pool takes the memory that is left.
     """
     # These import JAX, which the simulator does without.
-    from tpullm.bench.cost_model import CostModel, Roofline, abstract_mesh, slice_config
+    from tpullm.bench.cost_model import CostModel, Roofline, abstract_mesh, read_topology, slice_config
     from tpullm.executor.build import ModelSetup
 
     chip, num_devices = read_topology(tpu)
@@ -47,4 +46,5 @@ def roofline(model: str | os.PathLike[str], tpu: str, **options: Any) -> StepTim
             f"{chip.memory / GIB:.1f} GiB; use quantization or a larger slice"
         )
     limits = replace(setup.fit_pool(int(chip.memory)), token_sizes=tuple(setup.backend.tuning.token_sizes))
-    return Roofline(limits, tpu, chip, mesh.size, CostModel.of(setup))
+    basis = f"ESTIMATE from the peak rates of {mesh.size} devices of {tpu}; not measured"
+    return Roofline(limits, basis, chip, mesh.size, CostModel.of(setup))

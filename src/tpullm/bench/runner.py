@@ -94,16 +94,17 @@ def _checked_workload(workload: object, engine: Engine) -> tuple[Request, ...]:
 def _basis(engine: Engine) -> str:
     if isinstance(engine, Simulator):
         return engine.basis
-    return (
-        "Measured on the wall clock" if engine.clock is time.monotonic else "Timed by the engine's own clock"
-    )
+    is_wall_clock = engine.clock is time.monotonic
+    return "Measured on the wall clock" if is_wall_clock else "Timed by the engine's own clock"
 
 
 class _Clients:
     """The clients of a run. Their time is the engine's less `_origin`, which moves back to skip a wait."""
 
     def __init__(self, engine: Engine, requests: Sequence[Request], limit: int) -> None:
-        self._engine, self._prompts = engine, _Prompts(engine)
+        self._engine, tokenizer = engine, engine.tokenizer
+        size = min(engine.vocab_size, tokenizer.vocab_size) if tokenizer else engine.vocab_size
+        self._ordinary = np.setdiff1d(np.arange(size), list(tokenizer.special_token_ids) if tokenizer else [])
         self._unsent = deque(sorted(enumerate(requests), key=lambda pair: pair[1].arrival_time))
         self._free_since = deque([0.0] * min(limit, len(requests)))
         self._open: dict[str, Timing] = {}
@@ -146,22 +147,17 @@ class _Clients:
             self._send(index, request, sent)
 
     def _send(self, index: int, request: Request, sent: float) -> None:
-        prompt = self._prompts.of(index, request)
-        detokenize = not isinstance(self._engine, Simulator)
+        engine, name = self._engine, str(index)
+        prompt, when = self._prompt(name, request), self._origin + sent
+        detokenize = not isinstance(engine, Simulator)
         params = SamplingParams(
             temperature=0, max_tokens=request.output_len, ignore_eos=True, detokenize=detokenize
         )
-        self._open[str(index)] = Timing(sent, len(prompt))
+        self._open[name] = Timing(sent, len(prompt))
         try:
-            self._engine.add_request(
-                prompt,
-                params,
-                request_id=str(index),
-                priority=request.priority,
-                arrival_time=self._origin + sent,
-            )
+            engine.add_request(prompt, params, request_id=name, priority=request.priority, arrival_time=when)
         except RequestError as error:
-            del self._open[str(index)]
+            del self._open[name]
             self.errors.append(f"request {index}: {error}")
         else:
             self._free_since.popleft()
@@ -175,23 +171,15 @@ class _Clients:
             timing.num_output_tokens = len(sample.token_ids)
             self.completed[int(output.request_id)] = timing
 
-
-class _Prompts:
-    """The same workload gets the same tokens in every run, and none of them is special."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._tokenizer = tokenizer = engine.tokenizer
-        size = min(engine.vocab_size, tokenizer.vocab_size) if tokenizer else engine.vocab_size
-        self._ordinary = np.setdiff1d(np.arange(size), list(tokenizer.special_token_ids) if tokenizer else [])
-
-    def of(self, index: int, request: Request) -> list[int]:
+    def _prompt(self, name: str, request: Request) -> list[int]:
         prefix = self._random(ascii(request.prefix_id), request.prefix_len) if request.prefix_len else []
-        if isinstance(request.prompt, str) and self._tokenizer:
-            return prefix + self._tokenizer.encode(request.prompt)
+        if isinstance(request.prompt, str) and self._engine.tokenizer:
+            return prefix + self._engine.tokenizer.encode(request.prompt)
         if request.input_len is not None:
-            return prefix + self._random(str(index), request.input_len)
+            return prefix + self._random(name, request.input_len)
         return prefix + list(request.prompt or ())  # type: ignore[arg-type]
 
     def _random(self, name: str, length: int) -> list[int]:
+        """The same workload gets the same tokens in every run, and none of them is special."""
         rng = np.random.default_rng(int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]))
         return self._ordinary[rng.integers(len(self._ordinary), size=length)].tolist()

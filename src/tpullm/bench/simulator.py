@@ -40,15 +40,13 @@ _ROOMY = Limits(
 _VOCAB_SIZE = 2**18
 
 
+@dataclass(frozen=True, repr=False)
 class StepTime(ABC):
     """A step-time model that also knows the engine that it stands for."""
 
     limits: Limits
-
-    @property
-    @abstractmethod
-    def basis(self) -> str:
-        """The line that heads its reports."""
+    basis: str
+    """This line heads its reports."""
 
     @abstractmethod
     def __call__(self, plan: StepPlan) -> float:

@@ -71,10 +71,8 @@ def synthetic(
         raise ConfigError(f"num_prefixes={num_prefixes} does nothing without a prefix_len")
     # A stream for each, so that changing one setting leaves the other draws as they were.
     inputs, outputs, gaps, prefixes = np.random.default_rng(check.integer("seed", seed, 0)).spawn(4)
-    draw_input, draw_output = (
-        _length_distribution("input_len", input_len),
-        _length_distribution("output_len", output_len),
-    )
+    draw_input = _length_distribution("input_len", input_len)
+    draw_output = _length_distribution("output_len", output_len)
     return [
         Request(
             input_len=draw_input(inputs),
@@ -95,9 +93,8 @@ def _arrivals(count: int, rate: float, burstiness: float, rng: np.random.Generat
         if burstiness != 1:
             raise ConfigError(f"burstiness={burstiness} does nothing without a request_rate")
         return [0.0] * count
-    times = np.cumsum(
-        np.ones(count) if burstiness == math.inf else rng.gamma(burstiness, size=count) + 1e-300
-    )
+    gaps = np.ones(count) if burstiness == math.inf else rng.gamma(burstiness, size=count) + 1e-300
+    times = np.cumsum(gaps)
     return (times / times[-1] * (count / rate)).tolist()
 
 
@@ -114,9 +111,8 @@ def _length_distribution(name: str, lengths: object) -> Callable[[np.random.Gene
             lengths = int(match[1]), int(match[2] or match[1])
     ends = lengths if isinstance(lengths, (tuple, list)) else (lengths, lengths)
     if len(ends) != 2 or isinstance(lengths, str):
-        raise check.refuse(
-            name, as_written, 'a number, a range such as "64-512", or "lognormal:MEDIAN:SIGMA"'
-        )
+        wanted = 'a number, a range such as "64-512", or "lognormal:MEDIAN:SIGMA"'
+        raise check.refuse(name, as_written, wanted)
     low = check.integer(name, ends[0], 1, MAX_LENGTH)
     high = check.integer(f"the upper end of {name}", ends[1], low, MAX_LENGTH)
     return lambda rng: int(rng.integers(low, high + 1))

@@ -15,7 +15,7 @@ from typing import Any
 from tpullm.base.arguments import config_check as check
 from tpullm.base.files import read_bytes, read_text
 from tpullm.bench import cells
-from tpullm.bench.times import UNITS, TimeColumn
+from tpullm.bench.cells import UNITS, TimeColumn
 from tpullm.bench.workload import Request
 from tpullm.errors import CheckpointError, ConfigError
 
@@ -92,18 +92,17 @@ def _text(file: Path) -> str:
 
 def _json_lines(text: str) -> Iterator[Line]:
     """Read objects that follow one another, however they are laid out in lines, or one list of them."""
-    decoder, space, offset, number = json.JSONDecoder(), re.compile(r"[\s\ufeff\x1a]*"), 0, 1
-    counted = 0
+    decoder, space = json.JSONDecoder(), re.compile(r"[\s\ufeff\x1a]*")
+    offset, counted, number = 0, 0, 1
     while (offset := space.match(text, offset).end()) < len(text):  # type: ignore[union-attr]
         number, counted = number + text.count("\n", counted, offset), offset
+        line = f"line {number}"
         try:
             value, offset = decoder.raw_decode(text, offset)
         except (ValueError, RecursionError) as error:
-            raise ConfigError(f"line {number}: not valid JSON: {error}") from None
+            raise ConfigError(f"{line}: not valid JSON: {error}") from None
         for index, item in enumerate(value if isinstance(value, list) else [value], 1):
-            place = (
-                f"item {index} of the list on line {number}" if isinstance(value, list) else f"line {number}"
-            )
+            place = f"item {index} of the list on {line}" if isinstance(value, list) else line
             if not isinstance(item, dict):
                 raise check.refuse(place, item, f"an object with {_WANTED}")
             yield place, item
@@ -150,9 +149,8 @@ def _csv_body(body: str, header: Sequence[str], delimiter: str, spaced: bool, sk
                 yield f"line {number}", dict(zip(names, row, strict=False))
             number = skipped + reader.line_num + 1
     except csv.Error as error:
-        raise ConfigError(
-            f"line {number}: a quotation mark is out of place or never closed ({error})"
-        ) from None
+        cause = f"a quotation mark is out of place or never closed ({error})"
+        raise ConfigError(f"line {number}: {cause}") from None
 
 
 def _field(name: str) -> str | None:
@@ -191,9 +189,8 @@ def _requests(
     if scale:
         time_column.check_assumed_unit()
     first = min(times)
-    placed = [
-        replace(r, arrival_time=round(t - first, 6) * scale) for r, t in zip(requests, times, strict=True)
-    ]
+    times = [round(time - first, 6) * scale for time in times]
+    placed = [replace(request, arrival_time=time) for request, time in zip(requests, times, strict=True)]
     remarks = [f"these columns are not used: {', '.join(map(repr, unknown))}"] if unknown else []
     if unit := time_column.inferred_unit:
         remarks.append(f"the times are read as {UNITS[unit].name} since 1970; name the column time_{unit}")
@@ -219,11 +216,9 @@ def _request(by_field: Mapping[str, Any], delimiter: str, output_len: int | None
             counts[name] = cells.whole_number(name, by_field[name], delimiter)
     if counts["output_len"] is None:
         raise ConfigError("it has no output_len; add one, or give an output_len for the whole file")
-    prompt = (
-        cells.token_ids(by_field["prompt_token_ids"])
-        if "prompt_token_ids" in by_field
-        else by_field.get("prompt")
-    )
+    prompt = by_field.get("prompt")
+    if "prompt_token_ids" in by_field:
+        prompt = cells.token_ids(by_field["prompt_token_ids"])
     if prompt is not None:  # its own length is the true one
         counts.pop("input_len", None)
     return Request(prompt=prompt, prefix_id=str(by_field.get("prefix_id", "")).strip(), **counts)

@@ -159,6 +159,7 @@ class _Bench:
 
     def __init__(self, backend: AttentionBackend, case: AttentionCase) -> None:
         self.backend, self.case, self.spec = backend, case, case.spec
+        self.qkv_shape = (self.spec.num_heads + 2 * self.spec.num_kv_heads, self.spec.head_dim)
         self.rng = np.random.default_rng(case.seed)
         blocks = [[-(-(r.num_computed + r.num_new) // case.block_size) for r in rows] for rows in case.steps]
         self.paging = Paging(
@@ -201,9 +202,8 @@ class _Bench:
             np.testing.assert_allclose(outs[r], expected, tolerance, tolerance, err_msg=f"row {r} of {rows}")
             # Reading back through the cache shows that the step wrote where it should have.
             (again,) = self._run([len(sequence) - 1], [sequence[-1:]], tables[r : r + 1], [row.dropped])
-            np.testing.assert_allclose(
-                again, expected[-1:], tolerance, tolerance, err_msg=f"the cache of row {r} of {rows}"
-            )
+            message = f"the cache of row {r} of {rows}"
+            np.testing.assert_allclose(again, expected[-1:], tolerance, tolerance, err_msg=message)
 
     def check_copies(self) -> None:
         """Copy a sequence to other blocks, from where it must read the same."""
@@ -237,9 +237,7 @@ class _Bench:
         sequences: list[np.ndarray] = []
         for r, row in enumerate(rows):
             length = row.num_computed + row.num_new
-            sequence = self.rng.standard_normal(
-                (length, spec.num_heads + 2 * spec.num_kv_heads, spec.head_dim)
-            )
+            sequence = self.rng.standard_normal((length, *self.qkv_shape))
             sequence[:, : spec.num_heads] *= 2  # far from uniform attention
             for i in range(-(-length // size)):
                 tables[r, i] = free.pop()
@@ -255,10 +253,10 @@ class _Bench:
     def _poison(self) -> None:
         cache_type = self.backend.cache_type(self.spec, self.paging)
         self.cache = jnp.zeros(cache_type.shape, cache_type.dtype)
-        heads, width = self.spec.num_heads + 2 * self.spec.num_kv_heads, self.paging.max_blocks_per_row
+        width = self.paging.max_blocks_per_row
         for first in range(0, self.paging.num_blocks, width):
             table = np.arange(first, min(first + width, self.paging.num_blocks), dtype=np.int32)
-            shape = (len(table) * self.case.block_size, heads, self.spec.head_dim)
+            shape = (len(table) * self.case.block_size, *self.qkv_shape)
             self._run([0], [np.full(shape, np.nan, jnp.dtype(self.case.dtype))], table[None])
 
     def _run(

@@ -19,17 +19,9 @@ from tpullm.engine.engine import Engine
 from tpullm.outputs import CompletionOutput, Logprobs, RequestOutput
 from tpullm.params import SamplingParams
 from tpullm.sched.policies import drops_blocks
-from tpullm.testing.agreement import TOLERANCE, Expected
-from tpullm.testing.job import (
-    FULLEST_ADAPTER,
-    DropOddBlocks,
-    Job,
-    Ripple,
-    adapter,
-    changed_weights,
-)
-from tpullm.testing.solo import Solo, rounds_activations
-from tpullm.testing.toy_sampler import token_probabilities
+from tpullm.testing.job import FULLEST_ADAPTER, DropOddBlocks, Job, Ripple, adapter, changed_weights
+from tpullm.testing.solo import TOLERANCE, Expected, Solo, rounds_activations
+from tpullm.testing.toy_model import token_probabilities
 
 Logits = Float[np.ndarray, "vocab"]
 
@@ -76,9 +68,8 @@ class DenseJudge:
             used = [expected.weights_of(sample.index, index) for index in range(len(sample.token_ids))]
             results = {weights: self._run(job, token_ids, weights) for weights in {expected.weights, *used}}
             for index, weights in enumerate(used):
-                self._check_token(
-                    job.params, output, sample, index, results[weights].logits[start + index - 1]
-                )
+                raw = results[weights].logits[start + index - 1]
+                self._check_token(job.params, output, sample, index, raw)
             if sample.index == 0 and not expected.updates:
                 self._check_prompt_and_captures(output, results[expected.weights])
         return True
@@ -145,23 +136,17 @@ class DenseJudge:
             if self._processed:  # only the host knows its masks, and the solo run checks those
                 return
         else:
-            logits = _adjusted(
-                params, output.prompt_token_ids, sample.token_ids[:index], raw, self._num_tokens
-            )
-            probabilities, token = _probabilities(params, logits), sample.token_ids[index]
-            assert (
-                probabilities[token] > 0 if params.temperature else logits[token] >= logits.max() - TOLERANCE
-            ), f"{where} is {token}, which the dense pass could not have chosen"
+            token, before = sample.token_ids[index], sample.token_ids[:index]
+            logits = _adjusted(params, output.prompt_token_ids, before, raw, self._num_tokens)
+            probs = _probabilities(params, logits)
+            is_allowed = probs[token] > 0 if params.temperature else logits[token] >= logits.max() - TOLERANCE
+            assert is_allowed, f"{where} is {token}, which the dense pass could not have chosen"
             if sample.choices:
                 bits = unpacked(sample.choices.permitted[len(output.prompt_token_ids) + index])
                 permitted = np.unpackbits(bits.view(np.uint8), count=len(raw), bitorder="little")
-                assert np.array_equal(permitted, probabilities > 0), (
-                    f"{where} had other choices in the dense pass"
-                )
+                assert np.array_equal(permitted, probs > 0), f"{where} had other choices in the dense pass"
             if self._processed:
-                logprobs = np.log(
-                    probabilities, out=np.full_like(probabilities, -np.inf), where=probabilities > 0
-                )
+                logprobs = np.log(probs, out=np.full_like(probs, -np.inf), where=probs > 0)
         if sample.logprobs:
             _check_logprobs(where, sample.logprobs[index], logprobs)
         if sample.entropies:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 from jaxtyping import Bool
@@ -14,31 +14,26 @@ from tpullm.base.arguments import config_check
 from tpullm.batch.executor import Executor
 from tpullm.batch.inputs import Batch
 from tpullm.batch.loop import origins
-from tpullm.batch.media import Features, Pixels
-from tpullm.batch.plan import BlockCopy
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
-from tpullm.config import EngineConfig, ModelShape
+from tpullm.config import EngineConfig
 from tpullm.engine.loading import open_model
 from tpullm.engine.model import LoadedModel, ModelSource
+from tpullm.errors import ExecutorError
 
 T = TypeVar("T")
 Raising = Literal["raise_in_forward", "raise_in_select", "lose_pool"]
 Malformed = Literal["too_few", "too_many", "reordered", "lists"]
 Poison = Literal["nan", "negative_id", "huge_id"]
 Fault = Raising | Malformed | Poison
-RAISING, MALFORMED, POISONS = get_args(Raising), get_args(Malformed), get_args(Poison)
-FAULTS = RAISING + MALFORMED + POISONS
-
-
-class _Launched(NamedTuple):
-    pending: object
-    fault: Fault | None
-    hit: Bool[np.ndarray, "results"]
-    """The results that a poison spoils."""
+FAULTS = get_args(Raising) + get_args(Malformed) + get_args(Poison)
 
 
 class InjectedFault(Exception):
     """What a FaultyExecutor raises."""
+
+
+ERRORS = dict.fromkeys(get_args(Raising), InjectedFault) | dict.fromkeys(get_args(Malformed), ExecutorError)
+"""What a step must raise at each fault. A poison fails only its row."""
 
 
 class FaultyExecutor:
@@ -56,10 +51,11 @@ class FaultyExecutor:
         config_check.choice("fault", fault, [*FAULTS, None])
         self._armed = None if fault is None else (fault, row)
 
-    def encode(self, pixels: Pixels) -> Features:
-        return self._inner.encode(pixels)
+    def __getattr__(self, name: str) -> Any:
+        """The executor's other methods never fail."""
+        return getattr(self._inner, name)
 
-    def launch(self, batch: Batch, sampling: SamplingMetadata) -> _Launched:
+    def launch(self, batch: Batch, sampling: SamplingMetadata) -> Callable[[], SamplerOutput]:
         (fault, row), self._armed = self._armed or (None, 0), None
         if fault == "raise_in_forward":
             raise InjectedFault(fault)
@@ -74,12 +70,15 @@ class FaultyExecutor:
             self._lost = True
             self._inner.reset_pool()
             raise InjectedFault(fault)
-        return _Launched(pending, fault, chosen[batch.logits_indices][origins(batch)])
+        hit = chosen[batch.logits_indices][origins(batch)]
+        return lambda: self._spoilt(self._inner.collect(pending), fault, hit)
 
-    def collect(self, launched: _Launched) -> SamplerOutput:
-        pending, fault, hit = launched
+    def collect(self, launched: Callable[[], SamplerOutput]) -> SamplerOutput:
         self.meanwhile()
-        good = self._inner.collect(pending)
+        return launched()
+
+    def _spoilt(self, good: SamplerOutput, fault: Fault | None, hit: Bool[np.ndarray, "n"]) -> SamplerOutput:
+        """A poison spoils only the results that are `hit`."""
         match fault:
             case "raise_in_select":
                 raise InjectedFault(fault)
@@ -87,9 +86,8 @@ class FaultyExecutor:
                 count = len(hit) + (1 if fault == "too_many" else -1)
                 return replace(good, token_ids=np.resize(good.token_ids, count))
             case "reordered":  # a lone result is sent for the wrong token instead
-                return replace(
-                    good, logits_indices=good.logits_indices[::-1] + (len(good.logits_indices) == 1)
-                )
+                indices = good.logits_indices
+                return replace(good, logits_indices=indices[::-1] + (len(indices) == 1))
             case "lists":
                 return replace(good, token_ids=good.token_ids.tolist())
             case "nan":
@@ -106,18 +104,6 @@ class FaultyExecutor:
         self._inner.reset_pool()
         self._lost = False
 
-    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
-        self._inner.copy_blocks(copies)
-
-    def release_pool(self) -> None:
-        self._inner.release_pool()
-
-    def warmup(self) -> None:
-        self._inner.warmup()
-
-    def close(self) -> None:
-        self._inner.close()
-
 
 @dataclass
 class FaultyModel:
@@ -127,12 +113,11 @@ class FaultyModel:
     executor: FaultyExecutor = field(init=False)
     executors: list[FaultyExecutor] = field(init=False)
     """Each replica's. The first is `executor`."""
-    shape: ModelShape = field(init=False)
 
     def load(self, config: EngineConfig) -> LoadedModel:
         loaded = open_model(self.model, config)
         self.executors = [FaultyExecutor(model.executor, model.vocabulary.size) for model in loaded.replicas]
-        self.executor, self.shape = self.executors[0], loaded.shape
+        self.executor = self.executors[0]
         pairs = zip(loaded.replicas, self.executors, strict=True)
         first, *others = (replace(model, executor=executor) for model, executor in pairs)
         return replace(first, others=tuple(others))

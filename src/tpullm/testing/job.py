@@ -89,9 +89,8 @@ class Job:
         prompt: Any = self._prompt(engine)
         if self.continued:  # these ids are never placeholders
             parsed = engine.validator.read(prompt)
-            prompt = replace(
-                parsed, layout=replace(parsed.layout, token_ids=parsed.layout.token_ids + self.continued)
-            )
+            layout = replace(parsed.layout, token_ids=parsed.layout.token_ids + self.continued)
+            prompt = replace(parsed, layout=layout)
         if self.lora:  # always under one name, so that only its contents tell it apart
             engine.add_lora("adapter", adapter(engine.model, self.lora))
         return engine.add_request(prompt, self.params, lora="adapter" if self.lora else None, **options)

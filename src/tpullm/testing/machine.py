@@ -7,17 +7,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, cast, get_args
 
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from tpullm.testing.faults import FAULTS, Fault
 from tpullm.testing.job import DropOddBlocks
 from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario
-from tpullm.testing.setups import abilities_of, device_setups, open_scenario, tour
-from tpullm.testing.shrinking import Operation, shrink
+from tpullm.testing.setups import Operation, abilities_of, device_setups, open_scenario, shrink, tour
 from tpullm.testing.solo import Model
-from tpullm.testing.strategies import TOY_ABILITIES, engine_configs, requests, sampling_fields, toy_models
+from tpullm.testing.strategies import SETTINGS, engine_configs, requests, sampling_fields, toy_models
 from tpullm.testing.toy import ToyModel
 
 EXAMPLES_PER_SETUP = 25
@@ -34,7 +33,7 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
     and `max_num_batched_tokens` for one. It must be float32 or deterministic, to match its solo runs.
     """
     is_toy = model is None or isinstance(model, ToyModel)
-    abilities = TOY_ABILITIES if model is None else abilities_of(model, fixed)
+    abilities = abilities_of(model, fixed)
     arrivals = st.tuples(requests(abilities), st.none() | _IDS, st.integers(0, 2))
     options: dict[str, st.SearchStrategy[Any]] = {
         "drafts": st.none() | st.sampled_from(["mixed", "good", "bad", "ngram", *["model"] * is_toy]),
@@ -194,14 +193,7 @@ def _check_setup(model: Model, setup: Mapping[str, Any], max_examples: int, seed
 
 def _run(machine: Any, max_examples: int, seeded: bool, phases: Sequence[Phase]) -> Counter[str]:
     options = settings(
-        max_examples=max_examples,
-        stateful_step_count=25,
-        derandomize=seeded,
-        database=None,
-        deadline=None,
-        report_multiple_bugs=False,
-        phases=phases,
-        suppress_health_check=list(HealthCheck),
+        max_examples=max_examples, derandomize=seeded, phases=phases, stateful_step_count=25, **SETTINGS
     )
     run_state_machine_as_test(machine, settings=options)
     return machine.checked

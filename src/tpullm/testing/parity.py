@@ -9,11 +9,14 @@ from jaxtyping import Float
 from tpullm.engine.engine import Engine
 from tpullm.outputs import Logprobs
 from tpullm.params import SamplingParams
+from tpullm.testing.solo import TOLERANCE
 
 Folder = str | os.PathLike[str]
 
-TOLERANCE = 1e-3
-_NUM_NEW_TOKENS = 6
+_NEW_TOKENS = 6
+_PARAMS = SamplingParams(
+    temperature=0, max_tokens=_NEW_TOKENS, ignore_eos=True, logprobs=5, prompt_logprobs=5, detokenize=False
+)
 _DEFAULTS = {"dtype": "float32", "skip_tokenizer_init": True, "max_num_batched_tokens": 8, "max_num_seqs": 2}
 
 
@@ -38,36 +41,19 @@ def check_parity(
     )
     rng, vocab_size = np.random.default_rng(0), oracle.config.get_text_config().vocab_size
     prompts = [rng.integers(vocab_size, size=length).tolist() for length in prompt_lengths]
-    worst = 0.0
-    for ids, entries in _run(folder, prompts, engine_options):
-        with torch.no_grad():
-            expected = oracle(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1).numpy()
-        worst = max(worst, _compare(entries, expected[:-1]))
-    return worst
-
-
-def _run(
-    folder: Folder, prompts: list[list[int]], options: dict[str, object]
-) -> list[tuple[list[int], list[Logprobs | None]]]:
-    """Return each sequence's tokens, and the logprobs of all but its first."""
-    options = {**_DEFAULTS, "max_model_len": max(map(len, prompts)) + _NUM_NEW_TOKENS, **options}
-    params = SamplingParams(
-        temperature=0,
-        max_tokens=_NUM_NEW_TOKENS,
-        ignore_eos=True,
-        logprobs=5,
-        prompt_logprobs=5,
-        detokenize=False,
-    )
+    options = {**_DEFAULTS, "max_model_len": max(prompt_lengths) + _NEW_TOKENS, **engine_options}
     with Engine(folder, **options) as engine:  # type: ignore[arg-type]
-        outputs = engine.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
-    sequences = []
+        outputs = engine.generate([{"prompt_token_ids": ids} for ids in prompts], _PARAMS, use_tqdm=False)
+    worst = 0.0
     for prompt, output in zip(prompts, outputs, strict=True):
         sample = output.outputs[0]
         if sample.error or output.prompt_logprobs is None or sample.logprobs is None:
             raise AssertionError(f"the engine failed on a prompt of {len(prompt)} tokens: {sample.error}")
-        sequences.append((prompt + sample.token_ids, [*output.prompt_logprobs[1:], *sample.logprobs]))
-    return sequences
+        with torch.no_grad():
+            logits = oracle(torch.tensor([prompt + sample.token_ids]), use_cache=False).logits[0, :-1]
+        entries = [*output.prompt_logprobs[1:], *sample.logprobs]
+        worst = max(worst, _compare(entries, logits.log_softmax(-1).numpy()))
+    return worst
 
 
 def _compare(entries: Sequence[Logprobs | None], expected: Float[np.ndarray, "positions vocab"]) -> float:

@@ -35,31 +35,28 @@ from tpullm.text.replies import recorded_turn
 Source = Trace | Engine | str | os.PathLike[str]
 
 _check = Checks(TraceError)
+_ONLY_IN_RESULTS = ("logits_processors", "structured_outputs", "logits_transform")
 
 
-def replay(trace: Source, until: int | None = None, *, check_invariants: bool = False) -> Engine:
+class Watcher(Observer):
+    """Follows a replay, which gives it the engine's schedulers first."""
+
+    schedulers: list[Scheduler]
+
+
+def replay(
+    trace: Source, until: int | None = None, *, check_invariants: bool = False, watcher: Watcher | None = None
+) -> Engine:
     """Return the engine as it was after step `until`, or at the end. It can step on as far as the trace goes.
 
     Raises TraceError at the first step that is planned or committed differently from the record.
     """
-    return _replay(trace, until, check_invariants, None)
-
-
-class Watcher(Observer):
-    """Follows the replay of a whole trace."""
-
-    schedulers: list[Scheduler]
-
-    def watch(self, source: Source) -> None:
-        _replay(source, None, False, self)
-
-
-def _replay(source: object, until: int | None, check_invariants: bool, watcher: Watcher | None) -> Engine:
-    if isinstance(source, (str, os.PathLike)):
-        source = load_trace(source)
-    trace = source.trace if isinstance(source, Engine) else source
-    if not isinstance(trace, Trace):
-        raise _check.refuse("the trace", source, "a Trace, its file, or an engine built with record=True")
+    if isinstance(trace, (str, os.PathLike)):
+        trace = load_trace(trace)
+    elif isinstance(trace, Engine):
+        trace = trace.trace
+    elif not isinstance(trace, Trace):
+        raise _check.refuse("the trace", trace, "a Trace, its file, or an engine built with record=True")
     if until is not None:
         _check.integer("until", until, 0, trace.num_steps)
     try:
@@ -94,25 +91,20 @@ class _Player(Observer):
         self._drops: Iterator[list[int]] = iter(())
         options = dict(trace.header["options"])
         options["scheduling_policy"] = options["scheduling_policy"] or self
-        if drafts := options.pop("num_speculative_tokens"):
-            options["speculative_config"] = {
-                "method": self,
-                "num_speculative_tokens": drafts,
-                "adaptive": False,
-            }
+        if count := options.pop("num_speculative_tokens"):
+            speculation = {"method": self, "num_speculative_tokens": count, "adaptive": False}
+            options["speculative_config"] = speculation
         self.engine = Engine(self, **options, check_invariants=check_invariants, clock=self._clock)
 
     def play(self, until: int | None) -> None:
         while op := self._next_op():
-            if op == "plan" and self._step == until:
-                break
-            if op == "plan":
-                self._play_step()
-            elif op == "rebuild":
+            if op == "rebuild":
                 self._executors[self._take().get("replica", 0)].release_pool()
                 self.engine.state()
-            elif self._step == until and until:
+            elif self._step == until and (until or op == "plan"):  # step 0 ends where the first plan begins
                 break
+            elif op == "plan":
+                self._play_step()
             else:
                 self._play_command()
 
@@ -313,9 +305,8 @@ class _RecordedExecutor(Executor[Batch]):
         scores = None
         if record["ranks"]:
             logprobs = np.array([list(map(float, row)) for row in record["logprobs"]], np.float32)
-            scores = Scores(
-                np.array(record["scored_ids"], np.int32), logprobs, np.array(record["ranks"], np.int32)
-            )
+            scored_ids = np.array(record["scored_ids"], np.int32)
+            scores = Scores(scored_ids, logprobs, np.array(record["ranks"], np.int32))
         errors = {int(logits_row): text for logits_row, text in record["errors"].items()}
         tokens = np.array(record["token_ids"], np.int32)
         captured = dict.fromkeys(batch.interventions.captures, self._unknown(len(batch.token_ids)))
@@ -350,11 +341,7 @@ class _RecordedHooks:
 
 def _params(record: Record) -> SamplingParams:
     """Rebuild parameters without processors and grammars, whose effects are in the recorded results."""
-    fields = {
-        name: value
-        for name, value in record["params"].items()
-        if name not in ("logits_processors", "structured_outputs", "logits_transform")
-    }
+    fields = {name: value for name, value in record["params"].items() if name not in _ONLY_IN_RESULTS}
     if record.get("needs_host") and "record_choices" not in fields:  # which needs the host by itself
         # It is never called, and holds the request to a token a step.
         fields["logits_processors"] = [lambda token_ids, logits: logits]

@@ -2,9 +2,10 @@
 
 import fnmatch
 import os
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -12,24 +13,13 @@ from tpullm.batch.sites import EMBED, EXPERTS, PATTERN
 from tpullm.engine.drafting.drafters import DraftContext
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import ModelSource
-from tpullm.errors import ExecutorError, RequestError, TpullmError
+from tpullm.errors import RequestError, TpullmError
 from tpullm.outputs import RequestOutput, StepResult
 from tpullm.params import SamplingParams
-from tpullm.testing.agreement import TOLERANCE, Expected, compare
-from tpullm.testing.faults import (
-    MALFORMED,
-    POISONS,
-    RAISING,
-    Fault,
-    FaultyModel,
-    InjectedFault,
-    Interrupt,
-    at_line,
-    interrupted,
-)
+from tpullm.testing.faults import ERRORS, Fault, FaultyModel, Interrupt, at_line, interrupted
 from tpullm.testing.job import PLACEHOLDER, Job, Ripple
 from tpullm.testing.replay import replay
-from tpullm.testing.solo import Model, Reused, Solo, run_solo
+from tpullm.testing.solo import TOLERANCE, Expected, Model, Reused, Solo, compare, run_solo
 from tpullm.testing.toy import ToyModel
 
 Drafts = Literal["ngram", "good", "bad", "mixed", "model"] | Mapping[str, object]
@@ -48,8 +38,8 @@ _REFUSED_IN = {
     "executor": {"update_weights", "generate"},
     "drafter": {"add", "fork", "update_weights", "generate"},
 }
-_NO_ROOM = ("in use", "does not fit", "With its images", "all see each other")
-_NO_FORK = ("ended", "sample_index", "does not compute its prompt again", "prompt_embeds")
+_NO_ROOM = "in use|does not fit|With its images|all see each other"
+_NO_FORK = "ended|sample_index|does not compute its prompt again|prompt_embeds"
 _REFUSED_SOMEWHERE = {"plan", *_REFUSED_IN["drafter"]}
 
 
@@ -60,11 +50,8 @@ class Scenario:
     """
 
     def __init__(self, model: Model = SMALL_TOY, drafts: Drafts | None = None, **engine_options: Any) -> None:
-        arguments = (
-            []
-            if model == SMALL_TOY
-            else [repr(os.fspath(model) if isinstance(model, os.PathLike) else model)]
-        )
+        source = os.fspath(model) if isinstance(model, os.PathLike) else model
+        arguments = [] if model == SMALL_TOY else [repr(source)]
         arguments += _keywords(drafts=drafts, **engine_options)
         self._opening = f"s = Scenario({', '.join(arguments)})"
         self.lines: deque[str] = deque(maxlen=1000)
@@ -103,19 +90,15 @@ class Scenario:
         place of a token 2. `lora` is the number of an adapter.
         """
         extras = {"priority": priority, "images": images, "embedded": embedded, "lora": lora}
-        keywords = _keywords(
-            request_id=request_id, **{name: value or None for name, value in extras.items()}, **params
-        )
-        with self._line("add", repr(prompt), *keywords):
-            embedded = embedded and not self._faulty.shape.needs_token_ids
+        extras = {name: value for name, value in extras.items() if value}
+        with self._line("add", repr(prompt), *_keywords(request_id=request_id, **extras, **params)):
+            embedded = embedded and not self.engine.core.model.shape.needs_token_ids
             job = Job(tuple(prompt), self._sampling(params, embedded), tuple(images), embedded, lora)
             before = self.engine.state()
             try:
                 request_id = job.submit(self.engine, request_id=request_id, priority=priority)
             except RequestError as error:
-                assert any(reason in str(error) for reason in _NO_ROOM), (
-                    f"refused for no good reason: {error}"
-                )
+                assert re.search(_NO_ROOM, str(error)), f"refused for no good reason: {error}"
                 assert self.engine.state() == before, "a refused request changed the engine"
             else:
                 self._expect(request_id, job)
@@ -124,20 +107,17 @@ class Scenario:
         """Fork a sample. It must go on as a request for its tokens would, without computing them."""
         with self._line("fork", repr(request_id), *_keywords(sample_index=sample_index or None, **params)):
             before = self.engine.state()
-            name, parents = self._fork(request_id, sample_index, params), before.running
+            name = self._fork(request_id, sample_index, params)
             if name is None:
                 assert self.engine.state() == before, "a refused fork changed the engine"
                 return
-            computed = [
-                v.num_computed_tokens for v in parents if (v.id, v.sample_index) == (request_id, sample_index)
-            ]
+            parents = [v for v in before.running if (v.id, v.sample_index) == (request_id, sample_index)]
             starts = [row.start for row in self.engine.plan().rows if row.request_id == name]
             limits = self.engine.core.model.limits
             # A block behind a window and a snapshot are the cache's, and so may have been evicted.
-            if computed and starts and not limits.num_states and not any(g.reach for g in limits.groups):
-                assert computed[0] - starts[0] < limits.block_size + limits.drops_blocks, (
-                    f"a fork at {computed[0]} starts from {starts[0]}"
-                )
+            if parents and starts and not limits.num_states and not any(g.reach for g in limits.groups):
+                redone = parents[0].num_computed_tokens - starts[0]
+                assert redone < limits.block_size + limits.drops_blocks, f"a fork redoes {redone} tokens"
 
     def step(self, count: int = 1) -> None:
         with self._line("step", repr(count)):
@@ -189,23 +169,15 @@ class Scenario:
             victim = rows[row % len(rows)]
             beside = [other for other in rows if other.replica == victim.replica]
             self._faulty.executors[victim.replica].inject(fault, beside.index(victim))
-            if fault in POISONS:
-                self._expected[victim.request_id][-1].may_fail = True
-                outputs = {output.request_id: output for output in self._take(self.engine.step())}
-                ended = (
-                    victim.request_id in outputs
-                    and outputs[victim.request_id].outputs[victim.sample_index].error
-                )
-                assert ended or fault != "nan", "a row with NaN logits went on"
+            if fault in ERRORS:
+                with suppress(ERRORS[fault]):
+                    self.engine.step()
+                    raise AssertionError(f"the fault {fault!r} went unnoticed")
                 return
-            try:
-                self.engine.step()
-            except (InjectedFault, ExecutorError) as error:
-                assert fault in (RAISING if isinstance(error, InjectedFault) else MALFORMED), (
-                    f"{fault} gave {error!r}"
-                )
-            else:
-                raise AssertionError(f"the fault {fault!r} went unnoticed")
+            self._expected[victim.request_id][-1].may_fail = True
+            samples = {output.request_id: output.outputs for output in self._take(self.engine.step())}
+            ended = victim.request_id in samples and samples[victim.request_id][victim.sample_index].error
+            assert ended or fault != "nan", "a row with NaN logits went on"
 
     def interrupt(self, line: int) -> bool:
         """Run a step with Ctrl-C at its `line`-th line, and return whether it was that long."""
@@ -302,9 +274,8 @@ class Scenario:
         return SamplingParams(**{"temperature": 0, **fields, **{k: v or None for k, v in resolved.items()}})
 
     def _expect(self, request_id: str, job: Job) -> Expected:
-        expected = Expected(
-            job, run_solo(self._solo, job), self._solo.weights, self._version, self._tolerance
-        )
+        solo_output = run_solo(self._solo, job)
+        expected = Expected(job, solo_output, self._solo.weights, self._version, self._tolerance)
         self._expected.setdefault(request_id, deque()).append(expected)
         return expected
 
@@ -318,9 +289,7 @@ class Scenario:
             name = self.engine.fork(request_id, sample_index=sample_index, sampling_params=sampling)
         except RequestError as error:
             stops_early = 0 in (old.max_tokens, sampling.max_tokens)  # and then has no KV in later layers
-            assert stops_early or any(reason in str(error) for reason in _NO_FORK), (
-                f"refused for no good reason: {error}"
-            )
+            assert stops_early or re.search(_NO_FORK, str(error)), f"refused for no good reason: {error}"
             return None
         assert parent
         tokens = self.engine.core.ledger.live[request_id].samples[sample_index].output_ids
@@ -398,9 +367,8 @@ class Scenario:
             if not holders:
                 del self._expected[output.request_id]
         endings = [event.request_id for event in step.events if event.kind == "finished"]
-        assert endings == [output.request_id for output in step if output.finished], (
-            "events and outputs disagree"
-        )
+        finished = [output.request_id for output in step if output.finished]
+        assert endings == finished, "events and outputs disagree"
         self.checked.update(event.kind for event in step.events)
         return step
 

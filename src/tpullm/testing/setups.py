@@ -1,13 +1,13 @@
-"""The setups of a real model: options that make it compile, less what it refuses, and a tour of each."""
+"""What the machine needs for a real model: options that compile, a tour of features, and a quick shrinker."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tpullm.errors import ConfigError
 from tpullm.testing.job import ADAPTER_RANK, PLACEHOLDER
 from tpullm.testing.scenario import Scenario, paged_sites
-from tpullm.testing.shrinking import Operation
 from tpullm.testing.solo import Model
 from tpullm.testing.strategies import DEVICE_FEATURES, Abilities
 from tpullm.testing.toy import ToyModel
@@ -32,6 +32,61 @@ _SPELLINGS = {
     "kernels": ("on these kernels",),
 }
 """Refusals speak of an option in these words, besides by its name."""
+
+
+class Operation(NamedTuple):
+    """A call to a method of `Scenario`."""
+
+    method: str
+    arguments: tuple[object, ...]
+    keywords: Mapping[str, object]
+
+    def run(self, scenario: Scenario) -> None:
+        getattr(scenario, self.method)(*self.arguments, **self.keywords)
+
+
+def shrink(
+    new_scenario: Callable[[], Scenario], operations: Sequence[Operation], error: Exception
+) -> Exception:
+    """Leave out operations and keywords for as long as the same check fails, and return its last error.
+
+    This takes a real model about a hundred runs, where Hypothesis would take thousands.
+    """
+    index, progressed = 0, False
+    while index < len(operations):
+        for simpler in _simpler(operations[index]):
+            attempt = [*operations[:index], *simpler, *operations[index + 1 :]]
+            failure = _failure(new_scenario(), attempt)
+            if failure and _origin(failure) == _origin(error):
+                operations, error, progressed = attempt, failure, True
+                break
+        else:
+            index += 1
+        if index == len(operations) and progressed:  # what had to stay may be free to go now
+            index, progressed = 0, False
+    return error
+
+
+def _simpler(operation: Operation) -> Iterator[list[Operation]]:
+    yield []
+    for name in operation.keywords:
+        if name != "seed" or "temperature" not in operation.keywords:  # a solo run needs the same draws
+            keywords = {key: value for key, value in operation.keywords.items() if key != name}
+            yield [operation._replace(keywords=keywords)]
+
+
+def _failure(scenario: Scenario, operations: Sequence[Operation]) -> Exception | None:
+    try:
+        for operation in operations:
+            operation.run(scenario)
+    except Exception as error:
+        return error
+    return None
+
+
+def _origin(error: Exception) -> tuple[type, str, int | None]:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return type(error), frame.filename, frame.lineno
 
 
 def open_scenario(
@@ -61,9 +116,7 @@ def device_setups(
     choices = {"drafts": [*draft_heads, "model", None, None], **_COMPILED_OPTIONS}
     values = {name: _shuffled_rounds(rng, candidates) for name, candidates in choices.items()}
     for _ in range(count):
-        drawn = {
-            name: value for name, candidates in values.items() if (value := next(candidates)) is not None
-        }
+        drawn = {name: value for name in choices if (value := next(values[name])) is not None}
         scenario, setup = open_scenario(model, drawn, fixed)
         # Activations in 8 bits magnify any change in the order of sums, and XLA's follows the batch.
         is_native = scenario.engine.kernels.startswith("native") and "with" not in scenario.engine.kernels
@@ -72,7 +125,9 @@ def device_setups(
         yield setup
 
 
-def abilities_of(model: Model, options: Mapping[str, Any]) -> Abilities:
+def abilities_of(model: Model | None, options: Mapping[str, Any]) -> Abilities:
+    if model is None:
+        return Abilities()
     engine, is_toy = Scenario(model, **options).engine, isinstance(model, ToyModel)
     return Abilities(
         sites=tuple(paged_sites(engine)),
@@ -87,20 +142,16 @@ def tour(abilities: Abilities) -> list[Operation]:
     """Make a scenario with every device feature in it. A few random examples often leave one out."""
     operations = []
     for index, feature in enumerate(DEVICE_FEATURES):
-        fields = {
-            "max_tokens": 6,
-            "ignore_eos": True,
-            **feature,
-            **({"temperature": 1.5} if "seed" in feature else {}),
-        }
+        fields = {"max_tokens": 6, "ignore_eos": True, **feature}
+        if "seed" in feature:
+            fields["temperature"] = 1.5
         if abilities.adapters and index % 4:
             fields["lora"] = index % 4
         prompt = [1, 3, 4, 5, 6, 0, 1, 3, 4, index % 2]
         operations.append(Operation("add", (prompt,), fields))
         if abilities.images and index in (0, 2):
-            operations.append(
-                Operation("add", ([PLACEHOLDER, *prompt],), {**fields, "images": [(index, 2, 2)]})
-            )
+            with_image = {**fields, "images": [(index, 2, 2)]}
+            operations.append(Operation("add", ([PLACEHOLDER, *prompt],), with_image))
         if index == 3:
             operations += [Operation("drain", (), {}), Operation("update_weights", (1,), {})]
     return [*operations, Operation("drain", (), {})]

@@ -9,12 +9,13 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import Phase, given, seed, settings
 
 from tpullm.config import CacheGroup
 from tpullm.testing.faults import FAULTS
 from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario
 from tpullm.testing.solo import run_solo
+from tpullm.testing.strategies import SETTINGS
 from tpullm.testing.strategies import requests as request_strategy
 
 _ALLOWED_GROWTH = 2000  # live objects; a leak of one a request passes this within 20,000 steps
@@ -90,14 +91,7 @@ def _requests(random_seed: int, count: int) -> list[tuple[list[int], dict[str, A
     drawn = []
 
     @seed(random_seed)
-    @settings(
-        max_examples=count,
-        database=None,
-        derandomize=False,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
+    @settings(max_examples=count, derandomize=False, phases=[Phase.generate], **SETTINGS)
     @given(request_strategy())
     def draw(request: tuple[list[int], dict[str, Any]]) -> None:
         drawn.append(request)
@@ -113,9 +107,8 @@ def main() -> None:
     parser.add_argument("--recurrent", action="store_true", help="give the toy a recurrent state too")
     arguments, start = parser.parse_args(), time.process_time()
     report = soak(arguments.steps, arguments.seed, arguments.recurrent)
-    print(
-        f"{report.steps:,} steps in {time.process_time() - start:.0f} s of CPU: no violation, no lost request"
-    )
+    seconds = time.process_time() - start
+    print(f"{report.steps:,} steps in {seconds:.0f} s of CPU: no violation, no lost request")
     print("operations:", ", ".join(f"{count:,} {name}" for name, count in report.operations.most_common()))
     print("live objects after each tenth:", ", ".join(f"{count:,}" for count in report.live_objects))
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from hypothesis import HealthCheck
 from hypothesis import strategies as st
 
 from tpullm.config import CacheGroup
@@ -11,6 +12,14 @@ from tpullm.params import REWEIGHING, StructuredOutputsParams
 from tpullm.testing.job import PLACEHOLDER, Processor
 from tpullm.testing.scenario import MAX_MODEL_LEN, SMALL_TOY
 from tpullm.testing.toy import ToyModel
+
+SETTINGS: dict[str, Any] = {
+    "database": None,
+    "deadline": None,
+    "report_multiple_bugs": False,
+    "suppress_health_check": list(HealthCheck),
+}
+"""The machine and the soak share these settings: an example may be slow, and none is stored."""
 
 _TOKENS = st.integers(0, SMALL_TOY.vocab_size - 1)
 _TEXTS = st.text("abcd", min_size=1, max_size=2)
@@ -50,25 +59,21 @@ def toy_models() -> st.SearchStrategy[ToyModel]:
     groups = st.tuples(st.just(CacheGroup()), limited) | st.lists(limited, min_size=1, max_size=2).map(tuple)
     groups |= limited.map(lambda group: (CacheGroup(), replace(group, pool=1)))
     snapshots = st.sampled_from([None, None, 4, 0])
-    return st.builds(
-        partial(replace, SMALL_TOY), groups=st.just(SMALL_TOY.groups) | groups, snapshots=snapshots
-    )
+    groups = st.just(SMALL_TOY.groups) | groups
+    return st.builds(partial(replace, SMALL_TOY), groups=groups, snapshots=snapshots)
 
 
 def engine_configs() -> st.SearchStrategy[dict[str, Any]]:
     """Draw options for `Engine` or `toy_engine` that are tight enough to chunk, evict and preempt."""
-    return st.fixed_dictionaries(
-        {
-            "block_size": st.sampled_from([2, 1, 3, 4]),
-            "num_blocks": st.integers(3, 24),
-            "max_num_seqs": st.sampled_from([4, 1, 2, 8]),
-            "max_num_batched_tokens": st.sampled_from([16, 1, 2, 3, 5, 8]),
-        },
-        optional={
-            "enable_prefix_caching": st.sampled_from([True, True, False]),
-            "scheduling_policy": st.just("priority"),
-        },
-    )
+    limits = {
+        "block_size": st.sampled_from([2, 1, 3, 4]),
+        "num_blocks": st.integers(3, 24),
+        "max_num_seqs": st.sampled_from([4, 1, 2, 8]),
+        "max_num_batched_tokens": st.sampled_from([16, 1, 2, 3, 5, 8]),
+    }
+    caching = st.sampled_from([True, True, False])
+    optional = {"enable_prefix_caching": caching, "scheduling_policy": st.just("priority")}
+    return st.fixed_dictionaries(limits, optional=optional)
 
 
 def prompts() -> st.SearchStrategy[list[int]]:
@@ -124,13 +129,9 @@ def sampling_fields(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> di
     if abilities.on_device:
         features["logits_transform"] = _AMOUNTS
     if abilities.text:
-        features |= {
-            "structured_outputs": st.sampled_from(["[a-d]{2,9}", "(abc|d)+", "a[bc]dda*b"]).map(
-                lambda r: StructuredOutputsParams(regex=r)
-            ),
-            "stop": st.lists(_TEXTS, min_size=1, max_size=2),
-            "bad_words": st.lists(_TEXTS, min_size=1, max_size=2),
-        }
+        patterns = st.sampled_from(["[a-d]{2,9}", "(abc|d)+", "a[bc]dda*b"])
+        features["structured_outputs"] = patterns.map(lambda r: StructuredOutputsParams(regex=r))
+        features["stop"] = features["bad_words"] = st.lists(_TEXTS, min_size=1, max_size=2)
     names = draw(st.lists(st.sampled_from(list(features)), max_size=4, unique=True))
     if abilities.on_device:
         likely = draw(st.sampled_from([{}, *DEVICE_FEATURES]))
@@ -145,5 +146,5 @@ def sampling_fields(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> di
         cut: dict[str, float] = draw(st.sampled_from([{}, {"top_k": 3}, {"top_p": 0.7}, {"min_p": 0.2}]))
         fields |= {"temperature": 1.5, **cut}
     if "structured_outputs" in fields:
-        fields = {name: value for name, value in fields.items() if name != "ignore_eos"}
+        fields.pop("ignore_eos", None)
     return fields

@@ -21,8 +21,7 @@ from tpullm.text.grammar.compiler import GrammarCompiler
 from tpullm.text.tokenizers.tokenizer import Tokenizer
 from tpullm.text.tokenizers.vocabulary import Vocabulary
 
-# The options that describe a checkpoint or a device.
-_UNUSABLE = (
+CHECKPOINT_OPTIONS = (
     "tokenizer",
     "revision",
     "hf_overrides",
@@ -31,13 +30,12 @@ _UNUSABLE = (
     "dtype",
     "quantization",
     "kv_cache_dtype",
-    "attention_backend",
     "kernels",
-    "devices",
-    "tensor_parallel_size",
     "max_lora_rank",
     "mm_processor_kwargs",
 )
+"""These decide what a real model computes."""
+_UNUSABLE = (*CHECKPOINT_OPTIONS, "attention_backend", "devices", "tensor_parallel_size")
 
 
 def toy_engine(
@@ -99,16 +97,14 @@ class ToyModel:
 
     def _replica(self, config: EngineConfig) -> LoadedModel:
         for name in _UNUSABLE:
-            if getattr(config, name) != getattr(EngineConfig, name):
-                raise ConfigError(
-                    f"the simulator has no model, so {name}={getattr(config, name)!r} would do nothing"
-                )
+            value = getattr(config, name)
+            if value != getattr(EngineConfig, name):
+                raise ConfigError(f"the simulator has no model, so {name}={value!r} would do nothing")
         alphabet = string.ascii_letters[: self.vocab_size]
         images = None if self.image_token_id is None else ToyImages(self.image_token_id, alphabet)
         length, seqs = config.max_model_len or 16_384, config.max_num_seqs or 256
-        limits = Limits(
-            length, seqs, config.max_num_batched_tokens or 2048, config.block_size or 16, 1, self.groups
-        )
+        budget, block_size = config.max_num_batched_tokens or 2048, config.block_size or 16
+        limits = Limits(length, seqs, budget, block_size, 1, self.groups)
         sizes = [config.num_blocks or min(65_536, seqs * n) for n in limits.peak_blocks_by_pool(length)]
         limits = replace(
             limits.with_pools(sizes),
@@ -116,9 +112,7 @@ class ToyModel:
             num_states=0 if self.snapshots is None else 2 * seqs + self.snapshots,
             ranks_snapshots=self.snapshots is not None,
             # With images, tight enough to make rows wait and entries go.
-            encoder_budget=max(
-                limits.block_size, ToyImages.max_tokens if images else limits.max_num_batched_tokens
-            ),
+            encoder_budget=max(block_size, ToyImages.max_tokens if images else budget),
             encoder_cache=2 * ToyImages.max_tokens,
         )
         eos_ids = () if self.eos_token_id is None else (self.eos_token_id,)
@@ -132,10 +126,8 @@ class ToyModel:
             if self.groups[0] != CacheGroup():
                 raise ConfigError("a draft model needs a toy whose first cache group has no window")
             draft_limits = replace(limits, groups=self.groups[:1]).with_pools(sizes[:1])
-            draft = replace(
-                model, executor=ToyExecutor(draft_limits, vocabulary, weights), limits=draft_limits
-            )
-            model = replace(model, draft=draft)
+            drafter = ToyExecutor(draft_limits, vocabulary, weights)
+            model = replace(model, draft=replace(model, executor=drafter, limits=draft_limits))
         if self.letters and not config.skip_tokenizer_init:
             letters = {i: letter.encode() for i, letter in enumerate(alphabet)}
             tokenizer = spelling_tokenizer(letters, eos_ids)
@@ -153,12 +145,7 @@ class ToyImages:
     max_tokens = 4
     bidirectional = False
 
-    def lay_out(
-        self,
-        prompt: str | tuple[int, ...],
-        images: Sequence[object],
-        max_length: int,
-    ) -> Layout:
+    def lay_out(self, prompt: str | tuple[int, ...], images: Sequence[object], max_length: int) -> Layout:
         if isinstance(prompt, str) and not images:
             return Layout(tuple(self.letters.index(c) for c in prompt if c in self.letters))
         if isinstance(prompt, str) or prompt.count(self.placeholder) != len(images):

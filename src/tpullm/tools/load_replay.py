@@ -9,9 +9,9 @@ from pathlib import Path
 from tpullm import bench
 from tpullm.base.files import write_whole
 from tpullm.batch.plan import StepPlan
+from tpullm.bench.cells import UNITS
 from tpullm.bench.roofline import MODEL_OPTIONS
 from tpullm.bench.runner import checked_percentiles, checked_targets
-from tpullm.bench.times import UNITS
 from tpullm.engine.engine import Engine
 from tpullm.errors import ConfigError
 from tpullm.tools.flags import DEFAULT_MODEL, engine_options, flag, flags_set, new_parser

@@ -1,7 +1,7 @@
 """What happened in each step and to each sample, found by replaying a trace."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from tpullm.base.display.parts import Owner
@@ -11,7 +11,7 @@ from tpullm.engine.changes import Aborted, Added, Change, Executed, Planned, Reb
 from tpullm.errors import TraceError
 from tpullm.sched.planner import Decision
 from tpullm.sched.request import Request, Sample
-from tpullm.testing.replay import Source, Watcher
+from tpullm.testing.replay import Source, Watcher, replay
 
 Phase = Literal["waiting", "prefill", "decode", "drafts", "preempted"]
 
@@ -76,6 +76,16 @@ class Lane:
         if step > self.next_step or (not self.stretches and time > self.covered_until):
             self.spend(self.idle, step - 1, max(time, self.covered_until))
 
+    def abort(self, step: int, time: float) -> None:
+        self.wait_until(step, time)
+        self.marks.append(Mark("abort", self.next_step, self.covered_until))
+        self.ending = "abort"
+
+    def preempt(self, step: int, time: float) -> None:
+        self.wait_until(step, time)
+        self.marks.append(Mark("preemption", step, time))
+        self.idle = "preempted"
+
 
 class History(Watcher):
     def __init__(self, source: Source) -> None:
@@ -83,7 +93,7 @@ class History(Watcher):
         self.lanes: list[Lane] = []
         self._live: dict[Sample, Lane] = {}
         self._phases: dict[int, list[Phase]] = {}
-        self.watch(source)
+        replay(source, watcher=self)
         self.limits, self.num_replicas = self.schedulers[0].limits, len(self.schedulers)
         if not self.steps:
             raise TraceError("this trace has no steps yet, so there is nothing to show")
@@ -96,7 +106,9 @@ class History(Watcher):
             case Added(request):
                 self._added(request)
             case Aborted(requests):
-                self._aborted(requests)
+                for sample in chain.from_iterable(request.samples for request in requests):
+                    if lane := self._live.pop(sample, None):
+                        lane.abort(*self._present())
             case Planned():
                 self._planned(change.step, change.decision, change.time)
             case Executed():
@@ -110,13 +122,6 @@ class History(Watcher):
             self.lanes.append(Lane(Owner(request.id, sample.index), timing, len(self.steps) + 1, timing.sent))
             self._live[sample] = self.lanes[-1]
 
-    def _aborted(self, requests: Sequence[Request]) -> None:
-        for sample in (sample for request in requests for sample in request.samples):
-            if lane := self._live.pop(sample, None):
-                lane.wait_until(*self._present())
-                lane.marks.append(Mark("abort", lane.next_step, lane.covered_until))
-                lane.ending = "abort"
-
     def _planned(self, step: int, decision: Decision, now: float) -> None:
         if not self.steps or self.steps[-1].number != step:
             self.steps.append(StepSummary(step, now, now))
@@ -124,7 +129,7 @@ class History(Watcher):
         self.steps[-1].num_preempted += len(decision.preempted)
         self._count_blocks()
         for sample in decision.preempted:
-            self._reset(self._live[sample], step, now)
+            self._live[sample].preempt(step, now)
         for sample in decision.samples:
             lane = self._live[sample]
             lane.wait_until(step, now)
@@ -164,12 +169,7 @@ class History(Watcher):
         for sample, lane in self._live.items():
             has_begun = any(stretch.phase != "waiting" for stretch in lane.stretches)
             if sample.request.replica == replica and lane.idle == "waiting" and has_begun:
-                self._reset(lane, *self._present())
-
-    def _reset(self, lane: Lane, step: int, time: float) -> None:
-        lane.wait_until(step, time)
-        lane.marks.append(Mark("preemption", step, time))
-        lane.idle = "preempted"
+                lane.preempt(*self._present())
 
     def _present(self) -> tuple[int, float]:
         return len(self.steps) + 1, self.steps[-1].end if self.steps else float("-inf")

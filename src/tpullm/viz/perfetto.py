@@ -38,46 +38,33 @@ def _events(history: History) -> Iterator[TraceEvent]:
         """Times are whole, so that rounding never makes neighbours overlap."""
         return round(1e6 * (time - history.origin))
 
-    def span(name: str, pid: int, tid: int, start: float, end: float, **args: object) -> TraceEvent:
+    def event(kind: str, name: str, pid: int, time: float, **fields: object) -> TraceEvent:
+        return {"ph": kind, "name": name, "pid": pid, "ts": microseconds(time), **fields}
+
+    def span(name: str, pid: int, tid: int, start: float, end: float, args: dict[str, int]) -> TraceEvent:
         duration = max(0, microseconds(end) - microseconds(start))
-        return {
-            "ph": "X",
-            "name": name,
-            "pid": pid,
-            "tid": tid,
-            "ts": microseconds(start),
-            "dur": duration,
-            "args": args,
-        }
+        return event("X", name, pid, start, tid=tid, dur=duration, args=args)
 
     yield _track_name("process", _ENGINE, _ENGINE, "Engine")
     yield _track_name("thread", _ENGINE, _ENGINE, "Steps")
     yield _track_name("process", _REQUESTS, _REQUESTS, "Requests")
     for step in history.steps:
         tokens = {kind: getattr(step, kind) for kind in ("prefill", "decode", "drafts", "padding")}
-        yield span(
-            "step", _ENGINE, _ENGINE, step.start, step.end, step=step.number, rows=step.num_rows, **tokens
-        )
-        for name, values in (
-            ("tokens", tokens),
-            ("KV blocks", {"held": step.held_blocks, "cached": step.cached_blocks}),
-            ("samples", {"waiting": step.num_waiting}),
-        ):
-            yield {"ph": "C", "name": name, "pid": _ENGINE, "ts": microseconds(step.start), "args": values}
+        figures = {"step": step.number, "rows": step.num_rows, **tokens}
+        blocks = {"held": step.held_blocks, "cached": step.cached_blocks}
+        yield span("step", _ENGINE, _ENGINE, step.start, step.end, figures)
+        yield event("C", "tokens", _ENGINE, step.start, args=tokens)
+        yield event("C", "KV blocks", _ENGINE, step.start, args=blocks)
+        yield event("C", "samples", _ENGINE, step.start, args={"waiting": step.num_waiting})
     for tid, lane in enumerate(history.lanes, _REQUESTS + 1):
         request_id, index = lane.owner
         yield _track_name("thread", _REQUESTS, tid, printable(request_id) + (f"[{index}]" if index else ""))
         for phase, first, last, start, end in lane.stretches:
-            yield span(phase, _REQUESTS, tid, start, end, first_step=first, num_steps=last - first + 1)
+            yield span(
+                phase, _REQUESTS, tid, start, end, {"first_step": first, "num_steps": last - first + 1}
+            )
         for mark in lane.marks:
-            yield {
-                "ph": "i",
-                "s": "t",
-                "name": mark.kind,
-                "pid": _REQUESTS,
-                "tid": tid,
-                "ts": microseconds(mark.time),
-            }
+            yield event("i", mark.kind, _REQUESTS, mark.time, tid=tid, s="t")
 
 
 def _track_name(kind: str, pid: int, tid: int, name: str) -> TraceEvent:

@@ -1,7 +1,7 @@
 """The plots. Each draws on `ax`, or on a new figure, and returns the axes."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -27,11 +27,11 @@ _COLOURS = {
     "held": "#3b7dd8",
     "cached": "#c4c8cc",
 }
-_MARKS = {
-    "cache hit": ("o", "#f0b400"),
-    "preemption": ("v", "#d43d2a"),
-    "abort": ("s", "#666666"),
-    "error": ("X", "#d43d2a"),
+_MARKS: dict[str, dict[str, Any]] = {
+    "cache hit": {"marker": "o", "c": "#f0b400"},
+    "preemption": {"marker": "v", "c": "#d43d2a"},
+    "abort": {"marker": "s", "c": "#666666"},
+    "error": {"marker": "X", "c": "#d43d2a"},
 }
 _MAX_LABELS = 24
 _LANES_POINTS = 320
@@ -63,19 +63,9 @@ def timeline(
             ax.add_collection(PolyCollection(boxes, facecolors=_COLOURS[name], linewidths=0, label=name))
     for name, points in marks.items():
         if points:
-            (xs, ys), (marker, colour) = np.transpose(points), _MARKS[name]
             size = min(30.0, (_LANES_POINTS / len(lanes)) ** 2)  # never taller than its lane
-            ax.scatter(
-                xs,
-                ys,
-                s=size,
-                marker=marker,
-                c=colour,
-                linewidths=0,
-                label=name,
-                clip_on=False,
-                zorder=3,
-            )
+            xs, ys = np.transpose(points)
+            ax.scatter(xs, ys, s=size, linewidths=0, label=name, clip_on=False, zorder=3, **_MARKS[name])
     named = range(0, len(lanes), -(-len(lanes) // _MAX_LABELS))
     ax.set_yticks(named, [_label(str(lanes[y].owner)) for y in named])
     ax.set_ylim(len(lanes) - 0.5, -0.5)
@@ -88,14 +78,10 @@ def kv_use(source: Source, ax: "Axes | None" = None, *, x: Axis = "step") -> "Ax
     history, ax = History(source), _axes(ax)
     steps, edges = history.steps, _edges(history, x)
     held, cached = [step.held_blocks for step in steps], [step.cached_blocks for step in steps]
-    _stack(
-        ax, edges, {"held": held, "cached": cached}, history.num_replicas * history.limits.num_blocks, "pool"
-    )
+    num_blocks = history.num_replicas * history.limits.num_blocks
+    _stack(ax, edges, {"held": held, "cached": cached}, num_blocks, "pool")
     if hit := [i for i, step in enumerate(steps) if step.num_preempted]:
-        marker, colour = _MARKS["preemption"]
-        ax.scatter(
-            edges[hit], np.take(held, hit), s=24, marker=marker, c=colour, label="preemption", zorder=3
-        )
+        ax.scatter(edges[hit], np.take(held, hit), s=24, label="preemption", zorder=3, **_MARKS["preemption"])
     return _finish(ax, history, x, f"KV blocks of {history.limits.block_size} tokens")
 
 
@@ -103,9 +89,8 @@ def budget_use(source: Source, ax: "Axes | None" = None, *, x: Axis = "step") ->
     """Draw each step's tokens by kind, and the padding up to the size of its compiled program."""
     check.choice("x", x, ["step", "time"])
     history, ax = History(source), _axes(ax)
-    layers = {
-        kind: [getattr(s, kind) for s in history.steps] for kind in ("decode", "drafts", "prefill", "padding")
-    }
+    kinds = ("decode", "drafts", "prefill", "padding")
+    layers = {kind: [getattr(step, kind) for step in history.steps] for kind in kinds}
     budget = history.num_replicas * history.limits.max_num_batched_tokens
     _stack(ax, _edges(history, x), layers, budget, "budget")
     return _finish(ax, history, x, "tokens")
@@ -159,9 +144,7 @@ def _axes(ax: object, height: float = 2.6) -> "Axes":
         from matplotlib import pyplot
         from matplotlib.axes import Axes
     except ImportError as error:
-        raise TpullmError(
-            "plots need matplotlib: install tpullm with its viz extra, 'tpullm[viz]'"
-        ) from error
+        raise TpullmError("plots need matplotlib: install tpullm's viz extra, 'tpullm[viz]'") from error
     if ax is None:
         return pyplot.subplots(figsize=(8, height), layout="constrained")[1]
     if not isinstance(ax, Axes):

@@ -1,16 +1,22 @@
 """Whole steps, lowered and compiled for TPUs that are only described."""
 
 import json
+from dataclasses import replace
 
 import jax
+import numpy as np
 import pytest
 
 from tests.models.published import PUBLISHED
 from tests.tpus import abstract_mesh, lowered_for_tpu
 from tpullm import ConfigError, compile_for_tpu
-from tpullm.bench.chips import CHIPS
+from tpullm.batch.interventions import Interventions
+from tpullm.bench.cost_model import CHIPS
 from tpullm.config import EngineConfig
 from tpullm.executor.build import ModelSetup
+from tpullm.executor.device_inputs import Piece
+from tpullm.executor.programs import Program, described
+from tpullm.layers.context import SiteHooks
 from tpullm.tools.cli import main
 from tpullm.tools.compile import job as compile_job
 from tpullm.tools.compile.job import main_programs
@@ -46,6 +52,31 @@ def assert_lean(report, hidden_size):
             assert collective.largest_bytes <= 16 * hidden_size * 4 * report.num_devices
 
 
+def layers_with_patches(executor, mesh):
+    """Run a pass that captures every site on shapes alone, and lower each program that its layers call."""
+    forward, texts = executor.forward, {}
+
+    def program(function, donate=()):
+        def call(*arguments):
+            jitted = jax.jit(function, donate_argnums=donate)
+            results = Program("", jitted, arguments).results(mesh)
+            if function not in forward.stages.layers:
+                return results
+            assert arguments[-1].patches
+            if function not in texts:
+                texts[function] = lowered_for_tpu(jitted, arguments)
+            return results._replace(cache=arguments[1])  # which is split over the devices
+
+        return call
+
+    forward.program = program
+    forward.blank_patch = lambda shape: described(np.empty(shape, np.float32), mesh)
+    sites = tuple(executor.hooks.sites)
+    piece = Piece(replace(executor.idle_batch, interventions=Interventions(captures=sites)), range(0), 16)
+    forward(executor.arguments.weights, executor.pools.types(), piece, (), SiteHooks(captures=sites))
+    return list(texts.values())
+
+
 @pytest.mark.tpu_lowering
 @pytest.mark.parametrize(
     ("name", "devices", "options"),
@@ -72,6 +103,9 @@ def test_whole_steps_lower(name, devices, options, tmp_path):
     executor = setup.executor(model, setup.limits, model.vocab_size)
     with jax.sharding.use_abstract_mesh(mesh):
         texts = {name: lowered_for_tpu(*call) for name, *call in main_programs(executor, mesh)}
+        patched = layers_with_patches(executor, mesh)
+    assert any("@tpu_custom_call" in text for text in patched)
+    assert not any("stablehlo.all_gather" in text for text in patched)
     assert {name.partition("[")[0] for name in texts} >= {"forward", "head", "mask", "sample", "score"}
     assert "@tpu_custom_call" in texts["forward[16]"]
     assert ("stablehlo.all_reduce" in texts["forward[16]"]) == (devices > 1)

@@ -18,8 +18,15 @@ from jax.sharding import Mesh, NamedSharding
 from tpullm.base.arguments import config_check
 from tpullm.batch.ragged import Ragged
 from tpullm.batch.sampling import GREEDY, Loop, SamplingMetadata
-from tpullm.bench.chips import CHIPS, Chip, bytes_sent, read_topology
-from tpullm.bench.cost_model import CostModel, abstract_mesh, slice_config
+from tpullm.bench.cost_model import (
+    CHIPS,
+    Chip,
+    CostModel,
+    abstract_mesh,
+    bytes_sent,
+    read_topology,
+    slice_config,
+)
 from tpullm.config import EngineConfig, Limits
 from tpullm.errors import ConfigError, TpullmError
 from tpullm.executor.build import ModelSetup

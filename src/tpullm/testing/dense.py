@@ -138,7 +138,8 @@ class DenseJudge:
         else:
             token, before = sample.token_ids[index], sample.token_ids[:index]
             logits = _adjusted(params, output.prompt_token_ids, before, raw, self._num_tokens)
-            probs = _probabilities(params, logits)
+            settings = RowSettings(params.temperature, params.top_p, params.min_p, max(0, params.top_k))
+            (probs,) = token_probabilities(logits[None], SamplingMetadata.of([settings]).settings)
             is_allowed = probs[token] > 0 if params.temperature else logits[token] >= logits.max() - TOLERANCE
             assert is_allowed, f"{where} is {token}, which the dense pass could not have chosen"
             if sample.choices:
@@ -179,11 +180,6 @@ def _adjusted(
     counts = np.bincount(np.array(output, int), minlength=len(raw))
     logits = logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
     return params.logits_transform(logits, np.array(len(output))) if params.logits_transform else logits
-
-
-def _probabilities(params: SamplingParams, logits: Logits) -> Logits:
-    settings = RowSettings(params.temperature, params.top_p, params.min_p, max(0, params.top_k))
-    return token_probabilities(logits[None], SamplingMetadata.of([settings]).settings)[0]
 
 
 def _log_softmax(logits: Logits) -> Logits:

@@ -1,7 +1,10 @@
 """Whole steps, lowered and compiled for TPUs that are only described."""
 
 import json
+import math
+import re
 from dataclasses import replace
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -11,6 +14,7 @@ from tests.models.published import PUBLISHED
 from tests.tpus import abstract_mesh, lowered_for_tpu
 from tpullm import ConfigError, compile_for_tpu
 from tpullm.batch.interventions import Interventions
+from tpullm.batch.sites import FINAL_NORM
 from tpullm.bench.cost_model import CHIPS
 from tpullm.config import EngineConfig
 from tpullm.executor.build import ModelSetup
@@ -73,7 +77,9 @@ def layers_with_patches(executor, mesh):
     forward.blank_patch = lambda shape: described(np.empty(shape, np.float32), mesh)
     sites = tuple(executor.hooks.sites)
     piece = Piece(replace(executor.idle_batch, interventions=Interventions(captures=sites)), range(0), 16)
-    forward(executor.arguments.weights, executor.pools.types(), piece, (), SiteHooks(captures=sites))
+    hooks = SiteHooks({FINAL_NORM: Mock(side_effect=StopIteration)}, sites)  # what follows needs values
+    with pytest.raises(StopIteration):
+        forward(executor.arguments.weights, executor.pools.types(), piece, (), hooks)
     return list(texts.values())
 
 
@@ -105,7 +111,11 @@ def test_whole_steps_lower(name, devices, options, tmp_path):
         texts = {name: lowered_for_tpu(*call) for name, *call in main_programs(executor, mesh)}
         patched = layers_with_patches(executor, mesh)
     assert any("@tpu_custom_call" in text for text in patched)
-    assert not any("stablehlo.all_gather" in text for text in patched)
+    # A site that is split by head is gathered. Nothing else is, so no weight and no cache moves.
+    gathered = re.findall(r"stablehlo.all_gather.* -> tensor<([\dx]+)x[a-z]", "".join(patched))
+    site_sizes = {16 * math.prod(shape) for shape in executor.hooks.sites.values()}
+    assert {math.prod(map(int, shape.split("x"))) for shape in gathered} <= site_sizes
+    assert bool(gathered) == (devices > 1)
     assert {name.partition("[")[0] for name in texts} >= {"forward", "head", "mask", "sample", "score"}
     assert "@tpu_custom_call" in texts["forward[16]"]
     assert ("stablehlo.all_reduce" in texts["forward[16]"]) == (devices > 1)

@@ -11,7 +11,7 @@ from tests.planted_bugs import BUGS, DEVICE_BUGS
 from tests.testing.checkpoints import CONFIGS, PLAIN, write_checkpoint
 from tpullm import ConfigError
 from tpullm.testing import CacheGroup, DropOddBlocks, Scenario, check_engine
-from tpullm.testing.scenario import SMALL_TOY
+from tpullm.testing.scenario import _CACHING_CODE, SMALL_TOY
 from tpullm.testing.setups import device_setups, open_scenario
 from tpullm.testing.soak import soak
 
@@ -91,6 +91,11 @@ def test_new_weights_change_what_a_real_model_says(tiny_llama):
 def test_a_short_soak(steps):
     report = soak(steps)
     assert report.steps >= steps and report.operations["fail"] > steps / 50
+
+
+def test_the_code_that_interrupts_skip_still_has_its_place():
+    package = Path(tpullm.__file__).parent
+    assert [start for start in _CACHING_CODE if not any(package.glob(f"{start}*"))] == []
 
 
 def test_every_planted_bug_still_has_its_place():

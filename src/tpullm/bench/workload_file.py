@@ -19,7 +19,7 @@ from tpullm.bench.cells import UNITS, TimeColumn
 from tpullm.bench.workload import Request
 from tpullm.errors import CheckpointError, ConfigError
 
-Line = tuple[str, Mapping[str, object]]
+FileRow = tuple[str, Mapping[str, object]]
 """Where a request stands in the file, and its values under the file's own names."""
 
 _TIME_NAMES = ("arrival_time", "arrival", "arrived_at", "time", "timestamp")
@@ -90,7 +90,7 @@ def _text(file: Path) -> str:
         raise ConfigError(str(error).removeprefix(f"{file}").lstrip(", ")) from None
 
 
-def _json_lines(text: str) -> Iterator[Line]:
+def _json_lines(text: str) -> Iterator[FileRow]:
     """Read objects that follow one another, however they are laid out in lines, or one list of them."""
     decoder, space = json.JSONDecoder(), re.compile(r"[\s\ufeff\x1a]*")
     offset, counted, number = 0, 0, 1
@@ -108,7 +108,7 @@ def _json_lines(text: str) -> Iterator[Line]:
             yield place, item
 
 
-def _csv_lines(text: str) -> tuple[list[Line], str]:
+def _csv_lines(text: str) -> tuple[list[FileRow], str]:
     """The header is the first row with a column of inputs, which may come after a title or a `sep=` line."""
     limit = csv.field_size_limit(min(sys.maxsize, 2**31 - 1))
     try:
@@ -132,7 +132,9 @@ def _unpadded(text: str, delimiter: str) -> str:
     return re.sub(rf'(?<!{edge}){space}*+("(?:[^"]++|"")*+"){space}*+(?!{edge})', r"\1", text)
 
 
-def _csv_body(body: str, header: Sequence[str], delimiter: str, spaced: bool, skipped: int) -> Iterator[Line]:
+def _csv_body(
+    body: str, header: Sequence[str], delimiter: str, spaced: bool, skipped: int
+) -> Iterator[FileRow]:
     names = [name.strip() for name in header]
     if len(known := [name for name in names if _field(name)]) > len(set(known)):
         raise ConfigError(f"line {skipped}: a column comes twice in {known}")
@@ -163,7 +165,7 @@ def _bare(name: str) -> str:
 
 
 def _requests(
-    lines: Sequence[Line], delimiter: str, output_len: int | None, scale: float, time_unit: str | None
+    lines: Sequence[FileRow], delimiter: str, output_len: int | None, scale: float, time_unit: str | None
 ) -> tuple[list[Request], list[str]]:
     if not lines:
         raise ConfigError("it holds no requests")

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, cast
 
@@ -22,8 +22,8 @@ from tpullm.testing.toy import CHECKPOINT_OPTIONS, ToyModel
 
 Model = str | os.PathLike[str] | ModelSource
 
-_REQUEST_OPTIONS = ("max_model_len", "skip_tokenizer_init", "seed", "max_loras", "logprobs_mode")
-_SHARED_OPTIONS = (*CHECKPOINT_OPTIONS, *_REQUEST_OPTIONS, "deterministic")
+_ENGINE_OPTIONS = ("max_model_len", "skip_tokenizer_init", "seed", "max_loras", "logprobs_mode")
+_SHARED_OPTIONS = (*CHECKPOINT_OPTIONS, *_ENGINE_OPTIONS, "deterministic")
 
 TOLERANCE = 1e-3
 _ending = attrgetter("token_ids", "text", "finish_reason", "stop_reason")
@@ -96,11 +96,8 @@ class SharedModel:
     def __init__(self, model: LoadedModel) -> None:
         self.model = model
         self._stores = [replica.weights for replica in model.replicas if replica.weights]
+        self._first_params = model.weights.params if model.weights else None
         self._conformed: dict[int, list[object]] = {}
-
-    @cached_property
-    def _first_params(self) -> Any:
-        return self._stores[0].params
 
     def params(self, weights: int) -> Any:
         """Make the weights with this number, for `update_weights`."""

@@ -14,6 +14,7 @@ from tpullm.sched.request import Request, Sample
 from tpullm.testing.replay import Source, Watcher, replay
 
 Phase = Literal["waiting", "prefill", "decode", "drafts", "preempted"]
+TOKEN_KINDS = ("decode", "drafts", "prefill", "padding")
 
 
 @dataclass
@@ -23,10 +24,7 @@ class StepSummary:
     end: float
     """The same as `start`, if the step ran nothing or failed."""
     num_rows: int = 0
-    prefill: int = 0
-    decode: int = 0
-    drafts: int = 0
-    padding: int = 0
+    tokens: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TOKEN_KINDS, 0))
     held_blocks: int = 0
     cached_blocks: int = 0
     """Blocks in the prefix cache that nobody holds."""
@@ -140,13 +138,13 @@ class History(Watcher):
 
     def before_execute(self, inputs: StepInputs) -> None:
         self._count_blocks()
-        step, decision = self.steps[-1], inputs.decision
-        phases = self._phases[inputs.replica] = list(map(_phase, decision.plan.rows, decision.samples))
-        step.padding += self.schedulers[0].limits.padded(decision.plan.num_tokens) - decision.plan.num_tokens
-        for row, phase in zip(decision.plan.rows, phases, strict=True):
-            step.prefill += row.num_tokens if phase == "prefill" else 0
-            step.decode += phase != "prefill"
-            step.drafts += row.num_drafts
+        tokens, plan = self.steps[-1].tokens, inputs.decision.plan
+        phases = self._phases[inputs.replica] = list(map(_phase, plan.rows, inputs.decision.samples))
+        tokens["padding"] += self.schedulers[0].limits.padded(plan.num_tokens) - plan.num_tokens
+        for row, phase in zip(plan.rows, phases, strict=True):
+            tokens["prefill"] += row.num_tokens if phase == "prefill" else 0
+            tokens["decode"] += phase != "prefill"
+            tokens["drafts"] += row.num_drafts
 
     def _executed(self, replica: int, decision: Decision, now: float) -> None:
         step = self.steps[-1]

@@ -49,11 +49,10 @@ def _events(history: History) -> Iterator[TraceEvent]:
     yield _track_name("thread", _ENGINE, _ENGINE, "Steps")
     yield _track_name("process", _REQUESTS, _REQUESTS, "Requests")
     for step in history.steps:
-        tokens = {kind: getattr(step, kind) for kind in ("prefill", "decode", "drafts", "padding")}
-        figures = {"step": step.number, "rows": step.num_rows, **tokens}
+        figures = {"step": step.number, "rows": step.num_rows, **step.tokens}
         blocks = {"held": step.held_blocks, "cached": step.cached_blocks}
         yield span("step", _ENGINE, _ENGINE, step.start, step.end, figures)
-        yield event("C", "tokens", _ENGINE, step.start, args=tokens)
+        yield event("C", "tokens", _ENGINE, step.start, args=step.tokens)
         yield event("C", "KV blocks", _ENGINE, step.start, args=blocks)
         yield event("C", "samples", _ENGINE, step.start, args={"waiting": step.num_waiting})
     for tid, lane in enumerate(history.lanes, _REQUESTS + 1):

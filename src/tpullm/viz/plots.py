@@ -10,7 +10,7 @@ from tpullm.base.display.plain import printable
 from tpullm.bench.report import LATENCIES, Report, latencies
 from tpullm.errors import ConfigError, TpullmError, TraceError
 from tpullm.testing.replay import Source
-from tpullm.viz.history import History, Lane
+from tpullm.viz.history import TOKEN_KINDS, History, Lane
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -89,8 +89,7 @@ def budget_use(source: Source, ax: "Axes | None" = None, *, x: Axis = "step") ->
     """Draw each step's tokens by kind, and the padding up to the size of its compiled program."""
     check.choice("x", x, ["step", "time"])
     history, ax = History(source), _axes(ax)
-    kinds = ("decode", "drafts", "prefill", "padding")
-    layers = {kind: [getattr(step, kind) for step in history.steps] for kind in kinds}
+    layers = {kind: [step.tokens[kind] for step in history.steps] for kind in TOKEN_KINDS}
     budget = history.num_replicas * history.limits.max_num_batched_tokens
     _stack(ax, _edges(history, x), layers, budget, "budget")
     return _finish(ax, history, x, "tokens")

@@ -74,7 +74,7 @@ def layers_with_patches(executor, mesh):
         return call
 
     forward.program = program
-    forward.blank_patch = lambda shape: described(np.empty(shape, np.float32), mesh)
+    forward._nans = lambda shape: described(np.empty(shape, np.float32), mesh)
     sites = tuple(executor.hooks.sites)
     piece = Piece(replace(executor.idle_batch, interventions=Interventions(captures=sites)), range(0), 16)
     hooks = SiteHooks({FINAL_NORM: Mock(side_effect=StopIteration)}, sites)  # what follows needs values

@@ -3,7 +3,8 @@
     python benchmarks/compile_time.py FOLDER --devices 8 [--one-program] [--stand-in]
 
 It traces and lowers them for v6e. With --stand-in, it also compiles them, but for virtual CPU devices
-and with XLA's attention: that is not the TPU's compiler.
+and with XLA's attention: that is not the TPU's compiler. The small programs of steering and of block copies
+are left out.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from tpullm.bench.cost_model import abstract_mesh
 from tpullm.config import EngineConfig
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import mesh_of
+from tpullm.executor.interventions import FunctionRunner
 from tpullm.executor.programs import Compiler, described
 from tpullm.kernels.backend import TPU_TUNING
 from tpullm.weights.config import ModelConfig
@@ -64,6 +66,7 @@ def time_warmup(setup: ModelSetup, target: str) -> Counter[str]:
         stack.enter_context(mock.patch.object(executor, "_caches", executor.pools.types()))
         stack.enter_context(mock.patch("tpullm.executor.sampler.Sampler._processed", lambda _, x, *rest: x))
         stack.enter_context(mock.patch.object(executor, "copy_blocks"))
+        stack.enter_context(mock.patch.object(FunctionRunner, "apply", lambda *given, masks: (given[3], {})))
         stack.enter_context(mock.patch("jax.set_mesh", lambda mesh: ExitStack()))
         executor.warmup()
     return totals

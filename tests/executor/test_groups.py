@@ -12,9 +12,9 @@ from tests.helpers import finals, greedy
 from tests.tiny_models import CONFIG
 from tpullm import Engine, register_model
 from tpullm.config import GIB, CacheGroup, EngineConfig, Limits
-from tpullm.executor.build import ModelSetup
+from tpullm.executor.build import ModelSetup, pool_sizes_in
 from tpullm.executor.devices import mesh_of
-from tpullm.executor.groups import CacheLayout, pool_sizes_in
+from tpullm.executor.paged import CacheLayout
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.rope import Rope
 from tpullm.models.llama import Llama

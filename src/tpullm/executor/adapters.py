@@ -244,8 +244,8 @@ def _check_table(
     if target is None or target.name not in (EMBEDDING, HEAD):
         raise CheckpointError(f"the adapter holds the whole of {name}, and tpullm applies only LoRA. {MERGE}")
     table = model.ends.head if target.name == HEAD and model.ends.head else model.ends.embedding
-    same = _same_bias if name.endswith(".bias") else _same_rows
-    if not same(saved, table, compiler):
+    is_same = _same_bias if name.endswith(".bias") else _same_rows
+    if not is_same(saved, table, compiler):
         raise CheckpointError(
             f"the adapter holds a {name} of shape {saved.shape} that is not this model's, as when "
             f"tokens were added or trained. {MERGE}"
@@ -257,12 +257,9 @@ def _same_rows(saved: np.ndarray, table: TokenTable, compiler: Compiler) -> bool
     if saved.shape != (table.vocab_size, table.rows.form.in_size) or (scale and scale.ndim > 1):
         return False
     rows_at = compiler.stage("rows", TokenTable.embed, table, [WHOLE])
-    size = min(_ROWS_AT_ONCE, len(saved))
-    for start in range(0, len(saved), size):
-        ids = np.arange(start, start + size, dtype=np.int32) % len(saved)
-        if not _close(rows_at(jax.tree.leaves(table), ids), saved[ids]):
-            return False
-    return True
+    offsets = np.arange(min(_ROWS_AT_ONCE, len(saved)), dtype=np.int32)
+    pieces = ((start + offsets) % len(saved) for start in range(0, len(saved), len(offsets)))
+    return all(_close(rows_at(jax.tree.leaves(table), ids), saved[ids]) for ids in pieces)
 
 
 def _same_bias(saved: np.ndarray, table: TokenTable, compiler: Compiler) -> bool:

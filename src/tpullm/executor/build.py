@@ -1,5 +1,6 @@
 """Puts a model, its KV pool and its programs on a set of devices."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
@@ -12,8 +13,7 @@ from tpullm.errors import ConfigError
 from tpullm.executor.deterministic import require_batch_invariance
 from tpullm.executor.devices import device_of
 from tpullm.executor.executor import JaxExecutor
-from tpullm.executor.groups import CacheLayout, pool_sizes_in, with_states_in
-from tpullm.executor.paged import Pools, paging_for
+from tpullm.executor.paged import CacheLayout, Pools, paging_for
 from tpullm.executor.sizes import bytes_in, modules_in
 from tpullm.kernels.contract import AttentionSpec, block_axis
 from tpullm.kernels.selector import choose_backend
@@ -48,7 +48,10 @@ class ModelSetup:
         self.dtype = _compute_dtype(config.dtype, model_config)
         self.kv_dtype = jnp.dtype("float8_e4m3fn") if config.kv_cache_dtype == "fp8" else self.dtype
         self.backend = choose_backend(config.kernels, config.attention_backend, device_of(mesh))
+        self.is_quantized = bool(config.quantization) or "quantization_config" in model_config
         self.shapes = self._abstract_model()
+        self.weight_bytes = bytes_in(self.shapes)
+        """The bytes that the weights take on each device."""
         if config.deterministic:
             self.backend = self.backend.deterministic
             require_batch_invariance(self.shapes, self.backend, config)
@@ -62,19 +65,6 @@ class ModelSetup:
 
     def on(self, mesh: Mesh) -> "ModelSetup":
         return ModelSetup(self._model_config, self._config, mesh, self._family, is_draft=self._is_draft)
-
-    @property
-    def model_type(self) -> object:
-        return self._model_config.values["model_type"]
-
-    @property
-    def is_quantized(self) -> bool:
-        return bool(self._config.quantization) or "quantization_config" in self._model_config
-
-    @property
-    def weight_bytes(self) -> int:
-        """The bytes that the weights take on each device."""
-        return bytes_in(self.shapes)
 
     @property
     def page_bytes(self) -> list[int]:
@@ -112,7 +102,7 @@ class ModelSetup:
         most = [len(blocks) for blocks in self.limits.pools]
         least = most if self._config.num_blocks else self.limits.peak_blocks_by_pool(1)
         needed = int(np.dot(pages, least))
-        limits = with_states_in(room, slot_bytes, self.limits, self._config.max_num_seqs or 1, extra_room)
+        limits = _with_states_in(room, slot_bytes, self.limits, self._config.max_num_seqs or 1, extra_room)
         if slot_bytes:  # snapshots give way to the blocks that were asked for
             affordable = max(2 * limits.max_num_seqs, (int(0.9 * free) - weights - needed) // slot_bytes)
             limits = replace(limits, num_states=min(limits.num_states, affordable))
@@ -201,3 +191,29 @@ def _compute_dtype(wanted: str, model_config: ModelConfig) -> np.dtype:
         narrow = stored in ("bfloat16", "float16") or (not stored and "quantization_config" in model_config)
         wanted = "bfloat16" if narrow else "float32"
     return jnp.dtype(wanted)
+
+
+def pool_sizes_in(room: int, page_bytes: Sequence[int], limits: Limits) -> list[int]:
+    """Divide `room` bytes into blocks for each pool.
+
+    Short samples need as many blocks in a window's pool as in the first, and long ones far fewer. So a later
+    pool gets no more blocks than the first, and no more than an equal part of the bytes.
+    """
+    even, part = room // sum(page_bytes), room // len(page_bytes)
+    for_one = limits.peak_blocks_by_pool(limits.max_model_len)
+    later = [
+        min(even, max(part // size, one), limits.max_num_seqs * one)
+        for size, one in zip(page_bytes[1:], for_one[1:], strict=True)
+    ]
+    left = room - sum(count * size for count, size in zip(later, page_bytes[1:], strict=True))
+    return [left // page_bytes[0], *later]
+
+
+def _with_states_in(room: int, slot_bytes: int, limits: Limits, least_seqs: int, extra_room: int) -> Limits:
+    """Give recurrent states half of `room` and all of `extra_room`. Each running sample needs two slots."""
+    if not slot_bytes:
+        return limits
+    num_slots = (room // 2 + extra_room) // slot_bytes
+    seqs = min(max(least_seqs, num_slots // 2 - 1), limits.max_num_seqs)
+    num_states = min(max(2 * seqs + 2, num_slots), limits.num_states)
+    return replace(limits, max_num_seqs=seqs, num_states=num_states, ranks_snapshots=True)

@@ -41,7 +41,13 @@ def choose_devices(size: int, chosen: Sequence[object] | None = None, replicas: 
     if replicas > 1:
         wanted = "data_parallel_size times tensor_parallel_size"
     if chosen is not None:
-        devices = _checked_devices(count, chosen, wanted)
+        devices = [device for device in chosen if isinstance(device, jax.Device)]
+        if len(set(devices)) != len(chosen) or len({device.platform for device in devices}) != 1:
+            raise config_check.refuse("devices", chosen, "a list of different jax.Device of one platform")
+        if len(devices) != count:
+            raise ConfigError(f"devices has {len(devices)} and {wanted} is {count}; they must agree")
+        if all(device.process_index != jax.process_index() for device in devices):
+            raise ConfigError("devices has none of this host's own")
     elif count <= jax.local_device_count():
         devices = jax.local_devices()[:count]
     elif count == jax.device_count():
@@ -53,17 +59,6 @@ def choose_devices(size: int, chosen: Sequence[object] | None = None, replicas: 
         )
     if replicas > 1 and any(device.process_index != jax.process_index() for device in devices):
         raise ConfigError("data_parallel_size cannot span hosts; give each host an engine of its own")
-    return devices
-
-
-def _checked_devices(count: int, chosen: Sequence[object], wanted: str) -> list[jax.Device]:
-    devices = [device for device in chosen if isinstance(device, jax.Device)]
-    if len(set(devices)) != len(chosen) or len({device.platform for device in devices}) != 1:
-        raise config_check.refuse("devices", chosen, "a list of different jax.Device of one platform")
-    if len(devices) != count:
-        raise ConfigError(f"devices has {len(devices)} and {wanted} is {count}; they must agree")
-    if all(device.process_index != jax.process_index() for device in devices):
-        raise ConfigError("devices has none of this host's own")
     return devices
 
 

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
 from jax.stages import Wrapped
 from jaxtyping import Array, Float, Int
 
@@ -189,13 +188,13 @@ class Forward:
     ) -> None:
         # Every pass is given its weights, so that new ones compile nothing and old ones are freed.
         self.model, deltas = types_of((model, deltas))
-        self.pools, self.logits_chunk = pools, logits_chunk
+        self.pools, self.compiler, self.logits_chunk = pools, compiler, logits_chunk
         self.packer = InputPacker(self.model.layers, pools, deltas[0] is not None, logits_chunk)
         self.stages = Stages(self.model, deltas, pools, compiler, logits_chunk)
         self.sites = [sites_inside(layer, model.hidden_size) for layer in self.model.layers]
-        self.compiler, self._whole = compiler, NamedSharding(compiler.mesh, WHOLE)
         self.program, self.one_program = cache(compiler.jit), cache(self._one_program)
-        self.until, self._nans = cache(_until), cache(self._new_nans)
+        self.until = cache(_until)
+        self._nans = cache(lambda shape: compiler.on_devices(np.full(shape, np.nan, np.float32)))
 
     def __call__(
         self, weights: FlatWeights, caches: Caches, piece: Piece, slots: Sequence[int], hooks: SiteHooks
@@ -238,11 +237,7 @@ class Forward:
     def _unpack(self, packed: Packed[DeviceInputs]) -> tuple[DeviceInputs, list[Rotation]]:
         inputs = packed.unpack()
         rotations = list(map(inputs.rotation, self.stages.ropes))
-        return jax.lax.with_sharding_constraint((inputs, rotations), self._whole)
-
-    def _new_nans(self, shape: tuple[int, ...]) -> Array:
-        values = np.full(shape, np.nan, np.float32)
-        return jax.make_array_from_callback(shape, self._whole, values.__getitem__)
+        return jax.lax.with_sharding_constraint((inputs, rotations), self.compiler.whole)
 
 
 @dataclass

@@ -28,7 +28,7 @@ from tpullm.layers.sites import site_shapes
 
 
 @dataclass(frozen=True)
-class Pure:
+class Computation:
     """What a function computes, whatever its values are."""
 
     key: bytes
@@ -36,7 +36,7 @@ class Pure:
 
 
 @dataclass(frozen=True, eq=False)
-class Large:
+class LargeValues:
     """The values that are too large for each token to have a copy. Equal ones are one object."""
 
     values: Sequence[np.ndarray]
@@ -46,9 +46,9 @@ class Large:
 class Traced:
     """A function's program and the values that it closes over. Each row is given its own small ones."""
 
-    pure: Pure
+    computation: Computation
     small: Sequence[np.ndarray]
-    large: Large
+    large: LargeValues
 
 
 _MOST_IN_A_SMALL_VALUE = 2**14
@@ -60,7 +60,7 @@ _PAST_MOST_INDICES = 1024
 _MOST_LENGTHS_TRIED = 16
 _CALLS_BACK = "calls back to Python, where a failure would stop the whole step"
 _known: weakref.WeakValueDictionary[bytes, Traced] = weakref.WeakValueDictionary()
-_known_large: weakref.WeakValueDictionary[bytes, Large] = weakref.WeakValueDictionary()
+_known_large: weakref.WeakValueDictionary[bytes, LargeValues] = weakref.WeakValueDictionary()
 """Through these, requests hold one copy of the values that they share, such as a sparse autoencoder."""
 _digests: dict[int, bytes] = {}
 """The digests of JAX's arrays, which cannot change, for as long as each lives."""
@@ -85,7 +85,7 @@ class FunctionTracer:
         name = "its logits_transform"
 
         def masked(logits: Float32[Array, "vocab"], position: Int32[Array, ""]) -> Float32[Array, "vocab"]:
-            return jnp.where(logits == -jnp.inf, logits, called(name, function, logits, position))
+            return jnp.where(logits == -jnp.inf, logits, call_edit(name, function, logits, position))
 
         try:
             jaxpr = _jaxpr_of(masked, (self._model.vocab_size,), ())
@@ -94,7 +94,7 @@ class FunctionTracer:
         return _function_of(name, jaxpr)
 
 
-def called(
+def call_edit(
     name: str, function: Callable, x: Float32[Array, "*shape"], positions: Int32[Array, "..."]
 ) -> Float32[Array, "*shape"]:
     """Call an edit, with the positions if it has a parameter for them, and check its result."""
@@ -109,7 +109,7 @@ def trace_edit(name: str, function: Callable, shape: tuple[int, ...], max_length
     """Trace an edit for one token of this shape. Raises RequestError if it depends on the token axis."""
 
     def for_length(length: int) -> ClosedJaxpr:
-        return _jaxpr_of(partial(called, name, function), (1, length, *shape), (1, length))
+        return _jaxpr_of(partial(call_edit, name, function), (1, length, *shape), (1, length))
 
     try:
         one_token = for_length(1)
@@ -132,7 +132,7 @@ def steering(vector: Float32[np.ndarray, "hidden"]) -> Traced:
 def _adding(size: int) -> Traced:
     vector = np.zeros(size, np.float32)
     hoisted, _ = Hoisted.of(_jaxpr_of(lambda x, positions: x + vector, (size,), ()))
-    return Traced(_pure("steering", hoisted), [vector], Large([]))
+    return Traced(_computation("steering", hoisted), [vector], LargeValues([]))
 
 
 @on_own_mesh
@@ -188,16 +188,17 @@ def _function_of(name: str, jaxpr: ClosedJaxpr) -> TracedFunction:
         hoisted, values = Hoisted.of(jaxpr)
         if jaxpr.effects:
             raise RequestError(f"{name} {_CALLS_BACK}")
-        pure = _pure(name, hoisted)
+        computation = _computation(name, hoisted)
         count = sum(value.size <= _MOST_IN_A_SMALL_VALUE for value in values)
         small = list(map(_copied, values[:count]))
         large_key = b"".join(map(_digest, values[count:]))
-        large = _known_large.get(large_key) or Large(list(map(_copied, values[count:])))
+        large = _known_large.get(large_key) or LargeValues(list(map(_copied, values[count:])))
     except Exception as error:
         return _failed(name, error)
     # The program's key has the shapes and types of the small values.
-    key = hashlib.sha256(b"".join([pure.key, *(value.tobytes() for value in small), large_key])).digest()
-    traced = Traced(pure, small, _known_large.setdefault(large_key, large))
+    small_bytes = b"".join(value.tobytes() for value in small)
+    key = hashlib.sha256(computation.key + small_bytes + large_key).digest()
+    traced = Traced(computation, small, _known_large.setdefault(large_key, large))
     return TracedFunction(key, None, _known.setdefault(key, traced))
 
 
@@ -207,7 +208,7 @@ def _failed(name: str, error: Exception) -> TracedFunction:
 
 
 @lru_cache(maxsize=64)
-def _pure(name: str, hoisted: Hoisted) -> Pure:
+def _computation(name: str, hoisted: Hoisted) -> Computation:
     """Key a program by its lowered text, which is the same for all that compute alike, in every process."""
     # JAX caches what it traces for as long as the function lives, so it is given lambdas that die here.
     *values, x, positions = jax.eval_shape(lambda *values: list(map(key_data, values)), *hoisted.types)
@@ -220,7 +221,7 @@ def _pure(name: str, hoisted: Hoisted) -> Pure:
             f"{name} has an rbg key, whose bits depend on the batch; "
             "use jax.random.key(seed, impl='threefry2x32')"
         )
-    return Pure(hashlib.sha256(text.encode()).digest(), hoisted)
+    return Computation(hashlib.sha256(text.encode()).digest(), hoisted)
 
 
 def _copied(value: Array) -> np.ndarray:

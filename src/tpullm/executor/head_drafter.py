@@ -13,7 +13,6 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
 from jaxtyping import Array, Int, Int32
 
 from tpullm.batch.drafts import DraftContext
@@ -88,7 +87,7 @@ class PagedDrafter(PoolKeeper):
 
     @on_own_mesh
     def warmup(self) -> None:
-        idle, whole = self._target.idle_batch, NamedSharding(self._compiler.mesh, WHOLE)
+        idle, whole = self._target.idle_batch, self._compiler.whole
         for size in self._target.token_sizes:
             zeros = jnp.zeros((size, self._target.model.hidden_size), jnp.float32, device=whole)
             hidden_states = [zeros] * len(self.head.hidden_layers)

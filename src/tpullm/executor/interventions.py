@@ -22,8 +22,8 @@ from tpullm.batch.sites import RESID_POST, TracedFunction, depth_of, site_name
 from tpullm.executor.compat import Hoisted
 from tpullm.executor.device_inputs import Piece, overlap
 from tpullm.executor.devices import free_bytes
-from tpullm.executor.functions import Large, Pure, Traced, described_error, steering
-from tpullm.executor.programs import WHOLE, Compiler, described
+from tpullm.executor.functions import Computation, LargeValues, Traced, described_error, steering
+from tpullm.executor.programs import Compiler, described
 from tpullm.layers.context import SiteHooks
 
 Rows = Float32[Array, "rows *shape"]
@@ -58,7 +58,7 @@ class FunctionRunner:
     """Its programs are keyed by what a function computes and by the padded number of rows."""
 
     def __init__(self, compiler: Compiler) -> None:
-        self._compiler, self._whole = compiler, NamedSharding(compiler.mesh, WHOLE)
+        self._compiler = compiler
         self.clear()
 
     def clear(self) -> None:
@@ -84,7 +84,7 @@ class FunctionRunner:
         `masks` says that the rows are logits, in which -inf rules a choice out.
         """
         failures: dict[int, str] = {}
-        groups: dict[tuple[Pure, Large], dict[int, Traced]] = {}
+        groups: dict[tuple[Computation, LargeValues], dict[int, Traced]] = {}
         # Steering comes before any other edit of its site.
         for span, function in sorted(functions, key=lambda pair: pair[1].shift is None):
             rows = range(span.start, span.stop)
@@ -92,7 +92,7 @@ class FunctionRunner:
                 failures |= dict.fromkeys(rows, function.error)
             else:
                 traced = cast(Traced, function.traced) if function.shift is None else steering(function.shift)
-                groups.setdefault((traced.pure, traced.large), {}).update(dict.fromkeys(rows, traced))
+                groups.setdefault((traced.computation, traced.large), {}).update(dict.fromkeys(rows, traced))
         x.block_until_ready()  # a failure of the model must not be taken for a function's
         for by_row in groups.values():
             try:
@@ -111,8 +111,9 @@ class FunctionRunner:
     ) -> tuple[Rows, Bool[Array, "rows"]]:
         """Run functions that differ only in their small values."""
         first_row, first = next(iter(by_row.items()))
-        program = self._programs.get((first.pure, x.shape), partial(self._compiled, first, x))
-        large = self._large_values.get(first.large, partial(self._on_devices, first.large))
+        program = self._programs.get((first.computation, x.shape), partial(self._compiled, first, x))
+        on_devices = partial(jax.tree.map, self._compiler.on_devices, first.large.values)
+        large = self._large_values.get(first.large, on_devices)
         # The other rows repeat one of these, so a function never meets a value that was not meant for it.
         sources = np.full(len(x), first_row, np.int32)
         sources[list(by_row)] = list(by_row)
@@ -125,15 +126,12 @@ class FunctionRunner:
         small = [jax.ShapeDtypeStruct((len(x), *value.shape), value.dtype) for value in traced.small]
         integers = jax.ShapeDtypeStruct((len(x),), np.int32)
         types = described((small, traced.large.values, x, integers, integers, np.False_), self._compiler.mesh)
-        function = self._compiler.jit(partial(_on_rows, traced.pure.hoisted, self._whole))
+        function = self._compiler.jit(partial(_on_rows, traced.computation.hoisted, self._compiler.whole))
         program = function.lower(*types).compile()
         memory, free = program.memory_analysis(), free_bytes(self._compiler.mesh.local_devices)
         if memory and (needed := memory.argument_size_in_bytes + memory.temp_size_in_bytes) > free:
             raise MemoryError(f"it needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free")
         return program
-
-    def _on_devices(self, large: Large) -> list[Array]:
-        return [jax.make_array_from_callback(v.shape, self._whole, v.__getitem__) for v in large.values]
 
 
 def _is_sound(x: Array | np.ndarray, masks: Array | bool) -> Array | np.ndarray:

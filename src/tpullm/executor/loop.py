@@ -138,6 +138,12 @@ class _Launched(NamedTuple):
     state: RowState
     first_scores: Scores[Array] | None
 
+    def fetch(self) -> tuple[Int32[np.ndarray, "rows steps"], Scores[np.ndarray] | None]:
+        later = self.state.scores if self.first_scores else None
+        token_ids, first, later = jax.device_get((self.state.token_ids, self.first_scores, later))
+        scores = jax.tree.map(lambda one, rest: np.concatenate([one[None], rest]), first, later)
+        return jax.tree.map(lambda array: array[:, : self.num_rows].swapaxes(0, 1), (token_ids, scores))
+
 
 class DecodeLoop:
     """Runs a model and its sampler in the loop, for `num_scheduler_steps` and for a draft model's drafts."""
@@ -281,18 +287,11 @@ class PendingLoop:
     launched: Sequence[_Launched]
 
     def collect(self, corrupt: Mapping[int, str]) -> SamplerOutput:
-        token_ids, scores = concatenated([_fetched(part) for part in self.launched])
+        token_ids, scores = concatenated([part.fetch() for part in self.launched])
         all_looped = len(token_ids) == len(self.pending.batch.logits_indices)
         others = None if all_looped else self.pending.collect(corrupt)
         finite, scores = token_ids != NOT_FINITE, wanted_scores(scores, self.pending.sampling)
         return with_loop(self.pending.batch, others, np.maximum(token_ids, NO_TOKEN), finite, scores)
-
-
-def _fetched(part: _Launched) -> tuple[Int32[np.ndarray, "rows steps"], Scores[np.ndarray] | None]:
-    later = part.state.scores if part.first_scores else None
-    token_ids, first, later = jax.device_get((part.state.token_ids, part.first_scores, later))
-    scores = jax.tree.map(lambda one, rest: np.concatenate([one[None], rest]), first, later)
-    return jax.tree.map(lambda array: array[:, : part.num_rows].swapaxes(0, 1), (token_ids, scores))
 
 
 def _inlined(program: Wrapped) -> Callable:

@@ -1,4 +1,10 @@
-"""The KV pools and recurrent states on the devices, and the context through which a layer reaches them."""
+"""The KV pools and recurrent states on the devices, and the context through which a layer reaches them.
+
+A model's layers are sorted into cache groups, and the groups into pools. A block's *page* has a slice of each
+cache of its pool, and the n-th layer of a group uses the n-th cache. Groups with pages of one shape share a
+pool, so that what a window frees can serve any of them. Recurrent layers are in no group: a *slot* has a
+state of each.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,13 +19,13 @@ from jaxtyping import Array, Int, Int32
 from tpullm.batch.inputs import Batch
 from tpullm.batch.plan import BlockCopy
 from tpullm.batch.ragged import Ragged, padded
-from tpullm.config import Limits
+from tpullm.config import CacheGroup, Limits
+from tpullm.errors import CheckpointError
 from tpullm.executor.devices import on_own_mesh
-from tpullm.executor.groups import CacheLayout
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates, state_table
-from tpullm.layers.context import Context, KeysValues, LayerEmbedding, Values
+from tpullm.layers.context import Cache, Context, KeysValues, LayerEmbedding, SharedKV, Values
 from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD, TENSOR
 
@@ -27,12 +33,78 @@ Metadata = tuple[Int[Array, "..."], ...]
 LayerCache = Any
 """A layer's pages, or its `RecurrentState`."""
 Caches = list[LayerCache]
+_MOST_GROUPS = 8
+"""Each group costs every sample a block table, and every step its arrays."""
 _COPIES_AT_ONCE = 8
 """Copies are padded to this number, so that one program serves."""
 
 
 def paging_for(limits: Limits, dtype: np.dtype, num_blocks: int) -> Paging:
     return Paging(num_blocks, limits.block_size, dtype, limits.max_rows, limits.max_blocks_per_row)
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    groups: tuple[CacheGroup, ...]
+    places: tuple[tuple[int | None, int], ...]
+    """Each layer's group and cache."""
+    caches: tuple[tuple[int, AttentionSpec], ...]
+    """Each cache's pool, and a layer that has its shape."""
+    states: tuple[DeltaSpec, ...]
+    """The recurrent layers' caches, which are counted after those."""
+
+    @classmethod
+    def of(
+        cls, declared: Sequence[Cache], max_model_len: int, free_windows: bool, drafted: bool = False
+    ) -> "CacheLayout":
+        """Lay out the layers. If a drafter uses the first group, that keeps all and has a pool to itself."""
+        specs = {layer: spec for layer, spec in enumerate(declared) if isinstance(spec, AttentionSpec)}
+        if not specs:
+            raise CheckpointError("the model has no layer of attention, and tpullm needs at least one")
+        kinds: dict[CacheGroup, list[int]] = {}
+        for layer, spec in specs.items():
+            kind = CacheGroup(spec.window, None if spec.window else spec.chunk)
+            frees = free_windows and kind.reach and kind.reach < max_model_len
+            kinds.setdefault(kind if frees else CacheGroup(), []).append(layer)
+        members = sorted(kinds.items(), key=lambda item: item[0].reach or 0)
+        depth = min(map(len, kinds.values()))
+        cut = [
+            (kind, layers[i : i + depth]) for kind, layers in members for i in range(0, len(layers), depth)
+        ]
+        has_one_page_shape = len({(spec.num_kv_heads, spec.head_dim) for spec in specs.values()}) == 1
+        shares_one_pool = has_one_page_shape and len(cut) <= _MOST_GROUPS and not drafted
+        pools = [cut] if shares_one_pool else [[member] for member in members]
+        if drafted and CacheGroup() not in kinds:
+            pools.insert(0, [(CacheGroup(), [])])
+
+        groups: list[CacheGroup] = []
+        places: dict[int, tuple[int | None, int]] = {}
+        caches: list[tuple[int, AttentionSpec]] = []
+        for pool, sharing in enumerate(pools):
+            for kind, layers in sharing:
+                places |= {layer: (len(groups), len(caches) + i) for i, layer in enumerate(layers)}
+                groups.append(replace(kind, pool=pool))
+            caches += [(pool, specs[layer]) for layer in sharing[0][1]]
+        states: list[DeltaSpec] = []
+        for layer, declaration in enumerate(declared):
+            if isinstance(declaration, SharedKV):
+                places[layer] = places[max(i for i in specs if i < layer and specs[i] == declaration.spec)]
+            elif isinstance(declaration, DeltaSpec):
+                places[layer] = None, len(caches) + len(states)
+                states.append(declaration)
+        by_layer = tuple(places[layer] for layer in range(len(declared)))
+        return cls(tuple(groups), by_layer, tuple(caches), tuple(states))
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(kind.size * kind.dtype.itemsize for spec in self.states for kind in spec.state_types(1))
+
+    def page_bytes(self, of_cache: Callable[[AttentionSpec], int]) -> list[int]:
+        """Return the bytes of one block in each pool."""
+        sizes = [0] * (self.groups[-1].pool + 1)
+        for pool, spec in self.caches:
+            sizes[pool] += of_cache(spec)
+        return sizes
 
 
 class Pools:

@@ -73,12 +73,17 @@ def types_of(tree: Tree) -> Tree:
 class Compiler:
     def __init__(self, mesh: Mesh, backend: Backend) -> None:
         self.mesh, self.backend = mesh, backend
+        self.whole = NamedSharding(mesh, WHOLE)
         self._stages: dict[Hashable, Wrapped] = {}
 
     def jit(self, function: Callable, donate: Sequence[int] = ()) -> Wrapped:
         """Make a program. It has compiler options, so no other program can call it."""
         options = dict(self.backend.tuning.compiler_options)
         return jax.jit(function, donate_argnums=donate, compiler_options=options)
+
+    def on_devices(self, array: np.ndarray) -> Array:
+        """Give every device the whole of an array, on however many hosts they are."""
+        return jax.make_array_from_callback(array.shape, self.whole, array.__getitem__)
 
     def stage(
         self,

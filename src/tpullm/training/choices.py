@@ -2,9 +2,8 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Int, UInt32
 
 from tpullm.base.arguments import request_check
 from tpullm.batch.choices import Choices, unpacked
@@ -60,10 +59,3 @@ class ChoiceArrays(NamedTuple):
                 raise RequestError("a rollout was sampled by a model with another vocabulary")
             sets[number] = bits
         return cls(sets, permitted, experts)  # type: ignore[arg-type]
-
-
-def restricted(
-    logits: Float[Array, "tokens vocab"], bits: UInt32[Array, "tokens words"]
-) -> Float[Array, "tokens vocab"]:
-    flags = (bits[:, :, None] >> np.arange(32, dtype=np.uint32) & 1).reshape(len(bits), -1)
-    return jnp.where(flags[:, : logits.shape[1]] == 1, logits, -jnp.inf)

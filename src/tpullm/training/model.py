@@ -16,7 +16,7 @@ from tpullm.base.arguments import config_check, is_array, request_check
 from tpullm.base.forking import refuse_inherited_jax
 from tpullm.batch.sites import EXPERTS, PATTERN, layer_and_kind, matching, one_each
 from tpullm.errors import ConfigError, RequestError
-from tpullm.executor.functions import called
+from tpullm.executor.functions import call_edit
 from tpullm.executor.programs import WHOLE
 from tpullm.executor.weights import Params, ParamTree, lent_sharding, pinned, placed
 from tpullm.kernels.backend import Backend
@@ -26,7 +26,7 @@ from tpullm.layers.decoder import Decoder, Ends, Residual, Tokens
 from tpullm.layers.lora import PartFactors
 from tpullm.layers.lora_targets import Lora, Targets
 from tpullm.layers.sites import site_shapes
-from tpullm.training.choices import ChoiceArrays, restricted
+from tpullm.training.choices import ChoiceArrays
 from tpullm.training.forward import DenseForward, DenseStages, ScannedForward
 from tpullm.training.tokens import Integers, Matrix, checked_batch, prepared, require_scorable, with_nan_in
 
@@ -206,7 +206,7 @@ def _by_row(site: str, value: Array, shape: tuple[int, ...]) -> Float[Array, "ba
 
 
 def _edited(site: str, function: Callable, positions: Integers, value: Array) -> Array:
-    result = called(f"the edit of {site}", function, _by_row(site, value, positions.shape), positions)
+    result = call_edit(f"the edit of {site}", function, _by_row(site, value, positions.shape), positions)
     return result.reshape(value.shape)
 
 
@@ -224,7 +224,8 @@ def _scores(
     """Return each target's logprob among the permitted tokens."""
     logits = ends.logits(hidden) / temperature
     if permitted is not None:
-        logits = restricted(logits, permitted)
+        flags = (permitted[:, :, None] >> np.arange(32, dtype=np.uint32) & 1).reshape(len(permitted), -1)
+        logits = jnp.where(flags[:, : logits.shape[1]] == 1, logits, -jnp.inf)
     return jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
 
 

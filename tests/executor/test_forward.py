@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+from flax import nnx
 
 from tests.helpers import greedy
 from tests.tiny_models import write_tiny_llama
-from tpullm import Engine
+from tpullm import Engine, SamplingParams
 from tpullm import layers as nn
 from tpullm.layers.decoder import ParallelLayer
+from tpullm.models.llama import Llama
+from tpullm.models.registry import FAMILIES
 
 LAYERS = list(range(6))
 PROMPT = [20, 21, 22]
@@ -81,3 +84,26 @@ def test_steering_comes_before_an_edit_of_its_site_whatever_the_batch(engine):
     params = [greedy(1, **doubled), greedy(1, **doubled, steering={1: np.ones(40)})]
     edited, both = (output.hidden_states[1] for output in engine.generate([PROMPT] * 2, params))
     np.testing.assert_allclose(both, edited + 2, atol=1e-4)
+
+
+def test_a_feed_forward_that_has_no_sites_generates(tiny_llama, monkeypatch):
+    class Opaque(nnx.Module):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __call__(self, x):
+            return self.inner(x)
+
+    class Mine(Llama):
+        def load_layer(self, *arguments):
+            layer = super().load_layer(*arguments)
+            layer.feed_forward = Opaque(layer.feed_forward)
+            return layer
+
+    def generated():
+        params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
+        return Engine(tiny_llama, num_blocks=8).generate([[5, 6, 7]], params)[0].outputs[0].token_ids
+
+    wanted = generated()
+    monkeypatch.setitem(FAMILIES, "llama", Mine)
+    assert generated() == wanted

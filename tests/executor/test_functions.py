@@ -80,23 +80,23 @@ def kinds(width):
 def test_functions_that_differ_in_values_alone_have_one_program(kind):
     first, same, other = (trace_edit("it", kinds(8)[kind](seed), (8,), 32) for seed in (1, 1, 2))
     assert first.error is None and first.key == same.key != other.key
-    assert first.traced.pure == other.traced.pure
+    assert first.traced.computation == other.traced.computation
 
 
 def test_functions_that_differ_in_anything_else_do_not():
     functions = [lambda x: x - x * x, lambda x: x * x - x, lambda x: x**2, lambda x: x**3, jnp.sin, jnp.cos]
-    assert len({trace_edit("it", f, (8,), 32).traced.pure for f in functions}) == len(functions)
+    assert len({trace_edit("it", f, (8,), 32).traced.computation for f in functions}) == len(functions)
 
 
 def test_a_value_that_goes_unused_keeps_its_place_in_the_program():
     first, second = (trace_edit("it", lambda x, i=i: (x + 1, x + 2)[i], (8,), 32) for i in (0, 1))
-    assert first.key != second.key and first.traced.pure != second.traced.pure
+    assert first.key != second.key and first.traced.computation != second.traced.computation
 
 
 def test_the_way_that_random_bits_are_drawn_is_part_of_the_program():
     def program(partitionable):
         with jax.threefry_partitionable(partitionable):
-            return trace_edit("it", noisy(jax.random.key(0)), (8,), 32).traced.pure
+            return trace_edit("it", noisy(jax.random.key(0)), (8,), 32).traced.computation
 
     assert program(True) is program(True) != program(False)
 
@@ -130,7 +130,7 @@ def test_an_array_that_is_jitted_inside_a_branch_is_copied_too():
     vector += 1
     assert trace_edit("it", edit, (8,), 32).key != before.key
     x, positions = jnp.zeros((1, 1, 8)), jnp.zeros((1, 1), int)
-    assert (before.traced.pure.hoisted.run(before.traced.small, x, positions) == 1).all()
+    assert (before.traced.computation.hoisted.run(before.traced.small, x, positions) == 1).all()
 
 
 @pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.thorough)])

@@ -16,7 +16,7 @@ import numpy as np
 from jax.stages import Wrapped
 from jaxtyping import Array, Float, Int
 
-from tpullm.batch.sites import RESID_POST, layer_and_kind, site_name
+from tpullm.batch.sites import EMBED, FINAL_NORM, RESID_POST, RESID_PRE, layer_and_kind, site_name
 from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece, encoder_features
 from tpullm.executor.paged import Caches, LayerCache, Metadata, PagedContext, Pools
 from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed, types_of
@@ -44,6 +44,7 @@ from tpullm.layers.sites import hooked, replaced, sites_inside
 LayerDeltas = Sequence[Deltas | None]
 """The adapters of each layer, and then those of the ends."""
 
+_BETWEEN_LAYERS = (EMBED, RESID_PRE, RESID_POST, FINAL_NORM)
 _FEED_FORWARD_LAST = (Layer.__call__, Gemma4Layer.__call__)
 """These call the feed-forward whole and after attention. Another layer may need it at every token."""
 
@@ -191,7 +192,8 @@ class Forward:
         self.pools, self.compiler, self.logits_chunk = pools, compiler, logits_chunk
         self.packer = InputPacker(self.model.layers, pools, deltas[0] is not None, logits_chunk)
         self.stages = Stages(self.model, deltas, pools, compiler, logits_chunk)
-        self.sites = [sites_inside(layer, model.hidden_size) for layer in self.model.layers]
+        # A user's layer need not have the parts in which sites are sought, until a request names one.
+        self._sites = cache(lambda index: sites_inside(self.model.layers[index], self.model.hidden_size))
         self.program, self.one_program = cache(compiler.jit), cache(self._one_program)
         self.until = cache(_until)
         self._nans = cache(lambda shape: compiler.on_devices(np.full(shape, np.nan, np.float32)))
@@ -225,7 +227,7 @@ class Forward:
         return chunks
 
     def blank_patches(self, index: int, num_tokens: int) -> dict[str, Array]:
-        sites = self.sites[index].items()
+        sites = self._sites(index).items()
         return {kind: self._nans((num_tokens, *site.view.shape)) for kind, site in sites if site.path}
 
     def _one_program(self, captures: Sequence[str]) -> Wrapped:
@@ -256,7 +258,7 @@ class PagedForward(ForwardContext):
 
     def __post_init__(self) -> None:
         sites = map(layer_and_kind, (*self.hooks.edits, *self.hooks.captures))
-        self._patched_layers = {index for index, kind in sites if kind in self.forward.sites[index]}
+        self._patched_layers = {index for index, kind in sites if kind not in _BETWEEN_LAYERS}
         self._rows = LiveRows(self.inputs.adapter_slots, self.inputs.num_tokens)
 
     def run(self, features: EncoderFeatures | None = None) -> ForwardOutput:

@@ -133,7 +133,7 @@ class DenseAdjustments(NamedTuple):
     output_counts: Logits
 
 
-class _Launched(NamedTuple):
+class _LaunchedLoop(NamedTuple):
     num_rows: int
     state: RowState
     first_scores: Scores[Array] | None
@@ -173,7 +173,7 @@ class DecodeLoop:
             inputs = self.inputs(batch, loop, sampling, slots)
             state = self.program(weights, caches, first.token_ids, self._dense(raw, sampling), *inputs)
             caches = state.caches
-            launched.append(_Launched(len(sampling), state._replace(caches=[]), first.scores))
+            launched.append(_LaunchedLoop(len(sampling), state._replace(caches=[]), first.scores))
         return PendingLoop(pending, launched), caches
 
     def inputs(
@@ -284,7 +284,7 @@ class PendingLoop:
     """The sampling of a step whose loop is underway on the device."""
 
     pending: PendingTokens
-    launched: Sequence[_Launched]
+    launched: Sequence[_LaunchedLoop]
 
     def collect(self, corrupt: Mapping[int, str]) -> SamplerOutput:
         token_ids, scores = concatenated([part.fetch() for part in self.launched])

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from tpullm.base.arguments import Checks, config_check
-from tpullm.batch.adapters import Adapter
+from tpullm.batch.inputs import Adapter
 from tpullm.errors import CheckpointError, ConfigError, ExecutorError
 from tpullm.executor.programs import WHOLE, Compiler
 from tpullm.layers.decoder import Decoder

@@ -22,18 +22,9 @@ from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, DeviceMatrix, Normalization
 from tpullm.kernels.xla.matmul import epilogue
-from tpullm.layers.backend_user import with_backend
 from tpullm.layers.context import Context, SiteHooks
-from tpullm.layers.decoder import (
-    Decoder,
-    Ends,
-    ForwardContext,
-    Layer,
-    LayerExtras,
-    Residual,
-    Tokens,
-    VisionDecoder,
-)
+from tpullm.layers.decoder import Decoder, ForwardContext, Layer, LayerExtras, Residual, Tokens, VisionDecoder
+from tpullm.layers.loader import with_backend
 from tpullm.layers.rope import Positional, Rotation
 
 _ELEMENTWISE = """abs add ceil clamp cos div eq erf erfc exp exp2 expm1 floor ge gt integer_pow is_finite le
@@ -163,9 +154,6 @@ class _RecordingContext(Context, ForwardContext):
     def __init__(self, recorder: _Recorder, positions: Int[Array, "tokens"]) -> None:
         self.hooks, self._recorder, self._positions = SiteHooks(), recorder, positions
         self._traced: set[object] = set()
-
-    def run_ends(self, method: Callable, ends: Ends, *inputs: object) -> object:  # type: ignore[override]
-        return method(ends, *inputs)
 
     def run_layer(self, index: int, layer: Layer, x: Residual, extras: LayerExtras) -> Residual:
         """One layer of each structure is enough."""

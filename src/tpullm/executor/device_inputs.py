@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int32
 
-from tpullm.batch.inputs import NO_ADAPTER, Batch
-from tpullm.batch.ragged import padded
+from tpullm.batch.inputs import NO_ADAPTER, Batch, padded
 from tpullm.batch.sampling import ArrayT
 from tpullm.executor.paged import Pools
 from tpullm.kernels.contract import AttentionSpec

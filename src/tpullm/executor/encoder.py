@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.stages import Wrapped
 
+from tpullm.batch.inputs import padded
 from tpullm.batch.media import Features, Pixels
-from tpullm.batch.ragged import padded
 from tpullm.executor.programs import WHOLE, Compiler, Leaves, Program, described
 from tpullm.layers.decoder import VisionDecoder
 from tpullm.layers.vision import Grid, Patches

@@ -10,12 +10,10 @@ from jax.profiler import annotate_function
 from jaxtyping import Array, Shaped
 
 from tpullm.base.progress import progress
-from tpullm.batch.inputs import Batch, Insert
-from tpullm.batch.interventions import ActivationEdit, Interventions
+from tpullm.batch.inputs import Batch, Insert, Ragged
+from tpullm.batch.interventions import RESID_POST, ActivationEdit, Interventions, TracedFunction, site_name
 from tpullm.batch.media import Features, Pixels
-from tpullm.batch.ragged import Ragged
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
-from tpullm.batch.sites import RESID_POST, TracedFunction, site_name
 from tpullm.config import EngineConfig
 from tpullm.errors import TpullmError
 from tpullm.executor.adapters import USUAL, AdapterSlots, Groups

@@ -16,11 +16,10 @@ import numpy as np
 from jax.stages import Wrapped
 from jaxtyping import Array, Float, Int
 
-from tpullm.batch.sites import EMBED, FINAL_NORM, RESID_POST, RESID_PRE, layer_and_kind, site_name
+from tpullm.batch.interventions import EMBED, FINAL_NORM, RESID_POST, RESID_PRE, layer_and_kind, site_name
 from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece, encoder_features
 from tpullm.executor.paged import Caches, LayerCache, Metadata, PagedContext, Pools
 from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed, types_of
-from tpullm.layers.backend_user import Module, with_live_rows
 from tpullm.layers.context import KeysValues, SharedKV, SiteHooks
 from tpullm.layers.decoder import (
     Decoder,
@@ -34,12 +33,13 @@ from tpullm.layers.decoder import (
     Result,
     Tokens,
 )
-from tpullm.layers.gemma4 import Gemma4Layer
-from tpullm.layers.linear import Linear
+from tpullm.layers.linear import Linear, with_live_rows
 from tpullm.layers.lora import Deltas, adapted, parts_of
 from tpullm.layers.rope import Rotation
 from tpullm.layers.sharding import BY_HEAD
 from tpullm.layers.sites import hooked, replaced, sites_inside
+from tpullm.models.gemma4 import Gemma4Layer
+from tpullm.weights.weight_map import Module
 
 LayerDeltas = Sequence[Deltas | None]
 """The adapters of each layer, and then those of the ends."""

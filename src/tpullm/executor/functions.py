@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Float32, Int32
 
-from tpullm.batch.sites import TracedFunction, layer_and_kind
+from tpullm.batch.interventions import TracedFunction, layer_and_kind
 from tpullm.errors import RequestError
 from tpullm.executor.compat import Hoisted, key_data
 from tpullm.executor.devices import on_own_mesh

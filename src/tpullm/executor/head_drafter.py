@@ -15,9 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Int32
 
-from tpullm.batch.drafts import DraftContext
-from tpullm.batch.inputs import Batch
-from tpullm.batch.ragged import padded
+from tpullm.batch.executor import DraftContext
+from tpullm.batch.inputs import Batch, padded
 from tpullm.batch.sampling import GREEDY, Loop, SamplingMetadata, SamplingSettings
 from tpullm.config import Limits
 from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece
@@ -29,9 +28,9 @@ from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed
 from tpullm.executor.sampler import padded_settings
 from tpullm.kernels.backend import sizes_up_to
 from tpullm.kernels.xla.sampling_ops import Logits, TokenIds
-from tpullm.layers.backend_user import with_live_rows
 from tpullm.layers.decoder import Ends, Residual
 from tpullm.layers.heads import BlockHead, ChainHead, DraftHead
+from tpullm.layers.linear import with_live_rows
 
 T = TypeVar("T")
 Drafts = Sequence[Sequence[int]]

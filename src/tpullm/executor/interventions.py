@@ -16,9 +16,8 @@ from jax.sharding import NamedSharding
 from jax.stages import Compiled
 from jaxtyping import Array, Bool, Float32, Int32, Shaped
 
-from tpullm.batch.inputs import Batch
-from tpullm.batch.ragged import padded
-from tpullm.batch.sites import RESID_POST, TracedFunction, depth_of, site_name
+from tpullm.batch.inputs import Batch, padded
+from tpullm.batch.interventions import RESID_POST, TracedFunction, depth_of, site_name
 from tpullm.executor.compat import Hoisted
 from tpullm.executor.device_inputs import Piece, overlap
 from tpullm.executor.devices import free_bytes

@@ -15,9 +15,8 @@ import numpy as np
 from jax.stages import Wrapped
 from jaxtyping import Array, Bool, Float, Int, Int32
 
-from tpullm.batch.inputs import Batch
-from tpullm.batch.loop import later_pass, with_loop
-from tpullm.batch.ragged import padded
+from tpullm.batch.inputs import Batch, later_pass, padded
+from tpullm.batch.results import with_loop
 from tpullm.batch.sampling import NO_TOKEN, Loop, SamplerOutput, SamplingMetadata, SamplingSettings, Scores
 from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece
 from tpullm.executor.forward import FlatWeights, Forward, LogitsChunk

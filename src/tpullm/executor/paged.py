@@ -16,9 +16,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, Int32
 
-from tpullm.batch.inputs import Batch
+from tpullm.batch.inputs import Batch, Ragged, padded
 from tpullm.batch.plan import BlockCopy
-from tpullm.batch.ragged import Ragged, padded
 from tpullm.config import CacheGroup, Limits
 from tpullm.errors import CheckpointError
 from tpullm.executor.devices import on_own_mesh

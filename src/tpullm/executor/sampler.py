@@ -13,8 +13,7 @@ from jax.sharding import PartitionSpec
 from jax.stages import Wrapped
 from jaxtyping import Array, Float, UInt32
 
-from tpullm.batch.inputs import Batch
-from tpullm.batch.ragged import padded
+from tpullm.batch.inputs import Batch, padded
 from tpullm.batch.sampling import (
     NO_TOKEN,
     LogitAdjustments,
@@ -30,11 +29,18 @@ from tpullm.config import EngineConfig
 from tpullm.executor.forward import LogitsChunk
 from tpullm.executor.interventions import FunctionRunner
 from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed
-from tpullm.kernels.xla.sampling_ops import Logits, PenaltyStrengths, SamplingOps, TokenIds, TokenValues
-from tpullm.kernels.xla.sharded_sampling import SPLIT, ShardedSamplingOps
-from tpullm.layers.backend_user import with_live_rows
+from tpullm.kernels.xla.sampling_ops import (
+    SPLIT,
+    Logits,
+    PenaltyStrengths,
+    SamplingOps,
+    ShardedSamplingOps,
+    TokenIds,
+    TokenValues,
+)
 from tpullm.layers.decoder import Decoder, Ends
 from tpullm.layers.embedding import TokenTable
+from tpullm.layers.linear import with_live_rows
 from tpullm.layers.lora import Deltas, adapted
 from tpullm.layers.sites import replaced
 

@@ -26,10 +26,10 @@ from tpullm.errors import ConfigError
 from tpullm.executor.compat import uncommitted
 from tpullm.executor.programs import types_of
 from tpullm.layers.attention import Attention
-from tpullm.layers.backend_user import Module
 from tpullm.layers.linear import Linear
 from tpullm.layers.norms import AllHeadsRMSNorm
 from tpullm.layers.sharding import TENSOR
+from tpullm.weights.weight_map import Module
 
 _CACHED_BYTES = 1 << 19
 _THREADS = 4

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Int, UInt32
 
 from tpullm.base.arguments import request_check
-from tpullm.batch.choices import Choices, unpacked
+from tpullm.batch.sampling import Choices, unpacked
 from tpullm.errors import RequestError
 from tpullm.training.tokens import checked_segments, columns_of_texts
 

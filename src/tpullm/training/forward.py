@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Int
 
-from tpullm.batch.sites import EXPERTS, PATTERN, site_name
+from tpullm.batch.interventions import EXPERTS, PATTERN, site_name
 from tpullm.executor.programs import WHOLE
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from tpullm.base.arguments import config_check, is_array, request_check
 from tpullm.base.forking import refuse_inherited_jax
-from tpullm.batch.sites import EXPERTS, PATTERN, layer_and_kind, matching, one_each
+from tpullm.batch.interventions import EXPERTS, PATTERN, layer_and_kind, matching, one_each
 from tpullm.errors import ConfigError, RequestError
 from tpullm.executor.functions import call_edit
 from tpullm.executor.programs import WHOLE

@@ -18,15 +18,7 @@ from tpullm.batch.inputs import Batch
 from tpullm.batch.loop import later_pass, with_loop
 from tpullm.batch.media import Features, Pixels
 from tpullm.batch.plan import BlockCopy
-from tpullm.batch.sampling import (
-    NO_TOKEN,
-    LogitAdjustments,
-    Loop,
-    SamplerOutput,
-    SamplingMetadata,
-    SamplingSettings,
-    Scores,
-)
+from tpullm.batch.sampling import NO_TOKEN, SamplerOutput, SamplingMetadata, SamplingSettings, Scores
 from tpullm.batch.sites import RESID_POST, TracedFunction, layer_and_kind, site_name
 from tpullm.config import Limits, ModelShape, ModelVocabulary
 from tpullm.errors import RequestError, TpullmError
@@ -172,7 +164,8 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
             count = len(later.token_ids)
             latest = token_ids[:count, step - 1]
             digests, _ = self.forward(replace(later, token_ids=np.maximum(latest, 0)))
-            new = self._choose(later, digests, _after(sampling, loop, token_ids[:count, :step]))
+            looped = sampling.take(loop.logits_rows[:count].tolist())
+            new = self._choose(later, digests, _after(looped, token_ids[:count, :step]))
             # A row that meets a stop id repeats it, so that a wrong stop id shows.
             going = np.flatnonzero((latest[:, None] != loop.stop_ids[:count]).all(axis=1))
             for steps, values in zip(by_step, [new.token_ids, *(new.scores or ())], strict=True):
@@ -183,7 +176,7 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
 
     def _choose(self, batch: Batch, digests: Digests, sampling: SamplingMetadata) -> SamplerOutput:
         raw = (6 * _uniform(digests[:, None] ^ self._token_keys)).astype(np.float32)
-        logits, errors = _adjusted(raw, sampling.adjustments)
+        logits, errors = _adjusted(raw, sampling)
         logits[:, self._vocabulary.num_tokens :] = -np.inf
         possible = (logits > -np.inf).any(axis=1)
         logits[~possible] = 0
@@ -240,11 +233,8 @@ def _add_features(values: Hashes, batch: Batch, level: int) -> None:
             values[insert.tokens] += rows[:, 0].view(np.uint32)
 
 
-def _after(
-    sampling: SamplingMetadata, loop: Loop, decoded: Int[np.ndarray, "rows steps"]
-) -> SamplingMetadata:
-    """Return the metadata of the loop's first rows, once they have gained these tokens."""
-    sampling = sampling.take(loop.logits_rows[: len(decoded)].tolist())
+def _after(sampling: SamplingMetadata, decoded: Int[np.ndarray, "rows steps"]) -> SamplingMetadata:
+    """Return the metadata of some rows, once they have gained these tokens."""
     penalties = sampling.adjustments.penalties
     for row, before in penalties.items():
         output = np.append(before.seen.repeat(before.output_counts), np.maximum(decoded[row], 0))
@@ -254,9 +244,10 @@ def _after(
     return replace(sampling, settings=sampling.settings._replace(counters=counters))
 
 
-def _adjusted(raw: Logits, adjustments: LogitAdjustments) -> tuple[Logits, dict[int, str]]:
+def _adjusted(raw: Logits, sampling: SamplingMetadata) -> tuple[Logits, dict[int, str]]:
     """Apply masks, biases, processors and penalties. Also return the rows whose processors failed."""
     logits, errors = raw.copy(), {}
+    adjustments = sampling.adjustments
     for row, mask in adjustments.masks.items():
         logits[row, np.unpackbits(mask.view(np.uint8), count=raw.shape[1], bitorder="little") == 0] = -np.inf
     for row, bias in adjustments.biases.items():

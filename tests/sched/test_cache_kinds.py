@@ -322,3 +322,26 @@ def test_dropped_blocks_and_forks_agree_with_transformers_under_a_mask(tmp_path,
             return model(torch.tensor([ids]), attention_mask=masks).logits[0]
 
     assert_as_masked(logprobs, ids, logits_under)
+
+
+def test_preempting_a_fork_frees_the_block_that_a_failed_step_did_not_copy():
+    class LongestFirst:
+        def order(self, requests, state):
+            return sorted(requests, key=lambda request: -request.num_prompt_tokens)
+
+        def victim(self, running, state):
+            return running[-1]
+
+        def grant(self, request, state, wanted):
+            return 1 if state.num_steps < 3 else wanted
+
+    s = Scenario(block_size=2, num_blocks=4, enable_prefix_caching=False, scheduling_policy=LongestFirst())
+    s.add([1], "parent", max_tokens=5, ignore_eos=True)
+    s.add([3] * 7, "long", max_tokens=2, ignore_eos=True)
+    s.step()
+    s.fork("parent", max_tokens=2)
+    s.abort("parent")
+    s.fail("raise_in_forward")
+    s.fail("raise_in_forward")
+    assert [(row.request_id, row.end) for row in s.engine.plan().rows] == [("long", 7)]
+    s.drain()

@@ -281,6 +281,11 @@ class Caches:
         elif max_steps > 1:
             self.lookahead = SeveralSteps(max_steps - 1, margins)
 
+    def held_blocks(self, sketch: Sketch, sample: Sample) -> Sequence[int]:
+        """List the blocks that a sample holds in the sketch, with any that it has yet to copy."""
+        tables = sketch.trimmed.get(sample, sample).tables
+        return (*blocks_in(tables), *self.inherited.sources.get(sample, ()))
+
     def distrust(self, sample: Sample) -> None:
         """Forget what a sample has read, which may be what gave it NaN."""
         self.pool.forget(blocks_in(sample.tables))

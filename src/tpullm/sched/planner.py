@@ -97,7 +97,7 @@ class Planner:
             else:
                 victim = self._ranking.victim(unserved + held_back if held_back else unserved)
                 (held_back if victim in held_back else unserved).remove(victim)
-                sketch.blocks.release(blocks_in(sketch.trimmed.get(victim, victim).tables))
+                sketch.blocks.release(self._caches.held_blocks(sketch, victim))
                 self._preempted.append(victim)
 
     def _admit_waiting(self) -> None:

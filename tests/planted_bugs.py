@@ -57,7 +57,7 @@ BUGS = {
     ),
     "hit on a block just evicted": ("sched/blocks.py", " or block in self._overwritten", ""),
     "slot off by one": (
-        "batch/ragged.py",
+        "batch/inputs.py",
         "* block_size + offset",
         "* block_size + (offset + 1) % block_size",
     ),
@@ -107,7 +107,7 @@ BUGS = {
         "limits.capacity + 2 - length",
     ),
     "window freed too soon": (
-        "sched/kv_caches.py",
+        "sched/caches.py",
         "first_block(sample.num_computed",
         "first_block(sample.num_tokens",
     ),
@@ -153,7 +153,7 @@ BUGS = {
         "pass",
     ),
     "window counts closed-up positions": (
-        "batch/ragged.py",
+        "batch/inputs.py",
         "first = mask.first_visible(self.text_positions)",
         "return mask.first_visible(self.positions)",
     ),
@@ -208,7 +208,7 @@ DEVICE_BUGS = {
         {"drafts": "eagle3"},
     ),
     "functions are told rows for positions": (
-        "executor/function_runner.py",
+        "executor/interventions.py",
         "positions[sources]",
         "sources",
         "llama",
@@ -278,7 +278,7 @@ DEVICE_BUGS = {
         XLA,
     ),
     "a bias reaches another device's tokens": (
-        "kernels/xla/sharded_sampling.py",
+        "kernels/xla/sampling_ops.py",
         "entries.token_ids - self.vocab(logits).start",
         "entries.token_ids",
         "llama",

@@ -12,7 +12,7 @@ from tests.helpers import faulty_engine, finals, greedy, rows, run, tokens
 from tests.models import tiny
 from tests.testing.checkpoints import write_checkpoint
 from tpullm import Engine, RequestError
-from tpullm.testing import CacheGroup, DropOddBlocks, InjectedFault, ToyModel, load_trace, replay
+from tpullm.testing import CacheGroup, DropOddBlocks, InjectedFault, Scenario, ToyModel, load_trace, replay
 
 PROMPT = [1, 3, 2, 4, 5, 6, 1, 3, 4, 5, 6, 2, 2, 9, 8, 1, 10, 3, 5]
 TOYS = {

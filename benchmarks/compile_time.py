@@ -18,8 +18,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from tpullm.bench.chips import CHIPS
-from tpullm.bench.cost_model import abstract_mesh
+from tpullm.bench.cost_model import CHIPS, abstract_mesh
 from tpullm.config import EngineConfig
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import mesh_of

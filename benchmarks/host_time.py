@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tpullm import Engine, SamplingParams
-from tpullm.batch.loop import origins
+from tpullm.batch.results import origins
 from tpullm.batch.sampling import SamplerOutput
 from tpullm.testing import ToyModel
 

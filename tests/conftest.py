@@ -45,8 +45,8 @@ def true_shapes():
 @pytest.fixture(scope="session")
 def installed():
     """The native kernels that were built with the package."""
+    from tpullm.kernels.cpu.backend import NativeBackend
     from tpullm.kernels.cpu.library import Unavailable, open_library
-    from tpullm.kernels.cpu.native import NativeBackend
 
     try:
         return NativeBackend.of(open_library())

@@ -195,8 +195,8 @@ DEVICE_BUGS = {
     ),
     "a picture's features are reversed": (
         "executor/device_inputs.py",
-        "features[:, overlap(piece, insert.tokens)]",
-        "features[:, overlap(piece, insert.tokens)][:, ::-1]",
+        "features[:, overlap(span, insert.tokens)]",
+        "features[:, overlap(span, insert.tokens)][:, ::-1]",
         "qwen3_vl",
         {},
     ),

@@ -3,7 +3,7 @@
 import jax
 
 from tpullm.bench import cost_model
-from tpullm.bench.chips import CHIPS
+from tpullm.bench.cost_model import CHIPS
 
 
 def abstract_mesh(tpu, size):

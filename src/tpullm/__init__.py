@@ -4,7 +4,7 @@ Importing this package does not import JAX.
 """
 
 from tpullm.base import vllm_names as _vllm_names
-from tpullm.batch.drafts import DraftContext, Drafter
+from tpullm.batch.executor import DraftContext, Drafter
 from tpullm.batch.plan import Event, Row, StepPlan
 from tpullm.engine.drivers.beams import Beam
 from tpullm.engine.drivers.pooling import PoolingOutput

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tpullm.base.arguments import config_check as check
-from tpullm.base.spelling import refuse_misspelt
+from tpullm.base.arguments import refuse_misspelt
 from tpullm.errors import ConfigError
 
 GIB = 2**30

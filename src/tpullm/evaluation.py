@@ -10,8 +10,8 @@ from tpullm.engine.drivers.scoring import Score, encode_context, token_pair
 from tpullm.engine.engine import Engine
 from tpullm.errors import ConfigError, RequestError, TpullmError
 from tpullm.params import SamplingParams
-from tpullm.sched.output_text import Text
-from tpullm.text.tokenizers.detokenizer import Detokenizer
+from tpullm.sched.rules import Text
+from tpullm.text.tokenizers.tokenizer import Detokenizer
 
 try:
     from lm_eval.api.instance import Instance

@@ -9,9 +9,19 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 import numpy as np
 from jaxtyping import Float32, Shaped
 
-from tpullm.base.display import Displayed
-from tpullm.base.display.blocks import block_runs
-from tpullm.base.display.parts import Cells, Owner, Panel, Token, clipped, counted, passages, spelt_ids, table
+from tpullm.base.display import (
+    Cells,
+    Displayed,
+    Owner,
+    Panel,
+    Token,
+    block_runs,
+    clipped,
+    counted,
+    passages,
+    spelt_ids,
+    table,
+)
 from tpullm.batch.interventions import layer_and_kind
 from tpullm.batch.plan import Event, StepPlan
 from tpullm.batch.sampling import Choices

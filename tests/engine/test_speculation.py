@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import finals, greedy, run
 from tpullm import ConfigError, DraftContext, Engine, SamplingParams, StructuredOutputsParams, TpullmError
-from tpullm.batch.drafts import DraftCosts
+from tpullm.batch.executor import DraftCosts
 from tpullm.config import CacheGroup
 from tpullm.engine.speculation import NgramDrafter
 from tpullm.testing import ToyModel

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from tpullm.batch.ragged import Ragged
+from tpullm.batch.inputs import Ragged
 from tpullm.kernels.operands import DeltaParams, RecurrentState, state_table
 
 

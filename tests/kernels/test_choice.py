@@ -6,7 +6,7 @@ import pytest
 
 from tpullm.batch.sampling import NO_TOKEN, RowSettings, SamplingMetadata
 from tpullm.kernels.xla.sampling_ops import SamplingOps
-from tpullm.testing.toy_sampler import token_probabilities
+from tpullm.testing.toy_model import token_probabilities
 
 DRAWS, VOCAB = 6000, 600
 sample = jax.jit(SamplingOps().sample, static_argnums=1)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.tpus import abstract_mesh, lowered_for_tpu
-from tpullm.batch.ragged import Ragged
+from tpullm.batch.inputs import Ragged
 from tpullm.errors import ConfigError
 from tpullm.executor.devices import mesh_of
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging

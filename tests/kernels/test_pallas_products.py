@@ -14,8 +14,8 @@ from tests.kernels.cpu.cases import BFLOAT16, FLOAT32, KINDS, MatrixCase
 from tests.kernels.product_cases import assert_close, check_low_rank, check_matmul
 from tests.tpus import abstract_mesh, lowered_for_tpu
 from tpullm import ConfigError
-from tpullm.batch.ragged import Ragged
-from tpullm.bench.chips import CHIPS
+from tpullm.batch.inputs import Ragged
+from tpullm.bench.cost_model import CHIPS
 from tpullm.kernels.backend import XLA
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.operands import DeviceMatrix

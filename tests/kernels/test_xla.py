@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import or_when_thorough
-from tpullm.batch.ragged import Ragged
+from tpullm.batch.inputs import Ragged
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.xla.attention import XlaAttention, spans_of
 from tpullm.kernels.xla.reference import ReferenceAttention

@@ -10,9 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import Int32
 
-from tpullm.base.display import Displayed
-from tpullm.base.display.blocks import block_runs
-from tpullm.base.display.parts import Cells, Owner, Panel, Share, counted, table
+from tpullm.base.display import Cells, Displayed, Owner, Panel, Share, block_runs, counted, table
 from tpullm.batch.media import EncoderInput
 
 NO_BLOCK = -1

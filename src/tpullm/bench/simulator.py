@@ -10,9 +10,9 @@ import numpy as np
 from tpullm.base.arguments import config_check as check
 from tpullm.batch.executor import Executor
 from tpullm.batch.inputs import Batch
-from tpullm.batch.loop import origins
 from tpullm.batch.media import Features, Pixels
 from tpullm.batch.plan import StepPlan
+from tpullm.batch.results import origins
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 from tpullm.config import EngineConfig, Limits, ModelVocabulary
 from tpullm.engine.changes import Observer

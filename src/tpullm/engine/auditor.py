@@ -5,10 +5,8 @@ from collections.abc import Iterable, Iterator
 from tpullm.engine import changes
 from tpullm.engine.core import Core, Replica
 from tpullm.errors import InvariantViolation
-from tpullm.sched.invariants.breach import Breach
-from tpullm.sched.invariants.history import BlockHistory, StateHistory
-from tpullm.sched.invariants.plans import plan_breaches
-from tpullm.sched.invariants.state import state_breaches
+from tpullm.sched.invariants.plans import BlockHistory, StateHistory, plan_breaches
+from tpullm.sched.invariants.state import Breach, state_breaches
 from tpullm.sched.request import Request
 
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from tpullm.base import vllm_names
 from tpullm.base.arguments import config_check
 from tpullm.base.arguments import request_check as check
-from tpullm.base.display import Displayed
-from tpullm.base.display.parts import Panel
+from tpullm.base.display import Displayed, Panel
 from tpullm.base.forking import refuse_inherited_jax
 from tpullm.batch.plan import StepPlan
 from tpullm.config import EngineConfig, Speculation

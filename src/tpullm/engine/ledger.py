@@ -7,9 +7,9 @@ interrupted gets finished.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tpullm.batch.choices import packed
 from tpullm.batch.plan import Event, Row
 from tpullm.batch.results import CheckedOutput
+from tpullm.batch.sampling import packed
 from tpullm.config import Resume
 from tpullm.engine.changes import Aborted, Added, Change, Executed, Planned, WeightsUpdated
 from tpullm.outputs import Finish, Logprob, Logprobs, TokenNote

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 from tpullm.base.resources import trim_heap
-from tpullm.batch.adapters import Adapter
-from tpullm.batch.drafts import DraftCosts, HeadDrafter
-from tpullm.batch.executor import Executor, Instruments, PoolOwner
+from tpullm.batch.executor import DraftCosts, Executor, HeadDrafter, Instruments, PoolOwner
+from tpullm.batch.inputs import Adapter
+from tpullm.batch.interventions import TracedFunction
 from tpullm.batch.media import ImageProcessor
-from tpullm.batch.sites import TracedFunction
 from tpullm.config import EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
 from tpullm.engine.changes import Observer
 from tpullm.params import SamplingParams

@@ -14,8 +14,7 @@ from tpullm.engine import changes
 from tpullm.engine.model import LoadedModel
 from tpullm.engine.trace import END, FORMAT, VERSION, LiveFile, Record, Trace, row_entry
 from tpullm.params import SamplingParams
-from tpullm.sched.captures import NO_HOOKS, RequestInterventions
-from tpullm.sched.request import Request
+from tpullm.sched.request import NO_HOOKS, Request, RequestInterventions
 
 
 class Recorder(changes.Observer):

@@ -10,13 +10,12 @@ from itertools import accumulate, islice, takewhile
 from weakref import WeakKeyDictionary
 
 from tpullm.base.arguments import config_check as check
-from tpullm.batch.drafts import DraftContext, DraftCosts, Drafter
-from tpullm.batch.executor import Executor
+from tpullm.batch.executor import DraftContext, DraftCosts, Drafter, Executor
 from tpullm.batch.inputs import Batch
+from tpullm.batch.interventions import RESID_POST, site_name
 from tpullm.batch.plan import BlockCopy, BlockTable, Row
 from tpullm.batch.results import CheckedOutput
 from tpullm.batch.sampling import GREEDY, Loop, RowSettings, SamplingMetadata
-from tpullm.batch.sites import RESID_POST, site_name
 from tpullm.config import Limits, Speculation
 from tpullm.engine.batching import row_settings
 from tpullm.engine.model import LoadedModel

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from operator import eq
 
-from tpullm.base.display.parts import Panel, counted
+from tpullm.base.display import Panel, counted
 from tpullm.sched.planner import Decision
 from tpullm.sched.state import EngineState
 

@@ -5,9 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from tpullm.base.arguments import request_check as check
-from tpullm.batch.adapters import Adapter
-from tpullm.batch.media import Span
-from tpullm.batch.sites import (
+from tpullm.batch.inputs import Adapter
+from tpullm.batch.interventions import (
     EMBED,
     EXPERTS,
     PATTERN,
@@ -19,19 +18,19 @@ from tpullm.batch.sites import (
     one_each,
     site_name,
 )
+from tpullm.batch.media import Span
 from tpullm.engine.model import LoadedModel, SiteTracer
 from tpullm.errors import RequestError
 from tpullm.outputs import Finish
 from tpullm.params import SamplingParams
-from tpullm.sched.captures import NO_HOOKS, RequestInterventions, SiteEdit
-from tpullm.sched.request import RequestSpec
+from tpullm.sched.request import NO_HOOKS, RequestInterventions, RequestSpec, SiteEdit
 from tpullm.sched.rules import Rules
 from tpullm.text.chat_prompts import ChatFactory
 from tpullm.text.conversation import Conversation
-from tpullm.text.grammar.requests import is_answer, request_grammar
+from tpullm.text.grammar.compiler import is_answer, request_grammar
 from tpullm.text.prompts import ParsedPrompt, PromptTarget, read_prompt
 from tpullm.text.replies import Reply, Turn
-from tpullm.text.tokenizers.detokenizer import Detokenizer
+from tpullm.text.tokenizers.tokenizer import Detokenizer
 
 
 class RequestValidator:

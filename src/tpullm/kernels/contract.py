@@ -19,9 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Int32, Shaped
 
-from tpullm.base.arguments import config_check
-from tpullm.base.spelling import refuse_misspelt
-from tpullm.batch.ragged import Ragged
+from tpullm.base.arguments import config_check, refuse_misspelt
+from tpullm.batch.inputs import Ragged
 
 Positions = TypeVar("Positions", np.ndarray, Array)
 HostArrays = tuple[Int32[np.ndarray, "..."], ...]

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Float32, Int, Int32
 
-from tpullm.batch.ragged import Ragged, padded
+from tpullm.batch.inputs import Ragged, padded
 
 TENSOR = "tensor"
 """The mesh's one axis."""

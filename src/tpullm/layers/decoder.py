@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from tpullm.batch.sites import EMBED, FINAL_NORM, RESID_POST, RESID_PRE, site_name
+from tpullm.batch.interventions import EMBED, FINAL_NORM, RESID_POST, RESID_PRE, site_name
 from tpullm.errors import ConfigError
 from tpullm.kernels.operands import DeltaSpec
 from tpullm.layers.attention import Attend, Attention

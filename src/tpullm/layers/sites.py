@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
-from tpullm.batch.sites import EMBED, EXPERTS, FINAL_NORM, PATTERN, RESID_POST, RESID_PRE, site_name
+from tpullm.batch.interventions import EMBED, EXPERTS, FINAL_NORM, PATTERN, RESID_POST, RESID_PRE, site_name
 from tpullm.layers.attention import Attention
 from tpullm.layers.context import SiteHooks
 from tpullm.layers.decoder import Decoder, Layer, ParallelLayer

@@ -11,8 +11,7 @@ from typing import Protocol, TypeVar, cast, runtime_checkable
 
 from sortedcontainers import SortedKeyList
 
-from tpullm.base.arguments import config_check
-from tpullm.base.spelling import refuse_misspelt
+from tpullm.base.arguments import config_check, refuse_misspelt
 from tpullm.batch.plan import NO_BLOCK, Row, blocks_in
 from tpullm.config import Limits
 from tpullm.errors import ConfigError, PolicyError

@@ -3,9 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from tpullm.base.display import Displayed
-from tpullm.base.display.blocks import block_map, block_runs
-from tpullm.base.display.parts import BlockMap, Cells, Owner, Panel, Share, Table, counted, table
+from tpullm.base.display import (
+    BlockMap,
+    Cells,
+    Displayed,
+    Owner,
+    Panel,
+    Share,
+    Table,
+    block_map,
+    block_runs,
+    counted,
+    table,
+)
 from tpullm.batch.plan import blocks_in
 from tpullm.params import SamplingParams
 from tpullm.sched.request import Sample

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tpullm.config import CacheGroup
-from tpullm.engine.tracing.trace import load_trace
+from tpullm.engine.trace import load_trace
 from tpullm.testing.faults import FaultyModel, InjectedFault
 from tpullm.testing.job import DropOddBlocks, Processor
 from tpullm.testing.replay import replay

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jaxtyping import Float, Int32
 
-from tpullm.batch.ragged import Ragged
+from tpullm.batch.inputs import Ragged
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import (
     AttentionBackend,

@@ -12,9 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from tpullm.batch.choices import unpacked
-from tpullm.batch.sampling import RowSettings, SamplingMetadata
-from tpullm.batch.sites import PATTERN, RESID_POST, site_name
+from tpullm.batch.interventions import PATTERN, RESID_POST, site_name
+from tpullm.batch.sampling import RowSettings, SamplingMetadata, unpacked
 from tpullm.engine.engine import Engine
 from tpullm.outputs import CompletionOutput, Logprobs, RequestOutput
 from tpullm.params import SamplingParams

@@ -13,10 +13,10 @@ from jaxtyping import Bool
 from tpullm.base.arguments import config_check
 from tpullm.batch.executor import Executor
 from tpullm.batch.inputs import Batch
-from tpullm.batch.loop import origins
+from tpullm.batch.results import origins
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 from tpullm.config import EngineConfig
-from tpullm.engine.loading import open_model
+from tpullm.engine.assembly import open_model
 from tpullm.engine.model import LoadedModel, ModelSource
 from tpullm.errors import ExecutorError
 

@@ -9,18 +9,16 @@ from itertools import takewhile, zip_longest
 import numpy as np
 
 from tpullm.base.arguments import Checks, request_check
-from tpullm.batch.adapters import Adapter
-from tpullm.batch.executor import Executor
-from tpullm.batch.inputs import Batch
+from tpullm.batch.executor import DraftContext, Executor
+from tpullm.batch.inputs import Adapter, Batch
+from tpullm.batch.interventions import TracedFunction
 from tpullm.batch.media import EncoderInput, Features, Layout, Pixels, Span
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata, Scores
-from tpullm.batch.sites import TracedFunction
 from tpullm.config import CacheGroup, EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
 from tpullm.engine.changes import Change, Committed, Observer, Planned
-from tpullm.engine.drafting.drafters import DraftContext
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import LoadedModel
-from tpullm.engine.tracing.trace import Record, Trace, load_trace, row_entry
+from tpullm.engine.trace import Record, Trace, load_trace, row_entry
 from tpullm.errors import PolicyError, TraceError
 from tpullm.params import SamplingParams
 from tpullm.sched.planner import Decision

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Literal
 
-from tpullm.batch.sites import EMBED, EXPERTS, PATTERN
-from tpullm.engine.drafting.drafters import DraftContext
+from tpullm.batch.executor import DraftContext
+from tpullm.batch.interventions import EMBED, EXPERTS, PATTERN
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import ModelSource
 from tpullm.errors import RequestError, TpullmError

@@ -10,10 +10,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from tpullm.batch.sites import layer_and_kind
+from tpullm.batch.interventions import layer_and_kind
 from tpullm.config import EngineConfig
+from tpullm.engine.assembly import open_model
 from tpullm.engine.engine import Engine
-from tpullm.engine.loading import open_model
 from tpullm.engine.model import LoadedModel, ModelSource
 from tpullm.outputs import CompletionOutput, Logprobs, RequestOutput
 from tpullm.sched.policies import drops_blocks

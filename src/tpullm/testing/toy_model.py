@@ -12,14 +12,13 @@ import numpy as np
 from jaxtyping import Bool, Float, Float32, Int, Integer, UInt32, UInt64
 
 from tpullm.base.arguments import config_check
-from tpullm.batch.adapters import Adapter
 from tpullm.batch.executor import Executor
-from tpullm.batch.inputs import Batch
-from tpullm.batch.loop import later_pass, with_loop
+from tpullm.batch.inputs import Adapter, Batch, later_pass
+from tpullm.batch.interventions import RESID_POST, TracedFunction, layer_and_kind, site_name
 from tpullm.batch.media import Features, Pixels
 from tpullm.batch.plan import BlockCopy
+from tpullm.batch.results import with_loop
 from tpullm.batch.sampling import NO_TOKEN, SamplerOutput, SamplingMetadata, SamplingSettings, Scores
-from tpullm.batch.sites import RESID_POST, TracedFunction, layer_and_kind, site_name
 from tpullm.config import Limits, ModelShape, ModelVocabulary
 from tpullm.errors import RequestError, TpullmError
 

@@ -10,10 +10,9 @@ from tpullm.base.arguments import request_check as check
 from tpullm.batch.media import Layout
 from tpullm.errors import RequestError
 from tpullm.text.chat.control_tokens import ControlTokens, common_start, without_breaks
-from tpullm.text.chat.format_detection import choose_format
+from tpullm.text.chat.format_detection import calls_in_content, choose_format, with_tool_listing
 from tpullm.text.chat.messages import Message, SampledMark, as_json, read_messages, split_images
 from tpullm.text.chat.tools import Tools, read_tool_choice
-from tpullm.text.chat.workarounds import calls_in_content, with_tool_listing
 from tpullm.text.prompts import ParsedPrompt, PromptTarget, refuse_if_far_too_long
 from tpullm.text.replies import ChatDialect, Turn
 

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Int32
 
 from tpullm.base.arguments import request_check as check
-from tpullm.batch.choices import Choices
 from tpullm.batch.media import Layout, Span
+from tpullm.batch.sampling import Choices
 from tpullm.errors import RequestError
 from tpullm.outputs import CompletionOutput, RequestOutput
 from tpullm.text.chat.control_tokens import common_start

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Literal, NamedTuple
 
-from tpullm.base.display.parts import Owner
+from tpullm.base.display import Owner
 from tpullm.batch.plan import Row
 from tpullm.bench.report import Timing
 from tpullm.engine.changes import Aborted, Added, Change, Executed, Planned, Rebuilt, StepInputs

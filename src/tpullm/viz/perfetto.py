@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tpullm.base.arguments import config_check as check
-from tpullm.base.display.plain import printable
+from tpullm.base.display import printable
 from tpullm.base.files import write_whole
-from tpullm.engine.tracing.trace import is_trace
+from tpullm.engine.trace import is_trace
 from tpullm.errors import ConfigError
 from tpullm.testing.replay import Source
 from tpullm.viz.history import History

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from tpullm.base.arguments import config_check as check
-from tpullm.base.display.plain import printable
+from tpullm.base.display import printable
 from tpullm.bench.report import LATENCIES, Report, latencies
 from tpullm.errors import ConfigError, TpullmError, TraceError
 from tpullm.testing.replay import Source

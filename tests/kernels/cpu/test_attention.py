@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.kernels.cpu import cases
-from tpullm.batch.ragged import Ragged
+from tpullm.batch.inputs import Ragged
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.testing import check_attention_backend
 from tpullm.testing.attention import AttentionCase, RaggedRow, check_attention_case

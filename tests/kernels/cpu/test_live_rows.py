@@ -6,7 +6,7 @@ from flax import nnx
 
 from tests.layers.devices import mesh_of
 from tpullm import layers
-from tpullm.layers.backend_user import with_live_rows
+from tpullm.layers.linear import with_live_rows
 from tpullm.weights.tensors import RandomTensors
 
 

@@ -15,7 +15,7 @@ from tests.kernels.cpu.cases import FLOAT32, MatrixCase
 from tests.kernels.cpu.conftest import REMOTES
 from tests.kernels.cpu.remote import Refused
 from tests.kernels.cpu.test_rowwise import choices
-from tpullm.batch.ragged import Ragged
+from tpullm.batch.inputs import Ragged
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.cpu.backend import NativeBackend
 

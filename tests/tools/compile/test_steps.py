@@ -13,8 +13,7 @@ import pytest
 from tests.models.published import PUBLISHED
 from tests.tpus import abstract_mesh, lowered_for_tpu
 from tpullm import ConfigError, compile_for_tpu
-from tpullm.batch.interventions import Interventions
-from tpullm.batch.sites import FINAL_NORM
+from tpullm.batch.interventions import FINAL_NORM, Interventions
 from tpullm.bench.cost_model import CHIPS
 from tpullm.config import EngineConfig
 from tpullm.executor.build import ModelSetup

@@ -14,8 +14,7 @@ from tpullm.outputs import FinishReason, RequestOutput
 from tpullm.params import SamplingParams
 from tpullm.sched.request import RequestSpec
 from tpullm.text.prompts import ParsedPrompt
-from tpullm.text.tokenizers.detokenizer import Detokenizer
-from tpullm.text.tokenizers.tokenizer import Tokenizer
+from tpullm.text.tokenizers.tokenizer import Detokenizer, Tokenizer
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from jaxtyping import Float, Float32
 
 from tpullm.base.arguments import request_check as check
 from tpullm.base.progress import progress
-from tpullm.batch.sites import FINAL_NORM
+from tpullm.batch.interventions import FINAL_NORM
 from tpullm.engine.drivers.arguments import check_requests
 from tpullm.engine.drivers.generation import Steppable, as_completed
 from tpullm.engine.model import LoadedModel
@@ -21,8 +21,7 @@ from tpullm.params import SamplingParams
 from tpullm.sched.request import RequestSpec
 from tpullm.text.prompts import ParsedPrompt, refuse_if_far_too_long, split_prompts
 from tpullm.text.tokenizers.tokenizer import Tokenizer
-from tpullm.weights.embedding_layers import Vector, normalized
-from tpullm.weights.embedding_text import TextSettings
+from tpullm.weights.pooling import TextSettings, Vector, normalized
 
 
 class EmbeddingPrompts:

@@ -1,3 +1,1 @@
-"""MOVED."""
-
-from tpullm.engine.assembly import OwnModule, open_model  # noqa: F401
+"""Loads a checkpoint onto the devices. This is the one place that joins the host and the device."""

@@ -24,9 +24,8 @@ from tpullm.executor.devices import choose_devices, free_bytes, mesh_of, on_own_
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.instruments import JaxInstruments
 from tpullm.layers.decoder import Decoder, VisionDecoder
-from tpullm.layers.gemma4 import PerLayerEnds
-from tpullm.models.gemma3 import Gemma3
-from tpullm.models.gemma3_vision import PROJECTION, Gemma3Vision, tower_obstacle
+from tpullm.models.gemma3 import PROJECTION, Gemma3, Gemma3Vision, tower_obstacle
+from tpullm.models.gemma4 import PerLayerEnds
 from tpullm.models.qwen3_5 import Qwen35Vision
 from tpullm.params import SamplingParams
 from tpullm.text.grammar.compiler import GrammarCompiler

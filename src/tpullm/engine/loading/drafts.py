@@ -8,7 +8,7 @@ from typing import cast
 from jax.sharding import Mesh
 
 from tpullm.base.files import is_present
-from tpullm.batch.drafts import DraftCosts
+from tpullm.batch.executor import DraftCosts
 from tpullm.config import CacheGroup, EngineConfig, Limits
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.executor.build import ModelSetup

@@ -13,17 +13,18 @@ import numpy as np
 from jaxtyping import Float32
 
 from tpullm.base.arguments import config_check
-from tpullm.batch.adapters import Adapter
+from tpullm.batch.inputs import Adapter
 from tpullm.config import Resume
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.head_drafter import BlockDrafter, ChainDrafter
-from tpullm.executor.weights import Params, ParamTree, types_of
-from tpullm.layers.backend_user import with_backend
+from tpullm.executor.programs import types_of
+from tpullm.executor.weights import Params, ParamTree
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.heads import DraftHead, MtpHead
+from tpullm.layers.loader import with_backend
 from tpullm.layers.lora_targets import Targets
 from tpullm.weights.saving import CheckpointWriter
 from tpullm.weights.updates import NamedUpdate, updated

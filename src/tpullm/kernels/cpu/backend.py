@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from tpullm.batch.drafts import TOKEN_COST_ON_CPU
-from tpullm.batch.ragged import Ragged, padded
+from tpullm.batch.executor import TOKEN_COST_ON_CPU
+from tpullm.batch.inputs import Ragged, padded
 from tpullm.batch.sampling import SamplingSettings, Scores
 from tpullm.kernels import contract, operands
 from tpullm.kernels.backend import Backend, Heads, Tuning

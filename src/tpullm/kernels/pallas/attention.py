@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from tpullm.batch.ragged import Ragged, padded
+from tpullm.batch.inputs import Ragged, padded
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, HostArrays, Paging, to_stored
 from tpullm.kernels.pallas.kernel import attention_kernel

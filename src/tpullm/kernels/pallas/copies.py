@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import ShapeDtypeStruct
 
-from tpullm.batch.ragged import Ragged
+from tpullm.batch.inputs import Ragged
 from tpullm.kernels.contract import AttentionSpec, Paging
 from tpullm.kernels.pallas import matmul
 from tpullm.kernels.pallas.attention import PallasAttention

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, Int32
 
-from tpullm.batch.ragged import Ragged, padded
+from tpullm.batch.inputs import Ragged, padded
 from tpullm.kernels.contract import AttentionSpec
 
 Scalar = Int32[Array, ""]

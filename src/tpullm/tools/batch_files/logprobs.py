@@ -5,8 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from tpullm.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
-from tpullm.text.tokenizers.detokenizer import Detokenizer
-from tpullm.text.tokenizers.tokenizer import Tokenizer
+from tpullm.text.tokenizers.tokenizer import Detokenizer, Tokenizer
 
 _IMPOSSIBLE = -9999.0
 """OpenAI's logprob for -inf, which JSON lacks."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tpullm.base.display.parts import counted
+from tpullm.base.display import counted
 from tpullm.base.progress import progress
 from tpullm.engine.drivers.generation import as_completed
 from tpullm.engine.engine import Engine

@@ -16,7 +16,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from tpullm.base.arguments import config_check
-from tpullm.batch.ragged import Ragged
+from tpullm.batch.inputs import Ragged
 from tpullm.batch.sampling import GREEDY, Loop, SamplingMetadata
 from tpullm.bench.cost_model import (
     CHIPS,
@@ -35,7 +35,7 @@ from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.loop import DenseAdjustments
 from tpullm.executor.paged import paging_for
 from tpullm.executor.programs import Packed, Program, described
-from tpullm.executor.sampler_inputs import padded_settings
+from tpullm.executor.sampler import padded_settings
 from tpullm.executor.sizes import bytes_in, modules_in, weight_costs
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.pallas import PallasAttention, copies

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.base.display import printable  # noqa: F401

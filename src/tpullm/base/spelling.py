@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.base.arguments import refuse_misspelt  # noqa: F401

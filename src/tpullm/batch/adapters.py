@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.batch.inputs import Adapter  # noqa: F401

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.batch.sampling import Choices, packed, unpacked  # noqa: F401

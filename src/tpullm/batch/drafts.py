@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.batch.executor import TOKEN_COST_ON_CPU, DraftContext, DraftCosts, Drafter, HeadDrafter  # noqa: F401

@@ -1,4 +1,0 @@
-"""MOVED."""
-
-from tpullm.batch.inputs import later_pass  # noqa: F401
-from tpullm.batch.results import origins, with_loop  # noqa: F401

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.batch.inputs import Mask, Ragged, padded  # noqa: F401

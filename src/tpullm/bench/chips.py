@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.bench.cost_model import CHIPS  # noqa: F401

@@ -1,1 +1,0 @@
-"""Recording what an engine did, in a form that replays without the model."""

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.executor.sampler import padded_settings  # noqa: F401

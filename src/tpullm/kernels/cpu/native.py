@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.kernels.cpu.backend import NativeBackend  # noqa: F401

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.kernels.xla.sampling_ops import SPLIT, ShardedSamplingOps  # noqa: F401

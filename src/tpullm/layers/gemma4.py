@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.models.gemma4 import Gemma4Layer, PerLayerEnds  # noqa: F401

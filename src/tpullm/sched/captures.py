@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.sched.request import NO_HOOKS, Captures, RequestInterventions, SiteEdit  # noqa: F401

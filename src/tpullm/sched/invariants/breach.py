@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.sched.invariants.state import Breach  # noqa: F401

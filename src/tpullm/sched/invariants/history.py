@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.sched.invariants.plans import BlockHistory, StateHistory  # noqa: F401

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.sched.rules import Text  # noqa: F401

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.testing.toy_model import token_probabilities  # noqa: F401

@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.text.tokenizers.tokenizer import Detokenizer  # noqa: F401

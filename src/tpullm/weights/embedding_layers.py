@@ -1,3 +1,0 @@
-"""MOVED."""
-
-from tpullm.weights.pooling import Vector, normalized  # noqa: F401

@@ -3,11 +3,13 @@
 import inspect
 import json
 import re
+import textwrap
 
 import pytest
 
 from tests.manual import ROOT, program_of
 from tpullm import Engine, SamplingParams
+from tpullm.layers import Decoder
 from tpullm.models import registry
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -59,6 +61,16 @@ def test_examples(page, tmp_path, monkeypatch):
 
 def test_every_page_with_examples_is_run():
     assert {page.stem for page in PAGES if program_of(page)} - {"architecture"} == set(MARKERS)
+
+
+def test_the_architecture_page_quotes_the_source_and_names_its_files():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    quoted = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert quoted == [
+        textwrap.dedent(inspect.getsource(method)) for method in (Engine.step, Decoder.__call__)
+    ]
+    paths = re.findall(r"`(\w+/[\w/]*\w\.py)`", page.replace("src/tpullm/", ""))
+    assert paths and [path for path in paths if not (ROOT / "src/tpullm" / path).exists()] == []
 
 
 def test_the_reference_has_every_option_field_and_method():

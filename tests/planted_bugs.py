@@ -98,7 +98,7 @@ BUGS = {
     "fork computes everything again": ("engine/forks.py", "core.add(request, parent)", "core.add(request)"),
     "admission ignores the budget": (
         "sched/planner.py",
-        "(end := self._reach(sample, row)) == row.start",
+        "(end := self._furthest_end(sample, row)) == row.start",
         "(end := sample.num_tokens) == row.start",
     ),
     "output outgrows the pool": (
@@ -173,8 +173,8 @@ SPLIT, XLA = {"tensor_parallel_size": 2}, {"kernels": "xla"}
 DEVICE_BUGS = {
     "head keeps the old weights": (
         "executor/executor.py",
-        "self.arguments.deltas, self.arguments.groups)",
-        "self.arguments.deltas, self.arguments.groups)._replace(weights=FlatWeights.of("
+        "self.arguments.deltas, self.arguments.lora_groups)",
+        "self.arguments.deltas, self.arguments.lora_groups)._replace(weights=FlatWeights.of("
         "model, self.arguments.deltas)._replace(ends=self.arguments.weights.ends))",
         "llama",
         {"data_parallel_size": 2},

@@ -66,7 +66,7 @@ class CacheGroup:
         return f"CacheGroup(window={self.window}, chunk={self.chunk}{pool})"
 
     @property
-    def reach(self) -> int | None:
+    def lookback(self) -> int | None:
         return self.window or self.chunk
 
     def first_visible(self, position: Position) -> Position:
@@ -155,8 +155,8 @@ class Limits:
         counts = [0] * (1 + max(group.pool for group in self.groups))
         for group in self.groups:
             peak = self.blocks_for(num_tokens)
-            if group.reach:
-                peak = min(peak, self.blocks_for(group.reach - 1 + self.max_num_batched_tokens) + 1)
+            if group.lookback:
+                peak = min(peak, self.blocks_for(group.lookback - 1 + self.max_num_batched_tokens) + 1)
             counts[group.pool] += peak
         return counts
 

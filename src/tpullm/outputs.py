@@ -274,7 +274,7 @@ class RequestOutput(_Output):
     num_cached_tokens: int
     _metrics: tuple
     """The fields of RequestMetrics, which is built only if it is read."""
-    first_token: str | None = None
+    first_token_text: str | None = None
     """The text of the prompt's first token, which has no logprob to spell it in a display."""
 
     def to_dict(self) -> dict[str, Any]:
@@ -317,7 +317,8 @@ class RequestOutput(_Output):
             facts.append(counted(self.metrics.num_preemptions, "preemption"))
         if len(self.outputs) > _SAMPLES_SHOWN:
             facts.append(f"the first {_SAMPLES_SHOWN} of {len(self.outputs):,} samples")
-        parts = passages("Prompt", self.prompt, ids, _scored(ids, self.prompt_logprobs, self.first_token))
+        scored = _scored(ids, self.prompt_logprobs, self.first_token_text)
+        parts = passages("Prompt", self.prompt, ids, scored)
         for sample in self.outputs[:_SAMPLES_SHOWN]:
             caption = f"Output {sample.index} ({', '.join(_sample_facts(sample))})"
             scored = _scored(sample.token_ids, sample.logprobs)
@@ -358,14 +359,14 @@ class StepResult(Displayed):
 
 
 def _scored(
-    token_ids: Sequence[int], logprobs: Sequence[Logprobs | None] | None, first_token: str | None = None
+    token_ids: Sequence[int], logprobs: Sequence[Logprobs | None] | None, first_token_text: str | None = None
 ) -> list[Token]:
     """Pair each token with its logprob for a display. Return no tokens if none has one."""
     if not logprobs or not any(logprobs):
         return []
     tokens = [Token(f"[{token_id}]") for token_id in token_ids]
-    if first_token:
-        tokens[0] = Token(first_token)
+    if first_token_text:
+        tokens[0] = Token(first_token_text)
     for position, (token_id, entry) in enumerate(zip(token_ids, logprobs, strict=False)):
         if entry:
             score = entry[token_id]

@@ -10,15 +10,15 @@ from tpullm.params import StructuredOutputsParams
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("devices", "vocab_size", "num_tokens"),
+    ("devices", "vocab_size", "num_valid_ids"),
     [
         (4, 1501, 1100),
         pytest.param(8, 20, 17, marks=pytest.mark.thorough),
         pytest.param(2, 512, 512, marks=pytest.mark.thorough),
     ],
 )
-def test_a_seed_gives_the_tokens_of_whole_rows(devices, vocab_size, num_tokens):
-    check_sharded_choice(devices, vocab_size, num_tokens)
+def test_a_seed_gives_the_tokens_of_whole_rows(devices, vocab_size, num_valid_ids):
+    check_sharded_choice(devices, vocab_size, num_valid_ids)
 
 
 @pytest.mark.slow

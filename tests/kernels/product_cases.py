@@ -53,7 +53,7 @@ def check_low_rank(kernels, slots, inputs, outputs, counts=None, rank=8):
     assert_close(jax.jit(kernels.low_rank)(x, *operands), np.array(expected))
 
 
-def check_sharded_choice(devices, vocab_size, num_tokens):
+def check_sharded_choice(devices, vocab_size, num_valid_ids):
     """Against whole rows, on one device."""
     sampling = SamplingMetadata.of([RowSettings(*SETTINGS[i % 6], i, 3, i // 6) for i in range(300)])
     settings = jax.tree.map(jnp.asarray, sampling.settings)
@@ -61,9 +61,13 @@ def check_sharded_choice(devices, vocab_size, num_tokens):
     logits[::5, ::3] = -np.inf
 
     def choose(kernels, logits):
-        tokens = kernels.sample(logits, num_tokens, settings)
-        kept = kernels.truncated(logits, num_tokens, tokens, settings)
-        return (tokens, kernels.best(logits, num_tokens), kernels.score(logits, num_tokens, tokens, 5)), kept
+        tokens = kernels.sample(logits, num_valid_ids, settings)
+        kept = kernels.truncated(logits, num_valid_ids, tokens, settings)
+        return (
+            tokens,
+            kernels.best(logits, num_valid_ids),
+            kernels.score(logits, num_valid_ids, tokens, 5),
+        ), kept
 
     shards = ShardedSamplingOps(vocab_size=vocab_size)
     split = jax.shard_map(
@@ -75,7 +79,7 @@ def check_sharded_choice(devices, vocab_size, num_tokens):
     )
     found, kept = jax.jit(split)(np.pad(logits, ((0, 0), (0, -vocab_size % devices)), constant_values=99))
     expected = jax.jit(lambda x: choose(XLA, x))(logits)
-    for ours, theirs in zip(*map(jax.tree.leaves, ((found, kept[:, :num_tokens]), expected)), strict=True):
+    for ours, theirs in zip(*map(jax.tree.leaves, ((found, kept[:, :num_valid_ids]), expected)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
     assert len(set(found[0].tolist())) > 15
 

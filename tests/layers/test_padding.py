@@ -27,7 +27,7 @@ def shapes(keys, family=None):
 
 def not_told(part):
     nodes = nnx.iter_graph(with_live_rows(part, jnp.int32(2)))
-    return [path for path, node in nodes if isinstance(node, Linear) and node.live_rows is None]
+    return [path for path, node in nodes if isinstance(node, Linear) and node.num_live_rows is None]
 
 
 @pytest.mark.parametrize("model_type", tiny.FAMILIES)

@@ -157,8 +157,8 @@ def test_a_head_follows_a_step_that_is_cut_into_passes_or_stops_at_a_layer(tiny_
 def test_each_way_to_say_what_a_dflash_layer_sees(tmp_path, keys, windows, causal):
     config = ModelConfig.read(write_dflash(tmp_path, **keys))
     head = load_dflash(build(CONFIG), 3, config, Loader(NoTensors(), mesh_of(1), np.dtype(np.float32)))
-    assert [layer.cache.window for layer in head.layers] == windows
-    assert [layer.cache.bidirectional is None for layer in head.layers] == causal
+    assert [layer.cache_spec.window for layer in head.layers] == windows
+    assert [layer.cache_spec.bidirectional is None for layer in head.layers] == causal
 
 
 @pytest.mark.slow

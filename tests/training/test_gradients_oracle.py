@@ -10,7 +10,7 @@ from tpullm import Engine
 pytestmark = pytest.mark.oracle
 thorough = pytest.mark.thorough
 
-USUAL = ("gpt_oss", "llama4_text")
+DEFAULT_LORA_GROUPS = ("gpt_oss", "llama4_text")
 RNG = np.random.default_rng(0)
 IDS = RNG.integers(131, size=(3, 24))
 TEXTS = [(0, slice(0, 24)), (1, slice(2, 4)), (1, slice(4, 5)), (1, slice(5, 24))]
@@ -59,7 +59,12 @@ def sizes_for_four_devices(family):
     [
         *(pytest.param(*family.values, 1, {}, marks=family.marks) for family in tiny.families()),
         *(
-            pytest.param(family, 4, sizes_for_four_devices(family), marks=[thorough] * (family not in USUAL))
+            pytest.param(
+                family,
+                4,
+                sizes_for_four_devices(family),
+                marks=[thorough] * (family not in DEFAULT_LORA_GROUPS),
+            )
             for family in tiny.FAMILIES
         ),
         pytest.param("olmo2", 4, {"num_attention_heads": 8, "num_key_value_heads": 2}, marks=thorough),

@@ -104,14 +104,14 @@ def test_the_least_recently_used_goes(new_slots):
 
 def test_slots_for_the_ends_exist_only_while_an_adapter_has_them(new_slots):
     def heads():
-        return np.asarray(slots.deltas(slots.groups_in([0, 1]))[-1]["lm_head"].down)[:, 0, 0].tolist()
+        return np.asarray(slots.deltas(slots.lora_groups_in([0, 1]))[-1]["lm_head"].down)[:, 0, 0].tolist()
 
     slots = new_slots()
     one, two = (slots.read({"lm_head": HEAD | {"A": value * HEAD["A"]}}) for value in (1, 2))
     assert slots.load([one, two]) == [0, 1] and heads() == [1, 2]
     assert slots.load([filled(slots, 3), two]) == [0, 1] and heads() == [0, 2]
-    assert slots.groups_in([0]) == adapters.USUAL and slots.deltas()[-1] == {}
-    stack = weakref.ref(slots.deltas(slots.groups_in([1]))[-1]["lm_head"].up)
+    assert slots.lora_groups_in([0]) == adapters.DEFAULT_LORA_GROUPS and slots.deltas()[-1] == {}
+    stack = weakref.ref(slots.deltas(slots.lora_groups_in([1]))[-1]["lm_head"].up)
     slots.load([filled(slots, 3), filled(slots, 4)])
     assert stack() is None
 
@@ -141,7 +141,7 @@ def test_experts_and_ends_are_served_as_trained_and_leave_other_steps_alone(tmp_
     compiled = engine.stats().num_compilations
     two, *_ = generated("two", "usual", None)
     assert generated("usual", None) == usual and engine.stats().num_compilations == compiled
-    assert engine.core.model.executor.arguments.groups == adapters.USUAL
+    assert engine.core.model.executor.arguments.lora_groups == adapters.DEFAULT_LORA_GROUPS
     for name, sample in {"one": one, "two": two}.items():
         ids = np.array([prompt + sample.token_ids])
         logprobs = engine.model.logprobs(engine.params, ids, ids >= 0, lora=loras[name])

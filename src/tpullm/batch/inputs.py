@@ -176,6 +176,8 @@ class Batch:
         groups = _layouts(rows, block_size)
         token_ids = np.fromiter(chain.from_iterable([row.token_ids for row in rows]), np.int32)
         num_logits = np.array([row.num_logits for row in rows], np.int32)
+        # A row's logits are at its last tokens. So logits row `i` is token `i`, plus the number of tokens
+        # without logits in its own row and the rows before.
         without_logits = groups[0].query_starts[1:] - num_logits.cumsum(dtype=np.int32)
         logits_indices = np.arange(num_logits.sum(), dtype=np.int32) + without_logits.repeat(num_logits)
         states = [(len(row.token_ids) - row.num_drafts, *row.state) for row in rows if row.state]

@@ -152,8 +152,9 @@ def _check_array(name: str, array: object, dtype: type, shape: tuple[int, ...], 
 
 
 def _check_contents(output: SamplerOutput, plan: StepPlan, batch: Batch) -> None:
-    for logits_row in np.flatnonzero(output.logits_indices != batch.logits_indices)[:1]:
-        first = int(origins(batch).searchsorted(logits_row))
+    misplaced = np.flatnonzero(output.logits_indices != batch.logits_indices)
+    if len(misplaced):
+        first = int(origins(batch).searchsorted(misplaced[0]))
         raise ExecutorError(f"the results are out of order, first at {_owner(plan, plan.row_of(first))}")
     count = len(output.token_ids)
     if not isinstance(output.errors, Mapping) or not all(

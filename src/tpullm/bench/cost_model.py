@@ -92,7 +92,7 @@ class CostModel:
     def of(cls, setup: ModelSetup) -> "CostModel":
         model = setup.shapes
         *inner_layers, last_layer = model.layers
-        caches = (layer.cache for layer in model.layers)
+        caches = (layer.cache_spec for layer in model.layers)
         specs = Counter(cache.spec if isinstance(cache, SharedKV) else cache for cache in caches)
         attention = [
             AttentionCost(

@@ -28,7 +28,7 @@ RowSpan = tuple[int, int]
 
 def attention_work(rows: Sequence[RowSpan], group: CacheGroup) -> tuple[int, int]:
     """Return the number of keys that the rows read in a layer of this group, and of query-key pairs."""
-    if group.reach:
+    if group.lookback:
         rows = [(start - group.first_visible(start), length) for start, length in rows]
     num_pairs = sum([length * past + length * (length + 1) // 2 for past, length in rows])
     return sum(map(sum, rows)), num_pairs
@@ -58,7 +58,7 @@ class StepWork(NamedTuple):
         total_keys = total_pairs = 0
         for group in limits.groups:
             num_keys, num_pairs = attention_work(spans, group)
-            num_shared = 0 if group.reach else limits.block_size * _repeated_blocks(plan.rows)
+            num_shared = 0 if group.lookback else limits.block_size * _repeated_blocks(plan.rows)
             total_keys += num_keys - num_shared
             total_pairs += num_pairs
         num_tokens, num_logits = plan.num_tokens, sum([row.num_logits for row in plan.rows])

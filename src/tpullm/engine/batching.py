@@ -80,8 +80,8 @@ def _interventions(placed: Sequence[_PlacedRow], samples: Sequence[Sample]) -> I
         if sample.captures.end < row.end:
             captures.update(sample.captures.sites)
         tokens = range(offset, offset + row.num_tokens)
-        edits += [ActivationEdit(tokens, site, function) for site, function in spec.hooks.edits]
-    depths = tuple(row.spec.hooks.depth for row in placed)
+        edits += [ActivationEdit(tokens, site, function) for site, function in spec.interventions.edits]
+    depths = tuple(row.spec.interventions.depth for row in placed)
     return Interventions(tuple(sorted(captures)), tuple(edits), depths if any(depths) else ())
 
 
@@ -114,14 +114,14 @@ _COLDEST = 1e-20  # any colder is greedy, and would not survive float32
 
 
 def sampling_metadata(rows: Sequence[Row], samples: Sequence[Sample], vocab_size: int) -> SamplingMetadata:
-    """Describe each logits row of a step. A row's are those of its prompt, its next token and its drafts."""
+    """Describe a step's logits rows. Each scores a prompt token, samples a token or checks a draft."""
     settings: list[RowSettings] = []
     logprob_counts: list[int | None] = []
     adjustments, wants_entropies, wants_permitted = LogitAdjustments(), False, False
     for row, sample in zip(rows, samples, strict=True):
         rules, params, end = sample.rules, sample.rules.params, row.end
         is_decode = row.num_logits == 1 and end == sample.num_tokens
-        if is_decode and rules.plain and rules.ids_suffice:  # most rows, which need none of the rest
+        if is_decode and rules.logits_unadjusted and rules.needs_only_ids:  # most rows need nothing more
             settings.append(row_settings(sample, len(sample.output_ids), vocab_size))
             continue
         num_chosen = 1 + row.num_drafts if end >= sample.num_tokens else 0
@@ -131,7 +131,7 @@ def sampling_metadata(rows: Sequence[Row], samples: Sequence[Sample], vocab_size
         if num_chosen and not rules.max_tokens:
             settings.append(RowSettings(known_token=0))  # nothing is sampled, so any token will do
         elif num_chosen:
-            if not rules.plain:
+            if not rules.logits_unadjusted:
                 drafts = row.token_ids[row.num_tokens - row.num_drafts :]
                 _add_adjustments(adjustments, len(settings), sample, drafts, vocab_size)
             for ahead in range(num_chosen):
@@ -182,7 +182,7 @@ def _add_adjustments(
             adjustments.processors[logits_row] = ProcessorCall(tuple(output), params.logits_processors)
         if rules.penalized:
             adjustments.penalties[logits_row] = _penalties(sample, output)
-        if transform := sample.request.spec.hooks.transform:
+        if transform := sample.request.spec.interventions.transform:
             adjustments.transforms[logits_row] = transform
 
 

@@ -135,7 +135,7 @@ class Core:
             replica.apply(change)
 
     def apply_to_ledger(self, change: Change) -> None:
-        """Apply the half of a change that cannot be rebuilt. Repeating it does no harm."""
+        """Give a change to the ledger and the observers. After an interrupt, it is safe to do so again."""
         self.pending_change = change
         if isinstance(change, WeightsUpdated):  # weights cannot be rebuilt from the ledger either
             for store, weights in zip(self.model.weight_stores, change.weights, strict=True):
@@ -219,7 +219,7 @@ class Core:
             raise TpullmError("nothing can run inside released_pool(); leave that block first")
 
     def _can_change_queues(self) -> bool:
-        """Requests may come and go between calls, and while the executor runs, since it knows none."""
+        """Adding and aborting are safe between calls, and in the executor, which never sees a request."""
         outer_calls = self.guard.outer_calls()
         return not outer_calls or (outer_calls[-1] == EXECUTING and not self._is_mid_change())
 

@@ -40,7 +40,7 @@ class Engine(OfflineInference, Displayed):
     """
 
     def step(self, *, return_outputs: bool = True) -> StepResult:
-        """Run one batch. If it raises, the engine steps on and loses no output.
+        """Run one batch. After an exception you can call it again, and no output is lost.
 
         With `return_outputs=False`, the outputs and events wait for a later step.
         """

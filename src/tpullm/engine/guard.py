@@ -1,8 +1,8 @@
 """Lets one call at a time into an engine, in order of arrival, and tells a call that it is inside another.
 
 Callbacks, signal handlers and finalizers all run in the middle of a call, and Ctrl-C can land on any line,
-even in a `finally`. So no Python code ends a call. A call holds a lock of its own, which the interpreter
-releases as the `with` block ends.
+even in a `finally`. So clean-up written in Python might be skipped. Instead, each call holds a lock of its
+own, which the interpreter itself releases as the `with` block ends.
 """
 
 from __future__ import annotations
@@ -57,6 +57,7 @@ class CallGuard:
         """Wait for every call that came before this thread's outermost one."""
         if self._is_forked and self.fork_obstacle:
             raise fork_error(f"the engine's {call.name}", self.fork_obstacle)
+        # When the lock is freed, its weak reference pops this entry. `pop` is C, so Ctrl-C cannot stop it.
         self._queue[weakref.ref(call.lock, self._queue.pop)] = call.name
         ahead = []
         for reference in self._queue.copy():

@@ -86,8 +86,9 @@ class Ledger:
             request = sample.request
             start, stop = stop, stop + row.num_logits + row.num_steps - 1  # the row's part of `results`
             is_decode = row.num_logits == 1 and sample.output_ids and row.end == sample.num_tokens
-            if is_decode and sample.rules.ids_suffice and not (results.errors or sample.finish):
-                self.outbox.requests[request], request.last_token_ts = None, now
+            if is_decode and sample.rules.needs_only_ids and not (results.errors or sample.finish):
+                self.outbox.requests[request] = None
+                request.last_token_ts = now
                 if sample.extend(results.token_ids[start:stop]):
                     continue
             self._commit_row(row, sample, results, start, now)
@@ -125,7 +126,8 @@ class Ledger:
             request.first_token_ts = now
         count = params.logprobs
         logprobs = None if count is None else self._logprobs(results, logits_row, count, sample)
-        sample.append(token_id, logprobs, _note(results, logits_row, params) if sample.rules.noted else None)
+        note = _note(results, logits_row, params) if sample.rules.wants_notes else None
+        sample.append(token_id, logprobs, note)
 
     def _logprobs(self, results: CheckedOutput, logits_row: int, count: int, sample: Sample) -> Logprobs:
         tokenizer = self._tokenizer if sample.rules.params.detokenize else None

@@ -85,7 +85,7 @@ class LoadedModel:
     resume: Resume = field(default_factory=Resume)
     instruments: Instruments = field(default_factory=Instruments)
     kernels: str = "none, since no model is run"
-    hooks: SiteTracer | None = None
+    site_tracer: SiteTracer | None = None
     fixed_programs: bool = False
     """Whether bits repeat only while all passes run the same programs, which rules out interventions."""
     pooling: Pooling = field(default_factory=Pooling)

@@ -14,7 +14,7 @@ from tpullm.engine import changes
 from tpullm.engine.model import LoadedModel
 from tpullm.engine.trace import END, FORMAT, VERSION, LiveFile, Record, Trace, row_entry
 from tpullm.params import SamplingParams
-from tpullm.sched.request import NO_HOOKS, Request, RequestInterventions
+from tpullm.sched.request import NO_REQUEST_INTERVENTIONS, Request, RequestInterventions
 
 
 class Recorder(changes.Observer):
@@ -107,7 +107,7 @@ class Recorder(changes.Observer):
             **_if_set(adapter_version=spec.adapter_version, forked_from=list(request.forked_from or ())),
             **_if_set(needs_host=self._has_several_steps and spec.needs_host),
             "params": _params(spec.params),
-            **_hooks(spec.hooks),
+            **_interventions(spec.interventions),
             "priority": request.priority,
             "time": request.arrival_time,
             "metadata": _as_json(request.metadata),
@@ -155,13 +155,13 @@ def _if_set(**fields: object) -> Record:
     return {name: value for name, value in fields.items() if value}
 
 
-def _hooks(hooks: RequestInterventions) -> Record:
+def _interventions(interventions: RequestInterventions) -> Record:
     """Record what a replay needs of interventions: which KV is alike, and which positions are captured."""
-    if hooks is NO_HOOKS:
+    if interventions is NO_REQUEST_INTERVENTIONS:
         return {}
-    edits = {site: function.key.hex() for site, function in hooks.edits if function.shift is None}
-    sites = {"captured": list(hooks.captured), "routed": list(hooks.routed)}
-    return {"hooks": {**sites, "first": hooks.first, "edits": edits}}
+    edits = {site: function.key.hex() for site, function in interventions.edits if function.shift is None}
+    sites = {"captured": list(interventions.captured), "routed": list(interventions.routed)}
+    return {"hooks": {**sites, "first": interventions.first, "edits": edits}}
 
 
 def _params(params: SamplingParams) -> Record:

@@ -266,8 +266,8 @@ class Speculator:
             guesses = forced
         ids = [int(guess) if isinstance(guess, numbers.Integral) else -1 for guess in guesses[:limit]]
         # The logits before a stop token end the sample if they agree, so that draft would gain nothing.
-        num_tokens, stop_tokens = self._vocabulary.num_tokens, sample.rules.stop_tokens
-        ids = list(takewhile(lambda id_: 0 <= id_ < num_tokens and id_ not in stop_tokens, ids))
+        num_valid_ids, stop_tokens = self._vocabulary.num_tokens, sample.rules.stop_tokens
+        ids = list(takewhile(lambda id_: 0 <= id_ < num_valid_ids and id_ not in stop_tokens, ids))
         return tuple(ids[: matcher.accepted_prefix(ids)] if matcher and ids else ids)
 
 

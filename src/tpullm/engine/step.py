@@ -87,7 +87,8 @@ class EngineStep:
             return None
         sampling = sampling_metadata(rows, decision.samples, replica.model.vocabulary.size)
         batch = batch_for(decision, replica.model.limits.block_size)
-        replica.is_mid_change = False  # not sooner, since masks for drafts move a grammar on and back
+        # Only now: to mask drafts, `sampling_metadata` advances each grammar and then rolls it back.
+        replica.is_mid_change = False
         inputs = StepInputs(replica.index, decision, batch, sampling)
         for observer in core.observers:
             observer.before_execute(inputs)

@@ -23,7 +23,7 @@ from tpullm.engine.model import LoadedModel, SiteTracer
 from tpullm.errors import RequestError
 from tpullm.outputs import Finish
 from tpullm.params import SamplingParams
-from tpullm.sched.request import NO_HOOKS, RequestInterventions, RequestSpec, SiteEdit
+from tpullm.sched.request import NO_REQUEST_INTERVENTIONS, RequestInterventions, RequestSpec, SiteEdit
 from tpullm.sched.rules import Rules
 from tpullm.text.chat_prompts import ChatFactory
 from tpullm.text.conversation import Conversation
@@ -76,7 +76,7 @@ class RequestValidator:
             adapter,
             parsed.scored_from,
             request_interventions(self._model, params, parsed),
-            self._first_token(layout.token_ids, params),
+            self._first_token_text(layout.token_ids, params),
         )
 
     def read(self, prompt: object) -> ParsedPrompt:
@@ -114,7 +114,8 @@ class RequestValidator:
     def _output_limit(self, length: int, params: SamplingParams) -> tuple[int, Finish]:
         """Return the most tokens that a sample may gain, and how it ends when it has."""
         limits = self._limits
-        if length + (params.max_tokens != 0) > limits.max_model_len:
+        shortest = length if params.max_tokens == 0 else length + 1
+        if shortest > limits.max_model_len:
             raise RequestError(
                 f"a prompt of {length} tokens leaves no room for output under "
                 f"max_model_len={limits.max_model_len}; shorten it, or raise max_model_len"
@@ -193,7 +194,7 @@ class RequestValidator:
         if spans and not spans[0].input.is_picture and params.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs needs token ids to score, and prompt_embeds has none")
 
-    def _first_token(self, token_ids: Sequence[int], params: SamplingParams) -> str | None:
+    def _first_token_text(self, token_ids: Sequence[int], params: SamplingParams) -> str | None:
         tokenizer = self._model.tokenizer
         if tokenizer is None or params.prompt_logprobs is None or not params.detokenize:
             return None
@@ -244,17 +245,17 @@ def request_interventions(
         or params.record_choices
         or params.entropy
     ):
-        return NO_HOOKS
-    hooks, num_layers = model.hooks, model.shape.num_layers
-    if hooks is None:
+        return NO_REQUEST_INTERVENTIONS
+    tracer, num_layers = model.site_tracer, model.shape.num_layers
+    if tracer is None:
         raise RequestError("this engine runs no model, so it has no activations")
     if model.fixed_programs and (params.capture or params.edit):
         raise RequestError(
             "capture and edit cannot be used with deterministic=True on these kernels, since they would "
             "change how other requests are rounded; use the native kernels, or hidden_states and steering"
         )
-    routed = [site for site in hooks.sites if site.endswith(EXPERTS)]
-    offered = dict.fromkeys(site for site in hooks.sites if not site.endswith(EXPERTS))
+    routed = [site for site in tracer.sites if site.endswith(EXPERTS)]
+    offered = dict.fromkeys(site for site in tracer.sites if not site.endswith(EXPERTS))
     captured = matching("capture", params.capture or (), offered)
     functions = params.edit or {}
     patterns = one_each(functions, offered)
@@ -270,7 +271,7 @@ def request_interventions(
         SiteEdit(site_name(layer, RESID_POST), TracedFunction.steering(vector))
         for layer, vector in (params.steering or {}).items()
     ]
-    edits += _traced(hooks, functions, patterns)
+    edits += _traced(tracer, functions, patterns)
     if depth:  # what lies past its last layer cannot fail it
         edits = [edit for edit in edits if edit.function.error or depth_of([edit.site], num_layers) <= depth]
     return RequestInterventions(
@@ -279,20 +280,20 @@ def request_interventions(
         routed=tuple(routed) if params.record_choices else (),
         first=prompt.captured_from if all_captured else prompt.num_routed,
         edits=tuple(edits),
-        transform=hooks.transform(params.logits_transform) if params.logits_transform else None,
+        transform=tracer.transform(params.logits_transform) if params.logits_transform else None,
         depth=depth,
     )
 
 
 def _traced(
-    hooks: SiteTracer, functions: Mapping[str, Callable], patterns: Mapping[str, str]
+    tracer: SiteTracer, functions: Mapping[str, Callable], patterns: Mapping[str, str]
 ) -> list[SiteEdit]:
     """Trace each site's function. One that serves many layers is traced once for each shape."""
     traced: dict[tuple[str, tuple[int, ...]], TracedFunction] = {}
     for site, pattern in patterns.items():
-        if (pattern, hooks.sites[site]) not in traced:
-            traced[pattern, hooks.sites[site]] = hooks.edit(site, functions[pattern])
-    return [SiteEdit(site, traced[pattern, hooks.sites[site]]) for site, pattern in sorted(patterns.items())]
+        if (pattern, tracer.sites[site]) not in traced:
+            traced[pattern, tracer.sites[site]] = tracer.edit(site, functions[pattern])
+    return [SiteEdit(site, traced[pattern, tracer.sites[site]]) for site, pattern in sorted(patterns.items())]
 
 
 def _check_paged(sites: Sequence[str], prompt: ParsedPrompt) -> None:

@@ -5,7 +5,8 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -26,8 +27,8 @@ from tpullm.layers.lora_targets import LoraTarget, Targets, checked_factors
 from tpullm.weights.names import EMBEDDING, HEAD
 from tpullm.weights.peft import MERGE, Pair, read_peft
 
-Groups = frozenset[LoraGroup]
-USUAL: Groups = frozenset({"projections"})
+LoraGroups = frozenset[LoraGroup]
+DEFAULT_LORA_GROUPS: LoraGroups = frozenset({"projections"})
 """These slots always exist, and every step computes them."""
 
 _TOWER = re.compile(r"(?:model\.)?(?:vision_tower|vision_model|visual|multi_modal_projector|connector)\.")
@@ -39,7 +40,7 @@ _ROUNDING = 1 / 128
 
 class _HostWeights(NamedTuple):
     parts: Sequence[PartFactors]
-    groups: Groups
+    lora_groups: LoraGroups
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,9 @@ class _Contents:
     """A group that no resident adapter has takes no memory."""
     slots: Mapping[bytes, int]
     """By adapter key, the least recently used first."""
-    groups: Mapping[int, Groups]
+    lora_groups: Mapping[int, LoraGroups]
     """What each slot in use has."""
-    joined: dict[Groups, list[Deltas]]
+    joined: dict[LoraGroups, list[Deltas]]
     """What `deltas` has made of these stacks."""
 
 
@@ -66,18 +67,18 @@ class AdapterSlots:
 
     def clear(self) -> None:
         """Empty every slot."""
-        self._contents = _Contents({group: self._empty(group) for group in USUAL}, {}, {}, {})
+        self._contents = _Contents({group: self._empty(group) for group in DEFAULT_LORA_GROUPS}, {}, {}, {})
 
-    def groups_in(self, slots: Sequence[int]) -> Groups:
-        return USUAL.union(*(self._contents.groups[slot] for slot in slots))
+    def lora_groups_in(self, slots: Sequence[int]) -> LoraGroups:
+        return DEFAULT_LORA_GROUPS.union(*(self._contents.lora_groups[slot] for slot in slots))
 
-    def deltas(self, groups: Groups = USUAL) -> list[Deltas]:
+    def deltas(self, lora_groups: LoraGroups = DEFAULT_LORA_GROUPS) -> list[Deltas]:
         """Return the deltas of each layer, and then of the ends. Only a change makes a new list."""
         stacks, joined = self._contents.stacks, self._contents.joined
-        if groups not in joined:
-            parts = zip(*(stacks[group] for group in groups), strict=True)
-            joined[groups] = [{key: delta for some in part for key, delta in some.items()} for part in parts]
-        return joined[groups]
+        if lora_groups not in joined:
+            parts = zip(*(stacks[group] for group in lora_groups), strict=True)
+            joined[lora_groups] = [reduce(or_, part) for part in parts]
+        return joined[lora_groups]
 
     def read(self, source: object, model: Decoder, targets: Targets) -> Adapter:
         """Read an adapter from a PEFT folder or a pytree. It holds copies, and the device is left alone."""
@@ -85,7 +86,7 @@ class AdapterSlots:
         if isinstance(source, (str, os.PathLike)):
             folder, check = Path(os.path.expanduser(source)), Checks(CheckpointError)
             source, changes_tower = read_saved(folder, model, targets, self._compiler)
-        factors, groups, digest = targets.match(source, check), USUAL, hashlib.sha256()
+        factors, lora_groups, digest = targets.match(source, check), DEFAULT_LORA_GROUPS, hashlib.sha256()
         for label in sorted(factors):
             with np.errstate(over="ignore"):
                 a, b = (np.array(matrix, np.float32, order="C") for matrix in factors[label])
@@ -99,8 +100,8 @@ class AdapterSlots:
                 raise check.error(f"the adapter's {label!r} holds NaN or infinity")
             for piece in (f"{label} {rank} ".encode(), a.data, b.data):
                 digest.update(piece)
-            factors[label], groups = Factors(a, b), groups | {site.group}
-        weights = _HostWeights(targets.by_part(factors), groups)
+            factors[label], lora_groups = Factors(a, b), lora_groups | {site.group}
+        weights = _HostWeights(targets.by_part(factors), lora_groups)
         return Adapter(digest.digest(), weights, changes_tower=changes_tower)
 
     def load(self, adapters: Sequence[Adapter]) -> list[int]:
@@ -118,11 +119,11 @@ class AdapterSlots:
             else:
                 slots[key] = free.pop(0) if free else others.pop(next(iter(others)))
                 contents = self._written(contents, slots[key], cast(_HostWeights, adapter.weights))
-        self._contents = _Contents(contents.stacks, others | slots, contents.groups, contents.joined)
+        self._contents = _Contents(contents.stacks, others | slots, contents.lora_groups, contents.joined)
         return [slots[adapter.key] for adapter in adapters]
 
     def warmup(self) -> None:
-        self._written(self._contents, 0, _HostWeights([{}] * len(self._all_sites), USUAL))
+        self._written(self._contents, 0, _HostWeights([{}] * len(self._all_sites), DEFAULT_LORA_GROUPS))
 
     def _rank(self, site: LoraSite) -> int:
         return self._max_rank * site.stored_together
@@ -147,14 +148,15 @@ class AdapterSlots:
                 values[key] = site.fused(factors.get(key, {}), self._rank(site), np)
             return jax.tree.map(write, stacks, values)
 
-        groups, stacks = {**contents.groups, slot: weights.groups}, {}
-        changed = weights.groups | contents.groups.get(slot, USUAL)  # what the last adapter had is cleared
-        for group in sorted(USUAL.union(*groups.values())):
+        lora_groups, stacks = {**contents.lora_groups, slot: weights.lora_groups}, {}
+        # What the last adapter had is cleared.
+        changed = weights.lora_groups | contents.lora_groups.get(slot, DEFAULT_LORA_GROUPS)
+        for group in sorted(DEFAULT_LORA_GROUPS.union(*lora_groups.values())):
             stacks[group] = contents.stacks.get(group) or self._empty(group)
             if group in changed:
                 stacks[group] = list(map(write_part, stacks[group], self._sites(group), weights.parts))
         # A failure on the device must come before the result is kept.
-        return _Contents(jax.block_until_ready(stacks), contents.slots, groups, {})
+        return _Contents(jax.block_until_ready(stacks), contents.slots, lora_groups, {})
 
 
 def _with_slot(stack: Float[Array, "..."], values: Float[Array, "..."], slot: Int[Array, ""]) -> Array:

@@ -56,7 +56,7 @@ class ModelSetup:
             self.backend = self.backend.deterministic
             require_batch_invariance(self.shapes, self.backend, config)
         self.backend = replace(self.backend, tuning=self.backend.tuning.for_depth(len(self.shapes.layers)))
-        specs = [layer.cache for layer in self.shapes.layers]
+        specs = self._cache_specs = [layer.cache_spec for layer in self.shapes.layers]
         drafted = config.speculation is not None and config.speculation.has_pool
         max_model_len = config.max_model_len or self.shapes.max_length
         self.layout = CacheLayout.of(specs, max_model_len, free_windows=not is_draft, drafted=drafted)
@@ -90,8 +90,8 @@ class ModelSetup:
     def pools(self, limits: Limits) -> Pools:
         return Pools(self.layout, self.backend, limits, self.kv_dtype, self.mesh)
 
-    def executor(self, model: Decoder, limits: Limits, num_tokens: int) -> JaxExecutor:
-        return JaxExecutor(model, self.pools(limits), num_tokens, self._config)
+    def executor(self, model: Decoder, limits: Limits, num_valid_ids: int) -> JaxExecutor:
+        return JaxExecutor(model, self.pools(limits), num_valid_ids, self._config)
 
     def fit_pool(self, free: int, draft: "ModelSetup | None" = None) -> Limits:
         """Return the limits, with pools that fit beside the weights in `free` bytes a device."""
@@ -155,7 +155,7 @@ class ModelSetup:
     def _within_attention(self, limits: Limits) -> Limits:
         """Tell the planner what the attention back end cannot do, and refuse a model that it cannot run."""
         attention, paging = self.backend.attention, paging_for(limits, self.kv_dtype, len(limits.pools[0]))
-        specs = {layer.cache for layer in self.shapes.layers if isinstance(layer.cache, AttentionSpec)}
+        specs = {spec for spec in self._cache_specs if isinstance(spec, AttentionSpec)}
         if any(spec.latent for spec in specs) and not self.backend.serves("latent"):
             raise ConfigError(
                 f"this model has latent attention, and the attention_backend {type(attention).__name__} does "

@@ -125,7 +125,7 @@ class _Recorder(Backend):
         norm: Normalization | None = None,
         activation: str | None = None,
         residual: Array | None = None,
-        live_rows: Array | None = None,
+        num_live_rows: Array | None = None,
     ) -> Array:
         name = "quantized_matmul" if matrix.form.bits else "matmul"
         y = self.stand_in(name, matrix.form.out_shape, self.norm(x, norm))
@@ -166,10 +166,15 @@ class _RecordingContext(Context, ForwardContext):
     def rotation(self, rope: Positional) -> Rotation:
         return rope(self._positions)
 
-    def attend(self, cache: AttentionSpec, q: Array, k: Array, v: Array, params: AttentionParams) -> Array:
+    def attend(
+        self, cache_spec: AttentionSpec, q: Array, k: Array, v: Array, params: AttentionParams
+    ) -> Array:
         self.shared_kv = k, v
-        return self._recorder.stand_in("attention", (q.shape[1], cache.value_dim), q, k, v).astype(q.dtype)
+        shape = (q.shape[1], cache_spec.value_dim)
+        return self._recorder.stand_in("attention", shape, q, k, v).astype(q.dtype)
 
-    def recur(self, cache: DeltaSpec, projected: Array, rates: Array, params: DeltaParams) -> DeltaOutputs:
-        shape = (cache.key_heads, cache.group, cache.value_dim)
+    def recur(
+        self, cache_spec: DeltaSpec, projected: Array, rates: Array, params: DeltaParams
+    ) -> DeltaOutputs:
+        shape = (cache_spec.key_heads, cache_spec.group, cache_spec.value_dim)
         return self._recorder.stand_in("delta_net", shape, projected, rates)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int32
 
+from tpullm.base.rounding import round_up
 from tpullm.batch.inputs import NO_ADAPTER, Batch, padded
 from tpullm.batch.sampling import ArrayT
 from tpullm.executor.paged import Pools
@@ -40,7 +41,7 @@ class Piece(NamedTuple):
 
     batch: Batch
     tokens: range
-    size: int
+    padded_size: int
 
     @classmethod
     def whole(cls, batch: Batch, size: int) -> "Piece":
@@ -52,10 +53,10 @@ class Piece(NamedTuple):
         first, stop = self.batch.logits_indices.searchsorted([self.tokens.start, self.tokens.stop])
         return self.batch.logits_indices[first:stop] - self.tokens.start
 
-    def chunk_lengths(self, logits_chunk: int) -> list[int]:
+    def chunk_lengths(self, logits_chunk_size: int) -> list[int]:
         """Count the logits rows in each chunk that has any."""
         count = len(self.logits_indices)
-        return [min(logits_chunk, count - row) for row in range(0, count, logits_chunk)]
+        return [min(logits_chunk_size, count - row) for row in range(0, count, logits_chunk_size)]
 
 
 def pieces_of(batch: Batch, sizes: Sequence[int]) -> Iterator[Piece]:
@@ -67,11 +68,13 @@ def pieces_of(batch: Batch, sizes: Sequence[int]) -> Iterator[Piece]:
 class InputPacker:
     """Lays out the pieces of batches for the layers of one model, or of one draft head."""
 
-    def __init__(self, layers: Iterable[Layer], pools: Pools, has_adapters: bool, logits_chunk: int) -> None:
-        self._pools, self._has_adapters, self._logits_chunk = pools, has_adapters, logits_chunk
+    def __init__(
+        self, layers: Iterable[Layer], pools: Pools, has_adapters: bool, logits_chunk_size: int
+    ) -> None:
+        self._pools, self._has_adapters, self._logits_chunk_size = pools, has_adapters, logits_chunk_size
         self._has_mrope = any(isinstance(layer.mixer.rope, MRope) for layer in layers)
         keys = [
-            (group, layer.cache.spec if isinstance(layer.cache, SharedKV) else layer.cache)
+            (group, layer.cache_spec.spec if isinstance(layer.cache_spec, SharedKV) else layer.cache_spec)
             for layer, (group, _) in zip(layers, pools.layout.places, strict=True)
         ]
         self._attention_keys = [
@@ -83,19 +86,20 @@ class InputPacker:
         self.metadata_indices = [indices.get(key, -1) for key in keys]
         """Layers with one cache group and spec share their metadata. The recurrent layers' comes last."""
 
-    def inputs(self, piece: Piece, slots: Sequence[int] = ()) -> DeviceInputs[np.ndarray]:
-        """Pad a piece to its size. `slots` are those of the batch's adapters."""
+    def inputs(self, piece: Piece, adapter_slots: Sequence[int] = ()) -> DeviceInputs[np.ndarray]:
+        """Pad a piece. `adapter_slots` has the slot of each of the batch's adapters."""
         batch, span, size = piece
         tokens, is_whole = slice(span.start, span.stop), len(span) == len(batch.token_ids)
         positions = padded(batch.positions[tokens], size)
-        rope_positions = adapter_slots = None
+        rope_positions = token_slots = None
         if batch.rope_positions is not None and self._has_mrope:
             rope_positions = padded(batch.rope_positions[:, tokens], 3, size)
         elif self._has_mrope:
             rope_positions = np.tile(positions, (3, 1))
         if self._has_adapters:
             indices = positions[:0] if batch.adapter_indices is None else batch.adapter_indices[tokens]
-            adapter_slots = np.array([*slots, NO_ADAPTER], np.int32)[padded(indices, size, fill=NO_ADAPTER)]
+            slots = np.array([*adapter_slots, NO_ADAPTER], np.int32)
+            token_slots = slots[padded(indices, size, fill=NO_ADAPTER)]
 
         logits_indices = batch.logits_indices if is_whole else piece.logits_indices
         if depths := batch.interventions.depths:
@@ -115,8 +119,8 @@ class InputPacker:
             token_ids=padded(batch.token_ids[tokens], size),
             positions=positions,
             rope_positions=rope_positions,
-            adapter_slots=adapter_slots,
-            logits_indices=padded(logits_indices, size + -size % self._logits_chunk, fill=size),
+            adapter_slots=token_slots,
+            logits_indices=padded(logits_indices, round_up(size, self._logits_chunk_size), fill=size),
             num_tokens=np.array(len(span), np.int32),
             num_logits_rows=np.array(len(logits_indices), np.int32),
             metadata=metadata,

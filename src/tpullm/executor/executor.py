@@ -16,11 +16,11 @@ from tpullm.batch.media import Features, Pixels
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 from tpullm.config import EngineConfig
 from tpullm.errors import TpullmError
-from tpullm.executor.adapters import USUAL, AdapterSlots, Groups
+from tpullm.executor.adapters import DEFAULT_LORA_GROUPS, AdapterSlots, LoraGroups
 from tpullm.executor.device_inputs import Piece, pieces_of
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.encoder import Encoder
-from tpullm.executor.forward import FlatWeights, Forward, LayerDeltas, LogitsChunk
+from tpullm.executor.forward import FlatWeights, Forward, HiddenChunk, LayerDeltas
 from tpullm.executor.functions import FunctionTracer
 from tpullm.executor.interventions import FunctionRunner, StepInterventions
 from tpullm.executor.loop import DecodeLoop, PendingLoop
@@ -54,16 +54,16 @@ class Arguments(NamedTuple):
 
     model: Decoder
     deltas: LayerDeltas
-    groups: Groups
+    lora_groups: LoraGroups
     weights: FlatWeights
 
     @classmethod
-    def of(cls, model: Decoder, deltas: LayerDeltas, groups: Groups = USUAL) -> "Arguments":
-        return cls(model, deltas, groups, FlatWeights.of(model, deltas))
+    def of(cls, model: Decoder, deltas: LayerDeltas, lora_groups: LoraGroups) -> "Arguments":
+        return cls(model, deltas, lora_groups, FlatWeights.of(model, deltas))
 
 
 class JaxExecutor(PoolKeeper):
-    def __init__(self, model: Decoder, pools: Pools, num_tokens: int, config: EngineConfig) -> None:
+    def __init__(self, model: Decoder, pools: Pools, num_valid_ids: int, config: EngineConfig) -> None:
         super().__init__(pools)
         limits, tuning, compiler = pools.limits, pools.backend.tuning, Compiler(pools.mesh, pools.backend)
         longest = min(limits.max_num_batched_tokens, tuning.longest_pass)
@@ -79,12 +79,12 @@ class JaxExecutor(PoolKeeper):
         if isinstance(model, VisionDecoder):
             self.encoder = Encoder(model, compiler, limits.encoder_budget)
         deltas: LayerDeltas = self.adapters.deltas() if self.adapters else [None] * len(parts_of(model))
-        self.arguments = Arguments.of(model, deltas)
+        self.arguments = Arguments.of(model, deltas, DEFAULT_LORA_GROUPS)
 
-        self.sampler = Sampler(model, deltas[-1], compiler, logits_sizes, num_tokens, config, self._runner)
-        self._programs = {USUAL: self._new_programs(deltas, self.sampler)}
-        self.forward, _, self.loop = self._programs[USUAL]
-        self.hooks = FunctionTracer(self.forward.model, limits.max_model_len)
+        self.sampler = Sampler(model, deltas[-1], compiler, logits_sizes, num_valid_ids, config, self._runner)
+        self._programs = {DEFAULT_LORA_GROUPS: self._new_programs(deltas, self.sampler)}
+        self.forward, _, self.loop = self._programs[DEFAULT_LORA_GROUPS]
+        self.site_tracer = FunctionTracer(self.forward.model, limits.max_model_len)
         nothing, no_rows = np.zeros(0, np.int32), Ragged.of([], [], np.zeros((0, 1), np.int32), 1)
         self.idle_batch = Batch(nothing, (no_rows,) * len(limits.groups), nothing)
         """It has no rows, so its passes are all padding and write nothing."""
@@ -98,7 +98,7 @@ class JaxExecutor(PoolKeeper):
 
     def set_model(self, model: Decoder) -> None:
         """Run other weights of the same shapes."""
-        self.arguments = Arguments.of(model, self.arguments.deltas, self.arguments.groups)
+        self.arguments = Arguments.of(model, self.arguments.deltas, self.arguments.lora_groups)
         if self.encoder and isinstance(model, VisionDecoder):
             self.encoder.set_model(model)
 
@@ -112,16 +112,19 @@ class JaxExecutor(PoolKeeper):
     @on_own_mesh
     def launch(self, batch: Batch, sampling: SamplingMetadata) -> PendingStep:
         self._runner.begin_step()
-        slots, interventions = self._load_adapters(batch), self._interventions(batch)
-        chunks, self.kept_hidden = list[tuple[LogitsChunk, int]](), []
+        self.kept_hidden = []
+        adapter_slots = self._load_adapters(batch)
+        interventions = self._interventions(batch)
+        chunks: list[tuple[HiddenChunk, int]] = []
         for piece in pieces_of(batch, self.token_sizes):
             lengths = piece.chunk_lengths(self.sampler.sizes[-1])
-            chunks += zip(self._run_pass(piece, slots, interventions), lengths, strict=False)
-        (_, sampler, loop), weights = self._programs[self.arguments.groups], self.arguments.weights
+            chunks += zip(self._run_pass(piece, adapter_slots, interventions), lengths, strict=False)
+        _, sampler, loop = self._programs[self.arguments.lora_groups]
+        weights = self.arguments.weights
         first = PendingTokens(sampler, weights.ends, chunks, batch, sampling)
         tokens: PendingTokens | PendingLoop = first
         if batch.loop:
-            tokens, self._caches = loop.launch(weights, self._caches, first, slots)
+            tokens, self._caches = loop.launch(weights, self._caches, first, adapter_slots)
         else:
             first.queue_first_chunk()
         return PendingStep(tokens, *interventions.results())
@@ -141,15 +144,15 @@ class JaxExecutor(PoolKeeper):
         """Return the slots of a batch's adapters. Any on the experts or the ends need other programs."""
         if not self.adapters:
             return ()
-        slots = self.adapters.load(batch.adapters)
-        groups = self.adapters.groups_in(slots)
-        deltas, model = self.adapters.deltas(groups), self.model
-        if groups not in self._programs:
+        adapter_slots = self.adapters.load(batch.adapters)
+        lora_groups = self.adapters.lora_groups_in(adapter_slots)
+        deltas, model = self.adapters.deltas(lora_groups), self.model
+        if lora_groups not in self._programs:
             sampler = self.sampler.with_adapters(model.ends, deltas[-1])
-            self._programs[groups] = self._new_programs(deltas, sampler)
+            self._programs[lora_groups] = self._new_programs(deltas, sampler)
         if deltas is not self.arguments.deltas:
-            self.arguments = Arguments.of(model, deltas, groups)
-        return slots
+            self.arguments = Arguments.of(model, deltas, lora_groups)
+        return adapter_slots
 
     def _new_programs(self, deltas: LayerDeltas, sampler: Sampler) -> _Programs:
         forward = Forward(self.model, deltas, self.pools, self._compiler, sampler.sizes[-1])
@@ -159,12 +162,13 @@ class JaxExecutor(PoolKeeper):
         return StepInterventions(batch, len(self.model.layers), self._runner, self._kept_sites)
 
     def _run_pass(
-        self, piece: Piece, slots: Sequence[int], interventions: StepInterventions
-    ) -> Sequence[LogitsChunk]:
-        forward, hooks = self._programs[self.arguments.groups].forward, interventions.hooks(piece)
-        weights, self._in_doubt = self.arguments.weights, True
+        self, piece: Piece, adapter_slots: Sequence[int], interventions: StepInterventions
+    ) -> Sequence[HiddenChunk]:
+        forward = self._programs[self.arguments.lora_groups].forward
+        weights, hooks = self.arguments.weights, interventions.hooks(piece)
+        self._in_doubt = True
         try:
-            chunks, self._caches, captured = forward(weights, self._caches, piece, slots, hooks)
+            chunks, self._caches, captured = forward(weights, self._caches, piece, adapter_slots, hooks)
         except (RuntimeError, ValueError) as error:
             if any(array.is_deleted() for array in jax.tree.leaves(self.model)):
                 raise TpullmError(

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 
 from tpullm.batch.interventions import EMBED, FINAL_NORM, RESID_POST, RESID_PRE, layer_and_kind, site_name
 from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece, encoder_features
-from tpullm.executor.paged import Caches, LayerCache, Metadata, PagedContext, Pools
+from tpullm.executor.paged import DeviceCaches, LayerCache, Metadata, PagedContext, Pools
 from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed, types_of
 from tpullm.layers.context import KeysValues, SharedKV, SiteHooks
 from tpullm.layers.decoder import (
@@ -97,11 +97,11 @@ class Stages:
     """Each of `layers` takes its weights, its cache, any shared KV, the stream and its `LayerArguments`."""
 
     def __init__(
-        self, model: Decoder, deltas: LayerDeltas, pools: Pools, compiler: Compiler, logits_chunk: int
+        self, model: Decoder, deltas: LayerDeltas, pools: Pools, compiler: Compiler, logits_chunk_size: int
     ) -> None:
-        self._pools, self._compiler, self._logits_chunk = pools, compiler, logits_chunk
+        self._pools, self._compiler, self._logits_chunk_size = pools, compiler, logits_chunk_size
         self.ropes = list(dict.fromkeys(layer.mixer.rope for layer in model.layers if layer.mixer.rope))
-        self._shares_kv = any(isinstance(layer.cache, SharedKV) for layer in model.layers)
+        self._shares_kv = any(isinstance(layer.cache_spec, SharedKV) for layer in model.layers)
         *layers, self._ends = zip(parts_of(model), deltas, strict=True)
         self.ends = cache(self._ends_stage)
         self.layers: list[Callable[..., LayerOutput]] = []
@@ -150,7 +150,7 @@ class Stages:
         self, part: tuple[Layer, Deltas | None], rows: LiveRows, logits_indices: LogitsIndices, x: Residual
     ) -> Residual:
         """Run a layer's feed-forward on these tokens alone, for as many chunks as are not padding."""
-        width, slots = min(self._logits_chunk, len(x)), rows.adapter_slots
+        width, slots = min(self._logits_chunk_size, len(x)), rows.adapter_slots
 
         def run_chunk(number: Int[Array, ""] | int, out: Residual) -> Residual:
             indices = jax.lax.dynamic_slice_in_dim(logits_indices, number * width, width)
@@ -166,7 +166,7 @@ class Stages:
         return jax.lax.fori_loop(0, num_chunks, run_chunk, x)
 
 
-class LogitsChunk(NamedTuple):
+class HiddenChunk(NamedTuple):
     """The final hidden states of as many tokens as the LM head takes at once."""
 
     hidden: Float[Array, "logits_chunk hidden"]
@@ -176,8 +176,8 @@ class LogitsChunk(NamedTuple):
 
 
 class ForwardOutput(NamedTuple):
-    chunks: Sequence[LogitsChunk]
-    caches: Caches
+    chunks: Sequence[HiddenChunk]
+    caches: DeviceCaches
     captured: Mapping[str, Array]
 
 
@@ -185,13 +185,13 @@ class Forward:
     """A model's forward programs, which are keyed by the padded number of tokens and donate the caches."""
 
     def __init__(
-        self, model: Decoder, deltas: LayerDeltas, pools: Pools, compiler: Compiler, logits_chunk: int
+        self, model: Decoder, deltas: LayerDeltas, pools: Pools, compiler: Compiler, logits_chunk_size: int
     ) -> None:
         # Every pass is given its weights, so that new ones compile nothing and old ones are freed.
         self.model, deltas = types_of((model, deltas))
-        self.pools, self.compiler, self.logits_chunk = pools, compiler, logits_chunk
-        self.packer = InputPacker(self.model.layers, pools, deltas[0] is not None, logits_chunk)
-        self.stages = Stages(self.model, deltas, pools, compiler, logits_chunk)
+        self.pools, self.compiler, self.logits_chunk_size = pools, compiler, logits_chunk_size
+        self.packer = InputPacker(self.model.layers, pools, deltas[0] is not None, logits_chunk_size)
+        self.stages = Stages(self.model, deltas, pools, compiler, logits_chunk_size)
         # A user's layer need not have the parts in which sites are sought, until a request names one.
         self._sites = cache(lambda index: sites_inside(self.model.layers[index], self.model.hidden_size))
         self.program, self.one_program = cache(compiler.jit), cache(self._one_program)
@@ -199,31 +199,35 @@ class Forward:
         self._nans = cache(lambda shape: compiler.on_devices(np.full(shape, np.nan, np.float32)))
 
     def __call__(
-        self, weights: FlatWeights, caches: Caches, piece: Piece, slots: Sequence[int], hooks: SiteHooks
+        self,
+        weights: FlatWeights,
+        caches: DeviceCaches,
+        piece: Piece,
+        adapter_slots: Sequence[int],
+        hooks: SiteHooks,
     ) -> ForwardOutput:
-        """Run one pass. `slots` are those of the batch's adapters."""
-        packed = Packed.of(self.packer.inputs(piece, slots))
+        packed = Packed.of(self.packer.inputs(piece, adapter_slots))
         features = encoder_features(piece, self.model) if piece.batch.inserts else None
         is_plain = not (features or piece.batch.interventions)
-        if is_plain and piece.size <= self.compiler.backend.tuning.max_one_program_tokens:
+        if is_plain and piece.padded_size <= self.compiler.backend.tuning.max_one_program_tokens:
             return self.one_program(tuple(hooks.captures))(weights, caches, packed)
         inputs, rotations = self.program(self._unpack)(packed)
         ctx = PagedForward(self, weights, list(caches), inputs, rotations, hooks, is_traced=False)
         return ctx.run(features)
 
     def traced(
-        self, weights: FlatWeights, caches: Caches, inputs: DeviceInputs, captures: Sequence[str] = ()
+        self, weights: FlatWeights, caches: DeviceCaches, inputs: DeviceInputs, captures: Sequence[str] = ()
     ) -> ForwardOutput:
         """Run a pass as part of the program that is being traced. It can capture between layers."""
         rotations, hooks = list(map(inputs.rotation, self.stages.ropes)), SiteHooks(captures=captures)
         return PagedForward(self, weights, list(caches), inputs, rotations, hooks).run()
 
-    def chunks(self, hidden: Float[Array, "logits_rows hidden"], inputs: DeviceInputs) -> list[LogitsChunk]:
-        chunks, width, slots = [], self.logits_chunk, inputs.adapter_slots
+    def chunks(self, hidden: Float[Array, "logits_rows hidden"], inputs: DeviceInputs) -> list[HiddenChunk]:
+        chunks, width, slots = [], self.logits_chunk_size, inputs.adapter_slots
         for start in range(0, len(hidden), width):
             rows, num_rows = slice(start, start + width), jnp.clip(inputs.num_logits_rows - start, 0, width)
             chunk_slots = None if slots is None else slots[inputs.logits_indices[rows]]
-            chunks.append(LogitsChunk(hidden[rows], chunk_slots, num_rows))
+            chunks.append(HiddenChunk(hidden[rows], chunk_slots, num_rows))
         return chunks
 
     def blank_patches(self, index: int, num_tokens: int) -> dict[str, Array]:
@@ -231,7 +235,7 @@ class Forward:
         return {kind: self._nans((num_tokens, *site.view.shape)) for kind, site in sites if site.path}
 
     def _one_program(self, captures: Sequence[str]) -> Wrapped:
-        def forward(weights: FlatWeights, caches: Caches, packed: Packed[DeviceInputs]) -> ForwardOutput:
+        def forward(weights: FlatWeights, caches: DeviceCaches, packed: Packed) -> ForwardOutput:
             return self.traced(weights, caches, packed.unpack(), captures)
 
         return self.compiler.jit(forward, donate=(1,))
@@ -248,7 +252,7 @@ class PagedForward(ForwardContext):
 
     forward: Forward
     weights: FlatWeights
-    caches: Caches
+    caches: DeviceCaches
     inputs: DeviceInputs
     rotations: Sequence[Rotation]
     hooks: SiteHooks
@@ -263,7 +267,8 @@ class PagedForward(ForwardContext):
 
     def run(self, features: EncoderFeatures | None = None) -> ForwardOutput:
         tokens = Tokens(self.inputs.token_ids, self.inputs.positions, self.inputs.logits_indices, features)
-        chunks = self._program(self.forward.chunks)(self.forward.model(tokens, self), self.inputs)
+        hidden = self.forward.model(tokens, self)
+        chunks = self._program(self.forward.chunks)(hidden, self.inputs)
         return ForwardOutput(chunks, self.caches, self.hooks.captured)
 
     def run_ends(self, method: Callable[..., Result], ends: Ends, *inputs: object) -> Result:
@@ -279,10 +284,10 @@ class PagedForward(ForwardContext):
         _, cache_index = forward.pools.layout.places[index]
         # Skipping rows gives the last layer a program of its own, which only a long pass repays.
         if extras.logits_indices is not None:
-            is_short = len(x) <= (1 if self.is_traced else forward.logits_chunk)
+            is_short = len(x) <= (1 if self.is_traced else forward.logits_chunk_size)
             if is_short or site_name(index, RESID_POST) in hooks:
                 extras = extras._replace(logits_indices=None)
-        shared_kv = self.shared_kv[key] if isinstance(layer.cache, SharedKV) else None
+        shared_kv = self.shared_kv[key] if isinstance(layer.cache_spec, SharedKV) else None
         # If any site inside a layer is wanted, all get a patch, so that one program serves any choice.
         patches = forward.blank_patches(index, len(x)) if index in self._patched_layers else {}
         arguments = LayerArguments(self._rows, self.rotations, self.inputs.metadata[key], extras, patches)

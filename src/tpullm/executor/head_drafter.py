@@ -23,7 +23,7 @@ from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.loop import RowRules, RowState, decode_loop, later_passes
-from tpullm.executor.paged import Caches, PagedContext, PoolKeeper, Pools
+from tpullm.executor.paged import DeviceCaches, PagedContext, PoolKeeper, Pools
 from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed
 from tpullm.executor.sampler import padded_settings
 from tpullm.kernels.backend import sizes_up_to
@@ -55,7 +55,7 @@ class PagedDrafter(PoolKeeper):
         sizes, per_row = compiler.backend.tuning.logits_sizes, self._tokens_per_row(num_drafts)
         self._widths = sizes_up_to(sizes, max(per_row, min(limits.max_rows * per_row, sizes[-1])))
         self._flat: tuple[Ends, Leaves] | None = None
-        self._packer = InputPacker(head.layers, pools, has_adapters=False, logits_chunk=1)
+        self._packer = InputPacker(head.layers, pools, has_adapters=False, logits_chunk_size=1)
         self._absorb_program, self._draft_program = self._program(self._absorb), self._program(self._draft)
 
     @on_own_mesh
@@ -128,7 +128,7 @@ class PagedDrafter(PoolKeeper):
         by_chunk = padded(last_tokens, num_chunks * width).reshape(-1, width)
         return self._run(self._absorb_program, (hidden_states, Packed.of((inputs, by_chunk))))
 
-    def _run(self, program: Callable[..., tuple[T, Caches]], arguments: object) -> T:
+    def _run(self, program: Callable[..., tuple[T, DeviceCaches]], arguments: object) -> T:
         ends = self._target.model.ends  # new weights replace them
         if self._flat is None or self._flat[0] is not ends:
             self._flat = ends, jax.tree.leaves((self.head, ends))
@@ -144,15 +144,18 @@ class PagedDrafter(PoolKeeper):
     # In a program
 
     def _absorb(
-        self, parts: tuple[DraftHead, Ends], caches: Caches, arguments: tuple[Sequence[Residual], Packed]
-    ) -> tuple[list[Residual], Caches]:
+        self,
+        parts: tuple[DraftHead, Ends],
+        caches: DeviceCaches,
+        arguments: tuple[Sequence[Residual], Packed],
+    ) -> tuple[list[Residual], DeviceCaches]:
         (head, ends), (hidden_states, packed) = parts, arguments
         inputs, last_tokens = packed.unpack()
         head, contexts = with_live_rows(head, inputs.num_tokens), self._contexts(head, caches, inputs)
         x = head.absorb(ends, jnp.hstack(hidden_states), inputs.token_ids, contexts)
         return [x[chunk] for chunk in last_tokens], [ctx.cache for ctx in contexts]
 
-    def _contexts(self, head: DraftHead, caches: Caches, inputs: DeviceInputs) -> list[PagedContext]:
+    def _contexts(self, head: DraftHead, caches: DeviceCaches, inputs: DeviceInputs) -> list[PagedContext]:
         contexts, paging = [], self.pools.pagings[0]
         for layer, cache, index in zip(head.layers, caches, self._packer.metadata_indices, strict=True):
             rotations = {layer.mixer.rope: inputs.rotation(layer.mixer.rope)} if layer.mixer.rope else {}
@@ -161,7 +164,7 @@ class PagedDrafter(PoolKeeper):
 
     def _sample(self, logits: Logits, settings: SamplingSettings[Array]) -> TokenIds:
         """Sample with the model's own random keys, so that the two tend to agree."""
-        token_ids = self._compiler.backend.sample(logits, self._target.sampler.num_tokens, settings)
+        token_ids = self._compiler.backend.sample(logits, self._target.sampler.num_valid_ids, settings)
         return token_ids.astype(jnp.int32)
 
 
@@ -181,8 +184,8 @@ class ChainDrafter(PagedDrafter):
         return np.asarray(token_ids).T[: len(contexts)].tolist()
 
     def _draft(
-        self, parts: tuple[ChainHead, Ends], caches: Caches, arguments: tuple[Residual, Packed, Packed]
-    ) -> tuple[Int[Array, "drafts rows"], Caches]:
+        self, parts: tuple[ChainHead, Ends], caches: DeviceCaches, arguments: tuple[Residual, Packed, Packed]
+    ) -> tuple[Int[Array, "drafts rows"], DeviceCaches]:
         (head, ends), (x, passes, packed_rules) = parts, arguments
         rules = packed_rules.unpack()
 
@@ -228,8 +231,8 @@ class BlockDrafter(PagedDrafter):
         return [sampled[start + 1 : end] for start, end in pairwise(layout.query_starts)]
 
     def _draft(
-        self, parts: tuple[BlockHead, Ends], caches: Caches, packed: Packed
-    ) -> tuple[Int[Array, "tokens"], Caches]:
+        self, parts: tuple[BlockHead, Ends], caches: DeviceCaches, packed: Packed
+    ) -> tuple[Int[Array, "tokens"], DeviceCaches]:
         (head, ends), (inputs, settings) = parts, packed.unpack()
         contexts = self._contexts(head, caches, inputs)
         head, ends = with_live_rows(head, inputs.num_tokens), with_live_rows(ends, inputs.num_tokens)

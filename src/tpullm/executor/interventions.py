@@ -180,14 +180,14 @@ class StepInterventions:
     def hooks(self, piece: Piece) -> SiteHooks:
         start, functions = piece.tokens.start, dict[str, list[tuple[slice, TracedFunction]]]()
         for tokens, site, function in self._batch.interventions.edits:
-            rows = overlap(tokens, range(start, start + piece.size))
+            rows = overlap(tokens, range(start, start + piece.padded_size))
             if function.error:
                 self._failures[tokens.start] = function.error
             elif rows.start < rows.stop:
                 functions.setdefault(site, []).append((rows, function))
 
         def edited(site: str, x: Rows) -> Rows:
-            positions = padded(self._batch.positions[start : piece.tokens.stop], piece.size)
+            positions = padded(self._batch.positions[start : piece.tokens.stop], piece.padded_size)
             name, masks = f"its edit of {site}", _holds_logits(site)
             x, failures = self._runner.apply(name, functions[site], x, positions, masks=masks)
             for row, message in failures.items():

@@ -19,8 +19,8 @@ from tpullm.batch.inputs import Batch, later_pass, padded
 from tpullm.batch.results import with_loop
 from tpullm.batch.sampling import NO_TOKEN, Loop, SamplerOutput, SamplingMetadata, SamplingSettings, Scores
 from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece
-from tpullm.executor.forward import FlatWeights, Forward, LogitsChunk
-from tpullm.executor.paged import Caches
+from tpullm.executor.forward import FlatWeights, Forward, HiddenChunk
+from tpullm.executor.paged import DeviceCaches
 from tpullm.executor.programs import Packed
 from tpullm.executor.sampler import (
     NOT_FINITE,
@@ -68,7 +68,7 @@ class RowState(NamedTuple):
     token_ids: Int[Array, "steps rows"]
     """The tokens so far, and zeros from `step` on."""
     step: Int[Array, ""]
-    caches: Caches
+    caches: DeviceCaches
     """The KV pages and the recurrent states."""
     scores: Scores[Array] | None = None
     """A model's, for each step after the first."""
@@ -76,7 +76,7 @@ class RowState(NamedTuple):
     """A draft head's guess of the hidden states that its next pass reads."""
 
     @classmethod
-    def after(cls, first: TokenIds, max_steps: int, caches: Caches) -> "RowState":
+    def after(cls, first: TokenIds, max_steps: int, caches: DeviceCaches) -> "RowState":
         return cls(jnp.zeros((max_steps, len(first)), jnp.int32).at[0].set(first), jnp.int32(1), caches)
 
     @property
@@ -111,11 +111,16 @@ def decode_loop(next_tokens: NextTokens, rules: RowRules, first: RowState) -> Ro
 
 
 def later_passes(
-    packer: InputPacker, batch: Batch, loop: Loop, size: int, max_steps: int, slots: Sequence[int] = ()
+    packer: InputPacker,
+    batch: Batch,
+    loop: Loop,
+    size: int,
+    max_steps: int,
+    adapter_slots: Sequence[int] = (),
 ) -> Packed[DeviceInputs]:
     """Pack a pass of `size` tokens for each step after the first, with a row of words for each."""
     batches = [later_pass(batch, loop, step) for step in range(1, loop.num_steps.max(initial=2))]
-    passes = [Packed.of(packer.inputs(Piece.whole(later, size), slots)) for later in batches]
+    passes = [Packed.of(packer.inputs(Piece.whole(later, size), adapter_slots)) for later in batches]
     return replace(passes[0], words=padded(np.stack([one.words for one in passes]), max(1, max_steps - 1)))
 
 
@@ -158,9 +163,9 @@ class DecodeLoop:
         self.program = forward.compiler.jit(self._decode, donate=(1,))
 
     def launch(
-        self, weights: FlatWeights, caches: Caches, pending: PendingTokens, slots: Sequence[int]
-    ) -> tuple["PendingLoop", Caches]:
-        """Queue the loop of a batch whose own pass has been queued. `slots` are those of its adapters."""
+        self, weights: FlatWeights, caches: DeviceCaches, pending: PendingTokens, adapter_slots: Sequence[int]
+    ) -> tuple["PendingLoop", DeviceCaches]:
+        """Queue the loop of a batch whose own pass has been queued."""
         batch, launched = pending.batch, []
         assert batch.loop
         for start in range(0, len(batch.loop.num_steps), self._max_rows):
@@ -169,7 +174,7 @@ class DecodeLoop:
             _, width = self.sizes(len(sampling))
             raw, greedy = self._sampler.lm_head[width](weights.ends, self._hidden_at(pending.chunks, loop))
             first = self._sampler.choose(raw, greedy, sampling, {})
-            inputs = self.inputs(batch, loop, sampling, slots)
+            inputs = self.inputs(batch, loop, sampling, adapter_slots)
             state = self.program(weights, caches, first.token_ids, self._dense(raw, sampling), *inputs)
             caches = state.caches
             launched.append(_LaunchedLoop(len(sampling), state._replace(caches=[]), first.scores))
@@ -189,8 +194,8 @@ class DecodeLoop:
         return size, next(width for width in self._sampler.sizes if width >= min(size, self._max_rows))
 
     def warmup(
-        self, weights: FlatWeights, caches: Caches, idle: Batch, chunk: LogitsChunk, num_rows: int
-    ) -> Caches:
+        self, weights: FlatWeights, caches: DeviceCaches, idle: Batch, chunk: HiddenChunk, num_rows: int
+    ) -> DeviceCaches:
         """Compile what a loop of `num_rows` rows can need. `idle` has no rows, so no pass is run."""
         sampling = self._sampler.with_every_adjustment(num_rows)
         batch = replace(idle, loop=Loop.without_stops([1] * num_rows))
@@ -203,7 +208,7 @@ class DecodeLoop:
         most = min(most, self._max_rows)
         return [*(size for size in self._token_sizes if size < most), most]
 
-    def _hidden_at(self, chunks: Chunks, loop: Loop) -> LogitsChunk:
+    def _hidden_at(self, chunks: Chunks, loop: Loop) -> HiddenChunk:
         """Gather the hidden states of the loop's rows into one chunk."""
         gathered, start, num_rows = chunks[0][0], 0, np.array(len(loop.logits_rows), np.int32)
         for chunk, count in chunks:
@@ -230,7 +235,7 @@ class DecodeLoop:
     def _decode(
         self,
         weights: FlatWeights,
-        caches: Caches,
+        caches: DeviceCaches,
         first: TokenIds,
         dense: DenseAdjustments,
         passes: Packed,
@@ -298,13 +303,13 @@ def _inlined(program: Wrapped) -> Callable:
     return program.__wrapped__  # type: ignore[attr-defined]
 
 
-def _gather(into: LogitsChunk, chunk: LogitsChunk, places: Packed) -> LogitsChunk:
+def _gather(into: HiddenChunk, chunk: HiddenChunk, places: Packed) -> HiddenChunk:
     sources, num_rows = places.unpack()
     hidden = jnp.where(sources[:, None] >= 0, chunk.hidden[sources], into.hidden)
     slots = into.adapter_slots
     if slots is not None and chunk.adapter_slots is not None:
         slots = jnp.where(sources >= 0, chunk.adapter_slots[sources], slots)
-    return LogitsChunk(hidden, slots, num_rows)
+    return HiddenChunk(hidden, slots, num_rows)
 
 
 def _adjusted(raw: Logits, dense: DenseAdjustments, state: RowState, rules: RowRules) -> Logits:

@@ -24,14 +24,14 @@ from tpullm.executor.devices import on_own_mesh
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates, state_table
-from tpullm.layers.context import Cache, Context, KeysValues, LayerEmbedding, SharedKV, Values
+from tpullm.layers.context import CacheSpec, Context, KeysValues, LayerEmbedding, SharedKV, Values
 from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD, TENSOR
 
 Metadata = tuple[Int[Array, "..."], ...]
 LayerCache = Any
 """A layer's pages, or its `RecurrentState`."""
-Caches = list[LayerCache]
+DeviceCaches = list[LayerCache]
 _MOST_GROUPS = 8
 """Each group costs every sample a block table, and every step its arrays."""
 _COPIES_AT_ONCE = 8
@@ -54,7 +54,7 @@ class CacheLayout:
 
     @classmethod
     def of(
-        cls, declared: Sequence[Cache], max_model_len: int, free_windows: bool, drafted: bool = False
+        cls, declared: Sequence[CacheSpec], max_model_len: int, free_windows: bool, drafted: bool = False
     ) -> "CacheLayout":
         """Lay out the layers. If a drafter uses the first group, that keeps all and has a pool to itself."""
         specs = {layer: spec for layer, spec in enumerate(declared) if isinstance(spec, AttentionSpec)}
@@ -63,9 +63,9 @@ class CacheLayout:
         kinds: dict[CacheGroup, list[int]] = {}
         for layer, spec in specs.items():
             kind = CacheGroup(spec.window, None if spec.window else spec.chunk)
-            frees = free_windows and kind.reach and kind.reach < max_model_len
+            frees = free_windows and kind.lookback and kind.lookback < max_model_len
             kinds.setdefault(kind if frees else CacheGroup(), []).append(layer)
-        members = sorted(kinds.items(), key=lambda item: item[0].reach or 0)
+        members = sorted(kinds.items(), key=lambda item: item[0].lookback or 0)
         depth = min(map(len, kinds.values()))
         cut = [
             (kind, layers[i : i + depth]) for kind, layers in members for i in range(0, len(layers), depth)
@@ -118,7 +118,7 @@ class Pools:
         self._page_spec = PartitionSpec(*[None] * backend.attention.head_axis, TENSOR)
         self._program = cache(self._new_program)
 
-    def types(self) -> Caches:
+    def types(self) -> DeviceCaches:
         """Return the shape, dtype and sharding of each cache over the whole mesh."""
 
         def spread(spec: PartitionSpec, local: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -132,13 +132,13 @@ class Pools:
         states = jax.tree.map(partial(spread, BY_HEAD), states)
         return [spread(self._page_spec, page) for page in pages] + states
 
-    def new_caches(self) -> Caches:
+    def new_caches(self) -> DeviceCaches:
         new_pages = partial(self._program, self.backend.empty_pages, self._page_spec)
         new_state = partial(self._program, self.backend.empty_state, BY_HEAD)
         pages = [new_pages(spec=spec, paging=self.pagings[pool])() for pool, spec in self.layout.caches]
         return pages + [new_state(spec=spec, slots=self.limits.num_states)() for spec in self.layout.states]
 
-    def copy_blocks(self, caches: Caches, copies: Sequence[BlockCopy]) -> None:
+    def copy_blocks(self, caches: DeviceCaches, copies: Sequence[BlockCopy]) -> None:
         """Replace each of `caches` with one in which the copies of its pool are made."""
         for index, (pool, spec) in enumerate(self.layout.caches):
             blocks, paging = self.limits.pools[pool], self.pagings[pool]
@@ -183,9 +183,9 @@ class PoolKeeper:
 
     def __init__(self, pools: Pools) -> None:
         self.pools = pools
-        self._caches: Caches = []
+        self._caches: DeviceCaches = []
         self._in_doubt = False
-        """They were donated to a program that has not been seen to end."""
+        """Whether the caches were donated to a program that may yet fail, and so lose them."""
 
     @on_own_mesh
     def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
@@ -233,15 +233,18 @@ class PagedContext(Context):
     def rotation(self, rope: Positional) -> Rotation:
         return self.rotations[rope]
 
-    def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams) -> Values:
+    def attend(
+        self, cache_spec: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams
+    ) -> Values:
         attend = self.pools.backend.attention.attend
-        out, self.cache = attend(self.cache, q, k, v, self.metadata, params, cache, self.paging)
+        out, self.cache = attend(self.cache, q, k, v, self.metadata, params, cache_spec, self.paging)
         self.shared_kv = k, v
         return out
 
     def recur(
-        self, cache: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
+        self, cache_spec: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
     ) -> DeltaOutputs:
         (table,) = self.metadata
-        out, self.cache = self.pools.backend.delta_net(self.cache, projected, rates, table, params, cache)
+        delta_net = self.pools.backend.delta_net
+        out, self.cache = delta_net(self.cache, projected, rates, table, params, cache_spec)
         return out

@@ -26,7 +26,7 @@ from tpullm.batch.sampling import (
     Scores,
 )
 from tpullm.config import EngineConfig
-from tpullm.executor.forward import LogitsChunk
+from tpullm.executor.forward import HiddenChunk
 from tpullm.executor.interventions import FunctionRunner
 from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed
 from tpullm.kernels.xla.sampling_ops import (
@@ -45,11 +45,11 @@ from tpullm.layers.lora import Deltas, adapted
 from tpullm.layers.sites import replaced
 
 NOT_FINITE = -2
-"""It stands in place of a token, so that one array brings back both."""
+"""The token id of a row whose logits are not finite. It saves fetching a second array of flags."""
 _ENTRIES_AT_ONCE = 4096
 T = TypeVar("T")
 
-Chunks = Sequence[tuple[LogitsChunk, int]]
+Chunks = Sequence[tuple[HiddenChunk, int]]
 """A step's hidden states at its logits rows. Each chunk comes with the number of its rows that are real."""
 
 
@@ -73,12 +73,13 @@ class Sampler:
         deltas: Deltas | None,
         compiler: Compiler,
         sizes: Sequence[int],
-        num_tokens: int,
+        num_valid_ids: int,
         config: EngineConfig,
         runner: FunctionRunner,
     ) -> None:
         """`deltas` are the adapters on the model's ends."""
-        self.sizes, self.num_tokens, self.num_top = sizes, num_tokens, min(config.max_logprobs, num_tokens)
+        self.sizes, self.num_valid_ids = sizes, num_valid_ids
+        self.num_top = min(config.max_logprobs, num_valid_ids)
         self.scores_as_sampled = config.logprobs_mode == "processed_logprobs"
         self._compiler, self._runner, self._vocab_size = compiler, runner, model.vocab_size
         ops: SamplingOps = compiler.backend
@@ -108,7 +109,7 @@ class Sampler:
         return other
 
     def sample_chunk(
-        self, ends: Leaves, chunk: LogitsChunk, sampling: SamplingMetadata, errors: dict[int, str]
+        self, ends: Leaves, chunk: HiddenChunk, sampling: SamplingMetadata, errors: dict[int, str]
     ) -> SampledTokens:
         size = next(size for size in self.sizes if size >= len(sampling))
         raw, greedy = self.lm_head[size](ends, chunk)
@@ -165,7 +166,7 @@ class Sampler:
             logits = self.add_bias(logits, Packed.of(piece))
         return logits
 
-    def warmup(self, ends: Leaves, chunk: LogitsChunk, size: int) -> None:
+    def warmup(self, ends: Leaves, chunk: HiddenChunk, size: int) -> None:
         for temperature in (0, 1):
             sampling = self.with_every_adjustment(size, temperature)
             if temperature:
@@ -237,38 +238,38 @@ class Sampler:
         return {n: jit(stage("head", partial(self._lm_head, n), part, [WHOLE], results)) for n in self.sizes}
 
     def _lm_head(
-        self, size: int, part: tuple[Ends, Deltas | None], chunk: LogitsChunk
+        self, size: int, part: tuple[Ends, Deltas | None], chunk: HiddenChunk
     ) -> tuple[Logits, TokenIds]:
         slots = None if chunk.adapter_slots is None else chunk.adapter_slots[:size]
         ends = with_live_rows(adapted(*part, slots), chunk.num_rows)
         if self._is_split:
             ends = replaced(ends, ["embedding" if ends.head is None else "head"], TokenTable.left_in_shards)
         logits = ends.logits(chunk.hidden[:size])
-        token_ids, finite = self._ops.best(logits, self.num_tokens)
+        token_ids, finite = self._ops.best(logits, self.num_valid_ids)
         return logits, jnp.where(finite, token_ids, NOT_FINITE).astype(jnp.int32)
 
     def _penalize(self, logits: Logits, penalties: tuple[TokenValues, PenaltyStrengths]) -> Logits:
         return self._ops.penalize(logits, *penalties)
 
     def _best(self, logits: Logits, greedy: TokenIds) -> TokenIds:
-        token_ids, _ = self._ops.best(logits, self.num_tokens)
+        token_ids, _ = self._ops.best(logits, self.num_valid_ids)
         return jnp.where(greedy == NOT_FINITE, greedy, token_ids).astype(jnp.int32)
 
     def _sample(self, logits: Logits, greedy: TokenIds, settings: SamplingSettings[Array]) -> TokenIds:
-        token_ids = self._ops.sample(logits, self.num_tokens, settings)
+        token_ids = self._ops.sample(logits, self.num_valid_ids, settings)
         return jnp.where(greedy == NOT_FINITE, greedy, token_ids).astype(jnp.int32)
 
     def _truncated(
         self, raw: Logits, logits: Logits, chosen: TokenIds, known: TokenIds, settings: SamplingSettings
     ) -> Logits:
         """Return the logits that each token was drawn from. A known token was not, and keeps the raw ones."""
-        cut = self._ops.truncated(logits, self.num_tokens, chosen, settings)
+        cut = self._ops.truncated(logits, self.num_valid_ids, chosen, settings)
         cut = jnp.pad(cut, ((0, 0), (0, raw.shape[1] - cut.shape[1])), constant_values=-jnp.inf)
         return jnp.where(known[:, None] == NO_TOKEN, cut, raw)
 
     def _score(self, logits: Logits, chosen: TokenIds, known: TokenIds) -> Scores[Array]:
         token_ids = jnp.where(known == NO_TOKEN, chosen, known)
-        ids, logprobs, ranks = self._ops.score(logits, self.num_tokens, token_ids, self.num_top)
+        ids, logprobs, ranks = self._ops.score(logits, self.num_valid_ids, token_ids, self.num_top)
         return Scores(ids.astype(jnp.int32), logprobs.astype(jnp.float32), ranks.astype(jnp.int32))
 
 
@@ -295,8 +296,9 @@ class PendingTokens:
         for chunk, count in self.chunks:
             # Each chunk is fetched before the next begins, so that only one chunk's logits exist at a time.
             failures: dict[int, str] = {}
-            sampled = None if start else self.queued
-            if sampled is None:
+            if start == 0 and self.queued is not None:
+                sampled = self.queued
+            else:
                 sampling = self.sampling.take(range(start, start + count))
                 sampled = self.sampler.sample_chunk(self.ends, chunk, sampling, failures)
             fetched.append(jax.tree.map(lambda array, count=count: np.asarray(array)[:count], sampled))
@@ -305,7 +307,8 @@ class PendingTokens:
         token_ids, scores, entropies, permitted = concatenated(fetched)
         finite = token_ids != NOT_FINITE
         finite[list(corrupt)] = False
-        token_ids, scores = np.maximum(token_ids, NO_TOKEN), wanted_scores(scores, self.sampling)
+        token_ids = np.maximum(token_ids, NO_TOKEN)  # turns NOT_FINITE into NO_TOKEN
+        scores = wanted_scores(scores, self.sampling)
         indices = self.batch.logits_indices
         return SamplerOutput(indices, token_ids, finite, scores, errors, {}, entropies, permitted)
 

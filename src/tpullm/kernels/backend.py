@@ -117,11 +117,11 @@ class Backend(SamplingOps):
         norm: Normalization | None = None,
         activation: str | None = None,
         residual: Float[Array, "tokens *out"] | None = None,
-        live_rows: Int[Array, ""] | None = None,
+        num_live_rows: Int[Array, ""] | None = None,
     ) -> Float[Array, "tokens *out"]:
         """Compute `residual + activation(norm(x) @ matrix.T + bias)` in float32.
 
-        `expert` comes from `run_experts`. Rows from `live_rows` on are padding, which a backend may skip.
+        `expert` comes from `run_experts`. Rows from `num_live_rows` on are padding, which a backend may skip.
         """
         if expert is not None:
             arrays = jax.tree.map(lambda stack: grouped.picked(stack, expert), matrix[1:])

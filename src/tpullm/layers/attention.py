@@ -96,7 +96,7 @@ class Attention(SkipsPadding):
         residual: Float[Array, "tokens hidden"] | None = None,
     ) -> Float[Array, "tokens hidden"]:
         # Whatever a user's `mixed` does, the rows of these two calls are the tokens, so they skip padding.
-        qkv, out = with_live_rows(self.qkv, self.live_rows), with_live_rows(self.out, self.live_rows)
+        qkv, out = with_live_rows(self.qkv, self.num_live_rows), with_live_rows(self.out, self.num_live_rows)
         projected = qkv(x, norm=norm).reshape(len(x), self.spec.num_kv_heads, -1, self.spec.head_dim)
         learned = (self.sinks, self.k_scale, self.v_scale)
         params = AttentionParams(*(None if param is None else param[...] for param in learned))

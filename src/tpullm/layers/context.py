@@ -22,7 +22,7 @@ class SharedKV:
     spec: AttentionSpec
 
 
-Cache = AttentionSpec | SharedKV | DeltaSpec
+CacheSpec = AttentionSpec | SharedKV | DeltaSpec
 
 
 class Context:
@@ -36,12 +36,14 @@ class Context:
         """Return the rotation for the positions of this pass's tokens."""
         raise NotImplementedError
 
-    def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams) -> Values:
+    def attend(
+        self, cache_spec: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams
+    ) -> Values:
         """Add `k` and `v` to the cache that the layer declared, and attend over it."""
         raise NotImplementedError
 
     def recur(
-        self, cache: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
+        self, cache_spec: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
     ) -> DeltaOutputs:
         """Take the state that the layer declared through this pass's tokens."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ from tpullm.batch.interventions import EMBED, FINAL_NORM, RESID_POST, RESID_PRE,
 from tpullm.errors import ConfigError
 from tpullm.kernels.operands import DeltaSpec
 from tpullm.layers.attention import Attend, Attention
-from tpullm.layers.context import Cache, Context, LayerEmbedding, SiteHooks
+from tpullm.layers.context import CacheSpec, Context, LayerEmbedding, SiteHooks
 from tpullm.layers.embedding import Tables
 from tpullm.layers.mlp import MLP, GatedMLP
 from tpullm.layers.norms import Norm, can_fuse
@@ -66,7 +66,7 @@ class Mixer(nnx.Module):
         self.norm, self.attention, self.rope, self.after = norm, attention, rope, after
 
     @property
-    def cache(self) -> Cache:
+    def cache_spec(self) -> CacheSpec:
         return self.attention.spec
 
     def attend_in(self, ctx: Context) -> Attend:
@@ -101,8 +101,8 @@ class Layer(nnx.Module):
         self.mixer, self.feed_forward = mixer, feed_forward
 
     @property
-    def cache(self) -> Cache:
-        return self.mixer.cache
+    def cache_spec(self) -> CacheSpec:
+        return self.mixer.cache_spec
 
     def __call__(self, x: Residual, ctx: Context) -> Residual:
         return self.feed_forward(self.mixer(x, ctx))
@@ -213,7 +213,7 @@ class Decoder(nnx.Module):
         """Refuse a model that lacks a part for what its type declares, before any request can need it."""
         for index, layer in enumerate(self.layers):
             needed = 3 if isinstance(layer.mixer.rope, MRope) else 1
-            if needed != self.position_axes and not isinstance(layer.cache, DeltaSpec):
+            if needed != self.position_axes and not isinstance(layer.cache_spec, DeltaSpec):
                 raise ConfigError(
                     f"{type(self).__name__} declares position_axes={self.position_axes}, but its layer "
                     f"{index} has {'' if needed == 3 else 'no '}M-RoPE; 3 needs an MRope in every layer, "

@@ -47,7 +47,7 @@ class DeltaNet(Mixer):
         self.norm, self.spec = norm, replace(spec, key_heads=heads // at.num_shards)
 
     @property
-    def cache(self) -> DeltaSpec:
+    def cache_spec(self) -> DeltaSpec:
         return self.spec
 
     def __call__(self, x: Residual, ctx: Context) -> Residual:

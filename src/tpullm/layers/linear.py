@@ -45,7 +45,7 @@ class Outputs:
 
 
 class SkipsPadding(nnx.Module):
-    live_rows: Int[Array, ""] | None = None
+    num_live_rows: Int[Array, ""] | None = None
     """Rows from this one on are padding, which may come back as any finite numbers."""
 
 
@@ -154,9 +154,9 @@ class Linear(BackendUser, SkipsPadding):
         """Compute `residual + activation(linear(norm(x)))` in float32. `expert` picks from a stack."""
         matrix, shards = self.matrix, self.form.in_shards
         if self.correction is None and shards == 1:
-            return self.backend.matmul(x, matrix, expert, norm, activation, residual, self.live_rows)
+            return self.backend.matmul(x, matrix, expert, norm, activation, residual, self.num_live_rows)
         x = self.backend.norm(x, norm)
-        y = self.backend.matmul(x, matrix._replace(bias=None), live_rows=self.live_rows)
+        y = self.backend.matmul(x, matrix._replace(bias=None), num_live_rows=self.num_live_rows)
         if self.correction is not None:
             y += self.correction(x)
         if shards > 1:
@@ -174,7 +174,7 @@ def with_live_rows(module: Module, count: Int[Array, ""] | None) -> Module:
         node = pending.pop()
         # A user's code may reshape or sort its rows before it multiplies them, so its parts take them all.
         if isinstance(node, SkipsPadding) and _is_built_in(type(node).__call__):
-            node.live_rows = nnx.data(count)
+            node.num_live_rows = nnx.data(count)
         if isinstance(node, nnx.List):
             pending += node
         elif isinstance(node, nnx.Module) and _is_built_in(type(node)):

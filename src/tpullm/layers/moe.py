@@ -198,8 +198,8 @@ class MixtureOfExperts(SkipsPadding):
         num_local = self.router.count // self.num_shards
         local = chosen if self.num_shards == 1 else chosen - jax.lax.axis_index(TENSOR) * num_local
         runs_here = (local >= 0) & (local < num_local)
-        if self.live_rows is not None:
-            runs_here &= jnp.arange(len(x))[:, None] < self.live_rows
+        if self.num_live_rows is not None:
+            runs_here &= jnp.arange(len(x))[:, None] < self.num_live_rows
 
         def run(rows: Array, counts: Int[Array, "experts"], tokens: Int[Array, "rows"]) -> Array:
             if self.run_adapted is None:

@@ -11,7 +11,7 @@ from flax import nnx
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.layers.attention import Attend, Attention, Projected, by_kv_head
-from tpullm.layers.context import Cache, Context, LayerEmbedding, SharedKV
+from tpullm.layers.context import CacheSpec, Context, LayerEmbedding, SharedKV
 from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer, Residual, Tokens
 from tpullm.layers.embedding import EmbeddingTable, Tables
 from tpullm.layers.linear import Linear, Outputs
@@ -165,7 +165,7 @@ class SharedKVMixer(Mixer):
     """Attends with the keys and values of an earlier layer."""
 
     @property
-    def cache(self) -> Cache:
+    def cache_spec(self) -> CacheSpec:
         return SharedKV(self.attention.spec)
 
     def attend_in(self, ctx: Context) -> Attend:

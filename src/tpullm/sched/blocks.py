@@ -82,7 +82,7 @@ class BlockPool:
         return all(fork in self.claims.get(block, ()) for block in blocks)
 
 
-class PoolSketch:
+class TentativePool:
     """The pool as it would be after some changes, at a cost that follows the changes and not the pool."""
 
     def __init__(self, pool: BlockPool) -> None:
@@ -110,7 +110,8 @@ class PoolSketch:
         """Check that there are `needed` blocks in each pool for a sample, counting its `hits`."""
         room = list(self.num_free)
         for block in hits:
-            room[self._pool.pool_of[block]] += not self.is_free(block)
+            if not self.is_free(block):  # a free one is counted already
+                room[self._pool.pool_of[block]] += 1
         return all(map(le, needed, room))
 
     def is_free(self, block: int) -> bool:

@@ -1,13 +1,13 @@
-"""The interface of a kind of cache, and the sketch on which a step is planned."""
+"""The interface of a kind of cache, and the tentative plan that the planner builds with them."""
 
+from collections import Counter
 from collections.abc import Sequence
-from operator import floordiv
 from typing import NamedTuple
 
 from tpullm.batch.media import EncoderInput
 from tpullm.batch.plan import BlockCopy, Row, blocks_in
 from tpullm.config import Limits
-from tpullm.sched.blocks import BlockPool, PoolSketch
+from tpullm.sched.blocks import BlockPool, TentativePool
 from tpullm.sched.policies import Ranking
 from tpullm.sched.request import Sample
 
@@ -20,14 +20,14 @@ class Hit(NamedTuple):
     """Where its tokens part from all the cached blocks. A hit ends sooner if it needs more than blocks."""
 
 
-class Sketch:
+class TentativePlan:
     """The step being planned, which becomes a `Decision`. It lies over the pools and changes nothing."""
 
     def __init__(self, limits: Limits, pool: BlockPool, ranking: Ranking) -> None:
         self.limits, self.ranking = limits, ranking
         self.tokens_left = limits.max_num_batched_tokens
-        self.blocks = PoolSketch(pool)
-        self._groups_in_pool = limits.peak_blocks_by_pool(1)
+        self.blocks = TentativePool(pool)
+        self._groups_in_pool = Counter(group.pool for group in limits.groups)
         self._overlays = {pool: self.blocks}
         self.rows: dict[Sample, Row] = {}
         self.hits: dict[Sample, Hit] = {}
@@ -36,10 +36,10 @@ class Sketch:
         self.encodes: dict[bytes, EncoderInput] = {}
         self.copies: list[BlockCopy] = []
 
-    def over(self, pool: BlockPool) -> PoolSketch:
+    def over(self, pool: BlockPool) -> TentativePool:
         """Return the pool as this step would leave it."""
         if pool not in self._overlays:
-            self._overlays[pool] = PoolSketch(pool)
+            self._overlays[pool] = TentativePool(pool)
         return self._overlays[pool]
 
     def fits(self, sample: Sample, row: Row, end: int) -> bool:
@@ -68,38 +68,38 @@ class Sketch:
 
     def _num_spare(self) -> int:
         """Count the blocks that each of a sample's tables could gain."""
-        return min(map(floordiv, self.blocks.num_free, self._groups_in_pool))
+        return min([self.blocks.num_free[pool] // count for pool, count in self._groups_in_pool.items()])
 
 
 class CacheKind:
     """Something that a sample needs in order to run: a group's KV, a recurrent state, an image's features.
 
     Each kind is asked in turn, and by default it has no objection and nothing to do. The planner calls the
-    methods that take a sketch, which may change only that. The scheduler calls the other four.
+    methods that take a tentative plan, which may change only that. The scheduler calls the other four.
     """
 
     follows_every_token = False
     """If not, it is never asked to `advance`, nor to `allocate` for a token that is decoded in mid-block."""
 
-    def trim(self, sketch: Sketch) -> None:
+    def trim(self, tentative: TentativePlan) -> None:
         """Take blocks from the running samples, before any is served."""
 
-    def lookup(self, sketch: Sketch, hashes: Sequence[bytes]) -> int:
-        """Return the length of `hashes` if a hit can end there, or else a length that it cannot exceed."""
+    def lookup(self, tentative: TentativePlan, hashes: Sequence[bytes]) -> int:
+        """Return an upper bound on the hit, in blocks. It is `len(hashes)` only if a hit can end there."""
         return len(hashes)
 
-    def attach(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
+    def attach(self, tentative: TentativePlan, sample: Sample, row: Row) -> Row:
         """Add this cache's part of a hit to the empty row of a waiting sample."""
         return row
 
-    def reach(self, sketch: Sketch, sample: Sample, row: Row, end: int) -> int:
+    def furthest_end(self, tentative: TentativePlan, sample: Sample, row: Row, end: int) -> int:
         """Return `end`, or an earlier position at which the row must stop."""
         return end
 
-    def admits(self, sketch: Sketch, sample: Sample) -> bool:
+    def admits(self, tentative: TentativePlan, sample: Sample) -> bool:
         return True
 
-    def allocate(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
+    def allocate(self, tentative: TentativePlan, sample: Sample, row: Row) -> Row:
         """Give a row that will run what it needs. The planner then adds any blocks that it still lacks."""
         return row
 

@@ -8,7 +8,7 @@ from tpullm.batch.media import Features, Span
 from tpullm.batch.plan import NO_BLOCK, BlockCopy, BlockTable, Row, blocks_in, blocks_lost, first_blocks
 from tpullm.config import Limits
 from tpullm.sched.blocks import BlockPool
-from tpullm.sched.cache_kind import CacheKind, Sketch
+from tpullm.sched.cache_kind import CacheKind, TentativePlan
 from tpullm.sched.lookahead import Drafts, Lookahead, SeveralSteps
 from tpullm.sched.recurrent import RecurrentCache
 from tpullm.sched.request import Sample
@@ -21,17 +21,17 @@ class FullCache(CacheKind):
         self._index, self._group = index, limits.groups[index]
         self._block_size, self._pool = limits.block_size, pool
 
-    def lookup(self, sketch: Sketch, hashes: Sequence[bytes]) -> int:
-        return len(self._cached_table(sketch, hashes))
+    def lookup(self, tentative: TentativePlan, hashes: Sequence[bytes]) -> int:
+        return len(self._cached_table(tentative, hashes))
 
-    def attach(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
-        table = self._cached_table(sketch, sample.block_hashes[: row.start // self._block_size])
+    def attach(self, tentative: TentativePlan, sample: Sample, row: Row) -> Row:
+        table = self._cached_table(tentative, sample.block_hashes[: row.start // self._block_size])
         return row._replace(tables=(*row.tables[: self._index], BlockTable(table)))
 
-    def _cached_table(self, sketch: Sketch, hashes: Sequence[bytes]) -> list[int]:
+    def _cached_table(self, tentative: TentativePlan, hashes: Sequence[bytes]) -> list[int]:
         """Find the blocks that the token after `hashes` would see, up to the first that is not cached."""
         first = self._group.first_block(len(hashes) * self._block_size, self._block_size)
-        return [NO_BLOCK] * first + sketch.blocks.cached_run(self._index, hashes[first:])
+        return [NO_BLOCK] * first + tentative.blocks.cached_run(self._index, hashes[first:])
 
 
 class WindowCache(FullCache):
@@ -57,24 +57,24 @@ class EvictingCache(CacheKind):
     measured, and a recurrent state keeps what it has taken in.
     """
 
-    def trim(self, sketch: Sketch) -> None:
-        for sample in sketch.ranking.running:
-            row = self.attach(sketch, sample, sample.row(sample.num_computed))
+    def trim(self, tentative: TentativePlan) -> None:
+        for sample in tentative.ranking.running:
+            row = self.attach(tentative, sample, sample.row(sample.num_computed))
             if row.tables is not sample.tables:
-                sketch.blocks.release(blocks_lost(sample.tables, row.tables))
-                sketch.trimmed[sample] = row
+                tentative.blocks.release(blocks_lost(sample.tables, row.tables))
+                tentative.trimmed[sample] = row
 
-    def attach(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
+    def attach(self, tentative: TentativePlan, sample: Sample, row: Row) -> Row:
         # A waiting sample with no hit has nothing to drop, and the policy is not asked about it.
-        if (row.start or sample.tables) and (indices := sketch.ranking.dropped(sample, row)):
+        if (row.start or sample.tables) and (indices := tentative.ranking.dropped(sample, row)):
             tables = tuple(table.without(indices) for table in row.tables)
             row = row._replace(tables=tables, dropped=tuple(sorted([*row.dropped, *indices])))
-        if row.start == sketch.farthest(row):  # a fork can be this far before it has run
-            sketch.out_of_kv.append(sample)
+        if row.start == tentative.farthest(row):  # a fork can be this far before it has run
+            tentative.out_of_kv.append(sample)
         return row
 
-    def reach(self, sketch: Sketch, sample: Sample, row: Row, end: int) -> int:
-        return min(end, sketch.farthest(row))
+    def furthest_end(self, tentative: TentativePlan, sample: Sample, row: Row, end: int) -> int:
+        return min(end, tentative.farthest(row))
 
 
 class InheritedCache(CacheKind):
@@ -94,22 +94,22 @@ class InheritedCache(CacheKind):
         self.sources: dict[Sample, list[int]] = {}
         """The blocks that each admitted fork holds until a step has copied them."""
 
-    def attach(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
+    def attach(self, tentative: TentativePlan, sample: Sample, row: Row) -> Row:
         if (origin := self._origins.get(sample)) is None:
             return row
-        is_intact = all(sketch.over(pool).keeps(blocks, sample) for pool, blocks in self._claims(origin))
-        if not (is_intact and self._has_room(sketch, sample, origin)):
+        is_intact = all(tentative.over(pool).keeps(blocks, sample) for pool, blocks in self._claims(origin))
+        if not (is_intact and self._has_room(tentative, sample, origin)):
             return row
         tables = first_blocks(origin.tables, origin.start // self._limits.block_size)
         return row._replace(start=origin.start, tables=tables, state=origin.state, dropped=origin.dropped)
 
-    def allocate(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
+    def allocate(self, tentative: TentativePlan, sample: Sample, row: Row) -> Row:
         if sample in self._origins and (sources := self._partial_blocks(sample, row)):
             if sample not in self.sources:  # or else a step that failed left it holding them
-                sketch.blocks.hold(sources)
-            row = sketch.grow(row, row.end)  # only now, or it might be given the very blocks that it copies
+                tentative.blocks.hold(sources)
+            row = tentative.grow(row, row.end)  # only now, or it might be given the blocks that it copies
             targets = [table[row.start // self._limits.block_size] for table in row.tables]
-            sketch.copies += map(BlockCopy, sources, targets)
+            tentative.copies += map(BlockCopy, sources, targets)
         return row
 
     def enqueue(self, sample: Sample, parent: Sample | None) -> None:
@@ -151,13 +151,13 @@ class InheritedCache(CacheKind):
         slots = [origin.state.source] if origin.state else []
         return [(self._pool, blocks_in(origin.tables)), (self._slots, slots)]
 
-    def _has_room(self, sketch: Sketch, sample: Sample, origin: Row) -> bool:
+    def _has_room(self, tentative: TentativePlan, sample: Sample, origin: Row) -> bool:
         """Check that the fork fits while it also holds the blocks that it copies."""
         limits = self._limits
         length = min(sample.num_tokens - len(origin.dropped) * limits.block_size, limits.pool_capacity)
         for_sources = limits.peak_blocks_by_pool(origin.start % limits.block_size)
         needed = list(map(add, limits.peak_blocks_by_pool(length), for_sources))
-        return sketch.blocks.has_room(needed, blocks_in(origin.tables))
+        return tentative.blocks.has_room(needed, blocks_in(origin.tables))
 
     def _partial_blocks(self, sample: Sample, row: Row) -> list[int]:
         """List the blocks to copy. A row that starts from the prefix cache starts at a block's edge."""
@@ -177,24 +177,24 @@ class EncoderCache(CacheKind):
         self.features: OrderedDict[bytes, Features] = OrderedDict()
         self._num_tokens = 0
 
-    def reach(self, sketch: Sketch, sample: Sample, row: Row, end: int) -> int:
+    def furthest_end(self, tentative: TentativePlan, sample: Sample, row: Row, end: int) -> int:
         """Stop before an image that cannot be cut, or whose encoding would pass the budget."""
         if not sample.request.spec.spans:
             return end
         for span in sample.request.spec.spans_in(end - 1, end):
             if span.bidirectional and end < span.end:
                 end = max(row.start, span.start)
-        budget = self._limits.encoder_budget - sum(job.num_tokens for job in sketch.encodes.values())
-        for span in self._missing(sketch, sample, row.start, end):
+        budget = self._limits.encoder_budget - sum(job.num_tokens for job in tentative.encodes.values())
+        for span in self._missing(tentative, sample, row.start, end):
             budget -= span.input.num_tokens
             if budget < 0:
                 return max(row.start, span.start)
         return end
 
-    def allocate(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
+    def allocate(self, tentative: TentativePlan, sample: Sample, row: Row) -> Row:
         if sample.request.spec.spans:
-            for span in self._missing(sketch, sample, row.start, row.end):
-                sketch.encodes[span.input.key] = span.input
+            for span in self._missing(tentative, sample, row.start, row.end):
+                tentative.encodes[span.input.key] = span.input
         return row
 
     def release(self, sample: Sample) -> None:
@@ -222,10 +222,10 @@ class EncoderCache(CacheKind):
             if num_tokens < 0:
                 self.forget([key])
 
-    def _missing(self, sketch: Sketch, sample: Sample, start: int, end: int) -> Iterable[Span]:
+    def _missing(self, tentative: TentativePlan, sample: Sample, start: int, end: int) -> Iterable[Span]:
         missing: dict[bytes, Span] = {}
         for span in sample.request.spec.spans_in(start, end):
-            if span.input.key not in self.features and span.input.key not in sketch.encodes:
+            if span.input.key not in self.features and span.input.key not in tentative.encodes:
                 missing.setdefault(span.input.key, span)
         return missing.values()
 
@@ -233,11 +233,11 @@ class EncoderCache(CacheKind):
 class AdapterCache(CacheKind):
     """The device has room for `max_loras` adapters, so a sample waits while so many others run."""
 
-    def admits(self, sketch: Sketch, sample: Sample) -> bool:
+    def admits(self, tentative: TentativePlan, sample: Sample) -> bool:
         if sample.request.spec.adapter is None:
             return True
-        together = [sample, *sketch.ranking.running, *sketch.rows]
-        return len({other.request.spec.adapter for other in together} - {None}) <= sketch.limits.max_loras
+        together = [sample, *tentative.ranking.running, *tentative.rows]
+        return len({other.request.spec.adapter for other in together} - {None}) <= tentative.limits.max_loras
 
 
 class Caches:
@@ -249,14 +249,14 @@ class Caches:
         self.limits, self.caching = limits, caching
         self.pool = pool = BlockPool(limits.num_blocks, limits.pools)
         self.groups = [
-            (WindowCache if group.reach else FullCache)(index, limits, pool)
+            (WindowCache if group.lookback else FullCache)(index, limits, pool)
             for index, group in enumerate(limits.groups)
         ]
         self.states = RecurrentCache(limits, caching)
         self.inherited = InheritedCache(limits, caching, pool, self.states.slots)
         self.encoded = EncoderCache(limits, running)
 
-        # A fork's inheritance replaces a hit, and a policy drops blocks from either. The encoder's reach is
+        # A fork's inheritance replaces a hit, and a policy drops blocks from either. The encoder's limit is
         # last, since no other may then cut an image.
         self.kinds: list[CacheKind] = [*self.groups]
         if limits.num_states:
@@ -281,9 +281,9 @@ class Caches:
         elif max_steps > 1:
             self.lookahead = SeveralSteps(max_steps - 1, margins)
 
-    def held_blocks(self, sketch: Sketch, sample: Sample) -> Sequence[int]:
-        """List the blocks that a sample holds in the sketch, with any that it has yet to copy."""
-        tables = sketch.trimmed.get(sample, sample).tables
+    def held_blocks(self, tentative: TentativePlan, sample: Sample) -> Sequence[int]:
+        """List the blocks that a sample holds in the tentative plan, with any that it has yet to copy."""
+        tables = tentative.trimmed.get(sample, sample).tables
         return (*blocks_in(tables), *self.inherited.sources.get(sample, ()))
 
     def distrust(self, sample: Sample) -> None:

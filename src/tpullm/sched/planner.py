@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tpullm.batch.plan import Row, StepPlan, blocks_in
-from tpullm.sched.cache_kind import CacheKind, Hit, Sketch
+from tpullm.sched.cache_kind import CacheKind, Hit, TentativePlan
 from tpullm.sched.caches import Caches
 from tpullm.sched.policies import Ranking
 from tpullm.sched.request import Sample
@@ -45,26 +45,26 @@ class Planner:
 
     def __init__(self, caches: Caches, ranking: Ranking) -> None:
         self._caches, self._ranking, self._limits = caches, ranking, caches.limits
-        self._sketch = Sketch(caches.limits, caches.pool, ranking)
+        self._tentative = TentativePlan(caches.limits, caches.pool, ranking)
         self._admitted: dict[Sample, Hit] = {}
         self._preempted: list[Sample] = []
 
     def decide(self) -> Decision:
-        sketch, ranking = self._sketch, self._ranking
+        tentative, rows, ranking = self._tentative, self._tentative.rows, self._ranking
         for cache in self._caches.kinds:
-            cache.trim(sketch)
+            cache.trim(tentative)
         self._serve_running()
-        self._caches.lookahead.spend_tokens(sketch)
+        self._caches.lookahead.spend_tokens(tentative)
         if not self._preempted:  # or two samples could preempt each other for ever
             self._admit_waiting()
-        self._caches.lookahead.spend_blocks(sketch)
+        self._caches.lookahead.spend_blocks(tentative)
         return Decision(
-            StepPlan(tuple(sketch.rows.values()), tuple(sketch.encodes.values()), tuple(sketch.copies)),
-            list(sketch.rows),
+            StepPlan(tuple(rows.values()), tuple(tentative.encodes.values()), tuple(tentative.copies)),
+            list(rows),
             self._admitted,
             self._preempted,
-            sketch.trimmed,
-            sketch.out_of_kv,
+            tentative.trimmed,
+            tentative.out_of_kv,
             ranking.choices,
             ranking.grants,
             ranking.drops,
@@ -72,70 +72,73 @@ class Planner:
 
     def _serve_running(self) -> None:
         """Give each running sample a row, and preempt those not yet served when the blocks run out."""
-        sketch, size, grants_all = self._sketch, self._limits.block_size, self._ranking.grants_all
+        tentative, size, grants_all = self._tentative, self._limits.block_size, self._ranking.grants_all
         unserved, held_back = deque(self._ranking.running), deque[Sample]()
-        for sample in sketch.out_of_kv:
+        for sample in tentative.out_of_kv:
             unserved.remove(sample)
-        while unserved and sketch.tokens_left:
+        while unserved and tentative.tokens_left:
             sample = unserved[0]
             start = sample.num_computed
             # Most rows decode a token into a block that they have, and nothing below could change that.
             if grants_all and start % size and sample.output_ids and start + 1 == sample.num_tokens:
                 row = sample.row(start, (sample.output_ids[-1],))
                 for cache in self._caches.per_token:
-                    row = cache.allocate(sketch, sample, row)
-                sketch.rows[unserved.popleft()] = row
-                sketch.tokens_left -= 1
+                    row = cache.allocate(tentative, sample, row)
+                tentative.rows[unserved.popleft()] = row
+                tentative.tokens_left -= 1
                 continue
-            row = sketch.trimmed.get(sample) or sample.row(start)
-            if (end := self._reach(sample, row)) == start:  # a cache makes it wait
+            row = tentative.trimmed.get(sample) or sample.row(start)
+            if (end := self._furthest_end(sample, row)) == start:  # a cache makes it wait
                 unserved.popleft()
             elif (end := self._ranking.grant(sample, row, end)) == start:  # the policy holds it back
                 held_back.append(unserved.popleft())
-            elif sketch.can_grow(row, end):
+            elif tentative.can_grow(row, end):
                 self._add(unserved.popleft(), row, end)
             else:
                 victim = self._ranking.victim(unserved + held_back if held_back else unserved)
                 (held_back if victim in held_back else unserved).remove(victim)
-                sketch.blocks.release(self._caches.held_blocks(sketch, victim))
+                tentative.blocks.release(self._caches.held_blocks(tentative, victim))
                 self._preempted.append(victim)
 
     def _admit_waiting(self) -> None:
         """Admit waiting samples in order, until one does not fit."""
-        sketch, kinds, size = self._sketch, self._caches.kinds, self._limits.block_size
+        tentative, kinds, size = self._tentative, self._caches.kinds, self._limits.block_size
         vacancies = self._limits.max_num_seqs - len(self._ranking.running)
-        if not (self._ranking.waiting and vacancies and sketch.tokens_left):
+        if not (self._ranking.waiting and vacancies and tentative.tokens_left):
             return
-        underway = {name for sample, row in sketch.rows.items() for name in self._hashes_filled(sample, row)}
+        underway = set[bytes]()
+        for sample, row in tentative.rows.items():
+            underway.update(self._hashes_filled(sample, row))
         num_skipped = 0
         for sample in self._ranking.waiting:
             hashes = self._reusable_hashes(sample)
-            num_cached = self._longest_hit(self._caches.groups, hashes)
-            num_hits = self._longest_hit(kinds, hashes[:num_cached])
-            if not underway.isdisjoint(hashes[num_hits : num_cached + 1]):  # a later step has a longer hit
-                num_skipped += 1
+            num_cached_blocks = self._longest_hit(self._caches.groups, hashes)
+            num_hit_blocks = self._longest_hit(kinds, hashes[:num_cached_blocks])
+            if not underway.isdisjoint(hashes[num_hit_blocks : num_cached_blocks + 1]):
+                num_skipped += 1  # a later step has a longer hit
                 if num_skipped == MAX_SKIPPED:
                     return
                 continue
-            row = sample.row(num_hits * size)
+            row = sample.row(num_hit_blocks * size)
             for cache in kinds:
-                row = cache.attach(sketch, sample, row)
-            sketch.hits[sample] = Hit(row.start, num_cached * size)
-            if (end := self._reach(sample, row)) == row.start:  # a cache makes it wait, and all behind it
+                row = cache.attach(tentative, sample, row)
+            tentative.hits[sample] = Hit(row.start, num_cached_blocks * size)
+            if (end := self._furthest_end(sample, row)) == row.start:  # it waits, and so do all behind it
                 return
             if (end := self._ranking.grant(sample, row, end)) == row.start:  # the policy lets others pass it
                 continue
-            if not (sketch.fits(sample, row, end) and all(cache.admits(sketch, sample) for cache in kinds)):
+            is_admitted = all(cache.admits(tentative, sample) for cache in kinds)
+            if not (is_admitted and tentative.fits(sample, row, end)):
                 return
-            sketch.blocks.hold(blocks_in(row.tables))
+            tentative.blocks.hold(blocks_in(row.tables))
             self._add(sample, row, end)
-            self._admitted[sample] = sketch.hits[sample]
-            underway.update(self._hashes_filled(sample, sketch.rows[sample]))
-            if len(self._admitted) == vacancies or not sketch.tokens_left:
+            self._admitted[sample] = tentative.hits[sample]
+            underway.update(self._hashes_filled(sample, tentative.rows[sample]))
+            if len(self._admitted) == vacancies or not tentative.tokens_left:
                 return
 
     def _reusable_hashes(self, sample: Sample) -> Sequence[bytes]:
-        """Name the blocks that a hit may have. It stops before the first position whose result is owed."""
+        """Return the hashes to look up. They stop before any position whose logits or captures are due."""
         if not self._caches.caching:
             return ()
         owed = min(sample.first_logits_position, sample.captures.end, self._limits.pool_capacity - 1)
@@ -144,28 +147,28 @@ class Planner:
     def _longest_hit(self, caches: Sequence[CacheKind], hashes: Sequence[bytes]) -> int:
         """Count the leading blocks after which all these caches have what the next token needs."""
         while hashes:
-            length = min(cache.lookup(self._sketch, hashes) for cache in caches)
+            length = min(cache.lookup(self._tentative, hashes) for cache in caches)
             if length == len(hashes):
                 break
             hashes = hashes[:length]
         return len(hashes)
 
-    def _reach(self, sample: Sample, row: Row) -> int:
+    def _furthest_end(self, sample: Sample, row: Row) -> int:
         """Return the position that the token budget and the caches let an empty row go to."""
-        end = min(sample.num_tokens, row.start + self._sketch.tokens_left)
+        end = min(sample.num_tokens, row.start + self._tentative.tokens_left)
         for cache in self._caches.kinds:
-            end = cache.reach(self._sketch, sample, row, end)
+            end = cache.furthest_end(self._tentative, sample, row, end)
         return end
 
     def _add(self, sample: Sample, row: Row, end: int) -> None:
         """Give an empty row its tokens up to `end` and all that they need, and add it to the plan."""
-        sketch = self._sketch
+        tentative = self._tentative
         num_logits = max(1, end - max(row.start, sample.first_logits_position))
         row = row._replace(token_ids=sample.tokens(row.start, end), num_logits=num_logits)
         for cache in self._caches.kinds:
-            row = cache.allocate(sketch, sample, row)
-        sketch.rows[sample] = sketch.grow(row, end)
-        sketch.tokens_left -= end - row.start
+            row = cache.allocate(tentative, sample, row)
+        tentative.rows[sample] = tentative.grow(row, end)
+        tentative.tokens_left -= end - row.start
 
     def _hashes_filled(self, sample: Sample, row: Row) -> Sequence[bytes]:
         """Name the blocks that the row will add to the prefix cache."""

@@ -16,7 +16,7 @@ from itertools import chain, takewhile
 from tpullm.batch.plan import NO_BLOCK, Row, StateSlots
 from tpullm.config import Limits
 from tpullm.sched.blocks import BlockPool
-from tpullm.sched.cache_kind import CacheKind, Sketch
+from tpullm.sched.cache_kind import CacheKind, TentativePlan
 from tpullm.sched.request import Sample
 
 
@@ -41,28 +41,28 @@ class RecurrentCache(CacheKind):
         self._num_spare = limits.num_states - 2 * limits.max_num_seqs
         self._hit_before: set[int] = set()
 
-    def lookup(self, sketch: Sketch, hashes: Sequence[bytes]) -> int:
+    def lookup(self, tentative: TentativePlan, hashes: Sequence[bytes]) -> int:
         """End a hit at its last snapshot."""
-        slots = sketch.over(self.slots)
+        slots = tentative.over(self.slots)
         return next((n for n in range(len(hashes), 0, -1) if slots.cached_run(0, hashes[n - 1 : n])), 0)
 
-    def attach(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
+    def attach(self, tentative: TentativePlan, sample: Sample, row: Row) -> Row:
         if not row.start:
             return row._replace(state=StateSlots())
         digest = sample.block_hashes[row.start // self._block_size - 1]
         return row._replace(state=StateSlots(self.slots.block_of[0, digest]))
 
-    def reach(self, sketch: Sketch, sample: Sample, row: Row, end: int) -> int:
+    def furthest_end(self, tentative: TentativePlan, sample: Sample, row: Row, end: int) -> int:
         """End a row where a snapshot is wanted, since a state is written only where its row ends."""
         if not (self._caching and row.is_shareable):
             return end
-        hit = sketch.hits.get(sample)
+        hit = tentative.hits.get(sample)
         branch_point = hit.branch_point if hit else sample.prefix_branch_point
         return min([end, *(stop for stop in self._stops(sample, branch_point) if stop > row.start)])
 
-    def allocate(self, sketch: Sketch, sample: Sample, row: Row) -> Row:
+    def allocate(self, tentative: TentativePlan, sample: Sample, row: Row) -> Row:
         assert row.state
-        slots, (source, target) = sketch.over(self.slots), row.state
+        slots, (source, target) = tentative.over(self.slots), row.state
         if row.start and sample.state is None:
             slots.hold([source])
         if target == NO_BLOCK:  # or else a step that failed left it one

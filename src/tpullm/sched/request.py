@@ -59,17 +59,18 @@ class RequestInterventions:
         return (*keys, self.depth) if keys or self.depth else ()
 
 
-NO_HOOKS = RequestInterventions()
+NO_REQUEST_INTERVENTIONS = RequestInterventions()
 
 
 class Captures:
     """What one sample has captured. The first reads the prompt for all, so that they can share its KV."""
 
-    def __init__(self, hooks: RequestInterventions, index: int, num_prompt_tokens: int) -> None:
-        sites = (*hooks.captured, *hooks.routed, *(() if index else hooks.hidden_state_sites))
+    def __init__(self, interventions: RequestInterventions, index: int, num_prompt_tokens: int) -> None:
+        hidden_state_sites = () if index else interventions.hidden_state_sites
+        sites = (*interventions.captured, *interventions.routed, *hidden_state_sites)
         self.sites = tuple(dict.fromkeys(sites))
         self.rows: list[CapturedRows] = []
-        self.end = (num_prompt_tokens - 1 if index else hooks.first) if sites else sys.maxsize
+        self.end = (num_prompt_tokens - 1 if index else interventions.first) if sites else sys.maxsize
         """The first position that is still to be captured."""
 
     def keep(self, values: Mapping[str, np.ndarray], start: int, end: int, offset: int) -> None:
@@ -116,20 +117,21 @@ class RequestSpec:
     positions: Int32[np.ndarray, "3 prompt"] | None = field(default=None, compare=False)
     adapter: Adapter | None = None
     scored_from: int = 1
-    hooks: RequestInterventions = NO_HOOKS
-    first_token: str | None = None
+    interventions: RequestInterventions = NO_REQUEST_INTERVENTIONS
+    first_token_text: str | None = None
     """The text of the prompt's first token, for displays. No prompt logprob spells it."""
 
     @cached_property
     def tokens_only(self) -> bool:
-        return not (self.spans or self.adapter or self.hooks is not NO_HOOKS)
+        return not (self.spans or self.adapter or self.interventions is not NO_REQUEST_INTERVENTIONS)
 
     @cached_property
     def needs_host(self) -> bool:
         """Whether the host has work to do between any two of its tokens."""
         params, rules = self.params, self.rules
         is_masked = rules.grammar or params.bad_words
-        return bool(is_masked or params.logits_processors or rules.noted or self.hooks is not NO_HOOKS)
+        intervenes = self.interventions is not NO_REQUEST_INTERVENTIONS
+        return bool(is_masked or params.logits_processors or rules.wants_notes or intervenes)
 
     @property
     def adapter_version(self) -> int:
@@ -240,7 +242,7 @@ class Request:
                 self.num_draft_tokens,
                 self.num_accepted_tokens,
             ),
-            first_token=self.spec.first_token,
+            first_token_text=self.spec.first_token_text,
         )
 
 
@@ -260,7 +262,7 @@ class Sample:
         self.output_ids: list[int] = []
         self.logprobs: list[Logprobs] | None = None if request.spec.params.logprobs is None else []
         self.notes: list[TokenNote] = []
-        self.captures = Captures(request.spec.hooks, index, len(self.prompt_ids))
+        self.captures = Captures(request.spec.interventions, index, len(self.prompt_ids))
         self.finish: Finish | None = None
         self.versions: Versions = ((0, request.weight_version + request.spec.adapter_version),)
 
@@ -332,7 +334,7 @@ class Sample:
         return KVIdentity(
             spec.cache_salt,
             spec.adapter.key if spec.adapter else None,
-            spec.hooks.changes_kv,
+            spec.interventions.changes_kv,
             [(first, version) for first, version in self.kv_versions if first < end],
             [(span.start, span.input.key) for span in spec.spans_in(start, end)],
             self.tokens(start, end),
@@ -412,11 +414,12 @@ class Sample:
             self.finish,
             self.versions,
             self.rules.reply,
-            None if self.request.spec.hooks is NO_HOOKS else self._recorded(),
+            None if self.request.spec.interventions is NO_REQUEST_INTERVENTIONS else self._recorded(),
         )
 
     def _recorded(self) -> Recorded:
-        hooks, rows = self.request.spec.hooks, self.captures.rows
+        interventions, rows = self.request.spec.interventions, self.captures.rows
         first_rows = self.request.samples[0].captures.rows if self.index else None
-        sites = hooks.captured, () if self.index else hooks.hidden_state_sites, hooks.routed
+        hidden_state_sites = () if self.index else interventions.hidden_state_sites
+        sites = interventions.captured, hidden_state_sites, interventions.routed
         return Recorded(*sites, len(self.prompt_ids), first_rows, (rows, len(rows)), self.notes)

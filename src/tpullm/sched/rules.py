@@ -109,22 +109,22 @@ class Rules:
         return array("i", [*self.stop_tokens, *[NO_TOKEN] * NUM_STOP_IDS][:NUM_STOP_IDS]).tobytes()
 
     @cached_property
-    def noted(self) -> bool:
+    def wants_notes(self) -> bool:
         return self.params.entropy or self.params.record_choices
 
     @cached_property
-    def ids_suffice(self) -> bool:
+    def needs_only_ids(self) -> bool:
         """Whether a token is only an id: it brings no scores, and no text or grammar can end the sample."""
         may_end = self.grammar or self.params.stop or not self.max_tokens
-        return self.params.logprobs is None and not self.noted and not may_end
+        return self.params.logprobs is None and not self.wants_notes and not may_end
 
     @cached_property
-    def plain(self) -> bool:
+    def logits_unadjusted(self) -> bool:
         """Whether the model's logits reach the temperature untouched, and give only a token."""
         params = self.params
         masked = params.min_tokens or params.allowed_token_ids or self.bad_sequences or self.grammar
         changed = params.logit_bias or params.logits_processors or params.logits_transform or self.penalized
-        return not (masked or changed or self.noted)
+        return not (masked or changed or self.wants_notes)
 
 
 class Progress:
@@ -172,7 +172,7 @@ class Progress:
         return finish
 
     def pass_over(self, token_ids: Sequence[int]) -> None:
-        """Take tokens that cannot end the sample, under rules whose `ids_suffice`."""
+        """Take tokens that cannot end the sample, under rules with `needs_only_ids`."""
         self._count += len(token_ids)
         if self._text:
             self._text.push_all(token_ids)

@@ -65,7 +65,8 @@ class Scheduler:
                 events += self._take_new_blocks(sample, row)
         for cache in self.caches.kinds:
             cache.reserve(decision.samples, decision.plan.rows)
-        for sample in decision.preempted:  # last, or a cache might keep for one what a row overwrites
+        # Queue these last. Queuing pins a sample's snapshot, and must not pin one that this step overwrites.
+        for sample in decision.preempted:
             self.add(sample)
         return events
 

@@ -48,7 +48,7 @@ class DenseJudge:
     def __init__(self, engine: Engine, drops_odd_blocks: bool, processed_logprobs: bool) -> None:
         self._model, params = engine.model, engine.params
         self._length, self._hidden_size = engine.max_model_len, engine.hidden_size
-        self._num_tokens = engine.core.model.vocabulary.num_tokens
+        self._num_valid_ids = engine.core.model.vocabulary.num_tokens
         self._num_layers = engine.num_layers
         self._processed = processed_logprobs
         self._visible = _visible(self._length, engine.state().block_size) if drops_odd_blocks else None
@@ -136,7 +136,7 @@ class DenseJudge:
                 return
         else:
             token, before = sample.token_ids[index], sample.token_ids[:index]
-            logits = _adjusted(params, output.prompt_token_ids, before, raw, self._num_tokens)
+            logits = _adjusted(params, output.prompt_token_ids, before, raw, self._num_valid_ids)
             settings = RowSettings(params.temperature, params.top_p, params.min_p, max(0, params.top_k))
             (probs,) = token_probabilities(logits[None], SamplingMetadata.of([settings]).settings)
             is_allowed = probs[token] > 0 if params.temperature else logits[token] >= logits.max() - TOLERANCE
@@ -165,11 +165,11 @@ def _visible(length: int, block_size: int) -> Bool[np.ndarray, "length length"]:
 
 
 def _adjusted(
-    params: SamplingParams, prompt: list[int], output: list[int], raw: Logits, num_tokens: int
+    params: SamplingParams, prompt: list[int], output: list[int], raw: Logits, num_valid_ids: int
 ) -> Logits:
     """Return the logits after the mask, the bias, processors, penalties and the transform."""
     ids, logits = np.arange(len(raw)), raw.copy()
-    logits[~np.isin(ids, params.allowed_token_ids or range(num_tokens))] = -np.inf
+    logits[~np.isin(ids, params.allowed_token_ids or range(num_valid_ids))] = -np.inf
     for token, bias in (params.logit_bias or {}).items():
         logits[token] += bias
     for processor in params.logits_processors or ():

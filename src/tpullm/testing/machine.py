@@ -150,7 +150,7 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
 
 def _suited(toy: ToyModel, options: Mapping[str, Any]) -> ToyModel:
     """Give the toy full attention if it has a draft model, which needs every block of the first group."""
-    if options.get("drafts") == "model" and toy.groups[0].reach:
+    if options.get("drafts") == "model" and toy.groups[0].lookback:
         return replace(toy, groups=SMALL_TOY.groups)
     return toy
 

@@ -192,7 +192,7 @@ class _Player(Observer):
             observers=(self,),
             shape=ModelShape(**self._header["shape"]),
             weights=ToyWeights(0),
-            hooks=_RecordedHooks(self._records),
+            site_tracer=_RecordedSiteTracer(self._records),
             resume=Resume(**self._header["resume"]),
         )
         return replace(model, others=tuple(replace(model, executor=other) for other in self._executors[1:]))
@@ -322,7 +322,7 @@ class _RecordedExecutor(Executor[Batch]):
         self._lost = True
 
 
-class _RecordedHooks:
+class _RecordedSiteTracer:
     """The sites that the trace names. An edit is a function that gives its recorded key."""
 
     def __init__(self, records: Sequence[Record]) -> None:

@@ -115,7 +115,7 @@ class Scenario:
             starts = [row.start for row in self.engine.plan().rows if row.request_id == name]
             limits = self.engine.core.model.limits
             # A block behind a window and a snapshot are the cache's, and so may have been evicted.
-            if parents and starts and not limits.num_states and not any(g.reach for g in limits.groups):
+            if parents and starts and not limits.num_states and not any(g.lookback for g in limits.groups):
                 redone = parents[0].num_computed_tokens - starts[0]
                 assert redone < limits.block_size + limits.drops_blocks, f"a fork redoes {redone} tokens"
 
@@ -387,7 +387,7 @@ class Scenario:
 def paged_sites(engine: Engine) -> list[str]:
     """List the sites that this engine's requests can capture and edit."""
     model = engine.core.model
-    sites = model.hooks.sites if model.hooks and not model.fixed_programs else ()
+    sites = model.site_tracer.sites if model.site_tracer and not model.fixed_programs else ()
     return [site for site in sites if not site.endswith((PATTERN, EXPERTS))]
 
 

@@ -15,7 +15,7 @@ from tpullm.engine.changes import Observer, StepInputs
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import LoadedModel
 from tpullm.errors import ConfigError, RequestError
-from tpullm.testing.toy_model import TOY_SHAPE, ToyExecutor, ToyHooks, ToyWeights
+from tpullm.testing.toy_model import TOY_SHAPE, ToyExecutor, ToySiteTracer, ToyWeights
 from tpullm.text.chat.templates import ChatTemplates
 from tpullm.text.grammar.compiler import GrammarCompiler
 from tpullm.text.tokenizers.tokenizer import Tokenizer
@@ -120,7 +120,13 @@ class ToyModel:
         weights = ToyWeights(self.weights)
         executor = ToyExecutor(limits, vocabulary, weights, config.logprobs_mode == "processed_logprobs")
         model = LoadedModel(
-            executor, limits, vocabulary, shape=TOY_SHAPE, images=images, weights=weights, hooks=ToyHooks()
+            executor,
+            limits,
+            vocabulary,
+            shape=TOY_SHAPE,
+            images=images,
+            weights=weights,
+            site_tracer=ToySiteTracer(),
         )
         if config.speculation and config.speculation.method == "draft_model":
             if self.groups[0] != CacheGroup():

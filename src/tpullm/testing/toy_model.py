@@ -55,7 +55,7 @@ class ToyWeights:
         return Adapter(value.to_bytes(8), value)
 
 
-class ToyHooks:
+class ToySiteTracer:
     """Its sites are its layers' outputs. A function is called once, on ones, and its result is mixed in."""
 
     sites: Mapping[str, tuple[int, ...]] = {site_name(layer, RESID_POST): (1,) for layer in range(2)}
@@ -104,7 +104,7 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
                 context = pages[ragged.block_tables].reshape(layout.num_rows, -1)
                 sums = np.cumsum(context * self._factors[: context.shape[1]], axis=1)
                 seen = seen * np.uint64(31) + sums[rows, layout.positions]
-                if group.reach:
+                if group.lookback:
                     first = ragged.first_visible(group)
                     seen -= np.where(first > 0, sums[rows, first - 1], np.uint64(0))
             if batch.states is not None:

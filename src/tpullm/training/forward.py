@@ -62,15 +62,17 @@ class DenseContext(Context):
     def rotation(self, rope: Positional) -> Rotation:
         return rope(self.texts.positions.ravel())
 
-    def attend(self, cache: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams) -> Values:
+    def attend(
+        self, cache_spec: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams
+    ) -> Values:
         self.shared_kv = k, v
-        return self.backend.dense_attention(q, k, v, params, cache, *self.texts, self.edit_pattern)
+        return self.backend.dense_attention(q, k, v, params, cache_spec, *self.texts, self.edit_pattern)
 
     def recur(
-        self, cache: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
+        self, cache_spec: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
     ) -> DeltaOutputs:
         positions, real, _ = self.texts
-        return self.backend.dense_delta_net(projected, rates, params, cache, positions, real)
+        return self.backend.dense_delta_net(projected, rates, params, cache_spec, positions, real)
 
 
 class DenseStages:
@@ -79,7 +81,8 @@ class DenseStages:
     def __init__(self, model: Decoder, mesh: Mesh, backend: Backend) -> None:
         self._mesh, self._backend, self._dtype = mesh, backend, model.ends.embedding.rows.dtype
         self._specs = {jax.tree.structure(part): _specs(part) for part in (model.ends, *model.layers)}
-        self._shared = {layer.cache.spec for layer in model.layers if isinstance(layer.cache, SharedKV)}
+        specs = [layer.cache_spec for layer in model.layers]
+        self._shared = {shared.spec for shared in specs if isinstance(shared, SharedKV)}
         self.site_kinds = [list(sites_inside(layer, model.hidden_size)) for layer in model.layers]
         self.ends = jax.jit(self._on_devices, static_argnums=0)
         self.compiled_layer = jax.jit(self.layer, static_argnames="captures")
@@ -185,16 +188,16 @@ class ScannedForward(DenseForward):
 
 
 def _run_layer(layer: Layer, carry: Carry, ctx: DenseContext, hooks: SiteHooks) -> Carry:
-    cache, shared_kv = layer.cache, dict(carry.shared_kv)
-    if isinstance(cache, SharedKV):
-        ctx.shared_kv = shared_kv[str(cache.spec)]
+    cache_spec, shared_kv = layer.cache_spec, dict(carry.shared_kv)
+    if isinstance(cache_spec, SharedKV):
+        ctx.shared_kv = shared_kv[str(cache_spec.spec)]
     sites = sites_inside(layer, carry.x.shape[1]) if hooks.edits or hooks.captures else {}
     if PATTERN in hooks:
         view, length = sites[PATTERN].view, ctx.texts.positions.shape[1]
         ctx.edit_pattern = partial(replace(view, shape=(*view.shape, length, length)).through, hooks, PATTERN)
     x = hooked(layer, sites, hooks)(carry.x, ctx)
-    if str(cache) in shared_kv and ctx.shared_kv:
-        shared_kv[str(cache)] = ctx.shared_kv
+    if str(cache_spec) in shared_kv and ctx.shared_kv:
+        shared_kv[str(cache_spec)] = ctx.shared_kv
     return Carry(x, shared_kv)
 
 

@@ -86,7 +86,7 @@ def test_equal_rows_keep_their_own_residuals(native):
 @pytest.mark.parametrize("live", [0, 3, 150])
 def test_rows_past_the_live_ones_are_not_multiplied(native, live):
     (matrix, values), x = MatrixCase("float", 5, 1, 6).make(), np.ones((152, 6), "f4")
-    y = np.asarray(native.matmul(x, packed(native, matrix), live_rows=np.array(live, "i4")))
+    y = np.asarray(native.matmul(x, packed(native, matrix), num_live_rows=np.array(live, "i4")))
     assert_close(y, x @ values.T * (np.arange(152) < live)[:, None])
 
 

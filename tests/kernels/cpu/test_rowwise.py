@@ -79,21 +79,25 @@ def test_the_xla_forms_agree(installed):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
-def choices(kernels, logits, num_tokens, settings, num_top):
+def choices(kernels, logits, num_valid_ids, settings, num_top):
     settings = SamplingSettings(*settings)
-    tokens = kernels.sample(logits, num_tokens, settings)
+    tokens = kernels.sample(logits, num_valid_ids, settings)
     return {
-        "best": kernels.best(logits, num_tokens)[0],
+        "best": kernels.best(logits, num_valid_ids)[0],
         "sampled": tokens,
-        "truncated": kernels.truncated(logits, num_tokens, tokens, settings),
+        "truncated": kernels.truncated(logits, num_valid_ids, tokens, settings),
         **dict(
-            zip(("ids", "logprobs", "ranks"), kernels.score(logits, num_tokens, tokens, num_top), strict=True)
+            zip(
+                ("ids", "logprobs", "ranks"),
+                kernels.score(logits, num_valid_ids, tokens, num_top),
+                strict=True,
+            )
         ),
     }
 
 
 @cache
-def random_draws(width, num_tokens, num_top):
+def random_draws(width, num_valid_ids, num_top):
     """Logits with ties and masks, every mix of settings, and what the XLA forms make of them."""
     rng, draws = np.random.default_rng(width), 120
     logits = rng.normal(-3, 3, (draws, width)).astype("f4")
@@ -106,14 +110,14 @@ def random_draws(width, num_tokens, num_top):
     return (
         logits,
         settings,
-        jax.jit(choices, static_argnums=(0, 2, 4))(XLA, logits, num_tokens, settings, num_top),
+        jax.jit(choices, static_argnums=(0, 2, 4))(XLA, logits, num_valid_ids, settings, num_top),
     )
 
 
-@pytest.mark.parametrize(("width", "num_tokens", "num_top"), [(1, 1, 0), (37, 37, 20), (1100, 1030, 5)])
-def test_a_seed_gives_the_tokens_and_scores_that_it_gives_on_xla(native, width, num_tokens, num_top):
-    logits, settings, wanted = random_draws(width, num_tokens, num_top)
-    for name, found in choices(native, logits, num_tokens, settings, num_top).items():
+@pytest.mark.parametrize(("width", "num_valid_ids", "num_top"), [(1, 1, 0), (37, 37, 20), (1100, 1030, 5)])
+def test_a_seed_gives_the_tokens_and_scores_that_it_gives_on_xla(native, width, num_valid_ids, num_top):
+    logits, settings, wanted = random_draws(width, num_valid_ids, num_top)
+    for name, found in choices(native, logits, num_valid_ids, settings, num_top).items():
         np.testing.assert_allclose(found, wanted[name], rtol=1e-6, atol=1e-5, err_msg=name)
 
 

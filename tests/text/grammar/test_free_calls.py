@@ -14,7 +14,7 @@ from tests.text.grammar.valid_calls import NAMES, Hand, objects
 from tpullm import RequestError
 from tpullm.text.grammar import lark
 
-USUAL = ["hermes", "xml", "llama4", "gemma"]
+DEFAULT_LORA_GROUPS = ["hermes", "xml", "llama4", "gemma"]
 OTHERS = [
     "spelt",
     "llama3",
@@ -26,7 +26,7 @@ OTHERS = [
     "deepseek31",
     "kimi",
 ]
-notations = pytest.mark.parametrize("family", USUAL)
+notations = pytest.mark.parametrize("family", DEFAULT_LORA_GROUPS)
 
 
 def matcher_for(engine, tools, choice="auto"):
@@ -60,7 +60,9 @@ def allows(family, tools, *calls, choice="auto"):
 
 
 @counts(12, 400)
-@pytest.mark.parametrize("family", [*USUAL, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
+@pytest.mark.parametrize(
+    "family", [*DEFAULT_LORA_GROUPS, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
+)
 def test_a_valid_call_is_never_changed(family, count):
     engine = speaker(family)
 
@@ -85,7 +87,7 @@ def test_a_valid_call_is_never_changed(family, count):
 
 @pytest.mark.slow
 @counts(15, 500)
-@pytest.mark.parametrize("family", USUAL)
+@pytest.mark.parametrize("family", DEFAULT_LORA_GROUPS)
 def test_no_keyword_masks_a_value_that_a_validator_accepts(family, count):
     engine, rng, num_valid = speaker(family), random.Random(0), 0
     checker = jsonschema.FormatChecker(())

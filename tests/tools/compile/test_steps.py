@@ -74,7 +74,7 @@ def layers_with_patches(executor, mesh):
 
     forward.program = program
     forward._nans = lambda shape: described(np.empty(shape, np.float32), mesh)
-    sites = tuple(executor.hooks.sites)
+    sites = tuple(executor.site_tracer.sites)
     piece = Piece(replace(executor.idle_batch, interventions=Interventions(captures=sites)), range(0), 16)
     hooks = SiteHooks({FINAL_NORM: Mock(side_effect=StopIteration)}, sites)  # what follows needs values
     with pytest.raises(StopIteration):
@@ -112,7 +112,7 @@ def test_whole_steps_lower(name, devices, options, tmp_path):
     assert any("@tpu_custom_call" in text for text in patched)
     # Sites that are split by head are gathered, Q, K and V as one. Nothing larger is, so no weight moves.
     gathered = re.findall(r"stablehlo.all_gather.* -> tensor<([\dx]+)x[a-z]", "".join(patched))
-    largest_site = 16 * max(map(math.prod, executor.hooks.sites.values()))
+    largest_site = 16 * max(map(math.prod, executor.site_tracer.sites.values()))
     assert all(math.prod(map(int, shape.split("x"))) <= 3 * largest_site for shape in gathered)
     assert bool(gathered) == (devices > 1)
     assert {name.partition("[")[0] for name in texts} >= {"forward", "head", "mask", "sample", "score"}

@@ -196,7 +196,7 @@ class _Checkpoint:
             defaults,
             shape=ModelShape(len(model.layers), model.hidden_size, isinstance(model.ends, PerLayerEnds)),
             images=self.images,
-            hooks=executor.hooks,
+            site_tracer=executor.site_tracer,
             fixed_programs=self.setup.backend.tuning.fixed_shapes,
             weights=LiveWeights(executor, self.setup, weight_map, self._writer()),
             kernels=self.setup.backend.name,
@@ -236,12 +236,12 @@ class _Checkpoint:
 
     def _vocabulary(self, generation: ModelConfig) -> ModelVocabulary:
         size, tokenizer = self.setup.shapes.vocab_size, self.tokenizer
-        num_tokens = min(size, tokenizer.vocab_size) if tokenizer else size
+        num_valid_ids = min(size, tokenizer.vocab_size) if tokenizer else size
         main = [tokenizer.eos_token_id] if tokenizer and tokenizer.eos_token_id is not None else []
         eos_ids = dict.fromkeys(
             [*main, *generation.token_ids("eos_token_id"), *self.model_config.token_ids("eos_token_id")]
         )
-        return ModelVocabulary(size, num_tokens, tuple(id_ for id_ in eos_ids if id_ < num_tokens))
+        return ModelVocabulary(size, num_valid_ids, tuple(id_ for id_ in eos_ids if id_ < num_valid_ids))
 
 
 def _lacks_head(folder: Path, model_config: ModelConfig, setup: ModelSetup) -> bool:

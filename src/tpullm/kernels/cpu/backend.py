@@ -161,12 +161,12 @@ class NativeBackend(CpuBackend):
         norm: Normalization | None = None,
         activation: str | None = None,
         residual: Float[Array, "tokens *out"] | None = None,
-        live_rows: Int[Array, ""] | None = None,
+        num_live_rows: Int[Array, ""] | None = None,
     ) -> Float[Array, "tokens *out"]:
         """Rows that are not multiplied become zeros."""
         form, weight, scale, zero, bias, order = matrix
         if activation not in _ACTIVATIONS:  # one that a user's family added
-            y = self.matmul(x, matrix, expert, norm, live_rows=live_rows)
+            y = self.matmul(x, matrix, expert, norm, num_live_rows=num_live_rows)
             return epilogue(y, None, form.gated, activation, residual)
         if x.shape[1:] != (form.in_size,):  # padding would hide a small difference from the kernel
             raise TypeError(f"a matrix of {form.in_size} inputs cannot multiply an array of shape {x.shape}")
@@ -174,7 +174,7 @@ class NativeBackend(CpuBackend):
             if expert is not None:
                 order = jnp.repeat(order, expert, axis=0, total_repeat_length=len(x))
             x, norm = reorder_inputs(self.norm(x, norm), order, form.in_shards), None
-        counts = live_rows if expert is None else expert
+        counts = num_live_rows if expert is None else expert
         inputs, settings = _norm_arguments("x", norm)
         inputs |= {"x": _floats(x), "weight": weight, "bias": _flat(bias, len(weight))}
         if counts is not None:
@@ -260,36 +260,37 @@ class NativeBackend(CpuBackend):
         out, *new = self.library.call("delta_net", state._asdict() | inputs, results, {"eps": spec.eps})
         return out, RecurrentState(*new)
 
-    def best(self, logits: Logits, num_tokens: int) -> tuple[TokenIds, Bool[Array, "logits_rows"]]:
+    def best(self, logits: Logits, num_valid_ids: int) -> tuple[TokenIds, Bool[Array, "logits_rows"]]:
         results = dict.fromkeys(["tokens", "finite"], _array(len(logits), dtype=np.int32))
-        tokens, finite = self._call_on_logits(logits, num_tokens, "best", {}, results)
+        tokens, finite = self._call_on_logits(logits, num_valid_ids, "best", {}, results)
         return tokens, finite != 0
 
-    def sample(self, logits: Logits, num_tokens: int, settings: SamplingSettings[Array]) -> TokenIds:
+    def sample(self, logits: Logits, num_valid_ids: int, settings: SamplingSettings[Array]) -> TokenIds:
         results = {"tokens": _array(len(logits), dtype=np.int32)}
-        return self._call_on_logits(logits, num_tokens, "sample", settings._asdict(), results)[0]
+        return self._call_on_logits(logits, num_valid_ids, "sample", settings._asdict(), results)[0]
 
     def truncated(
-        self, logits: Logits, num_tokens: int, chosen: TokenIds, settings: SamplingSettings[Array]
-    ) -> Float[Array, "logits_rows num_tokens"]:
+        self, logits: Logits, num_valid_ids: int, chosen: TokenIds, settings: SamplingSettings[Array]
+    ) -> Float[Array, "logits_rows num_valid_ids"]:
         inputs = {name: getattr(settings, name) for name in ("temperature", "top_p", "min_p", "top_k")}
-        results = {"result": _array(len(logits), num_tokens)}
-        return self._call_on_logits(logits, num_tokens, "truncate", inputs | {"chosen": chosen}, results)[0]
+        results = {"result": _array(len(logits), num_valid_ids)}
+        inputs["chosen"] = chosen
+        return self._call_on_logits(logits, num_valid_ids, "truncate", inputs, results)[0]
 
-    def score(self, logits: Logits, num_tokens: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
+    def score(self, logits: Logits, num_valid_ids: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
         results = {
             "ids": _array(len(logits), 1 + num_top, dtype=np.int32),
             "logprobs": _array(len(logits), 1 + num_top),
             "ranks": _array(len(logits), dtype=np.int32),
         }
         inputs = {"tokens": token_ids}
-        return Scores(*self._call_on_logits(logits, num_tokens, "score", inputs, results, num_top=num_top))
+        return Scores(*self._call_on_logits(logits, num_valid_ids, "score", inputs, results, num_top=num_top))
 
     def _call_on_logits(
-        self, logits: Logits, num_tokens: int, kernel: str, inputs: dict, results: dict, **settings: int
+        self, logits: Logits, num_valid_ids: int, kernel: str, inputs: dict, results: dict, **settings: int
     ) -> list[Array]:
         inputs = {"logits": logits.astype(jnp.float32), **inputs}
-        return list(self.library.call(kernel, inputs, results, {"num_tokens": num_tokens, **settings}))
+        return list(self.library.call(kernel, inputs, results, {"num_tokens": num_valid_ids, **settings}))
 
 
 def _array(*shape: int, dtype: np.dtype | type = np.float32) -> jax.ShapeDtypeStruct:

@@ -10,11 +10,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
+from tpullm.base.rounding import round_up
 from tpullm.batch.inputs import Ragged, padded
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, HostArrays, Paging, to_stored
 from tpullm.kernels.pallas.kernel import attention_kernel
-from tpullm.kernels.pallas.layout import LANES, PoolLayout, Tile, Tiles, check_fits, round_up, vmem_budget
+from tpullm.kernels.pallas.layout import LANES, PoolLayout, Tile, Tiles, check_fits, vmem_budget
 from tpullm.kernels.pallas.work import list_items, most_items, window_gaps
 
 MAX_HEAD_DIM = 640

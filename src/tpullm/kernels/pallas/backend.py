@@ -68,7 +68,7 @@ class PallasBackend(Backend):
         norm: Normalization | None = None,
         activation: str | None = None,
         residual: Float[Array, "tokens *out"] | None = None,
-        live_rows: Int[Array, ""] | None = None,
+        num_live_rows: Int[Array, ""] | None = None,
     ) -> Float[Array, "tokens *out"]:
         form, order, bias = matrix.form, matrix.order, matrix.bias
         if form.bits is None and expert is None:

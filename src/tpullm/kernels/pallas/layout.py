@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32, Shaped
 
+from tpullm.base.rounding import round_up
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import AttentionSpec, Paging
 
@@ -33,10 +34,6 @@ _VMEM_MIB = {
     "TPU v6e": 128,
     "TPU7x": 64,
 }
-
-
-def round_up(n: int, multiple: int) -> int:
-    return -(-n // multiple) * multiple
 
 
 @dataclass(frozen=True)

@@ -39,17 +39,17 @@ class PenaltyStrengths(NamedTuple, Generic[ArrayT]):
 class WholeVocab:
     """Reductions over rows of logits that a device holds whole. `VocabShard` has them for split rows."""
 
-    def __init__(self, num_tokens: int) -> None:
-        self.num_tokens = num_tokens
+    def __init__(self, num_valid_ids: int) -> None:
+        self.num_valid_ids = num_valid_ids
 
     def grouped(self, logits: Logits) -> Grouped:
-        """Cut the logits of the first `num_tokens` tokens into groups of consecutive ids."""
-        logits = logits[:, : self.num_tokens]
+        """Cut the logits of the first `num_valid_ids` tokens into groups of consecutive ids."""
+        logits = logits[:, : self.num_valid_ids]
         padding = ((0, 0), (0, -logits.shape[1] % GROUP))
         return jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(len(logits), -1, GROUP)
 
     def ungrouped(self, x: Grouped) -> Logits:
-        return x.reshape(len(x), -1)[:, : self.num_tokens]
+        return x.reshape(len(x), -1)[:, : self.num_valid_ids]
 
     def peaks(self, x: Grouped) -> Float[Array, "logits_rows all_groups"]:
         return x.max(axis=2)
@@ -64,20 +64,20 @@ class WholeVocab:
         return _pick(x, group)
 
     def logit(self, logits: Logits, token_ids: Int[Array, "logits_rows"]) -> Float[Array, "logits_rows"]:
-        return _pick(logits[:, : self.num_tokens], token_ids)
+        return _pick(logits[:, : self.num_valid_ids], token_ids)
 
 
 class VocabShard(WholeVocab):
     """One device's run of ids, with each group that it reaches into. Other devices' ids are -inf there."""
 
-    def __init__(self, width: int, num_tokens: int) -> None:
-        super().__init__(num_tokens)
+    def __init__(self, width: int, num_valid_ids: int) -> None:
+        super().__init__(num_valid_ids)
         self.start, self._width = jax.lax.axis_index(TENSOR) * width, width
         self._first_group, self._offset = jnp.divmod(self.start, GROUP)
 
     def limited(self, logits: Logits, fill: float = -jnp.inf) -> Logits:
-        """Replace the logits of the ids from `num_tokens` up."""
-        return jnp.where(self.start + jnp.arange(self._width) < self.num_tokens, logits, fill)
+        """Replace the logits of the ids from `num_valid_ids` up."""
+        return jnp.where(self.start + jnp.arange(self._width) < self.num_valid_ids, logits, fill)
 
     def grouped(self, logits: Logits) -> Grouped:
         empty = jnp.full((len(logits), (-(-self._width // GROUP) + 1) * GROUP), -jnp.inf, logits.dtype)
@@ -107,7 +107,7 @@ class VocabShard(WholeVocab):
     ) -> Shaped[Array, "logits_rows all_groups *rest"]:
         """Join every device's value for each of its groups. `reduce` merges those of a shared group."""
         num_rows, num_local, *rest = by_group.shape
-        num_groups = -(-self.num_tokens // GROUP)
+        num_groups = -(-self.num_valid_ids // GROUP)
         empty = jnp.full((num_rows, num_groups + num_local, *rest), fill, by_group.dtype)
         placed = jax.lax.dynamic_update_slice_in_dim(empty, by_group, self._first_group, 1)
         return reduce(placed[:, :num_groups], TENSOR)
@@ -126,10 +126,10 @@ class _Attempt(NamedTuple):
 
 
 class SamplingOps:
-    """The sampler's operations in their XLA forms. Ids from `num_tokens` up are never chosen."""
+    """The sampler's operations in their XLA forms. Ids from `num_valid_ids` up are never chosen."""
 
-    def vocab(self, logits: Logits, num_tokens: int) -> WholeVocab:
-        return WholeVocab(num_tokens)
+    def vocab(self, logits: Logits, num_valid_ids: int) -> WholeVocab:
+        return WholeVocab(num_valid_ids)
 
     def local_entries(self, logits: Logits, entries: TokenValues[Array]) -> TokenValues[Array]:
         """Return the entries as indices into the logits that this device holds."""
@@ -151,18 +151,18 @@ class SamplingOps:
         new = penalized(logits[rows, token_ids], counts, jax.tree.map(lambda x: x[rows], strengths))
         return logits.at[rows, token_ids].set(new, mode="drop")
 
-    def best(self, logits: Logits, num_tokens: int) -> tuple[TokenIds, Bool[Array, "logits_rows"]]:
+    def best(self, logits: Logits, num_valid_ids: int) -> tuple[TokenIds, Bool[Array, "logits_rows"]]:
         """Return each row's likeliest token, and whether all its logits are finite."""
-        return _argmax(logits, self.vocab(logits, num_tokens)), jnp.isfinite(logits.sum(axis=1))
+        return _argmax(logits, self.vocab(logits, num_valid_ids)), jnp.isfinite(logits.sum(axis=1))
 
-    def sample(self, logits: Logits, num_tokens: int, settings: SamplingSettings[Array]) -> TokenIds:
+    def sample(self, logits: Logits, num_valid_ids: int, settings: SamplingSettings[Array]) -> TokenIds:
         """Draw exactly from the truncated distribution. Tokens that tie at a cut are all kept.
 
         Gumbel-max picks a group by its mass and then a token in it. That needs little noise, and a draw
         seldom changes when rounding moves the logits. top_p is met by rejection: a token outside the nucleus
         rules out itself and all below it, and the draw is made again among the rest.
         """
-        vocab = self.vocab(logits, num_tokens)
+        vocab = self.vocab(logits, num_valid_ids)
         greedy, x = _argmax(logits, vocab), vocab.grouped(logits)
         mass = _mass(x, settings, vocab)
         masses = vocab.sums(mass)
@@ -190,10 +190,10 @@ class SamplingOps:
         return jax.lax.while_loop(lambda last: ~last.done.all(), attempt, first).token_ids
 
     def truncated(
-        self, logits: Logits, num_tokens: int, chosen: TokenIds, settings: SamplingSettings[Array]
-    ) -> Float[Array, "logits_rows num_tokens"]:
+        self, logits: Logits, num_valid_ids: int, chosen: TokenIds, settings: SamplingSettings[Array]
+    ) -> Float[Array, "logits_rows num_valid_ids"]:
         """Return the logits of the distribution that `sample` draws from. A greedy row keeps all its own."""
-        vocab = self.vocab(logits, num_tokens)
+        vocab = self.vocab(logits, num_valid_ids)
         x = vocab.grouped(logits)
         mass = _mass(x, settings, vocab)
         nucleus_mass = jnp.where(settings.top_p < 1, settings.top_p * vocab.total(mass), 0)
@@ -202,17 +202,17 @@ class SamplingOps:
         kept = ((mass > 0) | _column(settings.min_p + settings.top_k == 0)) & (x >= _column(floor))
         return vocab.ungrouped(jnp.where(kept, _scaled(x, settings.temperature, vocab), -jnp.inf))
 
-    def score(self, logits: Logits, num_tokens: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
+    def score(self, logits: Logits, num_valid_ids: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
         """Score each row's token and its `num_top` likeliest.
 
-        Padding from `num_tokens` up has its share of the probability, as in transformers, but no rank.
+        Padding from `num_valid_ids` up has its share of the probability, as in transformers, but no rank.
         """
         logit = _pick(logits, token_ids)[:, None]
-        top, top_ids = jax.lax.top_k(logits[:, :num_tokens], num_top)
+        top, top_ids = jax.lax.top_k(logits[:, :num_valid_ids], num_top)
         return Scores(
             jnp.concatenate([token_ids[:, None], top_ids], axis=1),
             jnp.concatenate([logit, top], axis=1) - jax.nn.logsumexp(logits, axis=1, keepdims=True),
-            1 + (logits[:, :num_tokens] > logit).sum(axis=1),
+            1 + (logits[:, :num_valid_ids] > logit).sum(axis=1),
         )
 
     def entropy(self, logits: Logits) -> Float[Array, "logits_rows"]:
@@ -232,8 +232,8 @@ class ShardedSamplingOps(SamplingOps):
         self.vocab_size = vocab_size
         """Ids from here up only pad the last device's run."""
 
-    def vocab(self, logits: Logits, num_tokens: int | None = None) -> VocabShard:
-        return VocabShard(logits.shape[1], num_tokens or self.vocab_size)
+    def vocab(self, logits: Logits, num_valid_ids: int | None = None) -> VocabShard:
+        return VocabShard(logits.shape[1], num_valid_ids or self.vocab_size)
 
     def local_entries(self, logits: Logits, entries: TokenValues[Array]) -> TokenValues[Array]:
         local_ids = entries.token_ids - self.vocab(logits).start
@@ -249,12 +249,12 @@ class ShardedSamplingOps(SamplingOps):
         allowed = super().mask(jnp.zeros((num_rows, 32 * num_words)), words) == 0
         return jnp.where(jax.lax.dynamic_slice_in_dim(allowed, first_bit, width, 1), logits, -jnp.inf)
 
-    def best(self, logits: Logits, num_tokens: int) -> tuple[TokenIds, Bool[Array, "logits_rows"]]:
+    def best(self, logits: Logits, num_valid_ids: int) -> tuple[TokenIds, Bool[Array, "logits_rows"]]:
         total = jax.lax.psum(self.vocab(logits).limited(logits, 0).sum(axis=1), TENSOR)
-        return _argmax(logits, self.vocab(logits, num_tokens)), jnp.isfinite(total)
+        return _argmax(logits, self.vocab(logits, num_valid_ids)), jnp.isfinite(total)
 
-    def score(self, logits: Logits, num_tokens: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
-        shard = self.vocab(logits, num_tokens)
+    def score(self, logits: Logits, num_valid_ids: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
+        shard = self.vocab(logits, num_valid_ids)
         logit, ranked = shard.logit(logits, token_ids)[:, None], shard.limited(logits)
         values, ids = jax.lax.top_k(ranked, min(num_top, logits.shape[1]))
         if num_top:

@@ -166,7 +166,7 @@ def _wanted(spec: RequestSpec, position: int) -> dict[str, object]:
     return {
         "features": [(s.input.key, position - s.start) for s in spec.spans if s.start <= position < s.end],
         "last visible position": {max([position, *stretch_ends])},
-        "edits": spec.hooks.edits,
+        "edits": spec.interventions.edits,
         "adapter": spec.adapter,
         "RoPE positions": axes,
     }
@@ -241,7 +241,7 @@ def _overreach(scheduler: Scheduler, row: Row, sample: Sample) -> str | None:
     spec, num_output = sample.request.spec, len(sample.output_ids)
     params, slots = spec.params, len(row.block_ids) * scheduler.limits.block_size
     on_host = (sample.rules.grammar, params.logits_processors, params.bad_words, params.logits_transform)
-    inside = (params.steering, spec.hooks.edits, sample.captures.sites, params.entropy, params.record_choices)
+    inside = (params.steering, spec.interventions.edits, sample.captures.sites, sample.rules.wants_notes)
     faults = {
         "outside num_scheduler_steps": not 1 <= row.num_steps <= scheduler.max_steps,
         "and has not caught up": row.end != sample.num_tokens,
@@ -262,8 +262,8 @@ class BlockHistory:
 
     def breaches(self, decision: Decision, block_size: int) -> Iterator[Breach]:
         for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
-            num_hits = row.start // block_size if sample in decision.admitted else 0
-            hits = [block for table in row.tables for block in table[:num_hits] if block >= 0]
+            num_hit_blocks = row.start // block_size if sample in decision.admitted else 0
+            hits = [block for table in row.tables for block in table[:num_hit_blocks] if block >= 0]
             old = [block for block in hits if self._begun_with.get(block) != self.version]
             if old and not sample.request.forked_from:
                 yield Breach("kept_kv", "it is given blocks of older weights", [row.request_id], old)

@@ -225,7 +225,7 @@ def _cost(step: _Step, setup: ModelSetup, executor: JaxExecutor, limits: Limits,
     tables = np.zeros((step.rows, paging.max_blocks_per_row), np.int32)
     ragged = Ragged.of([start] * step.rows, [step.new] * step.rows, tables, paging.block_size)
     for layer in model.layers:
-        spec = layer.cache.spec if isinstance(layer.cache, SharedKV) else layer.cache
+        spec = layer.cache_spec.spec if isinstance(layer.cache_spec, SharedKV) else layer.cache_spec
         assert isinstance(spec, AttentionSpec) and isinstance(attention, PallasAttention)
         moved += copies.attention(attention, ragged, size, spec, paging)
 

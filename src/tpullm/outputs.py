@@ -9,19 +9,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 import numpy as np
 from jaxtyping import Float32, Shaped
 
-from tpullm.base.display import (
-    Cells,
-    Displayed,
-    Owner,
-    Panel,
-    Token,
-    block_runs,
-    clipped,
-    counted,
-    passages,
-    spelt_ids,
-    table,
-)
+from tpullm.base import display
+from tpullm.base.display import Cells, Displayed, Owner, Panel, Token
 from tpullm.batch.interventions import layer_and_kind
 from tpullm.batch.plan import Event, StepPlan
 from tpullm.batch.sampling import Choices
@@ -256,7 +245,7 @@ class CompletionOutput(_Output):
         return self.finish.error if self.finish else None
 
     def _panel(self) -> Panel:
-        parts = passages("", self.text, self.token_ids, _scored(self.token_ids, self.logprobs))
+        parts = display.passages("", self.text, self.token_ids, _scored(self.token_ids, self.logprobs))
         return Panel(f"Output {self.index}", _sample_facts(self), parts)
 
 
@@ -310,19 +299,19 @@ class RequestOutput(_Output):
 
     def _panel(self) -> Panel:
         ids = self.prompt_token_ids
-        facts = ["finished" if self.finished else "unfinished", counted(len(ids), "prompt token")]
+        facts = ["finished" if self.finished else "unfinished", display.counted(len(ids), "prompt token")]
         if self.num_cached_tokens:
             facts.append(f"{self.num_cached_tokens:,} from the cache")
         if self.metrics.num_preemptions:
-            facts.append(counted(self.metrics.num_preemptions, "preemption"))
+            facts.append(display.counted(self.metrics.num_preemptions, "preemption"))
         if len(self.outputs) > _SAMPLES_SHOWN:
             facts.append(f"the first {_SAMPLES_SHOWN} of {len(self.outputs):,} samples")
         scored = _scored(ids, self.prompt_logprobs, self.first_token_text)
-        parts = passages("Prompt", self.prompt, ids, scored)
+        parts = display.passages("Prompt", self.prompt, ids, scored)
         for sample in self.outputs[:_SAMPLES_SHOWN]:
             caption = f"Output {sample.index} ({', '.join(_sample_facts(sample))})"
             scored = _scored(sample.token_ids, sample.logprobs)
-            parts += passages(caption, sample.text, sample.token_ids, scored)
+            parts += display.passages(caption, sample.text, sample.token_ids, scored)
         return Panel(f"Request {Owner(self.request_id)}", facts, parts)
 
 
@@ -342,19 +331,20 @@ class StepResult(Displayed):
     def _panel(self) -> Panel:
         def event_cells(event: Event) -> Cells:
             owner = Owner(event.request_id, event.sample_index or 0)
-            evicted = f"evicted {counted(len(event.block_ids), 'cached block')}"
+            evicted = f"evicted {display.counted(len(event.block_ids), 'cached block')}"
             what = evicted if event.kind == "evicted" else event.kind
-            return owner, what, event.reason or "", block_runs(event.block_ids)
+            return owner, what, event.reason or "", display.block_runs(event.block_ids)
 
         def sample_cells(pair: tuple[str, CompletionOutput]) -> Cells:
             request_id, sample = pair
-            so_far = repr(clipped(sample.text, 60)) if sample.text else spelt_ids(sample.token_ids, 8)
+            text = display.clipped(sample.text, 60)
+            so_far = repr(text) if text else display.spelt_ids(sample.token_ids, 8)
             return Owner(request_id, sample.index), f"{len(sample.token_ids):,}", so_far, _ending(sample)
 
         plan = self.plan._panel()
         samples = [(output.request_id, sample) for output in self.outputs for sample in output.outputs]
-        events = table("Events", ("request", "event", "reason", "blocks"), self.events, event_cells)
-        outputs = table("Outputs", ("request", "tokens", "so far", "finish"), samples, sample_cells)
+        events = display.table("Events", ("request", "event", "reason", "blocks"), self.events, event_cells)
+        outputs = display.table("Outputs", ("request", "tokens", "so far", "finish"), samples, sample_cells)
         return Panel(f"Step {self.number:,}", plan.facts, [*plan.parts, *events, *outputs])
 
 
@@ -370,13 +360,13 @@ def _scored(
     for position, (token_id, entry) in enumerate(zip(token_ids, logprobs, strict=False)):
         if entry:
             score = entry[token_id]
-            text = clipped(score.decoded_token or f"[{token_id}]", 40)
+            text = display.clipped(score.decoded_token or f"[{token_id}]", 40)
             tokens[position] = Token(text, score.logprob, score.rank)
     return tokens
 
 
 def _sample_facts(sample: CompletionOutput) -> list[str]:
-    facts = [counted(len(sample.token_ids), "token"), _ending(sample) or "unfinished"]
+    facts = [display.counted(len(sample.token_ids), "token"), _ending(sample) or "unfinished"]
     if sample.cumulative_logprob is not None:
         facts.append(f"logprob {sample.cumulative_logprob:.2f}")
     return facts
@@ -384,7 +374,7 @@ def _sample_facts(sample: CompletionOutput) -> list[str]:
 
 def _ending(sample: CompletionOutput) -> str:
     cause = sample.error or (None if sample.stop_reason is None else repr(sample.stop_reason))
-    return (sample.finish_reason or "") + (f": {clipped(cause, 160)}" if cause else "")
+    return (sample.finish_reason or "") + (f": {display.clipped(cause, 160)}" if cause else "")
 
 
 def _jsonable(value: object) -> Any:

@@ -120,6 +120,10 @@ class Ragged:
         return len(self.positions)
 
 
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
 def padded(values: np.ndarray, *shape: int, fill: float = 0) -> np.ndarray:
     """Pad `values` at the end of each axis. Axes that `shape` leaves out keep their size."""
     full = (*shape, *values.shape[len(shape) :])

@@ -163,19 +163,7 @@ class StepPlan(Displayed):
         """Yield what the model runs: this plan, and then a token of each row that has steps left."""
         yield self
         for step in range(1, max((row.num_steps for row in self.rows), default=1)):
-            rows = [
-                Row(
-                    row.request_id,
-                    row.sample_index,
-                    row.end + step - 1,
-                    (0,),
-                    row.num_prompt_tokens,
-                    row.tables,
-                )
-                for row in self.rows
-                if row.num_steps > step
-            ]
-            yield StepPlan(tuple(rows))
+            yield StepPlan(tuple(_later_row(row, step) for row in self.rows if row.num_steps > step))
 
     def row_of(self, logits_row: int) -> int:
         """Return the index of the row that a logits row of the step's results belongs to."""
@@ -199,6 +187,10 @@ class StepPlan(Displayed):
         facts = [counted(len(self.rows), "row"), counted(self.num_tokens, "token")]
         columns = ("request", "replica", "work", "start", "tokens", "", "blocks")
         return Panel("Plan", facts, table("Rows", columns, self.rows, cells))
+
+
+def _later_row(row: Row, step: int) -> Row:
+    return Row(row.request_id, row.sample_index, row.end + step - 1, (0,), row.num_prompt_tokens, row.tables)
 
 
 def _work(row: Row) -> str:

@@ -209,11 +209,7 @@ def _mask(rules: Rules, output: list[int], mask: TokenMask | None, vocab_size: i
     """Narrow a grammar's mask by `allowed_token_ids`, `bad_words` and `min_tokens`. None permits all."""
     if rules.params.allowed_token_ids:
         mask = _intersection(mask, _mask_of(rules.params.allowed_token_ids, vocab_size))
-    banned = [
-        sequence[-1]
-        for sequence in rules.bad_sequences
-        if len(sequence) == 1 or tuple(output[1 - len(sequence) :]) == sequence[:-1]
-    ]
+    banned = [last for *start, last in rules.bad_sequences if not start or output[-len(start) :] == start]
     if banned:
         mask = _intersection(mask, ~_mask_of(banned, vocab_size))
     if len(output) < rules.params.min_tokens:

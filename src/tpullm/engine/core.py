@@ -9,17 +9,7 @@ from typing import TypeVar
 from tpullm.base.resources import trim_heap
 from tpullm.batch.plan import StepPlan
 from tpullm.config import EngineConfig, Resume
-from tpullm.engine.changes import (
-    Aborted,
-    Added,
-    CacheReset,
-    Change,
-    Closed,
-    Executed,
-    Planned,
-    Rebuilt,
-    WeightsUpdated,
-)
+from tpullm.engine import changes
 from tpullm.engine.guard import DRAFTING, EXECUTING, PLANNING, CallGuard
 from tpullm.engine.ledger import Ledger
 from tpullm.engine.model import LoadedModel
@@ -54,28 +44,28 @@ class Replica:
     def samples(self) -> list[Sample]:
         return [sample for request in self.requests() for sample in request.samples]
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: changes.Change) -> None:
         """Bring the scheduler up to date with a change that the ledger has applied."""
         scheduler = self.scheduler
         match change:
-            case Planned(decision=decision):
+            case changes.Planned(decision=decision):
                 self._ledger.outbox.events += scheduler.reserve(decision)
-            case Executed(decision=decision, results=results):
+            case changes.Executed(decision=decision, results=results):
                 corrupt = {decision.sample_of(logits_row) for logits_row in results.corrupt}
                 scheduler.commit(decision, corrupt, change.features)
-            case Added(request, parent):
+            case changes.Added(request, parent):
                 for sample in request.samples:
                     scheduler.add(sample, parent)
-            case Aborted(requests):
+            case changes.Aborted(requests):
                 for request in requests:
                     if request.replica == self.index:
                         self._remove_aborted(request)
-            case WeightsUpdated(keep_kv=True):
+            case changes.WeightsUpdated(keep_kv=True):
                 scheduler.keep_kv()
-            case WeightsUpdated():
+            case changes.WeightsUpdated():
                 scheduler.restart(self.samples())
-            case CacheReset():
-                scheduler.reset_prefix_cache()
+            case changes.CacheReset():
+                scheduler.caches.reset()
 
     def _remove_aborted(self, request: Request) -> None:
         for sample in request.samples:
@@ -102,7 +92,7 @@ class Core:
         self.observers = list(model.observers)
         self.choose_replica: Callable[[Request], int] = lambda request: 0  # with several, the router's
         self.is_closed = False
-        self.pending_change: Change | None = None
+        self.pending_change: changes.Change | None = None
         """The change that the ledger and the observers have begun to apply, and have not finished."""
         self.deferred: list[Callable[[], None]] = []
         """What was asked for in the middle of another call, at a point where it could not be done."""
@@ -124,7 +114,7 @@ class Core:
 
     # Applying a change
 
-    def apply(self, change: Change, replicas: Sequence[Replica]) -> None:
+    def apply(self, change: changes.Change, replicas: Sequence[Replica]) -> None:
         """Apply a change, and leave `replicas` in mid-change until the caller has done its own part."""
         if self.pending_change or any(replica.is_mid_change for replica in replicas):
             raise TpullmError("a call to the engine was cut short in mid-step, so the step will be run again")
@@ -134,17 +124,17 @@ class Core:
         for replica in replicas:
             replica.apply(change)
 
-    def apply_to_ledger(self, change: Change) -> None:
+    def apply_to_ledger(self, change: changes.Change) -> None:
         """Give a change to the ledger and the observers. After an interrupt, it is safe to do so again."""
         self.pending_change = change
-        if isinstance(change, WeightsUpdated):  # weights cannot be rebuilt from the ledger either
+        if isinstance(change, changes.WeightsUpdated):  # weights cannot be rebuilt from the ledger either
             for store, weights in zip(self.model.weight_stores, change.weights, strict=True):
                 store.install(weights)
         self.ledger.apply(change)
         self.notify(change)
         self.pending_change = None
 
-    def notify(self, change: Change) -> None:
+    def notify(self, change: changes.Change) -> None:
         for observer in self.observers:
             observer.apply(change)
 
@@ -152,7 +142,7 @@ class Core:
         for observer in self.observers:
             observer.settled()
 
-    def _apply_and_settle(self, change: Change, replicas: Sequence[Replica]) -> None:
+    def _apply_and_settle(self, change: changes.Change, replicas: Sequence[Replica]) -> None:
         self.apply(change, replicas)
         for replica in replicas:
             replica.is_mid_change = False
@@ -187,7 +177,7 @@ class Core:
             self.apply_to_ledger(self.pending_change)
         for replica in broken:
             replica.scheduler.restart(replica.samples())
-            self.notify(Rebuilt(replica.index))
+            self.notify(changes.Rebuilt(replica.index))
             replica.is_mid_change = False
 
     # What a call requires. A callback, a signal handler or a finalizer may make one inside another.
@@ -250,14 +240,14 @@ class Core:
 
     def add(self, request: Request, parent: Sample | None = None) -> None:
         request.replica = parent.request.replica if parent else self.choose_replica(request)
-        self._apply_and_settle(Added(request, parent), [self.replicas[request.replica]])
+        self._apply_and_settle(changes.Added(request, parent), [self.replicas[request.replica]])
 
     def abort(self, requests: Sequence[Request]) -> None:
         if not self._can_change_queues():
             self.deferred.append(partial(self.abort, requests))
         elif live := [request for request in requests if self.ledger.live.get(request.id) is request]:
             indices = {request.replica for request in live}
-            self._apply_and_settle(Aborted(live), [self.replicas[index] for index in indices])
+            self._apply_and_settle(changes.Aborted(live), [self.replicas[index] for index in indices])
 
     def discard(self, requests: Sequence[Request]) -> None:
         """Abort requests, and report nothing more of them."""
@@ -282,14 +272,14 @@ class Core:
 
     def reset_prefix_cache(self) -> None:
         if self._can_change_queues():
-            self._apply_and_settle(CacheReset(), self.replicas)
+            self._apply_and_settle(changes.CacheReset(), self.replicas)
         else:
             self.deferred.append(self.reset_prefix_cache)
 
     def update_weights(self, params: object, keep_kv: bool) -> None:
         weights = [store.conform(params) for store in self.model.weight_stores]
         version = self.ledger.weight_version + 1
-        self._apply_and_settle(WeightsUpdated(weights, version, keep_kv), self.replicas)
+        self._apply_and_settle(changes.WeightsUpdated(weights, version, keep_kv), self.replicas)
 
     def release_pool(self, borrower: Generator) -> None:
         """Free the pools until `borrower` ends, however that is. Recovery then finds them lost."""
@@ -320,7 +310,7 @@ class Core:
             for scheduler in self.schedulers:
                 scheduler.restart([])
             self.deferred, self._requests_by_owner = [], {}
-            self.notify(Closed())
+            self.notify(changes.Closed())
             if self.model.device_memory:
                 trim_heap()
 

@@ -165,9 +165,8 @@ def _interventions(interventions: RequestInterventions) -> Record:
 
 
 def _params(params: SamplingParams) -> Record:
-    fields = {
-        name: list(value) if isinstance(value, tuple) else value for name, value in params.changed().items()
-    }
+    changed = params.changed()
+    fields = {name: list(value) if isinstance(value, tuple) else value for name, value in changed.items()}
     if params.logit_bias is not None:
         fields["logit_bias"] = {str(token): _number(bias) for token, bias in params.logit_bias.items()}
     if params.steering is not None:

@@ -5,19 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from tpullm.base.arguments import request_check as check
+from tpullm.batch import interventions
 from tpullm.batch.inputs import Adapter
-from tpullm.batch.interventions import (
-    EMBED,
-    EXPERTS,
-    PATTERN,
-    RESID_POST,
-    TracedFunction,
-    depth_of,
-    layer_and_kind,
-    matching,
-    one_each,
-    site_name,
-)
+from tpullm.batch.interventions import EMBED, EXPERTS, PATTERN, RESID_POST, TracedFunction, site_name
 from tpullm.batch.media import Span
 from tpullm.engine.model import LoadedModel, SiteTracer
 from tpullm.errors import RequestError
@@ -37,13 +27,9 @@ class RequestValidator:
     def __init__(self, model: LoadedModel, max_logprobs: int, tool_call_parser: str = "auto") -> None:
         self._model, self._limits, self._vocabulary = model, model.limits, model.vocabulary
         self.max_logprobs = min(max_logprobs, model.vocabulary.num_tokens)
+        vocab_size, hidden_size, limits = model.vocabulary.size, model.shape.hidden_size, model.limits
         self._target = PromptTarget(
-            model.tokenizer,
-            model.images,
-            model.vocabulary.size,
-            model.shape.hidden_size,
-            model.limits.max_model_len,
-            model.limits.block_size,
+            model.tokenizer, model.images, vocab_size, hidden_size, limits.max_model_len, limits.block_size
         )
         self.chats = ChatFactory(self._target, model.vocabulary.eos_token_ids, tool_call_parser)
         self.adapters: dict[str, Adapter] = {}
@@ -236,15 +222,8 @@ def request_interventions(
 
     Raises RequestError for a wrong name. A function that raises ends its request, and not this call.
     """
-    if not (
-        params.capture
-        or params.edit
-        or params.hidden_states
-        or params.steering
-        or params.logits_transform
-        or params.record_choices
-        or params.entropy
-    ):
+    at_sites = params.capture or params.edit or params.hidden_states or params.steering
+    if not (at_sites or params.logits_transform or params.record_choices or params.entropy):
         return NO_REQUEST_INTERVENTIONS
     tracer, num_layers = model.site_tracer, model.shape.num_layers
     if tracer is None:
@@ -256,16 +235,16 @@ def request_interventions(
         )
     routed = [site for site in tracer.sites if site.endswith(EXPERTS)]
     offered = dict.fromkeys(site for site in tracer.sites if not site.endswith(EXPERTS))
-    captured = matching("capture", params.capture or (), offered)
+    captured = interventions.matching("capture", params.capture or (), offered)
     functions = params.edit or {}
-    patterns = one_each(functions, offered)
+    patterns = interventions.one_each(functions, offered)
     _check_paged([*captured, *patterns], prompt)
 
     layers = range(num_layers) if params.hidden_states == "all" else params.hidden_states or ()
     hidden_state_sites = [site_name(int(layer), RESID_POST) for layer in layers]
     all_captured = [*captured, *hidden_state_sites]
     harvests = params.max_tokens == 0 and params.prompt_logprobs is None and not params.record_choices
-    depth = depth_of(all_captured, num_layers) if harvests and all_captured else 0
+    depth = interventions.depth_of(all_captured, num_layers) if harvests and all_captured else 0
 
     edits = [
         SiteEdit(site_name(layer, RESID_POST), TracedFunction.steering(vector))
@@ -273,7 +252,8 @@ def request_interventions(
     ]
     edits += _traced(tracer, functions, patterns)
     if depth:  # what lies past its last layer cannot fail it
-        edits = [edit for edit in edits if edit.function.error or depth_of([edit.site], num_layers) <= depth]
+        depth_of = partial(interventions.depth_of, num_layers=num_layers)
+        edits = [edit for edit in edits if edit.function.error or depth_of([edit.site]) <= depth]
     return RequestInterventions(
         captured=tuple(captured),
         hidden_state_sites=tuple(hidden_state_sites),
@@ -297,7 +277,7 @@ def _traced(
 
 
 def _check_paged(sites: Sequence[str], prompt: ParsedPrompt) -> None:
-    if patterns := [site for site in sites if layer_and_kind(site)[1] == PATTERN]:
+    if patterns := [site for site in sites if interventions.layer_and_kind(site)[1] == PATTERN]:
         raise RequestError(
             f"{patterns[0]} cannot be had while generating, since a paged kernel never holds it; "
             "use engine.model.apply"

@@ -162,11 +162,9 @@ class ModelSetup:
                 "not list 'latent' among its extensions; use one of the built-in back ends"
             )
         has_windows = any(spec.window or spec.chunk for spec in specs)
-        return replace(
-            limits,
-            windows_span_gaps=self.backend.serves("gaps") or not has_windows,
-            copies_blocks=all(block_axis(attention, spec, paging) is not None for spec in specs),
-        )
+        spans_gaps = self.backend.serves("gaps") or not has_windows
+        copies_blocks = all(block_axis(attention, spec, paging) is not None for spec in specs)
+        return replace(limits, windows_span_gaps=spans_gaps, copies_blocks=copies_blocks)
 
     def _abstract_model(self) -> Decoder:
         try:

@@ -62,11 +62,8 @@ def require_batch_invariance(model: Decoder, backend: Backend, config: EngineCon
 
 def _operations_of_options(config: EngineConfig) -> dict[str, str]:
     """Return the operations that an engine needs whatever its model is, each with what asks for it."""
-    causes = {
-        "attention": f"attention_backend={config.attention_backend!r}",
-        "split_heads": "attention",
-        "sample": "sampling",
-    }
+    attention = f"attention_backend={config.attention_backend!r}"
+    causes = {"attention": attention, "split_heads": "attention", "sample": "sampling"}
     if config.tensor_parallel_size > 1:
         causes["all_reduce"] = f"tensor_parallel_size={config.tensor_parallel_size}"
     if config.kv_cache_dtype == "fp8":

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int32
 
-from tpullm.base.rounding import round_up
-from tpullm.batch.inputs import NO_ADAPTER, Batch, padded
+from tpullm.batch.inputs import NO_ADAPTER, Batch, padded, round_up
 from tpullm.batch.sampling import ArrayT
 from tpullm.executor.paged import Pools
 from tpullm.kernels.contract import AttentionSpec

@@ -111,12 +111,7 @@ def decode_loop(next_tokens: NextTokens, rules: RowRules, first: RowState) -> Ro
 
 
 def later_passes(
-    packer: InputPacker,
-    batch: Batch,
-    loop: Loop,
-    size: int,
-    max_steps: int,
-    adapter_slots: Sequence[int] = (),
+    packer: InputPacker, batch: Batch, loop: Loop, size: int, max_steps: int, adapter_slots: Sequence[int]
 ) -> Packed[DeviceInputs]:
     """Pack a pass of `size` tokens for each step after the first, with a row of words for each."""
     batches = [later_pass(batch, loop, step) for step in range(1, loop.num_steps.max(initial=2))]

@@ -29,15 +29,8 @@ from tpullm.config import EngineConfig
 from tpullm.executor.forward import HiddenChunk
 from tpullm.executor.interventions import FunctionRunner
 from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed
-from tpullm.kernels.xla.sampling_ops import (
-    SPLIT,
-    Logits,
-    PenaltyStrengths,
-    SamplingOps,
-    ShardedSamplingOps,
-    TokenIds,
-    TokenValues,
-)
+from tpullm.kernels.xla import sampling_ops
+from tpullm.kernels.xla.sampling_ops import SPLIT, Logits, PenaltyStrengths, TokenIds, TokenValues
 from tpullm.layers.decoder import Decoder, Ends
 from tpullm.layers.embedding import TokenTable
 from tpullm.layers.linear import with_live_rows
@@ -82,12 +75,12 @@ class Sampler:
         self.num_top = min(config.max_logprobs, num_valid_ids)
         self.scores_as_sampled = config.logprobs_mode == "processed_logprobs"
         self._compiler, self._runner, self._vocab_size = compiler, runner, model.vocab_size
-        ops: SamplingOps = compiler.backend
+        ops: sampling_ops.SamplingOps = compiler.backend
         is_plain = type(model.ends).logits is Ends.logits  # a family's own may need whole rows
         is_sharded = model.ends.embedding.num_shards > 1
         self._is_split = is_sharded and is_plain and compiler.backend.samples_on_shards
         if self._is_split:
-            ops = ShardedSamplingOps(model.vocab_size)
+            ops = sampling_ops.ShardedSamplingOps(model.vocab_size)
             self._gather_rows = self._program(ops.gather_rows)
             self._scatter_rows = self._program(ops.scatter_rows, SPLIT)
         self._ops, self.logits_spec = ops, SPLIT if self._is_split else WHOLE

@@ -67,11 +67,8 @@ class ParamTree(Generic[Module]):
         A JAX array that already fits is shared with the caller, so it must never be deleted or donated.
         """
         conformed = _conformed("params", params, self.types)
-        floats = {
-            keystr(path): array
-            for path, array in jax.tree.leaves_with_path(conformed)
-            if jnp.issubdtype(array.dtype, jnp.floating)
-        }
+        leaves = jax.tree.leaves_with_path(conformed)
+        floats = {keystr(path): leaf for path, leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)}
         finite = are_finite(list(floats.values()))
         if faulty := [name for name, is_finite in zip(floats, finite, strict=True) if not is_finite]:
             others = f", and so do {len(faulty) - 1} more arrays" if faulty[1:] else ""

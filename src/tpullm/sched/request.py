@@ -12,20 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, Int32
 
+from tpullm import outputs
 from tpullm.batch.inputs import Adapter
 from tpullm.batch.interventions import TracedFunction
 from tpullm.batch.media import Span
 from tpullm.batch.plan import Row, StateSlots, Tables
-from tpullm.outputs import (
-    CapturedRows,
-    CompletionOutput,
-    Finish,
-    Logprobs,
-    Recorded,
-    RequestOutput,
-    TokenNote,
-    Versions,
-)
 from tpullm.params import SamplingParams
 from tpullm.sched.rules import Progress, Rules
 
@@ -69,7 +60,7 @@ class Captures:
         hidden_state_sites = () if index else interventions.hidden_state_sites
         sites = (*interventions.captured, *interventions.routed, *hidden_state_sites)
         self.sites = tuple(dict.fromkeys(sites))
-        self.rows: list[CapturedRows] = []
+        self.rows: list[outputs.CapturedRows] = []
         self.end = (num_prompt_tokens - 1 if index else interventions.first) if sites else sys.maxsize
         """The first position that is still to be captured."""
 
@@ -79,7 +70,7 @@ class Captures:
         if first < end:
             tokens = slice(offset + first - start, offset + end - start)
             kept = {site: values[site][tokens].copy() for site in self.sites}
-            self.rows.append(CapturedRows(first, end, kept))
+            self.rows.append(outputs.CapturedRows(first, end, kept))
         self.end = max(first, end)
 
 
@@ -177,7 +168,7 @@ class Request:
     replica: int = 0
 
     samples: list["Sample"] = field(init=False)
-    prompt_logprobs: list[Logprobs | None] | None = field(init=False)
+    prompt_logprobs: list[outputs.Logprobs | None] | None = field(init=False)
     num_cached_tokens: int = 0
     scheduled_ts: float | None = None
     first_token_ts: float | None = None
@@ -217,15 +208,15 @@ class Request:
             self._current()
         self.changed, self.samples = set(), []
 
-    def _current(self) -> list[CompletionOutput]:
+    def _current(self) -> list[outputs.CompletionOutput]:
         for index in self.changed:
             self._completions[index] = self.samples[index].output()
         self.changed.clear()
         return self._completions
 
-    def output(self) -> RequestOutput:
+    def output(self) -> outputs.RequestOutput:
         scores = self.prompt_logprobs
-        return RequestOutput(
+        return outputs.RequestOutput(
             self.id,
             self.spec.prompt,
             self.spec.prompt_token_ids,
@@ -260,11 +251,11 @@ class Sample:
         self.seed = tuple(int.from_bytes(digest[i : i + 4], "little", signed=True) for i in (0, 4))
 
         self.output_ids: list[int] = []
-        self.logprobs: list[Logprobs] | None = None if request.spec.params.logprobs is None else []
-        self.notes: list[TokenNote] = []
+        self.logprobs: list[outputs.Logprobs] | None = None if request.spec.params.logprobs is None else []
+        self.notes: list[outputs.TokenNote] = []
         self.captures = Captures(request.spec.interventions, index, len(self.prompt_ids))
-        self.finish: Finish | None = None
-        self.versions: Versions = ((0, request.weight_version + request.spec.adapter_version),)
+        self.finish: outputs.Finish | None = None
+        self.versions: outputs.Versions = ((0, request.weight_version + request.spec.adapter_version),)
 
         self.progress = Progress(self.rules)
         self.num_computed = 0
@@ -277,7 +268,7 @@ class Sample:
         self.prefix_branch_point = 0
         """Where its tokens parted from all that was cached, when it was last admitted."""
         self.block_hashes: list[bytes] = []
-        self.kv_versions: Versions = ((0, request.weight_version),)
+        self.kv_versions: outputs.Versions = ((0, request.weight_version),)
         """From which position on its KV is, or will be, of which version of the weights."""
         self.num_inherited = 0
         """How many of its tokens its parent had computed, if it is a fork that has yet to run."""
@@ -365,7 +356,9 @@ class Sample:
             del self.block_hashes[position // block_size :]
             self.kv_versions = versions
 
-    def append(self, token_id: int, logprobs: Logprobs | None, note: TokenNote | None = None) -> None:
+    def append(
+        self, token_id: int, logprobs: outputs.Logprobs | None, note: outputs.TokenNote | None = None
+    ) -> None:
         self.request.changed.add(self.index)
         if note:
             self.notes.append(note)
@@ -385,7 +378,7 @@ class Sample:
         self.progress.pass_over(token_ids)
         return True
 
-    def end(self, finish: Finish) -> None:
+    def end(self, finish: outputs.Finish) -> None:
         """End for a reason that is not in the tokens: an abort or an error."""
         if self.finish is None:
             self.request.changed.add(self.index)
@@ -404,9 +397,9 @@ class Sample:
         for token_id in self.output_ids:
             self.finish = self.progress.follow(token_id)
 
-    def output(self) -> CompletionOutput:
+    def output(self) -> outputs.CompletionOutput:
         pieces, ids = self.progress.pieces, self.output_ids
-        return CompletionOutput(
+        return outputs.CompletionOutput(
             self.index,
             (pieces, len(pieces)),
             (ids, len(ids)),
@@ -417,9 +410,9 @@ class Sample:
             None if self.request.spec.interventions is NO_REQUEST_INTERVENTIONS else self._recorded(),
         )
 
-    def _recorded(self) -> Recorded:
+    def _recorded(self) -> outputs.Recorded:
         interventions, rows = self.request.spec.interventions, self.captures.rows
         first_rows = self.request.samples[0].captures.rows if self.index else None
         hidden_state_sites = () if self.index else interventions.hidden_state_sites
         sites = interventions.captured, hidden_state_sites, interventions.routed
-        return Recorded(*sites, len(self.prompt_ids), first_rows, (rows, len(rows)), self.notes)
+        return outputs.Recorded(*sites, len(self.prompt_ids), first_rows, (rows, len(rows)), self.notes)

@@ -183,9 +183,6 @@ class Scheduler:
         for sample in (*self.running, *self.waiting):
             sample.use_newest_weights(max(sample.num_computed, sample.num_inherited), self.limits.block_size)
 
-    def reset_prefix_cache(self) -> None:
-        self.caches.reset()
-
     def names_of(self, sample: Sample) -> list[bytes]:
         """Return the hashes that the prefix cache would be asked for, if this new sample were added."""
         return sample.hash_chain(self.limits.block_size) if self.caching else []

@@ -3,19 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from tpullm.base.display import (
-    BlockMap,
-    Cells,
-    Displayed,
-    Owner,
-    Panel,
-    Share,
-    Table,
-    block_map,
-    block_runs,
-    counted,
-    table,
-)
+from tpullm.base import display
+from tpullm.base.display import BlockMap, Cells, Displayed, Owner, Panel, Share, Table
 from tpullm.batch.plan import blocks_in
 from tpullm.params import SamplingParams
 from tpullm.sched.request import Sample
@@ -102,10 +91,11 @@ class EngineState(Displayed):
         facts = [
             f"{len(self.running):,} running",
             f"{len(self.waiting):,} waiting",
-            f"{counted(self.num_blocks, 'block')} of {counted(self.block_size, 'token')}",
+            f"{display.counted(self.num_blocks, 'block')} of {display.counted(self.block_size, 'token')}",
         ]
         parts = [part for i, state in enumerate(self.replicas) for part in state._parts(f" of replica {i}")]
-        return Panel(f"State after {counted(self.num_steps, 'step')}", facts, parts or self._parts(""))
+        title = f"State after {display.counted(self.num_steps, 'step')}"
+        return Panel(title, facts, parts or self._parts(""))
 
     def _parts(self, whose: str) -> list[Table | BlockMap]:
         def progress(view: RequestView) -> Cells:
@@ -114,7 +104,7 @@ class EngineState(Displayed):
                 Owner(view.id, view.sample_index),
                 *(f"{n:,}" for n in counts),
                 Share(view.num_computed_tokens, 0, view.num_tokens),
-                block_runs(view.block_ids),
+                display.block_runs(view.block_ids),
             )
 
         def place(view: RequestView) -> Cells:
@@ -123,8 +113,10 @@ class EngineState(Displayed):
 
         tables = {Owner(view.id, view.sample_index): view.block_ids for view in self.running}
         columns = ("request", "prompt", "output", "computed", "", "blocks")
+        waiting_columns = ("request", "prompt", "output", "priority")
+        blocks = display.block_map(tables, self.cached_block_ids, self.num_blocks)
         return [
-            *table(f"Running{whose}", columns, self.running, progress),
-            *table(f"Waiting{whose}", ("request", "prompt", "output", "priority"), self.waiting, place),
-            replace(block_map(tables, self.cached_block_ids, self.num_blocks), caption=f"Blocks{whose}"),
+            *display.table(f"Running{whose}", columns, self.running, progress),
+            *display.table(f"Waiting{whose}", waiting_columns, self.waiting, place),
+            replace(blocks, caption=f"Blocks{whose}"),
         ]

@@ -12,15 +12,8 @@ from hypothesis import strategies as st
 from jaxtyping import Float, Int32
 
 from tpullm.batch.inputs import Ragged
+from tpullm.kernels import contract
 from tpullm.kernels.backend import Backend
-from tpullm.kernels.contract import (
-    AttentionBackend,
-    AttentionParams,
-    AttentionSpec,
-    Paging,
-    block_axis,
-    extensions_of,
-)
 
 
 @dataclass(frozen=True)
@@ -41,7 +34,7 @@ class RaggedRow:
 class AttentionCase:
     """A layer and the steps to run through it. All steps of a case share one compilation."""
 
-    spec: AttentionSpec
+    spec: contract.AttentionSpec
     steps: tuple[tuple[RaggedRow, ...], ...]
     block_size: int = 16
     dtype: str = "float32"
@@ -50,7 +43,7 @@ class AttentionCase:
     seed: int = 0
 
 
-_SPEC = AttentionSpec(4, 2, 64, 0.125)
+_SPEC = contract.AttentionSpec(4, 2, 64, 0.125)
 _STEP = (
     RaggedRow(70, 1),
     RaggedRow(66, 5, shared_blocks=4),
@@ -75,7 +68,7 @@ _GAPS = (  # their windows begin before a dropped block, inside one, and after o
     RaggedRow(36, 60, dropped=(1, 2)),
 )
 EXTENSIONS = {
-    "latent": AttentionCase(AttentionSpec(4, 1, 40, 0.16, latent=32), (_STEP,)),
+    "latent": AttentionCase(contract.AttentionSpec(4, 1, 40, 0.16, latent=32), (_STEP,)),
     "bidirectional": AttentionCase(replace(_SPEC, window=9, bidirectional=20), (_IMAGES,)),
     "gaps": AttentionCase(replace(_SPEC, window=34), (_GAPS,)),
 }
@@ -99,7 +92,7 @@ def attention_cases(draw: st.DrawFn) -> AttentionCase:
     kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 3, 4, 7]))
     head_dim = draw(st.sampled_from([64, 128, 8, 72, 256]))
     reach = draw(st.sampled_from([None, None, "window", "chunk"]))
-    spec = AttentionSpec(
+    spec = contract.AttentionSpec(
         kv_heads * group,
         kv_heads,
         head_dim,
@@ -119,13 +112,13 @@ def attention_cases(draw: st.DrawFn) -> AttentionCase:
     )
 
 
-def check_attention_backend(backend: AttentionBackend, *, max_examples: int = 25) -> None:
+def check_attention_backend(backend: contract.AttentionBackend, *, max_examples: int = 25) -> None:
     """Raise AssertionError, with a shrunk case, if `backend` departs from the contract.
 
     Each feature has a case that always runs, before `max_examples` random ones. So has each extension
     that the back end names.
     """
-    extensions = {f"{name} attention": EXTENSIONS[name] for name in sorted(extensions_of(backend))}
+    extensions = {f"{name} attention": EXTENSIONS[name] for name in sorted(contract.extensions_of(backend))}
     for feature, case in (FEATURES | extensions).items():
         try:
             check_attention_case(backend, case)
@@ -147,7 +140,7 @@ def check_attention_backend(backend: AttentionBackend, *, max_examples: int = 25
     conforms()
 
 
-def check_attention_case(backend: AttentionBackend, case: AttentionCase) -> None:
+def check_attention_case(backend: contract.AttentionBackend, case: AttentionCase) -> None:
     """Run one case with shuffled blocks and NaN in every slot that it has not written."""
     bench = _Bench(backend, case)
     for rows in case.steps:
@@ -157,12 +150,12 @@ def check_attention_case(backend: AttentionBackend, case: AttentionCase) -> None
 class _Bench:
     cache: jax.Array
 
-    def __init__(self, backend: AttentionBackend, case: AttentionCase) -> None:
+    def __init__(self, backend: contract.AttentionBackend, case: AttentionCase) -> None:
         self.backend, self.case, self.spec = backend, case, case.spec
         self.qkv_shape = (self.spec.num_heads + 2 * self.spec.num_kv_heads, self.spec.head_dim)
         self.rng = np.random.default_rng(case.seed)
         blocks = [[-(-(r.num_computed + r.num_new) // case.block_size) for r in rows] for rows in case.steps]
-        self.paging = Paging(
+        self.paging = contract.Paging(
             num_blocks=max(map(sum, blocks)) + 1,
             block_size=case.block_size,
             dtype=jnp.dtype("float8_e4m3fn" if case.fp8_cache else case.dtype),
@@ -173,7 +166,7 @@ class _Bench:
         # Powers of two keep the division exact; small ones push some numbers out of fp8's range.
         self.scales = (2.0**-9, 2.0 ** (-9 if self.spec.latent else -8)) if case.fp8_cache else (1.0, 1.0)
         self.sinks = self.rng.normal(2, 2, self.spec.num_heads).astype(np.float32) if case.sinks else None
-        self.params = AttentionParams(
+        self.params = contract.AttentionParams(
             None if self.sinks is None else jnp.asarray(self.sinks),
             *(jnp.float32(scale) for scale in self.scales if case.fp8_cache),
         )
@@ -213,7 +206,7 @@ class _Bench:
         (expected,) = self._run([0], [sequence], tables)
         sources = jnp.array(tables[0, :2])
         tables[0, :2] = np.setdiff1d(np.arange(self.paging.num_blocks), sources)[-2:]
-        axis = block_axis(self.backend, self.spec, self.paging)
+        axis = contract.block_axis(self.backend, self.spec, self.paging)
         assert axis is not None, "the cache has no axis of blocks"
         copy_blocks = Backend(attention=self.backend).copy_blocks
         self.cache = copy_blocks(self.cache, sources, jnp.array(tables[0, :2]), self.spec, self.paging)

@@ -15,7 +15,7 @@ from tpullm.engine.changes import Observer, StepInputs
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import LoadedModel
 from tpullm.errors import ConfigError, RequestError
-from tpullm.testing.toy_model import TOY_SHAPE, ToyExecutor, ToySiteTracer, ToyWeights
+from tpullm.testing.toy_model import TOY_SHAPE, ToyExecutor, ToyTracer, ToyWeights
 from tpullm.text.chat.templates import ChatTemplates
 from tpullm.text.grammar.compiler import GrammarCompiler
 from tpullm.text.tokenizers.tokenizer import Tokenizer
@@ -126,7 +126,7 @@ class ToyModel:
             shape=TOY_SHAPE,
             images=images,
             weights=weights,
-            site_tracer=ToySiteTracer(),
+            site_tracer=ToyTracer(),
         )
         if config.speculation and config.speculation.method == "draft_model":
             if self.groups[0] != CacheGroup():

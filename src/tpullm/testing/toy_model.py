@@ -55,7 +55,7 @@ class ToyWeights:
         return Adapter(value.to_bytes(8), value)
 
 
-class ToySiteTracer:
+class ToyTracer:
     """Its sites are its layers' outputs. A function is called once, on ones, and its result is mixed in."""
 
     sites: Mapping[str, tuple[int, ...]] = {site_name(layer, RESID_POST): (1,) for layer in range(2)}

@@ -10,17 +10,7 @@ import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
 
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.weights.saved import (
-    EXTRA,
-    interpreting,
-    is_saved,
-    latest_save,
-    local_path,
-    read_arrays,
-    read_record,
-    write_arrays,
-    write_record,
-)
+from tpullm.weights import saved
 
 Node = dict[str, Any]
 Key = str | int
@@ -42,17 +32,17 @@ class Extra:
             raise ConfigError("extra contains itself, or is nested too deeply to be saved") from None
 
     def write(self, save: Path) -> None:
-        checksums = write_arrays(save / "extra", self.arrays) if self.arrays else {}
-        write_record(save / EXTRA, {"tree": self.tree, "arrays": checksums})
+        checksums = saved.write_arrays(save / "extra", self.arrays) if self.arrays else {}
+        saved.write_record(save / saved.EXTRA, {"tree": self.tree, "arrays": checksums})
 
 
 def read_extra(path: object, like: object) -> Any:
-    folder = local_path(path)
-    if not is_saved(save := latest_save(folder)):
+    folder = saved.local_path(path)
+    if not saved.is_saved(save := saved.latest_save(folder)):
         raise CheckpointError(f"{folder} is not a folder that save_checkpoint wrote.")
-    record = read_record(save / EXTRA)
-    with interpreting(save / EXTRA):
-        arrays = read_arrays(save / "extra", record["arrays"]) if record["arrays"] else {}
+    record = saved.read_record(save / saved.EXTRA)
+    with saved.interpreting(save / saved.EXTRA):
+        arrays = saved.read_arrays(save / "extra", record["arrays"]) if record["arrays"] else {}
         plain = _decode(record["tree"], arrays)
     return _fit("extra", plain, like)
 
@@ -123,30 +113,30 @@ def _decode(node: Node, arrays: dict[str, np.ndarray]) -> object:
     return jax.random.wrap_key_data(jnp.asarray(array), impl=node["key"]) if "key" in node else array
 
 
-def _fit(name: str, saved: object, like: object) -> object:
+def _fit(name: str, stored: object, like: object) -> object:
     if like is None:
-        return saved
+        return stored
     if (node := _children(like)) is None:
-        return _fit_leaf(name, saved, like)
-    if not isinstance(saved, (dict, list, tuple)):
+        return _fit_leaf(name, stored, like)
+    if not isinstance(stored, (dict, list, tuple)):
         raise CheckpointError(f"{name} was saved as a leaf, but `like` has a {type(like).__name__} there")
     children, structure = node
-    items = saved if isinstance(saved, dict) else dict(enumerate(saved))
+    items = stored if isinstance(stored, dict) else dict(enumerate(stored))
     if odd := sorted(items.keys() ^ dict(children).keys(), key=str):
         holder = "the checkpoint" if odd[0] in items else "`like`"
         raise CheckpointError(f"only {holder} has {name}[{odd[0]!r}]; `like` must have the saved structure")
     return jax.tree.unflatten(structure, [_fit(f"{name}[{k!r}]", items[k], child) for k, child in children])
 
 
-def _fit_leaf(name: str, saved: Any, like: object) -> object:
-    if isinstance(saved, (dict, list, tuple)):
-        raise CheckpointError(f"{name} was saved as a {type(saved).__name__}, but `like` has a leaf there")
+def _fit_leaf(name: str, stored: Any, like: object) -> object:
+    if isinstance(stored, (dict, list, tuple)):
+        raise CheckpointError(f"{name} was saved as a {type(stored).__name__}, but `like` has a leaf there")
     if not isinstance(like, (jax.Array, jax.ShapeDtypeStruct, np.ndarray)):
-        return saved
-    if isinstance(saved, (str, type(None))) or np.shape(saved) != like.shape:
-        got = repr(saved) if isinstance(saved, (str, type(None))) else f"with shape {np.shape(saved)}"
+        return stored
+    if isinstance(stored, (str, type(None))) or np.shape(stored) != like.shape:
+        got = repr(stored) if isinstance(stored, (str, type(None))) else f"with shape {np.shape(stored)}"
         raise CheckpointError(f"{name} was saved {got}, but `like` has an array of shape {like.shape} there")
     if isinstance(like, np.ndarray):
-        return saved
+        return stored
     is_placed = like.committed if isinstance(like, jax.Array) else like.sharding is not None
-    return jax.device_put(saved, like.sharding if is_placed else None)
+    return jax.device_put(stored, like.sharding if is_placed else None)

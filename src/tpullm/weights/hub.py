@@ -10,14 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tpullm.errors import CheckpointError
-from tpullm.weights.layout import (
-    SMALL_FILES,
-    files_among,
-    files_in,
-    missing_files,
-    no_config_error,
-    not_a_folder_error,
-)
+from tpullm.weights import layout
+from tpullm.weights.layout import SMALL_FILES
 from tpullm.weights.saved import latest_save
 
 _REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -58,9 +52,9 @@ class _HubSnapshot(Snapshot):
             )
             return self.folder
         for _ in range(2):  # the second round is for the shards, which the index names
-            if missing := missing_files(self.repo_id, self.folder, listing, files, weights):
+            if missing := layout.missing_files(self.repo_id, self.folder, listing, files, weights):
                 # All the small files too, since a save copies even those that the engine does not read.
-                patterns = [glob.escape(name) for name in (*missing, *files_among(listing, SMALL_FILES))]
+                patterns = list(map(glob.escape, (*missing, *layout.files_among(listing, SMALL_FILES))))
                 with _explained(self.repo_id, self.revision):
                     snapshot_download(self.repo_id, revision=self.folder.name, allow_patterns=patterns)
         return self.folder
@@ -75,7 +69,8 @@ class _HubSnapshot(Snapshot):
 
     def _seems_complete(self, files: Collection[str], weights: bool) -> bool:
         try:
-            return not missing_files(self.repo_id, self.folder, files_in(self.folder), files, weights)
+            listing = layout.files_in(self.folder)
+            return not layout.missing_files(self.repo_id, self.folder, listing, files, weights)
         except CheckpointError:
             return False
 
@@ -91,7 +86,7 @@ def open_snapshot(model: str | os.PathLike[str], revision: str | None = None) ->
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if os.path.lexists(path) or not isinstance(model, str) or not _REPO_ID.fullmatch(name):
         if not os.path.isdir(path):
-            raise not_a_folder_error(name, path)
+            raise layout.not_a_folder_error(name, path)
         if revision is not None:
             raise CheckpointError(
                 f"revision={revision!r} applies only to Hub ids, and {path} is a local folder. Leave it out."
@@ -128,8 +123,8 @@ def _commit_folder(repo_id: str, revision: str) -> Path:
                 return folder_of(name)
     info = HfApi().model_info(repo_id, revision=revision, timeout=_LISTING_TIMEOUT_S)
     listing = [file.rfilename for file in info.siblings or ()]
-    if not (small_files := files_among(listing, SMALL_FILES)):
-        raise no_config_error(repo_id, listing)
+    if not (small_files := layout.files_among(listing, SMALL_FILES)):
+        raise layout.no_config_error(repo_id, listing)
     return folder_of(small_files[0])
 
 

@@ -172,9 +172,8 @@ class Pooler:
         else:
             states = output.captured[FINAL_NORM]
             pooled = self.pool(states, len(output.prompt_token_ids) - len(states))
-        return PoolingOutput(
-            output.request_id, output.prompt_token_ids, pooled, output.num_cached_tokens, error
-        )
+        prompt_ids = output.prompt_token_ids
+        return PoolingOutput(output.request_id, prompt_ids, pooled, output.num_cached_tokens, error)
 
 
 def embedder(

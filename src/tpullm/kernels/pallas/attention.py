@@ -10,8 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from tpullm.base.rounding import round_up
-from tpullm.batch.inputs import Ragged, padded
+from tpullm.batch.inputs import Ragged, padded, round_up
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, HostArrays, Paging, to_stored
 from tpullm.kernels.pallas.kernel import attention_kernel

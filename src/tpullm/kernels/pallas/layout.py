@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32, Shaped
 
-from tpullm.base.rounding import round_up
+from tpullm.batch.inputs import round_up
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import AttentionSpec, Paging
 

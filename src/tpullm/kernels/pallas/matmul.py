@@ -22,7 +22,7 @@ from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, make_group_metadat
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float32, Int32, Shaped
 
-from tpullm.base.rounding import round_up
+from tpullm.batch.inputs import round_up
 from tpullm.kernels.operands import TENSOR, DeviceMatrix, WeightFormat, convert_shards
 from tpullm.kernels.pallas.layout import LANES, MIB, vmem_budget
 from tpullm.kernels.xla.matmul import LEFT_OVER, dequantize, power_of_two

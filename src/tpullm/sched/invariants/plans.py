@@ -173,11 +173,9 @@ def _wanted(spec: RequestSpec, position: int) -> dict[str, object]:
 
 
 def _sampling(decision: Decision, sampling: SamplingMetadata) -> Iterator[Breach]:
-    expected = [
-        (row, sample, position)
-        for row, sample in zip(decision.plan.rows, decision.samples, strict=True)
-        for position in range(row.end - row.num_logits + 1, row.end + 1)
-    ]
+    expected = []
+    for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
+        expected += [(row, sample, position) for position in range(row.end - row.num_logits + 1, row.end + 1)]
     adjustments, count = sampling.adjustments, len(expected)
     adjusted = {*adjustments.masks, *adjustments.biases, *adjustments.processors, *adjustments.penalties}
     if {len(sampling), *map(len, sampling.settings)} != {count} or not adjusted <= set(range(count)):

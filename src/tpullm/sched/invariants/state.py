@@ -155,12 +155,9 @@ def _state_slots(scheduler: Scheduler, samples: Sequence[Sample]) -> Iterator[Br
 
 
 def _idle_features(scheduler: Scheduler) -> Iterator[Breach]:
-    needed = {
-        span.input.key
-        for sample in scheduler.running
-        for span in sample.request.spec.spans
-        if span.end > sample.num_computed
-    }
+    needed = set[bytes]()
+    for sample in scheduler.running:
+        needed.update(span.input.key for span in sample.request.spec.spans if span.end > sample.num_computed)
     idle = sum(features.shape[1] for key, features in scheduler.encoded.features.items() if key not in needed)
     if idle > (most := scheduler.limits.encoder_cache):
         detail = f"features of {idle} tokens are kept that nobody needs, over {most}"

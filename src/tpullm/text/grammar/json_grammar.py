@@ -197,10 +197,8 @@ class SchemaWriter:
         return strings
 
     def _member(self, case: SchemaCase, name: str, key_cases: list[SchemaCase]) -> str:
-        if not any(
-            (key.constants is None or ("string", name) in key.constants) and scalars.string_test(key)(name)
-            for key in key_cases
-        ):
+        possible = (key for key in key_cases if key.constants is None or ("string", name) in key.constants)
+        if not any(scalars.string_test(key)(name) for key in possible):
             return self._rule()
         return self._rule(self._pair(name, self._cases.of_name(case, name)))
 

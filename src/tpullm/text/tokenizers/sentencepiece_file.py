@@ -8,13 +8,8 @@ import sentencepiece
 
 from tpullm.base.files import RESTORE, read_bytes
 from tpullm.errors import CheckpointError
-from tpullm.text.tokenizers.vocabulary import (
-    SPACE_MARK,
-    AddedToken,
-    TokenizerConfig,
-    Vocabulary,
-    fallback_bytes,
-)
+from tpullm.text.tokenizers import vocabulary
+from tpullm.text.tokenizers.vocabulary import SPACE_MARK, AddedToken, TokenizerConfig, Vocabulary
 
 # Text is encoded in stretches between added tokens, so SentencePiece must not add or trim spaces itself.
 # This is the protobuf `normalizer_spec { add_dummy_prefix: false remove_extra_whitespaces: false }`,
@@ -59,7 +54,7 @@ def read_tokenizer_model(path: Path, config: TokenizerConfig) -> Vocabulary:
         special_ids=frozenset(ids[token.content] for token in added.values() if token.special),
         named_tokens=named,
         encode=encode,
-        piece_bytes=lambda piece: fallback_bytes(piece.replace(SPACE_MARK, " ")),
+        piece_bytes=lambda piece: vocabulary.fallback_bytes(piece.replace(SPACE_MARK, " ")),
         strips_first_space=adds_space,
         added_pieces=frozenset(added).union(user_defined),
     )

@@ -20,16 +20,11 @@ from tpullm.errors import CheckpointError, ConfigError, RequestError
 from tpullm.outputs import RequestOutput
 from tpullm.params import SamplingParams
 from tpullm.sched.request import RequestSpec
+from tpullm.tools.batch_files import output_file
 from tpullm.tools.batch_files.bodies import OpenAIRequest, read_request
 from tpullm.tools.batch_files.fields import COMPLETIONS
 from tpullm.tools.batch_files.input_file import InputFile, Line, named_model, parse_line
-from tpullm.tools.batch_files.output_file import (
-    OutputFile,
-    Provenance,
-    digest_of,
-    model_fingerprint,
-    unchanged,
-)
+from tpullm.tools.batch_files.output_file import OutputFile, Provenance
 from tpullm.tools.flags import DEFAULT_MODEL, engine_options, flags_set, new_parser
 from tpullm.weights.hub import open_snapshot
 from tpullm.weights.layout import SMALL_FILES
@@ -52,7 +47,7 @@ def main(argv: Sequence[str]) -> None:
 
     with ExitStack() as stack:
         engine = None
-        with unchanged(folder):
+        with output_file.unchanged(folder):
             provenance = _provenance(args, name, folder)
             results = stack.enter_context(OutputFile(args.output_file.expanduser(), source, provenance))
             if results.num_done < source.num_lines:
@@ -122,10 +117,12 @@ def _provenance(args: argparse.Namespace, name: str, folder: Path) -> Provenance
     }
     place = os.path.realpath(name) if os.path.isdir(name) else name
     return Provenance(
-        model_fingerprint(folder, with_weights=args.load_format != "dummy"),
+        output_file.model_fingerprint(folder, with_weights=args.load_format != "dummy"),
         folder.name if folder.parent.name == "snapshots" else None,  # The Hub's cache names it so.
         settings,
-        digest_of([place, flags_set(args, *_SAMPLING_FLAGS), flags_set(args, *_VERSION_1_OPTIONS)]),
+        output_file.digest_of(
+            [place, flags_set(args, *_SAMPLING_FLAGS), flags_set(args, *_VERSION_1_OPTIONS)]
+        ),
     )
 
 

@@ -18,15 +18,8 @@ from jax.sharding import Mesh, NamedSharding
 from tpullm.base.arguments import config_check
 from tpullm.batch.inputs import Ragged
 from tpullm.batch.sampling import GREEDY, Loop, SamplingMetadata
-from tpullm.bench.cost_model import (
-    CHIPS,
-    Chip,
-    CostModel,
-    abstract_mesh,
-    bytes_sent,
-    read_topology,
-    slice_config,
-)
+from tpullm.bench import cost_model
+from tpullm.bench.cost_model import CHIPS, Chip, CostModel
 from tpullm.config import EngineConfig, Limits
 from tpullm.errors import ConfigError, TpullmError
 from tpullm.executor.build import ModelSetup
@@ -66,16 +59,19 @@ _DECODE_ROWS, _CONTEXT = (16, 64, 256), 2048
 
 def run(model: str, tpu: str, options: Mapping[str, object]) -> CompileReport:
     devices = described_devices(tpu) if wants_compiler() else None
-    count = len(devices) if devices else read_topology(tpu)[1]
+    count = len(devices) if devices else cost_model.read_topology(tpu)[1]
     config_check.names("compile_for_tpu", options, _OPTIONS, {})
-    config = slice_config(tpu, count, options)
+    config = cost_model.slice_config(tpu, count, options)
     folder = locate(model, config.revision, weights=False, files=CONFIG_FILES + IMAGE_FILES)
     model_config = ModelConfig.read(folder, config.hf_overrides, config.language_model_only)
     images = None
     if "vision_config" in model_config:
         images = load_image_processor(folder, model_config, None, config.mm_processor_kwargs)
     size = config.tensor_parallel_size
-    mesh = mesh_of(devices[:size]) if devices else abstract_mesh(read_topology(tpu)[0], size)
+    if devices:
+        mesh = mesh_of(devices[:size])
+    else:
+        mesh = cost_model.abstract_mesh(cost_model.read_topology(tpu)[0], size)
     return _report(tpu, ModelSetup(model_config, config, mesh), images.max_tokens if images else 0)
 
 
@@ -230,7 +226,7 @@ def _cost(step: _Step, setup: ModelSetup, executor: JaxExecutor, limits: Limits,
         moved += copies.attention(attention, ragged, size, spec, paging)
 
     collectives = [entry for part in parts for entry in part.collectives]
-    sent = sum(bytes_sent(operation, num_bytes, mesh.size) for operation, num_bytes in collectives)
+    sent = sum(cost_model.bytes_sent(operation, num_bytes, mesh.size) for operation, num_bytes in collectives)
     seconds = chip.compute_seconds(sum(cost.flops for cost in costs), moved) + sent / chip.link_bandwidth
     scratch = max(part.scratch for part in parts)
     return StepCost(

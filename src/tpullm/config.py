@@ -16,6 +16,9 @@ from tpullm.base.arguments import refuse_misspelt
 from tpullm.errors import ConfigError
 
 GIB = 2**30
+LIMIT_OPTIONS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks")
+DTYPE_OPTIONS = ("dtype", "quantization", "kv_cache_dtype")
+FILE_OPTIONS = ("revision", "hf_overrides", "load_format", "mm_processor_kwargs")
 Position = TypeVar("Position", int, np.ndarray)
 _METHODS = {
     "ngram": ["prompt_lookup_min", "prompt_lookup_max"],
@@ -243,7 +246,7 @@ class EngineConfig:
     deterministic: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks"):
+        for name in LIMIT_OPTIONS:
             if getattr(self, name) is not None:
                 self._keep_integer(name, 2 if name == "max_model_len" else 1)
         self._keep_integer("tensor_parallel_size", 1)

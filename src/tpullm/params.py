@@ -129,9 +129,7 @@ class SamplingParams:
             if value is not None or name not in _OPTIONAL:
                 object.__setattr__(self, name, validate(name, value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise RequestError(
-                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})"
-            )
+            raise RequestError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
         if self.allowed_token_ids == ():
             raise RequestError("allowed_token_ids is empty, so no token could be chosen; None allows all")
         if self.stop and not self.detokenize:

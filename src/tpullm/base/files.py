@@ -87,3 +87,12 @@ def write_whole(path: Path, data: bytes) -> None:
             target.open("ab").close()  # a rename would ignore that it is read-only
             shutil.copymode(target, draft)
         draft.replace(target)
+
+
+def parse_object(text: str | bytes) -> dict[str, Any] | None:
+    """Return the JSON object that `text` spells, or None if it spells anything else."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None

@@ -155,10 +155,6 @@ class StepPlan(Displayed):
     def num_tokens(self) -> int:
         return sum(len(row.token_ids) for row in self.rows)
 
-    @property
-    def has_several_steps(self) -> bool:
-        return any(row.num_steps > 1 for row in self.rows)
-
     def passes(self) -> Iterator["StepPlan"]:
         """Yield what the model runs: this plan, and then a token of each row that has steps left."""
         yield self

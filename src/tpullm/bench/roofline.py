@@ -6,20 +6,13 @@ from typing import Any
 
 from tpullm.base.arguments import config_check as check
 from tpullm.bench.simulator import StepTime
-from tpullm.config import GIB
+from tpullm.config import DTYPE_OPTIONS, GIB
 from tpullm.errors import ConfigError
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.hub import locate
 from tpullm.weights.layout import CONFIG_FILES
 
-MODEL_OPTIONS = (
-    "revision",
-    "hf_overrides",
-    "dtype",
-    "quantization",
-    "kv_cache_dtype",
-    "tensor_parallel_size",
-)
+MODEL_OPTIONS = ("revision", "hf_overrides", *DTYPE_OPTIONS, "tensor_parallel_size")
 
 
 def roofline(model: str | os.PathLike[str], tpu: str, **options: Any) -> StepTime:

@@ -37,9 +37,7 @@ def run(
     limit = len(requests) if max_concurrency is None else check.integer("max_concurrency", max_concurrency, 1)
     targets, shares = checked_targets(goodput), checked_percentiles(percentiles)
     if engine.has_unfinished_requests():
-        raise ConfigError(
-            "the engine has unfinished requests, which would spoil the timing; step it to the end"
-        )
+        raise ConfigError("the engine has unfinished requests, which would spoil the timing; run them first")
     if warmup:
         engine.warmup()
     engine.reset_prefix_cache()

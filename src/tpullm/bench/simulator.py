@@ -14,7 +14,7 @@ from tpullm.batch.media import Features, Pixels
 from tpullm.batch.plan import StepPlan
 from tpullm.batch.results import origins
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
-from tpullm.config import EngineConfig, Limits, ModelVocabulary
+from tpullm.config import LIMIT_OPTIONS, EngineConfig, Limits, ModelVocabulary
 from tpullm.engine.changes import Observer
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import LoadedModel
@@ -23,16 +23,8 @@ from tpullm.text.tokenizers.tokenizer import load_tokenizer
 from tpullm.weights.hub import locate
 from tpullm.weights.layout import TOKENIZER_FILES
 
-_LIMITS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks")
-_OPTIONS = (
-    *_LIMITS,
-    "num_scheduler_steps",
-    "enable_prefix_caching",
-    "scheduling_policy",
-    "tokenizer",
-    "check_invariants",
-    "record",
-)
+_SCHEDULING_OPTIONS = ("num_scheduler_steps", "enable_prefix_caching", "scheduling_policy")
+_OPTIONS = (*LIMIT_OPTIONS, *_SCHEDULING_OPTIONS, "tokenizer", "check_invariants", "record")
 _ADVICE = {"speculative_config": "it has no model, so it cannot tell which drafts would be accepted"}
 _ROOMY = Limits(
     max_model_len=131_072, max_num_seqs=256, max_num_batched_tokens=2048, block_size=16, num_blocks=65_536
@@ -79,7 +71,8 @@ class _NoModel(Executor[Batch]):
     clock: Observer
 
     def load(self, config: EngineConfig) -> LoadedModel:
-        limits = replace(self.limits, **{name: value for name in _LIMITS if (value := getattr(config, name))})
+        chosen = {name: value for name in LIMIT_OPTIONS if (value := getattr(config, name))}
+        limits = replace(self.limits, **chosen)
         if not config.num_blocks:  # other blocks would be cut from the same memory
             slots = self.limits.num_blocks * self.limits.block_size
             limits = replace(limits, num_blocks=max(1, slots // limits.block_size))

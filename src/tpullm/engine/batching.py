@@ -48,7 +48,7 @@ class _PlacedRow(NamedTuple):
 def batch_for(decision: Decision, block_size: int) -> Batch:
     rows, samples = decision.plan.rows, decision.samples
     batch = Batch.of(rows, block_size)
-    if decision.plan.has_several_steps:
+    if any(row.num_steps > 1 for row in rows):
         batch = replace(batch, loop=loop_for(rows, samples))
     if all(sample.request.spec.tokens_only for sample in samples):
         return batch

@@ -5,9 +5,15 @@ from typing import Any, Literal
 
 from tpullm.base import vllm_names
 from tpullm.base.arguments import request_check as check
-from tpullm.engine.drivers.arguments import check_lazily, check_requests
 from tpullm.engine.drivers.beams import Beam, beam_search
-from tpullm.engine.drivers.generation import Steppable, as_completed, run_to_end, stream_text
+from tpullm.engine.drivers.generation import (
+    Steppable,
+    as_completed,
+    check_lazily,
+    check_requests,
+    run_to_end,
+    stream_text,
+)
 from tpullm.engine.drivers.pooling import PoolingOutput, classifier, embedder, pool_all
 from tpullm.engine.drivers.scoring import Score, loglikelihood
 from tpullm.errors import RequestError
@@ -20,6 +26,8 @@ from tpullm.text.prompts import split_conversations, split_prompts
 
 Prompt = PlainPrompt | Conversation
 Messages = Sequence[Mapping[str, object]]
+ToolDefinitions = Sequence[Mapping[str, object]]
+ManyPrompts = Prompt | Iterable[Prompt]
 ManyParams = SamplingParams | Sequence[SamplingParams | None] | None
 ManyAdapters = str | Sequence[str | None] | None
 
@@ -28,7 +36,7 @@ class OfflineInference(Steppable):
     @check.keywords(vllm_names.CALLS)
     def generate(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: ManyPrompts,
         sampling_params: ManyParams = None,
         *,
         use_tqdm: bool = True,
@@ -72,7 +80,7 @@ class OfflineInference(Steppable):
         use_tqdm: bool = True,
         lora: ManyAdapters = None,
         on_error: Literal["raise", "return"] = "raise",
-        tools: Sequence[Mapping[str, object]] | None = None,
+        tools: ToolDefinitions | None = None,
         tool_choice: str | Mapping[str, object] = "auto",
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, object] | None = None,
@@ -98,7 +106,7 @@ class OfflineInference(Steppable):
     def conversation(
         self,
         messages: Messages,
-        tools: Sequence[Mapping[str, object]] | None = None,
+        tools: ToolDefinitions | None = None,
         *,
         tool_choice: str | Mapping[str, object] = "auto",
         chat_template: str | None = None,
@@ -109,11 +117,7 @@ class OfflineInference(Steppable):
         return start_conversation(chat, messages)
 
     def parse_message(
-        self,
-        text: str,
-        tools: Sequence[Mapping[str, object]] | None = None,
-        *,
-        chat_template: str | None = None,
+        self, text: str, tools: ToolDefinitions | None = None, *, chat_template: str | None = None
     ) -> dict[str, Any]:
         """Return what `completion.message` would be, for a reply's text with its special tokens."""
         return self.validator.chats.parse(text, tools, chat_template)
@@ -133,7 +137,7 @@ class OfflineInference(Steppable):
     @check.keywords({"params": "pass beam_width, max_tokens and length_penalty by keyword"})
     def beam_search(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: ManyPrompts,
         *,
         beam_width: int = 4,
         max_tokens: int = 16,
@@ -153,11 +157,7 @@ class OfflineInference(Steppable):
 
     @check.keywords(vllm_names.CALLS)
     def loglikelihood(
-        self,
-        contexts: Prompt | Iterable[Prompt],
-        continuations: Prompt | Iterable[Prompt],
-        *,
-        lora: ManyAdapters = None,
+        self, contexts: ManyPrompts, continuations: ManyPrompts, *, lora: ManyAdapters = None
     ) -> list[Score]:
         """Score each continuation after its context, or after the one context. Both are text or ids."""
         self._require_idle("loglikelihood")
@@ -166,7 +166,7 @@ class OfflineInference(Steppable):
     @check.keywords(vllm_names.CALLS)
     def embed(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: ManyPrompts,
         *,
         pooling: Literal["last", "mean"] | None = None,
         normalize: bool | None = None,
@@ -184,7 +184,7 @@ class OfflineInference(Steppable):
     @check.keywords(vllm_names.CALLS)
     def classify(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: ManyPrompts,
         *,
         use_tqdm: bool = True,
         lora: ManyAdapters = None,

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tpullm.base.files import read_text, write_whole
+from tpullm.base.files import parse_object, read_text, write_whole
 from tpullm.batch.plan import Row
 from tpullm.errors import CheckpointError, ConfigError, TraceError
 
@@ -96,7 +96,7 @@ def load_trace(path: str | os.PathLike[str]) -> Trace:
     header = _header(path, lines[0][1] if lines else "")
     records: list[Record] = []
     for number, line in lines[1:]:
-        record = _parse(line)
+        record = parse_object(line)
         if record is None and number == lines[-1][0]:
             break
         if record is None or not isinstance(op := record.get("op"), str) or op not in _REQUIRED_KEYS:
@@ -111,20 +111,10 @@ def load_trace(path: str | os.PathLike[str]) -> Trace:
     return Trace(header, tuple(_whole_steps(records)), cut_off=True, _source=path.absolute())
 
 
-def _parse(line: str) -> Record | None:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) else None
-
-
 def _header(path: Path, line: str) -> Record:
-    header = _parse(line)
+    header = parse_object(line)
     if header is None or header.get("format") != FORMAT:
-        raise TraceError(
-            f'{path} is not a tpullm trace: its first line must be JSON with "format": "{FORMAT}"'
-        )
+        raise TraceError(f'{path} is not a tpullm trace: line 1 must be JSON with "format": "{FORMAT}"')
     if header.get("version") != VERSION:
         raise TraceError(
             f"{path} is a trace of version {header.get('version')!r}, and this tpullm reads version "

@@ -165,9 +165,7 @@ class RequestValidator:
                 f"{self._limits.encoder_budget}; lower its resolution with mm_processor_kwargs"
             )
         if spans and not spans[0].input.is_picture and self._model.shape.needs_token_ids:
-            raise RequestError(
-                "this model embeds each token id in every layer, so it cannot take prompt_embeds"
-            )
+            raise RequestError("this model embeds token ids in every layer, so it cannot take prompt_embeds")
         if self._limits.drops_blocks and any(span.bidirectional for span in spans):
             raise RequestError("an image whose tokens all see each other cannot be used with drop_blocks")
         budget = self._limits.max_num_batched_tokens

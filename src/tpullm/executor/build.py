@@ -108,9 +108,8 @@ class ModelSetup:
             limits = replace(limits, num_states=min(limits.num_states, affordable))
         states = limits.num_states * slot_bytes
         if weights + states + needed > free:
-            recurrent = (
-                f", {limits.num_states} recurrent states take {states / GIB:.1f} GiB" if states else ""
-            )
+            count = limits.num_states
+            recurrent = f", {count} recurrent states take {states / GIB:.1f} GiB" if states else ""
             raise ConfigError(
                 f"the weights take {weights / GIB:.1f} GiB a device{recurrent} and {sum(least)} KV blocks "
                 f"take {needed / GIB:.1f} GiB, but only {free / GIB:.1f} GiB are free; use quantization, a "

@@ -51,6 +51,7 @@ class Traced:
     large: LargeValues
 
 
+TraceForLength = Callable[[int], ClosedJaxpr]
 _MOST_IN_A_SMALL_VALUE = 2**14
 _MOST_IN_A_TRACE = 2**25
 """How many values a NumPy array as long as the longest sequence may have."""
@@ -141,9 +142,7 @@ def _jaxpr_of(function: Callable, shape: tuple[int, ...], positions_shape: tuple
     return jax.make_jaxpr(function)(*types)
 
 
-def _dependence(
-    for_length: Callable[[int], ClosedJaxpr], one_token: ClosedJaxpr, max_length: int
-) -> str | None:
+def _dependence(for_length: TraceForLength, one_token: ClosedJaxpr, max_length: int) -> str | None:
     """A short trace finds most causes cheaply. Only a long one passes the bounds of every slice."""
     for least in (_SHORT_LENGTH, max_length + 1):
         length = telling_length(one_token, least)
@@ -159,9 +158,7 @@ def _dependence(
     return None
 
 
-def _fitting_length(
-    for_length: Callable[[int], ClosedJaxpr], error: Exception, max_length: int
-) -> int | None:
+def _fitting_length(for_length: TraceForLength, error: Exception, max_length: int) -> int | None:
     """Find a length that an edit takes, though it raised for one token. A mismatch of shapes names it."""
     named = [int(digits) for digits in re.findall(r"\b\d{1,9}\b", str(error))]
     for length in dict.fromkeys([*named[:_MOST_LENGTHS_TRIED], min(max_length, _PAST_MOST_INDICES)]):

@@ -18,7 +18,6 @@ from jaxtyping import Array, Int, Int32
 from tpullm.batch.executor import DraftContext
 from tpullm.batch.inputs import Batch, padded
 from tpullm.batch.sampling import GREEDY, Loop, SamplingMetadata, SamplingSettings
-from tpullm.config import Limits
 from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.executor import JaxExecutor
@@ -40,15 +39,10 @@ class PagedDrafter(PoolKeeper):
     """What all heads share: after each step, writing their KV for the tokens that the model computed."""
 
     def __init__(
-        self,
-        head: DraftHead,
-        target: JaxExecutor,
-        pools: Pools,
-        compiler: Compiler,
-        limits: Limits,
-        num_drafts: int,
+        self, head: DraftHead, target: JaxExecutor, pools: Pools, compiler: Compiler, num_drafts: int
     ) -> None:
         super().__init__(pools)
+        limits = pools.limits
         target.keep_on_device(head.hidden_layers)
         self.head, self._target = head, target
         self._limits, self._num_drafts, self._compiler = limits, num_drafts, compiler
@@ -144,12 +138,9 @@ class PagedDrafter(PoolKeeper):
     # In a program
 
     def _absorb(
-        self,
-        parts: tuple[DraftHead, Ends],
-        caches: DeviceCaches,
-        arguments: tuple[Sequence[Residual], Packed],
+        self, parts: tuple[DraftHead, Ends], caches: DeviceCaches, operands: tuple[Sequence[Residual], Packed]
     ) -> tuple[list[Residual], DeviceCaches]:
-        (head, ends), (hidden_states, packed) = parts, arguments
+        (head, ends), (hidden_states, packed) = parts, operands
         inputs, last_tokens = packed.unpack()
         head, contexts = with_live_rows(head, inputs.num_tokens), self._contexts(head, caches, inputs)
         x = head.absorb(ends, jnp.hstack(hidden_states), inputs.token_ids, contexts)
@@ -179,7 +170,7 @@ class ChainDrafter(PagedDrafter):
     def _drafts(self, contexts: Sequence[DraftContext], batch: Batch, x: Residual, width: int) -> Drafts:
         loop = Loop.without_stops([context.max_drafts for context in contexts])
         rules = RowRules.of(loop, SamplingMetadata.of([context.settings for context in contexts]), width)
-        passes = later_passes(self._packer, batch, loop, width, self._num_drafts)
+        passes = later_passes(self._packer, batch, loop, width, self._num_drafts, adapter_slots=())
         token_ids = self._run(self._draft_program, (x, passes, Packed.of(rules)))
         return np.asarray(token_ids).T[: len(contexts)].tolist()
 

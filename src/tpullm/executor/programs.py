@@ -1,7 +1,8 @@
-"""Compiles functions of a model's parts for a mesh, once for each kind of part."""
+"""Compiles functions of a model's parts for a mesh, once for each kind of part, and counts compilations."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -12,6 +13,8 @@ from jax.stages import Wrapped
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Int32
 
+from tpullm.batch.executor import Instruments
+from tpullm.executor.compat import COMPILATION_EVENT
 from tpullm.kernels.backend import Backend
 
 WHOLE = PartitionSpec()
@@ -113,3 +116,30 @@ class Compiler:
                 )
             self._stages[key] = jax.jit(program)
         return self._stages[key]
+
+
+class JaxInstruments(Instruments):
+    """Marks steps for `jax.profiler`, and counts what they compile."""
+
+    _num_in_process = 0
+    """JAX reports the compilations of the whole process."""
+
+    def step(self, number: int) -> AbstractContextManager[object]:
+        return self._counting(jax.profiler.StepTraceAnnotation("tpullm.step", step_num=number))
+
+    def warmup(self) -> AbstractContextManager[object]:
+        return self._counting(jax.profiler.TraceAnnotation("tpullm.warmup"))
+
+    @contextmanager
+    def _counting(self, annotation: AbstractContextManager[object]) -> Iterator[None]:
+        before = JaxInstruments._num_in_process
+        with annotation:
+            yield
+        self.num_compilations += JaxInstruments._num_in_process - before
+
+    @classmethod
+    def listen(cls, event: str, duration_secs: float, **details: object) -> None:
+        cls._num_in_process += event == COMPILATION_EVENT
+
+
+jax.monitoring.register_event_duration_secs_listener(JaxInstruments.listen)

@@ -343,16 +343,12 @@ def _in_pieces(entries: TokenValues[np.ndarray], size: int) -> Iterator[TokenVal
     """Cut entries into pieces of one length, so that their number compiles nothing."""
     for start in range(0, len(entries.values), _ENTRIES_AT_ONCE):
         piece = slice(start, start + _ENTRIES_AT_ONCE)
-        yield TokenValues(
-            padded(entries.logits_rows[piece], _ENTRIES_AT_ONCE, fill=size),
-            padded(entries.token_ids[piece], _ENTRIES_AT_ONCE),
-            padded(entries.values[piece], _ENTRIES_AT_ONCE),
-        )
+        rows = padded(entries.logits_rows[piece], _ENTRIES_AT_ONCE, fill=size)
+        token_ids = padded(entries.token_ids[piece], _ENTRIES_AT_ONCE)
+        yield TokenValues(rows, token_ids, padded(entries.values[piece], _ENTRIES_AT_ONCE))
 
 
 def _entries(rows: list[int], token_ids: Sequence, values: Sequence) -> TokenValues[np.ndarray]:
-    return TokenValues(
-        np.array(rows, np.int32).repeat(list(map(len, token_ids))),
-        np.concatenate(token_ids).astype(np.int32),
-        np.concatenate(values).astype(np.float32),
-    )
+    logits_rows = np.array(rows, np.int32).repeat(list(map(len, token_ids)))
+    all_ids = np.concatenate(token_ids).astype(np.int32)
+    return TokenValues(logits_rows, all_ids, np.concatenate(values).astype(np.float32))

@@ -36,11 +36,8 @@ def weight_costs(*modules: nnx.Module) -> list[WeightCost]:
     mixtures = [mixture for module in modules for mixture in modules_in(module, MixtureOfExperts)]
     if not mixtures:
         return [WeightCost(num_weights, num_bytes)]
-    experts = WeightCost(
-        sum(_num_matrix_weights(mixture.experts) for mixture in mixtures),
-        sum(bytes_in(mixture.experts) for mixture in mixtures),
-        share=mixtures[0].router.top_k / mixtures[0].router.count,
-    )
+    stacks, router = [mixture.experts for mixture in mixtures], mixtures[0].router
+    experts = WeightCost(sum(map(_num_matrix_weights, stacks)), bytes_in(stacks), router.top_k / router.count)
     return [WeightCost(num_weights - experts.num_weights, num_bytes - experts.num_bytes), experts]
 
 

@@ -8,8 +8,7 @@ from tpullm.batch.media import Features, Span
 from tpullm.batch.plan import NO_BLOCK, BlockCopy, BlockTable, Row, blocks_in, blocks_lost, first_blocks
 from tpullm.config import Limits
 from tpullm.sched.blocks import BlockPool
-from tpullm.sched.cache_kind import CacheKind, TentativePlan
-from tpullm.sched.lookahead import Drafts, Lookahead, SeveralSteps
+from tpullm.sched.cache_kind import CacheKind, Drafts, Lookahead, SeveralSteps, TentativePlan
 from tpullm.sched.recurrent import RecurrentCache
 from tpullm.sched.request import Sample
 
@@ -212,11 +211,10 @@ class EncoderCache(CacheKind):
         """Forget the oldest entries that are not pinned, until they have no more than `num_tokens`."""
         if self._num_tokens <= num_tokens:
             return
-        pinned = {
-            span.input.key
-            for sample in self._running
-            for span in sample.request.spec.spans_in(sample.num_computed, sample.num_tokens)
-        }
+        pinned = set[bytes]()
+        for sample in self._running:
+            spans = sample.request.spec.spans_in(sample.num_computed, sample.num_tokens)
+            pinned.update(span.input.key for span in spans)
         for key in [key for key in reversed(self.features) if key not in pinned]:
             num_tokens -= self.features[key].shape[1]
             if num_tokens < 0:

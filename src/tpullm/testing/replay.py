@@ -139,9 +139,7 @@ class _Player(Observer):
         elif record["op"] == "reset_prefix_cache":
             self.engine.reset_prefix_cache()
         else:
-            raise TraceError(
-                f"the replay diverged after step {self._step}: the trace has a {record['op']!r} next"
-            )
+            raise TraceError(f"the replay diverged after step {self._step}: a {record['op']!r} comes next")
 
     def _prompt(self, record: Record) -> ParsedPrompt:
         """Pictures are not recorded. A blank strip, a pixel for each token, stands for each."""
@@ -178,9 +176,8 @@ class _Player(Observer):
 
     def load(self, config: EngineConfig) -> LoadedModel:
         limits, ids, special = (self._header[key] for key in ("limits", "vocabulary", "special_token_ids"))
-        spellings = {
-            int(i): bytes.fromhex(text) for r in self._records for i, text in r.get("bytes", {}).items()
-        }
+        spelt = (pair for record in self._records for pair in record.get("bytes", {}).items())
+        spellings = {int(token_id): bytes.fromhex(text) for token_id, text in spelt}
         groups = tuple(CacheGroup(**group) for group in limits["groups"])
         sizes = {name: tuple(limits[name]) for name in ("token_sizes", "pool_shares") if name in limits}
         self._executors = [_RecordedExecutor(self, i, self._header) for i in range(config.data_parallel_size)]

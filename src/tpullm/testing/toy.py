@@ -10,7 +10,7 @@ import numpy as np
 from tpullm.base.arguments import config_check
 from tpullm.batch.media import EncoderInput, Layout, Span
 from tpullm.batch.plan import StepPlan
-from tpullm.config import CacheGroup, EngineConfig, Limits, ModelVocabulary
+from tpullm.config import DTYPE_OPTIONS, FILE_OPTIONS, CacheGroup, EngineConfig, Limits, ModelVocabulary
 from tpullm.engine.changes import Observer, StepInputs
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import LoadedModel
@@ -21,19 +21,8 @@ from tpullm.text.grammar.compiler import GrammarCompiler
 from tpullm.text.tokenizers.tokenizer import Tokenizer
 from tpullm.text.tokenizers.vocabulary import Vocabulary
 
-CHECKPOINT_OPTIONS = (
-    "tokenizer",
-    "revision",
-    "hf_overrides",
-    "language_model_only",
-    "load_format",
-    "dtype",
-    "quantization",
-    "kv_cache_dtype",
-    "kernels",
-    "max_lora_rank",
-    "mm_processor_kwargs",
-)
+_MODEL_OPTIONS = ("tokenizer", "language_model_only", "kernels", "max_lora_rank")
+CHECKPOINT_OPTIONS = (*FILE_OPTIONS, *DTYPE_OPTIONS, *_MODEL_OPTIONS)
 """These decide what a real model computes."""
 _UNUSABLE = (*CHECKPOINT_OPTIONS, "attention_backend", "devices", "tensor_parallel_size")
 
@@ -155,9 +144,7 @@ class ToyImages:
         if isinstance(prompt, str) and not images:
             return Layout(tuple(self.letters.index(c) for c in prompt if c in self.letters))
         if isinstance(prompt, str) or prompt.count(self.placeholder) != len(images):
-            raise RequestError(
-                f"the toy needs token ids with {len(images)} placeholders, id {self.placeholder}"
-            )
+            raise RequestError(f"the toy needs ids with {len(images)} placeholders, id {self.placeholder}")
         token_ids, spans, positions = list[int](), [], list[tuple[int, ...]]()
         pictures, time = iter(images), 0
         for token_id in prompt:

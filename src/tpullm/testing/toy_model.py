@@ -201,9 +201,8 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
             seeds = settings.seeds.astype(np.uint64)
             streams = _scramble(_scramble(seeds[:, 0]) + seeds[:, 1])
             keys = _scramble(streams + settings.counters.astype(np.uint64))
-            races = token_probabilities(logits, settings) / -np.log(
-                _uniform(keys[:, None] ^ self._token_keys)
-            )
+            waits = -np.log(_uniform(keys[:, None] ^ self._token_keys))
+            races = token_probabilities(logits, settings) / waits
             logits = np.where(settings.temperature[:, None] > 0, races, logits)
         return logits.argmax(axis=1)
 

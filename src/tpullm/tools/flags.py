@@ -3,22 +3,12 @@
 import argparse
 from typing import Any
 
+from tpullm.config import DTYPE_OPTIONS, LIMIT_OPTIONS
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_ENGINE_OPTIONS = {
-    "dtype": str,
-    "load_format": str,
-    "quantization": str,
-    "kv_cache_dtype": str,
-    "kernels": str,
-    "max_model_len": int,
-    "max_num_seqs": int,
-    "max_num_batched_tokens": int,
-    "block_size": int,
-    "num_blocks": int,
-    "tensor_parallel_size": int,
-    "data_parallel_size": int,
-    "num_scheduler_steps": int,
-}
+_TEXT_OPTIONS = (*DTYPE_OPTIONS, "load_format", "kernels")
+_INTEGER_OPTIONS = (*LIMIT_OPTIONS, "tensor_parallel_size", "data_parallel_size", "num_scheduler_steps")
+_ENGINE_OPTIONS = dict.fromkeys(_TEXT_OPTIONS, str) | dict.fromkeys(_INTEGER_OPTIONS, int)
 
 
 def new_parser(name: str, description: str) -> argparse.ArgumentParser:

@@ -28,9 +28,7 @@ class ChoiceArrays(NamedTuple):
         rollouts = request_check.items("rollouts", rollouts, "a list of completions or conversations")
         all_choices: list[Any] = [getattr(rollout, "choices", None) for rollout in rollouts]
         if not all(isinstance(choices, Choices) for choices in all_choices):
-            raise RequestError(
-                "rollouts must be completions or conversations, sampled with record_choices=True"
-            )
+            raise RequestError("rollouts must be completions or conversations that had record_choices=True")
         numbers: dict[bytes, int] = {}
         permitted, num_words = np.zeros(segments.shape, np.int32), -(-vocab_size // 32)
         experts = np.full((*segments.shape, *routed), NOT_ROUTED, np.int16) if routed[0] else None

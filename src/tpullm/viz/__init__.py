@@ -4,7 +4,6 @@ Each takes an engine built with `record=True`, its trace, or the path of a saved
 extra.
 """
 
-from tpullm.viz.perfetto import save_perfetto
-from tpullm.viz.plots import budget_use, kv_use, latency, timeline
+from tpullm.viz.plots import budget_use, kv_use, latency, save_perfetto, timeline
 
 __all__ = ["budget_use", "kv_use", "latency", "save_perfetto", "timeline"]

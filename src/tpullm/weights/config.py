@@ -65,10 +65,6 @@ class ModelConfig:
         """Read one of the smaller files of settings. One that is absent has none."""
         return cls(read_json(path) if is_present(path) else {}, path.name)
 
-    @classmethod
-    def read_generation(cls, folder: Path) -> "ModelConfig":
-        return cls.read_optional(folder / "generation_config.json")
-
     def __contains__(self, key: str) -> bool:
         return key in self.values
 

@@ -56,9 +56,7 @@ def read_peft(folder: Path) -> SavedAdapter:
         elif match := _TABLE.fullmatch(name):
             tables[match[1] + match[2]] = tensor
         else:
-            raise CheckpointError(
-                f"{path} holds {name!r}, but only lora_A and lora_B can be applied. {MERGE}"
-            )
+            raise CheckpointError(f"{path} holds {name!r}, but only lora_A and lora_B are applied. {MERGE}")
     if not by_module:
         raise CheckpointError(f"{path} holds no lora_A or lora_B. Save the adapter again.")
     pairs = {}

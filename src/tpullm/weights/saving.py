@@ -56,9 +56,7 @@ class UnusedTensors:
                 copies[name] = np.array(value, old.dtype, order="C")
             # Gemma 4's towers store infinite bounds.
             if not (np.isfinite(copies[name]) | (copies[name] == old)).all():
-                raise CheckpointError(
-                    f"{name!r} holds NaN, an infinity or a number too large for {old.dtype}"
-                )
+                raise CheckpointError(f"{name!r} holds NaN, infinity or a number too large for {old.dtype}")
         return copies
 
     def _disk_reader(self, names: list[str]) -> ReadTensor:

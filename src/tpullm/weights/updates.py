@@ -44,9 +44,7 @@ class NamedUpdate:
         if not is_array(value):
             raise config_check.refuse(repr(name), value, "a NumPy, JAX or PyTorch array")
         if tuple(value.shape) != shape and not (shape == () and tuple(value.shape) == (1,)):
-            raise CheckpointError(
-                f"{name!r} has shape {tuple(value.shape)}, and the checkpoint's has shape {shape}"
-            )
+            raise CheckpointError(f"{name!r} has shape {tuple(value.shape)}, and the checkpoint has {shape}")
         given_dtype = str(value.dtype).removeprefix("torch.")
         if given_dtype not in (FLOATS if dtype is None else [dtype.name]):
             raise CheckpointError(f"{name!r} holds {given_dtype}, and must hold {dtype or 'floats'}")

@@ -96,9 +96,7 @@ def beam_search(
     next_token = SamplingParams(max_tokens=1, temperature=0, logprobs=wanted, detokenize=False)
     specs = [validator.spec(prompt, SamplingParams(max_tokens=max_tokens)) for prompt in prompts]
     if any(spec.rules.grammar for spec in specs):
-        raise RequestError(
-            'beam_search cannot constrain calls; give it conversation.with_tool_choice("none")'
-        )
+        raise RequestError('beam_search cannot constrain calls; pass conversation.with_tool_choice("none")')
     searches = [BeamSearch(spec, width, length_penalty, eos_ids) for spec in specs]
     while unfinished := [search for search in searches if search.live]:
         beams = [search.prompt_of(beam) for search in unfinished for beam in search.live]

@@ -11,8 +11,7 @@ from jaxtyping import Float, Float32
 from tpullm.base.arguments import request_check as check
 from tpullm.base.progress import progress
 from tpullm.batch.interventions import FINAL_NORM
-from tpullm.engine.drivers.arguments import check_requests
-from tpullm.engine.drivers.generation import Steppable, as_completed
+from tpullm.engine.drivers.generation import Steppable, as_completed, check_requests
 from tpullm.engine.model import LoadedModel
 from tpullm.engine.validation import RequestValidator
 from tpullm.errors import RequestError

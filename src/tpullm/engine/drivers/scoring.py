@@ -8,8 +8,7 @@ from itertools import takewhile
 
 from tpullm.base.arguments import request_check as check
 from tpullm.batch.media import Layout
-from tpullm.engine.drivers.arguments import check_requests
-from tpullm.engine.drivers.generation import Steppable, run_to_end
+from tpullm.engine.drivers.generation import Steppable, check_requests, run_to_end
 from tpullm.engine.model import LoadedModel
 from tpullm.errors import RequestError
 from tpullm.outputs import RequestOutput

@@ -22,7 +22,7 @@ from tpullm.errors import CheckpointError, ConfigError, RequestError
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import choose_devices, free_bytes, mesh_of, on_own_mesh
 from tpullm.executor.executor import JaxExecutor
-from tpullm.executor.instruments import JaxInstruments
+from tpullm.executor.programs import JaxInstruments
 from tpullm.layers.decoder import Decoder, VisionDecoder
 from tpullm.models.gemma3 import PROJECTION, Gemma3, Gemma3Vision, tower_obstacle
 from tpullm.models.gemma4 import PerLayerEnds
@@ -177,7 +177,8 @@ class _Checkpoint:
         return self if mesh == self.setup.mesh else replace(self, setup=self.setup.on(mesh))
 
     def load(self, limits: Limits) -> LoadedModel:
-        generation = ModelConfig.read_generation(self.folder) if self.folder else ModelConfig({})
+        path = self.folder and self.folder / "generation_config.json"
+        generation = ModelConfig.read_optional(path) if path else ModelConfig({})
         vocabulary, defaults = self._vocabulary(generation), _default_params(generation)
         if self.images:
             limits = limits.with_room_to_encode(self.images.max_tokens)

@@ -99,7 +99,7 @@ class HeadCheckpoint:
         limits = replace(draft_limits(limits), num_states=0)
         kind = BlockDrafter if isinstance(head, BlockHead) else ChainDrafter
         compiler, count = Compiler(setup.mesh, setup.backend), speculation.num_speculative_tokens
-        drafter = kind(cast(DraftHead, head), target, setup.pools(limits), compiler, limits, count)
+        drafter = kind(cast(DraftHead, head), target, setup.pools(limits), compiler, count)
         drafter.reset_pool()
         return drafter, weight_map
 

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import NamedSharding
 
 from tpullm.base.arguments import config_check
-from tpullm.config import EngineConfig
+from tpullm.config import FILE_OPTIONS, EngineConfig
 from tpullm.errors import ConfigError
 from tpullm.layers.decoder import Decoder, VisionDecoder
 from tpullm.layers.loader import Loader
@@ -21,7 +21,6 @@ from tpullm.weights.weight_map import RecordingTensors, dotted
 MODEL_TYPE = "Engine.from_module"
 """What the config.json of its saves says."""
 
-_FOR_CHECKPOINTS = ("revision", "hf_overrides", "load_format", "mm_processor_kwargs")
 _SPREAD = 0.02
 
 
@@ -65,7 +64,7 @@ class OwnFamily:
             raise config_check.refuse(
                 "decoder", decoder, "a class or a function that makes a Decoder of a Loader"
             )
-        for name in _FOR_CHECKPOINTS:
+        for name in FILE_OPTIONS:
             if getattr(config, name) != getattr(EngineConfig, name):
                 raise ConfigError(f"{name} is for a checkpoint with a config.json, so from_module refuses it")
         return cls(decoder)
@@ -87,9 +86,7 @@ class OwnFamily:
 def _adopt(loader: Loader, name: str, param: object) -> None:
     """Put a plain Flax parameter through the loader, so that it is on every device and is saved."""
     if not isinstance(param, nnx.Param):
-        raise ConfigError(
-            f"{name} is a {type(param).__name__}, and a model may hold arrays only in an nnx.Param"
-        )
+        raise ConfigError(f"{name} is a {type(param).__name__}, and arrays may be held only in an nnx.Param")
     value = param.get_value()
     if value is None or isinstance(value, jax.ShapeDtypeStruct):
         return

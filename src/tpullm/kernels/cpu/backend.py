@@ -278,11 +278,8 @@ class NativeBackend(CpuBackend):
         return self._call_on_logits(logits, num_valid_ids, "truncate", inputs, results)[0]
 
     def score(self, logits: Logits, num_valid_ids: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
-        results = {
-            "ids": _array(len(logits), 1 + num_top, dtype=np.int32),
-            "logprobs": _array(len(logits), 1 + num_top),
-            "ranks": _array(len(logits), dtype=np.int32),
-        }
+        ids, ranks = _array(len(logits), 1 + num_top, dtype=np.int32), _array(len(logits), dtype=np.int32)
+        results = {"ids": ids, "logprobs": _array(*ids.shape), "ranks": ranks}
         inputs = {"tokens": token_ids}
         return Scores(*self._call_on_logits(logits, num_valid_ids, "score", inputs, results, num_top=num_top))
 

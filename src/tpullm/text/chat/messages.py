@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from tpullm.base.files import parse_object
 from tpullm.errors import RequestError
 
 Message = dict[str, Any]  # JSON data.
@@ -77,11 +78,7 @@ def function_of(call: Message) -> Message:
 
 def json_object(text: str) -> Message | None:
     """Return the object that `text` spells, if it does. A call without arguments may give no text."""
-    try:
-        value = json.loads(text.strip() or "{}")
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
+    return parse_object(text.strip() or "{}")
 
 
 def as_json(value: object, where: str) -> Any:
@@ -110,9 +107,7 @@ def _read_message(message: object, where: str) -> Message:
     elif content is None:
         may_be_null = fields["role"] in ("assistant", *TOOL_ROLES) and "function_call" not in fields
         if not (fields.get("tool_calls") or reasoning is not None or ("content" in message and may_be_null)):
-            raise RequestError(
-                f'{where} has no "content", only {list(fields)}. Give a dict such as {_EXAMPLE}.'
-            )
+            raise RequestError(f'{where} has no "content", only {list(fields)}. Give one such as {_EXAMPLE}.')
     elif not isinstance(content, str) and not has_data(fields):
         kind = type(content).__name__
         raise RequestError(f"{where}['content'] is a {kind}. Give a str or a list of parts.")

@@ -53,9 +53,7 @@ class GrammarVocabulary:
         """Split a text into runs of plain text and the ids of the special tokens that it spells."""
         pieces = [self._special.get(run, run) for run in self._special_pattern.split(text) if run]
         if any(piece in self.eos_ids for piece in pieces):
-            raise RequestError(
-                f"{text!r:.80} holds an EOS token. Leave it out: a grammar ends with one by itself."
-            )
+            raise RequestError(f"{text!r:.80} holds an EOS token. Leave it out: a grammar adds its own.")
         return pieces
 
     def spelling(self, token_id: int) -> bytes:

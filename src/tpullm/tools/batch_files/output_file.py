@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, Self
 
 import numpy as np
 
-from tpullm.base.files import read_bytes
+from tpullm.base.files import parse_object, read_bytes
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.tools.batch_files.input_file import InputFile
 from tpullm.tools.flags import flag
@@ -133,9 +133,7 @@ class OutputFile:
 
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ConfigError(
-                f"another run is writing {self.path}; wait for it, or choose another output"
-            ) from None
+            raise ConfigError(f"another run is writing {self.path}; wait, or choose another output") from None
         except (ImportError, OSError):  # Windows and some network file systems have no such locks
             return
 
@@ -144,7 +142,7 @@ class OutputFile:
         size, line = 0, b"\n"
         with self.path.open("rb") as file:
             for index, line in enumerate(file, 1):
-                record = _parsed(line)
+                record = parse_object(line)
                 start = line.rstrip(b"\0")[: len(opening)]  # A power cut leaves zeros.
                 is_cut_short = record is None and not line.endswith(b"\n")
                 if is_cut_short and opening.startswith(start) and (start or size):
@@ -172,14 +170,6 @@ class OutputFile:
             self.has_version_1 |= stamp["version"] == 1
             return number
         raise ConfigError(f"{self.path} was left as it is, because {cause}. Choose another output")
-
-
-def _parsed(line: bytes) -> dict[str, Any] | None:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) else None
 
 
 def model_fingerprint(folder: Path, with_weights: bool) -> dict[str, str]:

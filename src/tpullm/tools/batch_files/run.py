@@ -116,13 +116,12 @@ def _provenance(args: argparse.Namespace, name: str, folder: Path) -> Provenance
         if value != "auto" and (option, value) != ("seed", 0)  # These are the defaults, spelt out.
     }
     place = os.path.realpath(name) if os.path.isdir(name) else name
+    version_1_flags = flags_set(args, *_SAMPLING_FLAGS), flags_set(args, *_VERSION_1_OPTIONS)
     return Provenance(
         output_file.model_fingerprint(folder, with_weights=args.load_format != "dummy"),
         folder.name if folder.parent.name == "snapshots" else None,  # The Hub's cache names it so.
         settings,
-        output_file.digest_of(
-            [place, flags_set(args, *_SAMPLING_FLAGS), flags_set(args, *_VERSION_1_OPTIONS)]
-        ),
+        output_file.digest_of([place, *version_1_flags]),
     )
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.helpers import finals, greedy
 from tests.tiny_models import CONFIG
-from tpullm import Engine, register_model
+from tpullm import Engine
 from tpullm.config import GIB, CacheGroup, EngineConfig, Limits
 from tpullm.executor.build import ModelSetup, pool_sizes_in
 from tpullm.executor.devices import mesh_of
@@ -18,6 +18,7 @@ from tpullm.executor.paged import CacheLayout
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.rope import Rope
 from tpullm.models.llama import Llama
+from tpullm.models.registry import FAMILIES
 from tpullm.weights.config import ModelConfig
 
 FULL = AttentionSpec(4, 2, 8, 1.0)
@@ -33,8 +34,8 @@ class TwoHeadSizes(Llama):
 
 
 @pytest.mark.parametrize("backend", ["auto", pytest.param("xla", marks=pytest.mark.slow)])
-def test_a_model_with_two_head_sizes_frees_its_window_blocks(tmp_path, backend):
-    register_model("two_head_sizes", TwoHeadSizes)
+def test_a_model_with_two_head_sizes_frees_its_window_blocks(tmp_path, monkeypatch, backend):
+    monkeypatch.setitem(FAMILIES, "two_head_sizes", TwoHeadSizes)
     config = CONFIG | {"model_type": "two_head_sizes", "num_hidden_layers": 3}
     (tmp_path / "config.json").write_text(json.dumps(config))
     options = {"block_size": 4, "num_blocks": 14, "max_num_batched_tokens": 8, "attention_backend": backend}

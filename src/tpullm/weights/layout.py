@@ -83,7 +83,7 @@ def _weight_files(model: str, folder: Path, listing: Collection[str]) -> list[st
     if SINGLE in listing and (SINGLE not in shards or not set(shards) <= set(listing)):
         return [SINGLE]  # the index is left from an earlier save
     if absent := set(shards).difference(listing):
-        raise CheckpointError(f"{model} lacks {min(absent)}, which its index names. Try another revision.")
+        raise CheckpointError(f"{model}'s index names {min(absent)}, which it lacks. Try another revision.")
     return shards
 
 

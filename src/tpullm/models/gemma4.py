@@ -86,14 +86,18 @@ class Gemma4(Gemma3):
             at.skip("k_proj.", "v_proj.", "k_norm.")  # published checkpoints have them all the same
             kind, k_norm = QueriesOnly, WeightlessRMSNorm(1)  # type: ignore[assignment]
         else:
-            raise CheckpointError(f"with this num_kv_shared_layers, layer {index} has no like layer to read")
+            raise CheckpointError(
+                f"with this num_kv_shared_layers, layer {index} has no like layer to share KV with"
+            )
         linear = partial(Linear.load, at, bias=config.flag("attention_bias", False))
         qkv = linear(Outputs(sizes, ("heads", None), 1, partial(by_kv_head, spec, at.num_shards)), hidden)
         out = linear(Outputs({"o_proj": hidden}), sizes["q_proj"], "heads")
         q_norm = self.load_norm(config, at / "q_norm", spec.head_dim)
         attention = kind(spec, qkv, out, at, norms=(q_norm, k_norm))
         if attention.k_scale is not None and first_shared < config.integer("num_hidden_layers"):
-            raise ConfigError("shared KV cannot use this checkpoint's KV scales; leave kv_cache_dtype out")
+            raise ConfigError(
+                "layers that share KV cannot use this checkpoint's KV scales; leave kv_cache_dtype out"
+            )
         return attention
 
     def spec(self, config: ModelConfig, index: int) -> AttentionSpec:

@@ -186,7 +186,7 @@ def test_a_token_whose_embedding_is_nan_fails_only_its_request(engine, tmp_path)
 @pytest.mark.slow
 def test_ctrl_c_at_every_line_of_the_executor(engine):
     expected = tokens(engine, [5, 6], greedy(3))
-    host = [name for name in os.listdir(tpullm.__path__[0]) if name != "runtime"]
+    host = [name for name in os.listdir(tpullm.__path__[0]) if name != "executor"]
     assert "sched" in host
     for line in range(10_000):
         engine.add_request([5, 6], greedy(3), request_id="a")

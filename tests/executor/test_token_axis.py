@@ -132,7 +132,9 @@ ACROSS_TOKENS = {
 def assert_as_on_the_whole_sequence(function):
     traced = trace_edit("it", function, SHAPE, MAX_LENGTH).traced
     values = [*traced.small, *traced.large.values]
-    by_token = jax.vmap(lambda x, p: traced.computation.hoisted.run(values, x[None, None], p[None, None])[0, 0])
+    by_token = jax.vmap(
+        lambda x, p: traced.computation.hoisted.run(values, x[None, None], p[None, None])[0, 0]
+    )
     ours, wanted = jax.jit(lambda x, p: (by_token(x[0], p[0]), function(x, p)[0]))(X, POSITIONS)
     np.testing.assert_allclose(ours, wanted, atol=1e-4, rtol=1e-4)
 

@@ -345,3 +345,11 @@ def test_preempting_a_fork_frees_the_block_that_a_failed_step_did_not_copy():
     s.fail("raise_in_forward")
     assert [(row.request_id, row.end) for row in s.engine.plan().rows] == [("long", 7)]
     s.drain()
+
+
+def test_dropping_a_block_that_no_token_sees_changes_nothing():
+    """With caching, the last token starts a chunk and needs no hit, so no block is ever dropped."""
+    toy = ToyModel(groups=(CacheGroup(chunk=4),))
+    options = {"block_size": 1, "num_blocks": 16, "scheduling_policy": DropOddBlocks()}
+    cached, uncached = (Engine(toy, enable_prefix_caching=on, **options) for on in (True, False))
+    assert tokens(cached, [0] * 5, greedy(3)) == tokens(uncached, [0] * 5, greedy(3))

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Float32, Int, Integer, UInt32, UInt64
 
 from tpullm.base.arguments import config_check
 from tpullm.batch.executor import Executor
-from tpullm.batch.inputs import Adapter, Batch, later_pass
+from tpullm.batch.inputs import Adapter, Batch, Ragged, later_pass
 from tpullm.batch.interventions import RESID_POST, TracedFunction, layer_and_kind, site_name
 from tpullm.batch.media import Features, Pixels
 from tpullm.batch.plan import BlockCopy
@@ -84,7 +84,6 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
         self._limits, self._weights = limits, weights
         self._vocabulary, self._processed = vocabulary, processed
         self._token_keys = _scramble(np.arange(vocabulary.size) + 2**40)
-        self._factors = _scramble(np.arange(limits.max_blocks_per_row * limits.block_size)) | np.uint64(1)
         self.reset_pool()
 
     def encode(self, pixels: Pixels) -> Features:
@@ -96,13 +95,14 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
         layout = batch.groups[0]
         rows = np.repeat(np.arange(layout.num_rows), np.diff(layout.query_starts))
         values, outputs = self._embedded(batch), []
+        factors = _factors(_key_positions(layout))
         for layer, pages in enumerate(self.pages):
             for ragged in batch.groups:
                 pages.reshape(-1)[ragged.slots] = values
             seen = _scramble(batch.positions)
             for group, ragged in zip(self._limits.groups, batch.groups, strict=True):
                 context = pages[ragged.block_tables].reshape(layout.num_rows, -1)
-                sums = np.cumsum(context * self._factors[: context.shape[1]], axis=1)
+                sums = np.cumsum(context * factors, axis=1)
                 seen = seen * np.uint64(31) + sums[rows, layout.positions]
                 if group.lookback:
                     first = ragged.first_visible(group)
@@ -126,7 +126,7 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
         assert batch.states is not None
         (num_kept, source, target), layout = batch.states.T, batch.groups[0]
         slots = self.states[layer]
-        sums = np.cumsum(np.append(np.uint64(0), _scramble(values) * self._factors[layout.positions]))
+        sums = np.cumsum(np.append(np.uint64(0), _scramble(values) * _factors(batch.positions)))
         before = np.where(source < 0, np.uint64(0), slots[source]) - sums[layout.query_starts[:-1]]
         slots[target[target >= 0]] = (before + sums[layout.query_starts[:-1] + num_kept])[target >= 0]
         return before[rows] + sums[1:]
@@ -223,6 +223,17 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
 
     def close(self) -> None:
         self.release_pool()
+
+
+def _key_positions(layout: Ragged) -> Int[np.ndarray, "_ keys"]:
+    """Place each key in its text, as RoPE does. So dropping a block that no token sees changes nothing."""
+    width, size = layout.block_tables.shape[1], layout.block_size
+    blocks = [np.delete(np.arange(width + len(gone)), list(gone)) for gone in layout.dropped or [()]]
+    return (np.array(blocks)[:, :, None] * size + np.arange(size)).reshape(len(blocks), -1)
+
+
+def _factors(positions: Int[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
+    return _scramble(positions) | np.uint64(1)
 
 
 def _add_features(values: Hashes, batch: Batch, level: int) -> None:

@@ -47,7 +47,7 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
     class EngineMachine(RuleBasedStateMachine):
         scenario: Scenario | None = None
         checked: ClassVar[Counter[str]] = Counter()
-        latest: ClassVar[tuple[Callable[[], Scenario], list[Operation]]]
+        latest: ClassVar[tuple[Callable[[], Scenario], list[Operation]]] = Scenario, []
         """This is how to open the latest example's scenario again, and what was done to it."""
 
         @initialize(
@@ -170,7 +170,12 @@ def check_engine(
     of heads to draw among them.
     """
     if model is None or isinstance(model, ToyModel):
-        return _run(engine_machine(model, **fixed), max_examples, seeded, [Phase.generate, Phase.shrink])
+        machine: Any = engine_machine(model, **fixed)
+        try:
+            return _run(machine, max_examples, seeded, [Phase.generate, Phase.shrink])
+        except Exception as error:  # Hypothesis can give up on a script that still has spare operations
+            new_scenario, operations = machine.latest
+            raise shrink(new_scenario, operations, error) from None
     checked, count = Counter[str](), -(-max_examples // EXAMPLES_PER_SETUP)
     for setup in device_setups(model, count, random.Random(0 if seeded else None), draft_heads, fixed):
         counts = _check_setup(model, setup, max_examples // count, seeded)

@@ -2,7 +2,8 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, cast, get_args
@@ -170,12 +171,9 @@ def check_engine(
     of heads to draw among them.
     """
     if model is None or isinstance(model, ToyModel):
-        machine: Any = engine_machine(model, **fixed)
-        try:
+        machine = engine_machine(model, **fixed)
+        with _shrinking(machine):
             return _run(machine, max_examples, seeded, [Phase.generate, Phase.shrink])
-        except Exception as error:  # Hypothesis can give up on a script that still has spare operations
-            new_scenario, operations = machine.latest
-            raise shrink(new_scenario, operations, error) from None
     checked, count = Counter[str](), -(-max_examples // EXAMPLES_PER_SETUP)
     for setup in device_setups(model, count, random.Random(0 if seeded else None), draft_heads, fixed):
         counts = _check_setup(model, setup, max_examples // count, seeded)
@@ -187,10 +185,17 @@ def _check_setup(model: Model, setup: Mapping[str, Any], max_examples: int, seed
     new_scenario, operations = partial(Scenario, model, **setup), tour(abilities_of(model, setup))
     scenario, machine = new_scenario(), cast(Any, engine_machine(model, **setup))
     machine.latest = new_scenario, operations
-    try:
+    with _shrinking(machine):
         for operation in operations:
             operation.run(scenario)
         return scenario.checked + _run(machine, max_examples, seeded, [Phase.generate])
+
+
+@contextmanager
+def _shrinking(machine: Any) -> Iterator[None]:
+    """Shorten a failure's script. Hypothesis may leave a toy's long, and is too slow for a real model's."""
+    try:
+        yield
     except Exception as error:
         new_scenario, operations = machine.latest
         raise shrink(new_scenario, operations, error) from None

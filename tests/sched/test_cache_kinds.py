@@ -100,6 +100,34 @@ def test_a_fork_with_no_room_for_its_copy_still_runs():
     assert text_of(finals(run(engine))[name]) == PROMPT + tokens(Engine(ToyModel()), PROMPT, greedy(5))
 
 
+@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize(
+    ("block_size", "num_steps", "start"), [(1, 2, 4), (4, 5, 15)], ids=["at an edge", "in mid-block"]
+)
+def test_a_fork_in_a_prompt_that_outgrows_the_pool_starts_where_its_parent_stands(
+    caching, block_size, num_steps, start
+):
+    prompt = PROMPT[:8] * block_size
+    options = {"block_size": block_size, "scheduling_policy": DropOddBlocks()}
+    tight = {"num_blocks": 7, "max_num_batched_tokens": 3, "enable_prefix_caching": caching}
+    engine = Engine(ToyModel(), **OPTIONS | options | tight)
+    engine.add_request(prompt, greedy(3), request_id="a")
+    for _ in range(num_steps):
+        engine.step()
+    name = engine.fork("a")
+    steps = run(engine)
+    assert next(row.start for step in steps for row in step.plan.rows if row.request_id == name) == start
+    assert text_of(finals(steps)[name]) == prompt + tokens(Engine(ToyModel(), **options), prompt, greedy(3))
+
+
+def test_a_fork_waits_for_room_to_copy_rather_than_compute_again():
+    engine = started(num_blocks=7, enable_prefix_caching=False)
+    engine.add_request([7], greedy(3))
+    name = engine.fork("a", sampling_params=greedy(1))
+    engine.abort_request("a")
+    assert finals(run(engine))[name].num_cached_tokens == len(PROMPT) + 3
+
+
 def test_a_fork_is_not_given_the_free_blocks_that_it_copies():
     """The pool is full until both parents end, so the blocks to copy are the first in line to be reused."""
     toy = ToyModel(groups=(CacheGroup(), CacheGroup(window=40)))

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
-from operator import add
+from operator import add, le
 
 from tpullm.batch.media import Features, Span
 from tpullm.batch.plan import NO_BLOCK, BlockCopy, BlockTable, Row, blocks_in, blocks_lost, first_blocks
@@ -81,7 +81,7 @@ class InheritedCache(CacheKind):
 
     The fork shares its parent's full blocks and recurrent state, and gets a copy of a partly filled block.
     While it waits it only has a claim on them, so it keeps nobody from running. If one is overwritten
-    meanwhile, it starts as a preempted sample does.
+    meanwhile, or the whole pool is too small for the copy, it starts as a preempted sample does.
     """
 
     follows_every_token = True
@@ -97,10 +97,22 @@ class InheritedCache(CacheKind):
         if (origin := self._origins.get(sample)) is None:
             return row
         is_intact = all(tentative.over(pool).keeps(blocks, sample) for pool, blocks in self._claims(origin))
-        if not (is_intact and self._has_room(tentative, sample, origin)):
+        can_ever_fit = all(map(le, self._blocks_needed(sample, origin), map(len, self._limits.pools)))
+        if not (is_intact and can_ever_fit):
             return row
         tables = first_blocks(origin.tables, origin.start // self._limits.block_size)
         return row._replace(start=origin.start, tables=tables, state=origin.state, dropped=origin.dropped)
+
+    def furthest_end(self, tentative: TentativePlan, sample: Sample, row: Row, end: int) -> int:
+        if sample in self._origins and self._partial_blocks(sample, row):
+            return min(end, self._end_of_copying_row(sample, row))
+        return end
+
+    def admits(self, tentative: TentativePlan, sample: Sample) -> bool:
+        origin = self._origins.get(sample)
+        if origin is None or tentative.hits[sample].num_tokens != origin.start:
+            return True
+        return tentative.blocks.has_room(self._blocks_needed(sample, origin), blocks_in(origin.tables))
 
     def allocate(self, tentative: TentativePlan, sample: Sample, row: Row) -> Row:
         if sample in self._origins and (sources := self._partial_blocks(sample, row)):
@@ -150,13 +162,18 @@ class InheritedCache(CacheKind):
         slots = [origin.state.source] if origin.state else []
         return [(self._pool, blocks_in(origin.tables)), (self._slots, slots)]
 
-    def _has_room(self, tentative: TentativePlan, sample: Sample, origin: Row) -> bool:
-        """Check that the fork fits while it also holds the blocks that it copies."""
+    def _end_of_copying_row(self, sample: Sample, row: Row) -> int:
+        """A text that may outgrow the pool stops at the edge of the copy, to leave room for its source."""
         limits = self._limits
-        length = min(sample.num_tokens - len(origin.dropped) * limits.block_size, limits.pool_capacity)
+        edge = limits.blocks_for(row.start) * limits.block_size
+        return edge if limits.drops_blocks else sample.num_tokens
+
+    def _blocks_needed(self, sample: Sample, origin: Row) -> list[int]:
+        """Count the blocks of each pool that the fork's first row holds, with those that it copies."""
+        limits = self._limits
+        length = self._end_of_copying_row(sample, origin) - len(origin.dropped) * limits.block_size
         for_sources = limits.peak_blocks_by_pool(origin.start % limits.block_size)
-        needed = list(map(add, limits.peak_blocks_by_pool(length), for_sources))
-        return tentative.blocks.has_room(needed, blocks_in(origin.tables))
+        return list(map(add, limits.peak_blocks_by_pool(length), for_sources))
 
     def _partial_blocks(self, sample: Sample, row: Row) -> list[int]:
         """List the blocks to copy. A row that starts from the prefix cache starts at a block's edge."""

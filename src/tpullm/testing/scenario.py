@@ -11,11 +11,13 @@ from typing import Any, Literal
 
 from tpullm.batch.executor import DraftContext
 from tpullm.batch.interventions import EMBED, EXPERTS, PATTERN
+from tpullm.batch.plan import blocks_in, first_blocks
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import ModelSource
 from tpullm.errors import RequestError, TpullmError
 from tpullm.outputs import RequestOutput, StepResult
 from tpullm.params import SamplingParams
+from tpullm.sched.request import Sample
 from tpullm.testing.faults import ERRORS, Fault, FaultyModel, Interrupt, at_line, interrupted
 from tpullm.testing.job import PLACEHOLDER, Job, Ripple
 from tpullm.testing.replay import replay
@@ -111,13 +113,7 @@ class Scenario:
             if name is None:
                 assert self.engine.state() == before, "a refused fork changed the engine"
                 return
-            parents = [v for v in before.running if (v.id, v.sample_index) == (request_id, sample_index)]
-            starts = [row.start for row in self.engine.plan().rows if row.request_id == name]
-            limits = self.engine.core.model.limits
-            # A block behind a window and a snapshot are the cache's, and so may have been evicted.
-            if parents and starts and not limits.num_states and not any(g.lookback for g in limits.groups):
-                redone = parents[0].num_computed_tokens - starts[0]
-                assert redone < limits.block_size + limits.drops_blocks, f"a fork redoes {redone} tokens"
+            self._check_inheritance(name, self.engine.core.ledger.live[request_id].samples[sample_index])
 
     def step(self, count: int = 1) -> None:
         with self._line("step", repr(count)):
@@ -299,6 +295,22 @@ class Scenario:
         expected = self._expect(name, job)
         expected.comparable, expected.has_stale_kv = not (parent.has_stale_kv or resumed), parent.has_stale_kv
         return name
+
+    def _check_inheritance(self, fork_id: str, parent: Sample) -> None:
+        """If the next step admits a new fork, it must start within a block of where its parent stands."""
+        limits = self.engine.core.model.limits
+        # A block behind a window and a snapshot are the cache's, and so may have been evicted.
+        if limits.num_states or any(group.lookback for group in limits.groups):
+            return
+        inherited = set(blocks_in(first_blocks(parent.tables, limits.blocks_for(parent.num_computed))))
+        for row in self.engine.plan().rows:
+            if row.request_id == fork_id:
+                redone = parent.num_computed - row.start
+                assert redone < limits.block_size + limits.drops_blocks, f"a fork redoes {redone} tokens"
+                return
+            new_blocks = [block for table in row.tables for block in table[limits.blocks_for(row.start) :]]
+            if row.replica == parent.request.replica and not inherited.isdisjoint(new_blocks):
+                return  # the parent drops a block in this step, and a full pool reuses it
 
     def _reach(self, place: Place) -> None:
         if intruder := self._intruders.pop(place, None):

@@ -46,6 +46,17 @@ def test_the_machine_on_a_quantized_model_that_drops_blocks(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.thorough
+def test_the_dense_pass_judges_a_token_that_would_attend_almost_only_to_dropped_blocks(tmp_path):
+    folder, _ = write_checkpoint(tmp_path, "gemma4_text")
+    s = Scenario(folder, scheduling_policy=DropOddBlocks(), block_size=4, num_blocks=10, quantization="fp8")
+    s.update_weights(1)
+    s.add([1, 2, 1, 2, 1, 2, 1, 2, 1, 6], hidden_states=[1])
+    s.drain()
+    assert s.checked["dense"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("family", CONFIGS)
 def test_the_machine_with_every_option_drawn(tmp_path, family):
     folder, heads = write_checkpoint(tmp_path, family)

@@ -52,6 +52,8 @@ class DenseJudge:
         self._num_layers = engine.num_layers
         self._processed = processed_logprobs
         self._visible = _visible(self._length, engine.state().block_size) if drops_odd_blocks else None
+        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(params)]
+        self._has_sinks = any("sinks" in path for path in paths)
         self._sites = [site for site in self._model.sites if not site.endswith(PATTERN)]
         self._weights = cache(lambda number: changed_weights(params, number))
         self._adapter = cache(self._padded_adapter)
@@ -103,7 +105,8 @@ class DenseJudge:
     def _among_visible(self, pattern: Float[Array, "1 heads query key"]) -> Float[Array, "1 heads query key"]:
         """Share out the attention of the unseen keys. A sink keeps its part, so rows need not sum to 1."""
         kept = pattern * self._visible  # type: ignore[operator]
-        sink = 1 - pattern.sum(axis=-1, keepdims=True)
+        # Without sinks this difference is only rounding, which would swamp a small visible share.
+        sink = 1 - pattern.sum(axis=-1, keepdims=True) if self._has_sinks else 0
         return kept / (sink + kept.sum(axis=-1, keepdims=True))
 
     def _padded_adapter(self, number: int | None) -> Any:

@@ -1,6 +1,7 @@
 """An engine under test, with the checks that need a memory of what it was asked and what it answered."""
 
 import fnmatch
+import gc
 import os
 import re
 from collections import Counter, deque
@@ -21,7 +22,7 @@ from tpullm.sched.request import Sample
 from tpullm.testing.faults import ERRORS, Fault, FaultyModel, Interrupt, at_line, interrupted
 from tpullm.testing.job import PLACEHOLDER, Job, Ripple
 from tpullm.testing.replay import replay
-from tpullm.testing.solo import TOLERANCE, Expected, Model, Reused, Solo, compare, run_solo
+from tpullm.testing.solo import TOLERANCE, Expected, Model, Reused, Solo, compare, load_once, run_solo
 from tpullm.testing.toy import ToyModel
 
 Drafts = Literal["ngram", "good", "bad", "mixed", "model"] | Mapping[str, object]
@@ -401,6 +402,15 @@ def paged_sites(engine: Engine) -> list[str]:
     model = engine.core.model
     sites = model.site_tracer.sites if model.site_tracer and not model.fixed_programs else ()
     return [site for site in sites if not site.endswith((PATTERN, EXPERTS))]
+
+
+def free_programs() -> None:
+    """Drop earlier setups' models. A CPU program takes dozens of memory maps, and Linux allows 65,530."""
+    from tpullm.testing.dense import dense_judge  # this imports JAX, which the toy does without
+
+    load_once.cache_clear()
+    dense_judge.cache_clear()
+    gc.collect()
 
 
 def _keywords(**values: object) -> list[str]:

@@ -85,7 +85,7 @@ class Reused:
         if config.speculation and not config.speculation.has_pool:
             config = replace(config, speculation=None)
         config = replace(config, enable_prefix_caching=True)
-        self.shared = _load_once(cast(Hashable, self.model), config, self.solo)
+        self.shared = load_once(cast(Hashable, self.model), config, self.solo)
         self.shared.reset(self.weights)
         return self.shared.model
 
@@ -115,7 +115,7 @@ class SharedModel:
 
 
 @lru_cache(maxsize=6)
-def _load_once(model: Hashable, config: EngineConfig, solo: bool) -> SharedModel:
+def load_once(model: Hashable, config: EngineConfig, solo: bool) -> SharedModel:
     return SharedModel(open_model(model, config))
 
 

@@ -75,6 +75,7 @@ def test_a_simulator_is_shown_every_pass():
     passes = [[(row.start, row.num_tokens) for row in one.rows] for one in engine.plan().passes()]
     assert passes == [[(0, 3), (0, 1)], [(3, 1), (1, 1)], [(4, 1)], [(5, 1)]]
     assert len(run(engine)) == 2 and engine.stats().busy_seconds == 6
+    assert engine.stats().tokens_per_second == 8 / 6
 
 
 class DropsNothing:

@@ -15,7 +15,7 @@ from tests.layers.devices import mesh_of
 from tests.models import tiny
 from tests.tiny_models import dense_logprobs
 from tests.training.adapters import merged, random_lora, write_peft
-from tpullm import CheckpointError, ConfigError, Engine
+from tpullm import CheckpointError, ConfigError, Engine, RequestError
 from tpullm.executor import adapters
 from tpullm.executor.programs import Compiler
 from tpullm.kernels.backend import XLA
@@ -90,6 +90,21 @@ def test_an_adapter_that_overflows_spoils_only_its_own_request(tiny_llama):
     huge, zero, plain = (outputs[request_id].outputs[0] for request_id in ids)
     assert huge.finish_reason == "error"
     assert zero.token_ids == plain.token_ids == [dense_logprobs(tiny_llama, PROMPT)[-1].argmax()]
+
+
+def test_a_removed_adapter_serves_its_live_request_and_no_new_one(tiny_llama, tmp_path):
+    engine = Engine(tiny_llama, max_loras=1, num_blocks=8, skip_tokenizer_init=True)
+    lora = random_lora(tiny_llama, 4, 0)
+    engine.add_lora("mine", lora)
+    request_id = engine.add_request(PROMPT, greedy(1, logprobs=0), lora="mine")
+    engine.remove_lora("mine")
+    with pytest.raises(RequestError, match="add_lora"):
+        engine.add_request(PROMPT, lora="mine")
+    with pytest.raises(RequestError, match="add_lora"):
+        engine.remove_lora("mine")
+    (sample,) = finals(run(engine))[request_id].outputs
+    wanted = dense_logprobs(merged(tiny_llama, lora, tmp_path / "merged"), PROMPT)[-1]
+    assert sample.cumulative_logprob == pytest.approx(wanted.max(), abs=1e-3)
 
 
 def test_the_least_recently_used_goes(new_slots):

@@ -64,10 +64,6 @@ class CacheGroup:
     pool: int = 0
     """Where its blocks come from. Groups share a pool if their pages have one shape."""
 
-    def __repr__(self) -> str:
-        pool = f", pool={self.pool}" if self.pool else ""
-        return f"CacheGroup(window={self.window}, chunk={self.chunk}{pool})"
-
     @property
     def lookback(self) -> int | None:
         return self.window or self.chunk

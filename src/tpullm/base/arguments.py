@@ -18,6 +18,7 @@ from tpullm.errors import ConfigError, RequestError, TpullmError
 P = ParamSpec("P")
 R = TypeVar("R")
 _LEAST_SIMILARITY = 0.8
+_WORD_BREAK = re.compile(r"_|(?<=[a-z])(?=[A-Z])")
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def refuse_misspelt(plugin: object, methods: Collection[str] = (), attributes: C
         for name in unknown:
             if wanted in methods:
                 # `drop` and `grant_tokens` are wrong too, but data may have any name.
-                same_verb = _words(name)[0] == _words(wanted)[0]
+                same_verb = _WORD_BREAK.split(name)[0].lower() == wanted.split("_")[0]
                 misspelt = (same_verb or _is_close(name, wanted)) and callable(getattr(plugin, name, None))
             else:
                 misspelt = _is_close(name, wanted)
@@ -164,12 +165,13 @@ def refuse_misspelt(plugin: object, methods: Collection[str] = (), attributes: C
                 )
 
 
-def _words(name: str) -> list[str]:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().split("_")
+def bare_name(name: str) -> str:
+    """Return a name without case or punctuation, so that `maxTokens` is `max_tokens`."""
+    return re.sub(r"[\W_]", "", name).lower()
 
 
 def _is_close(name: str, wanted: str) -> bool:
     """Say whether a name is a slip for `wanted`. One with another initial means something else."""
-    letters, wanted_letters = "".join(_words(name)), "".join(_words(wanted))
+    letters, wanted_letters = bare_name(name), bare_name(wanted)
     similarity = difflib.SequenceMatcher(None, letters, wanted_letters).ratio()
-    return letters[0] == wanted_letters[0] and similarity >= _LEAST_SIMILARITY
+    return letters.startswith(wanted_letters[0]) and similarity >= _LEAST_SIMILARITY

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tpullm.base.arguments import bare_name
 from tpullm.base.arguments import config_check as check
 from tpullm.base.files import read_bytes, read_text
 from tpullm.bench import cells
@@ -157,11 +158,7 @@ def _csv_body(
 
 def _field(name: str) -> str | None:
     """Case, spaces and punctuation do not matter, so "Arrival time (ms)" is arrival_time_ms."""
-    return _FIELDS.get(_bare(name))
-
-
-def _bare(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower()
+    return _FIELDS.get(bare_name(name))
 
 
 def _requests(
@@ -178,7 +175,7 @@ def _requests(
             "or pass time_scale=0 (--time-scale 0) to send every request at once"
         )
     column = [values.get(name) for _, values in lines for name in time_names]
-    time_column = TimeColumn(column, delimiter, time_unit, set(map(_bare, names)))
+    time_column = TimeColumn(column, delimiter, time_unit, set(map(bare_name, names)))
     requests, times = [], []
     for place, values in lines:
         try:

@@ -70,15 +70,18 @@ def _with_draft(target: "_Checkpoint", config: EngineConfig) -> LoadedModel:
     meshes = _meshes(config)
     free = free_bytes([device for mesh in meshes for device in mesh.local_devices])
     limits = target.setup.fit_pool(hosts.smallest(free) if hosts else free, draft.setup if draft else None)
-    first, *others = (_load_pair(target.on(mesh), draft and draft.on(mesh), limits) for mesh in meshes)
+    first, *others = (_load_replica(target, draft, mesh, limits) for mesh in meshes)
     if config.hf_overrides and target.folder:
         warn_of_unused(target.model_config, ModelConfig.read(target.folder), config.hf_overrides)
     return replace(first, observers=(hosts,) if hosts else (), others=tuple(others))
 
 
-def _load_pair(
-    target: "_Checkpoint", draft: "_Checkpoint | HeadCheckpoint | None", limits: Limits
+def _load_replica(
+    target: "_Checkpoint", draft: "_Checkpoint | HeadCheckpoint | None", mesh: Mesh, limits: Limits
 ) -> LoadedModel:
+    if mesh != target.setup.mesh:
+        target = replace(target, setup=target.setup.on(mesh))
+        draft = draft and replace(draft, setup=draft.setup.on(mesh))
     loaded = target.load(limits)
     if target.config.speculation:
         loaded = replace(loaded, draft_costs=draft_costs(target.setup, draft.setup if draft else None))
@@ -172,9 +175,6 @@ class _Checkpoint:
         if tokenizer_folder and not config.skip_tokenizer_init:
             tokenizer = load_tokenizer(tokenizer_folder)
         return cls(folder, tokenizer_folder, resume, config, model_config, setup, tokenizer, None)
-
-    def on(self, mesh: Mesh) -> "_Checkpoint":
-        return self if mesh == self.setup.mesh else replace(self, setup=self.setup.on(mesh))
 
     def load(self, limits: Limits) -> LoadedModel:
         path = self.folder and self.folder / "generation_config.json"

@@ -5,8 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
-from jax.sharding import Mesh
-
 from tpullm.base.files import is_present
 from tpullm.batch.executor import DraftCosts
 from tpullm.config import CacheGroup, EngineConfig, Limits
@@ -79,9 +77,6 @@ class HeadCheckpoint:
         if isinstance(setup.shapes, BlockHead) and not setup.backend.serves("bidirectional"):
             raise ConfigError("a DFlash head needs an attention_backend with the 'bidirectional' extension")
         return cls(folder if is_real else None, config, setup)
-
-    def on(self, mesh: Mesh) -> "HeadCheckpoint":
-        return self if mesh == self.setup.mesh else replace(self, setup=self.setup.on(mesh))
 
     def load(self, target: JaxExecutor, limits: Limits) -> tuple[BlockDrafter | ChainDrafter, WeightMap]:
         setup, speculation = self.setup, self.config.speculation

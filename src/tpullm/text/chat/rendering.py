@@ -277,7 +277,7 @@ def _arguments_as_text(message: Message) -> Message:
         function = function_of(call)
         if not isinstance(function.get("arguments"), dict):
             return call
-        written = function | {"arguments": _as_json_text(function["arguments"])}
+        written = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
         return written if function is call else call | {"function": written}
 
     if "tool_calls" not in message:
@@ -286,7 +286,9 @@ def _arguments_as_text(message: Message) -> Message:
 
 
 def _data_as_text(message: Message) -> Message:
-    return message | {"content": _as_json_text(message["content"])} if has_data(message) else message
+    if has_data(message):
+        return message | {"content": json.dumps(message["content"], ensure_ascii=False)}
+    return message
 
 
 def _preamble_as_reasoning(message: Message) -> Message:
@@ -295,10 +297,6 @@ def _preamble_as_reasoning(message: Message) -> Message:
         case {"tool_calls": _, "thinking": str(thinking), "content": str(content)} if content:
             return message | dict.fromkeys(REASONING[:2], f"{thinking}\n\n{content}") | {"content": ""}
     return message
-
-
-def _as_json_text(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 _REWRITES: tuple[tuple[Rewrite, ...], ...] = (

@@ -3,13 +3,13 @@
 import difflib
 import hashlib
 import json
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from tpullm.base.arguments import bare_name
 from tpullm.errors import ConfigError, RequestError
 from tpullm.tools.batch_files.fields import CHAT, COMPLETIONS, KEYS, OPENAI_ONLY, OTHER_ENGINES
 
@@ -163,20 +163,15 @@ def _is_openais(record: Mapping[str, Any]) -> bool:
     return "body" in record and "prompt" not in record and "messages" not in record
 
 
-def _bare(name: str) -> str:
-    """Return a name without case or punctuation, so that `maxTokens` is `max_tokens`."""
-    return re.sub(r"[\W_]", "", name).lower()
-
-
-_SETTINGS = {_bare(name): name for url in (CHAT, COMPLETIONS) for name in KEYS[url][1:]}
-_REMEDIES = {_bare(name): remedy for name, remedy in (OPENAI_ONLY | OTHER_ENGINES).items()} | {
+_SETTINGS = {bare_name(name): name for url in (CHAT, COMPLETIONS) for name in KEYS[url][1:]}
+_REMEDIES = {bare_name(name): remedy for name, remedy in (OPENAI_ONLY | OTHER_ENGINES).items()} | {
     bare: f"write it as {name!r}" for bare, name in _SETTINGS.items()
 }
 
 
 def _remedy_for_column(key: str, value: object) -> str | None:
     """Say what to do about a column that is a setting or holds some, and nothing for one that is data."""
-    if isinstance(value, Mapping) and _bare(key) in _NESTS:
+    if isinstance(value, Mapping) and bare_name(key) in _NESTS:
         nested = next((name for name in value if _remedy_for_name(name[:100])), None)
         return nested and f'move {nested!r:.100} out of it, beside "prompt" or "messages"'
     return None if value in (None, "") else _remedy_for_name(key[:100])
@@ -184,7 +179,7 @@ def _remedy_for_column(key: str, value: object) -> str | None:
 
 @lru_cache(1024)
 def _remedy_for_name(key: str) -> str | None:
-    bare = _bare(key)
+    bare = bare_name(key)
     if bare in _DATA:
         return None
     if key in _SETTINGS.values():

@@ -121,6 +121,20 @@ def test_a_seed_gives_the_tokens_and_scores_that_it_gives_on_xla(native, width, 
         np.testing.assert_allclose(found, wanted[name], rtol=1e-6, atol=1e-5, err_msg=name)
 
 
+@pytest.mark.optimized  # bits depend on the machine code
+@pytest.mark.parametrize("width", [389, 2048, 49152])
+def test_a_rows_entropy_has_the_same_bits_in_any_batch(installed, width):
+    logits = 2 * np.random.default_rng(0).standard_normal((32, width), "f4")
+    logits[::3, ::2] = -np.inf
+    entropy = jax.jit(installed.entropy)
+    alone = np.concatenate([entropy(row[None]) for row in logits])
+    for size in (8, 32):
+        np.testing.assert_array_equal(entropy(logits[:size]), alone[:size])
+    weights = [np.exp(row[row > -np.inf].astype("f8")) for row in logits]
+    wanted = [np.log(row.sum()) - row @ np.log(row) / row.sum() for row in weights]
+    np.testing.assert_allclose(alone, wanted, rtol=1e-5)
+
+
 def test_logits_that_are_not_finite_are_reported_and_end_the_search(native):
     logits = np.zeros((5, 300), "f4")
     logits[1], logits[2], logits[3, 299], logits[4, 17] = -np.inf, np.nan, np.nan, np.inf

@@ -283,6 +283,10 @@ class NativeBackend(CpuBackend):
         inputs = {"tokens": token_ids}
         return Scores(*self._call_on_logits(logits, num_valid_ids, "score", inputs, results, num_top=num_top))
 
+    def entropy(self, logits: Logits) -> Float[Array, "logits_rows"]:
+        """Take a row at a time, because XLA chooses the order of a sum by the number of rows."""
+        return jax.lax.map(super().entropy, logits[:, None])[:, 0]
+
     def _call_on_logits(
         self, logits: Logits, num_valid_ids: int, kernel: str, inputs: dict, results: dict, **settings: int
     ) -> list[Array]:

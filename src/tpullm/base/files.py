@@ -50,7 +50,9 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, *, missing_ok: bool = False) -> dict[str, Any]:
+    if missing_ok and not is_present(path):
+        return {}
     return parse_json(read_text(path), path)
 
 

@@ -52,8 +52,7 @@ class DenseJudge:
         self._num_layers = engine.num_layers
         self._processed = processed_logprobs
         self._visible = _visible(self._length, engine.state().block_size) if drops_odd_blocks else None
-        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(params)]
-        self._has_sinks = any("sinks" in path for path in paths)
+        self._has_sinks = any("sinks" in str(path) for path, _ in jax.tree.leaves_with_path(params))
         self._sites = [site for site in self._model.sites if not site.endswith(PATTERN)]
         self._weights = cache(lambda number: changed_weights(params, number))
         self._adapter = cache(self._padded_adapter)

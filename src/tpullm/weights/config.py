@@ -63,7 +63,7 @@ class ModelConfig:
     @classmethod
     def read_optional(cls, path: Path) -> "ModelConfig":
         """Read one of the smaller files of settings. One that is absent has none."""
-        return cls(read_json(path) if is_present(path) else {}, path.name)
+        return cls(read_json(path, missing_ok=True), path.name)
 
     def __contains__(self, key: str) -> bool:
         return key in self.values

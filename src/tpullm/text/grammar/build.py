@@ -1,6 +1,5 @@
 """Build the matcher for each kind of constraint, with any reasoning before it and any calls beside it."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -19,7 +18,7 @@ from tpullm.text.grammar.json_schema import Fit
 from tpullm.text.grammar.lark import LarkRules, any_order, one_of
 from tpullm.text.grammar.matcher import CompiledGrammar, ConstrainedStage, FreeStage, Stage, StagedMatcher
 from tpullm.text.grammar.patterns import Pattern
-from tpullm.text.grammar.scalars import JSON_DOUBLE
+from tpullm.text.grammar.scalars import JSON_DOUBLE, spell
 from tpullm.text.grammar.user_grammars import ElementWriter, element_stage, parse_constraint, tag_stages
 from tpullm.text.grammar.vocabulary import GrammarVocabulary
 
@@ -152,7 +151,7 @@ class _CallWriter:
             if "{" not in layout:
                 yield self._symbols(layout, name, arguments)
             elif self._fit is Fit.NARROW:
-                yield self._symbols(layout, json.dumps(name, ensure_ascii=False)[1:-1], arguments)
+                yield self._symbols(layout, spell(name)[1:-1], arguments)
             else:
                 before, after = layout[: layout.index("{")], layout[layout.index("}") + 1 :]
                 call = self._call_object(name, arguments, writer.may_be_empty())

@@ -62,7 +62,7 @@ def parse_constraint(source: str, kind: str) -> Any:
 
     try:
         value = json.loads(source.removeprefix(_BOM), parse_constant=refuse)
-        text = json.dumps(value, ensure_ascii=False)
+        text = spell(value)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The {kind} constraint is not valid JSON: {error}.") from None
     check_characters(text, kind)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tpullm.base.files import RESTORE, is_present, parse_json, read_json, read_text
+from tpullm.base.files import RESTORE, parse_json, read_json, read_text
 from tpullm.errors import CheckpointError
 from tpullm.text.tokenizers.vocabulary import AddedToken, TokenizerConfig, Vocabulary, fallback_bytes
 
@@ -179,7 +179,7 @@ _LONGEST_TOKEN = 4096
 
 def read_tiktoken_model(path: Path, config: TokenizerConfig) -> Vocabulary:
     settings = path.with_name("tokenizer_config.json")
-    code = json.dumps(read_json(settings).get("auto_map")) if is_present(settings) else ""
+    code = json.dumps(read_json(settings, missing_ok=True).get("auto_map"))
     if not any(module in code for module in _KIMI_MODULES):
         raise CheckpointError(
             f"{path} does not say how text is cut into words, and the auto_map in {settings.name} does not "

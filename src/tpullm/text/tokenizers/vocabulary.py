@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tpullm.base.files import RESTORE, is_present, read_json
+from tpullm.base.files import RESTORE, read_json
 from tpullm.errors import CheckpointError
 
 SPACE_MARK = "▁"
@@ -59,13 +59,13 @@ class TokenizerConfig:
 
 def read_tokenizer_config(folder: Path) -> TokenizerConfig:
     path = folder / "tokenizer_config.json"
-    fields = _read_optional(path)
+    fields = read_json(path, missing_ok=True)
     if "added_tokens_decoder" in fields:
         added = _added_tokens(fields["added_tokens_decoder"] or {}, path)
     else:
-        fields |= _read_optional(folder / "special_tokens_map.json")
+        fields |= read_json(folder / "special_tokens_map.json", missing_ok=True)
         old_path = folder / "added_tokens.json"
-        by_id = {str(id_): {"content": text} for text, id_ in _read_optional(old_path).items()}
+        by_id = {str(id_): {"content": text} for text, id_ in read_json(old_path, missing_ok=True).items()}
         added = _added_tokens(by_id, old_path)
     named, unnamed = _special_tokens(fields, path)
     return TokenizerConfig(
@@ -79,10 +79,6 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
         add_prefix_space=_flag(fields, "add_prefix_space", path),
         legacy=_flag(fields, "legacy", path),
     )
-
-
-def _read_optional(path: Path) -> dict[str, Any]:
-    return read_json(path) if is_present(path) else {}
 
 
 def _flag(fields: dict[str, Any], key: str, path: Path) -> bool | None:

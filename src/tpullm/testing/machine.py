@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 from tpullm.testing.faults import FAULTS, Fault
 from tpullm.testing.job import DropOddBlocks
-from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario, free_programs
+from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario
 from tpullm.testing.setups import Operation, abilities_of, device_setups, open_scenario, shrink, tour
 from tpullm.testing.solo import Model
 from tpullm.testing.strategies import SETTINGS, engine_configs, requests, sampling_fields, toy_models
@@ -176,7 +176,6 @@ def check_engine(
             return _run(machine, max_examples, seeded, [Phase.generate, Phase.shrink])
     checked, count = Counter[str](), -(-max_examples // EXAMPLES_PER_SETUP)
     for setup in device_setups(model, count, random.Random(0 if seeded else None), draft_heads, fixed):
-        free_programs()
         counts = _check_setup(model, setup, max_examples // count, seeded)
         checked += counts + Counter({f"{name}={value!r}": counts["solo"] for name, value in setup.items()})
     return checked

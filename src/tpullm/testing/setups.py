@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tpullm.errors import ConfigError
 from tpullm.testing.job import ADAPTER_RANK, PLACEHOLDER
-from tpullm.testing.scenario import Scenario, paged_sites
+from tpullm.testing.scenario import Scenario, free_programs, paged_sites
 from tpullm.testing.solo import Model
 from tpullm.testing.strategies import DEVICE_FEATURES, Abilities
 from tpullm.testing.toy import ToyModel
@@ -116,6 +116,7 @@ def device_setups(
     choices = {"drafts": [*draft_heads, "model", None, None], **_COMPILED_OPTIONS}
     values = {name: _shuffled_rounds(rng, candidates) for name, candidates in choices.items()}
     for _ in range(count):
+        free_programs()
         drawn = {name: value for name in choices if (value := next(values[name])) is not None}
         scenario, setup = open_scenario(model, drawn, fixed)
         # Activations in 8 bits magnify any change in the order of sums, and XLA's follows the batch.

@@ -260,7 +260,7 @@ class EngineConfig:
         check.choice("load_format", self.load_format, ["auto", "dummy"])
         check.choice("dtype", self.dtype, ["auto", "float32", "bfloat16"])
         check.choice("quantization", self.quantization, [None, "int8", "int4", "fp8"])
-        check.choice("kernels", self.kernels, ["auto", "native", "pallas", "xla"])
+        check.choice("kernels", self.kernels, ["auto", "native", "cuda", "pallas", "xla"])
         check.choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "fp8"])
         for name, kind, wanted in (
             ("tokenizer", (str, os.PathLike), "a hub id or a folder"),

@@ -90,7 +90,7 @@ class Engine(OfflineInference, Displayed):
         enable_prefix_caching: bool = True,
         scheduling_policy: Literal["fcfs", "priority"] | Policy = "fcfs",
         attention_backend: object = "auto",
-        kernels: Literal["auto", "native", "pallas", "xla"] = "auto",
+        kernels: Literal["auto", "native", "cuda", "pallas", "xla"] = "auto",
         devices: Sequence[Any] | None = None,
         tensor_parallel_size: int = 1,
         data_parallel_size: int = 1,

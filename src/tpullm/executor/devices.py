@@ -22,9 +22,9 @@ def mesh_of(devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(np.array(devices), (TENSOR,))
 
 
-def device_of(mesh: Mesh) -> AbstractDevice:
-    """Return the kind of a mesh's devices."""
-    device = mesh.abstract_mesh.abstract_device
+def device_of(mesh: Mesh) -> jax.Device | AbstractDevice:
+    """Return one of a mesh's devices, which are all alike. An abstract mesh knows only their kind."""
+    device = mesh.devices.flat[0] if isinstance(mesh, Mesh) else mesh.abstract_device
     assert device is not None
     return device
 

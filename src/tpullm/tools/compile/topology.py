@@ -1,4 +1,4 @@
-"""TPUs that are described rather than attached: libtpu compiles for them on any machine."""
+"""Accelerators that are described rather than attached. Their compilers run on any x86 Linux machine."""
 
 import importlib.metadata
 import importlib.util
@@ -8,6 +8,7 @@ import jax
 from jax.experimental import topologies
 
 from tpullm.errors import ConfigError
+from tpullm.kernels.cuda.cards import GPUS
 from tpullm.tools.compile.fit import COMPILE_ONLY_ENVIRONMENT, LIBTPU_VARIABLE
 
 
@@ -43,3 +44,42 @@ def described_devices(topology: str) -> list[jax.Device]:
         raise ConfigError(
             f"libtpu could not describe {topology!r} (a topology looks like 'v6e:2x4'): {error}"
         ) from error
+
+
+def described_gpus(name: str, count: int = 1) -> list[jax.Device]:
+    """Return cards such as "h100", which can be compiled for but not run on. It needs JAX's CUDA plugin."""
+    gpu = GPUS[name]
+    major, minor = divmod(gpu.card.capability, 10)
+    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    reserved_shared_bytes = 1024 if major >= 8 else 0
+    figures = {
+        "name": f'"{gpu.device_kind}"',
+        "core_count": gpu.card.num_sms,
+        "clock_rate_ghz": gpu.clock_ghz,
+        "fpus_per_core": 128,
+        "device_memory_size": gpu.memory_gib * 2**30,
+        "memory_bandwidth": int(gpu.bandwidth),
+        "l2_cache_size": gpu.l2_mib * 2**20,
+        "shared_memory_per_block": 48 * 2**10,
+        "shared_memory_per_block_optin": gpu.card.shared_bytes,
+        "shared_memory_per_core": gpu.card.shared_bytes + reserved_shared_bytes,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": gpu.threads_per_sm,
+        "registers_per_block_limit": 2**16,
+        "registers_per_core_limit": 2**16,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "cuda_compute_capability": f"{{major: {major} minor: {minor} {features}}}",
+        **dict.fromkeys(["driver_version", "runtime_version", "compile_time_toolkit_version"], '"13.0.0"'),
+        "dnn_version": '"9.12.0"',
+    }
+    fields = " ".join(f"{key}: {value}" for key, value in figures.items())
+    target = (
+        f'platform_name: "CUDA" device_description_str: "{gpu.device_kind}" '
+        f"dnn_version_info {{major: 9 minor: 12}} gpu_device_info {{{fields}}}"
+    )
+    return list(
+        topologies.get_topology_desc("", "cuda", target_config=target, topology=f"1x1x{count}").devices
+    )

@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA cards, in CUDA C++. docs/gpu.md describes them."""

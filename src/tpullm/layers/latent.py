@@ -5,9 +5,7 @@ one that would make the values is applied to attention's output. What is left is
 """
 
 from dataclasses import dataclass
-from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -16,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.xla.matmul import dequantize_matrix
+from tpullm.kernels.xla.products import einsum
 from tpullm.layers.attention import Attend, cache_scale
 from tpullm.layers.decoder import Residual
 from tpullm.layers.linear import Linear, Outputs
@@ -56,20 +55,20 @@ class Expansion(Linear):
     def absorbed(self, q: Heads) -> Float[Array, "tokens _ latent"]:
         """Return queries whose products with latents are those of `q` with keys."""
         keys = slice(q.shape[-1])
-        y = _einsum("thk,hkl->thl", q.astype(self.dtype), dequantize_matrix(self.matrix)[:, keys])
+        y = einsum("thk,hkl->thl", q.astype(self.dtype), dequantize_matrix(self.matrix)[:, keys], self.dtype)
         if self.adapters is None:
             return y
         down, up, in_slot = self.adapters
-        low = jnp.where(in_slot[:, None, :, None], _einsum("thk,srhk->thsr", q, up[..., keys]), 0)
-        return y + _einsum("thsr,srl->thl", low, down)
+        low = jnp.where(in_slot[:, None, :, None], einsum("thk,srhk->thsr", q, up[..., keys], up.dtype), 0)
+        return y + einsum("thsr,srl->thl", low, down, down.dtype)
 
     def values(self, latents: Float[Array, "tokens _ latent"], size: int) -> Heads:
-        y = _einsum("thl,hvl->thv", latents, dequantize_matrix(self.matrix)[:, -size:])
+        y = einsum("thl,hvl->thv", latents, dequantize_matrix(self.matrix)[:, -size:], self.dtype)
         if self.adapters is None:
             return y
         down, up, in_slot = self.adapters
-        low = _einsum("thl,srl->thsr", latents.astype(jnp.float32), down)
-        return y + _einsum("thsr,srhv->thv", jnp.where(in_slot[:, None, :, None], low, 0), up[..., -size:])
+        low = jnp.where(in_slot[:, None, :, None], einsum("thl,srl->thsr", latents, down, down.dtype), 0)
+        return y + einsum("thsr,srhv->thv", low, up[..., -size:], up.dtype)
 
 
 class LatentAttention(nnx.Module):
@@ -115,16 +114,3 @@ class LatentAttention(nnx.Module):
 
     def _in_halves(self, x: Heads) -> Heads:
         return jnp.concatenate([x[..., 0::2], x[..., 1::2]], axis=-1) if self.adjacent_pairs else x
-
-
-def _einsum(subscripts: str, x: Array, weight: Array) -> Array:
-    """XLA's CPU compiler has no bfloat16 product of these forms."""
-
-    def in_type(dtype: np.dtype | type, x: Array, weight: Array) -> Array:
-        precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
-        operands = x.astype(dtype), weight.astype(dtype)
-        return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=jnp.float32)
-
-    return jax.lax.platform_dependent(
-        x, weight, cpu=partial(in_type, jnp.float32), default=partial(in_type, x.dtype)
-    )

@@ -4,7 +4,6 @@ A batch's tokens come a row after another. Positions count from 0 in each segmen
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.xla.attention import Softmax
 from tpullm.kernels.xla.matmul import dot
+from tpullm.kernels.xla.products import einsum
 
 Patches = Float[Array, "patches heads head_dim"]
 Head = Float[Array, "patches head_dim"]
@@ -35,8 +35,7 @@ def dense_attention(
 ) -> Float[Array, "tokens heads value_dim"]:
     """Attend causally within each segment. `edit_pattern` is given all the softmax's weights at once."""
     batch, length = positions.shape
-    keys, values = (x.reshape(batch, length, *x.shape[1:]).astype(jnp.float32) for x in (k, v))
-    einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST if q.dtype == jnp.float32 else None)
+    keys, values = (x.reshape(batch, length, *x.shape[1:]) for x in (k, v))
 
     def attend(
         queries: Float[Array, "some batch kv_heads group dim"],
@@ -46,14 +45,16 @@ def dense_attention(
         position, seen = position.T[:, :, None], positions[:, None]
         same_segment = real[:, None] & (segments[:, None] == segment.T[:, :, None])
         visible = same_segment & (spec.first_visible(position) <= seen) & (seen <= position)
-        scores = einsum("qbhgd,bkhd->bhgqk", queries.astype(jnp.float32), keys)
+        scores = einsum("qbhgd,bkhd->bhgqk", queries, keys, q.dtype)
         # Not -inf: padding may see nothing, and its NaN would reach the gradients.
         scores = jnp.where(visible[:, None, None], spec.capped(scores * spec.scale), -1e30)
         if params.sinks is not None:
             sinks = jnp.broadcast_to(params.sinks.reshape(-1, spec.group, 1, 1), (*scores.shape[:-1], 1))
             scores = jnp.concatenate([scores, sinks], axis=-1)
         pattern = jax.nn.softmax(scores)[..., :length]
-        return einsum("bhgqk,bkhd->qbhgd", edit_pattern(pattern) if edit_pattern else pattern, values)
+        return einsum(
+            "bhgqk,bkhd->qbhgd", edit_pattern(pattern) if edit_pattern else pattern, values, q.dtype
+        )
 
     queries = q.reshape(batch, length, spec.num_kv_heads, spec.group, -1).swapaxes(0, 1)
     out = in_pieces(attend, length if edit_pattern else _QUERIES_AT_ONCE, queries, positions.T, segments.T)

@@ -4,14 +4,17 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Float32, Int, Int8, Integer, Shaped, UInt8
 
 from tpullm.kernels.operands import ACTIVATIONS, TENSOR, DeviceMatrix, WeightFormat
+from tpullm.kernels.xla.products import product
 
 Inputs = Float[Array, "tokens in"]
 Product = Float[Array, "tokens *out"]
 LEFT_OVER = 254
 """One step of a token's first int8 row is this many steps of its second."""
+_by_rows = partial(jax.lax.dot_general, dimension_numbers=(((1,), (1,)), ((), ())))
 
 
 def matmul(x: Inputs, matrix: DeviceMatrix, rounds_activations: bool) -> Product:
@@ -25,7 +28,7 @@ def matmul(x: Inputs, matrix: DeviceMatrix, rounds_activations: bool) -> Product
     if form.group_size:
         return dot(narrow, _dequantize_parts(matrix)[0])
     if form.int8_activations and rounds_activations:
-        return int8_dot(x, matrix.weight, form.in_shards, form.outliers) * matrix.scale
+        return int8_dot(x, matrix.weight, form.in_shards, form.outliers, form.dtype) * matrix.scale
     return dot(narrow, matrix.weight) * matrix.scale
 
 
@@ -84,32 +87,38 @@ def reorder_inputs(x: Inputs, order: Int[Array, "*tokens in"] | None, in_shards:
     return jnp.take_along_axis(x, order, axis=1, mode="clip")
 
 
-def dot(
-    x: Shaped[Array, "tokens in"], weight: Shaped[Array, "*out in"], dtype: type = jnp.float32
-) -> Shaped[Array, "tokens *out"]:
-    # Without this, accelerators would round float32 operands.
-    precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+def dot(x: Shaped[Array, "tokens in"], weight: Shaped[Array, "*out in"]) -> Shaped[Array, "tokens *out"]:
+    """Multiply in the dtype of `x`. Sums are float32, or int32 for int8."""
     # Mixed types would take XLA's CPU compiler off its fast path.
     # It would also transpose a weight of more than two axes on every call.
     matrix = weight.astype(x.dtype).reshape(-1, weight.shape[-1])
-    y = jax.lax.dot_general(x, matrix, (((1,), (1,)), ((), ())), precision, dtype)
+    if x.dtype == jnp.int8:
+        y = _by_rows(x, matrix, preferred_element_type=jnp.int32)
+    else:
+        y = product(_by_rows, x, matrix)
     return y.reshape(len(x), *weight.shape[:-1])
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def int8_dot(x: Inputs, weight: Int8[Array, "*out in"], in_shards: int, outliers: bool) -> Product:
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
+def int8_dot(
+    x: Inputs, weight: Int8[Array, "*out in"], in_shards: int, outliers: bool, dtype: np.dtype
+) -> Product:
+    """`dtype` is the model's, in which derivatives are multiplied."""
     rows, step = quantize_activations(x, in_shards, outliers)
-    y = dot(rows, weight, jnp.int32).astype(jnp.float32)
+    y = dot(rows, weight).astype(jnp.float32)
     if outliers:
         y = y[: len(x)] + y[len(x) :] / LEFT_OVER
     return y * step.reshape(-1, *[1] * (y.ndim - 1))
 
 
 @int8_dot.defjvp
-def _int8_dot_jvp(in_shards: int, outliers: bool, values: tuple, tangents: tuple) -> tuple[Product, Product]:
+def _int8_dot_jvp(
+    in_shards: int, outliers: bool, dtype: np.dtype, values: tuple, tangents: tuple
+) -> tuple[Product, Product]:
     """Take the slope of the unrounded product. That of rounding is zero, so nothing before it would learn."""
     x, weight = values
-    return int8_dot(x, weight, in_shards, outliers), dot(tangents[0], weight)
+    _, slope = jax.jvp(lambda x: dot(x.astype(dtype), weight), (x,), tangents[:1])
+    return int8_dot(x, weight, in_shards, outliers, dtype), slope
 
 
 def quantize_activations(

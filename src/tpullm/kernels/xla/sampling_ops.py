@@ -1,9 +1,10 @@
-"""The arithmetic over the vocabulary that chooses a token. No logits are sorted.
+"""The arithmetic over the vocabulary that chooses a token. No row of logits is sorted.
 
 Where each device holds a run of the vocabulary, it runs under `shard_map`. Groups are those of the whole
 vocabulary, so a seed meets the same noise however that is split.
 """
 
+import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 
@@ -208,7 +209,7 @@ class SamplingOps:
         Padding from `num_valid_ids` up has its share of the probability, as in transformers, but no rank.
         """
         logit = _pick(logits, token_ids)[:, None]
-        top, top_ids = jax.lax.top_k(logits[:, :num_valid_ids], num_top)
+        top, top_ids = _top_k(logits[:, :num_valid_ids], num_top)
         return Scores(
             jnp.concatenate([token_ids[:, None], top_ids], axis=1),
             jnp.concatenate([logit, top], axis=1) - jax.nn.logsumexp(logits, axis=1, keepdims=True),
@@ -256,7 +257,7 @@ class ShardedSamplingOps(SamplingOps):
     def score(self, logits: Logits, num_valid_ids: int, token_ids: TokenIds, num_top: int) -> Scores[Array]:
         shard = self.vocab(logits, num_valid_ids)
         logit, ranked = shard.logit(logits, token_ids)[:, None], shard.limited(logits)
-        values, ids = jax.lax.top_k(ranked, min(num_top, logits.shape[1]))
+        values, ids = _top_k(ranked, min(num_top, logits.shape[1]))
         if num_top:
             values, ids = jax.lax.all_gather((values, ids + shard.start), TENSOR, axis=1, tiled=True)
         top, places = jax.lax.top_k(values, num_top)
@@ -324,6 +325,26 @@ def _argmax(logits: Logits, vocab: WholeVocab) -> TokenIds:
     group = peaks.argmax(axis=1)
     token_ids = group * GROUP + vocab.members(grouped, group).argmax(axis=1)
     return jnp.where(peaks.max(axis=1) > -jnp.inf, token_ids, NO_TOKEN)
+
+
+def _top_k(logits: Logits, k: int) -> tuple[Float[Array, "logits_rows k"], Int[Array, "logits_rows k"]]:
+    """Do what `lax.top_k` does, which on a GPU sorts whole rows once `k` is above 16.
+
+    The `k` largest logits lie in the `k` groups with the largest peaks, so only the peaks and those groups
+    are ranked. The groups' width makes the two about equally many.
+    """
+    num_rows, size = logits.shape
+    width = 1 << (math.isqrt(size // k).bit_length() - 1) if k else 1
+    if width == 1:
+        values, ids = jax.lax.top_k(logits, k)
+        return values, ids
+    padding = ((0, 0), (0, -size % width))
+    grouped = jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(num_rows, -1, width)
+    groups = jnp.sort(jax.lax.top_k(grouped.max(axis=2), k)[1])  # so that a tie goes to the lower id
+    members = jnp.take_along_axis(grouped, groups[..., None], axis=1, mode="clip")
+    values, places = jax.lax.top_k(members.reshape(num_rows, -1), k)
+    ids = jnp.take_along_axis(groups, places // width, axis=1, mode="clip") * width + places % width
+    return values, jnp.minimum(ids, size - 1)  # padding can outrank NaN
 
 
 def _scaled(x: Grouped, temperature: Float[Array, "logits_rows"], vocab: WholeVocab) -> Grouped:

@@ -225,6 +225,7 @@ class EngineConfig:
     max_num_batched_tokens: int | None = None
     block_size: int | None = None
     num_blocks: int | None = None
+    gpu_memory_utilization: float | None = None
     enable_prefix_caching: bool = True
     attention_backend: object = field(default="auto", hash=False)
     kernels: str = "auto"
@@ -245,6 +246,9 @@ class EngineConfig:
         for name in LIMIT_OPTIONS:
             if getattr(self, name) is not None:
                 self._keep_integer(name, 2 if name == "max_model_len" else 1)
+        if self.gpu_memory_utilization is not None:
+            share = check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+            object.__setattr__(self, "gpu_memory_utilization", share)
         self._keep_integer("tensor_parallel_size", 1)
         self._keep_integer("data_parallel_size", 1, 1024)
         self._keep_integer("max_logprobs", 0)
@@ -258,7 +262,7 @@ class EngineConfig:
             check.flag(name, getattr(self, name))
         check.choice("logprobs_mode", self.logprobs_mode, ["raw_logprobs", "processed_logprobs"])
         check.choice("load_format", self.load_format, ["auto", "dummy"])
-        check.choice("dtype", self.dtype, ["auto", "float32", "bfloat16"])
+        check.choice("dtype", self.dtype, ["auto", "float32", "bfloat16", "float16"])
         check.choice("quantization", self.quantization, [None, "int8", "int4", "fp8"])
         check.choice("kernels", self.kernels, ["auto", "native", "cuda", "pallas", "xla"])
         check.choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "fp8"])

@@ -27,6 +27,10 @@ class ExecutorError(TpullmError):
     """An executor's result does not fit the step that it was given."""
 
 
+class OutOfMemoryError(TpullmError, RuntimeError):
+    """A device could not allocate what a call needed."""
+
+
 class LockstepError(TpullmError):
     """The hosts of one engine are no longer doing the same thing."""
 

@@ -204,9 +204,10 @@ def test_bad_requests(prompt, arguments, message):
     ("options", "message"),
     [
         ({"block_size": 0}, r"block_size must be an integer \(at least 1"),
-        ({"dtype": "float16"}, "'auto', 'float32', 'bfloat16'"),
+        ({"dtype": "float64"}, "'auto', 'float32', 'bfloat16', 'float16'"),
         ({"max_num_seq": 2}, "did you mean 'max_num_seqs'"),
-        ({"gpu_memory_utilization": 0.9}, "num_blocks"),
+        ({"gpu_memory_utilization": 90}, "gpu_memory_utilization must be a number"),
+        ({"kv_cache_memory_bytes": 9}, "use gpu_memory_utilization"),
         ({"trust_remote_code": True}, "never runs code"),
         ({"speculative_config": {"method": "eagle"}}, "'ngram', 'draft_model'"),
         ({"speculative_config": {"method": "ngram", "model": "x"}}, "does not take 'model'"),

@@ -82,6 +82,8 @@ def test_lowers_to_one_mosaic_call_that_aliases_the_pool(name):
         text = lowered_for_tpu(*attention_call(layer, mesh))
     (call,) = (line for line in text.splitlines() if "@tpu_custom_call" in line)
     assert "output_operand_aliases" in call
+    assert "disable_bounds_checks" in call
+    assert ("input_memory_space_colors" in call) == (mesh.abstract_device.device_kind == "TPU7x")
 
 
 @pytest.mark.tpu_compiler

@@ -84,6 +84,7 @@ def test_hits_preemption_and_drafts_change_nothing(saved):
     [
         ({"dtype": "bfloat16"}, 0.05),
         ({"dtype": "bfloat16", "kernels": "xla"}, 0.05),
+        ({"dtype": "float16", "kernels": "xla"}, 0.01),
         ({"kv_cache_dtype": "fp8"}, 0.1),
         ({"quantization": "int8"}, 0.05),
         ({"quantization": "fp8"}, 0.2),

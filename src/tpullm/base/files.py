@@ -74,6 +74,15 @@ def parse_json(text: str, path: Path) -> dict[str, Any]:
     return value
 
 
+def cache_folder(name: str) -> Path:
+    """Make a folder for what can be built again. Raises OSError, or RuntimeError for a user with no home."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = caches.absolute() / "tpullm" / name
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # whoever can write here can run code as the user
+    tempfile.TemporaryFile(dir=folder).close()
+    return folder
+
+
 def write_whole(path: Path, data: bytes) -> None:
     """Write a file, leaving any old one as it is until the new one is on the disk. Raises OSError."""
     if path.exists() and not path.is_file():  # such as /dev/stdout

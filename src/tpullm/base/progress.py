@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import warnings
 from typing import ClassVar
 from weakref import WeakSet
@@ -11,6 +12,7 @@ with warnings.catch_warnings(action="ignore"):
     from tqdm.auto import tqdm
 
 _STYLE = {"delay": 0.5, "miniters": 0, "dynamic_ncols": True}
+_LONG_WAIT_SECONDS = 3.0
 
 
 class _ThreadBar(tqdm):
@@ -26,6 +28,44 @@ os.register_at_fork(after_in_child=lambda: _ThreadBar.set_lock(threading.RLock()
 
 
 def progress(label: str, total: int, unit: str, *, show: bool = True, initial: int = 0) -> tqdm:
-    hidden = not show or os.environ.get("TQDM_DISABLE", "0") not in ("", "0")
     bar = tqdm if threading.current_thread() is threading.main_thread() else _ThreadBar
-    return bar(desc=label, total=total, initial=initial, unit=unit, disable=hidden, **_STYLE)
+    return bar(
+        desc=label, total=total, initial=initial, unit=unit, disable=not show or _all_hidden(), **_STYLE
+    )
+
+
+class Stopwatch:
+    """Shows how long a call has taken that cannot report its progress. A thread draws it meanwhile."""
+
+    _running: tuple[threading.Thread, threading.Event] | None = None
+
+    def start(self, label: str) -> None:
+        self.stop()
+        if not _all_hidden():
+            stopped = threading.Event()
+            thread = threading.Thread(target=_show_time, args=(label, stopped), daemon=True)
+            thread.start()
+            self._running = thread, stopped
+
+    def stop(self) -> None:
+        if self._running:
+            (thread, stopped), self._running = self._running, None
+            stopped.set()
+            thread.join()
+
+
+def _show_time(label: str, stopped: threading.Event) -> None:
+    began = time.monotonic()
+    if stopped.wait(_LONG_WAIT_SECONDS):
+        return
+
+    def text() -> str:
+        return f"{label}: {time.monotonic() - began:.0f} s"
+
+    with _ThreadBar(desc=text(), bar_format="{desc}", leave=False, disable=False) as bar:
+        while not stopped.wait(1):
+            bar.set_description_str(text())
+
+
+def _all_hidden() -> bool:
+    return os.environ.get("TQDM_DISABLE", "0") not in ("", "0")

@@ -7,12 +7,10 @@ from typing import Any, TypeVar, cast
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _IN_PROCESS = "the engine is one synchronous object in your process, with no workers or server"
-_POOL = "the KV pool is sized from free memory; set num_blocks to choose its size"
 _GRAMMARS = "use SamplingParams(structured_outputs=StructuredOutputsParams(...))"
 
 ENGINE = {
-    "gpu_memory_utilization": _POOL,
-    "kv_cache_memory_bytes": _POOL,
+    "kv_cache_memory_bytes": "use gpu_memory_utilization or num_blocks",
     "num_gpu_blocks_override": "use num_blocks",
     "swap_space": "a preempted request is recomputed, never swapped",
     "cpu_offload_gb": "weights stay on the device; use quantization or tensor_parallel_size to fit them",

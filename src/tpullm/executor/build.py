@@ -1,12 +1,12 @@
 """Puts a model, its KV pool and its programs on a set of devices."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AbstractDevice, Mesh
 
 from tpullm.config import GIB, EngineConfig, Limits
 from tpullm.errors import ConfigError
@@ -15,7 +15,10 @@ from tpullm.executor.devices import device_of
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.paged import CacheLayout, Pools, paging_for
 from tpullm.executor.sizes import bytes_in, modules_in
+from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionSpec, block_axis
+from tpullm.kernels.cpu.backend import NativeAttention, NativeBackend
+from tpullm.kernels.cuda.cards import Card
 from tpullm.kernels.selector import choose_backend
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.norms import WeightlessRMSNorm
@@ -27,6 +30,36 @@ from tpullm.weights.tensors import NoTensors, Tensors
 
 _STATE_ROOMS = 4
 """On a CPU, recurrent states may take this many times the KV pool's memory."""
+_USEFUL_TOKENS = 4096
+"""A pool must hold a sequence this long, unless `max_model_len` is less or `num_blocks` is given."""
+_STREAMS_IN_A_PASS, _LOGITS_IN_SAMPLING = 12, 4
+"""A step's scratch, in float32 arrays of each kind. docs/accelerators.md has the compiler's figures."""
+
+
+@dataclass(frozen=True)
+class _Budget:
+    """The bytes of one device."""
+
+    free: int
+    total: int
+    reserved: int
+    """These are kept for the arrays of a step."""
+    share: float | None
+
+    @property
+    def usable(self) -> int:
+        """The most that the weights, the pools and the states may take."""
+        return min(self.free - self.reserved, int((self.share or 1) * self.total))
+
+    @property
+    def is_limited_by_share(self) -> bool:
+        return self.share is not None and self.usable < self.free - self.reserved
+
+    def __str__(self) -> str:
+        if self.is_limited_by_share:
+            return f"gpu_memory_utilization={self.share} allows only {self.usable / GIB:.1f} GiB"
+        step = f", of which a step needs {self.reserved / GIB:.1f} GiB" if self.reserved else ""
+        return f"only {self.free / GIB:.1f} GiB are free{step}"
 
 
 class ModelSetup:
@@ -45,9 +78,12 @@ class ModelSetup:
         self._model_config = model_config.with_defaults({REQUESTED_LENGTH: config.max_model_len})
         self._config, self.mesh, self._family = config, mesh, family
         self._is_draft = is_draft
-        self.dtype = _compute_dtype(config.dtype, model_config)
+        device = device_of(mesh)
+        self.dtype = _compute_dtype(config.dtype, model_config, device)
+        self.chose_float16 = config.dtype == "auto" and self.dtype == jnp.float16
         self.kv_dtype = jnp.dtype("float8_e4m3fn") if config.kv_cache_dtype == "fp8" else self.dtype
-        self.backend = choose_backend(config.kernels, config.attention_backend, device_of(mesh))
+        self.backend = choose_backend(config.kernels, config.attention_backend, device)
+        _require_dtype(self.dtype, self.backend, device)
         self.is_quantized = bool(config.quantization) or "quantization_config" in model_config
         self.shapes = self._abstract_model()
         self.weight_bytes = bytes_in(self.shapes)
@@ -93,40 +129,86 @@ class ModelSetup:
     def executor(self, model: Decoder, limits: Limits, num_valid_ids: int) -> JaxExecutor:
         return JaxExecutor(model, self.pools(limits), num_valid_ids, self._config)
 
-    def fit_pool(self, free: int, draft: "ModelSetup | None" = None) -> Limits:
-        """Return the limits, with pools that fit beside the weights in `free` bytes a device."""
+    @property
+    def step_bytes(self) -> int:
+        """An estimate of what the largest step needs on each device, besides the weights and the pool."""
+        tokens = self.limits.max_num_batched_tokens
+        rows = min(tokens, self.backend.tuning.logits_sizes[-1])
+        stream, logits = tokens * self.shapes.hidden_size, rows * self.shapes.vocab_size // self.mesh.size
+        return 4 * max(_STREAMS_IN_A_PASS * stream, _LOGITS_IN_SAMPLING * logits)
+
+    def fit_pool(self, free: int, draft: "ModelSetup | None" = None, total: int | None = None) -> Limits:
+        """Return the limits, with pools that fit beside the weights in `free` bytes a device.
+
+        `gpu_memory_utilization` is a share of `total`, which by default is all free.
+        """
+        config, is_cpu = self._config, device_of(self.mesh).platform == "cpu"
         weights, pages = self.weight_bytes + (draft.weight_bytes if draft else 0), self.page_bytes
         pages[0] += draft.page_bytes[0] if draft else 0
-        room, extra_room = self._room(free, weights)
         slot_bytes = self.layout.slot_bytes + (draft.layout.slot_bytes if draft else 0)
+        reserved = 0 if is_cpu or config.num_blocks else self.step_bytes
+        budget = _Budget(free, total or free, reserved, config.gpu_memory_utilization)
+        least_seqs = config.max_num_seqs or 1
+        room, extra_room = self._room(budget, weights, 2 * least_seqs * slot_bytes)
+
+        shortest = 1 if is_cpu and budget.share is None else min(self.limits.max_model_len, _USEFUL_TOKENS)
         most = [len(blocks) for blocks in self.limits.pools]
-        least = most if self._config.num_blocks else self.limits.peak_blocks_by_pool(1)
+        least = most if config.num_blocks else self.limits.peak_blocks_by_pool(shortest)
         needed = int(np.dot(pages, least))
-        limits = _with_states_in(room, slot_bytes, self.limits, self._config.max_num_seqs or 1, extra_room)
-        if slot_bytes:  # snapshots give way to the blocks that were asked for
-            affordable = max(2 * limits.max_num_seqs, (int(0.9 * free) - weights - needed) // slot_bytes)
-            limits = replace(limits, num_states=min(limits.num_states, affordable))
+        limits = _with_states_in(room, slot_bytes, self.limits, least_seqs, extra_room)
+        if slot_bytes:  # snapshots give way to the blocks that are needed
+            spare = min(int(0.9 * free), budget.usable) - weights - needed
+            limits = replace(
+                limits, num_states=min(limits.num_states, max(2 * limits.max_num_seqs, spare // slot_bytes))
+            )
         states = limits.num_states * slot_bytes
-        if weights + states + needed > free:
-            count = limits.num_states
-            recurrent = f", {count} recurrent states take {states / GIB:.1f} GiB" if states else ""
+        if weights + states + needed > budget.usable:
+            recurrent = (
+                f", {limits.num_states} recurrent states take {states / GIB:.1f} GiB" if states else ""
+            )
+            pool = f"{sum(least)} KV blocks" if config.num_blocks else f"the KV blocks of {shortest:,} tokens"
+            remedies = self._remedies(budget, weights + states, pages)
             raise ConfigError(
-                f"the weights take {weights / GIB:.1f} GiB a device{recurrent} and {sum(least)} KV blocks "
-                f"take {needed / GIB:.1f} GiB, but only {free / GIB:.1f} GiB are free; use quantization, a "
-                f"larger tensor_parallel_size{', fewer max_num_seqs' if states else ''} or fewer num_blocks"
+                f"the weights take {weights / GIB:.1f} GiB a device{recurrent} and {pool} take "
+                f"{needed / GIB:.1f} GiB, but {budget}; use {', '.join(remedies[:-1])} or {remedies[-1]}"
             )
         sizes = pool_sizes_in(room - max(0, states - extra_room), pages, limits)
         return limits.with_pools(np.clip(sizes, least, most).tolist())
 
-    def _room(self, free: int, weights: int) -> tuple[int, int]:
+    def _room(self, budget: "_Budget", weights: int, least_states: int) -> tuple[int, int]:
         """Return the bytes for the pools and states together, and those besides for states alone."""
-        if device_of(self.mesh).platform != "cpu":  # a tenth is left for activations and programs
-            return int(0.9 * free) - weights, 0
-        spare = (free - weights) // 2  # its memory is everyone's
-        room = min(max(GIB // 2 // self.mesh.size, weights), spare)
+        if budget.share is not None:
+            return budget.usable - weights, 0
+        spare = (budget.free - weights) // 2  # the other half is for gradients, new weights and other engines
+        if device_of(self.mesh).platform != "cpu":
+            return min(spare + least_states // 2, budget.usable - weights), 0
+        room = min(max(GIB // 2 // self.mesh.size, weights), spare)  # a CPU's memory is everyone's
         # A state is as large as the KV of a thousand tokens or more, so a conversation needs more for its
         # snapshots than for its blocks. It gets that where unused slots cost nothing.
         return room, min(_STATE_ROOMS * room, spare - room) if self.backend.lazy_states else 0
+
+    def _remedies(self, budget: "_Budget", taken: int, pages: Sequence[int]) -> list[str]:
+        """List what could make the model fit, when `taken` bytes leave too few for its pools."""
+        config, limits = self._config, self.limits
+        fitting = [
+            length
+            for length in (_USEFUL_TOKENS >> halvings for halvings in range(1, 5))
+            if taken + np.dot(pages, limits.peak_blocks_by_pool(length)) <= budget.usable
+        ]
+        has_room = taken < budget.usable
+        offers = {
+            "a higher gpu_memory_utilization": budget.is_limited_by_share,
+            "quantization": not self.is_quantized,
+            "a larger tensor_parallel_size": True,
+            "fewer max_num_seqs": self.layout.states,
+            "fewer num_blocks": config.num_blocks and has_room,
+            "kv_cache_dtype='fp8'": config.kv_cache_dtype != "fp8" and has_room,
+            f"max_model_len={max(fitting, default=0)}": fitting and not config.num_blocks,
+            "XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 in the environment (by default JAX takes 75% of a card)": (
+                device_of(self.mesh).platform == "gpu"
+            ),
+        }
+        return [*(offer for offer, applies in offers.items() if applies), "a device with more free memory"]
 
     def _limits(self) -> Limits:
         """Resolve the options. A pool of no given size is as large as could ever be used."""
@@ -182,12 +264,26 @@ class ModelSetup:
         return True
 
 
-def _compute_dtype(wanted: str, model_config: ModelConfig) -> np.dtype:
+def _compute_dtype(wanted: str, model_config: ModelConfig, device: jax.Device | AbstractDevice) -> np.dtype:
     if wanted == "auto":
         stored = model_config.values.get("dtype", model_config.values.get("torch_dtype"))
         narrow = stored in ("bfloat16", "float16") or (not stored and "quantization_config" in model_config)
-        wanted = "bfloat16" if narrow else "float32"
+        card = None if isinstance(device, AbstractDevice) else Card.of(device)
+        half = "float16" if card and not card.has_bfloat16 else "bfloat16"
+        wanted = half if narrow else "float32"
     return jnp.dtype(wanted)
+
+
+def _require_dtype(dtype: np.dtype, backend: Backend, device: jax.Device | AbstractDevice) -> None:
+    if dtype != jnp.float16:
+        return
+    if device.platform == "tpu":
+        raise ConfigError("a TPU has no arithmetic for dtype='float16'; use dtype='bfloat16'")
+    if isinstance(backend, NativeBackend) or isinstance(backend.attention, NativeAttention):
+        raise ConfigError(
+            "the native CPU kernels have no dtype='float16'; use dtype='bfloat16', or run it with "
+            "kernels='xla' and that backend's attention"
+        )
 
 
 def pool_sizes_in(room: int, page_bytes: Sequence[int], limits: Limits) -> list[int]:

@@ -1,7 +1,8 @@
 """Chooses an engine's devices, and describes their mesh."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import cache, wraps
 from typing import ParamSpec, TypeVar
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax.sharding import AbstractDevice, Mesh
 
 from tpullm.base.arguments import config_check
-from tpullm.base.resources import available_memory
+from tpullm.base.installation import installation_problems
 from tpullm.errors import ConfigError
 from tpullm.kernels.operands import TENSOR
 from tpullm.kernels.selector import choose_backend
@@ -33,6 +34,13 @@ def devices_and_kernels() -> tuple[list[str], str]:
     """Return the kind of each of JAX's devices, and the name of the backend that an engine would choose."""
     backend = choose_backend("auto", "auto", device_of(mesh_of(jax.local_devices()[:1])))
     return [device.device_kind for device in jax.devices()], backend.name
+
+
+@cache
+def warn_of_installation() -> None:
+    """Say once what is wrong with it, before JAX starts a device and fails with a message of its own."""
+    for problem in installation_problems(jax.config.values["jax_platforms"]):
+        warnings.warn(problem, RuntimeWarning, stacklevel=2)
 
 
 def choose_devices(size: int, chosen: Sequence[object] | None = None, replicas: int = 1) -> list[jax.Device]:
@@ -73,11 +81,3 @@ def on_own_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
             return function(*arguments, **keywords)
 
     return shielded
-
-
-def free_bytes(devices: Sequence[jax.Device]) -> int:
-    """Return what the fullest of these devices has left."""
-    stats = [device.memory_stats() for device in devices]
-    if all(stats):
-        return min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats)
-    return available_memory() // len(devices)

@@ -11,7 +11,7 @@ from jax.stages import Wrapped
 
 from tpullm.batch.inputs import padded
 from tpullm.batch.media import Features, Pixels
-from tpullm.executor.programs import WHOLE, Compiler, Leaves, Program, described
+from tpullm.executor.programs import WHOLE, Compiler, Leaves, Program, described, on_host
 from tpullm.layers.decoder import VisionDecoder
 from tpullm.layers.vision import Grid, Patches
 
@@ -41,7 +41,7 @@ class Encoder:
         num_tokens = len(patches) // patches_per_token
         size = self.sizes[bisect_left(self.sizes, num_tokens)]
         levels = self._run(padded(patches, size * patches_per_token).astype(np.uint8, copy=False), grid)
-        return np.stack([np.asarray(level)[:num_tokens] for level in levels])
+        return np.stack([level[:num_tokens] for level in on_host(levels)])
 
     def warmup(self) -> None:
         for size in self.sizes:

@@ -31,6 +31,11 @@ from tpullm.kernels.backend import sizes_up_to
 from tpullm.layers.decoder import Decoder, VisionDecoder
 from tpullm.layers.lora import parts_of
 
+_OVERFLOW = (
+    "the model's logits held NaN or an infinity, as they do when an activation is too large for float16; "
+    "use dtype='float32', or dtype='bfloat16' on a device that has it"
+)
+
 
 class PendingStep(NamedTuple):
     """A step that has been launched."""
@@ -70,6 +75,7 @@ class JaxExecutor(PoolKeeper):
         self.token_sizes = sizes_up_to(tuning.token_sizes, longest)
         logits_sizes = sizes_up_to(tuning.logits_sizes, min(longest, tuning.logits_sizes[-1]))
         self.max_steps = config.num_scheduler_steps
+        self._is_float16 = model.ends.embedding.rows.dtype == np.float16
         self._runner, self._compiler = FunctionRunner(compiler), compiler
 
         self.adapters: AdapterSlots | None = None
@@ -134,6 +140,9 @@ class JaxExecutor(PoolKeeper):
     def collect(self, pending: PendingStep) -> SamplerOutput:
         output = pending.tokens.collect(pending.corrupt)
         self._in_doubt = False
+        if self._is_float16 and not output.finite.all():
+            overflows = dict.fromkeys(np.flatnonzero(~output.finite).tolist(), _OVERFLOW)
+            output = replace(output, errors={**overflows, **output.errors})
         return replace(output, captured=pending.captured) if pending.captured else output
 
     def keep_on_device(self, layers: Sequence[int]) -> None:
@@ -197,6 +206,7 @@ class JaxExecutor(PoolKeeper):
                 self._caches = self.loop.warmup(weights, self._caches, self.idle_batch, chunk, count)
                 bar.update()
         self.warmup_copies()
+        self._compiler.warmup_tables()
         for part in (self.adapters, self.encoder):
             if part:
                 part.warmup()

@@ -206,7 +206,7 @@ class Forward:
         adapter_slots: Sequence[int],
         hooks: SiteHooks,
     ) -> ForwardOutput:
-        packed = Packed.of(self.packer.inputs(piece, adapter_slots))
+        packed = self.compiler.with_tables(Packed.of(self.packer.inputs(piece, adapter_slots)))
         features = encoder_features(piece, self.model) if piece.batch.inserts else None
         is_plain = not (features or piece.batch.interventions)
         if is_plain and piece.padded_size <= self.compiler.backend.tuning.max_one_program_tokens:

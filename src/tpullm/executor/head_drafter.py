@@ -88,6 +88,7 @@ class PagedDrafter(PoolKeeper):
         for width in self._widths:
             self._drafts([], idle, chunks[0], width)
         self.warmup_copies()
+        self._compiler.warmup_tables()
 
     def set_head(self, head: DraftHead) -> None:
         """Draft with other weights of the same shapes."""
@@ -120,7 +121,8 @@ class PagedDrafter(PoolKeeper):
         num_chunks = -(-min(size, self._limits.max_rows) // width)
         inputs = self._packer.inputs(Piece(batch, tokens, size))
         by_chunk = padded(last_tokens, num_chunks * width).reshape(-1, width)
-        return self._run(self._absorb_program, (hidden_states, Packed.of((inputs, by_chunk))))
+        packed = self._compiler.with_tables(Packed.of((inputs, by_chunk)))
+        return self._run(self._absorb_program, (hidden_states, packed))
 
     def _run(self, program: Callable[..., tuple[T, DeviceCaches]], arguments: object) -> T:
         ends = self._target.model.ends  # new weights replace them
@@ -171,7 +173,7 @@ class ChainDrafter(PagedDrafter):
         loop = Loop.without_stops([context.max_drafts for context in contexts])
         rules = RowRules.of(loop, SamplingMetadata.of([context.settings for context in contexts]), width)
         passes = later_passes(self._packer, batch, loop, width, self._num_drafts, adapter_slots=())
-        token_ids = self._run(self._draft_program, (x, passes, Packed.of(rules)))
+        token_ids = self._run(self._draft_program, (x, self._compiler.with_tables(passes), Packed.of(rules)))
         return np.asarray(token_ids).T[: len(contexts)].tolist()
 
     def _draft(
@@ -218,7 +220,7 @@ class BlockDrafter(PagedDrafter):
         blocks = replace(batch, token_ids=np.array(token_ids, np.int32), groups=(layout,))
         inputs = self._packer.inputs(Piece.whole(blocks, width))
         packed = Packed.of((inputs, padded_settings(SamplingMetadata.of(settings), width)))
-        sampled = np.asarray(self._run(self._draft_program, packed)).tolist()
+        sampled = np.asarray(self._run(self._draft_program, self._compiler.with_tables(packed))).tolist()
         return [sampled[start + 1 : end] for start, end in pairwise(layout.query_starts)]
 
     def _draft(

@@ -20,9 +20,9 @@ from tpullm.batch.inputs import Batch, padded
 from tpullm.batch.interventions import RESID_POST, TracedFunction, depth_of, site_name
 from tpullm.executor.compat import Hoisted
 from tpullm.executor.device_inputs import Piece, overlap
-from tpullm.executor.devices import free_bytes
 from tpullm.executor.functions import Computation, LargeValues, Traced, described_error, steering
-from tpullm.executor.programs import Compiler, described
+from tpullm.executor.memory import free_bytes
+from tpullm.executor.programs import Compiler, described, on_host
 from tpullm.layers.context import SiteHooks
 
 Rows = Float32[Array, "rows *shape"]
@@ -201,8 +201,9 @@ class StepInterventions:
         """Bring what a pass captured to the host, and return the values that stay on the device."""
         # A drafter captures its layers even in a pass that stops before them, and drafts nothing from that.
         last = site_name(max(self._depths) - 1, RESID_POST)
-        for site, parts in self._values.items():
-            parts.append(np.asarray(captured[site if site in captured else last])[: len(piece.tokens)])
+        values = on_host([captured[site if site in captured else last] for site in self._values])
+        for parts, value in zip(self._values.values(), values, strict=True):
+            parts.append(value[: len(piece.tokens)])
         return [captured[site if site in captured else last] for site in self._kept]
 
     def results(self) -> tuple[dict[str, Shaped[np.ndarray, "tokens ..."]], dict[int, str]]:

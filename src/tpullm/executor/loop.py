@@ -21,7 +21,7 @@ from tpullm.batch.sampling import NO_TOKEN, Loop, SamplerOutput, SamplingMetadat
 from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece
 from tpullm.executor.forward import FlatWeights, Forward, HiddenChunk
 from tpullm.executor.paged import DeviceCaches
-from tpullm.executor.programs import Packed
+from tpullm.executor.programs import Packed, on_host
 from tpullm.executor.sampler import (
     NOT_FINITE,
     Chunks,
@@ -113,7 +113,10 @@ def decode_loop(next_tokens: NextTokens, rules: RowRules, first: RowState) -> Ro
 def later_passes(
     packer: InputPacker, batch: Batch, loop: Loop, size: int, max_steps: int, adapter_slots: Sequence[int]
 ) -> Packed[DeviceInputs]:
-    """Pack a pass of `size` tokens for each step after the first, with a row of words for each."""
+    """Pack a pass of `size` tokens for each step after the first, with a row of words for each.
+
+    A later pass has the first rows of the one before, with the same blocks, so one's `tables` serve all.
+    """
     batches = [later_pass(batch, loop, step) for step in range(1, loop.num_steps.max(initial=2))]
     passes = [Packed.of(packer.inputs(Piece.whole(later, size), adapter_slots)) for later in batches]
     return replace(passes[0], words=padded(np.stack([one.words for one in passes]), max(1, max_steps - 1)))
@@ -137,9 +140,12 @@ class _LaunchedLoop(NamedTuple):
     state: RowState
     first_scores: Scores[Array] | None
 
+    @property
+    def results(self) -> tuple[Int[Array, "steps rows"], Scores[Array] | None, Scores[Array] | None]:
+        return self.state.token_ids, self.first_scores, self.state.scores if self.first_scores else None
+
     def fetch(self) -> tuple[Int32[np.ndarray, "rows steps"], Scores[np.ndarray] | None]:
-        later = self.state.scores if self.first_scores else None
-        token_ids, first, later = jax.device_get((self.state.token_ids, self.first_scores, later))
+        token_ids, first, later = on_host(self.results)
         scores = jax.tree.map(lambda one, rest: np.concatenate([one[None], rest]), first, later)
         return jax.tree.map(lambda array: array[:, : self.num_rows].swapaxes(0, 1), (token_ids, scores))
 
@@ -169,8 +175,9 @@ class DecodeLoop:
             _, width = self.sizes(len(sampling))
             raw, greedy = self._sampler.lm_head[width](weights.ends, self._hidden_at(pending.chunks, loop))
             first = self._sampler.choose(raw, greedy, sampling, {})
-            inputs = self.inputs(batch, loop, sampling, adapter_slots)
-            state = self.program(weights, caches, first.token_ids, self._dense(raw, sampling), *inputs)
+            passes, rules = self.inputs(batch, loop, sampling, adapter_slots)
+            passes, dense = self._forward.compiler.with_tables(passes), self._dense(raw, sampling)
+            state = self.program(weights, caches, first.token_ids, dense, passes, rules)
             caches = state.caches
             launched.append(_LaunchedLoop(len(sampling), state._replace(caches=[]), first.scores))
         return PendingLoop(pending, launched), caches
@@ -286,6 +293,7 @@ class PendingLoop:
     launched: Sequence[_LaunchedLoop]
 
     def collect(self, corrupt: Mapping[int, str]) -> SamplerOutput:
+        jax.copy_to_host_async([part.results for part in self.launched])
         token_ids, scores = concatenated([part.fetch() for part in self.launched])
         all_looped = len(token_ids) == len(self.pending.batch.logits_indices)
         others = None if all_looped else self.pending.collect(corrupt)

@@ -20,7 +20,8 @@ from tpullm.batch.inputs import Batch, Ragged, padded
 from tpullm.batch.plan import BlockCopy
 from tpullm.config import CacheGroup, Limits
 from tpullm.errors import CheckpointError
-from tpullm.executor.devices import on_own_mesh
+from tpullm.executor.devices import device_of, on_own_mesh
+from tpullm.executor.memory import NEW_POOL, explaining_memory
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates, state_table
@@ -114,7 +115,11 @@ class Pools:
     ) -> None:
         self.layout, self.backend = layout, backend
         self.limits, self.mesh = limits, mesh
-        self.pagings = [paging_for(limits, dtype, len(blocks)) for blocks in limits.pools]
+        # A user's subclass may read or change what a built-in `prepare` returns, so it gets plain arrays.
+        is_built_in = type(backend.attention).__module__.startswith("tpullm.kernels.")
+        sends_less = is_built_in and device_of(mesh).platform != "cpu"  # a CPU reads the host's own memory
+        pagings = (paging_for(limits, dtype, len(blocks)) for blocks in limits.pools)
+        self.pagings = [replace(paging, pads_tables_on_device=sends_less) for paging in pagings]
         self._page_spec = PartitionSpec(*[None] * backend.attention.head_axis, TENSOR)
         self._program = cache(self._new_program)
 
@@ -207,6 +212,7 @@ class PoolKeeper:
         return not self._caches
 
     @on_own_mesh
+    @explaining_memory(NEW_POOL)
     def reset_pool(self) -> None:
         self._caches, self._in_doubt = [], False
         self._caches = self.pools.new_caches()

@@ -1,10 +1,10 @@
-"""Compiles functions of a model's parts for a mesh, once for each kind of part, and counts compilations."""
+"""Compiles functions of a model's parts for a mesh, once for each kind of part."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -13,9 +13,8 @@ from jax.stages import Wrapped
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Int32
 
-from tpullm.batch.executor import Instruments
-from tpullm.executor.compat import COMPILATION_EVENT
 from tpullm.kernels.backend import Backend
+from tpullm.kernels.tables import LiveTables, expand_tables, message_sizes
 
 WHOLE = PartitionSpec()
 Tree = TypeVar("Tree")
@@ -29,22 +28,30 @@ class Packed(Generic[Tree]):
     """A pytree of 32-bit arrays in one buffer, so that it crosses to the device in a single transfer."""
 
     words: Int32[np.ndarray | Array, "*steps words"]
-    layout: tuple[tuple[tuple[int, ...], np.dtype], ...] = field(metadata={"static": True})
-    """Each array's shape and dtype."""
+    tables: Sequence[LiveTables | Array]
+    """Long block tables cross apart, through `Compiler.with_tables`."""
+    layout: tuple[tuple[tuple[int, ...], np.dtype] | None, ...] = field(metadata={"static": True})
+    """Each array's shape and dtype, or None for one of `tables`."""
     structure: PyTreeDef = field(metadata={"static": True})
 
     @classmethod
     def of(cls, tree: Tree) -> "Packed[Tree]":
-        arrays, structure = jax.tree.flatten(tree)
-        words = np.concatenate([array.ravel().view(np.int32) for array in arrays])
-        return cls(words, tuple((array.shape, array.dtype) for array in arrays), structure)
+        leaves, structure = jax.tree.flatten(tree)
+        tables = [leaf for leaf in leaves if isinstance(leaf, LiveTables)]
+        words = [leaf.ravel().view(np.int32) for leaf in leaves if not isinstance(leaf, LiveTables)]
+        layout = tuple(None if isinstance(leaf, LiveTables) else (leaf.shape, leaf.dtype) for leaf in leaves)
+        return cls(np.concatenate(words), tables, layout, structure)
 
     def at(self, step: Int32[Array, ""] | int) -> "Packed[Tree]":
         return replace(self, words=self.words[step])
 
     def unpack(self) -> Tree:
-        arrays, start = [], 0
-        for shape, dtype in self.layout:
+        arrays, tables, start = [], iter(self.tables), 0
+        for array_type in self.layout:
+            if array_type is None:
+                arrays.append(next(tables))
+                continue
+            shape, dtype = array_type
             words = self.words[start : start + math.prod(shape)]
             arrays.append(jax.lax.bitcast_convert_type(words, dtype).reshape(shape))
             start += len(words)
@@ -73,11 +80,20 @@ def types_of(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
 
 
+def on_host(tree: object) -> Any:
+    """Fetch a tree's arrays. Every copy starts before any is waited for, so they share one round trip."""
+    arrays, structure = jax.tree.flatten(tree)
+    for array in arrays[1:]:
+        array.copy_to_host_async()
+    return jax.tree.unflatten(structure, map(np.asarray, arrays))
+
+
 class Compiler:
     def __init__(self, mesh: Mesh, backend: Backend) -> None:
         self.mesh, self.backend = mesh, backend
         self.whole = NamedSharding(mesh, WHOLE)
         self._stages: dict[Hashable, Wrapped] = {}
+        self._table_programs: dict[tuple[int, ...], Wrapped] = {}
 
     def jit(self, function: Callable, donate: Sequence[int] = ()) -> Wrapped:
         """Make a program. It has compiler options, so no other program can call it."""
@@ -87,6 +103,26 @@ class Compiler:
     def on_devices(self, array: np.ndarray) -> Array:
         """Give every device the whole of an array, on however many hosts they are."""
         return jax.make_array_from_callback(array.shape, self.whole, array.__getitem__)
+
+    def with_tables(self, packed: Packed[Tree]) -> Packed[Tree]:
+        """Send the live blocks of its tables, and have the devices pad them."""
+        if not packed.tables:
+            return packed
+        live = cast(Sequence[LiveTables], packed.tables)
+        return replace(packed, tables=[self._table_program(one.shape)(one.message()) for one in live])
+
+    def warmup_tables(self) -> None:
+        """Compile what the tables that have been sent will need as their rows grow."""
+        for shape, program in self._table_programs.items():
+            for size in message_sizes(shape):
+                program(np.zeros(size, np.int32)).block_until_ready()
+
+    def _table_program(self, shape: tuple[int, ...]) -> Wrapped:
+        if shape not in self._table_programs:
+            self._table_programs[shape] = jax.jit(
+                partial(expand_tables, shape=shape), out_shardings=self.whole
+            )
+        return self._table_programs[shape]
 
     def stage(
         self,
@@ -116,30 +152,3 @@ class Compiler:
                 )
             self._stages[key] = jax.jit(program)
         return self._stages[key]
-
-
-class JaxInstruments(Instruments):
-    """Marks steps for `jax.profiler`, and counts what they compile."""
-
-    _num_in_process = 0
-    """JAX reports the compilations of the whole process."""
-
-    def step(self, number: int) -> AbstractContextManager[object]:
-        return self._counting(jax.profiler.StepTraceAnnotation("tpullm.step", step_num=number))
-
-    def warmup(self) -> AbstractContextManager[object]:
-        return self._counting(jax.profiler.TraceAnnotation("tpullm.warmup"))
-
-    @contextmanager
-    def _counting(self, annotation: AbstractContextManager[object]) -> Iterator[None]:
-        before = JaxInstruments._num_in_process
-        with annotation:
-            yield
-        self.num_compilations += JaxInstruments._num_in_process - before
-
-    @classmethod
-    def listen(cls, event: str, duration_secs: float, **details: object) -> None:
-        cls._num_in_process += event == COMPILATION_EVENT
-
-
-jax.monitoring.register_event_duration_secs_listener(JaxInstruments.listen)

@@ -28,7 +28,7 @@ from tpullm.batch.sampling import (
 from tpullm.config import EngineConfig
 from tpullm.executor.forward import HiddenChunk
 from tpullm.executor.interventions import FunctionRunner
-from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed
+from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed, on_host
 from tpullm.kernels.xla import sampling_ops
 from tpullm.kernels.xla.sampling_ops import SPLIT, Logits, PenaltyStrengths, TokenIds, TokenValues
 from tpullm.layers.decoder import Decoder, Ends
@@ -294,7 +294,7 @@ class PendingTokens:
             else:
                 sampling = self.sampling.take(range(start, start + count))
                 sampled = self.sampler.sample_chunk(self.ends, chunk, sampling, failures)
-            fetched.append(jax.tree.map(lambda array, count=count: np.asarray(array)[:count], sampled))
+            fetched.append(jax.tree.map(lambda array, count=count: array[:count], on_host(sampled)))
             errors |= {start + row: message for row, message in failures.items()}
             start += count
         token_ids, scores, entropies, permitted = concatenated(fetched)

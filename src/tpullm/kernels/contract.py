@@ -77,9 +77,11 @@ class Paging:
     num_blocks: int
     block_size: int
     dtype: np.dtype
-    """float32, bfloat16 or float8_e4m3fn."""
+    """float32, bfloat16, float16 or float8_e4m3fn."""
     max_rows: int
     max_blocks_per_row: int
+    pads_tables_on_device: bool = False
+    """The engine sets it on an accelerator, for its own back ends alone. See `tables.padded_tables`."""
 
 
 @jax.tree_util.register_dataclass

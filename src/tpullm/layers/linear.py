@@ -160,7 +160,8 @@ class Linear(BackendUser, SkipsPadding):
         if self.correction is not None:
             y += self.correction(x)
         if shards > 1:
-            y = summed(y.astype(self.dtype), shards).astype(jnp.float32)
+            # bfloat16 halves the traffic. A sum that joins the residual stream may be too large for float16.
+            y = summed(y.astype(self.dtype) if self.dtype == jnp.bfloat16 else y, shards).astype(jnp.float32)
         return epilogue(y, matrix.bias, self.form.gated, activation, residual)
 
 

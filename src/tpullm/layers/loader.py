@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from tpullm.errors import ConfigError
 from tpullm.kernels.backend import XLA, Backend
 from tpullm.layers.sharding import MESH_AXES, Axes, UnevenSplit, sharding_for
 from tpullm.weights.schemes import Scheme
@@ -76,7 +77,7 @@ class Loader(TensorReader):
             for part, offset in zip(parts, offsets, strict=False):
                 within = slice(max(0, start - offset), max(0, stop - offset))
                 piece = np.asarray(part)[(*index[:along], within, *index[along + 1 :])]
-                pieces.append(piece.astype(dtype, copy=False))
+                pieces.append(self._cast(piece, dtype))
             # Always a copy: a CPU device could otherwise go on reading the checkpoint's file.
             return np.concatenate(pieces, along)
 
@@ -86,6 +87,16 @@ class Loader(TensorReader):
         """Say how these experts can be spelt, so that an update may give them in either form."""
         if isinstance(self.tensors, RecordingTensors):
             self.tensors.weight_map.experts[self.prefix] = stacks
+
+    def _cast(self, values: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            cast = values.astype(dtype, copy=False)
+        if cast.dtype == np.float16 != values.dtype and (too_large := values[np.isinf(cast)]).size:
+            raise ConfigError(
+                f"{self.module or 'the model'} has a weight of {float(too_large[0]):g}, and float16 ends "
+                "at 65504; use dtype='float32', or dtype='bfloat16' on a device that has it"
+            )
+        return cast
 
     def _recorded(self, param: nnx.Param, parts: Sequence[np.ndarray], along: int) -> nnx.Param:
         if isinstance(self.tensors, RecordingTensors):

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int, Shaped, UInt8
 from tpullm.engine.engine import Engine
 from tpullm.params import SamplingParams
 from tpullm.sched.state import EngineState, RequestView
+from tpullm.weights.tensors import FLOATS
 
 PLACEHOLDER = 2
 """In a prompt with images, this id marks their places, whichever id the model has for that."""
@@ -140,7 +141,7 @@ def changed_weights(params: Any, number: int) -> Any:
         return {name: changed_weights(value, number) for name, value in params.items()}
     if isinstance(params, int):
         return params + number
-    if not number or params.dtype.name not in ("float32", "bfloat16"):  # quantized values keep, scales change
+    if not number or params.dtype.name not in FLOATS:  # quantized values keep, scales change
         return params
     values = np.asarray(params, np.float32)
     return values * (1 + 0.3 * np.sin(7 * number * values))

@@ -24,7 +24,8 @@ from tpullm.text.tokenizers.vocabulary import Vocabulary
 _MODEL_OPTIONS = ("tokenizer", "language_model_only", "kernels", "max_lora_rank")
 CHECKPOINT_OPTIONS = (*FILE_OPTIONS, *DTYPE_OPTIONS, *_MODEL_OPTIONS)
 """These decide what a real model computes."""
-_UNUSABLE = (*CHECKPOINT_OPTIONS, "attention_backend", "devices", "tensor_parallel_size")
+_DEVICE_OPTIONS = ("attention_backend", "devices", "tensor_parallel_size", "gpu_memory_utilization")
+_UNUSABLE = (*CHECKPOINT_OPTIONS, *_DEVICE_OPTIONS)
 
 
 def toy_engine(

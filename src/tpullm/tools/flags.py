@@ -8,7 +8,11 @@ from tpullm.config import DTYPE_OPTIONS, LIMIT_OPTIONS
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TEXT_OPTIONS = (*DTYPE_OPTIONS, "load_format", "kernels")
 _INTEGER_OPTIONS = (*LIMIT_OPTIONS, "tensor_parallel_size", "data_parallel_size", "num_scheduler_steps")
-_ENGINE_OPTIONS = dict.fromkeys(_TEXT_OPTIONS, str) | dict.fromkeys(_INTEGER_OPTIONS, int)
+_ENGINE_OPTIONS = {
+    **dict.fromkeys(_TEXT_OPTIONS, str),
+    **dict.fromkeys(_INTEGER_OPTIONS, int),
+    "gpu_memory_utilization": float,
+}
 
 
 def new_parser(name: str, description: str) -> argparse.ArgumentParser:

@@ -20,9 +20,11 @@ from tpullm.engine.loading.own_module import MODEL_TYPE, FreshTensors, OwnFamily
 from tpullm.engine.model import LoadedModel
 from tpullm.errors import CheckpointError, ConfigError, RequestError
 from tpullm.executor.build import ModelSetup
-from tpullm.executor.devices import choose_devices, free_bytes, mesh_of, on_own_mesh
+from tpullm.executor.compile_cache import use_default_cache
+from tpullm.executor.devices import choose_devices, mesh_of, on_own_mesh, warn_of_installation
 from tpullm.executor.executor import JaxExecutor
-from tpullm.executor.programs import JaxInstruments
+from tpullm.executor.instruments import JaxInstruments
+from tpullm.executor.memory import LOADING, explaining_memory, free_bytes, total_bytes
 from tpullm.layers.decoder import Decoder, VisionDecoder
 from tpullm.models.gemma3 import PROJECTION, Gemma3, Gemma3Vision, tower_obstacle
 from tpullm.models.gemma4 import PerLayerEnds
@@ -47,14 +49,22 @@ _TOWER_TENSORS: dict[type, str] = {Gemma3: PROJECTION, Gemma3Vision: PROJECTION,
 
 @on_own_mesh
 def load_model(model: str | os.PathLike[str], config: EngineConfig) -> LoadedModel:
+    _set_up_jax()
     return _with_draft(_Checkpoint.open(model, config), config)
 
 
 @on_own_mesh
 def load_module(decoder: object, saved: str | os.PathLike[str] | None, config: EngineConfig) -> LoadedModel:
+    _set_up_jax()
     return _with_draft(_Checkpoint.of_module(OwnFamily.of(decoder, config), saved, config), config)
 
 
+def _set_up_jax() -> None:
+    warn_of_installation()
+    use_default_cache()
+
+
+@explaining_memory(LOADING)
 def _with_draft(target: "_Checkpoint", config: EngineConfig) -> LoadedModel:
     draft: _Checkpoint | HeadCheckpoint | None = None
     if config.speculation and not target.has_head:
@@ -68,8 +78,11 @@ def _with_draft(target: "_Checkpoint", config: EngineConfig) -> LoadedModel:
             raise ConfigError("a draft model with recurrent layers needs a model that has them too")
     hosts = Lockstep() if target.setup.mesh.is_multi_process else None
     meshes = _meshes(config)
-    free = free_bytes([device for mesh in meshes for device in mesh.local_devices])
-    limits = target.setup.fit_pool(hosts.smallest(free) if hosts else free, draft.setup if draft else None)
+    devices = [device for mesh in meshes for device in mesh.local_devices]
+    free, total = free_bytes(devices), total_bytes(devices)
+    if hosts:
+        free, total = hosts.smallest(free), hosts.smallest(total)
+    limits = target.setup.fit_pool(free, draft.setup if draft else None, total)
     first, *others = (_load_replica(target, draft, mesh, limits) for mesh in meshes)
     if config.hf_overrides and target.folder:
         warn_of_unused(target.model_config, ModelConfig.read(target.folder), config.hf_overrides)

@@ -1,6 +1,7 @@
 """The weights of a running engine, for those who train, update or save them."""
 
 import os
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.head_drafter import BlockDrafter, ChainDrafter
+from tpullm.executor.memory import UPDATE, explaining_memory
 from tpullm.executor.programs import types_of
 from tpullm.executor.weights import Params, ParamTree
 from tpullm.layers.decoder import Decoder
@@ -83,9 +85,18 @@ class LiveWeights:
     def model(self) -> object:
         from tpullm.training.model import Model
 
+        if self._setup.chose_float16:
+            warnings.warn(
+                "This card has no bfloat16, so the engine runs in float16, where small gradients round to "
+                "zero. To train, pass dtype='float32', or pass dtype='float16' and scale the loss as "
+                "docs/accelerators.md#training-in-float16 says.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
         return Model(self._shapes, self._targets, self._setup.mesh, self._setup.backend)
 
     @on_own_mesh
+    @explaining_memory(UPDATE)
     def conform(self, params: object) -> CheckedWeights:
         if isinstance(params, Mapping) and any("." in str(key) for key in params):
             try:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +11,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from tpullm.batch.inputs import Ragged, padded, round_up
+from tpullm.batch.inputs import Ragged, round_up
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, HostArrays, Paging, to_stored
 from tpullm.kernels.pallas.kernel import attention_kernel
 from tpullm.kernels.pallas.layout import LANES, PoolLayout, Tile, Tiles, check_fits, vmem_budget
 from tpullm.kernels.pallas.work import list_items, most_items, window_gaps
+from tpullm.kernels.tables import padded_tables
 
 MAX_HEAD_DIM = 640
+_PINS_POOL = ("TPU7x",)
+"""Here the pool is pinned to HBM, or XLA may move it to VMEM. On older chips, pinning an alias has faults."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class PallasAttention:
         return (
             list_items(ragged, decodes, max(short, 1), max_rows, spec),
             list_items(ragged, prefills, queries, capacity, spec),
-            padded(ragged.block_tables[:, None], max_rows, 1, round_up(paging.max_blocks_per_row, LANES)),
+            padded_tables(ragged, paging, max_rows, 1, round_up(paging.max_blocks_per_row, LANES)),
         )
 
     # Under a jit of its own, the kernel is traced and lowered once for all the layers that share a spec.
@@ -87,13 +91,21 @@ class PallasAttention:
         operand_dtype = jnp.dtype(jnp.bfloat16 if narrow else jnp.float32)
         vmem_limit = None if self.interpret else self.vmem_bytes()
         smem, hbm = pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec(memory_space=pltpu.HBM)
+        pool: Any = layout.pool
+        if not self.interpret and self._chip in _PINS_POOL:
+            pool, cache = (
+                pltpu.HBM(pool.shape, pool.dtype),
+                pltpu.with_memory_space_constraint(cache, pltpu.HBM),
+            )
+        # A chip would check the bounds of every DMA. The interpreter, which runs the same copies, does that.
+        options = pltpu.CompilerParams(vmem_limit_bytes=vmem_limit, disable_bounds_checks=not self.interpret)
         out, cache = pl.pallas_call(
             partial(attention_kernel, layout=layout, tiles=tiles, operand_dtype=operand_dtype),
-            out_shape=(jax.ShapeDtypeStruct(out_shape, queries.dtype), layout.pool),
+            out_shape=(jax.ShapeDtypeStruct(out_shape, queries.dtype), pool),
             in_specs=[smem, smem, smem, hbm, hbm, hbm, hbm],
             out_specs=(hbm, hbm),
             input_output_aliases={6: 1},  # the pool
-            compiler_params=pltpu.CompilerParams(vmem_limit_bytes=vmem_limit),
+            compiler_params=options,
             interpret=self.interpret,
             name="paged_attention",
         )(decode_items, prefill_items, scalars, tables, queries, new_slots, cache)
@@ -101,7 +113,11 @@ class PallasAttention:
 
     def vmem_bytes(self) -> int:
         """Return the VMEM that the kernel may use on its chip."""
-        return vmem_budget(self.device_kind or jax.devices()[0].device_kind)
+        return vmem_budget(self._chip)
+
+    @property
+    def _chip(self) -> str:
+        return self.device_kind or jax.devices()[0].device_kind
 
     def _bucket_tiles(self, num_tokens: int, spec: AttentionSpec, paging: Paging) -> Tiles:
         tiles = self.tiles_for(spec, paging)
@@ -113,6 +129,8 @@ def _checked_tiles(backend: PallasAttention, layout: PoolLayout) -> Tiles:
     spec = layout.spec
     if spec.head_dim > MAX_HEAD_DIM:
         raise ConfigError(f"the Pallas kernel takes heads of up to {MAX_HEAD_DIM}, not {spec.head_dim}")
+    if layout.paging.dtype == jnp.float16 and not backend.interpret:
+        raise ConfigError("the Pallas kernel cannot read float16 on a TPU; use dtype='bfloat16'")
     if backend.tiles is not None:
         tiles = backend.tiles
     elif backend.interpret and backend.device_kind is None:

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int, Int32, Shaped
 
 from tpullm.batch.inputs import Ragged, padded
 from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, HostArrays, Paging, to_stored
+from tpullm.kernels.tables import padded_tables
 
 Cache = Shaped[Array, "kv_heads parts blocks block_size head_dim"]
 Positions = Int32[np.ndarray, "tokens"]
@@ -209,7 +210,7 @@ def _layout(ragged: Ragged, first_visible: Positions, num_tokens: int, paging: P
         padded(ragged.slots, num_tokens, fill=paging.num_blocks * paging.block_size),
         padded(first_visible, num_tokens + 1),
         padded(ragged.last_visible, num_tokens + 1),
-        padded(ragged.block_tables, min(paging.max_rows, num_tokens), paging.max_blocks_per_row),
+        padded_tables(ragged, paging, min(paging.max_rows, num_tokens), paging.max_blocks_per_row),
     )
 
 

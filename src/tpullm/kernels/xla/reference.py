@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from tpullm.batch.inputs import Ragged, padded
 from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, HostArrays, Paging, to_stored
+from tpullm.kernels.tables import padded_tables
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class ReferenceAttention:
             padded(ragged.first_visible(spec), num_tokens),
             padded(ragged.last_visible, num_tokens),
             padded(rows, num_tokens),
-            padded(ragged.block_tables, paging.max_rows, paging.max_blocks_per_row),
+            padded_tables(ragged, paging, paging.max_rows, paging.max_blocks_per_row),
         )
 
     def attend(

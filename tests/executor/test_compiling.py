@@ -89,8 +89,9 @@ def test_cpus_of_two_kinds_have_a_folder_each(caches, tmp_path, monkeypatch):
 
 
 class Screen(io.StringIO):
-    def __init__(self):
+    def __init__(self, is_terminal):
         super().__init__()
+        self.isatty = lambda: is_terminal
         self.drawn = threading.Event()
 
     def write(self, text):
@@ -98,9 +99,10 @@ class Screen(io.StringIO):
         return super().write(text)
 
 
-def test_a_long_compilation_is_shown_while_it_runs(monkeypatch):
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_long_compilation_is_shown_while_it_runs(monkeypatch, is_terminal):
     monkeypatch.setattr(progress, "_LONG_WAIT_SECONDS", 0)
-    monkeypatch.setattr(sys, "stderr", screen := Screen())
+    monkeypatch.setattr(sys, "stderr", screen := Screen(is_terminal))
 
     def wait_in_compilation(event, value, **details):
         if event == COMPILATION_EVENT:
@@ -118,3 +120,4 @@ def test_a_long_compilation_is_shown_while_it_runs(monkeypatch):
     finally:
         jax.monitoring.unregister_scalar_listener(wait_in_compilation)
     assert "Compiling <lambda>: " in screen.getvalue()
+    assert ("\r" not in screen.getvalue().replace("\r\n", "")) == is_terminal, "a streamed line must stay"

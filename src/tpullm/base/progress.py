@@ -1,6 +1,7 @@
 """Progress bars, which stay away unless the wait is long enough to notice. TQDM_DISABLE=1 hides them all."""
 
 import os
+import sys
 import threading
 import time
 import warnings
@@ -59,12 +60,19 @@ def _show_time(label: str, stopped: threading.Event) -> None:
     if stopped.wait(_LONG_WAIT_SECONDS):
         return
 
-    def text() -> str:
-        return f"{label}: {time.monotonic() - began:.0f} s"
-
-    with _ThreadBar(desc=text(), bar_format="{desc}", leave=False, disable=False) as bar:
+    # A bar would erase the line that the cursor is on, where an answer may be streaming.
+    is_terminal = sys.stderr.isatty()
+    with _ThreadBar(bar_format="{desc}", leave=False, disable=is_terminal) as bar:
+        draw = _draw_below_cursor if is_terminal else bar.set_description_str
+        draw(f"{label}: {time.monotonic() - began:.0f} s")
         while not stopped.wait(1):
-            bar.set_description_str(text())
+            draw(f"{label}: {time.monotonic() - began:.0f} s")
+        draw("")
+
+
+def _draw_below_cursor(text: str) -> None:
+    """Scroll if the cursor is on the last line, save its place, replace the next line, and go back."""
+    print(f"\x1bD\x1bM\x1b7\r\n{text}\x1b[K\x1b8", end="", file=sys.stderr, flush=True)
 
 
 def _all_hidden() -> bool:

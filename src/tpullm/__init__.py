@@ -27,7 +27,7 @@ from tpullm.params import SamplingParams, StructuredOutputsParams
 from tpullm.sched.policies import Policy
 from tpullm.sched.state import EngineState, RequestView
 from tpullm.text.conversation import Conversation
-from tpullm.tools.compile.fit import compile_for_tpu
+from tpullm.tools.compile.fit import compile_for_gpu, compile_for_tpu
 
 LLM = Engine
 """vLLM's name for it."""
@@ -63,6 +63,7 @@ __all__ = [
     "StructuredOutputsParams",
     "TpullmError",
     "TraceError",
+    "compile_for_gpu",
     "compile_for_tpu",
     "load_extra",
     "register_model",

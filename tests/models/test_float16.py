@@ -1,7 +1,5 @@
 """dtype="float16", against the same model in float64 NumPy."""
 
-from types import SimpleNamespace
-
 import jax
 import numpy as np
 import pytest
@@ -15,7 +13,6 @@ from tpullm import ConfigError, Engine
 from tpullm.config import EngineConfig
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import mesh_of
-from tpullm.kernels.cuda.cards import GPUS
 from tpullm.tools.compile.topology import described_gpus
 from tpullm.weights.config import ModelConfig
 
@@ -70,12 +67,17 @@ def test_the_native_kernels_and_tpus_refuse_it(tiny_llama, installed):
         ModelSetup(ONE_LAYER, EngineConfig(dtype="float16"), abstract_mesh("v5e", 1))
 
 
-def test_a_trainer_is_warned_if_the_card_chose_it(tiny_llama, monkeypatch):
-    monkeypatch.setattr("tpullm.executor.build.Card", SimpleNamespace(of=lambda device: GPUS["t4"].card))
-    engine = Engine(tiny_llama, kernels="xla", hf_overrides={"dtype": "bfloat16"})
-    with pytest.warns(RuntimeWarning, match="scale the loss") as caught:
-        assert engine.model
-    assert caught[0].filename == __file__
+def test_tiny_gradients_do_not_round_to_zero(tiny_llama):
+    def gradients(engine, master):
+        def loss(params):
+            return 1e-7 * engine.model.logprobs(params, [PROMPT], [[1] * len(PROMPT)]).sum()
+
+        return jax.tree.leaves(jax.jit(jax.grad(loss))(master))
+
+    narrow, wide = (Engine(tiny_llama, **OPTIONS | {"dtype": dtype}) for dtype in ("float16", "float32"))
+    master = jax.tree.map(lambda x: x.astype(np.float32), narrow.params)
+    for found, expected in zip(gradients(narrow, master), gradients(wide, master), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
 
 
 @pytest.mark.gpu_compiler

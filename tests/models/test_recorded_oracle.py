@@ -17,6 +17,16 @@ PREFILLED = 29
 @pytest.mark.parametrize("kernels", ["native", "xla"])
 @pytest.mark.parametrize("family", tiny.families())
 def test_family(family, kernels):
+    check_family(family, kernels)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("family", tiny.families())
+def test_family_on_the_cuda_kernels(family):
+    check_family(family, "cuda")
+
+
+def check_family(family, kernels):
     folder = Path(os.environ["TPULLM_ORACLE"]) / family
     with np.load(folder / "oracle.npz") as oracle:
         ids, expected = oracle["ids"].tolist(), oracle["logprobs"]

@@ -310,7 +310,7 @@ class Engine(OfflineInference, Displayed):
 
     @property
     def kernels(self) -> str:
-        """What the steps run on. It begins with "native", "pallas" or "xla"."""
+        """What the steps run on. It begins with "native", "cuda", "pallas" or "xla"."""
         return self.core.model.kernels
 
     @property

@@ -15,11 +15,12 @@ from tpullm.executor.devices import device_of
 from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.paged import CacheLayout, Pools, paging_for
 from tpullm.executor.sizes import bytes_in, modules_in
+from tpullm.executor.trial import trusted_backend
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionSpec, block_axis
 from tpullm.kernels.cpu.backend import NativeAttention, NativeBackend
 from tpullm.kernels.cuda.cards import Card
-from tpullm.kernels.selector import choose_backend
+from tpullm.kernels.selector import backends_to_try
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.norms import WeightlessRMSNorm
 from tpullm.layers.rope import REQUESTED_LENGTH
@@ -79,13 +80,16 @@ class ModelSetup:
         self._config, self.mesh, self._family = config, mesh, family
         self._is_draft = is_draft
         device = device_of(mesh)
-        self.dtype = _compute_dtype(config.dtype, model_config, device)
-        self.chose_float16 = config.dtype == "auto" and self.dtype == jnp.float16
+        self.dtype = compute_dtype(config.dtype, model_config, device)
         self.kv_dtype = jnp.dtype("float8_e4m3fn") if config.kv_cache_dtype == "fp8" else self.dtype
-        self.backend = choose_backend(config.kernels, config.attention_backend, device)
+        backends = backends_to_try(config.kernels, config.attention_backend, device)
+        self.backend = backends[0]
         _require_dtype(self.dtype, self.backend, device)
         self.is_quantized = bool(config.quantization) or "quantization_config" in model_config
         self.shapes = self._abstract_model()
+        self.backend = trusted_backend(backends, self.shapes, (self.dtype, self.kv_dtype), config, mesh)
+        if self.backend is not backends[0]:  # the layers hold their backend
+            self.shapes = self._abstract_model()
         self.weight_bytes = bytes_in(self.shapes)
         """The bytes that the weights take on each device."""
         if config.deterministic:
@@ -264,7 +268,7 @@ class ModelSetup:
         return True
 
 
-def _compute_dtype(wanted: str, model_config: ModelConfig, device: jax.Device | AbstractDevice) -> np.dtype:
+def compute_dtype(wanted: str, model_config: ModelConfig, device: jax.Device | AbstractDevice) -> np.dtype:
     if wanted == "auto":
         stored = model_config.values.get("dtype", model_config.values.get("torch_dtype"))
         narrow = stored in ("bfloat16", "float16") or (not stored and "quantization_config" in model_config)

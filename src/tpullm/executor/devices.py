@@ -13,7 +13,6 @@ from tpullm.base.arguments import config_check
 from tpullm.base.installation import installation_problems
 from tpullm.errors import ConfigError
 from tpullm.kernels.operands import TENSOR
-from tpullm.kernels.selector import choose_backend
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -28,12 +27,6 @@ def device_of(mesh: Mesh) -> jax.Device | AbstractDevice:
     device = mesh.devices.flat[0] if isinstance(mesh, Mesh) else mesh.abstract_device
     assert device is not None
     return device
-
-
-def devices_and_kernels() -> tuple[list[str], str]:
-    """Return the kind of each of JAX's devices, and the name of the backend that an engine would choose."""
-    backend = choose_backend("auto", "auto", device_of(mesh_of(jax.local_devices()[:1])))
-    return [device.device_kind for device in jax.devices()], backend.name
 
 
 @cache

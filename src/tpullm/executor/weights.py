@@ -164,7 +164,9 @@ class _Leaf:
         array = pinned(lent, self.lent_type.sharding)
         if self._copies:  # before the cast, so that the copies' gradients are summed in a master copy's type
             array = _gather(jnp.asarray(array), self._copies.sources, self._copies.axes)
-        return jnp.asarray(array, self.lent_type.dtype)
+        # The gradient of a master copy would be rounded on its way through float16, often to zero.
+        keeps_master = (self.lent_type.dtype, array.dtype) == (np.float16, np.float32)
+        return jnp.asarray(array, array.dtype if keeps_master else self.lent_type.dtype)
 
 
 def _split_beside(axes: range, shape: tuple[int, ...], sharding: NamedSharding) -> NamedSharding:

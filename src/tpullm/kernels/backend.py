@@ -14,7 +14,7 @@ from tpullm.kernels import operands
 from tpullm.kernels.contract import AttentionBackend, AttentionSpec, Paging, block_axis, extensions_of
 from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState
 from tpullm.kernels.xla import dense, grouped, recurrent
-from tpullm.kernels.xla.attention import XlaAttention
+from tpullm.kernels.xla.attention import GpuXlaAttention, XlaAttention
 from tpullm.kernels.xla.matmul import dot, epilogue, matmul, reorder_inputs
 from tpullm.kernels.xla.sampling_ops import SamplingOps
 
@@ -57,6 +57,8 @@ class Tuning:
 
 
 TPU_TUNING = Tuning(block_size=128, max_one_program_layers=48)
+# This pass counts a donated pool twice, and would then compute things again to save memory that is not short.
+GPU_TUNING = Tuning(compiler_options={"xla_disable_hlo_passes": "rematerialization"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +68,8 @@ class Backend(SamplingOps):
     name: str = "xla"
     attention: AttentionBackend = field(default=XlaAttention(), hash=False)  # a user's may have no hash
     tuning: Tuning = field(default=Tuning(), compare=False)
+    kernels: frozenset[str] = frozenset()
+    """The operations that are not their XLA forms, and that `checks.py` must therefore hold to them."""
     batch_invariant: frozenset[str] = frozenset()
     """The operations that give a row the same bits in any batch, which `deterministic=True` needs.
 
@@ -83,6 +87,11 @@ class Backend(SamplingOps):
     grouped_matmuls: ClassVar[bool] = False
     """Whether one `matmul` runs all experts. Its `expert` is then the number of rows of each."""
 
+    @property
+    def is_emulated(self) -> bool:
+        """Whether a CPU stands in for the kernels' own device, so that their speed means nothing."""
+        return False
+
     # ---- Variants
 
     @property
@@ -95,10 +104,12 @@ class Backend(SamplingOps):
         """The closest backend with the most batch-invariant operations, even if it is slower."""
         return self
 
-    def with_attention(self, attention: AttentionBackend) -> Self:
+    def with_attention(self, attention: AttentionBackend, its_kernels: frozenset[str] = frozenset()) -> Self:
+        """`its_kernels` are those of the backend that the attention comes from, if it comes from one."""
         name = f"{self.name}, with {type(attention).__name__}"
         invariant = self.batch_invariant - {"attention"}
-        return replace(self, name=name, attention=attention, batch_invariant=invariant)
+        kernels = self.kernels - {"attention"} | its_kernels & {"attention"}
+        return replace(self, name=name, attention=attention, kernels=kernels, batch_invariant=invariant)
 
     # ---- Matrices
 
@@ -259,6 +270,7 @@ class Backend(SamplingOps):
 
 
 XLA = Backend()
+GPU_XLA = Backend(attention=GpuXlaAttention(), tuning=GPU_TUNING)
 
 
 def sizes_up_to(sizes: Sequence[int], limit: int) -> list[int]:

@@ -1,7 +1,7 @@
 """The one linear layer. Whatever its matrix's format, that is how it stays in device memory."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
@@ -181,6 +181,16 @@ def with_live_rows(module: Module, count: Int[Array, ""] | None) -> Module:
         elif isinstance(node, nnx.Module) and _is_built_in(type(node)):
             pending += vars(node).values()
     return told
+
+
+def without_float16(module: Module) -> Module:
+    """Return a copy that multiplies in float32 where it did in float16. Its weights stay as they are."""
+    copy = jax.tree.map(lambda leaf: leaf, module)
+    for _, node in nnx.iter_graph(copy):
+        if isinstance(node, Linear) and node.dtype == np.float16:
+            node.dtype = np.dtype(np.float32)
+            node.form = replace(node.form, dtype=node.dtype)
+    return copy
 
 
 def _is_built_in(definition: Callable) -> bool:

@@ -2,16 +2,13 @@
 
 import argparse
 import os
-import platform
 import sys
-from collections import Counter
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from tpullm.engine.engine import Engine
 from tpullm.errors import RequestError, TpullmError
 from tpullm.params import SamplingParams
-from tpullm.tools.compile.fit import compile_for_tpu
+from tpullm.tools.compile.fit import compile_for_gpu, compile_for_tpu
 from tpullm.tools.flags import DEFAULT_MODEL, engine_options, new_parser
 
 
@@ -30,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             run.main(words[1:])
         elif words[:1] == ["info"]:
             _info(words[1:])
+        elif words[:1] == ["doctor"]:
+            _doctor(words[1:])
         else:
             _generate(words)
     except TpullmError as error:
@@ -46,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _generate(words: Sequence[str]) -> None:
     parser = new_parser(
         "tpullm",
-        "Stream a model's answer to a prompt. See also `tpullm run-batch`, `info`, `compile` and `bench`.",
+        "Stream a model's answer. See also `tpullm run-batch`, `info`, `doctor`, `compile` and `bench`.",
     )
     parser.add_argument("prompt", help="or - to read standard input")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
@@ -71,23 +70,33 @@ def _generate(words: Sequence[str]) -> None:
 
 def _compile(words: Sequence[str]) -> None:
     parser = new_parser(
-        "tpullm compile", "Report the memory and the traffic of a model's steps on a TPU, without one."
+        "tpullm compile",
+        "Report the memory and the traffic of a model's steps on a TPU or a GPU, without one.",
     )
     parser.add_argument("model", help="a hub id or a folder; only config.json is read")
-    parser.add_argument("--tpu", required=True, help="a topology, such as v5e:2x2, v6e:2x4 or tpu7x:2x2x1")
+    target = parser.add_mutually_exclusive_group(required=True)
+    target.add_argument("--tpu", help="a topology, such as v5e:2x2, v6e:2x4 or tpu7x:2x2x1")
+    target.add_argument("--gpu", help="t4, a100, l4, 4090, h100 or b200")
     args = parser.parse_args(words)
-    print(compile_for_tpu(args.model, args.tpu, **engine_options(args)))
+    if args.gpu is None:
+        print(compile_for_tpu(args.model, args.tpu, **engine_options(args)))
+    else:
+        print(compile_for_gpu(args.model, args.gpu, **engine_options(args)))
 
 
 def _info(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("tpullm info", description="Print the versions, devices and kernels.")
     parser.parse_args(words)
-    from tpullm.executor.devices import devices_and_kernels  # this imports JAX
+    from tpullm.tools.doctor.report import print_info  # this imports JAX
 
-    devices, kernels = devices_and_kernels()
-    lines = {name: version(name) for name in ("tpullm", "jax", "jaxlib", "flax")}
-    lines["python"] = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
-    lines["devices"] = ", ".join(f"{count} x {kind}" for kind, count in Counter(devices).items())
-    lines["kernels"] = kernels
-    for name, value in lines.items():
-        print(f"{name:8} {value}")
+    print_info()
+
+
+def _doctor(words: Sequence[str]) -> None:
+    parser = new_parser(
+        "tpullm doctor", "Check every kernel on this machine's device, and time the engine there."
+    )
+    options = engine_options(parser.parse_args(words))
+    from tpullm.tools.doctor.report import examine
+
+    examine(options)

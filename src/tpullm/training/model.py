@@ -23,6 +23,7 @@ from tpullm.kernels.backend import Backend
 from tpullm.kernels.xla.dense import in_pieces
 from tpullm.layers.context import SiteHooks
 from tpullm.layers.decoder import Decoder, Ends, Residual, Tokens
+from tpullm.layers.linear import without_float16
 from tpullm.layers.lora import PartFactors
 from tpullm.layers.lora_targets import Lora, Targets
 from tpullm.layers.sites import site_shapes
@@ -40,6 +41,7 @@ class Model:
     """Pure functions of an engine's model. It holds shapes alone, and every call is given its weights."""
 
     def __init__(self, model: Decoder, targets: Targets, mesh: Mesh, backend: Backend) -> None:
+        model = without_float16(model)  # small gradients would round to zero in it
         self._backend_type = type(backend.attention)
         self._tree, self._targets = ParamTree(model), targets
         self._whole = lent_sharding(NamedSharding(mesh, WHOLE))

@@ -22,7 +22,8 @@ from tpullm.executor.programs import Program, described
 from tpullm.layers.context import SiteHooks
 from tpullm.tools.cli import main
 from tpullm.tools.compile import job as compile_job
-from tpullm.tools.compile.job import main_programs
+from tpullm.tools.compile import tpu as tpu_report
+from tpullm.tools.compile.programs import main_programs
 from tpullm.tools.compile.topology import wants_compiler
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.tensors import NoTensors
@@ -135,7 +136,7 @@ def test_a_loop_of_steps_lowers(name, devices, options, tmp_path):
     mesh, shape = abstract_mesh("v6e", devices), {"max_num_batched_tokens": 16, "num_blocks": 256}
     config = EngineConfig(max_model_len=8192, num_scheduler_steps=8, **shape, **options)
     setup = ModelSetup(ModelConfig.read(folder_of(name, tmp_path, layers=2), None), config, mesh)
-    executor = setup.executor(setup.shapes, setup.limits, setup.shapes.vocab_size)
+    executor = setup.executor(setup.model(NoTensors(), packed=True), setup.limits, setup.shapes.vocab_size)
     with jax.sharding.use_abstract_mesh(mesh):
         (loop,) = [program for program in main_programs(executor, mesh) if program.name == "loop[16]"]
         text = lowered_for_tpu(loop.function, loop.arguments)
@@ -145,10 +146,10 @@ def test_a_loop_of_steps_lowers(name, devices, options, tmp_path):
 
 def test_the_report_of_a_compilation_for_cpus(tiny_llama, monkeypatch):
     """All of `report` but the TPU's compiler, which cannot always be had."""
-    monkeypatch.setitem(compile_job._CHIPS, "cpu", CHIPS["v6e"])
+    monkeypatch.setitem(tpu_report._CHIPS, "cpu", CHIPS["v6e"])
     monkeypatch.setattr(compile_job, "wants_compiler", lambda: True)
     monkeypatch.setattr(compile_job, "described_devices", lambda tpu: jax.devices()[:2])
-    report = compile_job.run(str(tiny_llama), "two", {"kernels": "xla", "max_num_batched_tokens": 2})
+    report = compile_job.run("tpu", "two", str(tiny_llama), {"kernels": "xla", "max_num_batched_tokens": 2})
     assert report.programs == ["forward[2]", "head[2]", "mask[2]", "sample[2]", "score[2]"]
     assert "all-reduce" in str(report) and report.weight_bytes + report.pool_bytes < report.memory_bytes
     assert report.compiled and report.steps == []
@@ -167,7 +168,7 @@ def test_the_report_without_a_compiler(tmp_path, without_libtpu):
         "kernels": "pallas",
         "quantization": "int8",
     }
-    report = compile_job.run(str(folder_of("Llama-3.3-70B", tmp_path, layers=4)), "v6e:2x4", options)
+    report = compile_job.run("tpu", "v6e:2x4", str(folder_of("Llama-3.3-70B", tmp_path, layers=4)), options)
     assert not report.compiled and report.pool_copies is None and "NOT COMPILED" in str(report)
     assert report.collectives[0].largest_bytes == 16 * 8192 * 4
     decode, _ = report.steps
@@ -183,11 +184,11 @@ def test_the_report_without_a_compiler(tmp_path, without_libtpu):
 def test_a_decode_step_is_lean_only_with_the_kernels(chip, tmp_path, without_libtpu):
     block_fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
     options = {"max_num_batched_tokens": 16, "hf_overrides": block_fp8, "tensor_parallel_size": 4}
-    auto, pallas = (
-        compile_job.run(str(folder_of("Qwen3-32B", tmp_path)), chip, options | {"kernels": kernels}).steps[0]
-        for kernels in ("auto", "pallas")
+    xla, default = (
+        compile_job.run("tpu", chip, str(folder_of("Qwen3-32B", tmp_path)), options | kernels).steps[0]
+        for kernels in ({"kernels": "xla", "attention_backend": "pallas"}, {})
     )
-    assert pallas.moved_bytes < 1.1 * pallas.least_bytes and auto.moved_bytes > 3 * auto.least_bytes
+    assert default.moved_bytes < 1.1 * default.least_bytes and xla.moved_bytes > 3 * xla.least_bytes
 
 
 @pytest.mark.tpu_lowering

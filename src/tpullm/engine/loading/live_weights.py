@@ -1,7 +1,6 @@
 """The weights of a running engine, for those who train, update or save them."""
 
 import os
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -85,14 +84,6 @@ class LiveWeights:
     def model(self) -> object:
         from tpullm.training.model import Model
 
-        if self._setup.chose_float16:
-            warnings.warn(
-                "This card has no bfloat16, so the engine runs in float16, where small gradients round to "
-                "zero. To train, pass dtype='float32', or pass dtype='float16' and scale the loss as "
-                "docs/accelerators.md#training-in-float16 says.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
         return Model(self._shapes, self._targets, self._setup.mesh, self._setup.backend)
 
     @on_own_mesh

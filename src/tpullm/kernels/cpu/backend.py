@@ -124,6 +124,9 @@ class NativeBackend(CpuBackend):
 
     library: Library
     tuning: Tuning = field(default=_NATIVE_TUNING, compare=False)
+    kernels: frozenset[str] = frozenset(
+        {"attention", "matmul", "split_heads", "low_rank", "delta_net", "sample"}
+    )
     batch_invariant: frozenset[str] = _INVARIANT | _ALSO_INVARIANT
     samples_on_shards = False
     lazy_states = True
@@ -145,9 +148,9 @@ class NativeBackend(CpuBackend):
             return super().deterministic
         return replace(self, pins_rounding=True)
 
-    def with_attention(self, attention: AttentionBackend) -> Self:
+    def with_attention(self, attention: AttentionBackend, its_kernels: frozenset[str] = frozenset()) -> Self:
         """Another attention pays for padding, so it gets more sizes."""
-        return replace(super().with_attention(attention), tuning=CPU_TUNING)
+        return replace(super().with_attention(attention, its_kernels), tuning=CPU_TUNING)
 
     pack = staticmethod(packing.pack)
     unpack = staticmethod(packing.unpack)

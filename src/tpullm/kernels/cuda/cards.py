@@ -27,6 +27,10 @@ class Card:
     def has_bfloat16(self) -> bool:
         return self.capability >= 80
 
+    @property
+    def has_async_copies(self) -> bool:
+        return self.capability >= 80
+
 
 class Gpu(NamedTuple):
     """A product, as its maker describes it."""

@@ -1,4 +1,4 @@
-"""The backend with every Pallas kernel, even those that no TPU compiler has seen."""
+"""The backend with every Pallas kernel."""
 
 import math
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ class PallasBackend(Backend):
     """A matrix that is neither quantized nor an expert's stays XLA's, which reads it once as it is."""
 
     target: Target
+    kernels: frozenset[str] = frozenset({"attention", "matmul", "low_rank", "delta_net"})
     grouped_matmuls = True
 
     @classmethod
@@ -46,6 +47,10 @@ class PallasBackend(Backend):
         )
 
     @property
+    def is_emulated(self) -> bool:
+        return bool(self.target.interpret)
+
+    @property
     def differentiable(self) -> Backend:
         return XLA
 
@@ -54,7 +59,7 @@ class PallasBackend(Backend):
         if size and size % least and not self.target.interpret:
             raise ConfigError(
                 f"the Pallas matmul takes groups of a multiple of {least} inputs, and a device's "
-                f"share of this model has groups of {size}; leave kernels='pallas' out"
+                f"share of this model has groups of {size}"
             )
         return pack_columns(matrix)
 
@@ -114,7 +119,7 @@ class PallasBackend(Backend):
         if max(sizes) > LANES or (sizes != {LANES} and not self.target.interpret):
             raise ConfigError(
                 f"the Pallas delta rule takes heads of {LANES}, and this model's keys and values have "
-                f"{spec.key_dim} and {spec.value_dim}; leave kernels='pallas' out"
+                f"{spec.key_dim} and {spec.value_dim}"
             )
         return super().empty_state(spec, slots)
 

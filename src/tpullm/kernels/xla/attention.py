@@ -150,6 +150,16 @@ class XlaAttention:
 
 
 @dataclass(frozen=True)
+class GpuXlaAttention(XlaAttention):
+    def tiles(self, num_tokens: int) -> list[XlaTile]:
+        """Each turn of a loop waits for the host, so it takes about 32,000 keys, or half a million pairs."""
+        tiles = [XlaTile(1, 128, 256, 1), XlaTile(8, 256, 64, 32)]
+        if num_tokens > 32:
+            tiles.append(XlaTile(min(512, num_tokens), 1024, 1, num_tokens))
+        return tiles
+
+
+@dataclass(frozen=True)
 class TokenwiseAttention(XlaAttention):
     """Each token folds its own tiles in order, so its rounding owes nothing to the rest of the step."""
 

@@ -1,1 +1,1 @@
-"""Compiling for a TPU that is only described."""
+"""Compiling for an accelerator that is only described."""

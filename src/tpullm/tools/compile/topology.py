@@ -7,9 +7,11 @@ import os
 import jax
 from jax.experimental import topologies
 
+from tpullm.base.arguments import config_check
 from tpullm.errors import ConfigError
 from tpullm.kernels.cuda.cards import GPUS
-from tpullm.tools.compile.fit import COMPILE_ONLY_ENVIRONMENT, LIBTPU_VARIABLE
+from tpullm.tools.compile.fit import COMPILE_ONLY_ENVIRONMENT
+from tpullm.tools.compile.reports import LIBTPU_VARIABLE
 
 
 def libtpu_requirement() -> str:
@@ -48,6 +50,7 @@ def described_devices(topology: str) -> list[jax.Device]:
 
 def described_gpus(name: str, count: int = 1) -> list[jax.Device]:
     """Return cards such as "h100", which can be compiled for but not run on. It needs JAX's CUDA plugin."""
+    config_check.choice("gpu", name, list(GPUS))
     gpu = GPUS[name]
     major, minor = divmod(gpu.card.capability, 10)
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
@@ -80,6 +83,11 @@ def described_gpus(name: str, count: int = 1) -> list[jax.Device]:
         f'platform_name: "CUDA" device_description_str: "{gpu.device_kind}" '
         f"dnn_version_info {{major: 9 minor: 12}} gpu_device_info {{{fields}}}"
     )
-    return list(
-        topologies.get_topology_desc("", "cuda", target_config=target, topology=f"1x1x{count}").devices
-    )
+    try:
+        topology = topologies.get_topology_desc("", "cuda", target_config=target, topology=f"1x1x{count}")
+    except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
+        raise ConfigError(
+            f"compiling for a GPU needs JAX's CUDA plugin, though no card; "
+            f"`pip install '.[cuda]'` brings it ({error})"
+        ) from None
+    return list(topology.devices)

@@ -1,0 +1,213 @@
+"""Ragged paged attention on tensor cores.
+
+XLA scatters the new keys and values. The host cuts each row's queries into tiles, and a tile with many keys
+into several work items. A second kernel merges the results of those, in a fixed order.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, Int32, Shaped
+
+from tpullm.batch.inputs import Ragged, padded, round_up
+from tpullm.errors import ConfigError
+from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, HostArrays, Paging, to_stored
+from tpullm.kernels.cuda.cards import Card
+from tpullm.kernels.cuda.launch import WARP, Launcher
+from tpullm.kernels.tables import padded_tables
+
+Cache = Shaped[Array, "slots kv_heads parts padded_dim"]
+Counts = Int[np.ndarray, "groups"]
+FRAGMENT = 16
+"""A warp multiplies squares of this size."""
+_BLOCKS_PER_SM = 4
+"""Keys are split until a step has about this many thread blocks for each SM."""
+_MERGE_THREADS = 256
+
+
+class Tile(NamedTuple):
+    """A thread block takes 16 queries for each of its warps, and as many keys at a time."""
+
+    warps: int
+    stages: int
+    """How many tiles of keys are in shared memory, or on their way."""
+    value_dims: int
+    """Wider values would not fit in registers, and are shared out between thread blocks."""
+    shared_bytes: int
+
+    @property
+    def size(self) -> int:
+        return FRAGMENT * self.warps
+
+
+@dataclass(frozen=True)
+class CudaAttention:
+    launch: Launcher
+    shortest_split: int = 256
+    """Fewer keys than this do not repay a thread block of their own."""
+
+    head_axis = 1
+    extensions = EXTENSIONS
+
+    def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
+        self._tile(spec, paging)
+        slots = paging.num_blocks * paging.block_size
+        shape = (slots, spec.num_kv_heads, spec.stored_parts, round_up(spec.head_dim, FRAGMENT))
+        # Held as integers: on a CPU, JAX 0.10 converts a whole bfloat16 array to scatter into it.
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(f"uint{8 * paging.dtype.itemsize}"))
+
+    def prepare(self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging) -> HostArrays:
+        size, max_rows = self._tile(spec, paging).size, min(paging.max_rows, num_tokens)
+        first_visible, wanted = ragged.first_visible(spec), self._wanted_items(spec)
+        tiles = _query_tiles(ragged, first_visible, spec.group, size)
+        total_keys = int((tiles[:, 4] - tiles[:, 3]).sum())
+        items, merges = _split(tiles, round_up(max(-(-total_keys // wanted), self.shortest_split), size))
+        most_tiles = max_rows + max(0, num_tokens * spec.group - max_rows) // size
+        return (
+            padded(ragged.slots, num_tokens, fill=paging.num_blocks * paging.block_size),
+            padded(first_visible, num_tokens),
+            padded(ragged.last_visible, num_tokens),
+            padded_tables(ragged, paging, max_rows, paging.max_blocks_per_row),
+            padded(items, most_tiles + wanted),
+            padded(merges, min(most_tiles, wanted)),
+        )
+
+    def attend(
+        self,
+        cache: Cache,
+        q: Float[Array, "tokens heads head_dim"],
+        k: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads value_dim"],
+        metadata: tuple[Int[Array, "..."], ...],
+        params: AttentionParams,
+        spec: AttentionSpec,
+        paging: Paging,
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Cache]:
+        slots, first_visible, last_visible, tables, items, merges = metadata
+        parts = [to_stored(k, paging.dtype, params.k_scale), to_stored(v, paging.dtype, params.v_scale)]
+        new = jax.lax.bitcast_convert_type(jnp.stack(parts[: spec.stored_parts], 2), cache.dtype)
+        new = jnp.pad(new, [(0, 0)] * 3 + [(0, cache.shape[3] - spec.head_dim)])
+        cache = cache.at[slots].set(new, mode="drop", wrap_negative_indices=False)
+
+        tile, learned = self._tile(spec, paging), jax.tree.map(lambda x: x.astype(jnp.float32), params)
+        value_tiles = round_up(spec.value_dim, FRAGMENT) // tile.value_dims
+        shared = {
+            "T": q.dtype,
+            "KV_HEADS": spec.num_kv_heads,
+            "GROUP": spec.group,
+            "VALUE_DIM": spec.value_dim,
+            "QUERY_TILE": tile.size,
+        }
+        constants = shared | {
+            "Stored": paging.dtype,
+            "Slot": cache.dtype,
+            "HEAD_DIM": spec.head_dim,
+            "PADDED_DIM": cache.shape[3],
+            "PARTS": spec.stored_parts,
+            "VALUE_TILE": tile.value_dims,
+            "VALUE_TILES": value_tiles,
+            "STAGES": tile.stages,
+            "BLOCK_SIZE": paging.block_size,
+            "TABLE_WIDTH": tables.shape[1],
+            "SCALE": float(spec.scale),
+            "SOFT_CAP": float(spec.soft_cap or 0),
+        }
+        out_type = jax.ShapeDtypeStruct((*q.shape[:2], spec.value_dim), q.dtype)
+        partials_shape = (2 * self._wanted_items(spec), spec.num_kv_heads, tile.size, spec.value_dim + 2)
+        places = {"first_visible": first_visible, "last_visible": last_visible, "tables": tables}
+        out, partials = self.launch(
+            "attention",
+            {"q": q, "cache": cache, "items": items, **places, **vars(learned)},
+            {"out": out_type, "partials": jax.ShapeDtypeStruct(partials_shape, np.float32)},
+            constants,
+            grid=[len(items) * spec.num_kv_heads * value_tiles],
+            threads=WARP * tile.warps,
+            shared_bytes=tile.shared_bytes,
+        )
+        (out,) = self.launch(
+            "merge_attention",
+            {
+                "out": out,
+                "partials": partials,
+                "merges": merges,
+                "sinks": learned.sinks,
+                "v_scale": learned.v_scale,
+            },
+            {"new_out": out_type},
+            shared,
+            grid=[len(merges), spec.num_kv_heads],
+            threads=_MERGE_THREADS,
+        )
+        return out, cache
+
+    def partial_bytes(self, ragged: Ragged, spec: AttentionSpec, paging: Paging) -> int:
+        """Count the bytes of partial results that a step writes, and then reads back."""
+        *_, merges = self.prepare(ragged, ragged.num_tokens, spec, paging)
+        return int(merges[:, 1] @ merges[:, 3]) * spec.num_kv_heads * (spec.value_dim + 2) * 4
+
+    def _tile(self, spec: AttentionSpec, paging: Paging) -> Tile:
+        return _largest_tile(self.launch.card, spec, paging.dtype.itemsize)
+
+    def _wanted_items(self, spec: AttentionSpec) -> int:
+        """Splitting adds at most this many items to a step, and leaves at most twice as many partial."""
+        return -(-_BLOCKS_PER_SM * self.launch.card.num_sms // spec.num_kv_heads)
+
+
+@cache
+def _largest_tile(card: Card, spec: AttentionSpec, stored_bytes: int) -> Tile:
+    padded_dim, value_fragments = round_up(spec.head_dim, FRAGMENT), -(-spec.value_dim // FRAGMENT)
+    query_bytes = 2 if stored_bytes == 2 else 4  # an fp8 cache does not say what its queries are
+    most_fragments = 8 if stored_bytes == 4 else 16
+    value_dims = FRAGMENT * max(n for n in range(1, most_fragments + 1) if value_fragments % n == 0)
+    stages = 2 if card.has_async_copies else 1
+    for warps, count in [(4, stages), (2, stages), (1, stages), (1, 1)]:
+        operands = (
+            padded_dim * query_bytes + 16 + count * (spec.stored_parts * padded_dim * stored_bytes + 16)
+        )
+        shared_bytes = FRAGMENT * warps * max(operands, 4 * (value_dims + 8))
+        if shared_bytes <= card.shared_bytes:
+            return Tile(warps, count, value_dims, shared_bytes)
+    raise ConfigError(
+        f"CUDA attention with heads of {spec.head_dim} needs {shared_bytes:,} bytes of shared memory, and "
+        f"this card has {card.shared_bytes:,}; use a 16-bit dtype, or kernels='xla'"
+    )
+
+
+def _query_tiles(
+    ragged: Ragged, first_visible: Int32[np.ndarray, "tokens"], group: int, size: int
+) -> Int[np.ndarray, "tiles 5"]:
+    """List each tile's row, first query, number of queries, first key and last key plus one."""
+    bounds = ragged.query_starts * group
+    rows, within = _numbered(-(-np.diff(bounds) // size))
+    first = bounds[rows] + within * size
+    stop = np.minimum(first + size, bounds[rows + 1])
+    # Neither end of what a token sees ever moves back along a row.
+    keys = first_visible[first // group], ragged.last_visible[(stop - 1) // group] + 1
+    return np.column_stack([rows, first, stop - first, *keys])
+
+
+def _split(
+    tiles: Int[np.ndarray, "tiles 5"], most_keys: int
+) -> tuple[Int32[np.ndarray, "items 6"], Int32[np.ndarray, "merges 4"]]:
+    """Cut tiles into attention.cu's items, the longest first, and list what merge_attention.cu must merge."""
+    counts = -(-(tiles[:, 4] - tiles[:, 3]) // most_keys)
+    owners, within = _numbered(counts)
+    is_partial = counts[owners] > 1
+    items = np.column_stack([tiles[owners], np.where(is_partial, np.cumsum(is_partial) - 1, -1)])
+    items[:, 3] += within * most_keys
+    items[:, 4] = np.minimum(items[:, 4], items[:, 3] + most_keys)
+    firsts = is_partial & (within == 0)
+    merges = np.column_stack([items[firsts, 1:3], items[firsts, 5], counts[counts > 1]])
+    return items[np.argsort(items[:, 3] - items[:, 4], kind="stable")].astype(np.int32), merges.astype(
+        np.int32
+    )
+
+
+def _numbered(counts: Counts) -> tuple[Int[np.ndarray, "members"], Int[np.ndarray, "members"]]:
+    """For groups of these sizes, return each member's group and its place in that group."""
+    groups = np.repeat(np.arange(len(counts)), counts)
+    return groups, np.arange(len(groups)) - (np.cumsum(counts) - counts)[groups]

@@ -1,0 +1,182 @@
+"""The backend for NVIDIA cards. A matrix that is neither quantized nor an expert's stays XLA's."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from tpullm.batch.inputs import round_up
+from tpullm.batch.sampling import SamplingSettings
+from tpullm.kernels import operands
+from tpullm.kernels.backend import GPU_TUNING, Backend, Heads, Tuning
+from tpullm.kernels.cpu.backend import CPU_TUNING
+from tpullm.kernels.cuda import emulator, rowwise
+from tpullm.kernels.cuda.attention import CudaAttention
+from tpullm.kernels.cuda.cards import GPUS, Card
+from tpullm.kernels.cuda.launch import WARP, Launcher
+from tpullm.kernels.cuda.matmul import matmul
+from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState
+from tpullm.kernels.xla import grouped
+from tpullm.kernels.xla.matmul import epilogue, reorder_inputs
+from tpullm.kernels.xla.recurrent import gated_norm
+from tpullm.kernels.xla.sampling_ops import GROUP, Logits, TokenIds
+
+_KERNELS = "attention, quantized matmuls, experts, norms, sampling, delta nets"
+# cuBLAS adds the residual inside a product, and XLA need not time dozens of its own kernels for each shape.
+_TUNING = Tuning(compiler_options={**GPU_TUNING.compiler_options, "xla_gpu_enable_triton_gemm": False})
+# Each size compiles kernels of its own.
+_EMULATED_TUNING = replace(CPU_TUNING, token_sizes=(8, 32, 128, 512), logits_sizes=(8, 32))
+_DELTA_THREADS, _DELTA_TOKENS = 128, 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaBackend(Backend):
+    launch: Launcher
+    kernels: frozenset[str] = frozenset({"attention", "matmul", "split_heads", "sample", "delta_net"})
+    rounds_activations: bool = False
+    samples_on_shards = False
+    grouped_matmuls = True
+
+    @classmethod
+    def of(cls, card: Card) -> "CudaBackend":
+        launch = Launcher(card)
+        return cls(
+            name=f"cuda ({_KERNELS}) and xla", attention=CudaAttention(launch), tuning=_TUNING, launch=launch
+        )
+
+    @classmethod
+    def emulated(cls, card: Card = GPUS["a100"].card) -> "CudaBackend":
+        """Run on a CPU as a small card would, so that even a tiny model's work is split."""
+        emulator.open_emulator()
+        launch = Launcher(replace(card, num_sms=4), emulated=True)
+        attention = CudaAttention(launch, shortest_split=1)
+        return cls(
+            name=f"cuda, emulated ({_KERNELS}) and xla",
+            attention=attention,
+            tuning=_EMULATED_TUNING,
+            launch=launch,
+        )
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.launch.emulated
+
+    @property
+    def differentiable(self) -> Backend:
+        return Backend(rounds_activations=False)
+
+    def matmul(
+        self,
+        x: Float[Array, "tokens in"],
+        matrix: DeviceMatrix,
+        expert: Int[Array, "..."] | None = None,
+        norm: Normalization | None = None,
+        activation: str | None = None,
+        residual: Float[Array, "tokens *out"] | None = None,
+        num_live_rows: Int[Array, ""] | None = None,
+    ) -> Float[Array, "tokens *out"]:
+        form, order = matrix.form, matrix.order
+        if norm is not None:
+            x = rowwise.norm_rows(self.launch, x, norm, form.dtype)
+        if form.bits is None and expert is None:
+            return super().matmul(x, matrix, None, None, activation, residual)
+        if order is not None and expert is not None:
+            order = order[grouped.owners(expert, len(x))]
+        y = matmul(self.launch, reorder_inputs(x, order, form.in_shards), matrix, expert)
+        return epilogue(y, None, form.gated, activation, residual)
+
+    def low_rank(
+        self,
+        x: Float[Array, "tokens in"],
+        down: Float[Array, "*experts slots rank in"],
+        up: Float[Array, "*experts slots rank out"],
+        slots: Int[Array, "tokens"],
+        expert: Int[Array, "..."] | None = None,
+    ) -> Float[Array, "tokens out"]:
+        if expert is None:
+            return super().low_rank(x, down, up, slots)
+        # Written as sums, since XLA gathers inside those, and would store a matmul's operand first.
+        own = grouped.owners(expert, len(x)), slots
+        low = (down[own] * x[:, None].astype(jnp.float32)).sum(axis=2)
+        return jnp.where(slots[:, None] >= 0, (up[own] * low[..., None]).sum(axis=1), 0)
+
+    def split_heads(
+        self,
+        qkv: Float[Array, "tokens kv_heads group+2 head_dim"],
+        dtype: np.dtype,
+        q_norm: Normalization | None = None,
+        k_norm: Normalization | None = None,
+        cos_sin: Float[Array, "2 tokens pairs"] | None = None,
+    ) -> tuple[Heads, Heads, Heads]:
+        """With no norms, XLA needs no more launches than the kernel would."""
+        if q_norm and k_norm and cos_sin is not None and rowwise.are_twin_rms_norms(q_norm, k_norm):
+            return rowwise.split_heads(self.launch, qkv, dtype, q_norm, k_norm, cos_sin)
+        return super().split_heads(qkv, dtype, q_norm, k_norm, cos_sin)
+
+    def delta_net(
+        self,
+        state: RecurrentState,
+        projected: operands.Projected,
+        rates: operands.Rates,
+        table: operands.StateTable,
+        params: operands.DeltaParams,
+        spec: DeltaSpec,
+    ) -> tuple[operands.DeltaOutputs, RecurrentState]:
+        sizes = {name.upper(): size for name, size in vars(spec).items() if name != "eps"}
+        inputs = state._asdict() | {"projected": projected, "rates": rates, "table": table}
+        inputs |= {name: getattr(params, name) for name in ("conv_weight", "log_rate", "rate_bias")}
+        out_type, columns = (
+            _floats(len(projected), spec.key_heads, spec.group, spec.value_dim),
+            _DELTA_THREADS // 4,
+        )
+        out, ssm_state = self.launch(
+            "delta_net",
+            inputs,
+            {"out": out_type, "new_ssm_state": _floats(*state.ssm_state.shape)},
+            sizes | {"TOKEN_TILE": _DELTA_TOKENS},
+            grid=[len(table) * spec.key_heads * spec.group * -(-spec.value_dim // columns)],
+            threads=_DELTA_THREADS,
+            shared_bytes=_DELTA_TOKENS * 4 * (2 * round_up(spec.key_dim, 16) + columns + 4),
+        )
+        (conv_state,) = self.launch(
+            "conv_state",
+            {"conv_state": state.conv_state, "projected": projected, "table": table, "after": out},
+            {"new_conv_state": _floats(*state.conv_state.shape)},
+            sizes,
+            grid=[len(table), spec.key_heads],
+            threads=_DELTA_THREADS,
+        )
+        return gated_norm(out, projected, params, spec), RecurrentState(conv_state, ssm_state)
+
+    def sample(self, logits: Logits, num_valid_ids: int, settings: SamplingSettings[Array]) -> TokenIds:
+        tokens = jax.ShapeDtypeStruct((len(logits),), np.int32)
+        return self._on_each_row("sample", logits, num_valid_ids, settings._asdict(), tokens)
+
+    def truncated(
+        self, logits: Logits, num_valid_ids: int, chosen: TokenIds, settings: SamplingSettings[Array]
+    ) -> Float[Array, "logits_rows num_valid_ids"]:
+        inputs = {name: getattr(settings, name) for name in ("temperature", "top_p", "min_p", "top_k")}
+        inputs["chosen"] = chosen.astype(jnp.int32)
+        return self._on_each_row(
+            "truncated", logits, num_valid_ids, inputs, _floats(len(logits), num_valid_ids)
+        )
+
+    def _on_each_row(
+        self, kernel: str, logits: Logits, num_valid_ids: int, inputs: dict, result: jax.ShapeDtypeStruct
+    ) -> Array:
+        num_groups = -(-num_valid_ids // GROUP)
+        return self.launch(
+            kernel,
+            {"logits": logits.astype(jnp.float32), **inputs},
+            {"result": result},
+            {"VOCAB": logits.shape[1], "VALID_IDS": num_valid_ids},
+            grid=[len(logits)],
+            threads=WARP * min(num_groups, 32),
+            shared_bytes=2 * 4 * num_groups,
+        )[0]
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.float32)

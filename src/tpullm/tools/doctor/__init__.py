@@ -1,0 +1,1 @@
+"""`tpullm doctor` and `tpullm info`, which examine the device at hand. Importing these imports JAX."""

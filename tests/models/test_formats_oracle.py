@@ -47,8 +47,9 @@ def by_awq_converter(parts, config):
 LIBRARIES = {"compressed-tensors": by_compressed_tensors, "fp8": by_transformers, "awq": by_awq_converter}
 
 
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("cuda", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("name", formats.FORMATS)
-def test_format(tmp_path, name):
+def test_format(tmp_path, name, kernels):
     scheme, encode = formats.FORMATS[name]
 
     def encode_and_ask_library(matrix):
@@ -63,6 +64,7 @@ def test_format(tmp_path, name):
         folders.write(tmp_path / "quantized", config | {"quantization_config": scheme}, stored),
         reference=folders.write(tmp_path / "dequantized", config, meant),
         tensor_parallel_size=2,
+        kernels=kernels,
     )
 
 

@@ -12,6 +12,8 @@ from tpullm import Engine
 
 pytestmark = pytest.mark.recorded
 PREFILLED = 29
+ON_CUDA = ("gpt_oss", "deepseek_v3", "qwen3_5_text", "qwen3_moe")
+"""Between them, these launch every kernel of a forward pass."""
 
 
 @pytest.mark.parametrize("kernels", ["native", "xla"])
@@ -21,7 +23,10 @@ def test_family(family, kernels):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("family", tiny.families())
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.thorough] * (name not in ON_CUDA)) for name in tiny.FAMILIES],
+)
 def test_family_on_the_cuda_kernels(family):
     check_family(family, "cuda")
 

@@ -44,6 +44,30 @@ def test_the_machine_on_a_quantized_model_that_drops_blocks(tmp_path):
     assert checked.keys() >= {"dense", "dropped", "lora", "new weights"}
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("family", "examples", "options"),
+    [
+        ("llama", 4, {"quantization": "fp8", "logprobs_mode": "processed_logprobs"}),
+        *(
+            pytest.param(family, 25, options, marks=pytest.mark.thorough)
+            for family, options in {
+                "llama": {"quantization": "int4", "dtype": "bfloat16", "tensor_parallel_size": 2},
+                "qwen3_vl": {"drafts": "model", "kv_cache_dtype": "fp8"},
+                "gpt_oss": {"max_loras": 2, "num_scheduler_steps": 3},
+                "qwen3_5_text": {"drafts": {"method": "mtp"}},
+                "deepseek_v3": {"tensor_parallel_size": 2},
+                "gemma4_text": {"scheduling_policy": DropOddBlocks()},
+            }.items()
+        ),
+    ],
+)
+def test_the_machine_on_the_cuda_kernels(tmp_path, family, examples, options):
+    folder, _ = write_checkpoint(tmp_path, family)
+    checked = check_engine(folder, max_examples=examples, **PLAIN | options | {"kernels": "cuda"})
+    assert checked.keys() >= {"logprobs", "new weights"}
+
+
 @pytest.mark.slow
 @pytest.mark.thorough
 def test_the_dense_pass_judges_a_token_that_would_attend_almost_only_to_dropped_blocks(tmp_path):

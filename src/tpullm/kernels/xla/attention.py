@@ -1,4 +1,4 @@
-"""Paged attention in plain XLA operations, for CPUs and GPUs.
+"""Paged attention in plain XLA operations, for any device.
 
 The host cuts a step into spans. The device cuts those into tiles of a few fixed shapes, and loops over
 as many tiles as there are, folding each into a running softmax. So the work follows the live tokens, and

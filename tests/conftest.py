@@ -1,5 +1,7 @@
 """What every test runs under, and the checkpoints that many share."""
 
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -22,6 +24,19 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    purpose = (
+        "keep each of -n's workers on one core, which is a fifth faster and leaves the kernels one thread"
+    )
+    parser.addoption("--one-core-each", action="store_true", help=purpose)
+
+
+def pytest_configure(config):
+    if config.getoption("--one-core-each") and (worker := os.environ.get("PYTEST_XDIST_WORKER")):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[int(worker.removeprefix("gw")) % len(cores)]})
 
 
 def pytest_itemcollected(item):

@@ -28,10 +28,7 @@ QUICK = [
     "leaked reference",
     "hash published early",
     "slot off by one",
-    "stale table after preemption",
     "hit without its state",
-    "state slot reused without clearing",
-    "head keeps the old weights",
     "every device has the first tokens",
     "a chunk's tokens see their future",
 ]

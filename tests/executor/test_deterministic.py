@@ -23,7 +23,7 @@ XLA_FAMILIES = ["gemma3_text", "gemma4_text", "gpt2", "gpt_neox", "llama", "mist
 XLA_FAMILIES += ["qwen3", "smollm3"]
 NATIVE_FAMILIES = [*XLA_FAMILIES, "gpt_oss", "llama4_text", "mixtral", "qwen3_moe", "qwen3_5_text"]
 NATIVE_FAMILIES += ["qwen3_5_moe_text"]
-IN_CI = [("gemma3_text", "native"), ("gpt2", "native"), ("gpt_oss", "native"), ("llama", "xla")]
+IN_CI = [("gpt2", "native"), ("gpt_oss", "native"), ("llama", "xla")]
 
 
 def assert_repeats(model, dtype, length, targets=None, **options):

@@ -15,20 +15,15 @@ OPTIONS = {
     "pallas": {"kernels": "pallas"},
     "two-devices": {"tensor_parallel_size": 2},
 }
-# These two have every kind of attention, so the slow interpreter takes the others only when thorough.
-IN_PALLAS = ("gpt_oss", "llama4_text")
-# test_recorded_oracle.py has the others on XLA, with the newest JAX.
-IN_XLA = ("gemma3_text", "gpt2")
+# CI runs these, and every family on two devices. test_recorded_oracle.py has one device, on the newest JAX.
+ALSO_IN_CI = [("gpt_oss", "pallas"), ("gpt2", "xla"), ("llama", "native")]
 
 
 def cases():
     for family in tiny.FAMILIES:
         for name in OPTIONS:
-            seldom = (name == "pallas" and family not in IN_PALLAS) or (
-                name == "xla" and family not in IN_XLA
-            )
-            seldom |= family in tiny.SELDOM and name != "two-devices"
-            yield pytest.param(family, name, marks=[pytest.mark.thorough] if seldom else [])
+            in_ci = name == "two-devices" or (family, name) in ALSO_IN_CI
+            yield pytest.param(family, name, marks=[] if in_ci else [pytest.mark.thorough])
 
 
 @pytest.mark.parametrize(("family", "name"), list(cases()))

@@ -126,8 +126,8 @@ class MatmulCase(Case):
 
     @classmethod
     def of(cls, form: WeightFormat) -> "MatmulCase":
-        scales, has_zeros = form.scale_type and form.scale_type.dtype, form.zero_type is not None
-        stored = form.weight_type.dtype, form.bits, scales, form.group_size, has_zeros
+        scales = None if form.scale_type is None else form.scale_type.dtype
+        stored = form.weight_type.dtype, form.bits, scales, form.group_size, form.zero_type is not None
         return cls(form.dtype, form.in_size, *stored, form.int8_activations, form.stacked)
 
     def __str__(self) -> str:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import TypeAlias
 
 import jax
 from jax.sharding import AbstractDevice
@@ -19,7 +20,7 @@ from tpullm.kernels.cuda.backend import CudaBackend
 from tpullm.kernels.cuda.cards import OLDEST_CAPABILITY, Card
 from tpullm.kernels.xla.reference import ReferenceAttention
 
-Device = jax.Device | AbstractDevice
+Device: TypeAlias = jax.Device | AbstractDevice
 _ATTENTION_NAMES = ["auto", "native", "cuda", "pallas", "xla", "reference"]
 
 

@@ -40,7 +40,7 @@ def test_the_engine_says_what_runs(installed, tiny_llama):
     assert (
         Engine(tiny_llama, attention_backend="xla", **SMALL).kernels == f"{installed.name}, with XlaAttention"
     )
-    with pytest.raises(ConfigError, match="kernels must be one of 'auto', 'native', 'pallas', 'xla'"):
+    with pytest.raises(ConfigError, match="kernels must be one of 'auto', 'native', 'cuda', 'pallas', 'xla'"):
         Engine(tiny_llama, kernels="fast")
     with pytest.raises(ConfigError, match="kernels='native' is for CPUs, and this engine runs on a TPU"):
         selector.choose_backend("native", "auto", jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu"))

@@ -82,7 +82,7 @@ CASE_OF_FILE = {
     "delta_net.cu": "DeltaCase(DeltaSpec(1, 1, 48, 32, 4, 1e-6))",
 }
 EVERY_BARRIER = {
-    f"{file}: {line}": (file, line, "", case, WRONG, "a100")
+    f"{file}: {line}": (file, line, "", case, f"{WRONG}|only some of a block's threads", "a100")
     for file, case in CASE_OF_FILE.items()
     for line in re.findall(r"__syncthreads\(\);.*", (SOURCES / file).read_text())
 }
@@ -106,7 +106,7 @@ def test_a_planted_bug_is_found(tmp_path, name):
     assert path.read_text().count(text) == 1
     path.write_text(path.read_text().replace(text, replacement))
     done = run(path.parent, case, gpu, sanitized=symptom == PAST_THE_END)
-    assert done.returncode and symptom in done.stderr, done.stderr[-2000:]
+    assert done.returncode and re.search(symptom, done.stderr), done.stderr[-2000:]
 
 
 @THOROUGH

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from tests.models.published import PUBLISHED
 from tpullm import ConfigError
@@ -63,26 +64,24 @@ MODELS = {
     | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
 }
 MIXTURES = ("Qwen3-30B-A3B", "gpt-oss-20b")
-FITTING = [
-    ("t4", "Qwen3-0.6B", None),
-    *(
-        (gpu, model, None)
-        for gpu in ("a100", "l4", "h100")
-        for model in ("Llama-3.1-8B", "gpt-oss-20b", "Qwen3.5-4B")
-    ),
-    ("h100", "Qwen3-30B-A3B", None),
-    ("a100", "Qwen3-30B-A3B", "int4"),
-    pytest.param("t4", "Llama-3.1-8B", "int4", marks=THOROUGH),
-    pytest.param("4090", "Llama-3.1-8B", "int8", marks=THOROUGH),
-    pytest.param("b200", "Llama-3.1-8B", "fp8", marks=THOROUGH),
+LARGER_CARDS = ("a100", "l4", "h100")
+DENSE_CASES = [("t4", "Qwen3-0.6B", None)]
+DENSE_CASES += [(gpu, model, None) for gpu in LARGER_CARDS for model in ("Llama-3.1-8B", "Qwen3.5-4B")]
+MIXTURE_CASES = [(gpu, "gpt-oss-20b", None) for gpu in LARGER_CARDS]
+MIXTURE_CASES += [("h100", "Qwen3-30B-A3B", None), ("a100", "Qwen3-30B-A3B", "int4")]
+MORE_CASES = [
+    ("t4", "Llama-3.1-8B", "int4"),
+    ("4090", "Llama-3.1-8B", "int8"),
+    ("b200", "Llama-3.1-8B", "fp8"),
 ]
+# A mixture's layers are all alike, and take long to compile, so CI has six of them.
+STEPS = [(*case, None) for case in DENSE_CASES] + [(*case, 6) for case in MIXTURE_CASES]
+STEPS += [pytest.param(*case, None, marks=THOROUGH) for case in MIXTURE_CASES + MORE_CASES]
 
 
 @pytest.fixture(autouse=True)
-def no_persistent_cache(monkeypatch):
+def no_persistent_cache():
     """As in the command's own process. A program for a described card cannot be loaded again."""
-    from jax.experimental.compilation_cache.compilation_cache import reset_cache
-
     reset_cache()
     jax.config.update("jax_enable_compilation_cache", False)
     yield
@@ -99,10 +98,11 @@ def assert_kernels_fit(uses, card):
     assert uses and [use for use in uses if use.local_bytes or use.shared_bytes > card.shared_bytes] == []
 
 
-@pytest.mark.parametrize(("gpu", "model", "quantization"), FITTING)
-def test_a_decode_step_is_lean(gpu, model, quantization, tmp_path):
+@pytest.mark.parametrize(("gpu", "model", "quantization", "layers"), STEPS)
+def test_a_decode_step_is_lean(gpu, model, quantization, layers, tmp_path):
+    depth = {"num_hidden_layers": layers} if layers else {}
     options = {"quantization": quantization, "max_num_batched_tokens": 16}
-    report = job.run("gpu", gpu, folder_of(model, tmp_path), options)
+    report = job.run("gpu", gpu, folder_of(model, tmp_path, **depth), options)
     print(report)
     step = report.decode
     assert report.kernels.startswith("cuda") and report.dtype == ("float16" if gpu == "t4" else "bfloat16")

@@ -1,6 +1,7 @@
 """Compiles a kernel to PTX with NVRTC, which needs no driver and no other compiler."""
 
 import ctypes
+import os
 import re
 from functools import cache
 from pathlib import Path
@@ -21,7 +22,7 @@ def ptx_of(text: str, capability: int) -> str:
     options = ["-std=c++17", "-default-device", f"-arch=compute_{capability}", f"-I{source.SOURCES}"]
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), list(map(os.fsencode, options)))
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)

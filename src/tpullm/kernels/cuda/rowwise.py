@@ -19,7 +19,7 @@ def norm_rows(
     size = x.shape[1]
     warps = min(-(-size // (WARP * _NUMBERS_PER_THREAD)), _MOST_NORM_WARPS)
     learned = [array for array in (norm.gain, norm.bias) if array is not None]
-    gain_type = jnp.result_type(*learned or [dtype])
+    gain_type = jnp.result_type(*learned) if learned else dtype
     gain, bias = jax.tree.map(
         lambda array: jnp.broadcast_to(array, size).astype(gain_type), (norm.gain, norm.bias)
     )
@@ -59,7 +59,12 @@ def split_heads(
     sizes = {"TOKENS": tokens, "KV_HEADS": kv_heads, "GROUP": members - 2, "HEAD_DIM": head_dim}
     q, k, v = launch(
         "split_heads",
-        {"qkv": qkv.astype(jnp.float32), "cos_sin": cos_sin, "q_gain": q_norm.gain, "k_gain": k_norm.gain},
+        {
+            "qkv": qkv.astype(jnp.float32),
+            "cos_sin": cos_sin.astype(jnp.float32),
+            "q_gain": q_norm.gain,
+            "k_gain": k_norm.gain,
+        },
         {name: jax.ShapeDtypeStruct((tokens, count, head_dim), dtype) for name, count in heads.items()},
         {
             "T": dtype,

@@ -10,7 +10,8 @@ import numpy as np
 from tpullm.errors import ConfigError
 
 SOURCES = Path(__file__).parent / "csrc"
-Constants = Mapping[str, bool | int | float | np.dtype]
+Constants = Mapping[str, object]
+"""Each is a bool, an int, a float, or a dtype, which becomes the name of a type."""
 
 _TYPES = {
     "float32": "float",
@@ -40,7 +41,8 @@ def specialized(kernel: str, capability: int, constants: Constants) -> str:
         if isinstance(value, np.dtype):
             lines.append(f"using {name} = {c_type(value)};")
         else:
-            lines.append(f"constexpr {type(value).__name__} {name} = {str(value).lower()};")
+            number = np.asarray(value).item()
+            lines.append(f"constexpr {type(number).__name__} {name} = {str(number).lower()};")
     return "\n".join([*lines, f'#include "{kernel}.cu"', ""])
 
 

@@ -126,7 +126,7 @@ def _kernel_bytes(kernel: Instruction, cache_sizes: set[int], share_of_experts: 
     if name == "matmul" and kernel.operands[-1].source is not first:  # it has counts, so it is the experts'
         return first.num_bytes + share_of_experts * sum(one.num_bytes for one in others) + kernel.num_bytes
     results = kernel.results[:1] if name == "attention" else kernel.results
-    sizes = [array.num_bytes for array in (first, *others, *results)]
+    sizes = [one.num_bytes for one in (first, *others)] + [array.num_bytes for array in results]
     return sum(size for size in sizes if size not in cache_sizes)
 
 

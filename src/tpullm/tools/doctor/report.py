@@ -58,7 +58,11 @@ def examine(options: Mapping[str, Any]) -> None:
     model = timing.model_for(device, config.tensor_parallel_size)
     dtype = compute_dtype(config.dtype, ModelConfig(model), device)
 
-    cases = [case for case in _cases(dtype, backend.tuning.block_size) if case.operation in backend.kernels]
+    cases = [
+        case
+        for case in cases_of_each_kind(dtype, backend.tuning.block_size)
+        if case.operation in backend.kernels
+    ]
     print("\nEach kernel against its XLA form:" if cases else "\nThese kernels are the XLA forms themselves.")
     for case in cases:
         fault = fault_in(backend, case, device)
@@ -75,7 +79,7 @@ def examine(options: Mapping[str, Any]) -> None:
         raise TpullmError(f"the report above shows {len(faults)} fault{'s' * (len(faults) > 1)}")
 
 
-def _cases(dtype: np.dtype, block_size: int) -> Iterator[checks.Case]:
+def cases_of_each_kind(dtype: np.dtype, block_size: int) -> Iterator[checks.Case]:
     """Yield a case of each kind, with the head sizes and the formats of published models."""
     for spec, kv_dtype in [
         (AttentionSpec(8, 2, 128, 0.09), dtype),

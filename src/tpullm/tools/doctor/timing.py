@@ -53,7 +53,7 @@ def measure(
     """Yield the report's lines as they are measured. A step's time includes the host's part."""
     with jax.default_device(device):
         bandwidth, flops = _bandwidth(device), _flops(device, dtype)
-    yield f"Plain XLA programs reach {bandwidth / 1e9:,.0f} GB/s and {flops / 1e12:,.2f} TFLOP/s on a device."
+    yield f"A device sums an array at {bandwidth / 1e9:,.0f} GB/s, and multiplies at {flops / 1e12:,.2f} TFLOP/s."
 
     options = {
         "load_format": "dummy",
@@ -108,15 +108,22 @@ def _decode_seconds(engine: Engine, rows: int) -> float:
 def _bandwidth(device: jax.Device) -> float:
     """Read an array that no cache holds."""
     words = jnp.ones((2**15 if device.platform == "cpu" else 2**17, 2**12), jnp.float32)
-    return words.nbytes / _median_seconds(partial(jax.jit(lambda x: x.sum(axis=1)), words))
+    return words.nbytes / _queued_seconds(partial(jax.jit(lambda x: x.sum(axis=1)), words))
 
 
 def _flops(device: jax.Device, dtype: np.dtype) -> float:
-    """Multiply large squares. A CPU without 16-bit products is faster in float32, as its kernels then are."""
-    size, dtypes = (2048, {dtype, np.dtype(np.float32)}) if device.platform == "cpu" else (8192, {dtype})
-    multiply = jax.jit(lambda x: jnp.dot(x, x, preferred_element_type=jnp.float32))
-    squares = (jax.random.normal(jax.random.key(0), (size, size), one) for one in dtypes)
-    return 2 * size**3 / min(_median_seconds(partial(multiply, square)) for square in squares)
+    """Multiply large squares. A CPU without 16-bit products is at its fastest in NumPy's float32."""
+    size = 1024 if device.platform == "cpu" else 8192
+    square = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    products = [partial(jax.jit(partial(jnp.dot, preferred_element_type=jnp.float32)), square, square)]
+    if device.platform == "cpu":
+        products.append(partial(np.matmul, *np.ones((2, size, size), np.float32)))
+    return 2 * size**3 / min(map(_queued_seconds, products))
+
+
+def _queued_seconds(run: Callable[[], object]) -> float:
+    """Time several calls in a row, so that the device does not wait for the host between them."""
+    return _median_seconds(lambda: [run() for _ in range(_REPEATS)]) / _REPEATS
 
 
 def _median_seconds(run: Callable[[], object]) -> float:

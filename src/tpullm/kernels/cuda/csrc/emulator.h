@@ -18,9 +18,10 @@ struct Operands {
   void* results;
 };
 
-Index thread_index();
-Index block_index();
-u8* shared_memory();
+// These three do not change during one thread's call of a kernel.
+[[gnu::const]] Index thread_index();
+[[gnu::const]] Index block_index();
+[[gnu::const]] u8* shared_memory();
 void synchronize();
 void with_warp(WarpOperation operation, const Operands& operands);
 void copy_async(void* target, const void* source, bool real);

@@ -3,7 +3,8 @@
 
 #include "numbers.h"
 
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
+// Unless it is told that one block on an SM will do, ptxas spills a few registers to fit one more.
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 1) void
 #define INLINE __device__ __forceinline__
 
 INLINE u8* shared_memory() {

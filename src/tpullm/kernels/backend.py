@@ -57,8 +57,9 @@ class Tuning:
 
 
 TPU_TUNING = Tuning(block_size=128, max_one_program_layers=48)
-# This pass counts a donated pool twice, and would then compute things again to save memory that is not short.
-GPU_TUNING = Tuning(compiler_options={"xla_disable_hlo_passes": "rematerialization"})
+# The first pass counts a donated pool twice, and then saves memory that is not short. The second joins the
+# matrices of products that share an input, by copying them at every step.
+GPU_TUNING = Tuning(compiler_options={"xla_disable_hlo_passes": "rematerialization,dot-merger"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -282,7 +283,9 @@ def sizes_up_to(sizes: Sequence[int], limit: int) -> list[int]:
 
 
 def rotated(x: Heads, cos_sin: Float[Array, "2 tokens pairs"]) -> Heads:
-    """Apply RoPE, pairing dimension i of a head with dimension i + head_dim / 2."""
+    """Apply RoPE, pairing dimension i of a head with dimension i + pairs. Any later ones stay as they are."""
+    if (size := 2 * cos_sin.shape[2]) < x.shape[2]:
+        return jnp.concatenate([rotated(x[..., :size], cos_sin), x[..., size:]], axis=-1)
     cos, sin = cos_sin[:, :, None, None]
     halves = x.reshape(*x.shape[:2], 2, -1)
     return (halves * cos + halves[:, :, ::-1] * sin * np.array([[-1], [1]], np.float32)).reshape(x.shape)

@@ -210,9 +210,7 @@ class NormCase(Case):
             q_norm, k_norm = (Normalization(1e-6, gain[:head_dim], offset=1) for gain in gains)
             return backend.split_heads(qkv, self.dtype, q_norm, k_norm, cos_sin)
 
-        x, cos_sin = (
-            rng.normal(1, 1, shape).astype(np.float32) for shape in [(5, size), (2, 5, head_dim // 2)]
-        )
+        x, cos_sin = (rng.normal(1, 1, shape).astype(np.float32) for shape in [(5, size), (2, 5, 16)])
         return jax.jit(run)(arrays, x, rng.normal(size=(2, size)).astype(self.dtype), cos_sin)
 
 

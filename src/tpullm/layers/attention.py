@@ -115,7 +115,7 @@ class Attention(SkipsPadding):
         """Split into queries, keys and values, in one kernel if it knows the norms and the rotation."""
         backend, dtype = self.qkv.backend, self.qkv.dtype
         norms = [norm for norm in (self.q_norm, self.k_norm) if norm is not None]
-        angles = rotation if isinstance(rotation, Angles) and rotation.size == self.spec.head_dim else None
+        angles = rotation if isinstance(rotation, Angles) else None
         if all(map(can_fuse, norms)) and rotation is angles:
             q_norm, k_norm = (norms[0].normalization, norms[1].normalization) if norms else (None, None)
             return backend.split_heads(qkv, dtype, q_norm, k_norm, angles.cos_sin if angles else None)

@@ -35,15 +35,7 @@ class Angles:
     cos_sin: Float[Array, "2 tokens pairs"]
 
     def apply(self, q: Heads, k: Heads) -> tuple[Heads, Heads]:
-        return self._rotate(q), self._rotate(k)
-
-    @property
-    def size(self) -> int:
-        """This many of a head's first dimensions are rotated."""
-        return 2 * self.cos_sin.shape[2]
-
-    def _rotate(self, x: Heads) -> Heads:
-        return jnp.concatenate([rotated(x[..., : self.size], self.cos_sin), x[..., self.size :]], axis=-1)
+        return rotated(q, self.cos_sin), rotated(k, self.cos_sin)
 
 
 @dataclass(frozen=True)

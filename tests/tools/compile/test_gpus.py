@@ -10,6 +10,7 @@ import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from tests.models.published import PUBLISHED
+from tests.tools.compile.test_steps import folder_of as published_folder
 from tpullm import ConfigError
 from tpullm.batch.inputs import Ragged
 from tpullm.kernels import checks
@@ -111,6 +112,28 @@ def test_a_decode_step_is_lean(gpu, model, quantization, layers, tmp_path):
     assert model in MIXTURES or step.launches <= 14 * step.num_layers
     assert report.weight_bytes + report.pool_bytes + report.scratch_bytes <= report.memory_bytes
     assert_kernels_fit(report.kernel_uses, GPUS[gpu].card)
+
+
+@THOROUGH
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (
+            "Kimi-K2",
+            {"hf_overrides": {"quantization_config": None, "q_lora_rank": None, "n_routed_experts": 16}},
+        ),
+        ("Llama-4-Scout", {"quantization": "fp8"}),
+        ("Gemma-4-31B", {"kv_cache_dtype": "fp8"}),
+        ("Qwen3.5-35B-A3B", {"max_loras": 2}),
+    ],
+)
+def test_other_families_wait_for_nothing_and_copy_nothing(model, options, tmp_path):
+    folder = str(published_folder(model, tmp_path, layers=6 if "Gemma" in model else 4))
+    options = options | {"max_num_batched_tokens": 16, "max_model_len": 4096, "language_model_only": True}
+    report = job.run("gpu", "h100", folder, options)
+    assert (report.decode.host_waits, report.decode.pool_copies, report.decode.widened_matrices) == (0, 0, 0)
+    assert report.decode.moved_bytes < 1.15 * report.decode.least_bytes
+    assert_kernels_fit(report.kernel_uses, GPUS["h100"].card)
 
 
 def test_the_counts_show_what_xla_alone_would_do(tmp_path):

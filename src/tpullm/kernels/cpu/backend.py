@@ -14,7 +14,7 @@ from tpullm.batch.executor import TOKEN_COST_ON_CPU
 from tpullm.batch.inputs import Ragged, padded
 from tpullm.batch.sampling import SamplingSettings, Scores
 from tpullm.kernels import contract, operands
-from tpullm.kernels.backend import Backend, Heads, Tuning
+from tpullm.kernels.backend import Backend, Heads, Tuning, rotated
 from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, HostArrays, Paging
 from tpullm.kernels.cpu import packing
 from tpullm.kernels.cpu.library import Library
@@ -237,6 +237,9 @@ class NativeBackend(CpuBackend):
         cos_sin: Float[Array, "2 tokens pairs"] | None = None,
     ) -> tuple[Heads, Heads, Heads]:
         tokens, kv_heads, members, size = qkv.shape
+        if cos_sin is not None and 2 * cos_sin.shape[2] < size:  # the kernel rotates only whole heads
+            q, k, v = self.split_heads(qkv, np.dtype(np.float32), q_norm, k_norm)
+            return rotated(q, cos_sin).astype(dtype), rotated(k, cos_sin).astype(dtype), v.astype(dtype)
         q_gains, q_settings = _norm_arguments("q", q_norm)
         k_gains, k_settings = _norm_arguments("k", k_norm)
         heads = {"q": kv_heads * (members - 2), "k": kv_heads, "v": kv_heads}

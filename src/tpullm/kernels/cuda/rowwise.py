@@ -57,6 +57,7 @@ def split_heads(
     heads = {"q": kv_heads * (members - 2), "k": kv_heads, "v": kv_heads}
     assert q_norm.gain is not None
     sizes = {"TOKENS": tokens, "KV_HEADS": kv_heads, "GROUP": members - 2, "HEAD_DIM": head_dim}
+    sizes["PAIRS"] = cos_sin.shape[2]
     q, k, v = launch(
         "split_heads",
         {

@@ -53,7 +53,7 @@ def measure(
     """Yield the report's lines as they are measured. A step's time includes the host's part."""
     with jax.default_device(device):
         bandwidth, flops = _bandwidth(device), _flops(device, dtype)
-    yield f"A device sums an array at {bandwidth / 1e9:,.0f} GB/s, and multiplies at {flops / 1e12:,.2f} TFLOP/s."
+    yield f"A device reads at {bandwidth / 1e9:,.0f} GB/s, and multiplies at {flops / 1e12:,.2f} TFLOP/s."
 
     options = {
         "load_format": "dummy",

@@ -2,7 +2,7 @@
 // takes a head.
 #include "common.h"
 
-constexpr int MEMBERS = GROUP + 2, PAIRS = HEAD_DIM / 2;
+constexpr int MEMBERS = GROUP + 2;
 
 KERNEL split_heads(const float* __restrict__ qkv, const float* __restrict__ cos_sin, const Gain* q_gain,
                    const Gain* k_gain, T* __restrict__ q, T* __restrict__ k, T* __restrict__ v) {
@@ -29,4 +29,5 @@ KERNEL split_heads(const float* __restrict__ qkv, const float* __restrict__ cos_
     out[i] = narrow<T>(first * cos - second * sin);
     out[PAIRS + i] = narrow<T>(second * cos + first * sin);
   }
+  for (int i = 2 * PAIRS + lane_index(); i < HEAD_DIM; i += WARP) out[i] = narrow<T>(normalized(i));
 }

@@ -10,6 +10,7 @@ import jax
 from jax.sharding import AbstractDevice
 
 from tpullm.base.arguments import config_check
+from tpullm.base.progress import progress
 from tpullm.errors import ConfigError
 from tpullm.kernels.backend import GPU_XLA, TPU_TUNING, Backend
 from tpullm.kernels.checks import Case
@@ -22,6 +23,7 @@ from tpullm.kernels.xla.reference import ReferenceAttention
 
 Device: TypeAlias = jax.Device | AbstractDevice
 _ATTENTION_NAMES = ["auto", "native", "cuda", "pallas", "xla", "reference"]
+_REPORT = "Please report this, with what `tpullm doctor` prints"
 
 
 def choose_backend(kernels: str, attention_backend: object, device: Device) -> Backend:
@@ -48,8 +50,7 @@ def first_working(backends: Sequence[Backend], cases: Iterable[Case], device: ja
     """
     cases, faults = list(cases), []
     for backend in backends:
-        found = (fault_in(backend, case, device) for case in cases if case.operation in backend.kernels)
-        if fault := next(filter(None, found), None):
+        if fault := _first_fault(backend, cases, device):
             faults.append(fault)
             continue
         if faults:
@@ -58,6 +59,16 @@ def first_working(backends: Sequence[Backend], cases: Iterable[Case], device: ja
             )
         return backend
     raise ConfigError(f"the engine cannot run on {backends[-1].name}, because {faults[-1]}")
+
+
+def _first_fault(backend: Backend, cases: Sequence[Case], device: jax.Device | None) -> str | None:
+    cases = [case for case in cases if case.operation in backend.kernels]
+    with progress("Checking kernels", len(cases), "case", show=device is not None) as bar:
+        for case in cases:
+            if fault := fault_in(backend, case, device):
+                return fault
+            bar.update()
+    return None
 
 
 def fault_in(backend: Backend, case: Case, device: jax.Device | None) -> str | None:
@@ -71,9 +82,6 @@ def fault_in(backend: Backend, case: Case, device: jax.Device | None) -> str | N
         reason = f"{type(error).__name__}: {str(error)[:500]}"
         return f"its kernel for {case} could not be built or run ({reason}). {_REPORT}"
     return difference and f"its kernel for {case} is wrong on this device: {difference}. {_REPORT}"
-
-
-_REPORT = "Please report this, with what `tpullm doctor` prints"
 
 
 @cache

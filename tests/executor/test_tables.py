@@ -76,6 +76,15 @@ def test_a_long_model_sends_little_and_compiles_nothing_as_it_grows(long_llama, 
     assert max(sent)[0] > short and engine.stats().num_compilations == compiled
 
 
+@pytest.mark.emulated
+def test_the_cuda_kernels_read_tables_that_the_device_padded(long_llama, sent):
+    engine = Engine(long_llama, **SHAPE | {"kernels": "cuda"}, skip_tokenizer_init=True)
+    (completion,) = engine.generate(PROMPTS[0], greedy(3, logprobs=0, ignore_eos=True))[0].outputs
+    dense = dense_logprobs(long_llama, [*PROMPTS[0], *completion.token_ids])[len(PROMPTS[0]) - 1 : -1]
+    assert completion.cumulative_logprob == pytest.approx(dense.max(axis=1).sum(), abs=1e-4)
+    assert {count for _, count in sent} == {1}
+
+
 @pytest.mark.slow
 @pytest.mark.thorough
 @pytest.mark.parametrize("method", ["eagle3", "dflash"])

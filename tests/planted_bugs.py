@@ -199,8 +199,8 @@ DEVICE_BUGS = {
     ),
     "a head's captures displace a request's": (
         "executor/interventions.py",
-        "in self._values.items():",
-        "in zip([*self._kept, *self._values], self._values.values()):",
+        "for site in self._values])",
+        "for site in [*self._kept, *self._values][: len(self._values)]])",
         "llama",
         {"drafts": "eagle3"},
     ),

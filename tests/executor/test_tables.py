@@ -61,6 +61,7 @@ def test_the_device_makes_what_the_host_would_have(lengths):
     np.testing.assert_array_equal(expand_tables(message, (5, 1, 2000))[:, 0], padded(tables, 5))
 
 
+@pytest.mark.slow
 def test_a_long_model_sends_little_and_compiles_nothing_as_it_grows(long_llama, sent):
     engine = Engine(long_llama, **SHAPE, skip_tokenizer_init=True, num_scheduler_steps=4)
     outputs = engine.generate(PROMPTS, [greedy(count, logprobs=0, ignore_eos=True) for count in (4, 7)])

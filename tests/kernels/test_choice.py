@@ -43,6 +43,7 @@ def some_logits():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_draws_follow_the_truncated_distribution(settings):
     logits, s = some_logits(), settings_of(**settings)
     expected = DRAWS * token_probabilities(np.tile(logits, (DRAWS, 1)), s)[0]

@@ -89,6 +89,7 @@ def test_latent_rows_that_see_ahead_do_not_race(capfd):
         check_attention_case(backend, case)
 
 
+@pytest.mark.slow
 def test_a_race_fails_the_check(capfd, retraced):
     settle = Transfers.settle_writes
 

@@ -20,10 +20,12 @@ ROWS += [(2, 2, True), *[(1, 1, True)] * 8]
 
 @pytest.mark.parametrize("same_keys", [False, True])
 @pytest.mark.parametrize("backend", [XLA, PallasBackend.of(None)], ids=["xla", "pallas"])
+@pytest.mark.slow
 def test_against_a_plain_loop(backend, same_keys):
     check(backend, SPEC, ROWS, same_keys=same_keys)
 
 
+@pytest.mark.slow
 def test_a_row_may_update_its_own_slot(installed):
     for backend in (XLA, PallasBackend.of(None), installed):
         check(backend, SPEC, ROWS, in_place=True)

@@ -27,6 +27,7 @@ def test_xla_conforms(examples):
     check_attention_backend(XlaAttention(), max_examples=examples)
 
 
+@pytest.mark.slow
 def test_long_rows_and_nested_shared_prefixes():
     nested = (
         RaggedRow(400, 1),

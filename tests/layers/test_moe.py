@@ -84,6 +84,7 @@ def test_quantizing_while_loading_spares_the_router(tmp_path):
     np.testing.assert_allclose(run(mixture(loader), loader, X), expected(X, tensors=meant), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_gradient_equals_that_of_running_every_expert(tmp_path):
     layer = mixture(loader_of(tmp_path, TENSORS))
     x = np.concatenate([X[:5], X[0] + X / 1000])  # some experts take several tiles, and some share one

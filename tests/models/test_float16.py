@@ -67,6 +67,7 @@ def test_the_native_kernels_and_tpus_refuse_it(tiny_llama, installed):
         ModelSetup(ONE_LAYER, EngineConfig(dtype="float16"), abstract_mesh("v5e", 1))
 
 
+@pytest.mark.slow
 def test_tiny_gradients_do_not_round_to_zero(tiny_llama):
     def gradients(engine, master):
         def loss(params):

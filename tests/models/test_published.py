@@ -44,6 +44,7 @@ def shapes(name, devices, quantization=None):
         for name in PUBLISHED
     ],
 )
+@pytest.mark.slow
 def test_has_its_known_size_and_splits_evenly(name):
     parameters = total = on_one = 0
     devices = {"Qwen3.5-35B-A3B": 2, "Gemma-4-31B": 4}.get(name, 8)  # more would copy KV heads

@@ -15,6 +15,7 @@ from tpullm.weights.tensors import StoredTensors
 
 
 @pytest.mark.parametrize("family", tiny_vision.CONFIGS)
+@pytest.mark.slow
 def test_language_model_only_leaves_the_tower_out_and_nothing_else(tmp_path, family):
     config = {"model_type": family, **tiny_vision.CONFIGS[family]}
     folders.write(tmp_path, config, tensors_for(config))

@@ -89,6 +89,7 @@ def test_the_machine_with_every_option_drawn(tmp_path, family):
     assert checked.keys() >= {*options, *ON_DEVICE, *(f"drafts={head!r}" for head in heads), "dense"}
 
 
+@pytest.mark.slow
 def test_setups_take_every_value_and_leave_out_what_is_refused(tmp_path):
     folder, heads = write_checkpoint(tmp_path, "llama")
     setups = list(device_setups(folder, 5, random.Random(0), heads, {"block_size": 5, "max_loras": 0}))

@@ -70,6 +70,7 @@ def mixture(tmp_path_factory):
     return engine
 
 
+@pytest.mark.slow
 def test_a_trainer_repeats_what_was_permitted_and_routed(mixture):
     common = {"record_choices": True, "logprobs": 0, "temperature": 0.7, "seed": 0, "max_tokens": 7}
     grammar = SamplingParams(structured_outputs=StructuredOutputsParams(regex="[a-f]{3,5}"), n=2, **common)

@@ -31,6 +31,7 @@ def assert_same(first, second):
     jax.tree.map(np.testing.assert_array_equal, first, second)
 
 
+@pytest.mark.slow
 def test_trained_weights_and_the_random_stream_open_on_another_mesh(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "SHARD_BYTES", 100_000)
     engine = Engine(tiny_llama, tensor_parallel_size=4, seed=5, **SMALL)

@@ -13,6 +13,7 @@ SMALL = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "num_blocks": 4, "max_m
 
 
 @pytest.mark.parametrize(("kernels", "numbers"), [("auto", [3]), ("auto", [5, 2]), ("xla", [3])], ids=str)
+@pytest.mark.slow
 def test_chosen_devices_inside_the_callers_mesh(tiny_llama, tmp_path, kernels, numbers):
     devices, ids = [jax.devices()[number] for number in numbers], np.array([[5, 6, 7]])
     expected = dense_logprobs(tiny_llama, ids[0])

@@ -115,6 +115,7 @@ def test_params_and_seeded_tokens_are_those_of_xla(installed, tiny_llama, option
     assert made[0] != made[1] and contents(ours) == contents(theirs)
 
 
+@pytest.mark.slow
 def test_a_second_copy_of_the_weights_lasts_only_while_it_is_held(installed, wide_llama):
     def resident():
         gc.collect()

@@ -144,6 +144,7 @@ def test_a_loop_of_steps_lowers(name, devices, options, tmp_path):
     assert text.count("jax.buffer_donor") + text.count("tf.aliasing_output") == len(executor.pools.types())
 
 
+@pytest.mark.slow
 def test_the_report_of_a_compilation_for_cpus(tiny_llama, monkeypatch):
     """All of `report` but the TPU's compiler, which cannot always be had."""
     monkeypatch.setitem(tpu_report._CHIPS, "cpu", CHIPS["v6e"])

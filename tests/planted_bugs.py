@@ -29,7 +29,6 @@ QUICK = [
     "hash published early",
     "slot off by one",
     "hit without its state",
-    "every device has the first tokens",
     "a chunk's tokens see their future",
 ]
 

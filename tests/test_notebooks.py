@@ -10,9 +10,9 @@ NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 
 
 def marked(path):
-    """Those that train take a minute each, and the docs' examples run the same calls."""
+    """The longest three wait for --thorough, since the docs' examples run the same calls."""
     return pytest.param(
-        path, marks=[pytest.mark.thorough] * ("grpo" in path.stem or "calculator" in path.stem)
+        path, marks=[pytest.mark.thorough] * path.stem.endswith(("steering", "calculator", "circuits"))
     )
 
 

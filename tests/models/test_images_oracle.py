@@ -110,6 +110,7 @@ def drawing(colour, size):
 
 
 @pytest.mark.hub
+@pytest.mark.thorough
 def test_smolvlm_with_real_weights():
     import torch
     from transformers import AutoModelForImageTextToText, AutoProcessor

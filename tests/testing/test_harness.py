@@ -37,6 +37,7 @@ def test_the_machine_on_a_vision_model_with_a_head_on_four_devices(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_machine_on_a_quantized_model_that_drops_blocks(tmp_path):
     folder, _ = write_checkpoint(tmp_path, "llama")
     options = {"quantization": "fp8", "max_loras": 1, "scheduling_policy": DropOddBlocks()}

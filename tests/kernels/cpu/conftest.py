@@ -20,6 +20,12 @@ REMOTES = [
 ]
 
 
+def pytest_itemcollected(item):
+    """Arm's two levels differ only in their integer products."""
+    if "neon_dotprod" in item.name and item.path.name != "test_matmul.py":
+        item.add_marker("thorough")
+
+
 @pytest.fixture(scope="session")
 def driver_for(tmp_path_factory):
     return cache(lambda machine: remote.build_driver(machine, tmp_path_factory.mktemp(machine)))

@@ -26,11 +26,17 @@ def installation_problems(platforms: str | None) -> list[str]:
     return [f"{problem} Then restart Python." for problem in problems if problem]
 
 
+def libtpu_requirement() -> str:
+    """Return the pip requirement for the libtpu that this JAX pins."""
+    requirements = metadata.requires("jax") or ()
+    return next(line.partition(";")[0] for line in requirements if line.startswith("libtpu"))
+
+
 def _libtpu_problem() -> str | None:
     installed = _version("libtpu")
     if installed is None or not _has_device_file("accel[0-9]*", "vfio/[0-9]*"):
         return None
-    pinned = next(r for r in map(Requirement, metadata.requires("jax") or ()) if r.name == "libtpu")
+    pinned = Requirement(libtpu_requirement())
     oldest = next(iter(pinned.specifier)).version.removesuffix(".*")
     if Version(installed) >= Version(oldest):
         return None

@@ -40,18 +40,16 @@ class Gpu(NamedTuple):
     memory_gib: int
     bandwidth: float
     """In bytes a second."""
-    flops: float
-    """Those of dense 16-bit products with float32 sums."""
     threads_per_sm: int
     l2_mib: int
     clock_ghz: float
 
 
 GPUS = {
-    "t4": Gpu("Tesla T4", Card(75, 40, 65536), 15, 320e9, 65e12, 1024, 4, 1.59),
-    "a100": Gpu("NVIDIA A100-SXM4-40GB", Card(80, 108, 166912), 40, 1555e9, 312e12, 2048, 40, 1.41),
-    "l4": Gpu("NVIDIA L4", Card(89, 58, 101376), 22, 300e9, 121e12, 1536, 48, 2.04),
-    "4090": Gpu("NVIDIA GeForce RTX 4090", Card(89, 128, 101376), 24, 1008e9, 165e12, 1536, 72, 2.52),
-    "h100": Gpu("NVIDIA H100 80GB HBM3", Card(90, 132, 232448), 79, 3352e9, 989e12, 2048, 50, 1.98),
-    "b200": Gpu("NVIDIA B200", Card(100, 148, 232448), 178, 7672e9, 2250e12, 2048, 126, 1.96),
+    "t4": Gpu("Tesla T4", Card(75, 40, 65536), 15, 320e9, 1024, 4, 1.59),
+    "a100": Gpu("NVIDIA A100-SXM4-40GB", Card(80, 108, 166912), 40, 1555e9, 2048, 40, 1.41),
+    "l4": Gpu("NVIDIA L4", Card(89, 58, 101376), 22, 300e9, 1536, 48, 2.04),
+    "4090": Gpu("NVIDIA GeForce RTX 4090", Card(89, 128, 101376), 24, 1008e9, 1536, 72, 2.52),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", Card(90, 132, 232448), 79, 3352e9, 2048, 50, 1.98),
+    "b200": Gpu("NVIDIA B200", Card(100, 148, 232448), 178, 7672e9, 2048, 126, 1.96),
 }

@@ -1,6 +1,5 @@
 """Accelerators that are described rather than attached. Their compilers run on any x86 Linux machine."""
 
-import importlib.metadata
 import importlib.util
 import os
 
@@ -8,16 +7,11 @@ import jax
 from jax.experimental import topologies
 
 from tpullm.base.arguments import config_check
+from tpullm.base.installation import libtpu_requirement
 from tpullm.errors import ConfigError
 from tpullm.kernels.cuda.cards import GPUS
 from tpullm.tools.compile.fit import COMPILE_ONLY_ENVIRONMENT
 from tpullm.tools.compile.reports import LIBTPU_VARIABLE
-
-
-def libtpu_requirement() -> str:
-    """Return the pip requirement for the libtpu that this JAX pins."""
-    requirements = importlib.metadata.requires("jax") or ()
-    return next(line.partition(";")[0] for line in requirements if line.startswith("libtpu"))
 
 
 def wants_compiler() -> bool:

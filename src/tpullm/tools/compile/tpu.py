@@ -9,18 +9,14 @@ from jax.sharding import Mesh
 from tpullm.batch.inputs import Ragged
 from tpullm.bench import cost_model
 from tpullm.bench.cost_model import CHIPS, Chip, CostModel
-from tpullm.config import Limits
 from tpullm.errors import ConfigError
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import device_of
-from tpullm.executor.executor import JaxExecutor
 from tpullm.executor.paged import paging_for
 from tpullm.executor.programs import Program
 from tpullm.executor.sizes import bytes_in, modules_in, weight_costs
-from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.pallas import PallasAttention, copies
 from tpullm.kernels.pallas.copies import Load
-from tpullm.layers.context import SharedKV
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.moe import MixtureOfExperts
 from tpullm.tools.compile.hlo import read_hlo
@@ -52,7 +48,7 @@ def tpu_report(tpu: str, setup: ModelSetup, image_tokens: int) -> CompileReport:
                 if sizes := result_sizes.get(operation):
                     collectives.append(Collective(program.name, operation, len(sizes), max(sizes)))
             pool_copies += sum(result_sizes.get(operation, []).count(cache_bytes) for operation in _COPIES)
-        steps = _step_costs(setup, executor, engine.limits, engine.pool_tokens, _CHIPS[kind])
+        steps = _step_costs(engine, _CHIPS[kind])
     return CompileReport(
         **vars(engine.fit(scratch)),
         tpu=tpu,
@@ -88,20 +84,20 @@ class _Step(NamedTuple):
     context: int
 
 
-def _step_costs(
-    setup: ModelSetup, executor: JaxExecutor, limits: Limits, pool_tokens: int, chip: Chip
-) -> list[StepCost]:
+def _step_costs(engine: AbstractEngine, chip: Chip) -> list[StepCost]:
     """Cost some typical steps. The copies of recurrent layers and of other backends have no formula."""
+    setup, limits, pool_tokens = engine.setup, engine.limits, engine.pool_tokens
     if setup.layout.states or not isinstance(setup.backend.attention, PallasAttention):
         return []
     budget, longest = limits.max_num_batched_tokens, min(limits.max_model_len, _CONTEXT, pool_tokens)
     counts = sorted({min(rows, limits.max_num_seqs, budget, pool_tokens) for rows in _DECODE_ROWS})
     steps = [_Step("decode", rows, 1, min(longest, pool_tokens // rows)) for rows in counts]
     steps.append(_Step("prefill", 1, min(budget, longest), longest))
-    return [_cost(step, setup, executor, limits, chip) for step in steps]
+    return [_cost(step, engine, chip) for step in steps]
 
 
-def _cost(step: _Step, setup: ModelSetup, executor: JaxExecutor, limits: Limits, chip: Chip) -> StepCost:
+def _cost(step: _Step, engine: AbstractEngine, chip: Chip) -> StepCost:
+    setup, executor, limits = engine.setup, engine.executor, engine.limits
     model, mesh, attention = setup.shapes, setup.mesh, setup.backend.attention
     tokens, adapters = step.rows * step.new, min(limits.max_loras, 1)
     size = next(size for size in executor.token_sizes if size >= tokens)
@@ -119,9 +115,8 @@ def _cost(step: _Step, setup: ModelSetup, executor: JaxExecutor, limits: Limits,
     paging = paging_for(limits, setup.kv_dtype, limits.num_blocks)
     tables = np.zeros((step.rows, paging.max_blocks_per_row), np.int32)
     ragged = Ragged.of([start] * step.rows, [step.new] * step.rows, tables, paging.block_size)
-    for layer in model.layers:
-        spec = layer.cache_spec.spec if isinstance(layer.cache_spec, SharedKV) else layer.cache_spec
-        assert isinstance(spec, AttentionSpec) and isinstance(attention, PallasAttention)
+    assert isinstance(attention, PallasAttention)
+    for spec in engine.attention_specs:
         moved += copies.attention(attention, ragged, size, spec, paging)
 
     collectives = [entry for part in parts for entry in part.collectives]

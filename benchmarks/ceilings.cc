@@ -88,7 +88,7 @@ double flops(int threads) {
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
   double fastest_flops = flops<Wide>(threads);
-#ifdef __AVX512BF16__
+#ifdef TPULLM_NARROW
   fastest_flops = std::max(fastest_flops, flops<Narrow>(threads));
 #endif
   std::printf("%g %g\n", bandwidth(threads), fastest_flops);

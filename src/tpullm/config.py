@@ -22,10 +22,11 @@ FILE_OPTIONS = ("revision", "hf_overrides", "load_format", "mm_processor_kwargs"
 Position = TypeVar("Position", int, np.ndarray)
 _METHODS = {
     "ngram": ["prompt_lookup_min", "prompt_lookup_max"],
-    **dict.fromkeys(["draft_model", "eagle3", "dflash"], ("model",)),
-    "mtp": [],
+    **dict.fromkeys(["draft_model", "eagle3", "dflash"], ("model", "quantization")),
+    "mtp": ["quantization"],
 }
 """The ways to draft, with the keys that each takes."""
+_QUANTIZATIONS = (None, "int8", "int4", "fp8")
 
 
 @dataclass(frozen=True)
@@ -172,6 +173,8 @@ class Speculation:
     prompt_lookup_min: int = 3
     prompt_lookup_max: int = 6
     adaptive: bool = True
+    quantization: str | None = "auto"
+    """That of the draft model or head. "auto" is the engine's."""
 
     @property
     def has_head(self) -> bool:
@@ -197,14 +200,16 @@ class Speculation:
         check.names("this speculative_config", options, known, {})
         if "model" in known and not isinstance(options.get("model"), (str, os.PathLike)):
             raise check.refuse("speculative_config's model", options.get("model"), "a hub id or a folder")
-        count_names = [name for name in options if name not in ("method", "model", "adaptive")]
+        count_names = [name for name in options if name not in ("method", "model", "adaptive", "quantization")]
         counts = {name: check.integer(name, options[name], 1, 64) for name in count_names}
         default_high = max(cls.prompt_lookup_max, counts.get("prompt_lookup_min", 0))
         high = counts.setdefault("prompt_lookup_max", default_high)
         low = counts.setdefault("prompt_lookup_min", min(cls.prompt_lookup_min, high))
         check.integer("prompt_lookup_min", low, 1, high)
         adaptive = check.flag("adaptive", options.get("adaptive", True))
-        return cls(method, model=options.get("model"), adaptive=adaptive, **counts)
+        quantization = options.get("quantization", cls.quantization)
+        check.choice("speculative_config's quantization", quantization, [cls.quantization, *_QUANTIZATIONS])
+        return cls(method, model=options.get("model"), adaptive=adaptive, quantization=quantization, **counts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,7 +268,7 @@ class EngineConfig:
         check.choice("logprobs_mode", self.logprobs_mode, ["raw_logprobs", "processed_logprobs"])
         check.choice("load_format", self.load_format, ["auto", "dummy"])
         check.choice("dtype", self.dtype, ["auto", "float32", "bfloat16", "float16"])
-        check.choice("quantization", self.quantization, [None, "int8", "int4", "fp8"])
+        check.choice("quantization", self.quantization, _QUANTIZATIONS)
         check.choice("kernels", self.kernels, ["auto", "native", "cuda", "pallas", "xla"])
         check.choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "fp8"])
         for name, kind, wanted in (

@@ -9,6 +9,7 @@ import pytest
 from tpullm import ConfigError, Engine
 from tpullm.base import resources
 from tpullm.base.resources import allowed_cores, available_memory
+from tpullm.kernels.cpu.library import choose_num_threads
 
 GIB = 2**30
 V1_UNLIMITED = 9223372036854771712
@@ -69,6 +70,50 @@ def test_a_container_may_see_only_its_own_part_of_the_hierarchy(lay_out):
 
 def test_a_system_without_cgroups_has_all_of_the_machine(lay_out):
     assert (allowed_cores(), available_memory()) == (8, 64 * GIB)
+
+
+def cpus(field, values):
+    return {f"system/cpu/cpu{number}/{field}": value for number, value in enumerate(values)}
+
+
+def in_pairs(count):
+    return [f"{number // 2 * 2}-{number // 2 * 2 + 1}" for number in range(count)]
+
+
+SIBLINGS = "topology/thread_siblings_list"
+INTEL_HYBRID = cpus(SIBLINGS, [*in_pairs(12), *range(12, 20)]) | {"cpu_atom/cpus": "12-15,16,17-19"}
+
+
+@pytest.mark.parametrize(
+    ("affinity", "files", "threads"),
+    [
+        (range(16), cpus(SIBLINGS, in_pairs(16)), 8),
+        (range(0, 16, 2), cpus(SIBLINGS, in_pairs(16)), 8),
+        (range(2), cpus(SIBLINGS, in_pairs(2)), 2),
+        (range(6), cpus(SIBLINGS, in_pairs(6)), 4),
+        (range(20), INTEL_HYBRID, 6),
+        (range(12, 20), INTEL_HYBRID, 8),
+        (range(10), cpus("cpu_capacity", [380] * 4 + [870] * 5 + [1024]), 6),
+        (range(12), {}, 12),
+        (range(192), {}, 64),
+        (range(16), cpus(SIBLINGS, in_pairs(16)) | {"v2/cpu.max": "300000 100000"}, 3),
+    ],
+)
+def test_the_kernels_take_a_thread_for_each_fast_core(lay_out, tmp_path, monkeypatch, affinity, files, threads):
+    lay_out("/", files)
+    monkeypatch.setattr(resources, "_DEVICES", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: affinity)
+    monkeypatch.delenv("TPULLM_NUM_THREADS", raising=False)
+    assert choose_num_threads() == threads
+    monkeypatch.setenv("TPULLM_NUM_THREADS", "100")
+    assert choose_num_threads() == 100
+
+
+@pytest.mark.parametrize("text", ["0", "-2", "four", "2.5", "5000"])
+def test_a_bad_number_of_threads_is_refused_by_name(monkeypatch, text):
+    monkeypatch.setenv("TPULLM_NUM_THREADS", text)
+    with pytest.raises(ConfigError, match=f"TPULLM_NUM_THREADS must be .*{text}"):
+        choose_num_threads()
 
 
 def v2_memory(folder, limit, high="max"):

@@ -6,12 +6,14 @@ import math
 import os
 import platform
 import re
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import psutil
 
 _OWN_PROC = Path("/proc/self")
+_DEVICES = Path("/sys/devices")
 _MEMORY_FILES = (
     # The limit, the usage, and the prefix in memory.stat of the totals that include nested groups.
     ("memory.max", "memory.current", ""),
@@ -29,6 +31,21 @@ def allowed_cores() -> int:
             case [quota, period] if quota.isdecimal():  # no quota is "max" or -1
                 cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def performance_cores() -> int:
+    """Count the physical cores of the process's affinity, leaving out a hybrid CPU's efficiency cores."""
+    if not hasattr(os, "sched_getaffinity"):
+        on_apple_silicon = subprocess.getoutput("sysctl -n hw.perflevel0.physicalcpu")
+        return int(on_apple_silicon) if on_apple_silicon.isdecimal() else psutil.cpu_count(logical=False) or 1
+    allowed = set(os.sched_getaffinity(0))
+    # Intel's efficiency cores are listed. Arm's have a capacity well below that of the fastest.
+    allowed = allowed - _cpu_list(_read(_DEVICES / "cpu_atom/cpus")) or allowed
+    folders = [_DEVICES / f"system/cpu/cpu{number}" for number in allowed]
+    capacities = {folder: int(_read(folder / "cpu_capacity") or 1) for folder in folders}
+    fastest = max(capacities.values())
+    fast = [folder for folder in folders if capacities[folder] > 2 / 3 * fastest]
+    return len({_read(folder / "topology/thread_siblings_list") or folder for folder in fast})
 
 
 def available_memory() -> int:
@@ -72,6 +89,12 @@ def _cgroups(controller: str) -> Iterator[Path]:
         if paths[kind].is_relative_to(root):
             inside = paths[kind].relative_to(root)
             yield from (Path(mount_point, level) for level in (inside, *inside.parents))
+
+
+def _cpu_list(text: str) -> set[int]:
+    """Read Linux's form of a set of CPUs, such as "0-3,8"."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return {number for first, last in ranges for number in range(int(first), int(last or first) + 1)}
 
 
 def _unescaped(field: str) -> str:

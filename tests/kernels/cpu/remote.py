@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from tpullm.kernels.cpu import toolchain
+from tpullm.kernels.cpu.library import DTYPES
 
 HERE = Path(__file__).parent
-DTYPES = ["float32", "bfloat16", "int32", "uint32", "uint16", "uint8"]
 STRICT = ["-Wall", "-Wextra", "-Werror", "-I", str(toolchain.SOURCES)]
 SANITIZED = [
     "-O1",
@@ -60,6 +60,10 @@ class Remote:
     def close(self):
         self._process.communicate()
         assert self._process.returncode == 0
+
+    def run(self, kernel, inputs, results):
+        for array, filled in zip(results.values(), self.call(kernel, inputs, results, {}), strict=True):
+            array[...] = filled
 
     def call(self, kernel, inputs, results, settings):
         given = {name: array for name, array in inputs.items() if array is not None}

@@ -37,6 +37,8 @@ def draft_options(config: EngineConfig) -> EngineConfig:
     """Return the options that an engine's draft model or head is loaded with."""
     assert config.speculation
     num_drafts = config.speculation.num_speculative_tokens
+    if config.speculation.quantization != "auto":
+        config = replace(config, quantization=config.speculation.quantization)
     config = replace(config, tokenizer=None, revision=None, hf_overrides=None, max_model_len=None)
     config = replace(config, max_loras=0, mm_processor_kwargs=None, speculation=None)
     # A draft model drafts in the decode loop. Its rounding cannot change an output.

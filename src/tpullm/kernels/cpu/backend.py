@@ -152,9 +152,14 @@ class NativeBackend(CpuBackend):
         """Another attention pays for padding, so it gets more sizes."""
         return replace(super().with_attention(attention, its_kernels), tuning=CPU_TUNING)
 
-    pack = staticmethod(packing.pack)
-    unpack = staticmethod(packing.unpack)
-    _stored_rows = staticmethod(packing.stored_rows)
+    def pack(self, matrix: DeviceMatrix) -> DeviceMatrix:
+        return packing.pack(self.library, matrix)
+
+    def unpack(self, matrix: DeviceMatrix) -> DeviceMatrix:
+        return packing.unpack(self.library, matrix)
+
+    def _stored_rows(self, matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Shaped[Array, "tokens in"]:
+        return packing.stored_rows(self.library, matrix, ids)
 
     def matmul(
         self,

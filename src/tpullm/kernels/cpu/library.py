@@ -5,7 +5,7 @@ import importlib.util
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import jax
@@ -13,10 +13,14 @@ import numpy as np
 from jaxtyping import Array
 
 from tpullm.base.arguments import config_check
-from tpullm.base.resources import allowed_cores
+from tpullm.base.resources import allowed_cores, performance_cores
 from tpullm.kernels.cpu import toolchain
 
 ISA_VARIABLE = "TPULLM_CPU_ISA"
+THREADS_VARIABLE = "TPULLM_NUM_THREADS"
+_FEW_THREADS, _MANY_THREADS, _MOST_THREADS = 4, 64, 1024
+DTYPES = ("float32", "bfloat16", "int32", "uint32", "uint16", "uint8")
+"""In the order of `Dtype` in csrc/call.h."""
 _TARGET = "tpullm_kernel"
 _REINSTALL = "install tpullm again with a C++17 compiler on the PATH (pip's -v shows the build)"
 
@@ -25,10 +29,34 @@ class Unavailable(Exception):
     """Why the native kernels cannot run here."""
 
 
+class _HostArray(ctypes.Structure):
+    """An `Array` of csrc/call.h."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_int),
+        ("rank", ctypes.c_int),
+        ("shape", ctypes.POINTER(ctypes.c_ssize_t)),
+    )
+
+
 @dataclass(frozen=True)
 class Library:
     level: str
     num_threads: int
+    _opened: ctypes.CDLL = field(compare=False, repr=False)
+
+    def run(self, kernel: str, inputs: Mapping[str, np.ndarray], results: Mapping[str, np.ndarray]) -> None:
+        """Fill `results` at once, with no program to compile. Every array must be contiguous."""
+        arrays = {**inputs, **results}
+        assert all(array.flags.c_contiguous for array in arrays.values())
+        described = [
+            _HostArray(array.ctypes.data, DTYPES.index(array.dtype.name), array.ndim, array.ctypes.shape)
+            for array in arrays.values()
+        ]
+        names, table = " ".join(arrays).encode(), (_HostArray * len(arrays))(*described)
+        if reason := self._opened.tpullm_run(kernel.encode(), names, table, len(arrays)):
+            raise ValueError(f"in the native {kernel} kernel, {reason.decode()}")
 
     def call(
         self,
@@ -62,14 +90,25 @@ def open_library() -> Library:
     library.tpullm_level.restype, library.tpullm_checksum.restype = ctypes.c_char_p, ctypes.c_uint
     if library.tpullm_checksum() != toolchain.checksum():
         raise Unavailable(f"their sources have changed since they were compiled; {_REINSTALL}")
+    library.tpullm_run.restype = ctypes.c_char_p
     names = itertools.takewhile(bool, map(library.tpullm_level, itertools.count()))
     levels = [name.decode() for name in names]
     if not levels:
         raise Unavailable("this CPU has no AVX2")
-    level, num_threads = _capped(levels), allowed_cores()
+    level, num_threads = _capped(levels), choose_num_threads()
     library.tpullm_start(level.encode(), num_threads)
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.tpullm_xla_call), platform="cpu")
-    return Library(level, num_threads)
+    return Library(level, num_threads, library)
+
+
+def choose_num_threads() -> int:
+    """A step is hundreds of short jobs, each of which waits for its slowest thread.
+
+    So a core's second hardware thread and an efficiency core are used only where there are few others.
+    """
+    if text := os.environ.get(THREADS_VARIABLE, "").strip():
+        return config_check.integer(THREADS_VARIABLE, int(text) if text.isdecimal() else text, 1, _MOST_THREADS)
+    return min(allowed_cores(), max(performance_cores(), _FEW_THREADS), _MANY_THREADS)
 
 
 def _capped(levels: list[str]) -> str:

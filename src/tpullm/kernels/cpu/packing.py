@@ -3,6 +3,8 @@
 A device's rows are taken 32 at a time, as a panel. A panel is stored transposed, in 32-bit words, so that one
 load gives a vector the next weights of many outputs, whatever their width. The scales and zeros of groups are
 laid out likewise. Each array becomes [devices x matrices, panels, words, 32].
+
+bfloat16 panels then shrink to about 12 bits a weight, as csrc/compact.h describes.
 """
 
 import math
@@ -15,12 +17,15 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, Shaped
 
+from tpullm.batch.inputs import round_up
+from tpullm.kernels.cpu.library import Library
 from tpullm.kernels.operands import TENSOR, DeviceMatrix, WeightFormat, convert_shards
 
 PANEL = GROUP = 32
 _WORD = np.dtype(np.uint32)
 _BY_DTYPE = {"float32": 0, "bfloat16": 1, "int8": 2, "float8_e4m3fn": 3, "uint8": 6}
 _UINT4, _FP4 = 4, 5
+_SEGMENT_ROWS, _SEGMENT_BYTES = 64, 16
 _LINE, _HUGE_PAGE, _CHUNK = 64, 2 << 20, 64 << 20
 
 
@@ -31,22 +36,36 @@ def format_number(form: WeightFormat) -> int:
     return _BY_DTYPE[form.weight_type.dtype.name]
 
 
-def pack(matrix: DeviceMatrix) -> DeviceMatrix:
-    return _each_array(lambda panels, array: convert_shards(panels.pack, array, panels.packed), matrix)
+def pack(library: Library, matrix: DeviceMatrix) -> DeviceMatrix:
+    def convert(panels: _Panels, array: Array) -> Array:
+        return convert_shards(panels.pack, array, panels.packed)
+
+    return _each_array(convert, library, matrix)
 
 
-def unpack(matrix: DeviceMatrix) -> DeviceMatrix:
-    return _each_array(lambda panels, array: convert_shards(panels.unpack, array, panels.plain), matrix)
+def unpack(library: Library, matrix: DeviceMatrix) -> DeviceMatrix:
+    def convert(panels: _Panels, array: Array) -> Array:
+        return convert_shards(panels.unpack, array, panels.plain)
+
+    return _each_array(convert, library, matrix)
 
 
-def stored_rows(matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Shaped[Array, "tokens in"]:
+def stored_rows(library: Library, matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Shaped[Array, "tokens in"]:
     """Gather rows of a packed weight, under `jit`."""
+    if _is_compact(matrix.form):
+        inputs, settings = {"weight": matrix.weight, "ids": ids.astype(np.int32)}, {"outputs": matrix.form.out_shape[0]}
+        rows = jax.ShapeDtypeStruct((len(ids), matrix.form.in_size), matrix.form.weight_type.dtype)
+        return library.call("lookup", inputs, {"y": rows}, settings)[0]
     words = matrix.weight.at[0, ids // PANEL, :, ids % PANEL].get(mode="clip")
     items = jax.lax.bitcast_convert_type(words, matrix.form.weight_type.dtype)
     return items.reshape(len(ids), -1)[:, : matrix.form.in_size]
 
 
-def _each_array(convert: Callable[["_Panels", Array], Array], matrix: DeviceMatrix) -> DeviceMatrix:
+def _is_compact(form: WeightFormat) -> bool:
+    return form.weight_type.dtype.name == "bfloat16"
+
+
+def _each_array(convert: Callable[["_Panels", Array], Array], library: Library, matrix: DeviceMatrix) -> DeviceMatrix:
     """Convert the weight, and the scales and zeros of groups. Those of whole outputs stay as they are."""
     form = matrix.form
 
@@ -56,8 +75,8 @@ def _each_array(convert: Callable[["_Panels", Array], Array], matrix: DeviceMatr
 
     bits = form.bits or 8 * form.weight_type.dtype.itemsize
     words = -(-form.in_size // GROUP) * GROUP * bits // 32
-    weight = convert(_Panels(form, form.weight_type, _WORD, words), matrix.weight)
-    return matrix.map_groups(by_group)._replace(weight=weight)
+    panels = _Compact(library, form, words) if _is_compact(form) else _Panels(form, form.weight_type, _WORD, words)
+    return matrix.map_groups(by_group)._replace(weight=convert(panels, matrix.weight))
 
 
 class _Panels:
@@ -99,6 +118,30 @@ class _Panels:
         return packed.reshape(count, panels, parts, width, PANEL).transpose(0, 2, 1, 4, 3)
 
 
+class _Compact(_Panels):
+    """A bfloat16 weight's two layouts. The packed one is [devices x matrices, words], and ends unused."""
+
+    def __init__(self, library: Library, form: WeightFormat, words: int) -> None:
+        super().__init__(form, form.weight_type, _WORD, words)
+        self._library = library
+        count, panels, _, _ = self.packed.shape
+        index_bytes = round_up(panels * -(-words // _SEGMENT_ROWS) * _SEGMENT_BYTES, _LINE)
+        self.packed = self.packed.update(shape=(count, index_bytes // _WORD.itemsize + panels * words * PANEL))
+
+    def pack(self, shard: Array) -> np.ndarray:
+        packed = _ARENA.take(self.packed.sharding.shard_shape(self.packed.shape), _WORD)
+        used_lines = np.zeros((), np.uint32)
+        plain = np.ascontiguousarray(shard).reshape(self._rows)
+        self._library.run("pack", {"plain": plain}, {"weight": packed, "used_lines": used_lines})
+        _ARENA.give_back(packed, int(used_lines) * _LINE)
+        return packed
+
+    def unpack(self, shard: Array) -> np.ndarray:
+        plain = _aligned(self._local, self.plain.dtype)
+        self._library.run("unpack", {"weight": np.asarray(shard)}, {"plain": plain.reshape(self._rows)})
+        return plain
+
+
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Allocate host memory that a CPU device takes over without a copy."""
     size = math.prod(shape) * dtype.itemsize
@@ -124,6 +167,11 @@ class _Arena(threading.local):
             self.chunk, self.used = weakref.ref(chunk), -chunk.ctypes.data % _HUGE_PAGE
         start, self.used = self.used, self.used + size + -size % _LINE
         return chunk[start : start + size].view(dtype).reshape(shape)
+
+    def give_back(self, array: np.ndarray, used_bytes: int) -> None:
+        """Let the next array lie over the end of the latest one, which is never read."""
+        if array.nbytes <= _CHUNK // 4:  # a larger one has memory of its own, which is not resident until used
+            self.used -= array.nbytes - used_bytes
 
 
 _ARENA = _Arena()

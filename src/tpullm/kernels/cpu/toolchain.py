@@ -18,13 +18,18 @@ LEVELS = {
         "avx512_vnni": [*_AVX512, "-mavx512vnni", "-DTPULLM_INTEGERS"],
         "avx512_bf16": [*_AVX512, "-mavx512bf16", "-DTPULLM_NARROW"],
     },
-    "aarch64": {"neon": [], "neon_dotprod": ["-march=armv8.2-a+dotprod", "-DTPULLM_INTEGERS"]},
+    "aarch64": {
+        "neon": [],
+        "neon_dotprod": ["-march=armv8.2-a+dotprod", "-DTPULLM_INTEGERS"],
+        "neon_i8mm": ["-march=armv8.2-a+dotprod+i8mm", "-DTPULLM_INTEGERS"],
+        "neon_bf16": ["-march=armv8.2-a+bf16", "-DTPULLM_NARROW"],
+    },
 }
 """Each machine's instruction sets, from the plainest on."""
 
 # Without contraction, a sum's bits do not depend on where the compiler inlined it.
 _FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-strict-aliasing"]
-_SHARED = ["call.cc", "pool.cc", "matmul.cc", "attention.cc", "delta_net.cc", "rowwise.cc", "library.cc"]
+_SHARED = ["call.cc", "pool.cc", "matmul.cc", "compact.cc", "attention.cc", "delta_net.cc", "rowwise.cc", "library.cc"]
 
 
 def checksum() -> int:

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "call.h"
+#include "compact.h"
 
 namespace tpullm {
 
@@ -46,6 +47,7 @@ struct MatmulJob {
 
   Format format;
   const std::uint32_t* weight;
+  CompactMatrix compact;  // takes the place of `weight` for bfloat16
   Size panels, words;
   Size parts, outputs;  // a matrix has parts x outputs rows
   Array group_scale, group_zero;
@@ -167,11 +169,14 @@ struct Level {
 
 // level.cc defines one of these each time it is compiled. They follow the list in kernels/cpu/toolchain.py.
 void avx2(Level&), avx512(Level&), avx512_vnni(Level&), avx512_bf16(Level&), neon(Level&),
-    neon_dotprod(Level&);
+    neon_dotprod(Level&), neon_i8mm(Level&), neon_bf16(Level&);
 
 // The kernels. Each refuses a bad call before it writes anything.
 void norm(const Call&, const Level&);
 void matmul(const Call&, const Level&);
+void pack(const Call&, const Level&);
+void unpack(const Call&, const Level&);
+void lookup(const Call&, const Level&);
 void split_heads(const Call&, const Level&);
 void low_rank(const Call&, const Level&);
 void attention(const Call&, const Level&);

@@ -1,5 +1,7 @@
 #include "library.h"
 
+#include <exception>
+#include <string>
 #include <vector>
 
 #include "jobs.h"
@@ -34,7 +36,12 @@ std::vector<Choice> choices() {
 #else
   supported.push_back({"neon", &neon});
 #if defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported.push_back({"neon_dotprod", &neon_dotprod});
+  constexpr unsigned long kI8mm = 1 << 13, kBf16 = 1 << 14;  // older headers do not name them
+  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return supported;
+  supported.push_back({"neon_dotprod", &neon_dotprod});
+  if (!(getauxval(AT_HWCAP2) & kI8mm)) return supported;
+  supported.push_back({"neon_i8mm", &neon_i8mm});
+  if (getauxval(AT_HWCAP2) & kBf16) supported.push_back({"neon_bf16", &neon_bf16});
 #elif defined(__APPLE__)
   supported.push_back({"neon_dotprod", &neon_dotprod});
 #endif
@@ -50,7 +57,7 @@ constexpr struct {
 } kKernels[] = {{"matmul", matmul},   {"attention", attention}, {"split_heads", split_heads},
                 {"norm", norm},       {"low_rank", low_rank},   {"best", best},
                 {"sample", sample},   {"truncate", truncate},   {"score", score},
-                {"reserve", reserve}, {"delta_net", delta_net}};
+                {"reserve", reserve}, {"delta_net", delta_net}, {"pack", pack}, {"unpack", unpack}, {"lookup", lookup}};
 
 }  // namespace
 
@@ -67,6 +74,16 @@ void run(std::string_view name, const Call& call) {
 const char* tpullm_level(int index) {
   const auto choices = tpullm::choices();
   return index >= 0 && index < int(choices.size()) ? choices[index].name : nullptr;
+}
+
+const char* tpullm_run(const char* kernel, const char* names, const tpullm::Array* arrays, int num_arrays) {
+  thread_local std::string reason;
+  try {
+    tpullm::run(kernel, tpullm::Call(names, arrays, num_arrays, "", nullptr, 0));
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (reason = error.what()).c_str();
+  }
 }
 
 int tpullm_start(const char* level, int num_threads) {

@@ -18,9 +18,14 @@ Size read_matrix(const Call& call, MatmulJob& job) {
   job.outputs = call.integer("outputs", 1, kLargest);
   job.panels = job.parts * divide_up(job.outputs, kPanel);
   job.words = round_up(job.inputs, kGroup) / kPerWord[int(job.format)];
-  const Array weight = call.array("weight", {Dtype::kUint32}, {kAny, job.panels, job.words, kPanel});
-  const Size count = weight.shape[0];
-  job.weight = weight.as<std::uint32_t>();
+  Size count;
+  if (job.format == Format::kBfloat16) {
+    job.compact = CompactMatrix::of(call, job.panels, job.words);
+    count = job.compact.count;
+  } else {
+    const Array weight = call.array("weight", {Dtype::kUint32}, {kAny, job.panels, job.words, kPanel});
+    job.weight = weight.as<std::uint32_t>(), count = weight.shape[0];
+  }
   job.scale = call.optional("scale", {Dtype::kFloat32}, {count, job.parts * job.outputs});
   job.bias = call.optional("bias", kFloats, {count, job.parts * job.outputs});
   job.group_scale = call.optional("group_scale", {Dtype::kFloat32, Dtype::kUint16, Dtype::kUint8},

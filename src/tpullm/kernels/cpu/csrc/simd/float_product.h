@@ -4,19 +4,23 @@
 
 #include "formats.h"
 
+#ifndef AHEAD
+#define AHEAD 2048
+#endif
+#ifndef HINT
+#define HINT 2
+#endif
 namespace tpullm {
 namespace {
 
 // Activations are laid out as [chunks, rows, kChunk], so that a tile's are one piece with a fixed stride.
 constexpr Size kChunk = WholePanel<1>::kInputStride;
-// Up to this many rows, bfloat16 is cheaper to widen for each tile than once through memory.
-constexpr Size kRowsInPlace = 48;
 // How far ahead weights are asked for, in all streams together.
-constexpr Size kStreamWords = 1024;
+constexpr Size kStreamBytes = AHEAD;
 
-INLINE void prefetch_word(const Word* words) {
-  __builtin_prefetch(words, 0, 2);
-  __builtin_prefetch(words + kLine / 4, 0, 2);
+INLINE void prefetch_row(const std::uint8_t* row) {
+  __builtin_prefetch(row, 0, HINT);
+  __builtin_prefetch(row + kLine, 0, HINT);
 }
 
 template <class Math>
@@ -41,6 +45,7 @@ template <class Format, class Math>
 struct FloatProduct {
   using Inputs = FloatInputs<Math>;
   using Reader = PanelReader<Format, Math>;
+  using Stream = StreamOf<Format>;
   static constexpr int kSteps = Reader::kStepsInAWord;
 
   // `sums` is [panels, block.count, kPanel].
@@ -64,25 +69,33 @@ struct FloatProduct {
   template <int kRows, int kPanels>
   static void direct(const Inputs& x, Size row, Size panel, float* result) {
     static_assert(kPanels == 1 || !Format::kGrouped);
-    Reader reader(x.job, panel);
-    const Word* words = panel_words(x.job, panel);
-    const Size apart = x.job.words * kPanel;
+    const MatmulJob& job = x.job;
+    Reader reader(job, panel);
+    Stream streams[kPanels];
+    UNROLL for (int p = 0; p < kPanels; ++p) streams[p] = Stream(job, panel + p, 0);
+    constexpr Size kAhead = kStreamBytes / kPanels;
+    const Size near_end = x.steps - kAhead / Stream::kRowBytes * kSteps;
+    const Size past_others = kAhead + (kPanels - 1) * job.words * Stream::kRowBytes;
     for (Size first = 0; first < x.steps; first += kChunk) {
       Floats sums[kPanels][kRows][kPanelVectors] = {};
       const Word* inputs = x.at(first, row);
-      for (Size offset = 0, stop = least(kChunk, x.steps - first); offset < stop;
-           offset += kSteps, words += kPanel) {
-        // Past a panel's end, a stream goes on in the next panel that no other stream is reading.
-        const bool near_end = (x.steps - first - offset) * (kPanel / kSteps) <= kStreamWords / kPanels;
-        const Size skip = kStreamWords / kPanels + (near_end ? (kPanels - 1) * apart : 0);
-        UNROLL for (int p = 0; p < kPanels; ++p) prefetch_word(words + p * apart + skip);
-        reader.reach((first + offset) * Math::kInputs);
-        UNROLL for (int step = 0; step < kSteps; ++step) {
-          UNROLL for (int i = 0; i < kPanels * kPanelVectors; ++i) {
-            const int p = i / kPanelVectors, v = i % kPanelVectors;
-            const Words weights = reader.operand(load_words(words + p * apart + v * kLanes), step, v);
-            UNROLL for (int r = 0; r < kRows; ++r) {
-              sums[p][r][v] = Math::step(sums[p][r][v], weights, splat(inputs[r * kChunk + offset + step]));
+      for (Size step = first, stop = least(first + kChunk, x.steps); step < stop;) {
+        const Size end = least(step + kSegmentRows * kSteps, stop);
+        UNROLL for (Stream& stream : streams) stream.begin_segment(job, (end - step) / kSteps);
+        for (; step < end; step += kSteps, inputs += kSteps) {
+          // Past a panel's end, a stream goes on in the next panel that no other stream is reading.
+          const Size ahead = kPanels > 1 && step >= near_end ? past_others : kAhead;
+          reader.reach(step * Math::kInputs);
+          UNROLL for (int p = 0; p < kPanels; ++p) {
+            prefetch_row(streams[p].at + ahead);
+            PanelRow words;
+            streams[p].read(words);
+            UNROLL for (int i = 0; i < kSteps * kPanelVectors; ++i) {
+              const int within = i / kPanelVectors, v = i % kPanelVectors;
+              const Words weights = reader.operand(words[v], within, v);
+              UNROLL for (int r = 0; r < kRows; ++r) {
+                sums[p][r][v] = Math::step(sums[p][r][v], weights, splat(inputs[r * kChunk + within]));
+              }
             }
           }
         }
@@ -98,44 +111,44 @@ struct FloatProduct {
 
   static void staged(const Inputs& x, const Block& block, Size first_panel, Size panels, float* sums) {
     alignas(kLine) Word stage[kChunk * kPanel];
-    const auto words_at = [&](Size panel, Size step) {
-      return panel_words(x.job, panel) + step / kSteps * kPanel;
-    };
     const Size last_panel = first_panel + panels - 1;
     for (Size step = 0; step < x.steps; step += kChunk) {
       const Size steps = least(kChunk, x.steps - step);
       for (Size panel = first_panel; panel <= last_panel; ++panel) {
-        const Word* words = words_at(panel, step);
         // After the last chunk, this thread is likely to get the next panels.
         const Size next_step = panel < last_panel ? step : step + steps < x.steps ? step + steps : 0;
         const Size next_panel = panel < last_panel || !next_step ? panel + 1 : first_panel;
-        const Size next_bytes = least(kChunk, x.steps - next_step) / kSteps * kPanel * sizeof(Word);
-        Prefetcher prefetcher(words_at(next_panel, next_step), next_bytes, iterations_of(block.count, steps));
+        const Size next_bytes = least(kChunk, x.steps - next_step) / kSteps * Stream::kRowBytes;
+        Prefetcher prefetcher(Stream::address(x.job, next_panel, next_step / kSteps), next_bytes,
+                              iterations_of(block.count, steps));
         float* panel_sums = sums + (panel - first_panel) * block.count * kPanel;
         const Tile tile{x.at(step, block.first), steps, panel_sums, step == 0};
-        if constexpr (Format::kPerWord <= 2) {
-          if (kSteps == 1 || block.count <= kRowsInPlace) {
-            multiply<Math>(tile, block.count, WholePanel<kSteps>{words}, prefetcher);
-            continue;
-          }
+        if constexpr (Format::kPerWord == 1) {
+          multiply<Math>(tile, block.count, WholePanel<1>{panel_words(x.job, panel, step)}, prefetcher);
+        } else {
+          dequantize(x.job, panel, step, steps, stage);
+          multiply<Math>(tile, block.count, WholePanel<1>{stage}, prefetcher);
         }
-        dequantize(x.job, panel, words, step, steps, stage);
-        multiply<Math>(tile, block.count, WholePanel<1>{stage}, prefetcher);
       }
     }
   }
 
-  static void dequantize(const MatmulJob& job, Size panel, const Word* words, Size first, Size steps,
-                         Word* stage) {
+  static void dequantize(const MatmulJob& job, Size panel, Size first, Size steps, Word* stage) {
     Reader reader(job, panel);
     if (Format::kGrouped && !Reader::has_whole_words(job))
-      return dequantize_slowly(reader, words, first, steps, stage);
-    for (Size offset = 0; offset < steps; offset += kSteps, words += kPanel) {
-      reader.reach((first + offset) * Math::kInputs);
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const Words word = load_words(words + v * kLanes);
+      return dequantize_slowly(reader, panel_words(job, panel, first / kSteps), first, steps, stage);
+    Stream stream(job, panel, first / kSteps);
+    for (Size offset = 0; offset < steps;) {
+      const Size end = least(offset + kSegmentRows * kSteps, steps);
+      stream.begin_segment(job, (end - offset) / kSteps);
+      for (; offset < end; offset += kSteps) {
+        reader.reach((first + offset) * Math::kInputs);
+        PanelRow words;
+        stream.read(words);
         UNROLL for (int step = 0; step < kSteps; ++step) {
-          store(stage + (offset + step) * kPanel + v * kLanes, reader.operand(word, step, v));
+          UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+            store(stage + (offset + step) * kPanel + v * kLanes, reader.operand(words[v], step, v));
+          }
         }
       }
     }

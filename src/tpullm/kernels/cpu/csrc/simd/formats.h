@@ -1,7 +1,9 @@
 // Reads the words of a packed panel, in each format, as the operands of a product.
 #pragma once
 
-#include "tile.h"
+#include <type_traits>
+
+#include "streams.h"
 
 namespace tpullm {
 namespace {
@@ -61,10 +63,12 @@ INLINE Floats group_scale(const Array& scales, Size index) {
   return Floats(widened(scales.as<std::uint8_t>() + index) << 23);
 }
 
-// Panels are numbered through the whole stack.
-INLINE const Word* panel_words(const MatmulJob& job, Size panel) {
-  return job.weight + panel * job.words * kPanel;
+INLINE const Word* panel_words(const MatmulJob& job, Size panel, Size row = 0) {
+  return static_cast<const Word*>(PlainStream::address(job, panel, row));
 }
+
+template <class Format>
+using StreamOf = std::conditional_t<std::is_same_v<Format, Bfloat16Format>, CompactStream, PlainStream>;
 
 template <class Format, class Math>
 class PanelReader {

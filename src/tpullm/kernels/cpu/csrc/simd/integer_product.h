@@ -56,7 +56,7 @@ struct IntegerProduct {
     const int tiles = divide_up(block.count, kIntegerRows);
     const Size words = x.job.words * kPanel, iterations = tiles * x.groups * (kPanelVectors / kTileVectors);
     for (Size panel = first_panel; panel < first_panel + panels; ++panel) {
-      const Word* next = panel_words(x.job, panel) + (iterations > x.groups ? words : kStreamWords);
+      const Word* next = panel_words(x.job, panel) + (iterations > x.groups ? words : 1024);
       Prefetcher prefetcher(next, words * sizeof(Word), iterations);
       for (Size row = 0; row < block.count;) {
         const Size height = next_height(block.count - row, kIntegerRows);

@@ -28,6 +28,8 @@ namespace {
 constexpr int kLanes = 16, kTileRows = 12, kTileVectors = 2, kDirectRows = 4, kIntegerRows = 6;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2, kDirectRows = 2, kIntegerRows = 4;
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 2, kDirectRows = 2, kIntegerRows = 6;
 #else
 constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 4, kDirectRows = 2, kIntegerRows = 3;
 #endif
@@ -43,6 +45,9 @@ using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 //   widened         kLanes unsigned integers from memory
 //   store_low       the low bits of each lane, which must hold a number that fits
 //   shuffled        16 bytes in another order
+//   looked_up       for each byte of `codes`, the byte that it names in its own 16 bytes of `table`
+//   interleaved     the bytes of one half of each 16 bytes of `low` and `high`, by turns
+//   codes_of        4-bit codes for the i-th vector of 64 bytes. Their high bits may be anything.
 //   add_products    adds to each lane the products of four weights, which are small or unsigned bytes, with
 //                   four signed bytes. `totals_of` gives the sums of up to kGroup of those products.
 //                   Only VNNI and Arm's dot products take weights of more than 4 bits.
@@ -67,6 +72,17 @@ INLINE void store_low(std::uint16_t* address, Words x) {
 }
 INLINE void store_low(std::int8_t* address, Ints x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(address), _mm512_cvtepi32_epi8(__m512i(x)));
+}
+INLINE Words looked_up(Words table, Words codes) {
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
+}
+INLINE Words interleaved(Words low, Words high, int half) {
+  const __m512i a = __m512i(low), b = __m512i(high);
+  return Words(half ? _mm512_unpackhi_epi8(a, b) : _mm512_unpacklo_epi8(a, b));
+}
+INLINE Words codes_of(const std::uint8_t* codes, int) {
+  const __m512i twice = _mm512_broadcast_i64x4(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes)));
+  return Words(twice) >> Words{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4};
 }
 
 #elif defined(__AVX2__)
@@ -100,6 +116,16 @@ INLINE void store_low(std::int8_t* address, Ints x) {
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
   _mm_storeu_si64(address, _mm_packs_epi16(halves, halves));
 }
+INLINE Words looked_up(Words table, Words codes) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
+}
+INLINE Words interleaved(Words low, Words high, int half) {
+  const __m256i a = __m256i(low), b = __m256i(high);
+  return Words(half ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b));
+}
+INLINE Words codes_of(const std::uint8_t* codes, int i) {
+  return Words(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes))) >> 4 * i;
+}
 
 #else
 
@@ -120,6 +146,14 @@ INLINE void store_low(std::int8_t* address, Ints x) {
   const int8x8_t bytes = vmovn_s16(vcombine_s16(vmovn_s32(x), vmovn_s32(x)));
   __builtin_memcpy(address, &bytes, 4);
 }
+INLINE Words looked_up(Words table, Words codes) {
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
+}
+INLINE Words interleaved(Words low, Words high, int half) {
+  const uint8x16_t a = uint8x16_t(low), b = uint8x16_t(high);
+  return Words(half ? vzip2q_u8(a, b) : vzip1q_u8(a, b));
+}
+INLINE Words codes_of(const std::uint8_t* codes, int i) { return Words(vld1q_u8(codes + i % 2 * 16)) >> i / 2 * 4; }
 
 #endif
 
@@ -177,6 +211,21 @@ INLINE std::int32_t starting(std::int32_t offset) { return offset; }
 
 #endif
 
+#ifdef __ARM_FEATURE_MATMUL_INT8
+
+// Two steps of `add_products` for two rows, in two instructions where it takes four. `x` has the two words of
+// one row and then those of the other. The sums come out tangled, and `untangle` gives each row its own.
+INLINE void add_paired_products(Ints& one, Ints& other, Words first_weights, Words second_weights, Words x) {
+  one = vmmlaq_s32(one, int8x16_t(x), int8x16_t(vzip1q_u32(first_weights, second_weights)));
+  other = vmmlaq_s32(other, int8x16_t(x), int8x16_t(vzip2q_u32(first_weights, second_weights)));
+}
+INLINE void untangle(Ints& one, Ints& other) {
+  const int64x2_t a = int64x2_t(one), b = int64x2_t(other);
+  one = Ints(vzip1q_s64(a, b)), other = Ints(vzip2q_s64(a, b));
+}
+
+#endif
+
 // How a product takes its steps. Either way an operand is a 32-bit word: one float32, or two bfloat16.
 struct Wide {
   static constexpr int kInputs = 1;
@@ -194,11 +243,15 @@ struct Wide {
   }
 };
 
-#ifdef __AVX512BF16__
+#ifdef TPULLM_NARROW
 struct Narrow {
   static constexpr int kInputs = 2;
   static INLINE Floats step(Floats sums, Words a, Words b) {
+#ifdef __x86_64__
     return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+#else
+    return vbfdotq_f32(sums, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
+#endif
   }
   static INLINE Floats step_from(Floats sums, Words a, const std::uint32_t& b) {
     return step(sums, a, b + Words{});

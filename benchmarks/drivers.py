@@ -5,6 +5,7 @@ Each line of its input has a workload's name and "whole" or "short". It answers 
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -32,6 +33,17 @@ def _through_generate(engine, params_class) -> Run:
         return sum(len(completion.token_ids) for output in outputs for completion in output.outputs)
 
     return run
+
+
+def _sampling(workload: Workload) -> dict:
+    """In transformers' names, which others have taken up."""
+    return {"do_sample": True, "temperature": workload.temperature, "top_p": TOP_P} if workload.temperature else {}
+
+
+def _padded(prompts: list[list[int]]):
+    import torch
+
+    return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), True, padding_side="left")
 
 
 def tpullm(folder: str, options: dict) -> Run:
@@ -77,18 +89,71 @@ def transformers(folder: str, options: dict) -> Run:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=options.get("dtype", "bfloat16")).to(device)
 
     def run(workload, prompts):
-        rows = [torch.tensor(ids) for ids in prompts]
-        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left").to(device)
-        steps = max(workload.output_lengths)
+        ids, steps = _padded(prompts).to(device), max(workload.output_lengths)
         settings = {
             "min_new_tokens": steps,
             "max_new_tokens": steps,
             "num_return_sequences": workload.samples,
         }
         if workload.temperature:
-            settings |= {"do_sample": True, "temperature": workload.temperature, "top_p": TOP_P, "top_k": 0}
+            settings |= _sampling(workload) | {"top_k": 0}
         model.generate(ids, attention_mask=ids > 0, pad_token_id=0, **settings).cpu()
         return workload.num_generated
+
+    return run
+
+
+def openvino_genai(folder: str, options: dict) -> Run:
+    """Its continuous batching. By default it rounds KV and activations to 8 bits, which is turned off."""
+    import openvino
+    import openvino_genai as genai
+
+    has_bfloat16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    precision = {
+        "INFERENCE_PRECISION_HINT": "bf16" if has_bfloat16 else "f32",
+        "KV_CACHE_PRECISION": "bf16" if has_bfloat16 else "f16",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    }
+    limits = genai.SchedulerConfig()
+    limits.max_num_seqs, limits.max_num_batched_tokens, limits.cache_size = MAX_SEQS, 512, 2
+    with tempfile.TemporaryDirectory() as exported:
+        exporter = [Path(sys.executable).with_name("optimum-cli"), "export", "openvino", "--model", folder]
+        settings = ["--task", "text-generation-with-past", "--weight-format", "fp16"]
+        subprocess.run([*exporter, *settings, exported], check=True, stdout=sys.stderr)
+        pipeline = genai.ContinuousBatchingPipeline(exported, limits, "CPU", precision)
+
+    def run(workload, prompts):
+        shared = {"ignore_eos": True, "num_return_sequences": workload.samples, **_sampling(workload)}
+        configs = [genai.GenerationConfig(max_new_tokens=n, **shared) for n in workload.output_lengths]
+        results = pipeline.generate([openvino.Tensor(np.array([ids])) for ids in prompts], configs)
+        return sum(len(ids) for result in results for ids in result.m_generation_ids)
+
+    return run
+
+
+def pace(folder: str, options: dict) -> Run:
+    """AMD PACE. Like transformers, it pads, and only the tokens that were asked for count."""
+    import torch
+    from pace import llm
+    from pace.llm.attention import AttentionBackendType
+    from transformers import BatchEncoding
+
+    kinds, backends = llm.LLMOperatorType, llm.LLMBackendType
+    products = (kinds.QKVProjection, kinds.OutProjection, kinds.MLP, kinds.LMHead)
+    dtype = getattr(torch, options.get("dtype", "bfloat16"))
+    # Its own kernels are for bfloat16, and crash a CPU that lacks those instructions.
+    for_products, for_others = ("TPP", "JIT") if dtype == torch.bfloat16 else ("NATIVE", "NATIVE")
+    operators = dict.fromkeys(products, backends[for_products])
+    operators |= {kinds.Norm: backends[for_others], kinds.Attention: AttentionBackendType[for_others]}
+    settings = {"kv_cache_type": llm.KVCacheType.BMC, "opconfig": llm.OperatorConfig(**operators)}
+    model = llm.LLMModel(folder, dtype=dtype, disable_tqdm=True, **settings)
+
+    def run(workload, prompts):
+        ids, steps = _padded(prompts).repeat_interleave(workload.samples, 0), max(workload.output_lengths)
+        sampling = {"temperature": 0, "min_new_tokens": steps, "max_new_tokens": steps} | _sampling(workload)
+        batch = BatchEncoding({"input_ids": ids, "attention_mask": (ids > 0).long()})
+        made = model.generate(batch, llm.SamplingConfig(**sampling)).output_token_ids.shape[1] - ids.shape[1]
+        return workload.samples * sum(min(made, length) for length in workload.output_lengths)
 
     return run
 
@@ -162,7 +227,7 @@ def llama_cpp(folder: str, options: dict) -> Run:
     return run
 
 
-DRIVERS = {driver.__name__: driver for driver in (tpullm, vllm, llama_cpp, transformers)}
+DRIVERS = {driver.__name__: driver for driver in (tpullm, vllm, llama_cpp, openvino_genai, pace, transformers)}
 
 if __name__ == "__main__":
     engine_name, model_folder, engine_options = sys.argv[1:]

@@ -155,7 +155,7 @@ def main() -> None:
         entrants["tpullm int8"] = (sys.executable, ours | {"quantization": "int8"})
     peers = {name: sys.executable for name in list(DRIVERS)[1:] if importlib.util.find_spec(name)}
     for name, python in (peers | dict(peer.split("=", 1) for peer in arguments.peer)).items():
-        if model == DUMMY and name in ("llama_cpp", "transformers"):
+        if model == DUMMY and name not in ("tpullm", "vllm"):
             print(f"{name} is left out: its driver needs real weights", file=sys.stderr)
         elif name in arguments.skip:
             continue
@@ -164,9 +164,9 @@ def main() -> None:
         elif quantized:
             if name == "llama_cpp":
                 entrants[f"{name} {GGUF_FORMATS[arguments.quantization]}"] = (python, quantized)
-        elif name == "vllm" and on_cpu and "bf16" not in ceilings["device"]:
-            # Without bfloat16 instructions, this is many times faster than its bfloat16.
-            entrants["vllm float32"] = (python, common | {"dtype": "float32"})
+        elif name in ("vllm", "pace") and on_cpu and "bf16" not in ceilings["device"]:
+            # Without bfloat16 instructions, vLLM's bfloat16 is many times slower, and PACE's does not run.
+            entrants[f"{name} float32"] = (python, common | {"dtype": "float32"})
         else:
             entrants[name] = (python, common)
             if name == "transformers" and on_cpu and "bf16" not in ceilings["device"]:

@@ -22,6 +22,8 @@ namespace {
 
 // Longer than the gaps between a step's kernels, since waking a thread costs as much as a small matmul.
 constexpr std::chrono::microseconds kSpin{300};
+// A smaller share of a job would not repay handing it to another thread.
+constexpr Size kLeastCycles = 4000;
 
 // Every thread must round alike, and denormals are slow. XLA treats them as zero too.
 class FlushedDenormals {
@@ -70,11 +72,11 @@ class Pool {
     }
   }
 
-  bool try_run(Size count, void (*run)(const void*, Size), const void* context) {
+  bool try_run(Size count, int threads, void (*run)(const void*, Size), const void* context) {
     const std::unique_lock claim(in_use_, std::try_to_lock);
     if (!claim) return false;
     run_ = run, context_ = context, failure_ = nullptr;
-    num_runs_ = least(size_, count);
+    num_runs_ = least(size_, threads);
     for (int i = 0; i < num_runs_; ++i) {
       runs_[i].next.store(count * i / num_runs_, std::memory_order_relaxed);
       runs_[i].stop = count * (i + 1) / num_runs_;
@@ -166,9 +168,10 @@ struct Memory {
 void set_num_threads(int count) { thread_count = most(count, 1); }
 int num_threads() { return thread_count; }
 
-void run_tasks(Size count, bool shared, void (*run)(const void*, Size), const void* context) {
+void run_tasks(Size count, Size cycles, void (*run)(const void*, Size), const void* context) {
   const FlushedDenormals flushed;
-  if (shared && count > 1 && thread_count > 1 && pool().try_run(count, run, context)) return;
+  const int threads = least(least(thread_count, count), cycles / kLeastCycles);
+  if (threads > 1 && pool().try_run(count, threads, run, context)) return;
   for (Size task = 0; task < count; ++task) run(context, task);
 }
 

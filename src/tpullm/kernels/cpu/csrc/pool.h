@@ -9,13 +9,13 @@ namespace tpullm {
 void set_num_threads(int count);
 int num_threads();
 
-void run_tasks(Size count, bool shared, void (*run)(const void* context, Size task), const void* context);
+void run_tasks(Size count, Size cycles, void (*run)(const void* context, Size task), const void* context);
 
 // Runs `task(i)` for each i below `count`. `cycles` is a rough cost of them all, since sharing has one too.
 template <class Task>
 void parallel(Size count, Size cycles, const Task& task) {
   const auto run = [](const void* context, Size i) { (*static_cast<const Task*>(context))(i); };
-  run_tasks(count, cycles > 8000, run, &task);
+  run_tasks(count, cycles, run, &task);
 }
 
 // A job's memory is the caller's, and is read by its tasks. A task's own is that of the thread that runs it.

@@ -4,23 +4,17 @@
 
 #include "formats.h"
 
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
-#ifndef HINT
-#define HINT 2
-#endif
 namespace tpullm {
 namespace {
 
 // Activations are laid out as [chunks, rows, kChunk], so that a tile's are one piece with a fixed stride.
 constexpr Size kChunk = WholePanel<1>::kInputStride;
 // How far ahead weights are asked for, in all streams together.
-constexpr Size kStreamBytes = AHEAD;
+constexpr Size kStreamBytes = 2048;
 
 INLINE void prefetch_row(const std::uint8_t* row) {
-  __builtin_prefetch(row, 0, HINT);
-  __builtin_prefetch(row + kLine, 0, HINT);
+  __builtin_prefetch(row, 0, 2);
+  __builtin_prefetch(row + kLine, 0, 2);
 }
 
 template <class Math>
@@ -120,20 +114,21 @@ struct FloatProduct {
         const Size next_panel = panel < last_panel || !next_step ? panel + 1 : first_panel;
         const Size next_bytes = least(kChunk, x.steps - next_step) / kSteps * Stream::kRowBytes;
         Prefetcher prefetcher(Stream::address(x.job, next_panel, next_step / kSteps), next_bytes,
-                              iterations_of(block.count, steps));
+                              iterations_of(block.count, steps) + (Format::kPerWord > 1) * steps / kUnroll);
         float* panel_sums = sums + (panel - first_panel) * block.count * kPanel;
         const Tile tile{x.at(step, block.first), steps, panel_sums, step == 0};
         if constexpr (Format::kPerWord == 1) {
           multiply<Math>(tile, block.count, WholePanel<1>{panel_words(x.job, panel, step)}, prefetcher);
         } else {
-          dequantize(x.job, panel, step, steps, stage);
+          dequantize(x.job, panel, step, steps, stage, prefetcher);
           multiply<Math>(tile, block.count, WholePanel<1>{stage}, prefetcher);
         }
       }
     }
   }
 
-  static void dequantize(const MatmulJob& job, Size panel, Size first, Size steps, Word* stage) {
+  static void dequantize(const MatmulJob& job, Size panel, Size first, Size steps, Word* stage, Prefetcher& wanted) {
+    Prefetcher prefetcher = wanted;
     Reader reader(job, panel);
     if (Format::kGrouped && !Reader::has_whole_words(job))
       return dequantize_slowly(reader, panel_words(job, panel, first / kSteps), first, steps, stage);
@@ -145,6 +140,7 @@ struct FloatProduct {
         reader.reach((first + offset) * Math::kInputs);
         PanelRow words;
         stream.read(words);
+        if (offset % kUnroll == 0) prefetcher.fetch_some();
         UNROLL for (int step = 0; step < kSteps; ++step) {
           UNROLL for (int v = 0; v < kPanelVectors; ++v) {
             store(stage + (offset + step) * kPanel + v * kLanes, reader.operand(words[v], step, v));
@@ -152,6 +148,7 @@ struct FloatProduct {
         }
       }
     }
+    wanted = prefetcher;
   }
 
   // A group may end at any weight.

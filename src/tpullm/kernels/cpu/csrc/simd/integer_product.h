@@ -52,12 +52,15 @@ struct IntegerProduct {
   using Inputs = IntegerInputs<kBits>;
   static constexpr int kWordsInAGroup = kGroup * kBits / 32;
 
+  // `sums` is [panels, block.count, kPanel].
   static void run(const Inputs& x, const Block& block, Size first_panel, Size panels, float* sums) {
+    if (block.count == 1 && panels == 2) return one_row(x, block.first, first_panel, sums);
     const int tiles = divide_up(block.count, kIntegerRows);
-    const Size words = x.job.words * kPanel, iterations = tiles * x.groups * (kPanelVectors / kTileVectors);
+    const Size bytes = x.job.words * PlainStream::kRowBytes;
+    const Size iterations = tiles * x.groups * (kPanelVectors / kTileVectors);
     for (Size panel = first_panel; panel < first_panel + panels; ++panel) {
-      const Word* next = panel_words(x.job, panel) + (iterations > x.groups ? words : 1024);
-      Prefetcher prefetcher(next, words * sizeof(Word), iterations);
+      const Size ahead = iterations > x.groups ? bytes : 2 * kStreamBytes;
+      Prefetcher prefetcher(panel_words(x.job, panel) + ahead / sizeof(Word), bytes, iterations);
       for (Size row = 0; row < block.count;) {
         const Size height = next_height(block.count - row, kIntegerRows);
         with_constant<kIntegerRows>(
@@ -67,44 +70,34 @@ struct IntegerProduct {
     }
   }
 
-  static INLINE Words weights(const Word* group, int step) {
-    if constexpr (kBits == 4) return load_words(group + step / 2 * kPanel) >> step % 2 * 4 & 0x0f0f0f0f;
-    return load_words(group + step * kPanel) ^ Inputs::kOffset * 0x01010101u;
+  // Two panels at once, since two streams of memory arrive faster than one.
+  static void one_row(const Inputs& x, Size row, Size panel, float* result) {
+    constexpr Size kGroupWords = kWordsInAGroup * kPanel, kAhead = kStreamBytes / 2 / sizeof(Word);
+    const Size apart = x.job.words * kPanel;
+    Floats sums[2][1][kPanelVectors] = {};
+    for (Size g = 0; g < x.groups; ++g) {
+      // Past a panel's end, a stream goes on in the next panel that the other is not reading.
+      const Size ahead = g * kGroupWords + kAhead + (g * kGroupWords + kAhead >= apart ? apart : 0);
+      UNROLL for (int p = 0; p < 2; ++p) {
+        UNROLL for (Size i = 0; i < kGroupWords; i += kLine / sizeof(Word)) {
+          __builtin_prefetch(panel_words(x.job, panel + p) + ahead + i, 0, 2);
+        }
+        add_group(x, row, panel + p, g, 0, sums[p]);
+      }
+    }
+    UNROLL for (int i = 0; i < 2 * kPanelVectors; ++i) {
+      store(result + i * kLanes, sums[i / kPanelVectors][0][i % kPanelVectors]);
+    }
   }
 
   template <int kRows>
   static void tile(const Inputs& x, Size row, Size panel, float* result, Prefetcher& wanted) {
     Prefetcher prefetcher = wanted;
-    const Size groups = x.groups;
     for (Size column = 0; column < kPanel; column += kTileVectors * kLanes) {
-      const Word* words = panel_words(x.job, panel) + column;
-      const RoundedGroup* inputs = x.rounded + row * groups;
-      const Bfloat* scales =
-          kBits == 4 ? x.job.group_scale.template as<Bfloat>() + panel * groups * kPanel : nullptr;
       Floats sums[kRows][kTileVectors] = {};
-      for (Size g = 0; g < groups; ++g, ++inputs, words += kWordsInAGroup * kPanel) {
+      for (Size g = 0; g < x.groups; ++g) {
         prefetcher.fetch_some();
-        if constexpr (kBits == 4) __builtin_prefetch(scales + (g + 16) * kPanel);
-        Ints parts[kRows][kTileVectors];
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          UNROLL for (int v = 0; v < kTileVectors; ++v) parts[r][v] = inputs[r * groups].start + Ints{};
-        }
-        UNROLL for (int step = 0; step < kGroup / 4; ++step) {
-          Words some[kTileVectors];
-          UNROLL for (int v = 0; v < kTileVectors; ++v) some[v] = weights(words + v * kLanes, step);
-          UNROLL for (int r = 0; r < kRows; ++r) {
-            const Words input = splat(inputs[r * groups].words[step]);
-            UNROLL for (int v = 0; v < kTileVectors; ++v) parts[r][v] =
-                add_products(parts[r][v], some[v], input);
-          }
-        }
-        UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          const Floats scale = kBits == 4 ? load(scales + g * kPanel + column + v * kLanes) : splat(1.f);
-          UNROLL for (int r = 0; r < kRows; ++r) {
-            sums[r][v] =
-                fused(to_floats(totals_of(parts[r][v])), scale * inputs[r * groups].scale, sums[r][v]);
-          }
-        }
+        add_group(x, row, panel, g, column, sums);
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kTileVectors; ++v)
@@ -112,6 +105,67 @@ struct IntegerProduct {
       }
     }
     wanted = prefetcher;
+  }
+
+  // Adds the products of a panel's g-th group, for the outputs from `column` on and the rows from `row` on.
+  template <int kRows, int kVectors>
+  static INLINE void add_group(const Inputs& x, Size row, Size panel, Size g, Size column, Floats (&sums)[kRows][kVectors]) {
+    const RoundedGroup* inputs = x.rounded + row * x.groups + g;
+    Ints parts[kRows][kVectors];
+    multiply_group(panel_words(x.job, panel, g * kWordsInAGroup) + column, inputs, x.groups, parts);
+    const Bfloat* scales = nullptr;
+    if constexpr (kBits == 4) {
+      scales = x.job.group_scale.template as<Bfloat>() + (panel * x.groups + g) * kPanel + column;
+      __builtin_prefetch(scales + (2 * x.groups + 8) * kPanel);
+    }
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Floats scale = kBits == 4 ? load(scales + v * kLanes) : splat(1.f);
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        sums[r][v] = fused(to_floats(totals_of(parts[r][v])), scale * inputs[r * x.groups].scale, sums[r][v]);
+      }
+    }
+  }
+
+  // The sums are integers, so however they are taken they come out alike. Rows' inputs lie `apart`.
+  template <int kRows, int kVectors>
+  static INLINE void multiply_group(const Word* words, const RoundedGroup* inputs, Size apart, Ints (&parts)[kRows][kVectors]) {
+    constexpr int kPaired = RowPair::kExists ? kRows / 2 * 2 : 0;
+    UNROLL for (int r = kPaired; r < kRows; ++r) {
+      UNROLL for (Ints& part : parts[r]) part = inputs[r * apart].start + Ints{};
+    }
+    UNROLL for (int step = 0; step < kGroup / 4; ++step) {
+      Words some[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) some[v] = weights(words + v * kLanes, step);
+      UNROLL for (int r = kPaired; r < kRows; ++r) {
+        const Words input = splat(inputs[r * apart].words[step]);
+        UNROLL for (int v = 0; v < kVectors; ++v) parts[r][v] = add_products(parts[r][v], some[v], input);
+      }
+    }
+    if constexpr (kPaired > 0) multiply_pairs<kPaired / 2, RowPair>(words, inputs, apart, parts);
+  }
+
+  template <int kPairs, class Pair, int kVectors>
+  static INLINE void multiply_pairs(const Word* words, const RoundedGroup* inputs, Size apart, Ints (*parts)[kVectors]) {
+    Pair pairs[kPairs][kVectors];
+    UNROLL for (int i = 0; i < kPairs; ++i) {
+      UNROLL for (Pair& pair : pairs[i]) pair = Pair(inputs[2 * i * apart].start, inputs[(2 * i + 1) * apart].start);
+    }
+    UNROLL for (int step = 0; step < kGroup / 4; step += 2) {
+      UNROLL for (int i = 0; i < kPairs; ++i) {
+        const Word *one = inputs[2 * i * apart].words + step, *other = inputs[(2 * i + 1) * apart].words + step;
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          pairs[i][v].add(weights(words + v * kLanes, step), weights(words + v * kLanes, step + 1), one, other);
+        }
+      }
+    }
+    UNROLL for (int i = 0; i < kPairs; ++i) {
+      UNROLL for (int v = 0; v < kVectors; ++v) pairs[i][v].split(parts[2 * i][v], parts[2 * i + 1][v]);
+    }
+  }
+
+  static INLINE Words weights(const Word* group, int step) {
+    if constexpr (kBits == 4) return load_words(group + step / 2 * kPanel) >> step % 2 * 4 & 0x0f0f0f0f;
+    return load_words(group + step * kPanel) ^ Inputs::kOffset * 0x01010101u;
   }
 };
 

@@ -211,20 +211,29 @@ INLINE std::int32_t starting(std::int32_t offset) { return offset; }
 
 #endif
 
+// The sums of `add_products` for two rows. Arm's i8mm takes two steps of both in two instructions, not four.
+struct RowPair {
 #ifdef __ARM_FEATURE_MATMUL_INT8
+  static constexpr bool kExists = true;
+  Ints low, high;  // each has two outputs of one row, and then of the other
 
-// Two steps of `add_products` for two rows, in two instructions where it takes four. `x` has the two words of
-// one row and then those of the other. The sums come out tangled, and `untangle` gives each row its own.
-INLINE void add_paired_products(Ints& one, Ints& other, Words first_weights, Words second_weights, Words x) {
-  one = vmmlaq_s32(one, int8x16_t(x), int8x16_t(vzip1q_u32(first_weights, second_weights)));
-  other = vmmlaq_s32(other, int8x16_t(x), int8x16_t(vzip2q_u32(first_weights, second_weights)));
-}
-INLINE void untangle(Ints& one, Ints& other) {
-  const int64x2_t a = int64x2_t(one), b = int64x2_t(other);
-  one = Ints(vzip1q_s64(a, b)), other = Ints(vzip2q_s64(a, b));
-}
+  RowPair() = default;
+  INLINE RowPair(std::int32_t one, std::int32_t other) : low{one, one, other, other}, high(low) {}
 
+  INLINE void add(Words first, Words second, const std::uint32_t* one, const std::uint32_t* other) {
+    const int8x16_t x = int8x16_t(vcombine_u32(vld1_u32(one), vld1_u32(other)));
+    low = vmmlaq_s32(low, x, int8x16_t(vzip1q_u32(first, second)));
+    high = vmmlaq_s32(high, x, int8x16_t(vzip2q_u32(first, second)));
+  }
+
+  INLINE void split(Ints& one, Ints& other) const {
+    one = Ints(vzip1q_s64(int64x2_t(low), int64x2_t(high)));
+    other = Ints(vzip2q_s64(int64x2_t(low), int64x2_t(high)));
+  }
+#else
+  static constexpr bool kExists = false;
 #endif
+};
 
 // How a product takes its steps. Either way an operand is a 32-bit word: one float32, or two bfloat16.
 struct Wide {

@@ -8,11 +8,20 @@
 namespace tpullm {
 namespace {
 
+// The commonest is unrolled, so that the vectors' long chains of arithmetic overlap.
+INLINE void activate(Floats (&values)[kPanelVectors], Activation activation) {
+  if (activation == Activation::kSilu) {
+    UNROLL for (Floats& value : values) value = activated(value, Activation::kSilu);
+  } else if (activation != Activation::kNone) {
+    for (Floats& value : values) value = activated(value, activation);
+  }
+}
+
 // Applies the scale, the bias, the activation and the residual to the sums of a panel, or of a gate's pair.
 // kWhole says that the panel has no padding.
 template <bool kWhole>
 void epilogue(const MatmulJob& job, const Block& block, Size panel, const float* sums) {
-  constexpr Size kRowsAhead = 8;
+  constexpr Size kRowsAhead = 16;
   const Activation activation = job.activation;
   const bool gated = job.parts == 2 && activation != Activation::kNone;
   const Size first = panel / job.parts * kPanel, count = kWhole ? kPanel : job.outputs - first;
@@ -36,15 +45,17 @@ void epilogue(const MatmulJob& job, const Block& block, Size panel, const float*
         __builtin_prefetch(y + offset + i, 1);
         if (residual) __builtin_prefetch(residual + offset + i);
       }
-      for (int v = 0; v < kPanelVectors; ++v) {
-        const auto value = [&](Size part) {
-          return fused(load(sums + (part * rows + row) * kPanel + v * kLanes), scale[part][v], bias[part][v]);
-        };
+      const auto value = [&](Size part, int v) {
+        return fused(load(sums + (part * rows + row) * kPanel + v * kLanes), scale[part][v], bias[part][v]);
+      };
+      Floats results[kPanelVectors];
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) results[v] = value(part, v);
+      activate(results, activation);
+      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         const Size offset = row * width + v * kLanes, left = kWhole ? kLanes : count - v * kLanes;
-        Floats result = activated(value(part), activation);
-        if (gated) result *= value(1);
-        if (residual) result += load(residual + offset, left);
-        store(y + offset, result, left);
+        if (gated) results[v] *= value(1, v);
+        if (residual) results[v] += load(residual + offset, left);
+        store(y + offset, results[v], left);
       }
     }
   }
@@ -55,7 +66,9 @@ void run_product(const MatmulJob& job, void (*product)(const Inputs&, const Bloc
   const Inputs inputs{job};
   const Block &first = job.blocks[0], &last = job.blocks[job.num_blocks - 1];
   const Size rows = last.first + last.count, padded = round_up(job.inputs, kGroup);
+  const bool is_ready = !job.norm.enabled && job.x.dtype == Dtype::kFloat32 && padded == job.inputs;
   for_rows(rows, padded, rows * padded, [&](Size row, float* room) {
+    if (is_ready) return inputs.set(row, job.x.as<float>() + row * padded);
     for (Size i = padded - kGroup; i < padded; i += kLanes) store(room + i, Floats{});
     read_row(job.x, row * job.inputs, job.inputs, job.norm, room);
     inputs.set(row, room);
@@ -63,14 +76,15 @@ void run_product(const MatmulJob& job, void (*product)(const Inputs&, const Bloc
 
   // Several panels take a chunk of many rows from the L2 cache, if that leaves each thread enough tasks.
   const bool plenty = first.count > 4 * kTileRows && job.num_blocks * job.panels >= 32 * num_threads();
-  const Size together = plenty             ? 4
-                        : first.count == 1 ? 2
-                                           : job.parts,
-             tasks = divide_up(job.panels, together);
+  const Size together = plenty ? 4 : first.count == 1 ? 2 : job.parts;
+  // Every thread gets as many tasks, and as nearly as can be as many panels. A gate stays with its values.
+  const Size units = job.panels / job.parts, even = job.num_blocks == 1 ? num_threads() : 1;
+  const Size tasks = least(units, round_up(divide_up(job.panels, together), even));
   const Size cycles = (rows + 4 * job.num_blocks) * job.panels * padded;
   parallel(job.num_blocks * tasks, cycles, [&](Size task) {
     const Block& block = job.blocks[task / tasks];
-    const Size panel = task % tasks * together, panels = least(together, job.panels - panel);
+    const auto first_panel = [&](Size index) { return units * index / tasks * job.parts; };
+    const Size panel = first_panel(task % tasks), panels = first_panel(task % tasks + 1) - panel;
     float* sums = Scratch<1>(Owner::kTask, {panels * block.count * kPanel}).next<float>();
     product(inputs, block, block.matrix * job.panels + panel, panels, sums);
     for (Size i = 0; i < panels; i += job.parts) {

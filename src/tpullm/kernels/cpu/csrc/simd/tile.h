@@ -15,19 +15,20 @@ struct Prefetcher {
   Size stride = 0;
 
   Prefetcher() = default;
+  // A burst would stall the core and then leave the memory idle, so a line may be asked for several times.
   Prefetcher(const void* start, Size bytes, Size iterations)
       : next(static_cast<const char*>(start)),
         end(next + bytes),
-        stride(round_up(unsigned(bytes + iterations - 1) / unsigned(iterations), 2 * kLine)) {}
+        stride(most(unsigned(bytes + iterations - 1) / unsigned(iterations), kLine / 4)) {}
 
   INLINE void fetch_some() {
     if (next >= end) return;
-    const char* const stop = next + stride;
+    const char* line = next;
+    next += stride;
     do {
-      __builtin_prefetch(next, 0, 2);
-      __builtin_prefetch(next + kLine, 0, 2);
-      asm("" : "+r"(next));  // or the compiler works out where the loop ends, at some length
-    } while ((next += 2 * kLine) < stop);
+      __builtin_prefetch(line, 0, 2);
+      asm("" : "+r"(line));  // or the compiler works out where the loop ends, at some length
+    } while ((line += kLine) < next);
   }
 };
 

@@ -1,6 +1,7 @@
 """Runs the workloads on one engine, in that engine's own environment. `race.py` starts it.
 
-Each line of its input has a workload's name and "whole" or "short". It answers with the seconds.
+Each line of its input has a workload's name and then "whole", "short" or a prompt's token ids. It answers with
+the seconds.
 """
 
 import json
@@ -11,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +39,11 @@ def _through_generate(engine, params_class) -> Run:
 
 def _sampling(workload: Workload) -> dict:
     """In transformers' names, which others have taken up."""
-    return {"do_sample": True, "temperature": workload.temperature, "top_p": TOP_P} if workload.temperature else {}
+    return (
+        {"do_sample": True, "temperature": workload.temperature, "top_p": TOP_P}
+        if workload.temperature
+        else {}
+    )
 
 
 def _padded(prompts: list[list[int]]):
@@ -173,61 +179,94 @@ def open_in_llama_cpp(folder: str, quantization: str | None):
         return api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
 
 
-def llama_cpp(folder: str, options: dict) -> Run:
-    """Forward passes alone, with no sampling and no text, which is in its favour."""
-    import llama_cpp as api
+class LlamaCppModel:
+    def __init__(self, folder: str, quantization: str | None) -> None:
+        import llama_cpp
 
-    model = open_in_llama_cpp(folder, options.get("quantization"))
-    batch, contexts = api.llama_batch_init(8192, 0, 1), {}
+        self.api, self._model = llama_cpp, open_in_llama_cpp(folder, quantization)
+        self._batch, self._contexts = llama_cpp.llama_batch_init(8192, 0, 1), {}
+        self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
 
-    def context_for(workload):
-        """The tightest that fits, since a roomier one is slower."""
-        seqs = len(workload.prompt_lengths) * workload.samples
+    def begin(self, workload: Workload) -> None:
+        """Take the tightest context that fits, since a roomier one is slower."""
+        api, seqs = self.api, len(workload.prompt_lengths) * workload.samples
         length = (max(workload.prompt_lengths) + max(workload.output_lengths) + 255) // 256 * 256
-        if (seqs, length) not in contexts:
+        if (seqs, length) not in self._contexts:
             settings = api.llama_context_default_params()
             settings.n_ctx, settings.n_seq_max, settings.n_batch = seqs * length, seqs, 8192
             settings.n_threads = settings.n_threads_batch = os.cpu_count()
-            contexts[seqs, length] = api.llama_init_from_model(model, settings)
-        return contexts[seqs, length]
+            self._contexts[seqs, length] = api.llama_init_from_model(self._model, settings)
+        self._context = self._contexts[seqs, length]
+        self.memory = api.llama_get_memory(self._context)
+        api.llama_memory_clear(self.memory, False)
 
-    def feed(context, pieces):
+    def feed(self, pieces: list[tuple[int, int, list[int]]], num_logits: int = 1) -> None:
         """Each piece is a sequence, the position that it has reached, and its next tokens."""
-        count = 0
+        batch, count = self._batch, 0
         for sequence, start, ids in pieces:
             for offset, token in enumerate(ids):
-                batch.token[count], batch.pos[count], batch.logits[count] = (
-                    token,
-                    start + offset,
-                    offset == len(ids) - 1,
-                )
+                batch.token[count], batch.pos[count] = token, start + offset
+                batch.logits[count] = offset >= len(ids) - num_logits
                 batch.n_seq_id[count], batch.seq_id[count][0] = 1, sequence
                 count += 1
         batch.n_tokens = count
-        if status := api.llama_decode(context, batch):
+        if status := self.api.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
-        api.llama_synchronize(context)
+        self.api.llama_synchronize(self._context)
+
+    def greedy(self, text: list[int], num_known: int, count: int = 1) -> list[int]:
+        """Return the best tokens after the last `count` of one text. At most `num_known` are in the cache."""
+        start = min(num_known, self.api.llama_memory_seq_pos_max(self.memory, 0) + 1)
+        self.api.llama_memory_seq_rm(self.memory, 0, start, -1)
+        self.feed([(0, start, text[start:])], count)
+        logits = np.ctypeslib.as_array(self.api.llama_get_logits(self._context), (count, self._vocab_size))
+        return logits.argmax(axis=1).tolist()
+
+
+def llama_cpp(folder: str, options: dict) -> Run:
+    """Forward passes alone, with no sampling and no text, which is in its favour."""
+    model = LlamaCppModel(folder, options.get("quantization"))
+    if speculation := options.get("speculative_config"):
+        draft = LlamaCppModel(speculation["model"], speculation["quantization"])
+        return partial(_with_drafts, model, draft, speculation["num_speculative_tokens"])
 
     def run(workload, prompts):
-        context, n = context_for(workload), workload.samples
-        memory = api.llama_get_memory(context)
-        api.llama_memory_clear(memory, False)
-        feed(context, [(i * n, 0, ids) for i, ids in enumerate(prompts)])
+        n = workload.samples
+        model.begin(workload)
+        model.feed([(i * n, 0, ids) for i, ids in enumerate(prompts)])
         sequences = [divmod(sequence, n) for sequence in range(len(prompts) * n)]
         for i, sample in sequences:
             if sample:
-                api.llama_memory_seq_cp(memory, i * n, i * n + sample, -1, -1)
+                model.api.llama_memory_seq_cp(model.memory, i * n, i * n + sample, -1, -1)
         for made in range(1, max(workload.output_lengths)):
             live = [(i, sample) for i, sample in sequences if made < workload.output_lengths[i]]
-            feed(
-                context, [(i * n + sample, len(prompts[i]) + made - 1, [100 + sample]) for i, sample in live]
-            )
+            model.feed([(i * n + sample, len(prompts[i]) + made - 1, [100 + sample]) for i, sample in live])
         return workload.num_generated
 
     return run
 
 
-DRIVERS = {driver.__name__: driver for driver in (tpullm, vllm, llama_cpp, openvino_genai, pace, transformers)}
+def _with_drafts(
+    model: LlamaCppModel, draft: LlamaCppModel, num_drafts: int, workload: Workload, prompts: list[list[int]]
+) -> int:
+    """Greedy speculation on one prompt. llama.cpp's own loop is in its programs, and not in its library."""
+    (prompt,), (wanted,) = prompts, workload.output_lengths
+    model.begin(workload)
+    draft.begin(workload)
+    text = prompt + model.greedy(prompt, 0)
+    while (left := len(prompt) + wanted - len(text)) > 0:
+        guesses = []
+        for _ in range(min(num_drafts, left - 1)):
+            guesses += draft.greedy(text + guesses, len(text) + len(guesses) - 1)
+        chosen = model.greedy(text + guesses, len(text) - 1, len(guesses) + 1)
+        agreed = next((i for i, guess in enumerate(guesses) if guess != chosen[i]), len(guesses))
+        text += chosen[: agreed + 1]
+    return len(text) - len(prompt)
+
+
+DRIVERS = {
+    driver.__name__: driver for driver in (tpullm, vllm, llama_cpp, openvino_genai, pace, transformers)
+}
 
 if __name__ == "__main__":
     engine_name, model_folder, engine_options = sys.argv[1:]
@@ -236,10 +275,12 @@ if __name__ == "__main__":
         np.random.default_rng(1),
     )
     for line in sys.stdin:
-        chosen, extent = WORKLOADS[line.split()[0]], line.split()[1]
-        if extent == "short":
+        workload_name, *extent = line.split()
+        chosen = WORKLOADS[workload_name]
+        if extent == ["short"]:
             chosen = replace(chosen, prompt_lengths=chosen.prompt_lengths[:1], output_lengths=[4])
-        new_prompts, began = chosen.prompts(prompt_rng), time.perf_counter()
+        new_prompts = [list(map(int, extent))] if extent[0].isdecimal() else chosen.prompts(prompt_rng)
+        began = time.perf_counter()
         if (generated := run_workload(chosen, new_prompts)) != chosen.num_generated:
             raise RuntimeError(f"{engine_name} generated {generated} tokens, not {chosen.num_generated}")
         print(f"\n{ANSWER}{time.perf_counter() - began}", flush=True)

@@ -200,7 +200,9 @@ class Speculation:
         check.names("this speculative_config", options, known, {})
         if "model" in known and not isinstance(options.get("model"), (str, os.PathLike)):
             raise check.refuse("speculative_config's model", options.get("model"), "a hub id or a folder")
-        count_names = [name for name in options if name not in ("method", "model", "adaptive", "quantization")]
+        count_names = [
+            name for name in options if name not in ("method", "model", "adaptive", "quantization")
+        ]
         counts = {name: check.integer(name, options[name], 1, 64) for name in count_names}
         default_high = max(cls.prompt_lookup_max, counts.get("prompt_lookup_min", 0))
         high = counts.setdefault("prompt_lookup_max", default_high)

@@ -99,7 +99,9 @@ INTEL_HYBRID = cpus(SIBLINGS, [*in_pairs(12), *range(12, 20)]) | {"cpu_atom/cpus
         (range(16), cpus(SIBLINGS, in_pairs(16)) | {"v2/cpu.max": "300000 100000"}, 3),
     ],
 )
-def test_the_kernels_take_a_thread_for_each_fast_core(lay_out, tmp_path, monkeypatch, affinity, files, threads):
+def test_the_kernels_take_a_thread_for_each_fast_core(
+    lay_out, tmp_path, monkeypatch, affinity, files, threads
+):
     lay_out("/", files)
     monkeypatch.setattr(resources, "_DEVICES", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: affinity)

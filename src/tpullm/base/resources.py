@@ -8,11 +8,13 @@ import platform
 import re
 import subprocess
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 import psutil
 
 _OWN_PROC = Path("/proc/self")
+_NEVER = 2**30
 _DEVICES = Path("/sys/devices")
 _MEMORY_FILES = (
     # The limit, the usage, and the prefix in memory.stat of the totals that include nested groups.
@@ -68,6 +70,18 @@ def trim_heap() -> None:
     gc.collect(0)  # JAX lets go of the NumPy arrays under its own at the next collection, however small
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def without_full_collections() -> Iterator[None]:
+    """Importing and loading make objects that last, which the collector would otherwise walk many times."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        if old != _NEVER:  # or another thread is loading, and will put it back
+            gc.set_threshold(young, middle, old)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -8,7 +8,7 @@ from functools import partial
 
 from tpullm.base.arguments import config_check
 from tpullm.base.forking import refuse_inherited_jax
-from tpullm.base.resources import trim_heap
+from tpullm.base.resources import trim_heap, without_full_collections
 from tpullm.config import EngineConfig
 from tpullm.engine.auditor import Auditor
 from tpullm.engine.core import Core
@@ -40,9 +40,10 @@ def open_model(model: object, config: EngineConfig) -> LoadedModel:
         return model.load(config)
     if not isinstance(model, (str, os.PathLike)):
         raise config_check.refuse("model", model, "a hub id or a folder")
-    from tpullm.engine.loading.checkpoint import load_model  # this imports JAX
+    with without_full_collections():
+        from tpullm.engine.loading.checkpoint import load_model  # this imports JAX
 
-    return _with_jax(partial(load_model, model, config))
+        return _with_jax(partial(load_model, model, config))
 
 
 def _with_jax(load: Callable[[], LoadedModel]) -> LoadedModel:

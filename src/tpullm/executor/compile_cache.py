@@ -15,6 +15,8 @@ from tpullm.config import GIB
 
 _MOST_BYTES = 4 * GIB
 _NO_LIMIT = -1
+_JAX_LEAST_SECONDS, _LEAST_SECONDS = 1.0, 0.1
+"""A program that compiles faster is not kept. JAX's own limit would leave out all of a small model's."""
 _CPU_INFO = Path("/proc/cpuinfo")
 
 
@@ -37,6 +39,8 @@ def use_default_cache() -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder))
     if settings["jax_compilation_cache_max_size"] == _NO_LIMIT:
         jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
+    if settings["jax_persistent_cache_min_compile_time_secs"] == _JAX_LEAST_SECONDS:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", _LEAST_SECONDS)
     reset_cache()  # if anything has been compiled, JAX may have noted that there is no cache
 
 

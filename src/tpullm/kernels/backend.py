@@ -44,6 +44,8 @@ class Tuning:
     compiler_options: Mapping[str, object] = field(default_factory=dict)
     token_cost: float = 1 / 200
     """A token's arithmetic, as a share of the time that it takes to read the weights."""
+    bfloat16_share: float = 1
+    """The share of their bytes that bfloat16 weights take once they are packed."""
 
     @property
     def longest_pass(self) -> int:

@@ -1,5 +1,6 @@
 """What layers hand to a backend's matmuls, norms and recurrences, besides activations."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from tpullm.batch.inputs import Ragged, padded
 
 TENSOR = "tensor"
 """The mesh's one axis."""
+_ALIGNMENT = 64
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -92,6 +94,13 @@ class DeviceMatrix(NamedTuple):
         if zero is not None and form.zero_type is not None:
             zero = convert(zero, form.zero_type)
         return self._replace(scale=convert(scale, form.scale_type), zero=zero)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Allocate host memory that a CPU device takes over without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def convert_shards(convert: Callable[[Array], ArrayLike], array: Array, into: jax.ShapeDtypeStruct) -> Array:

@@ -17,7 +17,6 @@ from tpullm.kernels.checks import Case
 from tpullm.kernels.contract import AttentionBackend, extensions_of
 from tpullm.kernels.cpu.backend import CpuBackend, NativeBackend
 from tpullm.kernels.cpu.library import Unavailable, open_library
-from tpullm.kernels.cuda.backend import CudaBackend
 from tpullm.kernels.cuda.cards import OLDEST_CAPABILITY, Card
 from tpullm.kernels.xla.reference import ReferenceAttention
 
@@ -101,7 +100,7 @@ def _defaults(device: Device) -> list[Backend]:
         except Unavailable as reason:
             _warn_once(f"tpullm runs on XLA, which is slower than its native CPU kernels, because {reason}")
     card = Card.of(device)
-    return [CudaBackend.of(card), xla] if card and card.capability >= OLDEST_CAPABILITY else [xla]
+    return [_cuda(card), xla] if card and card.capability >= OLDEST_CAPABILITY else [xla]
 
 
 def _attention(wanted: object, device: Device) -> tuple[AttentionBackend, frozenset[str]]:
@@ -125,9 +124,9 @@ def _named(option: str, name: str, device: Device) -> Backend:
 
         return PallasBackend.of(None if on_cpu else device.device_kind, tuning=_xla(device).tuning)
     if name == "cuda" and on_cpu:
-        return CudaBackend.emulated()
+        return _cuda(None)
     if name == "cuda" and (card := Card.of(device)) and card.capability >= OLDEST_CAPABILITY:
-        return CudaBackend.of(card)
+        return _cuda(card)
     if name == "native" and on_cpu:
         try:
             return NativeBackend.of(open_library())
@@ -138,6 +137,12 @@ def _named(option: str, name: str, device: Device) -> Backend:
         f"{option}={name!r} is for {devices}, and this engine runs on a {platform.upper()} "
         f"({device.device_kind}); leave it out"
     )
+
+
+def _cuda(card: Card | None) -> Backend:
+    from tpullm.kernels.cuda.backend import CudaBackend  # as with Pallas, only its users import it
+
+    return CudaBackend.of(card) if card else CudaBackend.emulated()
 
 
 def _xla(device: Device) -> Backend:

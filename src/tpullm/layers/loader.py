@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from tpullm.errors import ConfigError
 from tpullm.kernels.backend import XLA, Backend
+from tpullm.kernels.operands import aligned_empty
 from tpullm.layers.sharding import MESH_AXES, Axes, UnevenSplit, sharding_for
 from tpullm.weights.schemes import Scheme
 from tpullm.weights.tensors import TensorReader, Tensors
@@ -79,7 +80,9 @@ class Loader(TensorReader):
                 piece = np.asarray(part)[(*index[:along], within, *index[along + 1 :])]
                 pieces.append(self._cast(piece, dtype))
             # Always a copy: a CPU device could otherwise go on reading the checkpoint's file.
-            return np.concatenate(pieces, along)
+            return np.concatenate(
+                pieces, along, out=aligned_empty(sharding.shard_shape(shape), np.dtype(dtype))
+            )
 
         return self._recorded(nnx.Param(jax.make_array_from_callback(shape, sharding, shard)), parts, along)
 

@@ -107,17 +107,20 @@ def draft_costs(target: ModelSetup, draft: ModelSetup | None) -> DraftCosts:
         token_cost = max(token_cost, _TOKEN_COST_WITH_EXPERTS)
     if draft is None:
         return DraftCosts(token_cost)
-    model_bytes, draft_bytes = _bytes_read(model, model), _bytes_read(draft.shapes, model)
+    model_bytes, draft_bytes = _bytes_read(target, model), _bytes_read(draft, model)
     if draft_bytes >= model_bytes or model_bytes < _SMALLEST_TO_WEIGH:
         return DraftCosts(token_cost)  # it could never pay, so it is there to be tested
     share, in_one_pass = draft_bytes / model_bytes + _CALLS, isinstance(draft.shapes, BlockHead)
     return DraftCosts(token_cost, share, in_one_pass, reads_prompt=isinstance(draft.shapes, Decoder))
 
 
-def _bytes_read(module: Decoder | DraftHead, target: Decoder) -> float:
+def _bytes_read(setup: ModelSetup, target: Decoder) -> float:
     """Count the bytes of weights that a pass of one token reads."""
+    module = cast(Decoder | DraftHead, setup.shapes)
+    is_bfloat16 = setup.dtype.name == "bfloat16" and not setup.is_quantized
+    share = setup.backend.tuning.bfloat16_share if is_bfloat16 else 1
     if isinstance(module, Decoder):
         lm_head = module.ends.head or module.ends.embedding
     else:
         lm_head = module.lm_head or target.ends.head or target.ends.embedding
-    return sum(part.bytes_read(1) for part in weight_costs(module.layers, lm_head))
+    return share * sum(part.bytes_read(1) for part in weight_costs(module.layers, lm_head))

@@ -20,6 +20,7 @@ from tpullm.kernels.cpu import packing
 from tpullm.kernels.cpu.library import Library
 from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState
 from tpullm.kernels.xla.attention import TokenwiseAttention, XlaAttention
+from tpullm.kernels.xla.dense import Patches
 from tpullm.kernels.xla.matmul import epilogue, reorder_inputs
 from tpullm.kernels.xla.sampling_ops import Logits, TokenIds
 
@@ -47,7 +48,9 @@ _NATIVE_TUNING = replace(
     token_sizes=(1, 8, 32, 128, 256, 512),  # padding costs these kernels no arithmetic, so a few sizes do
     logits_sizes=(1, 8, 32),
     max_one_program_tokens=sys.maxsize,
+    bfloat16_share=0.76,
 )
+_PATCHES_IN_A_BLOCK = 16
 _INVARIANT = frozenset({"matmul", "lookup", "norm", "split_heads", "attention", "sample"})
 _ALSO_INVARIANT = {"quantized_matmul", "fp8_attention", "run_experts", "low_rank", "logsumexp", "delta_net"}
 """XLA has the first set at one shape, and the library has both at any shape."""
@@ -252,6 +255,18 @@ class NativeBackend(CpuBackend):
         results = {name: _array(tokens, count, size, dtype=dtype) for name, count in heads.items()}
         q, k, v = self.library.call("split_heads", inputs, results, q_settings | k_settings)
         return q, k, v
+
+    def full_attention(self, q: Patches, k: Patches, v: Patches, count: Int[Array, ""] | None) -> Patches:
+        """Run the paged kernel on one sequence, in pages of its own, whose tokens all see the last."""
+        size, heads, head_dim = q.shape
+        spec, num_blocks = AttentionSpec(heads, heads, head_dim, 1.0), -(-size // _PATCHES_IN_A_BLOCK)
+        paging = Paging(num_blocks, _PATCHES_IN_A_BLOCK, q.dtype, 1, num_blocks)
+        live = jnp.asarray(size if count is None else count, jnp.int32)
+        table = jnp.concatenate([jnp.full(2, live), jnp.arange(num_blocks, dtype=jnp.int32)])[None]
+        metadata = table, jnp.zeros(size, jnp.int32), jnp.full(size, live - 1)
+        attention = NativeAttention(self.library)
+        pages = _reserve(self.library, attention.cache_type(spec, paging))
+        return attention.attend(pages, q, k, v, metadata, AttentionParams(), spec, paging)[0]
 
     def empty_state(self, spec: DeltaSpec, slots: int) -> RecurrentState:
         return jax.tree.map(lambda array_type: _reserve(self.library, array_type), spec.state_types(slots))

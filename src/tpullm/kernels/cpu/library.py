@@ -107,7 +107,9 @@ def choose_num_threads() -> int:
     So a core's second hardware thread and an efficiency core are used only where there are few others.
     """
     if text := os.environ.get(THREADS_VARIABLE, "").strip():
-        return config_check.integer(THREADS_VARIABLE, int(text) if text.isdecimal() else text, 1, _MOST_THREADS)
+        return config_check.integer(
+            THREADS_VARIABLE, int(text) if text.isdecimal() else text, 1, _MOST_THREADS
+        )
     return min(allowed_cores(), max(performance_cores(), _FEW_THREADS), _MANY_THREADS)
 
 

@@ -19,7 +19,7 @@ from jaxtyping import Array, Int, Shaped
 
 from tpullm.batch.inputs import round_up
 from tpullm.kernels.cpu.library import Library
-from tpullm.kernels.operands import TENSOR, DeviceMatrix, WeightFormat, convert_shards
+from tpullm.kernels.operands import TENSOR, DeviceMatrix, WeightFormat, aligned_empty, convert_shards
 
 PANEL = GROUP = 32
 _WORD = np.dtype(np.uint32)
@@ -50,10 +50,15 @@ def unpack(library: Library, matrix: DeviceMatrix) -> DeviceMatrix:
     return _each_array(convert, library, matrix)
 
 
-def stored_rows(library: Library, matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Shaped[Array, "tokens in"]:
+def stored_rows(
+    library: Library, matrix: DeviceMatrix, ids: Int[Array, "tokens"]
+) -> Shaped[Array, "tokens in"]:
     """Gather rows of a packed weight, under `jit`."""
     if _is_compact(matrix.form):
-        inputs, settings = {"weight": matrix.weight, "ids": ids.astype(np.int32)}, {"outputs": matrix.form.out_shape[0]}
+        inputs, settings = (
+            {"weight": matrix.weight, "ids": ids.astype(np.int32)},
+            {"outputs": matrix.form.out_shape[0]},
+        )
         rows = jax.ShapeDtypeStruct((len(ids), matrix.form.in_size), matrix.form.weight_type.dtype)
         return library.call("lookup", inputs, {"y": rows}, settings)[0]
     words = matrix.weight.at[0, ids // PANEL, :, ids % PANEL].get(mode="clip")
@@ -65,7 +70,9 @@ def _is_compact(form: WeightFormat) -> bool:
     return form.weight_type.dtype.name == "bfloat16"
 
 
-def _each_array(convert: Callable[["_Panels", Array], Array], library: Library, matrix: DeviceMatrix) -> DeviceMatrix:
+def _each_array(
+    convert: Callable[["_Panels", Array], Array], library: Library, matrix: DeviceMatrix
+) -> DeviceMatrix:
     """Convert the weight, and the scales and zeros of groups. Those of whole outputs stay as they are."""
     form = matrix.form
 
@@ -75,7 +82,9 @@ def _each_array(convert: Callable[["_Panels", Array], Array], library: Library, 
 
     bits = form.bits or 8 * form.weight_type.dtype.itemsize
     words = -(-form.in_size // GROUP) * GROUP * bits // 32
-    panels = _Compact(library, form, words) if _is_compact(form) else _Panels(form, form.weight_type, _WORD, words)
+    panels = (
+        _Compact(library, form, words) if _is_compact(form) else _Panels(form, form.weight_type, _WORD, words)
+    )
     return matrix.map_groups(by_group)._replace(weight=convert(panels, matrix.weight))
 
 
@@ -106,7 +115,7 @@ class _Panels:
         return packed
 
     def unpack(self, shard: Array) -> np.ndarray:
-        plain = _aligned(self._local, self.plain.dtype)
+        plain = aligned_empty(self._local, self.plain.dtype)
         rows = plain if self._rows == self._padded else np.empty(self._padded, plain.dtype)
         rows.view(shard.dtype).reshape(self._units)[...] = self._by_row(np.asarray(shard))
         if rows is not plain:
@@ -126,7 +135,9 @@ class _Compact(_Panels):
         self._library = library
         count, panels, _, _ = self.packed.shape
         index_bytes = round_up(panels * -(-words // _SEGMENT_ROWS) * _SEGMENT_BYTES, _LINE)
-        self.packed = self.packed.update(shape=(count, index_bytes // _WORD.itemsize + panels * words * PANEL))
+        self.packed = self.packed.update(
+            shape=(count, index_bytes // _WORD.itemsize + panels * words * PANEL)
+        )
 
     def pack(self, shard: Array) -> np.ndarray:
         packed = _ARENA.take(self.packed.sharding.shard_shape(self.packed.shape), _WORD)
@@ -137,16 +148,9 @@ class _Compact(_Panels):
         return packed
 
     def unpack(self, shard: Array) -> np.ndarray:
-        plain = _aligned(self._local, self.plain.dtype)
+        plain = aligned_empty(self._local, self.plain.dtype)
         self._library.run("unpack", {"weight": np.asarray(shard)}, {"plain": plain.reshape(self._rows)})
         return plain
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Allocate host memory that a CPU device takes over without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _LINE, np.uint8)
-    return memory[-memory.ctypes.data % _LINE :][:size].view(dtype).reshape(shape)
 
 
 class _Arena(threading.local):
@@ -161,7 +165,7 @@ class _Arena(threading.local):
     def take(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size, chunk = math.prod(shape) * dtype.itemsize, self.chunk() if self.chunk else None
         if size > _CHUNK // 4:
-            return _aligned(shape, dtype)
+            return aligned_empty(shape, dtype)
         if chunk is None or self.used + size > len(chunk):
             chunk = np.empty(_CHUNK, np.uint8)
             self.chunk, self.used = weakref.ref(chunk), -chunk.ctypes.data % _HUGE_PAGE
@@ -170,7 +174,9 @@ class _Arena(threading.local):
 
     def give_back(self, array: np.ndarray, used_bytes: int) -> None:
         """Let the next array lie over the end of the latest one, which is never read."""
-        if array.nbytes <= _CHUNK // 4:  # a larger one has memory of its own, which is not resident until used
+        if (
+            array.nbytes <= _CHUNK // 4
+        ):  # a larger one has memory of its own, which is not resident until used
             self.used -= array.nbytes - used_bytes
 
 

@@ -29,7 +29,16 @@ LEVELS = {
 
 # Without contraction, a sum's bits do not depend on where the compiler inlined it.
 _FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-strict-aliasing"]
-_SHARED = ["call.cc", "pool.cc", "matmul.cc", "compact.cc", "attention.cc", "delta_net.cc", "rowwise.cc", "library.cc"]
+_SHARED = [
+    "call.cc",
+    "pool.cc",
+    "matmul.cc",
+    "compact.cc",
+    "attention.cc",
+    "delta_net.cc",
+    "rowwise.cc",
+    "library.cc",
+]
 
 
 def checksum() -> int:

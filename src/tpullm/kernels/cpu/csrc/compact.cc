@@ -82,7 +82,8 @@ Segment measured(const Patch& patch, Size rows) {
       largest[i] = largest[i] > size ? largest[i] : size;
     }
   }
-  const int base = most(*std::max_element(largest, largest + kSegmentInputs) >> 8, kLargestStep) - kLargestStep;
+  const int base =
+      most(*std::max_element(largest, largest + kSegmentInputs) >> 8, kLargestStep) - kLargestStep;
   Segment segment{0, 0, unsigned(base)};
   for (Size row = 0; row < rows; ++row) {
     const bool is_plain = least(smallest[2 * row], smallest[2 * row + 1]) >> 8 < base;
@@ -199,7 +200,8 @@ void lookup(const Call& call, const Level&) {
   parallel(tokens, tokens * inputs * 8, [&](Size token) {
     const Size id = std::clamp<Size>(ids[token], 0, outputs - 1);
     for (Size first = 0; first < inputs; first += kSegmentInputs) {
-      const Segment segment = table.segments[id / kPanel * table.segments_in_a_panel + first / kSegmentInputs];
+      const Segment segment =
+          table.segments[id / kPanel * table.segments_in_a_panel + first / kSegmentInputs];
       const Size count = least(kSegmentInputs, inputs - first);
       const std::uint8_t* from = table.rows_of(segment, divide_up(count, 2));
       for (Size i = 0; i < count; ++i) {

@@ -1,9 +1,9 @@
 // bfloat16 weights in 12 bits, with no loss.
 //
 // A bfloat16's high byte is its sign and seven bits of its exponent, and neighbouring weights use few of
-// those values. So a row of a panel's words is stored as its 64 low bytes, and then a 4-bit code for each high
-// byte: the sign, and how far the rest lies above its segment's base. A row with a weight that has no code
-// stays as it is. Readers get the same words back either way, so packing never changes a result.
+// those values. So a row of a panel's words is stored as its 64 low bytes, and then a 4-bit code for each
+// high byte: the sign, and how far the rest lies above its segment's base. A row with a weight that has no
+// code stays as it is. Readers get the same words back either way, so packing never changes a result.
 #pragma once
 
 #include "call.h"

@@ -57,7 +57,8 @@ constexpr struct {
 } kKernels[] = {{"matmul", matmul},   {"attention", attention}, {"split_heads", split_heads},
                 {"norm", norm},       {"low_rank", low_rank},   {"best", best},
                 {"sample", sample},   {"truncate", truncate},   {"score", score},
-                {"reserve", reserve}, {"delta_net", delta_net}, {"pack", pack}, {"unpack", unpack}, {"lookup", lookup}};
+                {"reserve", reserve}, {"delta_net", delta_net}, {"pack", pack},
+                {"unpack", unpack},   {"lookup", lookup}};
 
 }  // namespace
 

@@ -9,13 +9,9 @@ namespace {
 
 // Activations are laid out as [chunks, rows, kChunk], so that a tile's are one piece with a fixed stride.
 constexpr Size kChunk = WholePanel<1>::kInputStride;
+constexpr int kRowsByColumns = 5;
 // How far ahead weights are asked for, in all streams together.
 constexpr Size kStreamBytes = 2048;
-
-INLINE void prefetch_row(const std::uint8_t* row) {
-  __builtin_prefetch(row, 0, 2);
-  __builtin_prefetch(row + kLine, 0, 2);
-}
 
 template <class Math>
 struct FloatInputs {
@@ -42,63 +38,106 @@ struct FloatProduct {
   using Stream = StreamOf<Format>;
   static constexpr int kSteps = Reader::kStepsInAWord;
 
+  // bfloat16 is so cheap to restore that a tile's worth of rows can do without the stage.
+  static constexpr int kMostDirectRows =
+      std::is_same_v<Format, Bfloat16Format> ? kRowsByColumns : kDirectRows;
+
   // `sums` is [panels, block.count, kPanel].
   static void run(const Inputs& x, const Block& block, Size first_panel, Size panels, float* sums) {
-    if (block.count > kDirectRows || !Reader::has_whole_words(x.job)) {
+    if (block.count > kMostDirectRows || !Reader::has_whole_words(x.job)) {
       return staged(x, block, first_panel, panels, sums);
     }
-    with_constant<kDirectRows>(block.count, [&](auto rows) {
-      // Two streams of memory arrive faster than one.
-      constexpr int kTogether = rows.value == 1 && !Format::kGrouped && kPanelVectors <= 4 ? 2 : 1;
+    with_constant<kMostDirectRows>(block.count, [&](auto rows) {
+      constexpr int kRows = rows.value;
       Size i = 0;
-      const auto take = [&](auto count) {
-        for (; i + count.value <= panels; i += count.value) {
-          direct<rows.value, count.value>(x, block.first, first_panel + i, sums + i * rows.value * kPanel);
+      // Two streams of memory arrive faster than one.
+      if constexpr (kRows == 1 && !Format::kGrouped && kPanelVectors <= 4) {
+        for (; i + 2 <= panels; i += 2) direct<1, 2>(x, block.first, first_panel + i, sums + i * kPanel);
+      }
+      for (; i < panels; ++i) {
+        if constexpr (kRows <= kDirectRows || kPanelVectors == kTileVectors) {
+          direct<kRows, 1>(x, block.first, first_panel + i, sums + i * kRows * kPanel);
+        } else {
+          by_columns<kRows>(x, block.first, first_panel + i, sums + i * kRows * kPanel);
         }
-      };
-      take(Constant<kTogether>()), take(Constant<1>());
+      }
     });
   }
 
   template <int kRows, int kPanels>
   static void direct(const Inputs& x, Size row, Size panel, float* result) {
     static_assert(kPanels == 1 || !Format::kGrouped);
-    const MatmulJob& job = x.job;
-    Reader reader(job, panel);
+    Reader reader(x.job, panel);
     Stream streams[kPanels];
-    UNROLL for (int p = 0; p < kPanels; ++p) streams[p] = Stream(job, panel + p, 0);
+    UNROLL for (int p = 0; p < kPanels; ++p) streams[p] = Stream(x.job, panel + p, 0);
+    // Past a panel's end, a stream goes on in the next panel that no other stream is reading.
     constexpr Size kAhead = kStreamBytes / kPanels;
     const Size near_end = x.steps - kAhead / Stream::kRowBytes * kSteps;
-    const Size past_others = kAhead + (kPanels - 1) * job.words * Stream::kRowBytes;
+    const Size past_others = kAhead + (kPanels - 1) * x.job.words * Stream::kRowBytes;
+    const auto prefetch = [&](const Stream& stream, Size step) {
+      const std::uint8_t* const wanted = stream.at + (step >= near_end ? past_others : kAhead);
+      __builtin_prefetch(wanted, 0, 2), __builtin_prefetch(wanted + kLine, 0, 2);
+    };
     for (Size first = 0; first < x.steps; first += kChunk) {
-      Floats sums[kPanels][kRows][kPanelVectors] = {};
-      const Word* inputs = x.at(first, row);
-      for (Size step = first, stop = least(first + kChunk, x.steps); step < stop;) {
-        const Size end = least(step + kSegmentRows * kSteps, stop);
-        UNROLL for (Stream& stream : streams) stream.begin_segment(job, (end - step) / kSteps);
-        for (; step < end; step += kSteps, inputs += kSteps) {
-          // Past a panel's end, a stream goes on in the next panel that no other stream is reading.
-          const Size ahead = kPanels > 1 && step >= near_end ? past_others : kAhead;
-          reader.reach(step * Math::kInputs);
-          UNROLL for (int p = 0; p < kPanels; ++p) {
-            prefetch_row(streams[p].at + ahead);
-            PanelRow words;
-            streams[p].read(words);
-            UNROLL for (int i = 0; i < kSteps * kPanelVectors; ++i) {
-              const int within = i / kPanelVectors, v = i % kPanelVectors;
-              const Words weights = reader.operand(words[v], within, v);
-              UNROLL for (int r = 0; r < kRows; ++r) {
-                sums[p][r][v] = Math::step(sums[p][r][v], weights, splat(inputs[r * kChunk + within]));
-              }
+      add_chunk<kRows, 1, 0>(x, row, first, reader, streams, result, prefetch);
+    }
+  }
+
+  // For rows whose sums would not all fit in registers: each chunk is read twice, for half of the outputs.
+  template <int kRows>
+  static void by_columns(const Inputs& x, Size row, Size panel, float* result) {
+    for (Size first = 0; first < x.steps; first += kChunk) {
+      const Size rows = least(kChunk, x.steps - first) / kSteps, bytes = rows * Stream::kRowBytes;
+      const char* const start = static_cast<const char*>(Stream::address(x.job, panel, first / kSteps));
+      Prefetcher prefetcher(start + bytes + kStreamBytes, bytes, 2 * rows);
+      add_half<kRows, 0>(x, row, panel, first, result, prefetcher);
+      add_half<kRows, 1>(x, row, panel, first, result, prefetcher);
+    }
+  }
+
+  template <int kRows, int kHalf>
+  static __attribute__((noinline)) void add_half(const Inputs& x, Size row, Size panel, Size first,
+                                                 float* result, Prefetcher& wanted) {
+    Prefetcher prefetcher = wanted;
+    Reader reader(x.job, panel);
+    Stream streams[] = {Stream(x.job, panel, first / kSteps)};
+    add_chunk<kRows, 2, kHalf>(x, row, first, reader, streams, result,
+                               [&](const Stream&, Size) { prefetcher.fetch_some(); });
+    wanted = prefetcher;
+  }
+
+  // Multiplies the chunk that starts at the step `first` by every kPasses-th vector of each panel.
+  template <int kRows, int kPasses, int kPass, int kPanels, class Prefetch>
+  static INLINE void add_chunk(const Inputs& x, Size row, Size first, Reader& reader,
+                               Stream (&streams)[kPanels], float* result, const Prefetch& prefetch) {
+    constexpr int kVectors = kPanelVectors / kPasses;
+    Floats sums[kPanels * kRows][kVectors] = {};
+    const Word* inputs = x.at(first, row);
+    for (Size step = first, stop = least(first + kChunk, x.steps); step < stop;) {
+      const Size end = least(step + kSegmentRows * kSteps, stop);
+      UNROLL for (Stream& stream : streams) stream.begin_segment(x.job, (end - step) / kSteps);
+      for (; step < end; step += kSteps, inputs += kSteps) {
+        reader.reach(step * Math::kInputs);
+        UNROLL for (int p = 0; p < kPanels; ++p) {
+          prefetch(streams[p], step);
+          PanelRow words;
+          streams[p].read(words);
+          UNROLL for (int within = 0; within < kSteps; ++within) {
+            UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
+              const int r = i / kVectors, v = i % kVectors * kPasses + kPass;
+              Floats& sum = sums[p * kRows + r][i % kVectors];
+              const Words weights = reader.operand(words[v], within, v),
+                          input = splat(inputs[r * kChunk + within]);
+              sum = kPasses > 1 ? Math::step_in_place(sum, weights, input) : Math::step(sum, weights, input);
             }
           }
         }
       }
-      UNROLL for (int i = 0; i < kPanels * kRows; ++i) {
-        UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          float* const total = result + i * kPanel + v * kLanes;
-          store(total, first ? sums[i / kRows][i % kRows][v] + load(total) : sums[i / kRows][i % kRows][v]);
-        }
+    }
+    UNROLL for (int i = 0; i < kPanels * kRows; ++i) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        float* const total = result + i * kPanel + (v * kPasses + kPass) * kLanes;
+        store(total, first ? sums[i][v] + load(total) : sums[i][v]);
       }
     }
   }
@@ -127,7 +166,8 @@ struct FloatProduct {
     }
   }
 
-  static void dequantize(const MatmulJob& job, Size panel, Size first, Size steps, Word* stage, Prefetcher& wanted) {
+  static void dequantize(const MatmulJob& job, Size panel, Size first, Size steps, Word* stage,
+                         Prefetcher& wanted) {
     Prefetcher prefetcher = wanted;
     Reader reader(job, panel);
     if (Format::kGrouped && !Reader::has_whole_words(job))

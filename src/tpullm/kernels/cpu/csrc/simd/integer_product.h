@@ -109,7 +109,8 @@ struct IntegerProduct {
 
   // Adds the products of a panel's g-th group, for the outputs from `column` on and the rows from `row` on.
   template <int kRows, int kVectors>
-  static INLINE void add_group(const Inputs& x, Size row, Size panel, Size g, Size column, Floats (&sums)[kRows][kVectors]) {
+  static INLINE void add_group(const Inputs& x, Size row, Size panel, Size g, Size column,
+                               Floats (&sums)[kRows][kVectors]) {
     const RoundedGroup* inputs = x.rounded + row * x.groups + g;
     Ints parts[kRows][kVectors];
     multiply_group(panel_words(x.job, panel, g * kWordsInAGroup) + column, inputs, x.groups, parts);
@@ -128,7 +129,8 @@ struct IntegerProduct {
 
   // The sums are integers, so however they are taken they come out alike. Rows' inputs lie `apart`.
   template <int kRows, int kVectors>
-  static INLINE void multiply_group(const Word* words, const RoundedGroup* inputs, Size apart, Ints (&parts)[kRows][kVectors]) {
+  static INLINE void multiply_group(const Word* words, const RoundedGroup* inputs, Size apart,
+                                    Ints (&parts)[kRows][kVectors]) {
     constexpr int kPaired = RowPair::kExists ? kRows / 2 * 2 : 0;
     UNROLL for (int r = kPaired; r < kRows; ++r) {
       UNROLL for (Ints& part : parts[r]) part = inputs[r * apart].start + Ints{};
@@ -145,16 +147,20 @@ struct IntegerProduct {
   }
 
   template <int kPairs, class Pair, int kVectors>
-  static INLINE void multiply_pairs(const Word* words, const RoundedGroup* inputs, Size apart, Ints (*parts)[kVectors]) {
+  static INLINE void multiply_pairs(const Word* words, const RoundedGroup* inputs, Size apart,
+                                    Ints (*parts)[kVectors]) {
     Pair pairs[kPairs][kVectors];
     UNROLL for (int i = 0; i < kPairs; ++i) {
-      UNROLL for (Pair& pair : pairs[i]) pair = Pair(inputs[2 * i * apart].start, inputs[(2 * i + 1) * apart].start);
+      UNROLL for (Pair& pair : pairs[i]) pair =
+          Pair(inputs[2 * i * apart].start, inputs[(2 * i + 1) * apart].start);
     }
     UNROLL for (int step = 0; step < kGroup / 4; step += 2) {
       UNROLL for (int i = 0; i < kPairs; ++i) {
-        const Word *one = inputs[2 * i * apart].words + step, *other = inputs[(2 * i + 1) * apart].words + step;
+        const Word *one = inputs[2 * i * apart].words + step,
+                   *other = inputs[(2 * i + 1) * apart].words + step;
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          pairs[i][v].add(weights(words + v * kLanes, step), weights(words + v * kLanes, step + 1), one, other);
+          pairs[i][v].add(weights(words + v * kLanes, step), weights(words + v * kLanes, step + 1), one,
+                          other);
         }
       }
     }

@@ -153,7 +153,9 @@ INLINE Words interleaved(Words low, Words high, int half) {
   const uint8x16_t a = uint8x16_t(low), b = uint8x16_t(high);
   return Words(half ? vzip2q_u8(a, b) : vzip1q_u8(a, b));
 }
-INLINE Words codes_of(const std::uint8_t* codes, int i) { return Words(vld1q_u8(codes + i % 2 * 16)) >> i / 2 * 4; }
+INLINE Words codes_of(const std::uint8_t* codes, int i) {
+  return Words(vld1q_u8(codes + i % 2 * 16)) >> i / 2 * 4;
+}
 
 #endif
 
@@ -240,6 +242,16 @@ struct Wide {
   static constexpr int kInputs = 1;
   static INLINE Floats step(Floats sums, Words a, Words b) { return fused(Floats(a), Floats(b), sums); }
 
+  // The same, for a loop that is so short of registers that the sums must stay where they are.
+  static INLINE Floats step_in_place(Floats sums, Words a, Words b) {
+#ifdef __x86_64__
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+#else
+    return step(sums, a, b);
+#endif
+  }
+
   // The same, with an input for all lanes that is still in memory.
   static INLINE Floats step_from(Floats sums, Words a, const std::uint32_t& b) {
 #ifdef __AVX512F__
@@ -262,6 +274,7 @@ struct Narrow {
     return vbfdotq_f32(sums, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
 #endif
   }
+  static INLINE Floats step_in_place(Floats sums, Words a, Words b) { return step(sums, a, b); }
   static INLINE Floats step_from(Floats sums, Words a, const std::uint32_t& b) {
     return step(sums, a, b + Words{});
   }

@@ -24,7 +24,8 @@ class PlainStream {
   INLINE void begin_segment(const MatmulJob&, Size) {}
 
   INLINE void read(PanelRow& row) {
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) row[v] = load_words(reinterpret_cast<const Word*>(at) + v * kLanes);
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) row[v] =
+        load_words(reinterpret_cast<const Word*>(at) + v * kLanes);
     at += kRowBytes;
   }
 
@@ -51,7 +52,8 @@ class CompactStream {
     const Segment& segment = *next_++;
     at = job.compact.rows_of(segment, num_rows), plain_rows_ = segment.plain_rows;
     Words steps{};
-    UNROLL for (int i = 0; i < kLanes; ++i) steps[i] = (i % 2 ? 0x07060504 : 0x03020100) | (i & 2 ? 0x80808080 : 0);
+    UNROLL for (int i = 0; i < kLanes; ++i) steps[i] =
+        (i % 2 ? 0x07060504 : 0x03020100) | (i & 2 ? 0x80808080 : 0);
     high_bytes_ = steps + segment.base * 0x01010101;
   }
 

@@ -20,7 +20,7 @@ QUESTIONS = {
     "An explanation": "Explain in detail how rain forms.",
     "A story": "Tell me a long story about a lighthouse.",
     "Code": "Write a Python function that merges two sorted lists, and explain it.",
-    "Arithmetic": "A shop sells 14 pens a day at 3 euros and 9 books at 12. What does it take in a week? Show each step.",
+    "Arithmetic": "A shop sells 14 pens a day at 3 euros. What does it take in a year? Show each step.",
 }
 
 

@@ -1,7 +1,7 @@
 """Runs the workloads on one engine, in that engine's own environment. `race.py` starts it.
 
-Each line of its input has a workload's name and then "whole", "short" or a prompt's token ids. It answers with
-the seconds.
+Each line of its input has a workload's name and then "whole", "short" or a prompt's token ids. It answers
+with the seconds.
 """
 
 import json

@@ -212,6 +212,11 @@ def test_bad_requests(prompt, arguments, message):
         ({"speculative_config": {"method": "eagle"}}, "'ngram', 'draft_model'"),
         ({"speculative_config": {"method": "ngram", "model": "x"}}, "does not take 'model'"),
         ({"speculative_config": {"method": "draft_model"}}, "a hub id or a folder"),
+        (
+            {"speculative_config": {"model": "x", "quantization": "q4"}},
+            "config's quantization must be one of",
+        ),
+        ({"speculative_config": {"method": "ngram", "quantization": "int4"}}, "does not take 'quantization'"),
         ({"speculative_config": {"method": object()}}, "propose"),
         ({"clock": 3}, "clock must be"),
     ],

@@ -9,6 +9,7 @@ import jax
 import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
+from tests.helpers import greedy
 from tpullm import Engine
 from tpullm.base import progress
 from tpullm.executor import compile_cache
@@ -70,6 +71,15 @@ def test_a_users_own_settings_stand(caches, own):
     configure(own)
     use_default_cache()
     assert {name: jax.config.values[name] for name in UNSET} == UNSET | own and not caches.exists()
+
+
+def test_quick_programs_are_kept_only_from_the_first_step(tiny_llama, caches):
+    configure({"jax_persistent_cache_min_compile_time_secs": 1.0})
+    Engine(tiny_llama, max_model_len=32).generate([5, 6], greedy(1))
+    compile_something()
+    kept = {path.name.partition("-")[0] for path in caches.rglob("*-cache")}
+    assert {"jit_forward", "jit_head"} <= kept and not any("lambda" in name for name in kept)
+    assert jax.config.jax_persistent_cache_min_compile_time_secs == 1
 
 
 def test_a_folder_that_cannot_be_made_is_a_warning(caches):

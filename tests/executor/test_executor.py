@@ -269,6 +269,23 @@ def test_a_draft_model_changes_nothing_and_must_share_the_vocabulary(engine, tin
         Engine(tiny_llama, speculative_config={"model": write_tiny_llama(tmp_path / "other", vocab_size=390)})
 
 
+@pytest.mark.slow
+def test_a_models_int4_copy_drafts_for_it(engine, tiny_llama):
+    def bits_of(loaded):
+        return loaded.executor.model.layers[0].feed_forward.mlp.down.form.bits
+
+    drafted = Engine(tiny_llama, speculative_config={"model": tiny_llama, "quantization": "int4"}, **SHAPE)
+    assert (bits_of(drafted.core.model), bits_of(drafted.core.model.draft)) == (None, 4)
+    params = SamplingParams(seed=2, max_tokens=20, ignore_eos=True)
+    assert tokens(drafted, PROMPTS[1], params) == tokens(engine, PROMPTS[1], params)
+    assert drafted.stats().num_accepted_tokens > 5
+    for own, bits in (({}, 8), ({"quantization": None}, None)):
+        other = Engine(
+            tiny_llama, quantization="int8", speculative_config={"model": tiny_llama, **own}, **SHAPE
+        )
+        assert (bits_of(other.core.model), bits_of(other.core.model.draft)) == (8, bits)
+
+
 def test_beam_search_finds_the_likeliest_pairs(engine, tiny_llama):
     size = engine.tokenizer.vocab_size
     first = dense_logprobs(tiny_llama, PROMPTS[1])[-1, :size]

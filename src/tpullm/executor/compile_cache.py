@@ -3,7 +3,10 @@
 import hashlib
 import platform
 import re
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -15,9 +18,9 @@ from tpullm.config import GIB
 
 _MOST_BYTES = 4 * GIB
 _NO_LIMIT = -1
-_JAX_LEAST_SECONDS, _LEAST_SECONDS = 1.0, 0.1
-"""A program that compiles faster is not kept. JAX's own limit would leave out all of a small model's."""
 _CPU_INFO = Path("/proc/cpuinfo")
+_LEAST_TIME, _JAX_LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs", 1.0
+_awaiting_first_step = threading.Event()
 
 
 @cache
@@ -39,9 +42,25 @@ def use_default_cache() -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder))
     if settings["jax_compilation_cache_max_size"] == _NO_LIMIT:
         jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
-    if settings["jax_persistent_cache_min_compile_time_secs"] == _JAX_LEAST_SECONDS:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", _LEAST_SECONDS)
+    _awaiting_first_step.set()
     reset_cache()  # if anything has been compiled, JAX may have noted that there is no cache
+
+
+@contextmanager
+def keeping_first_programs() -> Iterator[None]:
+    """Keep the programs of the process's first step however fast they compile, to shorten the next start.
+
+    JAX looks at every file of the cache when it adds one, so other quick programs are better left out.
+    """
+    is_first = _awaiting_first_step.is_set() and jax.config.values[_LEAST_TIME] == _JAX_LEAST_SECONDS
+    _awaiting_first_step.clear()
+    if is_first:
+        jax.config.update(_LEAST_TIME, 0)
+    try:
+        yield
+    finally:
+        if is_first:
+            jax.config.update(_LEAST_TIME, _JAX_LEAST_SECONDS)
 
 
 def _kind_of_cpu() -> str:

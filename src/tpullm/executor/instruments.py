@@ -9,6 +9,7 @@ import jax
 from tpullm.base.progress import Stopwatch
 from tpullm.batch.executor import Instruments
 from tpullm.executor.compat import COMPILATION_EVENT
+from tpullm.executor.compile_cache import keeping_first_programs
 from tpullm.executor.memory import STEP, explaining_memory
 
 _stopwatch: ContextVar[Stopwatch | None] = ContextVar("stopwatch", default=None)
@@ -20,7 +21,8 @@ class JaxInstruments(Instruments):
     """JAX reports the compilations of the whole process. A program from its persistent cache counts too."""
 
     def step(self, number: int) -> AbstractContextManager[object]:
-        return self._watching(jax.profiler.StepTraceAnnotation("tpullm.step", step_num=number))
+        watching = self._watching(jax.profiler.StepTraceAnnotation("tpullm.step", step_num=number))
+        return watching if self.num_compilations else _first_step(watching)
 
     def warmup(self) -> AbstractContextManager[object]:
         return self._watching(jax.profiler.TraceAnnotation("tpullm.warmup"))
@@ -49,6 +51,12 @@ class JaxInstruments(Instruments):
             cls._num_in_process += 1
             if stopwatch := _stopwatch.get():
                 stopwatch.stop()
+
+
+@contextmanager
+def _first_step(watching: AbstractContextManager[object]) -> Iterator[None]:
+    with keeping_first_programs(), watching:
+        yield
 
 
 jax.monitoring.register_scalar_listener(JaxInstruments.on_start)

@@ -1,5 +1,6 @@
 """Each test that takes `native` runs on the installed library, and in CI on every instruction set too."""
 
+import re
 from functools import cache
 
 import pytest
@@ -18,12 +19,19 @@ REMOTES = [
     for level in levels
     if machine in (remote.MACHINE, "aarch64")
 ]
+_INTEGERS = r"odd_sizes\[.*-int[48]\]|a_rows_bits"
+ADDED_BY_LEVEL = {
+    "neon_dotprod": _INTEGERS,
+    "neon_i8mm": _INTEGERS,
+    "neon_bf16": r"a_rows_bits|packed_or_plain|(odd_sizes|each_feature).*-(float|uint4|bfloat16|fp8)\]",
+}
 
 
 def pytest_itemcollected(item):
-    """Arm's two levels differ only in their integer products."""
-    if "neon_dotprod" in item.name and item.path.name != "test_matmul.py":
-        item.add_marker("thorough")
+    """Each of Arm's later levels runs in CI only the tests of what it adds."""
+    for level, added in ADDED_BY_LEVEL.items():
+        if level in item.name and not re.search(added, item.name):
+            item.add_marker("thorough")
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.kernels.cpu import cases
 from tpullm.batch.inputs import Ragged
+from tpullm.kernels.backend import XLA
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.testing import check_attention_backend
 from tpullm.testing.attention import AttentionCase, RaggedRow, check_attention_case
@@ -78,3 +80,20 @@ def test_a_tokens_bits_owe_nothing_to_chunks_or_shared_prefixes(native):
         assert both.tobytes() == whole[[159, *range(start, cut + 1)]].tobytes()
 
     check()
+
+
+@pytest.mark.parametrize(
+    ("patches", "count", "head_dim", "dtype"),
+    [(150, 101, 72, cases.BFLOAT16), (70, None, 32, cases.FLOAT32), (20, 1, 10, cases.FLOAT32)],
+)
+def test_a_towers_patches_all_see_each_other_and_no_padding(native, patches, count, head_dim, dtype):
+    qkv = np.random.default_rng(0).normal(0, 0.5, (3, patches, 2, head_dim)).astype(dtype)
+    q, k, v = qkv[:, :count].astype(float)
+    weights = np.exp(np.einsum("qhd,khd->qhk", q, k))
+    wanted = np.einsum("qhk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+    tolerance, live = 1e-5 if dtype == cases.FLOAT32 else 1e-2, count and np.int32(count)
+    on_xla = jax.jit(XLA.full_attention)(*qkv, live)
+    qkv[:, len(q) :] = np.nan
+    for found in (on_xla, native.full_attention(*qkv, live)):
+        assert found.dtype == dtype
+        np.testing.assert_allclose(np.asarray(found, float)[:count], wanted, atol=tolerance)

@@ -30,6 +30,13 @@ class Recorder:
         self.calls.append((kernel, given, dict(results), dict(settings)))
         return [np.zeros(result.shape, result.dtype) for result in results.values()]
 
+    def run(self, kernel, inputs, results):
+        self.call(
+            kernel, inputs, {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in results.items()}, {}
+        )
+        for array in results.values():
+            array[...] = 0
+
 
 @cache
 def good_calls():
@@ -40,6 +47,9 @@ def good_calls():
     for kind in cases.KINDS:
         matrix = cases.packed(kernels, MatrixCase(kind, 33, 2, 32, cases.BFLOAT16, 2, bias=True).make()[0])
         kernels.matmul(x, matrix, np.array([1, 5]), norm, "silu", x[:, :33])
+    table = kernels.pack(MatrixCase("float", 33, 2, 32, cases.BFLOAT16).make()[0])
+    kernels.lookup(table, ints)
+    kernels.unpack(table)
     kernels.norm(x, norm)
     kernels.split_heads(x.reshape(2, 1, 3, 64), FLOAT32, norm, norm, x[:2].reshape(2, 2, 32))
     kernels.low_rank(x, x.reshape(2, 3, 64), x.reshape(2, 3, 64), ints)
@@ -84,6 +94,9 @@ def setting(index, value):
         ("matmul", "counts", setting(1, 6), r"counts\[1\] is 6, with 5 rows left"),
         ("matmul", "counts", setting(0, -1), r"counts\[0\] is -1"),
         ("matmul", "weight", lambda weight: weight[:, :1], "weight has shape"),
+        ("matmul", "weight", setting((0, 2), 1000), "weight has a segment that ends outside it"),
+        ("unpack", "weight", setting((0, 6), 2**32 - 1), "weight has a segment that ends outside it"),
+        ("lookup", "weight", setting((0, 2), 1000), "weight has a segment that ends outside it"),
         ("matmul", "x", lambda x: x.astype("f2"), "x has a dtype"),
         ("matmul", "format", lambda _: 7, "format is 7, and must be from 0 to 6"),
         ("low_rank", "slots", setting(2, 2), r"slots\[2\] is 2, and must be below 2"),
@@ -97,7 +110,9 @@ def test_a_bad_call_names_its_fault(native, kernel, name, change, message):
     assert jax.block_until_ready(native.library.call(*changed(kernel, name, lambda value: value)))
 
 
-@pytest.mark.parametrize("native", [param for param in REMOTES if param.id != "neon_dotprod"], indirect=True)
+@pytest.mark.parametrize(
+    "native", [param for param in REMOTES if not param.id.startswith("neon_")], indirect=True
+)
 def test_no_mangled_call_crashes(native):
     numbers = st.integers(-2, 70) | st.sampled_from([2**31 - 1, -(2**31)])
 

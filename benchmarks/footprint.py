@@ -22,7 +22,7 @@ def first_token():
     start = time.perf_counter()
     import tpullm
 
-    tpullm.Engine(MODEL).chat(
+    tpullm.Engine(os.environ.get("FOLDER", MODEL)).chat(
         [{"role": "user", "content": "Why is the sky blue?"}], tpullm.SamplingParams(max_tokens=1)
     )
     print(f"{time.perf_counter() - start:.1f} s")
@@ -93,14 +93,21 @@ def main():
     parser.add_argument("part", nargs="?", choices=parts, help="run one part, in this process")
     if name := parser.parse_args().part:
         return parts[name]()
+    from tpullm.weights.hub import locate
+
     cold = {"JAX_ENABLE_COMPILATION_CACHE": "0"}
     with tempfile.TemporaryDirectory() as cache:
-        cached = {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-        in_new_process(first_token, **cached)
-        for label, variables in (("cold", cold), ("with the compilation cache", cached)):
+        again = {"XDG_CACHE_HOME": cache, "HF_HUB_CACHE": str(locate(MODEL).parents[2])}
+        in_new_process(first_token, **again)
+        starts = {
+            "cold": cold,
+            "second start": again,
+            "second start, from a folder": again | {"FOLDER": str(locate(MODEL))},
+        }
+        for label, variables in starts.items():
             print(
                 f"import to first token, {label}:",
-                ", ".join(in_new_process(first_token, **variables) for _ in range(3)),
+                ", ".join(in_new_process(first_token, **variables) for _ in range(5)),
             )
     print(in_new_process(warmup_and_memory, **cold), in_new_process(step_times), sep="\n")
 

@@ -92,7 +92,7 @@ def test_a_towers_patches_all_see_each_other_and_no_padding(native, patches, cou
     weights = np.exp(np.einsum("qhd,khd->qhk", q, k))
     wanted = np.einsum("qhk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
     tolerance, live = 1e-5 if dtype == cases.FLOAT32 else 1e-2, count and np.int32(count)
-    on_xla = jax.jit(XLA.full_attention)(*qkv, live)
+    on_xla = jax.jit(XLA.full_attention)(*qkv.copy(), live)
     qkv[:, len(q) :] = np.nan
     for found in (on_xla, native.full_attention(*qkv, live)):
         assert found.dtype == dtype

@@ -8,7 +8,8 @@ namespace tpullm {
 namespace {
 
 // Activations are laid out as [chunks, rows, kChunk], so that a tile's are one piece with a fixed stride.
-constexpr Size kChunk = WholePanel<1>::kInputStride;
+constexpr Size kChunk = WholePanel::kInputStride;
+// With more rows, half a panel's sums leave AVX2 too few registers to restore bfloat16 in.
 constexpr int kRowsByColumns = 5;
 // How far ahead weights are asked for, in all streams together.
 constexpr Size kStreamBytes = 2048;
@@ -157,10 +158,10 @@ struct FloatProduct {
         float* panel_sums = sums + (panel - first_panel) * block.count * kPanel;
         const Tile tile{x.at(step, block.first), steps, panel_sums, step == 0};
         if constexpr (Format::kPerWord == 1) {
-          multiply<Math>(tile, block.count, WholePanel<1>{panel_words(x.job, panel, step)}, prefetcher);
+          multiply<Math>(tile, block.count, WholePanel{panel_words(x.job, panel, step)}, prefetcher);
         } else {
           dequantize(x.job, panel, step, steps, stage, prefetcher);
-          multiply<Math>(tile, block.count, WholePanel<1>{stage}, prefetcher);
+          multiply<Math>(tile, block.count, WholePanel{stage}, prefetcher);
         }
       }
     }

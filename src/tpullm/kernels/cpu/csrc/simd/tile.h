@@ -37,15 +37,14 @@ constexpr int kUnroll = 4;
 
 // A panel is read as `word(i, v)`: the v-th vector of the iteration's i-th row of words. Each word is a
 // step's operand or, with kSteps of 2, the two bfloat16 that two steps take as float32.
-template <int kStepsInAWord>
 struct WholePanel {
-  static constexpr int kSteps = kStepsInAWord;
+  static constexpr int kSteps = 1;
   static constexpr Size kInputStride = 128;
   const Word* words;
 
   INLINE Words word(int i, int v) const { return load_words(words + i * kPanel + v * kLanes); }
   INLINE void skip_vectors(int count) { words += count * kLanes; }
-  INLINE void advance() { words += kUnroll / kSteps * kPanel; }
+  INLINE void advance() { words += kUnroll * kPanel; }
 };
 
 struct Tile {

@@ -56,6 +56,7 @@ def tpullm(folder: str, options: dict) -> Run:
     from tpullm import Engine, SamplingParams
 
     engine = Engine(folder, dtype="bfloat16", max_model_len=MAX_MODEL_LEN, max_num_seqs=MAX_SEQS, **options)
+    engine.warmup()  # a short run to warm up does not meet every size
     return _through_generate(engine, SamplingParams)
 
 

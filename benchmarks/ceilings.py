@@ -13,7 +13,9 @@ from pathlib import Path
 from workloads import Workload
 
 
-def least_work(config: dict, workload: Workload, quantization: str | None = None) -> tuple[float, float]:
+def least_work(
+    config: dict, workload: Workload, quantization: str | None, bfloat16_bytes: float
+) -> tuple[float, float]:
     """The bytes that a dense model must read and the FLOPs that it must do."""
     hidden, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
     head_dim = config.get("head_dim") or hidden // heads
@@ -22,7 +24,9 @@ def least_work(config: dict, workload: Workload, quantization: str | None = None
         layers * hidden * (2 * q + 2 * kv + 3 * config["intermediate_size"]),
         hidden * config["vocab_size"],
     )
-    weights = {"int8": body + head, "int4": body * 9 / 16 + head}.get(quantization, 2 * (body + head))
+    weights = {"int8": body + head, "int4": body * 9 / 16 + head}.get(
+        quantization, bfloat16_bytes * (body + head)
+    )
     flops, read = 2 * head * workload.num_generated, weights * max(workload.output_lengths)
     for prompt, output in zip(workload.prompt_lengths, workload.output_lengths, strict=True):
         decodes = workload.samples * (output - 1)

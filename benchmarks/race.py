@@ -72,6 +72,7 @@ def time_together(entrants: dict, folder: Path, repeats: dict[str, int], warm_up
 
 def print_table(times: dict, config: dict, ceilings: dict, options: dict) -> None:
     num_devices, quantization = options.get("tensor_parallel_size", 1), options.get("quantization")
+    bfloat16_bytes = 1.5 if ceilings["device"].startswith("cpu") else 2  # the native kernels pack them
     ours = [name for name in times if name.startswith("tpullm")]
     peers = [name for name in times if name not in ours]
     ratios = {name: [] for name in ours if peers}
@@ -83,7 +84,7 @@ def print_table(times: dict, config: dict, ceilings: dict, options: dict) -> Non
             column.append(min(times[peer][workload] for peer in peers) / times[name][workload])
             cells.append(f"{column[-1]:.2f}x")
         needs = zip(
-            least_work(config, WORKLOADS[workload], quantization),
+            least_work(config, WORKLOADS[workload], quantization, bfloat16_bytes),
             (ceilings["bytes"], ceilings["flops"]),
             strict=True,
         )

@@ -1,5 +1,6 @@
 """Limits of cgroups, in folders that are laid out as Linux lays them out."""
 
+import gc
 import os
 from types import SimpleNamespace
 
@@ -116,6 +117,14 @@ def test_a_bad_number_of_threads_is_refused_by_name(monkeypatch, text):
     monkeypatch.setenv("TPULLM_NUM_THREADS", text)
     with pytest.raises(ConfigError, match=f"TPULLM_NUM_THREADS must be .*{text}"):
         choose_num_threads()
+
+
+def test_a_load_leaves_the_collector_as_it_was_even_if_it_fails(tiny_llama):
+    before = gc.get_threshold()
+    Engine(tiny_llama)
+    with pytest.raises(ConfigError):
+        Engine(tiny_llama, max_model_len=10**9)
+    assert gc.get_threshold() == before
 
 
 def v2_memory(folder, limit, high="max"):

@@ -6,6 +6,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -318,6 +319,17 @@ def test_the_example_trains_a_head_that_is_accepted(tmp_path):
     flags = ["--topics", "4", "--steps", "100", "--tests", "1"]
     shown = subprocess.check_output([sys.executable, script, tmp_path / "head", *flags], text=True)
     assert int(re.search(r"(\d+)% of drafts accepted", shown)[1]) > 5
+
+
+@thorough
+def test_a_head_has_a_quantization_of_its_own(tmp_path):
+    folder, options = write_config(tmp_path, "qwen3_5_moe"), SHAPE | {"load_format": "dummy"}
+    engine = Engine(folder, speculative_config={"method": "mtp", "quantization": "int8"}, **options)
+    model, head = engine.core.model.executor.model, engine.core.model.head.head
+    assert [any(x.dtype == np.int8 for x in jax.tree.leaves(part)) for part in (model, head)] == [False, True]
+    params = greedy(6, ignore_eos=True)
+    assert engine.generate("b", params) == Engine(folder, **options).generate("b", params)
+    assert engine.stats().num_draft_tokens
 
 
 @thorough

@@ -76,12 +76,14 @@ def trim_heap() -> None:
 def without_full_collections() -> Iterator[None]:
     """Importing and loading make objects that last, which the collector would otherwise walk many times."""
     young, middle, old = gc.get_threshold()
+    if old == _NEVER:  # another thread is loading, and will put it back
+        yield
+        return
     gc.set_threshold(young, middle, _NEVER)
     try:
         yield
     finally:
-        if old != _NEVER:  # or another thread is loading, and will put it back
-            gc.set_threshold(young, middle, old)
+        gc.set_threshold(young, middle, old)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

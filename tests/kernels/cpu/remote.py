@@ -4,6 +4,7 @@ import math
 import platform
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -43,7 +44,11 @@ def build_driver(machine, folder):
         emulates = runs_here("avx512") and machine == "x86_64" and "avx512_bf16" not in cpu_flags()
         shim = ["-include", str(HERE / "emulated.h")] if emulates else []
         compiler, flags, command = "g++", SANITIZED + shim, [program]
-    toolchain.build([compiler], machine, HERE / "driver.cc", STRICT + flags, folder, program)
+    # Every install compiles the levels that cannot run here, so the smallest stands in for them.
+    stand_in = [*toolchain.LEVELS["x86_64"]["avx2"], "-DTPULLM_INTEGERS", "-O0", "-Wno-unused-function"]
+    idle = {level: stand_in for level in toolchain.LEVELS["x86_64"] if not runs_here(level)}
+    with mock.patch.dict(toolchain.LEVELS["x86_64"], idle):
+        toolchain.build([compiler], machine, HERE / "driver.cc", STRICT + flags, folder, program)
     return command
 
 

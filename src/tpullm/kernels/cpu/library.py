@@ -5,7 +5,7 @@ import importlib.util
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 import jax
@@ -44,7 +44,6 @@ class _HostArray(ctypes.Structure):
 class Library:
     level: str
     num_threads: int
-    _opened: ctypes.CDLL = field(compare=False, repr=False)
 
     def run(self, kernel: str, inputs: Mapping[str, np.ndarray], results: Mapping[str, np.ndarray]) -> None:
         """Fill `results` at once, with no program to compile. Every array must be contiguous."""
@@ -55,7 +54,7 @@ class Library:
             for array in arrays.values()
         ]
         names, table = " ".join(arrays).encode(), (_HostArray * len(arrays))(*described)
-        if reason := self._opened.tpullm_run(kernel.encode(), names, table, len(arrays)):
+        if reason := _load().tpullm_run(kernel.encode(), names, table, len(arrays)):
             raise ValueError(f"in the native {kernel} kernel, {reason.decode()}")
 
     def call(
@@ -80,6 +79,22 @@ class Library:
 @cache
 def open_library() -> Library:
     """Load the library or raise Unavailable. Its instruction set and threads are chosen once a process."""
+    library = _load()
+    if library.tpullm_checksum() != toolchain.checksum():
+        raise Unavailable(f"their sources have changed since they were compiled; {_REINSTALL}")
+    library.tpullm_run.restype = ctypes.c_char_p  # an older library lacks it
+    names = itertools.takewhile(bool, map(library.tpullm_level, itertools.count()))
+    levels = [name.decode() for name in names]
+    if not levels:
+        raise Unavailable("this CPU has no AVX2")
+    level, num_threads = _capped(levels), choose_num_threads()
+    library.tpullm_start(level.encode(), num_threads)
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.tpullm_xla_call), platform="cpu")
+    return Library(level, num_threads)
+
+
+@cache
+def _load() -> ctypes.CDLL:
     spec = importlib.util.find_spec("tpullm.kernels.cpu._kernels")
     if spec is None:
         raise Unavailable(f"they were not compiled; {_REINSTALL}")
@@ -88,17 +103,7 @@ def open_library() -> Library:
     except OSError as error:
         raise Unavailable(f"their library cannot be loaded ({error}); {_REINSTALL}") from None
     library.tpullm_level.restype, library.tpullm_checksum.restype = ctypes.c_char_p, ctypes.c_uint
-    if library.tpullm_checksum() != toolchain.checksum():
-        raise Unavailable(f"their sources have changed since they were compiled; {_REINSTALL}")
-    library.tpullm_run.restype = ctypes.c_char_p
-    names = itertools.takewhile(bool, map(library.tpullm_level, itertools.count()))
-    levels = [name.decode() for name in names]
-    if not levels:
-        raise Unavailable("this CPU has no AVX2")
-    level, num_threads = _capped(levels), choose_num_threads()
-    library.tpullm_start(level.encode(), num_threads)
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.tpullm_xla_call), platform="cpu")
-    return Library(level, num_threads, library)
+    return library
 
 
 def choose_num_threads() -> int:

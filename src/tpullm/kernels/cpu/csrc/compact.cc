@@ -191,7 +191,7 @@ void unpack(const Call& call, const Level&) {
   });
 }
 
-// An id outside the matrix gives the nearest row, as in XLA's form.
+// An id outside the matrix gives the nearest row, since a device is also asked for other devices' ids.
 void lookup(const Call& call, const Level&) {
   const Array y = call.array("y", {Dtype::kBfloat16}, {kAny, kAny});
   const Size tokens = y.shape[0], inputs = y.shape[1], outputs = call.integer("outputs", 1, kLargest);

@@ -75,6 +75,7 @@ struct IntegerProduct {
     constexpr Size kGroupWords = kWordsInAGroup * kPanel, kAhead = kStreamBytes / 2 / sizeof(Word);
     const Size apart = x.job.words * kPanel;
     Floats sums[2][1][kPanelVectors] = {};
+    Group groups[] = {Group(x, row, panel, 0), Group(x, row, panel + 1, 0)};
     for (Size g = 0; g < x.groups; ++g) {
       // Past a panel's end, a stream goes on in the next panel that the other is not reading.
       const Size ahead = g * kGroupWords + kAhead + (g * kGroupWords + kAhead >= apart ? apart : 0);
@@ -82,7 +83,7 @@ struct IntegerProduct {
         UNROLL for (Size i = 0; i < kGroupWords; i += kLine / sizeof(Word)) {
           __builtin_prefetch(panel_words(x.job, panel + p) + ahead + i, 0, 2);
         }
-        add_group(x, row, panel + p, g, 0, sums[p]);
+        add_group(groups[p], sums[p]);
       }
     }
     UNROLL for (int i = 0; i < 2 * kPanelVectors; ++i) {
@@ -95,9 +96,10 @@ struct IntegerProduct {
     Prefetcher prefetcher = wanted;
     for (Size column = 0; column < kPanel; column += kTileVectors * kLanes) {
       Floats sums[kRows][kTileVectors] = {};
-      for (Size g = 0; g < x.groups; ++g) {
+      Group group(x, row, panel, column);
+      for (Size g = 0; g < group.count; ++g) {
         prefetcher.fetch_some();
-        add_group(x, row, panel, g, column, sums);
+        add_group(group, sums);
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kTileVectors; ++v)
@@ -107,24 +109,35 @@ struct IntegerProduct {
     wanted = prefetcher;
   }
 
-  // Adds the products of a panel's g-th group, for the outputs from `column` on and the rows from `row` on.
-  template <int kRows, int kVectors>
-  static INLINE void add_group(const Inputs& x, Size row, Size panel, Size g, Size column,
-                               Floats (&sums)[kRows][kVectors]) {
-    const RoundedGroup* inputs = x.rounded + row * x.groups + g;
-    Ints parts[kRows][kVectors];
-    multiply_group(panel_words(x.job, panel, g * kWordsInAGroup) + column, inputs, x.groups, parts);
+  // A place among a panel's groups, for the outputs from `column` on and the rows from `row` on.
+  struct Group {
+    const Size count;
+    const Word* words;
+    const RoundedGroup* inputs;
     const Bfloat* scales = nullptr;
-    if constexpr (kBits == 4) {
-      scales = x.job.group_scale.template as<Bfloat>() + (panel * x.groups + g) * kPanel + column;
-      __builtin_prefetch(scales + (2 * x.groups + 8) * kPanel);
+
+    INLINE Group(const Inputs& x, Size row, Size panel, Size column)
+        : count(x.groups), words(panel_words(x.job, panel) + column), inputs(x.rounded + row * count) {
+      if constexpr (kBits == 4)
+        scales = x.job.group_scale.template as<Bfloat>() + panel * count * kPanel + column;
     }
+  };
+
+  // Adds a group's products, and moves on to the next.
+  template <int kRows, int kVectors>
+  static INLINE void add_group(Group& group, Floats (&sums)[kRows][kVectors]) {
+    if constexpr (kBits == 4) __builtin_prefetch(group.scales + 2 * group.count * kPanel);
+    Ints parts[kRows][kVectors];
+    multiply_group(group.words, group.inputs, group.count, parts);
     UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Floats scale = kBits == 4 ? load(scales + v * kLanes) : splat(1.f);
+      const Floats scale = kBits == 4 ? load(group.scales + v * kLanes) : splat(1.f);
       UNROLL for (int r = 0; r < kRows; ++r) {
-        sums[r][v] = fused(to_floats(totals_of(parts[r][v])), scale * inputs[r * x.groups].scale, sums[r][v]);
+        const float input_scale = group.inputs[r * group.count].scale;
+        sums[r][v] = fused(to_floats(totals_of(parts[r][v])), scale * input_scale, sums[r][v]);
       }
     }
+    group.words += kWordsInAGroup * kPanel, ++group.inputs;
+    if constexpr (kBits == 4) group.scales += kPanel;
   }
 
   // The sums are integers, so however they are taken they come out alike. Rows' inputs lie `apart`.

@@ -6,7 +6,6 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -19,6 +18,8 @@ from tests.models.test_loading import build, tensors_for
 from tests.tiny_models import CONFIG
 from tests.tiny_vision import PLACEHOLDERS, noise, write_config
 from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, StructuredOutputsParams
+from tpullm.executor.sizes import modules_in
+from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
 from tpullm.models.draft_heads import load_dflash
 from tpullm.testing import replay
@@ -326,7 +327,10 @@ def test_a_head_has_a_quantization_of_its_own(tmp_path):
     folder, options = write_config(tmp_path, "qwen3_5_moe"), SHAPE | {"load_format": "dummy"}
     engine = Engine(folder, speculative_config={"method": "mtp", "quantization": "int8"}, **options)
     model, head = engine.core.model.executor.model, engine.core.model.head.head
-    assert [any(x.dtype == np.int8 for x in jax.tree.leaves(part)) for part in (model, head)] == [False, True]
+    assert [{layer.form.bits for layer in modules_in(part, Linear)} - {None} for part in (model, head)] == [
+        set(),
+        {8},
+    ]
     params = greedy(6, ignore_eos=True)
     assert engine.generate("b", params) == Engine(folder, **options).generate("b", params)
     assert engine.stats().num_draft_tokens

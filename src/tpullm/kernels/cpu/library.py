@@ -18,7 +18,7 @@ from tpullm.kernels.cpu import toolchain
 
 ISA_VARIABLE = "TPULLM_CPU_ISA"
 THREADS_VARIABLE = "TPULLM_NUM_THREADS"
-_FEW_THREADS, _MANY_THREADS, _MOST_THREADS = 4, 64, 1024
+_FEW_THREADS, _MOST_BY_DEFAULT, _MOST_THREADS = 4, 64, 1024
 DTYPES = ("float32", "bfloat16", "int32", "uint32", "uint16", "uint8")
 """In the order of `Dtype` in csrc/call.h."""
 _TARGET = "tpullm_kernel"
@@ -115,7 +115,7 @@ def choose_num_threads() -> int:
         return config_check.integer(
             THREADS_VARIABLE, int(text) if text.isdecimal() else text, 1, _MOST_THREADS
         )
-    return min(allowed_cores(), max(performance_cores(), _FEW_THREADS), _MANY_THREADS)
+    return min(allowed_cores(), max(performance_cores(), _FEW_THREADS), _MOST_BY_DEFAULT)
 
 
 def _capped(levels: list[str]) -> str:

@@ -27,6 +27,8 @@ _BY_DTYPE = {"float32": 0, "bfloat16": 1, "int8": 2, "float8_e4m3fn": 3, "uint8"
 _UINT4, _FP4 = 4, 5
 _SEGMENT_ROWS, _SEGMENT_BYTES = 64, 16
 _LINE, _HUGE_PAGE, _CHUNK = 64, 2 << 20, 64 << 20
+_LARGEST_IN_A_CHUNK = _CHUNK // 4
+"""A larger array has memory of its own, which is not resident until it is used."""
 
 
 def format_number(form: WeightFormat) -> int:
@@ -55,12 +57,9 @@ def stored_rows(
 ) -> Shaped[Array, "tokens in"]:
     """Gather rows of a packed weight, under `jit`."""
     if _is_compact(matrix.form):
-        inputs, settings = (
-            {"weight": matrix.weight, "ids": ids.astype(np.int32)},
-            {"outputs": matrix.form.out_shape[0]},
-        )
+        inputs = {"weight": matrix.weight, "ids": ids.astype(np.int32)}
         rows = jax.ShapeDtypeStruct((len(ids), matrix.form.in_size), matrix.form.weight_type.dtype)
-        return library.call("lookup", inputs, {"y": rows}, settings)[0]
+        return library.call("lookup", inputs, {"y": rows}, {"outputs": matrix.form.out_shape[0]})[0]
     words = matrix.weight.at[0, ids // PANEL, :, ids % PANEL].get(mode="clip")
     items = jax.lax.bitcast_convert_type(words, matrix.form.weight_type.dtype)
     return items.reshape(len(ids), -1)[:, : matrix.form.in_size]
@@ -164,7 +163,7 @@ class _Arena(threading.local):
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size, chunk = math.prod(shape) * dtype.itemsize, self.chunk() if self.chunk else None
-        if size > _CHUNK // 4:
+        if size > _LARGEST_IN_A_CHUNK:
             return aligned_empty(shape, dtype)
         if chunk is None or self.used + size > len(chunk):
             chunk = np.empty(_CHUNK, np.uint8)
@@ -174,9 +173,7 @@ class _Arena(threading.local):
 
     def give_back(self, array: np.ndarray, used_bytes: int) -> None:
         """Let the next array lie over the end of the latest one, which is never read."""
-        if (
-            array.nbytes <= _CHUNK // 4
-        ):  # a larger one has memory of its own, which is not resident until used
+        if array.nbytes <= _LARGEST_IN_A_CHUNK:
             self.used -= array.nbytes - used_bytes
 
 

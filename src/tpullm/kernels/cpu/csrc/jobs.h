@@ -171,7 +171,7 @@ struct Level {
 void avx2(Level&), avx512(Level&), avx512_vnni(Level&), avx512_bf16(Level&), neon(Level&),
     neon_dotprod(Level&), neon_i8mm(Level&), neon_bf16(Level&);
 
-// The kernels. Each refuses a bad call before it writes anything.
+// The kernels. Each refuses a bad call before it writes anything, but checks a Segment only as it reads it.
 void norm(const Call&, const Level&);
 void matmul(const Call&, const Level&);
 void pack(const Call&, const Level&);

@@ -10,7 +10,7 @@ using PanelRow = Words[kPanelVectors];
 
 class PlainStream {
  public:
-  static constexpr Size kRowBytes = kPanel * sizeof(Word);
+  static constexpr Size kRowBytes = kPlainRowBytes;
 
   // It may be past the last panel, as the address of a prefetch may.
   static INLINE const void* address(const MatmulJob& job, Size panel, Size row) {

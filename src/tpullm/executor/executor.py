@@ -62,10 +62,6 @@ class Arguments(NamedTuple):
     lora_groups: LoraGroups
     weights: FlatWeights
 
-    @classmethod
-    def of(cls, model: Decoder, deltas: LayerDeltas, lora_groups: LoraGroups) -> "Arguments":
-        return cls(model, deltas, lora_groups, FlatWeights.of(model, deltas))
-
 
 class JaxExecutor(PoolKeeper):
     def __init__(self, model: Decoder, pools: Pools, num_valid_ids: int, config: EngineConfig) -> None:
@@ -85,7 +81,7 @@ class JaxExecutor(PoolKeeper):
         if isinstance(model, VisionDecoder):
             self.encoder = Encoder(model, compiler, limits.encoder_budget)
         deltas: LayerDeltas = self.adapters.deltas() if self.adapters else [None] * len(parts_of(model))
-        self.arguments = Arguments.of(model, deltas, DEFAULT_LORA_GROUPS)
+        self.arguments = self._arguments(model, deltas, DEFAULT_LORA_GROUPS)
 
         self.sampler = Sampler(model, deltas[-1], compiler, logits_sizes, num_valid_ids, config, self._runner)
         self._programs = {DEFAULT_LORA_GROUPS: self._new_programs(deltas, self.sampler)}
@@ -104,7 +100,7 @@ class JaxExecutor(PoolKeeper):
 
     def set_model(self, model: Decoder) -> None:
         """Run other weights of the same shapes."""
-        self.arguments = Arguments.of(model, self.arguments.deltas, self.arguments.lora_groups)
+        self.arguments = self._arguments(model, self.arguments.deltas, self.arguments.lora_groups)
         if self.encoder and isinstance(model, VisionDecoder):
             self.encoder.set_model(model)
 
@@ -160,8 +156,11 @@ class JaxExecutor(PoolKeeper):
             sampler = self.sampler.with_adapters(model.ends, deltas[-1])
             self._programs[lora_groups] = self._new_programs(deltas, sampler)
         if deltas is not self.arguments.deltas:
-            self.arguments = Arguments.of(model, deltas, lora_groups)
+            self.arguments = self._arguments(model, deltas, lora_groups)
         return adapter_slots
+
+    def _arguments(self, model: Decoder, deltas: LayerDeltas, lora_groups: LoraGroups) -> Arguments:
+        return Arguments(model, deltas, lora_groups, FlatWeights.of(model, deltas, self._compiler))
 
     def _new_programs(self, deltas: LayerDeltas, sampler: Sampler) -> _Programs:
         forward = Forward(self.model, deltas, self.pools, self._compiler, sampler.sizes[-1])

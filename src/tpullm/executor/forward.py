@@ -17,6 +17,7 @@ from jax.stages import Wrapped
 from jaxtyping import Array, Float, Int
 
 from tpullm.batch.interventions import EMBED, FINAL_NORM, RESID_POST, RESID_PRE, layer_and_kind, site_name
+from tpullm.executor.addresses import AddressTable, LayerAddresses, address_table, split_listed
 from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece, encoder_features
 from tpullm.executor.paged import DeviceCaches, LayerCache, Metadata, PagedContext, Pools
 from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed, types_of
@@ -54,11 +55,23 @@ class FlatWeights(NamedTuple):
 
     layers: Sequence[Leaves]
     ends: Leaves
+    addresses: AddressTable | None
+    """If the backend reads by address, this lists most of the layers' arrays, and `layers` has the rest."""
 
     @classmethod
-    def of(cls, model: Decoder, deltas: LayerDeltas) -> "FlatWeights":
-        *layers, ends = map(jax.tree.leaves, zip(parts_of(model), deltas, strict=True))
-        return cls(layers, ends)
+    def of(cls, model: Decoder, deltas: LayerDeltas, compiler: Compiler) -> "FlatWeights":
+        parts, listed = _split_parts(model, compiler)
+        *layers, ends = map(jax.tree.leaves, zip(parts, deltas, strict=True))
+        return cls(layers, ends, address_table(listed, compiler.whole) if listed else None)
+
+
+def _split_parts(model: Decoder, compiler: Compiler) -> tuple[list, list[list[Array]]]:
+    """Return the layers and the ends as stages take them, and the arrays of each layer that a table lists."""
+    *layers, ends = parts_of(model)
+    if not compiler.backend.reads_by_address or compiler.mesh.size > 1:
+        return [*layers, ends], []
+    split = list(map(split_listed, layers))
+    return [*(layer for layer, _ in split), ends], [arrays for _, arrays in split]
 
 
 class LiveRows(NamedTuple):
@@ -83,6 +96,7 @@ class LayerArguments(NamedTuple):
     extras: LayerExtras
     patches: Mapping[str, Array]
     """By kind of site, values that replace the layer's own wherever they are not NaN."""
+    addresses: LayerAddresses | None
 
 
 class LayerOutput(NamedTuple):
@@ -102,7 +116,8 @@ class Stages:
         self._pools, self._compiler, self._logits_chunk_size = pools, compiler, logits_chunk_size
         self.ropes = list(dict.fromkeys(layer.mixer.rope for layer in model.layers if layer.mixer.rope))
         self._shares_kv = any(isinstance(layer.cache_spec, SharedKV) for layer in model.layers)
-        *layers, self._ends = zip(parts_of(model), deltas, strict=True)
+        parts, _ = _split_parts(model, compiler)
+        *layers, self._ends = zip(parts, deltas, strict=True)
         self.ends = cache(self._ends_stage)
         self.layers: list[Callable[..., LayerOutput]] = []
         function = cache(lambda pool: partial(self._layer, pool))  # a stage is keyed by its function
@@ -127,7 +142,9 @@ class Stages:
         x: Residual,
         arguments: LayerArguments,
     ) -> LayerOutput:
-        rows, rotations, metadata, (embedding, logits_indices), patches = arguments
+        rows, rotations, metadata, (embedding, logits_indices), patches, addresses = arguments
+        if addresses:
+            part = addresses.restore(part[0]), part[1]
         edits = {kind: partial(_patched, patch) for kind, patch in patches.items()}
         # A site that a user's own layer never reaches keeps its patch's NaN, which fails the request.
         layer, hooks = rows.bind(part), SiteHooks(edits, captures=patches, captured=dict(patches))
@@ -290,7 +307,9 @@ class PagedForward(ForwardContext):
         shared_kv = self.shared_kv[key] if isinstance(layer.cache_spec, SharedKV) else None
         # If any site inside a layer is wanted, all get a patch, so that one program serves any choice.
         patches = forward.blank_patches(index, len(x)) if index in self._patched_layers else {}
-        arguments = LayerArguments(self._rows, self.rotations, self.inputs.metadata[key], extras, patches)
+        metadata, table = self.inputs.metadata[key], self.weights.addresses
+        addresses = None if table is None else LayerAddresses(table, np.int32(index))
+        arguments = LayerArguments(self._rows, self.rotations, metadata, extras, patches, addresses)
 
         def call(stage: Callable[..., LayerOutput]) -> LayerOutput:
             if self.is_traced:

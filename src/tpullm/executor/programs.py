@@ -144,11 +144,11 @@ class Compiler:
                 return function(jax.tree.unflatten(structure, leaves), *arrays)
 
             run.__name__ = name
-            program: Callable = run
+            program = self.backend.fuse(run)
             if self.mesh.size > 1:
                 specs = ([leaf.sharding.spec for leaf in weights], *in_specs)
                 program = jax.shard_map(
-                    run, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False
+                    program, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False
                 )
             self._stages[key] = jax.jit(program)
         return self._stages[key]

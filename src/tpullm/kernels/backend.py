@@ -89,6 +89,8 @@ class Backend(SamplingOps):
     """Whether a slot of recurrent state takes no memory until it is written."""
     grouped_matmuls: ClassVar[bool] = False
     """Whether one `matmul` runs all experts. Its `expert` is then the number of rows of each."""
+    reads_by_address: ClassVar[bool] = False
+    """Whether a program can be given a table of its weights' addresses in place of the weights."""
 
     @property
     def is_emulated(self) -> bool:
@@ -113,6 +115,10 @@ class Backend(SamplingOps):
         invariant = self.batch_invariant - {"attention"}
         kernels = self.kernels - {"attention"} | its_kernels & {"attention"}
         return replace(self, name=name, attention=attention, kernels=kernels, batch_invariant=invariant)
+
+    def fuse(self, function: Callable) -> Callable:
+        """Return a function to trace in its place, in which this backend's kernels take fewer calls."""
+        return function
 
     # ---- Matrices
 

@@ -86,6 +86,12 @@ class DeviceMatrix(NamedTuple):
     order: Int[Array, "*experts in"] | None = None
     """The input that each column multiplies, counted through those of all devices."""
 
+    @property
+    def packed_arrays(self) -> list[Array]:
+        """Those whose layout a backend may choose."""
+        groups = (self.scale, self.zero) if self.form.group_size else ()
+        return [self.weight, *(array for array in groups if array is not None)]
+
     def map_groups(self, convert: Callable[[Array, jax.ShapeDtypeStruct], Array]) -> "DeviceMatrix":
         """Convert the groups' scales and zeros, each of which comes with its type in `engine.params`."""
         form, scale, zero = self.form, self.scale, self.zero

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -17,6 +18,7 @@ from tpullm.kernels import contract, operands
 from tpullm.kernels.backend import Backend, Heads, Tuning, rotated
 from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, HostArrays, Paging
 from tpullm.kernels.cpu import packing
+from tpullm.kernels.cpu.fusion import fused
 from tpullm.kernels.cpu.library import Library
 from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState
 from tpullm.kernels.xla.attention import TokenwiseAttention, XlaAttention
@@ -134,6 +136,7 @@ class NativeBackend(CpuBackend):
     samples_on_shards = False
     lazy_states = True
     grouped_matmuls = True
+    reads_by_address = True
 
     @classmethod
     def of(cls, library: Library) -> "NativeBackend":
@@ -154,6 +157,9 @@ class NativeBackend(CpuBackend):
     def with_attention(self, attention: AttentionBackend, its_kernels: frozenset[str] = frozenset()) -> Self:
         """Another attention pays for padding, so it gets more sizes."""
         return replace(super().with_attention(attention, its_kernels), tuning=CPU_TUNING)
+
+    def fuse(self, function: Callable) -> Callable:
+        return fused(function)
 
     def pack(self, matrix: DeviceMatrix) -> DeviceMatrix:
         return packing.pack(self.library, matrix)
@@ -187,13 +193,13 @@ class NativeBackend(CpuBackend):
             x, norm = reorder_inputs(self.norm(x, norm), order, form.in_shards), None
         counts = num_live_rows if expert is None else expert
         inputs, settings = _norm_arguments("x", norm)
-        inputs |= {"x": _floats(x), "weight": weight, "bias": _flat(bias, len(weight))}
+        inputs |= {"x": _floats(x), "weight": weight, "bias": _flat(bias, weight.shape[0])}
         if counts is not None:
             inputs["counts"] = counts.astype(jnp.int32).reshape(-1)
         if form.group_size:
             inputs |= {"group_scale": scale, "group_zero": zero}
         else:
-            inputs["scale"] = _flat(scale, len(weight))
+            inputs["scale"] = _flat(scale, weight.shape[0])
         if residual is not None:
             inputs["residual"] = residual.astype(jnp.float32).reshape(len(x), -1)
         parts, narrow = 1 + form.gated, form.dtype == jnp.bfloat16

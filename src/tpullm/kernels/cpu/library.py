@@ -15,13 +15,11 @@ from jaxtyping import Array
 from tpullm.base.arguments import config_check
 from tpullm.base.resources import allowed_cores, performance_cores
 from tpullm.kernels.cpu import toolchain
+from tpullm.kernels.cpu.calls import DTYPES, TARGET, Addressed, call_kernel
 
 ISA_VARIABLE = "TPULLM_CPU_ISA"
 THREADS_VARIABLE = "TPULLM_NUM_THREADS"
 _FEW_THREADS, _MOST_BY_DEFAULT, _MOST_THREADS = 4, 64, 1024
-DTYPES = ("float32", "bfloat16", "int32", "uint32", "uint16", "uint8")
-"""In the order of `Dtype` in csrc/call.h."""
-_TARGET = "tpullm_kernel"
 _REINSTALL = "install tpullm again with a C++17 compiler on the PATH (pip's -v shows the build)"
 
 
@@ -60,20 +58,13 @@ class Library:
     def call(
         self,
         kernel: str,
-        inputs: Mapping[str, Array | None],
+        inputs: Mapping[str, Array | Addressed | None],
         results: Mapping[str, jax.ShapeDtypeStruct],
         settings: Mapping[str, float],
     ) -> Sequence[Array]:
         """Inputs that are None are left out. A result named "new_x" takes the memory of the input "x"."""
         arrays = {name: array for name, array in inputs.items() if array is not None}
-        aliases = {i: list(results).index(f"new_{n}") for i, n in enumerate(arrays) if f"new_{n}" in results}
-        return jax.ffi.ffi_call(_TARGET, list(results.values()), input_output_aliases=aliases)(
-            *arrays.values(),
-            kernel=kernel,
-            arrays=" ".join([*arrays, *results]),
-            settings=" ".join(settings) or "unused",  # XLA has no empty list of numbers
-            values=np.array(list(settings.values()) or [0], np.float64),
-        )
+        return call_kernel(kernel, arrays, results, settings)
 
 
 @cache
@@ -89,7 +80,7 @@ def open_library() -> Library:
         raise Unavailable("this CPU has no AVX2")
     level, num_threads = _capped(levels), choose_num_threads()
     library.tpullm_start(level.encode(), num_threads)
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.tpullm_xla_call), platform="cpu")
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.tpullm_xla_call), platform="cpu")
     return Library(level, num_threads)
 
 

@@ -181,6 +181,7 @@ void split_heads(const Call&, const Level&);
 void low_rank(const Call&, const Level&);
 void attention(const Call&, const Level&);
 void delta_net(const Call&, const Level&);
+void copy(const Call&, const Level&);
 void reserve(const Call&, const Level&);
 void best(const Call&, const Level&);
 void sample(const Call&, const Level&);

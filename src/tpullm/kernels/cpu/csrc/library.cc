@@ -58,7 +58,7 @@ constexpr struct {
                 {"norm", norm},       {"low_rank", low_rank},   {"best", best},
                 {"sample", sample},   {"truncate", truncate},   {"score", score},
                 {"reserve", reserve}, {"delta_net", delta_net}, {"pack", pack},
-                {"unpack", unpack},   {"lookup", lookup}};
+                {"unpack", unpack},   {"lookup", lookup},       {"copy", copy}};
 
 }  // namespace
 

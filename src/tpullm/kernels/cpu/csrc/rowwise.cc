@@ -1,4 +1,5 @@
 // Checks the calls of the kernels that treat each row alone.
+#include <cstring>
 #include <string>
 
 #include "jobs.h"
@@ -50,6 +51,12 @@ Norm norm_of(const Call& call, char owner, Size width) {
           float(call.number(name("_offset"))),
           call.optional(name("_gain"), kFloats, {width}),
           call.optional(name("_bias"), kFloats, {width})};
+}
+
+void copy(const Call& call, const Level&) {
+  using D = Dtype;
+  const Array x = call.array("x", {D::kFloat32, D::kBfloat16, D::kInt32, D::kUint32, D::kUint16, D::kUint8}, {kAny});
+  std::memcpy(call.array("y", {x.dtype}, {x.shape[0]}).data, x.data, x.shape[0] * bytes_of(x.dtype));
 }
 
 void norm(const Call& call, const Level& level) {

@@ -1,0 +1,96 @@
+"""Gives a program the weights of all its layers as one argument, where the kernels can read by address.
+
+JAX spends over a microsecond on each argument of each call, and a small model has hundreds of weights. So a
+table lists where they lie in the host's memory. No weight is copied, and new ones only make a new table.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Int32, UInt32
+
+from tpullm.kernels.cpu.calls import DTYPES, Addressed, call_kernel
+from tpullm.kernels.operands import aligned_empty
+from tpullm.layers.decoder import Layer
+from tpullm.layers.embedding import EmbeddingTable
+from tpullm.layers.linear import Linear
+
+AddressTable = UInt32[Array, "layers columns 4"]
+"""Each array's address and its number of bytes, which take two words each."""
+_MOST_COPIED_BYTES = 64 << 10
+"""A larger array that is not packed stays an argument of its own."""
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Listed:
+    """Stands in a layer for an array that the table lists."""
+
+    column: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    is_packed: bool
+
+
+class LayerAddresses(NamedTuple):
+    table: AddressTable
+    row: Int32[Array | np.int32, ""]
+
+    def restore(self, layer: Layer) -> Layer:
+        """Undo `split_listed`, inside a program.
+
+        Only matmuls read a packed array, and they do so in place. Any code may use the others, so they are
+        copied into the program.
+        """
+
+        def array(leaf: object) -> object:
+            if not isinstance(leaf, _Listed):
+                return leaf
+            if leaf.is_packed:
+                return Addressed(self.table, self.row, leaf.column, leaf.shape, leaf.dtype)
+            flat = jax.ShapeDtypeStruct((int(np.prod(leaf.shape)),), leaf.dtype)
+            source = Addressed(self.table, self.row, leaf.column, flat.shape, flat.dtype)
+            return call_kernel("copy", {"x": source}, {"y": flat}, {})[0].reshape(leaf.shape)
+
+        return jax.tree.map(array, layer, is_leaf=lambda node: isinstance(node, _Listed))
+
+
+def split_listed(layer: Layer) -> tuple[Layer, list[Array]]:
+    """Return a layer without the arrays that a table can list, and those arrays."""
+    packed = set()
+    for part in jax.tree.leaves(layer, is_leaf=lambda node: isinstance(node, (Linear, EmbeddingTable))):
+        if type(part) is Linear:  # a subclass or a table may read its matrix with XLA
+            packed |= set(map(id, part.matrix.packed_arrays))
+    listed: list[Array] = []
+
+    def stand_in(array: Array) -> object:
+        is_small = 0 < array.size * array.dtype.itemsize <= _MOST_COPIED_BYTES
+        if id(array) not in packed and not (is_small and array.dtype.name in DTYPES):
+            return array
+        listed.append(array)
+        return _Listed(len(listed) - 1, array.shape, array.dtype, id(array) in packed)
+
+    return jax.tree.map(stand_in, layer), listed
+
+
+class _Owner(np.ndarray):
+    """A table's memory. It holds the arrays that it lists, so they outlast every program that reads it."""
+
+    arrays: Sequence[Sequence[np.ndarray]]
+
+
+def address_table(rows: Sequence[Sequence[Array]], sharding: NamedSharding) -> AddressTable:
+    """List arrays of the one CPU device of `sharding`."""
+    shape = len(rows), max(1, *map(len, rows)), 4
+    table = aligned_empty(shape, np.dtype(np.uint32)).view(_Owner)
+    table.arrays = [[np.asarray(array, order="C") for array in row] for row in rows]
+    table[...] = 0
+    for entries, arrays in zip(table.view(np.uint64), table.arrays, strict=True):
+        for column, array in enumerate(arrays):
+            entries[column] = array.ctypes.data, array.nbytes
+    shared = jax.dlpack.from_dlpack(table, copy=False)  # `device_put` may copy, and would drop the owner
+    return jax.make_array_from_single_device_arrays(shape, sharding, [shared])

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -57,9 +57,8 @@ class Ragged:
     ) -> "Ragged":
         """Lay out rows that each compute `counts[r]` tokens from position `starts[r]` of their sequence."""
         first, count = np.array(starts, np.int32), np.array(counts, np.int32)
-        query_starts = np.zeros(len(count) + 1, np.int32)
-        np.cumsum(count, out=query_starts[1:])
-        row = np.repeat(np.arange(len(count)), count)
+        query_starts = np.fromiter(accumulate(counts, initial=0), np.int32)
+        row = np.arange(len(count)).repeat(count)
         positions = np.arange(len(row), dtype=np.int32) + (first - query_starts[:-1])[row]
         block, offset = np.divmod(positions, block_size)
         slots = block_tables[row, block] * block_size + offset
@@ -179,11 +178,9 @@ class Batch:
     def of(cls, rows: Sequence[Row], block_size: int) -> "Batch":
         groups = _layouts(rows, block_size)
         token_ids = np.fromiter(chain.from_iterable([row.token_ids for row in rows]), np.int32)
-        num_logits = np.array([row.num_logits for row in rows], np.int32)
-        # A row's logits are at its last tokens. So logits row `i` is token `i`, plus the number of tokens
-        # without logits in its own row and the rows before.
-        without_logits = groups[0].query_starts[1:] - num_logits.cumsum(dtype=np.int32)
-        logits_indices = np.arange(num_logits.sum(), dtype=np.int32) + without_logits.repeat(num_logits)
+        ends = groups[0].query_starts[1:].tolist()
+        with_logits = [range(end - row.num_logits, end) for row, end in zip(rows, ends, strict=True)]
+        logits_indices = np.fromiter(chain.from_iterable(with_logits), np.int32)
         states = [(len(row.token_ids) - row.num_drafts, *row.state) for row in rows if row.state]
         return cls(token_ids, groups, logits_indices, states=np.array(states, np.int32) if states else None)
 
@@ -247,9 +244,8 @@ def _layouts(rows: Sequence[Row], block_size: int) -> tuple[Ragged, ...]:
         tables = [row.tables[group].array for row in rows]
         if dropped:
             tables = list(map(np.delete, tables, dropped))
-        widths = np.array(list(map(len, tables)))
-        block_tables = np.zeros((len(rows), widths.max()), np.int32)
-        is_real = np.arange(widths.max()) < widths[:, None]
-        block_tables[is_real] = np.frombuffer(b"".join([table.data for table in tables]), np.int32)
+        block_tables = np.zeros((len(rows), max(map(len, tables))), np.int32)
+        for index, table in enumerate(tables):
+            block_tables[index, : len(table)] = table
         groups.append(Ragged.of(starts, lengths, block_tables, block_size, dropped))
     return tuple(groups)

@@ -89,26 +89,26 @@ class CheckedOutput:
         for expected in _expected_arrays(output, batch, sampling, len(known), vocabulary.size):
             _check_array(*expected, plan)
         _check_contents(output, plan, batch)
-        tokens, scores, chosen = output.token_ids, output.scores, known == NO_TOKEN
-        invalid = chosen & ((tokens < 0) | (tokens >= vocabulary.num_tokens))
+        tokens, scores, num_tokens = output.token_ids.tolist(), output.scores, vocabulary.num_tokens
         errors = {
             index: "the executor returned no token (-1): masks, bias and processors may permit none"
-            if tokens[index] == NO_TOKEN
-            else f"the executor returned token {tokens[index]}, outside 0 to {vocabulary.num_tokens - 1}"
-            for index in np.flatnonzero(invalid).tolist()
+            if token == NO_TOKEN
+            else f"the executor returned token {token}, outside 0 to {num_tokens - 1}"
+            for index, token in enumerate(tokens)
+            if not 0 <= token < num_tokens and known[index] == NO_TOKEN
         }
         if scores:
             in_range = (scores.token_ids >= 0) & (scores.token_ids < vocabulary.size)
             sound = in_range & ~np.isnan(scores.logprobs)
-            sound[:, 0] &= scores.token_ids[:, 0] == np.where(chosen, tokens, known)
+            sound[:, 0] &= scores.token_ids[:, 0] == np.where(known == NO_TOKEN, output.token_ids, known)
             for index in np.flatnonzero(~sound.all(axis=1)).tolist():
                 errors.setdefault(index, "the executor returned logprobs for the wrong tokens, or NaN")
-        corrupt = np.flatnonzero(~output.finite).tolist()
+        corrupt = [index for index, is_finite in enumerate(output.finite.tolist()) if not is_finite]
         errors.update(dict.fromkeys(corrupt, "the model's logits held NaN or an infinity"))
         errors.update(output.errors)
         ids, logprobs, ranks = [array.tolist() for array in scores] if scores else ([], [], [])
         extras = output.captured, output.entropies, output.permitted
-        return cls(tokens.tolist(), errors, corrupt, ids, logprobs, ranks, *extras)
+        return cls(tokens, errors, corrupt, ids, logprobs, ranks, *extras)
 
 
 def check_features(features: object, job: EncoderInput, hidden_size: int) -> Features:
@@ -152,8 +152,8 @@ def _check_array(name: str, array: object, dtype: type, shape: tuple[int, ...], 
 
 
 def _check_contents(output: SamplerOutput, plan: StepPlan, batch: Batch) -> None:
-    misplaced = np.flatnonzero(output.logits_indices != batch.logits_indices)
-    if len(misplaced):
+    if output.logits_indices.tolist() != batch.logits_indices.tolist():
+        misplaced = np.flatnonzero(output.logits_indices != batch.logits_indices)
         first = int(origins(batch).searchsorted(misplaced[0]))
         raise ExecutorError(f"the results are out of order, first at {_owner(plan, plan.row_of(first))}")
     count = len(output.token_ids)

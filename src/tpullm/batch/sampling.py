@@ -3,8 +3,7 @@
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float32, Int, Int16, Int32, Shaped, UInt32
@@ -119,9 +118,8 @@ class SamplingMetadata:
     wants_permitted: bool = False
 
     @classmethod
-    def of(cls, rows: Sequence[RowSettings]) -> "SamplingMetadata":
-        table = np.fromiter(chain.from_iterable(rows), np.float64).reshape(-1, len(GREEDY))
-        columns = RowSettings(*table.T)
+    def of(cls, rows: Sequence[RowSettings], **fields: Any) -> "SamplingMetadata":
+        columns = RowSettings._make(zip(*rows, strict=True) if rows else [()] * len(GREEDY))
         settings = SamplingSettings(
             temperature=np.array(columns.temperature, np.float32),
             top_p=np.array(columns.top_p, np.float32),
@@ -130,7 +128,7 @@ class SamplingMetadata:
             seeds=np.array([columns.first_seed_word, columns.second_seed_word], np.int32).T,
             counters=np.array(columns.counter, np.int32),
         )
-        return cls(settings, np.array(columns.known_token, np.int32))
+        return cls(settings, np.array(columns.known_token, np.int32), **fields)
 
     def __len__(self) -> int:
         return len(self.known_tokens)

@@ -139,8 +139,8 @@ def sampling_metadata(rows: Sequence[Row], samples: Sequence[Sample], vocab_size
             logprob_counts.append(params.logprobs)
             wants_entropies |= params.entropy
             wants_permitted |= params.record_choices
-    return replace(
-        SamplingMetadata.of(settings),
+    return SamplingMetadata.of(
+        settings,
         adjustments=adjustments,
         num_logprobs=max((count for count in logprob_counts if count is not None), default=None),
         wants_entropies=wants_entropies,

@@ -93,8 +93,6 @@ class Stats:
                 self.totals["num_accepted_tokens"] += num_accepted
         self._seconds += now - self._began
         self._began = now  # the next replica ran at the same time
-        self.totals.update(
-            num_computed_tokens=decision.plan.num_tokens + num_looped,
-            num_encoded_tokens=sum(encode.num_tokens for encode in decision.plan.encodes),
-            num_generated_tokens=num_generated,
-        )
+        self.totals["num_computed_tokens"] += decision.plan.num_tokens + num_looped
+        self.totals["num_encoded_tokens"] += sum(encode.num_tokens for encode in decision.plan.encodes)
+        self.totals["num_generated_tokens"] += num_generated

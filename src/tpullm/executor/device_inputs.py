@@ -47,8 +47,14 @@ class Piece(NamedTuple):
         return cls(batch, range(len(batch.token_ids)), size)
 
     @property
+    def is_whole(self) -> bool:
+        return len(self.tokens) == len(self.batch.token_ids)
+
+    @property
     def logits_indices(self) -> Int32[np.ndarray, "logits_rows"]:
         """The batch's indices that lie in this piece, counted from its start."""
+        if self.is_whole:
+            return self.batch.logits_indices
         first, stop = self.batch.logits_indices.searchsorted([self.tokens.start, self.tokens.stop])
         return self.batch.logits_indices[first:stop] - self.tokens.start
 
@@ -88,7 +94,7 @@ class InputPacker:
     def inputs(self, piece: Piece, adapter_slots: Sequence[int] = ()) -> DeviceInputs[np.ndarray]:
         """Pad a piece. `adapter_slots` has the slot of each of the batch's adapters."""
         batch, span, size = piece
-        tokens, is_whole = slice(span.start, span.stop), len(span) == len(batch.token_ids)
+        tokens = slice(span.start, span.stop)
         positions = padded(batch.positions[tokens], size)
         rope_positions = token_slots = None
         if batch.rope_positions is not None and self._has_mrope:
@@ -100,18 +106,18 @@ class InputPacker:
             slots = np.array([*adapter_slots, NO_ADAPTER], np.int32)
             token_slots = slots[padded(indices, size, fill=NO_ADAPTER)]
 
-        logits_indices = batch.logits_indices if is_whole else piece.logits_indices
+        logits_indices = piece.logits_indices
         if depths := batch.interventions.depths:
             # A row that only captures may have no KV in the later layers, so its logits row is padding.
             rows = batch.groups[0].query_starts.searchsorted(logits_indices + span.start, side="right") - 1
             logits_indices = np.where(np.array(depths)[rows] > 0, np.int32(size), logits_indices)
 
         groups = batch.groups
-        if not is_whole:
+        if not piece.is_whole:
             groups = tuple(ragged.piece(span.start, span.stop) for ragged in groups)
         metadata = [self._pools.prepare(groups, group, size, spec) for group, spec in self._attention_keys]
         if self._pools.layout.states:
-            assert is_whole, "a recurrent model's step is never cut into passes"
+            assert piece.is_whole, "a recurrent model's step is never cut into passes"
             metadata.append((self._pools.state_table(batch, size),))
 
         return DeviceInputs(

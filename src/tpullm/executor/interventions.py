@@ -199,6 +199,8 @@ class StepInterventions:
 
     def fetch(self, piece: Piece, captured: Mapping[str, Array]) -> list[Array]:
         """Bring what a pass captured to the host, and return the values that stay on the device."""
+        if not captured:
+            return []
         # A drafter captures its layers even in a pass that stops before them, and drafts nothing from that.
         last = site_name(max(self._depths) - 1, RESID_POST)
         values = on_host([captured[site if site in captured else last] for site in self._values])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -123,7 +123,7 @@ class Sampler:
         if adjustments.transforms:
             logits = self._transformed(logits, sampling, errors)
 
-        if sampling.settings.temperature.any():
+        if np.count_nonzero(sampling.settings.temperature):
             token_ids = self.sample(logits, token_ids, Packed.of(padded_settings(sampling, size)))
         elif logits is not raw:
             token_ids = self.best(logits, token_ids)
@@ -171,8 +171,9 @@ class Sampler:
         token, mask = np.zeros(1, np.int32), np.ones(-(-self._vocab_size // 32), np.uint32)
         penalties = {0: Penalties(1, 1, 1, token, token)}
         adjustments = LogitAdjustments(masks={0: mask}, biases={0: {0: 1}}, penalties=penalties)
-        sampling = SamplingMetadata.of([RowSettings(temperature)] * num_rows)
-        return replace(sampling, adjustments=adjustments, num_logprobs=0)
+        return SamplingMetadata.of(
+            [RowSettings(temperature)] * num_rows, adjustments=adjustments, num_logprobs=0
+        )
 
     # A user's functions
 
@@ -299,7 +300,8 @@ class PendingTokens:
             start += count
         token_ids, scores, entropies, permitted = concatenated(fetched)
         finite = token_ids != NOT_FINITE
-        finite[list(corrupt)] = False
+        for row in corrupt:
+            finite[row] = False
         token_ids = np.maximum(token_ids, NO_TOKEN)  # turns NOT_FINITE into NO_TOKEN
         scores = wanted_scores(scores, self.sampling)
         indices = self.batch.logits_indices

@@ -111,8 +111,8 @@ BUGS = {
     "NaN blocks stay cached": ("sched/scheduler.py", "if sample in corrupt:", "if False:"),
     "bad id appended": (
         "batch/results.py",
-        "(tokens >= vocabulary.num_tokens)",
-        "(tokens > vocabulary.num_tokens)",
+        "0 <= token < num_tokens",
+        "0 <= token <= num_tokens",
     ),
     "lost pool goes unnoticed": ("engine/core.py", "if executor.pool_lost() and all(", "if False and all("),
     "a replica keeps the old weights": (

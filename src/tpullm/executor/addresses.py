@@ -4,6 +4,7 @@ JAX spends over a microsecond on each argument of each call, and a small model h
 table lists where they lie in the host's memory. No weight is copied, and new ones only make a new table.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,10 +12,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
-from jaxtyping import Array, Int32, UInt32
+from jaxtyping import Array, ArrayLike, Int32, UInt32
 
+from tpullm.errors import TpullmError
 from tpullm.kernels.cpu.calls import DTYPES, Addressed, call_kernel
-from tpullm.kernels.operands import aligned_empty
+from tpullm.kernels.operands import ALIGNMENT, aligned_in
 from tpullm.layers.decoder import Layer
 from tpullm.layers.embedding import EmbeddingTable
 from tpullm.layers.linear import Linear
@@ -38,7 +40,7 @@ class _Listed:
 
 class LayerAddresses(NamedTuple):
     table: AddressTable
-    row: Int32[Array | np.int32, ""]
+    row: Int32[ArrayLike, ""]
 
     def restore(self, layer: Layer) -> Layer:
         """Undo `split_listed`, inside a program.
@@ -52,7 +54,7 @@ class LayerAddresses(NamedTuple):
                 return leaf
             if leaf.is_packed:
                 return Addressed(self.table, self.row, leaf.column, leaf.shape, leaf.dtype)
-            flat = jax.ShapeDtypeStruct((int(np.prod(leaf.shape)),), leaf.dtype)
+            flat = jax.ShapeDtypeStruct((math.prod(leaf.shape),), leaf.dtype)
             source = Addressed(self.table, self.row, leaf.column, flat.shape, flat.dtype)
             return call_kernel("copy", {"x": source}, {"y": flat}, {})[0].reshape(leaf.shape)
 
@@ -77,7 +79,7 @@ def split_listed(layer: Layer) -> tuple[Layer, list[Array]]:
     return jax.tree.map(stand_in, layer), listed
 
 
-class _Owner(np.ndarray):
+class _Owner(bytearray):
     """A table's memory. It holds the arrays that it lists, so they outlast every program that reads it."""
 
     arrays: Sequence[Sequence[np.ndarray]]
@@ -86,11 +88,13 @@ class _Owner(np.ndarray):
 def address_table(rows: Sequence[Sequence[Array]], sharding: NamedSharding) -> AddressTable:
     """List arrays of the one CPU device of `sharding`."""
     shape = len(rows), max(1, *map(len, rows)), 4
-    table = aligned_empty(shape, np.dtype(np.uint32)).view(_Owner)
-    table.arrays = [[np.asarray(array, order="C") for array in row] for row in rows]
-    table[...] = 0
-    for entries, arrays in zip(table.view(np.uint64), table.arrays, strict=True):
+    owner = _Owner(ALIGNMENT + 4 * math.prod(shape))
+    owner.arrays = [[np.asarray(array, order="C") for array in row] for row in rows]
+    words = aligned_in(np.frombuffer(owner, np.uint8), shape, np.dtype(np.uint32))
+    for entries, arrays in zip(words.view(np.uint64), owner.arrays, strict=True):
         for column, array in enumerate(arrays):
             entries[column] = array.ctypes.data, array.nbytes
-    shared = jax.dlpack.from_dlpack(table, copy=False)  # `device_put` may copy, and would drop the owner
-    return jax.make_array_from_single_device_arrays(shape, sharding, [shared])
+    table = jax.device_put(words, sharding, may_alias=True)
+    if table.unsafe_buffer_pointer() != words.ctypes.data:  # a copy would not keep the owner
+        raise TpullmError(f"JAX {jax.__version__} copied memory that the native kernels need it to share")
+    return table

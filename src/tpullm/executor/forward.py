@@ -67,11 +67,10 @@ class FlatWeights(NamedTuple):
 
 def _split_parts(model: Decoder, compiler: Compiler) -> tuple[list, list[list[Array]]]:
     """Return the layers and the ends as stages take them, and the arrays of each layer that a table lists."""
-    *layers, ends = parts_of(model)
     if not compiler.backend.reads_by_address or compiler.mesh.size > 1:
-        return [*layers, ends], []
-    split = list(map(split_listed, layers))
-    return [*(layer for layer, _ in split), ends], [arrays for _, arrays in split]
+        return parts_of(model), []
+    split = list(map(split_listed, model.layers))
+    return [*(layer for layer, _ in split), model.ends], [arrays for _, arrays in split]
 
 
 class LiveRows(NamedTuple):

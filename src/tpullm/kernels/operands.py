@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Float32, Int, Int32
+from jaxtyping import Array, ArrayLike, Float, Float32, Int, Int32, UInt8
 
 from tpullm.batch.inputs import Ragged, padded
 
 TENSOR = "tensor"
 """The mesh's one axis."""
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -104,9 +104,13 @@ class DeviceMatrix(NamedTuple):
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Allocate host memory that a CPU device takes over without a copy."""
+    return aligned_in(np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8), shape, dtype)
+
+
+def aligned_in(memory: UInt8[np.ndarray, "bytes"], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return an array that starts at the first aligned byte of `memory`."""
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def convert_shards(convert: Callable[[Array], ArrayLike], array: Array, into: jax.ShapeDtypeStruct) -> Array:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from tpullm.kernels.cpu import toolchain
-from tpullm.kernels.cpu.library import DTYPES
+from tpullm.kernels.cpu.calls import DTYPES
 
 HERE = Path(__file__).parent
 STRICT = ["-Wall", "-Wextra", "-Werror", "-I", str(toolchain.SOURCES)]

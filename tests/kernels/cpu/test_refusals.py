@@ -51,6 +51,7 @@ def good_calls():
     kernels.lookup(table, ints)
     kernels.unpack(table)
     kernels.norm(x, norm)
+    kernels.library.call("copy", {"x": ints}, {"y": jax.ShapeDtypeStruct(ints.shape, ints.dtype)}, {})
     kernels.split_heads(x.reshape(2, 1, 3, 64), FLOAT32, norm, norm, x[:2].reshape(2, 2, 32))
     kernels.low_rank(x, x.reshape(2, 3, 64), x.reshape(2, 3, 64), ints)
     choices(kernels, x, 60, [x[:, 0], x[:, 0] / 7, x[:, 0] / 9, ints, np.zeros((6, 2), "i4"), ints], 3)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jaxtyping import Array, Int32, UInt32
+from jaxtyping import Array, ArrayLike, Int32, UInt32
 
 TARGET = "tpullm_kernel"
 DTYPES = ("float32", "bfloat16", "int32", "uint32", "uint16", "uint8")
@@ -22,7 +22,7 @@ class Addressed:
     """An array that a program is not given. A kernel finds it through an `address_table`."""
 
     table: UInt32[Array, "rows columns 4"]
-    row: Int32[Array, ""]
+    row: Int32[ArrayLike, ""]
     column: int = field(metadata={"static": True})
     shape: tuple[int, ...] = field(metadata={"static": True})
     dtype: np.dtype = field(metadata={"static": True})
@@ -59,7 +59,7 @@ class Kernel(NamedTuple):
 
 class NativeCall(NamedTuple):
     kernels: tuple[Kernel, ...]
-    results: tuple[jax.core.ShapedArray, ...]
+    results: tuple[jax.core.AbstractValue, ...]
     aliases: tuple[tuple[int, int], ...]
     """Each pair is an input, and the result that takes its memory."""
 
@@ -71,7 +71,7 @@ def call_kernel(
     settings: Mapping[str, float],
 ) -> Sequence[Array]:
     """A result named "new_x" takes the memory of the input "x"."""
-    buffers: list[Array] = []
+    buffers: list[ArrayLike] = []
     operands, aliases = [], []
     for key, array in inputs.items():
         if f"new_{key}" in results:
@@ -93,7 +93,7 @@ def call_kernel(
 
 def _attributes(kernels: Sequence[Kernel]) -> dict[str, object]:
     """Spell kernels as csrc/xla.cc reads them."""
-    lines, places, values = [], [], []
+    lines, places, values = list[str](), list[int](), list[float]()
     for kernel in kernels:
         lines += [kernel.name, " ".join(x.name for x in kernel.operands), " ".join(dict(kernel.settings))]
         values += dict(kernel.settings).values()

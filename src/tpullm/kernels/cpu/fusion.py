@@ -15,10 +15,10 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from tpullm.batch.inputs import round_up
 from tpullm.kernels.cpu.calls import InBuffer, InTable, NativeCall, Operand, native_call_p
+from tpullm.kernels.operands import ALIGNMENT
 
 MOST_JOINED_BYTES = 4 << 20
 """XLA reuses memory between calls and not within one, and calls with such large results are not short."""
-_ALIGNMENT = 64
 
 Atom = Any
 """A jaxpr's variable or literal. A literal has no hash, so atoms are keyed by their `id`."""
@@ -116,7 +116,7 @@ class _Group:
         for key, var in self._results.items():
             if key not in returned:
                 places[key] = InBuffer(scratch_buffer, scratch_bytes)
-                scratch_bytes += round_up(_num_bytes(var), _ALIGNMENT)
+                scratch_bytes += round_up(_num_bytes(var), ALIGNMENT)
         results = list(returned.values())
         if scratch_bytes:
             results.append(Var(jax.core.ShapedArray((scratch_bytes,), np.uint8)))

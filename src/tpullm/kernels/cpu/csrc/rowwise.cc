@@ -55,7 +55,8 @@ Norm norm_of(const Call& call, char owner, Size width) {
 
 void copy(const Call& call, const Level&) {
   using D = Dtype;
-  const Array x = call.array("x", {D::kFloat32, D::kBfloat16, D::kInt32, D::kUint32, D::kUint16, D::kUint8}, {kAny});
+  const Array x =
+      call.array("x", {D::kFloat32, D::kBfloat16, D::kInt32, D::kUint32, D::kUint16, D::kUint8}, {kAny});
   std::memcpy(call.array("y", {x.dtype}, {x.shape[0]}).data, x.data, x.shape[0] * bytes_of(x.dtype));
 }
 

@@ -171,7 +171,7 @@ DEVICE_BUGS = {
         "executor/executor.py",
         "self.arguments.deltas, self.arguments.lora_groups)",
         "self.arguments.deltas, self.arguments.lora_groups)._replace(weights=FlatWeights.of("
-        "model, self.arguments.deltas, self._compiler)._replace(ends=self.arguments.weights.ends))",
+        "split, self.arguments.deltas)._replace(ends=self.arguments.weights.ends))",
         "llama",
         {"data_parallel_size": 2},
     ),

@@ -15,11 +15,13 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Int32, UInt32
 
 from tpullm.errors import TpullmError
+from tpullm.executor.programs import Compiler
 from tpullm.kernels.cpu.calls import DTYPES, Addressed, call_kernel
 from tpullm.kernels.operands import ALIGNMENT, aligned_in
-from tpullm.layers.decoder import Layer
+from tpullm.layers.decoder import Decoder, Ends, Layer
 from tpullm.layers.embedding import EmbeddingTable
 from tpullm.layers.linear import Linear
+from tpullm.layers.lora import parts_of
 
 AddressTable = UInt32[Array, "layers columns 4"]
 """Each array's address and its number of bytes, which take two words each."""
@@ -38,12 +40,27 @@ class _Listed:
     is_packed: bool
 
 
+class SplitModel(NamedTuple):
+    """A model as its stages take it."""
+
+    parts: Sequence[Layer | Ends]
+    """The layers, less the arrays that the table lists, and then the ends."""
+    addresses: AddressTable | None
+
+    @classmethod
+    def of(cls, model: Decoder, compiler: Compiler) -> "SplitModel":
+        if not compiler.backend.reads_by_address or compiler.mesh.size > 1:
+            return cls(parts_of(model), None)
+        layers, listed = zip(*map(_split_listed, model.layers), strict=True)
+        return cls([*layers, model.ends], address_table(listed, compiler.whole))
+
+
 class LayerAddresses(NamedTuple):
     table: AddressTable
     row: Int32[ArrayLike, ""]
 
     def restore(self, layer: Layer) -> Layer:
-        """Undo `split_listed`, inside a program.
+        """Undo `_split_listed`, inside a program.
 
         Only matmuls read a packed array, and they do so in place. Any code may use the others, so they are
         copied into the program.
@@ -61,7 +78,7 @@ class LayerAddresses(NamedTuple):
         return jax.tree.map(array, layer, is_leaf=lambda node: isinstance(node, _Listed))
 
 
-def split_listed(layer: Layer) -> tuple[Layer, list[Array]]:
+def _split_listed(layer: Layer) -> tuple[Layer, list[Array]]:
     """Return a layer without the arrays that a table can list, and those arrays."""
     packed = set()
     for part in jax.tree.leaves(layer, is_leaf=lambda node: isinstance(node, (Linear, EmbeddingTable))):

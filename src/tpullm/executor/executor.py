@@ -17,6 +17,7 @@ from tpullm.batch.sampling import SamplerOutput, SamplingMetadata
 from tpullm.config import EngineConfig
 from tpullm.errors import TpullmError
 from tpullm.executor.adapters import DEFAULT_LORA_GROUPS, AdapterSlots, LoraGroups
+from tpullm.executor.addresses import SplitModel
 from tpullm.executor.device_inputs import Piece, pieces_of
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.encoder import Encoder
@@ -58,9 +59,16 @@ class Arguments(NamedTuple):
     """A model and its adapters, and the same flattened for the programs. They change together."""
 
     model: Decoder
+    split: SplitModel
     deltas: LayerDeltas
     lora_groups: LoraGroups
     weights: FlatWeights
+
+    @classmethod
+    def of(
+        cls, model: Decoder, split: SplitModel, deltas: LayerDeltas, lora_groups: LoraGroups
+    ) -> "Arguments":
+        return cls(model, split, deltas, lora_groups, FlatWeights.of(split, deltas))
 
 
 class JaxExecutor(PoolKeeper):
@@ -81,7 +89,7 @@ class JaxExecutor(PoolKeeper):
         if isinstance(model, VisionDecoder):
             self.encoder = Encoder(model, compiler, limits.encoder_budget)
         deltas: LayerDeltas = self.adapters.deltas() if self.adapters else [None] * len(parts_of(model))
-        self.arguments = self._arguments(model, deltas, DEFAULT_LORA_GROUPS)
+        self.arguments = Arguments.of(model, SplitModel.of(model, compiler), deltas, DEFAULT_LORA_GROUPS)
 
         self.sampler = Sampler(model, deltas[-1], compiler, logits_sizes, num_valid_ids, config, self._runner)
         self._programs = {DEFAULT_LORA_GROUPS: self._new_programs(deltas, self.sampler)}
@@ -100,7 +108,8 @@ class JaxExecutor(PoolKeeper):
 
     def set_model(self, model: Decoder) -> None:
         """Run other weights of the same shapes."""
-        self.arguments = self._arguments(model, self.arguments.deltas, self.arguments.lora_groups)
+        split = SplitModel.of(model, self._compiler)
+        self.arguments = Arguments.of(model, split, self.arguments.deltas, self.arguments.lora_groups)
         if self.encoder and isinstance(model, VisionDecoder):
             self.encoder.set_model(model)
 
@@ -156,14 +165,13 @@ class JaxExecutor(PoolKeeper):
             sampler = self.sampler.with_adapters(model.ends, deltas[-1])
             self._programs[lora_groups] = self._new_programs(deltas, sampler)
         if deltas is not self.arguments.deltas:
-            self.arguments = self._arguments(model, deltas, lora_groups)
+            self.arguments = Arguments.of(model, self.arguments.split, deltas, lora_groups)
         return adapter_slots
 
-    def _arguments(self, model: Decoder, deltas: LayerDeltas, lora_groups: LoraGroups) -> Arguments:
-        return Arguments(model, deltas, lora_groups, FlatWeights.of(model, deltas, self._compiler))
-
     def _new_programs(self, deltas: LayerDeltas, sampler: Sampler) -> _Programs:
-        forward = Forward(self.model, deltas, self.pools, self._compiler, sampler.sizes[-1])
+        forward = Forward(
+            self.model, self.arguments.split, deltas, self.pools, self._compiler, sampler.sizes[-1]
+        )
         return _Programs(forward, sampler, DecodeLoop(forward, sampler, self.token_sizes, self.max_steps))
 
     def _interventions(self, batch: Batch) -> StepInterventions:

@@ -17,7 +17,7 @@ from jax.stages import Wrapped
 from jaxtyping import Array, Float, Int
 
 from tpullm.batch.interventions import EMBED, FINAL_NORM, RESID_POST, RESID_PRE, layer_and_kind, site_name
-from tpullm.executor.addresses import AddressTable, LayerAddresses, address_table, split_listed
+from tpullm.executor.addresses import AddressTable, LayerAddresses, SplitModel
 from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece, encoder_features
 from tpullm.executor.paged import DeviceCaches, LayerCache, Metadata, PagedContext, Pools
 from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed, types_of
@@ -35,7 +35,7 @@ from tpullm.layers.decoder import (
     Tokens,
 )
 from tpullm.layers.linear import Linear, with_live_rows
-from tpullm.layers.lora import Deltas, adapted, parts_of
+from tpullm.layers.lora import Deltas, adapted
 from tpullm.layers.rope import Rotation
 from tpullm.layers.sharding import BY_HEAD
 from tpullm.layers.sites import hooked, replaced, sites_inside
@@ -59,18 +59,9 @@ class FlatWeights(NamedTuple):
     """If the backend reads by address, this lists most of the layers' arrays, and `layers` has the rest."""
 
     @classmethod
-    def of(cls, model: Decoder, deltas: LayerDeltas, compiler: Compiler) -> "FlatWeights":
-        parts, listed = _split_parts(model, compiler)
-        *layers, ends = map(jax.tree.leaves, zip(parts, deltas, strict=True))
-        return cls(layers, ends, address_table(listed, compiler.whole) if listed else None)
-
-
-def _split_parts(model: Decoder, compiler: Compiler) -> tuple[list, list[list[Array]]]:
-    """Return the layers and the ends as stages take them, and the arrays of each layer that a table lists."""
-    if not compiler.backend.reads_by_address or compiler.mesh.size > 1:
-        return parts_of(model), []
-    split = list(map(split_listed, model.layers))
-    return [*(layer for layer, _ in split), model.ends], [arrays for _, arrays in split]
+    def of(cls, split: SplitModel, deltas: LayerDeltas) -> "FlatWeights":
+        *layers, ends = map(jax.tree.leaves, zip(split.parts, deltas, strict=True))
+        return cls(layers, ends, split.addresses)
 
 
 class LiveRows(NamedTuple):
@@ -110,13 +101,18 @@ class Stages:
     """Each of `layers` takes its weights, its cache, any shared KV, the stream and its `LayerArguments`."""
 
     def __init__(
-        self, model: Decoder, deltas: LayerDeltas, pools: Pools, compiler: Compiler, logits_chunk_size: int
+        self,
+        model: Decoder,
+        split: SplitModel,
+        deltas: LayerDeltas,
+        pools: Pools,
+        compiler: Compiler,
+        logits_chunk_size: int,
     ) -> None:
         self._pools, self._compiler, self._logits_chunk_size = pools, compiler, logits_chunk_size
         self.ropes = list(dict.fromkeys(layer.mixer.rope for layer in model.layers if layer.mixer.rope))
         self._shares_kv = any(isinstance(layer.cache_spec, SharedKV) for layer in model.layers)
-        parts, _ = _split_parts(model, compiler)
-        *layers, self._ends = zip(parts, deltas, strict=True)
+        *layers, self._ends = zip(split.parts, deltas, strict=True)
         self.ends = cache(self._ends_stage)
         self.layers: list[Callable[..., LayerOutput]] = []
         function = cache(lambda pool: partial(self._layer, pool))  # a stage is keyed by its function
@@ -201,13 +197,19 @@ class Forward:
     """A model's forward programs, which are keyed by the padded number of tokens and donate the caches."""
 
     def __init__(
-        self, model: Decoder, deltas: LayerDeltas, pools: Pools, compiler: Compiler, logits_chunk_size: int
+        self,
+        model: Decoder,
+        split: SplitModel,
+        deltas: LayerDeltas,
+        pools: Pools,
+        compiler: Compiler,
+        logits_chunk_size: int,
     ) -> None:
         # Every pass is given its weights, so that new ones compile nothing and old ones are freed.
-        self.model, deltas = types_of((model, deltas))
+        self.model, split, deltas = types_of((model, split, deltas))
         self.pools, self.compiler, self.logits_chunk_size = pools, compiler, logits_chunk_size
         self.packer = InputPacker(self.model.layers, pools, deltas[0] is not None, logits_chunk_size)
-        self.stages = Stages(self.model, deltas, pools, compiler, logits_chunk_size)
+        self.stages = Stages(self.model, split, deltas, pools, compiler, logits_chunk_size)
         # A user's layer need not have the parts in which sites are sought, until a request names one.
         self._sites = cache(lambda index: sites_inside(self.model.layers[index], self.model.hidden_size))
         self.program, self.one_program = cache(compiler.jit), cache(self._one_program)

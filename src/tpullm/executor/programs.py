@@ -38,7 +38,7 @@ class Packed(Generic[Tree]):
     def of(cls, tree: Tree) -> "Packed[Tree]":
         leaves, structure = jax.tree.flatten(tree)
         tables = [leaf for leaf in leaves if isinstance(leaf, LiveTables)]
-        words = b"".join([leaf.tobytes() for leaf in leaves if not isinstance(leaf, LiveTables)])
+        words = b"".join([leaf.ravel().data for leaf in leaves if not isinstance(leaf, LiveTables)])
         layout = tuple(None if isinstance(leaf, LiveTables) else (leaf.shape, leaf.dtype) for leaf in leaves)
         return cls(np.frombuffer(words, np.int32), tables, layout, structure)
 

@@ -10,10 +10,7 @@ namespace {
 
 void split(std::string_view text, Size count, Size room, std::string_view* names) {
   Size taken = 0;
-  for (; !text.empty() && taken < room; ++taken) {
-    names[taken] = text.substr(0, text.find(' '));
-    text.remove_prefix(least(names[taken].size() + 1, text.size()));
-  }
+  for (; !text.empty() && taken < room; ++taken) names[taken] = take_until(' ', text);
   if (taken != count || !text.empty()) refuse("the call's names do not match its values");
 }
 

@@ -37,6 +37,13 @@ struct Array {
 // Throws std::invalid_argument, which reaches Python as an error. It takes printf's arguments.
 [[noreturn]] __attribute__((format(printf, 1, 2))) void refuse(const char* format, ...);
 
+// Returns the text before the first separator, and leaves the text after it.
+inline std::string_view take_until(char separator, std::string_view& text) {
+  const std::string_view taken = text.substr(0, text.find(separator));
+  text.remove_prefix(least(taken.size() + 1, text.size()));
+  return taken;
+}
+
 constexpr Size kAny = -1;
 using Dtypes = std::initializer_list<Dtype>;
 using Shape = std::initializer_list<Size>;

@@ -14,6 +14,7 @@ using tpullm::Call;
 using tpullm::Dtype;
 using tpullm::refuse;
 using tpullm::Size;
+using tpullm::take_until;
 
 // Takes an attribute's numbers from its front.
 template <class T>
@@ -31,12 +32,6 @@ class Numbers {
  private:
   const T *next_, *end_;
 };
-
-std::string_view take_line(std::string_view& text) {
-  const std::string_view line = text.substr(0, text.find('\n'));
-  text.remove_prefix(tpullm::least(line.size() + 1, text.size()));
-  return line;
-}
 
 // It is also an entry of an address table.
 struct Memory {
@@ -102,8 +97,8 @@ ffi::Error handle(ffi::RemainingArgs inputs, ffi::RemainingRets results, std::st
   std::string_view kernel;
   try {
     while (!places.empty()) {
-      kernel = take_line(names);
-      const std::string_view array_names = take_line(names), setting_names = take_line(names);
+      kernel = take_until('\n', names);
+      const std::string_view array_names = take_until('\n', names), setting_names = take_until('\n', names);
       const Size num_arrays = places.next(), num_settings = places.next();
       if (num_arrays > Call::kMostArrays) refuse("the call has too many arrays");
       Array arrays[Call::kMostArrays];

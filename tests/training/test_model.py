@@ -11,7 +11,7 @@ import pytest
 from tests.tiny_models import dense_logprobs, write_tiny_llama
 from tests.training.adapters import merged, random_lora
 from tpullm import ConfigError, Engine, RequestError, SamplingParams
-from tpullm.training.forward import scan_repeats
+from tpullm.dense.forward import scan_repeats
 
 IDS = np.random.default_rng(0).integers(389, size=(2, 12))
 ONES = np.ones_like(IDS)

@@ -82,7 +82,7 @@ class LiveWeights:
 
     @cached_property
     def model(self) -> object:
-        from tpullm.training.model import Model
+        from tpullm.dense.model import Model
 
         return Model(self._shapes, self._targets, self._setup.mesh, self._setup.backend)
 

@@ -7,8 +7,8 @@ from jaxtyping import Array, Int, UInt32
 
 from tpullm.base.arguments import request_check
 from tpullm.batch.sampling import Choices, unpacked
+from tpullm.dense.tokens import checked_segments, columns_of_texts
 from tpullm.errors import RequestError
-from tpullm.training.tokens import checked_segments, columns_of_texts
 
 NOT_ROUTED = -1
 

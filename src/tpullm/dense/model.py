@@ -15,6 +15,9 @@ from jaxtyping import Array, Float, Int, UInt32
 from tpullm.base.arguments import config_check, is_array, request_check
 from tpullm.base.forking import refuse_inherited_jax
 from tpullm.batch.interventions import EXPERTS, PATTERN, layer_and_kind, matching, one_each
+from tpullm.dense.choices import ChoiceArrays
+from tpullm.dense.forward import DenseForward, DenseStages, ScannedForward
+from tpullm.dense.tokens import Integers, Matrix, checked_batch, prepared, require_scorable, with_nan_in
 from tpullm.errors import ConfigError, RequestError
 from tpullm.executor.functions import call_edit
 from tpullm.executor.programs import WHOLE
@@ -27,9 +30,6 @@ from tpullm.layers.linear import without_float16
 from tpullm.layers.lora import PartFactors
 from tpullm.layers.lora_targets import Lora, Targets
 from tpullm.layers.sites import site_shapes
-from tpullm.training.choices import ChoiceArrays
-from tpullm.training.forward import DenseForward, DenseStages, ScannedForward
-from tpullm.training.tokens import Integers, Matrix, checked_batch, prepared, require_scorable, with_nan_in
 
 Tree = TypeVar("Tree")
 AllFactors = list[PartFactors]

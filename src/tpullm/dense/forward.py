@@ -12,6 +12,8 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Int
 
 from tpullm.batch.interventions import EXPERTS, PATTERN, site_name
+from tpullm.dense.choices import NOT_ROUTED
+from tpullm.dense.tokens import Texts
 from tpullm.executor.programs import WHOLE
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
@@ -22,8 +24,6 @@ from tpullm.layers.lora import PartFactors, adapted, fuse_factors
 from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD
 from tpullm.layers.sites import hooked, sites_inside
-from tpullm.training.choices import NOT_ROUTED
-from tpullm.training.tokens import Texts
 
 Routes = Int[Array, "tokens k"]
 """The experts that a rollout was routed to."""

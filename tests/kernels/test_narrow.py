@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tpullm.dense.tokens import prepared
 from tpullm.executor.devices import mesh_of
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.xla.dense import dense_attention
@@ -26,7 +27,7 @@ def test_every_product_of_a_gradient_has_16_bit_operands(dtype, name):
         )
         heads, ones = y.astype(dtype)[:, None], jnp.ones((1, 4), jnp.int32)
         spec = AttentionSpec(1, 1, 4, 0.5)
-        out = dense_attention(heads, heads, heads, AttentionParams(), spec, ones.cumsum(1), ones > 0, ones)
+        out = dense_attention(heads, heads, heads, AttentionParams(), spec, prepared(ones, ones)[1])
         return jnp.square(out.astype(jnp.float32)).sum()
 
     traced = jax.jit(jax.grad(loss, (0, 1))).trace(X.astype(np.float32), W.astype(dtype))

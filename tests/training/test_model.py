@@ -4,14 +4,12 @@ import gc
 import weakref
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from tests.tiny_models import dense_logprobs, write_tiny_llama
 from tests.training.adapters import merged, random_lora
 from tpullm import ConfigError, Engine, RequestError, SamplingParams
-from tpullm.dense.forward import scan_repeats
 
 IDS = np.random.default_rng(0).integers(389, size=(2, 12))
 ONES = np.ones_like(IDS)
@@ -85,20 +83,6 @@ def test_logits_never_exist_for_the_whole_batch(tmp_path):
     gradient = jax.jit(jax.grad(lambda params, ids: engine.model.logprobs(params, ids, ids >= 0).sum()))
     memory = gradient.lower(engine.params, ids).compile().memory_analysis()
     assert memory.temp_size_in_bytes < ids.size * 8000 * 4 / 3
-
-
-@pytest.mark.parametrize(
-    ("kinds", "traced"), [("a" * 30, 1), ("aaaaab" * 4 + "aa", 7), ("baaaa", 2), ("abc", 3)]
-)
-def test_a_pattern_of_layers_is_compiled_once(kinds, traced):
-    def run(items):
-        return scan_repeats(lambda item, x: jnp.sin(x + sum(item.values())), items, jnp.zeros(()))
-
-    items, expected = [{kind: np.float32(i)} for i, kind in enumerate(kinds)], 0
-    for i in range(len(kinds)):
-        expected = np.sin(expected + i)
-    assert jax.jit(run)(items) == pytest.approx(expected, abs=1e-4)
-    assert str(jax.make_jaxpr(run)(items)).count("prevent_cse") == traced
 
 
 def test_a_new_adapter_is_seeded_and_adds_nothing(engine):

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from tpullm.base.arguments import request_check
 from tpullm.batch.sampling import Choices, unpacked
@@ -11,6 +12,16 @@ from tpullm.dense.tokens import checked_segments, columns_of_texts
 from tpullm.errors import RequestError
 
 NOT_ROUTED = -1
+
+
+def among(
+    permitted: UInt32[Array, "rows words"] | None, logits: Float[Array, "rows vocab"]
+) -> Float[Array, "rows vocab"]:
+    """Rule out the tokens whose bits are not set."""
+    if permitted is None:
+        return logits
+    flags = (permitted[:, :, None] >> np.arange(32, dtype=np.uint32) & 1).reshape(len(permitted), -1)
+    return jnp.where(flags[:, : logits.shape[1]] == 1, logits, -jnp.inf)
 
 
 class ChoiceArrays(NamedTuple):

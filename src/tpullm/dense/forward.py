@@ -1,25 +1,27 @@
-"""Runs `Decoder.__call__` on a padded batch with no cache, in ways that JAX can differentiate."""
+"""Runs `Decoder.__call__` on a batch of texts with no cache, in ways that JAX can differentiate."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
-from jax.tree_util import PyTreeDef
-from jaxtyping import Array, Int
+from jaxtyping import Array, ArrayLike, Int
 
 from tpullm.batch.interventions import EXPERTS, PATTERN, site_name
 from tpullm.dense.choices import NOT_ROUTED
-from tpullm.dense.tokens import Texts
+from tpullm.dense.footprint import Footprint
 from tpullm.executor.programs import WHOLE
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
-from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates
+from tpullm.kernels.operands import KEPT, DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates, Texts
 from tpullm.layers.context import Context, KeysValues, LayerEmbedding, SharedKV, SiteHooks, Values
 from tpullm.layers.decoder import Decoder, Ends, ForwardContext, Layer, LayerExtras, Residual, Result
+from tpullm.layers.linear import with_live_rows
 from tpullm.layers.lora import PartFactors, adapted, fuse_factors
 from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD
@@ -27,8 +29,6 @@ from tpullm.layers.sites import hooked, sites_inside
 
 Routes = Int[Array, "tokens k"]
 """The experts that a rollout was routed to."""
-Item = TypeVar("Item")
-State = TypeVar("State")
 Edits = Sequence[tuple[str, Callable]]
 
 
@@ -51,7 +51,7 @@ class DenseLayer(NamedTuple):
 
 @dataclass
 class DenseContext(Context):
-    """One layer's context in a padded or packed batch. Its KV is never rounded as an fp8 cache's would be."""
+    """One layer's context in a pass with no cache. Its KV is never rounded as an fp8 cache's would be."""
 
     backend: Backend
     texts: Texts
@@ -60,40 +60,50 @@ class DenseContext(Context):
     edit_pattern: Callable[[Array], Array] | None = None
 
     def rotation(self, rope: Positional) -> Rotation:
-        return rope(self.texts.positions.ravel())
+        positions = self.texts.rope_positions
+        return rope(self.texts.positions.ravel() if positions is None else positions)
 
     def attend(
         self, cache_spec: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams
     ) -> Values:
         self.shared_kv = k, v
-        return self.backend.dense_attention(q, k, v, params, cache_spec, *self.texts, self.edit_pattern)
+        out = self.backend.dense_attention(q, k, v, params, cache_spec, self.texts, self.edit_pattern)
+        return checkpoint_name(out, KEPT)
 
     def recur(
         self, cache_spec: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
     ) -> DeltaOutputs:
-        positions, real, _ = self.texts
-        return self.backend.dense_delta_net(projected, rates, params, cache_spec, positions, real)
+        return self.backend.dense_delta_net(projected, rates, params, cache_spec, self.texts)
 
 
 class DenseStages:
     """Runs a model's parts on the devices that hold their weights. Like parts share a program."""
 
     def __init__(self, model: Decoder, mesh: Mesh, backend: Backend) -> None:
-        self._mesh, self._backend, self._dtype = mesh, backend, model.ends.embedding.rows.dtype
+        self.mesh, self.backend = mesh, backend
         self._specs = {jax.tree.structure(part): _specs(part) for part in (model.ends, *model.layers)}
         specs = [layer.cache_spec for layer in model.layers]
         self._shared = {shared.spec for shared in specs if isinstance(shared, SharedKV)}
+        self._dtype = model.ends.embedding.rows.dtype
         self.site_kinds = [list(sites_inside(layer, model.hidden_size)) for layer in model.layers]
+        self.footprint = Footprint.of(model)
         self.ends = jax.jit(self._on_devices, static_argnums=0)
-        self.compiled_layer = jax.jit(self.layer, static_argnames="captures")
+        self.compiled_layer = jax.jit(self._checkpointed_layer, static_argnames=("captures", "recomputes"))
 
     def blank_shared_kv(self, num_tokens: int) -> dict[str, KeysValues]:
-        """Return zeros, since a scan's carry has one shape throughout."""
+        """Return zeros, so that like layers take like inputs before and after those that share theirs."""
         blank = {}
         for spec in self._shared:
-            zeros = jnp.zeros((num_tokens, spec.num_kv_heads * self._mesh.size, spec.head_dim), self._dtype)
+            zeros = jnp.zeros((num_tokens, spec.num_kv_heads * self.mesh.size, spec.head_dim), self._dtype)
             blank[str(spec)] = zeros, zeros
         return blank
+
+    def _checkpointed_layer(
+        self, texts: Texts, dense: DenseLayer, carry: Carry, captures: Sequence[str], recomputes: bool
+    ) -> tuple[Carry, dict[str, Array]]:
+        """A backward pass keeps a layer's input and, unless it `recomputes` them, its products."""
+        policy = None if recomputes else jax.checkpoint_policies.save_only_these_names(KEPT)
+        return jax.checkpoint(partial(self.layer, captures=captures), policy=policy)(texts, dense, carry)
 
     def layer(
         self, texts: Texts, dense: DenseLayer, carry: Carry, captures: Sequence[str] = (), edits: Edits = ()
@@ -106,12 +116,12 @@ class DenseStages:
             functions = dict(edits)
             if routes is not None:
                 functions[EXPERTS] = lambda chosen: jnp.where(routes == NOT_ROUTED, chosen, routes)
-            ctx, hooks = DenseContext(self._backend, texts, embedding), SiteHooks(functions, captures)
+            ctx, hooks = DenseContext(self.backend, texts, embedding), SiteHooks(functions, captures)
             return _run_layer(layer, carry, ctx, hooks), hooks.captured
 
         inputs, carry_spec = (carry, texts, dense.embedding, dense.routes), Carry._make([WHOLE, BY_HEAD])
         specs = (carry_spec, WHOLE, WHOLE, WHOLE), (carry_spec, WHOLE)
-        return self._on_devices(run, dense.layer, dense.factors, inputs, specs)
+        return self._on_devices(run, dense.layer, dense.factors, inputs, texts.num_live, specs)
 
     def _on_devices(
         self,
@@ -119,32 +129,43 @@ class DenseStages:
         part: Layer | Ends,
         factors: PartFactors,
         inputs: tuple,
+        num_live: Int[ArrayLike, ""] | None = None,
         specs: tuple = (WHOLE, WHOLE),
     ) -> Any:
         """Call `function(part, *inputs)` on each device's slices. `specs` split inputs and results."""
-        deltas, types = fuse_factors(part, factors, self._mesh)
+        deltas, types = fuse_factors(part, factors, self.mesh)
         leaves, structure = jax.tree.flatten((part, deltas))
 
-        def run(leaves: list[Array], inputs: tuple) -> object:
+        def run(leaves: list[Array], inputs: tuple, num_live: Array | None) -> object:
             slots = jnp.zeros(len(jax.tree.leaves(inputs)[0]), jnp.int32)
             part, deltas = jax.tree.unflatten(structure, leaves)
-            return function(adapted(part, deltas, slots), *inputs)
+            return function(adapted(with_live_rows(part, num_live), deltas, slots), *inputs)
 
-        if self._mesh.size == 1:
-            return run(leaves, inputs)
-        in_specs = self._specs[jax.tree.structure(part)] + _specs(types), specs[0]
-        spread = jax.shard_map(run, mesh=self._mesh, in_specs=in_specs, out_specs=specs[1], check_vma=False)
-        return jax.jit(spread)(leaves, inputs)
+        if self.mesh.size == 1:
+            return run(leaves, inputs, num_live)
+        in_specs = self._specs[jax.tree.structure(part)] + _specs(types), specs[0], WHOLE
+        spread = jax.shard_map(run, mesh=self.mesh, in_specs=in_specs, out_specs=specs[1], check_vma=False)
+        return jax.jit(spread)(leaves, inputs, num_live)
 
 
 class DenseForward(ForwardContext):
     """Runs each part when it is reached, so every site can be captured and edited."""
 
     def __init__(
-        self, stages: DenseStages, texts: Texts, factors: Sequence[PartFactors], hooks: SiteHooks
+        self,
+        stages: DenseStages,
+        texts: Texts,
+        factors: Sequence[PartFactors],
+        *,
+        hooks: SiteHooks | None = None,
+        routes: Int[Array | np.ndarray, "tokens routed_layers k"] | None = None,
+        recomputes: bool = False,
     ) -> None:
         """`factors` are the adapter of each layer, and then that of the ends."""
-        self._stages, self._texts, self._factors, self.hooks = stages, texts, factors, hooks
+        self._stages, self._texts, self._factors = stages, texts, factors
+        self.hooks, self._recomputes = hooks or SiteHooks(), recomputes
+        routed = [index for index, kinds in enumerate(stages.site_kinds) if EXPERTS in kinds]
+        self._routes = {} if routes is None else {index: routes[:, i] for i, index in enumerate(routed)}
         self._shared_kv: Mapping[str, KeysValues] = stages.blank_shared_kv(texts.positions.size)
 
     def run_ends(self, method: Callable[..., Result], ends: Ends, *inputs: object) -> Result:
@@ -155,36 +176,13 @@ class DenseForward(ForwardContext):
         captures = tuple(kind for kind, site in sites.items() if site in self.hooks.captures)
         edits = [(kind, self.hooks.edits[site]) for kind, site in sites.items() if site in self.hooks.edits]
         # An edit is plain Python that runs when it is called, so only a layer with none is compiled.
-        run = partial(self._stages.layer, edits=edits) if edits else self._stages.compiled_layer
-        dense = DenseLayer(layer, self._factors[index], extras.embedding, None)
+        compiled = partial(self._stages.compiled_layer, recomputes=self._recomputes)
+        run = partial(self._stages.layer, edits=edits) if edits else compiled
+        dense = DenseLayer(layer, self._factors[index], extras.embedding, self._routes.get(index))
         (x, self._shared_kv), captured = run(self._texts, dense, Carry(x, self._shared_kv), captures)
         for kind, value in captured.items():
             self.hooks.capture(sites[kind], value)
         return x
-
-
-class ScannedForward(DenseForward):
-    """Bounds a gradient's memory and its time to compile: like layers are scanned, and recomputed going back.
-
-    A scan needs its layers together, so each waits for the last, and nothing can come between them.
-    """
-
-    def __init__(
-        self, stages: DenseStages, texts: Texts, factors: Sequence[PartFactors], routes: Mapping[int, Routes]
-    ) -> None:
-        super().__init__(stages, texts, factors, SiteHooks())
-        self._routes, self._waiting = routes, list[DenseLayer]()
-
-    def run_layer(self, index: int, layer: Layer, x: Residual, extras: LayerExtras) -> Residual:
-        routes = self._routes.get(index)
-        self._waiting.append(DenseLayer(layer, self._factors[index], extras.embedding, routes))
-        if extras.logits_indices is None:  # only the last layer is given them
-            return x
-
-        def step(dense: DenseLayer, carry: Carry) -> Carry:
-            return self._stages.layer(self._texts, dense, carry)[0]
-
-        return scan_repeats(step, self._waiting, Carry(x, self._shared_kv)).x
 
 
 def _run_layer(layer: Layer, carry: Carry, ctx: DenseContext, hooks: SiteHooks) -> Carry:
@@ -203,38 +201,3 @@ def _run_layer(layer: Layer, carry: Carry, ctx: DenseContext, hooks: SiteHooks) 
 
 def _specs(part: object) -> list[PartitionSpec]:
     return [leaf.sharding.spec for leaf in jax.tree.leaves(part)]
-
-
-def scan_repeats(apply: Callable[[Item, State], State], items: Sequence[Item], x: State) -> State:
-    """Compute `x = apply(item, x)` for each pytree. A pattern of like ones is compiled once, as a scan."""
-
-    def one_period(structure: PyTreeDef, x: State, leaves: list[Array]) -> tuple[State, None]:
-        for item in jax.tree.unflatten(structure, leaves):
-            x = jax.checkpoint(apply)(item, x)
-        return x, None
-
-    flat = map(jax.tree.flatten, items)
-    kinds = [(structure, *((leaf.shape, leaf.dtype) for leaf in leaves)) for leaves, structure in flat]
-    numbers = {kind: number for number, kind in enumerate(kinds)}
-    for start, period, stop in _repeats([numbers[kind] for kind in kinds]):
-        step = partial(one_period, jax.tree.structure(items[start : start + period]))
-        repeats = [jax.tree.leaves(items[first : first + period]) for first in range(start, stop, period)]
-        if len(repeats) == 1:
-            x, _ = step(x, repeats[0])
-        else:
-            x, _ = jax.lax.scan(step, x, jax.tree.map(lambda *arrays: jnp.stack(arrays), *repeats))
-    return x
-
-
-def _repeats(kinds: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
-    """Cut the list into stretches, as (start, period, stop), each with the pattern that saves the most."""
-    start = 0
-    while start < len(kinds):
-        best = (1, start + 1)
-        for period in range(1, (len(kinds) - start) // 2 + 1):
-            stop = start + period
-            while kinds[stop : stop + period] == kinds[start : start + period]:
-                stop += period
-            best = max(best, (period, stop), key=lambda stretch: stretch[1] - stretch[0])
-        yield start, *best
-        start = best[1]

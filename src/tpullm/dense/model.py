@@ -15,11 +15,12 @@ from jaxtyping import Array, Float, Int, UInt32
 from tpullm.base.arguments import config_check, is_array, request_check
 from tpullm.base.forking import refuse_inherited_jax
 from tpullm.batch.interventions import EXPERTS, PATTERN, layer_and_kind, matching, one_each
-from tpullm.dense.choices import ChoiceArrays
-from tpullm.dense.forward import DenseForward, DenseStages, ScannedForward
+from tpullm.dense.choices import ChoiceArrays, among
+from tpullm.dense.forward import DenseForward, DenseStages
 from tpullm.dense.tokens import Integers, Matrix, checked_batch, prepared, require_scorable, with_nan_in
 from tpullm.errors import ConfigError, RequestError
 from tpullm.executor.functions import call_edit
+from tpullm.executor.memory import total_bytes
 from tpullm.executor.programs import WHOLE
 from tpullm.executor.weights import Params, ParamTree, lent_sharding, pinned, placed
 from tpullm.kernels.backend import Backend
@@ -27,6 +28,7 @@ from tpullm.kernels.xla.dense import in_pieces
 from tpullm.layers.context import SiteHooks
 from tpullm.layers.decoder import Decoder, Ends, Residual, Tokens
 from tpullm.layers.linear import without_float16
+from tpullm.layers.loader import with_backend
 from tpullm.layers.lora import PartFactors
 from tpullm.layers.lora_targets import Lora, Targets
 from tpullm.layers.sites import site_shapes
@@ -41,12 +43,12 @@ class Model:
     """Pure functions of an engine's model. It holds shapes alone, and every call is given its weights."""
 
     def __init__(self, model: Decoder, targets: Targets, mesh: Mesh, backend: Backend) -> None:
-        model = without_float16(model)  # small gradients would round to zero in it
-        self._backend_type = type(backend.attention)
+        self._backend_type, backend = type(backend.attention), backend.differentiable(frozen=False)
+        model = with_backend(without_float16(model), backend)  # small gradients round to zero in float16
         self._tree, self._targets = ParamTree(model), targets
         self._whole = lent_sharding(NamedSharding(mesh, WHOLE))
         self._vocab_size, self._max_length = model.vocab_size, model.max_length
-        self._stages = DenseStages(model, mesh, backend.differentiable)
+        self._stages = DenseStages(model, mesh, backend)
         self._program = jax.jit(self._logprobs)
         shapes = site_shapes(model)
         self._routed = {layer_and_kind(site)[0]: s[0] for site, s in shapes.items() if site.endswith(EXPERTS)}
@@ -112,7 +114,8 @@ class Model:
         model, (ids, texts, invalid) = self._tree.model(params), prepared(ids, segments)
 
         edits = {site: partial(_edited, site, edit[key], texts.positions) for site, key in edit_keys.items()}
-        ctx = DenseForward(self._stages, texts, factors, SiteHooks(edits, set(captures)))
+        hooks = SiteHooks(edits, set(captures))
+        ctx = DenseForward(self._stages, texts, factors, hooks=hooks, recomputes=self._is_short(ids.size))
         hidden = model(Tokens(ids.ravel(), texts.positions.ravel(), jnp.arange(ids.size)), ctx)
         logits = ctx.run_ends(type(model.ends).logits, model.ends, hidden).reshape(*ids.shape, -1)
         captured = {site: _by_row(site, ctx.hooks.captured[site], ids.shape) for site in captures}
@@ -174,6 +177,10 @@ class Model:
         factors = {} if lora is None else self._targets.match(lora, config_check)
         return jax.tree.map(lambda x: pinned(x, self._whole), self._targets.by_part(factors))
 
+    def _is_short(self, num_tokens: int) -> bool:
+        """Say whether keeping a pass's products for its gradient would take over a quarter of the memory."""
+        return num_tokens * self._stages.footprint.kept > total_bytes(self._stages.mesh.local_devices) / 4
+
     def _logprobs(
         self,
         params: Params,
@@ -184,12 +191,12 @@ class Model:
         choices: ChoiceArrays | None,
     ) -> Float[Array, "batch length-1"]:
         model, (ids, texts, invalid) = self._tree.model(params), prepared(ids, segments)
-        routes = {}
+        routes = None
         if choices is not None and choices.experts is not None:
-            experts = choices.experts.reshape(ids.size, len(self._routed), -1)
-            routes = {index: experts[:, column] for column, index in enumerate(self._routed)}
-        ctx = ScannedForward(self._stages, texts, factors, routes)
-        previous = jnp.arange(len(ids))[:, None] * ids.shape[1] + texts.previous
+            routes = choices.experts.reshape(ids.size, len(self._routed), -1)
+        ctx = DenseForward(self._stages, texts, factors, routes=routes, recomputes=self._is_short(ids.size))
+        parents = texts.parents[:, 1:]
+        previous = jnp.arange(len(ids))[:, None] * ids.shape[1] + parents.clip(0)
         hidden = model(Tokens(ids.ravel(), texts.positions.ravel(), previous.ravel()), ctx)
         permitted = [] if choices is None else [choices.permitted[:, 1:].ravel()]
 
@@ -198,7 +205,7 @@ class Model:
             return ctx.run_ends(_scores, model.ends, hidden, targets, temperature, bits)
 
         scores = in_pieces(score, _LOGITS_CHUNK, hidden, ids[:, 1:].ravel(), *permitted)
-        scores = jnp.where(texts.predicted, scores.reshape(len(ids), -1), 0)
+        scores = jnp.where(parents >= 0, scores.reshape(len(ids), -1), 0)
         return with_nan_in(invalid | ~(temperature > 0), scores)
 
 
@@ -224,11 +231,8 @@ def _scores(
     permitted: UInt32[Array, "tokens words"] | None,
 ) -> Float[Array, "tokens"]:
     """Return each target's logprob among the permitted tokens."""
-    logits = ends.logits(hidden) / temperature
-    if permitted is not None:
-        flags = (permitted[:, :, None] >> np.arange(32, dtype=np.uint32) & 1).reshape(len(permitted), -1)
-        logits = jnp.where(flags[:, : logits.shape[1]] == 1, logits, -jnp.inf)
-    return jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
+    logits = among(permitted, ends.logits(hidden) / temperature)
+    return ends.embedding.rows.backend.token_logprobs(logits, jnp.arange(len(targets)), targets)
 
 
 def _check_params(params: object, types: Params) -> None:

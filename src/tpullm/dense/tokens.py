@@ -4,7 +4,6 @@ A mask is 0 on padding. Any other number is a segment id, and the tokens of a ro
 """
 
 from types import ModuleType
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,31 +12,13 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from tpullm.base.arguments import request_check
 from tpullm.errors import RequestError
+from tpullm.kernels.operands import Chunks, Texts
+from tpullm.kernels.xla.recurrent import CHUNK
 
 Matrix = Shaped[Array | np.ndarray, "batch length"]
 Integers = Int[Array, "batch length"]
 
 _INVALID = -1
-
-
-class Texts(NamedTuple):
-    """Where each token of a batch lies. Padding has the position and the text of the real token before it."""
-
-    positions: Integers
-    """They are counted over real tokens, from 0 in each text."""
-    real: Bool[Array, "batch length"]
-    numbers: Integers
-    """The number of each token's text in its row."""
-
-    @property
-    def previous(self) -> Int[Array, "batch later_tokens"]:
-        """For each token but the first, the column of the real token before it."""
-        return _latest_real(self.real)[:, :-1]
-
-    @property
-    def predicted(self) -> Bool[Array, "batch later_tokens"]:
-        """For each token but the first, whether it follows another of its text."""
-        return (self.real & (self.positions > 0))[:, 1:]
 
 
 def checked_batch(token_ids: object, mask: object, vocab_size: int) -> tuple[Matrix, Matrix]:
@@ -102,7 +83,19 @@ def prepared(ids: Integers, segments: Integers) -> tuple[Integers, Texts, Bool[A
     real, starts = segments > 0, _starts(segments)
     counts = jnp.cumsum(real, axis=1)
     counts_at_start = jax.lax.cummax(jnp.where(starts, counts, 0), axis=1)
-    texts = Texts(counts - counts_at_start, real, jnp.cumsum(starts, axis=1))
+    length = ids.shape[1]
+    columns = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), ids.shape)
+    before = jnp.pad(_latest_real(real)[:, :-1], ((0, 0), (1, 0)))
+    later_starts = jnp.pad(
+        jnp.where(starts, columns, length)[:, 1:], ((0, 0), (0, 1)), constant_values=length
+    )
+    texts = Texts(
+        positions=counts - counts_at_start,  # padding has that of the real token before it
+        parents=jnp.where(real & ~starts, before, -1),
+        ends=jnp.where(real, jax.lax.cummin(later_starts, axis=1, reverse=True), 0),
+        last_visible=columns,
+        chunks=_chunks(jnp.where(real, columns, length)),
+    )
 
     first_ids = jnp.sort(jnp.where(starts, segments, 0), axis=1)
     repeated = (first_ids[:, 1:] == first_ids[:, :-1]) & (first_ids[:, 1:] > 0)
@@ -114,6 +107,15 @@ def prepared(ids: Integers, segments: Integers) -> tuple[Integers, Texts, Bool[A
 def with_nan_in(rows: Bool[Array, "batch"], x: Float[Array, "batch *rest"]) -> Float[Array, "batch *rest"]:
     """Multiply these rows by NaN. Unlike a selection, that shows in the gradient too."""
     return x * jnp.where(rows, jnp.nan, 1).reshape(-1, *[1] * (x.ndim - 1))
+
+
+def _chunks(columns: Integers) -> Chunks:
+    """Cut each row's real tokens into runs, of which each goes on from the one before."""
+    batch, length = columns.shape
+    size = min(CHUNK, length)
+    runs = jnp.pad(jnp.sort(columns, axis=1), ((0, 0), (0, -length % size)), constant_values=length)
+    latest = jnp.zeros(runs.shape[1] // size, jnp.int32)
+    return Chunks(runs.reshape(batch, -1, size), latest, latest)
 
 
 def _as_segments(mask: Matrix, xp: ModuleType) -> Matrix:

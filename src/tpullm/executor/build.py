@@ -118,7 +118,7 @@ class ModelSetup:
 
     def model(self, tensors: Tensors, mesh: Mesh | None = None, *, packed: bool = False) -> Decoder:
         """Build the model, `packed` for the engine's backend or else laid out as in `engine.params`."""
-        backend = self.backend if packed else self.backend.differentiable
+        backend = self.backend if packed else self.backend.unpacked
         quantization, fp8_cache = self._config.quantization, self._config.kv_cache_dtype == "fp8"
         mesh, config = mesh or self.mesh, self._model_config
         model = build_model(config, tensors, mesh, self.dtype, quantization, fp8_cache, backend, self._family)

@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int, Shaped
 
 from tpullm.kernels import operands
@@ -91,6 +92,8 @@ class Backend(SamplingOps):
     """Whether one `matmul` runs all experts. Its `expert` is then the number of rows of each."""
     reads_by_address: ClassVar[bool] = False
     """Whether a program can be given a table of its weights' addresses in place of the weights."""
+    layout: ClassVar[str | None] = None
+    """Backends that name the same one hand each other their packed matrices as they are."""
 
     @property
     def is_emulated(self) -> bool:
@@ -100,9 +103,16 @@ class Backend(SamplingOps):
     # ---- Variants
 
     @property
-    def differentiable(self) -> "Backend":
-        """The closest backend that has gradients. Its matrices are laid out as in `engine.params`."""
+    def unpacked(self) -> "Backend":
+        """The closest backend of XLA forms. Its matrices are laid out as in `engine.params`."""
         return self
+
+    def differentiable(self, *, frozen: bool) -> "Backend":
+        """Return the closest backend that has gradients.
+
+        Its matrices are laid out as in `engine.params`. `frozen` ones need no gradient, and may stay packed.
+        """
+        return self.unpacked
 
     @property
     def deterministic(self) -> "Backend":
@@ -147,7 +157,7 @@ class Backend(SamplingOps):
             arrays = jax.tree.map(lambda stack: grouped.picked(stack, expert), matrix[1:])
             matrix = DeviceMatrix(matrix.form, *arrays)
         x = reorder_inputs(self.norm(x, norm), matrix.order, matrix.form.in_shards)
-        y = matmul(x, matrix, self.rounds_activations)
+        y = checkpoint_name(matmul(x, matrix, self.rounds_activations), operands.KEPT)
         return epilogue(y, matrix.bias, matrix.form.gated, activation, residual)
 
     dispatch = staticmethod(grouped.dispatch)
@@ -276,6 +286,7 @@ class Backend(SamplingOps):
     dense_attention = staticmethod(dense.dense_attention)
     full_attention = staticmethod(dense.full_attention)
     dense_delta_net = staticmethod(recurrent.dense_delta_net)
+    token_logprobs = staticmethod(dense.token_logprobs)
 
 
 XLA = Backend()

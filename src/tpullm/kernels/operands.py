@@ -15,6 +15,8 @@ from tpullm.batch.inputs import Ragged, padded
 TENSOR = "tensor"
 """The mesh's one axis."""
 ALIGNMENT = 64
+KEPT = "kept"
+"""The name of the activations that cost most to compute again, which a backward pass keeps if it has room."""
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -130,6 +132,43 @@ class Normalization(NamedTuple):
     bias: Float[Array, "size"] | None = None
     offset: float = 0
     centred: bool = False
+
+
+ByToken = Int32[Array | np.ndarray, "batch length"]
+
+
+class Chunks(NamedTuple):
+    """The runs of tokens that a recurrent layer takes in turn. The state after the latest is in slot 0."""
+
+    columns: Int32[Array | np.ndarray, "batch chunks size"]
+    """Each token follows its parent or begins a text. A run is padded with the length of a row."""
+    sources: Int32[Array | np.ndarray, "chunks"]
+    """The slot of the state that each starts from."""
+    targets: Int32[Array | np.ndarray, "chunks"]
+    """One more slot that gets the state after it. There are as many of those as chunks beyond a row's."""
+
+
+class Texts(NamedTuple):
+    """Where the tokens of a pass with no cache lie. Texts that begin alike may share those tokens.
+
+    So a row is a forest, in depth-first order. Token i sees token j of its row if `j <= last_visible[i]` and
+    `i < ends[j]`, and if their positions are within the layer's window.
+    """
+
+    positions: ByToken
+    """They count from 0 in each text."""
+    parents: ByToken
+    """The column of the token before it in its text, or -1."""
+    ends: ByToken
+    """The column after the last token that follows it. It is 0 for padding."""
+    last_visible: ByToken
+    """Its own column, or the last of a picture whose tokens see each other."""
+    chunks: Chunks | None
+    """Only a recurrent layer needs them."""
+    rope_positions: Int32[Array | np.ndarray, "3 tokens"] | None = None
+    """The positions for M-RoPE, where a picture makes them differ."""
+    num_live: Int32[ArrayLike, ""] | None = None
+    """The tokens from this one on are padding, which a backend may skip."""
 
 
 Projected = Float32[Array, "tokens key_heads channels+values"]

@@ -161,7 +161,7 @@ class Ends(nnx.Module):
 
 
 class ForwardContext:
-    """Decides how a pass runs each part of a model: traced inline, as a program of its own, or in a scan."""
+    """Decides how a pass runs each part of a model: traced inline, or as a program of its own."""
 
     hooks: SiteHooks
 

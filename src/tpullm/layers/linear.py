@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from tpullm.kernels.backend import Backend
-from tpullm.kernels.operands import DeviceMatrix, Normalization, WeightFormat
+from tpullm.kernels.operands import KEPT, DeviceMatrix, Normalization, WeightFormat
 from tpullm.kernels.xla.matmul import Inputs, Product, epilogue
 from tpullm.layers.loader import BackendUser, Loader
 from tpullm.layers.sharding import Axes, summed
@@ -136,7 +137,8 @@ class Linear(BackendUser, SkipsPadding):
         return DeviceMatrix(self.form, *(None if p is None else p.get_value() for p in params))  # type: ignore[arg-type]
 
     def use(self, backend: Backend) -> None:
-        matrix = backend.pack(self.backend.unpack(self.matrix))
+        is_ready = backend.layout is not None and backend.layout == self.backend.layout
+        matrix = self.matrix if is_ready else backend.pack(self.backend.unpack(self.matrix))
         for param, array in zip((self.weight, self.scale, self.zero), matrix[1:], strict=False):
             if param is not None:
                 param.set_value(array)
@@ -162,7 +164,7 @@ class Linear(BackendUser, SkipsPadding):
         if shards > 1:
             # bfloat16 halves the traffic. A sum that joins the residual stream may be too large for float16.
             y = summed(y.astype(self.dtype) if self.dtype == jnp.bfloat16 else y, shards).astype(jnp.float32)
-        return epilogue(y, matrix.bias, self.form.gated, activation, residual)
+        return epilogue(checkpoint_name(y, KEPT), matrix.bias, self.form.gated, activation, residual)
 
 
 def with_live_rows(module: Module, count: Int[Array, ""] | None) -> Module:

@@ -110,7 +110,7 @@ def test_the_xla_form_agrees_and_unpacking_gives_back_the_bits(installed, kind):
     case, rng = MatrixCase(kind, 37, 3, 14, gated=True, bias=True), np.random.default_rng(0)
     matrix, x = case.make()[0], rng.normal(0, 1, (5, 42)).astype("f4")
     fused = (None, cases.random_norm(rng, "layer", 42), "gelu", rng.normal(0, 1, (5, 37)).astype("f4"))
-    wanted = jax.jit(lambda x: installed.differentiable.matmul(x, matrix, *fused))(x)
+    wanted = jax.jit(lambda x: installed.unpacked.matmul(x, matrix, *fused))(x)
     assert_close(installed.matmul(x, installed.pack(matrix), *fused), np.asarray(wanted))
     for before, after in zip(
         *map(jax.tree.leaves, (matrix[1:], installed.unpack(installed.pack(matrix))[1:])), strict=True
@@ -121,6 +121,6 @@ def test_the_xla_form_agrees_and_unpacking_gives_back_the_bits(installed, kind):
 @pytest.mark.parametrize(("kind", "dtype"), [("float", FLOAT32), ("float", BFLOAT16), ("int8", BFLOAT16)])
 def test_rows_are_looked_up_in_a_packed_table(installed, kind, dtype):
     (matrix, values), ids = MatrixCase(kind, 70, 1, 37, dtype).make(), np.array([69, 0, 32, 31, 5])
-    for kernels in (installed, installed.differentiable):
+    for kernels in (installed, installed.unpacked):
         table = kernels.pack(matrix)
         assert_close(jax.jit(lambda ids, k=kernels, table=table: k.lookup(table, ids))(ids), values[ids])

@@ -147,7 +147,7 @@ class LiveWeights:
 
     @on_own_mesh
     def _unpacked_params(self) -> Params:
-        return self._tree.params(with_backend(self._executor.model, self._setup.backend.differentiable))
+        return self._tree.params(with_backend(self._executor.model, self._setup.backend.unpacked))
 
     def _lend(self, params: Params) -> None:
         # Making params may take every host, so whether they are made must not depend on one's garbage.
@@ -156,7 +156,7 @@ class LiveWeights:
 
     @cached_property
     def _shapes(self) -> Decoder:
-        return with_backend(types_of(self._executor.model), self._setup.backend.differentiable)
+        return with_backend(types_of(self._executor.model), self._setup.backend.unpacked)
 
     @cached_property
     def _targets(self) -> Targets:
@@ -169,7 +169,7 @@ class LiveWeights:
 
 def _updated_head(mtp: _LoadedHead, update: NamedUpdate) -> DraftHead | None:
     """Return the new head, packed, if any of its tensors is given."""
-    old = with_backend(mtp.drafter.head, mtp.setup.backend.differentiable)
+    old = with_backend(mtp.drafter.head, mtp.setup.backend.unpacked)
     if (new := updated(old, mtp.weight_map, update, mtp.setup.model)) is None:
         return None
     tree = ParamTree(old)

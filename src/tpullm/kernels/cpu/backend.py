@@ -19,6 +19,7 @@ from tpullm.kernels.backend import Backend, Heads, Tuning, rotated
 from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, HostArrays, Paging
 from tpullm.kernels.cpu import packing
 from tpullm.kernels.cpu.fusion import fused
+from tpullm.kernels.cpu.gradients import FrozenGradients, NativeGradients
 from tpullm.kernels.cpu.library import Library
 from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState
 from tpullm.kernels.xla.attention import TokenwiseAttention, XlaAttention
@@ -137,6 +138,7 @@ class NativeBackend(CpuBackend):
     lazy_states = True
     grouped_matmuls = True
     reads_by_address = True
+    layout = packing.LAYOUT
 
     @classmethod
     def of(cls, library: Library) -> "NativeBackend":
@@ -145,8 +147,13 @@ class NativeBackend(CpuBackend):
         return cls(name=name, attention=NativeAttention(library), library=library)
 
     @property
-    def differentiable(self) -> Backend:
+    def unpacked(self) -> Backend:
         return Backend(rounds_activations=False)  # these kernels round them far more finely, if at all
+
+    def differentiable(self, *, frozen: bool) -> Backend:
+        if frozen:
+            return FrozenGradients(library=self.library, sampler=self)
+        return NativeGradients(library=self.library)
 
     @property
     def deterministic(self) -> Backend:
@@ -181,7 +188,7 @@ class NativeBackend(CpuBackend):
         num_live_rows: Int[Array, ""] | None = None,
     ) -> Float[Array, "tokens *out"]:
         """Rows that are not multiplied become zeros."""
-        form, weight, scale, zero, bias, order = matrix
+        form, weight, scale, _, bias, order = matrix
         if activation not in _ACTIVATIONS:  # one that a user's family added
             y = self.matmul(x, matrix, expert, norm, num_live_rows=num_live_rows)
             return epilogue(y, None, form.gated, activation, residual)
@@ -193,20 +200,17 @@ class NativeBackend(CpuBackend):
             x, norm = reorder_inputs(self.norm(x, norm), order, form.in_shards), None
         counts = num_live_rows if expert is None else expert
         inputs, settings = _norm_arguments("x", norm)
-        inputs |= {"x": _floats(x), "weight": weight, "bias": _flat(bias, weight.shape[0])}
+        packed_inputs, packed_settings = packing.arguments(matrix)
+        inputs |= {"x": _floats(x), **packed_inputs, "bias": _flat(bias, weight.shape[0])}
         if counts is not None:
             inputs["counts"] = counts.astype(jnp.int32).reshape(-1)
-        if form.group_size:
-            inputs |= {"group_scale": scale, "group_zero": zero}
-        else:
+        if not form.group_size:
             inputs["scale"] = _flat(scale, weight.shape[0])
         if residual is not None:
             inputs["residual"] = residual.astype(jnp.float32).reshape(len(x), -1)
-        parts, narrow = 1 + form.gated, form.dtype == jnp.bfloat16
+        narrow = form.dtype == jnp.bfloat16
         settings |= {
-            "format": packing.format_number(form),
-            "parts": parts,
-            "outputs": math.prod(form.out_shape) // parts,
+            **packed_settings,
             "activation": _ACTIVATIONS[activation],
             "narrow": narrow,
             "integers": narrow and form.int8_activations,

@@ -21,6 +21,7 @@ from tpullm.batch.inputs import round_up
 from tpullm.kernels.cpu.library import Library
 from tpullm.kernels.operands import TENSOR, DeviceMatrix, WeightFormat, aligned_empty, convert_shards
 
+LAYOUT = "panels"
 PANEL = GROUP = 32
 _WORD = np.dtype(np.uint32)
 _BY_DTYPE = {"float32": 0, "bfloat16": 1, "int8": 2, "float8_e4m3fn": 3, "uint8": 6}
@@ -36,6 +37,14 @@ def format_number(form: WeightFormat) -> int:
     if form.bits == 4:
         return _FP4 if form.is_mxfp4 else _UINT4
     return _BY_DTYPE[form.weight_type.dtype.name]
+
+
+def arguments(matrix: DeviceMatrix) -> tuple[dict[str, Array | None], dict[str, float]]:
+    """Return the arrays and the settings by which a kernel reads a packed matrix."""
+    form, parts = matrix.form, 1 + matrix.form.gated
+    groups = {"group_scale": matrix.scale, "group_zero": matrix.zero} if form.group_size else {}
+    settings = {"format": format_number(form), "parts": parts, "outputs": math.prod(form.out_shape) // parts}
+    return {"weight": matrix.weight, **groups}, {**settings}
 
 
 def pack(library: Library, matrix: DeviceMatrix) -> DeviceMatrix:

@@ -37,6 +37,7 @@ _SHARED = [
     "attention.cc",
     "delta_net.cc",
     "rowwise.cc",
+    "dense.cc",
     "library.cc",
 ]
 

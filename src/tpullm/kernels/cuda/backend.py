@@ -64,7 +64,7 @@ class CudaBackend(Backend):
         return self.launch.emulated
 
     @property
-    def differentiable(self) -> Backend:
+    def unpacked(self) -> Backend:
         return Backend(rounds_activations=False)
 
     def matmul(

@@ -51,7 +51,7 @@ class PallasBackend(Backend):
         return bool(self.target.interpret)
 
     @property
-    def differentiable(self) -> Backend:
+    def unpacked(self) -> Backend:
         return XLA
 
     def pack(self, matrix: DeviceMatrix) -> DeviceMatrix:

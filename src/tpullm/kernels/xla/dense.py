@@ -1,15 +1,16 @@
-"""Attention with no cache: over a padded or packed batch, and over an image's patches.
+"""What runs with no cache: attention over a batch of texts or over an image's patches, and logprobs.
 
-A batch's tokens come a row after another. Positions count from 0 in each segment.
+A batch's tokens come a row after another.
 """
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
+from tpullm.kernels.operands import Texts
 from tpullm.kernels.xla.attention import Softmax
 from tpullm.kernels.xla.matmul import dot
 from tpullm.kernels.xla.products import einsum
@@ -28,36 +29,35 @@ def dense_attention(
     v: Float[Array, "tokens kv_heads value_dim"],
     params: AttentionParams,
     spec: AttentionSpec,
-    positions: Int[Array, "batch length"],
-    real: Bool[Array, "batch length"],
-    segments: Int[Array, "batch length"],
+    texts: Texts,
     edit_pattern: Callable[[Array], Array] | None = None,
 ) -> Float[Array, "tokens heads value_dim"]:
-    """Attend causally within each segment. `edit_pattern` is given all the softmax's weights at once."""
-    batch, length = positions.shape
+    """Attend within each text. `edit_pattern` is given all the softmax's weights at once."""
+    batch, length = texts.positions.shape
+    columns = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (batch, length))
     keys, values = (x.reshape(batch, length, *x.shape[1:]) for x in (k, v))
 
     def attend(
         queries: Float[Array, "some batch kv_heads group dim"],
-        position: Int[Array, "some batch"],
-        segment: Int[Array, "some batch"],
+        places: Int[Array, "some batch 3"],
     ) -> Array:
-        position, seen = position.T[:, :, None], positions[:, None]
-        same_segment = real[:, None] & (segments[:, None] == segment.T[:, :, None])
-        visible = same_segment & (spec.first_visible(position) <= seen) & (seen <= position)
+        column, first_position, last_column = jnp.unstack(places.swapaxes(0, 1)[..., None], axis=2)
+        in_text = (columns[:, None] <= last_column) & (column < texts.ends[:, None])
+        visible = (in_text & (first_position <= texts.positions[:, None]))[:, None, None]
         scores = einsum("qbhgd,bkhd->bhgqk", queries, keys, q.dtype)
         # Not -inf: padding may see nothing, and its NaN would reach the gradients.
-        scores = jnp.where(visible[:, None, None], spec.capped(scores * spec.scale), -1e30)
+        scores = jnp.where(visible, spec.capped(scores * spec.scale), -1e30)
         if params.sinks is not None:
             sinks = jnp.broadcast_to(params.sinks.reshape(-1, spec.group, 1, 1), (*scores.shape[:-1], 1))
             scores = jnp.concatenate([scores, sinks], axis=-1)
-        pattern = jax.nn.softmax(scores)[..., :length]
+        pattern = jnp.where(visible, jax.nn.softmax(scores)[..., :length], 0)
         return einsum(
             "bhgqk,bkhd->qbhgd", edit_pattern(pattern) if edit_pattern else pattern, values, q.dtype
         )
 
     queries = q.reshape(batch, length, spec.num_kv_heads, spec.group, -1).swapaxes(0, 1)
-    out = in_pieces(attend, length if edit_pattern else _QUERIES_AT_ONCE, queries, positions.T, segments.T)
+    places = jnp.stack([columns, spec.first_visible(texts.positions), texts.last_visible], axis=2)
+    out = in_pieces(attend, length if edit_pattern else _QUERIES_AT_ONCE, queries, places.swapaxes(0, 1))
     return out.swapaxes(0, 1).reshape(*q.shape[:2], -1).astype(q.dtype)
 
 
@@ -93,6 +93,13 @@ def _tile(q: Head, k: Head, v: Head, count: Int[Array, ""] | None) -> Softmax:
     weights = jnp.exp(scores - peak)
     total = weights.sum(axis=1, keepdims=True)
     return Softmax(peak, total, dot(weights.astype(q.dtype), v.T))
+
+
+def token_logprobs(
+    logits: Float[Array, "rows vocab"], rows: Int[Array, "tokens"], token_ids: Int[Array, "tokens"]
+) -> Float[Array, "tokens"]:
+    """Return each token's logprob under its row of logits."""
+    return logits[rows, token_ids] - jax.nn.logsumexp(logits, axis=1)[rows]
 
 
 def in_pieces(function: Callable[..., Array], most: int, *arrays: Array) -> Array:

@@ -61,6 +61,17 @@ def grouped(run: Callable[[Rows, Index], Rows], rows: Rows, counts: Counts, tile
     return _each_tile(run_tile, counts, tile, jnp.zeros_like(padded))[: len(rows)]
 
 
+def product(
+    x: Float[Array, "rows in"], stack: Float[Array, "count _ _"], counts: Counts | None, *, transposed: bool
+) -> Float[Array, "rows out"]:
+    """Multiply each group's rows by its matrix, or by the transpose, in float32. Later rows become zeros."""
+    stack = (stack.swapaxes(1, 2) if transposed else stack).astype(jnp.float32)
+    if counts is None:
+        return x @ stack[0]
+    rows, ends = jnp.arange(len(x))[:, None], jnp.cumsum(counts)
+    return jnp.einsum("rg,ri,gio->ro", (ends - counts <= rows) & (rows < ends), x, stack)
+
+
 def picked(stack: Shaped[Array, "count *shape"], index: Int[Array, ""]) -> Shaped[Array, "*shape"]:
     """Take `stack[index]`, for which XLA's CPU compiler would widen a whole stack of narrow floats."""
 

@@ -143,37 +143,35 @@ def _prefill(inputs: DeltaInputs, table: StateTable, row: Int[Array, ""], carry:
 
 
 def dense_delta_net(
-    projected: Projected,
-    rates: Rates,
-    params: DeltaParams,
-    spec: DeltaSpec,
-    positions: Int[Array, "batch length"],
-    real: Bool[Array, "batch length"],
+    projected: Projected, rates: Rates, params: DeltaParams, spec: DeltaSpec, texts: operands.Texts
 ) -> DeltaOutputs:
-    """The tokens come a row after another. Positions count from 0 in each segment."""
-    batch, length = positions.shape
-    size, back = min(CHUNK, length), spec.width - 1
+    """The tokens come a row after another."""
+    assert texts.chunks
+    (batch, length), (columns, sources, targets) = texts.positions.shape, texts.chunks
+    num_slots = 1 + len(sources) - -(-length // columns.shape[2])
 
-    def one_row(projected: Array, rates: Array, positions: Array, real: Array) -> Array:
-        order = jnp.argsort(~real, stable=True)  # padding goes last, where no real token sees it
-        positions = positions[order, None, None]
-        x = jnp.pad(projected[order, :, : spec.channels], ((back, 0), (0, 0), (0, 0)))
-        # The convolution stops at the start of each segment, and the state is emptied there.
-        terms = [
-            params.conv_weight[:, i] * jnp.where(positions >= back - i, x[i : i + length], 0)
-            for i in range(spec.width)
-        ]
-        inputs = DeltaInputs.of(sum(terms[1:], terms[0]), rates[order], params, spec)
-        log_decay = jnp.where(positions[..., None] == 0, _FORGET_ALL, inputs.log_decay)
-        inputs = inputs._replace(log_decay=log_decay)
-        tokens = jnp.arange(length + -length % size).reshape(-1, size)
-        chunks = jax.vmap(inputs.take)(tokens, tokens < real.sum())
-        empty = jnp.zeros(spec.state_types(1).ssm_state.shape[1:], jnp.float32)
-        _, out = jax.lax.scan(jax.checkpoint(partial(_on_every_head, chunk)), empty, chunks)
-        return out.reshape(-1, *out.shape[2:])[jnp.argsort(order)]
+    def one_chunk(states: operands.SsmState, chunk_of: tuple) -> tuple[operands.SsmState, DeltaOutputs]:
+        inputs, source, target = chunk_of
+        state, out = jax.checkpoint(partial(_on_every_head, chunk))(states[source], inputs)
+        return states.at[0].set(state).at[target].set(state), out
+
+    def one_row(projected: Array, rates: Array, positions: Array, parents: Array, columns: Array) -> Array:
+        # The convolution reads a token's ancestors, and the state is emptied at the start of each text.
+        x, ancestors, terms = projected[..., : spec.channels], jnp.arange(length), []
+        for tap in reversed(range(spec.width)):
+            terms.append(
+                params.conv_weight[:, tap] * jnp.where(ancestors[:, None, None] < 0, 0, x[ancestors])
+            )
+            ancestors = jnp.where(ancestors < 0, -1, parents[ancestors])
+        inputs = DeltaInputs.of(sum(terms[1:], terms[0]), rates, params, spec)
+        log_decay = jnp.where(positions[:, None, None, None] == 0, _FORGET_ALL, inputs.log_decay)
+        chunks = jax.vmap(inputs._replace(log_decay=log_decay).take)(columns, columns < length)
+        empty = jnp.zeros(spec.state_types(num_slots).ssm_state.shape, jnp.float32)
+        _, out = jax.lax.scan(one_chunk, empty, (chunks, sources, targets))
+        return jnp.zeros_like(inputs.v).at[columns].add(out, mode="drop")
 
     by_row = [x.reshape(batch, length, *x.shape[1:]) for x in (projected, rates)]
-    out = jax.vmap(one_row)(by_row[0], by_row[1], positions, real)
+    out = jax.vmap(one_row)(by_row[0], by_row[1], texts.positions, texts.parents, columns)
     return gated_norm(out.reshape(-1, *out.shape[2:]), projected, params, spec)
 
 

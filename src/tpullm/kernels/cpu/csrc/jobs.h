@@ -5,6 +5,8 @@
 // the tasks and the threads are, so its result is the same to the bit in any batch.
 #pragma once
 
+#include <vector>
+
 #include "call.h"
 #include "compact.h"
 
@@ -147,6 +149,54 @@ struct Truncation {
   const std::int32_t* top_k;
 };
 
+// A matrix whose stored rows are `stride` items apart, in the order of `rows` if there is one.
+struct View {
+  const void* data;
+  Dtype dtype;
+  Size stride;
+  const Size* rows;
+  bool transposed;  // its stored rows are its columns
+
+  static View of(const float* data, Size stride, const Size* rows = nullptr) {
+    return {data, Dtype::kFloat32, stride, rows, false};
+  }
+  View flipped() const { return {data, dtype, stride, rows, !transposed}; }
+  template <class Item>
+  Item* row(Size index) const {
+    return static_cast<Item*>(const_cast<void*>(data)) + (rows ? rows[index] : index) * stride;
+  }
+};
+
+// result = left @ right, or with `adds` result += left @ right. Only `right` may be bfloat16.
+struct Product {
+  View left, right, result;
+  Size rows, columns, depth;
+  bool adds = false;
+  const MatmulJob* packed = nullptr;  // takes the place of `right`, with its outputs as the rows
+  Size first_panel = 0;
+};
+
+// `Texts` in kernels/operands.py says which keys a query sees.
+struct DenseAttentionJob {
+  const float *q, *k, *v, *sinks;
+  const std::int32_t *positions, *ends, *first_visible, *last_visible;
+  Size batch, length, kv_heads, group, head_dim, value_dim;
+  float scale, soft_cap;
+  Size lanes;  // the tasks that share a head's queries. Each sums gradients of its own for the keys.
+  float* out;
+  const float* out_gradient;  // if it is given, the four below are computed in place of `out`
+  float *q_gradient, *k_gradient, *v_gradient, *sinks_gradient;
+
+  Size heads() const { return kv_heads * group; }
+};
+
+// With a scale, y is each row's softmax times that.
+struct SoftmaxJob {
+  const float *logits, *scale;
+  Size rows, width;
+  float *logsumexp, *y;
+};
+
 // One instruction set's arithmetic.
 struct Level {
   void (*norm)(const NormJob&);
@@ -165,6 +215,9 @@ struct Level {
   void (*truncate)(const Logits&, const Truncation&, const std::int32_t* chosen, float* result);
   void (*score)(const Logits&, const std::int32_t* tokens, Size num_top, std::int32_t* ids, float* logprobs,
                 std::int32_t* ranks);
+  void (*products)(const Product*, Size count);
+  void (*dense_attention)(const DenseAttentionJob&);
+  void (*softmax)(const SoftmaxJob&);
 };
 
 // level.cc defines one of these each time it is compiled. They follow the list in kernels/cpu/toolchain.py.
@@ -187,6 +240,18 @@ void best(const Call&, const Level&);
 void sample(const Call&, const Level&);
 void truncate(const Call&, const Level&);
 void score(const Call&, const Level&);
+void product(const Call&, const Level&);
+void outer_product(const Call&, const Level&);
+void transposed_matmul(const Call&, const Level&);
+void dense_attention(const Call&, const Level&);
+void softmax(const Call&, const Level&);
+
+// Reads a packed stack of matrices with `job.inputs` inputs, and returns how many it has.
+Size read_matrix(const Call&, MatmulJob& job);
+
+// The live rows of each matrix, end to end, from the array "counts". The rest are padding, which costs no
+// arithmetic, so a few sizes of program serve all batches.
+std::vector<Block> groups_of(const Call&, Size num_matrices, Size rows);
 
 // The norm whose arrays and settings have this letter before their names.
 Norm norm_of(const Call&, char owner, Size width);

@@ -21,7 +21,9 @@ void tpullm::TPULLM_LEVEL(Level& level) {
 
 #include "simd/choice.h"
 #include "simd/delta_net.h"
+#include "simd/dense_attention.h"
 #include "simd/low_rank.h"
+#include "simd/softmax.h"
 
 void tpullm::TPULLM_LEVEL(Level& level) {
   level.matmul = level.narrow_matmul = level.int8_matmul = run_floats<Wide>;
@@ -30,6 +32,7 @@ void tpullm::TPULLM_LEVEL(Level& level) {
   level.norm = run_norm, level.split_heads = run_split_heads, level.low_rank = run_low_rank;
   level.delta_net = run_delta_net;
   level.best = run_best, level.sample = run_sample, level.truncate = run_truncate, level.score = run_score;
+  level.products = run_products, level.dense_attention = run_dense_attention, level.softmax = run_softmax;
 }
 
 #endif

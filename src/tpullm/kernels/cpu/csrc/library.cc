@@ -54,11 +54,26 @@ Level chosen;
 constexpr struct {
   std::string_view name;
   void (*run)(const Call&, const Level&);
-} kKernels[] = {{"matmul", matmul},   {"attention", attention}, {"split_heads", split_heads},
-                {"norm", norm},       {"low_rank", low_rank},   {"best", best},
-                {"sample", sample},   {"truncate", truncate},   {"score", score},
-                {"reserve", reserve}, {"delta_net", delta_net}, {"pack", pack},
-                {"unpack", unpack},   {"lookup", lookup},       {"copy", copy}};
+} kKernels[] = {{"matmul", matmul},
+                {"attention", attention},
+                {"split_heads", split_heads},
+                {"norm", norm},
+                {"low_rank", low_rank},
+                {"best", best},
+                {"sample", sample},
+                {"truncate", truncate},
+                {"score", score},
+                {"reserve", reserve},
+                {"delta_net", delta_net},
+                {"pack", pack},
+                {"unpack", unpack},
+                {"lookup", lookup},
+                {"copy", copy},
+                {"product", product},
+                {"outer_product", outer_product},
+                {"transposed_matmul", transposed_matmul},
+                {"dense_attention", dense_attention},
+                {"softmax", softmax}};
 
 }  // namespace
 

@@ -11,7 +11,18 @@ namespace {
 constexpr Size kBlockRows = 144;
 constexpr Size kPerWord[] = {1, 2, 4, 4, 8, 8, 4};
 
-// Returns the number of matrices.
+auto arithmetic_for(const Call& call, const MatmulJob& job, const Level& level) {
+  if (call.flag("integers")) {
+    const bool plain_groups =
+        job.group_size == kGroup && job.group_scale.dtype == Dtype::kUint16 && !job.group_zero;
+    if (job.format == Format::kUint4 && plain_groups) return level.int4_matmul;
+    if (job.format == Format::kInt8) return level.int8_matmul;
+  }
+  return call.flag("narrow") && job.format != Format::kFloat32 ? level.narrow_matmul : level.matmul;
+}
+
+}  // namespace
+
 Size read_matrix(const Call& call, MatmulJob& job) {
   job.format = Format(call.integer("format", 0, int(Format::kUint8)));
   job.parts = call.integer("parts", 1, 2);
@@ -41,17 +52,19 @@ Size read_matrix(const Call& call, MatmulJob& job) {
   return count;
 }
 
-auto arithmetic_for(const Call& call, const MatmulJob& job, const Level& level) {
-  if (call.flag("integers")) {
-    const bool plain_groups =
-        job.group_size == kGroup && job.group_scale.dtype == Dtype::kUint16 && !job.group_zero;
-    if (job.format == Format::kUint4 && plain_groups) return level.int4_matmul;
-    if (job.format == Format::kInt8) return level.int8_matmul;
+std::vector<Block> groups_of(const Call& call, Size num_matrices, Size rows) {
+  const Array counts = call.optional("counts", {Dtype::kInt32}, {num_matrices});
+  if (!counts && num_matrices > 1) refuse("a stack of matrices needs counts");
+  std::vector<Block> groups;
+  for (Size matrix = 0, stop = 0; matrix < num_matrices; stop += groups[matrix++].count) {
+    const Size count = counts ? counts.as<std::int32_t>()[matrix] : rows;
+    if (count < 0 || count > rows - stop) {
+      refuse("counts[%ld] is %ld, with %ld rows left", long(matrix), long(count), long(rows - stop));
+    }
+    groups.push_back({matrix, stop, count});
   }
-  return call.flag("narrow") && job.format != Format::kFloat32 ? level.narrow_matmul : level.matmul;
+  return groups;
 }
-
-}  // namespace
 
 void matmul(const Call& call, const Level& level) {
   MatmulJob job{};
@@ -63,24 +76,15 @@ void matmul(const Call& call, const Level& level) {
   job.width = job.activation == Activation::kNone ? job.parts * job.outputs : job.outputs;
   job.residual = call.optional("residual", {Dtype::kFloat32}, {job.rows, job.width}).as<float>();
   job.y = call.array("y", {Dtype::kFloat32}, {job.rows, job.width}).as<float>();
-  // The live rows of each matrix, end to end. The rest are padding, which costs no arithmetic, so a few sizes
-  // of program serve all batches.
-  const Array counts = call.optional("counts", {Dtype::kInt32}, {num_matrices});
-  if (!counts && num_matrices > 1) refuse("a stack of matrices needs counts");
-
   const auto multiply = arithmetic_for(call, job, level);
 
   std::vector<Block> blocks;
   Size stop = 0;
-  for (Size matrix = 0; matrix < num_matrices; ++matrix) {
-    const Size count = counts ? counts.as<std::int32_t>()[matrix] : job.rows;
-    if (count < 0 || count > job.rows - stop) {
-      refuse("counts[%ld] is %ld, with %ld rows left", long(matrix), long(count), long(job.rows - stop));
-    }
+  for (const auto& [matrix, first, count] : groups_of(call, num_matrices, job.rows)) {
     for (Size i = 0, pieces = divide_up(count, kBlockRows); i < pieces; ++i) {
-      blocks.push_back({matrix, stop + count * i / pieces, count * (i + 1) / pieces - count * i / pieces});
+      blocks.push_back({matrix, first + count * i / pieces, count * (i + 1) / pieces - count * i / pieces});
     }
-    stop += count;
+    stop = first + count;
   }
   job.blocks = blocks.data(), job.num_blocks = blocks.size();
   if (job.num_blocks) multiply(job);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #ifdef __x86_64__
 #pragma GCC diagnostic push  // GCC 12 warns of the undefined vectors in its own header
@@ -158,6 +159,19 @@ INLINE Words codes_of(const std::uint8_t* codes, int i) {
 }
 
 #endif
+
+// Swaps the odd runs of kRun lanes in `a` with the even runs in `b`.
+template <int kRun, int... kLane>
+INLINE void exchange(Floats& a, Floats& b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  const Floats even = __builtin_shufflevector(a, b, (kLane & kRun ? kLanes + kLane - kRun : kLane)...);
+  b = __builtin_shufflevector(a, b, (kLane & kRun ? kLanes + kLane : kLane + kRun)...);
+#else
+  const Floats even = __builtin_shuffle(a, b, Ints{(kLane & kRun ? kLanes + kLane - kRun : kLane)...});
+  b = __builtin_shuffle(a, b, Ints{(kLane & kRun ? kLanes + kLane : kLane + kRun)...});
+#endif
+  a = even;
+}
 
 using Bytes = std::uint8_t __attribute__((vector_size(16)));
 #ifdef __x86_64__

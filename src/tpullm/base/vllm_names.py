@@ -64,7 +64,10 @@ SAMPLING = {
 }
 
 CHAT_TEMPLATE = {
-    "return_assistant_tokens_mask": "engine.conversation gives the loss_mask of the tokens that were sampled",
+    "return_assistant_tokens_mask": (
+        "tpullm.training.Example.from_messages(engine, messages) finds the assistant's tokens; "
+        "see docs/training.md"
+    ),
     "padding": "it renders one conversation; pad the ids yourself",
     "truncation": "prompts are never cut; cut the ids yourself",
     "tokenizer_kwargs": "render with tokenize=False, and then call encode",

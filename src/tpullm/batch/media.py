@@ -56,6 +56,23 @@ class Layout:
     positions: Int32[np.ndarray, "3 tokens"] | None = field(default=None, compare=False)
     """The positions for M-RoPE. The output's positions count on from the largest."""
 
+    @classmethod
+    def joined(cls, layouts: Sequence["Layout"]) -> "Layout":
+        """Put layouts one after another."""
+        token_ids: list[int] = []
+        spans: list[Span] = []
+        positions, next_position = [], 0
+        for layout in layouts:
+            spans += [span._replace(start=span.start + len(token_ids)) for span in layout.spans]
+            token_ids += layout.token_ids
+            counted = np.tile(np.arange(len(layout.token_ids), dtype=np.int32), (3, 1))
+            positions.append(next_position + (counted if layout.positions is None else layout.positions))
+            next_position = int(positions[-1].max(initial=next_position - 1)) + 1
+        has_positions = any(layout.positions is not None for layout in layouts)
+        return cls(
+            tuple(token_ids), tuple(spans), np.concatenate(positions, axis=1) if has_positions else None
+        )
+
 
 class ImageProcessor(Protocol):
     """A family's preprocessing, on the host."""

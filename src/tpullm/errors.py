@@ -31,6 +31,10 @@ class OutOfMemoryError(TpullmError, RuntimeError):
     """A device could not allocate what a call needed."""
 
 
+class NonFiniteError(TpullmError, FloatingPointError):
+    """A trainer met a loss, a gradient or an update that is not finite. No weight has changed."""
+
+
 class LockstepError(TpullmError):
     """The hosts of one engine are no longer doing the same thing."""
 

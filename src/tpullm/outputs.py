@@ -12,6 +12,7 @@ from jaxtyping import Float32, Shaped
 from tpullm.base import display
 from tpullm.base.display import Cells, Displayed, Owner, Panel, Token
 from tpullm.batch.interventions import layer_and_kind
+from tpullm.batch.media import Layout
 from tpullm.batch.plan import Event, StepPlan
 from tpullm.batch.sampling import Choices
 from tpullm.errors import RequestError
@@ -265,6 +266,12 @@ class RequestOutput(_Output):
     """The fields of RequestMetrics, which is built only if it is read."""
     first_token_text: str | None = None
     """The text of the prompt's first token, which has no logprob to spell it in a display."""
+    _pictures: Layout | None = None
+
+    @property
+    def prompt_layout(self) -> Layout:
+        """The prompt as the model read it, with its pictures, for a trainer."""
+        return self._pictures or Layout(self._prompt_token_ids)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the output in a form that `json.dumps` takes."""

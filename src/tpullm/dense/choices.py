@@ -21,6 +21,9 @@ def among(
     if permitted is None:
         return logits
     flags = (permitted[:, :, None] >> np.arange(32, dtype=np.uint32) & 1).reshape(len(permitted), -1)
+    flags = jnp.pad(
+        flags, ((0, 0), (0, max(0, logits.shape[1] - flags.shape[1])))
+    )  # a teacher's head may be larger
     return jnp.where(flags[:, : logits.shape[1]] == 1, logits, -jnp.inf)
 
 

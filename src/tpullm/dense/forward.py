@@ -15,13 +15,15 @@ from jaxtyping import Array, ArrayLike, Int
 from tpullm.batch.interventions import EXPERTS, PATTERN, site_name
 from tpullm.dense.choices import NOT_ROUTED
 from tpullm.dense.footprint import Footprint
+from tpullm.errors import ConfigError
 from tpullm.executor.programs import WHOLE
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.operands import KEPT, DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates, Texts
 from tpullm.layers.context import Context, KeysValues, LayerEmbedding, SharedKV, SiteHooks, Values
 from tpullm.layers.decoder import Decoder, Ends, ForwardContext, Layer, LayerExtras, Residual, Result
-from tpullm.layers.linear import with_live_rows
+from tpullm.layers.linear import with_live_rows, without_float16
+from tpullm.layers.loader import with_backend
 from tpullm.layers.lora import PartFactors, adapted, fuse_factors
 from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD
@@ -76,18 +78,37 @@ class DenseContext(Context):
         return self.backend.dense_delta_net(projected, rates, params, cache_spec, self.texts)
 
 
+def for_gradients(model: Decoder, backend: Backend, *, frozen: bool) -> Decoder:
+    """Return a copy that can be differentiated. It shuns float16, in which small gradients round to zero."""
+    return with_backend(without_float16(model), backend.differentiable(frozen=frozen))
+
+
+def require_own_attention(backend: Backend) -> None:
+    if not (kind := type(backend.attention)).__module__.startswith("tpullm.kernels."):
+        raise ConfigError(
+            f"this engine samples with attention_backend={kind.__name__}, and its model has only the "
+            "built-in attention, so the two might disagree; train on an engine without it"
+        )
+
+
 class DenseStages:
     """Runs a model's parts on the devices that hold their weights. Like parts share a program."""
 
-    def __init__(self, model: Decoder, mesh: Mesh, backend: Backend) -> None:
-        self.mesh, self.backend = mesh, backend
+    def __init__(self, model: Decoder, mesh: Mesh) -> None:
+        """`model` comes from `for_gradients`."""
+        self.mesh, self.backend = mesh, model.ends.embedding.rows.backend
         self._specs = {jax.tree.structure(part): _specs(part) for part in (model.ends, *model.layers)}
         specs = [layer.cache_spec for layer in model.layers]
         self._shared = {shared.spec for shared in specs if isinstance(shared, SharedKV)}
         self._dtype = model.ends.embedding.rows.dtype
-        self.site_kinds = [list(sites_inside(layer, model.hidden_size)) for layer in model.layers]
+        self.is_recurrent = any(isinstance(spec, DeltaSpec) for spec in specs)
+        sites = [sites_inside(layer, model.hidden_size) for layer in model.layers]
+        self.site_kinds = [list(kinds) for kinds in sites]
+        top_ks = [kinds[EXPERTS].view.shape[0] for kinds in sites if EXPERTS in kinds]
+        self.routed = len(top_ks), max(top_ks, default=0)
+        """How many layers have experts, and how many of those a token takes."""
         self.footprint = Footprint.of(model)
-        self.ends = jax.jit(self._on_devices, static_argnums=0)
+        self.ends = jax.jit(self.on_devices, static_argnums=0)
         self.compiled_layer = jax.jit(self._checkpointed_layer, static_argnames=("captures", "recomputes"))
 
     def blank_shared_kv(self, num_tokens: int) -> dict[str, KeysValues]:
@@ -121,9 +142,9 @@ class DenseStages:
 
         inputs, carry_spec = (carry, texts, dense.embedding, dense.routes), Carry._make([WHOLE, BY_HEAD])
         specs = (carry_spec, WHOLE, WHOLE, WHOLE), (carry_spec, WHOLE)
-        return self._on_devices(run, dense.layer, dense.factors, inputs, texts.num_live, specs)
+        return self.on_devices(run, dense.layer, dense.factors, inputs, texts.num_live, specs)
 
-    def _on_devices(
+    def on_devices(
         self,
         function: Callable,
         part: Layer | Ends,

@@ -14,9 +14,9 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from tpullm.base.arguments import config_check, is_array, request_check
 from tpullm.base.forking import refuse_inherited_jax
-from tpullm.batch.interventions import EXPERTS, PATTERN, layer_and_kind, matching, one_each
+from tpullm.batch.interventions import EXPERTS, PATTERN, matching, one_each
 from tpullm.dense.choices import ChoiceArrays, among
-from tpullm.dense.forward import DenseForward, DenseStages
+from tpullm.dense.forward import DenseForward, DenseStages, for_gradients, require_own_attention
 from tpullm.dense.tokens import Integers, Matrix, checked_batch, prepared, require_scorable, with_nan_in
 from tpullm.errors import ConfigError, RequestError
 from tpullm.executor.functions import call_edit
@@ -27,8 +27,6 @@ from tpullm.kernels.backend import Backend
 from tpullm.kernels.xla.dense import in_pieces
 from tpullm.layers.context import SiteHooks
 from tpullm.layers.decoder import Decoder, Ends, Residual, Tokens
-from tpullm.layers.linear import without_float16
-from tpullm.layers.loader import with_backend
 from tpullm.layers.lora import PartFactors
 from tpullm.layers.lora_targets import Lora, Targets
 from tpullm.layers.sites import site_shapes
@@ -43,16 +41,13 @@ class Model:
     """Pure functions of an engine's model. It holds shapes alone, and every call is given its weights."""
 
     def __init__(self, model: Decoder, targets: Targets, mesh: Mesh, backend: Backend) -> None:
-        self._backend_type, backend = type(backend.attention), backend.differentiable(frozen=False)
-        model = with_backend(without_float16(model), backend)  # small gradients round to zero in float16
+        self._backend, model = backend, for_gradients(model, backend, frozen=False)
         self._tree, self._targets = ParamTree(model), targets
         self._whole = lent_sharding(NamedSharding(mesh, WHOLE))
         self._vocab_size, self._max_length = model.vocab_size, model.max_length
-        self._stages = DenseStages(model, mesh, backend)
+        self._stages = DenseStages(model, mesh)
         self._program = jax.jit(self._logprobs)
-        shapes = site_shapes(model)
-        self._routed = {layer_and_kind(site)[0]: s[0] for site, s in shapes.items() if site.endswith(EXPERTS)}
-        self.sites = [site for site in shapes if not site.endswith(EXPERTS)]
+        self.sites = [site for site in site_shapes(model) if not site.endswith(EXPERTS)]
         """The names of all that can be captured or edited, in the order in which it is computed."""
 
     def logprobs(
@@ -90,8 +85,7 @@ class Model:
         texts of `mask` row by row, each with its prompt.
         """
         refuse_inherited_jax("engine.model")
-        routed = len(self._routed), max(self._routed.values(), default=0)
-        return ChoiceArrays.of(rollouts, mask, self._vocab_size, routed)
+        return ChoiceArrays.of(rollouts, mask, self._vocab_size, self._stages.routed)
 
     def apply(
         self,
@@ -159,11 +153,7 @@ class Model:
         self, params: Params, token_ids: ArrayLike, mask: ArrayLike | None, lora: Lora | None, shortest: int
     ) -> tuple[Matrix, Matrix, AllFactors]:
         refuse_inherited_jax("engine.model")
-        if not self._backend_type.__module__.startswith("tpullm.kernels."):
-            raise ConfigError(
-                f"this engine samples with attention_backend={self._backend_type.__name__}, and its model "
-                "has only the built-in attention, so the two might disagree; train on an engine without it"
-            )
+        require_own_attention(self._backend)
         ids, segments = checked_batch(token_ids, mask, self._vocab_size)
         if not len(ids) or not shortest <= ids.shape[1] <= self._max_length:
             raise RequestError(
@@ -193,7 +183,7 @@ class Model:
         model, (ids, texts, invalid) = self._tree.model(params), prepared(ids, segments)
         routes = None
         if choices is not None and choices.experts is not None:
-            routes = choices.experts.reshape(ids.size, len(self._routed), -1)
+            routes = choices.experts.reshape(ids.size, *self._stages.routed)
         ctx = DenseForward(self._stages, texts, factors, routes=routes, recomputes=self._is_short(ids.size))
         parents = texts.parents[:, 1:]
         previous = jnp.arange(len(ids))[:, None] * ids.shape[1] + parents.clip(0)

@@ -97,6 +97,8 @@ class Core:
         self.deferred: list[Callable[[], None]] = []
         """What was asked for in the middle of another call, at a point where it could not be done."""
         self._seed = model.resume.seed if config.seed is None else config.seed
+        self._stream_offset = 0
+        """How far the stream of unseeded requests is ahead of the count of arrivals."""
         self._requests_by_owner: dict[weakref.ref[Generator], list[Request]] = {}
         self._pool_borrowers: weakref.WeakSet[Generator] = weakref.WeakSet()
 
@@ -110,7 +112,11 @@ class Core:
 
     @property
     def resume(self) -> Resume:
-        return Resume(self._seed, self.ledger.num_arrivals, self.ledger.weight_version)
+        return Resume(self._seed, self.ledger.num_arrivals + self._stream_offset, self.ledger.weight_version)
+
+    def resume_stream(self, resume: Resume) -> None:
+        """Seed unseeded requests as the engine that saved `resume` would have. Their ids still count on."""
+        self._seed, self._stream_offset = resume.seed, resume.num_arrivals - self.ledger.num_arrivals
 
     # Applying a change
 
@@ -234,7 +240,7 @@ class Core:
                 request_id += "'"
         elif request_id in live:
             raise RequestError(f"request_id {request_id!r} is in use; abort that request or wait for its end")
-        seed = (self._seed, arrival) if spec.params.seed is None else spec.params.seed
+        seed = (self._seed, arrival + self._stream_offset) if spec.params.seed is None else spec.params.seed
         time = self.clock() if arrival_time is None else arrival_time
         return Request(request_id, spec, arrival, time, seed, priority, metadata, self.ledger.weight_version)
 

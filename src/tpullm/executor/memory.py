@@ -24,6 +24,10 @@ UPDATE = (
     "in update_weights, which holds the old weights and the new at once. The old ones stay; call it inside "
     f"`with engine.released_pool():`, or {_SMALLER_POOL}"
 )
+TRAINING = (
+    "in the trainer; free your own arrays, lower max_tokens_per_pass, or use an adapter or a larger "
+    "tensor_parallel_size"
+)
 _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|CUDA_ERROR_OUT_OF_MEMORY|Out of memory")
 _ON_CHIP = re.compile(r"\b(vmem|smem|shared memory)\b", re.IGNORECASE)
 """A kernel that has too little of these gains nothing from a smaller pool."""

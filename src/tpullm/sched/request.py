@@ -15,7 +15,7 @@ from jaxtyping import Int, Int32
 from tpullm import outputs
 from tpullm.batch.inputs import Adapter
 from tpullm.batch.interventions import TracedFunction
-from tpullm.batch.media import Span
+from tpullm.batch.media import Layout, Span
 from tpullm.batch.plan import Row, StateSlots, Tables
 from tpullm.params import SamplingParams
 from tpullm.sched.rules import Progress, Rules
@@ -111,6 +111,10 @@ class RequestSpec:
     interventions: RequestInterventions = NO_REQUEST_INTERVENTIONS
     first_token_text: str | None = None
     """The text of the prompt's first token, for displays. No prompt logprob spells it."""
+
+    @cached_property
+    def pictures(self) -> Layout | None:
+        return Layout(self.prompt_token_ids, self.spans, self.positions) if self.spans else None
 
     @cached_property
     def tokens_only(self) -> bool:
@@ -233,7 +237,8 @@ class Request:
                 self.num_draft_tokens,
                 self.num_accepted_tokens,
             ),
-            first_token_text=self.spec.first_token_text,
+            self.spec.first_token_text,
+            self.spec.pictures,
         )
 
 

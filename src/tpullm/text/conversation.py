@@ -6,11 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
-import numpy as np
-from jaxtyping import Int32
-
 from tpullm.base.arguments import request_check as check
-from tpullm.batch.media import Layout, Span
+from tpullm.batch.media import Layout
 from tpullm.batch.sampling import Choices
 from tpullm.errors import RequestError
 from tpullm.outputs import CompletionOutput, RequestOutput
@@ -65,6 +62,11 @@ class Conversation:
         return list(self._layout.token_ids)
 
     @property
+    def layout(self) -> Layout:
+        """The tokens as the model reads them, with their pictures, for a trainer."""
+        return self._layout
+
+    @property
     def loss_mask(self) -> list[int]:
         """1 for each token that was sampled, and 0 for the others."""
         mask = [0] * len(self._layout.token_ids)
@@ -94,7 +96,7 @@ class Conversation:
         logprobs = [math.nan] * len(ids)
         if entries:
             logprobs = [entry[id_].logprob for id_, entry in zip(ids, entries, strict=True)]
-        layout = _joined(self._layout, Layout(tuple(ids)))
+        layout = Layout.joined([self._layout, Layout(tuple(ids))])
         written, turns, start = (*self._written, ()), self._turns, len(before)
         if self._is_cut:
             written, turns, start = self._written, turns[:-1], turns[-1].start
@@ -127,7 +129,7 @@ class Conversation:
         kept = _until(self._layout, last.end)
         ending, text = _text_after_turn(chat, history, last.message, kept.token_ids[last.start :], new)
         added = chat.lay_out(text, images, last.end, after=ending)
-        return Conversation(chat, _joined(kept, added), written, self._turns)
+        return Conversation(chat, Layout.joined([kept, added]), written, self._turns)
 
     def with_tool_choice(self, tool_choice: str | Mapping[str, object]) -> "Conversation":
         """Return the same tokens, with another `tool_choice` for the turns to come."""
@@ -196,21 +198,6 @@ def _until(layout: Layout, end: int) -> Layout:
     spans = tuple(span for span in layout.spans if span.start < end)
     positions = layout.positions[:, :end] if spans and layout.positions is not None else None
     return Layout(layout.token_ids[:end], spans, positions)
-
-
-def _joined(first: Layout, second: Layout) -> Layout:
-    shift, positions = len(first.token_ids), None
-    if first.positions is not None or second.positions is not None:
-        before, after = _positions(first), _positions(second)
-        positions = np.concatenate([before, after + before.max() + 1], axis=1)
-    spans = (*first.spans, *(Span(span.start + shift, span.input) for span in second.spans))
-    return Layout(first.token_ids + second.token_ids, spans, positions)
-
-
-def _positions(layout: Layout) -> Int32[np.ndarray, "3 tokens"]:
-    if layout.positions is not None:
-        return layout.positions
-    return np.tile(np.arange(len(layout.token_ids), dtype=np.int32), (3, 1))
 
 
 def _stand_in(message: Message, chat: Chat, text: str = "...") -> Message:

@@ -39,12 +39,12 @@ class Extra:
 def read_extra(path: object, like: object) -> Any:
     folder = saved.local_path(path)
     if not saved.is_saved(save := saved.latest_save(folder)):
-        raise CheckpointError(f"{folder} is not a folder that save_checkpoint wrote.")
+        raise CheckpointError(f"{folder} is not a folder that save_checkpoint or save_state wrote.")
     record = saved.read_record(save / saved.EXTRA)
     with saved.interpreting(save / saved.EXTRA):
         arrays = saved.read_arrays(save / "extra", record["arrays"]) if record["arrays"] else {}
         plain = _decode(record["tree"], arrays)
-    return _fit("extra", plain, like)
+    return fit("extra", plain, like)
 
 
 def _children(value: object) -> tuple[list[tuple[Key, object]], Any] | None:
@@ -113,7 +113,8 @@ def _decode(node: Node, arrays: dict[str, np.ndarray]) -> object:
     return jax.random.wrap_key_data(jnp.asarray(array), impl=node["key"]) if "key" in node else array
 
 
-def _fit(name: str, stored: object, like: object) -> object:
+def fit(name: str, stored: object, like: object) -> object:
+    """Return what was stored, in the classes and places of `like`."""
     if like is None:
         return stored
     if (node := _children(like)) is None:
@@ -125,7 +126,7 @@ def _fit(name: str, stored: object, like: object) -> object:
     if odd := sorted(items.keys() ^ dict(children).keys(), key=str):
         holder = "the checkpoint" if odd[0] in items else "`like`"
         raise CheckpointError(f"only {holder} has {name}[{odd[0]!r}]; `like` must have the saved structure")
-    return jax.tree.unflatten(structure, [_fit(f"{name}[{k!r}]", items[k], child) for k, child in children])
+    return jax.tree.unflatten(structure, [fit(f"{name}[{k!r}]", items[k], child) for k, child in children])
 
 
 def _fit_leaf(name: str, stored: Any, like: object) -> object:

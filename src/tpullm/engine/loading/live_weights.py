@@ -15,6 +15,7 @@ from jaxtyping import Float32
 from tpullm.base.arguments import config_check
 from tpullm.batch.inputs import Adapter
 from tpullm.config import Resume
+from tpullm.dense.trainable import Trainable
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import on_own_mesh
@@ -85,6 +86,10 @@ class LiveWeights:
         from tpullm.dense.model import Model
 
         return Model(self._shapes, self._targets, self._setup.mesh, self._setup.backend)
+
+    @cached_property
+    def trainable(self) -> Trainable:
+        return Trainable(self._executor, self._shapes, self._targets)
 
     @on_own_mesh
     @explaining_memory(UPDATE)

@@ -6,6 +6,8 @@ import shutil
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from tests.helpers import greedy
+
 
 def random_lora(folder, rank, seed, targets=("_proj",)):
     rng = np.random.default_rng(seed)
@@ -17,6 +19,26 @@ def random_lora(folder, rank, seed, targets=("_proj",)):
         for name, weight in sorted(load_file(folder / "model.safetensors").items())
         if name.removesuffix(".weight").endswith(targets)
     }
+
+
+def on_every_target(engine):
+    """Its ranks are 1, 2 and 3 in turn."""
+    rng, lora = np.random.default_rng(0), {}
+    names = engine.model._targets.names
+    for index, (label, pair) in enumerate(engine.model.init_lora(rank=3, targets=names).items()):
+        a, b = (rng.normal(0, 0.15, pair[key].shape).astype("f4") for key in "AB")
+        lora[label] = {"A": a[..., : 1 + index % 3, :], "B": b[..., : 1 + index % 3]}
+    return lora
+
+
+def held(engine, name):
+    """Its `key` is a digest of every bit of its factors."""
+    return engine.validator.adapter(name)
+
+
+def prompt_logprobs(engine, ids, lora=None):
+    (output,) = engine.generate([ids], greedy(1, prompt_logprobs=0), lora=lora)
+    return np.array([entry[i].logprob for entry, i in zip(output.prompt_logprobs[1:], ids[1:], strict=True)])
 
 
 def merged(folder, lora, copy):

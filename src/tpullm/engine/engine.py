@@ -246,10 +246,18 @@ class Engine(OfflineInference, Displayed):
         with self.core.guard.call("save_checkpoint"):
             self._weights().save(path, self.core.resume, extra)
 
-    def export_safetensors(self, path: str | os.PathLike[str]) -> None:
-        """Write the current weights as a folder that transformers loads."""
+    def export_safetensors(self, path: str | os.PathLike[str], *, lora: str | None = None) -> None:
+        """Write the current weights as a folder that transformers loads, with the adapter `lora` merged."""
         with self.core.guard.call("export_safetensors"):
-            self._weights().export(path)
+            self._weights().export(path, self.validator.adapter(lora))
+
+    def export_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Write an adapter as a folder that PEFT loads."""
+        with self.core.guard.call("export_lora"):
+            weights = self._weights()
+            if (adapter := self.validator.adapter(name)) is None:
+                raise config_check.refuse("an adapter's name", name, "a string")
+            weights.export_adapter(path, adapter)
 
     # Looking inside
 

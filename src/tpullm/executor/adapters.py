@@ -41,6 +41,8 @@ _ROUNDING = 1 / 128
 class _HostWeights(NamedTuple):
     parts: Sequence[PartFactors]
     lora_groups: LoraGroups
+    by_label: Mapping[str, Factors]
+    """The same arrays as in `parts`."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class AdapterSlots:
             for piece in (f"{label} {rank} ".encode(), a.data, b.data):
                 digest.update(piece)
             factors[label], lora_groups = Factors(a, b), lora_groups | {site.group}
-        weights = _HostWeights(targets.by_part(factors), lora_groups)
+        weights = _HostWeights(targets.by_part(factors), lora_groups, factors)
         return Adapter(digest.digest(), weights, changes_tower=changes_tower)
 
     def load(self, adapters: Sequence[Adapter]) -> list[int]:
@@ -123,7 +125,7 @@ class AdapterSlots:
         return [slots[adapter.key] for adapter in adapters]
 
     def warmup(self) -> None:
-        self._written(self._contents, 0, _HostWeights([{}] * len(self._all_sites), DEFAULT_LORA_GROUPS))
+        self._written(self._contents, 0, _HostWeights([{}] * len(self._all_sites), DEFAULT_LORA_GROUPS, {}))
 
     def _rank(self, site: LoraSite) -> int:
         return self._max_rank * site.stored_together
@@ -165,7 +167,23 @@ def _with_slot(stack: Float[Array, "..."], values: Float[Array, "..."], slot: In
     return jax.lax.dynamic_update_slice(stack, values, starts)
 
 
+def pairs_to_export(adapter: Adapter) -> dict[str, Pair]:
+    """Return the whole of an adapter by label, in float32."""
+    if adapter.changes_tower:
+        raise ConfigError(
+            "this adapter also changes the vision tower, and tpullm did not keep that part, so an export "
+            "would lack it; use the PEFT folder that it came from"
+        )
+    by_label = cast(_HostWeights, adapter.weights).by_label
+    return {label: {"A": np.asarray(a), "B": np.asarray(b)} for label, (a, b) in by_label.items()}
+
+
 # What PEFT saves. Its layouts depend on its version.
+
+
+def is_ambiguous_in_peft(target: LoraTarget) -> bool:
+    """gpt-oss alone has square experts that are published, and every version reads those the same way."""
+    return bool(target.site.stack) and target.site.in_size == target.out_size and not target.site.interleaved
 
 
 def read_saved(
@@ -229,8 +247,7 @@ def _oriented(name: str, pair: Pair, target: LoraTarget | None) -> Pair:
     """For some families and versions, PEFT takes the experts' outputs for their inputs."""
     if target is None or not target.site.stack or pair["A"].ndim != 3:
         return pair
-    # gpt-oss alone has square experts that are published, and every version reads those the same way.
-    if target.site.in_size == target.out_size and not target.site.interleaved:
+    if is_ambiguous_in_peft(target):
         raise CheckpointError(
             f"{name!r} is square, and versions of PEFT disagree on which of its sides are inputs. {MERGE}"
         )

@@ -28,6 +28,8 @@ class LoraTarget(NamedTuple):
     """Within its part, such as "self_attn.q_proj"."""
     label: str
     """Its key in a `Lora`."""
+    module: str
+    """Its name in the checkpoint. The token tables go by their roles."""
     site_key: str
     place: int
     """Among the matrices that the site fuses."""
@@ -113,7 +115,7 @@ def _targets_in(model: Decoder, weight_map: WeightMap) -> Iterator[LoraTarget]:
             for place, (module, size) in enumerate(zip(modules, site.outputs.sizes.values(), strict=False)):
                 name = canonical_name(module) if is_ends else _UP_TO_LAYER.sub("", module)
                 label = name if is_ends else f"layers.{index}.{name}"
-                yield LoraTarget(index, name, label, key, place, site, size)
+                yield LoraTarget(index, name, label, module, key, place, site, size)
 
 
 def _module_names(weight_map: WeightMap, path: str, site: LoraSite) -> list[str]:

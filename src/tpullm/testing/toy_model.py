@@ -48,7 +48,7 @@ class ToyWeights:
     def save(self, *arguments: object) -> None:
         raise TpullmError("this engine runs no model, so it has nothing to save")
 
-    export = save
+    export = export_adapter = save
 
     def read_adapter(self, source: object) -> Adapter:
         value = config_check.integer("the toy's adapter", source, 1, 2**32)

@@ -13,6 +13,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 MTP_FILE = "model_mtp.safetensors"
 """Quantizers put a model's MTP head here, beside the weights that they rewrote."""
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODELOPT_FILE = "hf_quant_config.json"
 MODULES_FILE, POOLING_FILE = "modules.json", "1_Pooling/config.json"
 CONFIG_FILES = ("config.json", MODELOPT_FILE)
@@ -138,7 +139,7 @@ _PICKLE = (
 )
 # Patterns of file names, and what each means. The first that matches decides.
 _OTHER_WEIGHTS = (
-    (("adapter_config.json", "adapter_model.*"), _ADAPTER),
+    ((ADAPTER_CONFIG, "adapter_model.*"), _ADAPTER),
     (("*.gguf",), _GGUF),
     (("params.json",), f"That is Meta's or Mistral's own layout. {_USE_RELEASE}"),
     (("model_index.json",), "That is a diffusers pipeline, and tpullm runs language models."),

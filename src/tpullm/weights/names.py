@@ -1,6 +1,9 @@
 """The spellings that checkpoints, versions of transformers and PEFT have for one module."""
 
 import re
+from dataclasses import dataclass, replace
+
+from tpullm.weights.config import ModelConfig
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
 
@@ -21,3 +24,46 @@ def canonical_name(name: str) -> str:
     for pattern, replacement in _RENAMED:
         name = pattern.sub(replacement, name)
     return name
+
+
+@dataclass(frozen=True)
+class ModuleNames:
+    """Where a class of transformers holds the text model. Its checkpoints may spell that otherwise."""
+
+    body: str = "model."
+    layers: str = "layers"
+    embedding: str = EMBEDDING
+    head: str | None = HEAD
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "ModuleNames":
+        """Return the names in the class that the config's `architectures` has, or else in the usual one."""
+        architecture = next(iter(config.texts("architectures")), "")
+        model_type = str(config.values.get("model_type"))
+        names = _TEXT_MODELS.get(model_type, cls())
+        if not architecture.endswith("ForCausalLM"):
+            names = _VISION_MODELS.get(model_type, names)
+        if architecture.endswith("Model") and "Head" not in architecture:  # the body alone, as MistralModel
+            return replace(names, body=names.body.partition(".")[2], head=None)
+        return replace(names, head=None) if architecture.endswith("Classification") else names
+
+    def module(self, name: str) -> str | None:
+        """Return the class's spelling of a module's name, or None for a head that it lacks."""
+        first, dot, rest = canonical_name(name).partition(".")
+        if first == HEAD:
+            return self.head
+        return self.body + {EMBEDDING: self.embedding, "layers": self.layers}.get(first, first) + dot + rest
+
+
+_TEXT_MODELS = {
+    "gpt2": ModuleNames("transformer.", "h", "wte"),
+    "gpt_neox": ModuleNames("gpt_neox.", embedding="embed_in"),
+}
+_VISION_MODELS = {
+    "llama4": ModuleNames("language_model.model.", head="language_model.lm_head"),
+    **dict.fromkeys(("idefics3", "smolvlm"), ModuleNames("model.text_model.")),
+    **dict.fromkeys(
+        ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
+        ModuleNames("model.language_model."),
+    ),
+}

@@ -1,7 +1,8 @@
-"""Reads a LoRA adapter from a folder that PEFT saved."""
+"""Reads a LoRA adapter from a folder that PEFT saved, and lays one out as PEFT would save it."""
 
 import re
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,14 +11,16 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from tpullm.base.files import RESTORE, is_present, read_bytes, read_json
-from tpullm.errors import CheckpointError
+from tpullm.errors import CheckpointError, ConfigError
 from tpullm.weights.config import ModelConfig
+from tpullm.weights.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tpullm.weights.names import EMBEDDING, ModuleNames
 
 Pair = dict[str, np.ndarray]
 """One target's "A" and "B"."""
 
 MERGE = "Merge the adapter into the model with PEFT's merge_and_unload()."
-_CONFIG, _WEIGHTS, _PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+_PICKLE = "adapter_model.bin"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _TABLE = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?(\.weight|\.bias)")
 _STACKS = ("gate_up_proj", "down_proj")
@@ -46,7 +49,7 @@ class SavedAdapter:
 
 
 def read_peft(folder: Path) -> SavedAdapter:
-    config, path = _read_config(folder), folder / _WEIGHTS
+    config, path = _read_config(folder), folder / ADAPTER_WEIGHTS
     by_module: dict[str, Pair] = {}
     tables = {}
     for name, tensor in _read_tensors(folder).items():
@@ -104,12 +107,12 @@ def _scaled(config: ModelConfig, target: str, pair: Pair) -> Pair:
 
 
 def _read_config(folder: Path) -> ModelConfig:
-    if not is_present(folder / _CONFIG):
+    if not is_present(folder / ADAPTER_CONFIG):
         raise CheckpointError(
-            f"{folder} is not a folder with an {_CONFIG}. Give one that PEFT's save_pretrained() wrote; "
-            "`hf download` fetches one from the Hub and prints its path."
+            f"{folder} is not a folder with an {ADAPTER_CONFIG}. Give one that PEFT's save_pretrained() "
+            "wrote; `hf download` fetches one from the Hub and prints its path."
         )
-    config = ModelConfig(read_json(folder / _CONFIG), str(folder / _CONFIG))
+    config = ModelConfig(read_json(folder / ADAPTER_CONFIG), str(folder / ADAPTER_CONFIG))
     for key, value in config.values.items():
         if key in _CHOICES:
             config.require(key, *_CHOICES[key])
@@ -119,7 +122,7 @@ def _read_config(folder: Path) -> ModelConfig:
 
 
 def _read_tensors(folder: Path) -> dict[str, np.ndarray]:
-    path = folder / _WEIGHTS
+    path = folder / ADAPTER_WEIGHTS
     if not is_present(path) and is_present(folder / _PICKLE):
         raise CheckpointError(
             f"{folder} has only {_PICKLE}. That is a pickle, which can run code when read, so tpullm never "
@@ -150,3 +153,49 @@ def _setting(config: ModelConfig, key: str, target: str, default: float) -> floa
         except (re.error, OverflowError) as error:
             raise CheckpointError(f"{patterns.name(repr(pattern))} is not a valid pattern: {error}") from None
     return default
+
+
+def as_peft(
+    pairs: Mapping[str, Pair], parameters: Collection[str], model_config: ModelConfig
+) -> tuple[dict[str, object], dict[str, np.ndarray]]:
+    """Return an adapter's config and tensors. `parameters` are the routers and experts among `pairs`.
+
+    Those are no linear modules in transformers, so PEFT reaches them through `target_parameters`.
+    """
+    names, model_type = ModuleNames.of(model_config), str(model_config.values.get("model_type"))
+    tensors, module_ranks, parameter_ranks = {}, {}, {}
+    for label, pair in pairs.items():
+        if (module := names.module(label)) is None:
+            raise ConfigError(
+                f"the adapter targets {label!r}, which this model's class in transformers lacks"
+            )
+        a, b = pair["A"], pair["B"]
+        if a.ndim == 3:
+            parameter_ranks[module] = b.shape[-1]
+            if model_type.startswith("llama4"):  # PEFT takes these experts' outputs for their inputs
+                a, b = b.swapaxes(1, 2), a.swapaxes(1, 2)
+            a, b = a.reshape(-1, a.shape[2]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)
+            # The wrapper of down_proj holds that of gate_up_proj.
+            is_inner = label.endswith(".gate_up_proj") and label.replace(*_STACKS) in pairs
+            module = module.rpartition(".")[0] + ".base_layer" * is_inner
+        elif label in parameters:
+            parameter_ranks[f"{module}.weight"] = len(a)
+        else:
+            module_ranks[module] = len(a)
+        for key, factor in (("A", a), ("B", b)):
+            ending = f"lora_embedding_{key}" if label == EMBEDDING else f"lora_{key}.weight"
+            tensors[f"base_model.model.{module}.{ending}"] = np.ascontiguousarray(factor)
+    ranks = module_ranks | parameter_ranks
+    ((usual, _),) = Counter(ranks.values()).most_common(1)
+    unusual = {name: rank for name, rank in ranks.items() if rank != usual}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if names.head else None,
+        # Each alpha equals its rank, so the scale is 1 and the factors are written as they are.
+        **{"r": usual, "lora_alpha": usual, "rank_pattern": unusual, "alpha_pattern": unusual},
+        # Whole names, since an ending could also match other layers or a vision tower.
+        "target_modules": list(module_ranks),
+        "fan_in_fan_out": model_type == "gpt2",
+    }
+    # An older PEFT warns of a key that it does not know.
+    return config | ({"target_parameters": list(parameter_ranks)} if parameter_ranks else {}), tensors

@@ -19,6 +19,7 @@ from tpullm.base.arguments import Checks, config_check
 from tpullm.base.files import RESTORE, is_present, read_bytes, read_json
 from tpullm.config import Resume
 from tpullm.errors import CheckpointError
+from tpullm.weights.layout import ADAPTER_CONFIG
 
 FORMAT, VERSION = "tpullm-checkpoint", 1
 POINTER, CONTENTS, EXTRA = "tpullm-checkpoint.json", "tpullm-contents.json", "tpullm-extra.json"
@@ -232,13 +233,13 @@ def new_save(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_export(folder: Path) -> Iterator[Path]:
-    """Yield a folder to fill. Its files then move up, config.json last, as nothing opens them without it."""
+    """Yield a folder to fill. Its files then move up, the config last, as nothing opens them without it."""
     with _locked(folder):
         _check_empty(folder, "an export replaces nothing")
         with _staged(folder) as save:
             yield save
             _flush_all(save)
-            for path in sorted(save.iterdir(), key=lambda path: path.name == "config.json"):
+            for path in sorted(save.iterdir(), key=lambda path: path.name in ("config.json", ADAPTER_CONFIG)):
                 path.rename(folder / path.name)
             _flush(folder)
 

@@ -1,4 +1,4 @@
-"""Writes a model's tensors as a tpullm checkpoint, or as a folder that transformers loads."""
+"""Writes a model's tensors as a tpullm checkpoint, or as a folder that transformers or PEFT loads."""
 
 import json
 import os
@@ -95,27 +95,28 @@ class CheckpointWriter:
         if folder not in self.unused.folders:  # in case the first does not last
             self.unused.folders.append(folder)
 
-    def export(self, path: str | os.PathLike[str], tensors: NamedTensors) -> None:
-        from safetensors import SafetensorError
-        from safetensors.numpy import save_file
-
-        folder, files = saved.local_path(path), self._small_files()
+    def export(self, path: str | os.PathLike[str], tensors: NamedTensors, *, untied: bool = False) -> None:
+        """`untied` says that `tensors` has two tables where the model has one."""
+        folder, files = saved.local_path(path), self._small_files(untied)
         with saved.new_export(folder) as save:
             _write_files(save, files)
             sizes = []
             for number, shard in enumerate(_shards(tensors)):
-                try:
-                    save_file(shard, save / str(number), {"format": "pt"})
-                except SafetensorError as error:
-                    raise OSError(str(error)) from error
+                _write_tensors(save / str(number), shard, save / "config.json")
                 sizes.append({name: tensor.nbytes for name, tensor in shard.items()})
             _name_shards(save, sizes)
 
-    def _small_files(self) -> dict[str, bytes]:
+    def _small_files(self, untied: bool = False) -> dict[str, bytes]:
         try:
-            return {**self._files, "config.json": json.dumps(self._config, indent=2).encode() + b"\n"}
+            return {**self._files, "config.json": _json(_untied(self._config) if untied else self._config)}
         except (TypeError, ValueError) as error:
             raise ConfigError(f"hf_overrides cannot be written to config.json: {error}") from None
+
+
+def export_adapter(path: str | os.PathLike[str], config: Mapping[str, object], tensors: Shard) -> None:
+    with saved.new_export(saved.local_path(path)) as save:
+        _write_files(save, {layout.ADAPTER_CONFIG: _json(config)})
+        _write_tensors(save / layout.ADAPTER_WEIGHTS, tensors, save / layout.ADAPTER_CONFIG)
 
 
 def saved_config(
@@ -123,6 +124,29 @@ def saved_config(
 ) -> dict[str, object]:
     """Return config.json as it is saved: with `hf_overrides`, and with the dtype of the engine's weights."""
     return _with_dtype({**overridden(stored, overrides), "dtype": None}, dtype)
+
+
+def _untied(config: Mapping[str, object]) -> dict[str, object]:
+    """Versions of transformers read this from the outer config or from the text model's."""
+    text = config.get("text_config")
+    inner = {"text_config": _untied(text)} if isinstance(text, Mapping) else {}
+    return {**config, **inner, "tie_word_embeddings": False}
+
+
+def _json(values: Mapping[str, object]) -> bytes:
+    return json.dumps(values, indent=2).encode() + b"\n"
+
+
+def _write_tensors(path: Path, tensors: Shard, config: Path) -> None:
+    """safetensors makes a file that only its owner can read, so it is given the config's permissions."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(config.stat().st_mode)
 
 
 def _write_files(save: Path, files: Mapping[str, bytes]) -> None:
@@ -184,7 +208,7 @@ def _name_shards(save: Path, sizes: list[dict[str, int]]) -> None:
     numbered = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
     names = numbered if count > 1 else [layout.SINGLE]
     for number, name in enumerate(names):
-        (save / str(number)).rename(save / name).chmod((save / "config.json").stat().st_mode)
+        (save / str(number)).rename(save / name)
     if count > 1:
         places = {tensor: name for name, shard in zip(names, sizes, strict=True) for tensor in shard}
         metadata = {"total_size": sum(sum(shard.values()) for shard in sizes)}

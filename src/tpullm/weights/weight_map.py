@@ -96,6 +96,12 @@ class WeightMap:
         return self.names_in(_EMBEDDING_PATH)[0] if is_tied else None
 
     @property
+    def tables(self) -> tuple[str, str]:
+        """The tensors of the embedding and of the head, which may be the same."""
+        embedding = self.names_in(_EMBEDDING_PATH)[0]
+        return embedding, self.tied_table or self.names_in(_HEAD_PATH)[0]
+
+    @property
     def unplaced(self) -> set[str]:
         """The tensors that were read and are in no parameter, less the second copy of a tied table."""
         table_shape = self.shapes.get(self.tied_table or "")
@@ -110,6 +116,12 @@ class WeightMap:
 
     def names_in(self, path: str) -> list[str]:
         return [name for part in self.parts.get(path, ()) for name in part.recipe.names]
+
+    def is_transposed(self, name: str) -> bool:
+        """Tell whether a stored matrix has its inputs before its outputs. A square one's shape cannot."""
+        # A parameter has its inputs last, so its first two elements are neighbouring inputs.
+        first_two = self._positions(name, self.uses[name][0][1].recipe)[:2]
+        return bool((np.diff(first_two) != 1).any())
 
     def export(self, module: nnx.Module) -> Iterator[tuple[str, np.ndarray]]:
         """Return the tensors that an unpacked module is made of, one at a time, or refuse at once."""

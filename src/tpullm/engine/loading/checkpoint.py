@@ -14,7 +14,7 @@ from tpullm.base.progress import progress
 from tpullm.batch.media import ImageProcessor
 from tpullm.config import EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
 from tpullm.engine.loading.drafts import HeadCheckpoint, draft_costs, draft_limits, draft_options
-from tpullm.engine.loading.live_weights import LiveWeights
+from tpullm.engine.loading.live_weights import LiveWeights, Origin
 from tpullm.engine.loading.lockstep import Lockstep
 from tpullm.engine.loading.own_module import MODEL_TYPE, FreshTensors, OwnFamily
 from tpullm.engine.model import LoadedModel
@@ -128,6 +128,8 @@ class _Checkpoint:
     tokenizer: Tokenizer | None
     images: ImageProcessor | None
     has_head: bool = True
+    name: str | None = None
+    """The hub id or the path that the user gave."""
 
     @classmethod
     def open(
@@ -170,7 +172,10 @@ class _Checkpoint:
             images = load_image_processor(folder, model_config, tokenizer, config.mm_processor_kwargs)
         if config.mm_processor_kwargs and images is None:
             raise ConfigError("mm_processor_kwargs was given, and this model reads text only")
-        return cls(folder, tokenizer_folder, resume, config, model_config, setup, tokenizer, images, has_head)
+        name = os.fspath(model)
+        return cls(
+            folder, tokenizer_folder, resume, config, model_config, setup, tokenizer, images, has_head, name
+        )
 
     @classmethod
     def of_module(
@@ -201,6 +206,7 @@ class _Checkpoint:
         grammars = None
         if self.tokenizer and vocabulary.eos_token_ids:
             grammars = GrammarCompiler(self.tokenizer, vocabulary.size, vocabulary.eos_token_ids).compile
+        origin = Origin(self.name, self.model_config, self.has_head)
         return LoadedModel(
             executor,
             replace(limits, token_sizes=tuple(executor.token_sizes)),
@@ -212,7 +218,7 @@ class _Checkpoint:
             images=self.images,
             site_tracer=executor.site_tracer,
             fixed_programs=self.setup.backend.tuning.fixed_shapes,
-            weights=LiveWeights(executor, self.setup, weight_map, self._writer()),
+            weights=LiveWeights(executor, self.setup, weight_map, self._writer(), origin),
             kernels=self.setup.backend.name,
             resume=self.resume,
             instruments=JaxInstruments(),

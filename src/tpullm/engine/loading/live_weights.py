@@ -2,7 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -17,6 +18,7 @@ from tpullm.batch.inputs import Adapter
 from tpullm.config import Resume
 from tpullm.dense.trainable import Trainable
 from tpullm.errors import CheckpointError, ConfigError
+from tpullm.executor.adapters import is_ambiguous_in_peft, pairs_to_export
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.executor import JaxExecutor
@@ -28,7 +30,11 @@ from tpullm.layers.decoder import Decoder
 from tpullm.layers.heads import DraftHead, MtpHead
 from tpullm.layers.loader import with_backend
 from tpullm.layers.lora_targets import Targets
-from tpullm.weights.saving import CheckpointWriter
+from tpullm.weights.config import ModelConfig
+from tpullm.weights.merging import merged
+from tpullm.weights.names import EMBEDDING, HEAD, ModuleNames
+from tpullm.weights.peft import as_peft
+from tpullm.weights.saving import CheckpointWriter, export_adapter
 from tpullm.weights.updates import NamedUpdate, updated
 from tpullm.weights.weight_map import WeightMap
 
@@ -43,6 +49,14 @@ class CheckedWeights:
     unused: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
+class Origin(NamedTuple):
+    """What the export of an adapter must know of the model that was opened."""
+
+    name: str | None
+    config: ModelConfig
+    has_head: bool
+
+
 class _LoadedHead(NamedTuple):
     drafter: BlockDrafter | ChainDrafter
     setup: ModelSetup
@@ -53,9 +67,15 @@ class LiveWeights:
     """The executor holds the only lasting copy. If that is packed, `params` are unpacked on request."""
 
     def __init__(
-        self, executor: JaxExecutor, setup: ModelSetup, weight_map: WeightMap, writer: CheckpointWriter
+        self,
+        executor: JaxExecutor,
+        setup: ModelSetup,
+        weight_map: WeightMap,
+        writer: CheckpointWriter,
+        origin: Origin,
     ) -> None:
         self._executor, self._setup, self._map, self._writer = executor, setup, weight_map, writer
+        self._origin = origin
         self._mtp: _LoadedHead | None = None
         self._lent: list[weakref.ref] = []
         """The arrays of the latest `params`. While the user holds them all, they serve again."""
@@ -122,8 +142,44 @@ class LiveWeights:
         self._writer.save(path, self._tensors(), resume, extra)
 
     @on_own_mesh
-    def export(self, path: str | os.PathLike[str]) -> None:
-        self._writer.export(path, self._tensors())
+    def export(self, path: str | os.PathLike[str], adapter: Adapter | None) -> None:
+        if adapter is None:
+            return self._writer.export(path, self._tensors())
+        pairs = pairs_to_export(adapter)
+        # The embedding and the head are adapted separately, so one table can no longer serve as both.
+        untied = bool(self._map.tied_table and self._origin.has_head and pairs.keys() & {EMBEDDING, HEAD})
+        self._check_can_merge(pairs, untied)
+        by_module = {self._targets.by_label[label].module: pair for label, pair in pairs.items()}
+        untie_as = ModuleNames.of(self._origin.config) if untied else None
+        self._writer.export(path, merged(self._tensors(), self._map, by_module, untie_as), untied=untied)
+
+    def export_adapter(self, path: str | os.PathLike[str], adapter: Adapter) -> None:
+        _require_one_host()
+        pairs = pairs_to_export(adapter)
+        targets = [self._targets.by_label[label] for label in pairs]
+        if square := next(filter(is_ambiguous_in_peft, targets), None):
+            raise ConfigError(
+                f"{square.label!r} is square, and versions of PEFT disagree on which of its sides are "
+                "inputs; merge this adapter, with export_safetensors(path, lora=...)"
+            )
+        parameters = {target.label for target in targets if target.site.group == "experts"}
+        config, tensors = as_peft(pairs, parameters, self._origin.config)
+        export_adapter(path, {"base_model_name_or_path": self._origin.name, **config}, tensors)
+
+    def _check_can_merge(self, labels: Collection[str], untied: bool) -> None:
+        targets = self._targets.by_label
+        uses = Counter(target.module for target in targets.values())
+        if self._setup.is_quantized:
+            reason = "this model is quantized"
+        elif shared := [label for label in labels if uses[targets[label].module] > 1]:
+            reason = f"{shared[0]!r} shares its matrix with another layer"
+        elif HEAD in labels and not self._origin.has_head:
+            reason = f"it targets {HEAD!r}, and this model has no LM head"
+        elif untied and "tie_word_embeddings" not in self._origin.config.values.asked:
+            reason = "it needs the embedding and the head apart, and this model's code always ties them"
+        else:
+            return
+        raise ConfigError(f"the adapter cannot be merged, because {reason}; export_lora writes it alone")
 
     def _tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         """Return all that a save holds, one tensor at a time, or refuse before anything is written."""
@@ -132,8 +188,7 @@ class LiveWeights:
                 "a quantized model cannot be saved, and this one has quantization= or a quantization_config; "
                 "save an unquantized engine, and pass quantization when you open the result"
             )
-        if jax.process_count() > 1:
-            raise ConfigError(f"saving works on one host, and this program runs on {jax.process_count()}")
+        _require_one_host()
         # The model runs without the unused ones, but transformers and draft heads need them.
         unused = self._writer.unused.read(self._map.unused)
         return chain(self._map.export(self._tree.model(self.params)), unused)
@@ -170,6 +225,11 @@ class LiveWeights:
     @cached_property
     def _tree(self) -> ParamTree[Decoder]:
         return ParamTree(self._shapes)
+
+
+def _require_one_host() -> None:
+    if jax.process_count() > 1:
+        raise ConfigError(f"saving works on one host, and this program runs on {jax.process_count()}")
 
 
 def _updated_head(mtp: _LoadedHead, update: NamedUpdate) -> DraftHead | None:

@@ -8,7 +8,6 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int, Shaped
 
 from tpullm.kernels import operands
@@ -157,9 +156,10 @@ class Backend(SamplingOps):
             arrays = jax.tree.map(lambda stack: grouped.picked(stack, expert), matrix[1:])
             matrix = DeviceMatrix(matrix.form, *arrays)
         x = reorder_inputs(self.norm(x, norm), matrix.order, matrix.form.in_shards)
-        y = checkpoint_name(matmul(x, matrix, self.rounds_activations), operands.KEPT)
+        y = matmul(x, matrix, self.rounds_activations)
         return epilogue(y, matrix.bias, matrix.form.gated, activation, residual)
 
+    epilogue = staticmethod(epilogue)
     dispatch = staticmethod(grouped.dispatch)
 
     def run_experts(

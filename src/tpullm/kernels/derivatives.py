@@ -13,87 +13,89 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-Function = Callable[..., Sequence[Array]]
-Backward = Callable[..., Sequence[Array | None]]
-"""Takes the result's gradient and then the arguments. It returns the gradient of each, or None."""
+Arrays = Sequence[Array]
 
 
 class _Forms(NamedTuple):
-    """One function of arrays."""
+    """One function from arrays to a list of arrays."""
 
-    kernel: Function
-    xla: Function
+    kernel: Callable[..., Arrays]
+    xla: Callable[..., Arrays]
     types: tuple[jax.core.AbstractValue, ...]
     """Those of its results."""
-    backward: Backward | None = None
+    backward: Callable[[Arrays, Arrays], Sequence[Any]] | None = None
     transposed: "_Forms | None" = None
     """Set if this is a tangent. That is linear in its last arguments, one for each result of `transposed`."""
 
 
-def with_gradient(kernel: Callable, backward: Backward, xla: Callable, *arguments: Any) -> Array:
-    """Return `kernel(*arguments)`, which is one array. An argument is an array or None."""
-    given = [index for index, argument in enumerate(arguments) if argument is not None]
+def with_gradient(kernel: Callable, backward: Callable, xla: Callable, *arguments: Any) -> Any:
+    """Return `kernel(*arguments)`. Each argument is an array or None.
 
-    def spread(arrays: Sequence[Array]) -> list[Array | None]:
-        by_index = dict(zip(given, arrays, strict=True))
-        return [by_index.get(index) for index in range(len(arguments))]
+    `backward` takes the result's gradient and then the arguments, and returns a gradient or None for each.
+    """
+    arrays, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments))
+    traced, result = jax.make_jaxpr(kernel, return_shape=True)(*jax.tree.unflatten(structure, arrays))
+    as_result = partial(jax.tree.unflatten, jax.tree.structure(result))
 
-    def flat_backward(gradient: Array, *arrays: Array) -> list[Array | None]:
-        gradients = backward(gradient, *spread(arrays))
-        return [gradients[index] for index in given]
+    def flat(function: Callable) -> Callable[..., Arrays]:
+        return lambda *arrays: jax.tree.leaves(function(*jax.tree.unflatten(structure, arrays)))
 
-    def flat(function: Callable) -> Function:
-        return lambda *arrays: [function(*spread(arrays))]
+    def flat_backward(gradients: Arrays, arrays: Arrays) -> list[Array | None]:
+        arguments = jax.tree.unflatten(structure, arrays)
+        pairs = zip(arguments, backward(as_result(gradients), *arguments), strict=True)
+        return [gradient for argument, gradient in pairs if argument is not None]
 
-    arrays = [jnp.asarray(arguments[index]) for index in given]
-    types = tuple(jax.make_jaxpr(flat(kernel))(*arrays).out_avals)
-    return _kernel_p.bind(*arrays, forms=_Forms(flat(kernel), flat(xla), types, flat_backward))[0]
+    forms = _Forms(flat(kernel), flat(xla), tuple(traced.out_avals), flat_backward)
+    return as_result(_kernel_p.bind(*arrays, forms=forms))
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, forms: _Forms) -> tuple[list, list]:
+def _jvp(primals: Arrays, tangents: Sequence[Any], *, forms: _Forms) -> tuple[list[Array], list[Array]]:
     moved = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    count, backward = len(primals), forms.backward
+    count, moved_types = len(primals), tuple(jax.typeof(primals[index]) for index in moved)
 
-    def of_moved(primals: Sequence[Array], *values: Array) -> Sequence[Array]:
+    def of_moved(primals: Arrays, *values: Array) -> list[Array]:
         by_index = dict(zip(moved, values, strict=True))
-        return forms.xla(*(by_index.get(index, primal) for index, primal in enumerate(primals)))
+        return list(forms.xla(*(by_index.get(index, primal) for index, primal in enumerate(primals))))
 
-    def xla_tangent(*arrays: Array) -> Sequence[Array]:
-        primals = arrays[:count]
-        return jax.jvp(partial(of_moved, primals), [primals[i] for i in moved], list(arrays[count:]))[1]
+    # Each of these three takes the primals, and then the tangents or the results' gradients.
 
-    def xla_backward(gradient: Array, *primals: Array) -> Sequence[Array]:
-        return jax.vjp(partial(of_moved, primals), *(primals[i] for i in moved))[1]([gradient])
+    def xla_tangent(*arrays: Array) -> list[Array]:
+        function = partial(of_moved, arrays[:count])
+        return jax.jvp(function, [arrays[index] for index in moved], list(arrays[count:]))[1]
 
-    def kernel_backward(gradient: Array, *primals: Array) -> Sequence[Array]:
-        gradients = backward(gradient, *primals)  # type: ignore[misc]
-        return [gradients[i].astype(primals[i].dtype) for i in moved]  # type: ignore[union-attr]
+    def xla_backward(*arrays: Array) -> Arrays:
+        _, pull_back = jax.vjp(partial(of_moved, arrays[:count]), *(arrays[index] for index in moved))
+        return pull_back(list(arrays[count:]))
 
-    results, arrays = _kernel_p.bind(*primals, forms=forms), [*primals, *(tangents[i] for i in moved)]
-    if backward is None:
-        return results, list(xla_tangent(*arrays))
+    def kernel_backward(*arrays: Array) -> Arrays:
+        assert forms.backward
+        gradients = forms.backward(arrays[count:], arrays[:count])
+        return [gradients[index].astype(arrays[index].dtype) for index in moved]
+
+    results, arrays = _kernel_p.bind(*primals, forms=forms), [*primals, *(tangents[index] for index in moved)]
+    if forms.backward is None:
+        return results, xla_tangent(*arrays)
     # The tangent stays one operation, so that `jax.grad` can transpose it into the backward kernel.
-    transposed = _Forms(kernel_backward, xla_backward, tuple(jax.typeof(primals[i]) for i in moved))
-    tangent = _Forms(xla_tangent, xla_tangent, forms.types, transposed=transposed)
-    return results, _kernel_p.bind(*arrays, forms=tangent)
+    transposed = _Forms(kernel_backward, xla_backward, moved_types)
+    return results, _kernel_p.bind(
+        *arrays, forms=_Forms(xla_tangent, xla_tangent, forms.types, None, transposed)
+    )
 
 
 def _transpose(gradients: Sequence[Any], *arrays: Any, forms: _Forms) -> list[Array | None]:
     assert forms.transposed, "only a tangent is transposed"
-    if isinstance(gradients[0], ad.Zero):
-        return [None] * len(arrays)
     primals = arrays[: -len(forms.transposed.types)]
-    results = _kernel_p.bind(gradients[0], *primals, forms=forms.transposed)
+    results = _kernel_p.bind(*primals, *map(ad.instantiate_zeros, gradients), forms=forms.transposed)
     tangents = zip(arrays[len(primals) :], results, strict=True)
     return [None] * len(primals) + [result if ad.is_undefined_primal(x) else None for x, result in tangents]
 
 
-def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, forms: _Forms) -> tuple[list, list[int]]:
+def _batch(arrays: Arrays, axes: Sequence[int | None], *, forms: _Forms) -> tuple[list[Array], list[int]]:
     results = jax.vmap(forms.xla, tuple(axes))(*arrays)
     return list(results), [0] * len(results)
 
 
-def _run(*arrays: Array, forms: _Forms) -> Sequence[Array]:
+def _run(*arrays: Array, forms: _Forms) -> Arrays:
     return forms.kernel(*map(jnp.asarray, arrays))
 
 

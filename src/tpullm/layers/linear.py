@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from tpullm.kernels.backend import Backend
-from tpullm.kernels.operands import KEPT, DeviceMatrix, Normalization, WeightFormat
-from tpullm.kernels.xla.matmul import Inputs, Product, epilogue
+from tpullm.kernels.operands import DeviceMatrix, Normalization, WeightFormat
+from tpullm.kernels.xla.matmul import Inputs, Product
 from tpullm.layers.loader import BackendUser, Loader
 from tpullm.layers.sharding import Axes, summed
 from tpullm.weights.matrices import Matrix, joint_order, quantized, read_matrix
@@ -158,13 +157,14 @@ class Linear(BackendUser, SkipsPadding):
         if self.correction is None and shards == 1:
             return self.backend.matmul(x, matrix, expert, norm, activation, residual, self.num_live_rows)
         x = self.backend.norm(x, norm)
-        y = self.backend.matmul(x, matrix._replace(bias=None), num_live_rows=self.num_live_rows)
-        if self.correction is not None:
-            y += self.correction(x)
+        added = None if self.correction is None else self.correction(x)
+        y = self.backend.matmul(
+            x, matrix._replace(bias=None), residual=added, num_live_rows=self.num_live_rows
+        )
         if shards > 1:
             # bfloat16 halves the traffic. A sum that joins the residual stream may be too large for float16.
             y = summed(y.astype(self.dtype) if self.dtype == jnp.bfloat16 else y, shards).astype(jnp.float32)
-        return epilogue(checkpoint_name(y, KEPT), matrix.bias, self.form.gated, activation, residual)
+        return self.backend.epilogue(y, matrix.bias, self.form.gated, activation, residual)
 
 
 def with_live_rows(module: Module, count: Int[Array, ""] | None) -> Module:

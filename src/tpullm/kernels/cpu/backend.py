@@ -18,6 +18,7 @@ from tpullm.kernels import contract, operands
 from tpullm.kernels.backend import Backend, Heads, Tuning, rotated
 from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, HostArrays, Paging
 from tpullm.kernels.cpu import packing
+from tpullm.kernels.cpu.calls import ACTIVATION_NUMBERS
 from tpullm.kernels.cpu.fusion import fused
 from tpullm.kernels.cpu.gradients import FrozenGradients, NativeGradients
 from tpullm.kernels.cpu.library import Library
@@ -57,8 +58,6 @@ _PATCHES_IN_A_BLOCK = 16
 _INVARIANT = frozenset({"matmul", "lookup", "norm", "split_heads", "attention", "sample"})
 _ALSO_INVARIANT = {"quantized_matmul", "fp8_attention", "run_experts", "low_rank", "logsumexp", "delta_net"}
 """XLA has the first set at one shape, and the library has both at any shape."""
-_ACTIVATIONS = {None: 0, "silu": 1, "relu": 2, "gelu": 3, "gelu_new": 4, "gelu_pytorch_tanh": 4}
-"""Their numbers in csrc/jobs.h."""
 
 
 @dataclass(frozen=True)
@@ -189,7 +188,7 @@ class NativeBackend(CpuBackend):
     ) -> Float[Array, "tokens *out"]:
         """Rows that are not multiplied become zeros."""
         form, weight, scale, _, bias, order = matrix
-        if activation not in _ACTIVATIONS:  # one that a user's family added
+        if activation not in ACTIVATION_NUMBERS:  # one that a user's family added
             y = self.matmul(x, matrix, expert, norm, num_live_rows=num_live_rows)
             return epilogue(y, None, form.gated, activation, residual)
         if x.shape[1:] != (form.in_size,):  # padding would hide a small difference from the kernel
@@ -211,7 +210,7 @@ class NativeBackend(CpuBackend):
         narrow = form.dtype == jnp.bfloat16
         settings |= {
             **packed_settings,
-            "activation": _ACTIVATIONS[activation],
+            "activation": ACTIVATION_NUMBERS[activation],
             "narrow": narrow,
             "integers": narrow and form.int8_activations,
         }

@@ -1,10 +1,10 @@
-"""The backends that train on a CPU. Their products, attention and logprobs are native in both directions.
+"""The backends that train on a CPU. Nearly all that they compute is native in both directions.
 
 Going back, the kernels multiply in float32 whatever the model's dtype is.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,9 +14,10 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
-from tpullm.kernels.backend import Backend, Heads
+from tpullm.kernels.backend import XLA, Backend, Heads
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.cpu import packing
+from tpullm.kernels.cpu.calls import ACTIVATION_NUMBERS
 from tpullm.kernels.cpu.library import Library
 from tpullm.kernels.derivatives import with_gradient
 from tpullm.kernels.operands import KEPT, DeviceMatrix, Normalization, Texts
@@ -50,13 +51,66 @@ class NativeGradients(Backend):
         x = reorder_inputs(self.norm(x, norm), order, matrix.form.in_shards)
         counts = num_live_rows if expert is None else expert
         counts = None if counts is None else counts.astype(jnp.int32).reshape(-1)
-        y = self._times(x, matrix._replace(bias=None, order=None), counts)
-        return epilogue(checkpoint_name(y, KEPT), bias, matrix.form.gated, activation, residual)
+        added, residual = (residual, None) if activation is None else (None, residual)
+        y = self._times(x, matrix._replace(bias=None, order=None), counts, added)
+        return self.epilogue(y, bias, matrix.form.gated, activation, residual)
 
-    def _times(self, x: Inputs, matrix: DeviceMatrix, counts: Counts | None) -> Product:
+    def _times(
+        self, x: Inputs, matrix: DeviceMatrix, counts: Counts | None, residual: Product | None
+    ) -> Product:
         weight = dequantize_matrix(matrix)
-        y = self.product(x, weight.reshape(1, -1, weight.shape[-1]), counts, transposed=True)
+        residual = None if residual is None else residual.astype(jnp.float32).reshape(len(x), -1)
+        y = self.product(x, weight.reshape(1, -1, weight.shape[-1]), counts, residual, transposed=True)
         return y.reshape(len(x), *weight.shape[:-1])
+
+    def epilogue(  # type: ignore[override]
+        self, y: Product, bias: Array | None, gated: bool, activation: str | None, residual: Array | None
+    ) -> Float[Array, "tokens *result"]:
+        if not gated or activation is None or activation not in ACTIVATION_NUMBERS or y.ndim != 3:
+            return epilogue(y, bias, gated, activation, residual)
+        settings = {"activation": ACTIVATION_NUMBERS[activation]}
+
+        def forward(x: Array) -> Array:
+            return self.library.call("gate", {"x": x}, {"y": _floats(len(x), x.shape[2])}, settings)[0]
+
+        def backward(gradient: Array, x: Array) -> Sequence[Array]:
+            return self.library.call(
+                "gate", {"x": x, "gradient": gradient}, {"y": _floats(*x.shape)}, settings
+            )
+
+        xla = partial(epilogue, bias=None, gated=True, activation=activation, residual=None)
+        y = with_gradient(forward, backward, xla, epilogue(y, bias, gated, None, None).astype(jnp.float32))
+        return y if residual is None else residual + y
+
+    def split_heads(
+        self,
+        qkv: Float[Array, "tokens kv_heads group+2 head_dim"],
+        dtype: np.dtype,
+        q_norm: Normalization | None = None,
+        k_norm: Normalization | None = None,
+        cos_sin: Float[Array, "2 tokens pairs"] | None = None,
+    ) -> tuple[Heads, Heads, Heads]:
+        tokens, kv_heads, members, size = qkv.shape
+        if cos_sin is None or 2 * cos_sin.shape[2] < size:  # the kernel rotates only whole heads
+            return super().split_heads(qkv, dtype, q_norm, k_norm, cos_sin)
+        if q_norm is not None or k_norm is not None:
+            q, k = self.norm(qkv[:, :, :-2], q_norm), self.norm(qkv[:, :, -2:-1], k_norm)
+            qkv = jnp.concatenate([q, k, qkv[:, :, -1:]], axis=2)
+        heads = {"q": kv_heads * (members - 2), "k": kv_heads, "v": kv_heads}
+
+        def forward(qkv: Array, cos_sin: Array) -> Sequence[Array]:
+            results = {name: _floats(tokens, count, size) for name, count in heads.items()}
+            return self.library.call("split_heads", {"qkv": qkv, "cos_sin": cos_sin}, results, {})
+
+        def backward(gradients: Sequence[Array], qkv: Array, cos_sin: Array) -> list[Array | None]:
+            inputs = dict(zip(heads, gradients, strict=True), cos_sin=cos_sin.at[1].multiply(-1))
+            return [self.library.call("join_heads", inputs, {"qkv": _floats(*qkv.shape)}, {})[0], None]
+
+        def xla(qkv: Array, cos_sin: Array) -> Sequence[Array]:
+            return list(XLA.split_heads(qkv, qkv.dtype, cos_sin=cos_sin))
+
+        q, k, v = with_gradient(forward, backward, xla, qkv.astype(jnp.float32), cos_sin.astype(jnp.float32))
+        return q.astype(dtype), k.astype(dtype), v.astype(dtype)
 
     def low_rank(
         self,
@@ -80,24 +134,32 @@ class NativeGradients(Backend):
         x: Float32[Array, "rows in"],
         stack: Float[Array, "count _ _"],
         counts: Counts | None,
+        residual: Float32[Array, "rows out"] | None = None,
         *,
         transposed: bool,
     ) -> Float32[Array, "rows out"]:
-        """Compute `x @ matrix`, or `x @ matrix.T`."""
+        """Compute `residual + x @ matrix`, or `residual + x @ matrix.T`."""
 
-        def times(transposed: bool, x: Array, stack: Array, counts: Counts | None) -> Array:
-            inputs = {"x": x, "weight": stack, "counts": counts}
+        def times(
+            transposed: bool, x: Array, stack: Array, counts: Counts | None, residual: Array | None
+        ) -> Array:
+            inputs = {"x": x, "weight": stack, "counts": counts, "residual": residual}
             results = {"y": _floats(len(x), stack.shape[1 if transposed else 2])}
             return self.library.call("product", inputs, results, {"transposed": transposed})[0]
 
-        def backward(gradient: Array, x: Array, stack: Array, counts: Counts | None) -> list[Array | None]:
+        def backward(
+            gradient: Array, x: Array, stack: Array, counts: Counts | None, _: object
+        ) -> list[Array | None]:
             left, right = (gradient, x) if transposed else (x, gradient)
             inputs = {"left": left, "right": right, "counts": counts}
             (by_stack,) = self.library.call("outer_product", inputs, {"y": _floats(*stack.shape)}, {})
-            return [times(not transposed, gradient, stack, counts), by_stack, None]
+            return [times(not transposed, gradient, stack, counts, None), by_stack, None, gradient]
 
-        xla = partial(grouped.product, transposed=transposed)
-        return with_gradient(partial(times, transposed), backward, xla, x, stack, counts)
+        def xla(x: Array, stack: Array, counts: Counts | None, residual: Array | None) -> Array:
+            y = grouped.product(x, stack, counts, transposed=transposed)
+            return y if residual is None else residual + y
+
+        return with_gradient(partial(times, transposed), backward, xla, x, stack, counts, residual)
 
     def dense_attention(  # type: ignore[override]
         self,
@@ -185,24 +247,29 @@ class FrozenGradients(NativeGradients):
     def _stored_rows(self, matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Shaped[Array, "tokens in"]:
         return packing.stored_rows(self.library, matrix, ids)
 
-    def _times(self, x: Inputs, matrix: DeviceMatrix, counts: Counts | None) -> Product:
+    def _times(
+        self, x: Inputs, matrix: DeviceMatrix, counts: Counts | None, residual: Product | None
+    ) -> Product:
         """The gradient is that of the exact product, even where the sampler's kernel rounds `x`."""
         form = matrix.form
 
-        def forward(x: Array, counts: Counts | None, *arrays: Array) -> Array:
-            return self.sampler.matmul(x, DeviceMatrix(form, *arrays), counts)
+        def forward(x: Array, residual: Array | None, counts: Counts | None, *arrays: Array) -> Array:
+            return self.sampler.matmul(x, DeviceMatrix(form, *arrays), counts, residual=residual)
 
-        def backward(gradient: Array, x: Array, counts: Counts | None, *arrays: Array) -> list[Array | None]:
-            matrix = DeviceMatrix(form, *arrays)
+        def backward(
+            gradient: Array, x: Array, _: object, counts: Counts | None, *arrays: Array
+        ) -> list[Array | None]:
+            matrix, scaled = DeviceMatrix(form, *arrays), gradient
             if matrix.scale is not None and not form.group_size:
-                gradient *= _of_each_row(matrix.scale, counts if form.stacked else None, len(x))  # type: ignore[operator]
+                scaled = gradient * _of_each_row(matrix.scale, counts if form.stacked else None, len(x))
             inputs, settings = packing.arguments(matrix)
-            inputs |= {"x": gradient.reshape(len(x), -1), "counts": counts}
+            inputs |= {"x": scaled.reshape(len(x), -1), "counts": counts}
             (by_x,) = self.library.call("transposed_matmul", inputs, {"y": _floats(*x.shape)}, settings)
-            return [by_x, None, None, None, None]
+            return [by_x, gradient, None, None, None, None]
 
         # Only the trainer runs this backend, and it takes no derivative that would need the XLA form.
-        return with_gradient(forward, backward, forward, x, counts, matrix.weight, matrix.scale, matrix.zero)
+        arrays = matrix.weight, matrix.scale, matrix.zero
+        return with_gradient(forward, backward, forward, x, residual, counts, *arrays)
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:

@@ -5,9 +5,10 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Float32, Int, Int8, Integer, Shaped, UInt8
 
-from tpullm.kernels.operands import ACTIVATIONS, TENSOR, DeviceMatrix, WeightFormat
+from tpullm.kernels.operands import ACTIVATIONS, KEPT, TENSOR, DeviceMatrix, WeightFormat
 from tpullm.kernels.xla.products import product
 
 Inputs = Float[Array, "tokens in"]
@@ -38,8 +39,10 @@ def epilogue(
     """Add the bias, apply the activation, which in a gated matrix gates the values, and add the residual."""
     if bias is not None:
         y += bias
-    if activation is not None:
-        y = ACTIVATIONS[activation](y[:, 0]) * y[:, 1] if gated else ACTIVATIONS[activation](y)
+    if activation is None:
+        return checkpoint_name(y if residual is None else residual + y, KEPT)
+    y = checkpoint_name(y, KEPT)
+    y = ACTIVATIONS[activation](y[:, 0]) * y[:, 1] if gated else ACTIVATIONS[activation](y)
     return y if residual is None else residual + y
 
 

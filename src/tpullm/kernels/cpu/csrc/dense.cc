@@ -3,12 +3,15 @@
 #include <vector>
 
 #include "jobs.h"
+#include "pool.h"
 
 namespace tpullm {
 namespace {
 
 using Int = std::int32_t;
 constexpr Dtypes kFloat32 = {Dtype::kFloat32};
+
+Array result_of(const Call& call, Shape shape) { return in_huge_pages(call.array("y", kFloat32, shape)); }
 
 void clear(const Array& array, Size first_row = 0) {
   Size width = 1;
@@ -34,12 +37,14 @@ void product(const Call& call, const Level& level) {
   const Array weight =
       call.array("weight", kFloats, {kAny, transposed ? kAny : depth, transposed ? depth : kAny});
   const Size columns = weight.shape[transposed ? 1 : 2];
-  const Array y = call.array("y", kFloat32, {rows, columns});
+  const Array y = result_of(call, {rows, columns});
+  const Array residual = call.optional("residual", kFloat32, {rows, columns});
   const std::vector<Block> groups = groups_of(call, weight.shape[0], rows);
   std::vector<Product> products;
   for (const auto& [matrix, first, count] : groups) {
     const View right = transposed ? matrix_of(weight, matrix).flipped() : matrix_of(weight, matrix);
-    products.push_back({rows_from(x, first), right, rows_from(y, first), count, columns, depth});
+    products.push_back({rows_from(x, first), right, rows_from(y, first), count, columns, depth,
+                        residual ? rows_from(residual, first) : View{}});
   }
   level.products(products.data(), products.size());
   clear(y, groups.back().first + groups.back().count);
@@ -49,7 +54,7 @@ void outer_product(const Call& call, const Level& level) {
   const Array left = call.array("left", kFloat32, {kAny, kAny});
   const Array right = call.array("right", kFloat32, {left.shape[0], kAny});
   const Size rows = left.shape[1], columns = right.shape[1];
-  const Array y = call.array("y", kFloat32, {kAny, rows, columns});
+  const Array y = result_of(call, {kAny, rows, columns});
   std::vector<Product> products;
   for (const auto& [matrix, first, count] : groups_of(call, y.shape[0], left.shape[0])) {
     products.push_back({rows_from(left, first).flipped(), rows_from(right, first), matrix_of(y, matrix), rows,
@@ -59,7 +64,7 @@ void outer_product(const Call& call, const Level& level) {
 }
 
 void transposed_matmul(const Call& call, const Level& level) {
-  const Array y = call.array("y", kFloat32, {kAny, kAny});
+  const Array y = result_of(call, {kAny, kAny});
   MatmulJob packed{};
   packed.inputs = y.shape[1];
   const std::vector<Block> groups = groups_of(call, read_matrix(call, packed), y.shape[0]);
@@ -75,7 +80,7 @@ void transposed_matmul(const Call& call, const Level& level) {
                           count,
                           packed.inputs,
                           packed.outputs,
-                          part > 0,
+                          part ? rows_from(y, first) : View{},
                           &packed,
                           matrix * packed.panels + part});
     }
@@ -131,7 +136,34 @@ void softmax(const Call& call, const Level& level) {
   const Array scale = call.optional("scale", kFloat32, {rows});
   level.softmax({logits.as<float>(), scale.as<float>(), rows, width,
                  call.array("logsumexp", kFloat32, {rows}).as<float>(),
-                 scale ? call.array("y", kFloat32, {rows, width}).as<float>() : nullptr});
+                 scale ? result_of(call, {rows, width}).as<float>() : nullptr});
+}
+
+void gate(const Call& call, const Level& level) {
+  const Array x = call.array("x", kFloat32, {kAny, 2, kAny});
+  const Size rows = x.shape[0], width = x.shape[2];
+  const Array gradient = call.optional("gradient", kFloat32, {rows, width});
+  const Array y = gradient ? result_of(call, {rows, 2, width}) : result_of(call, {rows, width});
+  const auto activation = Activation(call.integer("activation", 0, int(Activation::kGeluTanh)));
+  level.gate({x.as<float>(), gradient.as<float>(), rows, width, activation, y.as<float>()});
+}
+
+void join_heads(const Call& call, const Level& level) {
+  const Array qkv = call.array("qkv", kFloat32, {kAny, kAny, kAny, kAny});
+  const Size tokens = qkv.shape[0], kv_heads = qkv.shape[1], group = qkv.shape[2] - 2, size = qkv.shape[3];
+  if (group < 1 || size % 2)
+    refuse("qkv must hold queries, a key and a value for each KV head, of an even size");
+  level.join_heads({qkv.as<float>(),
+                    tokens,
+                    kv_heads,
+                    group,
+                    size,
+                    {},
+                    {},
+                    call.array("cos_sin", kFloat32, {2, tokens, size / 2}).as<float>(),
+                    call.array("q", kFloat32, {tokens, kv_heads * group, size}),
+                    call.array("k", kFloat32, {tokens, kv_heads, size}),
+                    call.array("v", kFloat32, {tokens, kv_heads, size})});
 }
 
 }  // namespace tpullm

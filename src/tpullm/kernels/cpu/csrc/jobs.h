@@ -167,11 +167,11 @@ struct View {
   }
 };
 
-// result = left @ right, or with `adds` result += left @ right. Only `right` may be bfloat16.
+// result = left @ right, plus the addend if it has data. Only `right` may be bfloat16.
 struct Product {
   View left, right, result;
   Size rows, columns, depth;
-  bool adds = false;
+  View addend{};
   const MatmulJob* packed = nullptr;  // takes the place of `right`, with its outputs as the rows
   Size first_panel = 0;
 };
@@ -197,6 +197,14 @@ struct SoftmaxJob {
   float *logsumexp, *y;
 };
 
+// y is activation(gates) * values or, given the gradient of that, the gradient of x.
+struct GateJob {
+  const float *x, *gradient;  // x is [rows, 2, width]
+  Size rows, width;
+  Activation activation;
+  float* y;
+};
+
 // One instruction set's arithmetic.
 struct Level {
   void (*norm)(const NormJob&);
@@ -218,6 +226,8 @@ struct Level {
   void (*products)(const Product*, Size count);
   void (*dense_attention)(const DenseAttentionJob&);
   void (*softmax)(const SoftmaxJob&);
+  void (*gate)(const GateJob&);
+  void (*join_heads)(const HeadsJob&);
 };
 
 // level.cc defines one of these each time it is compiled. They follow the list in kernels/cpu/toolchain.py.
@@ -245,6 +255,8 @@ void outer_product(const Call&, const Level&);
 void transposed_matmul(const Call&, const Level&);
 void dense_attention(const Call&, const Level&);
 void softmax(const Call&, const Level&);
+void gate(const Call&, const Level&);
+void join_heads(const Call&, const Level&);
 
 // Reads a packed stack of matrices with `job.inputs` inputs, and returns how many it has.
 Size read_matrix(const Call&, MatmulJob& job);

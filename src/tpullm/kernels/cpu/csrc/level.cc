@@ -22,8 +22,8 @@ void tpullm::TPULLM_LEVEL(Level& level) {
 #include "simd/choice.h"
 #include "simd/delta_net.h"
 #include "simd/dense_attention.h"
+#include "simd/dense_rows.h"
 #include "simd/low_rank.h"
-#include "simd/softmax.h"
 
 void tpullm::TPULLM_LEVEL(Level& level) {
   level.matmul = level.narrow_matmul = level.int8_matmul = run_floats<Wide>;
@@ -33,6 +33,7 @@ void tpullm::TPULLM_LEVEL(Level& level) {
   level.delta_net = run_delta_net;
   level.best = run_best, level.sample = run_sample, level.truncate = run_truncate, level.score = run_score;
   level.products = run_products, level.dense_attention = run_dense_attention, level.softmax = run_softmax;
+  level.gate = run_gate, level.join_heads = run_join_heads;
 }
 
 #endif

@@ -73,7 +73,9 @@ constexpr struct {
                 {"outer_product", outer_product},
                 {"transposed_matmul", transposed_matmul},
                 {"dense_attention", dense_attention},
-                {"softmax", softmax}};
+                {"softmax", softmax},
+                {"gate", gate},
+                {"join_heads", join_heads}};
 
 }  // namespace
 

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "jobs.h"
+#include "pool.h"
 
 namespace tpullm {
 namespace {
@@ -75,7 +76,7 @@ void matmul(const Call& call, const Level& level) {
   job.activation = Activation(call.integer("activation", 0, int(Activation::kGeluTanh)));
   job.width = job.activation == Activation::kNone ? job.parts * job.outputs : job.outputs;
   job.residual = call.optional("residual", {Dtype::kFloat32}, {job.rows, job.width}).as<float>();
-  job.y = call.array("y", {Dtype::kFloat32}, {job.rows, job.width}).as<float>();
+  job.y = in_huge_pages(call.array("y", {Dtype::kFloat32}, {job.rows, job.width})).as<float>();
   const auto multiply = arithmetic_for(call, job, level);
 
   std::vector<Block> blocks;

@@ -13,6 +13,9 @@
 #include <system_error>
 #include <thread>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -24,6 +27,8 @@ namespace {
 constexpr std::chrono::microseconds kSpin{300};
 // A smaller share of a job would not repay handing it to another thread.
 constexpr Size kLeastCycles = 4000;
+// XLA runs independent calls at once. One that finds the threads busy runs alone, unless it is this long.
+constexpr Size kWorthWaiting = 500'000;
 
 // Every thread must round alike, and denormals are slow. XLA treats them as zero too.
 class FlushedDenormals {
@@ -72,8 +77,8 @@ class Pool {
     }
   }
 
-  bool try_run(Size count, int threads, void (*run)(const void*, Size), const void* context) {
-    const std::unique_lock claim(in_use_, std::try_to_lock);
+  bool try_run(bool waits, Size count, int threads, void (*run)(const void*, Size), const void* context) {
+    const auto claim = waits ? std::unique_lock(in_use_) : std::unique_lock(in_use_, std::try_to_lock);
     if (!claim) return false;
     run_ = run, context_ = context, failure_ = nullptr;
     num_runs_ = least(size_, threads);
@@ -171,8 +176,20 @@ int num_threads() { return thread_count; }
 void run_tasks(Size count, Size cycles, void (*run)(const void*, Size), const void* context) {
   const FlushedDenormals flushed;
   const int threads = least(least(thread_count, count), cycles / kLeastCycles);
-  if (threads > 1 && pool().try_run(count, threads, run, context)) return;
+  if (threads > 1 && pool().try_run(cycles > kWorthWaiting, count, threads, run, context)) return;
   for (Size task = 0; task < count; ++task) run(context, task);
+}
+
+Array in_huge_pages(const Array& result) {
+#ifdef MADV_HUGEPAGE
+  constexpr Size kHugePage = 2 << 20;
+  Size bytes = sizeof(float);
+  for (int axis = 0; axis < result.rank; ++axis) bytes *= result.shape[axis];
+  const Size address = reinterpret_cast<Size>(result.data);
+  const Size start = round_up(address, kHugePage), stop = (address + bytes) / kHugePage * kHugePage;
+  if (bytes >= 2 * kHugePage) madvise(reinterpret_cast<void*>(start), stop - start, MADV_HUGEPAGE);
+#endif
+  return result;
 }
 
 void* scratch(Owner owner, Size bytes) {

@@ -24,6 +24,10 @@ enum class Owner { kJob, kTask };
 // Aligned and uninitialized. It lasts until this thread next asks for the same owner's.
 void* scratch(Owner owner, Size bytes);
 
+// Returns a float32 result, for which it has asked for huge pages if it is large. XLA maps such memory anew
+// for each call, and faulting it in as small pages can take longer than the arithmetic.
+Array in_huge_pages(const Array& result);
+
 // Cuts one piece of scratch memory into arrays of 4-byte items.
 template <int kCount>
 class Scratch {

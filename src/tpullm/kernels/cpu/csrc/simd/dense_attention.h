@@ -48,8 +48,8 @@ class QueryBlock {
     const View k_gradient = by_key(job_.k_gradient + own * key_dim, key_dim);
     const View v_gradient = by_key(job_.v_gradient + own * value_dim, value_dim);
     multiply_alone({score_gradient, k, by_query(job_.q_gradient, key_dim), m, key_dim, n}, room);
-    multiply_alone({score_gradient.flipped(), q, k_gradient, n, key_dim, m, true}, room);
-    multiply_alone({pattern.flipped(), out_gradient, v_gradient, n, value_dim, m, true}, room);
+    multiply_alone({score_gradient.flipped(), q, k_gradient, n, key_dim, m, k_gradient}, room);
+    multiply_alone({pattern.flipped(), out_gradient, v_gradient, n, value_dim, m, v_gradient}, room);
   }
 
  private:

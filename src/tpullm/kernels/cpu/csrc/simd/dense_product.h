@@ -110,6 +110,26 @@ void stage_right(const Product& product, Range steps, Range columns, Stage<kPane
   }
 }
 
+void write_sums(const Product& product, Range rows, Range columns, const float* sums) {
+  const auto row_of = [&](const View& view, Size r) {
+    if (!view.data) return static_cast<float*>(nullptr);
+    if (r + 4 < rows.count) prefetch_row(view.row<float>(rows.first + r + 4) + columns.first, columns.count);
+    return view.row<float>(rows.first + r) + columns.first;
+  };
+  const Size whole = columns.count / kPanel * kPanel, stride = rows.count;
+  for (Size r = 0; r < rows.count; ++r) {
+    float *const result = row_of(product.result, r), *const addend = row_of(product.addend, r);
+    const auto write = [&](Size panel_start, Size c, Size count) {
+      const Floats sum = load(sums + panel_start * stride + r * kPanel + (c - panel_start));
+      store(result + c, addend ? sum + load(addend + c, count) : sum, count);
+    };
+    for (Size start = 0; start < whole; start += kPanel) {
+      UNROLL for (Size i = 0; i < kPanel; i += kLanes) write(start, start + i, kLanes);
+    }
+    for (Size c = whole; c < columns.count; c += kLanes) write(whole, c, columns.count - c);
+  }
+}
+
 // The floats that `multiply_block` works in.
 constexpr Size kBlockRoom = round_up(kMostRows, kLanes) * kChunk + kChunk * kChunk + kMostRows * kMostColumns;
 
@@ -133,15 +153,7 @@ void multiply_block(const Product& product, Range rows, Range columns, float* ro
       }
     }
   }
-  for (Size r = 0; r < rows.count; ++r) {
-    float* const row = product.result.row<float>(rows.first + r) + columns.first;
-    if (r + 2 < rows.count)
-      prefetch_row(product.result.row<float>(rows.first + r + 2) + columns.first, columns.count);
-    for (Size c = 0; c < columns.count; c += kLanes) {
-      const Floats sum = load(sums + (c & -kPanel) * rows.count + r * kPanel + (c & (kPanel - 1)));
-      store(row + c, product.adds ? sum + load(row + c, columns.count - c) : sum, columns.count - c);
-    }
-  }
+  write_sums(product, rows, columns, sums);
 }
 
 // Calls `visit(rows, columns)` for each block. Their rows are cut into a multiple of `even` pieces.

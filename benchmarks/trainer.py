@@ -1,0 +1,141 @@
+"""Races the trainer against PyTorch with PEFT: the time of a step, the peak memory and the loss.
+
+Each side has a process of its own, starts from the same weights, and takes its steps in turn with the other.
+A step is a forward pass, a backward pass and Adam's update. tpullm's also hands the weights to its engine.
+"""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+RANK, LEARNING_RATE = 8, 1e-5
+# The tokens of the prompt that all 8 examples share, those of each one's own, and whether LoRA is used.
+WORKLOADS = {"group": (384, 64, True), "unrelated": (1, 127, True), "all_weights": (1, 127, False)}
+
+
+def batch_of(workload):
+    """Return token ids, and how many of the last in each row are trained on."""
+    shared, own, _ = WORKLOADS[workload]
+    ids = np.random.default_rng(0).integers(100, 40_000, (8, shared + own))
+    if shared > 1:
+        ids[:, :shared] = ids[0, :shared]
+    return ids, own
+
+
+def tpullm_step(args):
+    import optax
+
+    import tpullm
+    from tpullm.training import Example, Trainer
+
+    engine = tpullm.Engine(args.model, dtype=args.dtype, max_loras=1, max_lora_rank=RANK)
+    adapter = {"lora": "mine", "rank": RANK} if WORKLOADS[args.workload][2] else {}
+    trainer = Trainer(engine, optax.adam(LEARNING_RATE), **adapter)
+    if adapter:
+        engine.export_lora("mine", args.adapter)
+    ids, own = batch_of(args.workload)
+    weights = (np.arange(ids.shape[1]) >= ids.shape[1] - own) / (len(ids) * own)
+
+    def step():
+        result = trainer.forward_backward([Example(row, weights) for row in ids], "cross_entropy")
+        trainer.optim_step()
+        return result.loss
+
+    return step
+
+
+def pytorch_step(args):
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(args.threads)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype))
+    if WORKLOADS[args.workload][2]:
+        model = PeftModel.from_pretrained(model, args.adapter, is_trainable=True)
+    optimizer = torch.optim.Adam(
+        [p for p in model.parameters() if p.requires_grad], LEARNING_RATE, fused=True
+    )
+    ids, own = batch_of(args.workload)
+    ids = torch.tensor(ids)
+
+    def step():
+        logits = model(input_ids=ids[:, :-1], logits_to_keep=own, use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), ids[:, -own:].flatten())
+        del logits
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def serve(args):
+    """Take a step for each line of input."""
+    step = {"tpullm": tpullm_step, "pytorch": pytorch_step}[args.side](args)
+    print("{}", flush=True)
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        loss = step()
+        seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print(json.dumps({"seconds": seconds, "loss": loss, "gib": peak / 2**20}), flush=True)
+
+
+def race(args, workload):
+    with tempfile.TemporaryDirectory() as folder:
+        # An empty cache of programs, so that the first step compiles all that it needs.
+        settings = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache", "TPULLM_NUM_THREADS": str(args.threads)}
+        options = ["--workload", workload, "--adapter", f"{folder}/adapter", *sys.argv[1:]]
+        sides = []
+        for side, python in (("tpullm", sys.executable), ("pytorch", args.peer_python)):
+            command, pipe = [python, __file__, "--side", side, *options], subprocess.PIPE
+            sides.append(
+                subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=os.environ | settings)
+            )
+            json.loads(sides[-1].stdout.readline())
+        steps = [[], []]
+        for _ in range(1 + args.steps):
+            for process, taken in zip(sides, steps, strict=True):
+                print(file=process.stdin, flush=True)
+                taken.append(json.loads(process.stdout.readline()))
+        for process in sides:
+            process.communicate()
+    return steps
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--only", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--peer-python", default=sys.executable, help="one that has torch and peft")
+    for hidden in ("--side", "--workload", "--adapter"):
+        parser.add_argument(hidden, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.side:
+        return serve(args)
+    print(
+        "| Workload | Step, s | PyTorch's | Ratio | Peak, GiB | PyTorch's | First step, s | Last loss | PyTorch's |"
+    )
+    print("|---" * 9 + "|")
+    for workload in args.only:
+        ours, theirs = race(args, workload)
+        own, peer = (statistics.median(step["seconds"] for step in steps[1:]) for steps in (ours, theirs))
+        cells = [f"{x:.2f}" for x in (own, peer, peer / own, ours[-1]["gib"], theirs[-1]["gib"])]
+        cells += [f"{ours[0]['seconds']:.1f}", f"{ours[-1]['loss']:.5f}", f"{theirs[-1]['loss']:.5f}"]
+        print(f"| `{workload}` | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -8,8 +8,8 @@
 namespace tpullm {
 namespace {
 
-// A block's sums and its two staged operands must fit in the L2 cache together.
-constexpr Size kMostRows = 264, kMostColumns = 2 * kChunk;
+// Each operand is staged once for a block, so large ones are fastest, even if their sums leave the L2 cache.
+constexpr Size kMostRows = 516, kMostColumns = 5 * kChunk;
 
 struct Range {
   Size first, count;
@@ -146,7 +146,7 @@ void multiply_block(const Product& product, Range rows, Range columns, float* ro
       stage_right(product, steps, {columns.first + first, count}, right);
       for (Size column = 0; column < count; column += kPanel) {
         const Tile tile{reinterpret_cast<const Word*>(left.data), round_up(steps.count, kUnroll),
-                        sums + (first + column) * rows.count, step == 0};
+                        sums + (first + column) * rows.count, step == 0, int(divide_up(least(kPanel, count - column), kLanes))};
         Prefetcher nothing;
         multiply<Wide>(tile, rows.count, WholePanel{reinterpret_cast<const Word*>(right.at(0, column))},
                        nothing);
@@ -160,12 +160,10 @@ void multiply_block(const Product& product, Range rows, Range columns, float* ro
 template <class Visit>
 void for_blocks(const Product& product, Size even, Size width, const Visit& visit) {
   const Size rows = product.rows, pieces = round_up(divide_up(rows, kMostRows), even);
-  for (Size column = 0; column < product.columns; column += width) {
-    for (Size i = 0; i < pieces; ++i) {
-      const Size first = rows * i / pieces;
-      visit(Range{first, rows * (i + 1) / pieces - first},
-            Range{column, least(width, product.columns - column)});
-    }
+  for (Size i = 0; i < pieces; ++i) {
+    const Size first = rows * i / pieces, count = rows * (i + 1) / pieces - first;
+    for (Size column = 0; column < product.columns; column += width)
+      visit(Range{first, count}, Range{column, least(width, product.columns - column)});
   }
 }
 
@@ -185,8 +183,7 @@ void run_products(const Product* products, Size count) {
   for (const Product* product = products; product < products + count; ++product) {
     // Threads share a product by its columns if it has plenty, and else by its rows too.
     const Size threads = num_threads();
-    const bool is_wide = product->columns >= 4 * threads * kMostColumns,
-               is_low = product->rows < 32 * threads;
+    const bool is_wide = product->columns >= 16 * threads * kMostColumns, is_low = product->rows < 32 * threads;
     for_blocks(*product, is_wide || is_low ? 1 : threads, is_low ? kChunk : kMostColumns,
                [&](Range rows, Range columns) { tasks.push_back({product, rows, columns}); });
     cycles += (product->rows + 8) * product->columns * (product->depth + 8) / kLanes;

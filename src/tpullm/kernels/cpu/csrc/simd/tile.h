@@ -52,12 +52,13 @@ struct Tile {
   Size steps;
   float* sums;  // [rows, kPanel]
   bool fresh;   // `sums` holds nothing yet
+  int vectors = kPanelVectors;  // how many of the panel's are wanted
 };
 
 template <class Math, class Panel, int kRows>
 __attribute__((noinline)) void multiply_tile(const Tile& tile, const Panel& whole, Prefetcher& wanted) {
   Prefetcher prefetcher = wanted;
-  for (int column = 0; column < kPanelVectors; column += kTileVectors) {
+  for (int column = 0; column < tile.vectors; column += kTileVectors) {
     Floats sums[kRows][kTileVectors] = {};
     Panel panel = whole;
     panel.skip_vectors(column);

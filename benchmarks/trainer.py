@@ -125,9 +125,7 @@ def main():
     args = parser.parse_args()
     if args.side:
         return serve(args)
-    print(
-        "| Workload | Step, s | PyTorch's | Ratio | Peak, GiB | PyTorch's | First step, s | Last loss | PyTorch's |"
-    )
+    print("| Workload | Step, s | Peer | Ratio | Peak, GiB | Peer | First step, s | Last loss | Peer |")
     print("|---" * 9 + "|")
     for workload in args.only:
         ours, theirs = race(args, workload)

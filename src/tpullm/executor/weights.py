@@ -166,6 +166,8 @@ class _Leaf:
             array = _gather(jnp.asarray(array), self._copies.sources, self._copies.axes)
         # The gradient of a master copy would be rounded on its way through float16, often to zero.
         keeps_master = (self.lent_type.dtype, array.dtype) == (np.float16, np.float32)
+        if isinstance(array, jax.Array) and (keeps_master or array.dtype == self.lent_type.dtype):
+            return array  # outside `jit`, a gradient would copy it for a cast that changes nothing
         return jnp.asarray(array, array.dtype if keeps_master else self.lent_type.dtype)
 
 

@@ -114,12 +114,13 @@ class Trainer:
         with self._pools_released([self._engine], is_short(self._trainable, 2 * bytes_on_a_device(values))):
             gradient, self._gradient = self._gradient, None
             values = jax.tree.map(like, self._optimizer.step(values, gradient), values)
-            if not all(are_finite(jax.tree.leaves(values))):
+            try:
+                self._weights.install(values)
+            except ConfigError as error:  # nothing else can be wrong with them
                 raise NonFiniteError(
-                    "the optimizer made weights that are not finite, so the old ones stay. Its own state has "
-                    "taken the step; call load_state, or make a new Trainer"
-                )
-            self._weights.install(values)
+                    f"the optimizer's step was refused: {error}. The old weights stay, but its own state has "
+                    "moved on; call load_state, or make a new Trainer"
+                ) from None
         self.num_steps += 1
 
     @property

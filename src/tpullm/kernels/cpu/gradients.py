@@ -63,6 +63,18 @@ class NativeGradients(Backend):
         y = self.product(x, weight.reshape(1, -1, weight.shape[-1]), counts, residual, transposed=True)
         return y.reshape(len(x), *weight.shape[:-1])
 
+    def _stored_rows(self, matrix: DeviceMatrix, ids: Int[Array, "tokens"]) -> Shaped[Array, "tokens in"]:
+        """A token's gradients are summed in float32, in a table whose memory is quick to come by."""
+
+        def gathered(table: Array, ids: Array) -> Array:
+            return table.at[ids].get(mode="clip").astype(jnp.float32)
+
+        def backward(gradient: Array, table: Array, ids: Array) -> list[Array | None]:
+            (zeros,) = self.library.call("zeros", {}, {"y": _floats(*table.shape)}, {})
+            return [zeros.at[ids].add(gradient, mode="clip"), None]
+
+        return with_gradient(gathered, backward, gathered, matrix.weight, ids)
+
     def epilogue(  # type: ignore[override]
         self, y: Product, bias: Array | None, gated: bool, activation: str | None, residual: Array | None
     ) -> Float[Array, "tokens *result"]:

@@ -90,9 +90,13 @@ def _each_array(
 
     bits = form.bits or 8 * form.weight_type.dtype.itemsize
     words = -(-form.in_size // GROUP) * GROUP * bits // 32
-    panels = (
-        _Compact(library, form, words) if _is_compact(form) else _Panels(form, form.weight_type, _WORD, words)
-    )
+    panels: _Panels
+    if _is_compact(form):
+        panels = _Compact(library, form, words)
+    elif form.weight_type.dtype == np.float32:
+        panels = _Floats(library, form, words)
+    else:
+        panels = _Panels(form, form.weight_type, _WORD, words)
     return matrix.map_groups(by_group)._replace(weight=convert(panels, matrix.weight))
 
 
@@ -119,8 +123,11 @@ class _Panels:
             padding = [(0, full - size) for full, size in zip(self._padded, self._rows, strict=True)]
             rows = np.pad(rows, padding)
         packed = _ARENA.take(self.packed.sharding.shard_shape(self.packed.shape), self.packed.dtype)
-        self._by_row(packed)[...] = rows.view(packed.dtype).reshape(self._units)
+        self._fill(packed, rows)
         return packed
+
+    def _fill(self, packed: np.ndarray, rows: np.ndarray) -> None:
+        self._by_row(packed)[...] = rows.view(packed.dtype).reshape(self._units)
 
     def unpack(self, shard: Array) -> np.ndarray:
         plain = aligned_empty(self._local, self.plain.dtype)
@@ -133,6 +140,18 @@ class _Panels:
     def _by_row(self, packed: np.ndarray) -> Shaped[np.ndarray, "count parts panels 32 width"]:
         count, parts, panels, _, width = self._units
         return packed.reshape(count, panels, parts, width, PANEL).transpose(0, 2, 1, 4, 3)
+
+
+class _Floats(_Panels):
+    """A trainer packs float32 weights at every step, and NumPy would take several times as long."""
+
+    def __init__(self, library: Library, form: WeightFormat, words: int) -> None:
+        super().__init__(form, form.weight_type, _WORD, words)
+        self._library = library
+
+    def _fill(self, packed: np.ndarray, rows: np.ndarray) -> None:
+        plain = np.ascontiguousarray(rows).reshape(self._units)
+        self._library.run("pack_floats", {"plain": plain}, {"weight": packed})
 
 
 class _Compact(_Panels):

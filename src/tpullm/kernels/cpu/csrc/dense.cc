@@ -166,4 +166,14 @@ void join_heads(const Call& call, const Level& level) {
                     call.array("v", kFloat32, {tokens, kv_heads, size})});
 }
 
+void zeros(const Call& call, const Level&) { clear(result_of(call, {kAny, kAny})); }
+
+void pack_floats(const Call& call, const Level& level) {
+  const Array plain = call.array("plain", kFloat32, {kAny, kAny, kAny, kPanel, kAny});
+  const Size count = plain.shape[0], parts = plain.shape[1], panels = plain.shape[2], width = plain.shape[4];
+  if (width % kGroup) refuse("plain must have its inputs padded to a multiple of %ld", long(kGroup));
+  const Array packed = call.array("weight", {Dtype::kUint32}, {count, panels * parts, width, kPanel});
+  level.pack_floats(plain.as<float>(), count, parts, panels, width, packed.as<float>());
+}
+
 }  // namespace tpullm

@@ -227,6 +227,7 @@ struct Level {
   void (*dense_attention)(const DenseAttentionJob&);
   void (*softmax)(const SoftmaxJob&);
   void (*gate)(const GateJob&);
+  void (*pack_floats)(const float* plain, Size count, Size parts, Size panels, Size width, float* packed);
   void (*join_heads)(const HeadsJob&);
 };
 
@@ -256,6 +257,8 @@ void transposed_matmul(const Call&, const Level&);
 void dense_attention(const Call&, const Level&);
 void softmax(const Call&, const Level&);
 void gate(const Call&, const Level&);
+void zeros(const Call&, const Level&);
+void pack_floats(const Call&, const Level&);
 void join_heads(const Call&, const Level&);
 
 // Reads a packed stack of matrices with `job.inputs` inputs, and returns how many it has.

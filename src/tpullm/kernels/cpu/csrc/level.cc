@@ -33,7 +33,7 @@ void tpullm::TPULLM_LEVEL(Level& level) {
   level.delta_net = run_delta_net;
   level.best = run_best, level.sample = run_sample, level.truncate = run_truncate, level.score = run_score;
   level.products = run_products, level.dense_attention = run_dense_attention, level.softmax = run_softmax;
-  level.gate = run_gate, level.join_heads = run_join_heads;
+  level.gate = run_gate, level.pack_floats = run_pack_floats, level.join_heads = run_join_heads;
 }
 
 #endif

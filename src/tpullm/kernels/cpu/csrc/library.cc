@@ -75,6 +75,8 @@ constexpr struct {
                 {"dense_attention", dense_attention},
                 {"softmax", softmax},
                 {"gate", gate},
+                {"zeros", zeros},
+                {"pack_floats", pack_floats},
                 {"join_heads", join_heads}};
 
 }  // namespace

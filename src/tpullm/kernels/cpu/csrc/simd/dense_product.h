@@ -146,7 +146,8 @@ void multiply_block(const Product& product, Range rows, Range columns, float* ro
       stage_right(product, steps, {columns.first + first, count}, right);
       for (Size column = 0; column < count; column += kPanel) {
         const Tile tile{reinterpret_cast<const Word*>(left.data), round_up(steps.count, kUnroll),
-                        sums + (first + column) * rows.count, step == 0, int(divide_up(least(kPanel, count - column), kLanes))};
+                        sums + (first + column) * rows.count, step == 0,
+                        int(divide_up(least(kPanel, count - column), kLanes))};
         Prefetcher nothing;
         multiply<Wide>(tile, rows.count, WholePanel{reinterpret_cast<const Word*>(right.at(0, column))},
                        nothing);
@@ -183,7 +184,8 @@ void run_products(const Product* products, Size count) {
   for (const Product* product = products; product < products + count; ++product) {
     // Threads share a product by its columns if it has plenty, and else by its rows too.
     const Size threads = num_threads();
-    const bool is_wide = product->columns >= 16 * threads * kMostColumns, is_low = product->rows < 32 * threads;
+    const bool is_wide = product->columns >= 16 * threads * kMostColumns,
+               is_low = product->rows < 32 * threads;
     for_blocks(*product, is_wide || is_low ? 1 : threads, is_low ? kChunk : kMostColumns,
                [&](Range rows, Range columns) { tasks.push_back({product, rows, columns}); });
     cycles += (product->rows + 8) * product->columns * (product->depth + 8) / kLanes;
@@ -192,6 +194,15 @@ void run_products(const Product* products, Size count) {
     const Task& task = tasks[index];
     multiply_block(*task.product, task.rows, task.columns,
                    Scratch<1>(Owner::kTask, {kBlockRoom}).next<float>());
+  });
+}
+
+// Transposes each panel's rows, and alternates the panels of the parts.
+void run_pack_floats(const float* plain, Size count, Size parts, Size panels, Size width, float* packed) {
+  parallel(count * parts * panels, count * parts * panels * width * kPanel, [&](Size from) {
+    const Size to = (from / (parts * panels) * panels + from % panels) * parts + from / panels % parts;
+    const View rows = View::of(plain + from * kPanel * width, width);
+    copy_items<float>(rows.flipped(), {0, width}, {0, kPanel}, Stage<kPanel>{packed + to * kPanel * width});
   });
 }
 

@@ -50,8 +50,8 @@ struct WholePanel {
 struct Tile {
   const Word* x;  // [rows, Panel::kInputStride]
   Size steps;
-  float* sums;  // [rows, kPanel]
-  bool fresh;   // `sums` holds nothing yet
+  float* sums;                  // [rows, kPanel]
+  bool fresh;                   // `sums` holds nothing yet
   int vectors = kPanelVectors;  // how many of the panel's are wanted
 };
 

@@ -6,7 +6,7 @@
 namespace tpullm {
 namespace {
 
-constexpr Size kQueriesInABlock = 192;
+constexpr Size kQueriesInABlock = 96;
 
 INLINE Ints load_ints(const std::int32_t* address) {
   return Ints(load_words(reinterpret_cast<const Word*>(address)));

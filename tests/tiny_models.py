@@ -42,7 +42,8 @@ def write_tiny_llama(folder, seed=0, **changes):
         }.items():
             shapes[f"model.layers.{layer}.{name}"] = shape
     folder.mkdir(exist_ok=True)
-    tensors = {f"{name}.weight": rng.normal(len(s) == 1, 0.25, s).astype("f4") for name, s in shapes.items()}
+    std = config.get("initializer_range", 0.25)
+    tensors = {f"{name}.weight": rng.normal(len(s) == 1, std, s).astype("f4") for name, s in shapes.items()}
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     write_byte_level_tokenizer(folder)

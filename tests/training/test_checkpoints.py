@@ -123,7 +123,7 @@ def test_what_cannot_be_saved_is_refused_and_nothing_is_overwritten(engine, tiny
             write("gs://bucket/run")
     with pytest.raises(ConfigError, match="a quantized model cannot be saved"):
         Engine(tiny_llama, quantization="int8", **SMALL).save_checkpoint(tmp_path / "new")
-    with pytest.raises(CheckpointError, match="not a folder that save_checkpoint wrote"):
+    with pytest.raises(CheckpointError, match="not a folder that save_checkpoint or save_state wrote"):
         load_extra(tiny_llama)
     assert list(tmp_path.iterdir()) == [notes] and notes.read_text() == "mine"
 

@@ -20,27 +20,54 @@ for segment, text in enumerate(TEXTS, 1):
     MASK[text] = segment
 WEIGHTS = RNG.standard_normal((3, 23), np.float32)
 TEMPERATURE = 0.8
+OPTIONS = {"skip_tokenizer_init": True, "num_blocks": 8}
 
 
-def expected(folder, gradients):
-    """The logprobs, each text computed alone. The gradients are saved as though they were a model."""
+def trainable_model(folder):
     import torch
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    # Gemma 4's layers have a gain that transformers stores and never trains.
-    gains = [x.requires_grad_() for name, x in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, tensor in model.named_buffers():
+        # Gemma 4's layers have a gain that transformers stores and never trains.
+        tensor.requires_grad_(name.endswith("layer_scalar"))
+    return model
+
+
+def save_gradients(model, folder):
+    """Save them as though they were a model. What has none, such as a router's correction bias, is zeros."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data * 0 if tensor.grad is None else tensor.grad
+    model.save_pretrained(folder)
+
+
+def assert_gradients_agree(gradients, folder, devices):
+    # Loading only moves numbers about, so it puts transformers' gradients in our layout for one device.
+    wanted = dict(jax.tree.leaves_with_path(jax.device_get(Engine(folder, **OPTIONS).params)))
+    last_gain = f"['layers']['{len(gradients['layers']) - 1}']['gain']"
+    for path, padded in jax.tree.leaves_with_path(gradients):
+        theirs = wanted.pop(path)
+        ours, padding = np.split(np.asarray(padded), [len(theirs)])  # a table's rows are split evenly
+        assert len(padding) < devices and not padding.any()
+        if jax.tree_util.keystr(path) == last_gain:  # the final norm undoes it
+            assert abs(ours) < 1e-4 and abs(theirs) < 1e-4
+            continue
+        np.testing.assert_allclose(ours, theirs, atol=2e-4 * abs(theirs).max(), err_msg=str(path))
+    assert not any(array.any() for array in wanted.values())
+
+
+def expected(folder, gradients):
+    """Return the logprobs, each text computed alone, and save the gradients."""
+    import torch
+
+    model = trainable_model(folder)
     logprobs = torch.zeros(WEIGHTS.shape)
     for row, span in TEXTS:
         ids = torch.tensor(IDS[row, span])
         scores = (model(ids[None]).logits[0, :-1] / TEMPERATURE).log_softmax(-1)
         logprobs[row, span.start : span.stop - 1] = scores.gather(1, ids[1:, None])[:, 0]
     (logprobs * torch.tensor(WEIGHTS)).sum().backward()
-    for tensor in model.buffers():  # such as a router's correction bias, which has no gradient
-        tensor.data.zero_()
-    for tensor in (*model.parameters(), *gains):
-        tensor.data = tensor.grad
-    model.save_pretrained(gradients)
+    save_gradients(model, gradients)
     return logprobs.detach().numpy()
 
 
@@ -74,8 +101,7 @@ def sizes_for_four_devices(family):
 def test_family(tmp_path, family, devices, keys):
     folder = tiny.save(tmp_path / "model", family, keys)
     logprobs = expected(folder, tmp_path / "gradients")
-    options = {"skip_tokenizer_init": True, "num_blocks": 8}
-    engine = Engine(folder, tensor_parallel_size=devices, **options)
+    engine = Engine(folder, tensor_parallel_size=devices, **OPTIONS)
 
     def loss(params):
         scores = engine.model.logprobs(params, IDS, MASK, TEMPERATURE)
@@ -83,13 +109,4 @@ def test_family(tmp_path, family, devices, keys):
 
     gradients, scores = jax.jit(jax.grad(loss, has_aux=True))(engine.params)
     np.testing.assert_allclose(scores, logprobs, atol=2e-4)
-    # Loading only moves numbers about, so it puts transformers' gradients in our layout for one device.
-    wanted = jax.tree.leaves(jax.device_get(Engine(tmp_path / "gradients", **options).params))
-    last_gain = f"['layers']['{len(gradients['layers']) - 1}']['gain']"
-    for (path, padded), theirs in zip(jax.tree.leaves_with_path(gradients), wanted, strict=True):
-        ours, padding = np.split(np.asarray(padded), [len(theirs)])  # a table's rows are split evenly
-        assert len(padding) < devices and not padding.any()
-        if jax.tree_util.keystr(path) == last_gain:  # the final norm undoes it
-            assert abs(ours) < 1e-4 and abs(theirs) < 1e-4
-            continue
-        np.testing.assert_allclose(ours, theirs, atol=2e-4 * abs(theirs).max(), err_msg=str(path))
+    assert_gradients_agree(gradients, tmp_path / "gradients", devices)

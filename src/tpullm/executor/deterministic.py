@@ -30,8 +30,8 @@ from tpullm.layers.rope import Positional, Rotation
 _ELEMENTWISE = """abs add ceil clamp cos div eq erf erfc exp exp2 expm1 floor ge gt integer_pow is_finite le
     log log1p logistic lt max min mul ne neg pow rem round rsqrt select_n sign sin sqrt square sub tanh"""
 _UNROUNDED = """argmax argmin bitcast_convert_type broadcast_in_dim concatenate convert_element_type copy
-    dynamic_slice dynamic_update_slice gather iota pad reduce_max reduce_min reshape rev scatter slice sort
-    split squeeze stack stop_gradient tile top_k transpose unstack"""
+    dynamic_slice dynamic_update_slice gather iota name pad reduce_max reduce_min reshape rev scatter slice
+    sort split squeeze stack stop_gradient tile top_k transpose unstack"""
 _INVARIANT_PRIMITIVES = frozenset(f"{_ELEMENTWISE} {_UNROUNDED}".split())
 _CONTROL_FLOW = "closed_call cond custom_jvp_call custom_vjp_call jit remat2 scan while"
 

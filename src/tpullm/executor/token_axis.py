@@ -18,7 +18,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from tpullm.executor.compat import called_jaxpr, key_data, nested_jaxprs
 
-_LAYOUT = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose"}
+_LAYOUT = {"broadcast_in_dim", "convert_element_type", "copy", "name", "reshape", "squeeze", "transpose"}
 _LOOPS_AND_BRANCHES = {"cond", "scan", "while"}
 _OPAQUE = {"ffi_call", "native_call", "pallas_call", "shard_map"}
 _MOST_COMPARED = 2**14

@@ -15,7 +15,7 @@ from tpullm.kernels.contract import AttentionBackend, AttentionSpec, Paging, blo
 from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState
 from tpullm.kernels.xla import dense, grouped, recurrent
 from tpullm.kernels.xla.attention import GpuXlaAttention, XlaAttention
-from tpullm.kernels.xla.matmul import dot, epilogue, matmul, reorder_inputs
+from tpullm.kernels.xla.matmul import Inputs, Product, dot, epilogue, matmul, reorder_inputs
 from tpullm.kernels.xla.sampling_ops import SamplingOps
 
 Heads = Float[Array, "tokens _ head_dim"]
@@ -156,8 +156,10 @@ class Backend(SamplingOps):
             arrays = jax.tree.map(lambda stack: grouped.picked(stack, expert), matrix[1:])
             matrix = DeviceMatrix(matrix.form, *arrays)
         x = reorder_inputs(self.norm(x, norm), matrix.order, matrix.form.in_shards)
-        y = matmul(x, matrix, self.rounds_activations)
-        return epilogue(y, matrix.bias, matrix.form.gated, activation, residual)
+        return epilogue(self._product(x, matrix), matrix.bias, matrix.form.gated, activation, residual)
+
+    def _product(self, x: Inputs, matrix: DeviceMatrix) -> Product:
+        return matmul(x, matrix, self.rounds_activations)
 
     epilogue = staticmethod(epilogue)
     dispatch = staticmethod(grouped.dispatch)

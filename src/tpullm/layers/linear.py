@@ -175,6 +175,8 @@ def with_live_rows(module: Module, count: Int[Array, ""] | None) -> Module:
     pending: list[object] = [told]
     while pending:
         node = pending.pop()
+        if isinstance(node, Linear) and node.form.stacked:  # an expert is given its own rows alone
+            continue
         # A user's code may reshape or sort its rows before it multiplies them, so its parts take them all.
         if isinstance(node, SkipsPadding) and _is_built_in(type(node).__call__):
             node.num_live_rows = nnx.data(count)

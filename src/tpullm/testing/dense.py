@@ -1,4 +1,4 @@
-"""Judges outputs by `engine.model.apply`, which has no executor, no pages and no native kernel.
+"""Judges outputs by `model.apply` on XLA, which has no executor, no pages and no native kernel.
 
 A solo run shares all of those with the engine under test, and so repeats any fault of theirs that does not
 depend on the batch.
@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tpullm.batch.interventions import PATTERN, RESID_POST, site_name
 from tpullm.batch.sampling import RowSettings, SamplingMetadata, unpacked
 from tpullm.engine.engine import Engine
+from tpullm.engine.loading.live_weights import LiveWeights
 from tpullm.outputs import CompletionOutput, Logprobs, RequestOutput
 from tpullm.params import SamplingParams
 from tpullm.sched.policies import drops_blocks
@@ -46,7 +47,9 @@ class DenseJudge:
     """One program serves every request: it edits and captures every site, by amounts that are data."""
 
     def __init__(self, engine: Engine, drops_odd_blocks: bool, processed_logprobs: bool) -> None:
-        self._model, params = engine.model, engine.params
+        weights = engine.core.model.weights
+        assert isinstance(weights, LiveWeights)
+        self._model, params = weights.model_on_xla, engine.params
         self._length, self._hidden_size = engine.max_model_len, engine.hidden_size
         self._num_valid_ids = engine.core.model.vocabulary.num_tokens
         self._num_layers = engine.num_layers

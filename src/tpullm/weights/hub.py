@@ -12,7 +12,7 @@ from pathlib import Path
 from tpullm.errors import CheckpointError
 from tpullm.weights import layout
 from tpullm.weights.layout import SMALL_FILES
-from tpullm.weights.saved import latest_save
+from tpullm.weights.saved import Contents, is_saved, latest_save
 
 _REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LISTING_TIMEOUT_S = 30
@@ -91,7 +91,12 @@ def open_snapshot(model: str | os.PathLike[str], revision: str | None = None) ->
             raise CheckpointError(
                 f"revision={revision!r} applies only to Hub ids, and {path} is a local folder. Leave it out."
             )
-        return Snapshot(latest_save(path))
+        if is_saved(save := latest_save(path)) and not Contents.read(save).weights:
+            raise CheckpointError(
+                f"{path} holds a trainer's state, and no model. Open the model that was trained, and give "
+                "this folder to Trainer.load_state."
+            )
+        return Snapshot(save)
     if revision is not None and (not revision.strip() or revision.startswith("/") or ".." in revision):
         raise CheckpointError(f"revision={revision!r} is not valid. Give a branch, a tag or a commit.")
     revision = revision or "main"

@@ -16,6 +16,7 @@ from jaxtyping import Float32
 from tpullm.base.arguments import config_check
 from tpullm.batch.inputs import Adapter
 from tpullm.config import Resume
+from tpullm.dense.model import Model
 from tpullm.dense.trainable import Trainable
 from tpullm.errors import CheckpointError, ConfigError
 from tpullm.executor.adapters import is_ambiguous_in_peft, pairs_to_export
@@ -102,10 +103,13 @@ class LiveWeights:
         return np.asarray(self._executor.model.ends.score[...], np.float32)
 
     @cached_property
-    def model(self) -> object:
-        from tpullm.dense.model import Model
-
+    def model(self) -> Model:
         return Model(self._shapes, self._targets, self._setup.mesh, self._setup.backend)
+
+    @property
+    def model_on_xla(self) -> Model:
+        """It shares no kernel with the engine, and so can judge them."""
+        return Model(self._shapes, self._targets, self._setup.mesh, self._setup.backend.unpacked)
 
     @cached_property
     def trainable(self) -> Trainable:

@@ -14,12 +14,23 @@ from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, Recu
 from tpullm.kernels.pallas import matmul, recurrent
 from tpullm.kernels.pallas.attention import PallasAttention
 from tpullm.kernels.pallas.layout import LANES
-from tpullm.kernels.pallas.matmul import Parts, Target, Weights, pack_columns, unpack_columns
+from tpullm.kernels.pallas.matmul import Parts, Target, Weights, as_rows, pack_columns, unpack_columns
 from tpullm.kernels.xla import grouped
-from tpullm.kernels.xla.matmul import epilogue, quantize_activations, reorder_inputs
+from tpullm.kernels.xla.matmul import Inputs, Product, epilogue, quantize_activations, reorder_inputs
 from tpullm.kernels.xla.recurrent import DeltaInputs
 
 _SUBLANES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrozenColumns(Backend):
+    """The XLA forms on the sampler's packed matrices, so that training an adapter copies no weight."""
+
+    layout = "columns"
+    pack, unpack = staticmethod(pack_columns), staticmethod(unpack_columns)
+
+    def _product(self, x: Inputs, matrix: DeviceMatrix) -> Product:
+        return super()._product(x, as_rows(matrix))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +40,7 @@ class PallasBackend(Backend):
     target: Target
     kernels: frozenset[str] = frozenset({"attention", "matmul", "low_rank", "delta_net"})
     grouped_matmuls = True
+    layout = FrozenColumns.layout
 
     @classmethod
     def of(
@@ -53,6 +65,9 @@ class PallasBackend(Backend):
     @property
     def unpacked(self) -> Backend:
         return XLA
+
+    def differentiable(self, *, frozen: bool) -> Backend:
+        return FrozenColumns() if frozen else XLA
 
     def pack(self, matrix: DeviceMatrix) -> DeviceMatrix:
         size, least = matrix.form.group_size, _SUBLANES * (2 if matrix.form.bits == 4 else 1)

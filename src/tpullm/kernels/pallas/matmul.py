@@ -85,6 +85,16 @@ def unpack_columns(matrix: DeviceMatrix) -> DeviceMatrix:
     return _converted(matrix, unpacked)
 
 
+def as_rows(matrix: DeviceMatrix) -> DeviceMatrix:
+    """Unpack one device's slice of a matrix, or of a single expert's, under `jit`."""
+
+    def unpacked(array: Array, plain: jax.ShapeDtypeStruct) -> Array:
+        shape = plain.sharding.shard_shape(plain.shape)
+        return _to_rows(array, shape) if array.ndim == 3 else _to_rows(array[None], shape[1:])
+
+    return _converted(matrix, unpacked)
+
+
 def _converted(matrix: DeviceMatrix, convert: Callable[[Array, jax.ShapeDtypeStruct], Array]) -> DeviceMatrix:
     if not matrix.form.group_size:
         return matrix

@@ -1,15 +1,18 @@
 """`model.apply` under JAX's transformations, and a trainer that repeats the sampler's choices."""
 
 import json
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from tests.models import tiny
 from tests.tiny_tokenizers import write_byte_level_tokenizer
 from tpullm import Engine, RequestError, SamplingParams, StructuredOutputsParams
+from tpullm.training import Example, Trainer
 
 IDS = np.array([[5, 6, 7, 8, 9], [0, 0, 3, 4, 5]])
 MASK = np.array([[1] * 5, [0, 0, 1, 1, 1]])
@@ -100,6 +103,12 @@ def test_a_trainer_repeats_what_was_permitted_and_routed(mixture):
     other_experts = choices._replace(experts=(choices.experts + 1) % 6)
     assert gaps(params, other_experts).min() > 0.01
     assert max(len(bits) for bits in talks[0].choices.permitted.values()) < 400 // 8
+
+    trainer, examples = Trainer(mixture, optax.sgd(1.0)), list(map(Example.from_conversation, talks))
+    rerouted = [replace(x, choices=replace(x.choices, experts=(x.choices.experts + 1) % 6)) for x in examples]
+    all_logprobs = trainer.forward(examples + rerouted, temperature=0.7).logprobs
+    errors = [abs(got - x.logprobs).max() for got, x in zip(all_logprobs, 2 * examples, strict=True)]
+    assert max(errors[:3]) < 1e-4 and min(errors[3:]) > 0.01
 
     with pytest.raises(RequestError, match="rollout 0 has"):
         mixture.model.choices(talks, np.ones_like(mask))

@@ -41,7 +41,7 @@ def save_gradients(model, folder):
     model.save_pretrained(folder)
 
 
-def assert_gradients_agree(gradients, folder, devices):
+def assert_gradients_agree(gradients, folder, devices, share=2e-4):
     # Loading only moves numbers about, so it puts transformers' gradients in our layout for one device.
     wanted = dict(jax.tree.leaves_with_path(jax.device_get(Engine(folder, **OPTIONS).params)))
     last_gain = f"['layers']['{len(gradients['layers']) - 1}']['gain']"
@@ -52,7 +52,7 @@ def assert_gradients_agree(gradients, folder, devices):
         if jax.tree_util.keystr(path) == last_gain:  # the final norm undoes it
             assert abs(ours) < 1e-4 and abs(theirs) < 1e-4
             continue
-        np.testing.assert_allclose(ours, theirs, atol=2e-4 * abs(theirs).max(), err_msg=str(path))
+        np.testing.assert_allclose(ours, theirs, atol=share * abs(theirs).max(), err_msg=str(path))
     assert not any(array.any() for array in wanted.values())
 
 

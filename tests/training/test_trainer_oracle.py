@@ -23,6 +23,8 @@ thorough = pytest.mark.thorough
 EXAMPLES = forest(131)
 OPTIONS = {"skip_tokenizer_init": True, "num_blocks": 8}
 SGD = optax.sgd(1.0)
+ROUNDING = 1e-3
+"""On these examples and the tiny Gemma 4, transformers' gradients in float32 and float64 differ by this."""
 
 
 def backward(model, examples, inputs_of=lambda example: {}):
@@ -58,7 +60,7 @@ def test_all_weights(tmp_path, family, devices, keys):
     trainer = Trainer(Engine(folder, tensor_parallel_size=devices, **OPTIONS), SGD)
     result, gradient = gradient_of(trainer, EXAMPLES)
     np.testing.assert_allclose(np.concatenate(result.logprobs), np.concatenate(logprobs), atol=3e-4)
-    assert_gradients_agree(gradient, tmp_path / "gradients", devices)
+    assert_gradients_agree(gradient, tmp_path / "gradients", devices, ROUNDING)
 
 
 @pytest.mark.parametrize(("family", "devices", "keys"), cases(("gpt_oss", 1)))
@@ -81,4 +83,4 @@ def test_an_adapter_on_every_target(tmp_path, family, devices, keys):
     engine.add_lora("gradient", gradient)
     engine.export_lora("gradient", tmp_path / "gradient")
     ours = load_file(tmp_path / "gradient" / "adapter_model.safetensors")
-    assert_close(ours, {name: tensor.numpy() for name, tensor in wanted.items()})
+    assert_close(ours, {name: tensor.numpy() for name, tensor in wanted.items()}, ROUNDING)

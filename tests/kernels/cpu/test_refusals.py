@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -18,6 +19,7 @@ from tests.kernels.cpu.test_rowwise import choices
 from tpullm.batch.inputs import Ragged
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.cpu.backend import NativeBackend
+from tpullm.kernels.operands import Texts
 
 
 @dataclass(eq=False)
@@ -26,9 +28,10 @@ class Recorder:
     calls: list = field(default_factory=list)
 
     def call(self, kernel, inputs, results, settings):
-        given = {name: np.array(array) for name, array in inputs.items() if array is not None}
-        self.calls.append((kernel, given, dict(results), dict(settings)))
-        return [np.zeros(result.shape, result.dtype) for result in results.values()]
+        given = {name: array for name, array in inputs.items() if array is not None}
+        if not any(isinstance(array, jax.core.Tracer) for array in given.values()):
+            self.calls.append((kernel, jax.tree.map(np.array, given), dict(results), dict(settings)))
+        return [jnp.zeros(result.shape, result.dtype) for result in results.values()]
 
     def run(self, kernel, inputs, results):
         self.call(
@@ -62,7 +65,30 @@ def good_calls():
     pool, heads = np.zeros((1, 4, 2, 512), "u4"), x.reshape(6, 2, 32)
     learned = AttentionParams(x[0, :2], np.float32(2), np.float32(3))
     kernels.attention.attend(pool, heads, heads[:, :1], heads[:, 1:], table, learned, spec, paging)
+    call_with_gradients(kernels, x)
     return kernels.library.calls
+
+
+def call_with_gradients(kernels, x):
+    trained, frozen = (kernels.differentiable(frozen=frozen) for frozen in (False, True))
+    table = MatrixCase("float", 33, 2, 32).make()[0]
+    kernels.pack(table)
+    stack = cases.packed(kernels, MatrixCase("uint4", 32, 2, 32, experts=2, gated=True).make()[0])
+    columns, counts = np.arange(6, dtype="i4")[None], np.array([1, 4], "i4")
+    texts, spec = Texts(columns, columns - 1, 0 * columns + 6, columns, None), AttentionSpec(2, 1, 16, 0.1)
+
+    def total(x, weight):
+        q, k, v = trained.split_heads(x.reshape(6, 1, 4, 16), FLOAT32, cos_sin=np.ones((2, 6, 8), "f4"))
+        results = [
+            trained.dense_attention(q, k, v, AttentionParams(x[0, :2]), spec, texts),
+            trained.product(x, x.reshape(2, 3, 64), counts, x[:, :3], transposed=True),
+            trained.token_logprobs(x, columns[0], columns[0]),
+            trained.lookup(table._replace(weight=weight), columns[0]),
+            frozen.matmul(x, stack, counts, activation="silu"),
+        ]
+        return sum(result.sum() for result in results)
+
+    jax.grad(total, (0, 1))(x, table.weight)
 
 
 def changed(kernel, name, change):
@@ -101,6 +127,10 @@ def setting(index, value):
         ("matmul", "x", lambda x: x.astype("f2"), "x has a dtype"),
         ("matmul", "format", lambda _: 7, "format is 7, and must be from 0 to 6"),
         ("low_rank", "slots", setting(2, 2), r"slots\[2\] is 2, and must be below 2"),
+        ("product", "counts", setting(1, 6), r"counts\[1\] is 6, with 5 rows left"),
+        ("outer_product", "right", lambda right: right[:5], "right has shape"),
+        ("transposed_matmul", "x", lambda x: x[:, :32], "x has shape"),
+        ("dense_attention", "last_visible", setting((0, 2), 6), r"last_visible\[2\] lies past its row"),
         ("score", "tokens", setting(0, 64), r"tokens\[0\] is 64"),
         ("best", "num_tokens", lambda _: 65, "num_tokens is 65"),
     ],
@@ -117,7 +147,7 @@ def test_a_bad_call_names_its_fault(native, kernel, name, change, message):
 def test_no_mangled_call_crashes(native):
     numbers = st.integers(-2, 70) | st.sampled_from([2**31 - 1, -(2**31)])
 
-    @settings(max_examples=400)
+    @settings(max_examples=600)
     @given(st.sampled_from(good_calls()), st.data())
     def check(call, data):
         kernel, inputs, results, options = call[0], *map(dict, call[1:])

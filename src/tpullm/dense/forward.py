@@ -29,7 +29,7 @@ from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD
 from tpullm.layers.sites import hooked, sites_inside
 
-Routes = Int[Array, "tokens k"]
+Routes = Int[Array | np.ndarray, "tokens k"]
 """The experts that a rollout was routed to."""
 Edits = Sequence[tuple[str, Callable]]
 
@@ -63,7 +63,7 @@ class DenseContext(Context):
 
     def rotation(self, rope: Positional) -> Rotation:
         positions = self.texts.rope_positions
-        return rope(self.texts.positions.ravel() if positions is None else positions)
+        return rope(jnp.asarray(self.texts.positions.ravel() if positions is None else positions))
 
     def attend(
         self, cache_spec: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams
@@ -157,7 +157,7 @@ class DenseStages:
         deltas, types = fuse_factors(part, factors, self.mesh)
         leaves, structure = jax.tree.flatten((part, deltas))
 
-        def run(leaves: list[Array], inputs: tuple, num_live: Array | None) -> object:
+        def run(leaves: list[Array], inputs: tuple, num_live: Any) -> object:
             slots = jnp.zeros(len(jax.tree.leaves(inputs)[0]), jnp.int32)
             part, deltas = jax.tree.unflatten(structure, leaves)
             return function(adapted(with_live_rows(part, num_live), deltas, slots), *inputs)

@@ -93,7 +93,7 @@ def lent_sharding(sharding: NamedSharding) -> NamedSharding | None:
     return None if is_default else sharding
 
 
-def placed(array: jax.Array | np.ndarray, sharding: NamedSharding | None) -> jax.Array:
+def placed(array: jax.Array | np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
     """Return `array` itself if it lies there. The result may share its memory in any case."""
     if not isinstance(array, jax.Array):
         if sharding is None:

@@ -87,7 +87,8 @@ def _transpose(gradients: Sequence[Any], *arrays: Any, forms: _Forms) -> list[Ar
     primals = arrays[: -len(forms.transposed.types)]
     results = _kernel_p.bind(*primals, *map(ad.instantiate_zeros, gradients), forms=forms.transposed)
     tangents = zip(arrays[len(primals) :], results, strict=True)
-    return [None] * len(primals) + [result if ad.is_undefined_primal(x) else None for x, result in tangents]
+    of_tangents = [result if ad.is_undefined_primal(x) else None for x, result in tangents]
+    return [*(None for _ in primals), *of_tangents]
 
 
 def _batch(arrays: Arrays, axes: Sequence[int | None], *, forms: _Forms) -> tuple[list[Array], list[int]]:

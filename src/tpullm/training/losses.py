@@ -77,11 +77,14 @@ class Scored:
         return self._distributions()
 
 
+TokenLoss = Callable[[Scored], ByToken]
+
+
 @dataclass(frozen=True)
 class PerToken:
     """Makes a loss of a JAX function from `Scored` to each token's loss, which its weight then multiplies."""
 
-    function: Callable[[Scored], ByToken]
+    function: TokenLoss
 
 
 class Batch(NamedTuple):
@@ -164,10 +167,15 @@ def _best_and_rest(logprobs: Distributions, best: Int[Array, "rows k"]) -> Float
     return jnp.concatenate([logprobs[rows, best], rest], axis=1)
 
 
-_BY_NAME = {"cross_entropy": CrossEntropy, "importance_sampling": ImportanceSampling, "ppo": PPO, "kl": KL}
+_BY_NAME: Mapping[str, Callable[..., TokenLoss]] = {
+    "cross_entropy": CrossEntropy,
+    "importance_sampling": ImportanceSampling,
+    "ppo": PPO,
+    "kl": KL,
+}
 
 
-def token_loss(loss: object, options: Mapping[str, object]) -> Callable[[Scored], ByToken] | None:
+def token_loss(loss: object, options: Mapping[str, object]) -> TokenLoss | None:
     """Return the function of single tokens that `loss` stands for, or None if it looks at whole texts."""
     if isinstance(loss, str) and loss in _BY_NAME:
         known = ["temperature", "teacher", "entropies", *inspect.signature(_BY_NAME[loss]).parameters]

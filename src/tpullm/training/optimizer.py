@@ -17,9 +17,10 @@ class Optimizer:
 
         def own(leaf: object) -> object:
             """Some optimizers start from the weights themselves, or hold one array twice."""
-            is_shared = isinstance(leaf, jax.Array) and id(leaf) in seen
+            if isinstance(leaf, jax.Array) and id(leaf) in seen:
+                return jnp.copy(leaf)
             seen.add(id(leaf))
-            return jnp.copy(leaf) if is_shared else leaf  # type: ignore[arg-type]
+            return leaf
 
         self.state = place(jax.tree.map(own, rule.init(values)))
 

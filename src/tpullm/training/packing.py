@@ -84,19 +84,26 @@ class Pass:
         parents, last_visible = np.full((2, self.size), -1, np.int32)
         last_visible[: self.num_tokens] = np.arange(self.num_tokens)
         layouts = [text.example.layout for text, _ in self.members]
-        has_axes = any(layout and layout.positions is not None for layout in layouts)
+        own_positions = [layout.positions if layout else None for layout in layouts]
+        has_axes = any(own is not None for own in own_positions)
         rope_positions, stop = np.zeros((3, self.size), np.int32), 0
-        for layout, (member, path) in zip(layouts, self.paths(), strict=True):
+        for own, (member, path) in zip(own_positions, self.paths(), strict=True):
             stop += len(path) - member.shared
             positions[path], parents[path[1:]], ends[path] = np.arange(len(path)), path[:-1], stop
-            has_own = layout and layout.positions is not None
-            rope_positions[:, path] = layout.positions[:, : len(path)] if has_own else positions[path]  # type: ignore[union-attr,index]
+            rope_positions[:, path] = positions[path] if own is None else own[:, : len(path)]
         for span, columns in self.spans():
             if span.bidirectional:
                 last_visible[columns] = columns[-1]
         chunks = _chunks(parents[: self.num_tokens], self.size) if is_recurrent else None
-        rows = [array[None] for array in (positions, parents, ends, last_visible)]
-        return Texts(*rows, chunks, rope_positions if has_axes else None, np.int32(self.num_tokens))  # type: ignore[call-arg,arg-type]
+        return Texts(
+            positions=positions[None],
+            parents=parents[None],
+            ends=ends[None],
+            last_visible=last_visible[None],
+            chunks=chunks,
+            rope_positions=rope_positions if has_axes else None,
+            num_live=np.int32(self.num_tokens),
+        )
 
 
 def sizes() -> Iterator[int]:

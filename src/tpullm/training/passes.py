@@ -18,7 +18,7 @@ from tpullm.executor.programs import WHOLE
 from tpullm.executor.weights import lent_sharding, placed
 from tpullm.layers.decoder import Decoder, EncoderFeatures, Ends, Residual, Tokens
 from tpullm.layers.lora import PartFactors
-from tpullm.training.losses import ByToken, Distributions, Scored
+from tpullm.training.losses import ByToken, Distributions, Scored, TokenLoss
 from tpullm.training.packing import Pass
 from tpullm.training.pieces import Piece
 from tpullm.training.weights import Tree, Weights
@@ -27,10 +27,17 @@ Places = Int[np.ndarray, "tokens"]
 
 
 class Objective(NamedTuple):
-    loss: Callable[[Scored], ByToken]
+    loss: TokenLoss
     temperature: float
     teacher: Trainable | None
     wants_entropies: bool
+
+
+class PieceInputs(NamedTuple):
+    piece: Piece
+    logits_of_teacher: Distributions | None
+    temperature: np.float32 | None
+    """It is None for 1, which saves a pass over the logits."""
 
 
 class PieceResult(NamedTuple):
@@ -58,7 +65,10 @@ class Runner:
         differentiates: bool,
         recomputes: bool,
     ) -> tuple[list[tuple[PieceResult, Places]], Tree | None]:
-        """Return what each piece gave, and the gradient of the sum of their losses."""
+        """Return what each piece gave, and the gradient of the sum of their losses.
+
+        Each piece is waited for. The host would otherwise run ahead, and hold the logits of many.
+        """
         weights, stages = self._weights, self._weights.stages
         logits_of_teacher = self._teacher_on(batch, objective.teacher)
         forward = _forward(self._trainable, stages, batch, recomputes=recomputes, follows_routes=True)
@@ -70,21 +80,19 @@ class Runner:
         if not differentiates:
             hidden = forward(*weights.model(weights.values))
             for piece, places in pieces:
-                inputs = piece, logits_of_teacher(piece), temperature
-                results.append(
-                    (self._score(of_ends, _rows(hidden, piece.columns), frozen, inputs, **static)[1], places)
-                )
+                inputs = PieceInputs(piece, logits_of_teacher(piece), temperature)
+                _, result = self._score(of_ends, _rows(hidden, piece.columns), frozen, inputs, **static)
+                results.append((jax.block_until_ready(result), places))
             return results, None
 
         hidden, pull_back = jax.vjp(lambda values: forward(*weights.model(values)), weights.values)
         by_hidden, by_ends = jnp.zeros_like(hidden), jax.tree.map(jnp.zeros_like, of_ends)
         for piece, places in pieces:
-            rows, inputs = _rows(hidden, piece.columns), (piece, logits_of_teacher(piece), temperature)
+            inputs = PieceInputs(piece, logits_of_teacher(piece), temperature)
             by_ends, by_rows, result = self._score_and_pull_back(
-                by_ends, of_ends, rows, frozen, inputs, **static
+                by_ends, of_ends, _rows(hidden, piece.columns), frozen, inputs, **static
             )
             by_hidden = _with_rows_added(by_hidden, piece.columns, by_rows)
-            # The host would otherwise run ahead, and hold the teacher's logits for many pieces.
             results.append((jax.block_until_ready(result), places))
         (gradient,) = pull_back(by_hidden)
         gradient |= added({key: gradient[key] for key in by_ends}, by_ends)
@@ -106,17 +114,22 @@ class Runner:
         return logits
 
     def _scored(
-        self, of_ends: Tree, rows: Residual, frozen: Ends | None, inputs: tuple, **static: object
+        self,
+        of_ends: Tree,
+        rows: Residual,
+        frozen: Ends | None,
+        inputs: PieceInputs,
+        *,
+        loss: TokenLoss,
+        wants_entropies: bool,
     ) -> tuple[Float[Array, ""], PieceResult]:
         ends, factors = self._weights.ends(of_ends, frozen)
-        piece: Piece = inputs[0]
-        result = self._weights.stages.on_devices(
-            partial(_score, **static), ends, factors, (rows, *inputs), piece.num_rows
-        )  # type: ignore[arg-type]
+        score = partial(_score, loss=loss, wants_entropies=wants_entropies)
+        result = self._weights.stages.on_devices(score, ends, factors, (rows, inputs), inputs.piece.num_rows)
         return result.loss, result
 
     def _pulled_back(
-        self, total: Tree, *arguments: object, loss: Callable, wants_entropies: bool
+        self, total: Tree, *arguments: object, loss: TokenLoss, wants_entropies: bool
     ) -> tuple[Tree, Residual, PieceResult]:
         """A piece's loss needs no other piece, so its gradient is taken at once and no logits are kept."""
         score = partial(self._scored, loss=loss, wants_entropies=wants_entropies)
@@ -131,23 +144,17 @@ def added(total: Tree, more: Tree) -> Tree:
 
 def like(array: Array, model: Array) -> Array:
     """Place an array as another is, so that the programs that take it are not compiled again."""
-    return placed(array, model.sharding if model.committed else None)  # type: ignore[arg-type]
+    return placed(array, model.sharding if model.committed else None)
 
 
 def _score(
-    ends: Ends,
-    rows: Residual,
-    piece: Piece,
-    of_teacher: Distributions | None,
-    temperature: Float[Array, ""] | None,
-    *,
-    loss: Callable[[Scored], ByToken],
-    wants_entropies: bool,
+    ends: Ends, rows: Residual, inputs: PieceInputs, *, loss: TokenLoss, wants_entropies: bool
 ) -> PieceResult:
+    piece, of_teacher, temperature = jax.tree.map(jnp.asarray, inputs)
     all_logits = [ends.logits(rows)] if of_teacher is None else [ends.logits(rows), of_teacher]
     all_logits = [among(piece.permitted, x if temperature is None else x / temperature) for x in all_logits]
     logprobs = ends.embedding.rows.backend.token_logprobs(all_logits[0], piece.rows, piece.token_ids)
-    tokens = Scored(piece.token_ids, logprobs, piece.old_logprobs, piece.advantages, piece.rows, all_logits)  # type: ignore[arg-type]
+    tokens = Scored(piece.token_ids, logprobs, piece.old_logprobs, piece.advantages, piece.rows, all_logits)
     if jnp.shape(losses := loss(tokens)) != logprobs.shape:
         raise RequestError(
             f"a PerToken's function must return a loss for each token, of shape {logprobs.shape}, and "
@@ -164,8 +171,9 @@ def _forward(
     texts, routes = batch.texts(is_recurrent=stages.is_recurrent), None
     if follows_routes and stages.routed[0]:
         routes = batch.routes.reshape(batch.size, *stages.routed)
-    indices = np.arange(batch.size, dtype=np.int32)
-    tokens = Tokens(batch.token_ids, texts.positions.ravel(), indices, _features(trainable, batch))  # type: ignore[arg-type]
+    arrays = batch.token_ids, texts.positions.ravel(), np.arange(batch.size, dtype=np.int32)
+    token_ids, positions, indices = jax.device_put(arrays)
+    tokens = Tokens(token_ids, positions, indices, _features(trainable, batch))
 
     def forward(model: Decoder, factors: list[PartFactors]) -> Residual:
         return model(tokens, DenseForward(stages, texts, factors, routes=routes, recomputes=recomputes))
@@ -178,9 +186,8 @@ def _features(trainable: Trainable, batch: Pass) -> EncoderFeatures | None:
     if not (spans := list(batch.spans())):
         return None
     inputs = {span.input.key: span.input for span, _ in spans}
-    encoded = {
-        key: trainable.executor.encode(x.data) if x.is_picture else x.data[None] for key, x in inputs.items()
-    }  # type: ignore[arg-type]
+    encode = trainable.executor.encode
+    encoded = {key: encode(x.data) if x.is_picture else x.data[None] for key, x in inputs.items()}
     width, mask = trainable.shapes.hidden_size, np.zeros(batch.size, bool)
     levels = np.zeros((max(map(len, encoded.values())), batch.size, width), np.float32)
     for span, columns in spans:

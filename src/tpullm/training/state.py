@@ -50,7 +50,7 @@ def read_state(path: Path, like: State) -> tuple[State, Resume]:
         )
     like = like._replace(gradient=None if stored["gradient"] is None else like.weights)
     try:
-        state = State(*(fit(name, stored[name], part) for name, part in like._asdict().items()))  # type: ignore[arg-type]
+        state = State._make(fit(name, stored[name], part) for name, part in like._asdict().items())
     except CheckpointError as error:
         raise CheckpointError(
             f"{folder} was saved by a trainer with another model, adapter or optimizer. "

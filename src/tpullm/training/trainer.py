@@ -193,8 +193,9 @@ class Trainer:
             return _finite(*run(examples, differentiates=differentiates))
 
         # A loss of whole texts has the gradient of a cross-entropy that is weighted by its slopes.
+        assert callable(loss)
         result, _ = run(examples, differentiates=False)
-        value, slopes = _value_and_slopes(loss, result, examples)  # type: ignore[arg-type]
+        value, slopes = _value_and_slopes(loss, result, examples)
         result, _ = _finite(replace(result, loss=value), None)
         if not differentiates:
             return result, None
@@ -226,7 +227,8 @@ class Trainer:
                 results, gradient = self._runner.run(
                     batch, its_pieces, objective, differentiates=differentiates, recomputes=recomputes
                 )
-                total = jax.block_until_ready(gradient if total is None else added(total, gradient))  # type: ignore[arg-type]
+                if gradient is not None:
+                    total = jax.block_until_ready(gradient if total is None else added(total, gradient))
                 num_tokens += batch.num_tokens
                 for result, places in jax.device_get(results):
                     loss += float(result.loss)

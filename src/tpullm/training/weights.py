@@ -70,7 +70,8 @@ class AdapterWeights:
         else:
             lora = engine.model.init_lora(_DEFAULT_RANK if rank is None else rank, seed=seed, targets=targets)
         whole, ends = lent_sharding(NamedSharding(trainable.mesh, WHOLE)), trainable.targets.num_layers
-        self.keys_of_ends = [label for label in lora if trainable.targets.by_label[label].part == ends]
+        by_label = trainable.targets.by_label
+        self.keys_of_ends: Collection[str] = [label for label in lora if by_label[label].part == ends]
         self.install(jax.tree.map(lambda array: placed(array, whole), lora))
 
     def model(self, values: Tree) -> tuple[Decoder, list[PartFactors]]:

@@ -45,7 +45,7 @@ class NativeGradients(Backend):
         num_live_rows: Int[Array, ""] | None = None,
     ) -> Float[Array, "tokens *out"]:
         if expert is not None and not self.grouped_matmuls:
-            arrays = jax.tree.map(lambda stack: grouped.picked(stack, expert), matrix[1:])
+            arrays = jax.tree.map(partial(grouped.picked, index=expert), matrix[1:])
             matrix, expert = DeviceMatrix(matrix.form, *arrays), None
         order, bias = (_of_each_row(array, expert, len(x)) for array in (matrix.order, matrix.bias))
         x = reorder_inputs(self.norm(x, norm), order, matrix.form.in_shards)
@@ -75,7 +75,7 @@ class NativeGradients(Backend):
 
         return with_gradient(gathered, backward, gathered, matrix.weight, ids)
 
-    def epilogue(  # type: ignore[override]
+    def epilogue(
         self, y: Product, bias: Array | None, gated: bool, activation: str | None, residual: Array | None
     ) -> Float[Array, "tokens *result"]:
         if not gated or activation is None or activation not in ACTIVATION_NUMBERS or y.ndim != 3:
@@ -173,7 +173,7 @@ class NativeGradients(Backend):
 
         return with_gradient(partial(times, transposed), backward, xla, x, stack, counts, residual)
 
-    def dense_attention(  # type: ignore[override]
+    def dense_attention(
         self,
         q: Heads,
         k: Heads,
@@ -229,7 +229,7 @@ class NativeGradients(Backend):
         places = (jnp.asarray(x, jnp.int32) for x in (texts.positions, texts.ends, texts.last_visible))
         return with_gradient(forward, backward, xla, *floats, *places).astype(q.dtype)
 
-    def token_logprobs(  # type: ignore[override]
+    def token_logprobs(
         self, logits: Float[Array, "rows vocab"], rows: Int[Array, "tokens"], token_ids: Int[Array, "tokens"]
     ) -> Float[Array, "tokens"]:
         totals = {"logsumexp": _floats(len(logits))}
@@ -271,9 +271,11 @@ class FrozenGradients(NativeGradients):
         def backward(
             gradient: Array, x: Array, _: object, counts: Counts | None, *arrays: Array
         ) -> list[Array | None]:
-            matrix, scaled = DeviceMatrix(form, *arrays), gradient
-            if matrix.scale is not None and not form.group_size:
-                scaled = gradient * _of_each_row(matrix.scale, counts if form.stacked else None, len(x))
+            matrix = DeviceMatrix(form, *arrays)
+            # The kernel applies the scales of groups, and leaves those of whole rows to its caller.
+            scale = None if form.group_size else matrix.scale
+            scale = _of_each_row(scale, counts if form.stacked else None, len(x))
+            scaled = gradient if scale is None else gradient * scale
             inputs, settings = packing.arguments(matrix)
             inputs |= {"x": scaled.reshape(len(x), -1), "counts": counts}
             (by_x,) = self.library.call("transposed_matmul", inputs, {"y": _floats(*x.shape)}, settings)

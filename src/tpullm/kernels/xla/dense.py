@@ -56,7 +56,8 @@ def dense_attention(
         )
 
     queries = q.reshape(batch, length, spec.num_kv_heads, spec.group, -1).swapaxes(0, 1)
-    places = jnp.stack([columns, spec.first_visible(texts.positions), texts.last_visible], axis=2)
+    first_visible = spec.first_visible(jnp.asarray(texts.positions))
+    places = jnp.stack([columns, first_visible, texts.last_visible], axis=2)
     out = in_pieces(attend, length if edit_pattern else _QUERIES_AT_ONCE, queries, places.swapaxes(0, 1))
     return out.swapaxes(0, 1).reshape(*q.shape[:2], -1).astype(q.dtype)
 

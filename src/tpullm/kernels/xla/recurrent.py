@@ -171,7 +171,8 @@ def dense_delta_net(
         return jnp.zeros_like(inputs.v).at[columns].add(out, mode="drop")
 
     by_row = [x.reshape(batch, length, *x.shape[1:]) for x in (projected, rates)]
-    out = jax.vmap(one_row)(by_row[0], by_row[1], texts.positions, texts.parents, columns)
+    places = [jnp.asarray(x) for x in (texts.positions, texts.parents, columns)]
+    out = jax.vmap(one_row)(*by_row, *places)
     return gated_norm(out.reshape(-1, *out.shape[2:]), projected, params, spec)
 
 

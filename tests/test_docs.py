@@ -41,6 +41,7 @@ MARKERS = {
     "testing": "",
     "tools": "hub",
     "traces": "",
+    "trainer": "hub thorough",
     "training": "hub thorough",
     "vllm": "hub thorough",
 }

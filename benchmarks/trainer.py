@@ -79,6 +79,10 @@ def pytorch_step(args):
     return step
 
 
+def peak_gib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
 def serve(args):
     """Take a step for each line of input."""
     step = {"tpullm": tpullm_step, "pytorch": pytorch_step}[args.side](args)
@@ -86,8 +90,9 @@ def serve(args):
     for _ in sys.stdin:
         start = time.perf_counter()
         loss = step()
-        seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        print(json.dumps({"seconds": seconds, "loss": loss, "gib": peak / 2**20}), flush=True)
+        print(
+            json.dumps({"seconds": time.perf_counter() - start, "loss": loss, "gib": peak_gib()}), flush=True
+        )
 
 
 def race(args, workload):
@@ -112,6 +117,27 @@ def race(args, workload):
     return steps
 
 
+def distill(args):
+    """Print the time and the peak memory of steps towards a teacher's whole distributions."""
+    import optax
+
+    import tpullm
+    from tpullm.training import Example, Trainer
+
+    student = tpullm.Engine(args.model, dtype=args.dtype, max_loras=1, max_lora_rank=RANK)
+    teacher = tpullm.Engine(args.teacher, dtype=args.dtype)
+    adapter = {} if args.only == ["all_weights"] else {"lora": "mine", "rank": RANK}
+    trainer = Trainer(student, optax.adam(LEARNING_RATE), **adapter)
+    examples = [
+        Example(row, np.ones(256)) for row in np.random.default_rng(0).integers(100, 40_000, (8, 256))
+    ]
+    for _ in range(args.steps):
+        start = time.perf_counter()
+        trainer.forward_backward(examples, "kl", teacher=teacher)
+        trainer.optim_step()
+        print(f"{time.perf_counter() - start:.1f} s, and {peak_gib():.2f} GiB at the peak", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -120,11 +146,14 @@ def main():
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--peer-python", default=sys.executable, help="one that has torch and peft")
+    parser.add_argument("--teacher", help="measure distillation from this model, in place of the race")
     for hidden in ("--side", "--workload", "--adapter"):
         parser.add_argument(hidden, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.side:
         return serve(args)
+    if args.teacher:
+        return distill(args)
     print("| Workload | Step, s | Peer | Ratio | Peak, GiB | Peer | First step, s | Last loss | Peer |")
     print("|---" * 9 + "|")
     for workload in args.only:

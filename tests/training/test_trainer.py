@@ -156,6 +156,15 @@ def test_short_of_memory_it_frees_the_pool_splits_and_recomputes(tiny_llama, mon
     assert engine.generate([[5]], greedy())[0].finished
 
 
+@pytest.mark.slow
+def test_short_of_memory_an_engine_still_teaches_its_own_adapter(tiny_llama, monkeypatch):
+    engine, trainer = trainer_of(tiny_llama)
+    roomy = trainer.forward(EXAMPLES, "kl", teacher=engine).loss
+    monkeypatch.setattr(room.Room, "is_short_for", lambda *_: True)
+    assert trainer.forward(EXAMPLES, "kl", teacher=engine).loss == roomy != 0
+    assert engine.generate([[5]], greedy())[0].finished
+
+
 def test_a_step_reaches_the_sampler(tiny_llama, whole):
     engine, trainer = trainer_of(tiny_llama)
     ids, before = EXAMPLES[0].token_ids.tolist(), jax.device_get(trainer.params)

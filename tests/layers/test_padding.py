@@ -9,7 +9,7 @@ from flax import nnx
 from tests.layers.devices import mesh_of
 from tests.models import tiny
 from tpullm import layers
-from tpullm.layers.linear import Linear, with_live_rows
+from tpullm.layers.linear import Linear, SkipsPadding, with_live_rows
 from tpullm.layers.lora import parts_of
 from tpullm.layers.sharding import TENSOR
 from tpullm.models.draft_heads import load_mtp
@@ -26,8 +26,14 @@ def shapes(keys, family=None):
 
 
 def not_told(part):
+    """A mixture gives its experts no padding, so it is told in place of their stacks."""
     nodes = nnx.iter_graph(with_live_rows(part, jnp.int32(2)))
-    return [path for path, node in nodes if isinstance(node, Linear) and node.num_live_rows is None]
+    takers = [(path, node) for path, node in nodes if isinstance(node, SkipsPadding)]
+    return [path for path, node in takers if (node.num_live_rows is None) != is_stack(node)]
+
+
+def is_stack(node):
+    return isinstance(node, Linear) and node.form.stacked
 
 
 @pytest.mark.parametrize("model_type", tiny.FAMILIES)

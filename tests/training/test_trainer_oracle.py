@@ -3,7 +3,7 @@
 import numpy as np
 import optax
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from tests.models import tiny
 from tests.training.adapters import on_every_target
@@ -24,7 +24,17 @@ EXAMPLES = forest(131)
 OPTIONS = {"skip_tokenizer_init": True, "num_blocks": 8}
 SGD = optax.sgd(1.0)
 ROUNDING = 1e-3
-"""On these examples and the tiny Gemma 4, transformers' gradients in float32 and float64 differ by this."""
+"""These weights have both signs, so sums cancel. transformers' own float32 is off by some 1e-4 on them."""
+
+
+def saved(folder, family, keys):
+    """Gemma 4 does not scale its scores, so random gains give a softmax that magnifies rounding to 1e-3."""
+    folder = tiny.save(folder, family, keys)
+    if family == "gemma4_text":
+        tensors = load_file(folder / "model.safetensors")
+        milder = {name: gain / 4 for name, gain in tensors.items() if name.endswith("q_norm.weight")}
+        save_file(tensors | milder, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def backward(model, examples, inputs_of=lambda example: {}):
@@ -54,7 +64,7 @@ def cases(*in_ci):
 
 @pytest.mark.parametrize(("family", "devices", "keys"), cases(("qwen3_5_text", 1)))
 def test_all_weights(tmp_path, family, devices, keys):
-    model = trainable_model(folder := tiny.save(tmp_path / "model", family, keys))
+    model = trainable_model(folder := saved(tmp_path / "model", family, keys))
     logprobs = backward(model, EXAMPLES)
     save_gradients(model, tmp_path / "gradients")
     trainer = Trainer(Engine(folder, tensor_parallel_size=devices, **OPTIONS), SGD)
@@ -67,7 +77,7 @@ def test_all_weights(tmp_path, family, devices, keys):
 def test_an_adapter_on_every_target(tmp_path, family, devices, keys):
     from peft import PeftModel, get_peft_model_state_dict
 
-    folder = tiny.save(tmp_path / "model", family, keys)
+    folder = saved(tmp_path / "model", family, keys)
     engine = Engine(folder, tensor_parallel_size=devices, max_loras=1, max_lora_rank=4, **OPTIONS)
     engine.add_lora("mine", on_every_target(engine))
     engine.export_lora("mine", tmp_path / "adapter")

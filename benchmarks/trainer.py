@@ -30,16 +30,24 @@ def batch_of(workload):
     return ids, own
 
 
-def tpullm_step(args):
+def new_trainer(args, has_adapter):
+    """Return an engine and its trainer. The imports are here because the peer's Python has no tpullm."""
     import optax
 
     import tpullm
-    from tpullm.training import Example, Trainer
+    from tpullm.training import Trainer
 
     engine = tpullm.Engine(args.model, dtype=args.dtype, max_loras=1, max_lora_rank=RANK)
-    adapter = {"lora": "mine", "rank": RANK} if WORKLOADS[args.workload][2] else {}
-    trainer = Trainer(engine, optax.adam(LEARNING_RATE), **adapter)
-    if adapter:
+    adapter = {"lora": "mine", "rank": RANK} if has_adapter else {}
+    return engine, Trainer(engine, optax.adam(LEARNING_RATE), **adapter)
+
+
+def tpullm_step(args):
+    from tpullm.training import Example
+
+    has_adapter = WORKLOADS[args.workload][2]
+    engine, trainer = new_trainer(args, has_adapter)
+    if has_adapter:
         engine.export_lora("mine", args.adapter)
     ids, own = batch_of(args.workload)
     weights = (np.arange(ids.shape[1]) >= ids.shape[1] - own) / (len(ids) * own)
@@ -119,18 +127,13 @@ def race(args, workload):
 
 def distill(args):
     """Print the time and the peak memory of steps towards a teacher's whole distributions."""
-    import optax
+    from tpullm import Engine
+    from tpullm.training import Example
 
-    import tpullm
-    from tpullm.training import Example, Trainer
-
-    student = tpullm.Engine(args.model, dtype=args.dtype, max_loras=1, max_lora_rank=RANK)
-    teacher = tpullm.Engine(args.teacher, dtype=args.dtype)
-    adapter = {} if args.only == ["all_weights"] else {"lora": "mine", "rank": RANK}
-    trainer = Trainer(student, optax.adam(LEARNING_RATE), **adapter)
-    examples = [
-        Example(row, np.ones(256)) for row in np.random.default_rng(0).integers(100, 40_000, (8, 256))
-    ]
+    _, trainer = new_trainer(args, has_adapter=args.only != ["all_weights"])
+    teacher = Engine(args.teacher, dtype=args.dtype)
+    ids = np.random.default_rng(0).integers(100, 40_000, (8, 256))
+    examples = [Example(row, np.ones(len(row))) for row in ids]
     for _ in range(args.steps):
         start = time.perf_counter()
         trainer.forward_backward(examples, "kl", teacher=teacher)

@@ -15,6 +15,7 @@ from tests.helpers import greedy, tokens
 from tests.models import folders, tiny
 from tests.tiny_models import dense_logprobs
 from tests.tiny_vision import PLACEHOLDERS, SELDOM, save
+from tests.training.trees import assert_same
 from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, load_extra
 from tpullm.weights import saving
 
@@ -25,10 +26,6 @@ SMALL = {"num_blocks": 8, "max_num_batched_tokens": 4}
 @pytest.fixture(scope="module")
 def engine(tiny_llama):
     return Engine(tiny_llama, **SMALL)
-
-
-def assert_same(first, second):
-    jax.tree.map(np.testing.assert_array_equal, first, second)
 
 
 @pytest.mark.slow

@@ -2,11 +2,11 @@
 
 import re
 
-import jax
 import numpy as np
 import pytest
 
 from tests.manual import ROOT
+from tests.training.trees import assert_same
 
 pytestmark = [pytest.mark.hub, pytest.mark.thorough]
 
@@ -38,6 +38,6 @@ def test_resuming_gives_the_same_adapter(tmp_path, monkeypatch, capsys):
     halfway, first = run("grpo", tmp_path / "parts", monkeypatch, capsys, steps=2)
     resumed, second = run("grpo", tmp_path / "parts", monkeypatch, capsys, steps=3)
     assert first + second == rewards
-    jax.tree.map(np.testing.assert_array_equal, resumed["trainer"].params, whole["trainer"].params)
+    assert_same(resumed["trainer"].params, whole["trainer"].params)
     for name, pair in halfway["trainer"].params.items():
         assert not np.array_equal(pair["B"], whole["trainer"].params[name]["B"])

@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 from tests.models import tiny
 from tests.training.adapters import on_every_target
 from tests.training.test_gradients_oracle import (
+    OPTIONS,
     assert_gradients_agree,
     save_gradients,
     sizes_for_four_devices,
@@ -21,7 +22,6 @@ pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore::UserWarnin
 thorough = pytest.mark.thorough
 
 EXAMPLES = forest(131)
-OPTIONS = {"skip_tokenizer_init": True, "num_blocks": 8}
 SGD = optax.sgd(1.0)
 ROUNDING = 1e-3
 """These weights have both signs, so sums cancel. transformers' own float32 is off by some 1e-4 on them."""

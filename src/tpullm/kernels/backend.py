@@ -153,8 +153,7 @@ class Backend(SamplingOps):
         `expert` comes from `run_experts`. Rows from `num_live_rows` on are padding, which a backend may skip.
         """
         if expert is not None:
-            arrays = jax.tree.map(lambda stack: grouped.picked(stack, expert), matrix[1:])
-            matrix = DeviceMatrix(matrix.form, *arrays)
+            matrix = grouped.picked_matrix(matrix, expert)
         x = reorder_inputs(self.norm(x, norm), matrix.order, matrix.form.in_shards)
         return epilogue(self._product(x, matrix), matrix.bias, matrix.form.gated, activation, residual)
 

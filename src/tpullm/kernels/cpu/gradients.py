@@ -45,8 +45,7 @@ class NativeGradients(Backend):
         num_live_rows: Int[Array, ""] | None = None,
     ) -> Float[Array, "tokens *out"]:
         if expert is not None and not self.grouped_matmuls:
-            arrays = jax.tree.map(partial(grouped.picked, index=expert), matrix[1:])
-            matrix, expert = DeviceMatrix(matrix.form, *arrays), None
+            matrix, expert = grouped.picked_matrix(matrix, expert), None
         order, bias = (_of_each_row(array, expert, len(x)) for array in (matrix.order, matrix.bias))
         x = reorder_inputs(self.norm(x, norm), order, matrix.form.in_shards)
         counts = num_live_rows if expert is None else expert

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jaxtyping import Array, Float, Int, Shaped
 
+from tpullm.kernels.operands import DeviceMatrix
+
 Rows = Float[Array, "rows hidden"]
 Counts = Int[Array, "groups"]
 Index = Int[Array, ""]
@@ -80,6 +82,11 @@ def picked(stack: Shaped[Array, "count *shape"], index: Int[Array, ""]) -> Shape
         return stack.view(f"u{stack.dtype.itemsize}")[index].view(stack.dtype)
 
     return jax.lax.platform_dependent(stack, index, cpu=as_integers, default=operator.getitem)
+
+
+def picked_matrix(stack: DeviceMatrix, expert: Int[Array, ""]) -> DeviceMatrix:
+    """Take one expert's weight, with its scales, bias and order."""
+    return DeviceMatrix(stack.form, *jax.tree.map(partial(picked, index=expert), stack[1:]))
 
 
 def owners(counts: Counts, num_rows: int) -> Int[Array, "rows"]:

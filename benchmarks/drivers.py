@@ -90,10 +90,15 @@ def vllm(folder: str, options: dict) -> Run:
 def transformers(folder: str, options: dict) -> Run:
     """It pads, so every row runs as long as the longest. Only the tokens that were asked for count."""
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=options.get("dtype", "bfloat16")).to(device)
+    dtype = getattr(torch, options.get("dtype", "bfloat16"))
+    if options.get("load_format") == "dummy":
+        with torch.device(device):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype).eval()
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
 
     def run(workload, prompts):
         ids, steps = _padded(prompts).to(device), max(workload.output_lengths)

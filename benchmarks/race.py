@@ -156,7 +156,7 @@ def main() -> None:
         entrants["tpullm int8"] = (sys.executable, ours | {"quantization": "int8"})
     peers = {name: sys.executable for name in list(DRIVERS)[1:] if importlib.util.find_spec(name)}
     for name, python in (peers | dict(peer.split("=", 1) for peer in arguments.peer)).items():
-        if model == DUMMY and name not in ("tpullm", "vllm"):
+        if model == DUMMY and name not in ("tpullm", "vllm", "transformers"):
             print(f"{name} is left out: its driver needs real weights", file=sys.stderr)
         elif name in arguments.skip:
             continue

@@ -21,11 +21,11 @@ RANK, LEARNING_RATE = 8, 1e-5
 WORKLOADS = {"group": (384, 64, True), "unrelated": (1, 127, True), "all_weights": (1, 127, False)}
 
 
-def batch_of(workload):
+def batch_of(args):
     """Return token ids, and how many of the last in each row are trained on."""
-    shared, own, _ = WORKLOADS[workload]
+    shared, own = (args.longer * size for size in WORKLOADS[args.workload][:2])
     ids = np.random.default_rng(0).integers(100, 40_000, (8, shared + own))
-    if shared > 1:
+    if shared > args.longer:
         ids[:, :shared] = ids[0, :shared]
     return ids, own
 
@@ -37,24 +37,29 @@ def new_trainer(args, has_adapter):
     import tpullm
     from tpullm.training import Trainer
 
-    engine = tpullm.Engine(args.model, dtype=args.dtype, max_loras=1, max_lora_rank=RANK)
+    # The peer has no KV pool, which on a GPU would count towards the peak.
+    options = {"dtype": args.dtype, "max_loras": 1, "max_lora_rank": RANK, "num_blocks": 256}
+    engine = tpullm.Engine(args.model, skip_tokenizer_init=True, **options)
     adapter = {"lora": "mine", "rank": RANK} if has_adapter else {}
     return engine, Trainer(engine, optax.adam(LEARNING_RATE), **adapter)
 
 
 def tpullm_step(args):
+    import jax
+
     from tpullm.training import Example
 
     has_adapter = WORKLOADS[args.workload][2]
     engine, trainer = new_trainer(args, has_adapter)
     if has_adapter:
         engine.export_lora("mine", args.adapter)
-    ids, own = batch_of(args.workload)
+    ids, own = batch_of(args)
     weights = (np.arange(ids.shape[1]) >= ids.shape[1] - own) / (len(ids) * own)
 
     def step():
         result = trainer.forward_backward([Example(row, weights) for row in ids], "cross_entropy")
         trainer.optim_step()
+        jax.block_until_ready(jax.live_arrays())
         return result.loss
 
     return step
@@ -66,14 +71,15 @@ def pytorch_step(args):
     from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(args.threads)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype)).to(device)
     if WORKLOADS[args.workload][2]:
         model = PeftModel.from_pretrained(model, args.adapter, is_trainable=True)
     optimizer = torch.optim.Adam(
         [p for p in model.parameters() if p.requires_grad], LEARNING_RATE, fused=True
     )
-    ids, own = batch_of(args.workload)
-    ids = torch.tensor(ids)
+    ids, own = batch_of(args)
+    ids = torch.tensor(ids, device=device)
 
     def step():
         logits = model(input_ids=ids[:, :-1], logits_to_keep=own, use_cache=False).logits
@@ -88,6 +94,11 @@ def pytorch_step(args):
 
 
 def peak_gib():
+    """That of the GPU if this side has one, and otherwise that of the process."""
+    if (jax := sys.modules.get("jax")) and (stats := jax.local_devices()[0].memory_stats()):
+        return stats["peak_bytes_in_use"] / 2**30
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
@@ -107,6 +118,7 @@ def race(args, workload):
     with tempfile.TemporaryDirectory() as folder:
         # An empty cache of programs, so that the first step compiles all that it needs.
         settings = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache", "TPULLM_NUM_THREADS": str(args.threads)}
+        settings["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the two sides share a GPU
         options = ["--workload", workload, "--adapter", f"{folder}/adapter", *sys.argv[1:]]
         sides = []
         for side, python in (("tpullm", sys.executable), ("pytorch", args.peer_python)):
@@ -147,6 +159,7 @@ def main():
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--only", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--longer", type=int, default=1, help="make each example this many times as long")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--peer-python", default=sys.executable, help="one that has torch and peft")
     parser.add_argument("--teacher", help="measure distillation from this model, in place of the race")

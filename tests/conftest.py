@@ -1,6 +1,7 @@
 """What every test runs under, and the checkpoints that many share."""
 
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +19,11 @@ BOTH_VERSIONS = (
     "kernels/test_pallas.py",
     "executor/",
     "training/test_checkpoints.py",
+)
+
+ON_GPU = not os.environ["JAX_PLATFORMS"].startswith("cpu")
+LACKS_DEVICES = re.compile(
+    r"at most this host's \d+ devices|is for (CPU|TPU)s, and this engine runs on a GPU"
 )
 
 settings.register_profile(
@@ -46,7 +52,18 @@ def pytest_itemcollected(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    if ON_GPU and item.get_closest_marker("cpu_only"):
+        pytest.skip("it is about CPUs, or needs their virtual devices")
     compiling.optimize(any(item.get_closest_marker(name) for name in ("hub", "optimized", "tpu_compiler")))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """On a GPU, a test is skipped if its engine asks for devices that the machine lacks."""
+    report = yield
+    if ON_GPU and report.failed and call.excinfo and (found := LACKS_DEVICES.search(str(call.excinfo.value))):
+        report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], found[0])
+    return report
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +80,8 @@ def installed():
     from tpullm.kernels.cpu.backend import NativeBackend
     from tpullm.kernels.cpu.library import Unavailable, open_library
 
+    if ON_GPU:
+        pytest.skip("the native kernels are for CPUs")
     try:
         return NativeBackend.of(open_library())
     except Unavailable as reason:

@@ -16,7 +16,7 @@ from tpullm.layers.norms import WeightlessRMSNorm
 from tpullm.models.registry import FAMILIES
 from tpullm.testing import check_engine
 
-pytestmark = pytest.mark.optimized  # bits depend on the machine code
+pytestmark = [pytest.mark.cpu_only, pytest.mark.optimized]  # bits depend on the machine code
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNUSUAL = ["embed_tokens", "lm_head", "gate", "gate_up_proj", "experts.down_proj"]
 XLA_FAMILIES = ["gemma3_text", "gemma4_text", "gpt2", "gpt_neox", "llama", "mistral", "phi", "phi3", "qwen2"]

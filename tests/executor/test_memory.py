@@ -61,8 +61,8 @@ def test_an_8b_model_starts_on_an_l4_and_is_told_what_would_fit_a_v5e():
 
 
 def exhaust(*arguments, **keywords):
-    """No machine has this much, so the error is JAX's own."""
-    jnp.zeros(2**58, jnp.uint8).block_until_ready()
+    """No machine has this much, so the error is JAX's own. A GPU could not even launch the larger."""
+    jnp.zeros(2**58 if jax.default_backend() == "cpu" else 2**39, jnp.uint8).block_until_ready()
 
 
 def test_an_engine_goes_on_after_each_call_that_ran_out_of_memory(tiny_llama, monkeypatch):

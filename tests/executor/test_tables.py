@@ -3,16 +3,19 @@
 from functools import partial
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
 from tests.helpers import greedy
+from tests.layers.devices import mesh_of
 from tests.models.dense_heads import DenseHead, write_dflash, write_eagle3
 from tests.models.test_draft_heads import assert_drafts, drafting
 from tests.tiny_models import dense_logprobs, write_tiny_llama
 from tpullm import Engine
 from tpullm.batch.inputs import padded
-from tpullm.executor.programs import Compiler
+from tpullm.executor.programs import Compiler, Packed
+from tpullm.kernels.backend import XLA
 from tpullm.kernels.tables import LiveTables, expand_tables
 from tpullm.kernels.xla import XlaAttention
 
@@ -35,7 +38,7 @@ def long_llama(tmp_path_factory):
 def as_on_a_gpu(monkeypatch):
     """Messages are also padded less, so that short texts outgrow them."""
     monkeypatch.setattr("tpullm.executor.paged.device_of", lambda mesh: SimpleNamespace(platform="gpu"))
-    monkeypatch.setattr("tpullm.kernels.tables._SHORTEST_MESSAGE", 32)
+    monkeypatch.setattr("tpullm.kernels.tables._SHORT_ROW_BLOCKS", 1)
 
 
 @pytest.fixture
@@ -44,8 +47,8 @@ def sent(monkeypatch):
     calls, with_tables = [], Compiler.with_tables
 
     def noting(compiler, packed):
-        messages = [table.message() for table in packed.tables]
-        calls.append((sum(array.nbytes for array in (packed.words, *messages)), len(messages)))
+        messages = [table.message for table in packed.tables if not table.is_short]
+        calls.append((sum(array.nbytes for array in (packed.words, *messages)), len(packed.tables)))
         return with_tables(compiler, packed)
 
     monkeypatch.setattr(Compiler, "with_tables", noting)
@@ -56,9 +59,19 @@ def sent(monkeypatch):
 def test_the_device_makes_what_the_host_would_have(lengths):
     tables = np.random.default_rng(0).integers(3, size=(len(lengths), 2000), dtype=np.int32)
     tables[np.arange(2000) >= np.array(lengths, int)[:, None]] = 0
-    message = LiveTables(tables, (5, 1, 2000)).message()
+    message = LiveTables(tables, (5, 1, 2000)).message
     assert len(message) <= max(32, 4 * (5 + sum(lengths)))
     np.testing.assert_array_equal(expand_tables(message, (5, 1, 2000))[:, 0], padded(tables, 5))
+
+
+@pytest.mark.parametrize(("length", "is_short"), [(15, True), (16, False)])
+def test_tables_cross_with_the_other_inputs_while_they_fit(length, is_short):
+    tables, compiler = np.arange(1, 2 * length + 1, dtype=np.int32).reshape(2, -1), Compiler(mesh_of(1), XLA)
+    live, after = LiveTables(tables, (2, 50)), np.arange(3, dtype=np.int32)
+    packed = compiler.with_tables(Packed.of((live, after)))
+    assert live.is_short == is_short and packed.tables[0].any() != is_short
+    found, found_after = jax.jit(Packed.unpack)(packed)
+    assert found.tolist() == padded(tables, 2, 50).tolist() and found_after.tolist() == after.tolist()
 
 
 @pytest.mark.slow

@@ -47,6 +47,7 @@ def offer(monkeypatch):
     return offer
 
 
+@pytest.mark.cpu_only
 def test_a_wrong_kernel_gives_way_to_xla_or_is_refused(tiny_llama, offer):
     offer(SwapsKeysAndValues())
     fault = "its kernel for norms and RoPE in float32 is wrong on this device: 200 of 200 results differ"
@@ -61,6 +62,7 @@ def test_a_wrong_kernel_gives_way_to_xla_or_is_refused(tiny_llama, offer):
         Engine(tiny_llama, kernels="cuda", **OPTIONS)
 
 
+@pytest.mark.cpu_only
 def test_a_kernel_that_cannot_be_built_gives_way(tiny_llama, offer):
     offer(CudaBackend.of(GPUS["t4"].card))  # there is no NVRTC here, or else no card
     with pytest.warns(

@@ -41,7 +41,7 @@ def test_arrays_that_fit_are_shared_and_can_still_be_donated():
     [
         lambda x: np.full(x.shape, 0.5),
         lambda x: jax.device_put(np.full(x.shape, 0.5, x.dtype)),
-        lambda x: jax.device_put(np.full(x.shape, 0.5, np.float16), jax.devices()[3]),
+        lambda x: jax.device_put(np.full(x.shape, 0.5, np.float16), jax.devices("cpu")[3]),
         lambda x: jnp.full(x.shape, 0.5),
     ],
     ids=["numpy", "uncommitted", "elsewhere", "weak"],

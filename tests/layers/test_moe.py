@@ -126,6 +126,7 @@ def test_no_step_copies_all_the_experts(quantization):
     assert program.memory_analysis().temp_size_in_bytes < experts.gate.weight.size / 4
 
 
+@pytest.mark.cpu_only
 def test_experts_must_divide_between_devices(tmp_path):
     with pytest.raises(UnevenSplit, match="experts axis"):
         mixture(loader_of(tmp_path, TENSORS, 4))

@@ -22,6 +22,7 @@ from tpullm.kernels.cpu.backend import NativeAttention, NativeBackend
 from tpullm.kernels.cuda.cards import Card
 from tpullm.kernels.selector import backends_to_try
 from tpullm.layers.decoder import Decoder
+from tpullm.layers.linear import Linear
 from tpullm.layers.norms import WeightlessRMSNorm
 from tpullm.layers.rope import REQUESTED_LENGTH
 from tpullm.layers.sharding import TENSOR, UnevenSplit
@@ -139,7 +140,9 @@ class ModelSetup:
         tokens = self.limits.max_num_batched_tokens
         rows = min(tokens, self.backend.tuning.logits_sizes[-1])
         stream, logits = tokens * self.shapes.hidden_size, rows * self.shapes.vocab_size // self.mesh.size
-        return 4 * max(_STREAMS_IN_A_PASS * stream, _LOGITS_IN_SAMPLING * logits)
+        linears = [linear for layer in self.shapes.layers for linear in modules_in(layer, Linear)]
+        product = max((self.backend.matmul_bytes(linear.form, tokens) for linear in linears), default=0)
+        return max(4 * _STREAMS_IN_A_PASS * stream + product, 4 * _LOGITS_IN_SAMPLING * logits)
 
     def fit_pool(self, free: int, draft: "ModelSetup | None" = None, total: int | None = None) -> Limits:
         """Return the limits, with pools that fit beside the weights in `free` bytes a device.

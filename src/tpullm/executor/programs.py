@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Wrapped
@@ -29,7 +30,7 @@ class Packed(Generic[Tree]):
 
     words: Int32[np.ndarray | Array, "*steps words"]
     tables: Sequence[LiveTables | Array]
-    """Long block tables cross apart, through `Compiler.with_tables`."""
+    """Block tables that outgrow their room in `words` cross apart, through `Compiler.with_tables`."""
     layout: tuple[tuple[tuple[int, ...], np.dtype] | None, ...] = field(metadata={"static": True})
     """Each array's shape and dtype, or None for one of `tables`."""
     structure: PyTreeDef = field(metadata={"static": True})
@@ -38,7 +39,8 @@ class Packed(Generic[Tree]):
     def of(cls, tree: Tree) -> "Packed[Tree]":
         leaves, structure = jax.tree.flatten(tree)
         tables = [leaf for leaf in leaves if isinstance(leaf, LiveTables)]
-        words = b"".join([leaf.ravel().data for leaf in leaves if not isinstance(leaf, LiveTables)])
+        arrays = [leaf.short_message if isinstance(leaf, LiveTables) else leaf for leaf in leaves]
+        words = b"".join([array.ravel().data for array in arrays])
         layout = tuple(None if isinstance(leaf, LiveTables) else (leaf.shape, leaf.dtype) for leaf in leaves)
         return cls(np.frombuffer(words, np.int32), tables, layout, structure)
 
@@ -49,11 +51,13 @@ class Packed(Generic[Tree]):
         arrays, tables, start = [], iter(self.tables), 0
         for array_type in self.layout:
             if array_type is None:
-                arrays.append(next(tables))
-                continue
-            shape, dtype = array_type
-            words = self.words[start : start + math.prod(shape)]
-            arrays.append(jax.lax.bitcast_convert_type(words, dtype).reshape(shape))
+                apart = cast(Array, next(tables))
+                words = self.words[start : start + message_sizes(apart.shape)[0]]
+                arrays.append(expand_tables(jnp.asarray(words), apart.shape) | apart)
+            else:
+                shape, dtype = array_type
+                words = self.words[start : start + math.prod(shape)]
+                arrays.append(jax.lax.bitcast_convert_type(words, dtype).reshape(shape))
             start += len(words)
         return jax.tree.unflatten(self.structure, arrays)
 
@@ -93,7 +97,8 @@ class Compiler:
         self.mesh, self.backend = mesh, backend
         self.whole = NamedSharding(mesh, WHOLE)
         self._stages: dict[Hashable, Wrapped] = {}
-        self._table_programs: dict[tuple[int, ...], Wrapped] = {}
+        self._tables: dict[tuple[int, ...], tuple[Wrapped, Array]] = {}
+        """By shape, the program that pads tables, and empty ones."""
 
     def jit(self, function: Callable, donate: Sequence[int] = ()) -> Wrapped:
         """Make a program. It has compiler options, so no other program can call it."""
@@ -105,24 +110,23 @@ class Compiler:
         return jax.make_array_from_callback(array.shape, self.whole, array.__getitem__)
 
     def with_tables(self, packed: Packed[Tree]) -> Packed[Tree]:
-        """Send the live blocks of its tables, and have the devices pad them."""
+        """Send the tables that outgrew its buffer, and have the devices pad them. The rest are zeros."""
         if not packed.tables:
             return packed
-        live = cast(Sequence[LiveTables], packed.tables)
-        return replace(packed, tables=[self._table_program(one.shape)(one.message()) for one in live])
+        return replace(packed, tables=list(map(self._apart, cast(Sequence[LiveTables], packed.tables))))
 
     def warmup_tables(self) -> None:
         """Compile what the tables that have been sent will need as their rows grow."""
-        for shape, program in self._table_programs.items():
-            for size in message_sizes(shape):
+        for shape, (program, _) in self._tables.items():
+            for size in message_sizes(shape)[1:]:
                 program(np.zeros(size, np.int32)).block_until_ready()
 
-    def _table_program(self, shape: tuple[int, ...]) -> Wrapped:
-        if shape not in self._table_programs:
-            self._table_programs[shape] = jax.jit(
-                partial(expand_tables, shape=shape), out_shardings=self.whole
-            )
-        return self._table_programs[shape]
+    def _apart(self, live: LiveTables) -> Array:
+        if live.shape not in self._tables:
+            program = jax.jit(partial(expand_tables, shape=live.shape), out_shardings=self.whole)
+            self._tables[live.shape] = program, self.on_devices(np.zeros(live.shape, np.int32))
+        program, zeros = self._tables[live.shape]
+        return zeros if live.is_short else program(live.message)
 
     def stage(
         self,

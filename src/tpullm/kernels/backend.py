@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from tpullm.kernels import operands
 from tpullm.kernels.contract import AttentionBackend, AttentionSpec, Paging, block_axis, extensions_of
-from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState
+from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState, WeightFormat
 from tpullm.kernels.xla import dense, grouped, recurrent
 from tpullm.kernels.xla.attention import GpuXlaAttention, XlaAttention
 from tpullm.kernels.xla.matmul import Inputs, Product, dot, epilogue, matmul, reorder_inputs
@@ -156,6 +156,10 @@ class Backend(SamplingOps):
             matrix = grouped.picked_matrix(matrix, expert)
         x = reorder_inputs(self.norm(x, norm), matrix.order, matrix.form.in_shards)
         return epilogue(self._product(x, matrix), matrix.bias, matrix.form.gated, activation, residual)
+
+    def matmul_bytes(self, form: WeightFormat, rows: int) -> int:
+        """Count the memory that a kernel's product needs besides its operands and its result."""
+        return 0
 
     def _product(self, x: Inputs, matrix: DeviceMatrix) -> Product:
         return matmul(x, matrix, self.rounds_activations)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from tpullm.kernels.contract import Paging
 
 MOST_SENT_WHOLE = 2**15
 """A table of up to this many entries is cheaper to send than to pad with a program of its own."""
-_SHORTEST_MESSAGE = 2**10
+_SHORT_ROW_BLOCKS, _FEWEST_ROWS = 128, 32
+"""The shortest message has room for this many blocks a row, and for at least this many rows."""
 
 
 def padded_tables(ragged: Ragged, paging: Paging, *shape: int) -> Int32[np.ndarray, "..."]:
@@ -28,12 +30,17 @@ def padded_tables(ragged: Ragged, paging: Paging, *shape: int) -> Int32[np.ndarr
 
 @dataclass(frozen=True, eq=False)
 class LiveTables:
-    """Stands for padded block tables. Only the rows' own blocks cross to the device, which pads them."""
+    """Stands for padded block tables. Only the rows' own blocks cross to the device, which pads them.
+
+    The shortest message crosses with a pass's other inputs. A longer one takes a program of its own, whose
+    call costs about 0.4 ms beside an H100.
+    """
 
     tables: Int32[np.ndarray, "rows blocks"]
     shape: tuple[int, ...]
     dtype = np.dtype(np.int32)
 
+    @cached_property
     def message(self) -> Int32[np.ndarray, "words"]:
         """Return each row's number of blocks, and then all the blocks. A row's last zeros are left out."""
         ends = np.arange(1, self.tables.shape[1] + 1, dtype=np.int32)
@@ -41,10 +48,19 @@ class LiveTables:
         words = np.concatenate([padded(counts, self.shape[0]), self.tables[ends <= counts[:, None]]])
         return padded(words, next(size for size in message_sizes(self.shape) if size >= len(words)))
 
+    @property
+    def is_short(self) -> bool:
+        return len(self.message) == message_sizes(self.shape)[0]
+
+    @property
+    def short_message(self) -> Int32[np.ndarray, "words"]:
+        """The message if it is the shortest, and otherwise that of empty tables."""
+        return self.message if self.is_short else np.zeros(message_sizes(self.shape)[0], np.int32)
+
 
 def message_sizes(shape: tuple[int, ...]) -> list[int]:
     """List the sizes that messages are padded to. Each has a small program, so they are far apart."""
-    sizes, longest = [_SHORTEST_MESSAGE], shape[0] + math.prod(shape)
+    sizes, longest = [_SHORT_ROW_BLOCKS * max(shape[0], _FEWEST_ROWS)], shape[0] + math.prod(shape)
     while sizes[-1] < longest:
         sizes.append(min(4 * sizes[-1], longest))
     return sizes

@@ -1,11 +1,10 @@
-"""The emulated backend, with the instructions of a card of each generation."""
+"""The backend, with the instructions of a card of each generation."""
 
 import pytest
 
-from tpullm.kernels.cuda.backend import CudaBackend
-from tpullm.kernels.cuda.cards import GPUS
+from tests.kernels.cuda.small_card import small_card
 
 
 @pytest.fixture(params=["a100", "t4"])
 def cuda(request):
-    return CudaBackend.emulated(GPUS[request.param].card)
+    return small_card(request.param)

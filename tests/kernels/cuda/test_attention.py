@@ -1,4 +1,4 @@
-"""CUDA attention, emulated, against dense attention in NumPy."""
+"""CUDA attention against dense attention in NumPy."""
 
 from dataclasses import replace
 
@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import or_when_thorough
+from tests.kernels.cuda.small_card import small_card
 from tpullm import ConfigError
 from tpullm.batch.inputs import Ragged
 from tpullm.kernels import checks
 from tpullm.kernels.contract import AttentionSpec, Paging
 from tpullm.kernels.cuda.attention import CudaAttention
-from tpullm.kernels.cuda.backend import CudaBackend
 from tpullm.kernels.cuda.cards import GPUS
 from tpullm.kernels.cuda.launch import Launcher
 from tpullm.testing.attention import AttentionCase, check_attention_backend, check_attention_case
@@ -27,7 +27,7 @@ BFLOAT16 = jnp.dtype("bfloat16")
 @pytest.mark.emulated
 @or_when_thorough("examples", 1, 25)
 def test_the_contract(examples):
-    check_attention_backend(CudaBackend.emulated().attention, max_examples=examples)
+    check_attention_backend(small_card().attention, max_examples=examples)
 
 
 @pytest.mark.emulated
@@ -56,7 +56,7 @@ def test_unusual_heads(cuda, spec, fp8_cache, dtype):
 def test_the_order_of_threads_changes_no_bit():
     case, cuda = (
         checks.AttentionCase(AttentionSpec(2, 1, 16, 0.25), BFLOAT16, BFLOAT16, 16),
-        CudaBackend.emulated(),
+        small_card(),
     )
     first, second = (case.results(cuda, np.random.default_rng(0), jax.devices()[0]) for _ in range(2))
     assert np.concatenate(first).tobytes() == np.concatenate(second).tobytes()

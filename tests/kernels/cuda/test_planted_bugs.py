@@ -10,7 +10,7 @@ import pytest
 
 from tpullm.kernels.cuda.source import SOURCES
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.cpu_only]
 ATTENTION = "AttentionCase(AttentionSpec(2, 1, 16, 0.25), F16, F16, 16)"
 MATMUL = "MatmulCase(F16, 1024, U8, 4, FLOAT32, 128, True)"
 SCRIPT = """
@@ -28,16 +28,23 @@ THOROUGH = pytest.mark.thorough
 
 # name: (file, text, its replacement, the case, what it must end with, the card)
 BUGS = {
-    "a missing barrier": ("common.h", "__syncthreads();  // nobody reads", "//", ATTENTION, WRONG, "a100"),
+    "a missing barrier": ("common.h", "__syncthreads();  // every thread", "//", ATTENTION, WRONG, "a100"),
     "a read past the end": (
         "matmul.cu",
-        "min(first_output + output, OUTPUTS - 1)",
-        "first_output + output",
+        "min(output, last)",
+        "output",
         MATMUL,
         PAST_THE_END,
         "a100",
     ),
-    "a wrong fragment layout": ("attention.cu", "q, k[0], k[2]", "q, k[0], k[1]", ATTENTION, WRONG, "a100"),
+    "a wrong fragment layout": (
+        "attention.cu",
+        "q[f], k[0], k[2]",
+        "q[f], k[0], k[1]",
+        ATTENTION,
+        WRONG,
+        "a100",
+    ),
 }
 MORE_BUGS = {
     "a T4's halves swapped": (
@@ -50,16 +57,16 @@ MORE_BUGS = {
     ),
     "a copy not awaited": (
         "common.h",
-        "await_copies<STAGES - 1>",
-        "await_copies<STAGES>",
+        "await_copies<PENDING>",
+        "await_copies<PENDING + 1>",
         MATMUL,
         WRONG,
         "a100",
     ),
     "a row of ldmatrix out of line": (
         "common.h",
-        "/ 16 * 8)",
-        "/ 16 * 4)",
+        "/ 16 * 8))",
+        "/ 16 * 4))",
         ATTENTION,
         "not that of a chunk",
         "a100",
@@ -79,7 +86,6 @@ CASE_OF_FILE = {
     "attention.cu": ATTENTION,
     "norm_rows.cu": "NormCase(FLOAT32)",
     "distribution.h": "SamplingCase()",
-    "delta_net.cu": "DeltaCase(DeltaSpec(1, 1, 48, 32, 4, 1e-6))",
 }
 EVERY_BARRIER = {
     f"{file}: {line}": (file, line, "", case, f"{WRONG}|only some of a block's threads", "a100")

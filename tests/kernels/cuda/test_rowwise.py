@@ -1,4 +1,4 @@
-"""The sampler, the norms and the delta net, emulated."""
+"""The sampler, the norms and the delta net."""
 
 import jax
 import jax.numpy as jnp
@@ -7,11 +7,11 @@ import pytest
 
 from tests.kernels import recurrent_cases
 from tests.kernels.cpu.cases import normalized, random_norm
+from tests.kernels.cuda.small_card import small_card
 from tests.kernels.product_cases import SETTINGS
 from tpullm.batch.sampling import RowSettings, SamplingMetadata
 from tpullm.kernels.backend import XLA
 from tpullm.kernels.checks import FLOAT32, NormCase
-from tpullm.kernels.cuda.backend import CudaBackend
 from tpullm.kernels.cuda.rowwise import norm_rows
 from tpullm.kernels.operands import DeltaSpec
 
@@ -38,7 +38,7 @@ def test_a_seed_draws_what_it_does_on_xla():
 
     (tokens, kept), (expected, expected_kept) = (
         jax.device_get(jax.jit(choose, static_argnums=0)(kernels, logits, SamplingMetadata.of(rows).settings))
-        for kernels in (CudaBackend.emulated(), XLA)
+        for kernels in (small_card(), XLA)
     )
     assert tokens.tolist() == expected.tolist() and len(set(tokens)) > 30
     sound = np.setdiff1d(range(len(rows)), [12, 14, 15])
@@ -49,12 +49,12 @@ def test_a_seed_draws_what_it_does_on_xla():
 def test_norms(kind):
     rng = np.random.default_rng(0)
     x, norm = rng.normal(3, 2, (3, 700)).astype("f4"), random_norm(rng, kind, 700, jnp.bfloat16)
-    found = jax.jit(lambda x: norm_rows(CudaBackend.emulated().launch, x, norm, FLOAT32))(x)
+    found = jax.jit(lambda x: norm_rows(small_card().launch, x, norm, FLOAT32))(x)
     np.testing.assert_allclose(found, normalized(x, norm), atol=1e-5)
 
 
 def test_heads_are_normalized_and_rotated():
-    assert NormCase(FLOAT32).difference(CudaBackend.emulated(), jax.devices()[0]) is None
+    assert NormCase(FLOAT32).difference(small_card(), jax.devices()[0]) is None
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -68,4 +68,4 @@ def test_the_delta_net_against_a_plain_loop(in_place):
         (2, 2, True),
         (1, 1, True),
     ]
-    recurrent_cases.check(CudaBackend.emulated(), DeltaSpec(2, 2, 20, 40, 4, 1e-3), rows, in_place=in_place)
+    recurrent_cases.check(small_card(), DeltaSpec(2, 2, 20, 40, 4, 1e-3), rows, in_place=in_place)

@@ -24,15 +24,19 @@ Cache = Shaped[Array, "slots kv_heads parts padded_dim"]
 Counts = Int[np.ndarray, "groups"]
 FRAGMENT = 16
 """A warp multiplies squares of this size."""
-_BLOCKS_PER_SM = 4
+_WIDE_TILE = 128
+"""A step has tiles of this many queries if it has enough of them for every SM."""
+_BLOCKS_PER_SM = 2
 """Keys are split until a step has about this many thread blocks for each SM."""
 _MERGE_THREADS = 256
 
 
 class Tile(NamedTuple):
-    """A thread block takes 16 queries for each of its warps, and as many keys at a time."""
+    """A thread block takes 16 keys at a time for each of its warps."""
 
     warps: int
+    fragments: int
+    """A warp takes 16 queries this many times."""
     stages: int
     """How many tiles of keys are in shared memory, or on their way."""
     value_dims: int
@@ -41,31 +45,33 @@ class Tile(NamedTuple):
 
     @property
     def size(self) -> int:
-        return FRAGMENT * self.warps
+        return FRAGMENT * self.fragments * self.warps
 
 
 @dataclass(frozen=True)
 class CudaAttention:
     launch: Launcher
-    shortest_split: int = 256
-    """Fewer keys than this do not repay a thread block of their own."""
+    keys_per_query: int = 16
+    """Fewer keys than this for each of a tile's queries do not repay a thread block of their own."""
 
     head_axis = 1
     extensions = EXTENSIONS
 
     def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
-        self._tile(spec, paging)
+        self._tile(spec, paging, 1)
         slots = paging.num_blocks * paging.block_size
         shape = (slots, spec.num_kv_heads, spec.stored_parts, round_up(spec.head_dim, FRAGMENT))
         # Held as integers: on a CPU, JAX 0.10 converts a whole bfloat16 array to scatter into it.
         return jax.ShapeDtypeStruct(shape, jnp.dtype(f"uint{8 * paging.dtype.itemsize}"))
 
     def prepare(self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging) -> HostArrays:
-        size, max_rows = self._tile(spec, paging).size, min(paging.max_rows, num_tokens)
-        first_visible, wanted = ragged.first_visible(spec), self._wanted_items(spec)
+        tile, max_rows = self._tile(spec, paging, num_tokens), min(paging.max_rows, num_tokens)
+        size, first_visible, wanted = tile.size, ragged.first_visible(spec), self._wanted_items(spec)
         tiles = _query_tiles(ragged, first_visible, spec.group, size)
-        total_keys = int((tiles[:, 4] - tiles[:, 3]).sum())
-        items, merges = _split(tiles, round_up(max(-(-total_keys // wanted), self.shortest_split), size))
+        fair_share = -(-int((tiles[:, 4] - tiles[:, 3]).sum()) // wanted)
+        # The more queries a tile has, the more a split leaves to merge.
+        shortest = self.keys_per_query * int(tiles[:, 2].max(initial=0))
+        items, merges = _split(tiles, round_up(max(fair_share, shortest, 1), FRAGMENT * tile.warps))
         most_tiles = max_rows + max(0, num_tokens * spec.group - max_rows) // size
         return (
             padded(ragged.slots, num_tokens, fill=paging.num_blocks * paging.block_size),
@@ -93,7 +99,10 @@ class CudaAttention:
         new = jnp.pad(new, [(0, 0)] * 3 + [(0, cache.shape[3] - spec.head_dim)])
         cache = cache.at[slots].set(new, mode="drop", wrap_negative_indices=False)
 
-        tile, learned = self._tile(spec, paging), jax.tree.map(lambda x: x.astype(jnp.float32), params)
+        tile, learned = (
+            self._tile(spec, paging, len(q)),
+            jax.tree.map(lambda x: x.astype(jnp.float32), params),
+        )
         value_tiles = round_up(spec.value_dim, FRAGMENT) // tile.value_dims
         shared = {
             "T": q.dtype,
@@ -111,13 +120,14 @@ class CudaAttention:
             "VALUE_TILE": tile.value_dims,
             "VALUE_TILES": value_tiles,
             "STAGES": tile.stages,
+            "FRAGMENTS": tile.fragments,
             "BLOCK_SIZE": paging.block_size,
             "TABLE_WIDTH": tables.shape[1],
             "SCALE": float(spec.scale),
             "SOFT_CAP": float(spec.soft_cap or 0),
         }
         out_type = jax.ShapeDtypeStruct((*q.shape[:2], spec.value_dim), q.dtype)
-        partials_shape = (2 * self._wanted_items(spec), spec.num_kv_heads, tile.size, spec.value_dim + 2)
+        partials_shape = (2 * self._wanted_items(spec), spec.num_kv_heads, tile.size, spec.value_dim + 4)
         places = {"first_visible": first_visible, "last_visible": last_visible, "tables": tables}
         out, partials = self.launch(
             "attention",
@@ -149,8 +159,10 @@ class CudaAttention:
         *_, merges = self.prepare(ragged, ragged.num_tokens, spec, paging)
         return int(merges[:, 1] @ merges[:, 3]) * spec.num_kv_heads * (spec.value_dim + 2) * 4
 
-    def _tile(self, spec: AttentionSpec, paging: Paging) -> Tile:
-        return _largest_tile(self.launch.card, spec, paging.dtype.itemsize)
+    def _tile(self, spec: AttentionSpec, paging: Paging, num_tokens: int) -> Tile:
+        card = self.launch.card
+        fills_card = num_tokens * spec.num_heads >= _WIDE_TILE * card.num_sms
+        return _largest_tile(card, spec, paging.dtype.itemsize, fills_card)
 
     def _wanted_items(self, spec: AttentionSpec) -> int:
         """Splitting adds at most this many items to a step, and leaves at most twice as many partial."""
@@ -158,23 +170,33 @@ class CudaAttention:
 
 
 @cache
-def _largest_tile(card: Card, spec: AttentionSpec, stored_bytes: int) -> Tile:
+def _largest_tile(card: Card, spec: AttentionSpec, stored_bytes: int, may_be_wide: bool) -> Tile:
     padded_dim, value_fragments = round_up(spec.head_dim, FRAGMENT), -(-spec.value_dim // FRAGMENT)
     query_bytes = 2 if stored_bytes == 2 else 4  # an fp8 cache does not say what its queries are
     most_fragments = 8 if stored_bytes == 4 else 16
     value_dims = FRAGMENT * max(n for n in range(1, most_fragments + 1) if value_fragments % n == 0)
     stages = 2 if card.has_async_copies else 1
-    for warps, count in [(4, stages), (2, stages), (1, stages), (1, 1)]:
-        operands = (
-            padded_dim * query_bytes + 16 + count * (spec.stored_parts * padded_dim * stored_bytes + 16)
-        )
-        shared_bytes = FRAGMENT * warps * max(operands, 4 * (value_dims + 8))
+    shapes = [(4, 1, stages), (2, 1, stages), (1, 1, stages), (1, 1, 1)]
+    if may_be_wide and stored_bytes == 2 and padded_dim <= 128 and card.has_async_copies:
+        shapes.insert(0, (4, 2, stages))  # wider heads would not fit in registers
+    query_pitch, slot_pitch = (
+        _pitch(padded_dim * query_bytes),
+        _pitch(spec.stored_parts * padded_dim * stored_bytes),
+    )
+    for warps, fragments, count in shapes:
+        operands, results = fragments * query_pitch + count * slot_pitch, fragments * 4 * (value_dims + 8)
+        shared_bytes = FRAGMENT * warps * max(operands, results)
         if shared_bytes <= card.shared_bytes:
-            return Tile(warps, count, value_dims, shared_bytes)
+            return Tile(warps, fragments, count, value_dims, shared_bytes)
     raise ConfigError(
         f"CUDA attention with heads of {spec.head_dim} needs {shared_bytes:,} bytes of shared memory, and "
         f"this card has {card.shared_bytes:,}; use a 16-bit dtype, or kernels='xla'"
     )
+
+
+def _pitch(row_bytes: int) -> int:
+    """That of csrc/common.h's Table."""
+    return row_bytes + 16 * bool(row_bytes % 128)
 
 
 def _query_tiles(

@@ -1,4 +1,4 @@
-"""The backend for NVIDIA cards. A matrix that is neither quantized nor an expert's stays XLA's."""
+"""The backend for NVIDIA cards."""
 
 from dataclasses import dataclass, replace
 
@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tpullm.batch.inputs import round_up
 from tpullm.batch.sampling import SamplingSettings
 from tpullm.kernels import operands
 from tpullm.kernels.backend import GPU_TUNING, Backend, Heads, Tuning
@@ -15,9 +14,10 @@ from tpullm.kernels.cpu.backend import CPU_TUNING
 from tpullm.kernels.cuda import emulator, rowwise
 from tpullm.kernels.cuda.attention import CudaAttention
 from tpullm.kernels.cuda.cards import GPUS, Card
-from tpullm.kernels.cuda.launch import WARP, Launcher
-from tpullm.kernels.cuda.matmul import matmul
-from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState
+from tpullm.kernels.cuda.delta_net import delta_net
+from tpullm.kernels.cuda.launch import WARP, Launcher, floats
+from tpullm.kernels.cuda.matmul import is_for_cublas, matmul, through_cublas, written_bytes
+from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState, WeightFormat
 from tpullm.kernels.xla import grouped
 from tpullm.kernels.xla.matmul import epilogue, reorder_inputs
 from tpullm.kernels.xla.recurrent import gated_norm
@@ -28,7 +28,6 @@ _KERNELS = "attention, quantized matmuls, experts, norms, sampling, delta nets"
 _TUNING = Tuning(compiler_options={**GPU_TUNING.compiler_options, "xla_gpu_enable_triton_gemm": False})
 # Each size compiles kernels of its own.
 _EMULATED_TUNING = replace(CPU_TUNING, token_sizes=(8, 32, 128, 512), logits_sizes=(8, 32))
-_DELTA_THREADS, _DELTA_TOKENS = 128, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,16 +47,15 @@ class CudaBackend(Backend):
 
     @classmethod
     def emulated(cls, card: Card = GPUS["a100"].card) -> "CudaBackend":
-        """Run on a CPU as a small card would, so that even a tiny model's work is split."""
         emulator.open_emulator()
-        launch = Launcher(replace(card, num_sms=4), emulated=True)
-        attention = CudaAttention(launch, shortest_split=1)
-        return cls(
-            name=f"cuda, emulated ({_KERNELS}) and xla",
-            attention=attention,
-            tuning=_EMULATED_TUNING,
-            launch=launch,
-        )
+        launch, name = Launcher(card, emulated=True), f"cuda, emulated ({_KERNELS}) and xla"
+        backend = cls(name=name, attention=CudaAttention(launch), tuning=_EMULATED_TUNING, launch=launch)
+        return backend.splitting_finely()
+
+    def splitting_finely(self) -> "CudaBackend":
+        """Return the backend of a card so small that even a tiny model's work is split, for checking."""
+        launch = replace(self.launch, card=replace(self.launch.card, num_sms=4))
+        return replace(self, launch=launch, attention=CudaAttention(launch, keys_per_query=0))
 
     @property
     def is_emulated(self) -> bool:
@@ -80,12 +78,17 @@ class CudaBackend(Backend):
         form, order = matrix.form, matrix.order
         if norm is not None:
             x = rowwise.norm_rows(self.launch, x, norm, form.dtype)
-        if form.bits is None and expert is None:
-            return super().matmul(x, matrix, None, None, activation, residual)
         if order is not None and expert is not None:
             order = order[grouped.owners(expert, len(x))]
-        y = matmul(self.launch, reorder_inputs(x, order, form.in_shards), matrix, expert)
-        return epilogue(y, None, form.gated, activation, residual)
+        x = reorder_inputs(x, order, form.in_shards)
+        if is_for_cublas(self.launch.card, form, len(x)):
+            y, bias = through_cublas(self.launch, x, matrix), matrix.bias
+        else:
+            y, bias = matmul(self.launch, x, matrix, expert), None
+        return epilogue(y, bias, form.gated, activation, residual)
+
+    def matmul_bytes(self, form: WeightFormat, rows: int) -> int:
+        return written_bytes(self.launch.card, form, rows)
 
     def low_rank(
         self,
@@ -124,31 +127,8 @@ class CudaBackend(Backend):
         params: operands.DeltaParams,
         spec: DeltaSpec,
     ) -> tuple[operands.DeltaOutputs, RecurrentState]:
-        sizes = {name.upper(): size for name, size in vars(spec).items() if name != "eps"}
-        inputs = state._asdict() | {"projected": projected, "rates": rates, "table": table}
-        inputs |= {name: getattr(params, name) for name in ("conv_weight", "log_rate", "rate_bias")}
-        out_type, columns = (
-            _floats(len(projected), spec.key_heads, spec.group, spec.value_dim),
-            _DELTA_THREADS // 4,
-        )
-        out, ssm_state = self.launch(
-            "delta_net",
-            inputs,
-            {"out": out_type, "new_ssm_state": _floats(*state.ssm_state.shape)},
-            sizes | {"TOKEN_TILE": _DELTA_TOKENS},
-            grid=[len(table) * spec.key_heads * spec.group * -(-spec.value_dim // columns)],
-            threads=_DELTA_THREADS,
-            shared_bytes=_DELTA_TOKENS * 4 * (2 * round_up(spec.key_dim, 16) + columns + 4),
-        )
-        (conv_state,) = self.launch(
-            "conv_state",
-            {"conv_state": state.conv_state, "projected": projected, "table": table, "after": out},
-            {"new_conv_state": _floats(*state.conv_state.shape)},
-            sizes,
-            grid=[len(table), spec.key_heads],
-            threads=_DELTA_THREADS,
-        )
-        return gated_norm(out, projected, params, spec), RecurrentState(conv_state, ssm_state)
+        out, state = delta_net(self.launch, state, projected, rates, table, params, spec)
+        return gated_norm(out, projected, params, spec), state
 
     def sample(self, logits: Logits, num_valid_ids: int, settings: SamplingSettings[Array]) -> TokenIds:
         tokens = jax.ShapeDtypeStruct((len(logits),), np.int32)
@@ -160,23 +140,20 @@ class CudaBackend(Backend):
         inputs = {name: getattr(settings, name) for name in ("temperature", "top_p", "min_p", "top_k")}
         inputs["chosen"] = chosen.astype(jnp.int32)
         return self._on_each_row(
-            "truncated", logits, num_valid_ids, inputs, _floats(len(logits), num_valid_ids)
+            "truncated", logits, num_valid_ids, inputs, floats(len(logits), num_valid_ids)
         )
 
     def _on_each_row(
         self, kernel: str, logits: Logits, num_valid_ids: int, inputs: dict, result: jax.ShapeDtypeStruct
     ) -> Array:
         num_groups = -(-num_valid_ids // GROUP)
+        warps = min(num_groups, 32)
         return self.launch(
             kernel,
             {"logits": logits.astype(jnp.float32), **inputs},
             {"result": result},
             {"VOCAB": logits.shape[1], "VALID_IDS": num_valid_ids},
             grid=[len(logits)],
-            threads=WARP * min(num_groups, 32),
-            shared_bytes=2 * 4 * num_groups,
+            threads=WARP * warps,
+            shared_bytes=2 * 4 * (num_groups + warps),
         )[0]
-
-
-def _floats(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, np.float32)

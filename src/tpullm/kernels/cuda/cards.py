@@ -28,6 +28,11 @@ class Card:
         return self.capability >= 80
 
     @property
+    def has_group_products(self) -> bool:
+        """Whether full speed takes products by groups of warps, which cuBLAS has and the kernels lack."""
+        return 90 <= self.capability < 120
+
+    @property
     def has_async_copies(self) -> bool:
         return self.capability >= 80
 

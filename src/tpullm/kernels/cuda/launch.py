@@ -33,15 +33,17 @@ class Launcher:
         grid: Sequence[int],
         threads: int,
         shared_bytes: int = 0,
+        blocks_per_sm: int = 1,
     ) -> Sequence[Array]:
         """Call csrc/`kernel`.cu with the inputs and then the results, in order.
 
         The constant HAS_X says whether the input "x" is given. A result "new_x" takes the memory of "x".
+        The kernel keeps to few enough registers that `blocks_per_sm` thread blocks can run at once.
         """
         assert shared_bytes <= self.card.shared_bytes, "tiles are chosen to fit the card"
         capability = max(level for level in _INSTRUCTION_SETS if level <= self.card.capability)
         given = {f"HAS_{name.upper()}": array is not None for name, array in inputs.items()}
-        sizes = {"THREADS": threads, "SHARED_BYTES": shared_bytes}
+        sizes = {"THREADS": threads, "SHARED_BYTES": shared_bytes, "BLOCKS_PER_SM": blocks_per_sm}
         text = specialized(kernel, capability, {**constants, **given, **sizes})
         attributes: dict[str, object] = dict(zip(("grid_x", "grid_y", "grid_z"), (*grid, 1, 1), strict=False))
         attributes |= {"block_x": threads, "shared_mem_bytes": shared_bytes}
@@ -62,3 +64,7 @@ class Launcher:
         aliases = {i: names.index(f"new_{name}") for i, name in enumerate(inputs) if f"new_{name}" in results}
         call = jax.ffi.ffi_call(target, list(results.values()), input_output_aliases=aliases)
         return call(*arrays, **attributes)
+
+
+def floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, "float32")

@@ -9,6 +9,7 @@
 #endif
 
 #define MINUS_INFINITY (__uint_as_float(0xFF800000))
+constexpr float LOG2_E = 1.4426950408889634f;
 
 INLINE int lane_index() { return threadIdx.x % WARP; }
 INLINE int warp_index() { return threadIdx.x / WARP; }
@@ -72,6 +73,17 @@ INLINE T narrow(float x) {
   } else {
     return {u16(pair_of<T>(x, 0).bits)};
   }
+}
+
+// a x b + c, for two 16-bit numbers at once.
+template <class T>
+INLINE Pair<T> fma(Pair<T> a, Pair<T> b, Pair<T> c) {
+#ifdef EMULATED
+  const Pair<float> x = widen(a), y = widen(b), z = widen(c);
+  return pair_of<T>(x.first * y.first + z.first, x.second * y.second + z.second);  // the products are exact
+#else
+  return {fma_bits<T>(a.bits, b.bits, c.bits)};
+#endif
 }
 
 // The pair that starts at this element of a chunk of T.
@@ -155,39 +167,62 @@ INLINE void mma(float (&c)[4], const Pair<T> (&a)[4], Pair<T> b0, Pair<T> b1) {
   }
 }
 
-// Loads 16 x 16 numbers from shared memory as a left operand. TRANSPOSED transposes each of its quarters.
-template <bool TRANSPOSED, int PITCH, class T, class Stored>
-INLINE void load_square(Pair<T> (&pairs)[4], const Stored* corner) {
-  constexpr int STRIDE = PITCH / sizeof(Stored);
+// Rows of BYTES bytes in shared memory, laid out so that one chunk of eight rows lies in different banks.
+template <int BYTES>
+struct Table {
+  // A copy from global memory is split up if its 128 bytes straddle two lines here. So whole lines get no
+  // padding, and their chunks are shuffled instead.
+  static constexpr bool IS_SHUFFLED = BYTES % 128 == 0;
+  static constexpr int PITCH = IS_SHUFFLED ? BYTES : BYTES + 16;
+  u8* start;
+
+  MEMBER u8* at(u32 row, u32 offset) const {
+    if constexpr (IS_SHUFFLED) offset ^= row % 8 * 16;
+    return start + row * PITCH + offset;
+  }
+  // `row` is a multiple of eight.
+  MEMBER Table from(int row) const { return {start + row * PITCH}; }
+};
+
+// Loads the first 16 rows' numbers from `first` to `first + 15` as a left operand. TRANSPOSED transposes each
+// of its quarters.
+template <bool TRANSPOSED, class Stored, class T, int BYTES>
+INLINE void load_square(Pair<T> (&pairs)[4], Table<BYTES> table, int first) {
+  auto at = [&](int row, int column) {
+    // Whole lines are added last, so that they become constants in the instructions.
+    const u32 offset = first * sizeof(Stored), line = offset / 128 * 128;
+    return reinterpret_cast<const Stored*>(table.at(row, offset - line + column * sizeof(Stored)) + line);
+  };
   if constexpr (is_same<T, Stored> && sizeof(T) == 2) {
     u32 bits[4];
-    load_matrices<TRANSPOSED>(bits, corner + lane_index() % 16 * STRIDE + lane_index() / 16 * 8);
+    load_matrices<TRANSPOSED>(bits, at(lane_index() % 16, lane_index() / 16 * 8));
 #pragma unroll
     for (int i = 0; i < 4; ++i) pairs[i] = {bits[i]};
   } else {
-    const int row = TRANSPOSED ? 2 * quad_member() : quad_index();
-    const int column = TRANSPOSED ? quad_index() : 2 * quad_member();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Stored* first = corner + (row + 8 * (i % 2)) * STRIDE + column + 8 * (i / 2);
-      pairs[i] = pair_of<T>(widen(first[0]), widen(first[TRANSPOSED ? STRIDE : 1]));
+      const int row = (TRANSPOSED ? 2 * quad_member() : quad_index()) + 8 * (i % 2);
+      const int column = (TRANSPOSED ? quad_index() : 2 * quad_member()) + 8 * (i / 2);
+      pairs[i] =
+          pair_of<T>(widen(*at(row, column)), widen(TRANSPOSED ? *at(row + 1, column) : at(row, column)[1]));
     }
   }
 }
 
 // ---- Copies to shared memory
 
-// Copies the chunk at `offset` of a row. What lies past the row's end, or is not `real`, becomes zeros.
-template <int ROW_BYTES>
+// Copies the chunk at `offset` of a row. What lies past the row's end, or is not `real`, becomes zeros and is
+// not read. The caller's offsets stay below REACH.
+template <int ROW_BYTES, int REACH>
 INLINE void copy_chunk(u8* target, const void* row, int offset, bool real) {
   const u8* source = static_cast<const u8*>(row);
   if constexpr (ROW_BYTES % sizeof(Chunk) != 0) {
 #pragma unroll 1
     for (int i = 0; i < 16; ++i) target[i] = real && offset + i < ROW_BYTES ? source[offset + i] : 0;
   } else {
-    real = real && offset < ROW_BYTES;
+    real = real && (REACH <= ROW_BYTES || offset < ROW_BYTES);
 #if CAPABILITY >= 80
-    copy_async(target, real ? source + offset : source, real);
+    copy_async(target, source + offset, real);
 #else
     Chunk chunk = {};
     if (real) chunk = *reinterpret_cast<const Chunk*>(source + offset);
@@ -196,30 +231,52 @@ INLINE void copy_chunk(u8* target, const void* row, int offset, bool real) {
   }
 }
 
-// Shares out COUNT jobs among the block's threads.
-template <int COUNT, class Job>
-INLINE void for_each(Job job) {
-#pragma unroll 8
-  for (int first = 0; first < COUNT; first += THREADS) {
-    const int index = first + threadIdx.x;
-    if (COUNT % THREADS == 0 || index < COUNT) job(index);
+// Neighbouring threads copy a row 128 bytes at a time, and each has its own chunk of those.
+constexpr int COPY_LANES = 8;
+INLINE int own_chunk_offset() { return 16 * (threadIdx.x % COPY_LANES); }
+
+// The thread's first chunk goes to `target`.
+template <int BYTES>
+INLINE void copy_row(u8* target, const void* row, bool real) {
+#pragma unroll
+  for (int line = 0; line < BYTES; line += 128) {
+    const int offset = line + own_chunk_offset();
+    if (BYTES % 128 == 0 || offset < BYTES) copy_chunk<BYTES, BYTES>(target + line, row, offset, real);
   }
 }
 
-// Calls load(step, stage) and later compute(step, stage), with the loads of STAGES steps under way at once.
+// Shares out the cells of a table. A thread keeps its column, so its addresses differ by constants.
+template <int HEIGHT, int BREADTH, class Job>
+INLINE void for_each(Job job) {
+  static_assert(THREADS % BREADTH == 0);
+#pragma unroll
+  for (int first = 0; first < HEIGHT; first += THREADS / BREADTH) {
+    const int row = first + threadIdx.x / BREADTH;
+    if (HEIGHT % (THREADS / BREADTH) == 0 || row < HEIGHT) job(row, threadIdx.x % BREADTH);
+  }
+}
+
+// Waits until all of the block's groups of copies have landed, but for the latest PENDING.
+template <int PENDING>
+INLINE void await_block() {
+#if CAPABILITY >= 80
+  await_copies<PENDING>();
+#endif
+  __syncthreads();  // every thread's copies have landed, and every thread has finished its last step
+}
+
+// Calls load(step, stage) and later compute(step, stage), while the loads of the other stages are under way.
 template <int STAGES, class Load, class Compute>
 INLINE void pipeline(int num_steps, Load load, Compute compute) {
+  constexpr int AHEAD = STAGES - 1;
 #pragma unroll 1
-  for (int ahead = 0; ahead < num_steps + STAGES - 1; ++ahead) {
-    if (ahead < num_steps) load(ahead, ahead % STAGES);
-    const int step = ahead - (STAGES - 1);
+  for (int step = -AHEAD; step < num_steps; ++step) {
+    if (step >= 0) await_block<AHEAD ? AHEAD - 1 : 0>();
+    if (step + AHEAD < num_steps) load(step + AHEAD, u32(step + AHEAD) % STAGES);
 #if CAPABILITY >= 80
     commit_copies();
-    await_copies<STAGES - 1>();
 #endif
-    if (step < 0) continue;
-    __syncthreads();  // every thread's part of this stage has arrived
-    compute(step, step % STAGES);
-    __syncthreads();  // nobody reads the stage any more
+    if constexpr (AHEAD == 0) await_block<0>();
+    if (step >= 0) compute(step, u32(step) % STAGES);
   }
 }

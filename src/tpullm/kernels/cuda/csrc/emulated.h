@@ -5,6 +5,7 @@
 
 #define KERNEL static void
 #define INLINE static inline
+#define MEMBER
 #define threadIdx (emulator::thread_index())
 #define blockIdx (emulator::block_index())
 
@@ -20,6 +21,7 @@ INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
 INLINE float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 INLINE u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
+INLINE float __fdividef(float a, float b) { return a / b; }
 INLINE void __syncthreads() { emulator::synchronize(); }
 
 INLINE u32 __byte_perm(u32 low, u32 high, u32 selector) {
@@ -42,6 +44,9 @@ INLINE float widen(f16 x) { return emulator::widen_f16(x.bits); }
 INLINE u32 pack_f16(float low, float high) {
   return emulator::round_to_f16(low) | u32(emulator::round_to_f16(high)) << 16;
 }
+
+INLINE u32 masked_into(u32 bits, u32 mask, u32 others) { return (bits & mask) | others; }
+INLINE float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
 
 template <bool TRANSPOSED>
 INLINE void load_matrices(u32 (&pairs)[4], const void* row) {

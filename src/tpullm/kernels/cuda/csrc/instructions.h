@@ -3,12 +3,13 @@
 
 #include "numbers.h"
 
-// Unless it is told that one block on an SM will do, ptxas spills a few registers to fit one more.
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 1) void
+// Unless it is told how many blocks on an SM will do, ptxas spills a few registers to fit one more.
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void
 #define INLINE __device__ __forceinline__
+#define MEMBER INLINE
 
 INLINE u8* shared_memory() {
-  extern __shared__ Chunk chunks[];
+  extern __shared__ __align__(128) Chunk chunks[];
   return reinterpret_cast<u8*>(chunks);
 }
 
@@ -28,6 +29,32 @@ INLINE u32 pack_f16(float low, float high) {
       : "=r"(pair)
       : "f"(low), "f"(high));
   return pair;
+}
+
+// a x b + c for two 16-bit numbers at once, rounded once.
+template <class T>
+INLINE u32 fma_bits(u32 a, u32 b, u32 c) {
+  u32 pair;
+  if constexpr (is_same<T, bf16>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  }
+  return pair;
+}
+
+// (bits & mask) | others. The compiler would take two instructions for two constants.
+INLINE u32 masked_into(u32 bits, u32 mask, u32 others) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
+  return result;
+}
+
+// One instruction, where exp2f takes four to keep subnormal results.
+INLINE float power_of_two(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
 }
 
 // Loads four 8 x 8 matrices of 16-bit numbers. Lane 8i + r gives the address of row r of matrix i.

@@ -2,19 +2,30 @@
 //
 // The weights are the tensor cores' left operand, so eight tokens fill a product. The order of a sum's terms
 // is free, so a lane takes one chunk of neighbouring weights, its *span*, and the inputs that belong to
-// those. A quad's four spans are a *slab*. Weights are dequantized in registers, to the values that the XLA
-// form has.
-#include "common.h"
+// those. A quad's four spans are a *slab*. Weights are dequantized in registers.
+#include "dequantize.h"
 
 constexpr int SPAN = 128 / BITS, SLAB = 4 * SPAN, STEP = SLABS * SLAB;
 constexpr int OUT_TILE = THREADS / WARP * 16 * OUT_FRAGMENTS, ROW_FRAGMENTS = ROW_TILE / 8;
+constexpr int STEPS = (INPUTS + STEP - 1) / STEP;
 constexpr int WEIGHT_ROW_BYTES = INPUTS * BITS / 8;
 constexpr int PER_X_CHUNK = 16 / sizeof(T), X_CHUNKS_PER_SPAN = SPAN / PER_X_CHUNK;
 constexpr int WEIGHT_CHUNKS = 4 * SLABS, X_CHUNKS = WEIGHT_CHUNKS * X_CHUNKS_PER_SPAN;
-// Two quads read at once, 64 bytes each. With an odd multiple of that between rows, they use different banks.
-constexpr int WEIGHT_PITCH = 16 * WEIGHT_CHUNKS | 64, X_PITCH = 16 * X_CHUNKS | 64;
+constexpr int WEIGHT_PITCH = 16 * WEIGHT_CHUNKS, X_PITCH = 16 * X_CHUNKS;
 constexpr int STAGE_BYTES = OUT_TILE * WEIGHT_PITCH + ROW_TILE * X_PITCH;
 static_assert(SHARED_BYTES >= STAGES * STAGE_BYTES);
+
+// Where a row's chunk lies in shared memory. Two quads read at once, and this gives their eight chunks banks
+// of their own. A chunk stays within its 128 bytes, or the copy from global memory would be split up.
+template <int CHUNKS, int PER_SPAN>
+INLINE int offset_of(u32 row, u32 chunk) {
+  if constexpr (PER_SPAN > 1) chunk ^= row % 2 + chunk / 8 % 4 * 2;
+  if constexpr (PER_SPAN == 1 && CHUNKS >= 8) chunk ^= row % 2 * 4;
+  return 16 * (row * CHUNKS + chunk);
+}
+
+INLINE int weight_offset(int output, int chunk) { return offset_of<WEIGHT_CHUNKS, 1>(output, chunk); }
+INLINE int x_offset(int row, int chunk) { return offset_of<X_CHUNKS, X_CHUNKS_PER_SPAN>(row, chunk); }
 
 struct Rows {
   int expert, first, count;
@@ -47,120 +58,71 @@ INLINE Rows rows_of(int tile, const int* counts) {
   return {sum_across<WARP>(found.expert), sum_across<WARP>(found.first), sum_across<WARP>(found.count)};
 }
 
-// The scales and zero points of one span, as they are stored. RUN weights in a row are always in one group.
-struct Groups {
-  Scale scales[SPAN / RUN];
-  u8 zeros[SPAN / RUN];
-};
-
-// A byte in the lowest bits of this float adds itself to it, which is far faster than a conversion.
-constexpr float TWO_TO_23 = 0x1p23f;
-INLINE float plus_two_to_23(u32 word, int byte) {
-  return __uint_as_float(__byte_perm(word, 0x4B000000, 0x7440 + byte));
-}
-
-template <class Number>
-INLINE float scale_value(Number scale) {
-  if constexpr (is_same<Number, u8>) {
-    return __uint_as_float(u32(scale) << 23);  // MXFP4's scales are exponents
-  } else {
-    return widen(scale);
-  }
-}
-
-INLINE float dequantize(const Chunk& span, int index, const Groups& groups) {
-  const u32 word = span.words[index * BITS / 32];
-  const int place = index % (32 / BITS);
-  float value;
-  if constexpr (is_same<Code, e4m3>) {
-    value = widen(e4m3{u8(word >> 8 * place)});
-  } else if constexpr (is_same<Code, i8>) {
-    value = plus_two_to_23(word ^ 0x80808080, place) - (TWO_TO_23 + 128);
-  } else if constexpr (is_same<Scale, u8>) {
-    // The sign, the two bits of exponent and the one of mantissa are put in a float's fields.
-    value = __uint_as_float(u32(int(word << (28 - 4 * place)) >> 6) & 0x81C00000) * 0x1p126f;
-  } else {
-    const float zero =
-        HAS_ZERO ? plus_two_to_23(groups.zeros[index / RUN], 0) : TWO_TO_23 + (BITS == 4 ? 8 : 128);
-    const u32 bytes = BITS == 4 ? word >> 4 * (place % 2) & 0x0F0F0F0F : word;
-    value = plus_two_to_23(bytes, BITS == 4 ? place / 2 : place) - zero;
-  }
-  return GROUP_SIZE ? value * scale_value(groups.scales[index / RUN]) : value;
-}
-
-INLINE Pair<T> weight_pair(const Chunk& span, int index, const Groups& groups) {
-  if constexpr (is_same<Code, T>) {
-    return pair_in<T>(span, index);
-  } else {
-    return pair_of<T>(dequantize(span, index, groups), dequantize(span, index + 1, groups));
-  }
-}
-
 // blockIdx.z takes a share of the inputs, and writes its own product. The caller adds those in order.
 KERNEL matmul(const T* __restrict__ x, const Code* __restrict__ weight, const Scale* __restrict__ scale,
               const u8* __restrict__ zero, const T* __restrict__ bias, const int* __restrict__ counts,
               float* __restrict__ y) {
-  const Rows rows = rows_of(blockIdx.x, counts);
+  // Blocks that run together should share what is too large for the cache: the weights, or the experts' rows.
+  const Rows rows = rows_of(HAS_COUNTS ? blockIdx.y : blockIdx.x, counts);
   if (rows.count == 0) return;
-  const int first_output = blockIdx.y * OUT_TILE, first_step = blockIdx.z * STEPS_PER_SPLIT;
-  const int num_steps = min(STEPS_PER_SPLIT, (INPUTS + STEP - 1) / STEP - first_step);
+  const int first_output = (HAS_COUNTS ? blockIdx.x : blockIdx.y) * OUT_TILE,
+            first_step = blockIdx.z * STEPS_PER_SPLIT;
+  const int num_steps = min(STEPS_PER_SPLIT, STEPS - first_step);
   // A lane has two outputs of each fragment. One past the last computes the last again, and is not stored.
   auto own_output = [&](int i) { return 16 * OUT_FRAGMENTS * warp_index() + 8 * i + quad_index(); };
   auto stored_row = [&](int output) {
-    return i64(rows.expert) * OUTPUTS + min(first_output + output, OUTPUTS - 1);
+    const int last = OUTPUTS - 1 - first_output;
+    return i64(rows.expert) * OUTPUTS + first_output + (OUTPUTS % OUT_TILE ? min(output, last) : output);
   };
 
   auto load = [&](int step, int stage) {
     u8* const weights = shared_memory() + stage * STAGE_BYTES;
     u8* const inputs = weights + OUT_TILE * WEIGHT_PITCH;
-    for_each<OUT_TILE * WEIGHT_CHUNKS>([&](int i) {
-      const int output = i / WEIGHT_CHUNKS, chunk = i % WEIGHT_CHUNKS;
+    for_each<OUT_TILE, WEIGHT_CHUNKS>([&](int output, int chunk) {
       const u8* source = reinterpret_cast<const u8*>(weight) + stored_row(output) * WEIGHT_ROW_BYTES;
       const int offset = ((first_step + step) * WEIGHT_CHUNKS + chunk) * 16;
-      copy_chunk<WEIGHT_ROW_BYTES>(weights + output * WEIGHT_PITCH + chunk * 16, source, offset, true);
+      u8* target = weights + weight_offset(output, chunk);
+      copy_chunk<WEIGHT_ROW_BYTES, STEPS * WEIGHT_CHUNKS * 16>(target, source, offset, true);
     });
-    for_each<ROW_TILE * X_CHUNKS>([&](int i) {
-      const int row = i / X_CHUNKS, chunk = i % X_CHUNKS;
-      // The chunks that a quad's members read at once are laid side by side.
-      const int span = chunk / X_CHUNKS_PER_SPAN, within = chunk % X_CHUNKS_PER_SPAN;
-      const int place = (span / 4 * X_CHUNKS_PER_SPAN + within) * 4 + span % 4;
-      const T* source = x + i64(rows.first + min(row, rows.count - 1)) * INPUTS;
+    for_each<ROW_TILE, X_CHUNKS>([&](int row, int chunk) {
+      const T* source = x + (i64(rows.first) + row) * INPUTS;
       const int offset = ((first_step + step) * X_CHUNKS + chunk) * 16;
-      copy_chunk<INPUTS * sizeof(T)>(inputs + row * X_PITCH + place * 16, source, offset, row < rows.count);
+      u8* target = inputs + x_offset(row, chunk);
+      copy_chunk<INPUTS * sizeof(T), STEPS * X_CHUNKS * 16>(target, source, offset, row < rows.count);
     });
   };
 
-  // Scales go straight to registers, a step before they are needed.
-  Groups groups[SLABS][2 * OUT_FRAGMENTS] = {}, next_groups[SLABS][2 * OUT_FRAGMENTS] = {};
+  // Scales go straight to registers, a step before they are needed. RUN weights in a row share a group.
+  constexpr int RUNS = SPAN / RUN, GROUPS_PER_STEP = SLABS * 2 * OUT_FRAGMENTS * RUNS;
+  auto group_index = [](int slab, int i, int run) { return (slab * 2 * OUT_FRAGMENTS + i) * RUNS + run; };
+  StoredGroup next_groups[GROUPS_PER_STEP] = {};
   auto load_groups = [&](int step) {
     if constexpr (GROUP_SIZE > 0) {
 #pragma unroll
-      for (int n = 0; n < SLABS * 2 * OUT_FRAGMENTS * (SPAN / RUN); ++n) {
-        const int slab = n % SLABS, i = n / SLABS % (2 * OUT_FRAGMENTS),
-                  run = n / (SLABS * 2 * OUT_FRAGMENTS);
+      for (int n = 0; n < GROUPS_PER_STEP; ++n) {
+        const int run = n % RUNS, i = n / RUNS % (2 * OUT_FRAGMENTS), slab = n / (RUNS * 2 * OUT_FRAGMENTS);
         const int input = (first_step + step) * STEP + slab * SLAB + quad_member() * SPAN + run * RUN;
-        const i64 group =
-            stored_row(own_output(i)) * NUM_GROUPS + min(input, INPUTS - 1) / max(GROUP_SIZE, 1);
-        next_groups[slab][i].scales[run] = scale[group];
-        if constexpr (HAS_ZERO) next_groups[slab][i].zeros[run] = zero[group];
+        next_groups[n] = stored_group(scale, zero, stored_row(own_output(i)), min(input, INPUTS - 1));
       }
     }
   };
 
   float sums[OUT_FRAGMENTS][ROW_FRAGMENTS][4] = {};
   auto compute = [&](int step, int stage) {
-    const u8* const weights = shared_memory() + stage * STAGE_BYTES + 16 * quad_member();
-    const u8* const inputs = weights + OUT_TILE * WEIGHT_PITCH + quad_index() * X_PITCH;
+    const u8* const weights = shared_memory() + stage * STAGE_BYTES;
+    const u8* const inputs = weights + OUT_TILE * WEIGHT_PITCH;
+    Group groups[GROUPS_PER_STEP];
 #pragma unroll
-    for (int n = 0; n < SLABS * 2 * OUT_FRAGMENTS; ++n)
-      groups[n % SLABS][n / SLABS] = next_groups[n % SLABS][n / SLABS];
+    for (int n = 0; n < GROUPS_PER_STEP; ++n) groups[n] = prepared(next_groups[n]);
     load_groups(step + 1);
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
+      const int span = 4 * slab + quad_member();
       Chunk spans[2 * OUT_FRAGMENTS];
 #pragma unroll
       for (int i = 0; i < 2 * OUT_FRAGMENTS; ++i) {
-        spans[i] = *reinterpret_cast<const Chunk*>(weights + own_output(i) * WEIGHT_PITCH + 64 * slab);
+        spans[i] = *reinterpret_cast<const Chunk*>(weights + weight_offset(own_output(0), span) +
+                                                   8 * i * WEIGHT_PITCH);
       }
 #pragma unroll
       for (int chunk = 0; chunk < X_CHUNKS_PER_SPAN; ++chunk) {
@@ -170,11 +132,13 @@ KERNEL matmul(const T* __restrict__ x, const Code* __restrict__ weight, const Sc
         for (int n = 0; n < PRODUCTS * OUT_FRAGMENTS * 4; ++n) {
           const int pair = n % 4, fragment = n / 4 % OUT_FRAGMENTS, product = n / (4 * OUT_FRAGMENTS);
           const int i = 2 * fragment + pair % 2, index = chunk * PER_X_CHUNK + 4 * product + 2 * (pair / 2);
-          left[product][fragment][pair] = weight_pair(spans[i], index, groups[slab][i]);
+          left[product][fragment][pair] =
+              weight_pair<T>(spans[i], index, groups[group_index(slab, i, index / RUN)]);
         }
 #pragma unroll
         for (int row = 0; row < ROW_TILE; row += 8) {
-          const u8* source = inputs + row * X_PITCH + 64 * (slab * X_CHUNKS_PER_SPAN + chunk);
+          const u8* source =
+              inputs + x_offset(quad_index(), span * X_CHUNKS_PER_SPAN + chunk) + row * X_PITCH;
           const Chunk right = *reinterpret_cast<const Chunk*>(source);
 #pragma unroll
           for (int n = 0; n < PRODUCTS * OUT_FRAGMENTS; ++n) {

@@ -10,15 +10,14 @@ KERNEL merge_attention(const T* out, const float* __restrict__ partials, const i
                        const float* sinks, const float* v_scale, T* new_out) {
   const Merge merge = reinterpret_cast<const Merge*>(merges)[blockIdx.x];
   const int kv_head = blockIdx.y;
-  for (int i = threadIdx.x; i < merge.num_queries * VALUE_DIM; i += THREADS) {
+  for (int i = RUN * threadIdx.x; i < merge.num_queries * VALUE_DIM; i += RUN * THREADS) {
     const int query = i / VALUE_DIM, dim = i % VALUE_DIM;
-    Softmax softmax = {NO_PEAK, 0, 0};
-#pragma unroll 4
+    Softmax softmax = {NO_PEAK};
+#pragma unroll 8
     for (int n = 0; n < merge.num_partials; ++n) {
       const float* partial = partials + partial_offset(merge.first_partial + n, kv_head, query);
-      softmax = plus(softmax, {partial[VALUE_DIM], partial[VALUE_DIM + 1], partial[dim]});
+      softmax = plus(softmax, softmax_in<VALUE_DIM>(partial, dim));
     }
-    const int number = merge.first_query + query;
-    new_out[head_of(number, kv_head) * VALUE_DIM + dim] = finish(softmax, number, kv_head, sinks, v_scale);
+    finish(softmax, merge.first_query + query, kv_head, dim, sinks, v_scale, new_out);
   }
 }

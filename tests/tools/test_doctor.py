@@ -36,7 +36,7 @@ def test_a_fault_is_reported_with_the_timings(monkeypatch, capsys):
 
 @pytest.mark.slow
 @pytest.mark.thorough
-@pytest.mark.parametrize(("kernels", "count"), [("native", 18), ("cuda", 17), ("pallas", 16)])
+@pytest.mark.parametrize(("kernels", "count"), [("native", 18), ("cuda", 18), ("pallas", 16)])
 def test_every_kernel_passes(kernels, count, capsys):
     assert main(["doctor", "--kernels", kernels]) == 0
     out = capsys.readouterr().out

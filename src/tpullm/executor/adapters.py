@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, Int
 from tpullm.base.arguments import Checks, config_check
 from tpullm.batch.inputs import Adapter
 from tpullm.errors import CheckpointError, ConfigError, ExecutorError
-from tpullm.executor.programs import WHOLE, Compiler
+from tpullm.executor.programs import WHOLE, Compiler, Packed, on_host_together
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.embedding import TokenTable
 from tpullm.layers.lora import Deltas, Factors, LoraGroup, LoraSite, PartFactors, lora_sites, parts_of
@@ -63,7 +63,7 @@ class AdapterSlots:
     def __init__(self, model: Decoder, compiler: Compiler, count: int, max_rank: int) -> None:
         self._count, self._max_rank, self._compiler = count, max_rank, compiler
         self._all_sites = [lora_sites(part) for part in parts_of(model)]
-        self._writer = cache(lambda sharding: jax.jit(_with_slot, out_shardings=sharding))
+        self._writer = cache(lambda shardings: jax.jit(_with_slots, out_shardings=shardings))
         self._abstract = isinstance(jax.tree.leaves(model)[0], jax.ShapeDtypeStruct)
         self.clear()
 
@@ -89,6 +89,7 @@ class AdapterSlots:
             folder, check = Path(os.path.expanduser(source)), Checks(CheckpointError)
             source, changes_tower = read_saved(folder, model, targets, self._compiler)
         factors, lora_groups, digest = targets.match(source, check), DEFAULT_LORA_GROUPS, hashlib.sha256()
+        factors = on_host_together(factors)
         for label in sorted(factors):
             with np.errstate(over="ignore"):
                 a, b = (np.array(matrix, np.float32, order="C") for matrix in factors[label])
@@ -141,14 +142,14 @@ class AdapterSlots:
         return jax.tree.map(lambda t: jnp.zeros_like(t, device=t.sharding), types)
 
     def _written(self, contents: _Contents, slot: int, weights: _HostWeights) -> _Contents:
-        def write(stack: Array, values: np.ndarray) -> Array:
-            return self._writer(stack.sharding)(stack, values, np.int32(slot))
-
         def write_part(stacks: Deltas, sites: dict[str, LoraSite], factors: PartFactors) -> Deltas:
             values = {}
             for key, site in sites.items():
                 values[key] = site.fused(factors.get(key, {}), self._rank(site), np)
-            return jax.tree.map(write, stacks, values)
+            arrays, structure = jax.tree.flatten(stacks)
+            write = self._writer(tuple(array.sharding for array in arrays))
+            packed = Packed.of((jax.tree.leaves(values), np.array(slot, np.int32)))
+            return jax.tree.unflatten(structure, write(arrays, packed))
 
         lora_groups, stacks = {**contents.lora_groups, slot: weights.lora_groups}, {}
         # What the last adapter had is cleared.
@@ -159,6 +160,11 @@ class AdapterSlots:
                 stacks[group] = list(map(write_part, stacks[group], self._sites(group), weights.parts))
         # A failure on the device must come before the result is kept.
         return _Contents(jax.block_until_ready(stacks), contents.slots, lora_groups, {})
+
+
+def _with_slots(stacks: Sequence[Array], packed: Packed) -> tuple[Array, ...]:
+    values, slot = packed.unpack()
+    return tuple(_with_slot(*pair, slot) for pair in zip(stacks, values, strict=True))
 
 
 def _with_slot(stack: Float[Array, "..."], values: Float[Array, "..."], slot: Int[Array, ""]) -> Array:

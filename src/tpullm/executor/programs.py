@@ -92,6 +92,27 @@ def on_host(tree: object) -> Any:
     return jax.tree.unflatten(structure, map(np.asarray, arrays))
 
 
+def on_host_together(tree: Tree) -> Tree:
+    """Fetch a tree's many small arrays, whose transfers would take 0.2 ms each beside an H100, in a few.
+
+    It is returned as it is unless all are of one dtype, and lie alike on an accelerator.
+    """
+    arrays, structure = jax.tree.flatten(tree)
+    if not all(isinstance(array, jax.Array) and array.is_fully_addressable for array in arrays):
+        return tree
+    kinds = {(array.dtype, frozenset(array.devices())) for array in arrays}
+    if len(kinds) != 1 or next(iter(arrays[0].devices())).platform == "cpu":
+        return tree
+    by_shape: dict[tuple[int, ...], list[Array]] = {}
+    for array in arrays:
+        by_shape.setdefault(array.shape, []).append(array)
+    rows = {shape: iter(np.asarray(_stacked(alike))) for shape, alike in by_shape.items()}
+    return jax.tree.unflatten(structure, [next(rows[array.shape]) for array in arrays])
+
+
+_stacked = jax.jit(jnp.stack)
+
+
 class Compiler:
     def __init__(self, mesh: Mesh, backend: Backend) -> None:
         self.mesh, self.backend = mesh, backend

@@ -100,7 +100,10 @@ def placed(array: jax.Array | np.ndarray, sharding: jax.sharding.Sharding | None
             return jax.device_put(array)
         return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
     if sharding is None:
-        return uncommitted(jax.device_put(array, jax.local_devices()[0])) if array.committed else array
+        if not array.committed:
+            return array
+        device = jax.local_devices()[0]
+        return uncommitted(array if array.devices() == {device} else jax.device_put(array, device))
     return array if array.committed and array.sharding == sharding else jax.device_put(array, sharding)
 
 

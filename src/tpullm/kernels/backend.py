@@ -39,6 +39,8 @@ class Tuning:
     """
     max_one_program_layers: int = sys.maxsize
     """A deeper model takes so long to compile that it has one program only for small passes."""
+    least_training_stream: int = 0
+    """With fewer numbers in its residual stream, a trainer's pass would wait for the host between layers."""
     fixed_shapes: bool = False
     """Whether every token goes through the same programs, in passes of the one token size."""
     compiler_options: Mapping[str, object] = field(default_factory=dict)

@@ -24,6 +24,7 @@ from tpullm.kernels.operands import (
     DeltaSpec,
     DeviceMatrix,
     Normalization,
+    Texts,
     WeightFormat,
     state_table,
 )
@@ -103,6 +104,40 @@ class AttentionCase(Case):
             out, cache = attend(cache, q, k, v, backend.attention.prepare(ragged, size, spec, paging), params)
             outputs += np.split(np.asarray(out), ragged.query_starts[1:])[:-1]
         return outputs
+
+
+@dataclass(frozen=True)
+class DenseAttentionCase(Case):
+    """The attention that training uses, and its gradients."""
+
+    spec: AttentionSpec
+    dtype: np.dtype
+    operation = "dense_attention"
+
+    _LENGTHS = (150, 50)
+
+    def __str__(self) -> str:
+        return f"attention's gradient in {self.dtype}, heads of {self.spec.head_dim}"
+
+    def results(self, backend: Backend, rng: np.random.Generator, device: jax.Device) -> Any:
+        spec, lengths = self.spec, self._LENGTHS
+        positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])[None]
+        ends, columns = (
+            np.cumsum(lengths, dtype=np.int32).repeat(lengths),
+            np.arange(sum(lengths), dtype=np.int32),
+        )
+        texts = Texts(positions, positions, ends[None], columns[None], None)  # attention reads no parents
+        attention = backend.differentiable(frozen=True).dense_attention
+
+        def run(q: Array, k: Array, v: Array, by_out: Array) -> tuple[Array, Any]:
+            attend = partial(attention, params=AttentionParams(), spec=spec, texts=texts)
+            out, pull_back = jax.vjp(attend, q, k, v)
+            return out, pull_back(by_out)
+
+        heads = (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads, spec.num_heads)
+        return jax.jit(run)(
+            *(rng.normal(size=(sum(lengths), n, spec.head_dim)).astype(self.dtype) for n in heads)
+        )
 
 
 @dataclass(frozen=True)

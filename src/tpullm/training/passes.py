@@ -172,7 +172,7 @@ def _forward(
     if follows_routes and stages.routed[0]:
         routes = batch.routes.reshape(batch.size, *stages.routed)
     arrays = batch.token_ids, texts.positions.ravel(), np.arange(batch.size, dtype=np.int32)
-    token_ids, positions, indices = jax.device_put(arrays)
+    (token_ids, positions, indices), texts = jax.device_put((arrays, texts))  # once, and not for each layer
     tokens = Tokens(token_ids, positions, indices, _features(trainable, batch))
 
     def forward(model: Decoder, factors: list[PartFactors]) -> Residual:

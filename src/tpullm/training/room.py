@@ -48,7 +48,8 @@ class Room(NamedTuple):
     @property
     def usual_tokens(self) -> int:
         """A longer pass would use the device no better."""
-        return 2 * self.trainable.backend.tuning.max_num_batched_tokens
+        tuning, width = self.trainable.backend.tuning, self.trainable.shapes.hidden_size
+        return max(2 * tuning.max_num_batched_tokens, tuning.least_training_stream // width)
 
     def is_short_for(self, members: Sequence[Member], most: float) -> bool:
         """Say whether the passes would differ if there were more memory."""

@@ -4,10 +4,12 @@ Each holds a tree of `values`, makes a model of such a tree, and gives one to th
 """
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import NamedSharding
@@ -116,6 +118,10 @@ class AllWeights:
         learned = {key: array for key, array in params.items() if key not in self._frozen}
         self.values = unflatten_dict({key: array.astype(jnp.float32) for key, array in learned.items()})
         self._version = engine.core.ledger.weight_version
+        # Elsewhere a cast must wait for the gradients of a weight's copies, or would copy to no purpose.
+        self._rounds_by_layer = (
+            trainable.mesh.size == 1 and trainable.shapes.ends.embedding.rows.dtype == jnp.bfloat16
+        )
 
     def model(self, values: Tree) -> tuple[Decoder, list[PartFactors]]:
         model = self._tree.model(self._params(values))
@@ -136,4 +142,21 @@ class AllWeights:
             )
 
     def _params(self, values: Tree) -> Tree:
+        if self._rounds_by_layer:
+            types = self._tree.types["layers"]
+            values = values | {
+                "layers": {key: _rounded(layer, types[key]) for key, layer in values["layers"].items()}
+            }
         return unflatten_dict(flatten_dict(values) | self._frozen)
+
+
+def _rounded(values: Tree, types: Tree) -> Tree:
+    """Cast a layer's arrays in one program. A call for each would take longer than a GPU's layer."""
+    arrays, wanted = flatten_dict(values), flatten_dict(types)
+    cast = _cast(list(arrays.values()), tuple(wanted[key].dtype for key in arrays))
+    return unflatten_dict(dict(zip(arrays, cast, strict=True)))
+
+
+@partial(jax.jit, static_argnums=1)
+def _cast(arrays: list[jax.Array], dtypes: tuple[np.dtype, ...]) -> list[jax.Array]:
+    return [array.astype(dtype) for array, dtype in zip(arrays, dtypes, strict=True)]

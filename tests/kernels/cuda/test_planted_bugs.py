@@ -23,7 +23,7 @@ from tpullm.kernels.cuda.cards import GPUS
 F16, U8, source.SOURCES = np.dtype("f2"), np.dtype("u1"), pathlib.Path(sys.argv[1])
 sys.exit({case}.difference(CudaBackend.emulated(GPUS["{gpu}"].card), jax.devices()[0]))
 """
-WRONG, PAST_THE_END = "differ from XLA's", "heap-buffer-overflow"
+WRONG, PAST_THE_END, ENDLESS = "differ from XLA's", "heap-buffer-overflow", "it never ends"
 THOROUGH = pytest.mark.thorough
 
 # name: (file, text, its replacement, the case, what it must end with, the card)
@@ -72,7 +72,7 @@ MORE_BUGS = {
         "a100",
     ),
     "a shuffle by some lanes": (
-        "attention.cu",
+        "common.h",
         "peak = max_across<4>(peak);",
         "if (quad_member()) peak = max_across<4>(peak);",
         ATTENTION,
@@ -88,7 +88,7 @@ CASE_OF_FILE = {
     "distribution.h": "SamplingCase()",
 }
 EVERY_BARRIER = {
-    f"{file}: {line}": (file, line, "", case, f"{WRONG}|only some of a block's threads", "a100")
+    f"{file}: {line}": (file, line, "", case, f"{WRONG}|{ENDLESS}|only some of a block's threads", "a100")
     for file, case in CASE_OF_FILE.items()
     for line in re.findall(r"__syncthreads\(\);.*", (SOURCES / file).read_text())
 }
@@ -100,7 +100,12 @@ def run(folder, case, gpu, sanitized):
         names = [f"-print-file-name={name}" for name in ("libasan.so", "libstdc++.so")]
         environment["LD_PRELOAD"] = " ".join(subprocess.getoutput(f"c++ {name}") for name in names)
     command = [sys.executable, "-c", SCRIPT.format(case=case, gpu=gpu), folder]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    try:
+        return subprocess.run(
+            command, env=environment, capture_output=True, text=True, check=False, timeout=60
+        )
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, 1, stderr=ENDLESS)
 
 
 @pytest.mark.parametrize(

@@ -180,8 +180,8 @@ def _largest_tile(card: Card, spec: AttentionSpec, stored_bytes: int, may_be_wid
     if may_be_wide and stored_bytes == 2 and padded_dim <= 128 and card.has_async_copies:
         shapes.insert(0, (4, 2, stages))  # wider heads would not fit in registers
     query_pitch, slot_pitch = (
-        _pitch(padded_dim * query_bytes),
-        _pitch(spec.stored_parts * padded_dim * stored_bytes),
+        table_pitch(padded_dim * query_bytes),
+        table_pitch(spec.stored_parts * padded_dim * stored_bytes),
     )
     for warps, fragments, count in shapes:
         operands, results = fragments * query_pitch + count * slot_pitch, fragments * 4 * (value_dims + 8)
@@ -194,7 +194,7 @@ def _largest_tile(card: Card, spec: AttentionSpec, stored_bytes: int, may_be_wid
     )
 
 
-def _pitch(row_bytes: int) -> int:
+def table_pitch(row_bytes: int) -> int:
     """That of csrc/common.h's Table."""
     return row_bytes + 16 * bool(row_bytes % 128)
 

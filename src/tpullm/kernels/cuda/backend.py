@@ -15,6 +15,7 @@ from tpullm.kernels.cuda import emulator, rowwise
 from tpullm.kernels.cuda.attention import CudaAttention
 from tpullm.kernels.cuda.cards import GPUS, Card
 from tpullm.kernels.cuda.delta_net import delta_net
+from tpullm.kernels.cuda.gradients import CudaGradients
 from tpullm.kernels.cuda.launch import WARP, Launcher, floats
 from tpullm.kernels.cuda.matmul import is_for_cublas, matmul, through_cublas, written_bytes
 from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState, WeightFormat
@@ -25,7 +26,10 @@ from tpullm.kernels.xla.sampling_ops import GROUP, Logits, TokenIds
 
 _KERNELS = "attention, quantized matmuls, experts, norms, sampling, delta nets"
 # cuBLAS adds the residual inside a product, and XLA need not time dozens of its own kernels for each shape.
-_TUNING = Tuning(compiler_options={**GPU_TUNING.compiler_options, "xla_gpu_enable_triton_gemm": False})
+_TUNING = Tuning(
+    compiler_options={**GPU_TUNING.compiler_options, "xla_gpu_enable_triton_gemm": False},
+    least_training_stream=2**24,
+)
 # Each size compiles kernels of its own.
 _EMULATED_TUNING = replace(CPU_TUNING, token_sizes=(8, 32, 128, 512), logits_sizes=(8, 32))
 
@@ -33,7 +37,9 @@ _EMULATED_TUNING = replace(CPU_TUNING, token_sizes=(8, 32, 128, 512), logits_siz
 @dataclass(frozen=True, kw_only=True)
 class CudaBackend(Backend):
     launch: Launcher
-    kernels: frozenset[str] = frozenset({"attention", "matmul", "split_heads", "sample", "delta_net"})
+    kernels: frozenset[str] = frozenset(
+        {"attention", "matmul", "split_heads", "sample", "delta_net", "dense_attention"}
+    )
     rounds_activations: bool = False
     samples_on_shards = False
     grouped_matmuls = True
@@ -64,6 +70,9 @@ class CudaBackend(Backend):
     @property
     def unpacked(self) -> Backend:
         return Backend(rounds_activations=False)
+
+    def differentiable(self, *, frozen: bool) -> Backend:
+        return CudaGradients(launch=self.launch)
 
     def matmul(
         self,

@@ -98,6 +98,7 @@ def cases_of_each_kind(dtype: np.dtype, block_size: int) -> Iterator[checks.Case
     yield checks.MatmulCase(dtype, 1024, _UINT8, 8, _FLOAT32, 128, has_zeros=True)
     yield checks.MatmulCase(dtype, 2880, _UINT8, 4, _UINT8, 32, stacked=True)
     yield checks.MatmulCase(dtype, 768, dtype, stacked=True)
+    yield checks.DenseAttentionCase(AttentionSpec(4, 2, 128, 0.09), dtype)
     yield checks.NormCase(dtype)
     yield checks.AdapterCase(16)
     yield checks.DeltaCase(DeltaSpec(2, 2, 128, 128, 4, 1e-6))

@@ -53,20 +53,7 @@ INLINE void weigh(Running& running, float (&scores)[KEYS / 8][4], int position, 
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    float peak = running.peak[half];
-#pragma unroll
-    for (int i = 0; i < KEYS / 4; ++i) peak = fmaxf(peak, score_of(half, i));
-    peak = max_across<4>(peak);
-    const float rescale = power_of_two(running.peak[half] - peak);
-    running.peak[half] = peak;
-    running.total[half] *= rescale;
-#pragma unroll
-    for (int i = 0; i < KEYS / 4; ++i) {
-      score_of(half, i) = power_of_two(score_of(half, i) - peak);
-      running.total[half] += score_of(half, i);
-    }
-#pragma unroll
-    for (int i = 0; i < VALUE_TILE / 4; ++i) running.weighted[i / 2][2 * half + i % 2] *= rescale;
+    exponentiate(scores, half, running.peak[half], running.total[half], running.weighted);
   }
 }
 
@@ -95,16 +82,11 @@ INLINE void fold(Running (&running)[FRAGMENTS], Queries queries, Slots slots, in
 #pragma unroll
   for (int f = 0; f < COUNT; ++f) weigh<KEYS>(running[f], scores[f], position, scale);
 
-  // Two products side by side have the layout of a left operand, so the weights stay in their registers.
 #pragma unroll
   for (int key = 0; key < KEYS; key += 16) {
     Pair<T> weights[COUNT][4], v[4];
 #pragma unroll
-    for (int n = 0; n < 4 * COUNT; ++n) {
-      const int f = n / 4, i = n % 4;
-      const float (&product)[4] = scores[f][key / 8 + i / 2];
-      weights[f][i] = pair_of<T>(product[2 * (i % 2)], product[2 * (i % 2) + 1]);
-    }
+    for (int f = 0; f < COUNT; ++f) as_left_operand(weights[f], scores[f][key / 8], scores[f][key / 8 + 1]);
 #pragma unroll
     for (int dim = 0; dim < VALUE_TILE; dim += 16) {
       load_square<true, Stored>(v, slots.from(key), (PARTS - 1) * PADDED_DIM + first_dim + dim);

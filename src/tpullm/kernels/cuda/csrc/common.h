@@ -167,6 +167,38 @@ INLINE void mma(float (&c)[4], const Pair<T> (&a)[4], Pair<T> b0, Pair<T> b1) {
   }
 }
 
+// Two products side by side have the layout of a left operand, so they stay in their registers.
+template <class T>
+INLINE void as_left_operand(Pair<T> (&pairs)[4], const float (&left)[4], const float (&right)[4]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    pairs[half] = pair_of<T>(left[2 * half], left[2 * half + 1]);
+    pairs[2 + half] = pair_of<T>(right[2 * half], right[2 * half + 1]);
+  }
+}
+
+// A step of a running softmax, for one of a lane's two rows. Scores are in units of log 2, and become
+// weights.
+constexpr float NO_PEAK = -1e30f;  // -infinity would make NaN
+template <int SCORES, int SUMS>
+INLINE void exponentiate(float (&scores)[SCORES][4], int half, float& peak, float& total,
+                         float (&sums)[SUMS][4]) {
+  const float old_peak = peak;
+#pragma unroll
+  for (int i = 0; i < 2 * SCORES; ++i) peak = fmaxf(peak, scores[i / 2][2 * half + i % 2]);
+  peak = max_across<4>(peak);
+  const float rescale = power_of_two(old_peak - peak);
+  total *= rescale;
+#pragma unroll
+  for (int i = 0; i < 2 * SCORES; ++i) {
+    float& score = scores[i / 2][2 * half + i % 2];
+    score = power_of_two(score - peak);
+    total += score;
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * SUMS; ++i) sums[i / 2][2 * half + i % 2] *= rescale;
+}
+
 // Rows of BYTES bytes in shared memory, laid out so that one chunk of eight rows lies in different banks.
 template <int BYTES>
 struct Table {

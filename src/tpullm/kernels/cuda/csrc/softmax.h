@@ -3,7 +3,6 @@
 
 #include "common.h"
 
-constexpr float NO_PEAK = -1e30f;  // -infinity would make NaN
 // A thread takes this many neighbouring dimensions of the values, and moves them in one access.
 constexpr int RUN = VALUE_DIM % 4 ? 1 : 4;
 constexpr int PARTIAL_SIZE = VALUE_DIM + 4;

@@ -68,11 +68,12 @@ def measure() -> dict:
     import jax.numpy as jnp
 
     def fastest(function, *arrays):
+        """Calls are queued ten at a time, so that the device does not wait for the host between them."""
         times = []
-        for _ in range(12):
+        for _ in range(6):
             start = time.perf_counter()
-            jax.block_until_ready(function(*arrays))
-            times.append(time.perf_counter() - start)
+            jax.block_until_ready([function(*arrays) for _ in range(10)])
+            times.append((time.perf_counter() - start) / 10)
         return min(times)
 
     device = jax.local_devices()[0]

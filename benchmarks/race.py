@@ -171,7 +171,7 @@ def main() -> None:
         else:
             entrants[name] = (python, common)
             if name == "transformers" and on_cpu and "bf16" not in ceilings["device"]:
-                entrants["transformers float32"] = (python, {"dtype": "float32"})
+                entrants["transformers float32"] = (python, common | {"dtype": "float32"})
 
     with tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / "config.json").write_text(json.dumps(LLAMA_8B))

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -118,11 +119,8 @@ def test_the_unit_of_a_time_since_1970_follows_from_its_size(zeros, unit, tmp_pa
 @pytest.mark.parametrize(
     ("text", "gap"),
     [
-        ("timestamp,input_length,output_length,hash_ids\n0,600,7,[0 1]\n3,600,7,[0 2]", 0.003),
-        (
-            "chat_id,timestamp,input_length,output_length,turn,hash_ids\n1,60,600,7,1,[0]\n2,95,600,7,1,[0]",
-            35,
-        ),
+        ("timestamp,input_length,output_length,hash_ids\n0,600,7,[]\n3,600,7,[]", 0.003),
+        ("chat_id,timestamp,input_length,output_length,hash_ids\n1,60,600,7,[]\n2,95,600,7,[]", 35),
         ("Timestamp,Model,Request tokens,Response tokens,Log Type\n5,a,600,7,b\n2045,a,600,7,b", 2040),
         ("arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,600,7\n40.25,600,7", 40.25),
         ("Time (minutes),input_len,output_len\n1,600,7\n2.5,600,7", 90),
@@ -130,11 +128,10 @@ def test_the_unit_of_a_time_since_1970_follows_from_its_size(zeros, unit, tmp_pa
     ],
     ids=["mooncake", "bailian", "burstgpt", "vidur", "named", "since-1970"],
 )
-@pytest.mark.filterwarnings("ignore:.*columns are not used")
 def test_a_unit_that_the_file_settles(text, gap, tmp_path):
     (tmp_path / "load").write_text(text)
     expected = [Request(input_len=600, output_len=7, arrival_time=time) for time in (0, gap)]
-    assert bench.read_workload(tmp_path / "load") == expected
+    assert [replace(request, metadata=None) for request in bench.read_workload(tmp_path / "load")] == expected
 
 
 @pytest.mark.parametrize(
@@ -148,7 +145,6 @@ def test_a_unit_that_the_file_settles(text, gap, tmp_path):
         ("time", [0.5, 0.500017361111], "days", [0, 1.5]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*columns are not used")
 def test_a_unit_in_doubt_is_refused_until_it_is_given(header, times, unit, seconds, tmp_path):
     def arrivals(**options):
         return [request.arrival_time for request in bench.read_workload(path, output_len=1, **options)]

@@ -1,8 +1,9 @@
 """Reads numbers and times as spreadsheets write them. What could be read in two ways is refused."""
 
+import json
 import math
 import re
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -14,10 +15,11 @@ from tpullm.errors import ConfigError
 
 _SPACING = re.compile(r"(?<=\d)[ '’\xa0\u202f\u2009](?=\d{3}\b)")
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?")
+_JSON_NUMBER = re.compile(r"-?(0|[1-9]\d{0,19})(\.\d+)?", re.ASCII)
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{other}\d*)?") for mark, other in (",.", ".,")
 }
-_IDS = re.compile(r"(?:(?:0|[1-9]\d{0,9})(?:\s*+[,;]\s*+|\s++|$))++", re.ASCII)
+_IDS = re.compile(r"(?:(?:0|[1-9]\d{0,19})(?:\s*+[,;]\s*+|\s++|$))++", re.ASCII)
 
 _DURATION = re.compile(r"(\d+):(\d\d):(\d\d(?:[.,]\d+)?)")
 _ROUNDED = re.compile(r"\d(?:[.,]\d{1,8})?[eE]\+?\d+")  # As a spreadsheet shows a long number.
@@ -28,14 +30,31 @@ _GIVE_UNIT = "pass time_unit (--time-unit), or end the column's name in its unit
 
 
 def token_ids(value: object) -> tuple[int, ...]:
-    """Read a list, or one as JSON, Python or NumPy prints it, with or without its brackets."""
-    if isinstance(value, str):
-        text = value.strip()
-        inside = text[1:-1].strip() if text[0] + text[-1] in ("[]", "()") else text
-        if not _IDS.fullmatch(inside):
-            raise check.refuse("prompt_token_ids", value, "a list of token ids, such as [1, 2, 3]")
-        value = list(map(int, re.findall(r"\d+", inside)))
-    return check.token_ids("prompt_token_ids", value, 2**31)
+    return check.token_ids("prompt_token_ids", id_list("prompt_token_ids", value, "token ids"), 2**31)
+
+
+def id_list(name: str, value: object, kind: str) -> object:
+    """Read a list as JSON, Python or NumPy prints it, with or without its brackets."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    inside = text[1:-1].strip() if text[0] + text[-1] in ("[]", "()") else text
+    if inside and not _IDS.fullmatch(inside):
+        raise check.refuse(name, value, f"a list of {kind}, such as [1, 2, 3]")
+    return list(map(int, re.findall(r"\d+", inside)))
+
+
+def json_value(name: str, value: object) -> object:
+    """Read a cell that is a plain number or a JSON object, so that CSV gives what JSON Lines would."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if not (text.startswith("{") or _JSON_NUMBER.fullmatch(text)):
+        return text
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{name} {value[:60]!r} is not valid JSON: {error}") from None
 
 
 def whole_number(name: str, value: object, delimiter: str) -> int:
@@ -85,22 +104,16 @@ UNITS = {
     "days": Unit("days", 86_400),
 }
 
-# Published traces are known by their columns. Qwen-Bailian's has all of Mooncake's, so it comes first.
-_PUBLISHED = (
-    ({"timestamp", "hashids", "chatid"}, "s"),  # Qwen-Bailian
-    ({"timestamp", "hashids"}, "ms"),  # Mooncake
-    ({"timestamp", "requesttokens", "responsetokens"}, "s"),  # BurstGPT
-    ({"arrivedat", "numprefilltokens"}, "s"),  # Vidur
-)
-
 
 class TimeColumn:
     """Reads one file's times: all numbers, or all dates. The column as a whole settles the decimal mark."""
 
-    def __init__(self, column: Sequence[object], delimiter: str, unit: str | None, header: Set[str]) -> None:
-        """`unit` is the user's, and `header` has the file's column names without case or punctuation."""
+    def __init__(
+        self, column: Sequence[object], delimiter: str, unit: str | None, published_unit: str | None
+    ) -> None:
+        """`unit` is the user's, and `published_unit` that of the trace whose columns the file has."""
         self._delimiter, self._unit, self._kind = delimiter, unit, ""
-        self._published_unit = next((unit for names, unit in _PUBLISHED if names <= header), None)
+        self._published_unit = published_unit
         texts = [value for value in column if isinstance(value, str)]
         readable = [[mark for mark in ".," if _read_number(text, mark) is not None] for text in texts]
         self._settled = {marks[0] for marks in readable if len(marks) == 1}

@@ -1,13 +1,11 @@
 """Plays a workload against an engine, as its clients would."""
 
-import hashlib
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
 from tpullm.base.arguments import config_check as check
+from tpullm.bench.prompts import Prompts
 from tpullm.bench.report import Report, Timing
 from tpullm.bench.simulator import Simulator
 from tpullm.bench.workload import Request
@@ -100,9 +98,7 @@ class _Clients:
     """The clients of a run. Their time is the engine's less `_origin`, which moves back to skip a wait."""
 
     def __init__(self, engine: Engine, requests: Sequence[Request], limit: int) -> None:
-        self._engine, tokenizer = engine, engine.tokenizer
-        size = min(engine.vocab_size, tokenizer.vocab_size) if tokenizer else engine.vocab_size
-        self._ordinary = np.setdiff1d(np.arange(size), list(tokenizer.special_token_ids) if tokenizer else [])
+        self._engine, self._prompts = engine, Prompts(engine.vocab_size, engine.tokenizer)
         self._unsent = deque(sorted(enumerate(requests), key=lambda pair: pair[1].arrival_time))
         self._free_since = deque([0.0] * min(limit, len(requests)))
         self._open: dict[str, Timing] = {}
@@ -146,14 +142,21 @@ class _Clients:
 
     def _send(self, index: int, request: Request, sent: float) -> None:
         engine, name = self._engine, str(index)
-        prompt, when = self._prompt(name, request), self._origin + sent
+        prompt = self._prompts.token_ids(name, request)
         detokenize = not isinstance(engine, Simulator)
         params = SamplingParams(
             temperature=0, max_tokens=request.output_len, ignore_eos=True, detokenize=detokenize
         )
         self._open[name] = Timing(sent, len(prompt))
         try:
-            engine.add_request(prompt, params, request_id=name, priority=request.priority, arrival_time=when)
+            engine.add_request(
+                prompt,
+                params,
+                request_id=name,
+                priority=request.priority,
+                arrival_time=self._origin + sent,
+                metadata=request.metadata,
+            )
         except RequestError as error:
             del self._open[name]
             self.errors.append(f"request {index}: {error}")
@@ -168,16 +171,3 @@ class _Clients:
         else:
             timing.num_output_tokens = len(sample.token_ids)
             self.completed[int(output.request_id)] = timing
-
-    def _prompt(self, name: str, request: Request) -> list[int]:
-        prefix = self._random(ascii(request.prefix_id), request.prefix_len) if request.prefix_len else []
-        if isinstance(request.prompt, str) and self._engine.tokenizer:
-            return prefix + self._engine.tokenizer.encode(request.prompt)
-        if request.input_len is not None:
-            return prefix + self._random(name, request.input_len)
-        return prefix + list(request.prompt or ())  # type: ignore[arg-type]
-
-    def _random(self, name: str, length: int) -> list[int]:
-        """The same workload gets the same tokens in every run, and none of them is special."""
-        rng = np.random.default_rng(int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]))
-        return self._ordinary[rng.integers(len(self._ordinary), size=length)].tolist()

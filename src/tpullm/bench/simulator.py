@@ -23,7 +23,12 @@ from tpullm.text.tokenizers.tokenizer import load_tokenizer
 from tpullm.weights.hub import locate
 from tpullm.weights.layout import TOKENIZER_FILES
 
-_SCHEDULING_OPTIONS = ("num_scheduler_steps", "enable_prefix_caching", "scheduling_policy")
+_SCHEDULING_OPTIONS = (
+    "num_scheduler_steps",
+    "enable_prefix_caching",
+    "scheduling_policy",
+    "data_parallel_size",
+)
 _OPTIONS = (*LIMIT_OPTIONS, *_SCHEDULING_OPTIONS, "tokenizer", "check_invariants", "record")
 _ADVICE = {"speculative_config": "it has no model, so it cannot tell which drafts would be accepted"}
 _ROOMY = Limits(
@@ -50,6 +55,9 @@ class Simulator(Engine):
 
     It takes `Engine`'s scheduling options. A fitted or roofline model brings the limits of the engine that
     it stands for. `tokenizer`, a hub id or a folder, lets it count the tokens of text prompts.
+
+    With `data_parallel_size`, each replica has those limits, and `step_time` is given each one's plan. The
+    engine waits for all its replicas in every step, so a step takes as long as the slowest.
     """
 
     def __init__(self, step_time: Callable[[StepPlan], float], **engine_options: Any) -> None:
@@ -61,6 +69,8 @@ class Simulator(Engine):
             limits, self.basis = step_time.limits, step_time.basis
         clock = VirtualClock(step_time)
         super().__init__(_NoModel(limits, clock), clock=clock, max_logprobs=0, **engine_options)
+        if isinstance(step_time, StepTime) and (count := len(self.core.replicas)) > 1:
+            self.basis += f"; {count} such replicas"
 
 
 @dataclass(frozen=True)
@@ -82,7 +92,8 @@ class _NoModel(Executor[Batch]):
         if config.tokenizer is not None:
             tokenizer = load_tokenizer(locate(config.tokenizer, weights=False, files=TOKENIZER_FILES))
         size = tokenizer.vocab_size if tokenizer else _VOCAB_SIZE
-        return LoadedModel(self, limits, ModelVocabulary(size, size, ()), tokenizer, observers=(self.clock,))
+        model = LoadedModel(self, limits, ModelVocabulary(size, size, ()), tokenizer, observers=(self.clock,))
+        return replace(model, others=(model,) * (config.data_parallel_size - 1))
 
     def encode(self, pixels: Pixels) -> Features:
         raise AssertionError("the simulator reads no images, so its validator refuses them")

@@ -29,6 +29,11 @@ class Request:
     """This many random tokens go before the prompt, the same for all with this `prefix_id`."""
     prefix_id: str = ""
     priority: int = 0
+    hash_ids: Sequence[int] = ()
+    """Each stands for `hash_block_size` of the `input_len` tokens, the same in all requests that have it."""
+    hash_block_size: int | None = None
+    metadata: object = field(default=None, hash=False)
+    """This goes to `add_request`, for a policy to read."""
 
     def __post_init__(self) -> None:
         if (self.input_len is None) == (self.prompt is None):
@@ -45,8 +50,23 @@ class Request:
             cleaned["prompt"] = check.token_ids("prompt", self.prompt, 2**31)
         if not isinstance(self.prefix_id, str):
             raise check.refuse("prefix_id", self.prefix_id, "a string")
+        ids = check.items("hash_ids", self.hash_ids, "a list of whole numbers")
+        cleaned["hash_ids"] = tuple(check.integer("each of hash_ids", id_, 0, 2**64 - 1) for id_ in ids)
+        if ids or self.hash_block_size is not None:
+            cleaned["hash_block_size"] = check.integer("hash_block_size", self.hash_block_size, 1, MAX_LENGTH)
         for name, value in cleaned.items():
             object.__setattr__(self, name, value)
+        if self.hash_ids:
+            self._check_hash_ids_fit()
+
+    def _check_hash_ids_fit(self) -> None:
+        if self.input_len is None or self.hash_block_size is None:
+            raise ConfigError("hash_ids stand for random tokens, so they go with input_len and not a prompt")
+        if len(self.hash_ids) > (num_blocks := math.ceil(self.input_len / self.hash_block_size)):
+            raise ConfigError(
+                f"there are {len(self.hash_ids)} hash_ids, and input_len={self.input_len} has room for "
+                f"{num_blocks} with hash_block_size={self.hash_block_size}"
+            )
 
 
 def synthetic(

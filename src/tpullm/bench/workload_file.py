@@ -7,16 +7,18 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpullm.base.arguments import bare_name
 from tpullm.base.arguments import config_check as check
 from tpullm.base.files import read_bytes, read_text
 from tpullm.bench import cells
 from tpullm.bench.cells import UNITS, TimeColumn
+from tpullm.bench.published import Layout, layout_of
 from tpullm.bench.workload import Request
 from tpullm.errors import CheckpointError, ConfigError
 
@@ -35,6 +37,9 @@ _NAMES = {
     "prefix_len": "prefix_length prefix_tokens",
     "prefix_id": "",
     "priority": "",
+    "hash_ids": "",
+    "hash_block_size": "",
+    "metadata": "",
 }
 _FIELDS = {
     name.replace("_", ""): field for field, others in _NAMES.items() for name in (field, *others.split())
@@ -50,29 +55,43 @@ _DELIMITERS = ",;\t|"
 _WANTED = "input_len or prompt, and output_len"
 
 
+class _Options(NamedTuple):
+    output_len: int | None
+    hash_block_size: int | None
+    time_scale: float
+    time_unit: str | None
+
+
 def read_workload(
     path: str | os.PathLike[str],
     *,
     output_len: int | None = None,
     time_scale: float = 1.0,
     time_unit: str | None = None,
+    hash_block_size: int | None = None,
 ) -> list[Request]:
     """Read the requests of a CSV, JSON Lines or JSON file. docs/load.md lists the columns.
 
     `output_len` serves the requests that have none. Times count from the earliest, and are multiplied by
     `time_scale`: 0.5 replays twice as fast, and 0 sends everything at once.
     `time_unit` is "s", "ms", "us", "ns", "min" or "days", for a column whose name gives no unit.
+    `hash_block_size` is the number of tokens for each of `hash_ids`, if it is not the published trace's.
     """
     if not isinstance(path, (str, os.PathLike)):
         raise check.refuse("path", path, "the path of a file")
-    default = None if output_len is None else check.integer("output_len", output_len, 1)
     check.choice("time_unit", time_unit, [None, *UNITS])
-    scale, file = check.number("time_scale", time_scale, 0), Path(path).expanduser()
+    options = _Options(
+        None if output_len is None else check.integer("output_len", output_len, 1),
+        None if hash_block_size is None else check.integer("hash_block_size", hash_block_size, 1),
+        check.number("time_scale", time_scale, 0),
+        time_unit,
+    )
+    file = Path(path).expanduser()
     try:
         text = _text(file)
         is_json = text.lstrip().startswith(("{", "["))
         lines, delimiter = (list(_json_lines(text)), ",") if is_json else _csv_lines(text)
-        requests, remarks = _requests(lines, delimiter, default, scale, time_unit)
+        requests, remarks = _requests(lines, delimiter, options)
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
     for remark in remarks:
@@ -156,35 +175,48 @@ def _csv_body(
         raise ConfigError(f"line {number}: {cause}") from None
 
 
+@lru_cache(maxsize=256)
 def _field(name: str) -> str | None:
     """Case, spaces and punctuation do not matter, so "Arrival time (ms)" is arrival_time_ms."""
     return _FIELDS.get(bare_name(name))
 
 
-def _requests(
-    lines: Sequence[FileRow], delimiter: str, output_len: int | None, scale: float, time_unit: str | None
-) -> tuple[list[Request], list[str]]:
+def _requests(lines: Sequence[FileRow], delimiter: str, options: _Options) -> tuple[list[Request], list[str]]:
     if not lines:
         raise ConfigError("it holds no requests")
     names = dict.fromkeys(name for _, values in lines for name in values)
+    layout, scale = layout_of(set(map(bare_name, names))), options.time_scale
+    if options.hash_block_size is None:
+        options = options._replace(hash_block_size=layout.hash_block_size)
+    elif "hash_ids" not in map(_field, names):
+        raise ConfigError(f"hash_block_size={options.hash_block_size} does nothing without a hash_ids column")
+    keys = _metadata_keys(names, layout)
     time_names = [name for name in names if _field(name) in _TIME_UNITS]
-    unknown = [name for name in names if name.strip() and not _field(name)]
+    unknown = [name for name in names if name.strip() and not _field(name) and name not in keys]
     if scale and not time_names and (likely := next(filter(_LIKE_A_TIME.search, unknown), None)):
         raise ConfigError(
             f"no column has a known name for times, and {likely!r} may hold them. Rename it arrival_time, "
             "or pass time_scale=0 (--time-scale 0) to send every request at once"
         )
     column = [values.get(name) for _, values in lines for name in time_names]
-    time_column = TimeColumn(column, delimiter, time_unit, set(map(bare_name, names)))
-    requests, times = [], []
+    time_column = TimeColumn(column, delimiter, options.time_unit, layout.time_unit)
+    requests, times, failed, partly_hashed = [], [], [], []
     for place, values in lines:
         try:
             by_field = _by_field(values)
-            requests.append(_request(by_field, delimiter, output_len))
+            counts = _counts(by_field, delimiter)
+            if layout.lists_failures and 0 in (counts.get("input_len"), counts.get("output_len")):
+                failed.append(place)
+                continue
+            requests.append(_request(by_field, counts, _metadata(by_field, values, keys), options))
+            if _is_partly_hashed(requests[-1]):
+                partly_hashed.append(place)
             field = next((field for field in reversed(_TIME_UNITS) if field in by_field), "arrival_time")
             times.append(time_column.seconds(by_field.get(field), _TIME_UNITS[field]) if time_names else 0.0)
         except ConfigError as error:
             raise ConfigError(f"{place}: {error}") from None
+    if not requests:
+        raise ConfigError("it holds only failed calls, which have 0 tokens")
     if scale:
         time_column.check_assumed_unit()
     first = min(times)
@@ -193,14 +225,29 @@ def _requests(
     remarks = [f"these columns are not used: {', '.join(map(repr, unknown))}"] if unknown else []
     if unit := time_column.inferred_unit:
         remarks.append(f"the times are read as {UNITS[unit].name} since 1970; name the column time_{unit}")
+    if failed:
+        remarks.append(f"skipped the failed calls, which have 0 tokens: {_some_of(failed, lines)}")
+    if partly_hashed:
+        remarks.append(
+            f"hash_ids cover only the start of the prompt in {_some_of(partly_hashed, lines)}. The rest is "
+            "shared with no other; if an id stands for more tokens, pass hash_block_size (--hash-block-size)"
+        )
     return placed, remarks
+
+
+def _some_of(places: Sequence[str], lines: Sequence[FileRow]) -> str:
+    return f"{len(places):,} of {len(lines):,} rows, first {places[0]}"
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def _by_field(values: Mapping[str, object]) -> dict[str, Any]:
     by_field: dict[str, object] = {}
     for name, value in values.items():
         field = _field(name)
-        if field is None or value is None or (isinstance(value, str) and not value.strip()):
+        if field is None or _is_blank(value):
             continue
         if field in by_field and by_field[field] != value:
             raise ConfigError(f"{name!r} and another column both give {field}; remove one")
@@ -208,16 +255,50 @@ def _by_field(values: Mapping[str, object]) -> dict[str, Any]:
     return by_field
 
 
-def _request(by_field: Mapping[str, Any], delimiter: str, output_len: int | None) -> Request:
-    counts: dict[str, Any] = {"output_len": output_len}
-    for name in ("input_len", "output_len", "prefix_len", "priority"):
-        if name in by_field:
-            counts[name] = cells.whole_number(name, by_field[name], delimiter)
-    if counts["output_len"] is None:
+def _metadata_keys(names: Iterable[str], layout: Layout) -> dict[str, str]:
+    """Map the file's names of a published trace's other columns to the published spellings."""
+    spellings = {bare_name(key): key for key in layout.metadata}
+    return {name: spellings[bare_name(name)] for name in names if bare_name(name) in spellings}
+
+
+def _metadata(by_field: Mapping[str, Any], values: Mapping[str, object], keys: Mapping[str, str]) -> object:
+    given = cells.json_value("metadata", by_field.get("metadata"))
+    others = {
+        key: cells.json_value(name, values[name])
+        for name, key in keys.items()
+        if not _is_blank(values.get(name))
+    }
+    if not others:
+        return given
+    if not isinstance(given, dict | None):
+        raise check.refuse("metadata", given, f"an object, to which {', '.join(others)} can be added")
+    return others | (given or {})
+
+
+def _counts(by_field: Mapping[str, Any], delimiter: str) -> dict[str, int]:
+    names = ("input_len", "output_len", "prefix_len", "priority", "hash_block_size")
+    return {name: cells.whole_number(name, by_field[name], delimiter) for name in names if name in by_field}
+
+
+def _request(
+    by_field: Mapping[str, Any], counts: Mapping[str, int], metadata: object, options: _Options
+) -> Request:
+    fields: dict[str, Any] = {"output_len": options.output_len, **counts}
+    if fields["output_len"] is None:
         raise ConfigError("it has no output_len; add one, or give an output_len for the whole file")
     prompt = by_field.get("prompt")
     if "prompt_token_ids" in by_field:
         prompt = cells.token_ids(by_field["prompt_token_ids"])
-    if prompt is not None:  # its own length is the true one
-        counts.pop("input_len", None)
-    return Request(prompt=prompt, prefix_id=str(by_field.get("prefix_id", "")).strip(), **counts)
+    if prompt is not None:  # its own length and prefixes are the true ones
+        fields.pop("input_len", None)
+    elif (hash_ids := cells.id_list("hash_ids", by_field.get("hash_ids", []), "whole numbers")) != []:
+        fields = {"hash_ids": hash_ids, "hash_block_size": options.hash_block_size, **fields}
+    prefix_id = str(by_field.get("prefix_id", "")).strip()
+    return Request(prompt=prompt, prefix_id=prefix_id, metadata=metadata, **fields)
+
+
+def _is_partly_hashed(request: Request) -> bool:
+    """Whether a whole block has no id, which suggests that the block size is wrong."""
+    if not (request.hash_ids and request.input_len and request.hash_block_size):
+        return False
+    return len(request.hash_ids) < request.input_len // request.hash_block_size

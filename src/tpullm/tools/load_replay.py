@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--workload", type=Path, metavar="FILE", help="CSV or JSON Lines, in place of a random load")
     add("--time-scale", type=float, help="multiplies the file's arrival times")
     add("--time-unit", choices=list(UNITS), help="of the file's arrival times; days are Excel's dates")
+    add("--hash-block-size", type=int, help="tokens for each of the file's hash_ids (default: as published)")
     add("--num-requests", type=int, help="default: 32")
     add("--input-len", help="128 (the default), a range such as 64-512, or lognormal:MEDIAN:SIGMA")
     add("--output-len", help="likewise (default: 64); with a file, a number for the requests that have none")
@@ -80,11 +81,13 @@ def _workload(args: argparse.Namespace) -> list[bench.Request]:
     if args.workload is None:
         if unused := flags_set(args, "time_scale", "time_unit"):
             raise ConfigError(f"{flag(next(iter(unused)))} is for the times in a --workload file")
+        if args.hash_block_size is not None:
+            raise ConfigError("--hash-block-size is for the hash_ids in a --workload file")
         defaults = {"num_requests": 32, "input_len": 128, "output_len": 64}
         return bench.synthetic(**defaults | flags_set(args, "output_len", *_SYNTHETIC))
     if unused := flags_set(args, *_SYNTHETIC):
         raise ConfigError(f"{flag(next(iter(unused)))} is for a random load, and --workload replaces that")
-    options = flags_set(args, "output_len", "time_scale", "time_unit")
+    options = flags_set(args, "output_len", "time_scale", "time_unit", "hash_block_size")
     if (args.output_len or "").isdecimal():
         options["output_len"] = int(args.output_len)
     return bench.read_workload(args.workload, **options)

@@ -123,6 +123,10 @@ def test_failed_calls_are_skipped_with_one_warning(read):
         read(BURSTGPT.splitlines(keepends=True)[0] + failures)
 
 
+def test_a_count_in_the_metadata_may_have_separators(read):
+    assert read(BURSTGPT.replace(",22,", ',"1,022",'))[0].metadata["Total tokens"] == 1022
+
+
 def test_a_column_of_another_trace_is_not_metadata(read):
     with pytest.warns(UserWarning, match="not used: 'Model'"):
         assert read(MOONCAKE.replace("{", '{"Model": "a", ')) == TRACES[MOONCAKE]

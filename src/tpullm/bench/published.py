@@ -14,6 +14,8 @@ class Layout(NamedTuple):
     """The number of tokens that each of a request's `hash_ids` stands for."""
     metadata: tuple[str, ...] = ()
     """The trace's other columns, as its authors spell them."""
+    counts: tuple[str, ...] = ()
+    """Those of them that count something, which a spreadsheet may write as 1,024."""
     lists_failures: bool = False
     """Whether a row with no tokens is a call that failed."""
 
@@ -31,6 +33,7 @@ _BURSTGPT = Layout(
     "timestamp",
     "s",
     metadata=("Session ID", "Elapsed time", "Model", "Total tokens", "Log Type"),
+    counts=("Total tokens",),
     lists_failures=True,
 )
 _VIDUR = Layout(frozenset({"numprefilltokens"}), "arrivedat", "s")

@@ -208,7 +208,9 @@ def _requests(lines: Sequence[FileRow], delimiter: str, options: _Options) -> tu
             if layout.lists_failures and 0 in (counts.get("input_len"), counts.get("output_len")):
                 failed.append(place)
                 continue
-            requests.append(_request(by_field, counts, _metadata(by_field, values, keys), options))
+            published = {key: values[name] for name, key in keys.items() if not _is_blank(values.get(name))}
+            metadata = _metadata(by_field.get("metadata"), published, layout, delimiter)
+            requests.append(_request(by_field, counts, metadata, options))
             if _is_partly_hashed(requests[-1]):
                 partly_hashed.append(place)
             field = next((field for field in reversed(_TIME_UNITS) if field in by_field), "arrival_time")
@@ -261,12 +263,14 @@ def _metadata_keys(names: Iterable[str], layout: Layout) -> dict[str, str]:
     return {name: spellings[bare_name(name)] for name in names if bare_name(name) in spellings}
 
 
-def _metadata(by_field: Mapping[str, Any], values: Mapping[str, object], keys: Mapping[str, str]) -> object:
-    given = cells.json_value("metadata", by_field.get("metadata"))
+def _metadata(cell: object, published: Mapping[str, object], layout: Layout, delimiter: str) -> object:
+    """Join a row's own `metadata` and its values in a published trace's other columns."""
+    given = cells.json_value("metadata", cell)
     others = {
-        key: cells.json_value(name, values[name])
-        for name, key in keys.items()
-        if not _is_blank(values.get(name))
+        key: cells.whole_number(key, value, delimiter)
+        if key in layout.counts
+        else cells.json_value(key, value)
+        for key, value in published.items()
     }
     if not others:
         return given

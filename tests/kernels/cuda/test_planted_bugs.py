@@ -88,7 +88,7 @@ CASE_OF_FILE = {
     "distribution.h": "SamplingCase()",
 }
 EVERY_BARRIER = {
-    f"{file}: {line}": (file, line, "", case, f"{WRONG}|{ENDLESS}|only some of a block's threads", "a100")
+    f"{file}: {line}": (file, line, "", case, f"{WRONG}|{ENDLESS}|only some of a (block|warp)", "a100")
     for file, case in CASE_OF_FILE.items()
     for line in re.findall(r"__syncthreads\(\);.*", (SOURCES / file).read_text())
 }

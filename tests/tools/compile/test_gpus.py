@@ -216,5 +216,6 @@ def test_the_largest_tiles_spill_nothing(gpu, wide):
     jaxprs = [attention_jaxpr(backend, spec, dtype, kv_dtype) for spec, kv_dtype in heads]
     jaxprs += [matmul_jaxpr(backend, case, 512) for case in formats]
     uses = kernel_uses([closed.jaxpr for closed in jaxprs], card)
-    assert {use.name for use in uses} == {"attention", "merge_attention", "matmul"}
+    widens = {"dequantize"} if card.has_group_products and not wide else set()
+    assert {use.name for use in uses} == {"attention", "merge_attention", "matmul"} | widens
     assert_kernels_fit(uses, card)

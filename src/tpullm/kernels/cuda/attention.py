@@ -173,7 +173,8 @@ class CudaAttention:
 def _largest_tile(card: Card, spec: AttentionSpec, stored_bytes: int, may_be_wide: bool) -> Tile:
     padded_dim, value_fragments = round_up(spec.head_dim, FRAGMENT), -(-spec.value_dim // FRAGMENT)
     query_bytes = 2 if stored_bytes == 2 else 4  # an fp8 cache does not say what its queries are
-    most_fragments = 8 if stored_bytes == 4 else 16
+    # Float32 operands take registers from the results, and so do copies that pass through registers.
+    most_fragments = 8 if stored_bytes == 4 or not card.has_async_copies else 16
     value_dims = FRAGMENT * max(n for n in range(1, most_fragments + 1) if value_fragments % n == 0)
     stages = 2 if card.has_async_copies else 1
     shapes = [(4, 1, stages), (2, 1, stages), (1, 1, stages), (1, 1, 1)]

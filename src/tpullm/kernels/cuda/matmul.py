@@ -161,7 +161,8 @@ def _tile(card: Card, form: WeightFormat, typical_rows: int) -> Tile:
         tile = Tile(rows, warps=2, out_fragments=1, slabs=4, blocks_per_sm=3)
     elif form.bits:  # the more rows, the fewer times a weight is dequantized
         slabs = 1 if bits == 4 and rows > 32 else 2
-        tile = Tile(min(rows, 128), warps=4, out_fragments=2, slabs=slabs, blocks_per_sm=2)
+        most_rows = 64 if form.stacked else 128  # finding its expert takes a tile's last registers
+        tile = Tile(min(rows, most_rows), warps=4, out_fragments=2, slabs=slabs, blocks_per_sm=2)
     else:
         tile = Tile(min(rows, 64), warps=4, out_fragments=2, slabs=2, blocks_per_sm=3)
     return _fitted(tile, card, form)

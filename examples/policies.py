@@ -1,6 +1,7 @@
-"""Three policies for `Engine(scheduling_policy=...)`. Run this file to compare them."""
+"""Policies for `Engine(scheduling_policy=...)`. Run this file to compare them."""
 
 import math
+from collections import Counter
 
 from tpullm import SamplingParams
 from tpullm.testing import toy_engine
@@ -62,6 +63,55 @@ class StreamingLLM(InOrder):
         # A row ends wherever a block is due to go, so what a token sees does not depend on the chunking.
         block = max(request.num_computed_tokens // state.block_size, self.sinks + self.window)
         return min(wanted, (block + 1) * state.block_size - request.num_computed_tokens)
+
+
+class LongestPrefixFirst(InOrder):
+    """Serves first whoever has most in the prefix cache, before that is evicted."""
+
+    max_waiting = 64  # each of them is looked up at every step
+
+    def order(self, requests, state):
+        return sorted(requests, key=lambda request: -request.num_cached_tokens)
+
+
+class ShortestRemaining(InOrder):
+    """Serves the request with the least left to generate, even if it must preempt. All need `max_tokens`."""
+
+    max_waiting = 256
+
+    def order(self, requests, state):
+        return sorted(requests, key=_remaining)
+
+    def preempt(self, waiting, running, state):
+        longer = [request for request in running if _remaining(request) > _remaining(waiting)]
+        victims, num_free = [], state.num_free_blocks
+        while longer and (not victims or num_free * state.block_size < waiting.num_tokens):
+            victims.append(longer.pop())
+            num_free += len(victims[-1].block_ids)
+        return victims
+
+
+class FairShare(InOrder):
+    """Gives each tenant, which `metadata` names, an equal share of the samples that run."""
+
+    max_waiting = 256
+
+    def order(self, requests, state):
+        # Running requests count first, so a waiting one's turn is how many of its tenant's are ahead of it.
+        counts, turns = Counter(), {}
+        for request in sorted(requests, key=lambda request: not request.block_ids):
+            turns[request] = counts[request.metadata]
+            counts[request.metadata] += 1
+        return sorted(requests, key=turns.get)
+
+    def preempt(self, waiting, running, state):
+        counts = Counter(request.metadata for request in running)
+        greediest = running[-1]
+        return [greediest] if counts[greediest.metadata] > counts[waiting.metadata] + 1 else []
+
+
+def _remaining(view):
+    return view.params.max_tokens - view.num_output_tokens
 
 
 def _same(view, other):

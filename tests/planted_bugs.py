@@ -59,9 +59,9 @@ BUGS = {
     ),
     "stale table after preemption": (
         "sched/scheduler.py",
-        "            self.remove(sample)\n        for row, sample in",
-        "            old = sample.tables; self.remove(sample); sample.tables = old\n"
-        "        for row, sample in",
+        "            self._dequeue(sample)\n        for sample in decision.made_way",
+        "            old = sample.tables; self._dequeue(sample); sample.tables = old\n"
+        "        for sample in decision.made_way",
     ),
     "hit skips prompt logprobs": (
         "sched/planner.py",

@@ -10,6 +10,7 @@ from tpullm.engine.drivers.beams import Beam
 from tpullm.engine.drivers.pooling import PoolingOutput
 from tpullm.engine.drivers.scoring import Score
 from tpullm.engine.engine import Engine, load_extra, register_model
+from tpullm.engine.routing import ReplicaView
 from tpullm.errors import (
     CheckpointError,
     ConfigError,
@@ -25,6 +26,7 @@ from tpullm.errors import (
 )
 from tpullm.outputs import CompletionOutput, Logprob, RequestOutput, StepResult
 from tpullm.params import SamplingParams, StructuredOutputsParams
+from tpullm.sched.eviction import BlockView
 from tpullm.sched.policies import Policy
 from tpullm.sched.state import EngineState, RequestView
 from tpullm.text.conversation import Conversation
@@ -36,6 +38,7 @@ LLM = Engine
 __all__ = [
     "LLM",
     "Beam",
+    "BlockView",
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",
@@ -54,6 +57,7 @@ __all__ = [
     "Policy",
     "PolicyError",
     "PoolingOutput",
+    "ReplicaView",
     "RequestError",
     "RequestOutput",
     "RequestView",

@@ -107,6 +107,11 @@ class Limits:
     """Attention can measure the model's windows and chunks across blocks that were dropped."""
     copies_blocks: bool = True
     """The executor can copy a block."""
+    offload_bytes: int = 0
+    """The size of the tier in the host's memory."""
+    page_bytes: tuple[int, ...] = ()
+    """If there is a tier, what a block of each pool takes there."""
+    state_bytes: int = 0
 
     @cached_property
     def pools(self) -> list[range]:

@@ -12,7 +12,7 @@ _GRAMMARS = "use SamplingParams(structured_outputs=StructuredOutputsParams(...))
 ENGINE = {
     "kv_cache_memory_bytes": "use gpu_memory_utilization or num_blocks",
     "num_gpu_blocks_override": "use num_blocks",
-    "swap_space": "a preempted request is recomputed, never swapped",
+    "swap_space": "use kv_offload_bytes, a tier in the host's memory from which a preempted request resumes",
     "cpu_offload_gb": "weights stay on the device; use quantization or tensor_parallel_size to fit them",
     "enforce_eager": "steps are always compiled, on first use or by warmup()",
     "compilation_config": "steps are always compiled, on first use or by warmup()",

@@ -7,14 +7,14 @@ nothing between steps but the KV pool and copies of the adapters that it was las
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from jaxtyping import Float32
 
 from tpullm.batch.inputs import Batch
 from tpullm.batch.media import Features, Pixels
-from tpullm.batch.plan import BlockCopy, Row
+from tpullm.batch.plan import BlockCopy, Row, Transfer
 from tpullm.batch.sampling import RowSettings, SamplerOutput, SamplingMetadata
 
 Pending = TypeVar("Pending")
@@ -33,6 +33,18 @@ class PoolOwner(Protocol):
 
     def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
         """Copy the KV of each source block to its target."""
+        return None
+
+    def page_bytes(self, pool: int | None) -> int:
+        """Return the size of one block of this pool or, for None, of one recurrent state."""
+        return 0
+
+    def offload(self, transfers: Sequence[Transfer]) -> Sequence[Any]:
+        """Return a copy in the host's memory of each transfer's block."""
+        return [None] * len(transfers)
+
+    def load(self, transfers: Sequence[Transfer], pages: Sequence[Any]) -> None:
+        """Write what `offload` returned to these transfers' blocks."""
         return None
 
     def release_pool(self) -> None:

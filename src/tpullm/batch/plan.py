@@ -74,6 +74,21 @@ class BlockCopy(NamedTuple):
     target: int
 
 
+class Transfer(NamedTuple):
+    """A cached block or a snapshot that goes to the host's memory, or comes back."""
+
+    kind: Literal["offload", "load"]
+    block: int
+    """The block in the pool or, for a recurrent state, the slot."""
+    is_state: bool
+    num_bytes: int
+    key: tuple[int, bytes]
+    """Its name in the prefix cache."""
+
+    def __repr__(self) -> str:
+        return f"Transfer({self.kind!r}, {'slot' if self.is_state else 'block'}={self.block})"
+
+
 class Row(NamedTuple):
     """One sample's part in a step: `num_tokens` tokens from position `start`."""
 
@@ -139,6 +154,8 @@ class StepPlan(Displayed):
     """The pictures, tiles and embeddings that the rows need and the encoder cache lacks."""
     copies: tuple[BlockCopy, ...] = ()
     """The blocks whose KV is copied before the rows run."""
+    transfers: tuple[Transfer, ...] = ()
+    """What moves to the host's memory, and then what comes back, before anything else is done."""
 
     @classmethod
     def joined(cls, plans: Sequence["StepPlan"]) -> "StepPlan":
@@ -149,6 +166,7 @@ class StepPlan(Displayed):
             tuple(row for plan in plans for row in plan.rows),
             tuple(job for plan in plans for job in plan.encodes),
             tuple(copy for plan in plans for copy in plan.copies),
+            tuple(transfer for plan in plans for transfer in plan.transfers),
         )
 
     @property
@@ -181,6 +199,8 @@ class StepPlan(Displayed):
             )
 
         facts = [counted(len(self.rows), "row"), counted(self.num_tokens, "token")]
+        if self.transfers:
+            facts.append(counted(len(self.transfers), "transfer"))
         columns = ("request", "replica", "work", "start", "tokens", "", "blocks")
         return Panel("Plan", facts, table("Rows", columns, self.rows, cells))
 

@@ -13,11 +13,14 @@ from tpullm.config import EngineConfig
 from tpullm.engine.auditor import Auditor
 from tpullm.engine.core import Core
 from tpullm.engine.model import DeviceMemory, LoadedModel, ModelSource
+from tpullm.engine.policies import Policies
 from tpullm.engine.recorder import Recorder
 from tpullm.engine.router import ReplicaRouter
+from tpullm.engine.routing import ask_route, round_robin
 from tpullm.engine.trace import checked_path
+from tpullm.engine.transfers import with_host_tier
 from tpullm.errors import ConfigError
-from tpullm.sched.policies import Policy, check_policy, drops_blocks, limits_under
+from tpullm.sched.policies import limits_under
 
 
 @dataclass(frozen=True)
@@ -56,14 +59,17 @@ def _with_jax(load: Callable[[], LoadedModel]) -> LoadedModel:
 def build_core(
     source: object,
     config: EngineConfig,
-    policy: str | Policy,
+    policies: Policies,
+    offload_bytes: int,
     check_invariants: bool,
     record: bool | str | os.PathLike[str],
     clock: Callable[[], float] | None,
 ) -> Core:
     """Load the model, but first refuse any wrong argument, so that nobody waits for a download in vain."""
-    check_policy(policy)
-    config.refuse_steps_with("a policy that has drop_blocks", drops_blocks(policy))
+    policies.check(config)
+    offload_bytes = config_check.integer("kv_offload_bytes", offload_bytes, 0, 2**60)
+    if offload_bytes and not config.enable_prefix_caching:
+        raise ConfigError("kv_offload_bytes would do nothing with enable_prefix_caching=False")
     config_check.flag("check_invariants", check_invariants)
     if not isinstance(record, (bool, str, os.PathLike)):
         raise config_check.refuse("record", record, "True, False or the path of a file")
@@ -74,19 +80,24 @@ def build_core(
     model = open_model(source, config)
     if len(model.replicas) != config.data_parallel_size:
         raise ConfigError("this kind of model has no replicas; leave data_parallel_size out")
-    limits = limits_under(policy, model.limits, config.deterministic)
+    limits = limits_under(policies.scheduling, model.limits, config.deterministic)
+    limits = with_host_tier(limits, offload_bytes, model.executors)
     model = replace(model, limits=limits, others=tuple(replace(copy, limits=limits) for copy in model.others))
-    core = Core(model, config, policy, (lambda: float(clock())) if clock else time.monotonic)
+    core = Core(model, config, policies, (lambda: float(clock())) if clock else time.monotonic)
     if model.device_memory:  # only JAX's models have any
         core.guard.fork_obstacle = "it was built in the parent, and JAX's threads do not survive a fork"
     elif path:
         core.guard.fork_obstacle = f"it would write over the parent's trace in {path}"
-    if model.others:
+    if not isinstance(policies.routing, str):
+        core.choose_replica = partial(ask_route, policies.routing, core.schedulers)
+    elif policies.routing == "round_robin":
+        core.choose_replica = partial(round_robin, len(core.replicas))
+    elif model.others:
         router = ReplicaRouter(core.schedulers)
         core.choose_replica = router.choose
         core.observers.append(router)
     if record:
-        core.observers.append(Recorder(model, config, core.resume, policy, path))
+        core.observers.append(Recorder(model, config, core.resume, policies, path))
     if check_invariants:
         core.observers.append(Auditor(core))
     return core

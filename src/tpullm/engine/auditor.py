@@ -51,6 +51,10 @@ class Auditor(changes.Observer):
         replica, vocab_size = core.replicas[inputs.replica], core.model.vocabulary.size
         audit(core, [replica])
         _raise_first(core, plan_breaches(replica.scheduler, decision, batch, inputs.sampling, vocab_size))
+        if transfers := decision.plan.transfers:
+            on_host = [key for _, key in replica.scheduler.caches.tier.pages]
+            self._states[replica.index].follow(transfers, on_host)
+            self._blocks[replica.index].follow(transfers, on_host)
         _raise_first(core, self._states[replica.index].breaches(decision, batch))
         _raise_first(core, self._blocks[replica.index].breaches(decision, core.model.limits.block_size))
 

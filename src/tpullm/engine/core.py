@@ -13,10 +13,10 @@ from tpullm.engine import changes
 from tpullm.engine.guard import DRAFTING, EXECUTING, PLANNING, CallGuard
 from tpullm.engine.ledger import Ledger
 from tpullm.engine.model import LoadedModel
+from tpullm.engine.policies import Policies
 from tpullm.engine.speculation import Speculator
 from tpullm.engine.stats import Stats
 from tpullm.errors import RequestError, TpullmError
-from tpullm.sched.policies import Policy
 from tpullm.sched.request import Request, RequestSpec, Sample
 from tpullm.sched.scheduler import Scheduler
 from tpullm.sched.state import EngineState
@@ -26,13 +26,14 @@ class Replica:
     """One copy of the model, with the scheduler of its KV pool. Most engines have one."""
 
     def __init__(
-        self, index: int, model: LoadedModel, config: EngineConfig, policy: str | Policy, ledger: Ledger
+        self, index: int, model: LoadedModel, config: EngineConfig, policies: Policies, ledger: Ledger
     ) -> None:
         self.index, self.model, self._ledger = index, model, ledger
         speculation = config.speculation
         max_drafts = speculation.num_speculative_tokens if speculation else 0
+        caching, max_steps = config.enable_prefix_caching, config.num_scheduler_steps
         self.scheduler = Scheduler(
-            model.limits, policy, config.enable_prefix_caching, max_drafts, config.num_scheduler_steps
+            model.limits, policies.scheduling, policies.eviction, caching, max_drafts, max_steps
         )
         self.speculator = Speculator(speculation, model) if speculation else None
         self.is_mid_change = False
@@ -80,14 +81,14 @@ class Core:
     """A caller holds `guard.call(name)` throughout, and begins with one of the `require_` methods."""
 
     def __init__(
-        self, model: LoadedModel, config: EngineConfig, policy: str | Policy, clock: Callable[[], float]
+        self, model: LoadedModel, config: EngineConfig, policies: Policies, clock: Callable[[], float]
     ) -> None:
         self.model, self.clock = model, clock
         self.guard = CallGuard()
         self.ledger = Ledger(model.tokenizer, model.resume)
         self.stats = Stats()
         self.replicas = [
-            Replica(index, copy, config, policy, self.ledger) for index, copy in enumerate(model.replicas)
+            Replica(index, copy, config, policies, self.ledger) for index, copy in enumerate(model.replicas)
         ]
         self.observers = list(model.observers)
         self.choose_replica: Callable[[Request], int] = lambda request: 0  # with several, the router's
@@ -245,8 +246,12 @@ class Core:
         return Request(request_id, spec, arrival, time, seed, priority, metadata, self.ledger.weight_version)
 
     def add(self, request: Request, parent: Sample | None = None) -> None:
-        request.replica = parent.request.replica if parent else self.choose_replica(request)
+        request.replica = parent.request.replica if parent else self._route(request)
         self._apply_and_settle(changes.Added(request, parent), [self.replicas[request.replica]])
+
+    def _route(self, request: Request) -> int:
+        with self.guard.stage(PLANNING):  # so that a user's policy can look at the engine, and not change it
+            return self.choose_replica(request)
 
     def abort(self, requests: Sequence[Request]) -> None:
         if not self._can_change_queues():

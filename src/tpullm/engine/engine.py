@@ -18,7 +18,9 @@ from tpullm.engine.auditor import audit
 from tpullm.engine.forks import fork
 from tpullm.engine.model import ModelSource, WeightStore
 from tpullm.engine.offline import OfflineInference, Prompt
+from tpullm.engine.policies import Policies
 from tpullm.engine.recorder import Recorder
+from tpullm.engine.routing import RoutingPolicy
 from tpullm.engine.stats import EngineStats, engine_panel
 from tpullm.engine.step import EngineStep
 from tpullm.engine.trace import Trace
@@ -26,6 +28,7 @@ from tpullm.engine.validation import RequestValidator
 from tpullm.errors import ConfigError, TpullmError
 from tpullm.outputs import StepResult
 from tpullm.params import SamplingParams
+from tpullm.sched.eviction import EvictionPolicy
 from tpullm.sched.policies import Policy
 from tpullm.sched.state import EngineState
 from tpullm.text.chat.call_formats import PARSERS
@@ -90,6 +93,9 @@ class Engine(OfflineInference, Displayed):
         gpu_memory_utilization: float | None = None,
         enable_prefix_caching: bool = True,
         scheduling_policy: Literal["fcfs", "priority"] | Policy = "fcfs",
+        prefix_eviction: Literal["lru", "lfu"] | EvictionPolicy = "lru",
+        kv_offload_bytes: int = 0,
+        routing_policy: Literal["prefix", "round_robin"] | RoutingPolicy = "prefix",
         attention_backend: object = "auto",
         kernels: Literal["auto", "native", "cuda", "pallas", "xla"] = "auto",
         devices: Sequence[Any] | None = None,
@@ -116,7 +122,8 @@ class Engine(OfflineInference, Displayed):
         speculation = None if speculative_config is None else Speculation.parse(speculative_config)
         config = EngineConfig(**options, speculation=speculation)
         config_check.choice("tool_call_parser", tool_call_parser, PARSERS)
-        self.core = build_core(model, config, scheduling_policy, check_invariants, record, clock)
+        policies = Policies(scheduling_policy, prefix_eviction, routing_policy)
+        self.core = build_core(model, config, policies, kv_offload_bytes, check_invariants, record, clock)
         self.validator = RequestValidator(self.core.model, config.max_logprobs, tool_call_parser)
 
     @classmethod

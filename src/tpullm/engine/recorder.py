@@ -12,8 +12,10 @@ from pathlib import Path
 from tpullm.config import EngineConfig, Resume
 from tpullm.engine import changes
 from tpullm.engine.model import LoadedModel
+from tpullm.engine.policies import Policies
 from tpullm.engine.trace import END, FORMAT, VERSION, LiveFile, Record, Trace, row_entry
 from tpullm.params import SamplingParams
+from tpullm.sched.policies import max_waiting, preempts
 from tpullm.sched.request import NO_REQUEST_INTERVENTIONS, Request, RequestInterventions
 
 
@@ -21,10 +23,12 @@ class Recorder(changes.Observer):
     """With a path, each operation is also written there as it ends, so that a crash loses little."""
 
     def __init__(
-        self, model: LoadedModel, config: EngineConfig, resume: Resume, policy: object, path: Path | None
+        self, model: LoadedModel, config: EngineConfig, resume: Resume, policies: Policies, path: Path | None
     ) -> None:
         self._tokenizer, self._has_several_steps = model.tokenizer, config.num_scheduler_steps > 1
         max_drafts = config.speculation.num_speculative_tokens if config.speculation else 0
+        self._has_own_eviction = not isinstance(policies.eviction, str)
+        self._has_own_routing = not isinstance(policies.routing, str)
         self._header = {
             "format": FORMAT,
             "version": VERSION,
@@ -34,7 +38,11 @@ class Recorder(changes.Observer):
             "special_token_ids": sorted(model.tokenizer.special_token_ids) if model.tokenizer else None,
             "options": {
                 "enable_prefix_caching": bool(config.enable_prefix_caching),
-                "scheduling_policy": policy if isinstance(policy, str) else None,
+                "scheduling_policy": _name(policies.scheduling),
+                **({} if policies.eviction == "lru" else {"prefix_eviction": _name(policies.eviction)}),
+                **({} if policies.routing == "prefix" else {"routing_policy": _name(policies.routing)}),
+                **_if_set(policy_preempts=preempts(policies.scheduling)),
+                **_if_set(max_waiting=int(max_waiting(policies.scheduling) or 0)),
                 "num_speculative_tokens": max_drafts,
                 "max_logprobs": config.max_logprobs,
                 **_if_set(num_scheduler_steps=self._has_several_steps and config.num_scheduler_steps),
@@ -78,7 +86,8 @@ class Recorder(changes.Observer):
             case changes.WeightsUpdated():
                 return {"op": "update_weights", "version": change.version, **_if_set(keep_kv=change.keep_kv)}
             case changes.Planned():
-                return _plan_record(change)
+                ranks = self._has_own_eviction and list(map(list, change.decision.block_ranks.items()))
+                return _plan_record(change) | _if_set(block_ranks=ranks)
             case changes.Executed():
                 return self._result_record(change)
             case changes.Committed(decision):
@@ -112,6 +121,7 @@ class Recorder(changes.Observer):
             "time": request.arrival_time,
             "metadata": _as_json(request.metadata),
             "bytes": self._spellings(spec.prompt_token_ids[-4 - len(reply.sampled_ids if reply else ()) :]),
+            **_if_set(replica=self._has_own_routing and request.replica),
             **_if_set(reply=reply and reply.record()),
         }
 
@@ -148,6 +158,10 @@ def _plan_record(change: changes.Planned) -> Record:
         "choices": [[[s.request.arrival, s.index] for s in answer] for answer in decision.policy_choices],
         **_if_set(grants=decision.policy_grants, drops=decision.policy_drops, replica=change.replica),
     }
+
+
+def _name(policy: object) -> str | None:
+    return policy if isinstance(policy, str) else None
 
 
 def _if_set(**fields: object) -> Record:

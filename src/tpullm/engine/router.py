@@ -1,4 +1,4 @@
-"""Chooses a request's replica. A trace does not record the choice, so stored traces depend on these rules."""
+"""The default choice of replica. A trace does not record it, so stored traces depend on these rules."""
 
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary, WeakValueDictionary

@@ -13,7 +13,7 @@ from tpullm.base.arguments import config_check as check
 from tpullm.batch.executor import DraftContext, DraftCosts, Drafter, Executor
 from tpullm.batch.inputs import Batch
 from tpullm.batch.interventions import RESID_POST, site_name
-from tpullm.batch.plan import BlockCopy, BlockTable, Row
+from tpullm.batch.plan import BlockCopy, BlockTable, Row, Transfer
 from tpullm.batch.results import CheckedOutput
 from tpullm.batch.sampling import GREEDY, Loop, RowSettings, SamplingMetadata
 from tpullm.config import Limits, Speculation
@@ -61,6 +61,12 @@ class ModelDrafter:
     def note_copies(self, copies: Sequence[BlockCopy]) -> None:
         for source, target in copies:
             self._filled[target] = self._filled.get(source, 0)
+
+    def note_transfers(self, transfers: Sequence[Transfer]) -> None:
+        """Count a block that comes from the host as empty, since it may have left before it was filled."""
+        for transfer in transfers:
+            if not transfer.is_state:
+                self._filled.pop(transfer.block, None)
 
     def propose(self, contexts: Sequence[DraftContext]) -> Sequence[Sequence[int]]:
         longest = self._limits.max_model_len
@@ -215,6 +221,10 @@ class Speculator:
         if not self._sites:
             return batch
         return replace(batch, interventions=batch.interventions.with_captures(self._sites.values()))
+
+    def note_transfers(self, transfers: Sequence[Transfer]) -> None:
+        if isinstance(self._drafter, ModelDrafter):
+            self._drafter.note_transfers(transfers)
 
     def propose(self, decision: Decision, results: CheckedOutput) -> None:
         """Give drafts to the samples of a step that has been committed."""

@@ -25,6 +25,8 @@ class EngineStats:
     """Programs that steps and `warmup` compiled, or read from JAX's compilation cache."""
     busy_seconds: float = 0.0
     """The time from each step's plan to its results, on the engine's clock."""
+    num_offloaded_bytes: int = 0
+    num_loaded_bytes: int = 0
 
     @property
     def tokens_per_second(self) -> float:
@@ -73,6 +75,9 @@ class Stats:
                 sample.request.scheduled_ts, sample.request.num_cached_tokens = now, hit.num_tokens
         for sample in decision.preempted:
             sample.request.num_preemptions += 1
+        for transfer in decision.plan.transfers:
+            name = "num_loaded_bytes" if transfer.kind == "load" else "num_offloaded_bytes"
+            self.totals[name] += transfer.num_bytes
         if admitted or decision.preempted:
             self.totals.update(
                 num_admitted_tokens=sum(sample.num_tokens for sample in admitted),

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tpullm.batch.plan import Event, StepPlan
+from tpullm.batch.plan import Event, StepPlan, Transfer
 from tpullm.batch.results import CheckedOutput
 from tpullm.engine.batching import batch_for, sampling_metadata, with_features
 from tpullm.engine.changes import Committed, Executed, Planned, StepInputs
 from tpullm.engine.core import Core, Replica
 from tpullm.engine.guard import DRAFTING, EXECUTING, PLANNING
 from tpullm.engine.ledger import Outbox
+from tpullm.engine.transfers import move_pages
 from tpullm.errors import InvariantViolation
 from tpullm.outputs import StepResult
 from tpullm.sched.planner import Decision
@@ -80,6 +81,8 @@ class EngineStep:
         core, rows = self._core, decision.plan.rows
         core.apply(Planned(replica.index, decision, number, now), [replica])  # ends in Scheduler.reserve
         core.stats.record_plan(decision, now)
+        if decision.plan.transfers:  # the scheduler has them as made, so a failure here must rebuild it
+            self._transfer(replica, decision.plan.transfers)
         if not rows:
             replica.is_mid_change = False
             if not decision.out_of_kv and (stuck := [request.id for request in replica.requests()]):
@@ -93,6 +96,13 @@ class EngineStep:
         for observer in core.observers:
             observer.before_execute(inputs)
         return inputs
+
+    def _transfer(self, replica: Replica, transfers: Sequence[Transfer]) -> None:
+        tier = replica.scheduler.caches.tier
+        pages, tier.underway = tier.underway, []
+        move_pages(transfers, pages, replica.model.executors)
+        if replica.speculator:
+            replica.speculator.note_transfers(transfers)
 
     def _execute(self, replica: Replica, inputs: StepInputs) -> Launched:
         executor, hidden_size = replica.model.executor, replica.model.shape.hidden_size

@@ -17,13 +17,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, Int32
 
 from tpullm.batch.inputs import Batch, Ragged, padded
-from tpullm.batch.plan import BlockCopy
+from tpullm.batch.plan import BlockCopy, Transfer
 from tpullm.config import CacheGroup, Limits
-from tpullm.errors import CheckpointError
+from tpullm.errors import CheckpointError, ConfigError
 from tpullm.executor.devices import device_of, on_own_mesh
 from tpullm.executor.memory import NEW_POOL, explaining_memory
+from tpullm.executor.transfers import Page, PageMover, Striping
 from tpullm.kernels.backend import Backend
-from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
+from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging, block_axis
 from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates, state_table
 from tpullm.layers.context import CacheSpec, Context, KeysValues, LayerEmbedding, SharedKV, Values
 from tpullm.layers.rope import Heads, Positional, Rotation
@@ -37,6 +38,7 @@ _MOST_GROUPS = 8
 """Each group costs every sample a block table, and every step its arrays."""
 _COPIES_AT_ONCE = 8
 """Copies are padded to this number, so that one program serves."""
+_TRANSFERS_AT_ONCE = 8
 
 
 def paging_for(limits: Limits, dtype: np.dtype, num_blocks: int) -> Paging:
@@ -122,6 +124,7 @@ class Pools:
         self.pagings = [replace(paging, pads_tables_on_device=sends_less) for paging in pagings]
         self._page_spec = PartitionSpec(*[None] * backend.attention.head_axis, TENSOR)
         self._program = cache(self._new_program)
+        self.mover = cache(self._new_mover)
 
     def types(self) -> DeviceCaches:
         """Return the shape, dtype and sharding of each cache over the whole mesh."""
@@ -152,6 +155,23 @@ class Pools:
             for first in range(0, len(pairs), _COPIES_AT_ONCE):
                 some = padded(pairs[first : first + _COPIES_AT_ONCE], _COPIES_AT_ONCE, fill=len(blocks))
                 caches[index] = program(caches[index], *some.T)
+
+    def caches_of(self, pool: int | None) -> list[int]:
+        """List the indices of a pool's caches. None stands for the recurrent states."""
+        owners = [*(owner for owner, _ in self.layout.caches), *[None] * len(self.layout.states)]
+        return [index for index, owner in enumerate(owners) if owner == pool]
+
+    def _new_mover(self, pool: int | None) -> PageMover:
+        if pool is None:
+            arrays = jax.tree.leaves([spec.state_types(1) for spec in self.layout.states])
+            return PageMover([Striping(0, 1)] * len(arrays), BY_HEAD, self.mesh, width=1)
+        attention, paging, stripings = self.backend.attention, self.pagings[pool], []
+        for spec in (self.layout.caches[index][1] for index in self.caches_of(pool)):
+            axis = block_axis(attention, spec, paging)
+            assert axis is not None, "there is no tier unless Limits.copies_blocks"
+            length = attention.cache_type(spec, paging).shape[axis]
+            stripings.append(Striping(axis, length // paging.num_blocks))
+        return PageMover(stripings, self._page_spec, self.mesh, _TRANSFERS_AT_ONCE)
 
     def spec_of(self, pool: int | None) -> PartitionSpec:
         """Return how a cache of this pool is split between devices. None stands for a recurrent state."""
@@ -196,6 +216,44 @@ class PoolKeeper:
     def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
         self._in_doubt = True
         self.pools.copy_blocks(self._caches, copies)
+
+    def page_bytes(self, pool: int | None) -> int:
+        pools = self.pools
+        if pools.mesh.is_multi_process:
+            raise ConfigError("kv_offload_bytes works on one host, and this engine spans several")
+        if not (indices := pools.caches_of(pool)):
+            return 0
+        types, count = (
+            pools.types(),
+            pools.limits.num_states if pool is None else len(pools.limits.pools[pool]),
+        )
+        arrays = jax.tree.leaves([types[index] for index in indices])
+        return sum(array.size * array.dtype.itemsize for array in arrays) // count
+
+    @on_own_mesh
+    def offload(self, transfers: Sequence[Transfer]) -> list[Page]:
+        pages: dict[int, Page] = {}
+        for pool, blocks in self._by_pool(transfers):
+            arrays = jax.tree.leaves([self._caches[index] for index in self.pools.caches_of(pool)])
+            pages.update(zip(blocks, self.pools.mover(pool).read(arrays, [*blocks.values()]), strict=True))
+        return [pages.get(index, []) for index in range(len(transfers))]
+
+    @on_own_mesh
+    def load(self, transfers: Sequence[Transfer], pages: Sequence[Page]) -> None:
+        for pool, blocks in self._by_pool(transfers):
+            self._in_doubt, indices = True, self.pools.caches_of(pool)
+            arrays, tree = jax.tree.flatten([self._caches[index] for index in indices])
+            arrays = self.pools.mover(pool).write(arrays, [*blocks.values()], [pages[i] for i in blocks])
+            for index, written in zip(indices, jax.tree.unflatten(tree, arrays), strict=True):
+                self._caches[index] = written
+
+    def _by_pool(self, transfers: Sequence[Transfer]) -> list[tuple[int | None, dict[int, int]]]:
+        """For each pool that it has caches in, map the indices of transfers to blocks counted from 0."""
+        found: list[tuple[int | None, dict[int, int]]] = []
+        for pool, ids in [*enumerate(self.pools.limits.pools), (None, range(self.pools.limits.num_states))]:
+            ours = (i for i, t in enumerate(transfers) if t.is_state == (pool is None) and t.block in ids)
+            found.append((pool, {index: transfers[index].block - ids.start for index in ours}))
+        return [(pool, blocks) for pool, blocks in found if blocks and self.pools.caches_of(pool)]
 
     def warmup_copies(self) -> None:
         """Compile what a fork may need, by copying a block of each pool onto itself."""

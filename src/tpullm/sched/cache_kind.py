@@ -1,12 +1,12 @@
 """The tentative plan, and what the planner asks as it builds one: the kinds of cache, and the lookahead."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tpullm.batch.media import EncoderInput
-from tpullm.batch.plan import BlockCopy, Row, blocks_in
+from tpullm.batch.plan import BlockCopy, Row, Transfer, blocks_in
 from tpullm.config import Limits
 from tpullm.sched.blocks import BlockPool, TentativePool
 from tpullm.sched.policies import Ranking
@@ -27,7 +27,7 @@ class TentativePlan:
     def __init__(self, limits: Limits, pool: BlockPool, ranking: Ranking) -> None:
         self.limits, self.ranking = limits, ranking
         self.tokens_left = limits.max_num_batched_tokens
-        self.blocks = TentativePool(pool)
+        self.blocks = TentativePool(pool, ranking.block_ranks)
         self._groups_in_pool = Counter(group.pool for group in limits.groups)
         self._overlays = {pool: self.blocks}
         self.rows: dict[Sample, Row] = {}
@@ -40,7 +40,7 @@ class TentativePlan:
     def over(self, pool: BlockPool) -> TentativePool:
         """Return the pool as this step would leave it."""
         if pool not in self._overlays:
-            self._overlays[pool] = TentativePool(pool)
+            self._overlays[pool] = TentativePool(pool, {})
         return self._overlays[pool]
 
     def fits(self, sample: Sample, row: Row, end: int) -> bool:
@@ -85,6 +85,9 @@ class CacheKind:
     def trim(self, tentative: TentativePlan) -> None:
         """Take blocks from the running samples, before any is served."""
 
+    def make_way(self, tentative: TentativePlan, sample: Sample) -> None:
+        """Give back what a running sample holds besides its blocks, for a waiting one to take."""
+
     def lookup(self, tentative: TentativePlan, hashes: Sequence[bytes]) -> int:
         """Return an upper bound on the hit, in blocks. It is `len(hashes)` only if a hit can end there."""
         return len(hashes)
@@ -103,6 +106,10 @@ class CacheKind:
     def allocate(self, tentative: TentativePlan, sample: Sample, row: Row) -> Row:
         """Give a row that will run what it needs. The planner then adds any blocks that it still lacks."""
         return row
+
+    def transfers(self, tentative: TentativePlan) -> Iterable[Transfer]:
+        """List what must move between the device and the host, once every row has been planned."""
+        return ()
 
     def enqueue(self, sample: Sample, parent: Sample | None) -> None:
         """Note a sample that begins to wait. A new fork comes with its parent."""

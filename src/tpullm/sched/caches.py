@@ -9,6 +9,7 @@ from tpullm.batch.plan import NO_BLOCK, BlockCopy, BlockTable, Row, blocks_in, b
 from tpullm.config import Limits
 from tpullm.sched.blocks import BlockPool
 from tpullm.sched.cache_kind import CacheKind, Drafts, Lookahead, SeveralSteps, TentativePlan
+from tpullm.sched.host_tier import HostTier
 from tpullm.sched.recurrent import RecurrentCache
 from tpullm.sched.request import Sample
 
@@ -213,9 +214,6 @@ class EncoderCache(CacheKind):
                 tentative.encodes[span.input.key] = span.input
         return row
 
-    def release(self, sample: Sample) -> None:
-        self.shrink(self._limits.encoder_cache)
-
     def keep(self, used: Mapping[bytes, Features]) -> None:
         self.forget(used)
         self.features.update(used)
@@ -259,10 +257,15 @@ class Caches:
     """The kinds of cache that an engine needs, in the order in which they are asked. All begin empty."""
 
     def __init__(
-        self, limits: Limits, caching: bool, max_drafts: int, max_steps: int, running: Iterable[Sample]
+        self,
+        limits: Limits,
+        pool: BlockPool,
+        caching: bool,
+        max_drafts: int,
+        max_steps: int,
+        running: Iterable[Sample],
     ) -> None:
-        self.limits, self.caching = limits, caching
-        self.pool = pool = BlockPool(limits.num_blocks, limits.pools)
+        self.limits, self.pool, self.caching = limits, pool, caching
         self.groups = [
             (WindowCache if group.lookback else FullCache)(index, limits, pool)
             for index, group in enumerate(limits.groups)
@@ -270,10 +273,13 @@ class Caches:
         self.states = RecurrentCache(limits, caching)
         self.inherited = InheritedCache(limits, caching, pool, self.states.slots)
         self.encoded = EncoderCache(limits, running)
+        self.tier = HostTier(limits, pool, self.states.slots)
 
-        # A fork's inheritance replaces a hit, and a policy drops blocks from either. The encoder's limit is
-        # last, since no other may then cut an image.
+        # The tier gives a hit its slot before the state holds it. A fork's inheritance replaces a hit, and a
+        # policy drops blocks from either. The encoder's limit is last, since no other may then cut an image.
         self.kinds: list[CacheKind] = [*self.groups]
+        if limits.offload_bytes:
+            self.kinds.append(self.tier)
         if limits.num_states:
             self.kinds.append(self.states)
         if limits.drops_blocks or not caching:
@@ -305,10 +311,12 @@ class Caches:
         """Forget what a sample has read, which may be what gave it NaN."""
         self.pool.forget(blocks_in(sample.tables))
         self.states.slots.forget(sample.state or ())
+        self.tier.forget(sample.block_hashes)
         self.encoded.forget([span.input.key for span in sample.request.spec.spans])
 
     def reset(self) -> None:
         """Forget all that is kept only for later requests."""
         for pool in (self.pool, self.states.slots):
             pool.forget(list(pool.key_of))
+        self.tier.clear()
         self.encoded.shrink(0)

@@ -28,6 +28,8 @@ class Decision:
     """The sample of each row."""
     admitted: Mapping[Sample, Hit] = field(default_factory=dict)
     preempted: Sequence[Sample] = ()
+    made_way: Mapping[Sample, Sample] = field(default_factory=dict)
+    """Those of `preempted` that give way to a waiting sample, each with that sample."""
     trimmed: Mapping[Sample, Row] = field(default_factory=dict)
     """For each running sample that gives up some of its blocks, an empty row without them."""
     out_of_kv: Sequence[Sample] = ()
@@ -35,40 +37,72 @@ class Decision:
     policy_choices: Sequence[Sequence[Sample]] = ()
     policy_grants: Sequence[int] = ()
     policy_drops: Sequence[Sequence[int]] = ()
+    block_ranks: Mapping[int, float] = field(default_factory=dict)
 
     def sample_of(self, logits_row: int) -> Sample:
         return self.samples[self.plan.row_of(logits_row)]
 
 
+def plan_step(caches: Caches, ranking: Ranking) -> Decision:
+    """Plan a step. If it shuts a waiting sample out, plan it again without those that the policy names."""
+    planner = Planner(caches, ranking)
+    decision = planner.decide()
+    waiting = planner.shut_out
+    # A sample must gain a token before it preempts again, or two could preempt each other for ever.
+    if waiting is None or waiting.preempted_others_at == waiting.num_tokens:
+        return decision
+    if victims := ranking.make_way(waiting, [s for s in ranking.running if s not in decision.out_of_kv]):
+        second = Planner(caches, ranking, dict.fromkeys(victims, waiting)).decide()
+        if waiting in second.admitted:  # nobody is preempted in vain
+            return second
+    return decision
+
+
 class Planner:
     """Plans one step."""
 
-    def __init__(self, caches: Caches, ranking: Ranking) -> None:
+    def __init__(self, caches: Caches, ranking: Ranking, made_way: Mapping[Sample, Sample] = {}) -> None:
         self._caches, self._ranking, self._limits = caches, ranking, caches.limits
         self._tentative = TentativePlan(caches.limits, caches.pool, ranking)
         self._admitted: dict[Sample, Hit] = {}
         self._preempted: list[Sample] = []
+        self._made_way = made_way
+        self.shut_out: Sample | None = None
+        """The waiting sample at which admission stopped, if that was for lack of a vacancy or of room."""
 
     def decide(self) -> Decision:
         tentative, rows, ranking = self._tentative, self._tentative.rows, self._ranking
-        for cache in self._caches.kinds:
+        kinds = self._caches.kinds
+        for sample in self._made_way:
+            tentative.blocks.release(self._caches.held_blocks(tentative, sample))
+            for cache in kinds:
+                cache.make_way(tentative, sample)
+        for cache in kinds:
             cache.trim(tentative)
         self._serve_running()
         self._caches.lookahead.spend_tokens(tentative)
         if not self._preempted:  # or two samples could preempt each other for ever
             self._admit_waiting()
         self._caches.lookahead.spend_blocks(tentative)
+        transfers = tuple(transfer for cache in kinds for transfer in cache.transfers(tentative))
+        encodes, copies = tuple(tentative.encodes.values()), tuple(tentative.copies)
         return Decision(
-            StepPlan(tuple(rows.values()), tuple(tentative.encodes.values()), tuple(tentative.copies)),
+            StepPlan(tuple(rows.values()), encodes, copies, transfers),
             list(rows),
             self._admitted,
-            self._preempted,
+            [*self._made_way, *self._preempted],
+            self._made_way,
             tentative.trimmed,
             tentative.out_of_kv,
             ranking.choices,
             ranking.grants,
             ranking.drops,
+            ranking.block_ranks,
         )
+
+    def num_cached_tokens(self, sample: Sample) -> int:
+        """Count the tokens that a waiting sample would hit, in the pools or on the host."""
+        return self._longest_hit(self._caches.kinds, self._reusable_hashes(sample)) * self._limits.block_size
 
     def _serve_running(self) -> None:
         """Give each running sample a row, and preempt those not yet served when the blocks run out."""
@@ -104,6 +138,8 @@ class Planner:
         """Admit waiting samples in order, until one does not fit."""
         tentative, kinds, size = self._tentative, self._caches.kinds, self._limits.block_size
         vacancies = self._limits.max_num_seqs - len(self._ranking.running)
+        if not vacancies:
+            self.shut_out = self._ranking.next_in_line()
         if not (self._ranking.waiting and vacancies and tentative.tokens_left):
             return
         underway = set[bytes]()
@@ -129,6 +165,7 @@ class Planner:
                 continue
             is_admitted = all(cache.admits(tentative, sample) for cache in kinds)
             if not (is_admitted and tentative.fits(sample, row, end)):
+                self.shut_out = sample
                 return
             tentative.blocks.hold(blocks_in(row.tables))
             self._add(sample, row, end)

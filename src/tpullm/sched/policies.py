@@ -3,8 +3,8 @@
 import numbers
 import reprlib
 from bisect import insort
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from operator import attrgetter
 from typing import Protocol, TypeVar, cast, runtime_checkable
@@ -15,8 +15,9 @@ from tpullm.base.arguments import config_check, refuse_misspelt
 from tpullm.batch.plan import NO_BLOCK, Row, blocks_in
 from tpullm.config import Limits
 from tpullm.errors import ConfigError, PolicyError
+from tpullm.sched.blocks import ON_HOST
 from tpullm.sched.request import Sample
-from tpullm.sched.state import EngineState, RequestView
+from tpullm.sched.state import EngineState, PlanningState, RequestView
 
 T = TypeVar("T")
 view_key: Callable[[RequestView], tuple[int, int]] = attrgetter("arrival", "sample_index")
@@ -26,10 +27,13 @@ view_key: Callable[[RequestView], tuple[int, int]] = attrgetter("arrival", "samp
 class Policy(Protocol):
     """A user's scheduling policy. It must be pure: `engine.plan()` calls it too.
 
-    It may also have either of two more methods. `grant(request, state, wanted)` returns how many of `wanted`
+    It may also have any of three more methods. `grant(request, state, wanted)` returns how many of `wanted`
     tokens a request runs in this step, and 0 holds it back. `drop_blocks(request, state)` names the full
     blocks that a request stops attending to and frees, counted from the start of its text. There
     `request.block_ids` is counted in the same way, with -1 for each block that is already gone.
+    `preempt(waiting, running, state)` returns those of `running` that make way for a waiting request.
+
+    If it has a `max_waiting`, `order` is given only so many waiting requests: those that arrived first.
     """
 
     def order(self, requests: Sequence[RequestView], state: EngineState) -> Iterable[RequestView]:
@@ -45,7 +49,17 @@ def check_policy(policy: object) -> None:
         name = "scheduling_policy, unless it is an object with order() and victim(),"
         config_check.choice(name, policy, ["fcfs", "priority"])
     else:
-        refuse_misspelt(policy, methods=["grant", "drop_blocks"])
+        refuse_misspelt(policy, methods=["grant", "drop_blocks", "preempt"])
+        if max_waiting(policy) is not None:
+            config_check.integer(f"{type(policy).__name__}.max_waiting", max_waiting(policy), 1)
+
+
+def max_waiting(policy: object) -> int | None:
+    return getattr(policy, "max_waiting", None)
+
+
+def preempts(policy: object) -> bool:
+    return getattr(policy, "preempt", None) is not None
 
 
 def drops_blocks(policy: object) -> bool:
@@ -82,6 +96,16 @@ class Ranking:
         """What a user's policy answered, call by call, so that a trace can do without it."""
         self.grants: list[int] = []
         self.drops: list[Sequence[int]] = []
+        self.block_ranks: Mapping[int, float] = {}
+        """The eviction policy's ranks for the blocks that have been freed since the last step."""
+
+    def next_in_line(self) -> Sample | None:
+        """Return the waiting sample that running ones may be asked to make way for."""
+        return None
+
+    def make_way(self, waiting: Sample, candidates: Sequence[Sample]) -> Sequence[Sample]:
+        """Choose the samples that are preempted for a waiting one, and take them out of `running`."""
+        return ()
 
     def victim(self, candidates: Sequence[Sample]) -> Sample:
         return candidates[-1]
@@ -102,13 +126,18 @@ class UserRanking(Ranking):
     """
 
     def __init__(
-        self, policy: Policy, running: Sequence[Sample], waiting: SortedKeyList, state: EngineState
+        self,
+        policy: Policy,
+        running: Sequence[Sample],
+        waiting: SortedKeyList,
+        waiting_views: Iterable[RequestView],
+        state: PlanningState,
     ) -> None:
-        """`waiting` is the queue, or empty if none of it can be admitted."""
+        """`waiting` is the queue, and `waiting_views` is empty if none of it can be admitted."""
         self._policy, self._state = policy, state
         self._grant = getattr(policy, "grant", None)
         self._views = dict(zip(running, state.running, strict=True))
-        offered = list(state.waiting if waiting else ())
+        offered = list(islice(waiting_views, max_waiting(policy)))
         for view in state.running:
             insort(offered, view, key=view_key)
         ordered = self._ask("order", lambda: list(policy.order(offered.copy(), state)))
@@ -117,10 +146,29 @@ class UserRanking(Ranking):
             self._check_each_once(ordered, offered)
         samples = {id(view): sample for sample, view in self._views.items()}
         served = [samples[key] for key in filter(samples.__contains__, map(id, ordered))]
-        considered = served.copy()
-        super().__init__(served, _looked_up(ordered, waiting, considered))
-        self.choices.append(considered)
+        in_line = _InLine(ordered, waiting, considered=served.copy())
+        super().__init__(served, in_line)
+        self.choices.append(in_line.considered)
         self.grants_all = False
+
+    def next_in_line(self) -> Sample | None:
+        return next(iter(self.waiting), None) if preempts(self._policy) else None
+
+    def make_way(self, waiting: Sample, candidates: Sequence[Sample]) -> Sequence[Sample]:
+        if not (preempts(self._policy) and candidates):
+            return ()
+        offered = [self._views[sample] for sample in candidates]
+        ask, view = self._policy.preempt, self._state.view_of(waiting)  # type: ignore[attr-defined]
+        # An endless answer must not be read to its end.
+        most = len(offered) + 1
+        answer = self._ask("preempt", lambda: list(islice(ask(view, offered.copy(), self._state), most)))
+        chosen = set(map(view_key, self._originals("preempt", answer, offered)))
+        if len(chosen) < len(answer):
+            raise self._fault("preempt", "must name a request only once")
+        victims = [sample for sample in candidates if view_key(self._views[sample]) in chosen]
+        self.choices.append(victims)
+        self.running = [sample for sample in self.running if view_key(self._views[sample]) not in chosen]
+        return victims
 
     def victim(self, candidates: Sequence[Sample]) -> Sample:
         offered = [self._views[sample] for sample in candidates]
@@ -132,7 +180,10 @@ class UserRanking(Ranking):
     def grant(self, sample: Sample, row: Row, end: int) -> int:
         if (ask := self._grant) is None:
             return end
-        view, wanted = self._view(sample, row.start, blocks_in(row.tables)), end - row.start
+        blocks = blocks_in(row.tables)
+        if not sample.tables:
+            blocks = tuple(filter(ON_HOST.__ne__, blocks))
+        view, wanted = self._view(sample, row.start, blocks), end - row.start
         answer = self._ask("grant", lambda: ask(view, self._state, wanted))
         if not _is_below(answer, wanted + 1):
             fault = f"must return an integer from 0 to {wanted}, got {reprlib.repr(answer)}"
@@ -159,7 +210,7 @@ class UserRanking(Ranking):
 
     def _view(self, sample: Sample, start: int, block_ids: tuple[int, ...]) -> RequestView:
         """Show a sample as it would start this step, which for a waiting one is with its hit."""
-        view = self._views.get(sample) or RequestView.of(sample)
+        view = self._views.get(sample) or self._state.view_of(sample)
         return replace(view, num_computed_tokens=start, block_ids=block_ids)
 
     def _ask(self, method: str, call: Callable[[], T]) -> T:
@@ -196,9 +247,21 @@ def _is_below(value: object, limit: int) -> bool:
     return is_integer and 0 <= cast(int, value) < limit
 
 
-def _looked_up(views: list[RequestView], queue: SortedKeyList, considered: list[Sample]) -> Iterator[Sample]:
-    """Yield the waiting samples in the order of `views`, and note those that the planner takes."""
-    for key in map(view_key, views):
-        for sample in queue.irange_key(key, key):
-            considered.append(sample)
-            yield sample
+@dataclass
+class _InLine:
+    """The waiting samples in the order of `views`. It notes those that a planner takes."""
+
+    views: list[RequestView]
+    queue: SortedKeyList
+    considered: list[Sample]
+
+    def __post_init__(self) -> None:
+        self._seen = set[Sample]()
+
+    def __iter__(self) -> Iterator[Sample]:
+        for key in map(view_key, self.views):
+            for sample in self.queue.irange_key(key, key):
+                if sample not in self._seen:
+                    self._seen.add(sample)
+                    self.considered.append(sample)
+                yield sample

@@ -10,7 +10,7 @@ one, because a conversation moves on from it to a later snapshot.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, takewhile
 
 from tpullm.batch.plan import NO_BLOCK, Row, StateSlots
@@ -21,7 +21,7 @@ from tpullm.sched.request import Sample
 
 
 class RankedSlots(BlockPool):
-    def reuse_orders(self) -> Sequence[Iterable[int]]:
+    def reuse_orders(self, ranks: Mapping[int, float]) -> Sequence[Iterable[int]]:
         """Offer the empty slots, then the snapshots in the order of eviction, then any that a fork claims."""
         (free,) = self.free_in
         return [chain(takewhile(lambda slot: slot not in self.key_of, free), self.key_of, free)]
@@ -41,6 +41,9 @@ class RecurrentCache(CacheKind):
         self._num_spare = limits.num_states - 2 * limits.max_num_seqs
         self._hit_before: set[int] = set()
 
+    def make_way(self, tentative: TentativePlan, sample: Sample) -> None:
+        tentative.over(self.slots).release([slot for slot in sample.state or () if slot != NO_BLOCK])
+
     def lookup(self, tentative: TentativePlan, hashes: Sequence[bytes]) -> int:
         """End a hit at its last snapshot."""
         slots = tentative.over(self.slots)
@@ -50,7 +53,8 @@ class RecurrentCache(CacheKind):
         if not row.start:
             return row._replace(state=StateSlots())
         digest = sample.block_hashes[row.start // self._block_size - 1]
-        return row._replace(state=StateSlots(self.slots.block_of[0, digest]))
+        (slot,) = tentative.over(self.slots).cached_run(0, [digest])
+        return row._replace(state=StateSlots(slot))
 
     def furthest_end(self, tentative: TentativePlan, sample: Sample, row: Row, end: int) -> int:
         """End a row where a snapshot is wanted, since a state is written only where its row ends."""

@@ -270,6 +270,8 @@ class Sample:
         self.dropped: tuple[int, ...] = ()
         """The indices of the blocks that the policy has dropped from `tables`."""
         self.state: StateSlots | None = None
+        self.num_hit_tokens = 0
+        """Where it started, when it was last admitted."""
         self.prefix_branch_point = 0
         """Where its tokens parted from all that was cached, when it was last admitted."""
         self.block_hashes: list[bytes] = []
@@ -278,6 +280,8 @@ class Sample:
         self.num_inherited = 0
         """How many of its tokens its parent had computed, if it is a fork that has yet to run."""
         self.drafts: tuple[int, ...] = ()
+        self.preempted_others_at = 0
+        """How many tokens it had when running samples last made way for it."""
 
     def __repr__(self) -> str:
         return f"Sample({self.request.id!r}, {self.index})"

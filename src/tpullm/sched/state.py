@@ -1,11 +1,14 @@
 """Immutable views of the scheduler, for users and their policies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import SupportsInt
 
 from tpullm.base import display
 from tpullm.base.display import BlockMap, Cells, Displayed, Owner, Panel, Share, Table
 from tpullm.batch.plan import blocks_in
+from tpullm.errors import TpullmError
 from tpullm.params import SamplingParams
 from tpullm.sched.request import Sample
 
@@ -26,9 +29,13 @@ class RequestView:
     params: SamplingParams = field(repr=False, compare=False)
     metadata: object = field(repr=False, compare=False)
     replica: int = field(default=0, repr=False)
+    arrival_time: float = field(default=0.0, repr=False, compare=False)
+    _tokens: tuple[tuple[int, ...], Sequence[int]] = field(default=((), ()), repr=False, compare=False)
+    """The sample's own prompt and output, which only grows."""
+    _cached: SupportsInt = field(default=0, repr=False, compare=False)
 
     @classmethod
-    def of(cls, sample: Sample) -> "RequestView":
+    def of(cls, sample: Sample, cached: SupportsInt | None = None) -> "RequestView":
         request = sample.request
         return cls(
             request.id,
@@ -42,7 +49,21 @@ class RequestView:
             request.spec.params,
             request.metadata,
             request.replica,
+            request.arrival_time,
+            (sample.prompt_ids, sample.output_ids),
+            sample.num_hit_tokens if cached is None else cached,
         )
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        """Its prompt and its output so far."""
+        prompt, output = self._tokens
+        return prompt + tuple(output[: self.num_output_tokens])
+
+    @property
+    def num_cached_tokens(self) -> int:
+        """The hit that it was admitted with or, while it waits, the one that it would have now."""
+        return int(self._cached)
 
     @property
     def request_id(self) -> str:
@@ -67,6 +88,8 @@ class EngineState(Displayed):
     """Blocks in the prefix cache, held or not."""
     replicas: tuple["EngineState", ...] = field(default=(), repr=False)
     """The state of each replica, if this is the sum of several. Block ids count within a replica."""
+    num_offloaded_bytes: int = field(default=0, repr=False)
+    """What the tier in the host's memory holds."""
 
     @classmethod
     def joined(cls, states: Sequence["EngineState"]) -> "EngineState":
@@ -81,6 +104,7 @@ class EngineState(Displayed):
             sum(state.num_free_blocks for state in states),
             tuple(block for state in states for block in state.cached_block_ids),
             tuple(states),
+            sum(state.num_offloaded_bytes for state in states),
         )
 
     @property
@@ -120,3 +144,41 @@ class EngineState(Displayed):
             *display.table(f"Waiting{whose}", waiting_columns, self.waiting, place),
             replace(blocks, caption=f"Blocks{whose}"),
         ]
+
+
+class PlanningState(EngineState):
+    """The state that a policy is shown. It lists the queue and the cached blocks only if they are read."""
+
+    def __init__(
+        self,
+        rest: EngineState,
+        waiting: Iterable[Sample],
+        view_of: Callable[[Sample], RequestView],
+        cached: Mapping[int, object],
+    ) -> None:
+        for name in EngineState.__dataclass_fields__.keys() - {"waiting", "cached_block_ids"}:
+            object.__setattr__(self, name, getattr(rest, name))
+        vars(self).update(_queues=(waiting, cached), _num_cached=len(cached), view_of=view_of)
+
+    view_of: Callable[[Sample], RequestView]
+
+    @cached_property
+    def waiting(self) -> tuple[RequestView, ...]:  # type: ignore[override]
+        return tuple(map(self.view_of, self._unchanged_queues()[0]))
+
+    @cached_property
+    def cached_block_ids(self) -> tuple[int, ...]:  # type: ignore[override]
+        return tuple(self._unchanged_queues()[1])
+
+    @property
+    def num_cached_blocks(self) -> int:
+        return vars(self)["_num_cached"]
+
+    def expire(self) -> None:
+        """Note that the plan is made, after which the scheduler changes."""
+        vars(self).update(_queues=None, view_of=None)
+
+    def _unchanged_queues(self) -> tuple[Iterable[Sample], Iterable[int]]:
+        if (queues := vars(self)["_queues"]) is None:
+            raise TpullmError("a policy's `state` lists requests and blocks only while the policy is asked")
+        return queues

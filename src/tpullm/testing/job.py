@@ -10,7 +10,9 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped, UInt8
 
 from tpullm.engine.engine import Engine
+from tpullm.engine.routing import ReplicaView
 from tpullm.params import SamplingParams
+from tpullm.sched.eviction import BlockView
 from tpullm.sched.state import EngineState, RequestView
 from tpullm.weights.tensors import FLOATS
 
@@ -70,6 +72,30 @@ class DropOddBlocks:
     def hidden_from(block: int) -> range:
         """Return the blocks that the tokens of this block do not see."""
         return range(1, block - 1, 2)
+
+
+@dataclass(frozen=True)
+class Restless:
+    """A policy for scheduling, eviction and routing that prefers whatever disturbs the engine most."""
+
+    max_waiting: int = 2
+
+    def order(self, requests: Sequence[RequestView], state: EngineState) -> Sequence[RequestView]:
+        return sorted(requests, key=lambda request: (request.num_cached_tokens, -request.arrival))
+
+    def victim(self, running: Sequence[RequestView], state: EngineState) -> RequestView:
+        return running[0]
+
+    def preempt(
+        self, waiting: RequestView, running: Sequence[RequestView], state: EngineState
+    ) -> Sequence[RequestView]:
+        return running[: 1 + waiting.token_ids[-1] % 2]
+
+    def rank(self, block: BlockView) -> float:
+        return block.index - block.num_hits
+
+    def route(self, request: RequestView, replicas: Sequence[ReplicaView]) -> int:
+        return min(replicas, key=lambda replica: (replica.num_cached_tokens, -replica.num_running)).index
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from tpullm.testing.faults import FAULTS, Fault
-from tpullm.testing.job import DropOddBlocks
+from tpullm.testing.job import DropOddBlocks, Restless
 from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario
 from tpullm.testing.setups import Operation, abilities_of, device_setups, open_scenario, shrink, tour
 from tpullm.testing.solo import Model
@@ -39,6 +39,10 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
     options: dict[str, st.SearchStrategy[Any]] = {
         "drafts": st.none() | st.sampled_from(["mixed", "good", "bad", "ngram", *["model"] * is_toy]),
         "drops_blocks": st.sampled_from([False, False, False, True]),
+        "preempts": st.sampled_from([False, False, False, True]),
+        "prefix_eviction": st.sampled_from(["lru", "lru", "lfu", Restless()]),
+        "kv_offload_bytes": st.sampled_from([0, 300, 2**24]),
+        "routing_policy": st.sampled_from(["prefix", "prefix", "round_robin", Restless()]),
     }
     if is_toy:
         options["num_scheduler_steps"] = st.sampled_from([1, 3, 8])
@@ -59,6 +63,8 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
         )
         def start(self, toy: ToyModel, config: dict[str, Any], drawn: dict[str, Any], first: list) -> None:
             config = config | drawn
+            if config.pop("preempts"):
+                config["scheduling_policy"] = Restless()
             if config.pop("drops_blocks"):
                 config["scheduling_policy"] = DropOddBlocks()
             source = model or _suited(toy, config | fixed)

@@ -18,9 +18,11 @@ from tpullm.config import CacheGroup, EngineConfig, Limits, ModelShape, ModelVoc
 from tpullm.engine.changes import Change, Committed, Observer, Planned
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import LoadedModel
+from tpullm.engine.routing import ReplicaView
 from tpullm.engine.trace import Record, Trace, load_trace, row_entry
 from tpullm.errors import PolicyError, TraceError
 from tpullm.params import SamplingParams
+from tpullm.sched.eviction import BlockView
 from tpullm.sched.planner import Decision
 from tpullm.sched.policies import view_key
 from tpullm.sched.scheduler import Scheduler
@@ -88,7 +90,11 @@ class _Player(Observer):
         self._grants: Iterator[int] = iter(())
         self._drops: Iterator[list[int]] = iter(())
         options = dict(trace.header["options"])
-        options["scheduling_policy"] = options["scheduling_policy"] or self
+        for name in options.keys() & {"scheduling_policy", "prefix_eviction", "routing_policy"}:
+            options[name] = options[name] or self
+        self.preempt = self._preempt if options.pop("policy_preempts", False) else None
+        self.max_waiting = options.pop("max_waiting", None)
+        self._ranks: tuple[Record | None, dict[int, float]] = None, {}
         if count := options.pop("num_speculative_tokens"):
             speculation = {"method": self, "num_speculative_tokens": count, "adaptive": False}
             options["speculative_config"] = speculation
@@ -179,7 +185,11 @@ class _Player(Observer):
         spelt = (pair for record in self._records for pair in record.get("bytes", {}).items())
         spellings = {int(token_id): bytes.fromhex(text) for token_id, text in spelt}
         groups = tuple(CacheGroup(**group) for group in limits["groups"])
-        sizes = {name: tuple(limits[name]) for name in ("token_sizes", "pool_shares") if name in limits}
+        sizes = {
+            name: tuple(limits[name])
+            for name in ("token_sizes", "pool_shares", "page_bytes")
+            if name in limits
+        }
         self._executors = [_RecordedExecutor(self, i, self._header) for i in range(config.data_parallel_size)]
         model = LoadedModel(
             self._executors[0],
@@ -247,15 +257,14 @@ class _Player(Observer):
         self._next_time = record["time"]
         return record
 
-    # As a drafter and a policy
+    # As a drafter and each policy
 
     def propose(self, contexts: Sequence[DraftContext]) -> list[list[int]]:
         drafts = self._records[self._cursor]["drafts"] if self._next_op() == "commit" else {}
         return [drafts.get(str(i), []) for i in range(len(contexts))]
 
     def order(self, requests: Sequence[RequestView], state: EngineState) -> Iterable[RequestView]:
-        if (record := self._plan_of((state.running + state.waiting)[0].replica)) is None:
-            raise TraceError("the trace does not say what the user's policy would choose here")
+        record = self._answers(requests[0].replica)
         order, *self._victims = record["choices"]
         self._grants, self._drops = iter(record.get("grants", ())), iter(record.get("drops", ()))
         # A trace names those that the planner looked at, and an older one names them all.
@@ -269,6 +278,26 @@ class _Player(Observer):
 
     def grant(self, request: RequestView, state: EngineState, wanted: int) -> int:
         return next(self._grants, wanted)
+
+    def _preempt(
+        self, waiting: RequestView, running: Sequence[RequestView], state: EngineState
+    ) -> list[RequestView]:
+        keys = self._victims.pop(0)
+        return [view for view in running if list(view_key(view)) in keys]
+
+    def rank(self, block: BlockView) -> float:
+        record = self._answers(block.replica)
+        if record is not self._ranks[0]:
+            self._ranks = record, dict(record["block_ranks"])
+        return self._ranks[1][block.id]
+
+    def route(self, request: RequestView, replicas: Sequence[ReplicaView]) -> int:
+        return self._records[self._cursor - 1].get("replica", 0)
+
+    def _answers(self, replica: int) -> Record:
+        if (record := self._plan_of(replica)) is None:
+            raise TraceError("the trace does not say what the user's policy would choose here")
+        return record
 
 
 class _DroppingPlayer(_Player):

@@ -16,7 +16,7 @@ from tpullm.batch.executor import Executor
 from tpullm.batch.inputs import Adapter, Batch, Ragged, later_pass
 from tpullm.batch.interventions import RESID_POST, TracedFunction, layer_and_kind, site_name
 from tpullm.batch.media import Features, Pixels
-from tpullm.batch.plan import BlockCopy
+from tpullm.batch.plan import BlockCopy, Transfer
 from tpullm.batch.results import with_loop
 from tpullm.batch.sampling import NO_TOKEN, SamplerOutput, SamplingMetadata, SamplingSettings, Scores
 from tpullm.config import Limits, ModelShape, ModelVocabulary
@@ -210,6 +210,20 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
         for source, target in copies:
             if target < self._limits.num_blocks:  # a draft model has only the first pool
                 self.pages[:, target] = self.pages[:, source]
+
+    def page_bytes(self, pool: int | None) -> int:
+        return self.states[:, :1].nbytes if pool is None else self.pages[:, :1].nbytes
+
+    def offload(self, transfers: Sequence[Transfer]) -> list[UInt64[np.ndarray, "..."]]:
+        return [self._page(transfer).copy() for transfer in transfers]
+
+    def load(self, transfers: Sequence[Transfer], pages: Sequence[UInt64[np.ndarray, "..."]]) -> None:
+        for transfer, page in zip(transfers, pages, strict=True):
+            self._page(transfer)[:] = page
+
+    def _page(self, transfer: Transfer) -> UInt64[np.ndarray, "..."]:
+        """Return a view, which is empty for a block that a draft model does not have."""
+        return (self.states if transfer.is_state else self.pages)[:, transfer.block : transfer.block + 1]
 
     def pool_lost(self) -> bool:
         return not self.pages.size

@@ -3,17 +3,21 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, chain
+from typing import TypeVar
 
 import numpy as np
 
 from tpullm.batch.inputs import NO_ADAPTER, Batch
-from tpullm.batch.plan import Row
+from tpullm.batch.plan import Row, Transfer
 from tpullm.batch.sampling import NO_TOKEN, SamplingMetadata
 from tpullm.config import Limits
+from tpullm.sched.blocks import Key
 from tpullm.sched.invariants.state import Breach
 from tpullm.sched.planner import Decision
 from tpullm.sched.request import KVIdentity, RequestSpec, Sample
 from tpullm.sched.scheduler import Scheduler
+
+T = TypeVar("T")
 
 
 def plan_breaches(
@@ -251,12 +255,30 @@ def _overreach(scheduler: Scheduler, row: Row, sample: Sample) -> str | None:
     return next(filter(faults.get, faults), None)
 
 
+def _follow(
+    transfers: Sequence[Transfer], kept: Collection[Key], on_device: dict[int, T], on_host: dict[Key, T]
+) -> None:
+    """Move what is known of each page along with it, and forget those that the host has not `kept`."""
+    for transfer in transfers:
+        if transfer.kind == "offload" and transfer.block in on_device:
+            on_host[transfer.key] = on_device[transfer.block]
+        on_device.pop(transfer.block, None)
+        if transfer.kind == "load" and transfer.key in on_host:
+            on_device[transfer.block] = on_host.pop(transfer.key)
+    for key in on_host.keys() - set(kept):
+        del on_host[key]
+
+
 class BlockHistory:
     """Knows which weights each block was begun with, followed through the plans alone."""
 
     def __init__(self) -> None:
         self.version: int | None = None
         self._begun_with: dict[int, int | None] = {}
+        self._on_host: dict[Key, int | None] = {}
+
+    def follow(self, transfers: Sequence[Transfer], kept: Collection[Key]) -> None:
+        _follow([t for t in transfers if not t.is_state], kept, self._begun_with, self._on_host)
 
     def breaches(self, decision: Decision, block_size: int) -> Iterator[Breach]:
         for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
@@ -275,7 +297,11 @@ class StateHistory:
     def __init__(self) -> None:
         self._sound: dict[int, tuple[KVIdentity, set[int]]] = {}
         """For each slot, the tokens that it has taken in, and the blocks that they did not see."""
+        self._on_host: dict[Key, tuple[KVIdentity, set[int]]] = {}
         self._underway: list[tuple[Sample, Row, int]] = []
+
+    def follow(self, transfers: Sequence[Transfer], kept: Collection[Key]) -> None:
+        _follow([t for t in transfers if t.is_state], kept, self._sound, self._on_host)
 
     def forget(self) -> None:
         self._sound = {}

@@ -24,6 +24,7 @@ def state_breaches(scheduler: Scheduler, live: Collection[Request], vocab_size: 
     yield from _blocks(scheduler, samples)
     yield from _index(scheduler)
     yield from _state_slots(scheduler, samples)
+    yield from _host_tier(scheduler)
     yield from _idle_features(scheduler)
     yield from _running_adapters(scheduler)
     for sample in samples:
@@ -152,6 +153,15 @@ def _state_slots(scheduler: Scheduler, samples: Sequence[Sample]) -> Iterator[Br
             yield Breach("state_slots", detail, [sample.request.id])
         if holders[target] > 1 or target in pool.key_of:
             yield Breach("exclusive_writes", f"slot {target} is shared or cached", [sample.request.id])
+
+
+def _host_tier(scheduler: Scheduler) -> Iterator[Breach]:
+    tier, most = scheduler.caches.tier, scheduler.limits.offload_bytes
+    if not (total := sum(page.num_bytes for page in tier.pages.values())) == tier.num_bytes <= most:
+        yield Breach("host_tier", f"it holds {total} bytes, counts {tier.num_bytes} and has room for {most}")
+    for (_, (_, digest)), page in tier.pages.items():
+        if not page.data or (page.contents and page.contents.digest() != digest):
+            yield Breach("host_tier", "a page is empty, or is filed under the hash of other tokens")
 
 
 def _idle_features(scheduler: Scheduler) -> Iterator[Breach]:

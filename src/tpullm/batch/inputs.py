@@ -45,6 +45,8 @@ class Ragged:
     dropped: Sequence[Sequence[int]] = ()
     """If any row has dropped blocks: for each row, their indices in its text, ascending."""
     block_size: int = 0
+    floors: Int32[np.ndarray, "rows"] | None = None
+    """If any row was compressed: the first position that each sees, which lies in its first block."""
 
     @classmethod
     def of(
@@ -54,6 +56,7 @@ class Ragged:
         block_tables: Int32[np.ndarray, "rows blocks"],
         block_size: int,
         dropped: Sequence[Sequence[int]] = (),
+        floors: Sequence[int] | Int[np.ndarray, "rows"] | None = None,
     ) -> "Ragged":
         """Lay out rows that each compute `counts[r]` tokens from position `starts[r]` of their sequence."""
         first, count = np.array(starts, np.int32), np.array(counts, np.int32)
@@ -62,7 +65,8 @@ class Ragged:
         positions = np.arange(len(row), dtype=np.int32) + (first - query_starts[:-1])[row]
         block, offset = np.divmod(positions, block_size)
         slots = block_tables[row, block] * block_size + offset
-        return cls(query_starts, first + count, block_tables, positions, slots, None, dropped, block_size)
+        lengths, lowest = first + count, None if floors is None else np.array(floors, np.int32)
+        return cls(query_starts, lengths, block_tables, positions, slots, None, dropped, block_size, lowest)
 
     def piece(self, start: int, stop: int) -> "Ragged":
         """Lay out some of the tokens, as a step that follows those before them."""
@@ -78,6 +82,7 @@ class Ragged:
             None if self.ahead is None else self.ahead[start:stop],
             self.dropped[rows[0] : rows[-1] + 1] if self.dropped else (),
             self.block_size,
+            None if self.floors is None else self.floors[rows],
         )
 
     def from_block(self, first: int, block_size: int) -> "Ragged":
@@ -104,6 +109,8 @@ class Ragged:
             # An edge that lies in a dropped block moves to the start of the next one that was kept.
             offset[np.isin(block, dropped)] = 0
             first[tokens] = (block - np.searchsorted(dropped, block)) * self.block_size + offset
+        if self.floors is not None:
+            first = np.maximum(first, self.floors.repeat(np.diff(self.query_starts)))
         return first
 
     @property
@@ -195,8 +202,9 @@ class Batch:
         rows = first.query_starts.searchsorted(token_indices, "right") - 1
         starts, counts = first.positions[token_indices] + offset, np.full(len(rows), counts, np.int32)
         dropped = [first.dropped[row] for row in rows] if first.dropped else ()
+        floors = None if first.floors is None else first.floors[rows]
         groups = tuple(
-            Ragged.of(starts, counts, ragged.block_tables[rows], ragged.block_size, dropped)
+            Ragged.of(starts, counts, ragged.block_tables[rows], ragged.block_size, dropped, floors)
             for ragged in self.groups
         )
         origins = token_indices.repeat(counts)

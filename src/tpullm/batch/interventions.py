@@ -16,6 +16,8 @@ EMBED, FINAL_NORM = "embed", "final_norm"
 RESID_PRE, RESID_POST, PATTERN = "resid_pre", "resid_post", "pattern"
 EXPERTS = "experts"
 """The experts that a token was routed to. It is recorded for a trainer, and is not offered as a site."""
+QUERIES = "queries"
+"""A layer's queries after RoPE, times attention's scale. They are captured for KV compression alone."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class TracedFunction:
 
 def site_name(layer: int, kind: str) -> str:
     return f"layers.{layer}.{kind}"
+
+
+def query_site(layer: int) -> str:
+    """Name the capture of a layer's `QUERIES`, which are float32 [tokens, heads, head_dim]."""
+    return site_name(layer, QUERIES)
 
 
 def layer_and_kind(site: str) -> tuple[int, str]:

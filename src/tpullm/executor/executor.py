@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.profiler import annotate_function
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, Int, Shaped
 
 from tpullm.base.progress import progress
+from tpullm.batch.compression import Entries, Slots
 from tpullm.batch.inputs import Batch, Insert, Ragged
 from tpullm.batch.interventions import RESID_POST, ActivationEdit, Interventions, TracedFunction, site_name
 from tpullm.batch.media import Features, Pixels
@@ -24,6 +26,7 @@ from tpullm.executor.encoder import Encoder
 from tpullm.executor.forward import FlatWeights, Forward, HiddenChunk, LayerDeltas
 from tpullm.executor.functions import FunctionTracer
 from tpullm.executor.interventions import FunctionRunner, StepInterventions
+from tpullm.executor.kv_entries import PoolEntries, compression_obstacle, layers_with_kv
 from tpullm.executor.loop import DecodeLoop, PendingLoop
 from tpullm.executor.paged import PoolKeeper, Pools
 from tpullm.executor.programs import Compiler, Packed, Program, described
@@ -98,6 +101,7 @@ class JaxExecutor(PoolKeeper):
         nothing, no_rows = np.zeros(0, np.int32), Ragged.of([], [], np.zeros((0, 1), np.int32), 1)
         self.idle_batch = Batch(nothing, (no_rows,) * len(limits.groups), nothing)
         """It has no rows, so its passes are all padding and write nothing."""
+        self._entries = PoolEntries(pools)
         self._kept_sites: tuple[str, ...] = ()
         self.kept_hidden: list[tuple[range, list[Array]]] = []
         """For each pass of the last step: its tokens, and the outputs of the layers kept on the device."""
@@ -149,6 +153,25 @@ class JaxExecutor(PoolKeeper):
             overflows = dict.fromkeys(np.flatnonzero(~output.finite).tolist(), _OVERFLOW)
             output = replace(output, errors={**overflows, **output.errors})
         return replace(output, captured=pending.captured) if pending.captured else output
+
+    @cached_property
+    def kv_layers(self) -> Sequence[int]:
+        return layers_with_kv(self.model)
+
+    @cached_property
+    def kv_obstacle(self) -> str | None:
+        return compression_obstacle(self.model, self.pools.backend.attention)
+
+    @on_own_mesh
+    def read_kv(self, layer: int, slots: Slots) -> tuple[Entries, Entries]:
+        return self._entries.read(self._caches, self.model, layer, slots)
+
+    @on_own_mesh
+    def move_kv(
+        self, layer: int, sources: Int[np.ndarray, "kv_heads kept"], targets: Int[np.ndarray, "kept"]
+    ) -> None:
+        self._in_doubt = True
+        self._entries.move(self._caches, layer, sources, targets)
 
     def keep_on_device(self, layers: Sequence[int]) -> None:
         """Have every step leave these layers' outputs in `kept_hidden`, for a draft head."""

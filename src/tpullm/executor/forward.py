@@ -16,12 +16,22 @@ import numpy as np
 from jax.stages import Wrapped
 from jaxtyping import Array, Float, Int
 
-from tpullm.batch.interventions import EMBED, FINAL_NORM, RESID_POST, RESID_PRE, layer_and_kind, site_name
+from tpullm.batch.interventions import (
+    EMBED,
+    FINAL_NORM,
+    QUERIES,
+    RESID_POST,
+    RESID_PRE,
+    layer_and_kind,
+    query_site,
+    site_name,
+)
 from tpullm.executor.addresses import AddressTable, LayerAddresses, SplitModel
 from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece, encoder_features
 from tpullm.executor.paged import DeviceCaches, LayerCache, Metadata, PagedContext, Pools
 from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed, types_of
-from tpullm.layers.context import KeysValues, SharedKV, SiteHooks
+from tpullm.kernels.contract import AttentionParams, AttentionSpec
+from tpullm.layers.context import KeysValues, SharedKV, SiteHooks, Values
 from tpullm.layers.decoder import (
     Decoder,
     EncoderFeatures,
@@ -36,8 +46,8 @@ from tpullm.layers.decoder import (
 )
 from tpullm.layers.linear import Linear, with_live_rows
 from tpullm.layers.lora import Deltas, adapted
-from tpullm.layers.rope import Rotation
-from tpullm.layers.sharding import BY_HEAD
+from tpullm.layers.rope import Heads, Rotation
+from tpullm.layers.sharding import BY_HEAD, TENSOR
 from tpullm.layers.sites import hooked, replaced, sites_inside
 from tpullm.models.gemma4 import Gemma4Layer
 from tpullm.weights.weight_map import Module
@@ -94,7 +104,20 @@ class LayerOutput(NamedTuple):
     cache: LayerCache
     shared_kv: KeysValues | None
     captured: Mapping[str, Array]
-    """The value of each site that has a patch."""
+    """The value of each site that has a patch, and the queries if the stage shows them."""
+
+
+class _QueryNotingContext(PagedContext):
+    queries: Float[Array, "tokens heads head_dim"]
+    """Those of all devices, times attention's scale."""
+
+    def attend(
+        self, cache_spec: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams
+    ) -> Values:
+        self.queries = q.astype(jnp.float32) * cache_spec.scale
+        if self.pools.mesh.size > 1:
+            self.queries = jax.lax.all_gather(self.queries, TENSOR, axis=1, tiled=True)
+        return super().attend(cache_spec, q, k, v, params)
 
 
 class Stages:
@@ -112,15 +135,19 @@ class Stages:
         self._pools, self._compiler, self._logits_chunk_size = pools, compiler, logits_chunk_size
         self.ropes = list(dict.fromkeys(layer.mixer.rope for layer in model.layers if layer.mixer.rope))
         self._shares_kv = any(isinstance(layer.cache_spec, SharedKV) for layer in model.layers)
-        *layers, self._ends = zip(split.parts, deltas, strict=True)
+        *self._layers, self._ends = zip(split.parts, deltas, strict=True)
         self.ends = cache(self._ends_stage)
-        self.layers: list[Callable[..., LayerOutput]] = []
-        function = cache(lambda pool: partial(self._layer, pool))  # a stage is keyed by its function
-        for layer, (group, _) in zip(layers, pools.layout.places, strict=True):
-            pool = None if group is None else pools.layout.groups[group].pool
-            in_specs = [pools.spec_of(pool), BY_HEAD, WHOLE, WHOLE]
-            out_specs = LayerOutput._make([WHOLE, pools.spec_of(pool), BY_HEAD, WHOLE])
-            self.layers.append(compiler.stage("layer", function(pool), layer, in_specs, out_specs))
+        self._function = cache(lambda *static: partial(self._layer, *static))  # a stage is keyed by it
+        self.layers = [self._layer_stage(index) for index in range(len(self._layers))]
+        self.layer_with_queries = cache(partial(self._layer_stage, shows_queries=True))
+
+    def _layer_stage(self, index: int, shows_queries: bool = False) -> Callable[..., LayerOutput]:
+        pools, (group, _) = self._pools, self._pools.layout.places[index]
+        pool = None if group is None else pools.layout.groups[group].pool
+        in_specs = [pools.spec_of(pool), BY_HEAD, WHOLE, WHOLE]
+        out_specs = LayerOutput._make([WHOLE, pools.spec_of(pool), BY_HEAD, WHOLE])
+        function = self._function(pool, shows_queries)
+        return self._compiler.stage("layer", function, self._layers[index], in_specs, out_specs)
 
     def _ends_stage(self, method: Callable) -> Callable:
         def run(part: tuple[Ends, Deltas | None], rows: LiveRows, inputs: Sequence[object]) -> object:
@@ -131,6 +158,7 @@ class Stages:
     def _layer(
         self,
         pool: int | None,
+        shows_queries: bool,
         part: tuple[Layer, Deltas | None],
         cache: LayerCache,
         shared_kv: KeysValues | None,
@@ -151,8 +179,11 @@ class Stages:
             feed_forward = partial(self._at_logits_rows, part, rows, logits_indices)
             layer = replaced(layer, ["feed_forward"], lambda _: feed_forward)
         by_rope, paging = dict(zip(self.ropes, rotations, strict=True)), self._pools.pagings[pool or 0]
-        ctx = PagedContext(self._pools, paging, cache, metadata, by_rope, embedding, shared_kv)
+        context = _QueryNotingContext if shows_queries else PagedContext
+        ctx = context(self._pools, paging, cache, metadata, by_rope, embedding, shared_kv)
         x = self._pinned(layer(x, ctx))
+        if isinstance(ctx, _QueryNotingContext):
+            hooks.captured[QUERIES] = ctx.queries
         return LayerOutput(x, ctx.cache, ctx.shared_kv if self._shares_kv else None, hooks.captured)
 
     def _pinned(self, outputs: Result) -> Result:
@@ -280,7 +311,7 @@ class PagedForward(ForwardContext):
 
     def __post_init__(self) -> None:
         sites = map(layer_and_kind, (*self.hooks.edits, *self.hooks.captures))
-        self._patched_layers = {index for index, kind in sites if kind not in _BETWEEN_LAYERS}
+        self._patched_layers = {index for index, kind in sites if kind not in (*_BETWEEN_LAYERS, QUERIES)}
         self._rows = LiveRows(self.inputs.adapter_slots, self.inputs.num_tokens)
 
     def run(self, features: EncoderFeatures | None = None) -> ForwardOutput:
@@ -299,6 +330,8 @@ class PagedForward(ForwardContext):
         """
         forward, hooks = self.forward, self.hooks
         stage, key = forward.stages.layers[index], forward.packer.metadata_indices[index]
+        if query_site(index) in hooks:
+            stage = forward.stages.layer_with_queries(index)
         _, cache_index = forward.pools.layout.places[index]
         # Skipping rows gives the last layer a program of its own, which only a long pass repays.
         if extras.logits_indices is not None:

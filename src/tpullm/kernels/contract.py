@@ -24,6 +24,8 @@ from tpullm.batch.inputs import Ragged
 
 Positions = TypeVar("Positions", np.ndarray, Array)
 HostArrays = tuple[Int32[np.ndarray, "..."], ...]
+EntryIndex = tuple[Int[Array, "..."], ...]
+ByEntry = Int[Array, "kv_heads tokens"]
 EXTENSIONS = frozenset({"latent", "bidirectional", "gaps"})
 _LONGEST_REACH = 2**30
 """Positions are int32, which a config's window or chunk may overflow."""
@@ -125,6 +127,17 @@ class AttentionBackend(Protocol):
         """Return the output, in `q`'s dtype, and the new cache. It runs under `jit`, with the cache donated.
 
         Padding tokens write nothing, and their output may be anything.
+        """
+
+
+class LocatesEntries(Protocol):
+    """What the built-in back ends add for KV compression. They also honour `Ragged.floors`."""
+
+    def entry_index(self, heads: ByEntry, slots: ByEntry, spec: AttentionSpec, paging: Paging) -> EntryIndex:
+        """Return the index at which a cache has these entries, as [kv_heads, tokens, ...].
+
+        The last axes, flattened, are a key and then a value, which may be padded to one length.
+        The slot after the pool's last must be out of bounds.
         """
 
 

@@ -28,6 +28,8 @@ class RaggedRow:
     """The last position of each bidirectional stretch, which must be among its new tokens."""
     dropped: tuple[int, ...] = ()
     """The blocks that were dropped from its text, before its new tokens. Nothing else counts them."""
+    floor: int = 0
+    """Its new tokens see no position before this, which lies in its first block."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,15 @@ EXTENSIONS = {
     "bidirectional": AttentionCase(replace(_SPEC, window=9, bidirectional=20), (_IMAGES,)),
     "gaps": AttentionCase(replace(_SPEC, window=34), (_GAPS,)),
 }
+_FLOORS = (  # the first three share blocks, which a back end may read once for all
+    RaggedRow(150, 1, floor=5),
+    RaggedRow(146, 3, shared_blocks=9, floor=15),
+    RaggedRow(146, 1, shared_blocks=9),
+    RaggedRow(20, 40, dropped=(0, 1), floor=9),
+    RaggedRow(4, 1, dropped=(0,), floor=3),
+)
+FLOORS = AttentionCase(_SPEC, (_FLOORS,))
+"""The rows of compressed samples. Only the built-in back ends are given any."""
 
 
 def ragged_batches(max_rows: int = 6, max_length: int = 320) -> st.SearchStrategy[tuple[RaggedRow, ...]]:
@@ -186,15 +197,17 @@ class _Bench:
             table[: first // size] = self.unused_block  # the engine frees these
         ahead = [self._ahead(row) for row in rows]
         new = [[x[n:] for x, n in zip(whole, starts, strict=True)] for whole in (sequences, ahead)]
-        outs = self._run(starts, new[0], tables, dropped, np.concatenate(new[1]))
+        outs = self._run(starts, new[0], tables, dropped, np.concatenate(new[1]), [row.floor for row in rows])
         tolerance = 1e-4 if self.case.dtype == "float32" else 3e-2
         for r, (row, sequence) in enumerate(zip(rows, sequences, strict=True)):
             if row.poisoned:
                 continue
-            expected = self._dense(sequence, ahead[r], row.dropped)[row.num_computed :]
+            expected = self._dense(sequence, ahead[r], row)[row.num_computed :]
             np.testing.assert_allclose(outs[r], expected, tolerance, tolerance, err_msg=f"row {r} of {rows}")
             # Reading back through the cache shows that the step wrote where it should have.
-            (again,) = self._run([len(sequence) - 1], [sequence[-1:]], tables[r : r + 1], [row.dropped])
+            (again,) = self._run(
+                [len(sequence) - 1], [sequence[-1:]], tables[r : r + 1], [row.dropped], floors=[row.floor]
+            )
             message = f"the cache of row {r} of {rows}"
             np.testing.assert_allclose(again, expected[-1:], tolerance, tolerance, err_msg=message)
 
@@ -259,9 +272,12 @@ class _Bench:
         tables: Int32[np.ndarray, "rows blocks"],
         dropped: Sequence[tuple[int, ...]] = (),
         ahead: Int32[np.ndarray, "tokens"] | None = None,
+        floors: Sequence[int] = (),
     ) -> list[Float[np.ndarray, "tokens heads value_dim"]]:
         counts = [len(piece) for piece in pieces]
         ragged = Ragged.of(starts, counts, tables, self.case.block_size, dropped if any(dropped) else ())
+        if any(floors):
+            ragged = replace(ragged, floors=np.array(floors, np.int32))
         if ahead is not None and ahead.any():
             ragged = replace(ragged, ahead=ahead)
         qkv = np.full((self.bucket, *pieces[0].shape[1:]), np.nan, pieces[0].dtype)
@@ -277,9 +293,9 @@ class _Bench:
         return [q, k, k[..., : self.spec.latent] if self.spec.latent else v]
 
     def _dense(
-        self, sequence: np.ndarray, ahead: Int32[np.ndarray, "length"], dropped: tuple[int, ...]
+        self, sequence: np.ndarray, ahead: Int32[np.ndarray, "length"], row: RaggedRow
     ) -> Float[np.ndarray, "length heads value_dim"]:
-        spec = self.spec
+        spec, dropped = self.spec, row.dropped
         q, k, v = self._split(sequence.astype(np.float64))
         if self.case.fp8_cache:
             k, v = (
@@ -291,7 +307,7 @@ class _Bench:
         if spec.soft_cap:
             scores = spec.soft_cap * np.tanh(scores / spec.soft_cap)
         i, j = np.ogrid[: len(q), : len(q)]
-        visible = j <= i + ahead[:, None]
+        visible = (j <= i + ahead[:, None]) & ((j >= row.floor) | (i < row.num_computed))
         text = np.arange(len(q) + len(dropped) * self.case.block_size)
         text = text[~np.isin(text // self.case.block_size, dropped)]
         i, j = text[i], text[j]

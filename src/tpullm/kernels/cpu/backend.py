@@ -16,7 +16,15 @@ from tpullm.batch.inputs import Ragged, padded
 from tpullm.batch.sampling import SamplingSettings, Scores
 from tpullm.kernels import contract, operands
 from tpullm.kernels.backend import Backend, Heads, Tuning, rotated
-from tpullm.kernels.contract import AttentionBackend, AttentionParams, AttentionSpec, HostArrays, Paging
+from tpullm.kernels.contract import (
+    AttentionBackend,
+    AttentionParams,
+    AttentionSpec,
+    ByEntry,
+    EntryIndex,
+    HostArrays,
+    Paging,
+)
 from tpullm.kernels.cpu import packing
 from tpullm.kernels.cpu.calls import ACTIVATION_NUMBERS
 from tpullm.kernels.cpu.fusion import fused
@@ -73,6 +81,15 @@ class NativeAttention:
         slots, size = (count + count % 2 for count in (paging.block_size, spec.head_dim))
         shape = (spec.num_kv_heads, paging.num_blocks, spec.stored_parts, slots * size)
         return jax.ShapeDtypeStruct(shape, jnp.dtype(f"uint{8 * paging.dtype.itemsize}"))
+
+    def entry_index(self, heads: ByEntry, slots: ByEntry, spec: AttentionSpec, paging: Paging) -> EntryIndex:
+        """Narrow keys are paired along their dimensions, and values along their slots: see csrc/jobs.h."""
+        pair, dims = 2 if paging.dtype.itemsize < 4 else 1, jnp.arange(spec.head_dim)
+        blocks, offsets = jnp.divmod(slots[..., None, None], paging.block_size)
+        in_keys = (dims // pair * paging.block_size + offsets) * pair + dims % pair
+        in_values = (offsets // pair * spec.head_dim + dims) * pair + offsets % pair
+        parts = jnp.arange(spec.stored_parts)[:, None]
+        return heads[..., None, None], blocks, parts, jnp.where(parts == 0, in_keys, in_values)
 
     def prepare(self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging) -> HostArrays:
         table = np.zeros((min(paging.max_rows, num_tokens), 2 + paging.max_blocks_per_row), np.int32)

@@ -15,7 +15,16 @@ from jaxtyping import Array, Float, Int, Int32, Shaped
 
 from tpullm.batch.inputs import Ragged, padded, round_up
 from tpullm.errors import ConfigError
-from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, HostArrays, Paging, to_stored
+from tpullm.kernels.contract import (
+    EXTENSIONS,
+    AttentionParams,
+    AttentionSpec,
+    ByEntry,
+    EntryIndex,
+    HostArrays,
+    Paging,
+    to_stored,
+)
 from tpullm.kernels.cuda.cards import Card
 from tpullm.kernels.cuda.launch import WARP, Launcher
 from tpullm.kernels.tables import padded_tables
@@ -63,6 +72,9 @@ class CudaAttention:
         shape = (slots, spec.num_kv_heads, spec.stored_parts, round_up(spec.head_dim, FRAGMENT))
         # Held as integers: on a CPU, JAX 0.10 converts a whole bfloat16 array to scatter into it.
         return jax.ShapeDtypeStruct(shape, jnp.dtype(f"uint{8 * paging.dtype.itemsize}"))
+
+    def entry_index(self, heads: ByEntry, slots: ByEntry, spec: AttentionSpec, paging: Paging) -> EntryIndex:
+        return slots, heads
 
     def prepare(self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging) -> HostArrays:
         tile, max_rows = self._tile(spec, paging, num_tokens), min(paging.max_rows, num_tokens)

@@ -13,7 +13,16 @@ from jaxtyping import Array, Float, Int
 
 from tpullm.batch.inputs import Ragged, round_up
 from tpullm.errors import ConfigError
-from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, HostArrays, Paging, to_stored
+from tpullm.kernels.contract import (
+    EXTENSIONS,
+    AttentionParams,
+    AttentionSpec,
+    ByEntry,
+    EntryIndex,
+    HostArrays,
+    Paging,
+    to_stored,
+)
 from tpullm.kernels.pallas.kernel import attention_kernel
 from tpullm.kernels.pallas.layout import LANES, PoolLayout, Tile, Tiles, check_fits, vmem_budget
 from tpullm.kernels.pallas.work import list_items, most_items, window_gaps
@@ -41,6 +50,10 @@ class PallasAttention:
     def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
         self.tiles_for(spec, paging)
         return PoolLayout(spec, paging).pool
+
+    def entry_index(self, heads: ByEntry, slots: ByEntry, spec: AttentionSpec, paging: Paging) -> EntryIndex:
+        blocks, offsets = jnp.divmod(slots[..., None], paging.block_size)
+        return blocks, heads[..., None], jnp.arange(PoolLayout(spec, paging).slot_width // LANES), offsets
 
     def tiles_for(self, spec: AttentionSpec, paging: Paging) -> Tiles:
         """Return the tiles that this layer runs with. Raise ConfigError if the kernel cannot serve it."""

@@ -143,11 +143,12 @@ class OnlineSoftmax:
 
     def _visible(self, start: Scalar, slots: int) -> Shaped[Array, "rows slots"]:
         spec, bounds = self.layout.spec, self.state.visible
-        position = start + lax.broadcasted_iota(jnp.int32, (bounds.shape[1], slots), 1)
-        visible = position <= _across(bounds[1], slots)
+        position = start + lax.broadcasted_iota(jnp.int32, (1, slots), 1)
         if spec.window is None and spec.chunk is None:
-            return visible
-        return visible & (position >= _across(bounds[0], slots))
+            # All rows have one floor. Moving the slots below it out of sight saves a comparison per score.
+            is_below = position < _across(bounds[0, :1], slots)
+            return jnp.where(is_below, jnp.iinfo(jnp.int32).max, position) <= _across(bounds[1], slots)
+        return (position <= _across(bounds[1], slots)) & (position >= _across(bounds[0], slots))
 
     def _row_numbers(self) -> Int32[Array, "rows lanes"]:
         return lax.broadcasted_iota(jnp.int32, self.state.visible.shape[1:], 0)

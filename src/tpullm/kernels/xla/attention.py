@@ -15,7 +15,16 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Int32, Shaped
 
 from tpullm.batch.inputs import Ragged, padded
-from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, HostArrays, Paging, to_stored
+from tpullm.kernels.contract import (
+    EXTENSIONS,
+    AttentionParams,
+    AttentionSpec,
+    ByEntry,
+    EntryIndex,
+    HostArrays,
+    Paging,
+    to_stored,
+)
 from tpullm.kernels.tables import padded_tables
 
 Cache = Shaped[Array, "kv_heads parts blocks block_size head_dim"]
@@ -89,6 +98,10 @@ class XlaAttention:
         shape = (spec.num_kv_heads, spec.stored_parts, paging.num_blocks, paging.block_size, spec.head_dim)
         # Held as integers: on a CPU, JAX 0.10 converts a whole bfloat16 array to scatter into it.
         return jax.ShapeDtypeStruct(shape, jnp.dtype(f"uint{8 * paging.dtype.itemsize}"))
+
+    def entry_index(self, heads: ByEntry, slots: ByEntry, spec: AttentionSpec, paging: Paging) -> EntryIndex:
+        blocks, offsets = jnp.divmod(slots[..., None], paging.block_size)
+        return heads[..., None], jnp.arange(spec.stored_parts), blocks, offsets
 
     def tiles(self, num_tokens: int) -> list[XlaTile]:
         """Batches of about 2,000 keys keep two cores busy and stay in their caches."""

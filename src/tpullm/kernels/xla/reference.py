@@ -8,7 +8,16 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tpullm.batch.inputs import Ragged, padded
-from tpullm.kernels.contract import EXTENSIONS, AttentionParams, AttentionSpec, HostArrays, Paging, to_stored
+from tpullm.kernels.contract import (
+    EXTENSIONS,
+    AttentionParams,
+    AttentionSpec,
+    ByEntry,
+    EntryIndex,
+    HostArrays,
+    Paging,
+    to_stored,
+)
 from tpullm.kernels.tables import padded_tables
 
 
@@ -20,6 +29,9 @@ class ReferenceAttention:
     def cache_type(self, spec: AttentionSpec, paging: Paging) -> jax.ShapeDtypeStruct:
         shape = (spec.stored_parts, paging.num_blocks * paging.block_size, spec.num_kv_heads, spec.head_dim)
         return jax.ShapeDtypeStruct(shape, paging.dtype)
+
+    def entry_index(self, heads: ByEntry, slots: ByEntry, spec: AttentionSpec, paging: Paging) -> EntryIndex:
+        return jnp.arange(spec.stored_parts), slots[..., None], heads[..., None]
 
     def prepare(self, ragged: Ragged, num_tokens: int, spec: AttentionSpec, paging: Paging) -> HostArrays:
         rows = np.repeat(np.arange(ragged.num_rows, dtype=np.int32), np.diff(ragged.query_starts))

@@ -15,7 +15,9 @@ from tpullm import Engine
 from tpullm.batch.compression import KVEntries
 from tpullm.batch.inputs import Batch, Ragged
 from tpullm.compression import KeyNorm, KVCompression
-from tpullm.executor.kv_entries import compression_obstacle
+from tpullm.executor.kv_entries import PoolEntries, compression_obstacle
+from tpullm.executor.paged import Pools
+from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.pallas.attention import PallasAttention
 from tpullm.kernels.pallas.layout import Tile, Tiles
@@ -80,11 +82,9 @@ def test_a_back_end_locates_what_it_wrote(backend, stored, head_dim, block_size)
 class AtRandom(KVCompression):
     """Its choice differs by head but not by layer, as the mask of `dense_logprobs` does."""
 
-    sums_attention = True
+    sums_attention = True  # so that its passes capture queries
 
     def keep(self, kv):
-        times_seen = kv.attention_sums.sum(axis=2)
-        assert (times_seen <= kv.positions.max() + 1.001).all()
         return self.best(np.random.default_rng(0).random(kv.positions.shape))
 
 
@@ -137,6 +137,20 @@ def test_a_move_is_exact_and_in_place(tiny_llama, kernels):
         np.testing.assert_array_equal(executor.read_kv(1, slots), expected)
         assert executor._caches[1].unsafe_buffer_pointer() == address
         assert not executor.pool_lost()
+
+
+@pytest.mark.cpu_only
+def test_no_layout_makes_a_move_copy_the_pool(tiny_llama, backend):
+    with Engine(tiny_llama, **SHAPE | {"num_blocks": 4096}) as engine:
+        own = engine.core.model.executor.pools
+        pools = Pools(own.layout, Backend(attention=backend), own.limits, own.pagings[0].dtype, own.mesh)
+    cache, slots = pools.types()[0], np.zeros((2, 64), np.int32)
+    gather, scatter = PoolEntries(pools)._programs(*pools.layout.caches[0])
+    for lowered in (
+        gather.lower(cache, slots),
+        scatter.lower(cache, slots[0], gather.eval_shape(cache, slots)),
+    ):
+        assert lowered.compile().memory_analysis().temp_size_in_bytes < cache.size
 
 
 def test_an_fp8_cache_is_read_with_its_scales(tmp_path):

@@ -309,7 +309,7 @@ class _Sweep:
             reads_writes = (following.item_index > step.item_index) & (following.item.row == step.item.row)
             in_flight = transfers.settle_writes(in_flight, when=reads_writes)
             transfers.context(start, following)
-        self.softmax.absorb(transfers.buffers.kv, step.buffer, step.start)
+        self.softmax.absorb(transfers.buffers.kv, step.buffer, step.start, step.item.first_visible)
         return in_flight
 
     def _after(self, step: Step) -> Step:

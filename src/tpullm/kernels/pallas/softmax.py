@@ -88,13 +88,13 @@ class OnlineSoftmax:
         state.total[...] = jnp.full(shape, self.has_sinks / shape[-1], jnp.float32)
         state.weighted[...] = jnp.zeros(state.weighted.shape, jnp.float32)
 
-    def absorb(self, kv: jax.Ref, buffer: Scalar, start: Scalar) -> None:
-        """Attend to the tile in `kv[buffer]`, whose first slot is position `start`."""
+    def absorb(self, kv: jax.Ref, buffer: Scalar, start: Scalar, floor: Scalar) -> None:
+        """Attend to the tile in `kv[buffer]`, which begins at position `start`. No row sees below `floor`."""
         step, heads = self.tile.heads, self.layout.spec.num_kv_heads
         if step == heads:
-            self._absorb_heads(0, kv, buffer, start)
+            self._absorb_heads(0, kv, buffer, start, floor)
         else:
-            pl.loop(0, heads // step)(lambda i: self._absorb_heads(i * step, kv, buffer, start))
+            pl.loop(0, heads // step)(lambda i: self._absorb_heads(i * step, kv, buffer, start, floor))
 
     def finish(self, planes: jax.Ref) -> None:
         state = self.state
@@ -102,7 +102,9 @@ class OnlineSoftmax:
         for plane in range(planes.shape[1]):
             planes[:, plane] = state.weighted[:, :, pl.ds(plane * LANES, LANES)] * factor
 
-    def _absorb_heads(self, first: Scalar | int, kv: jax.Ref, buffer: Scalar, start: Scalar) -> None:
+    def _absorb_heads(
+        self, first: Scalar | int, kv: jax.Ref, buffer: Scalar, start: Scalar, floor: Scalar
+    ) -> None:
         """Heads with many scores go one by one, staggered: the MXU scores one while the last is weighed."""
         tile, layout = self.tile, self.layout
         together = 1 if tile.rows(layout) * tile.slots(layout) > _REGISTER_FILE else tile.heads
@@ -111,7 +113,7 @@ class OnlineSoftmax:
         def score(heads: Heads) -> Scores:
             keys = self._operand(kv, buffer, heads, layout.key_planes)
             scores = self._scaled(_matmul("hrd,hsd->hrs", self.state.queries[heads], keys))
-            return jnp.where(self._visible(start, tile.slots(layout)), scores, -jnp.inf)
+            return jnp.where(self._visible(start, floor, tile.slots(layout)), scores, -jnp.inf)
 
         upcoming = score(batches[0])
         for i, heads in enumerate(batches, start=1):
@@ -141,14 +143,14 @@ class OnlineSoftmax:
             return scores * (self.scalars[0] * (spec.scale * LOG2_E))
         return jnp.tanh(scores * (self.scalars[0] * (spec.scale / spec.soft_cap))) * (spec.soft_cap * LOG2_E)
 
-    def _visible(self, start: Scalar, slots: int) -> Shaped[Array, "rows slots"]:
+    def _visible(self, start: Scalar, floor: Scalar, slots: int) -> Shaped[Array, "rows slots"]:
         spec, bounds = self.layout.spec, self.state.visible
-        position = start + lax.broadcasted_iota(jnp.int32, (1, slots), 1)
+        position = start + lax.broadcasted_iota(jnp.int32, (bounds.shape[1], slots), 1)
+        last = _across(bounds[1], slots)
         if spec.window is None and spec.chunk is None:
-            # All rows have one floor. Moving the slots below it out of sight saves a comparison per score.
-            is_below = position < _across(bounds[0, :1], slots)
-            return jnp.where(is_below, jnp.iinfo(jnp.int32).max, position) <= _across(bounds[1], slots)
-        return (position <= _across(bounds[1], slots)) & (position >= _across(bounds[0], slots))
+            # The rows have one floor, so the slots below it are put out of reach once for all of them.
+            return jnp.where(position < floor, jnp.iinfo(jnp.int32).max, position) <= last
+        return (position <= last) & (position >= _across(bounds[0], slots))
 
     def _row_numbers(self) -> Int32[Array, "rows lanes"]:
         return lax.broadcasted_iota(jnp.int32, self.state.visible.shape[1:], 0)

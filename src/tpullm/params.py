@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from tpullm.base import vllm_names
 from tpullm.base.arguments import request_check as check
+from tpullm.compression import KVCompression
 from tpullm.errors import RequestError
 
 MAX_SAMPLES = 16_384
@@ -122,6 +123,7 @@ class SamplingParams:
     logits_transform: Callable | None = None
     entropy: bool = False
     record_choices: bool = False
+    kv_compression: KVCompression | None = None
 
     def __post_init__(self) -> None:
         for name, validate in _VALIDATORS.items():
@@ -207,6 +209,12 @@ def _structured(name: str, value: object) -> StructuredOutputsParams:
     return value
 
 
+def _compression(name: str, value: object) -> KVCompression:
+    if not isinstance(value, KVCompression):
+        raise check.refuse(name, value, "a method such as tpullm.compression.SnapKV(budget=128)")
+    return value
+
+
 _VALIDATORS: dict[str, Callable[[str, object], object]] = {
     "n": partial(check.integer, low=1, high=MAX_SAMPLES),
     "temperature": partial(check.number, low=0),
@@ -239,5 +247,6 @@ _VALIDATORS: dict[str, Callable[[str, object], object]] = {
     "logits_transform": check.function,
     "entropy": check.flag,
     "record_choices": check.flag,
+    "kv_compression": _compression,
 }
 _OPTIONAL = {"max_tokens"} | {f.name for f in fields(SamplingParams) if f.default is None}

@@ -5,7 +5,7 @@ as many, under one block table, and the blocks before them can be dropped.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Float32, Int, Int32, Shaped
@@ -22,7 +22,6 @@ _QUERIES_AT_ONCE = 128
 """Attention is summed over this many at a time, so that its memory is linear in the tokens."""
 
 
-@runtime_checkable
 class KVEntries(Protocol):
     """An executor's KV, entry by entry. A slot is block x block_size + offset."""
 
@@ -41,6 +40,13 @@ class KVEntries(Protocol):
         self, layer: int, sources: Int[np.ndarray, "kv_heads kept"], targets: Int[np.ndarray, "kept"]
     ) -> None:
         """Copy each head's entries to `targets`, bit for bit. All are read before any is written."""
+
+
+class NoEntries:
+    """The part of a simulated executor that has no KV. Blocks are freed, and no method is ever asked."""
+
+    kv_layers: Sequence[int] = ()
+    kv_obstacle: str | None = None
 
 
 class Kept(NamedTuple):

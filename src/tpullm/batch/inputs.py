@@ -247,6 +247,9 @@ def _layouts(rows: Sequence[Row], block_size: int) -> tuple[Ragged, ...]:
         starts = [row.start - len(row.dropped) * block_size for row in rows]
     else:
         dropped = []
+    floors = None
+    if any(row.kept_from for row in rows):
+        floors = [(row.kept_from or 0) % block_size for row in rows]
     groups = []
     for group in range(len(rows[0].tables)):
         tables = [row.tables[group].array for row in rows]
@@ -255,5 +258,5 @@ def _layouts(rows: Sequence[Row], block_size: int) -> tuple[Ragged, ...]:
         block_tables = np.zeros((len(rows), max(map(len, tables))), np.int32)
         for index, table in enumerate(tables):
             block_tables[index, : len(table)] = table
-        groups.append(Ragged.of(starts, lengths, block_tables, block_size, dropped))
+        groups.append(Ragged.of(starts, lengths, block_tables, block_size, dropped, floors))
     return tuple(groups)

@@ -101,9 +101,11 @@ class Row(NamedTuple):
     state: StateSlots | None = None
     """Its slots, if the model has recurrent layers."""
     dropped: tuple[int, ...] = ()
-    """The indices of the blocks that the policy has dropped from its text, ascending."""
+    """The indices of the blocks that a policy or a compression has dropped from its text, ascending."""
     replica: int = 0
     """The replica whose pool its blocks are in."""
+    kept_from: int | None = None
+    """If its KV may be compressed, the first position whose slot holds an entry."""
     num_logits: int = 1
     """Logits are computed at the row's last `num_logits` positions.
 
@@ -135,7 +137,7 @@ class Row(NamedTuple):
     @property
     def is_shareable(self) -> bool:
         """Whether its KV follows from its tokens, so that other requests may reuse it."""
-        return not self.dropped
+        return not self.dropped and self.kept_from is None
 
     def __repr__(self) -> str:
         drafts = f", num_drafts={self.num_drafts}" if self.num_drafts else ""

@@ -10,6 +10,7 @@ from tpullm.base.resources import trim_heap
 from tpullm.batch.plan import StepPlan
 from tpullm.config import EngineConfig, Resume
 from tpullm.engine import changes
+from tpullm.engine.compression import Compressor
 from tpullm.engine.guard import DRAFTING, EXECUTING, PLANNING, CallGuard
 from tpullm.engine.ledger import Ledger
 from tpullm.engine.model import LoadedModel
@@ -35,6 +36,7 @@ class Replica:
         self.scheduler = Scheduler(
             model.limits, policies.scheduling, policies.eviction, caching, max_drafts, max_steps
         )
+        self.compressor = Compressor(self.scheduler, model)
         self.speculator = Speculator(speculation, model) if speculation else None
         self.is_mid_change = False
         """If the next call finds this set, it rebuilds the scheduler from the ledger."""

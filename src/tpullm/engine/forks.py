@@ -21,7 +21,7 @@ def fork(
     """Queue a fork and return its id, or raise RequestError having changed nothing."""
     parent = _parent(core, request_id, sample_index)
     if params is None:
-        params = replace(parent.request.spec.params, **_NOT_INHERITED)  # type: ignore[arg-type]
+        params = _inherited(parent)
     spec = _spec(validator, parent, params)
     request = core.new_request(spec, None, parent.request.priority, None, parent.request.metadata)
     request.forked_from = parent.request.id, parent.index
@@ -38,6 +38,13 @@ def fork(
         )
     core.add(request, parent)
     return request.id
+
+
+def _inherited(parent: Sample) -> SamplingParams:
+    params = replace(parent.request.spec.params, **_NOT_INHERITED)  # type: ignore[arg-type]
+    if method := params.kv_compression:  # it runs where it did for the parent, whose prompt is shorter
+        params = replace(params, kv_compression=replace(method, start=method.start or len(parent.prompt_ids)))
+    return params
 
 
 def _parent(core: Core, request_id: object, sample_index: object) -> Sample:

@@ -193,6 +193,9 @@ def _params(params: SamplingParams) -> Record:
         fields["edit"] = {site: reprlib.repr(function) for site, function in params.edit.items()}
     if params.logits_transform:
         fields["logits_transform"] = reprlib.repr(params.logits_transform)
+    if method := params.kv_compression:
+        points = {"budget": method.budget, "start": method.start, "every": method.every}
+        fields["kv_compression"] = {"method": type(method).__name__, **points}
     return fields
 
 

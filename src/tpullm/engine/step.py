@@ -110,6 +110,8 @@ class EngineStep:
         batch = with_features(inputs.batch, inputs.decision, cached_features, executor, hidden_size)
         if replica.speculator:
             batch = replica.speculator.with_captures(batch)
+        if replica.compressor.is_needed:
+            batch = replica.compressor.with_queries(batch, inputs.decision)
         with self._core.guard.stage(EXECUTING):
             if copies := inputs.decision.plan.copies:
                 for pool_owner in replica.model.executors:
@@ -122,10 +124,16 @@ class EngineStep:
         with core.guard.stage(EXECUTING):
             output = replica.model.executor.collect(pending)
         results = CheckedOutput.of(output, decision.plan, batch, inputs.sampling, core.model.vocabulary)
+        chosen = None
+        if replica.compressor.is_needed:
+            with core.guard.stage(EXECUTING):
+                chosen = replica.compressor.choose(decision, results)
         now = core.clock()
         lengths_before = [len(sample.output_ids) for sample in decision.samples]
         # The ledger appends the tokens, and Scheduler.commit catches up with them.
         core.apply(Executed(replica.index, decision, results, batch.features, now), [replica])
+        if chosen:
+            core.ledger.outbox.events += replica.compressor.compress(chosen)
         core.stats.record_commit(decision, lengths_before, now)
         if replica.speculator:
             with core.guard.stage(DRAFTING):

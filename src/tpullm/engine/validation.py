@@ -1,5 +1,6 @@
 """Checks a request against the model and the pool, so that whatever is taken can run."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,10 +10,12 @@ from tpullm.batch import interventions
 from tpullm.batch.inputs import Adapter
 from tpullm.batch.interventions import EMBED, EXPERTS, PATTERN, RESID_POST, TracedFunction, site_name
 from tpullm.batch.media import Span
+from tpullm.engine.compression import check_compression
 from tpullm.engine.model import LoadedModel, SiteTracer
 from tpullm.errors import RequestError
 from tpullm.outputs import Finish
 from tpullm.params import SamplingParams
+from tpullm.sched.points import CompressionPoints
 from tpullm.sched.request import NO_REQUEST_INTERVENTIONS, RequestInterventions, RequestSpec, SiteEdit
 from tpullm.sched.rules import Rules
 from tpullm.text.chat_prompts import ChatFactory
@@ -51,7 +54,7 @@ class RequestValidator:
                 f"the adapter {lora!r} changes the vision tower, which tpullm cannot adapt, so it takes no "
                 "image; merge it into the model with PEFT's merge_and_unload()"
             )
-        return RequestSpec(
+        spec = RequestSpec(
             parsed.text,
             layout.token_ids,
             parsed.cache_salt,
@@ -64,6 +67,9 @@ class RequestValidator:
             request_interventions(self._model, params, parsed),
             self._first_token_text(layout.token_ids, params),
         )
+        if params.kv_compression:
+            check_compression(self._model, spec)
+        return spec
 
     def read(self, prompt: object) -> ParsedPrompt:
         if isinstance(prompt, Conversation):
@@ -106,7 +112,7 @@ class RequestValidator:
                 f"a prompt of {length} tokens leaves no room for output under "
                 f"max_model_len={limits.max_model_len}; shorten it, or raise max_model_len"
             )
-        if length > limits.capacity:
+        if length > (capacity := self._capacity(length, params)):
             raise RequestError(
                 f"a prompt of {length} tokens does not fit the KV pool, which holds {limits.capacity} "
                 f"(num_blocks={limits.num_blocks}, block_size={limits.block_size}); "
@@ -115,8 +121,17 @@ class RequestValidator:
         if params.max_tokens == 0:
             return 0, Finish("length")
         wanted = min(params.max_tokens or limits.max_model_len, limits.max_model_len - length)
-        in_pool = limits.capacity + 1 - length  # the last token needs no slot
+        in_pool = capacity + 1 - length  # the last token needs no slot
         return (wanted, Finish("length")) if wanted <= in_pool else (in_pool, Finish("length", "kv_capacity"))
+
+    def _capacity(self, length: int, params: SamplingParams) -> int:
+        """Count the tokens that a request can compute with the pool to itself."""
+        limits = self._limits
+        if params.kv_compression is None:
+            return limits.capacity
+        points = CompressionPoints.of(params.kv_compression, length)
+        most_slots = partial(points.most_slots, block_size=limits.block_size)
+        return bisect_right(range(1, limits.max_model_len + 1), limits.capacity, key=most_slots)
 
     def _check_params(self, params: SamplingParams) -> None:
         if not self._model.has_head and (params.max_tokens != 0 or params.prompt_logprobs is not None):

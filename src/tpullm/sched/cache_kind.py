@@ -46,6 +46,8 @@ class TentativePlan:
     def fits(self, sample: Sample, row: Row, end: int) -> bool:
         """Check that all of a waiting sample fits, since a first chunk alone would soon be thrown away."""
         length = sample.num_tokens
+        if points := sample.request.spec.compression_points:
+            length = points.most_slots(length, self.limits.block_size)
         if length > self.limits.pool_capacity:  # it will never hold all its blocks at once
             length = end - len(row.dropped) * self.limits.block_size
         return self.blocks.has_room(self.limits.peak_blocks_by_pool(length), blocks_in(row.tables))
@@ -153,6 +155,8 @@ class Drafts(Lookahead):
         for sample, row in tentative.rows.items():
             if sample.drafts and row.end == sample.num_tokens:
                 room = self._room(row.end, tentative.limits.block_size)
+                if points := sample.request.spec.compression_points:  # only a known token may reach one
+                    room = min(room, max(0, points.after(row.start) - 1 - row.end))
                 drafts = sample.drafts[: min(tentative.tokens_left, room)]
                 tentative.tokens_left -= len(drafts)
                 tentative.rows[sample] = row._replace(

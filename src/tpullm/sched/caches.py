@@ -9,6 +9,7 @@ from tpullm.batch.plan import NO_BLOCK, BlockCopy, BlockTable, Row, blocks_in, b
 from tpullm.config import Limits
 from tpullm.sched.blocks import BlockPool
 from tpullm.sched.cache_kind import CacheKind, Drafts, Lookahead, SeveralSteps, TentativePlan
+from tpullm.sched.compressed import CompressedCache
 from tpullm.sched.host_tier import HostTier
 from tpullm.sched.recurrent import RecurrentCache
 from tpullm.sched.request import Sample
@@ -273,6 +274,7 @@ class Caches:
         self.states = RecurrentCache(limits, caching)
         self.inherited = InheritedCache(limits, caching, pool, self.states.slots)
         self.encoded = EncoderCache(limits, running)
+        self.compressed = CompressedCache(limits.block_size, pool)
         self.tier = HostTier(limits, pool, self.states.slots)
 
         # The tier gives a hit its slot before the state holds it. A fork's inheritance replaces a hit, and a
@@ -288,7 +290,7 @@ class Caches:
             self.kinds.append(EvictingCache())
         if limits.max_loras:
             self.kinds.append(AdapterCache())
-        self.kinds.append(self.encoded)
+        self.kinds += [self.compressed, self.encoded]
         self.per_token = [kind for kind in self.kinds if kind.follows_every_token]
 
         # At a block's edge a policy may drop blocks, and a state is kept as a snapshot. Drafts enter a state

@@ -43,21 +43,6 @@ class Decision:
         return self.samples[self.plan.row_of(logits_row)]
 
 
-def plan_step(caches: Caches, ranking: Ranking) -> Decision:
-    """Plan a step. If it shuts a waiting sample out, plan it again without those that the policy names."""
-    planner = Planner(caches, ranking)
-    decision = planner.decide()
-    waiting = planner.shut_out
-    # A sample must gain a token before it preempts again, or two could preempt each other for ever.
-    if waiting is None or waiting.preempted_others_at == waiting.num_tokens:
-        return decision
-    if victims := ranking.make_way(waiting, [s for s in ranking.running if s not in decision.out_of_kv]):
-        second = Planner(caches, ranking, dict.fromkeys(victims, waiting)).decide()
-        if waiting in second.admitted:  # nobody is preempted in vain
-            return second
-    return decision
-
-
 class Planner:
     """Plans one step."""
 
@@ -67,7 +52,7 @@ class Planner:
         self._admitted: dict[Sample, Hit] = {}
         self._preempted: list[Sample] = []
         self._made_way = made_way
-        self.shut_out: Sample | None = None
+        self._shut_out: Sample | None = None
         """The waiting sample at which admission stopped, if that was for lack of a vacancy or of room."""
 
     def decide(self) -> Decision:
@@ -99,6 +84,18 @@ class Planner:
             ranking.drops,
             ranking.block_ranks,
         )
+
+    def after_making_way(self, decision: Decision) -> Decision:
+        """If `decide` shut a waiting sample out, plan again without those that the policy preempts for it."""
+        waiting, ranking = self._shut_out, self._ranking
+        # A sample must gain a token before it preempts again, or two could preempt each other for ever.
+        if waiting is None or waiting.preempted_others_at == waiting.num_tokens:
+            return decision
+        if victims := ranking.make_way(waiting, [s for s in ranking.running if s not in decision.out_of_kv]):
+            second = Planner(self._caches, ranking, dict.fromkeys(victims, waiting)).decide()
+            if waiting in second.admitted:  # nobody is preempted in vain
+                return second
+        return decision
 
     def num_cached_tokens(self, sample: Sample) -> int:
         """Count the tokens that a waiting sample would hit, in the pools or on the host."""
@@ -139,7 +136,7 @@ class Planner:
         tentative, kinds, size = self._tentative, self._caches.kinds, self._limits.block_size
         vacancies = self._limits.max_num_seqs - len(self._ranking.running)
         if not vacancies:
-            self.shut_out = self._ranking.next_in_line()
+            self._shut_out = self._ranking.next_in_line()
         if not (self._ranking.waiting and vacancies and tentative.tokens_left):
             return
         underway = set[bytes]()
@@ -165,7 +162,7 @@ class Planner:
                 continue
             is_admitted = all(cache.admits(tentative, sample) for cache in kinds)
             if not (is_admitted and tentative.fits(sample, row, end)):
-                self.shut_out = sample
+                self._shut_out = sample
                 return
             tentative.blocks.hold(blocks_in(row.tables))
             self._add(sample, row, end)
@@ -176,7 +173,7 @@ class Planner:
 
     def _reusable_hashes(self, sample: Sample) -> Sequence[bytes]:
         """Return the hashes to look up. They stop before any position whose logits or captures are due."""
-        if not self._caches.caching:
+        if not (self._caches.caching and sample.shares_kv):
             return ()
         owed = min(sample.first_logits_position, sample.captures.end, self._limits.pool_capacity - 1)
         return sample.hash_chain(self._limits.block_size)[: owed // self._limits.block_size]

@@ -118,6 +118,9 @@ class Ranking:
         """Return the indices of the blocks to drop, among those that an empty row still has."""
         return ()
 
+    def close(self) -> None:
+        """Note that the plan is made."""
+
 
 class UserRanking(Ranking):
     """Asks a user's policy, and checks its answers before anything is changed.
@@ -207,6 +210,9 @@ class UserRanking(Ranking):
             raise self._fault("drop_blocks", f"must return {wanted}, got {reprlib.repr(answer)}")
         self.drops.append(sorted({int(index) for index in answer if table[index] != NO_BLOCK}))
         return self.drops[-1]
+
+    def close(self) -> None:
+        self._state.expire()
 
     def _view(self, sample: Sample, start: int, block_ids: tuple[int, ...]) -> RequestView:
         """Show a sample as it would start this step, which for a waiting one is with its hit."""

@@ -18,6 +18,7 @@ from tpullm.batch.interventions import TracedFunction
 from tpullm.batch.media import Layout, Span
 from tpullm.batch.plan import Row, StateSlots, Tables
 from tpullm.params import SamplingParams
+from tpullm.sched.points import CompressionPoints
 from tpullm.sched.rules import Progress, Rules
 
 
@@ -117,6 +118,11 @@ class RequestSpec:
         return Layout(self.prompt_token_ids, self.spans, self.positions) if self.spans else None
 
     @cached_property
+    def compression_points(self) -> CompressionPoints | None:
+        method = self.params.kv_compression
+        return CompressionPoints.of(method, len(self.prompt_token_ids)) if method else None
+
+    @cached_property
     def tokens_only(self) -> bool:
         return not (self.spans or self.adapter or self.interventions is not NO_REQUEST_INTERVENTIONS)
 
@@ -126,7 +132,8 @@ class RequestSpec:
         params, rules = self.params, self.rules
         is_masked = rules.grammar or params.bad_words
         intervenes = self.interventions is not NO_REQUEST_INTERVENTIONS
-        return bool(is_masked or params.logits_processors or rules.wants_notes or intervenes)
+        calls_user = params.logits_processors or params.kv_compression
+        return bool(is_masked or calls_user or rules.wants_notes or intervenes)
 
     @property
     def adapter_version(self) -> int:
@@ -268,7 +275,10 @@ class Sample:
         self.tables: Tables = ()
         """It has none unless it is running."""
         self.dropped: tuple[int, ...] = ()
-        """The indices of the blocks that the policy has dropped from `tables`."""
+        """The indices of the blocks that a policy or a compression has dropped from `tables`."""
+        self.shares_kv = request.spec.params.kv_compression is None
+        self.kept_from = None if self.shares_kv else 0
+        """If its KV may be compressed, the first position whose slot holds an entry."""
         self.state: StateSlots | None = None
         self.num_hit_tokens = 0
         """Where it started, when it was last admitted."""
@@ -323,11 +333,13 @@ class Sample:
             self.state,
             self.dropped,
             self.request.replica,
+            self.kept_from,
         )
 
     def lose_kv(self) -> None:
         self.tables, self.dropped, self.state, self.drafts = (), (), None, ()
         self.num_computed = self.num_inherited = 0
+        self.kept_from = None if self.shares_kv else 0
 
     def kv_identity(self, start: int, end: int, prefix: bytes = b"") -> KVIdentity:
         spec = self.request.spec

@@ -14,7 +14,7 @@ from tpullm.errors import PolicyError
 from tpullm.sched.cache_kind import Hit
 from tpullm.sched.caches import Caches
 from tpullm.sched.eviction import EvictionPolicy, new_pool
-from tpullm.sched.planner import Decision, Planner, plan_step
+from tpullm.sched.planner import Decision, Planner
 from tpullm.sched.policies import Policy, Ranking, UserRanking, preempts, queue_key
 from tpullm.sched.request import Sample
 from tpullm.sched.state import EngineState, PlanningState, RequestView
@@ -40,20 +40,13 @@ class Scheduler:
         """Decide the next step, and change nothing."""
         if not self.running and not self.waiting:
             return Decision()
-        if isinstance(self._policy, str):
-            return self._plan_with(Ranking(self.running, self.waiting))
-        view_of = self._views.__getitem__
-        state = PlanningState(self._state_of_running(num_steps), self.waiting, view_of, self.pool.key_of)
-        may_admit = len(self.running) < self.limits.max_num_seqs or preempts(self._policy)
-        views = map(view_of, self.waiting if may_admit else ())
+        ranking = self._ranking(num_steps)
         try:
-            return self._plan_with(UserRanking(self._policy, self.running, self.waiting, views, state))
+            ranking.block_ranks = self.pool.rank_freed()
+            planner = Planner(self.caches, ranking)
+            decision = planner.after_making_way(planner.decide())
         finally:
-            state.expire()
-
-    def _plan_with(self, ranking: Ranking) -> Decision:
-        ranking.block_ranks = self.pool.rank_freed()
-        decision = plan_step(self.caches, ranking)
+            ranking.close()
         if not decision.samples and not decision.out_of_kv and 0 in ranking.grants:
             name = type(self._policy).__name__
             raise PolicyError(f"{name}.grant held requests back until nothing could run in this step")
@@ -112,6 +105,15 @@ class Scheduler:
                 self.remove(sample)
         self.encoded.shrink(self.limits.encoder_cache)
 
+    def _ranking(self, num_steps: int) -> Ranking:
+        if isinstance(self._policy, str):
+            return Ranking(self.running, self.waiting)
+        view_of = self._views.__getitem__
+        state = PlanningState(self._state_of_running(num_steps), self.waiting, view_of, self.pool.key_of)
+        may_admit = len(self.running) < self.limits.max_num_seqs or preempts(self._policy)
+        views = map(view_of, self.waiting if may_admit else ())
+        return UserRanking(self._policy, self.running, self.waiting, views, state)
+
     def _admit(self, sample: Sample, row: Row, hit: Hit) -> list[Event]:
         """Move a sample to the running queue, with the blocks of its hit."""
         self.waiting.remove(sample)
@@ -161,6 +163,8 @@ class Scheduler:
 
     def add(self, sample: Sample, parent: Sample | None = None) -> None:
         """Queue a sample. A fork names its blocks as its parent does, and any other wants the newest KV."""
+        if parent and not (parent.shares_kv and sample.shares_kv):
+            parent = None
         if parent:
             sample.kv_versions, sample.block_hashes = parent.kv_versions, parent.block_hashes.copy()
             sample.num_inherited = max(parent.num_computed, parent.num_inherited)
@@ -221,7 +225,7 @@ class Scheduler:
 
     def names_of(self, sample: Sample) -> list[bytes]:
         """Return the hashes that the prefix cache would be asked for, if this new sample were added."""
-        return sample.hash_chain(self.limits.block_size) if self.caching else []
+        return sample.hash_chain(self.limits.block_size) if self.caching and sample.shares_kv else []
 
     def num_cached_tokens(self, sample: Sample) -> int:
         return int(_CachedLength(self.caches, sample))

@@ -9,11 +9,13 @@ from itertools import takewhile, zip_longest
 import numpy as np
 
 from tpullm.base.arguments import Checks, request_check
+from tpullm.batch.compression import NoEntries
 from tpullm.batch.executor import DraftContext, Executor
 from tpullm.batch.inputs import Adapter, Batch
 from tpullm.batch.interventions import TracedFunction
 from tpullm.batch.media import EncoderInput, Features, Layout, Pixels, Span
 from tpullm.batch.sampling import SamplerOutput, SamplingMetadata, Scores
+from tpullm.compression import KeyNorm
 from tpullm.config import CacheGroup, EngineConfig, Limits, ModelShape, ModelVocabulary, Resume
 from tpullm.engine.changes import Change, Committed, Observer, Planned
 from tpullm.engine.engine import Engine
@@ -307,7 +309,7 @@ class _DroppingPlayer(_Player):
         return next(self._drops)
 
 
-class _RecordedExecutor(Executor[Batch]):
+class _RecordedExecutor(NoEntries, Executor[Batch]):
     def __init__(self, player: _Player, replica: int, header: Record) -> None:
         self._player, self._replica, self._header = player, replica, header
         self._lost = False
@@ -374,6 +376,8 @@ def _params(record: Record) -> SamplingParams:
         fields["edit"] = {site: partial(bytes.fromhex, key) for site, key in hooks["edits"].items()} or None
     if "logit_bias" in fields:
         fields["logit_bias"] = {int(token): float(bias) for token, bias in fields["logit_bias"].items()}
+    if method := fields.get("kv_compression"):  # it is never asked, so any method will do
+        fields["kv_compression"] = KeyNorm(**{name: method[name] for name in ("budget", "start", "every")})
     if "steering" in fields:
         fields["steering"] = {int(layer): vector for layer, vector in fields["steering"].items()}
     return SamplingParams(**fields)

@@ -41,8 +41,10 @@ _REFUSED_IN = {
     "executor": {"update_weights", "generate"},
     "drafter": {"add", "fork", "update_weights", "generate"},
 }
-_NO_ROOM = "in use|does not fit|With its images|all see each other"
-_NO_FORK = "ended|sample_index|does not compute its prompt again|prompt_embeds"
+_NO_ROOM = "in use|does not fit|With its images|all see each other|kv_compression cannot"
+_NO_FORK = (
+    "ended|sample_index|does not compute its prompt again|prompt_embeds|does not fit|kv_compression cannot"
+)
 _REFUSED_SOMEWHERE = {"plan", *_REFUSED_IN["drafter"]}
 
 
@@ -303,6 +305,8 @@ class Scenario:
         # A block behind a window and a snapshot are the cache's, and so may have been evicted.
         if limits.num_states or any(group.lookback for group in limits.groups):
             return
+        if not (parent.shares_kv and self.engine.core.ledger.live[fork_id].samples[0].shares_kv):
+            return
         inherited = set(blocks_in(first_blocks(parent.tables, limits.blocks_for(parent.num_computed))))
         for row in self.engine.plan().rows:
             if row.request_id == fork_id:
@@ -388,7 +392,7 @@ class Scenario:
     def _judge(self, output: RequestOutput, expected: Expected) -> None:
         """Check a last output against the dense pass, if the model has one, and count what it tested."""
         judges = ["solo"] if expected.comparable else []
-        if self.engine.model is not None:
+        if self.engine.model is not None and not expected.job.params.kv_compression:
             from tpullm.testing.dense import dense_judge  # this imports JAX, which the toy does without
 
             if (judge := dense_judge(replace(self._solo, weights=0))) and judge.check(output, expected):

@@ -12,9 +12,10 @@ import numpy as np
 from jaxtyping import Bool, Float, Float32, Int, Integer, UInt32, UInt64
 
 from tpullm.base.arguments import config_check
+from tpullm.batch.compression import Entries, Slots
 from tpullm.batch.executor import Executor
 from tpullm.batch.inputs import Adapter, Batch, Ragged, later_pass
-from tpullm.batch.interventions import RESID_POST, TracedFunction, layer_and_kind, site_name
+from tpullm.batch.interventions import RESID_POST, TracedFunction, layer_and_kind, query_site, site_name
 from tpullm.batch.media import Features, Pixels
 from tpullm.batch.plan import BlockCopy, Transfer
 from tpullm.batch.results import with_loop
@@ -23,7 +24,7 @@ from tpullm.config import Limits, ModelShape, ModelVocabulary
 from tpullm.errors import RequestError, TpullmError
 
 Hashes = UInt64[np.ndarray, "tokens"]
-Captured = Mapping[str, Float32[np.ndarray, "tokens 1"]]
+Captured = Mapping[str, Float32[np.ndarray, "tokens ..."]]
 TOY_SHAPE = ModelShape(num_layers=2, hidden_size=1)
 
 Digests = UInt64[np.ndarray, "logits_rows"]
@@ -77,6 +78,8 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
     recurrent state, which sums every token so far.
     """
 
+    kv_layers, kv_obstacle = range(TOY_SHAPE.num_layers), None
+
     def __init__(
         self, limits: Limits, vocabulary: ModelVocabulary, weights: ToyWeights, processed: bool = False
     ) -> None:
@@ -104,7 +107,7 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
                 context = pages[ragged.block_tables].reshape(layout.num_rows, -1)
                 sums = np.cumsum(context * factors, axis=1)
                 seen = seen * np.uint64(31) + sums[rows, layout.positions]
-                if group.lookback:
+                if group.lookback or ragged.floors is not None:
                     first = ragged.first_visible(group)
                     seen -= np.where(first > 0, sums[rows, first - 1], np.uint64(0))
             if batch.states is not None:
@@ -119,6 +122,8 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
             site: _uniform(outputs[layer_and_kind(site)[0]][:, None]).astype(np.float32)
             for site in batch.interventions.captures
         }
+        for site in captured.keys() & map(query_site, self.kv_layers):
+            captured[site] = 8 * captured[site][:, None]
         return values[batch.logits_indices], captured
 
     def _recur(self, layer: int, batch: Batch, rows: Int[np.ndarray, "tokens"], values: Hashes) -> Hashes:
@@ -210,6 +215,15 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
         for source, target in copies:
             if target < self._limits.num_blocks:  # a draft model has only the first pool
                 self.pages[:, target] = self.pages[:, source]
+
+    def read_kv(self, layer: int, slots: Slots) -> tuple[Entries, Entries]:
+        """It has one head of one dimension."""
+        keys = _uniform(self.pages[layer].reshape(-1)[slots]).astype(np.float32)[None, :, None]
+        return keys, 1 - keys
+
+    def move_kv(self, layer: int, sources: Int[np.ndarray, "1 kept"], targets: Slots) -> None:
+        entries = self.pages[layer].reshape(-1)
+        entries[targets] = entries[sources[0]]
 
     def page_bytes(self, pool: int | None) -> int:
         return self.states[:, :1].nbytes if pool is None else self.pages[:, :1].nbytes

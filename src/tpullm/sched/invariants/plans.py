@@ -94,7 +94,7 @@ def _batch(rows: Sequence[Row], batch: Batch, group: int, limits: Limits) -> Ite
         blocks = [max(block, 0) for index, block in enumerate(row.tables[group]) if index not in row.dropped]
         text = range(row.start, row.end)
         sequence = [_closed_up(p, row.dropped, size) for p in text]
-        edges = [_closed_up(mask.first_visible(p), row.dropped, size) for p in text]
+        edges = [_closed_up(max(mask.first_visible(p), row.kept_from or 0), row.dropped, size) for p in text]
         for name, actual, expected in (
             ("token_ids", tokens[start:stop], row.token_ids),
             ("logits_indices", logits_indices[logits_start:logits_stop], range(stop - row.num_logits, stop)),

@@ -33,6 +33,7 @@ def state_breaches(scheduler: Scheduler, live: Collection[Request], vocab_size: 
             yield Breach("ids_in_range", detail, [sample.request.id])
         yield from _chain(scheduler, sample)
         yield from _windows(scheduler, sample)
+        yield from _compression(scheduler, sample)
 
 
 def _queues(scheduler: Scheduler, live: Collection[Request], samples: Sequence[Sample]) -> Iterator[Breach]:
@@ -114,7 +115,7 @@ def _chain(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
 
 def _windows(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
     size, next_position = scheduler.limits.block_size, sample.num_computed
-    dropped = set(sample.dropped if scheduler.limits.drops_blocks else ())
+    dropped = set(sample.dropped if scheduler.limits.drops_blocks or sample.kept_from else ())
     for group, table in zip(scheduler.limits.groups, sample.tables, strict=False):
         if foreign := [block for block in table.held if block not in scheduler.limits.pools[group.pool]]:
             detail = f"{group} holds blocks of another pool"
@@ -128,6 +129,21 @@ def _windows(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
             if is_gone != (block == NO_BLOCK):
                 detail = f"it {'holds' if is_gone else 'lacks'} block {index} of {group} at {next_position}"
                 yield Breach("windows", detail, [sample.request.id], [block] if is_gone else [])
+
+
+def _compression(scheduler: Scheduler, sample: Sample) -> Iterator[Breach]:
+    if (method := sample.rules.params.kv_compression) is None:
+        return
+    pool, ids, first = scheduler.pool, [sample.request.id], method.start or len(sample.prompt_ids)
+    if shared := [
+        block for block in _blocks_of(sample) if pool.ref_counts[block] > 1 or block in pool.key_of
+    ]:
+        yield Breach("compression", "blocks that may be rewritten are shared or cached", ids, shared)
+    passed = range(first, sample.num_computed + 1, method.every or sample.num_tokens)
+    due = max([0, *(point - method.budget for point in passed[-1:])])
+    if (sample.kept_from, sample.dropped) != (due, tuple(range(due // scheduler.limits.block_size))):
+        detail = f"at {sample.num_computed} it holds KV from {sample.kept_from}, and should from {due}"
+        yield Breach("compression", detail, ids)
 
 
 def _blocks_of(sample: Sample) -> list[int]:

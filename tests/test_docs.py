@@ -16,8 +16,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 MARKERS = {
     "README": "hub",
+    "caching": "slow",
     "chat": "hub",
     "checkpoints": "hub thorough",
+    "compression": "hub",
     "datasets": "hub",
     "determinism": "hub thorough",
     "embeddings": "hub",

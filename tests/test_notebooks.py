@@ -10,9 +10,10 @@ NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 
 
 def marked(path):
-    """The longest three wait for --thorough, since the docs' examples run the same calls."""
+    """The longest four wait for --thorough, since the docs' examples run the same calls."""
     return pytest.param(
-        path, marks=[pytest.mark.thorough] * path.stem.endswith(("steering", "calculator", "circuits"))
+        path,
+        marks=[pytest.mark.thorough] * path.stem.endswith(("steering", "calculator", "circuits", "kv-cache")),
     )
 
 
@@ -37,7 +38,7 @@ def test_it_runs_and_shows_what_is_stored(path, tmp_path):
 
 
 def test_they_are_stored_run_and_without_errors():
-    assert len(NOTEBOOKS) == 9
+    assert len(NOTEBOOKS) == 10
     for path in NOTEBOOKS:
         cells = [cell for cell in json.loads(path.read_text("utf-8"))["cells"] if cell["cell_type"] == "code"]
         assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.compression.by_hand import Sample
+from tests.helpers import greedy
 from tpullm import Engine, compression
 
 pytestmark = pytest.mark.hub
@@ -30,3 +31,19 @@ def test_a_method_keeps_what_its_press_keeps_and_gives_its_logprobs(engine, name
     token_ids, logprobs = zip(*answers, strict=True)
     assert list(token_ids) == expected["token_ids"]
     assert logprobs == pytest.approx(expected["logprobs"], abs=2e-4)
+
+
+def test_all_the_methods_in_one_batch_give_the_same_logprobs(engine):
+    recorded = RECORDED["methods"]
+    methods = [
+        getattr(compression, n)(budget=RECORDED["budget"], **recorded[n]["parameters"]) for n in recorded
+    ]
+    params = [greedy(8, logprobs=0, kv_compression=method) for method in methods]
+    outputs = engine.generate([RECORDED["prompt"]] * len(params), params)
+    for output, expected in zip(outputs, recorded.values(), strict=True):
+        (sample,) = output.outputs
+        assert sample.token_ids == expected["token_ids"]
+        logprobs = [
+            step[token].logprob for step, token in zip(sample.logprobs, sample.token_ids, strict=True)
+        ]
+        assert logprobs == pytest.approx(expected["logprobs"], abs=2e-4)

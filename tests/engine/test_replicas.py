@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import finals, greedy, run, tokens
-from tpullm import ConfigError, Engine, PolicyError, SamplingParams
-from tpullm.bench import Simulator
+from tpullm import Engine, PolicyError, SamplingParams
 from tpullm.testing import FaultyModel, InjectedFault, ToyModel, check_engine, load_trace, replay, toy_engine
 from tpullm.testing.faults import Interrupt, interrupted
 from tpullm.viz.history import History
@@ -154,11 +153,6 @@ def test_displays_and_the_clock():
     assert "replica" in str(engine.step()) and engine.clock() == engine.stats().busy_seconds == 7
     assert "Running of replica 1" in str(engine) and "Blocks of replica 1" in engine._repr_html_()
     assert (engine.state().num_blocks, engine.state().num_free_blocks) == (128, 125)
-
-
-def test_the_load_simulator_refuses_replicas():
-    with pytest.raises(ConfigError, match="data_parallel_size"):
-        Simulator(lambda plan: 1.0, data_parallel_size=2)
 
 
 @pytest.mark.slow

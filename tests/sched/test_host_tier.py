@@ -6,6 +6,7 @@ import pytest
 
 from tests.helpers import faulty_engine, finals, greedy, run, tokens
 from tpullm import ConfigError, Engine
+from tpullm.bench import Simulator
 from tpullm.testing import CacheGroup, ToyModel, replay, toy_engine
 
 PAGE = 2 * 4 * 8
@@ -87,7 +88,7 @@ def test_a_transfer_that_fails_loses_no_request(monkeypatch):
     expected, _ = tokens(engine, A, greedy()), tokens(engine, B, greedy())
     engine.add_request(A, greedy(), request_id="again")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(executor, "load", lambda *_: 1 / 0)
+        patch.setattr(executor, "write_pages", lambda *_: 1 / 0)
         engine.step()
     assert finals(run(engine))["again"].outputs[0].token_ids == expected
 
@@ -110,3 +111,14 @@ def test_a_tier_that_could_do_nothing_is_refused():
     ]:
         with pytest.raises(ConfigError, match=message):
             toy_engine(**options)
+
+
+def test_the_simulator_charges_for_each_transfer():
+    options = {"block_size": 4, "num_blocks": 5, "kv_offload_bytes": 4000}
+    simulator = Simulator(
+        lambda plan: 1, kv_bytes_per_token=100, transfer_time=lambda t: t.num_bytes, **options
+    )
+    assert [simulator.generate([p], greedy(1))[0].num_cached_tokens for p in (A, B, A)] == [0, 0, 16]
+    assert simulator.clock() == 3 + (4 + 4 + 4) * 400
+    with pytest.raises(ConfigError, match="kv_bytes_per_token"):
+        Simulator(lambda plan: 1, **options)

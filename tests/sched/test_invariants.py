@@ -11,6 +11,7 @@ from tests.helpers import greedy
 from tpullm import Engine, InvariantViolation
 from tpullm.batch.inputs import Batch
 from tpullm.batch.plan import BlockTable
+from tpullm.compression import KeyNorm
 from tpullm.sched.planner import Decision
 from tpullm.sched.request import KVIdentity
 from tpullm.testing import CacheGroup, ToyModel, toy_engine
@@ -49,6 +50,10 @@ def offer_old_blocks(core, a, patch):
     core.add(request)
 
 
+def compress_cached_blocks(a):
+    a.rules = replace(a.rules, params=greedy(kv_compression=KeyNorm(budget=99)))
+
+
 BREAKS = {
     "reference_counts": lambda core, a, b, patch: core.schedulers[0].pool.hold(a.tables[0][:1]),
     "block_conservation": lambda core, a, b, patch: core.schedulers[0].pool.free_in[0].popitem(),
@@ -72,6 +77,8 @@ BREAKS = {
     "state_slots": lambda core, a, b, patch: core.schedulers[0].caches.states.slots.hold(a.state[:1]),
     "recurrent_state": lambda core, a, b, patch: swap_states(a, b),
     "kept_kv": lambda core, a, b, patch: offer_old_blocks(core, a, patch),
+    "host_tier": lambda core, a, b, patch: patch.setattr(core.schedulers[0].caches.tier, "num_bytes", -1),
+    "compression": lambda core, a, b, patch: compress_cached_blocks(a),
     "steps": lambda core, a, b, patch: patch.setattr(type(a), "steps_alone", lambda *_: 9),
     "ends_once": lambda core, a, b, patch: (core.schedulers[0].remove(a), core.ledger.live.pop("a")),
     "progress": lambda core, a, b, patch: patch.setattr(core.schedulers[0], "plan", lambda _: Decision()),
@@ -93,7 +100,7 @@ def test_a_broken_rule_is_named(rule, monkeypatch):
     with pytest.raises(InvariantViolation, match=f"{rule} broken at step 2") as caught:
         engine.step()
     assert caught.value.rule == rule
-    assert caught.value.request_ids or caught.value.block_ids or rule == "encoder_cache"  # nobody needs them
+    assert caught.value.request_ids or caught.value.block_ids or rule in ("encoder_cache", "host_tier")
     assert isinstance(caught.value, AssertionError)
 
 

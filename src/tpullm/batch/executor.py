@@ -39,12 +39,12 @@ class PoolOwner(Protocol):
         """Return the size of one block of this pool or, for None, of one recurrent state."""
         return 0
 
-    def offload(self, transfers: Sequence[Transfer]) -> Sequence[Any]:
+    def read_pages(self, transfers: Sequence[Transfer]) -> Sequence[Any]:
         """Return a copy in the host's memory of each transfer's block."""
         return [None] * len(transfers)
 
-    def load(self, transfers: Sequence[Transfer], pages: Sequence[Any]) -> None:
-        """Write what `offload` returned to these transfers' blocks."""
+    def write_pages(self, transfers: Sequence[Transfer], pages: Sequence[Any]) -> None:
+        """Write what `read_pages` returned to these transfers' blocks."""
         return None
 
     def release_pool(self) -> None:

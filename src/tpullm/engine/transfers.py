@@ -28,6 +28,6 @@ def move_pages(transfers: Sequence[Transfer], pages: Sequence[HostPage], owners:
     """Make a plan's transfers. The offloads come first in it, since a load may overwrite their blocks."""
     count = sum(transfer.kind == "offload" for transfer in transfers)
     for index, owner in enumerate(owners):
-        for page, data in zip(pages[:count], owner.offload(transfers[:count]), strict=True):
+        for page, data in zip(pages[:count], owner.read_pages(transfers[:count]), strict=True):
             page.data.append(data)
-        owner.load(transfers[count:], [page.data[index] for page in pages[count:]])
+        owner.write_pages(transfers[count:], [page.data[index] for page in pages[count:]])

@@ -160,7 +160,7 @@ class JaxExecutor(PoolKeeper):
 
     @cached_property
     def kv_obstacle(self) -> str | None:
-        return compression_obstacle(self.model, self.pools.backend.attention)
+        return compression_obstacle(self.model, self.pools)
 
     @on_own_mesh
     def read_kv(self, layer: int, slots: Slots) -> tuple[Entries, Entries]:

@@ -17,7 +17,7 @@ from tpullm.batch.inputs import padded
 from tpullm.executor.paged import DeviceCaches, Pools
 from tpullm.executor.programs import WHOLE
 from tpullm.executor.sizes import modules_in
-from tpullm.kernels.contract import AttentionBackend, AttentionSpec, EntryIndex, LocatesEntries
+from tpullm.kernels.contract import AttentionSpec, EntryIndex, LocatesEntries
 from tpullm.layers.attention import Attention
 from tpullm.layers.context import SharedKV
 from tpullm.layers.decoder import Decoder
@@ -40,8 +40,11 @@ def layers_with_kv(model: Decoder) -> tuple[int, ...]:
     return tuple(i for i, layer in enumerate(model.layers) if isinstance(layer.cache_spec, AttentionSpec))
 
 
-def compression_obstacle(model: Decoder, backend: AttentionBackend) -> str | None:
+def compression_obstacle(model: Decoder, pools: Pools) -> str | None:
     """Name what would make the entries, or the scores that the host computes from them, wrong."""
+    backend = pools.backend.attention
+    if pools.mesh.is_multi_process:
+        return "it spans several hosts"
     if not type(backend).__module__.startswith("tpullm.kernels."):  # even a subclass may store KV otherwise
         return f"the attention back end {type(backend).__name__} is not one of tpullm's own"
     for index, layer in enumerate(model.layers):

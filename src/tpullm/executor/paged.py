@@ -231,7 +231,7 @@ class PoolKeeper:
         return sum(array.size * array.dtype.itemsize for array in arrays) // count
 
     @on_own_mesh
-    def offload(self, transfers: Sequence[Transfer]) -> list[Page]:
+    def read_pages(self, transfers: Sequence[Transfer]) -> list[Page]:
         pages: dict[int, Page] = {}
         for pool, blocks in self._by_pool(transfers):
             arrays = jax.tree.leaves([self._caches[index] for index in self.pools.caches_of(pool)])
@@ -239,7 +239,7 @@ class PoolKeeper:
         return [pages.get(index, []) for index in range(len(transfers))]
 
     @on_own_mesh
-    def load(self, transfers: Sequence[Transfer], pages: Sequence[Page]) -> None:
+    def write_pages(self, transfers: Sequence[Transfer], pages: Sequence[Page]) -> None:
         for pool, blocks in self._by_pool(transfers):
             self._in_doubt, indices = True, self.pools.caches_of(pool)
             arrays, tree = jax.tree.flatten([self._caches[index] for index in indices])

@@ -146,8 +146,8 @@ class Compiler:
         if live.shape not in self._tables:
             program = jax.jit(partial(expand_tables, shape=live.shape), out_shardings=self.whole)
             self._tables[live.shape] = program, self.on_devices(np.zeros(live.shape, np.int32))
-        program, zeros = self._tables[live.shape]
-        return zeros if live.is_short else program(live.message)
+        expand, zeros = self._tables[live.shape]
+        return zeros if live.is_short else expand(live.message)
 
     def stage(
         self,

@@ -78,7 +78,7 @@ class RankedPool(BlockPool):
         self._num_freed = 0
         self._unranked: dict[int, None] = {}
         self._entries: dict[int, Entry] = {}
-        self._ranked = [SortedList() for _ in limits.pools]
+        self._ranked: list[SortedList] = [SortedList() for _ in limits.pools]
 
     def rank_freed(self) -> Mapping[int, float]:
         return {block: self._rank(self._views[block]) for block in self._unranked}

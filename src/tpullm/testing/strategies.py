@@ -124,7 +124,7 @@ def sampling_fields(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> di
         "record_choices": st.just(True),
     }
     # Rounding decides between a real model's nearly equal scores, so it gets the method that reads none.
-    methods = [partial(StreamingLLM, sinks=1), partial(SnapKV, window=2, kernel_size=3), H2O, TOVA, KeyNorm]
+    methods: list[Any] = [partial(StreamingLLM, sinks=1), partial(SnapKV, window=2), H2O, TOVA, KeyNorm]
     counts = st.none() | st.integers(1, 8)
     features["kv_compression"] = st.sampled_from(methods[:1] if abilities.on_device else methods).flatmap(
         lambda method: st.builds(method, budget=st.integers(2, 5), start=counts, every=counts)

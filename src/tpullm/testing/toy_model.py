@@ -228,10 +228,10 @@ class ToyExecutor(Executor[Callable[[], SamplerOutput]]):
     def page_bytes(self, pool: int | None) -> int:
         return self.states[:, :1].nbytes if pool is None else self.pages[:, :1].nbytes
 
-    def offload(self, transfers: Sequence[Transfer]) -> list[UInt64[np.ndarray, "..."]]:
+    def read_pages(self, transfers: Sequence[Transfer]) -> list[UInt64[np.ndarray, "..."]]:
         return [self._page(transfer).copy() for transfer in transfers]
 
-    def load(self, transfers: Sequence[Transfer], pages: Sequence[UInt64[np.ndarray, "..."]]) -> None:
+    def write_pages(self, transfers: Sequence[Transfer], pages: Sequence[UInt64[np.ndarray, "..."]]) -> None:
         for transfer, page in zip(transfers, pages, strict=True):
             self._page(transfer)[:] = page
 

@@ -145,6 +145,10 @@ class SamplingParams:
                 f"record_choices keeps which tokens were permitted, and {min(reweighing)} also changes their "
                 "odds, which a trainer could not repeat"
             )
+        if self.record_choices and self.kv_compression:
+            raise RequestError(
+                "record_choices cannot be used with kv_compression, since a trainer attends to every token"
+            )
 
     def changed(self) -> dict[str, object]:
         """Return the fields that differ from their defaults."""

@@ -12,10 +12,9 @@ from tests.compression.by_hand import Sample
 from tests.kernels.cuda.small_card import small_card
 from tests.tiny_models import dense_logprobs, write_tiny_llama
 from tpullm import Engine
-from tpullm.batch.compression import KVEntries
 from tpullm.batch.inputs import Batch, Ragged
 from tpullm.compression import KeyNorm, KVCompression
-from tpullm.executor.kv_entries import PoolEntries, compression_obstacle
+from tpullm.executor.kv_entries import PoolEntries
 from tpullm.executor.paged import Pools
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
@@ -103,7 +102,6 @@ def test_each_head_attends_to_what_it_kept(tiny_llama, options):
     visible = np.ones((8, len(TEXT), len(TEXT)), bool)
     with Engine(tiny_llama, **SHAPE, **options) as engine:
         sample = Sample(engine, AtRandom(budget=7))
-        assert isinstance(sample.executor, KVEntries)
         assert (sample.executor.kv_layers, sample.executor.kv_obstacle) == ((0, 1), None)
         for end in (9, 21, 26, 32):  # the first drops no block
             token_id, logprob = sample.run(TEXT[sample.end : end])
@@ -170,11 +168,12 @@ def test_what_would_be_wrong_is_named(tiny_llama):
     class Mine(XlaAttention):
         pass
 
+    with Engine(tiny_llama, attention_backend=Mine(), **SHAPE) as engine:
+        assert "back end Mine" in engine.core.model.executor.kv_obstacle
     with Engine(tiny_llama, **SHAPE) as engine:
-        model = engine.core.model.executor.model
-        assert "back end Mine" in compression_obstacle(model, Mine())
-        attention = model.layers[1].mixer.attention
+        executor = engine.core.model.executor
+        attention = executor.model.layers[1].mixer.attention
         plain = attention.spec
         for name, change in {"soft cap": {"soft_cap": 5.0}, "latent": {"latent": 4}}.items():
             attention.spec = replace(plain, **change)
-            assert name in compression_obstacle(model, XlaAttention())
+            assert name in executor.kv_obstacle

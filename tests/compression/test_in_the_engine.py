@@ -114,6 +114,8 @@ def test_what_cannot_be_compressed_is_refused():
             engine.add_request(PROMPT, params)
     with pytest.raises(RequestError, match="stops before the last layer"):
         small().add_request(PROMPT, replace(params, max_tokens=0, hidden_states=[0]))
+    with pytest.raises(RequestError, match="record_choices cannot"):
+        replace(params, record_choices=True)
     with pytest.raises(RequestError, match="kv_compression"):
         SamplingParams(kv_compression=TOVA)
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.helpers import greedy
+from tests.helpers import greedy, tokens
 from tests.models import tiny
 from tpullm import Engine
 
@@ -39,3 +39,14 @@ def test_a_hit_on_the_host_gives_the_bits_of_a_hit_in_the_pool(family, options, 
         assert engine.stats().num_loaded_bytes
     assert in_pool.num_cached_tokens == on_host.num_cached_tokens == 48
     assert on_host.outputs == in_pool.outputs
+
+
+def test_warmup_compiles_the_transfers_and_changes_no_page(tiny_llama):
+    options = {"block_size": 16, "num_blocks": 2, "max_num_seqs": 1, "max_num_batched_tokens": 16}
+    with Engine(tiny_llama, kv_offload_bytes=2**20, skip_tokenizer_init=True, **options) as engine:
+        first = tokens(engine, [3] * 17, greedy())
+        engine.warmup()
+        compiled = engine.stats().num_compilations
+        tokens(engine, [4] * 17, greedy())
+        assert tokens(engine, [3] * 17, greedy()) == first
+        assert engine.stats().num_loaded_bytes and engine.stats().num_compilations == compiled

@@ -4,6 +4,7 @@ import inspect
 import math
 import pickle
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -214,3 +215,8 @@ def test_a_policy_that_could_not_work_is_refused():
     ]:
         with pytest.raises(ConfigError, match=message):
             toy_engine(**options)
+
+
+def test_a_stored_trace_with_every_decision_the_tier_and_compression_replays():
+    stats = replay(Path(__file__).with_name("trace-v1-decisions.jsonl"), check_invariants=True).stats()
+    assert (stats.num_generated_tokens, stats.num_preemptions, stats.num_loaded_bytes) == (15, 10, 416)

@@ -158,12 +158,18 @@ def _attention(
     queries: Queries, first: int, keys: Entries, positions: Positions
 ) -> Float32[np.ndarray, "kv_heads group queries tokens"]:
     """Return the causal softmax of scaled queries, which begin at position `first`."""
-    by_head = queries.reshape(len(queries), len(keys), -1, queries.shape[2]).transpose(1, 2, 0, 3)
-    visible = positions[:, None, None] <= np.arange(first, first + len(queries))[:, None]
-    scores = np.where(visible, by_head @ keys.swapaxes(1, 2)[:, None], -np.inf)
-    weights = np.exp(scores - scores.max(axis=3, keepdims=True, initial=-1e30))
+    count, (num_heads, num_tokens, head_dim) = len(queries), keys.shape
+    by_head = queries.reshape(count, num_heads, -1, head_dim).transpose(1, 2, 0, 3)
+    scores = by_head.reshape(num_heads, -1, head_dim) @ keys.swapaxes(1, 2)
+    scores = scores.reshape(num_heads, -1, count, num_tokens)
+    # The array is large, so it is changed in place. Only its last entries can come after a query.
+    is_ahead = positions[:, None, None, -count:] > np.arange(first, first + count)[:, None]
+    np.copyto(scores[..., -count:], -np.inf, where=is_ahead)
+    scores -= scores.max(axis=3, keepdims=True, initial=-1e30)
+    weights = np.exp(scores, out=scores)
     # A total is at least 1, unless an earlier compression dropped all that the query saw.
-    return weights / np.maximum(weights.sum(axis=3, keepdims=True), 1)
+    weights /= np.maximum(weights.sum(axis=3, keepdims=True), 1)
+    return weights
 
 
 def _attention_sums(queries: Queries, first: int, keys: Entries, positions: Positions) -> Sums:

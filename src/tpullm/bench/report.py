@@ -1,9 +1,10 @@
 """The figures of a run, as `vllm bench serve` defines and names them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Mapping, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from jaxtyping import Float
@@ -34,7 +35,7 @@ class Timing:
     sent: float
     num_input_tokens: int
     num_output_tokens: int = 0
-    times: list[float] = field(default_factory=list, repr=False)
+    times: MutableSequence[float] = field(default_factory=partial(array, "d"), repr=False)
     """The time at which each piece of output came. Accepted drafts make a piece of several tokens."""
 
     @property

@@ -17,6 +17,7 @@ from tpullm.engine.model import LoadedModel
 from tpullm.engine.policies import Policies
 from tpullm.engine.speculation import Speculator
 from tpullm.engine.stats import Stats
+from tpullm.engine.transfers import warmup_transfers
 from tpullm.errors import RequestError, TpullmError
 from tpullm.sched.request import Request, RequestSpec, Sample
 from tpullm.sched.scheduler import Scheduler
@@ -311,6 +312,8 @@ class Core:
         with self.model.instruments.warmup():
             for executor in self.model.all_executors:
                 executor.warmup()
+            if self.model.limits.offload_bytes:
+                warmup_transfers(self.model.limits, self.model.all_executors)
 
     def close(self) -> None:
         if self.guard.outer_calls():

@@ -31,3 +31,11 @@ def move_pages(transfers: Sequence[Transfer], pages: Sequence[HostPage], owners:
         for page, data in zip(pages[:count], owner.read_pages(transfers[:count]), strict=True):
             page.data.append(data)
         owner.write_pages(transfers[count:], [page.data[index] for page in pages[count:]])
+
+
+def warmup_transfers(limits: Limits, owners: Sequence[PoolOwner]) -> None:
+    """Compile the transfers, by reading a page of each pool and writing it back."""
+    places = [(blocks.start, False) for blocks in limits.pools] + [(0, True)] * bool(limits.num_states)
+    transfers = [Transfer("load", block, is_state, 0, (0, b"")) for block, is_state in places]
+    for owner in owners:
+        owner.write_pages(transfers, owner.read_pages(transfers))

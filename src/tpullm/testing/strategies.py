@@ -144,7 +144,7 @@ def sampling_fields(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> di
         likely = draw(st.sampled_from([{}, *DEVICE_FEATURES]))
         names += [name for name in likely if name in features and name not in names]
     if "record_choices" in names:  # it is refused beside whatever changes the odds
-        names = [name for name in names if name not in REWEIGHING]
+        names = [name for name in names if name not in (*REWEIGHING, "kv_compression")]
     fields: dict[str, Any] = {"temperature": 0, **{name: draw(features[name]) for name in names}}
     fields["max_tokens"] = draw(st.integers(fields.get("min_tokens", 1), 12))
     if fields.keys() & {"capture", "hidden_states"} and "min_tokens" not in fields:

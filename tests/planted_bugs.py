@@ -99,8 +99,8 @@ BUGS = {
     ),
     "output outgrows the pool": (
         "engine/validation.py",
-        "limits.capacity + 1 - length",
-        "limits.capacity + 2 - length",
+        "capacity + 1 - length",
+        "capacity + 2 - length",
     ),
     "window freed too soon": (
         "sched/caches.py",

@@ -14,7 +14,7 @@ from tests.tiny_models import dense_logprobs, write_tiny_llama
 from tpullm import Engine
 from tpullm.batch.inputs import Batch, Ragged
 from tpullm.compression import KeyNorm, KVCompression
-from tpullm.executor.kv_entries import PoolEntries
+from tpullm.executor.kv_entries import PoolEntries, compression_obstacle
 from tpullm.executor.paged import Pools
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
@@ -176,4 +176,4 @@ def test_what_would_be_wrong_is_named(tiny_llama):
         plain = attention.spec
         for name, change in {"soft cap": {"soft_cap": 5.0}, "latent": {"latent": 4}}.items():
             attention.spec = replace(plain, **change)
-            assert name in executor.kv_obstacle
+            assert name in compression_obstacle(executor.model, executor.pools)

@@ -12,12 +12,21 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
+from tpullm.compression import KVCompression
 from tpullm.testing.faults import FAULTS, Fault
 from tpullm.testing.job import DropOddBlocks, Restless
 from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario
 from tpullm.testing.setups import Operation, abilities_of, device_setups, open_scenario, shrink, tour
 from tpullm.testing.solo import Model
-from tpullm.testing.strategies import SETTINGS, engine_configs, requests, sampling_fields, toy_models
+from tpullm.testing.strategies import (
+    SETTINGS,
+    compressions,
+    engine_configs,
+    prompts,
+    requests,
+    sampling_fields,
+    toy_models,
+)
 from tpullm.testing.toy import ToyModel
 
 EXAMPLES_PER_SETUP = 25
@@ -112,6 +121,17 @@ def engine_machine(model: Model | None = None, **fixed: Any) -> type[RuleBasedSt
             self.step(count=steps)
             self._do("update_weights", weights, keep_kv=True)
             self.add(request=request)
+
+        @rule(prompt=prompts(), method=compressions(abilities))
+        def come_back(self, prompt: list[int], method: KVCompression) -> None:
+            """Between two equal requests, others fill the pool, of which one is compressed."""
+            fields = {"max_tokens": 6, "ignore_eos": True}
+            self._do("add", [4, *prompt], **fields)
+            self._do("drain")
+            self._do("add", [5, *prompt], kv_compression=method, **fields)
+            self._do("add", [6, *prompt], **fields)
+            self._do("drain")
+            self._do("add", [4, *prompt], **fields)
 
         @rule()
         def release_pool(self) -> None:

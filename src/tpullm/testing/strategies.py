@@ -7,7 +7,7 @@ from typing import Any
 from hypothesis import HealthCheck
 from hypothesis import strategies as st
 
-from tpullm.compression import H2O, TOVA, KeyNorm, SnapKV, StreamingLLM
+from tpullm.compression import H2O, TOVA, KeyNorm, KVCompression, SnapKV, StreamingLLM
 from tpullm.config import CacheGroup
 from tpullm.params import REWEIGHING, StructuredOutputsParams
 from tpullm.testing.job import PLACEHOLDER, Processor
@@ -101,6 +101,15 @@ def requests(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> tuple[lis
     return prompt, fields
 
 
+def compressions(abilities: Abilities = TOY_ABILITIES) -> st.SearchStrategy[KVCompression]:
+    """Rounding decides between a real model's nearly equal scores, so it gets the method that reads none."""
+    methods: list[Any] = [partial(StreamingLLM, sinks=1), partial(SnapKV, window=2), H2O, TOVA, KeyNorm]
+    counts = st.none() | st.integers(1, 8)
+    return st.sampled_from(methods[:1] if abilities.on_device else methods).flatmap(
+        lambda method: st.builds(method, budget=st.integers(2, 5), start=counts, every=counts)
+    )
+
+
 @st.composite
 def sampling_fields(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> dict[str, Any]:
     """Draw arguments for SamplingParams that are greedy or seeded, as `Scenario.add` takes them."""
@@ -122,13 +131,8 @@ def sampling_fields(draw: st.DrawFn, abilities: Abilities = TOY_ABILITIES) -> di
         "logits_processors": st.builds(Processor, st.none() | st.integers(0, 3)).map(lambda p: [p]),
         "entropy": st.just(True),
         "record_choices": st.just(True),
+        "kv_compression": compressions(abilities),
     }
-    # Rounding decides between a real model's nearly equal scores, so it gets the method that reads none.
-    methods: list[Any] = [partial(StreamingLLM, sinks=1), partial(SnapKV, window=2), H2O, TOVA, KeyNorm]
-    counts = st.none() | st.integers(1, 8)
-    features["kv_compression"] = st.sampled_from(methods[:1] if abilities.on_device else methods).flatmap(
-        lambda method: st.builds(method, budget=st.integers(2, 5), start=counts, every=counts)
-    )
     if abilities.sites:
         sites = st.sampled_from(abilities.sites) | st.just("*")
         features["capture"] = st.lists(sites, min_size=1, max_size=2, unique=True)

@@ -4,7 +4,7 @@ import json
 from array import array
 from collections.abc import Mapping, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float
@@ -35,7 +35,7 @@ class Timing:
     sent: float
     num_input_tokens: int
     num_output_tokens: int = 0
-    times: MutableSequence[float] = field(default_factory=partial(array, "d"), repr=False)
+    times: MutableSequence[float] = field(default_factory=lambda: array("d"), repr=False)
     """The time at which each piece of output came. Accepted drafts make a piece of several tokens."""
 
     @property

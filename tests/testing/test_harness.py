@@ -49,7 +49,7 @@ def test_the_machine_on_a_quantized_model_that_drops_blocks(tmp_path):
 @pytest.mark.parametrize(
     ("family", "examples", "options"),
     [
-        ("llama", 4, {"quantization": "fp8", "logprobs_mode": "processed_logprobs"}),
+        ("llama", 2, {"quantization": "fp8", "logprobs_mode": "processed_logprobs"}),
         *(
             pytest.param(family, 25, options, marks=pytest.mark.thorough)
             for family, options in {

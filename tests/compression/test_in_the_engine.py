@@ -11,7 +11,7 @@ from tests.tiny_models import dense_logprobs
 from tpullm import Engine, RequestError, SamplingParams
 from tpullm.bench import Simulator
 from tpullm.compression import H2O, TOVA, KeyNorm, KVCompression, SnapKV, StreamingLLM
-from tpullm.testing import CacheGroup, Scenario, ToyModel, replay, toy_engine
+from tpullm.testing import CacheGroup, Restless, Scenario, ToyModel, replay, toy_engine
 
 PROMPT = [3 + i * i % 11 for i in range(30)]
 METHODS = [
@@ -137,3 +137,11 @@ def test_streaming_agrees_with_dense_masked_attention(tiny_llama, kernels):
             step[token].logprob for step, token in zip(sample.logprobs, sample.token_ids, strict=True)
         ]
         assert logprobs == pytest.approx(dense[np.arange(29, 49), sample.token_ids], abs=1e-4)
+
+
+def test_a_scenarios_script_runs_with_a_method_and_the_drawn_policies():
+    s, names = Scenario(prefix_eviction=Restless()), {}
+    s.add([1, 3, 4, 5], kv_compression=TOVA(budget=2))
+    s.drain()
+    exec(s.script(), names)
+    assert names["s"].checked["kv_compression"] == 1

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tpullm.config import CacheGroup
 from tpullm.engine.trace import load_trace
 from tpullm.testing.faults import FaultyModel, InjectedFault
-from tpullm.testing.job import DropOddBlocks, Processor
+from tpullm.testing.job import DropOddBlocks, Processor, Restless
 from tpullm.testing.replay import replay
 from tpullm.testing.scenario import Scenario
 from tpullm.testing.toy import ToyModel, toy_engine
@@ -23,6 +23,7 @@ __all__ = [
     "FaultyModel",
     "InjectedFault",
     "Processor",
+    "Restless",
     "Scenario",
     "ToyModel",
     "load_trace",

@@ -238,6 +238,8 @@ class Scenario:
 
     def script(self) -> str:
         imports = "from tpullm import *\nfrom tpullm.testing import *\n"
+        if any("kv_compression=" in line for line in self.lines):
+            imports += "from tpullm.compression import H2O, TOVA, KeyNorm, SnapKV, StreamingLLM\n"
         return "\n".join([imports, self._opening, *self.lines])
 
     def propose(self, contexts: Sequence[DraftContext]) -> list[list[int]]:

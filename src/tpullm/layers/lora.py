@@ -180,22 +180,23 @@ def _table_sites(table: TokenTable) -> dict[str, LoraSite]:
 
 
 def _mixture_keys(path: str) -> tuple[str, str, str]:
-    return f"{path}.router.scores", f"{path}.experts.gate", f"{path}.experts.down"
+    return f"{path}.router.scores", f"{path}.experts.up", f"{path}.experts.down"
 
 
 def _mixture_sites(mixture: MixtureOfExperts) -> list[LoraSite]:
     """Return the router's site, and the experts' two, which are shaped as transformers' fused tensors."""
-    count, hidden = mixture.router.count, mixture.router.scores.form.in_size
-    size = mixture.experts.down.form.in_size
+    count, experts = mixture.router.count, mixture.experts
+    hidden, size = experts.up.form.in_size, experts.down.form.in_size
 
     def gate_and_up(_: str, rows: np.ndarray) -> np.ndarray:
         return rows.reshape(size, 2).T if mixture.interleaved else rows.reshape(2, size)
 
     gate_up = Outputs({"gate_up_proj": 2 * size}, (None, None), arrange=gate_and_up)
     stacked = partial(LoraSite, group="experts", stack=(count,), interleaved=mixture.interleaved)
+    up = Outputs({"up_proj": size})
     return [
-        LoraSite(Outputs({"router": count}), hidden, group="experts"),
-        stacked(gate_up, hidden, stored_together=2),
+        LoraSite(Outputs({"router": count}), mixture.router.scores.form.in_size, group="experts"),
+        stacked(up, hidden) if experts.gate is None else stacked(gate_up, hidden, stored_together=2),
         stacked(Outputs({"down_proj": hidden}), size),
     ]
 
@@ -230,11 +231,11 @@ class _AdaptedExperts:
             up = delta.up.reshape(*delta.down.shape[:-1], -1)
             return experts.down.backend.low_rank(x, delta.down, up, slots, expert)
 
-        gate, up = experts.gate(x, expert), experts.up(x, expert)
+        projected = experts.project(x, expert)
         if self.gate_up is not None:
-            to_gate, to_up = jnp.split(added(self.gate_up, x), 2, axis=1)
-            gate, up = gate + to_gate, up + to_up
-        inner = experts.gating(gate, up)
+            additions = jnp.split(added(self.gate_up, x), len(projected), axis=1)
+            projected = [y + addition for y, addition in zip(projected, additions, strict=True)]
+        inner = experts.gating(*projected)
         y = experts.down(inner, expert)
         return jnp.pad(y if self.down is None else y + added(self.down, inner), ((0, 0), (0, 1)))
 

@@ -26,10 +26,10 @@ class MLP(nnx.Module):
         size: int,
         activation: str,
         *,
+        bias: bool = True,
         transposed: bool = False,
     ) -> "MLP":
-        """Load two matrices with biases."""
-        linear = partial(Linear.load, loader, bias=True, transposed=transposed)
+        linear = partial(Linear.load, loader, bias=bias, transposed=transposed)
         up = linear(Outputs({names[0]: size}, ("mlp",)), hidden_size)
         return cls(up, activation, linear(Outputs({names[1]: hidden_size}), size, "mlp", outliers=True))
 

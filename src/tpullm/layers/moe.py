@@ -1,6 +1,6 @@
 """A mixture of experts. Work follows the experts that tokens chose, and no token is dropped."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Literal
@@ -19,19 +19,30 @@ from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.norms import Norm
 from tpullm.layers.sharding import TENSOR, summed
+from tpullm.weights.config import ModelConfig
 from tpullm.weights.matrices import Matrix, read_matrix
 from tpullm.weights.weight_map import ExpertStack
 
 Inner = Float[Array, "rows size"]
 Scores = Float[Array, "tokens experts"]
-Gating = Callable[[Inner, Inner], Inner]
+Gating = Callable[..., Inner]
+"""It takes the gate, if the experts have one, and then the values."""
 Stack = Iterable[Matrix]
 """One matrix of each expert, in one piece or several. A lazy one is read when its turn comes."""
 Routing = tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]
 """Each token's experts, and their weights."""
 Scoring = Literal["softmax", "softmax_of_chosen", "sigmoid"]
 
+GATED, UNGATED = ("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj")
 _SMALLEST_TILE, _LARGEST_TILE = 16, 256
+
+
+@dataclass(frozen=True)
+class UngatedActivation:
+    activation: str
+
+    def __call__(self, up: Inner) -> Inner:
+        return ACTIVATIONS[self.activation](up)
 
 
 @dataclass(frozen=True)
@@ -53,10 +64,10 @@ class ClampedSwiGLU:
 
 
 class Experts(nnx.Module):
-    """Gated MLPs. A device holds a run of whole experts."""
+    """MLPs, with or without gates. A device holds a run of whole experts."""
 
-    def __init__(self, loader: Loader, gate: Stack, up: Stack, down: Stack, gating: Gating) -> None:
-        self.gate = Linear(loader, list(gate), ("experts", None))
+    def __init__(self, loader: Loader, gate: Stack | None, up: Stack, down: Stack, gating: Gating) -> None:
+        self.gate = None if gate is None else Linear(loader, list(gate), ("experts", None))
         self.up = Linear(loader, list(up), ("experts", None))
         self.down = Linear(loader, list(down), ("experts", None), outliers=True)
         self.gating, self.num_shards = gating, loader.num_shards
@@ -71,9 +82,12 @@ class Experts(nnx.Module):
         activation: str,
         *,
         transposed: bool = False,
-        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        names: Sequence[str] = GATED,
     ) -> "Experts":
-        """Load a module for each expert, or two fused tensors, which are [in, out] if `transposed`."""
+        """Load a module for each expert, or two fused tensors, which are [in, out] if `transposed`.
+
+        `names` are those of one expert's matrices. With two, as in `UNGATED`, the experts have no gates.
+        """
 
         def fused(name: str, out_size: int, in_size: int) -> Matrix:
             if transposed:
@@ -83,23 +97,29 @@ class Experts(nnx.Module):
         def separate(name: str, out_size: int, in_size: int) -> Stack:
             return (read_matrix(loader / i / name, out_size, in_size)[None] for i in range(count))
 
-        prefix = loader.prefix
+        is_gated, prefix = len(names) == 3, loader.prefix
+        first, width = ("gate_up_proj", 2 * size) if is_gated else ("up_proj", size)
         loader.record_experts(
-            ExpertStack(f"{prefix}gate_up_proj", names[:2], (count, 2 * size, hidden_size), transposed),
-            ExpertStack(f"{prefix}down_proj", names[2:], (count, hidden_size, size), transposed),
+            ExpertStack(f"{prefix}{first}", tuple(names[:-1]), (count, width, hidden_size), transposed),
+            ExpertStack(f"{prefix}down_proj", (names[-1],), (count, hidden_size, size), transposed),
         )
-        gating = GatedActivation(activation)
-        if loader.has("gate_up_proj"):
-            both, down = fused("gate_up_proj", 2 * size, hidden_size), fused("down_proj", hidden_size, size)
-            return cls(loader, [both[:, :size]], [both[:, size:]], [down], gating)
-        gate, up = separate(names[0], size, hidden_size), separate(names[1], size, hidden_size)
-        return cls(loader, gate, up, separate(names[2], hidden_size, size), gating)
+        gating = GatedActivation(activation) if is_gated else UngatedActivation(activation)
+        if loader.has(first):
+            both, down = fused(first, width, hidden_size), fused("down_proj", hidden_size, size)
+            return cls(loader, [both[:, :size]] if is_gated else None, [both[:, -size:]], [down], gating)
+        gate = separate(names[0], size, hidden_size) if is_gated else None
+        up = separate(names[-2], size, hidden_size)
+        return cls(loader, gate, up, separate(names[-1], hidden_size, size), gating)
 
     def __call__(
         self, x: Float[Array, "rows hidden"], expert: Int[Array, "..."] | None
     ) -> Float[Array, "rows hidden"]:
         """`Backend.run_experts` calls this, and its `matmul` knows what `expert` means."""
-        return self.down(self.gating(self.gate(x, expert), self.up(x, expert)), expert)
+        return self.down(self.gating(*self.project(x, expert)), expert)
+
+    def project(self, x: Float[Array, "rows hidden"], expert: Int[Array, "..."] | None) -> list[Inner]:
+        """Return the arguments of `gating`."""
+        return [linear(x, expert) for linear in (self.gate, self.up) if linear is not None]
 
 
 class Router(nnx.Module):
@@ -142,7 +162,9 @@ class GroupedRouter(Router):
         top_groups: int,
         normalized: bool,
         gain: float,
+        balance_at: Loader | None = None,
     ) -> None:
+        """`balance_at` holds the bias that balances the load, if that does not lie beside the matrix."""
         super().__init__(loader, hidden_size, count, top_k, "sigmoid")
         if count % groups or top_groups > groups or count // groups * top_groups < top_k:
             raise CheckpointError(
@@ -150,9 +172,26 @@ class GroupedRouter(Router):
                 f"n_group={groups} equal groups"
             )
         # Neighbouring biases differ by less than bfloat16 resolves.
-        balance = loader.read("e_score_correction_bias", count)
+        balance = (balance_at or loader).read("e_score_correction_bias", count)
         self.balance = loader.place([balance], (None,), 0, np.float32)
         self.groups, self.top_groups, self.normalized, self.gain = groups, top_groups, normalized, gain
+
+    @classmethod
+    def of(cls, config: ModelConfig, at: Loader) -> "GroupedRouter":
+        """Read DeepSeek's keys. A family that spells them otherwise gives `config.with_aliases(...)`."""
+        # transformers ignores these, but the code that comes with the checkpoints does not.
+        config.require("scoring_func", "sigmoid")
+        config.require("topk_method", "noaux_tc")
+        return cls(
+            at,
+            config.integer("hidden_size"),
+            config.integer("n_routed_experts"),
+            config.integer("num_experts_per_tok"),
+            groups=config.integer("n_group", 1),
+            top_groups=config.integer("topk_group", 1),
+            normalized=config.flag("norm_topk_prob", False),
+            gain=config.number("routed_scaling_factor"),
+        )
 
     def choose(self, scores: Scores) -> Int[Array, "tokens k"]:
         """The bias that balances the load sways the choice, and not the weights."""
@@ -179,7 +218,7 @@ class MixtureOfExperts(SkipsPadding):
         self,
         router: Router,
         experts: Experts,
-        shared: GatedMLP | None = None,
+        shared: Tokenwise | None = None,
         *,
         weigh_inputs: bool = False,
         interleaved: bool = False,
@@ -190,6 +229,18 @@ class MixtureOfExperts(SkipsPadding):
         """
         self.router, self.experts, self.shared = router, experts, shared
         self.weigh_inputs, self.interleaved, self.num_shards = weigh_inputs, interleaved, experts.num_shards
+
+    @classmethod
+    def grouped(
+        cls, config: ModelConfig, at: Loader, activation: str, names: Sequence[str] = GATED
+    ) -> "MixtureOfExperts":
+        """Load DeepSeek's mixture: a `GroupedRouter`, experts with these `names`, and shared experts."""
+        hidden, size = config.integer("hidden_size"), config.integer("moe_intermediate_size")
+        router = GroupedRouter.of(config, at / "gate")
+        experts = Experts.load(at / "experts", router.count, hidden, size, activation, names=names)
+        shared_size = size * config.integer("n_shared_experts", 0, low=0)
+        shared = GatedMLP(at / "shared_experts", hidden, shared_size, activation) if shared_size else None
+        return cls(router, experts, shared)
 
     def __call__(self, x: Residual, routing: Routing | None = None) -> Residual:
         """`routing` is for a family whose router reads another input than its experts do."""

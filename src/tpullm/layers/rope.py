@@ -127,6 +127,21 @@ class MRope:
         return cls(rope, axes)
 
     @classmethod
+    def sectioned(
+        cls, config: ModelConfig, head_dim: int, theta: float, default_sections: Sequence[int]
+    ) -> "MRope":
+        """Give time, row and column each a run of consecutive pairs."""
+        rope, settings = Rope.partial(config, head_dim, 1, theta), _settings(config)
+        settings.require("mrope_interleaved", False)
+        counts = settings.integers("mrope_section") or default_sections
+        if len(counts) != 3 or sum(counts) != len(rope.frequencies):
+            raise CheckpointError(
+                f"{settings.name('mrope_section')} is {list(counts)}, and needs 3 numbers that add up to "
+                f"{len(rope.frequencies)}"
+            )
+        return cls(rope, tuple(axis for axis, count in enumerate(counts) for _ in range(count)))
+
+    @classmethod
     def axial(cls, config: ModelConfig, head_dim: int) -> "MRope":
         """Make a vision tower's RoPE. Each half of the pairs has all the frequencies, for one axis."""
         if head_dim % 4:
@@ -224,7 +239,10 @@ def _kind(settings: ModelConfig) -> str:
     if "long_factor" in settings:  # it has gone by three names
         return "longrope"
     kinds = ["default", "linear", "llama3", "longrope", "yarn"]
-    return settings.choice("rope_type" if "rope_type" in settings else "type", kinds, "default")
+    key = "rope_type" if "rope_type" in settings else "type"
+    if settings.values.get(key) == "mrope":  # Qwen2-VL's name for sections with no scaling
+        return "default"
+    return settings.choice(key, kinds, "default")
 
 
 def _stretch(settings: ModelConfig, config: ModelConfig) -> tuple[int, float]:

@@ -4,8 +4,7 @@ from tpullm.layers.decoder import Tokenwise
 from tpullm.layers.heads import MtpHead
 from tpullm.layers.latent import LatentAttention, LatentSizes
 from tpullm.layers.loader import Loader
-from tpullm.layers.mlp import GatedMLP
-from tpullm.layers.moe import Experts, GroupedRouter, MixtureOfExperts
+from tpullm.layers.moe import MixtureOfExperts
 from tpullm.layers.rope import Positional, Rope, yarn_sharpening
 from tpullm.models.llama import Llama
 from tpullm.weights.config import ModelConfig
@@ -16,6 +15,8 @@ class DeepseekV3(Llama):
         "max_position_embeddings": 4096,
         "q_lora_rank": 1536,
         "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "routed_scaling_factor": 2.5,
         "n_group": 8,
         "topk_group": 4,
         "norm_topk_prob": True,
@@ -23,9 +24,7 @@ class DeepseekV3(Llama):
     }
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
-        # transformers ignores these, but the code that comes with the checkpoints does not.
-        config.require("scoring_func", "sigmoid")
-        config.require("topk_method", "noaux_tc")
+        # transformers ignores this, but the code that comes with the checkpoints does not.
         config.require("moe_layer_freq", 1)
         super().__init__(config, loader)
         # The layers after the last predict further tokens, and are loaded apart.
@@ -55,22 +54,7 @@ class DeepseekV3(Llama):
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
         if index < config.integer("first_k_dense_replace", 3, low=0):
             return super().load_mlp(config, layer, index)
-        at, hidden, activation = layer / "mlp", config.integer("hidden_size"), self.activation(config)
-        count, size = config.integer("n_routed_experts"), config.integer("moe_intermediate_size")
-        router = GroupedRouter(
-            at / "gate",
-            hidden,
-            count,
-            config.integer("num_experts_per_tok", 8),
-            groups=config.integer("n_group", 1),
-            top_groups=config.integer("topk_group", 1),
-            normalized=config.flag("norm_topk_prob", False),
-            gain=config.number("routed_scaling_factor", 2.5),
-        )
-        experts = Experts.load(at / "experts", count, hidden, size, activation)
-        shared_size = size * config.integer("n_shared_experts", 0, low=0)
-        shared = GatedMLP(at / "shared_experts", hidden, shared_size, activation) if shared_size else None
-        return MixtureOfExperts(router, experts, shared)
+        return MixtureOfExperts.grouped(config, layer / "mlp", self.activation(config))
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
         return Rope.partial(config, config.integer("qk_rope_head_dim", 64), 1)

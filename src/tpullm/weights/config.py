@@ -75,6 +75,10 @@ class ModelConfig:
     def overriding(self, values: Mapping[str, object]) -> "ModelConfig":
         return ModelConfig({**self._with_nulls, **values}, self.origin, self.values.asked)
 
+    def with_aliases(self, aliases: Mapping[str, str]) -> "ModelConfig":
+        """Give each key the value of its alias, where the config has that."""
+        return self.overriding({key: self.values[alias] for key, alias in aliases.items() if alias in self})
+
     def integer(self, key: str, default: int | None = None, *, low: int = 1) -> int:
         return _check.integer(self.name(key), self._get(key, default), low)
 

@@ -23,7 +23,7 @@ MERGE = "Merge the adapter into the model with PEFT's merge_and_unload()."
 _PICKLE = "adapter_model.bin"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _TABLE = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?(\.weight|\.bias)")
-_STACKS = ("gate_up_proj", "down_proj")
+_STACKS = ("gate_up_proj", "up_proj", "down_proj")
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _APPLIED = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters")
 # These describe the training, or choose targets, which the tensors' names tell as well.
@@ -175,8 +175,9 @@ def as_peft(
             if model_type.startswith("llama4"):  # PEFT takes these experts' outputs for their inputs
                 a, b = b.swapaxes(1, 2), a.swapaxes(1, 2)
             a, b = a.reshape(-1, a.shape[2]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)
-            # The wrapper of down_proj holds that of gate_up_proj.
-            is_inner = label.endswith(".gate_up_proj") and label.replace(*_STACKS) in pairs
+            # The wrapper of down_proj holds that of the other stack.
+            owner, _, stack = label.rpartition(".")
+            is_inner = stack != "down_proj" and f"{owner}.down_proj" in pairs
             module = module.rpartition(".")[0] + ".base_layer" * is_inner
         elif label in parameters:
             parameter_ranks[f"{module}.weight"] = len(a)

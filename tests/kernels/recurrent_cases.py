@@ -4,7 +4,11 @@ import jax
 import numpy as np
 
 from tpullm.batch.inputs import Ragged
-from tpullm.kernels.operands import DeltaParams, RecurrentState, state_table
+from tpullm.kernels.states import (
+    DeltaParams,
+    RecurrentState,
+    state_table,
+)
 
 
 def silu(x):
@@ -67,7 +71,7 @@ def check(backend, spec, rows, seed=0, same_keys=False, in_place=False):
         table[updates, 4] = table[updates, 3]
     with np.errstate(invalid="ignore"):
         wanted, wanted_states = by_loop(*step, spec)
-    out, states = jax.device_get(jax.jit(backend.delta_net, static_argnums=5)(*step, spec))
+    out, states = jax.device_get(jax.jit(backend.recur, static_argnums=5)(*step, spec))
     sound = [token for token, own in wanted.items() if np.isfinite(own).all()]
     assert len(sound) == sum(row[0] for row in rows)
     np.testing.assert_allclose(out[sound], [wanted[token] for token in sound], rtol=2e-4, atol=2e-4)

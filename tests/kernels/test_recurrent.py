@@ -8,8 +8,10 @@ from tests.kernels.recurrent_cases import check, random_step
 from tests.tpus import abstract_mesh, lowered_for_tpu
 from tpullm import ConfigError
 from tpullm.kernels.backend import XLA
-from tpullm.kernels.operands import DeltaSpec
 from tpullm.kernels.pallas.backend import PallasBackend
+from tpullm.kernels.states import (
+    DeltaSpec,
+)
 
 SPEC = DeltaSpec(key_heads=2, group=3, key_dim=10, value_dim=6, width=4, eps=1e-3)
 PUBLISHED = DeltaSpec(2, 2, 128, 128, 4, 1e-6)
@@ -41,9 +43,7 @@ def test_pallas_reads_nothing_unwritten_or_out_of_bounds():
 def test_pallas_lowers():
     backend, step = PallasBackend.of("TPU v6 lite"), random_step(PUBLISHED, ROWS)
     with jax.sharding.use_abstract_mesh(abstract_mesh("v6e", 1)):
-        assert "@tpu_custom_call" in lowered_for_tpu(
-            jax.jit(lambda *a: backend.delta_net(*a, PUBLISHED)), step
-        )
+        assert "@tpu_custom_call" in lowered_for_tpu(jax.jit(lambda *a: backend.recur(*a, PUBLISHED)), step)
 
 
 def test_pallas_refuses_heads_that_a_tpu_cannot_copy():

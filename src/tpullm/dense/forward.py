@@ -19,7 +19,14 @@ from tpullm.errors import ConfigError
 from tpullm.executor.programs import WHOLE
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
-from tpullm.kernels.operands import KEPT, DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates, Texts
+from tpullm.kernels.operands import KEPT, Texts
+from tpullm.kernels.states import (
+    Mixed,
+    Projected,
+    Rates,
+    RecurrentParams,
+    RecurrentSpec,
+)
 from tpullm.layers.context import Context, KeysValues, LayerEmbedding, SharedKV, SiteHooks, Values
 from tpullm.layers.decoder import Decoder, Ends, ForwardContext, Layer, LayerExtras, Residual, Result
 from tpullm.layers.linear import with_live_rows, without_float16
@@ -73,9 +80,9 @@ class DenseContext(Context):
         return checkpoint_name(out, KEPT)
 
     def recur(
-        self, cache_spec: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
-    ) -> DeltaOutputs:
-        return self.backend.dense_delta_net(projected, rates, params, cache_spec, self.texts)
+        self, cache_spec: RecurrentSpec, projected: Projected, rates: Rates | None, params: RecurrentParams
+    ) -> Mixed:
+        return self.backend.dense_recur(projected, rates, params, cache_spec, self.texts)
 
 
 def for_gradients(model: Decoder, backend: Backend, *, frozen: bool) -> Decoder:
@@ -101,7 +108,7 @@ class DenseStages:
         specs = [layer.cache_spec for layer in model.layers]
         self._shared = {shared.spec for shared in specs if isinstance(shared, SharedKV)}
         self._dtype = model.ends.embedding.rows.dtype
-        self.is_recurrent = any(isinstance(spec, DeltaSpec) for spec in specs)
+        self.is_recurrent = any(isinstance(spec, RecurrentSpec) for spec in specs)
         sites = [sites_inside(layer, model.hidden_size) for layer in model.layers]
         self.site_kinds = [list(kinds) for kinds in sites]
         top_ks = [kinds[EXPERTS].view.shape[0] for kinds in sites if EXPERTS in kinds]

@@ -20,7 +20,12 @@ from tpullm.executor.compat import nested_jaxprs
 from tpullm.executor.token_axis import telling_length, token_dependence
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
-from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, DeviceMatrix, Normalization
+from tpullm.kernels.operands import DeviceMatrix, Normalization
+from tpullm.kernels.states import (
+    Mixed,
+    RecurrentParams,
+    RecurrentSpec,
+)
 from tpullm.kernels.xla.matmul import epilogue
 from tpullm.layers.context import Context, SiteHooks
 from tpullm.layers.decoder import Decoder, ForwardContext, Layer, LayerExtras, Residual, Tokens, VisionDecoder
@@ -171,7 +176,7 @@ class _RecordingContext(Context, ForwardContext):
         return self._recorder.stand_in("attention", shape, q, k, v).astype(q.dtype)
 
     def recur(
-        self, cache_spec: DeltaSpec, projected: Array, rates: Array, params: DeltaParams
-    ) -> DeltaOutputs:
-        shape = (cache_spec.key_heads, cache_spec.group, cache_spec.value_dim)
-        return self._recorder.stand_in("delta_net", shape, projected, rates)
+        self, cache_spec: RecurrentSpec, projected: Array, rates: Array | None, params: RecurrentParams
+    ) -> Mixed:
+        inputs = [projected] if rates is None else [projected, rates]
+        return self._recorder.stand_in(cache_spec.operation, cache_spec.mixed_shape, *inputs)

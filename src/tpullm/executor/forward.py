@@ -350,8 +350,10 @@ class PagedForward(ForwardContext):
                 program = jax.named_call(stage, name=f"layers.{index}")
             else:
                 program = forward.program(stage, donate=(1,))
-            output = program(self.weights.layers[index], self.caches[cache_index], shared_kv, x, arguments)
-            self.caches[cache_index] = output.cache
+            layer_cache = None if cache_index is None else self.caches[cache_index]
+            output = program(self.weights.layers[index], layer_cache, shared_kv, x, arguments)
+            if cache_index is not None:
+                self.caches[cache_index] = output.cache
             return output
 
         for kind in patches:  # in the order that they are computed

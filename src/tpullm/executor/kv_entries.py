@@ -98,6 +98,7 @@ class PoolEntries:
 
     def _place(self, layer: int) -> tuple[int, int, AttentionSpec]:
         _, index = self._pools.layout.places[layer]
+        assert index is not None
         return index, *self._pools.layout.caches[index]
 
     def _in_pool(self, slots: Int[np.ndarray, "*heads _"], pool: int) -> Int32[np.ndarray, "*heads _"]:

@@ -25,7 +25,14 @@ from tpullm.executor.memory import NEW_POOL, explaining_memory
 from tpullm.executor.transfers import Page, PageMover, Striping
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging, block_axis
-from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates, state_table
+from tpullm.kernels.states import (
+    Mixed,
+    Projected,
+    Rates,
+    RecurrentParams,
+    RecurrentSpec,
+    state_table,
+)
 from tpullm.layers.context import CacheSpec, Context, KeysValues, LayerEmbedding, SharedKV, Values
 from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD, TENSOR
@@ -48,11 +55,11 @@ def paging_for(limits: Limits, dtype: np.dtype, num_blocks: int) -> Paging:
 @dataclass(frozen=True)
 class CacheLayout:
     groups: tuple[CacheGroup, ...]
-    places: tuple[tuple[int | None, int], ...]
-    """Each layer's group and cache."""
+    places: tuple[tuple[int | None, int | None], ...]
+    """Each layer's group and cache. A recurrent layer has no group, and one with no mixer has neither."""
     caches: tuple[tuple[int, AttentionSpec], ...]
     """Each cache's pool, and a layer that has its shape."""
-    states: tuple[DeltaSpec, ...]
+    states: tuple[RecurrentSpec, ...]
     """The recurrent layers' caches, which are counted after those."""
 
     @classmethod
@@ -80,26 +87,27 @@ class CacheLayout:
             pools.insert(0, [(CacheGroup(), [])])
 
         groups: list[CacheGroup] = []
-        places: dict[int, tuple[int | None, int]] = {}
+        places: dict[int, tuple[int | None, int | None]] = {}
         caches: list[tuple[int, AttentionSpec]] = []
         for pool, sharing in enumerate(pools):
             for kind, layers in sharing:
                 places |= {layer: (len(groups), len(caches) + i) for i, layer in enumerate(layers)}
                 groups.append(replace(kind, pool=pool))
             caches += [(pool, specs[layer]) for layer in sharing[0][1]]
-        states: list[DeltaSpec] = []
+        states: list[RecurrentSpec] = []
         for layer, declaration in enumerate(declared):
             if isinstance(declaration, SharedKV):
                 places[layer] = places[max(i for i in specs if i < layer and specs[i] == declaration.spec)]
-            elif isinstance(declaration, DeltaSpec):
+            elif isinstance(declaration, RecurrentSpec):
                 places[layer] = None, len(caches) + len(states)
                 states.append(declaration)
-        by_layer = tuple(places[layer] for layer in range(len(declared)))
+        by_layer = tuple(places.get(layer, (None, None)) for layer in range(len(declared)))
         return cls(tuple(groups), by_layer, tuple(caches), tuple(states))
 
     @property
     def slot_bytes(self) -> int:
-        return sum(kind.size * kind.dtype.itemsize for spec in self.states for kind in spec.state_types(1))
+        arrays = jax.tree.leaves([spec.state_types(1) for spec in self.states])
+        return sum(array.size * array.dtype.itemsize for array in arrays)
 
     def page_bytes(self, of_cache: Callable[[AttentionSpec], int]) -> list[int]:
         """Return the bytes of one block in each pool."""
@@ -306,9 +314,8 @@ class PagedContext(Context):
         return out
 
     def recur(
-        self, cache_spec: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
-    ) -> DeltaOutputs:
+        self, cache_spec: RecurrentSpec, projected: Projected, rates: Rates | None, params: RecurrentParams
+    ) -> Mixed:
         (table,) = self.metadata
-        delta_net = self.pools.backend.delta_net
-        out, self.cache = delta_net(self.cache, projected, rates, table, params, cache_spec)
+        out, self.cache = self.pools.backend.recur(self.cache, projected, rates, table, params, cache_spec)
         return out

@@ -13,8 +13,10 @@ from tpullm.executor.sizes import modules_in
 from tpullm.kernels import checks
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionSpec
-from tpullm.kernels.operands import DeltaSpec
 from tpullm.kernels.selector import first_working
+from tpullm.kernels.states import (
+    DeltaSpec,
+)
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.latent import Expansion
 from tpullm.layers.linear import Linear
@@ -53,7 +55,7 @@ def _cases(
     for layer in model.layers:
         if isinstance(layer.cache_spec, AttentionSpec):
             yield checks.AttentionCase(layer.cache_spec, dtype, kv_dtype, block_size)
-        elif isinstance(layer.cache_spec, DeltaSpec):
+        elif type(layer.cache_spec) is DeltaSpec:
             yield checks.DeltaCase(layer.cache_spec)
     for linear in modules_in(model, Linear):
         if (linear.form.bits or linear.form.stacked) and not isinstance(linear, Expansion):

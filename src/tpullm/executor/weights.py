@@ -5,7 +5,7 @@ uncommitted. If any other argument is committed, so is the count that comes back
 again. So a model on JAX's default device alone lends uncommitted arrays, for which a sharding of None stands.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -27,6 +27,7 @@ from tpullm.executor.compat import uncommitted
 from tpullm.executor.programs import types_of
 from tpullm.layers.attention import Attention
 from tpullm.layers.linear import Linear
+from tpullm.layers.mamba import Mamba, channels_by_key_head, projection_by_key_head
 from tpullm.layers.norms import AllHeadsRMSNorm
 from tpullm.layers.sharding import TENSOR
 from tpullm.weights.weight_map import Module
@@ -199,6 +200,8 @@ def _copies_in(module: nnx.Module) -> dict[int, _Copies]:
         if isinstance(node, Attention) and node.kv_copies > 1:
             qkv, copies = node.qkv, _kv_head_copies(node)
             copied += [(param, copies) for param in (qkv.weight, qkv.scale, qkv.zero, qkv.bias)]
+        elif isinstance(node, Mamba) and node.copies > 1:
+            copied += _mamba_copies(node)
         elif isinstance(node, AllHeadsRMSNorm) and node.copies > 1:
             heads = node.weight.get_value().shape[0]
             copied.append((node.weight, _Copies.side_by_side(0, heads, node.copies)))
@@ -220,6 +223,25 @@ def _kv_head_copies(attention: Attention) -> _Copies:
     queries = places[:, :unshared].reshape(heads, -1, count, spec.group * spec.head_dim).swapaxes(1, 2)
     keys_values = places[:, unshared:].repeat(count, axis=0)
     return _Copies(0, places.shape, np.concatenate([queries.reshape(stored_heads, -1), keys_values], axis=1))
+
+
+def _mamba_copies(mamba: Mamba) -> list[tuple[nnx.Param | None, _Copies]]:
+    """Each copy of a key head repeats its queries and keys, in the projection and in the convolution."""
+    spec, linear = mamba.whole_spec, mamba.projection
+
+    def copies(axis: int, arrange: Callable[..., np.ndarray], num_rows: int) -> _Copies:
+        rows = np.arange(num_rows)
+        whole, split = arrange(spec, spec.key_heads, rows), arrange(spec, spec.key_heads * mamba.copies, rows)
+        return _Copies(axis, whole.shape, np.argsort(whole, axis=None)[split])
+
+    assert linear.outputs is not None
+    outputs, channels = linear.outputs.sizes["in_proj"], spec.key_heads * spec.channels
+    in_projection = copies(0, projection_by_key_head, outputs)
+    return [
+        *((param, in_projection) for param in (linear.weight, linear.scale, linear.zero, linear.bias)),
+        (mamba.taps, copies(1, channels_by_key_head, channels)),
+        (mamba.conv_bias, copies(0, channels_by_key_head, channels)),
+    ]
 
 
 def _conformed(name: str, value: object, wanted: Params | jax.ShapeDtypeStruct) -> Any:

@@ -10,12 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
-from tpullm.kernels import operands
 from tpullm.kernels.contract import AttentionBackend, AttentionSpec, Paging, block_axis, extensions_of
-from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState, WeightFormat
+from tpullm.kernels.operands import DeviceMatrix, Normalization, Texts, WeightFormat
+from tpullm.kernels.states import (
+    Mixed,
+    Projected,
+    Rates,
+    RecurrentParams,
+    RecurrentSpec,
+    RecurrentState,
+    StateTable,
+)
 from tpullm.kernels.xla import dense, grouped, recurrent
 from tpullm.kernels.xla.attention import GpuXlaAttention, XlaAttention
 from tpullm.kernels.xla.matmul import Inputs, Product, dot, epilogue, matmul, reorder_inputs
+from tpullm.kernels.xla.recurrent_forms import FORMS
 from tpullm.kernels.xla.sampling_ops import SamplingOps
 
 Heads = Float[Array, "tokens _ head_dim"]
@@ -264,36 +273,44 @@ class Backend(SamplingOps):
 
         return jax.lax.fori_loop(0, len(targets), copy, cache)
 
-    def empty_state(self, spec: DeltaSpec, slots: int) -> RecurrentState:
+    def empty_state(self, spec: RecurrentSpec, slots: int) -> RecurrentState:
         return jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), spec.state_types(slots))
 
-    def delta_net(
+    def recur(
         self,
         state: RecurrentState,
-        projected: operands.Projected,
-        rates: operands.Rates,
-        table: operands.StateTable,
-        params: operands.DeltaParams,
-        spec: DeltaSpec,
-    ) -> tuple[operands.DeltaOutputs, RecurrentState]:
-        """Run a gated delta net between its projections: a convolution, the delta rule and a gated norm.
+        projected: Projected,
+        rates: Rates | None,
+        table: StateTable,
+        params: RecurrentParams,
+        spec: RecurrentSpec,
+    ) -> tuple[Mixed, RecurrentState]:
+        """Run a recurrent layer between its projections. `spec.operation` says of which kind it is.
 
         No other row reads a slot that a row writes, and the row itself only if it keeps all its tokens.
         Slots that a row does not read, and other rows' tokens, may hold NaN: neither may change its result.
         """
-        convolved, conv_state = recurrent.convolve(state.conv_state, projected, table, params, spec)
-        inputs = recurrent.DeltaInputs.of(convolved, rates, params, spec)
-        out, ssm_state = self._delta_rule(state.ssm_state, inputs, table)
-        return recurrent.gated_norm(out, projected, params, spec), RecurrentState(conv_state, ssm_state)
+        history = recurrent.SlotHistory(state, table, self._ragged_scan)
+        mixed = FORMS[spec.operation](history, projected, rates, params, spec)
+        return mixed, history.state
 
-    _delta_rule = staticmethod(recurrent.ragged_delta_rule)
+    _ragged_scan = staticmethod(recurrent.ragged_scan)
 
     # ---- With no cache, for training and for vision towers
 
     dense_attention = staticmethod(dense.dense_attention)
     full_attention = staticmethod(dense.full_attention)
-    dense_delta_net = staticmethod(recurrent.dense_delta_net)
     token_logprobs = staticmethod(dense.token_logprobs)
+
+    def dense_recur(
+        self,
+        projected: Projected,
+        rates: Rates | None,
+        params: RecurrentParams,
+        spec: RecurrentSpec,
+        texts: Texts,
+    ) -> Mixed:
+        return FORMS[spec.operation](recurrent.TextHistory(texts, spec), projected, rates, params, spec)
 
 
 XLA = Backend()

@@ -18,14 +18,10 @@ from tpullm.batch.plan import NO_BLOCK
 from tpullm.batch.sampling import RowSettings, SamplingMetadata
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
-from tpullm.kernels.operands import (
-    TENSOR,
+from tpullm.kernels.operands import TENSOR, DeviceMatrix, Normalization, Texts, WeightFormat
+from tpullm.kernels.states import (
     DeltaParams,
     DeltaSpec,
-    DeviceMatrix,
-    Normalization,
-    Texts,
-    WeightFormat,
     state_table,
 )
 from tpullm.kernels.xla.reference import ReferenceAttention
@@ -292,7 +288,7 @@ class DeltaCase(Case):
         )
         params = DeltaParams(taps, normal(*heads) - 2, normal(*heads), normal(spec.value_dim))  # type: ignore[arg-type]
         table = state_table(ragged, kept_source_target, 4)
-        return jax.jit(partial(backend.delta_net, spec=spec))(state, projected, rates, table, params)
+        return jax.jit(partial(backend.recur, spec=spec))(state, projected, rates, table, params)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What layers hand to a backend's matmuls, norms and recurrences, besides activations."""
+"""What layers hand to a backend's matmuls, norms and dense passes, besides activations."""
 
 import math
 from collections.abc import Callable
@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Float32, Int, Int32, UInt8
-
-from tpullm.batch.inputs import Ragged, padded
+from jaxtyping import Array, ArrayLike, Float, Int, Int32, UInt8
 
 TENSOR = "tensor"
 """The mesh's one axis."""
@@ -21,6 +19,7 @@ KEPT = "kept"
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
+    "relu2": lambda x: jax.nn.relu(x) ** 2,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
@@ -169,58 +168,3 @@ class Texts(NamedTuple):
     """The positions for M-RoPE, where a picture makes them differ."""
     num_live: Int32[ArrayLike, ""] | None = None
     """The tokens from this one on are padding, which a backend may skip."""
-
-
-Projected = Float32[Array, "tokens key_heads channels+values"]
-"""For a gated delta net: each key head's query, key and values, and then the gates of its outputs."""
-Rates = Float32[Array, "tokens key_heads 2 group"]
-"""How strongly a token is written and how much is forgotten, before their activations."""
-DeltaOutputs = Float32[Array, "tokens key_heads group value_dim"]
-ConvState = Float32[Array, "slots key_heads width-1 channels"]
-"""The convolution's latest inputs."""
-SsmState = Float32[Array, "slots key_heads group*key_dim value_dim"]
-StateTable = Int[Array, "rows 5"]
-"""A row's first token, its number of tokens, how many enter its state, and the slots it reads and writes."""
-
-
-class RecurrentState(NamedTuple):
-    conv_state: ConvState
-    ssm_state: SsmState
-
-
-@dataclass(frozen=True)
-class DeltaSpec:
-    """One layer's gated delta net, as one device sees it. Each key head serves `group` value heads."""
-
-    key_heads: int
-    group: int
-    key_dim: int
-    value_dim: int
-    width: int
-    """The convolution's width, in tokens."""
-    eps: float
-
-    @property
-    def channels(self) -> int:
-        """The number of convolved channels in one key head."""
-        return 2 * self.key_dim + self.group * self.value_dim
-
-    def state_types(self, slots: int) -> RecurrentState:
-        conv_shape = (slots, self.key_heads, self.width - 1, self.channels)
-        ssm_shape = (slots, self.key_heads, self.group * self.key_dim, self.value_dim)
-        return RecurrentState(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in (conv_shape, ssm_shape)))  # type: ignore[arg-type]
-
-
-class DeltaParams(NamedTuple):
-    conv_weight: Float32[Array, "key_heads width channels"]
-    log_rate: Float32[Array, "key_heads group"]
-    rate_bias: Float32[Array, "key_heads group"]
-    gain: Float[Array, "value_dim"]
-
-
-def state_table(
-    ragged: Ragged, states: Int32[np.ndarray, "rows 3"], max_rows: int
-) -> Int32[np.ndarray, "max_rows 5"]:
-    """Build a step's `StateTable`. Rows of several tokens come first, in order, and rows of none pad it."""
-    table = np.column_stack([ragged.query_starts[:-1], np.diff(ragged.query_starts), states])
-    return padded(table[np.argsort(table[:, 1] == 1, kind="stable")], max_rows)

@@ -6,7 +6,13 @@ from dataclasses import dataclass, field
 from jaxtyping import Array, Float
 
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
-from tpullm.kernels.operands import DeltaOutputs, DeltaParams, DeltaSpec, Projected, Rates
+from tpullm.kernels.states import (
+    Mixed,
+    Projected,
+    Rates,
+    RecurrentParams,
+    RecurrentSpec,
+)
 from tpullm.layers.rope import Heads, Positional, Rotation
 
 Values = Float[Array, "tokens _ value_dim"]
@@ -22,7 +28,7 @@ class SharedKV:
     spec: AttentionSpec
 
 
-CacheSpec = AttentionSpec | SharedKV | DeltaSpec
+CacheSpec = AttentionSpec | SharedKV | RecurrentSpec | None
 
 
 class Context:
@@ -43,8 +49,8 @@ class Context:
         raise NotImplementedError
 
     def recur(
-        self, cache_spec: DeltaSpec, projected: Projected, rates: Rates, params: DeltaParams
-    ) -> DeltaOutputs:
+        self, cache_spec: RecurrentSpec, projected: Projected, rates: Rates | None, params: RecurrentParams
+    ) -> Mixed:
         """Take the state that the layer declared through this pass's tokens."""
         raise NotImplementedError
 

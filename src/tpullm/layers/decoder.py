@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tpullm.batch.interventions import EMBED, FINAL_NORM, RESID_POST, RESID_PRE, site_name
 from tpullm.errors import ConfigError
-from tpullm.kernels.operands import DeltaSpec
+from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.attention import Attend, Attention
-from tpullm.layers.context import CacheSpec, Context, LayerEmbedding, SiteHooks
+from tpullm.layers.context import CacheSpec, Context, LayerEmbedding, SharedKV, SiteHooks
 from tpullm.layers.embedding import Tables
 from tpullm.layers.mlp import MLP, GatedMLP
 from tpullm.layers.norms import Norm, can_fuse
@@ -81,6 +81,22 @@ class Mixer(nnx.Module):
         return x + (y if self.after is None else self.after(y))
 
 
+class NoMixer(Mixer):
+    """Stands in a layer that is only a feed-forward."""
+
+    rope = None
+
+    def __init__(self) -> None:
+        pass
+
+    @property
+    def cache_spec(self) -> None:
+        return None
+
+    def __call__(self, x: Residual, ctx: Context) -> Residual:
+        return x
+
+
 class FeedForward(nnx.Module):
     """The half of a layer that treats each token alone."""
 
@@ -92,6 +108,16 @@ class FeedForward(nnx.Module):
             return self.mlp(x, norm=self.norm.normalization, residual=x)  # type: ignore[call-arg]
         y = self.mlp(self.norm(x))
         return x + (y if self.after is None else self.after(y))
+
+
+class NoFeedForward(FeedForward):
+    """Stands in a layer that is only a mixer."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __call__(self, x: Residual) -> Residual:
+        return x
 
 
 class Layer(nnx.Module):
@@ -134,10 +160,11 @@ class Ends(nnx.Module):
         *,
         gain: float = 1,
         soft_cap: float | None = None,
+        logit_scale: float = 1,
     ) -> None:
-        """`gain` multiplies the embeddings, and `soft_cap` bounds the logits."""
+        """`gain` multiplies the embeddings, and `logit_scale` the logits, which `soft_cap` then bounds."""
         self.embedding, self.head = tables
-        self.gain, self.soft_cap = gain, soft_cap
+        self.gain, self.soft_cap, self.logit_scale = gain, soft_cap, logit_scale
         self.norm, self.positions = norm, positions
 
     def embed(self, token_ids: Int[Array, "tokens"]) -> Residual:
@@ -157,6 +184,8 @@ class Ends(nnx.Module):
     def logits(self, x: Float[Array, "logits_rows hidden"]) -> Float[Array, "logits_rows vocab"]:
         """Apply the LM head to hidden states that have passed the final norm."""
         logits = (self.embedding if self.head is None else self.head).logits(x)
+        if self.logit_scale != 1:
+            logits *= self.logit_scale
         return logits if self.soft_cap is None else self.soft_cap * jnp.tanh(logits / self.soft_cap)
 
 
@@ -213,7 +242,7 @@ class Decoder(nnx.Module):
         """Refuse a model that lacks a part for what its type declares, before any request can need it."""
         for index, layer in enumerate(self.layers):
             needed = 3 if isinstance(layer.mixer.rope, MRope) else 1
-            if needed != self.position_axes and not isinstance(layer.cache_spec, DeltaSpec):
+            if needed != self.position_axes and isinstance(layer.cache_spec, AttentionSpec | SharedKV):
                 raise ConfigError(
                     f"{type(self).__name__} declares position_axes={self.position_axes}, but its layer "
                     f"{index} has {'' if needed == 3 else 'no '}M-RoPE; 3 needs an MRope in every layer, "

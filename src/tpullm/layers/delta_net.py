@@ -1,58 +1,97 @@
-"""A gated delta net, which stands in for attention and keeps a state of fixed size."""
+"""Qwen's and Kimi's gated delta nets. They are laid out by key head, and a device holds a run of those."""
 
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from tpullm.errors import CheckpointError
-from tpullm.kernels.operands import DeltaParams, DeltaSpec
+from tpullm.kernels.states import DeltaParams, DeltaSpec, KdaSpec, Mixed
 from tpullm.layers.context import Context
-from tpullm.layers.decoder import Mixer, Residual
+from tpullm.layers.decoder import Residual
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.norms import Norm
+from tpullm.layers.recurrent import RecurrentMixer, read_taps
 from tpullm.layers.sharding import UnevenSplit
 
 
-class DeltaNet(Mixer):
-    """Everything is laid out by key head, and a device holds a run of those."""
+class DeltaNet(RecurrentMixer):
+    spec: DeltaSpec
 
-    rope = None
-
-    def __init__(self, at: Loader, norm: Norm, spec: DeltaSpec, hidden_size: int) -> None:
+    def __init__(
+        self, at: Loader, norm: Norm, spec: DeltaSpec, hidden_size: int, *, fused: bool = False
+    ) -> None:
+        """With `fused`, the checkpoint has two projections in place of four, and they lie by key head."""
         heads, keys, values = spec.key_heads, spec.key_heads * spec.key_dim, spec.key_heads * spec.group
-        if spec.width < 2:
-            raise CheckpointError("a delta net's convolution must be at least 2 tokens wide")
-        if heads % at.num_shards:
-            raise UnevenSplit(f"the delta net has {heads} key heads")
+        super().__init__(norm, _on_one_device(at, spec), values)
 
         def by_head(name: str, tensor: np.ndarray) -> np.ndarray:
             parts = np.split(tensor, [keys, 2 * keys]) if name == "in_proj_qkv" else [tensor]
             return np.concatenate([part.reshape(heads, -1, *tensor.shape[1:]) for part in parts], axis=1)
 
-        def per_value_head(name: str) -> nnx.Param:
-            return at.place([at.read(name, values).reshape(heads, -1)], ("heads", None), 0, np.float32)
-
         sizes = {"in_proj_qkv": heads * spec.channels, "in_proj_z": values * spec.value_dim}
+        rates = {"in_proj_b": values, "in_proj_a": values}
+        if fused:
+            sizes, rates = {"in_proj_qkvz": sum(sizes.values())}, {"in_proj_ba": 2 * values}
         self.projection = Linear.load(at, Outputs(sizes, ("heads", None), 1, by_head), hidden_size)
         # These are tiny, and an error in a decay compounds.
-        rates = Outputs({"in_proj_b": values, "in_proj_a": values}, ("heads", None), 1, by_head)
-        self.rates = Linear.load(at.unquantized(), rates, hidden_size)
-        taps = by_head("in_proj_qkv", at.read("conv1d.weight", heads * spec.channels, 1, spec.width)[:, 0])
+        self.rates = Linear.load(at.unquantized(), Outputs(rates, ("heads", None), 1, by_head), hidden_size)
+        taps = by_head("in_proj_qkv", read_taps(at / "conv1d", heads * spec.channels, spec.width))
         self.taps = at.place([taps.swapaxes(1, 2)], ("heads", None, None), 0, np.float32)
-        self.log_rate, self.rate_bias = per_value_head("A_log"), per_value_head("dt_bias")
+        self.log_rate = _by_key_head(at, spec, at.read("A_log", values))
+        self.rate_bias = _by_key_head(at, spec, at.read("dt_bias", values))
         self.gain = at.param("norm.weight", spec.value_dim)
         self.out = Linear.load(at, Outputs({"out_proj": hidden_size}), values * spec.value_dim, "heads")
-        self.norm, self.spec = norm, replace(spec, key_heads=heads // at.num_shards)
 
-    @property
-    def cache_spec(self) -> DeltaSpec:
-        return self.spec
-
-    def __call__(self, x: Residual, ctx: Context) -> Residual:
+    def mixed(self, x: Residual, ctx: Context) -> Mixed:
         norm, spec = self.norm.normalization, self.spec
         rates = self.rates(x, norm=norm).reshape(len(x), spec.key_heads, 2, spec.group)
         params = DeltaParams(self.taps[...], self.log_rate[...], self.rate_bias[...], self.gain[...])
-        mixed = ctx.recur(spec, self.projection(x, norm=norm), rates, params)
-        return self.out(mixed.reshape(len(x), -1), residual=x)
+        return ctx.recur(spec, self.projection(x, norm=norm), rates, params)
+
+
+class KimiDeltaNet(RecurrentMixer):
+    """Its decays and the gates of its outputs each come through a bottleneck of one head's size."""
+
+    spec: KdaSpec
+
+    def __init__(self, at: Loader, norm: Norm, spec: KdaSpec, hidden_size: int) -> None:
+        heads, size = spec.key_heads, spec.key_dim
+        super().__init__(norm, _on_one_device(at, spec), heads)
+
+        def by_head(sizes: dict[str, int]) -> Outputs:
+            return Outputs(sizes, ("heads", None), 1, lambda _, x: x.reshape(heads, -1, *x.shape[1:]))
+
+        self.projection = Linear.load(at, by_head({f"{x}_proj": heads * size for x in "qkv"}), hidden_size)
+        # These are small, and an error in a decay compounds.
+        exact = at.unquantized()
+        self.betas = Linear.load(exact, by_head({"b_proj": heads}), hidden_size)
+        self.bottlenecks = Linear.load(exact, Outputs({"f_a_proj": size, "g_a_proj": size}), hidden_size)
+        self.decays = Linear.load(exact, by_head({"f_b_proj": heads * size}), size)
+        self.gates = Linear.load(exact, by_head({"g_b_proj": heads * size}), size)
+        taps = [read_taps(at / f"{x}_conv1d", heads * size, spec.width) for x in "qkv"]
+        taps = [part.reshape(heads, size, -1).swapaxes(1, 2) for part in taps]
+        self.taps = at.place(taps, ("heads", None, None), 2, np.float32)
+        self.log_rate = _by_key_head(at, spec, at.read("A_log", 1, 1, heads, 1))
+        self.rate_bias = _by_key_head(at, spec, at.read("dt_bias", heads * size))
+        self.gain = at.param("o_norm.weight", size)
+        self.out = Linear.load(at, Outputs({"o_proj": hidden_size}), heads * size, "heads")
+
+    def mixed(self, x: Residual, ctx: Context) -> Mixed:
+        x = self.norm(x)
+        for_decays, for_gates = jnp.split(self.bottlenecks(x), 2, axis=1)
+        projected = jnp.concatenate([self.projection(x), self.gates(for_gates)], axis=2)
+        rates = jnp.concatenate([self.betas(x), self.decays(for_decays)], axis=2)[..., None]
+        params = DeltaParams(self.taps[...], self.log_rate[...], self.rate_bias[...], self.gain[...])
+        return ctx.recur(self.spec, projected, rates, params)
+
+
+def _on_one_device(at: Loader, spec: DeltaSpec) -> DeltaSpec:
+    if spec.key_heads % at.num_shards:
+        raise UnevenSplit(f"the delta net has {spec.key_heads} key heads")
+    return replace(spec, key_heads=spec.key_heads // at.num_shards)
+
+
+def _by_key_head(at: Loader, spec: DeltaSpec, tensor: np.ndarray) -> nnx.Param:
+    return at.place([tensor.reshape(spec.key_heads, -1)], ("heads", None), 0, np.float32)

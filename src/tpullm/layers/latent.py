@@ -99,13 +99,13 @@ class LatentAttention(nnx.Module):
         self.sizes, self.adjacent_pairs = sizes, adjacent_pairs
         self.spec = AttentionSpec(heads // at.num_shards, 1, cached, scale, latent=sizes.rank)
 
-    def __call__(self, x: Residual, rotation: Rotation, attend: Attend) -> Residual:
+    def __call__(self, x: Residual, rotation: Rotation | None, attend: Attend) -> Residual:
         sizes, dtype = self.sizes, self.down.dtype
         bounds = np.cumsum([sizes.query_rank or 0, sizes.rank])
         low_q, latent, shared = jnp.split(self.down(x), bounds, axis=1)
         q = self.q(x) if self.q_norm is None else self.q(low_q, norm=self.q_norm.normalization)
         q_part, k_part = self._in_halves(q[..., sizes.unrotated :]), self._in_halves(shared[:, None])
-        q_rotated, k_rotated = rotation.apply(q_part, k_part)
+        q_rotated, k_rotated = (q_part, k_part) if rotation is None else rotation.apply(q_part, k_part)
         q = jnp.concatenate([self.kv.absorbed(q[..., : sizes.unrotated]), q_rotated], axis=-1).astype(dtype)
         k = jnp.concatenate([self.kv_norm(latent)[:, None], k_rotated], axis=-1).astype(dtype)
         scale = None if self.k_scale is None else self.k_scale[...]

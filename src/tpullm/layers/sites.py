@@ -18,12 +18,12 @@ from jaxtyping import Array, Int, Shaped
 from tpullm.batch.interventions import EMBED, EXPERTS, FINAL_NORM, PATTERN, RESID_POST, RESID_PRE, site_name
 from tpullm.layers.attention import Attention
 from tpullm.layers.context import SiteHooks
-from tpullm.layers.decoder import Decoder, Layer, ParallelLayer
-from tpullm.layers.delta_net import DeltaNet
+from tpullm.layers.decoder import Decoder, Layer, Mixer, NoFeedForward, NoMixer, ParallelLayer
 from tpullm.layers.latent import LatentAttention
 from tpullm.layers.linear import Linear
 from tpullm.layers.mlp import MLP, GatedMLP
 from tpullm.layers.moe import ExpertsBeside, MixtureOfExperts
+from tpullm.layers.recurrent import RecurrentMixer
 from tpullm.layers.sharding import TENSOR
 
 Local = Shaped[Array, "tokens ..."]
@@ -76,8 +76,11 @@ class Site(NamedTuple):
 def sites_inside(layer: Layer, hidden_size: int) -> dict[str, Site]:
     """Find the sites between a layer's input and its output, by kind, in the order that they are computed."""
     stream = View((hidden_size,))
-    sites = dict(_mixer_sites(layer, stream))
-    if not isinstance(layer, ParallelLayer):
+    has_mixer = not isinstance(layer.mixer, NoMixer)
+    sites = dict(_mixer_sites(layer.mixer, stream)) if has_mixer else {}
+    if isinstance(layer.feed_forward, NoFeedForward):
+        return sites
+    if has_mixer and not isinstance(layer, ParallelLayer):
         sites["resid_mid"] = Site(stream, ("feed_forward",), is_input=True)
     mlp, path = layer.feed_forward.mlp, ("feed_forward", "mlp")
     sites |= _mlp_sites(mlp, path)
@@ -132,13 +135,9 @@ class _Hooked:
         return y if residual is None else residual + y
 
 
-def _mixer_sites(layer: Layer, stream: View) -> Iterator[tuple[str, Site]]:
-    module: Attention | DeltaNet
-    if isinstance(layer.mixer, DeltaNet):
-        module, heads = layer.mixer, layer.mixer.spec.key_heads * layer.mixer.spec.group
-    else:
-        module, heads = layer.mixer.attention, layer.mixer.attention.spec.num_heads
-    path: Path = ("mixer",) if module is layer.mixer else ("mixer", "attention")
+def _mixer_sites(mixer: Mixer, stream: View) -> Iterator[tuple[str, Site]]:
+    module = mixer if isinstance(mixer, RecurrentMixer) else mixer.attention
+    path: Path = ("mixer",) if module is mixer else ("mixer", "attention")
     if not isinstance(out := getattr(module, "out", None), Linear):  # a user's own module
         yield "attn_out", Site(stream, path)
         return
@@ -147,9 +146,12 @@ def _mixer_sites(layer: Layer, stream: View) -> Iterator[tuple[str, Site]]:
         yield from ((kind, Site(view, (*path, "qkv"))) for kind, view in _projections(module, shards))
     if isinstance(module, LatentAttention):  # whose keys and values are never made
         yield "q", Site(View(module.q.form.weight_type.shape[:-1], shards), (*path, "q"))
-    if not isinstance(module, DeltaNet):
-        yield PATTERN, Site(View((heads * shards,), shards))
-    yield "z", Site(View((heads * shards, out.form.in_size // heads), shards), (*path, "out"), is_input=True)
+    if isinstance(module, RecurrentMixer):
+        heads = module.num_heads
+    else:
+        heads = module.spec.num_heads * shards
+        yield PATTERN, Site(View((heads,), shards))
+    yield "z", Site(View((heads, out.form.in_size * shards // heads), shards), (*path, "out"), is_input=True)
     yield "attn_out", Site(stream, (*path, "out"))
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.kernels.cpu.cases import examples, seeds
 from tests.kernels.recurrent_cases import check, random_step
-from tpullm.kernels.operands import DeltaSpec
+from tpullm.kernels.states import DeltaSpec
 
 SPEC = DeltaSpec(2, 2, 18, 70, 4, 1e-6)
 specs = st.builds(DeltaSpec, *map(st.integers, (1, 1, 2, 2, 2), (3, 3, 35, 70, 5)), st.just(1e-3))
@@ -27,7 +27,7 @@ def test_a_row_has_the_same_bits_however_it_is_cut(native):
     states, projected, rates, _, params = random_step(SPEC, [(40, 40, False)])
 
     def run(states, *row):
-        return native.delta_net(states, projected, rates, np.array([row], "i4"), params, SPEC)
+        return native.recur(states, projected, rates, np.array([row], "i4"), params, SPEC)
 
     whole, final = run(states, 0, 40, 40, -1, 0)
     _, states = run(states, 0, 9, 1, -1, 1)
@@ -55,4 +55,4 @@ def test_a_row_has_the_same_bits_however_it_is_cut(native):
 def test_a_bad_table_is_refused(native, rows, message):
     states, projected, rates, _, params = random_step(SPEC, [(4, 4, False)])
     with pytest.raises(Exception, match=message):
-        np.asarray(native.delta_net(states, projected, rates, np.array(rows, "i4"), params, SPEC)[0])
+        np.asarray(native.recur(states, projected, rates, np.array(rows, "i4"), params, SPEC)[0])

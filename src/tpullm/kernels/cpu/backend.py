@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from tpullm.batch.executor import TOKEN_COST_ON_CPU
 from tpullm.batch.inputs import Ragged, padded
 from tpullm.batch.sampling import SamplingSettings, Scores
-from tpullm.kernels import contract, operands
+from tpullm.kernels import contract
 from tpullm.kernels.backend import Backend, Heads, Tuning, rotated
 from tpullm.kernels.contract import (
     AttentionBackend,
@@ -30,7 +30,18 @@ from tpullm.kernels.cpu.calls import ACTIVATION_NUMBERS
 from tpullm.kernels.cpu.fusion import fused
 from tpullm.kernels.cpu.gradients import FrozenGradients, NativeGradients
 from tpullm.kernels.cpu.library import Library
-from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState
+from tpullm.kernels.operands import DeviceMatrix, Normalization
+from tpullm.kernels.states import (
+    DeltaParams,
+    DeltaSpec,
+    Mixed,
+    Projected,
+    Rates,
+    RecurrentParams,
+    RecurrentSpec,
+    RecurrentState,
+    StateTable,
+)
 from tpullm.kernels.xla.attention import TokenwiseAttention, XlaAttention
 from tpullm.kernels.xla.dense import Patches
 from tpullm.kernels.xla.matmul import epilogue, reorder_inputs
@@ -294,18 +305,21 @@ class NativeBackend(CpuBackend):
         pages = _reserve(self.library, attention.cache_type(spec, paging))
         return attention.attend(pages, q, k, v, metadata, AttentionParams(), spec, paging)[0]
 
-    def empty_state(self, spec: DeltaSpec, slots: int) -> RecurrentState:
+    def empty_state(self, spec: RecurrentSpec, slots: int) -> RecurrentState:
         return jax.tree.map(lambda array_type: _reserve(self.library, array_type), spec.state_types(slots))
 
-    def delta_net(
+    def recur(
         self,
         state: RecurrentState,
-        projected: operands.Projected,
-        rates: operands.Rates,
-        table: operands.StateTable,
-        params: operands.DeltaParams,
-        spec: DeltaSpec,
-    ) -> tuple[operands.DeltaOutputs, RecurrentState]:
+        projected: Projected,
+        rates: Rates | None,
+        table: StateTable,
+        params: RecurrentParams,
+        spec: RecurrentSpec,
+    ) -> tuple[Mixed, RecurrentState]:
+        if spec.operation not in self.kernels:
+            return super().recur(state, projected, rates, table, params, spec)
+        assert isinstance(spec, DeltaSpec) and isinstance(params, DeltaParams) and rates is not None
         inputs = {"projected": projected, "rates": rates, "table": table, **params._asdict()}
         results = {"out": _array(len(projected), spec.key_heads, spec.group, spec.value_dim)}
         results |= {f"new_{name}": _array(*array.shape) for name, array in state._asdict().items()}

@@ -14,7 +14,15 @@ from jaxtyping import Array, ArrayLike, Int32, UInt32
 TARGET = "tpullm_kernel"
 DTYPES = ("float32", "bfloat16", "int32", "uint32", "uint16", "uint8")
 """In the order of `Dtype` in csrc/call.h."""
-ACTIVATION_NUMBERS = {None: 0, "silu": 1, "relu": 2, "gelu": 3, "gelu_new": 4, "gelu_pytorch_tanh": 4}
+ACTIVATION_NUMBERS = {
+    None: 0,
+    "silu": 1,
+    "relu": 2,
+    "relu2": 3,
+    "gelu": 4,
+    "gelu_new": 5,
+    "gelu_pytorch_tanh": 5,
+}
 """Those of `Activation` in csrc/jobs.h."""
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tpullm.batch.sampling import SamplingSettings
-from tpullm.kernels import operands
 from tpullm.kernels.backend import GPU_TUNING, Backend, Heads, Tuning
 from tpullm.kernels.cpu.backend import CPU_TUNING
 from tpullm.kernels.cuda import emulator, rowwise
@@ -18,10 +17,21 @@ from tpullm.kernels.cuda.delta_net import delta_net
 from tpullm.kernels.cuda.gradients import CudaGradients
 from tpullm.kernels.cuda.launch import WARP, Launcher, floats
 from tpullm.kernels.cuda.matmul import is_for_cublas, matmul, through_cublas, written_bytes
-from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState, WeightFormat
+from tpullm.kernels.operands import DeviceMatrix, Normalization, WeightFormat
+from tpullm.kernels.states import (
+    DeltaParams,
+    DeltaSpec,
+    Mixed,
+    Projected,
+    Rates,
+    RecurrentParams,
+    RecurrentSpec,
+    RecurrentState,
+    StateTable,
+)
 from tpullm.kernels.xla import grouped
 from tpullm.kernels.xla.matmul import epilogue, reorder_inputs
-from tpullm.kernels.xla.recurrent import gated_norm
+from tpullm.kernels.xla.recurrent_forms import gated_norm
 from tpullm.kernels.xla.sampling_ops import GROUP, Logits, TokenIds
 
 _KERNELS = "attention, quantized matmuls, experts, norms, sampling, delta nets"
@@ -127,15 +137,18 @@ class CudaBackend(Backend):
             return rowwise.split_heads(self.launch, qkv, dtype, q_norm, k_norm, cos_sin)
         return super().split_heads(qkv, dtype, q_norm, k_norm, cos_sin)
 
-    def delta_net(
+    def recur(
         self,
         state: RecurrentState,
-        projected: operands.Projected,
-        rates: operands.Rates,
-        table: operands.StateTable,
-        params: operands.DeltaParams,
-        spec: DeltaSpec,
-    ) -> tuple[operands.DeltaOutputs, RecurrentState]:
+        projected: Projected,
+        rates: Rates | None,
+        table: StateTable,
+        params: RecurrentParams,
+        spec: RecurrentSpec,
+    ) -> tuple[Mixed, RecurrentState]:
+        if spec.operation not in self.kernels:
+            return super().recur(state, projected, rates, table, params, spec)
+        assert isinstance(spec, DeltaSpec) and isinstance(params, DeltaParams) and rates is not None
         out, state = delta_net(self.launch, state, projected, rates, table, params, spec)
         return gated_norm(out, projected, params, spec), state
 

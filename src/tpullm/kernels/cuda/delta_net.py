@@ -1,9 +1,16 @@
 """Launches a gated delta net: what each token can do alone, and then the rule, which takes them in turn."""
 
 from tpullm.batch.inputs import round_up
-from tpullm.kernels import operands
 from tpullm.kernels.cuda.launch import WARP, Launcher, floats
-from tpullm.kernels.operands import DeltaSpec, RecurrentState
+from tpullm.kernels.states import (
+    DeltaParams,
+    DeltaSpec,
+    Mixed,
+    Projected,
+    Rates,
+    RecurrentState,
+    StateTable,
+)
 
 _THREADS, _COLUMNS, _LANES = 64, WARP, 4
 """A thread block takes this many columns of a state, and this many lanes share a column's keys."""
@@ -13,12 +20,12 @@ _TOKEN_TILE = 16
 def delta_net(
     launch: Launcher,
     state: RecurrentState,
-    projected: operands.Projected,
-    rates: operands.Rates,
-    table: operands.StateTable,
-    params: operands.DeltaParams,
+    projected: Projected,
+    rates: Rates,
+    table: StateTable,
+    params: DeltaParams,
     spec: DeltaSpec,
-) -> tuple[operands.DeltaOutputs, RecurrentState]:
+) -> tuple[Mixed, RecurrentState]:
     """Return the outputs before their gated norm, and the new state."""
     tokens, column_tiles = len(projected), -(-spec.value_dim // _COLUMNS)
     # The floats in csrc/recurrent.h's structs.
@@ -41,8 +48,7 @@ def delta_net(
         {**state._asdict(), "projected": projected, "inputs": inputs, "table": table},
         {
             "out": floats(tokens, spec.key_heads, spec.group, spec.value_dim),
-            "new_conv_state": floats(*state.conv_state.shape),
-            "new_ssm_state": floats(*state.ssm_state.shape),
+            **{f"new_{name}": floats(*array.shape) for name, array in state._asdict().items()},
         },
         sizes | {"TOKEN_TILE": _TOKEN_TILE, "STAGES": stages},
         grid=[len(table) * spec.key_heads * spec.group * column_tiles],

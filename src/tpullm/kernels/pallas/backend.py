@@ -8,16 +8,24 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
 from tpullm.errors import ConfigError
-from tpullm.kernels import operands
 from tpullm.kernels.backend import TPU_TUNING, XLA, Backend, Tuning
-from tpullm.kernels.operands import DeltaSpec, DeviceMatrix, Normalization, RecurrentState
+from tpullm.kernels.operands import DeviceMatrix, Normalization
 from tpullm.kernels.pallas import matmul, recurrent
 from tpullm.kernels.pallas.attention import PallasAttention
 from tpullm.kernels.pallas.layout import LANES
 from tpullm.kernels.pallas.matmul import Parts, Target, Weights, as_rows, pack_columns, unpack_columns
+from tpullm.kernels.states import (
+    DeltaSpec,
+    Mixed,
+    RecurrentSpec,
+    RecurrentState,
+    SsmState,
+    StateTable,
+)
 from tpullm.kernels.xla import grouped
 from tpullm.kernels.xla.matmul import Inputs, Product, epilogue, quantize_activations, reorder_inputs
-from tpullm.kernels.xla.recurrent import DeltaInputs
+from tpullm.kernels.xla.recurrent import Rule
+from tpullm.kernels.xla.recurrent_forms import DeltaRule
 
 _SUBLANES = 8
 
@@ -129,19 +137,20 @@ class PallasBackend(Backend):
         y = matmul.adapter_product(rows, down, up, slots, target=self.target)
         return jnp.where(adapted, y[: len(x)], 0)
 
-    def empty_state(self, spec: DeltaSpec, slots: int) -> RecurrentState:
-        sizes = {spec.key_dim, spec.value_dim}
-        if max(sizes) > LANES or (sizes != {LANES} and not self.target.interpret):
-            raise ConfigError(
-                f"the Pallas delta rule takes heads of {LANES}, and this model's keys and values have "
-                f"{spec.key_dim} and {spec.value_dim}"
-            )
+    def empty_state(self, spec: RecurrentSpec, slots: int) -> RecurrentState:
+        if type(spec) is DeltaSpec:
+            sizes = {spec.key_dim, spec.value_dim}
+            if max(sizes) > LANES or (sizes != {LANES} and not self.target.interpret):
+                raise ConfigError(
+                    f"the Pallas delta rule takes heads of {LANES}, and this model's keys and values have "
+                    f"{spec.key_dim} and {spec.value_dim}"
+                )
         return super().empty_state(spec, slots)
 
-    def _delta_rule(
-        self, ssm_state: operands.SsmState, inputs: DeltaInputs, table: operands.StateTable
-    ) -> tuple[operands.DeltaOutputs, operands.SsmState]:
-        return recurrent.ragged_delta_rule(ssm_state, inputs, table, self.target.interpret)
+    def _ragged_scan(self, ssm_state: SsmState, rule: Rule, table: StateTable) -> tuple[Mixed, SsmState]:
+        if type(rule) is not DeltaRule:
+            return super()._ragged_scan(ssm_state, rule, table)
+        return recurrent.ragged_delta_rule(ssm_state, rule, table, self.target.interpret)
 
     def _multiply(
         self, x: Parts, matrix: DeviceMatrix, counts: Int[Array, "experts"] | None

@@ -10,9 +10,15 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float32, Int
 
 from tpullm.batch.plan import NO_BLOCK
-from tpullm.kernels.operands import DeltaOutputs, SsmState, StateTable
 from tpullm.kernels.pallas.layout import LANES
-from tpullm.kernels.xla.recurrent import CHUNK, DeltaInputs, chunk, step
+from tpullm.kernels.states import (
+    Mixed,
+    SsmState,
+    StateTable,
+)
+from tpullm.kernels.xla.head_rules import delta_chunk, delta_step
+from tpullm.kernels.xla.recurrent import CHUNK
+from tpullm.kernels.xla.recurrent_forms import DeltaRule
 
 Ref = Array
 """A piece of HBM, VMEM or SMEM."""
@@ -20,8 +26,8 @@ Ref = Array
 
 @partial(jax.jit, static_argnames="interpret")
 def ragged_delta_rule(
-    ssm_state: SsmState, inputs: DeltaInputs, table: StateTable, interpret: bool | pltpu.InterpretParams
-) -> tuple[DeltaOutputs, SsmState]:
+    ssm_state: SsmState, inputs: DeltaRule, table: StateTable, interpret: bool | pltpu.InterpretParams
+) -> tuple[Mixed, SsmState]:
     q, k, v, log_decay, beta = inputs
     num_tokens, key_heads, group, value_dim = v.shape
     # Planes, since a copy may start at any row of one: the query, the key, each value, and the rates.
@@ -81,8 +87,8 @@ def _kernel(
 
         def piece(start: Int[Array, ""]) -> Int[Array, ""]:
             size = jnp.minimum(jnp.where(start < kept, kept, count) - start, CHUNK)
-            pl.when(size == 1)(lambda: run(step, 1, first + start, size))
-            pl.when(size > 1)(lambda: run(chunk, CHUNK, first + start, size))
+            pl.when(size == 1)(lambda: run(delta_step, 1, first + start, size))
+            pl.when(size > 1)(lambda: run(delta_chunk, CHUNK, first + start, size))
             keeps = (start + size == kept) & (target != NO_BLOCK)
             pl.when(keeps)(lambda: pltpu.sync_copy(state, ssm_state.at[target, head]))
             return start + size

@@ -35,7 +35,7 @@ constexpr Size kPanel = 32, kGroup = 32;
 
 // These two follow the lists in kernels/cpu/packing.py and kernels/cpu/backend.py.
 enum class Format { kFloat32, kBfloat16, kInt8, kFp8, kUint4, kFp4, kUint8 };
-enum class Activation { kNone, kSilu, kRelu, kGelu, kGeluTanh };
+enum class Activation { kNone, kSilu, kRelu, kReluSquared, kGelu, kGeluTanh };
 
 // Some rows that are multiplied by one matrix of a stack.
 struct Block {

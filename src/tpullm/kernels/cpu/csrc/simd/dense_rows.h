@@ -41,6 +41,8 @@ INLINE Floats slope_of(Floats x, Activation activation) {
       return sigmoid(x) * (1 + x * (1 - sigmoid(x)));
     case Activation::kRelu:
       return x > 0 ? splat(1.f) : Floats{};
+    case Activation::kReluSquared:
+      return x > 0 ? 2 * x : Floats{};
     case Activation::kGelu:
       return cumulative_normal(x) + .39894228f * x * exponential(-.5f * x * x);
     case Activation::kGeluTanh: {

@@ -133,6 +133,8 @@ INLINE Floats activated(Floats x, Activation activation) {
       return x / (1 + exponential(-x));
     case Activation::kRelu:
       return larger(Floats{}, x);
+    case Activation::kReluSquared:
+      return larger(Floats{}, x) * larger(Floats{}, x);
     case Activation::kGelu:
       return x * cumulative_normal(x);
     case Activation::kGeluTanh:

@@ -14,7 +14,7 @@ _MARKERS = [f"<|{name}|>" for name in (*_LLAMA_4_MARKERS, "image_pad")] + [
     "<fake_token_around_image>",
 ]
 PLACEHOLDERS = {"idefics3": "<image>", "qwen3_vl": "<|image_pad|>", "llama4": "<|image|>"}
-SELDOM = {"gemma3": "<|image_start|>", "qwen3_vl_moe": "<|image_pad|>"}
+SELDOM = {"gemma3": "<|image_start|>", "qwen2_5_vl": "<|image_pad|>", "qwen3_vl_moe": "<|image_pad|>"}
 _TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
     "{{ 'PLACEHOLDER' if part.type == 'image' else part.text }}{% endfor %}\n{% endfor %}assistant:"
@@ -66,6 +66,28 @@ CONFIGS = {
         "boi_token_index": IDS["<|image_start|>"],
         "eoi_token_index": IDS["<|image_end|>"],
     },
+}
+CONFIGS["qwen2_5_vl"] = {
+    "text_config": {
+        **_TEXT,
+        "hidden_size": 48,
+        "intermediate_size": 40,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 30.0, "mrope_section": [1, 3, 2]},
+    },
+    "vision_config": {
+        "depth": 3,
+        "hidden_size": 32,
+        "intermediate_size": 22,  # four devices cannot share it, as eight cannot share the published 3420
+        "num_heads": 4,
+        "patch_size": 3,
+        "out_hidden_size": 48,
+        "window_size": 20,  # three tokens, and two pixels that do not count
+        "fullatt_block_indexes": [1],
+    },
+    "image_token_id": IDS["<|image_pad|>"],
 }
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "mlp_only_layers": [1]}
 CONFIGS["qwen3_vl_moe"] = CONFIGS["qwen3_vl"] | {

@@ -19,7 +19,7 @@ _SMALLEST = 64
 
 
 class Encoder:
-    """The blocks share one program, so a size of picture costs the same to compile at any depth."""
+    """Like blocks share one program, so a size of picture costs the same to compile at any depth."""
 
     def __init__(self, model: VisionDecoder, compiler: Compiler, max_tokens: int) -> None:
         self._compiler = compiler
@@ -33,6 +33,7 @@ class Encoder:
         tower = model.tower
         self._stem = self._part(tower.stem, 2)
         self._blocks = [self._part(block, 2) for block in tower.blocks]
+        self._windowed = {self._blocks[i][0] for i, block in enumerate(tower.blocks) if block.windowed}
         self._mergers = [self._part(merger, 1) for merger in tower.mergers]
 
     def encode(self, pixels: Pixels) -> Features:
@@ -55,7 +56,8 @@ class Encoder:
         yield first
         x, block_inputs = first.results(mesh)
         for block, leaves in dict(self._blocks).items():
-            yield Program(f"vision_block[{size}]", block, (leaves, x, block_inputs))
+            name = "vision_windowed_block" if block in self._windowed else "vision_block"
+            yield Program(f"{name}[{size}]", block, (leaves, x, block_inputs))
         for index, (merger, leaves) in enumerate(dict(self._mergers).items()):
             name = "vision_deepstack" if index else "vision_merger"
             yield Program(f"{name}[{size}]", merger, (leaves, x))

@@ -4,6 +4,7 @@ Patches are ordered so that the square of them that becomes one token lies toget
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,8 +17,9 @@ from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import MLP
-from tpullm.layers.norms import LayerNorm
+from tpullm.layers.norms import LayerNorm, Norm
 from tpullm.layers.rope import Rotation
+from tpullm.layers.windows import Windows
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.matrices import Matrix, read_matrix
 from tpullm.weights.vision import Patching
@@ -35,6 +37,7 @@ class BlockInputs(NamedTuple):
     rotation: Rotation | None = None
     num_live: Int[Array, ""] | None = None
     """This many rows are not padding, in a tower whose pictures vary in size."""
+    windows: Windows | None = None
 
 
 Stem = Callable[[Patches, Grid], tuple[Stream, BlockInputs]]
@@ -45,17 +48,23 @@ QKV_APART = {"q_proj": 1, "k_proj": 1, "v_proj": 1}
 
 
 class Block(nnx.Module):
-    def __init__(self, norms: Sequence[LayerNorm], qkv: Linear, out: Linear, mlp: MLP) -> None:
-        """`qkv` gives [rows, 3, heads, head_dim]."""
+    def __init__(
+        self, norms: Sequence[Norm], qkv: Linear, out: Linear, mlp: MLP, *, windowed: bool = False
+    ) -> None:
+        """`qkv` gives [rows, 3, heads, head_dim]. A `windowed` block attends within the stem's windows."""
         self.attention_norm, self.mlp_norm = norms
-        self.qkv, self.out, self.mlp = qkv, out, mlp
+        self.qkv, self.out, self.mlp, self.windowed = qkv, out, mlp, windowed
 
     def __call__(self, x: Stream, block_inputs: BlockInputs) -> Stream:
         q, k, v = jnp.unstack(self.qkv(self.attention_norm(x)), axis=1)
         if block_inputs.rotation is not None:
             q, k = block_inputs.rotation.apply(q, k)
         q, k, v = (part.astype(self.qkv.dtype) for part in (q * q.shape[-1] ** -0.5, k, v))
-        mixed = self.qkv.backend.full_attention(q, k, v, block_inputs.num_live)
+        if self.windowed:
+            assert block_inputs.windows is not None
+            mixed = block_inputs.windows.attend(q, k, v)
+        else:
+            mixed = self.qkv.backend.full_attention(q, k, v, block_inputs.num_live)
         x = self.out(mixed.reshape(len(x), -1), residual=x)
         return self.mlp(self.mlp_norm(x), residual=x)
 
@@ -98,10 +107,10 @@ def load_linear(
     return Linear(at, [matrix], (out_axis,), in_axis)
 
 
-def load_convolution(at: Loader, width: int, *kernel: int) -> Linear:
+def load_convolution(at: Loader, width: int, *kernel: int, bias: bool = True) -> Linear:
     """Load a convolution whose stride is its size, which is a matmul with each patch."""
     weight = at.read("weight", width, 3, *kernel).reshape(width, -1)
-    return Linear(at, [Matrix(weight, bias=at.read("bias", width))], ("hidden",))
+    return Linear(at, [Matrix(weight, bias=at.read("bias", width) if bias else None)], ("hidden",))
 
 
 def load_mlp(up: Loader, down: Loader, sizes: tuple[int, int, int], activation: str, *, bias: bool) -> MLP:
@@ -109,6 +118,16 @@ def load_mlp(up: Loader, down: Loader, sizes: tuple[int, int, int], activation: 
     first, middle, last = sizes
     widen = load_linear(up, middle, first, ("mlp", "hidden"), bias=bias)
     return MLP(widen, activation, load_linear(down, last, middle, ("hidden", "mlp"), bias=bias))
+
+
+def load_gated_mlp(at: Loader, width: int, size: int, activation: str) -> MLP:
+    """Load a gated MLP with biases. Each device holds the whole of one that they cannot share evenly."""
+    axis = "hidden" if size % at.num_shards else "mlp"
+    read = partial(read_matrix, bias=True, seldom_quantized=True)
+    gate_up = [read(at / name, size, width)[None] for name in ("gate_proj", "up_proj")]
+    down = read(at / "down_proj", width, size, at.shards_along(axis))
+    widen = Linear(at, gate_up, (None, axis), gated=True)
+    return MLP(widen, activation, Linear(at, [down], ("hidden",), axis, outliers=True))
 
 
 def load_attention(

@@ -70,7 +70,7 @@ class Qwen3VLMoE(Qwen3VLMoEText, Qwen3VL):
 
 
 def load_tower(config: ModelConfig, loader: Loader, hidden_size: int) -> Tower:
-    tower_config, patching = vision_config(config), Patching.of_qwen3_vl(config)
+    tower_config, patching = vision_config(config), Patching.of_qwen(config)
     tower_config.require("out_hidden_size", hidden_size)
     at = loader.unquantized().under("model.visual", "visual", holding="pos_embed.weight")
     width, depth = tower_config.integer("hidden_size"), tower_config.integer("depth")

@@ -63,7 +63,7 @@ _VISION_MODELS = {
     "llama4": ModuleNames("language_model.model.", head="language_model.lm_head"),
     **dict.fromkeys(("idefics3", "smolvlm"), ModuleNames("model.text_model.")),
     **dict.fromkeys(
-        ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
+        ("gemma3", "gemma4", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
         ModuleNames("model.language_model."),
     ),
 }

@@ -10,6 +10,9 @@ from jaxtyping import Int32, UInt8
 from tpullm.errors import CheckpointError
 from tpullm.weights.config import ModelConfig
 
+CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+"""Qwen2.5-VL normalizes red, green and blue with these."""
+
 # What transformers assumes for the keys that a vision_config leaves out.
 _SIGLIP = {"intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224}
 _IDEFICS3 = _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
@@ -17,6 +20,15 @@ _QWEN = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads
 _DEFAULTS: Mapping[str, Mapping[str, object]] = {
     "idefics3": _IDEFICS3,
     "smolvlm": _IDEFICS3,
+    "qwen2_5_vl": {
+        **dict.fromkeys(("hidden_size", "out_hidden_size"), 3584),
+        "depth": 32,
+        "fullatt_block_indexes": [7, 15, 23, 31],
+        "intermediate_size": 3420,
+        "num_heads": 16,
+        "patch_size": 14,
+        "window_size": 112,
+    },
     "qwen3_vl": {**_QWEN, "deepstack_visual_indexes": [8, 16, 24]},
     "qwen3_5": _QWEN,
     "gemma3": _SIGLIP | {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16},
@@ -65,7 +77,7 @@ class Patching:
         return cls._of_tiles(vision, round(1 / vision.number("pixel_shuffle_ratio", 0.5)))
 
     @classmethod
-    def of_qwen3_vl(cls, config: ModelConfig) -> "Patching":
+    def of_qwen(cls, config: ModelConfig) -> "Patching":
         vision = vision_config(config)
         return cls(vision.integer("patch_size"), vision.integer("spatial_merge_size", 2))
 

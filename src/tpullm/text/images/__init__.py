@@ -12,6 +12,7 @@ from tpullm.weights.config import ModelConfig
 _PROCESSORS = {
     "gemma3": "Gemma3Processor",
     "llama4": "Llama4Processor",
+    "qwen2_5_vl": "Qwen25VLProcessor",
     **dict.fromkeys(["idefics3", "smolvlm"], "SmolVLMProcessor"),
     **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], "Qwen3VLProcessor"),
 }

@@ -33,13 +33,16 @@ class ImageSettings:
         self._options = dict(options or {})
         config_check.names(_OPTION, self._options, known, {})
         self.stored = _stored_settings(folder)
-        # The towers normalize on the device, as every published checkpoint of these families does.
-        for key in ("image_mean", "image_std"):
-            self.stored.require(key, [0.5] * 3, 0.5)
         for key in ("do_resize", "do_rescale", "do_normalize"):
             self.stored.require(key, True)
         if not math.isclose(self.stored.number("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-6):
             self.stored.require("rescale_factor", 1 / 255)
+
+    def require_normalization(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        """A tower normalizes on the device, as every published checkpoint of its family does."""
+        for key, by_colour in (("image_mean", mean), ("image_std", std)):
+            one_for_all = by_colour[:1] if len(set(by_colour)) == 1 else ()
+            self.stored.require(key, list(by_colour), *one_for_all)
 
     def allow_sizes(self, *known: str) -> None:
         """Refuse a `size` of the user's that has other keys than these."""
@@ -95,6 +98,8 @@ def _stored_settings(folder: Path) -> ModelConfig:
 class BaseProcessor(ABC):
     OPTIONS: Sequence[str]
     """The keys that `mm_processor_kwargs` may have."""
+    MEAN: Sequence[float] = (0.5, 0.5, 0.5)
+    STD: Sequence[float] = (0.5, 0.5, 0.5)
     filler: int
     """The token id that stands at each position of a span."""
     bidirectional = False
@@ -107,7 +112,9 @@ class BaseProcessor(ABC):
     ) -> None:
         self._folder, self._tokenizer = folder, tokenizer
         self._vocab_size = config.integer("vocab_size")
-        self._configure(config, ImageSettings(folder, options, self.OPTIONS))
+        settings = ImageSettings(folder, options, self.OPTIONS)
+        settings.require_normalization(self.MEAN, self.STD)
+        self._configure(config, settings)
 
     @abstractmethod
     def _configure(self, config: ModelConfig, settings: ImageSettings) -> None:

@@ -15,7 +15,7 @@ from tpullm.errors import ConfigError, RequestError
 from tpullm.text.images.base import BaseProcessor, ImageSettings, Piece, tiles_of
 from tpullm.text.images.pictures import MAX_PIXELS
 from tpullm.weights.config import ModelConfig
-from tpullm.weights.vision import Patching
+from tpullm.weights.vision import CLIP_MEAN, CLIP_STD, Patching
 
 # Gemma 3
 _BEFORE_WHOLE = "Here is the original image "
@@ -23,7 +23,7 @@ _BEFORE_CROPS = " and here are some crops to help you see better"
 _CROPPING = [f"pan_and_scan_{name}" for name in ("min_crop_size", "max_num_crops", "min_ratio_to_activate")]
 # Llama 4
 _MOST_TILES = 256
-# Qwen3-VL
+# Qwen2.5-VL and Qwen3-VL
 _LEAST_PIXELS = ("min_pixels", "size.shortest_edge", "size.min_pixels")
 _MOST_PIXELS = ("max_pixels", "size.longest_edge", "size.max_pixels")
 _THINNEST = 200
@@ -160,19 +160,21 @@ class Qwen3VLProcessor(BaseProcessor):
     """A picture keeps its shape, and its tokens are numbered by row and column."""
 
     OPTIONS = ("size", "min_pixels", "max_pixels")
+    LEAST_TOKENS, MOST_TOKENS = 64, 16_384
+    """These hold if neither the user nor the checkpoint sets the areas."""
 
     def _configure(self, config: ModelConfig, settings: ImageSettings) -> None:
         usual = 248_056 if str(config.values.get("model_type")).startswith("qwen3_5") else 151_655
         self.filler = config.integer("image_token_id", usual, low=0)
-        patching = Patching.of_qwen3_vl(config)
+        patching = Patching.of_qwen(config)
         self._unit = patching.size * patching.merge
         settings.allow_sizes("shortest_edge", "longest_edge")
         settings.stored.require("patch_size", patching.size)
         settings.stored.require("merge_size", patching.merge)
         self._filter = settings.filter(Image.Resampling.BICUBIC)
         area = self._unit**2
-        self._least = settings.integer(*_LEAST_PIXELS, default=64 * area, high=MAX_PIXELS)
-        self._most = settings.integer(*_MOST_PIXELS, default=16_384 * area, high=MAX_PIXELS)
+        self._least = settings.integer(*_LEAST_PIXELS, default=self.LEAST_TOKENS * area, high=MAX_PIXELS)
+        self._most = settings.integer(*_MOST_PIXELS, default=self.MOST_TOKENS * area, high=MAX_PIXELS)
         if self._least > self._most and settings.is_given(*_LEAST_PIXELS):
             raise ConfigError(
                 f"mm_processor_kwargs asks for at least {self._least} pixels and at most {self._most}"
@@ -217,6 +219,11 @@ class Qwen3VLProcessor(BaseProcessor):
             positions[:, span.start : span.end] = first + np.indices((1, rows, columns)).reshape(3, -1)
             positions[:, span.end :] -= rows * columns - max(rows, columns)
         return positions
+
+
+class Qwen25VLProcessor(Qwen3VLProcessor):
+    MEAN, STD = CLIP_MEAN, CLIP_STD
+    LEAST_TOKENS, MOST_TOKENS = 4, 1280
 
 
 class SmolVLMProcessor(BaseProcessor):

@@ -310,3 +310,82 @@ PUBLISHED["Gemma-4-31B"] = {
         "vocab_size": 262144,
     },
 }
+PUBLISHED["Gemma-4-12B"] = {
+    "model_type": "gemma4_unified",
+    "text_config": {
+        "attention_k_eq_v": True,
+        "hidden_size": 3840,
+        "intermediate_size": 15360,
+        "num_attention_heads": 16,
+        "num_global_key_value_heads": 1,
+        "num_hidden_layers": 48,
+        "num_key_value_heads": 8,
+    },
+}
+PUBLISHED["Gemma-2-9B"] = {
+    "model_type": "gemma2",
+    "hidden_size": 3584,
+    "intermediate_size": 14336,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 42,
+    "num_key_value_heads": 8,
+    "vocab_size": 256000,
+}
+PUBLISHED["GLM-4.5-Air"] = {
+    "model_type": "glm4_moe",
+    "attention_bias": True,
+    "head_dim": 128,
+    "hidden_size": 4096,
+    "intermediate_size": 10944,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 128,
+    "num_attention_heads": 96,
+    "num_hidden_layers": 46,
+    "vocab_size": 151552,
+}
+PUBLISHED["GLM-4.7-Flash"] = {
+    "model_type": "glm4_moe_lite",
+    "hidden_size": 2048,
+    "intermediate_size": 10240,
+    "kv_lora_rank": 512,
+    "moe_intermediate_size": 1536,
+    "n_routed_experts": 64,
+    "num_attention_heads": 20,
+    "num_hidden_layers": 47,
+    "vocab_size": 154880,
+}
+PUBLISHED["MiniMax-M2.5"] = {
+    "model_type": "minimax_m2",
+    "hidden_size": 3072,
+    "intermediate_size": 1536,
+    "num_attention_heads": 48,
+    "num_hidden_layers": 62,
+    "quantization_config": {
+        "quant_method": "fp8",
+        "fmt": "float8_e4m3fn",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": ["gate", "e_score_correction_bias", "lm_head"],
+    },
+    "rotary_dim": 64,
+    "vocab_size": 200064,
+}
+PUBLISHED["Ministral-3-3B"] = {
+    "model_type": "mistral3",
+    "text_config": {
+        "model_type": "ministral3",
+        "hidden_size": 3072,
+        "intermediate_size": 9216,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 26,
+        "tie_word_embeddings": True,
+        "vocab_size": 131072,
+    },
+}
+PUBLISHED["OLMoE-1B-7B"] = {
+    "model_type": "olmoe",
+    "hidden_size": 2048,
+    "intermediate_size": 1024,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 16,
+    "vocab_size": 50304,
+}

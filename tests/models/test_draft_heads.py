@@ -194,7 +194,7 @@ def test_a_head_changes_no_output_and_compiles_nothing_after_warmup(tiny_llama, 
         ({"dflash_config": {"attention_value_scale": 0.6}}, "dflash", CheckpointError, "value_scale"),
         ({"is_neox_style": False}, "dflash", CheckpointError, "is_neox_style"),
         ({}, "dflash", CheckpointError, "block_size"),
-        ({}, "mtp", ConfigError, "needs Qwen3.5 or DeepSeek"),
+        ({}, "mtp", ConfigError, "needs a family with such a head"),
     ],
 )
 def test_a_head_that_does_not_fit_is_refused(tiny_llama, tmp_path, changes, method, error, message):
@@ -219,8 +219,9 @@ def test_a_pickled_mask_embedding_is_refused(tiny_llama, tmp_path):
         drafting(tiny_llama, "dflash", tmp_path)
 
 
+AFTER_THE_LAYERS = ("deepseek_v3", "glm4_moe", "glm4_moe_lite")
 MTP_NAMES = {
-    "deepseek_v3": {"mtp_block.": "", "post_norm": "shared_head.norm"},
+    **{name: {"mtp_block.": "", "post_norm": "shared_head.norm"} for name in AFTER_THE_LAYERS},
     "qwen3_5_text": {
         **{"mtp_block.": "layers.0.", "post_norm": "norm", "eh_proj": "fc"},
         **{"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden"},
@@ -229,7 +230,9 @@ MTP_NAMES = {
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("model_type", MTP_NAMES)
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(name, marks=[pytest.mark.thorough] * ("glm" in name)) for name in MTP_NAMES]
+)
 def test_mtp(tmp_path, model_type):
     import torch
     from transformers import AutoModelForCausalLM
@@ -240,7 +243,7 @@ def test_mtp(tmp_path, model_type):
         drafting(folder, "mtp", skip_tokenizer_init=True)
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     body, config, tensors = model.model, *folders.read(folder)
-    prefix = f"model.layers.{len(body.layers)}." if model_type == "deepseek_v3" else "mtp."
+    prefix = f"model.layers.{len(body.layers)}." if model_type in AFTER_THE_LAYERS else "mtp."
     head = tiny.randomized(MtpLayer(model.config, type(body.layers[1]), type(body.norm), layer_idx=1))
     for name, tensor in head.state_dict().items():
         for old, new in MTP_NAMES[model_type].items():
@@ -253,7 +256,7 @@ def test_mtp(tmp_path, model_type):
         for _ in range(count):
             positions, embeds = torch.arange(1, len(ids))[None], body.embed_tokens(torch.tensor([ids[1:]]))
             mask = torch.full((1, 1, len(ids) - 1, len(ids) - 1), -torch.inf).triu(1)
-            axes = positions if model_type == "deepseek_v3" else positions.expand(3, 1, -1)
+            axes = positions if model_type in AFTER_THE_LAYERS else positions.expand(3, 1, -1)
             last = head(embeds, features, body.rotary_emb(embeds, axes), mask, positions, None)[:, -1:]
             features, ids = torch.cat([features, last], 1), [*ids, int(model.lm_head(last).argmax())]
         return ids[-count:]

@@ -52,7 +52,16 @@ def engine(folder, **options):
 @pytest.mark.parametrize(
     ("family", "keys", "message"),
     [
-        ("mamba", {}, "'mamba', and tpullm knows deepseek_v3, .* smolvlm; tpullm.register_model"),
+        ("mamba", {}, r"'mamba', and tpullm knows deepseek_v3, .* smolvlm.*register_model\('mamba', cls"),
+        ("qwen3moe", {}, "nearest name is 'qwen3_moe'"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "text_model_type .*'mistral4'"),
+        ("kimi_k25", {"text_config": {"model_type": "kimi_linear"}}, "text_model_type .*'kimi_linear'"),
+        ("mistral", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
+        ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list"),
+        ("minimax_m2", {"partial_rotary_factor": 1.0}, "rotary_dim"),
         ("llama", {"rope_scaling": {"rope_type": "dynamic"}}, "rope_type .*'yarn', got 'dynamic'"),
         ("phi", {"qk_layernorm": True}, "qk_layernorm"),
         ("phi", {"partial_rotary_factor": 0.25}, "RoPE on 3 of a head's 12"),
@@ -267,6 +276,7 @@ def test_text_config_is_lifted_and_can_be_overridden(tmp_path):
     folders.write(tmp_path, {"model_type": "llama4", "eos_token_id": [1, 5], "text_config": text}, {})
     config = ModelConfig.read(tmp_path, {"head_dim": 4, "text_config": {"vocab_size": 7}})
     assert config.values == text | {
+        "text_model_type": "llama4_text",
         "model_type": "llama4",
         "eos_token_id": [1, 5],
         "head_dim": 4,

@@ -27,6 +27,13 @@ SIZES = {
     "Gemma-4-31B": (30.70, 61.39),  # without its tower
     "Llama-4-Scout": (108.64, 217.3),
     "Llama-4-Maverick": (401.58, 803.2),
+    "Gemma-4-12B": (11.91, 23.81),  # without its embedders of pictures and sound
+    "Gemma-2-9B": (9.24, 18.48),
+    "GLM-4.5-Air": (106.85, 213.7),  # without its MTP head
+    "GLM-4.7-Flash": (29.94, 59.89),  # likewise
+    "MiniMax-M2.5": (228.69, 237.1),
+    "Ministral-3-3B": (3.429, 6.858),  # without its tower
+    "OLMoE-1B-7B": (6.919, 13.84),
 }
 
 
@@ -40,14 +47,15 @@ def shapes(name, devices, quantization=None):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow, pytest.mark.thorough] * (SIZES[name][0] > 600))
+        pytest.param(name, marks=[pytest.mark.thorough] * (SIZES[name][0] > 600 or "MiniMax" in name))
         for name in PUBLISHED
     ],
 )
 @pytest.mark.slow
 def test_has_its_known_size_and_splits_evenly(name):
     parameters = total = on_one = 0
-    devices = {"Qwen3.5-35B-A3B": 2, "Gemma-4-31B": 4}.get(name, 8)  # more would copy KV heads
+    # More devices would each hold a copy of some KV heads, or of latent attention's first projections.
+    devices = {"Qwen3.5-35B-A3B": 2, "Gemma-4-31B": 4, "Gemma-4-12B": 1, "GLM-4.7-Flash": 2}.get(name, 8)
     for path, leaf in jax.tree.leaves_with_path(shapes(name, devices)):
         if "scale" not in jax.tree_util.keystr(path):
             parameters += leaf.size * (2 if leaf.dtype == jnp.uint8 else 1)

@@ -137,6 +137,42 @@ FAMILIES = {
         "final_logit_softcapping": 5.0,
     },
 }
+_GROUPED = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+FAMILIES |= {
+    "gemma2": _SHAPE
+    | {
+        "sliding_window": 7,
+        "query_pre_attn_scalar": 9,
+        "attn_logit_softcapping": 3.0,
+        "final_logit_softcapping": 5.0,
+    },
+    "gemma4_unified_text": _SHAPE
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 7,
+        "global_head_dim": 16,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "final_logit_softcapping": 5.0,
+    },
+    "glm4_moe": _SHAPE
+    | _GROUPED
+    | {
+        "moe_intermediate_size": 20,
+        "routed_scaling_factor": 2.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "glm4_moe_lite": FAMILIES["deepseek_v3"]
+    | {"n_group": 1, "topk_group": 1, "rope_parameters": {"rope_type": "default"} | _THETA},
+    "minimax_m2": _SHAPE | {"rotary_dim": 8, "num_local_experts": 6, "num_experts_per_tok": 2},
+    "ministral3": _SHAPE
+    | {
+        "rope_parameters": YARN | _THETA | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
+    },
+    "olmoe": _PLAIN_HEADS
+    | {"num_key_value_heads": 2, "num_experts": 6, "num_experts_per_tok": 2, "clip_qkv": 1.5},
+}
 GEMMA4_MOE = {
     "num_hidden_layers": 2,
     "layer_types": ["sliding_attention", "full_attention"],
@@ -151,6 +187,7 @@ GEMMA4_MOE = {
 }
 SELDOM = ("mixtral", "smollm3", "gpt_neox", "olmo2", "olmo3", "phi", "phi3", "qwen3_5_moe_text")
 SELDOM += ("deepseek_v3",)
+SELDOM += ("gemma2", "gemma4_unified_text", "glm4_moe", "glm4_moe_lite", "minimax_m2", "ministral3", "olmoe")
 """CI compares each of these with transformers once. Their other checks wait for --thorough."""
 
 

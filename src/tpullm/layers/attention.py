@@ -1,8 +1,10 @@
 """A layer's projections around attention. The attention itself is handed in."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
@@ -62,7 +64,7 @@ class Attention(SkipsPadding):
         fused: str | None = None,
         out: str = "o_proj",
         in_size: int | None = None,
-    ) -> "Attention":
+    ) -> Self:
         """Load q_proj, k_proj, v_proj and `out`, which has a bias like the others unless `out_bias` says.
 
         `fused` names one matrix that holds the first three in turn.
@@ -125,6 +127,28 @@ class Attention(SkipsPadding):
         if rotation is not None:
             q, k = rotation.apply(q, k)
         return q.astype(dtype), k.astype(dtype), v.astype(dtype)
+
+
+class ClippedAttention(Attention):
+    """Clips queries, keys and values to within `limit` of zero, after their norms and before RoPE."""
+
+    limit: float
+
+    def mixed(
+        self, projected: Projected, rotation: Rotation | None, attend: Attend, params: AttentionParams
+    ) -> Heads:
+        q, k, v = self._heads(projected, _ClippedRotation(rotation, self.limit))
+        return attend(q, k, jnp.clip(v, -self.limit, self.limit), params)
+
+
+@dataclass(frozen=True)
+class _ClippedRotation:
+    rotation: Rotation | None
+    limit: float
+
+    def apply(self, q: Heads, k: Heads) -> tuple[Heads, Heads]:
+        q, k = jnp.clip(q, -self.limit, self.limit), jnp.clip(k, -self.limit, self.limit)
+        return (q, k) if self.rotation is None else self.rotation.apply(q, k)
 
 
 def by_kv_head(spec: AttentionSpec, num_shards: int, name: str, tensor: np.ndarray) -> np.ndarray:

@@ -158,10 +158,10 @@ class GroupedRouter(Router):
         count: int,
         top_k: int,
         *,
-        groups: int,
-        top_groups: int,
-        normalized: bool,
-        gain: float,
+        groups: int = 1,
+        top_groups: int = 1,
+        normalized: bool = True,
+        gain: float = 1.0,
         balance_at: Loader | None = None,
     ) -> None:
         """`balance_at` holds the bias that balances the load, if that does not lie beside the matrix."""

@@ -54,6 +54,7 @@ class Rope:
     def of(cls, config: ModelConfig, head_dim: int, theta: float = 10_000) -> "Rope":
         """Read either spelling: `rope_parameters`, or the older `rope_theta` with `rope_scaling`."""
         _settings(config).require("mrope_section")
+        _settings(config).require("llama_4_scaling_beta", 0)
         for source in _sources(config):
             source.require("partial_rotary_factor", 1)
         return cls._of_size(config, head_dim, theta)
@@ -163,8 +164,11 @@ class MRope:
 @dataclass(frozen=True)
 class _QueryGains:
     gains: Float[Array, "tokens"]
+    rotation: Rotation | None = None
 
     def apply(self, q: Heads, k: Heads) -> tuple[Heads, Heads]:
+        if self.rotation is not None:
+            q, k = self.rotation.apply(q, k)
         return q * self.gains[:, None, None], k
 
 
@@ -177,6 +181,28 @@ class TemperatureTuning:
 
     def __call__(self, positions: Int[Array, "tokens"]) -> Rotation:
         return _QueryGains(1 + self.strength * jnp.log1p((positions + 1) // self.period))
+
+
+@dataclass(frozen=True)
+class TunedRope:
+    """RoPE that also sharpens attention every `period` positions."""
+
+    rope: Rope
+    period: int
+    strength: float
+
+    @classmethod
+    def of(cls, config: ModelConfig, head_dim: int, theta: float) -> Positional:
+        """Read `llama_4_scaling_beta`. Without one, this is plain RoPE."""
+        settings = _settings(config)
+        untuned = {**settings.values, "llama_4_scaling_beta": None}
+        rope = Rope.of(config.overriding({_settings_key(config): untuned}), head_dim, theta)
+        if not (strength := settings.number("llama_4_scaling_beta", 0)):
+            return rope
+        return cls(rope, settings.integer("original_max_position_embeddings"), strength)
+
+    def __call__(self, positions: Int[Array, "tokens"]) -> Rotation:
+        return _QueryGains(1 + self.strength * jnp.log1p(positions // self.period), self.rope(positions))
 
 
 def for_full_attention(config: ModelConfig) -> ModelConfig:
@@ -253,7 +279,11 @@ def _stretch(settings: ModelConfig, config: ModelConfig) -> tuple[int, float]:
 
 
 def _settings(config: ModelConfig) -> ModelConfig:
-    return config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    return config.section(_settings_key(config))
+
+
+def _settings_key(config: ModelConfig) -> str:
+    return "rope_scaling" if "rope_scaling" in config else "rope_parameters"
 
 
 def _sources(config: ModelConfig) -> tuple[ModelConfig, ...]:

@@ -84,7 +84,10 @@ def load_mtp(target: Decoder, num_drafts: int, config: ModelConfig, loader: Load
     if isinstance(target, Llama):
         head = target.load_mtp(config.with_defaults(target.defaults), loader)
     if head is None:
-        raise ConfigError('speculative_config\'s method "mtp" needs Qwen3.5 or DeepSeek V3, which have one')
+        raise ConfigError(
+            'speculative_config\'s method "mtp" needs a family with such a head, as Qwen3.5, DeepSeek V3 '
+            "and GLM-4.5 have"
+        )
     loader.skip("")  # the rest is the model
     return head
 

@@ -1,4 +1,4 @@
-"""Gemma 3: norms on both sides of each half, and a RoPE for each kind of attention.
+"""Gemma 3: Gemma 2 with norms on queries and keys, and a RoPE for each kind of attention.
 
 Its tower is SigLIP, whose patches are averaged into tokens that all see each other.
 """
@@ -11,16 +11,15 @@ from jaxtyping import Array, Float
 
 from tpullm.errors import CheckpointError
 from tpullm.kernels.contract import AttentionSpec
-from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers.attention import Attention
-from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer, VisionDecoder
-from tpullm.layers.embedding import Tables
+from tpullm.layers.decoder import Decoder, VisionDecoder
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
-from tpullm.layers.norms import Norm, RMSNorm
+from tpullm.layers.norms import RMSNorm
 from tpullm.layers.rope import Rope, for_full_attention, for_sliding_attention
 from tpullm.layers.vision import Stream, load_siglip, siglip_norm
-from tpullm.models.llama import Defaults, Llama, head_dim, is_local
+from tpullm.models.gemma2 import Gemma2
+from tpullm.models.llama import Defaults, head_dim, is_local
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.matrices import Matrix
 from tpullm.weights.vision import Patching, vision_config
@@ -28,7 +27,7 @@ from tpullm.weights.vision import Patching, vision_config
 PROJECTION = "multi_modal_projector.mm_input_projection_weight"
 
 
-class Gemma3(Llama):
+class Gemma3(Gemma2):
     # The multimodal checkpoints' configs leave out every key that has its default.
     defaults: ClassVar[Defaults] = {
         "vocab_size": 262208,
@@ -43,31 +42,12 @@ class Gemma3(Llama):
         "tie_word_embeddings": True,
     }
     unused: ClassVar[tuple[str, ...]] = ("vision_tower.", "multi_modal_projector.")
-    norms_from_one = True
-
-    def load_ends(self, config: ModelConfig, at: Loader, tables: Tables) -> Ends:
-        gain = float(at.dtype.type(config.integer("hidden_size") ** 0.5))  # rounded, as it was in training
-        soft_cap = config.number("final_logit_softcapping", 0) or None
-        return Ends(tables, self.load_norm(config, at / "norm"), gain=gain, soft_cap=soft_cap)
-
-    def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
-        def norm(name: str) -> Norm:
-            return self.load_norm(config, at / f"{name}_layernorm")
-
-        attention = self.load_attention(config, at / "self_attn", index)
-        return Layer(
-            Mixer(norm("input"), attention, self.rope(config, index), norm("post_attention")),
-            FeedForward(norm("pre_feedforward"), self.load_mlp(config, at, index), norm("post_feedforward")),
-        )
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         config.require("attn_logit_softcapping")  # transformers reads it but does not apply it
         spec = replace(self.spec(config, index), scale=config.number("query_pre_attn_scalar", 256) ** -0.5)
         hidden, bias = config.integer("hidden_size"), config.flag("attention_bias", False)
         return Attention.load(at, spec, hidden, bias=bias, norms=self.load_head_norms(config, at))
-
-    def activation(self, config: ModelConfig) -> str:
-        return config.choice("hidden_activation", list(ACTIVATIONS), "gelu_pytorch_tanh")
 
     def rope(self, config: ModelConfig, index: int) -> Rope:
         if self.slides(config, index):

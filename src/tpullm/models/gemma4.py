@@ -37,7 +37,7 @@ class Gemma4(Gemma3):
         "hidden_size_per_layer_input": 256,
         "rope_parameters": {"full_attention": _FULL_ROPE},
     }
-    unused = ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.")
+    unused: ClassVar[tuple[str, ...]] = ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.")
     norms_from_one = False
 
     def load_ends(self, config: ModelConfig, at: Loader, tables: Tables) -> Ends:
@@ -133,6 +133,18 @@ class Gemma4(Gemma3):
 
     def slides(self, config: ModelConfig, index: int) -> bool:
         return index < config.integer("num_hidden_layers") - 1 and super().slides(config, index)
+
+
+class Gemma4Unified(Gemma4):
+    """Gemma 4 12B, which embeds pictures and sound with no towers."""
+
+    defaults = {
+        **Gemma4.defaults,
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+    }
+    unused = ("vision_embedder.", "embed_vision.", "embed_audio.")
 
 
 def _per_layer_size(config: ModelConfig) -> int:

@@ -9,14 +9,14 @@ from typing import ClassVar
 from tpullm.errors import CheckpointError
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.operands import ACTIVATIONS
-from tpullm.layers.attention import Attention
+from tpullm.layers.attention import Attention, stored_kv_heads
 from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer, Tokenwise
 from tpullm.layers.embedding import Tables, load_tables
 from tpullm.layers.heads import MtpHead
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
-from tpullm.layers.norms import Norm, RMSNorm
+from tpullm.layers.norms import AllHeadsRMSNorm, Norm, RMSNorm
 from tpullm.layers.rope import Positional, Rope, max_positions
 from tpullm.weights.config import ModelConfig
 
@@ -30,6 +30,8 @@ class Llama(Decoder):
     """Tensors with these prefixes, bare or under "model.", are no part of the text model."""
     bodies: ClassVar[tuple[str, ...]] = ("model", "language_model.model", "model.language_model", "")
     """Checkpoints keep the text model under one of these, of which the first is usual."""
+    stacks: ClassVar[tuple[str, ...]] = ("layers",)
+    """The body keeps its layers under one of these."""
     heads: ClassVar[tuple[str, ...]] = ("lm_head", "language_model.lm_head")
     head_bias: ClassVar[bool] = False
     norms_from_one: ClassVar[bool] = False
@@ -47,8 +49,14 @@ class Llama(Decoder):
         tables = load_tables(body / "embed_tokens", head, vocab_size, hidden, tied=tied, bias=self.head_bias)
         ends = self.load_ends(config, body, tables)
         depth = config.integer("num_hidden_layers")
-        layers = [self.load_layer(config, body / "layers" / i, i) for i in range(depth)]
+        stack = body.under(*self.stacks, holding="0.input_layernorm.weight")
+        layers = [self.load_layer(config, stack / i, i) for i in range(depth)]
         super().__init__(ends, layers, max_positions(config))
+
+    def skip_layers_after_last(self, loader: Loader, count: int) -> None:
+        """Leave out the layers that predict further tokens. `load_mtp` may load one apart."""
+        body, depth = loader.under(*self.bodies, holding="norm.weight"), len(self.layers)
+        body.skip(*(f"layers.{depth + index}." for index in range(min(count, depth))))
 
     def load_mtp(self, config: ModelConfig, loader: Loader) -> MtpHead | None:
         """Load the family's head that predicts further tokens, if its checkpoints have one."""
@@ -85,6 +93,13 @@ class Llama(Decoder):
     def load_head_norms(self, config: ModelConfig, at: Loader) -> tuple[Norm, Norm]:
         size = head_dim(config)
         return self.load_norm(config, at / "q_norm", size), self.load_norm(config, at / "k_norm", size)
+
+    def load_all_heads_norms(self, config: ModelConfig, at: Loader, spec: AttentionSpec) -> tuple[Norm, Norm]:
+        """Load one norm over all of a token's queries, and one over all of its keys."""
+        eps = config.number("rms_norm_eps", 1e-6)
+        copies = stored_kv_heads(spec, at.num_shards) // spec.num_kv_heads
+        q_norm = AllHeadsRMSNorm(at / "q_norm", spec.num_heads, spec.head_dim, eps)
+        return q_norm, AllHeadsRMSNorm(at / "k_norm", spec.num_kv_heads, spec.head_dim, eps, copies)
 
     def activation(self, config: ModelConfig) -> str:
         return config.choice("hidden_act", list(ACTIVATIONS), "silu")

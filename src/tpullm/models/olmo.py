@@ -1,9 +1,9 @@
 """OLMo 2 and 3: norms after each half and not before it, and one norm over all of a token's queries."""
 
-from tpullm.layers.attention import Attention, stored_kv_heads
+from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import FeedForward, Layer, Mixer
 from tpullm.layers.loader import Loader
-from tpullm.layers.norms import AllHeadsRMSNorm, NoNorm
+from tpullm.layers.norms import NoNorm
 from tpullm.layers.rope import Positional, Rope, for_full_attention, for_sliding_attention, rope_theta
 from tpullm.models.llama import Llama, head_dim, is_local
 from tpullm.weights.config import ModelConfig
@@ -20,12 +20,9 @@ class Olmo2(Llama):
         return Layer(mixer, FeedForward(NoNorm(), self.load_mlp(config, at, index), after_mlp))
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
-        spec, eps = self.spec(config, index), config.number("rms_norm_eps")
-        copies = stored_kv_heads(spec, at.num_shards) // spec.num_kv_heads
-        q_norm = AllHeadsRMSNorm(at / "q_norm", spec.num_heads, spec.head_dim, eps)
-        k_norm = AllHeadsRMSNorm(at / "k_norm", spec.num_kv_heads, spec.head_dim, eps, copies)
-        bias = config.flag("attention_bias", False)
-        return Attention.load(at, spec, config.integer("hidden_size"), bias=bias, norms=(q_norm, k_norm))
+        spec, bias = self.spec(config, index), config.flag("attention_bias", False)
+        norms = self.load_all_heads_norms(config, at, spec)
+        return Attention.load(at, spec, config.integer("hidden_size"), bias=bias, norms=norms)
 
 
 class Olmo3(Olmo2):

@@ -1,5 +1,6 @@
 """The model families, by config.json's `model_type`."""
 
+import difflib
 from collections.abc import Callable
 
 import numpy as np
@@ -10,17 +11,22 @@ from tpullm.errors import CheckpointError, ConfigError
 from tpullm.kernels.backend import XLA, Backend
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.loader import Loader
-from tpullm.models.deepseek import DeepseekV3
+from tpullm.models.deepseek import DeepseekV3, KimiK25
+from tpullm.models.gemma2 import Gemma2
 from tpullm.models.gemma3 import Gemma3, load_gemma3
-from tpullm.models.gemma4 import Gemma4
+from tpullm.models.gemma4 import Gemma4, Gemma4Unified
+from tpullm.models.glm4_moe import Glm4MoE, Glm4MoELite
 from tpullm.models.gpt2 import GPT2
 from tpullm.models.gpt_neox import GPTNeoX
 from tpullm.models.gpt_oss import GptOss
 from tpullm.models.llama import Llama
 from tpullm.models.llama4 import Llama4, Llama4Vision
+from tpullm.models.minimax_m2 import MiniMaxM2
+from tpullm.models.ministral3 import Ministral3, load_mistral3
 from tpullm.models.mistral import Mistral
 from tpullm.models.mixtral import Mixtral
 from tpullm.models.olmo import Olmo2, Olmo3
+from tpullm.models.olmoe import OlmoE
 from tpullm.models.phi import Phi, Phi3
 from tpullm.models.qwen2 import Qwen2
 from tpullm.models.qwen3 import Qwen3
@@ -44,22 +50,32 @@ def _by_tower(with_tower: Family, text_only: Family) -> Family:
 
 FAMILIES: dict[str, Family] = {
     "deepseek_v3": DeepseekV3,
+    "gemma2": Gemma2,
     "gemma3": load_gemma3,
     "gemma3_text": Gemma3,
     "gemma4": Gemma4,
     "gemma4_text": Gemma4,
+    "gemma4_unified": Gemma4Unified,
+    "gemma4_unified_text": Gemma4Unified,
+    "glm4_moe": Glm4MoE,
+    "glm4_moe_lite": Glm4MoELite,
     "gpt2": GPT2,
     "gpt_neox": GPTNeoX,
     "gpt_oss": GptOss,
     "idefics3": _by_tower(SmolVLM, SmolVLMText),
     "kimi_k2": DeepseekV3,
+    "kimi_k25": KimiK25,
     "llama": Llama,
     "llama4": _by_tower(Llama4Vision, Llama4),
     "llama4_text": Llama4,
+    "minimax_m2": MiniMaxM2,
+    "ministral3": Ministral3,
     "mistral": Mistral,
+    "mistral3": load_mistral3,
     "mixtral": Mixtral,
     "olmo2": Olmo2,
     "olmo3": Olmo3,
+    "olmoe": OlmoE,
     "phi": Phi,
     "phi3": Phi3,
     "qwen2": Qwen2,
@@ -121,10 +137,7 @@ def _family_of(config: ModelConfig) -> Family:
                 f'speculative_config={{"method": "{method}", "model": ...}}'
             )
     if (model_type := config.values.get("model_type")) not in list(FAMILIES):
-        raise CheckpointError(
-            f"{config.name('model_type')} is {model_type!r}, and tpullm knows {', '.join(sorted(FAMILIES))}; "
-            "tpullm.register_model adds a family"
-        )
+        raise _unknown_type_error(config, model_type)
     # Gemma 4's "vision" leaves text causal.
     for key, causal in (("is_causal", (True,)), ("use_bidirectional_attention", (False, "vision"))):
         if key in config and config.values[key] not in causal:
@@ -133,3 +146,13 @@ def _family_of(config: ModelConfig) -> Family:
                 "tpullm runs only causal models; run this one with transformers or sentence-transformers"
             )
     return FAMILIES[str(model_type)]
+
+
+def _unknown_type_error(config: ModelConfig, model_type: object) -> CheckpointError:
+    nearest = difflib.get_close_matches(str(model_type), FAMILIES, 1)
+    hint = f" The nearest name is {nearest[0]!r}, whose arithmetic may differ." if nearest else ""
+    return CheckpointError(
+        f"{config.name('model_type')} is {model_type!r}, and tpullm knows {', '.join(sorted(FAMILIES))}."
+        f"{hint} To add a family, write a subclass of Decoder and call "
+        f'tpullm.register_model({model_type!r}, cls); see "A model family" in docs/extending.md.'
+    )

@@ -13,10 +13,12 @@ from tpullm.weights.layout import MODELOPT_FILE, files_in, no_config_error
 
 _check = Checks(CheckpointError)
 # These describe the whole checkpoint, whatever its text_config says.
-_OUTER_FIRST = ("model_type", "eos_token_id", "quantization_config", "dtype", "torch_dtype")
+_OUTER_FIRST = ("model_type", "architectures", "eos_token_id", "quantization_config", "dtype", "torch_dtype")
+TEXT_MODEL_TYPE = "text_model_type"
+"""Under this key, a lifted config has the `model_type` of its `text_config`."""
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 # These describe the weights, so an override that changes RoPE's scaling leaves them.
-_KEPT_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section")
+_KEPT_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "llama_4_scaling_beta")
 
 
 class _Values(dict[str, object]):
@@ -195,4 +197,10 @@ def _lifted(values: Mapping[str, object]) -> Mapping[str, object]:
     if not isinstance(text, Mapping):
         return values
     outer = {key: value for key, value in values.items() if key != "text_config"}
-    return {**outer, **text, **{key: outer[key] for key in _OUTER_FIRST if outer.get(key) is not None}}
+    first = {key: outer[key] for key in _OUTER_FIRST if outer.get(key) is not None}
+    # transformers ties by the outer key, and saves the text model's default beside it.
+    if outer.get("tie_word_embeddings") is True:
+        first["tie_word_embeddings"] = True
+    if "model_type" in text:
+        outer[TEXT_MODEL_TYPE] = text["model_type"]
+    return {**outer, **text, **first}

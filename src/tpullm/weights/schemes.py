@@ -145,7 +145,7 @@ def _awq(settings: ModelConfig) -> list[Rule]:
 
 def _fp8(settings: ModelConfig) -> list[Rule]:
     """transformers and vLLM name the same scale differently."""
-    settings.require("fmt", "e4m3")
+    settings.require("fmt", "e4m3", "float8_e4m3fn")
     storage = Storage("fp8", "weight_scale_inv")
     if "weight_block_size" in settings:
         storage = replace(storage, block=_block(settings, "weight_block_size"))

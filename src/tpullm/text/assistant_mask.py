@@ -16,11 +16,12 @@ from jaxtyping import Bool
 from tpullm.batch.media import Layout
 from tpullm.errors import RequestError
 from tpullm.text.chat.call_formats import ReasoningMarks
+from tpullm.text.chat.format_detection import prefills_last_turn
 from tpullm.text.chat.messages import REASONING, Message, SampledMark, function_of, has_parts, read_messages
 from tpullm.text.chat_prompts import Chat
 
 # They are random so that no text holds them.
-_TURN_MARK, _PROMPT_MARK = (f"tpullm{uuid.uuid4().hex}x" for _ in range(2))
+_TURN_MARK, _PROMPT_MARK, _NEXT_MARK = (f"tpullm{uuid.uuid4().hex}x" for _ in range(3))
 
 
 class _Frame(NamedTuple):
@@ -36,6 +37,8 @@ class _Frame(NamedTuple):
     """What follows the ending, such as a newline."""
     start: int
     """Where the turn begins in the text that `_after_prompt` returns."""
+    is_ended_by_next: bool
+    """Whether the template closes no turn, so that the ending is the token that opens the next message."""
 
 
 def supervised(chat: Chat, messages: object) -> tuple[Layout, Bool[np.ndarray, " tokens"]]:
@@ -97,6 +100,8 @@ def _cut_history(chat: Chat, conversation: list[Message], turns: list[int], prom
         before, header, _ = around[number].rpartition(frame.header)
         if not header:
             raise _not_found(index, f"in history the chat template does not open it with {frame.header!r}")
+        if frame.is_ended_by_next and conversation[index + 1]["role"] not in ("user", "tool"):
+            raise _not_found(index, "the chat template ends it only with a user's message or a tool's result")
         around[number] = before + header
         around[number + 1] = around[number + 1][_ending(chat, around[number + 1], index).start() :]
 
@@ -122,13 +127,19 @@ def _cut_history(chat: Chat, conversation: list[Message], turns: list[int], prom
 def _last_turn(chat: Chat, conversation: list[Message], index: int, frame: _Frame) -> str:
     """Return what the model would have sampled after the whole generation prompt."""
     message, marks = conversation[index], frame.marks
-    text = _after_prompt(chat, conversation[:index], message)
+    text = _written_turn(chat, conversation[:index], message)
+    if frame.is_ended_by_next:
+        text += frame.ending
     is_framed = text[: frame.start].endswith(frame.header) and text.endswith(frame.ending + frame.trailer)
     if not is_framed:
         raise _not_found(index, "how the chat template opens or ends it changes with its text")
     text = text[frame.start :].removesuffix(frame.trailer)
     said = text[_num_prefilled(text, frame, index) :]
-    if not marks or text.startswith(frame.prefill) or marks.close in frame.prefill or marks.close in said:
+    if not marks or marks.close in frame.prefill:
+        return said
+    if said.startswith(marks.close) and message.get("reasoning_content"):  # Kimi K2.5's template empties it.
+        said = said.removeprefix(marks.close)
+    elif text.startswith(frame.prefill) or marks.close in said:
         return said
     # The prompt opens reasoning that the template never shows, as DeepSeek R1's does.
     message = chat.controls.escape_message(message)
@@ -163,14 +174,32 @@ def _frame(chat: Chat, conversation: list[Message], index: int) -> _Frame:
             break
     # Before its last control token, an opening may have what differs between turns, such as a call's id.
     header = opening[max([0, *map(opening.rfind, chat.controls.tokens)]) :]
-    text = _after_prompt(chat, conversation[:index], _stand_in(conversation[index]))
+    stand_in = _stand_in(conversation[index])
+    text = _written_turn(chat, conversation[:index], stand_in)
     head, mark, closing = text.partition(_TURN_MARK)
     start = head.rfind(header) + len(header)
     # Hermes 3 puts more newlines after a result once a turn follows it.
     if not (header and mark and header in head) or "".join(head[:start].split()) != "".join(opening.split()):
         raise _not_found(index, f"the chat template does not write it after its prompt's {opening[-80:]!r}")
+    if not _endings(chat).search(closing):
+        followed = _until_next_message(chat, conversation[:index], stand_in).partition(_TURN_MARK)[2]
+        if opens_next := re.match(rf"\s*(?:{_endings(chat).pattern})", followed.removeprefix(closing)):
+            return _Frame(header, prefill, marks, opens_next[0], "", start, is_ended_by_next=True)
     ending = _ending(chat, closing, index)
-    return _Frame(header, prefill, marks, ending[0], closing[ending.end() :], start)
+    return _Frame(header, prefill, marks, ending[0], closing[ending.end() :], start, is_ended_by_next=False)
+
+
+def _written_turn(chat: Chat, history: list[Message], turn: Message) -> str:
+    """Render what follows the text of the history's last message, to the end of this finished turn."""
+    if prefills_last_turn(chat.turn.dialect.chat_template):
+        return _until_next_message(chat, history, turn)
+    return _after_prompt(chat, history, turn)
+
+
+def _until_next_message(chat: Chat, history: list[Message], turn: Message) -> str:
+    """Render a turn and what opens the message after it: a result of its calls, or else a user's."""
+    following = {"role": "tool" if "tool_calls" in turn else "user", "content": _NEXT_MARK}
+    return _after_prompt(chat, history, turn, following).partition(_NEXT_MARK)[0]
 
 
 def _after_prompt(chat: Chat, history: list[Message], *turn: Message) -> str:
@@ -204,10 +233,18 @@ def _stand_in(message: Message) -> Message:
 
 def _ending(chat: Chat, text: str, index: int) -> re.Match[str]:
     """Find the first token that ends a turn."""
-    endings = [ending for ending in chat.turn.dialect.endings if ending in chat.controls.tokens]
-    if match := re.search("|".join(map(re.escape, endings)) or "(?!)", text):
+    if match := _endings(chat).search(text):
         return match
+    endings = _ending_tokens(chat)
     raise _not_found(index, f"the chat template ends it with none of the tokens that end a turn, {endings}")
+
+
+def _endings(chat: Chat) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, _ending_tokens(chat))) or "(?!)")
+
+
+def _ending_tokens(chat: Chat) -> list[str]:
+    return [ending for ending in chat.turn.dialect.endings if ending in chat.controls.tokens]
 
 
 def _empty_reasoning(marks: ReasoningMarks) -> str:

@@ -12,6 +12,7 @@ from tpullm.batch.sampling import Choices
 from tpullm.errors import RequestError
 from tpullm.outputs import CompletionOutput, RequestOutput
 from tpullm.text.chat.control_tokens import common_start
+from tpullm.text.chat.format_detection import prefills_last_turn
 from tpullm.text.chat.messages import Message, SampledMark, read_messages, split_images
 from tpullm.text.chat_prompts import Chat, ChatFactory, SavedChat
 from tpullm.text.prompts import ParsedPrompt
@@ -19,6 +20,7 @@ from tpullm.text.replies import ChatDialect, Reply
 
 _OPENS_RESULT = "<|tool_response>"  # Gemma 4 stops here after a call, in the middle of its turn.
 _MARK = "TPULLM_END_OF_SAMPLED_TURN"
+_ANY_QUESTION: Message = {"role": "user", "content": "..."}
 
 
 @dataclass(frozen=True)
@@ -230,17 +232,21 @@ def _text_after_turn(
         conversation = [*history, marked, *messages]
         return chat.render(conversation, add_generation_prompt=bool(messages), sampled=sampled)
 
-    text, endings = after_mark(*new), chat.turn.dialect.endings
+    def closed() -> str:
+        return after_mark(_ANY_QUESTION) if prefills_last_turn(dialect.chat_template) else after_mark()
+
+    dialect = chat.turn.dialect
+    text, endings = after_mark(*new), dialect.endings
     if "tool_calls" in marked:
         # The rest of the call comes first. It is written alike whether or not messages follow.
-        closing = common_start(text, after_mark())
+        closing = common_start(text, closed())
         ends = [closing.index(ending) for ending in endings if ending in closing]
         text = text[min(ends, default=len(closing.rstrip())) :]
     written = next((ending for ending in endings if text.lstrip().startswith(ending)), "")
-    said = _sampled_ending(sampled_ids, chat.turn.dialect)
+    said = _sampled_ending(sampled_ids, dialect)
     # A turn ends once, as the model ended it. GLM's template closes no turn, and its endings open the next.
     takes_its_place = _OPENS_RESULT not in (said, written)
-    if said and written and (said == written or (takes_its_place and after_mark().strip())):
+    if said and written and (said == written or (takes_its_place and closed().strip())):
         return written, text.lstrip().removeprefix(written)
     return "", text
 

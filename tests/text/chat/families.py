@@ -15,6 +15,7 @@ from tpullm import Engine, SamplingParams
 from tpullm.batch.media import Layout
 from tpullm.testing import ToyModel
 from tpullm.testing.toy import ToyImages
+from tpullm.text.chat import deepseek_v32
 from tpullm.text.grammar.compiler import GrammarCompiler
 from tpullm.text.tokenizers.tokenizer import load_tokenizer
 
@@ -124,6 +125,72 @@ _GEMMA_VALUE = (
     '{% elif v is sequence %}[{% for item in v %}{{ show(item) }}{{ "," * (not loop.last) }}{% endfor %}]'
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}{{ tools | length if tools }}"
 )
+_BARE = "{{ value if value is string else value | tojson }}"
+_THOUGHT = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+
+
+def _arguments(each):
+    return f"{{% for key, value in f.arguments | items %}}{each}{{% endfor %}}"
+
+
+def _glm(gap, opening):
+    # It closes no turn: the model stops at the token that opens the next message.
+    pair = f"<arg_key>{{{{ key }}}}</arg_key>{gap}<arg_value>{_BARE}</arg_value>{gap}"
+    template = _turns(
+        "<|{{ m.role }}|>{{ m.content }}",
+        f"<|assistant|>{gap}<think>{{{{ m.reasoning_content if loop.last }}}}</think>{{{{ m.content }}}}"
+        + _calls(f"{gap}<tool_call>{{{{ f.name }}}}{gap}{_arguments(pair)}</tool_call>"),
+        "{{ '<|observation|>' if loop.previtem.role != 'tool' }}<result>{{ m.content }}</result>",
+        "<|assistant|>" + opening,
+    )
+    marks = (*_MARKS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+    # A tag has its line break in the source, as in the published template.
+    template = template.replace("</arg_key>{{ '\\n' }}", "</arg_key>\n")
+    return Family(template, ("<|user|>", "<|observation|>"), ("<|assistant|>", "<|system|>"), marks)
+
+
+_MINIMAX = _turns(
+    "]~b]user\n{{ m.content }}[e~[\n",
+    "]~b]ai\n<think>\n{{ m.reasoning_content }}\n</think>\n\n{{ m.content }}"
+    "{% if m.tool_calls %}\n<minimax:tool_call>\n"
+    + _calls(
+        '<invoke name="{{ f.name }}">\n'
+        + _arguments('<parameter name="{{ key }}">' + _BARE + "</parameter>\n")
+        + "</invoke>\n"
+    )
+    + "</minimax:tool_call>{% endif %}[e~[\n",
+    "]~b]tool\n{{ m.content }}[e~[\n",
+    "]~b]ai\n<think>\n",
+)
+_DSML_MARKS = ("<｜begin▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>")
+# A dict is written as JSON, and any other value as Python writes it.
+_LFM2 = _chatml(
+    "{{ '<|tool_call_start|>[' if loop.first }}{{ f.name }}("
+    + _arguments(
+        "{{ key }}={{ value | tojson if value is string or value is mapping else value }}"
+        "{{ ', ' if not loop.last }}"
+    )
+    + "){{ ']<|tool_call_end|>' if loop.last else ',' }}"
+).replace("{% if not loop.last %}{{ '\\n' }}", "{% if not loop.last %} ")
+# It deletes a switch from what users write, and a line break comes before its EOS.
+_NEMOTRON = _turns(
+    "<SPECIAL_11>User\n{{ m.content.replace('/think', '').replace('/no_think', '') }}\n",
+    "<SPECIAL_11>Assistant\n"
+    + _THOUGHT
+    + "{{ m.content | trim }}{% if m.tool_calls %}<TOOLCALL>["
+    + _calls(_JSON + "}", ", ")
+    + "]</TOOLCALL>{% endif %}\n<SPECIAL_12>\n",
+    "<SPECIAL_11>User\n[{{ m.content }}]\n",
+    "<SPECIAL_11>Assistant\n",
+)
+_GRANITE = _turns(
+    "<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}<|end_of_text|>\n",
+    "<|start_of_role|>assistant<|end_of_role|>{{ m.content }}{% if m.tool_calls %}<|tool_call|>["
+    + _calls(_JSON + "}", ", ")
+    + "]{% endif %}<|end_of_text|>\n",
+    "<|start_of_role|>tool<|end_of_role|>{{ m.content }}<|end_of_text|>\n",
+    "<|start_of_role|>assistant<|end_of_role|>",
+)
 _QWEN = ("<|im_end|>", "</s>"), ("<|im_start|>", "<image>")
 _MARKS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 
@@ -213,6 +280,18 @@ FAMILIES = {
         ("<turn|>", "<|tool_response>"),
         ("<|turn>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'),
     ),
+    "glm45": _glm("\n", ""),
+    "glm47": _glm("", "<think>"),
+    "minimax": Family(
+        _MINIMAX, ("[e~[",), ("]~b]",), ("<minimax:tool_call>", "</minimax:tool_call>", "<think>", "</think>")
+    ),
+    "dsml": Family(deepseek_v32.TEMPLATE, ("<｜end▁of▁sentence｜>",), (), (*_DSML_MARKS, "｜DSML｜")),
+    "dsml-special": Family(deepseek_v32.TEMPLATE, ("<｜end▁of▁sentence｜>",), (*_DSML_MARKS, "｜DSML｜")),
+    "lfm2": Family(_LFM2, _QWEN[0], (*_QWEN[1], "<|tool_call_start|>", "<|tool_call_end|>")),
+    "nemotron": Family(_NEMOTRON, ("<SPECIAL_12>",), ("<SPECIAL_11>",)),
+    "granite": Family(
+        _GRANITE, ("<|end_of_text|>",), ("<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>")
+    ),
     "own": Family(
         _chatml("<do>" + _JSON + "}</do>"),
         *_QWEN,
@@ -256,11 +335,17 @@ TOOLS = [
 SELDOM = [pytest.mark.slow, pytest.mark.thorough]
 
 
+WITH_OWN_TESTS = ["glm45", "glm47", "minimax", "dsml", "dsml-special", "lfm2", "nemotron", "granite"]
+"""test_formats.py always runs these, so other tests seldom need to."""
+
+
 def families(*usual):
     """Runs a test for every family. All but these are slow."""
-    return pytest.mark.parametrize(
-        "family", [pytest.param(name, marks=[] if name in usual else pytest.mark.slow) for name in FAMILIES]
-    )
+
+    def marks(name):
+        return [] if name in usual else SELDOM if name in WITH_OWN_TESTS else pytest.mark.slow
+
+    return pytest.mark.parametrize("family", [pytest.param(name, marks=marks(name)) for name in FAMILIES])
 
 
 def counts(usual, thorough):
@@ -357,6 +442,8 @@ def written(engine, message, messages=ASK, tools=TOOLS):
     prompt = render(messages, tools=tools, add_generation_prompt=True, tokenize=False)
     whole = render([*messages, message], tools=tools, tokenize=False)
     assert whole.startswith(prompt)
+    if "<|observation|>" in engine.tokenizer.added_token_ids:  # GLM's template writes no EOS.
+        whole += "<|observation|>" if message.get("tool_calls") else "<|user|>"
     return whole[len(prompt) :].rstrip("\n")
 
 

@@ -46,6 +46,13 @@ AWKWARD = tool(
 )
 OPENINGS = {"hermes": "<tool_call>", "xml": "<tool_call>", "llama4": "[f(", "gemma": "<|tool_call>"}
 NAMED = {"type": "function", "function": {"name": "get"}}
+CLOSES = {
+    b"<parameter=": "\n</parameter>\n",
+    b"<parameter name": "</parameter>\n",
+    b"<arg_key>": "</arg_value>",
+    b' string="': "</｜DSML｜parameter>\n",
+}
+"""What ends an argument in tags, by what shows that a text has such tags."""
 
 
 def walk(engine, prompt, rng, params=None, start=""):
@@ -60,10 +67,8 @@ def walk(engine, prompt, rng, params=None, start=""):
     while len(ids) < 400:
         options = allowed(matcher)
         assert options, f"{text} {matcher.error()}"
-        closing = encode(engine.tokenizer, "\n</parameter>\n")
-        can_close = (
-            b"<parameter" in text and rng.random() < 0.3 and matcher.accepted_prefix(closing) == len(closing)
-        )
+        closing = encode(engine.tokenizer, next((end for tag, end in CLOSES.items() if tag in text), ""))
+        can_close = closing and rng.random() < 0.3 and matcher.accepted_prefix(closing) == len(closing)
         for token_id in closing if can_close else rng.choices(options, weights[options].tolist()):
             assert matcher.advance(token_id)
             ids.append(token_id)
@@ -78,7 +83,10 @@ def check_walks(engine, tools, rng, count):
         engine.conversation(ASK, tools, tool_choice="required"),
         {t["function"]["name"]: t["function"]["parameters"] for t in tools},
     )
-    start = "<think></think>" if "</think>" in engine.tokenizer.templates.sources["default"] else ""
+    pending = engine.validator.spec(talk, None).rules.reply.pending_reasoning()
+    start = pending.marks.close if pending and pending.has_begun else ""
+    if pending and not pending.has_begun and pending.marks.close == "</think>":
+        start = pending.marks.open + pending.marks.close
     messages = [message for _ in range(count) if (message := walk(engine, talk, rng, start=start))]
     for message in messages:
         assert calls_of(message) and message["content"] == "", f"{schemas} {message}"

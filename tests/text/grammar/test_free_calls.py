@@ -8,7 +8,19 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.text.chat.families import ASK, FAMILIES, calls_of, counts, encode, reply, saying, speaker, tool
+from tests.text.chat.families import (
+    ASK,
+    FAMILIES,
+    SELDOM,
+    WITH_OWN_TESTS,
+    calls_of,
+    counts,
+    encode,
+    reply,
+    saying,
+    speaker,
+    tool,
+)
 from tests.text.grammar.schemas import FORMATS, random_schema, random_value
 from tests.text.grammar.valid_calls import NAMES, Hand, objects
 from tpullm import RequestError
@@ -61,7 +73,12 @@ def allows(family, tools, *calls, choice="auto"):
 
 @counts(12, 400)
 @pytest.mark.parametrize(
-    "family", [*DEFAULT_LORA_GROUPS, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
+    "family",
+    [
+        *DEFAULT_LORA_GROUPS,
+        *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS),
+        *(pytest.param(name, marks=SELDOM) for name in WITH_OWN_TESTS),
+    ],
 )
 def test_a_valid_call_is_never_changed(family, count):
     engine = speaker(family)
@@ -76,11 +93,11 @@ def test_a_valid_call_is_never_changed(family, count):
             {"type": "function", "function": {"name": name, "parameters": schema}},
         ]
         text = Hand(random.Random(seed)).call(family, name, arguments)
-        ids = turn_ids(engine, family, text)
+        ids = turn_ids(engine, family, "</think>" * (family in ("glm47", "minimax")) + text)
         assert masked_at(engine, matcher_for(engine, tools), ids) is None, text
         ((called, read),) = calls_of(engine.parse_message(text + engine.tokenizer.decode(ids[-1:]), tools))
         # XML has no quotes, so where a schema allows both, 90210 may be read as a number.
-        assert called == name and (read == arguments or family == "xml"), text
+        assert called == name and (read == arguments or family in ("xml", "glm45", "glm47", "minimax")), text
 
     check()
 

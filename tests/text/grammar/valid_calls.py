@@ -147,14 +147,15 @@ class Hand:
 
         return self.value(arguments, 0, string, json.dumps, lambda key: self.rng.choice([key, string(key)]))
 
-    def tags(self, arguments):
-        def text(value):
-            return value if isinstance(value, str) else self.rng.choice([self.json, self.python])(value)
+    def tags(self, arguments, form="<parameter={key}>\n{text}\n</parameter>"):
+        def tag(key, value):
+            is_text = isinstance(value, str)
+            writers = [self.json] if "{is_text}" in form else [self.json, self.python]
+            text = value if is_text else self.rng.choice(writers)(value)
+            return form.format(key=key, text=text, is_text=json.dumps(is_text))
 
         gap = self.rng.choice(["\n", "\n\n", "\n  "])
-        return "".join(
-            f"<parameter={key}>\n{text(item)}\n</parameter>{gap}" for key, item in arguments.items()
-        )
+        return "".join(tag(key, item) + gap for key, item in arguments.items())
 
     def call(self, family, name, arguments):
         """The text of one call, without the token that ends the turn."""
@@ -180,6 +181,23 @@ class Hand:
                 return (
                     f"<tool_call>{gap}<function={name}>\n{self.tags(arguments)}</function>{gap}</tool_call>"
                 )
+            case "glm45" | "glm47":
+                tags = self.tags(arguments, f"<arg_key>{{key}}</arg_key>{gap}<arg_value>{{text}}</arg_value>")
+                return f"<tool_call>{name}{gap}{tags}</tool_call>"
+            case "minimax":
+                tags = self.tags(arguments, '<parameter name="{key}">{text}</parameter>')
+                invoke = f'<invoke name="{name}">{gap}{tags}</invoke>'
+                return f"<minimax:tool_call>{gap}{invoke}{gap}</minimax:tool_call>"
+            case "dsml" | "dsml-special":
+                form = '<｜DSML｜parameter name="{key}" string="{is_text}">{text}</｜DSML｜parameter>'
+                invoke = f'<｜DSML｜invoke name="{name}">{gap}{self.tags(arguments, form)}</｜DSML｜invoke>'
+                return f"<｜DSML｜function_calls>{gap}{invoke}{gap}</｜DSML｜function_calls>"
+            case "lfm2":
+                return f"<|tool_call_start|>{gap}[{self.keywords(name, arguments)}]{gap}<|tool_call_end|>"
+            case "nemotron":
+                return f"<TOOLCALL>{gap}[{self.call_object(name, arguments)}]{gap}</TOOLCALL>"
+            case "granite":
+                return f"<|tool_call|>{gap}[{gap}{self.call_object(name, arguments)}{gap}]"
             case "deepseek3":
                 inside = f"function<｜tool▁sep｜>{name}\n```json\n{self.json(arguments)}\n```"
             case "deepseek31":

@@ -23,11 +23,14 @@ ANCHORS = [
     *("<|header_start|>assistant<|header_end|>\n\n", "[/INST]", "[/TOOL_RESULTS]", "<|start|>assistant"),
     *("<start_of_turn>model\n", "<|turn>model\n", "<tool_response|>"),
     *("<｜tool▁output▁end｜>", "<｜tool▁outputs▁end｜>", "<|im_assistant|>assistant<|im_middle|>"),
+    *("</function_results>\n\n", "<|assistant|>", "<|assistant|>\n", "]~b]ai\n", "<SPECIAL_11>Assistant\n"),
+    "<|start_of_role|>assistant<|end_of_role|>",
 ]
 """An assistant's turn begins after one of these."""
 ENDINGS = [
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", "</s>", "<end_of_turn>"),
     *("<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<｜end▁of▁sentence｜>"),
+    *("[e~[", "<SPECIAL_12>", "<|end_of_text|>"),
 ]
 """An assistant's turn ends with one of these."""
 
@@ -39,6 +42,43 @@ class ReasoningMarks(NamedTuple):
     """What must follow the close."""
     answer: str = ""
     """What comes before an answer that is no call."""
+
+
+class ArgumentTags(NamedTuple):
+    """The tags around one argument. A string stands between them as it is, and any other value as JSON."""
+
+    open: str
+    middle: str
+    """What comes between the key and the value."""
+    close: str
+    after: str = "\n"
+    padding: str = ""
+    """What stands on each side of the value, and is no part of it."""
+    kinds: tuple[str, str] = ("", "")
+    """What comes before a string, and before any other value, where the tags tell them apart."""
+    key: str = r"[^<>\n]+"
+    """A regex for the keys that can be written."""
+
+    def around(self, key: str, text: str) -> str:
+        value = f"{self.kinds[0]}{self.padding}{text}{self.padding}"
+        return f"{self.open}{key}{self.middle}{value}{self.close}{self.after}"
+
+
+_QUOTED_KEY = r'[^<>"\n]+'
+ARGUMENT_TAGS = {
+    "qwen_xml": ArgumentTags("<parameter=", ">", "</parameter>", padding="\n"),
+    "glm45": ArgumentTags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>"),
+    "glm47": ArgumentTags("<arg_key>", "</arg_key><arg_value>", "</arg_value>", after=""),
+    "minimax": ArgumentTags('<parameter name="', '">', "</parameter>", key=_QUOTED_KEY),
+    "dsml": ArgumentTags(
+        open='<｜DSML｜parameter name="',
+        middle='" string="',
+        close="</｜DSML｜parameter>",
+        kinds=('true">', 'false">'),
+        key=_QUOTED_KEY,
+    ),
+}
+"""The tags of each `style` of a CallSyntax that writes its arguments in tags."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +93,8 @@ class CallSyntax:
     """What goes around all of a turn's calls, if they are a list."""
     style: str = "json"
     """How the arguments are written."""
+    line_breaks: tuple[int, int] = (0, 0)
+    """How many line breaks may come before a reply that is calls alone, and how many after it."""
 
     def spells(self, name: str) -> bool:
         """Say whether a call to a tool of this name can be written with the name as it is, and read back."""
@@ -121,9 +163,13 @@ def _format(
     markup: str | None = None,
     thinking: ReasoningMarks | None = None,
     thinking_pattern: str = "",
+    answer: Mapping[str, str] | None = None,
     marked: bool = True,
 ) -> ReplyFormat:
-    """Build a format with <think> blocks, beside its own `thinking`. `markup` matches what is in no field."""
+    """Build a format with <think> blocks, beside its own `thinking`.
+
+    `markup` matches what is in no field. `answer` is a field for content that has marks of its own.
+    """
     # DeepSeek V3.1 turns reasoning off with a close that nothing opened.
     think = {"open_pattern": r"\A\s*+(?:<think>|(?=</think>))", "close": "</think>"}
     fields: dict[str, Any] = {"reasoning_content": think}
@@ -137,6 +183,8 @@ def _format(
     fields["content"] = {"content_args": {"strip": "beside_fields"}}
     if markup:
         fields["content"]["close_pattern"] = markup
+    if answer:
+        fields["content1"] = answer
     template = ResponseTemplate({"start_anchor": ANCHORS, "fields": fields})
     return ReplyFormat(template, syntax, tuple(reasoning), marked)
 
@@ -153,16 +201,66 @@ _LIST_ITEM = _GAP, "{", *_object("arguments"), _GAP
 _LIST_SYNTAX = CallSyntax(("<tool_call>",), (_LIST_ITEM,), ",", ("<tool_call>[", "]</tool_call>"))
 _HERMES_LIST = replace(_HERMES, syntax=_LIST_SYNTAX)
 
-_QWEN_PARAMETER = r"<parameter=(?P<key>[^<>\n]++)>\n?(?P<value>.*?)(?:\n?</parameter>|(?P<cut>\Z))"
-_QWEN_CALL = {
-    "open_pattern": rf"<tool_call>\s*+<function={_NAME}>",
-    "close_pattern": r"</function>\s*+</tool_call>",
-    "content": "xml-inline",
-    "content_args": {"tag_pattern": _QWEN_PARAMETER, "adjacent": True},
-    **_NAMED,
-}
+_NEMOTRON_SYNTAX = CallSyntax(
+    ("<TOOLCALL>",), (_LIST_ITEM,), ",", ("<TOOLCALL>[", "]</TOOLCALL>"), line_breaks=(0, 1)
+)
+_NEMOTRON = _format([{"open": "<TOOLCALL>", "close": "</TOOLCALL>", "content": "json"}], _NEMOTRON_SYNTAX)
+
+
+def _granite(mark: str, thinking: ReasoningMarks | None = None) -> ReplyFormat:
+    """Build a format of Granite 3, whose releases spell the token before their list of calls in two ways."""
+    call = {"open_pattern": r"(?:<\|tool_call\|>|<tool_call>)(?=\s*+[\[{])", "content": "json"}
+    syntax = CallSyntax((mark,), (_LIST_ITEM,), ",", (f"{mark}[", "]"))
+    answer = {"open_pattern": r"(?<=</think>)\s*+<response>", "close": "</response>"}
+    opening = rf"\A\s*+{thinking.open}" if thinking else ""
+    return _format([call], syntax, thinking=thinking, thinking_pattern=opening, answer=answer)
+
+
+GRANITE, GRANITE_31 = _granite("<|tool_call|>"), _granite("<tool_call>")
+_GRANITE_32 = _granite("<|tool_call|>", ReasoningMarks("Here is my thought process:", "Here is my response:"))
+
+
+def _tagged_call(style: str, opening: str, closing: str) -> dict[str, Any]:
+    """Return the field for a call between these two regexes, whose arguments are in tags."""
+    tags, options = ARGUMENT_TAGS[style], dict[str, Any](adjacent=True)
+    middle, padding = r">\s*+<".join(re.split(r">\n?<", tags.middle)), rf"(?:{tags.padding})?"
+    if any(tags.kinds):
+        middle += f"(?P<kind>{'|'.join(tags.kinds)})"
+        other = {"name": "json", "args": {"allow_non_json": True}}
+        options["value_parser_by"] = {"group": "kind", "parsers": {tags.kinds[1]: other}}
+    value = rf"{padding}(?P<value>.*?)(?:{padding}{tags.close}|(?P<cut>\Z))"
+    options["tag_pattern"] = f"{tags.open}(?P<key>{tags.key}+){middle}{value}"
+    marks = {"open_pattern": opening, "close_pattern": closing}
+    return {**marks, "content": "xml-inline", "content_args": options, **_NAMED}
+
+
+_QWEN_CALL = _tagged_call("qwen_xml", rf"<tool_call>\s*+<function={_NAME}>", r"</function>\s*+</tool_call>")
 _QWEN_LAYOUT = f"<tool_call>\n<function={NAME}>\n", ARGUMENTS, "</function>\n</tool_call>"
-_QWEN_XML = _format([_QWEN_CALL], CallSyntax(("<tool_call>",), (_QWEN_LAYOUT,), "\n", style="qwen_xml"))
+_QWEN_SYNTAX = CallSyntax(("<tool_call>",), (_QWEN_LAYOUT,), "\n", style="qwen_xml", line_breaks=(1, 1))
+_QWEN_XML = _format([_QWEN_CALL], _QWEN_SYNTAX)
+
+
+def _glm(style: str) -> ReplyFormat:
+    """Build a format of GLM. Version 4.5 puts each tag on a line of its own, and 4.7 puts none."""
+    gap = ARGUMENT_TAGS[style].after
+    layout = f"<tool_call>{NAME}{gap}", ARGUMENTS, "</tool_call>"
+    syntax = CallSyntax(("<tool_call>",), (layout,), gap, style=style, line_breaks=(len(gap), 0))
+    format = _format([_tagged_call(style, rf"<tool_call>\s*+{_NAME}", "</tool_call>")], syntax)
+    on_a_line = [ReasoningMarks(f"{gap}<think>", "</think>")] if gap else []
+    return replace(format, reasoning=(*on_a_line, *format.reasoning))
+
+
+def _invocations(style: str, section: str, invoke: str) -> ReplyFormat:
+    """Build a format whose calls are `invoke` elements in a `section`. Elsewhere such an element is text."""
+    opening = rf'(?:<{section}>|(?<=</{invoke}>))\s*+<{invoke} name="{_NAME}">'
+    call = _tagged_call(style, opening, rf"</{invoke}>(?:\s*+</{section}>)?")
+    layout = f'<{invoke} name="{NAME}">\n', ARGUMENTS, _maybe("\n"), f"</{invoke}>\n"
+    around = f"<{section}>\n", f"</{section}>"
+    return _format([call], CallSyntax((f"<{section}>",), (layout,), "", around, style, line_breaks=(3, 0)))
+
+
+_MINIMAX = _invocations("minimax", "minimax:tool_call", "invoke")
+_DSML = _invocations("dsml", "｜DSML｜function_calls", "｜DSML｜invoke")
 
 _LLAMA_CALL = {
     "open_pattern": r"(?:<\|python_tag\|>\s*+|(?<=\});\s*+)?"
@@ -184,6 +282,10 @@ _LLAMA4_JSON = _format([_LLAMA_CALL], _LLAMA4_SYNTAX, markup=_LLAMA4_MARKUP, mar
 _PYTHONIC_CALL = {"open_pattern": rf"(?=\[\s*+{TOOL_NAME}+\()", "content": "python-call-list"}
 _PYTHONIC_SYNTAX = CallSyntax((f"[{NAME}(",), ((f"{NAME}(", ARGUMENTS, ")"),), _COMMA, ("[", "]"), "python")
 _PYTHONIC = _format([_PYTHONIC_CALL], _PYTHONIC_SYNTAX, markup=_LLAMA4_MARKUP, marked=False)
+
+_LFM2_START, _LFM2_END = "<|tool_call_start|>", "<|tool_call_end|>"
+_LFM2_SYNTAX = replace(_PYTHONIC_SYNTAX, triggers=(_LFM2_START,), around=(f"{_LFM2_START}[", f"]{_LFM2_END}"))
+LFM2 = _format([{"open": _LFM2_START, "close": _LFM2_END, "content": "python-call-list"}], _LFM2_SYNTAX)
 
 
 def _mistral(
@@ -273,12 +375,21 @@ _KIMI_K2 = _in_section(
 
 KNOWN_FORMATS: list[tuple[str, str, ReplyFormat]] = [
     ("kimi_k2", r"<\|tool_call_argument_begin\|>", _KIMI_K2),
+    ("deepseek_v32", r"(?s)\A(?=.*｜DSML｜).*function_calls>", _DSML),
     ("deepseek_v3", rf"(?s){_SEPARATOR}.{{0,200}}```json", _DEEPSEEK_V3),
     ("deepseek_v31", _SEPARATOR, DEEPSEEK_V31),
     ("gemma4", r"<\|tool_call>", _GEMMA),
     ("openai", r"<\|channel\|>", _HARMONY),
     ("qwen3_xml", r"<parameter=", _QWEN_XML),
-    ("", r"<arg_key>", PLAIN),  # GLM has Hermes' marks around something else.
+    ("minimax_m2", r"<minimax:tool_call>", _MINIMAX),
+    ("glm47", r"</arg_key><arg_value>", _glm("glm47")),
+    ("glm45", r"<arg_key>", _glm("glm45")),
+    ("nemotron_json", r"<TOOLCALL>", _NEMOTRON),
+    # LFM2's first templates show no call, and only list the tools.
+    ("lfm2", r"<\|tool_(?:call|list)_start\|>|List of tools: \[", LFM2),
+    ("granite", r"Here is my thought process:", _GRANITE_32),
+    ("granite", r"<tool_call> followed by a JSON list", GRANITE_31),
+    ("granite", r"(?s)\A(?=.*<\|start_of_role\|>).*<\|tool_call\|>", GRANITE),
     ("hermes", r"<tool_call>\[", _HERMES_LIST),
     ("hermes", r"<tool_call>", _HERMES),
     ("mistral", r"\[CALL_ID\]", _MISTRAL_IDS),
@@ -291,5 +402,5 @@ KNOWN_FORMATS: list[tuple[str, str, ReplyFormat]] = [
     ("llama3_json", r'<\|python_tag\|>|<\|start_header_id\|>ipython|"parameters": dictionary', _LLAMA),
 ]
 """Each format's name for `tool_call_parser`, and a regex that shows it in a chat template. The first wins."""
-ALIASES = {"qwen3_coder": "qwen3_xml", "llama4_pythonic": "pythonic"}
-PARSERS = ["auto", *sorted({name for name, _, _ in KNOWN_FORMATS if name} | ALIASES.keys())]
+ALIASES = {"qwen3_coder": "qwen3_xml", "llama4_pythonic": "pythonic", "granite4": "hermes"}
+PARSERS = ["auto", *sorted({name for name, _, _ in KNOWN_FORMATS} | ALIASES.keys())]

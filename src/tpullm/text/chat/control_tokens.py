@@ -36,6 +36,8 @@ class TemplateStructure:
     """The same chat with a picture in it."""
     between_turns: str
     """What lies between an assistant's text and the next user's, and the EOS token."""
+    deletions: frozenset[str]
+    """The texts that it takes out of a message, such as "/think"."""
 
 
 class ControlTokens:
@@ -50,9 +52,9 @@ class ControlTokens:
         # A placeholder in a text stands for a picture that is passed beside the prompt.
         pictured = {token for token in tokens if token in structure.pictured_chat}
         self.tokens = tokens - {token for token in pictured if token not in structure.plain_chat}
-        self._all = _Spellings(self.tokens, structure.literals | _KEYS)
+        self._all = _Spellings(self.tokens, structure.literals | _KEYS, structure.deletions)
         endings = {token for token in self.tokens if token in structure.between_turns}
-        self._turn_endings = _Spellings(endings, literals=())
+        self._turn_endings = _Spellings(endings, (), structure.deletions)
 
     def escape_message(self, message: Message) -> Message:
         """Return a copy with its breaks. An author's text gets them only where it would end the turn."""
@@ -99,8 +101,10 @@ def common_start(first: str, second: str) -> str:
 class _Spellings:
     """Finds some tokens in a text, whole or in the part that the text could add to its neighbours."""
 
-    def __init__(self, tokens: Collection[str], literals: Collection[str]) -> None:
-        """Take the tokens, and the template's `literals`, which get no break at their edges."""
+    def __init__(
+        self, tokens: Collection[str], literals: Collection[str], deletions: Collection[str]
+    ) -> None:
+        """Take the tokens and the template's texts. Its `literals` get no break at their edges."""
         self._pattern = re.compile(_any_of(sorted(tokens)) if tokens else "(?!)")
         self._longest = max(map(len, tokens), default=0)
         # Tokenizers cut text at the end of a word anyway, so a break there seldom changes the ordinary ids.
@@ -110,7 +114,7 @@ class _Spellings:
         self._prefixes = {prefix for prefix, _ in halves}
         self._unclosed = {prefix for prefix, rest in halves if not _WORD.search(rest)}
         self._initials = re.compile("|".join({re.escape(token[0]) for token in bracketed}) or "(?!)")
-        self._literals = literals
+        self._literals, self._deletions = literals, deletions
         self._left_open = {prefix for literal in literals for prefix in self._prefixes_at_end(literal)}
 
     def find(self, text: str) -> Iterator[re.Match[str]]:
@@ -126,6 +130,9 @@ class _Spellings:
     def break_anywhere(self, text: str) -> str:
         """Break the edges too, where the next text part or the template's own text could finish a token."""
         cuts, core = self._cuts_inside(text), text.strip()  # Templates trim.
+        if any(deleted in text for deleted in self._deletions):
+            # What is left may close up into a token, as "<SPECIAL/think_11>" does, so each start is broken.
+            cuts.update(initial.end() for initial in self._initials.finditer(text))
         if self._prefixes_at_end(core):
             cuts.add(len(text.rstrip()))
         if core not in self._literals and any(self._finishes(start, core) for start in self._left_open):

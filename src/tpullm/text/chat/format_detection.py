@@ -15,8 +15,8 @@ from tpullm.text.chat.response_template import ResponseTemplate
 _SAMPLE_ARGUMENTS = {
     "json": '{"a": "b"}',
     "python": 'a="b"',
-    "qwen_xml": "<parameter=a>\nb\n</parameter>\n",
     "gemma": 'a:<|"|>b<|"|>',
+    **{style: tags.around("a", "b") for style, tags in call_formats.ARGUMENT_TAGS.items()},
 }
 _SYSTEM_PROMPT = re.compile(r"\{\{-?\s*ns\.system_prompt\s*-?\}\}")
 # These are the words that the model was trained on, from its model card.
@@ -107,15 +107,42 @@ def with_tool_listing(chat_template: str, format: ReplyFormat) -> str:
     return _SYSTEM_PROMPT.sub(lambda match: match[0] + _LISTING, chat_template, count=1)
 
 
+def prefills_last_turn(chat_template: str) -> bool:
+    """Say whether a template writes a final assistant's message as the start of a reply, and not as a turn.
+
+    Nemotron Nano v2's does. It puts that message's text inside open reasoning, and leaves out its calls.
+    """
+    return "last_turn_assistant_content" in chat_template
+
+
 def calls_in_content(message: Message, syntax: CallSyntax | None) -> Message:
-    """Write Hermes' calls into the content, for a template such as SmolLM3's that shows nothing else."""
-    if syntax != call_formats.HERMES_SYNTAX or "tool_calls" not in message:
+    """Write the calls into the content, for a template that shows nothing else.
+
+    SmolLM3's, Granite 3's and LFM2's do. With any other format, the message stays as it is.
+    """
+    if syntax is None or "tool_calls" not in message:
         return message
     if not isinstance(content := message.get("content", ""), str):
         return message
-    texts = [content]
-    for function in map(function_of, message["tool_calls"]):
-        call = {"name": function.get("name"), "arguments": function.get("arguments")}
-        texts.append(f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>")
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, texts))}
+    functions = map(function_of, message["tool_calls"])
+    calls = [{key: function.get(key) for key in ("name", "arguments")} for function in functions]
+    objects = [json.dumps(call, ensure_ascii=False) for call in calls]
+    if syntax == call_formats.HERMES_SYNTAX:
+        text = "\n".join(filter(None, [content, *(f"<tool_call>\n{call}\n</tool_call>" for call in objects)]))
+    elif syntax in (call_formats.GRANITE.syntax, call_formats.GRANITE_31.syntax):
+        text = content + ", ".join(objects).join(syntax.around)
+    elif syntax == call_formats.LFM2.syntax and all(
+        isinstance(call["arguments"], dict | None) for call in calls
+    ):
+        text = content + ", ".join(map(_python_call, calls)).join(syntax.around)
+    else:
+        return message
+    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
+
+
+def _python_call(call: Message) -> str:
+    def literal(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+
+    keywords = [f"{key}={literal(value)}" for key, value in (call["arguments"] or {}).items()]
+    return f"{call['name']}({', '.join(keywords)})"

@@ -38,10 +38,18 @@ class ChatTemplate:
 
     def __init__(self, source: str) -> None:
         self._program = JinjaProgram(source)
-        self.reads_tools = "tools" in self._program.variables
+        self.variables = self._program.variables
         # Given the form that it does not expect, a template prints a list's repr, or nothing at all.
         self._takes_parts = self._shows([{"type": "text", "text": _SAMPLE_TEXT}])
-        self._needs_parts = self._takes_parts and not self._shows(_SAMPLE_TEXT)
+        needs_parts = self._takes_parts and not self._shows(_SAMPLE_TEXT)
+        self._adaptations: list[Rewrite] = [_text_as_part] if needs_parts else []
+        if self._needs_reasoning_as_part():
+            self._adaptations.append(_reasoning_as_part)
+        if {
+            "assistant_tool_call",
+            "tool_response",
+        } <= self._program.literals:  # These are Granite 3.0's roles.
+            self._adaptations.append(_tool_as_tool_response)
 
     def render(
         self, messages: list[Message], variables: Mapping[str, object], sampled: SampledMark | None = None
@@ -76,10 +84,25 @@ class ChatTemplate:
         pictured = chat([IMAGE, {"type": "text", "text": _SAMPLE_TEXT}]) if self._takes_parts else plain
         between_turns = plain.partition(_SAMPLE_TEXT)[2].rpartition(_SAMPLE_TEXT)[0]
         between_turns += named_tokens.get("eos_token", "")
-        return TemplateStructure(self._program.literals, plain, pictured, between_turns)
+        return TemplateStructure(
+            self._program.literals, plain, pictured, between_turns, self._program.deletions
+        )
 
     def _adapted(self, messages: list[Message]) -> list[Message]:
-        return [_text_as_part(message) for message in messages] if self._needs_parts else messages
+        for adapt in self._adaptations:
+            messages = list(map(adapt, messages))
+        return messages
+
+    def _needs_reasoning_as_part(self) -> bool:
+        """Say whether reasoning is shown only as a part of the content, as Ministral 3's template does."""
+        answer = {"role": "assistant", "content": "Hi", **dict.fromkeys(REASONING, _SAMPLE_TEXT)}
+
+        def shown(message: Message) -> str:
+            return self._try({"messages": [{"role": "user", "content": "Hi"}, message], "tools": None})
+
+        if "[THINK]" not in self._program.literals or _SAMPLE_TEXT in shown(answer):
+            return False
+        return f"[THINK]{_SAMPLE_TEXT}" in shown(_reasoning_as_part(answer))
 
     def _shows(self, content: object) -> bool:
         """Say whether content of this form comes out as its bare text."""
@@ -100,6 +123,17 @@ compile_template = functools.lru_cache(maxsize=32)(ChatTemplate)
 def _text_as_part(message: Message) -> Message:
     text = message.get("content")
     return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+
+
+def _reasoning_as_part(message: Message) -> Message:
+    if message["role"] != "assistant" or not message.get("reasoning_content"):
+        return message
+    thinking = {"type": "thinking", "thinking": message["reasoning_content"]}
+    return message | {"content": [thinking, *(_text_as_part(message).get("content") or ())]}
+
+
+def _tool_as_tool_response(message: Message) -> Message:
+    return message | {"role": "tool_response"} if message["role"] == "tool" else message
 
 
 def _after_mark(text: str, mark: str) -> str:
@@ -162,7 +196,8 @@ class _TracedMessages:
     def _trace_call(self, function: Message, place: str) -> None:
         match function.get("arguments"):
             case dict(arguments):
-                tracer = self._new_tracer(_Omission(place), dumped=("'}",))
+                # Only the key tells of a dump, since LFM2.5 writes a nested value as Python does.
+                tracer = self._new_tracer(_Omission(place), dumped=("':",))
                 function["arguments"] = _planted(arguments, tracer) | {tracer: tracer}
             case None:
                 function["name"] = f"{function.get('name')}{self._new_tracer(_Omission(place))}"

@@ -22,7 +22,7 @@ Options = Mapping[str, Any]
 @dataclass(frozen=True, eq=False)
 class TemplateField:
     key: str
-    """The key that it fills in a message. Several fields may hold calls, or reasoning."""
+    """The key that it fills in a message. Several fields may hold calls, reasoning or content."""
     open: re.Pattern[str] | None
     """None for the field that gets the text between the others."""
     close: re.Pattern[str] | None
@@ -74,6 +74,8 @@ def _field(name: str, spec: Options) -> TemplateField:
     key = "tool_calls" if name.startswith("tool_calls") else name
     if name in REASONING:
         key = "reasoning_content"
+    elif re.fullmatch(r"content\d", name):
+        key = "content"
     content = _content_parser(spec.get("content", "text"), dict(spec.get("content_args", {})))
     return TemplateField(key, _pattern(spec, "open"), _pattern(spec, "close"), content, spec)
 
@@ -184,7 +186,7 @@ def _tag_parser(options: Options) -> ContentParser:
     if missing := {"key", choice["group"]} - tag.groupindex.keys():
         raise ValueError(f"tag_pattern has no group named {missing.pop()!r}")
     chosen = {label: _value_parser(parser) for label, parser in choice["parsers"].items()}
-    usual = _value_parser(options.get("value_parser"))
+    usual, quoted = _value_parser(options.get("value_parser")), "value_parser_by" in options
 
     def gather(tags: Iterable[re.Match[str]]) -> dict[str, Any]:
         values: dict[str, list[Any]] = {}
@@ -203,14 +205,14 @@ def _tag_parser(options: Options) -> ContentParser:
         return gather(tags)
 
     if options.get("adjacent"):
-        return _scanning_parser(Scanner, adjacent, quoted=False)
+        return _scanning_parser(Scanner, adjacent, quoted)
 
     def anywhere(body: str) -> dict[str, Any]:
         # Each tag that opens after the last close would be searched to the end.
         end = body.rfind(close[1]) + len(close[1]) if close else len(body)
         return gather(tag.finditer(body, 0, end))
 
-    return ContentParser(anywhere, quoted="value_parser_by" in options)
+    return ContentParser(anywhere, quoted=quoted)
 
 
 def _line_parser(options: Options, text: Callable[[str], str]) -> ContentParser:

@@ -55,6 +55,7 @@ class JinjaProgram:
             tree = sandbox.parse(source)
             self.variables = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
             self.literals = frozenset(_literals(tree))
+            self.deletions = frozenset(_deletions(tree))
             self._template = sandbox.from_string(_AddChecks().visit(tree).set_environment(sandbox))
         except jinja2.TemplateSyntaxError as error:
             problem = f"line {error.lineno}: {error.message}"
@@ -133,6 +134,16 @@ def _literals(tree: nodes.Template) -> Iterator[str]:
     yield from (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
     yield from (node.data for node in tree.find_all(nodes.TemplateData))
     yield from (node.attr for node in tree.find_all(nodes.Getattr))
+
+
+def _deletions(tree: nodes.Template) -> Iterator[str]:
+    """Yield the texts that a template replaces with nothing, by the method or by the filter."""
+    for node in tree.find_all((nodes.Call, nodes.Filter)):
+        match node:
+            case nodes.Call(node=nodes.Getattr(attr="replace")) | nodes.Filter(name="replace"):
+                match node.args:
+                    case [nodes.Const(value=str(text)), nodes.Const(value=""), *_] if text:
+                        yield text
 
 
 @functools.cache

@@ -1,14 +1,16 @@
 """Find a model's chat templates, and choose and apply one."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tpullm.base.files import is_present, read_json, read_text
 from tpullm.errors import CheckpointError, RequestError
+from tpullm.text.chat import deepseek_v32
 from tpullm.text.chat.control_tokens import ControlTokens
 from tpullm.text.chat.messages import REASONING, Message, SampledMark, as_json, has_parts, read_messages
 from tpullm.text.chat.tools import read_tools
+from tpullm.text.chat.typescript import tool_variables
 
 # Put after the final message to find where it ends. Its last space shows whether the template trims.
 _END_MARK = "TPULLM_END_OF_FINAL_MESSAGE "
@@ -44,7 +46,7 @@ class ChatTemplates:
             )
         conversation, schemas = read_messages(messages), read_tools(tools)
         template = compile_template(self.choose(chat_template, schemas is not None))
-        if schemas and not template.reads_tools:
+        if schemas and "tools" not in template.variables:
             raise RequestError(
                 "The chat template never reads `tools`, so the model would not see them. "
                 "Pass a chat_template that does, or describe the tools in a message."
@@ -56,6 +58,8 @@ class ChatTemplates:
             # A variable that is a text, such as bos_token, is the caller's. Tools and documents are data.
             for name, value in context.items():
                 context[name] = value if isinstance(value, str) else controls.escape(value)
+        if schemas and "tools_ts_str" in template.variables:
+            context |= tool_variables(context["tools"])
         if continue_final_message:
             field = continue_final_message if isinstance(continue_final_message, str) else "content"
             _mark_end(conversation[-1], field)
@@ -100,6 +104,14 @@ def read_chat_templates(folder: Path, configured: object, response: object = Non
     else:
         sources = _by_name(configured, folder / "tokenizer_config.json")
     return ChatTemplates({name: source for name, source in sources.items() if source.strip()}, response)
+
+
+def with_missing_template(templates: ChatTemplates, folder: Path, tokens: Collection[str]) -> ChatTemplates:
+    """Give DeepSeek V3.2 the template that it lacks. V4 has the same token, and another format."""
+    if templates.sources or "｜DSML｜" not in tokens or not is_present(path := folder / "config.json"):
+        return templates
+    is_v32 = read_json(path).get("model_type") == "deepseek_v32"
+    return replace(templates, sources={"default": deepseek_v32.TEMPLATE}) if is_v32 else templates
 
 
 def _by_name(value: object, path: Path) -> dict[str, str]:

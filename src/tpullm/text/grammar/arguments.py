@@ -1,10 +1,13 @@
 """Write a tool's JSON Schema as a grammar for a call's arguments, in each notation that `chat/` reads."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from tpullm.errors import RequestError
+from tpullm.text.chat.call_formats import ARGUMENT_TAGS, ArgumentTags
 from tpullm.text.chat.scanner import BARE_KEY, NAME_CHARACTER
 from tpullm.text.grammar import scalars
 from tpullm.text.grammar.json_grammar import SchemaWriter
@@ -32,7 +35,6 @@ class KeyStyle(NamedTuple):
     quotes: Quotes
     after: str
     """A regex for what follows it, such as a colon."""
-    before: str = ""
     bare: str = ""
     """Without quotes, a regex for the keys that can be written."""
     declared: str = ""
@@ -63,10 +65,10 @@ class JsonArguments(SchemaWriter):
     def _words(self, value: bool | None) -> list[str]:
         return [scalars.spell(value)]
 
-    def _quoted(self, quotes: Quotes, text: str, before: str = "", after: str = "") -> list[str]:
-        """Return the symbols for a terminal between its quotes, and between two regexes."""
+    def _quoted(self, quotes: Quotes, text: str, after: str = "") -> list[str]:
+        """Return the symbols for a terminal between its quotes, and before the regex `after`."""
         mark = escape(quotes.mark)
-        opening, closing = (f"/{regex}/" if regex else "" for regex in (before + mark, mark + after))
+        opening, closing = (f"/{regex}/" if regex else "" for regex in (mark, mark + after))
         return [self._rules.terminal(f"{opening} ({text}) {closing}")]
 
     def _enclosed(self, brackets: str, symbols: list[str]) -> Iterator[list[str]]:
@@ -137,8 +139,8 @@ class JsonArguments(SchemaWriter):
 
     def _keys(self, name: str) -> list[list[str]]:
         return [
-            self._quoted(quotes, quotes.constants([name], self._fit), before, after)
-            for quotes, after, before, bare, declared in self._key_styles()
+            self._quoted(quotes, quotes.constants([name], self._fit), after)
+            for quotes, after, bare, declared in self._key_styles()
             if not bare or re.fullmatch(declared or bare, name)
         ]
 
@@ -167,7 +169,7 @@ class JsonArguments(SchemaWriter):
             return
         for group, matched in self._split_keys(keys, patterns, quotes.matching):
             if self._cases.of(pointers := self._cases.of_undeclared(case, matched)):
-                yield [*self._quoted(quotes, group, style.before, style.after), self._value(pointers)]
+                yield [*self._quoted(quotes, group, style.after), self._value(pointers)]
 
 
 def _without(mark: str) -> str:
@@ -236,7 +238,7 @@ class _Python(_PythonValues):
         return [KeyStyle(UNQUOTED, self._spaced("=") if self._is_wide else "=", bare=f"{NAME_CHARACTER}+")]
 
     def _words(self, value: bool | None) -> list[str]:
-        return super()._words(value) if self._is_wide else [repr(value)]
+        return [scalars.spell(value), repr(value)]  # LFM2 writes a dict as JSON.
 
 
 class _Gemma(_Unbracketed):
@@ -252,23 +254,31 @@ class _Gemma(_Unbracketed):
         bare = KeyStyle(UNQUOTED, colon, bare=self._BARE_KEY, declared=BARE_KEY)
         return [bare, *(KeyStyle(quotes, colon) for quotes in self._quotes)]
 
-    def _quoted(self, quotes: Quotes, text: str, before: str = "", after: str = "") -> list[str]:
+    def _quoted(self, quotes: Quotes, text: str, after: str = "") -> list[str]:
         if quotes != self._QUOTES:
-            return super()._quoted(quotes, text, before, after)
+            return super()._quoted(quotes, text, after)
         (mark,) = self._vocabulary.pieces(quotes.mark)
         if isinstance(mark, str):
-            return super()._quoted(quotes, f"{text} & {_without(mark)}", before, after)
+            return super()._quoted(quotes, f"{text} & {_without(mark)}", after)
         quote = self._leaf(f"<[{mark}]>")  # Each mention of a token would be a symbol of its own.
         return [quote, self._rules.terminal(text), quote, *([f"/{after}/"] if after else [])]
+
+
+_Piece = str | int
+"""Part of a terminal, or the id of a special token."""
 
 
 class _Xml(_PythonValues):
     """Writes arguments such as <parameter=city>\\nOslo\\n</parameter>\\n. All but strings are JSON."""
 
-    _CLOSE = "</parameter>"
+    def __init__(
+        self, tags: ArgumentTags, schema: object, rules: LarkRules, fit: Fit, vocabulary: GrammarVocabulary
+    ) -> None:
+        super().__init__(schema, rules, fit, vocabulary)
+        self._tags = tags
+        self._arguments: dict[Pointers, str] = {}  # Their rules are written once `_outermost` is over.
 
     def _start(self) -> str:
-        self._arguments: dict[Pointers, str] = {}  # Their rules are written once `_outermost` is over.
         comma_in_values = self._comma
         self._comma = '""'  # Nothing comes between two tags.
         start = super()._start()
@@ -278,9 +288,13 @@ class _Xml(_PythonValues):
         return start
 
     def _key_styles(self) -> Sequence[KeyStyle]:
+        return [KeyStyle(UNQUOTED, "", bare=self._tags.key)] if self._outermost else super()._key_styles()
+
+    def _quoted(self, quotes: Quotes, text: str, after: str = "") -> list[str]:
         if not self._outermost:
-            return super()._key_styles()
-        return [KeyStyle(UNQUOTED, ">" if self._is_wide else r">\n", "<parameter=", r"[^<>\n]+")]
+            return super()._quoted(quotes, text, after)
+        middle = self._tags.middle + ("" if self._is_wide else self._tags.padding)
+        return self._symbols(*self._mark(self._tags.open), f"({text})", *self._mark(middle))
 
     def _value(self, pointers: Pointers) -> str:
         if not self._outermost:
@@ -294,35 +308,39 @@ class _Xml(_PythonValues):
             yield from super()._strings(case)
         elif text := USUAL_DOUBLE.texts(case, self._fit):
             # A tag ends at its first close, even inside a string of JSON.
-            yield self._quoted(USUAL_DOUBLE, f"{text} & {_without(self._CLOSE)}")
+            yield self._quoted(USUAL_DOUBLE, f"{text} & {_without(self._tags.close)}")
 
     def _literals(self, values: list[Any]) -> Iterator[list[str]]:
-        return super()._literals([value for value in values if self._CLOSE not in str(value)])
+        return super()._literals([value for value in values if self._tags.close not in str(value)])
 
     def _argument(self, pointers: Pointers) -> Iterator[list[str]]:
         """Yield a value's branches. A scalar and its close are one terminal, lest the lexer run on."""
+        tags = self._tags
+        before_text, before = map(self._mark, tags.kinds)
         if self._is_wide:
-            space, close = f"/{SPACE}/", f"/{SPACE}{escape(self._CLOSE)}{SPACE}/"
+            space, padding = f"/{SPACE}/", [f"/{escape(tags.padding)}?/"] if tags.padding else []
+            before, after = [*before, space], [space, *self._mark(tags.close), space]
+            before_text, after_text = [*before_text, *padding], [*padding, *after[1:]]
         else:
-            space, close = "", one_of([f"\n{self._CLOSE}\n"])
+            after = after_text = self._mark(tags.padding + tags.close + tags.after)
         cases = self._cases.of(pointers)
         open_cases = [case for case in cases if case.constants is None]
         containers = [branch for case in open_cases for branch in self._containers(case)]
-        yield from ([space, *branch, close] for branch in containers)
+        yield from ([*self._symbols(*before), *branch, *self._symbols(*after)] for branch in containers)
         for case in cases:
-            if text := self._text(case, beside_containers=bool(containers)):
-                yield [self._rules.terminal(text)]
+            if text := self._text(case, beside_containers=bool(containers) and not any(tags.kinds)):
+                yield self._symbols(*before_text, text, *after_text)
             values = [value for value in self._constants(case) if not isinstance(value, str)]
             words = [[one_of(map(repr, values))]] if values else []
             numbers = self._numbers(case) if case.constants is None else ()
             for (symbol,) in (*words, *self._literals(values), *numbers):
                 if self._rules.needs([symbol]):
-                    yield [space, symbol, close]
+                    yield [*self._symbols(*before), symbol, *self._symbols(*after)]
                 else:
-                    yield [self._rules.terminal(f"{space} {symbol} {close}")]
+                    yield self._symbols(*before, symbol, *after)
 
     def _text(self, case: SchemaCase, beside_containers: bool) -> str | None:
-        """Return a terminal for a string and its close, unless the case has no string."""
+        """Return a terminal for a string, unless the case has none."""
         if "string" not in case.types:
             return None
         text: str | None
@@ -334,17 +352,32 @@ class _Xml(_PythonValues):
         else:
             texts = [value for value in scalars.constants(case) if isinstance(value, str)]
             text = UNQUOTED.constants(texts, self._fit) if texts else None
-        if text is None or not is_possible(text := f"({text} & {_without(self._CLOSE)})"):
+        if text is None or not is_possible(text := f"({text} & {_without(self._tags.close)})"):
             return None
-        if self._is_wide:
-            return rf"/\n?/ {text} /\n?{escape(self._CLOSE)}{SPACE}/"
-        return rf"{text} /\n{escape(self._CLOSE)}\n/"
+        return text
+
+    def _mark(self, text: str) -> list[_Piece]:
+        """Return the pieces of fixed text. Under the wide fit, any space may come between two tags."""
+        if self._is_wide and (joint := re.search(r"(?<=>)\n?(?=<)", text)):
+            return [*self._mark(text[: joint.start()]), f"/{SPACE}/", *self._mark(text[joint.end() :])]
+        pieces = self._vocabulary.pieces(text)
+        return [piece if isinstance(piece, int) else one_of([piece]) for piece in pieces]
+
+    def _symbols(self, *pieces: _Piece) -> list[str]:
+        """Join the pieces into as few terminals as the special tokens among them allow."""
+        symbols: list[str] = []
+        for is_token, run in groupby(pieces, lambda piece: isinstance(piece, int)):
+            if is_token:
+                symbols += [self._leaf(f"<[{token_id}]>") for token_id in run]
+            else:
+                symbols.append(self._rules.terminal(" ".join(map(str, run))))
+        return symbols
 
 
-NOTATIONS: dict[str, type[JsonArguments]] = {
+NOTATIONS: dict[str, Callable[[object, LarkRules, Fit, GrammarVocabulary], JsonArguments]] = {
     "json": JsonArguments,
     "python": _Python,
     "gemma": _Gemma,
-    "qwen_xml": _Xml,
+    **{style: partial(_Xml, tags) for style, tags in ARGUMENT_TAGS.items()},
 }
 """The writer for each `style` of a CallSyntax."""

@@ -117,7 +117,7 @@ def _call_stages(
     writer = _CallWriter(vocabulary, calls.syntax, Fit.WIDE if calls.choice == "auto" else Fit.NARROW)
     branches = [call for name, schema in schemas.items() for call in writer.calls(name, schema, layouts)]
     goes_on = amid_text and not ends_reply
-    lark = writer.lark(branches, repeats, goes_on)
+    lark = writer.lark(branches, repeats, goes_on, (0, 0) if amid_text else calls.syntax.line_breaks)
     grammar = CompiledGrammar(vocabulary, lark, "The tools' schemas", matcher.CALL_LIMITS)
     constrained = ConstrainedStage(grammar)
     if not amid_text:
@@ -157,7 +157,9 @@ class _CallWriter:
                 call = self._call_object(name, arguments, writer.may_be_empty())
                 yield [*self._symbols(before), *self._space, *call, *self._space, *self._symbols(after)]
 
-    def lark(self, branches: list[list[str]], repeats: bool, goes_on: bool) -> str:
+    def lark(
+        self, branches: list[list[str]], repeats: bool, goes_on: bool, line_breaks: tuple[int, int]
+    ) -> str:
         """Return the grammar of one of these calls or, if it `repeats`, of several."""
         calls = [self._rules.rule(*branches)]
         if repeats:
@@ -166,6 +168,8 @@ class _CallWriter:
         opening, closing = ([mark] if mark else [] for mark in self._syntax.around)
         if opening:
             calls = [*self._symbols(opening), *self._space, *calls, *self._space, *self._symbols(closing)]
+        before, after = ([rf"/\n{{1,{most}}}/?"] if most else [] for most in line_breaks)
+        calls = [*before, *calls, *after]
         # The token that closes a call may also begin the text after it.
         lark = self._rules.lark(self._rules.rule([*calls, "/(?s:.*)/"] if goes_on else calls))
         return _ANY_TOKENS + lark if self._fit is Fit.WIDE else lark

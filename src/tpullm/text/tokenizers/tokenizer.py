@@ -17,7 +17,7 @@ from tpullm.base.arguments import request_check as check
 from tpullm.base.files import is_present, read_text
 from tpullm.errors import CheckpointError, RequestError
 from tpullm.text.chat.control_tokens import ControlTokens
-from tpullm.text.chat.templates import ChatTemplates, read_chat_templates
+from tpullm.text.chat.templates import ChatTemplates, read_chat_templates, with_missing_template
 from tpullm.text.chat.tools import read_tools
 from tpullm.text.tokenizers.json_file import parse_tokenizer_json, read_tiktoken_model
 from tpullm.text.tokenizers.vocabulary import Vocabulary, read_tokenizer_config
@@ -199,7 +199,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             f"{folder} has neither tokenizer.json nor tokenizer.model. Copy the model's tokenizer files "
             "there; transformers' save_pretrained() writes tokenizer.json from other formats."
         )
-    return Tokenizer(vocabulary, read_chat_templates(folder, config.chat_template, config.response_template))
+    templates = read_chat_templates(folder, config.chat_template, config.response_template)
+    return Tokenizer(vocabulary, with_missing_template(templates, folder, vocabulary.added_pieces))
 
 
 class Detokenizer:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Float32, Int, Int32
 
 from tpullm.batch.inputs import Ragged, padded
 
-Projected = Float32[Array, "tokens heads projected"]
+Projected = Float32[Array, "tokens _ projected"]
 """A layer's input projection. Its spec says what lies where."""
 Rates = Float32[Array, "tokens heads 1+decays group"]
 """How strongly the delta rule writes a token and how much it forgets, before their activations."""

@@ -20,7 +20,8 @@ int main(int, char** arguments) {
     Size num_values, num_arrays, num_inputs;
     std::cin >> num_values >> num_arrays >> num_inputs;
     std::vector<double> values(num_values);
-    for (double& value : values) std::cin >> value;
+    std::string word;
+    for (double& value : values) std::cin >> word, value = std::stod(word);  // a stream cannot read "inf"
     std::vector<Array> arrays(num_arrays);
     std::vector<std::vector<Size>> shapes(num_arrays);
     std::vector<std::vector<char>> memory(num_arrays);

@@ -16,10 +16,12 @@ from tests.kernels.cpu.cases import FLOAT32, MatrixCase
 from tests.kernels.cpu.conftest import REMOTES
 from tests.kernels.cpu.remote import Refused
 from tests.kernels.cpu.test_rowwise import choices
+from tests.kernels.recurrent_cases import random_step
 from tpullm.batch.inputs import Ragged
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.cpu.backend import NativeBackend
 from tpullm.kernels.operands import Texts
+from tpullm.kernels.states import ConvSpec, DeltaSpec, KdaSpec, MambaSpec
 
 
 @dataclass(eq=False)
@@ -65,6 +67,9 @@ def good_calls():
     pool, heads = np.zeros((1, 4, 2, 512), "u4"), x.reshape(6, 2, 32)
     learned = AttentionParams(x[0, :2], np.float32(2), np.float32(3))
     kernels.attention.attend(pool, heads, heads[:, :1], heads[:, 1:], table, learned, spec, paging)
+    sizes = 2, 2, 5, 6, 3
+    for layer in (DeltaSpec(*sizes, 1e-3), KdaSpec(*sizes, 1e-3), MambaSpec(*sizes), ConvSpec(9, 3)):
+        kernels.recur(*random_step(layer, [(3, 2, True), (1, 1, True)]), layer)
     call_with_gradients(kernels, x)
     return kernels.library.calls
 
@@ -127,6 +132,12 @@ def setting(index, value):
         ("matmul", "x", lambda x: x.astype("f2"), "x has a dtype"),
         ("matmul", "format", lambda _: 7, "format is 7, and must be from 0 to 6"),
         ("low_rank", "slots", setting(2, 2), r"slots\[2\] is 2, and must be below 2"),
+        ("kda", "rates", lambda rates: rates[:, :, :2], "rates has shape"),
+        ("mamba", "key_dim", lambda _: 6, "conv_state has 22 channels"),
+        ("mamba", "skip", lambda skip: skip[1:], "skip has shape"),
+        ("mamba", "table", setting((1, 4), 5), "and there are 5"),
+        ("short_conv", "conv_bias", lambda bias: bias[1:], "conv_bias has shape"),
+        ("short_conv", "table", setting((0, 1), 8), "keeps 2 of 8 tokens"),
         ("product", "counts", setting(1, 6), r"counts\[1\] is 6, with 5 rows left"),
         ("outer_product", "right", lambda right: right[:5], "right has shape"),
         ("transposed_matmul", "x", lambda x: x[:, :32], "x has shape"),
@@ -157,7 +168,7 @@ def test_no_mangled_call_crashes(native):
         elif name in inputs and inputs[name].dtype == np.int32 and data.draw(st.booleans()):
             inputs[name] = inputs[name].copy()
             inputs[name].flat[data.draw(st.integers(0, inputs[name].size - 1))] = data.draw(numbers)
-        elif not name.endswith("cache"):  # XLA keeps the two alike
+        elif not name.endswith(("cache", "state")):  # XLA keeps the two alike
             array = (inputs | results)[name]
             shape = [max(0, size + data.draw(st.sampled_from([0, 0, -1, 1, -size]))) for size in array.shape]
             dtype = data.draw(st.sampled_from([array.dtype] * 3 + [cases.BFLOAT16, np.dtype("u1")]))

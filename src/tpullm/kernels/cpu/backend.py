@@ -32,8 +32,6 @@ from tpullm.kernels.cpu.gradients import FrozenGradients, NativeGradients
 from tpullm.kernels.cpu.library import Library
 from tpullm.kernels.operands import DeviceMatrix, Normalization
 from tpullm.kernels.states import (
-    DeltaParams,
-    DeltaSpec,
     Mixed,
     Projected,
     Rates,
@@ -74,8 +72,9 @@ _NATIVE_TUNING = replace(
     bfloat16_share=0.76,
 )
 _PATCHES_IN_A_BLOCK = 16
+_RECURRENT = frozenset({"delta_net", "kda", "mamba", "short_conv"})
 _INVARIANT = frozenset({"matmul", "lookup", "norm", "split_heads", "attention", "sample"})
-_ALSO_INVARIANT = {"quantized_matmul", "fp8_attention", "run_experts", "low_rank", "logsumexp", "delta_net"}
+_ALSO_INVARIANT = {"quantized_matmul", "fp8_attention", "run_experts", "low_rank", "logsumexp", *_RECURRENT}
 """XLA has the first set at one shape, and the library has both at any shape."""
 
 
@@ -157,9 +156,7 @@ class NativeBackend(CpuBackend):
 
     library: Library
     tuning: Tuning = field(default=_NATIVE_TUNING, compare=False)
-    kernels: frozenset[str] = frozenset(
-        {"attention", "matmul", "split_heads", "low_rank", "delta_net", "sample"}
-    )
+    kernels: frozenset[str] = _RECURRENT | {"attention", "matmul", "split_heads", "low_rank", "sample"}
     batch_invariant: frozenset[str] = _INVARIANT | _ALSO_INVARIANT
     samples_on_shards = False
     lazy_states = True
@@ -319,12 +316,12 @@ class NativeBackend(CpuBackend):
     ) -> tuple[Mixed, RecurrentState]:
         if spec.operation not in self.kernels:
             return super().recur(state, projected, rates, table, params, spec)
-        assert isinstance(spec, DeltaSpec) and isinstance(params, DeltaParams) and rates is not None
-        inputs = {"projected": projected, "rates": rates, "table": table, **params._asdict()}
-        results = {"out": _array(len(projected), spec.key_heads, spec.group, spec.value_dim)}
-        results |= {f"new_{name}": _array(*array.shape) for name, array in state._asdict().items()}
-        out, *new = self.library.call("delta_net", state._asdict() | inputs, results, {"eps": spec.eps})
-        return out, RecurrentState(*new)
+        pools = {name: array for name, array in state._asdict().items() if array is not None}
+        inputs = {**pools, "projected": projected, "rates": rates, "table": table, **params._asdict()}
+        results = {"out": _array(len(projected), *spec.mixed_shape)}
+        results |= {f"new_{name}": _array(*array.shape) for name, array in pools.items()}
+        out, *new = self.library.call(spec.operation, inputs, results, vars(spec))
+        return out, state._replace(**dict(zip(pools, new, strict=True)))
 
     def best(self, logits: Logits, num_valid_ids: int) -> tuple[TokenIds, Bool[Array, "logits_rows"]]:
         results = dict.fromkeys(["tokens", "finite"], _array(len(logits), dtype=np.int32))

@@ -35,7 +35,7 @@ _SHARED = [
     "matmul.cc",
     "compact.cc",
     "attention.cc",
-    "delta_net.cc",
+    "recurrent.cc",
     "rowwise.cc",
     "dense.cc",
     "library.cc",

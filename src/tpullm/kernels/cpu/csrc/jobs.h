@@ -126,17 +126,36 @@ struct StateRow {
   Size first, count, kept, source, target;
 };
 
-// kernels/operands.py has the arrays' shapes.
-struct DeltaJob {
-  const float *projected, *rates, *conv_weight, *log_rate, *rate_bias;
-  Size key_heads, group, key_dim, value_dim, width;
-  Norm norm;
+// What every recurrent layer has. kernels/states.py has the arrays' shapes.
+struct RecurrentJob {
+  const float *projected, *conv_weight, *conv_bias;
   float *conv_state, *ssm_state, *out;
-  const StateRow* rows;
-  Size num_rows, cycles;
+  Size tokens, heads, width;
+  Size channels, projected_size, ssm_size, out_size;  // those of one head
+  Size head_stride, tap_stride;                       // of conv_weight
+  Size first_input;      // where a head's projection has the convolution's inputs
+  bool gates_inputs;     // they are multiplied by the start of that projection
+  const StateRow* rows;  // the decodes come first: those that take one token from a slot to a slot
+  Size num_rows, num_decodes, live_tokens;
+};
 
-  Size channels() const { return 2 * key_dim + group * value_dim; }
-  Size projected_size() const { return channels() + group * value_dim; }
+// A layer in which each value head keeps a matrix from keys to values.
+struct ScanJob : RecurrentJob {
+  Size group, key_dim, value_dim;
+  const float* log_rate;
+};
+
+struct DeltaJob : ScanJob {
+  const float *rates, *rate_bias;
+  Norm norm;
+  bool is_kda;  // each channel of a key has its own decay, and the gates are sigmoids
+
+  Size decays() const { return is_kda ? key_dim : 1; }
+};
+
+struct MambaJob : ScanJob {
+  const float *step_bias, *skip;
+  float least_step, largest_step;
 };
 
 struct Logits {
@@ -217,6 +236,8 @@ struct Level {
   void (*attention)(const AttentionJob&);
   void (*narrow_attention)(const AttentionJob&);
   void (*delta_net)(const DeltaJob&);
+  void (*mamba)(const MambaJob&);
+  void (*short_conv)(const RecurrentJob&);
   void (*best)(const Logits&, std::int32_t* tokens, std::int32_t* finite);
   void (*sample)(const Logits&, const Truncation&, const std::int32_t* seeds, const std::int32_t* counters,
                  std::int32_t* tokens);
@@ -245,6 +266,9 @@ void split_heads(const Call&, const Level&);
 void low_rank(const Call&, const Level&);
 void attention(const Call&, const Level&);
 void delta_net(const Call&, const Level&);
+void kda(const Call&, const Level&);
+void mamba(const Call&, const Level&);
+void short_conv(const Call&, const Level&);
 void copy(const Call&, const Level&);
 void reserve(const Call&, const Level&);
 void best(const Call&, const Level&);

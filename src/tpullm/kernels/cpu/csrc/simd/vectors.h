@@ -116,6 +116,14 @@ INLINE Floats exponential(Floats x) { return power_of_two(smaller(splat(127.f), 
 INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 INLINE Floats hyperbolic_tangent(Floats x) { return 2 * sigmoid(2 * x) - 1; }
 
+// log(1 + e^x). With t = e^-|x|, log(1 + t) is twice the inverse hyperbolic tangent of t / (2 + t).
+INLINE Floats softplus(Floats x) {
+  const Floats t = exponential(-magnitude(x)), z = t / (2 + t);
+  Floats series{};
+  UNROLL for (int power = 15; power > 0; power -= 2) series = fused(series, z * z, splat(2.f / power));
+  return fused(series, z, larger(Floats{}, x));
+}
+
 // The normal distribution's, by formula 7.1.26 of Abramowitz and Stegun.
 INLINE Floats cumulative_normal(Floats x) {
   const Floats t = 1 / (1 + (.3275911f * .707106781f) * magnitude(x));

@@ -12,7 +12,7 @@ from tests.models import folders, formats, tiny
 from tpullm import CheckpointError, ConfigError, Engine, SamplingParams, register_model
 from tpullm.bench import roofline
 from tpullm.layers.decoder import Decoder
-from tpullm.layers.rope import Rope
+from tpullm.layers.rope import MRope, Rope
 from tpullm.models import registry
 from tpullm.models.llama import Llama
 from tpullm.weights.config import ModelConfig
@@ -126,6 +126,28 @@ def test_refuses_an_option_by_name(family, keys, message):
 def test_refuses_a_scheme_by_name(scheme, message):
     with pytest.raises(CheckpointError, match=message):
         build(config_of("llama", quantization_config=scheme))
+
+
+@pytest.mark.parametrize(
+    ("key", "settings", "scaling"),
+    [
+        ("rope_scaling", {"type": "mrope"}, None),
+        ("rope_parameters", {"type": "mrope", "rope_type": "default"}, None),
+        ("rope_scaling", tiny.YARN, tiny.YARN),
+    ],
+)
+def test_mrope_in_consecutive_sections(key, settings, scaling):
+    config = ModelConfig({"max_position_embeddings": 64, key: settings | {"mrope_section": [1, 3, 2]}})
+    plain = Rope.of(ModelConfig({"max_position_embeddings": 64, "rope_scaling": scaling}), 12, 300)
+    assert MRope.sectioned(config, 12, 300, (2, 2, 2)) == MRope(plain, (0, 1, 1, 1, 2, 2))
+    with pytest.raises(CheckpointError, match=r"mrope_section .* add up to 8"):
+        MRope.sectioned(config, 16, 300, (2, 2, 4))
+
+
+def test_the_outer_config_names_the_class_and_ties_the_tables():
+    text = {"architectures": ["DeepseekV3ForCausalLM"], "tie_word_embeddings": False}
+    outer = {"architectures": ["KimiK25ForConditionalGeneration"], "tie_word_embeddings": True}
+    assert ModelConfig(outer | {"text_config": text}).values == outer
 
 
 def by_layer_type(full, sliding_theta):

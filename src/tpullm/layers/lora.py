@@ -156,7 +156,8 @@ def adapted(part: Module, deltas: Deltas | None, slots: Slots | None, prefix: st
             node = copy(node)
             node.router = copy(node.router)
             node.router.scores = corrected(node.router.scores, router)
-            node.shared = node.shared and adapted(node.shared, deltas, slots, f"{key}.shared.")
+            if isinstance(node.shared, nnx.Module):
+                node.shared = adapted(node.shared, deltas, slots, f"{key}.shared.")
             if gate_up in deltas or down in deltas:
                 experts = _AdaptedExperts(node.experts, deltas.get(gate_up), deltas.get(down))
                 node.run_adapted = partial(experts.run, slots)

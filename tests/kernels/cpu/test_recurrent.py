@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from tests.kernels.cpu.cases import examples, seeds
 from tests.kernels.recurrent_cases import check, random_step
+from tpullm.kernels.cpu.calls import native_call_p
+from tpullm.kernels.operands import Normalization
 from tpullm.kernels.states import ConvSpec, DeltaSpec, KdaSpec, MambaSpec
 
 SPECS = [DeltaSpec(2, 2, 18, 70, 4, 1e-6), KdaSpec(2, 2, 18, 70, 4, 1e-6)]
@@ -71,6 +73,24 @@ def test_a_row_has_the_same_bits_however_it_is_cut(native, spec):
     np.testing.assert_array_equal(np.concatenate([alone[1:2], in_a_batch[2:3], rest[3:40]]), whole[1:40])
     assert np.isfinite(whole).all()
     jax.tree.map(lambda cut, uncut: np.testing.assert_array_equal(cut[3], uncut[0]), states, final)
+
+
+@each_kind
+def test_it_joins_its_neighbours_in_one_call_that_updates_the_pool_in_place(installed, spec):
+    def layer(states, projected, *rest):
+        normed = installed.norm(projected, Normalization(1e-5))
+        mixed, states = installed.recur(states, normed, *rest, spec)
+        mixed = mixed.reshape(len(mixed), -1)
+        return installed.add(mixed, installed.norm(mixed, Normalization(1e-5)), 0.25), states
+
+    step = random_step(spec, [(3, 3, True), (1, 1, True)])
+    primitives = [equation.primitive for equation in jax.make_jaxpr(installed.fuse(layer))(*step).eqns]
+    assert [each for each in primitives if each is not jax.lax.reshape_p] == [native_call_p]
+    pools = jax.tree.map(jax.numpy.array, step[0])
+    addresses = [pool.unsafe_buffer_pointer() for pool in jax.tree.leaves(pools)]
+    joined = jax.jit(installed.fuse(layer), donate_argnums=0)(pools, *step[1:])
+    assert [pool.unsafe_buffer_pointer() for pool in jax.tree.leaves(joined[1])] == addresses
+    jax.tree.map(np.testing.assert_array_equal, joined, jax.jit(layer)(*step))
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,7 @@ def good_calls():
     kernels.lookup(table, ints)
     kernels.unpack(table)
     kernels.norm(x, norm)
+    kernels.add(x, x, 0.5)
     kernels.library.call("copy", {"x": ints}, {"y": jax.ShapeDtypeStruct(ints.shape, ints.dtype)}, {})
     kernels.split_heads(x.reshape(2, 1, 3, 64), FLOAT32, norm, norm, x[:2].reshape(2, 2, 32))
     kernels.low_rank(x, x.reshape(2, 3, 64), x.reshape(2, 3, 64), ints)
@@ -132,6 +133,7 @@ def setting(index, value):
         ("matmul", "x", lambda x: x.astype("f2"), "x has a dtype"),
         ("matmul", "format", lambda _: 7, "format is 7, and must be from 0 to 6"),
         ("low_rank", "slots", setting(2, 2), r"slots\[2\] is 2, and must be below 2"),
+        ("add", "y", lambda y: y[:5], "y has shape"),
         ("kda", "rates", lambda rates: rates[:, :, :2], "rates has shape"),
         ("mamba", "key_dim", lambda _: 6, "conv_state has 22 channels"),
         ("mamba", "skip", lambda skip: skip[1:], "skip has shape"),

@@ -44,6 +44,12 @@ def test_split_heads(native):
     check()
 
 
+@pytest.mark.parametrize("shape", [(1, 3), (50, 333)])
+def test_add(native, shape):
+    x, y = np.random.default_rng(0).normal(size=(2, *shape)).astype("f4")
+    np.testing.assert_array_equal(native.add(x, y, 0.246), x + np.float32(0.246) * y)
+
+
 def test_low_rank(native):
     @examples(native, 8)
     @given(st.lists(st.integers(-1, 2), min_size=1, max_size=9), st.tuples(*[st.integers(1, 50)] * 4), seeds)

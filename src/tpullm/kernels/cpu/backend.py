@@ -266,6 +266,13 @@ class NativeBackend(CpuBackend):
         (y,) = self.library.call("norm", {"x": rows, **gains}, {"y": _array(*rows.shape)}, settings)
         return y.reshape(x.shape)
 
+    def add(
+        self, x: Float[Array, "tokens size"], y: Float[Array, "tokens size"], factor: float
+    ) -> Float[Array, "tokens size"]:
+        """XLA would do this as fast, but would cut a layer's one native call in two."""
+        inputs = {"x": x.astype(jnp.float32), "y": y.astype(jnp.float32)}
+        return self.library.call("add", inputs, {"sum": _array(*x.shape)}, {"factor": factor})[0]
+
     def logsumexp(self, x: Float[Array, "rows few"]) -> Float[Array, "rows 1"]:
         """Scoring any one token gives its logit less this."""
         return x[:, :1] - self.score(x, x.shape[1], jnp.zeros(len(x), jnp.int32), 0)[1]

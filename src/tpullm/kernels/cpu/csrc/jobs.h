@@ -29,6 +29,14 @@ struct NormJob {
   float* y;
 };
 
+// sum = x + factor * y
+struct AddJob {
+  const float *x, *y;
+  Size rows, width;
+  float factor;
+  float* sum;
+};
+
 // A packed matrix is [panels, words, kPanel]: a panel is the 32-bit words of kPanel outputs, transposed.
 // Inputs are padded with zeros to a multiple of kGroup. The panels of a gate and of its values alternate.
 constexpr Size kPanel = 32, kGroup = 32;
@@ -227,6 +235,7 @@ struct GateJob {
 // One instruction set's arithmetic.
 struct Level {
   void (*norm)(const NormJob&);
+  void (*add)(const AddJob&);
   void (*matmul)(const MatmulJob&);
   void (*narrow_matmul)(const MatmulJob&);  // may round its operands to bfloat16
   void (*int8_matmul)(const MatmulJob&);    // may round the activations to int8, in groups of kGroup
@@ -258,6 +267,7 @@ void avx2(Level&), avx512(Level&), avx512_vnni(Level&), avx512_bf16(Level&), neo
 
 // The kernels. Each refuses a bad call before it writes anything, but checks a Segment only as it reads it.
 void norm(const Call&, const Level&);
+void add(const Call&, const Level&);
 void matmul(const Call&, const Level&);
 void pack(const Call&, const Level&);
 void unpack(const Call&, const Level&);

@@ -31,7 +31,8 @@ void tpullm::TPULLM_LEVEL(Level& level) {
   level.matmul = level.narrow_matmul = level.int8_matmul = run_floats<Wide>;
   level.int4_matmul = run_integers<4>;
   level.attention = level.narrow_attention = run_attention<Wide>;
-  level.norm = run_norm, level.split_heads = run_split_heads, level.low_rank = run_low_rank;
+  level.norm = run_norm, level.add = run_add;
+  level.split_heads = run_split_heads, level.low_rank = run_low_rank;
   level.delta_net = run_delta_net, level.mamba = run_mamba, level.short_conv = run_short_conv;
   level.best = run_best, level.sample = run_sample, level.truncate = run_truncate, level.score = run_score;
   level.products = run_products, level.dense_attention = run_dense_attention, level.softmax = run_softmax;

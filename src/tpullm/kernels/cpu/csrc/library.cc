@@ -58,6 +58,7 @@ constexpr struct {
                 {"attention", attention},
                 {"split_heads", split_heads},
                 {"norm", norm},
+                {"add", add},
                 {"low_rank", low_rank},
                 {"best", best},
                 {"sample", sample},

@@ -66,6 +66,13 @@ void norm(const Call& call, const Level& level) {
   level.norm({x, rows, width, norm_of(call, 'x', width), floats(call, "y", {rows, width})});
 }
 
+void add(const Call& call, const Level& level) {
+  const Array x = call.array("x", {Dtype::kFloat32}, {kAny, kAny});
+  const Size rows = x.shape[0], width = x.shape[1];
+  level.add({x.as<float>(), floats(call, "y", {rows, width}), rows, width, float(call.number("factor", 1)),
+             floats(call, "sum", {rows, width})});
+}
+
 void split_heads(const Call& call, const Level& level) {
   const Array qkv = call.array("qkv", {Dtype::kFloat32}, {kAny, kAny, kAny, kAny});
   const Size tokens = qkv.shape[0], kv_heads = qkv.shape[1], group = qkv.shape[2] - 2, size = qkv.shape[3];

@@ -61,26 +61,16 @@ class MambaTask {
 
   // Takes a decode through the columns from `first`, which begins a strip, up to `stop`.
   void stream(Size first, Size stop) const {
-    const Size count = stop - first, vectors = divide_up(count, kLanes), stride = columns();
+    const Size vectors = divide_up(stop - first, kLanes);
     Scratch<2> scratch(Owner::kTask, {2 * vectors * kLanes, vectors * kLanes});
     MambaUpdate* updates = scratch.next<MambaUpdate>();
     Floats* out = scratch.next<Floats>();
     for (Size i = 0; i < vectors; ++i) updates[i] = update_at(0, first + i * kLanes), out[i] = Floats{};
-
-    const Token token = token_at(0);
-    const float* source = history_.ssm_state_in(row_.source) + first;
-    float* target = history_.ssm_state_in(row_.target) + first;
-    // The hardware does not see the next keys' runs coming.
-    const Size ahead = divide_up(kFloatsAhead, count) * stride;
-    for (Size key = 0; key < job_.key_dim; ++key, source += stride, target += stride) {
-      const Floats key_part = splat(token.key[key]), query_part = splat(token.query[key]);
-      for (Size i = 0, column = 0; i < vectors; ++i, column += kLanes) {
-        __builtin_prefetch(source + column + ahead);
-        __builtin_prefetch(target + column + ahead, 1);
-        const Floats entries = load(source + column, count - column);
-        store(target + column, updates[i].apply(entries, key_part, query_part, out[i]), count - column);
-      }
+    Size key = 0;
+    for (; key + kKeysAtOnce <= job_.key_dim; key += kKeysAtOnce) {
+      stream_keys<kKeysAtOnce>(key, first, stop - first, updates, out);
     }
+    for (; key < job_.key_dim; ++key) stream_keys<1>(key, first, stop - first, updates, out);
     for (Size i = 0; i < vectors; ++i) finish(0, first + i * kLanes, out[i]);
     if (first == 0) history_.keep_inputs(0, job_.channels);
   }
@@ -109,7 +99,7 @@ class MambaTask {
   }
 
  private:
-  static constexpr Size kFloatsAhead = 512;
+  static constexpr int kKeysAtOnce = 4;  // several streams of memory arrive faster than one
 
   struct Token {
     float *query, *key, *steps, *decays;
@@ -147,6 +137,32 @@ class MambaTask {
     float* out = history_.out(offset) + column;
     const Floats y = fused(by_column(job_.skip + first_member_, column), load(out, count), read);
     store(out, y * activated(load(gates_of(offset) + column, count), Activation::kSilu), count);
+  }
+
+  template <int kCount>
+  void stream_keys(Size key, Size first, Size count, const MambaUpdate* updates, Floats* out) const {
+    const Size stride = columns();
+    const float* source = history_.ssm_state_in(row_.source) + key * stride + first;
+    float* target = history_.ssm_state_in(row_.target) + key * stride + first;
+    const Token token = token_at(0);
+    Floats keys[kCount], queries[kCount];
+    UNROLL for (int j = 0; j < kCount; ++j) {
+      keys[j] = splat(token.key[key + j]), queries[j] = splat(token.query[key + j]);
+    }
+    const auto take_vector = [&](Size i, Size lanes) __attribute__((always_inline)) {
+      const MambaUpdate update = updates[i];
+      Floats read = out[i];
+      UNROLL for (int j = 0; j < kCount; ++j) {
+        const Size offset = j * stride + i * kLanes;
+        // The hardware does not see the next keys' runs coming.
+        __builtin_prefetch(source + offset + kCount * stride, 0, 2);
+        __builtin_prefetch(target + offset + kCount * stride, 0, 2);
+        store(target + offset, update.apply(load(source + offset, lanes), keys[j], queries[j], read), lanes);
+      }
+      out[i] = read;
+    };
+    for (Size i = 0; i < count / kLanes; ++i) take_vector(i, kLanes);
+    if (count % kLanes) take_vector(count / kLanes, count % kLanes);
   }
 
   void advance(float* strip, Size offset, Size first) const {

@@ -1,4 +1,4 @@
-// Norms, alone and on the way from the projection to attention.
+// Norms, alone and on the way from the projection to attention, and sums into the residual stream.
 #pragma once
 
 #include "vectors.h"
@@ -49,6 +49,14 @@ inline void run_norm(const NormJob& job) {
   for_rows(job.rows, job.width, job.rows * job.width, [&](Size row, float* room) {
     read_row(job.x, row * job.width, job.width, job.norm, room);
     __builtin_memcpy(job.y + row * job.width, room, job.width * sizeof(float));
+  });
+}
+
+inline void run_add(const AddJob& job) {
+  for_rows(job.rows, job.width, job.rows * job.width / 2, [&](Size row, float*) {
+    for (Size i = row * job.width, stop = i + job.width; i < stop; i += kLanes) {
+      store(job.sum + i, load(job.x + i, stop - i) + job.factor * load(job.y + i, stop - i), stop - i);
+    }
   });
 }
 

@@ -29,6 +29,7 @@ from tpullm.models.olmo import Olmo2, Olmo3
 from tpullm.models.olmoe import OlmoE
 from tpullm.models.phi import Phi, Phi3
 from tpullm.models.qwen2 import Qwen2
+from tpullm.models.qwen2_5_vl import Qwen25VL, Qwen25VLText
 from tpullm.models.qwen3 import Qwen3
 from tpullm.models.qwen3_5 import Qwen35, Qwen35Vision
 from tpullm.models.qwen3_moe import Qwen3MoE
@@ -79,6 +80,8 @@ FAMILIES: dict[str, Family] = {
     "phi": Phi,
     "phi3": Phi3,
     "qwen2": Qwen2,
+    "qwen2_5_vl": _by_tower(Qwen25VL, Qwen25VLText),
+    "qwen2_5_vl_text": Qwen25VLText,
     "qwen3": Qwen3,
     "qwen3_5": _by_tower(Qwen35Vision, Qwen35),
     "qwen3_5_moe": _by_tower(Qwen35Vision, Qwen35),

@@ -132,6 +132,16 @@ def dsml(is_string, text):
     return f"<｜DSML｜function_calls>\n{invoke}\n</｜DSML｜function_calls>"
 
 
+@pytest.mark.parametrize(("family", "close"), [("xml", "</parameter>"), ("glm45", "</arg_value>")])
+def test_a_forced_call_cannot_close_a_tag_inside_json(family, close):
+    engine = speaker(family)
+    talk = engine.conversation(ASK, TOOLS, tool_choice="required")
+    for more, is_allowed in (({"a": "b"}, True), ({close: "b"}, False), ({"a": close}, False)):
+        assert (
+            allows(engine, talk, written(engine, calling(("get", {"city": "", "more": more})))) == is_allowed
+        )
+
+
 def test_dsml_says_which_values_are_strings():
     engine, either = speaker("dsml"), [tool("f", x={"type": ["string", "integer"]})]
     assert calls_of(engine.parse_message(dsml("true", "7"), either)) == [("f", {"x": "7"})]

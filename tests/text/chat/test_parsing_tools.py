@@ -112,7 +112,8 @@ def test_a_valid_call_is_read_unchanged_and_an_invalid_one_stays_in_the_content(
                 text = (
                     f"[{called}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})]<|eot|>"
                 )
-            ids = encode(engine.tokenizer, "</think>" * (family == "thinking") + text.split("</think>")[-1])
+            closing = "</think>" * (family in ("thinking", "glm47", "minimax"))
+            ids = encode(engine.tokenizer, closing + text.split("</think>")[-1])
             sampled = Reply(prompt.turn, prompt.layout.token_ids).message(ids, Finish("stop"))
             for message in (sampled, engine.parse_message(text, tools)):
                 if (called, arguments) == (name, good):

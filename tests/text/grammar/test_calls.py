@@ -12,7 +12,9 @@ from tests.helpers import events, finals, run
 from tests.text.chat.families import (
     ASK,
     FAMILIES,
+    SELDOM,
     TOOLS,
+    WITH_OWN_TESTS,
     calling,
     calls_of,
     counts,
@@ -45,6 +47,7 @@ AWKWARD = tool(
     when={"type": "string", "format": "date"},
 )
 OPENINGS = {"hermes": "<tool_call>", "xml": "<tool_call>", "llama4": "[f(", "gemma": "<|tool_call>"}
+OPENINGS |= {"glm45": "<tool_call>", "dsml-special": "<｜DSML｜function_calls>"}
 NAMED = {"type": "function", "function": {"name": "get"}}
 CLOSES = {
     b"<parameter=": "\n</parameter>\n",
@@ -111,7 +114,9 @@ def test_a_forced_call_parses_and_fits_its_schema(family, count):
 
 @pytest.mark.slow
 @counts(10, 300)
-@pytest.mark.parametrize("family", ["hermes", "xml", "llama4", "gemma"])
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=SELDOM * (name in WITH_OWN_TESTS)) for name in OPENINGS]
+)
 def test_any_schema_is_enforced_or_refused_in_each_notation(family, count):
     """If a response format can enforce it, so can a forced call. Otherwise the masks have no dead end."""
     engine, rng, done = speaker(family), random.Random(2), 0

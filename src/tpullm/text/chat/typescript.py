@@ -67,7 +67,7 @@ class _Declaration:
             case {"enum": values}:
                 return " | ".join(f'"{value}"' if isinstance(value, str) else str(value) for value in values)
             case {"type": list(names)}:
-                return " | ".join(_NAMES.get(name, name) for name in names)
+                return " | ".join(_NAMES.get(name, str(name)) for name in names)
             case {"type": "object"}:
                 return self._object(schema, indent)
             case {"type": "array"}:

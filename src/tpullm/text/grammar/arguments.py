@@ -291,10 +291,12 @@ class _Xml(_PythonValues):
         return [KeyStyle(UNQUOTED, "", bare=self._tags.key)] if self._outermost else super()._key_styles()
 
     def _quoted(self, quotes: Quotes, text: str, after: str = "") -> list[str]:
-        if not self._outermost:
-            return super()._quoted(quotes, text, after)
-        middle = self._tags.middle + ("" if self._is_wide else self._tags.padding)
-        return self._symbols(*self._mark(self._tags.open), f"({text})", *self._mark(middle))
+        if self._outermost:
+            middle = self._tags.middle + ("" if self._is_wide else self._tags.padding)
+            return self._symbols(*self._mark(self._tags.open), f"({text})", *self._mark(middle))
+        if not self._is_wide:  # A tag ends at its first close, even inside a string or a key of JSON.
+            text = f"({text}) & {_without(self._tags.close)}"
+        return super()._quoted(quotes, text, after)
 
     def _value(self, pointers: Pointers) -> str:
         if not self._outermost:
@@ -307,8 +309,7 @@ class _Xml(_PythonValues):
         if self._is_wide:
             yield from super()._strings(case)
         elif text := USUAL_DOUBLE.texts(case, self._fit):
-            # A tag ends at its first close, even inside a string of JSON.
-            yield self._quoted(USUAL_DOUBLE, f"{text} & {_without(self._tags.close)}")
+            yield self._quoted(USUAL_DOUBLE, text)
 
     def _literals(self, values: list[Any]) -> Iterator[list[str]]:
         return super()._literals([value for value in values if self._tags.close not in str(value)])

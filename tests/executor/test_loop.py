@@ -175,8 +175,13 @@ def test_the_machine(tiny_llama):
         thorough({"kernels": "pallas"}),
     ],
 )
-def test_recurrent_states_go_through_the_loop_and_a_row_that_stops_leaves_no_wrong_one(tmp_path, options):
-    config = {"model_type": "qwen3_5_text", **tiny.FAMILIES["qwen3_5_text"]}
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", *map(thorough, ["granitemoehybrid", "lfm2", "kimi_linear"])]
+)
+def test_recurrent_states_go_through_the_loop_and_a_row_that_stops_leaves_no_wrong_one(
+    tmp_path, family, options
+):
+    config = {"model_type": family, **tiny.FAMILIES[family]}
     folder, prompt = folders.write(tmp_path, config, tensors_for(config)), (5, 6, 7, 8, 9)
     looped, single = both(folder, skip_tokenizer_init=True, dtype="float32", **options)
     ids = completions(single, [{}], prompt)[0].token_ids

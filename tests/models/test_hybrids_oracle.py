@@ -17,9 +17,14 @@ PROMPT = np.random.default_rng(0).integers(3, 131, size=22).tolist()
 SHAPE = {"block_size": 4, "num_blocks": 12, "max_num_seqs": 4, "max_num_batched_tokens": 8}
 
 
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text")
+RECURRENT = ["granitemoehybrid", "nemotron_h", "lfm2", "kimi_linear"]
+
+
+@pytest.fixture(
+    scope="module", params=["qwen3_5_text", *(pytest.param(name, marks=thorough) for name in RECURRENT)]
+)
+def hybrid(request, tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("hybrid"), request.param)
 
 
 def engine_of(folder, **options):
@@ -66,7 +71,9 @@ def test_only_layers_with_their_own_kv_take_pages_and_states_do_not_grow(hybrid,
     short, long = caches(hybrid, 16), caches(hybrid, 64)
     assert len(short) == 3 and short[0].size < long[0].size
     for few, many in zip(short[1:], long[1:], strict=True):  # longer texts leave more snapshots, of one size
-        assert [part.shape[1:] for part in few] == [part.shape[1:] for part in many]
+        assert [part.shape[1:] for part in jax.tree.leaves(few)] == [
+            part.shape[1:] for part in jax.tree.leaves(many)
+        ]
     assert len(caches(tiny.save(tmp_path, "gemma4_text"), 64)) == 5 - 2
 
 
@@ -103,7 +110,7 @@ def test_qwen_with_fused_experts_and_an_mtp_head(tmp_path):
 
 
 @thorough
-@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", *RECURRENT])
 @pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])
 def test_a_quantized_engine_agrees_with_its_own_dense_pass(tmp_path, family, quantization):
     folder = tiny.save(tmp_path, family)
@@ -117,7 +124,7 @@ def test_a_quantized_engine_agrees_with_its_own_dense_pass(tmp_path, family, qua
 
 
 @thorough
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "gemma4_text"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", *RECURRENT])
 def test_the_harness_finds_no_difference_in_any_bit(tmp_path, family):
     from tests.tiny_tokenizers import write_byte_level_tokenizer
 

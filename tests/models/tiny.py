@@ -173,6 +173,66 @@ FAMILIES |= {
     "olmoe": _PLAIN_HEADS
     | {"num_key_value_heads": 2, "num_experts": 6, "num_experts_per_tok": 2, "clip_qkv": 1.5},
 }
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+}
+_FEW_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 20}
+FAMILIES |= {
+    "granite": _SHAPE | _MULTIPLIERS | {"tie_word_embeddings": True},
+    "granitemoehybrid": _SHAPE
+    | _MULTIPLIERS
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "num_local_experts": 6,
+        "shared_intermediate_size": 28,
+        "mamba_n_heads": 12,
+        "mamba_d_state": 10,
+        "mamba_chunk_size": 8,
+    },
+    "nemotron_h": {key: _SHAPE[key] for key in _SHAPE.keys() - {"num_hidden_layers"}}
+    | _FEW_EXPERTS
+    | {
+        "hybrid_override_pattern": "M*EM-",
+        "n_groups": 2,
+        "mamba_num_heads": 12,
+        "mamba_head_dim": 5,
+        "ssm_state_size": 7,
+        "chunk_size": 8,
+        "time_step_limit": [0.5, 1.5],
+        "n_routed_experts": 6,
+        "moe_shared_expert_intermediate_size": 28,
+        "moe_latent_size": 16,
+        "routed_scaling_factor": 1.5,
+    },
+    "lfm2": _SHAPE
+    | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 8},
+    "qwen3_next": _HYBRID
+    | _FEW_EXPERTS
+    | {
+        "num_experts": 6,
+        "shared_expert_intermediate_size": 28,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": False,
+    },
+    "kimi_linear": _PLAIN_HEADS
+    | _FEW_EXPERTS
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "num_key_value_heads": 6,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 10,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 12,
+        "linear_num_heads": 4,
+        "linear_head_dim": 10,
+        "num_local_experts": 6,
+    },
+}
 GEMMA4_MOE = {
     "num_hidden_layers": 2,
     "layer_types": ["sliding_attention", "full_attention"],
@@ -188,6 +248,7 @@ GEMMA4_MOE = {
 SELDOM = ("mixtral", "smollm3", "gpt_neox", "olmo2", "olmo3", "phi", "phi3", "qwen3_5_moe_text")
 SELDOM += ("deepseek_v3",)
 SELDOM += ("gemma2", "gemma4_unified_text", "glm4_moe", "glm4_moe_lite", "minimax_m2", "ministral3", "olmoe")
+SELDOM += ("granite", "granitemoehybrid", "nemotron_h", "lfm2", "qwen3_next", "kimi_linear")
 """CI compares each of these with transformers once. Their other checks wait for --thorough."""
 
 

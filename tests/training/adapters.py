@@ -31,6 +31,10 @@ def on_every_target(engine):
     return lora
 
 
+def on_every_target_of_peft(engine):
+    return {label: pair for label, pair in on_every_target(engine).items() if "mixer.out_proj" not in label}
+
+
 def held(engine, name):
     """Its `key` is a digest of every bit of its factors."""
     return engine.validator.adapter(name)

@@ -76,6 +76,7 @@ def sizes_for_four_devices(family):
     keys = tiny.FAMILIES[family]
     sizes = {"hidden_size": 48, "num_attention_heads": 8, "num_experts": 8, "num_local_experts": 8}
     sizes |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "n_head": 4}
+    sizes |= {"n_routed_experts": 8} if family == "nemotron_h" else {}
     if "head_dim" not in keys:
         sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4}
     return {key: size for key, size in sizes.items() if key in keys}

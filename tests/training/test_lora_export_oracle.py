@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 from tests import tiny_vision
 from tests.models import folders, tiny
-from tests.training.adapters import held, on_every_target, prompt_logprobs
+from tests.training.adapters import held, on_every_target, on_every_target_of_peft, prompt_logprobs
 from tests.training.test_lora_targets_oracle import PROMPT, adapt, base, save
 from tpullm import ConfigError, Engine
 
@@ -65,7 +65,7 @@ def test_gpt2_with_its_published_names_its_transposed_matrices_and_its_tied_tabl
 def test_every_target_of_every_family(tmp_path, family):
     (folder := tmp_path / "base").mkdir()
     engine = Engine(save(folder, family), tensor_parallel_size=2, **OPTIONS)
-    engine.add_lora("mine", on_every_target(engine))
+    engine.add_lora("mine", on_every_target_of_peft(engine))
     expected = assert_both_exports_agree(engine, folder, tmp_path)
     merged = Engine(tmp_path / "merged", **OPTIONS)
     np.testing.assert_allclose(prompt_logprobs(merged, PROMPT), expected, atol=2e-4)
@@ -134,3 +134,14 @@ def test_an_adapter_whose_part_for_the_tower_was_left_out_is_refused(tmp_path):
         engine.export_lora("mine", tmp_path / "no")
     with pytest.raises(ConfigError, match="also changes the vision tower"):
         engine.export_safetensors(tmp_path / "no", lora="mine")
+
+
+@thorough
+def test_nemotrons_out_proj_merges_and_is_refused_for_peft(tmp_path):
+    engine = Engine(save(tmp_path / "base", "nemotron_h"), **OPTIONS)
+    engine.add_lora("mine", on_every_target(engine))
+    with pytest.raises(ConfigError, match="PEFT adapts no out_proj"):
+        engine.export_lora("mine", tmp_path / "no")
+    engine.export_safetensors(tmp_path / "merged", lora="mine")
+    expected = prompt_logprobs(engine, PROMPT, "mine")
+    np.testing.assert_allclose(logprobs_of(base(tmp_path / "merged")), expected, atol=2e-4)

@@ -11,9 +11,10 @@ from tpullm import Engine
 pytestmark = pytest.mark.oracle
 
 IDS = np.random.default_rng(0).integers(3, 131, size=(2, 13))
-ATTENTION = ("self_attn", "attn", "attention", "linear_attn")
+ATTENTION = ("self_attn", "attn", "attention", "linear_attn", "mamba", "conv", "mixer")
 OUT = ("o_proj", "c_proj", "dense", "out_proj")
-MLP = ("mlp", "feed_forward")
+MLP = ("mlp", "feed_forward", "mixer")
+GATED = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 
 
 def child(module, *names):
@@ -23,25 +24,29 @@ def child(module, *names):
 def hooks_of(model):
     """By site: a module, whether the site is its input, and where that lies in a fused tensor."""
     body, config, found = child(model, "model", "transformer", "gpt_neox"), model.config, {}
-    found["embed"] = child(body, "embed_tokens", "wte", "embed_in"), False, None
-    found["final_norm"] = child(body, "norm", "ln_f", "final_layer_norm", "final_layernorm"), False, None
+    found["embed"] = child(body, "embed_tokens", "wte", "embed_in", "embeddings"), False, None
+    found["final_norm"] = (
+        child(body, "norm", "ln_f", "final_layer_norm", "final_layernorm", "norm_f", "embedding_norm"),
+        False,
+        None,
+    )
     for index, layer in enumerate(child(body, "layers", "h")):
-        attention, mlp = child(layer, *ATTENTION), child(layer, *MLP)
-        before_mlp = child(layer, "pre_feedforward_layernorm", "post_attention_layernorm", "ln_2")
+        attention, mlp = child(layer, *ATTENTION), child(layer, *MLP) or child(layer, "block_sparse_moe")
+        before_mlp = child(layer, "pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "ffn_norm")
         own = {
             "resid_pre": (layer, True, None),
             "z": (child(attention, *OUT), True, None),
             "attn_out": (child(attention, *OUT), False, None),
-            "resid_mid": (mlp if "olmo" in config.model_type else before_mlp, True, None),
+            "resid_mid": (mlp if config.model_type in ("olmo2", "olmo3") else before_mlp, True, None),
             "router_logits": (child(mlp, "gate", "router"), False, None),
-            "mlp_hidden": (child(mlp, "down_proj", "c_proj", "dense_4h_to_h", "fc2"), True, None),
+            "mlp_hidden": (child(mlp, "down_proj", "c_proj", "dense_4h_to_h", "fc2", "w2"), True, None),
             "mlp_out": (mlp, False, None),
             "resid_post": (layer, False, None),
         }
         for place, kind in enumerate("qkv"):
             fused = child(attention, "c_attn", "query_key_value", "qkv_proj")
             module = fused or child(attention, f"{kind}_proj", f"{kind}_b_proj")
-            gated = kind == "q" and "qwen3_5" in config.model_type
+            gated = kind == "q" and config.model_type in GATED
             own[kind] = module, False, place if fused or gated else None
         found |= {f"layers.{index}.{kind}": hook for kind, hook in own.items()}
     return found
@@ -51,7 +56,7 @@ def part_of(x, config, place):
     heads = config.num_attention_heads
     if place is None:
         return x
-    if config.model_type in ("gpt_neox", "qwen3_5_text", "qwen3_5_moe_text"):
+    if config.model_type in ("gpt_neox", *GATED):
         return x.view(*x.shape[:2], heads, 3 if config.model_type == "gpt_neox" else 2, -1)[:, :, :, place]
     kv_heads = getattr(config, "num_key_value_heads", heads)
     size = x.shape[-1] // (heads + 2 * kv_heads)
@@ -109,6 +114,8 @@ def test_captures_and_edits(tmp_path, family, devices):
     model, engine = opened(tmp_path, family, devices)
     patterns = [site for site in engine.model.sites if site.endswith("pattern")]
     paged = [site for site in engine.model.sites if site not in patterns]
+    if family == "granitemoehybrid":  # no module gives the sum of its experts and its MLP
+        paged = [site for site in paged if not site.endswith("mlp_out")]
     # A hook on a router comes after it has chosen.
     edited = [site for site in paged if not site.endswith("router_logits")]
 

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.models import tiny
-from tests.training.adapters import on_every_target
+from tests.training.adapters import on_every_target_of_peft
 from tests.training.test_gradients_oracle import (
     OPTIONS,
     assert_gradients_agree,
@@ -79,7 +79,7 @@ def test_an_adapter_on_every_target(tmp_path, family, devices, keys):
 
     folder = saved(tmp_path / "model", family, keys)
     engine = Engine(folder, tensor_parallel_size=devices, max_loras=1, max_lora_rank=4, **OPTIONS)
-    engine.add_lora("mine", on_every_target(engine))
+    engine.add_lora("mine", on_every_target_of_peft(engine))
     engine.export_lora("mine", tmp_path / "adapter")
     model = PeftModel.from_pretrained(trainable_model(folder), tmp_path / "adapter", is_trainable=True)
     logprobs = backward(model, EXAMPLES)

@@ -66,23 +66,27 @@ class KimiDeltaNet(RecurrentMixer):
         self.projection = Linear.load(at, by_head({f"{x}_proj": heads * size for x in "qkv"}), hidden_size)
         # These are small, and an error in a decay compounds.
         exact = at.unquantized()
+        forget = exact.under("", "forget_gate", holding="dt_bias")
         self.betas = Linear.load(exact, by_head({"b_proj": heads}), hidden_size)
-        self.bottlenecks = Linear.load(exact, Outputs({"f_a_proj": size, "g_a_proj": size}), hidden_size)
-        self.decays = Linear.load(exact, by_head({"f_b_proj": heads * size}), size)
+        self.decays_in = Linear.load(forget, Outputs({"f_a_proj": size}), hidden_size)
+        self.decays = Linear.load(forget, by_head({"f_b_proj": heads * size}), size)
+        self.gates_in = Linear.load(exact, Outputs({"g_a_proj": size}), hidden_size)
         self.gates = Linear.load(exact, by_head({"g_b_proj": heads * size}), size)
-        taps = [read_taps(at / f"{x}_conv1d", heads * size, spec.width) for x in "qkv"]
+        if at.has("conv1d.weight"):  # as transformers holds them
+            taps = np.split(read_taps(at / "conv1d", 3 * heads * size, spec.width), 3)
+        else:
+            taps = [read_taps(at / f"{x}_conv1d", heads * size, spec.width) for x in "qkv"]
         taps = [part.reshape(heads, size, -1).swapaxes(1, 2) for part in taps]
         self.taps = at.place(taps, ("heads", None, None), 2, np.float32)
-        self.log_rate = _by_key_head(at, spec, at.read("A_log", 1, 1, heads, 1))
-        self.rate_bias = _by_key_head(at, spec, at.read("dt_bias", heads * size))
+        self.log_rate = _by_key_head(at, spec, forget.read("A_log", 1, 1, heads, 1))
+        self.rate_bias = _by_key_head(at, spec, forget.read("dt_bias", heads * size))
         self.gain = at.param("o_norm.weight", size)
         self.out = Linear.load(at, Outputs({"o_proj": hidden_size}), heads * size, "heads")
 
     def mixed(self, x: Residual, ctx: Context) -> Mixed:
         x = self.norm(x)
-        for_decays, for_gates = jnp.split(self.bottlenecks(x), 2, axis=1)
-        projected = jnp.concatenate([self.projection(x), self.gates(for_gates)], axis=2)
-        rates = jnp.concatenate([self.betas(x), self.decays(for_decays)], axis=2)[..., None]
+        projected = jnp.concatenate([self.projection(x), self.gates(self.gates_in(x))], axis=2)
+        rates = jnp.concatenate([self.betas(x), self.decays(self.decays_in(x))], axis=2)[..., None]
         params = DeltaParams(self.taps[...], self.log_rate[...], self.rate_bias[...], self.gain[...])
         return ctx.recur(self.spec, projected, rates, params)
 

@@ -113,7 +113,9 @@ def _targets_in(model: Decoder, weight_map: WeightMap) -> Iterator[LoraTarget]:
         for key, site in lora_sites(part).items():
             modules = _module_names(weight_map, f"ends.{key}" if is_ends else f"layers.{index}.{key}", site)
             for place, (module, size) in enumerate(zip(modules, site.outputs.sizes.values(), strict=False)):
-                name = canonical_name(module) if is_ends else _UP_TO_LAYER.sub("", module)
+                # Granite stores its experts under names that say nothing of them.
+                spelling = canonical_name(module) if is_ends or module.endswith(".weight") else module
+                name = _UP_TO_LAYER.sub("", spelling)
                 label = name if is_ends else f"layers.{index}.{name}"
                 yield LoraTarget(index, name, label, module, key, place, site, size)
 
@@ -124,6 +126,8 @@ def _module_names(weight_map: WeightMap, path: str, site: LoraSite) -> list[str]
         return list(site.outputs.sizes)
     tensors = weight_map.names_in(f"{path}.weight")
     if site.stack:
+        if any(tensors[0] == stack.name for stacks in weight_map.experts.values() for stack in stacks):
+            return tensors[:1]
         return [_WITHIN_EXPERTS.sub(name, tensors[0], 1) for name in site.outputs.sizes]
     return [name.removesuffix(".weight") for name in tensors]
 

@@ -1,5 +1,6 @@
 """Feed-forward layers."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 
 Rows = Float[Array, "tokens hidden"]
+GATED, UNGATED = ("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj")
 
 
 class MLP(nnx.Module):
@@ -48,17 +50,18 @@ class GatedMLP(nnx.Module):
         activation: str,
         *,
         bias: bool = False,
-        fused: str | None = None,
+        names: Sequence[str] = GATED,
     ) -> None:
-        """`fused` names one matrix that holds the gate and then the values."""
+        """`names` are those of the gate, the values and the output. One matrix may be the first two."""
 
         def stacked(_: str, tensor: np.ndarray) -> np.ndarray:
             return tensor.reshape(-1, size, *tensor.shape[1:])
 
-        sizes = {fused: 2 * size} if fused else {"gate_proj": size, "up_proj": size}
+        *inputs, output = names
+        sizes = dict.fromkeys(inputs, 2 * size // len(inputs))
         outputs = Outputs(sizes, (None, "mlp"), 0, stacked)
         self.gate_up = Linear.load(loader, outputs, hidden_size, bias=bias, gated=True)
-        down = Outputs({"down_proj": hidden_size})
+        down = Outputs({output: hidden_size})
         self.down = Linear.load(loader, down, size, "mlp", bias=bias, outliers=True)
         self.activation = activation
 

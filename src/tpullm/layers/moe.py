@@ -16,7 +16,7 @@ from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers.decoder import Residual, Tokenwise
 from tpullm.layers.linear import Linear, SkipsPadding
 from tpullm.layers.loader import Loader
-from tpullm.layers.mlp import GatedMLP
+from tpullm.layers.mlp import GATED, GatedMLP
 from tpullm.layers.norms import Norm
 from tpullm.layers.sharding import TENSOR, summed
 from tpullm.weights.config import ModelConfig
@@ -33,7 +33,6 @@ Routing = tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]
 """Each token's experts, and their weights."""
 Scoring = Literal["softmax", "softmax_of_chosen", "sigmoid"]
 
-GATED, UNGATED = ("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj")
 _SMALLEST_TILE, _LARGEST_TILE = 16, 256
 
 
@@ -83,10 +82,12 @@ class Experts(nnx.Module):
         *,
         transposed: bool = False,
         names: Sequence[str] = GATED,
+        stacks: tuple[str, str] | None = None,
     ) -> "Experts":
         """Load a module for each expert, or two fused tensors, which are [in, out] if `transposed`.
 
         `names` are those of one expert's matrices. With two, as in `UNGATED`, the experts have no gates.
+        `stacks` names the fused tensors, where a checkpoint spells them otherwise than transformers.
         """
 
         def fused(name: str, out_size: int, in_size: int) -> Matrix:
@@ -98,14 +99,15 @@ class Experts(nnx.Module):
             return (read_matrix(loader / i / name, out_size, in_size)[None] for i in range(count))
 
         is_gated, prefix = len(names) == 3, loader.prefix
-        first, width = ("gate_up_proj", 2 * size) if is_gated else ("up_proj", size)
+        first, last = stacks or ("gate_up_proj" if is_gated else "up_proj", "down_proj")
+        width = 2 * size if is_gated else size
         loader.record_experts(
             ExpertStack(f"{prefix}{first}", tuple(names[:-1]), (count, width, hidden_size), transposed),
-            ExpertStack(f"{prefix}down_proj", (names[-1],), (count, hidden_size, size), transposed),
+            ExpertStack(f"{prefix}{last}", (names[-1],), (count, hidden_size, size), transposed),
         )
         gating = GatedActivation(activation) if is_gated else UngatedActivation(activation)
-        if loader.has(first):
-            both, down = fused(first, width, hidden_size), fused("down_proj", hidden_size, size)
+        if stacks or loader.has(first):
+            both, down = fused(first, width, hidden_size), fused(last, hidden_size, size)
             return cls(loader, [both[:, :size]] if is_gated else None, [both[:, -size:]], [down], gating)
         gate = separate(names[0], size, hidden_size) if is_gated else None
         up = separate(names[-2], size, hidden_size)
@@ -289,3 +291,13 @@ class ExpertsBeside(nnx.Module):
         chosen, weights = self.mixture.router(self.before_mlp.backend.norm(x, norm) * x.shape[1] ** -0.5)
         routed = self.mixture(self.before_experts(x), (chosen, weights * self.expert_gains[...][chosen]))
         return self.after_mlp(self.mlp(self.before_mlp(x))) + self.after_experts(routed)
+
+
+class LatentExperts(nnx.Module):
+    """Experts that work on a narrower projection of the input. The router and `shared` take it whole."""
+
+    def __init__(self, into: Linear, mixture: MixtureOfExperts, back: Linear, shared: Tokenwise) -> None:
+        self.into, self.mixture, self.back, self.shared = into, mixture, back, shared
+
+    def __call__(self, x: Residual) -> Residual:
+        return self.back(self.mixture(self.into(x), self.mixture.router(x)), residual=self.shared(x))

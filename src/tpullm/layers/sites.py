@@ -22,7 +22,7 @@ from tpullm.layers.decoder import Decoder, Layer, Mixer, NoFeedForward, NoMixer,
 from tpullm.layers.latent import LatentAttention
 from tpullm.layers.linear import Linear
 from tpullm.layers.mlp import MLP, GatedMLP
-from tpullm.layers.moe import ExpertsBeside, MixtureOfExperts
+from tpullm.layers.moe import ExpertsBeside, LatentExperts, MixtureOfExperts
 from tpullm.layers.recurrent import RecurrentMixer
 from tpullm.layers.sharding import TENSOR
 
@@ -174,6 +174,8 @@ def _projections(attention: Attention, shards: int) -> Iterator[tuple[str, View]
 def _mlp_sites(mlp: object, path: Path) -> dict[str, Site]:
     if isinstance(mlp, ExpertsBeside):
         return _mlp_sites(mlp.mlp, (*path, "mlp")) | _mlp_sites(mlp.mixture, (*path, "mixture"))
+    if isinstance(mlp, LatentExperts):
+        return _mlp_sites(mlp.mixture, (*path, "mixture"))
     if isinstance(mlp, (MLP, GatedMLP)):
         form = mlp.down.form
         view = View((form.in_size * form.in_shards,), form.in_shards)

@@ -23,7 +23,7 @@ class DeepseekMoE(Llama):
         self.skip_layers_after_last(loader, extra)
 
     def load_mtp(self, config: ModelConfig, loader: Loader) -> MtpHead:
-        at = loader.under(*self.bodies, holding="norm.weight") / "layers" / len(self.layers)
+        at = self.body(loader) / "layers" / len(self.layers)
         layer = self.load_layer(config, at, len(self.layers))
         return self.mtp_head(config, at, layer, ("enorm", "hnorm", "shared_head.norm", "eh_proj"))
 

@@ -3,7 +3,7 @@
 Most other families are this one with a few of its methods replaced.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
 from tpullm.errors import CheckpointError
@@ -33,6 +33,8 @@ class Llama(Decoder):
     stacks: ClassVar[tuple[str, ...]] = ("layers",)
     """The body keeps its layers under one of these."""
     heads: ClassVar[tuple[str, ...]] = ("lm_head", "language_model.lm_head")
+    embedding: ClassVar[str] = "embed_tokens"
+    final_norm: ClassVar[str] = "norm"
     head_bias: ClassVar[bool] = False
     norms_from_one: ClassVar[bool] = False
     """Whether the norms' stored weights are their gains less one."""
@@ -42,20 +44,23 @@ class Llama(Decoder):
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config = config.with_defaults(self.defaults)
         loader.skip(*self.unused, *(f"model.{prefix}" for prefix in self.unused))
-        body = loader.under(*self.bodies, holding="norm.weight")
+        body = self.body(loader)
         head = loader.under(*self.heads, holding="weight")
         vocab_size, hidden = config.integer("vocab_size"), config.integer("hidden_size")
         tied = config.flag("tie_word_embeddings", False)
-        tables = load_tables(body / "embed_tokens", head, vocab_size, hidden, tied=tied, bias=self.head_bias)
+        tables = load_tables(body / self.embedding, head, vocab_size, hidden, tied=tied, bias=self.head_bias)
         ends = self.load_ends(config, body, tables)
         depth = config.integer("num_hidden_layers")
         stack = body.under(*self.stacks, holding="0.input_layernorm.weight")
         layers = [self.load_layer(config, stack / i, i) for i in range(depth)]
         super().__init__(ends, layers, max_positions(config))
 
+    def body(self, loader: Loader) -> Loader:
+        return loader.under(*self.bodies, holding=f"{self.final_norm}.weight")
+
     def skip_layers_after_last(self, loader: Loader, count: int) -> None:
         """Leave out the layers that predict further tokens. `load_mtp` may load one apart."""
-        body, depth = loader.under(*self.bodies, holding="norm.weight"), len(self.layers)
+        body, depth = self.body(loader), len(self.layers)
         body.skip(*(f"layers.{depth + index}." for index in range(min(count, depth))))
 
     def load_mtp(self, config: ModelConfig, loader: Loader) -> MtpHead | None:
@@ -69,7 +74,7 @@ class Llama(Decoder):
         return MtpHead(len(self.layers) - 1, norms, join, layer, self.max_length)
 
     def load_ends(self, config: ModelConfig, at: Loader, tables: Tables) -> Ends:
-        return Ends(tables, self.load_norm(config, at / "norm"))
+        return Ends(tables, self.load_norm(config, at / self.final_norm))
 
     def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
         attention = self.load_attention(config, at / "self_attn", index)
@@ -125,11 +130,16 @@ def is_local(config: ModelConfig, index: int, default: bool, kind: str = "slidin
     """Tell whether `layer_types` makes a layer `kind` and not full attention. Older configs lack it."""
     if "layer_types" not in config:
         return default
-    types, known = config.texts("layer_types"), ("full_attention", kind)
+    return layer_type(config, "layer_types", index, ("full_attention", kind)) == kind
+
+
+def layer_type(config: ModelConfig, key: str, index: int, known: Collection[str]) -> str:
+    """Return what the list under `key` has for a layer."""
+    types = config.texts(key)
     if index >= len(types) or types[index] not in known:
         got = repr(types[index]) if index < len(types) else "nothing"
-        raise CheckpointError(f"{config.name('layer_types')} has {got} for layer {index}, not one of {known}")
-    return types[index] == kind
+        raise CheckpointError(f"{config.name(key)} has {got} for layer {index}, not one of {tuple(known)}")
+    return types[index]
 
 
 def has_rope(config: ModelConfig, index: int) -> bool:

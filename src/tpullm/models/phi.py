@@ -42,7 +42,9 @@ class Phi3(Llama):
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
         hidden, size = config.integer("hidden_size"), config.integer("intermediate_size")
-        return GatedMLP(layer / "mlp", hidden, size, self.activation(config), fused="gate_up_proj")
+        return GatedMLP(
+            layer / "mlp", hidden, size, self.activation(config), names=("gate_up_proj", "down_proj")
+        )
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
         return Rope.partial(config, head_dim(config), 1)

@@ -16,7 +16,7 @@ from tpullm.layers.heads import MtpHead
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
-from tpullm.layers.moe import Experts, MixtureOfExperts, Router
+from tpullm.layers.moe import Experts, MixtureOfExperts, Router, Scoring
 from tpullm.layers.rope import Heads, MRope, Positional, Rope, Rotation
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local
 from tpullm.models.qwen3_vl import load_tower
@@ -35,6 +35,8 @@ class Qwen35(Llama):
     }
     unused: ClassVar[tuple[str, ...]] = ("mtp.", "visual.")
     norms_from_one = True
+    fuses_projections: ClassVar[bool] = False
+    """Whether the checkpoint has two input projections for a delta net, and not four."""
 
     def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
         usual = (index + 1) % config.integer("full_attention_interval", 4) != 0
@@ -46,7 +48,9 @@ class Qwen35(Llama):
         sizes = (config.integer(f"linear_{name}_dim") for name in ("key_head", "value_head", "conv_kernel"))
         spec = DeltaSpec(keys, values // keys, *sizes, eps=config.number("rms_norm_eps", 1e-6))  # type: ignore[misc]
         norm = self.load_norm(config, at / "input_layernorm")
-        mixer = DeltaNet(at / "linear_attn", norm, spec, config.integer("hidden_size"))
+        mixer = DeltaNet(
+            at / "linear_attn", norm, spec, config.integer("hidden_size"), fused=self.fuses_projections
+        )
         mlp_norm = self.load_norm(config, at / "post_attention_layernorm")
         return Layer(mixer, FeedForward(mlp_norm, self.load_mlp(config, at, index)))
 
@@ -74,15 +78,20 @@ class Qwen35(Llama):
         return GatedAttention(spec, qkv, out, at, norms=self.load_head_norms(config, at))
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
-        if "moe" not in str(config.values["model_type"]):
+        if not (scoring := self.scoring(config, index)):
             return super().load_mlp(config, layer, index)
         at, hidden, activation = layer / "mlp", config.integer("hidden_size"), self.activation(config)
         count, size = config.integer("num_experts", 256), config.integer("moe_intermediate_size", 512)
         return MixtureOfExperts(
-            Router(at / "gate", hidden, count, config.integer("num_experts_per_tok", 8), "softmax_of_chosen"),
+            Router(at / "gate", hidden, count, config.integer("num_experts_per_tok", 8), scoring),
             Experts.load(at / "experts", count, hidden, size, activation),
             SharedExpert(at, hidden, config.integer("shared_expert_intermediate_size", 512), activation),
         )
+
+    def scoring(self, config: ModelConfig, index: int) -> Scoring | None:
+        """Say how a layer weighs its experts, if it has any."""
+        config.require("norm_topk_prob", True)  # transformers ignores it here, and vLLM does not
+        return "softmax_of_chosen" if "moe" in str(config.values["model_type"]) else None
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
         return Rope.partial(config, head_dim(config), 0.25)

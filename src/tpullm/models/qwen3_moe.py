@@ -12,8 +12,7 @@ class Qwen3MoE(Qwen3):
     defaults = {**Qwen2.defaults, "num_key_value_heads": 4}
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
-        sparse_step = config.integer("decoder_sparse_step", 1)
-        if index in config.integers("mlp_only_layers") or (index + 1) % sparse_step:
+        if not has_experts(config, index):
             return super().load_mlp(config, layer, index)
         count = config.integer("num_experts" if "num_experts" in config else "num_local_experts")
         at = layer / "mlp"
@@ -28,3 +27,8 @@ class Qwen3MoE(Qwen3):
 
     def slides(self, config: ModelConfig, index: int) -> bool:
         return config.flag("use_sliding_window", False) and "sliding_window" in config
+
+
+def has_experts(config: ModelConfig, index: int) -> bool:
+    is_sparse = (index + 1) % config.integer("decoder_sparse_step", 1) == 0
+    return is_sparse and index not in config.integers("mlp_only_layers")

@@ -19,12 +19,17 @@ from tpullm.models.glm4_moe import Glm4MoE, Glm4MoELite
 from tpullm.models.gpt2 import GPT2
 from tpullm.models.gpt_neox import GPTNeoX
 from tpullm.models.gpt_oss import GptOss
+from tpullm.models.granite import Granite
+from tpullm.models.granite_hybrid import GraniteHybrid
+from tpullm.models.kimi_linear import KimiLinear
+from tpullm.models.lfm2 import Lfm2
 from tpullm.models.llama import Llama
 from tpullm.models.llama4 import Llama4, Llama4Vision
 from tpullm.models.minimax_m2 import MiniMaxM2
 from tpullm.models.ministral3 import Ministral3, load_mistral3
 from tpullm.models.mistral import Mistral
 from tpullm.models.mixtral import Mixtral
+from tpullm.models.nemotron_h import NemotronH
 from tpullm.models.olmo import Olmo2, Olmo3
 from tpullm.models.olmoe import OlmoE
 from tpullm.models.phi import Phi, Phi3
@@ -33,6 +38,7 @@ from tpullm.models.qwen2_5_vl import Qwen25VL, Qwen25VLText
 from tpullm.models.qwen3 import Qwen3
 from tpullm.models.qwen3_5 import Qwen35, Qwen35Vision
 from tpullm.models.qwen3_moe import Qwen3MoE
+from tpullm.models.qwen3_next import Qwen3Next
 from tpullm.models.qwen3_vl import Qwen3VL, Qwen3VLMoE, Qwen3VLMoEText, Qwen3VLText
 from tpullm.models.smollm3 import SmolLM3
 from tpullm.models.smolvlm import SmolVLM, SmolVLMText
@@ -63,9 +69,13 @@ FAMILIES: dict[str, Family] = {
     "gpt2": GPT2,
     "gpt_neox": GPTNeoX,
     "gpt_oss": GptOss,
+    "granite": Granite,
+    "granitemoehybrid": GraniteHybrid,
     "idefics3": _by_tower(SmolVLM, SmolVLMText),
     "kimi_k2": DeepseekV3,
     "kimi_k25": KimiK25,
+    "kimi_linear": KimiLinear,
+    "lfm2": Lfm2,
     "llama": Llama,
     "llama4": _by_tower(Llama4Vision, Llama4),
     "llama4_text": Llama4,
@@ -74,6 +84,7 @@ FAMILIES: dict[str, Family] = {
     "mistral": Mistral,
     "mistral3": load_mistral3,
     "mixtral": Mixtral,
+    "nemotron_h": NemotronH,
     "olmo2": Olmo2,
     "olmo3": Olmo3,
     "olmoe": OlmoE,
@@ -88,6 +99,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_moe_text": Qwen35,
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3MoE,
+    "qwen3_next": Qwen3Next,
     "qwen3_vl": _by_tower(Qwen3VL, Qwen3VLText),
     "qwen3_vl_moe": _by_tower(Qwen3VLMoE, Qwen3VLMoEText),
     "smollm3": SmolLM3,

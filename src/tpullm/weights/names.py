@@ -8,12 +8,16 @@ from tpullm.weights.config import ModelConfig
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
 
 # A vision tower has layers too, and is no wrapper.
-_WRAPPERS = re.compile(r"^(?:(?:model|language_model|text_model|transformer|gpt_neox)\.)*")
+_WRAPPERS = re.compile(r"^(?:(?:model|language_model|text_model|transformer|gpt_neox|backbone)\.)*")
 _RENAMED = (
-    (re.compile(r"^(wte|embed_in)\b"), EMBEDDING),
+    (re.compile(r"^(wte|embed_in|embeddings)\b"), EMBEDDING),
     (re.compile(r"^embed_out\b"), HEAD),
-    (re.compile(r"^h(?=\.\d)"), "layers"),
+    (re.compile(r"^(h|blocks)(?=\.\d)"), "layers"),
     (re.compile(r"\.block_sparse_moe\."), ".mlp."),
+    (re.compile(r"\.mlp\.input_linear\.weight$"), ".mlp.experts.gate_up_proj"),
+    (re.compile(r"\.mlp\.output_linear\.weight$"), ".mlp.experts.down_proj"),
+    (re.compile(r"\.router\.layer\b"), ".router"),
+    (re.compile(r"\.forget_gate\."), "."),
     (re.compile(r"^vision_tower\.vision_model\."), "vision_tower."),
 )
 
@@ -34,6 +38,8 @@ class ModuleNames:
     layers: str = "layers"
     embedding: str = EMBEDDING
     head: str | None = HEAD
+    respelt: tuple[str, str] | None = None
+    """A piece of some canonical names, and what the class has in its place."""
 
     @classmethod
     def of(cls, config: ModelConfig) -> "ModuleNames":
@@ -50,6 +56,7 @@ class ModuleNames:
     def module(self, name: str) -> str | None:
         """Return the class's spelling of a module's name, or None for a head that it lacks."""
         first, dot, rest = canonical_name(name).partition(".")
+        rest = rest.replace(*self.respelt) if self.respelt else rest
         if first == HEAD:
             return self.head
         return self.body + {EMBEDDING: self.embedding, "layers": self.layers}.get(first, first) + dot + rest
@@ -58,9 +65,13 @@ class ModuleNames:
 _TEXT_MODELS = {
     "gpt2": ModuleNames("transformer.", "h", "wte"),
     "gpt_neox": ModuleNames("gpt_neox.", embedding="embed_in"),
+    "granitemoehybrid": ModuleNames(respelt=(".mlp.", ".block_sparse_moe.")),
+    "kimi_linear": ModuleNames(respelt=(".self_attn.f_", ".self_attn.forget_gate.f_")),
+    "nemotron_h": ModuleNames(embedding="embeddings"),
 }
 _VISION_MODELS = {
     "llama4": ModuleNames("language_model.model.", head="language_model.lm_head"),
+    **dict.fromkeys(("gemma4_unified", "kimi_k25", "mistral3"), ModuleNames("model.language_model.")),
     **dict.fromkeys(("idefics3", "smolvlm"), ModuleNames("model.text_model.")),
     **dict.fromkeys(
         ("gemma3", "gemma4", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),

@@ -169,6 +169,11 @@ def as_peft(
             raise ConfigError(
                 f"the adapter targets {label!r}, which this model's class in transformers lacks"
             )
+        if model_type == "nemotron_h" and label.endswith(".out_proj"):
+            raise ConfigError(
+                f"the adapter targets {label!r}, and PEFT adapts no out_proj of this model; leave it out of "
+                "init_lora's targets, or merge this adapter, with export_safetensors(path, lora=...)"
+            )
         a, b = pair["A"], pair["B"]
         if a.ndim == 3:
             parameter_ranks[module] = b.shape[-1]

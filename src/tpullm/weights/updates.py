@@ -21,11 +21,16 @@ Readers = dict[str, Callable[[tuple[int, ...], np.dtype | None], np.ndarray]]
 _KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".output_scale")
 
 
+_JOINED = ".self_attn.conv1d.weight"
+
+
 class NamedUpdate:
     """The tensors that a user gave. It finds one under any spelling, and notes those that nothing took."""
 
     def __init__(self, tensors: Mapping[str, Any], stored: Collection[str]) -> None:
         self.tensors = {str(name): value for name, value in tensors.items()}
+        for name in [name for name in self.tensors if name.endswith(_JOINED) and name not in stored]:
+            self.tensors |= _convolutions_in(name, self.tensors.pop(name))
         self.untaken = set(self.tensors)
         self._respelt = {canonical_name(name): name for name in self.tensors if name not in stored}
         self._last_read: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
@@ -87,6 +92,14 @@ def updated(
             "these tensors make a model of another structure, as an embedding and a head do if equal"
         )
     return jax.tree.unflatten(jax.tree.structure(module), arrays)
+
+
+def _convolutions_in(name: str, joined: Any) -> dict[str, Any]:
+    """transformers holds Kimi Linear's three convolutions as one."""
+    if not is_array(joined) or not joined.ndim:
+        return {name: joined}
+    size, names = len(joined) // 3, [name.replace(".conv1d.", f".{kind}_conv1d.") for kind in "qkv"]
+    return dict(zip(names, (joined[:size], joined[size : 2 * size], joined[2 * size :]), strict=True))
 
 
 class _AsStored(Tensors):

@@ -94,10 +94,13 @@ def _decode_step(engine: AbstractEngine, rows: int, programs: Sequence[_Compiled
         if instruction.attribute(r'custom_call_target="([^"]+)"') == PTX_TARGET:
             moved += _kernel_bytes(instruction, cache_sizes, share_of_experts)
             continue
+        if instruction.operation == "while":  # it reads what it writes, and hands a pool on as it is
+            moved += 2 * sum(array.num_bytes for array in writes if array.num_bytes not in cache_sizes)
+            continue
         moved += sum(reads) + sum(array.num_bytes for array in writes)
         if any(array.num_bytes in cache_sizes for array in writes):
             pool_copies += 1
-        elif instruction.operation != "while":
+        else:
             arguments = [
                 one.results[0] for one in instruction.operands if one.source.operation == "parameter"
             ]

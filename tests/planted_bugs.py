@@ -292,6 +292,27 @@ DEVICE_BUGS = {
         "qwen3_5_text",
         XLA,
     ),
+    "an indexer sees its chunk's future": (
+        "kernels/xla/indexed.py",
+        "< lengths[:, None]",
+        "< lengths.max(keepdims=True)[:, None]",
+        "glm_moe_dsa",
+        {},
+    ),
+    "a later tile of keys wins a tie": (
+        "kernels/xla/indexed.py",
+        "kept.followed_by(_Ranking.of(queries, weights, keys, slots))",
+        "_Ranking.of(queries, weights, keys, slots).followed_by(kept)",
+        "glm_moe_dsa",
+        {},
+    ),
+    "layers share the first selection": (
+        "executor/forward.py",
+        "if selection is not None:",
+        "if self.selection is None:",
+        "glm_moe_dsa",
+        {},
+    ),
     "native window one token short": (
         "kernels/cpu/csrc/attention.cc",
         "const Size first = first_visible[token];",

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from tests import tiny_vision
-from tests.models import folders, tiny
+from tests.models import folders, tiny, tiny_indexed
 from tpullm import Engine
 from tpullm.weights.tensors import RandomTensors
 
@@ -32,6 +32,15 @@ CONFIGS = {
     "gpt_oss": tiny.FAMILIES["gpt_oss"] | _VOCABULARY,
     "qwen3_5_text": tiny.FAMILIES["qwen3_5_text"] | _VOCABULARY,
     "deepseek_v3": tiny.FAMILIES["deepseek_v3"] | _VOCABULARY,
+    # With so few heads, many of the indexer's scores are tied at 0.
+    "glm_moe_dsa": tiny_indexed.FAMILIES["glm_moe_dsa"]
+    | _VOCABULARY
+    | {
+        "num_hidden_layers": 3,
+        "indexer_types": ["full", "full", "shared"],
+        "index_topk": 2,
+        "index_n_heads": 2,
+    },
     "gemma4_text": tiny.FAMILIES["gemma4_text"]
     | _VOCABULARY
     | {"vocab_size_per_layer_input": len(LETTERS) + 3},
@@ -40,7 +49,7 @@ HEADS = {
     "eagle3": _HEAD | {"model_type": "llama", "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]}},
     "dflash": _HEAD | {"block_size": 4, "dflash_config": {"target_layer_ids": [0, 1], "mask_token_id": 11}},
 }
-WITH_MTP = ("qwen3_5_text", "deepseek_v3")
+WITH_MTP = ("qwen3_5_text", "deepseek_v3", "glm_moe_dsa")
 PLAIN = {
     "block_size": 3,
     "num_blocks": 16,

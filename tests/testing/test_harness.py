@@ -58,6 +58,7 @@ def test_the_machine_on_a_quantized_model_that_drops_blocks(tmp_path):
                 "gpt_oss": {"max_loras": 2, "num_scheduler_steps": 3},
                 "qwen3_5_text": {"drafts": {"method": "mtp"}},
                 "deepseek_v3": {"tensor_parallel_size": 2},
+                "glm_moe_dsa": {"drafts": {"method": "mtp"}},
                 "gemma4_text": {"scheduling_policy": DropOddBlocks()},
             }.items()
         ),

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from tpullm.base.arguments import config_check
@@ -21,6 +22,7 @@ from tpullm.errors import ConfigError
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.sizes import WeightCost, weight_costs
 from tpullm.kernels.contract import AttentionSpec
+from tpullm.kernels.indexing import IndexedSpec
 from tpullm.layers.context import SharedKV
 from tpullm.layers.sharding import TENSOR
 
@@ -75,6 +77,28 @@ class AttentionCost(NamedTuple):
     group: CacheGroup
     flops_per_pair: int
     bytes_per_key: int
+    top_k: int | None = None
+    """A query reads only this many keys, if an indexer selects them."""
+
+    @classmethod
+    def of(cls, spec: AttentionSpec, num_layers: int, itemsize: int) -> list["AttentionCost"]:
+        """Return the cost of attention, and then that of any indexer, which scores every key."""
+        flops = num_layers * 2 * spec.num_heads * (spec.head_dim + spec.value_dim)
+        num_bytes = num_layers * spec.num_kv_heads * spec.stored_parts * spec.head_dim * itemsize
+        group = CacheGroup(spec.window, spec.chunk)
+        if not isinstance(spec, IndexedSpec):
+            return [cls(group, flops, num_bytes)]
+        index_size = num_layers * spec.index_dim
+        indexer = cls(group, 2 * spec.index_heads * index_size, index_size * itemsize)
+        return [cls(group, flops, num_bytes, spec.top_k), indexer]
+
+    def of_rows(self, rows: Sequence[RowSpan]) -> Cost:
+        if self.top_k is None:
+            num_keys, num_pairs = attention_work(rows, self.group)
+        else:  # at best, all of a row's queries select the same keys
+            seen = [np.arange(start + 1, start + length + 1).clip(max=self.top_k) for start, length in rows]
+            num_keys, num_pairs = sum(int(row[-1]) for row in seen), sum(int(row.sum()) for row in seen)
+        return Cost(self.flops_per_pair * num_pairs, self.bytes_per_key * num_keys)
 
 
 @dataclass(frozen=True)
@@ -95,13 +119,10 @@ class CostModel:
         caches = (layer.cache_spec for layer in model.layers)
         specs = Counter(cache.spec if isinstance(cache, SharedKV) else cache for cache in caches)
         attention = [
-            AttentionCost(
-                CacheGroup(spec.window, spec.chunk),
-                num_layers * 2 * spec.num_heads * (spec.head_dim + spec.value_dim),
-                num_layers * spec.num_kv_heads * spec.stored_parts * spec.head_dim * setup.kv_dtype.itemsize,
-            )
+            cost
             for spec, num_layers in specs.items()
             if isinstance(spec, AttentionSpec)
+            for cost in AttentionCost.of(spec, num_layers, setup.kv_dtype.itemsize)
         ]
         return cls(
             weight_costs(*inner_layers, last_layer.mixer),
@@ -115,9 +136,7 @@ class CostModel:
         """Return the cost of each part of a pass. `num_tokens` may count padding."""
         costs = [Cost(part.flops(num_tokens), part.bytes_read(num_tokens)) for part in self.token_weights]
         costs += [Cost(part.flops(num_logits), part.bytes_read(num_logits)) for part in self.logits_weights]
-        for group, flops_per_pair, bytes_per_key in self.attention:
-            num_keys, num_pairs = attention_work(rows, group)
-            costs.append(Cost(flops_per_pair * num_pairs, bytes_per_key * num_keys))
+        costs += [part.of_rows(rows) for part in self.attention]
         # A token takes three multiply-adds for each float32 of a state, which its row reads and writes.
         costs.append(Cost(6 * self.state_bytes / 4 * num_tokens, 2 * self.state_bytes * len(rows)))
         return costs

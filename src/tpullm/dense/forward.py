@@ -19,6 +19,7 @@ from tpullm.errors import ConfigError
 from tpullm.executor.programs import WHOLE
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
+from tpullm.kernels.indexing import Index, IndexedSpec, Selection
 from tpullm.kernels.operands import KEPT, Texts
 from tpullm.kernels.states import (
     Mixed,
@@ -27,6 +28,7 @@ from tpullm.kernels.states import (
     RecurrentParams,
     RecurrentSpec,
 )
+from tpullm.kernels.xla.indexed import dense_attend, dense_select
 from tpullm.layers.context import Context, KeysValues, LayerEmbedding, SharedKV, SiteHooks, Values
 from tpullm.layers.decoder import Decoder, Ends, ForwardContext, Layer, LayerExtras, Residual, Result
 from tpullm.layers.linear import with_live_rows, without_float16
@@ -47,6 +49,7 @@ class Carry(NamedTuple):
     x: Residual
     shared_kv: Mapping[str, KeysValues]
     """The latest keys and values of each kind of layer that others share."""
+    selection: Selection | None = None
 
 
 class DenseLayer(NamedTuple):
@@ -77,6 +80,23 @@ class DenseContext(Context):
     ) -> Values:
         self.shared_kv = k, v
         out = self.backend.dense_attention(q, k, v, params, cache_spec, self.texts, self.edit_pattern)
+        return checkpoint_name(out, KEPT)
+
+    def attend_indexed(
+        self,
+        cache_spec: IndexedSpec,
+        q: Heads,
+        k: Heads,
+        v: Values,
+        params: AttentionParams,
+        index: Index | None = None,
+    ) -> Values:
+        if self.texts.positions.shape[1] <= cache_spec.top_k:  # every token that is seen would be selected
+            return self.attend(cache_spec, q, k, v, params)
+        if index is not None:
+            self.selection = checkpoint_name(dense_select(index, cache_spec.top_k, self.texts), KEPT)
+        assert self.selection is not None
+        out = dense_attend(q, k, self.selection, cache_spec, self.texts, self.edit_pattern)
         return checkpoint_name(out, KEPT)
 
     def recur(
@@ -147,7 +167,10 @@ class DenseStages:
             ctx, hooks = DenseContext(self.backend, texts, embedding), SiteHooks(functions, captures)
             return _run_layer(layer, carry, ctx, hooks), hooks.captured
 
-        inputs, carry_spec = (carry, texts, dense.embedding, dense.routes), Carry._make([WHOLE, BY_HEAD])
+        inputs, carry_spec = (
+            (carry, texts, dense.embedding, dense.routes),
+            Carry._make([WHOLE, BY_HEAD, WHOLE]),
+        )
         specs = (carry_spec, WHOLE, WHOLE, WHOLE), (carry_spec, WHOLE)
         return self.on_devices(run, dense.layer, dense.factors, inputs, texts.num_live, specs)
 
@@ -195,6 +218,7 @@ class DenseForward(ForwardContext):
         routed = [index for index, kinds in enumerate(stages.site_kinds) if EXPERTS in kinds]
         self._routes = {} if routes is None else {index: routes[:, i] for i, index in enumerate(routed)}
         self._shared_kv: Mapping[str, KeysValues] = stages.blank_shared_kv(texts.positions.size)
+        self._selection: Selection | None = None
 
     def run_ends(self, method: Callable[..., Result], ends: Ends, *inputs: object) -> Result:
         return self._stages.ends(method, ends, self._factors[-1], inputs)
@@ -207,7 +231,8 @@ class DenseForward(ForwardContext):
         compiled = partial(self._stages.compiled_layer, recomputes=self._recomputes)
         run = partial(self._stages.layer, edits=edits) if edits else compiled
         dense = DenseLayer(layer, self._factors[index], extras.embedding, self._routes.get(index))
-        (x, self._shared_kv), captured = run(self._texts, dense, Carry(x, self._shared_kv), captures)
+        carry = Carry(x, self._shared_kv, self._selection)
+        (x, self._shared_kv, self._selection), captured = run(self._texts, dense, carry, captures)
         for kind, value in captured.items():
             self.hooks.capture(sites[kind], value)
         return x
@@ -215,6 +240,7 @@ class DenseForward(ForwardContext):
 
 def _run_layer(layer: Layer, carry: Carry, ctx: DenseContext, hooks: SiteHooks) -> Carry:
     cache_spec, shared_kv = layer.cache_spec, dict(carry.shared_kv)
+    ctx.selection = carry.selection
     if isinstance(cache_spec, SharedKV):
         ctx.shared_kv = shared_kv[str(cache_spec.spec)]
     sites = sites_inside(layer, carry.x.shape[1]) if hooks.edits or hooks.captures else {}
@@ -224,7 +250,7 @@ def _run_layer(layer: Layer, carry: Carry, ctx: DenseContext, hooks: SiteHooks) 
     x = hooked(layer, sites, hooks)(carry.x, ctx)
     if str(cache_spec) in shared_kv and ctx.shared_kv:
         shared_kv[str(cache_spec)] = ctx.shared_kv
-    return Carry(x, shared_kv)
+    return Carry(x, shared_kv, ctx.selection)
 
 
 def _specs(part: object) -> list[PartitionSpec]:

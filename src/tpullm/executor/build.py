@@ -20,7 +20,9 @@ from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionSpec, block_axis
 from tpullm.kernels.cpu.backend import NativeAttention, NativeBackend
 from tpullm.kernels.cuda.cards import Card
+from tpullm.kernels.indexing import IndexedSpec
 from tpullm.kernels.selector import backends_to_try
+from tpullm.kernels.xla.indexed import IndexedAttention
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.linear import Linear
 from tpullm.layers.norms import WeightlessRMSNorm
@@ -88,8 +90,11 @@ class ModelSetup:
         _require_dtype(self.dtype, self.backend, device)
         self.is_quantized = bool(config.quantization) or "quantization_config" in model_config
         self.shapes = self._abstract_model()
+        first_choice = self.backend
+        if any(isinstance(layer.cache_spec, IndexedSpec) for layer in self.shapes.layers):
+            backends = _with_indexed_attention(backends, config, device)
         self.backend = trusted_backend(backends, self.shapes, (self.dtype, self.kv_dtype), config, mesh)
-        if self.backend is not backends[0]:  # the layers hold their backend
+        if self.backend is not first_choice:  # the layers hold their backend
             self.shapes = self._abstract_model()
         self.weight_bytes = bytes_in(self.shapes)
         """The bytes that the weights take on each device."""
@@ -142,7 +147,11 @@ class ModelSetup:
         stream, logits = tokens * self.shapes.hidden_size, rows * self.shapes.vocab_size // self.mesh.size
         linears = [linear for layer in self.shapes.layers for linear in modules_in(layer, Linear)]
         product = max((self.backend.matmul_bytes(linear.form, tokens) for linear in linears), default=0)
-        return max(4 * _STREAMS_IN_A_PASS * stream + product, 4 * _LOGITS_IN_SAMPLING * logits)
+        selecting = 0
+        if isinstance(attention := self.backend.attention, IndexedAttention):
+            specs = [spec for spec in self._cache_specs if isinstance(spec, IndexedSpec)]
+            selecting = max((attention.scratch_bytes(spec, tokens) for spec in specs), default=0)
+        return max(4 * _STREAMS_IN_A_PASS * stream + product + selecting, 4 * _LOGITS_IN_SAMPLING * logits)
 
     def fit_pool(self, free: int, draft: "ModelSetup | None" = None, total: int | None = None) -> Limits:
         """Return the limits, with pools that fit beside the weights in `free` bytes a device.
@@ -291,6 +300,22 @@ def _require_dtype(dtype: np.dtype, backend: Backend, device: jax.Device | Abstr
             "the native CPU kernels have no dtype='float16'; use dtype='bfloat16', or run it with "
             "kernels='xla' and that backend's attention"
         )
+
+
+def _with_indexed_attention(
+    backends: Sequence[Backend], config: EngineConfig, device: jax.Device | AbstractDevice
+) -> list[Backend]:
+    """No kernel attends to selected entries, so each backend keeps all but its attention."""
+    if (wanted := config.attention_backend) not in ("auto", "xla"):
+        name = repr(wanted) if isinstance(wanted, str) else type(wanted).__name__
+        raise ConfigError(
+            f"this model has indexed attention, which attention_backend={name} cannot run; leave that out"
+        )
+    if config.deterministic:
+        raise ConfigError(
+            "deterministic=True cannot be used with indexed attention, whose rounding may depend on the batch"
+        )
+    return [backend.with_attention(IndexedAttention.on(device.platform)) for backend in backends]
 
 
 def pool_sizes_in(room: int, page_bytes: Sequence[int], limits: Limits) -> list[int]:

@@ -31,6 +31,7 @@ from tpullm.executor.device_inputs import DeviceInputs, InputPacker, Piece, enco
 from tpullm.executor.paged import DeviceCaches, LayerCache, Metadata, PagedContext, Pools
 from tpullm.executor.programs import WHOLE, Compiler, Leaves, Packed, types_of
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
+from tpullm.kernels.indexing import Selection, reads_selection
 from tpullm.layers.context import KeysValues, SharedKV, SiteHooks, Values
 from tpullm.layers.decoder import (
     Decoder,
@@ -97,12 +98,14 @@ class LayerArguments(NamedTuple):
     patches: Mapping[str, Array]
     """By kind of site, values that replace the layer's own wherever they are not NaN."""
     addresses: LayerAddresses | None
+    selection: Selection | None
 
 
 class LayerOutput(NamedTuple):
     x: Residual
     cache: LayerCache
     shared_kv: KeysValues | None
+    selection: Selection | None
     captured: Mapping[str, Array]
     """The value of each site that has a patch, and the queries if the stage shows them."""
 
@@ -145,7 +148,7 @@ class Stages:
         pools, (group, _) = self._pools, self._pools.layout.places[index]
         pool = None if group is None else pools.layout.groups[group].pool
         in_specs = [pools.spec_of(pool), BY_HEAD, WHOLE, WHOLE]
-        out_specs = LayerOutput._make([WHOLE, pools.spec_of(pool), BY_HEAD, WHOLE])
+        out_specs = LayerOutput._make([WHOLE, pools.spec_of(pool), BY_HEAD, WHOLE, WHOLE])
         function = self._function(pool, shows_queries)
         return self._compiler.stage("layer", function, self._layers[index], in_specs, out_specs)
 
@@ -165,7 +168,7 @@ class Stages:
         x: Residual,
         arguments: LayerArguments,
     ) -> LayerOutput:
-        rows, rotations, metadata, (embedding, logits_indices), patches, addresses = arguments
+        rows, rotations, metadata, (embedding, logits_indices), patches, addresses, selection = arguments
         if addresses:
             part = addresses.restore(part[0]), part[1]
         edits = {kind: partial(_patched, patch) for kind, patch in patches.items()}
@@ -180,11 +183,12 @@ class Stages:
             layer = replaced(layer, ["feed_forward"], lambda _: feed_forward)
         by_rope, paging = dict(zip(self.ropes, rotations, strict=True)), self._pools.pagings[pool or 0]
         context = _QueryNotingContext if shows_queries else PagedContext
-        ctx = context(self._pools, paging, cache, metadata, by_rope, embedding, shared_kv)
+        ctx = context(self._pools, paging, cache, metadata, by_rope, embedding, shared_kv, selection)
         x = self._pinned(layer(x, ctx))
         if isinstance(ctx, _QueryNotingContext):
             hooks.captured[QUERIES] = ctx.queries
-        return LayerOutput(x, ctx.cache, ctx.shared_kv if self._shares_kv else None, hooks.captured)
+        shared_kv = ctx.shared_kv if self._shares_kv else None
+        return LayerOutput(x, ctx.cache, shared_kv, ctx.selection, hooks.captured)
 
     def _pinned(self, outputs: Result) -> Result:
         return jax.tree.map(_pin_rounding, outputs) if self._compiler.backend.pins_rounding else outputs
@@ -308,6 +312,8 @@ class PagedForward(ForwardContext):
     is_traced: bool = True
     shared_kv: dict[int, KeysValues | None] = field(default_factory=dict)
     """The latest keys and values of each kind of layer, by the index of its metadata."""
+    selection: Selection | None = None
+    """What the latest indexer selected."""
 
     def __post_init__(self) -> None:
         sites = map(layer_and_kind, (*self.hooks.edits, *self.hooks.captures))
@@ -343,7 +349,10 @@ class PagedForward(ForwardContext):
         patches = forward.blank_patches(index, len(x)) if index in self._patched_layers else {}
         metadata, table = self.inputs.metadata[key], self.weights.addresses
         addresses = None if table is None else LayerAddresses(table, np.int32(index))
-        arguments = LayerArguments(self._rows, self.rotations, metadata, extras, patches, addresses)
+        selection = self.selection if reads_selection(layer.cache_spec) else None
+        arguments = LayerArguments(
+            self._rows, self.rotations, metadata, extras, patches, addresses, selection
+        )
 
         def call(stage: Callable[..., LayerOutput]) -> LayerOutput:
             if self.is_traced:
@@ -359,7 +368,9 @@ class PagedForward(ForwardContext):
         for kind in patches:  # in the order that they are computed
             if edit := hooks.edits.get(site_name(index, kind)):
                 patches[kind] = edit(call(forward.until(stage, kind)).captured[kind])
-        x, _, self.shared_kv[key], captured = call(stage)
+        x, _, self.shared_kv[key], selection, captured = call(stage)
+        if selection is not None:
+            self.selection = selection
         for kind, value in captured.items():
             hooks.capture(site_name(index, kind), value)
         return x
@@ -373,7 +384,7 @@ def _until(stage: Callable[..., LayerOutput], kind: str) -> Callable[..., LayerO
 
     def until(*arguments: object) -> LayerOutput:
         output = stage(*arguments)
-        return LayerOutput._make([None, output.cache, None, {kind: output.captured[kind]}])
+        return LayerOutput._make([None, output.cache, None, None, {kind: output.captured[kind]}])
 
     return until
 

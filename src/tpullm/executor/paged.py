@@ -25,6 +25,7 @@ from tpullm.executor.memory import NEW_POOL, explaining_memory
 from tpullm.executor.transfers import Page, PageMover, Striping
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging, block_axis
+from tpullm.kernels.indexing import Index, IndexedSpec, Selection
 from tpullm.kernels.states import (
     Mixed,
     Projected,
@@ -33,6 +34,7 @@ from tpullm.kernels.states import (
     RecurrentSpec,
     state_table,
 )
+from tpullm.kernels.xla.indexed import IndexedAttention
 from tpullm.layers.context import CacheSpec, Context, KeysValues, LayerEmbedding, SharedKV, Values
 from tpullm.layers.rope import Heads, Positional, Rotation
 from tpullm.layers.sharding import BY_HEAD, TENSOR
@@ -80,8 +82,11 @@ class CacheLayout:
         cut = [
             (kind, layers[i : i + depth]) for kind, layers in members for i in range(0, len(layers), depth)
         ]
-        has_one_page_shape = len({(spec.num_kv_heads, spec.head_dim) for spec in specs.values()}) == 1
-        shares_one_pool = has_one_page_shape and len(cut) <= _MOST_GROUPS and not drafted
+        # An indexed layer's pages are its own, since a selection's slots must serve the layers after it.
+        shapes = {
+            (spec.num_kv_heads, spec.head_dim, isinstance(spec, IndexedSpec)) for spec in specs.values()
+        }
+        shares_one_pool = len(shapes) == 1 and len(cut) <= _MOST_GROUPS and not drafted
         pools = [cut] if shares_one_pool else [[member] for member in members]
         if drafted and CacheGroup() not in kinds:
             pools.insert(0, [(CacheGroup(), [])])
@@ -301,6 +306,7 @@ class PagedContext(Context):
     rotations: Mapping[Positional, Rotation]
     per_layer_embedding: LayerEmbedding | None = None
     shared_kv: KeysValues | None = None
+    selection: Selection | None = None
 
     def rotation(self, rope: Positional) -> Rotation:
         return self.rotations[rope]
@@ -311,6 +317,22 @@ class PagedContext(Context):
         attend = self.pools.backend.attention.attend
         out, self.cache = attend(self.cache, q, k, v, self.metadata, params, cache_spec, self.paging)
         self.shared_kv = k, v
+        return out
+
+    def attend_indexed(
+        self,
+        cache_spec: IndexedSpec,
+        q: Heads,
+        k: Heads,
+        v: Values,
+        params: AttentionParams,
+        index: Index | None = None,
+    ) -> Values:
+        attention, source = self.pools.backend.attention, index or self.selection
+        assert isinstance(attention, IndexedAttention) and source is not None
+        out, self.cache, self.selection = attention.attend_indexed(
+            self.cache, q, k, source, self.metadata, params, cache_spec, self.paging
+        )
         return out
 
     def recur(

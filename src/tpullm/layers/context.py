@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from jaxtyping import Array, Float
 
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
+from tpullm.kernels.indexing import Index, IndexedSpec, Selection
 from tpullm.kernels.states import (
     Mixed,
     Projected,
@@ -37,6 +38,8 @@ class Context:
     per_layer_embedding: LayerEmbedding | None = None
     shared_kv: KeysValues | None = None
     """This pass's keys and values: those that the layer is to read, and afterwards those that it used."""
+    selection: Selection | None = None
+    """What the last indexer selected for this pass's tokens."""
 
     def rotation(self, rope: Positional) -> Rotation:
         """Return the rotation for the positions of this pass's tokens."""
@@ -46,6 +49,18 @@ class Context:
         self, cache_spec: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams
     ) -> Values:
         """Add `k` and `v` to the cache that the layer declared, and attend over it."""
+        raise NotImplementedError
+
+    def attend_indexed(
+        self,
+        cache_spec: IndexedSpec,
+        q: Heads,
+        k: Heads,
+        v: Values,
+        params: AttentionParams,
+        index: Index | None = None,
+    ) -> Values:
+        """Attend over the entries that `index` selects, or without one over those of `selection`."""
         raise NotImplementedError
 
     def recur(

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tpullm.batch.interventions import EMBED, FINAL_NORM, RESID_POST, RESID_PRE, site_name
 from tpullm.errors import ConfigError
 from tpullm.kernels.contract import AttentionSpec
+from tpullm.kernels.indexing import IndexedSpec
 from tpullm.layers.attention import Attend, Attention
 from tpullm.layers.context import CacheSpec, Context, LayerEmbedding, SharedKV, SiteHooks
 from tpullm.layers.embedding import Tables
@@ -70,7 +71,10 @@ class Mixer(nnx.Module):
         return self.attention.spec
 
     def attend_in(self, ctx: Context) -> Attend:
-        return partial(ctx.attend, self.attention.spec)
+        spec = self.attention.spec
+        return (
+            partial(ctx.attend_indexed, spec) if isinstance(spec, IndexedSpec) else partial(ctx.attend, spec)
+        )
 
     def __call__(self, x: Residual, ctx: Context) -> Residual:
         rotation = ctx.rotation(self.rope) if self.rope else None

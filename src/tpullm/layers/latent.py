@@ -5,6 +5,7 @@ one that would make the values is applied to attention's output. What is left is
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,10 +14,12 @@ from jaxtyping import Array, Bool, Float
 
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
+from tpullm.kernels.indexing import IndexedSpec
 from tpullm.kernels.xla.matmul import dequantize_matrix
 from tpullm.kernels.xla.products import einsum
 from tpullm.layers.attention import Attend, cache_scale
 from tpullm.layers.decoder import Residual
+from tpullm.layers.indexer import Indexer
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.norms import RMSNorm
@@ -72,6 +75,8 @@ class Expansion(Linear):
 
 
 class LatentAttention(nnx.Module):
+    indexer: Indexer | None = None
+
     def __init__(
         self, at: Loader, sizes: LatentSizes, scale: float, *, bias: bool, adjacent_pairs: bool
     ) -> None:
@@ -99,6 +104,12 @@ class LatentAttention(nnx.Module):
         self.sizes, self.adjacent_pairs = sizes, adjacent_pairs
         self.spec = AttentionSpec(heads // at.num_shards, 1, cached, scale, latent=sizes.rank)
 
+    def select_with(self, indexer: Indexer | None, top_k: int) -> None:
+        """Attend to only `top_k` tokens: those that `indexer` selects, or else the last layer with one."""
+        heads, dim = (0, 0) if indexer is None else (indexer.heads, indexer.head_dim)
+        self.indexer = nnx.data(indexer)
+        self.spec = IndexedSpec(**vars(self.spec), top_k=top_k, index_heads=heads, index_dim=dim)
+
     def __call__(self, x: Residual, rotation: Rotation | None, attend: Attend) -> Residual:
         sizes, dtype = self.sizes, self.down.dtype
         bounds = np.cumsum([sizes.query_rank or 0, sizes.rank])
@@ -109,6 +120,8 @@ class LatentAttention(nnx.Module):
         q = jnp.concatenate([self.kv.absorbed(q[..., : sizes.unrotated]), q_rotated], axis=-1).astype(dtype)
         k = jnp.concatenate([self.kv_norm(latent)[:, None], k_rotated], axis=-1).astype(dtype)
         scale = None if self.k_scale is None else self.k_scale[...]
+        if self.indexer is not None and self.q_norm is not None:
+            attend = partial(attend, index=self.indexer(x, self.q_norm(low_q), rotation))  # type: ignore[call-arg]
         mixed = attend(q, k, k[..., : sizes.rank], AttentionParams(None, scale, scale))
         return self.out(self.kv.values(mixed, sizes.value).reshape(len(x), -1))
 

@@ -110,11 +110,11 @@ def mamba_spec(config: ModelConfig, groups: int, heads: int, *sizes: int) -> Mam
     limits = check.items(name, config.values.get("time_step_limit", (0, math.inf)), "two numbers")
     if len(limits) != 2:
         raise check.refuse(name, limits, "two numbers")
-    # JSON has no infinity, so transformers writes it in either of two ways.
-    least, largest = (
-        math.inf if limit in (math.inf, {"__float__": "Infinity"}) else check.number(name, limit, 0)
-        for limit in limits
-    )
+    least, largest = (math.inf if _is_infinite(limit) else check.number(name, limit, 0) for limit in limits)
     key_dim, value_dim, width = sizes
-    largest = largest if largest < float(np.finfo(np.float32).max) else math.inf
     return MambaSpec(groups, heads // groups, key_dim, value_dim, width, least, largest)
+
+
+def _is_infinite(limit: object) -> bool:
+    """JSON has no infinity, so files spell it in several ways."""
+    return limit == {"__float__": "Infinity"} or (isinstance(limit, float) and limit > 1e30)

@@ -150,6 +150,13 @@ class Router(nnx.Module):
         return jnp.exp(best - self.scores.backend.logsumexp(among))
 
 
+GROUPED_KEYS = """
+    n_routed_experts n_shared_experts num_experts_per_tok n_group topk_group norm_topk_prob scoring_func
+    topk_method routed_scaling_factor
+"""
+"""A model with a `GroupedRouter` leaves these keys unread if all its layers are dense."""
+
+
 class GroupedRouter(Router):
     """Keeps the groups whose best two experts are best, and chooses among their experts."""
 

@@ -15,6 +15,15 @@ from tpullm.kernels.backend import Heads, rotated
 from tpullm.weights.config import ModelConfig, is_by_layer_type
 
 Frequencies = Float[np.ndarray, "pairs"]
+ROPE_KEYS = "rope_theta rope_parameters rope_scaling partial_rotary_factor"
+"""A model leaves these keys unread if none of its layers has RoPE."""
+# Each of these is read by the types of RoPE, and the families, on which it has an effect.
+_SETTINGS = """
+    rope_type type rope_theta partial_rotary_factor max_position_embeddings original_max_position_embeddings
+    low_freq_factor high_freq_factor beta_fast beta_slow truncate mscale mscale_all_dim attention_factor
+    short_factor long_factor mrope_section mrope_interleaved finetuned
+"""
+_TRAINED_LENGTH = "original_max_position_embeddings"
 REQUESTED_LENGTH = "tpullm_max_model_len"
 """Under this key, the config that a family is given has the engine's `max_model_len`."""
 
@@ -90,7 +99,7 @@ class Rope:
             case "linear":
                 base = base / settings.number("factor")
             case "llama3":
-                base = _llama3(base, settings)
+                base = _llama3(base, settings, _trained_length(config))
             case "yarn":
                 base, gain = _yarn(base, theta, settings, config)
             case "longrope":
@@ -199,7 +208,7 @@ class TunedRope:
         rope = Rope.of(config.overriding({_settings_key(config): untuned}), head_dim, theta)
         if not (strength := settings.number("llama_4_scaling_beta", 0)):
             return rope
-        return cls(rope, settings.integer("original_max_position_embeddings"), strength)
+        return cls(rope, _trained_length(config), strength)
 
     def __call__(self, positions: Int[Array, "tokens"]) -> Rotation:
         return _QueryGains(1 + self.strength * jnp.log1p(positions // self.period), self.rope(positions))
@@ -213,6 +222,7 @@ def for_full_attention(config: ModelConfig) -> ModelConfig:
     parameters = config.section("rope_parameters")
     if not is_by_layer_type(parameters):
         return config
+    parameters.skip(*_SETTINGS.split(), "factor")
     full = parameters.section("full_attention")
     if _kind(parameters) != "default" and parameters.values.get("factor") != full.values.get("factor"):
         # transformers writes this when it saves a flat config again, having ignored the flat keys.
@@ -220,13 +230,14 @@ def for_full_attention(config: ModelConfig) -> ModelConfig:
             f"{parameters.origin} names a {_kind(parameters)} scaling that its full_attention section lacks; "
             "move those keys into that section, or delete them if the model was trained without them"
         )
-    return config.overriding({"rope_parameters": full.values})
+    return config.overriding({"rope_parameters": full.values, _TRAINED_LENGTH: None})
 
 
 def for_sliding_attention(config: ModelConfig, theta: float) -> ModelConfig:
     """Return the config as a sliding layer's RoPE reads it: unscaled, unless its own section says so."""
     sliding = config.section("rope_parameters").section("sliding_attention")
-    return config.overriding({"rope_parameters": sliding.values, "rope_scaling": None, "rope_theta": theta})
+    unscaled = {"rope_scaling": None, "rope_theta": theta, _TRAINED_LENGTH: None}
+    return config.overriding({"rope_parameters": sliding.values, **unscaled})
 
 
 def rope_theta(config: ModelConfig, default: float) -> float:
@@ -274,16 +285,25 @@ def _kind(settings: ModelConfig) -> str:
 def _stretch(settings: ModelConfig, config: ModelConfig) -> tuple[int, float]:
     """Return the length that the model was trained on, and YaRN's factor."""
     longest = config.integer("max_position_embeddings")
-    original = settings.integer("original_max_position_embeddings", longest)
+    original = _trained_length(config, longest)
     return original, settings.number("factor", longest / original)
 
 
 def _settings(config: ModelConfig) -> ModelConfig:
-    return config.section(_settings_key(config))
+    key = _settings_key(config)
+    settings = config.section(key)
+    settings.skip(*_SETTINGS.split())
+    config.skip(_TRAINED_LENGTH)
+    if key == "rope_scaling":  # it replaces the scaling of the other spelling
+        config.section("rope_parameters").skip(*_SETTINGS.split(), "factor", "llama_4_scaling_beta")
+    # A factor with no type of scaling is likely a slip.
+    if settings.values.get("rope_type", settings.values.get("type", "default")) != "default":
+        settings.skip("factor")
+    return settings
 
 
 def _settings_key(config: ModelConfig) -> str:
-    return "rope_scaling" if "rope_scaling" in config else "rope_parameters"
+    return "rope_scaling" if config.values.get("rope_scaling", {}) != {} else "rope_parameters"
 
 
 def _sources(config: ModelConfig) -> tuple[ModelConfig, ...]:
@@ -291,9 +311,9 @@ def _sources(config: ModelConfig) -> tuple[ModelConfig, ...]:
     return config.section("rope_parameters"), config, _settings(config)
 
 
-def _trained_length(config: ModelConfig) -> int:
-    key = "original_max_position_embeddings"
-    return (config if key in config else _settings(config)).integer(key)
+def _trained_length(config: ModelConfig, default: int | None = None) -> int:
+    """As in transformers, the key outside RoPE's settings goes before the one among them."""
+    return (config if _TRAINED_LENGTH in config else _settings(config)).integer(_TRAINED_LENGTH, default)
 
 
 def _is_long(config: ModelConfig) -> bool:
@@ -312,10 +332,10 @@ def _longrope(base: Frequencies, settings: ModelConfig, config: ModelConfig) -> 
     return base / factors, settings.number("attention_factor", gain)
 
 
-def _llama3(base: Frequencies, settings: ModelConfig) -> Frequencies:
+def _llama3(base: Frequencies, settings: ModelConfig, trained: int) -> Frequencies:
     """Slow the frequencies that rotate few times in the original context, with a ramp in between."""
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
-    rotations = settings.integer("original_max_position_embeddings") * base / (2 * np.pi)
+    rotations = trained * base / (2 * np.pi)
     kept = np.clip((rotations - low) / (high - low), 0, 1) if high > low else rotations >= low
     return np.where(kept == 1, base, kept * base + (1 - kept) * base / settings.number("factor"))
 

@@ -6,7 +6,7 @@ from tpullm.layers.decoder import Tokenwise
 from tpullm.layers.heads import MtpHead
 from tpullm.layers.latent import LatentAttention, LatentSizes
 from tpullm.layers.loader import Loader
-from tpullm.layers.moe import MixtureOfExperts
+from tpullm.layers.moe import GROUPED_KEYS, MixtureOfExperts
 from tpullm.layers.rope import Positional, Rope, yarn_sharpening
 from tpullm.models.llama import Defaults, Llama
 from tpullm.weights.config import TEXT_MODEL_TYPE, ModelConfig
@@ -14,6 +14,8 @@ from tpullm.weights.config import TEXT_MODEL_TYPE, ModelConfig
 
 class DeepseekMoE(Llama):
     """DeepSeek's experts and its MTP head, around any attention."""
+
+    idle_keys = f"{GROUPED_KEYS} first_k_dense_replace qk_head_dim"
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         # transformers ignores this, but the code that comes with the checkpoints does not.
@@ -73,6 +75,7 @@ class KimiK25(DeepseekV3):
 
     unused = ("vision_tower.", "mm_projector.")
     stacks = ("layers", "blocks")  # transformers saves the text's layers under the tower's name for them
+    idle_keys = f"{DeepseekV3.idle_keys} use_unified_vision_chunk video_placeholder"
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config.require(TEXT_MODEL_TYPE, "kimi_k2", "deepseek_v3")

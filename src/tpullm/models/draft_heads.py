@@ -18,6 +18,7 @@ from tpullm.layers.rope import Positional, Rope
 from tpullm.models.llama import Llama, head_dim, is_local
 from tpullm.models.qwen3 import Qwen3
 from tpullm.weights.config import ModelConfig
+from tpullm.weights.unread_keys import check_unread_keys
 from tpullm.weights.matrices import Matrix, read_matrix
 
 # Keys that would change a head's arithmetic, each with the one value that tpullm computes.
@@ -34,6 +35,12 @@ _FIXED_SETTINGS = {
     "use_last_layernorm": True,
     "use_mtp_layernorm": False,
 }
+# These describe the head's model or its training, or repeat what another key says.
+_IDLE_KEYS = """
+    speculators_config has_no_defaults_at_init embed_requires_grad max_anchors num_target_layers sliding_window
+    max_position_embeddings tie_word_embeddings sliding_window_non_causal layer_ids target_layer_ids
+    eagle_aux_hidden_state_layer_ids
+"""
 
 
 class _HeadLayers(Llama):
@@ -116,6 +123,7 @@ def load_eagle3(target: Decoder, num_drafts: int, stored: ModelConfig, loader: L
     head.norm_before_residual = config.flag("norm_before_residual", _is_speculators(config))
     head.norm_output = config.flag("norm_output", False)
     _load_vocabulary(head, config, loader, target, has_lm_head=True)
+    check_unread_keys(config, target.max_length)
     return head
 
 
@@ -143,6 +151,7 @@ def load_dflash(target: Decoder, num_drafts: int, stored: ModelConfig, loader: L
     # The authors train through the model's embedding, with Gemma's scale, and speculators on its bare table.
     head.embedding_gain = 1 if _is_speculators(config) else target.ends.gain
     _load_vocabulary(head, config, loader, target, has_lm_head=loader.has("lm_head.weight"))
+    check_unread_keys(config, target.max_length)
     return head
 
 
@@ -158,6 +167,7 @@ def _flattened(stored: ModelConfig, method: str, section: str) -> ModelConfig:
     """Lift the sections in which either layout nests its settings, and refuse what tpullm lacks."""
     nested = stored.section("transformer_layer_config").values | stored.section(section).values
     config = stored.overriding(nested)
+    config.skip("transformer_layer_config", section, *_IDLE_KEYS.split())
     config.require("speculators_model_type", method)
     for key, value in _FIXED_SETTINGS.items():
         config.require(key, value)

@@ -24,6 +24,7 @@ class Gemma2(Llama):
         "final_logit_softcapping": 30.0,
     }
     norms_from_one = True
+    idle_keys = "hidden_act sliding_window sliding_window_size"
 
     def load_ends(self, config: ModelConfig, at: Loader, tables: Tables) -> Ends:
         gain = float(at.dtype.type(config.integer("hidden_size") ** 0.5))  # rounded, as it was in training

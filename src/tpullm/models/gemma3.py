@@ -42,6 +42,7 @@ class Gemma3(Gemma2):
         "tie_word_embeddings": True,
     }
     unused: ClassVar[tuple[str, ...]] = ("vision_tower.", "multi_modal_projector.")
+    idle_keys = f"{Gemma2.idle_keys} rope_local_base_freq mm_tokens_per_image"
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         config.require("attn_logit_softcapping")  # transformers reads it but does not apply it

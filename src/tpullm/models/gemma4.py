@@ -20,6 +20,7 @@ from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import Experts, ExpertsBeside, MixtureOfExperts, Router
 from tpullm.layers.norms import NoNorm, Norm, WeightlessRMSNorm
 from tpullm.layers.rope import Heads, Rope, Rotation, for_full_attention, for_sliding_attention
+from tpullm.models.gemma2 import Gemma2
 from tpullm.models.gemma3 import Gemma3
 from tpullm.models.llama import Defaults
 from tpullm.weights.config import ModelConfig, is_by_layer_type
@@ -39,6 +40,10 @@ class Gemma4(Gemma3):
     }
     unused: ClassVar[tuple[str, ...]] = ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.")
     norms_from_one = False
+    idle_keys = f"""
+        {Gemma2.idle_keys} layer_types global_head_dim num_global_key_value_heads attention_k_eq_v top_k_experts
+        vocab_size_per_layer_input vision_soft_tokens_per_image
+    """
 
     def load_ends(self, config: ModelConfig, at: Loader, tables: Tables) -> Ends:
         ends, size = super().load_ends(config, at, tables), _per_layer_size(config)
@@ -105,6 +110,7 @@ class Gemma4(Gemma3):
         spec = replace(super().spec(config, index), scale=1.0)
         if "per_layer_config" in config:
             layers = config.section("per_layer_config")
+            layers.skip(*layers.values)  # it may describe more layers than the model has
             padded_keys = (key for key in layers.values if str(key).lstrip("0") == str(index or ""))
             sizes = layers.section(next(padded_keys, ""))
             for key in sizes.values.keys() - {"head_dim", "num_key_value_heads"}:

@@ -15,9 +15,22 @@ from tpullm.layers.mlp import MLP
 from tpullm.layers.norms import LayerNorm
 from tpullm.weights.config import ModelConfig
 
+_ALIASES = {
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_layer": "num_hidden_layers",
+    "n_positions": "max_position_embeddings",
+}
+_IDLE_KEYS = """
+    n_ctx n_special predict_special_tokens reorder_and_upcast_attn summary_type summary_use_proj
+    summary_activation summary_proj_to_labels
+"""
+
 
 class GPT2(Decoder):
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
+        config = config.with_aliases(_ALIASES)
+        config.skip(*_IDLE_KEYS.split())
         config.require("add_cross_attention", False)
         hidden, heads = config.integer("n_embd", 768), config.integer("n_head", 12)
         inner, max_length = config.integer("n_inner", 4 * hidden), config.integer("n_positions", 1024)

@@ -22,6 +22,7 @@ class GptOss(Llama):
         "sliding_window": 128,
     }
     theta = 150_000
+    idle_keys = "hidden_act experts_per_token initial_context_length sliding_window"
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         hidden, bias = config.integer("hidden_size"), config.flag("attention_bias", True)

@@ -7,6 +7,7 @@ from tpullm.layers.delta_net import KimiDeltaNet
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import MixtureOfExperts
+from tpullm.layers.rope import ROPE_KEYS
 from tpullm.models.deepseek import DeepseekV3
 from tpullm.models.llama import is_local, layer_type
 from tpullm.weights.config import ModelConfig
@@ -33,14 +34,20 @@ class KimiLinear(DeepseekV3):
         "norm_topk_prob": True,
         "routed_scaling_factor": 2.446,
     }
+    idle_keys = f"""
+        {DeepseekV3.idle_keys} {ROPE_KEYS} num_attention_heads q_lora_rank kv_lora_rank qk_nope_head_dim
+        qk_rope_head_dim v_head_dim linear_num_heads linear_head_dim linear_conv_kernel_dim
+    """
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config.require("mla_use_nope", True)
+        config.require("use_grouped_topk", True)
         config = config.with_aliases({"n_routed_experts": "num_local_experts"}).with_aliases(_ALIASES)
         super().__init__(config, loader)
 
     def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
         linear = config.section("linear_attn_config")
+        linear.skip("num_heads", "head_dim", "short_conv_kernel_size")
         linear.require("gate_lower_bound")
         linear.require("use_full_rank_gate", False)
         if not is_local(config, index, _is_listed_as_linear(linear, index), "linear_attention"):

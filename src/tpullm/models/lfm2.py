@@ -4,6 +4,7 @@ from tpullm.layers.attention import Attention
 from tpullm.layers.decoder import FeedForward, Layer, Mixer, Tokenwise
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
+from tpullm.layers.rope import ROPE_KEYS
 from tpullm.layers.short_conv import ShortConv
 from tpullm.models.llama import Llama, head_dim, is_local
 from tpullm.weights.config import ModelConfig
@@ -25,9 +26,15 @@ class Lfm2(Llama):
     }
     final_norm = "embedding_norm"
     theta = 1_000_000
+    idle_keys = f"""
+        {ROPE_KEYS} num_attention_heads conv_L_cache conv_bias block_ffn_dim_multiplier block_multiple_of
+        block_dim block_norm_eps block_mlp_init_scale block_out_init_scale block_use_xavier_init num_heads
+        conv_dim conv_dim_out conv_use_xavier_init
+    """
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config.require("block_use_swiglu", True)
+        config.require("use_pos_enc", True)
         super().__init__(config.with_aliases(_ALIASES), loader)
 
     def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:

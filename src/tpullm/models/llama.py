@@ -28,6 +28,8 @@ class Llama(Decoder):
     """transformers assumes these values for the keys that a config.json leaves out."""
     unused: ClassVar[tuple[str, ...]] = ()
     """Tensors with these prefixes, bare or under "model.", are no part of the text model."""
+    idle_keys: ClassVar[str] = ""
+    """These keys of config.json may stay unread. They have no effect, or only on layers that it may lack."""
     bodies: ClassVar[tuple[str, ...]] = ("model", "language_model.model", "model.language_model", "")
     """Checkpoints keep the text model under one of these, of which the first is usual."""
     stacks: ClassVar[tuple[str, ...]] = ("layers",)
@@ -43,6 +45,7 @@ class Llama(Decoder):
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config = config.with_defaults(self.defaults)
+        config.skip(*self.idle_keys.split())
         loader.skip(*self.unused, *(f"model.{prefix}" for prefix in self.unused))
         body = self.body(loader)
         head = loader.under(*self.heads, holding="weight")

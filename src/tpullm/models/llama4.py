@@ -16,13 +16,16 @@ from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import Experts, MixtureOfExperts, Router
 from tpullm.layers.norms import LayerNorm, WeightlessRMSNorm
-from tpullm.layers.rope import MRope, Positional, Rope, TemperatureTuning
+from tpullm.layers.rope import ROPE_KEYS, MRope, Positional, Rope, TemperatureTuning
 from tpullm.layers.vision import QKV_APART, Block, BlockInputs, Grid, Patches, Stream, Tower
 from tpullm.models.llama import Llama, has_rope, head_dim, is_local
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.vision import Patching, vision_config
 
 _EPS = 1e-5
+# transformers ignores these keys of the published configs, and computes as if they had these values.
+_FIXED_IN_TOWER = {"hidden_act": "gelu", "norm_eps": _EPS, "multi_modal_projector_bias": False}
+_FIXED_IN_TOWER |= {"vision_feature_layer": -1, "vision_feature_select_strategy": "default"}
 
 
 class Llama4(Llama):
@@ -36,6 +39,10 @@ class Llama4(Llama):
     }
     unused: ClassVar[tuple[str, ...]] = ("vision_model.", "multi_modal_projector.")
     theta = 500_000
+    idle_keys = f"""
+        {ROPE_KEYS} use_qk_norm attention_chunk_size no_rope_layer_interval nope_layer_interval floor_scale
+        attn_scale attn_temperature_tuning num_experts_per_tok for_llm_compressor
+    """
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         rotates, eps = has_rope(config, index), config.number("rms_norm_eps")
@@ -77,6 +84,9 @@ class Llama4Vision(Llama4, VisionDecoder):
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         super().__init__(config, loader)
         tower_config, patching = vision_config(config), Patching.of_llama4(config)
+        for key, value in _FIXED_IN_TOWER.items():
+            tower_config.require(key, value)
+        tower_config.skip("vision_output_dim")
         model = loader.unquantized().under("", "model", holding="vision_model.class_embedding")
         at, depth = model / "vision_model", tower_config.integer("num_hidden_layers")
         stem = _TileStem(tower_config, at, patching)

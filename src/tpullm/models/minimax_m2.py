@@ -17,6 +17,7 @@ _FIXED |= {"layernorm_full_attention_beta": 1, "layernorm_mlp_beta": 1}
 class MiniMaxM2(Llama):
     defaults = {"max_position_embeddings": 196608, "num_key_value_heads": 8, "head_dim": 128}
     theta = 5_000_000
+    idle_keys = "layernorm_linear_attention_beta shared_moe_mode"
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         for key, value in _FIXED.items():

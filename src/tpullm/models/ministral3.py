@@ -40,5 +40,6 @@ class MistralSmall3(Mistral):
 
 
 def load_mistral3(config: ModelConfig, loader: Loader) -> Decoder:
+    config.skip("multimodal_projector_bias", "projector_hidden_act", "spatial_merge_size", "vision_feature_layer")
     text_models = {"mistral": MistralSmall3, "ministral3": Ministral3}
     return text_models[config.choice(TEXT_MODEL_TYPE, list(text_models), "mistral")](config, loader)

@@ -8,8 +8,9 @@ from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mamba import Mamba, mamba_spec
 from tpullm.layers.mlp import MLP, UNGATED
-from tpullm.layers.moe import Experts, GroupedRouter, LatentExperts, MixtureOfExperts
+from tpullm.layers.moe import GROUPED_KEYS, Experts, GroupedRouter, LatentExperts, MixtureOfExperts
 from tpullm.layers.norms import Norm
+from tpullm.layers.rope import ROPE_KEYS
 from tpullm.models.llama import Llama, layer_type
 from tpullm.weights.config import ModelConfig
 
@@ -44,6 +45,13 @@ class NemotronH(Llama):
     unused = ("mtp.",)
     bodies = ("backbone", "model", "")
     embedding, final_norm = "embeddings", "norm_f"
+    idle_keys = f"""
+        {ROPE_KEYS} {GROUPED_KEYS} num_attention_heads mlp_hidden_act moe_latent_size moe_shared_expert_overlap
+        mamba_hidden_act mamba_num_heads mamba_head_dim n_groups ssm_state_size conv_kernel use_bias
+        use_conv_bias time_step_limit time_step_min time_step_max time_step_floor time_step_rank chunk_size
+        expand mamba_num_groups mamba_state_dim mamba_proj_bias mamba_ssm_cache_dtype use_mamba_kernels norm_eps
+        num_query_groups rescale_prenorm_residual residual_in_fp32 hybrid_override_pattern
+    """
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config.require("sliding_window")  # of the code that comes with the checkpoints, only some applies it

@@ -30,6 +30,7 @@ class Olmo3(Olmo2):
 
     defaults = {**Olmo2.defaults, "sliding_window": 4096}
     theta = 500_000
+    idle_keys = "sliding_window"
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
         layer = for_full_attention(config)

@@ -18,5 +18,5 @@ class Qwen2(Llama):
         return Attention.load(at, spec, hidden, bias=True, out_bias=False)
 
     def slides(self, config: ModelConfig, index: int) -> bool:
-        enabled = config.flag("use_sliding_window", False) and "sliding_window" in config
+        enabled = "sliding_window" in config and config.flag("use_sliding_window", False)
         return enabled and is_local(config, index, index >= config.integer("max_window_layers", 28, low=0))

@@ -10,6 +10,7 @@ class Qwen3(Qwen2):
     defaults = {**Qwen2.defaults, "head_dim": 128}
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
+        config.require("use_qk_norm", True)
         spec, hidden = self.spec(config, index), config.integer("hidden_size")
         bias = config.flag("attention_bias", False)
         return Attention.load(at, spec, hidden, bias=bias, norms=self.load_head_norms(config, at))

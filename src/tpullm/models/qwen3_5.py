@@ -17,7 +17,7 @@ from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import Experts, MixtureOfExperts, Router, Scoring
-from tpullm.layers.rope import Heads, MRope, Positional, Rope, Rotation
+from tpullm.layers.rope import ROPE_KEYS, Heads, MRope, Positional, Rope, Rotation
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local
 from tpullm.models.qwen3_vl import load_tower
 from tpullm.weights.config import ModelConfig
@@ -34,6 +34,11 @@ class Qwen35(Llama):
         "linear_conv_kernel_dim": 4,
     }
     unused: ClassVar[tuple[str, ...]] = ("mtp.", "visual.")
+    idle_keys = f"""
+        {ROPE_KEYS} num_attention_heads attn_output_gate num_experts_per_tok norm_topk_prob mlp_only_layers
+        linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
+        linear_conv_kernel_dim output_gate_type mamba_ssm_dtype decoder_sparse_step
+    """
     norms_from_one = True
     fuses_projections: ClassVar[bool] = False
     """Whether the checkpoint has two input projections for a delta net, and not four."""
@@ -43,6 +48,7 @@ class Qwen35(Llama):
         if not is_local(config, index, usual, "linear_attention"):
             return super().load_layer(config, at, index)
         config.require("hidden_act", "silu")
+        config.require("output_gate_type", "swish", "silu")
         keys, values = (config.integer(f"linear_num_{kind}_heads") for kind in ("key", "value"))
         config.require("linear_num_value_heads", keys * max(1, values // keys))
         sizes = (config.integer(f"linear_{name}_dim") for name in ("key_head", "value_head", "conv_kernel"))
@@ -55,6 +61,7 @@ class Qwen35(Llama):
         return Layer(mixer, FeedForward(mlp_norm, self.load_mlp(config, at, index)))
 
     def load_mtp(self, config: ModelConfig, loader: Loader) -> MtpHead:
+        config.require("mtp_use_dedicated_embeddings", False)
         layer = super().load_layer(config, loader / "mtp.layers.0", 0)
         names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")
         return self.mtp_head(config, loader / "mtp", layer, names)

@@ -10,6 +10,7 @@ from tpullm.weights.config import ModelConfig
 
 class Qwen3MoE(Qwen3):
     defaults = {**Qwen2.defaults, "num_key_value_heads": 4}
+    idle_keys = "num_experts_per_tok norm_topk_prob mlp_only_layers"
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
         if not has_experts(config, index):
@@ -26,7 +27,7 @@ class Qwen3MoE(Qwen3):
         return Experts.load(at, count, hidden, size, activation)
 
     def slides(self, config: ModelConfig, index: int) -> bool:
-        return config.flag("use_sliding_window", False) and "sliding_window" in config
+        return "sliding_window" in config and config.flag("use_sliding_window", False)
 
 
 def has_experts(config: ModelConfig, index: int) -> bool:

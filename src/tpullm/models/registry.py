@@ -46,6 +46,7 @@ from tpullm.weights.config import ModelConfig
 from tpullm.weights.pooling import Classifier
 from tpullm.weights.schemes import Scheme
 from tpullm.weights.tensors import Tensors
+from tpullm.weights.unread_keys import check_unread_keys
 
 Family = Callable[[ModelConfig, Loader], Decoder]
 
@@ -127,7 +128,7 @@ def build_model(
     backend: Backend = XLA,
     family: Family | None = None,
 ) -> Decoder:
-    family = family or _family_of(config)
+    build = family or _family_of(config)
     scheme = Scheme.of(config)
     if scheme and quantization:
         raise ConfigError(
@@ -135,10 +136,12 @@ def build_model(
             f"quantized with {scheme.method}; leave the option out"
         )
     loader = Loader(tensors, mesh, dtype, quantization, scheme, fp8_cache, backend=backend)
-    model = family(config, loader)
+    model = build(config, loader)
     if classifier := Classifier.of(config):
         model.ends.score = loader.param("score.weight", classifier.num_labels, model.hidden_size)
     model.check_parts()
+    if family is None:  # a draft head checks its own file, and a user's module has none
+        check_unread_keys(config, model.max_length)
     return model
 
 

@@ -9,13 +9,18 @@ from tpullm.layers.decoder import VisionDecoder
 from tpullm.layers.loader import Loader
 from tpullm.layers.vision import Stream, load_linear, load_siglip, siglip_norm
 from tpullm.models.llama import Llama
-from tpullm.weights.config import ModelConfig
+from tpullm.weights.config import TEXT_MODEL_TYPE, ModelConfig
 from tpullm.weights.vision import Patching, vision_config
 
 
 class SmolVLMText(Llama):
     bodies = ("model.text_model",)
     unused: ClassVar[tuple[str, ...]] = ("model.vision_model.", "model.connector.")
+    idle_keys = "scale_factor pixel_shuffle_factor perceiver_config image_seq_len"
+
+    def __init__(self, config: ModelConfig, loader: Loader) -> None:
+        config.require(TEXT_MODEL_TYPE, "llama")
+        super().__init__(config, loader)
 
 
 class SmolVLM(SmolVLMText, VisionDecoder):

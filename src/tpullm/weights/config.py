@@ -2,9 +2,10 @@
 
 import difflib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpullm.base.arguments import Checks
 from tpullm.base.files import is_present, read_json
@@ -18,17 +19,46 @@ TEXT_MODEL_TYPE = "text_model_type"
 """Under this key, a lifted config has the `model_type` of its `text_config`."""
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 # These describe the weights, so an override that changes RoPE's scaling leaves them.
-_KEPT_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "llama_4_scaling_beta")
+_SECTION_ONLY_KEYS = ("mrope_section", "llama_4_scaling_beta")
+_KEPT_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", *_SECTION_ONLY_KEYS)
+
+
+@dataclass
+class Reads:
+    """What has been done with the keys of a file or a section. Configs that are derived from one share it."""
+
+    asked: set[object] = field(default_factory=set)
+    skipped: set[str] = field(default_factory=set)
+    warned: set[str] = field(default_factory=set)
+    sections: dict[str, "Reads"] = field(default_factory=dict)
+
+
+class UnreadKey(NamedTuple):
+    sections: tuple[str, ...]
+    key: str
+    value: object
+
+    @property
+    def name(self) -> str:
+        return ".".join((*self.sections, self.key))
 
 
 class _Values(dict[str, object]):
     """A dict that notes which keys are asked for."""
 
-    asked: set[object]
+    reads: Reads
+
+    @property
+    def asked(self) -> set[object]:
+        return self.reads.asked
 
     def __contains__(self, key: object) -> bool:
         self.asked.add(key)
         return super().__contains__(key)
+
+    def __getitem__(self, key: str) -> object:
+        self.asked.add(key)
+        return super().__getitem__(key)
 
     def get(self, key: str, default: object = None) -> object:
         return self[key] if key in self else default  # noqa: SIM401
@@ -41,11 +71,11 @@ class ModelConfig:
     """
 
     def __init__(
-        self, values: Mapping[str, object], origin: str = "config.json", asked: set[object] | None = None
+        self, values: Mapping[str, object], origin: str = "config.json", reads: Reads | None = None
     ) -> None:
         self._with_nulls = _lifted(values)
         self.values = _Values({key: value for key, value in self._with_nulls.items() if value is not None})
-        self.values.asked = set() if asked is None else asked
+        self.values.reads = reads or Reads()
         self.origin = origin
 
     @classmethod
@@ -58,6 +88,7 @@ class ModelConfig:
         if is_present(path) and "quant_method" not in cls(values).section("quantization_config"):
             values["quantization_config"] = read_json(path) | {"quant_method": "modelopt"}
         config = cls(_changed(values, overrides or {}))
+        config.values.reads.warned.update(config.values.keys() - values.keys())  # by `warn_of_unused`
         if config.flag("language_model_only", False) or language_model_only:
             return config.overriding({"vision_config": None})
         return config
@@ -72,10 +103,10 @@ class ModelConfig:
 
     def with_defaults(self, defaults: Mapping[str, object]) -> "ModelConfig":
         """A default fills a key that is left out. An explicit null stays: it turns a feature off."""
-        return ModelConfig({**defaults, **self._with_nulls}, self.origin, self.values.asked)
+        return ModelConfig({**defaults, **self._with_nulls}, self.origin, self.values.reads)
 
     def overriding(self, values: Mapping[str, object]) -> "ModelConfig":
-        return ModelConfig({**self._with_nulls, **values}, self.origin, self.values.asked)
+        return ModelConfig({**self._with_nulls, **values}, self.origin, self.values.reads)
 
     def with_aliases(self, aliases: Mapping[str, str]) -> "ModelConfig":
         """Give each key the value of its alias, where the config has that."""
@@ -120,7 +151,24 @@ class ModelConfig:
         value = self._get(key, {})
         if not isinstance(value, Mapping):
             raise _check.refuse(self.name(key), value, "an object")
-        return ModelConfig(value, self.name(key))
+        if isinstance(value, _Values):  # a section that was moved here from another place
+            return ModelConfig(value, self.name(key), value.reads)
+        return ModelConfig(value, self.name(key), self.values.reads.sections.setdefault(key, Reads()))
+
+    def skip(self, *keys: str) -> None:
+        """Let keys stay unread, as having no effect. Others that stay unread are refused or warned of."""
+        self.values.reads.skipped.update(keys)
+
+    def unread(self, sections: tuple[str, ...] = ()) -> Iterator[UnreadKey]:
+        """List the keys that were neither read nor skipped, here and in the sections that were opened."""
+        reads = self.values.reads
+        for key, value in self.values.items():
+            if key in reads.skipped:
+                continue
+            if key not in reads.asked:
+                yield UnreadKey(sections, str(key), value)
+            elif key in reads.sections and isinstance(value, Mapping):
+                yield from self.section(key).unread((*sections, key))
 
     def name(self, key: str) -> str:
         return f"{key} in {self.origin}"
@@ -132,7 +180,7 @@ class ModelConfig:
 
 
 def is_by_layer_type(rope_parameters: ModelConfig) -> bool:
-    return any(kind in rope_parameters for kind in _LAYER_TYPES)
+    return bool([kind for kind in _LAYER_TYPES if kind in rope_parameters])  # both count as read
 
 
 def warn_of_unused(config: ModelConfig, stored: ModelConfig, overrides: Mapping[str, object]) -> None:
@@ -167,6 +215,10 @@ def _changed(before: Mapping[str, object], overrides: Mapping[str, object]) -> M
         after["rope_scaling"] = None
     if isinstance(old, Mapping) and (new is not None or "rope_parameters" not in lifted):
         after["rope_parameters"] = _changed_rope(old, new, lifted.get("rope_theta"))
+    given = "rope_scaling" if lifted.get("rope_scaling") else "rope_parameters"
+    stored, settings = before.get("rope_scaling") or old, after.get(given)
+    if lifted.get(given) and isinstance(stored, Mapping) and isinstance(settings, Mapping):
+        after[given] = {**{key: stored[key] for key in _SECTION_ONLY_KEYS if key in stored}, **settings}
     return after
 
 

@@ -16,6 +16,20 @@ _FORMATS = ["float-quantized", "int-quantized", "naive-quantized", "dense", "pac
 # Configs hold the names that transformers gave modules, which wrap a text model otherwise than files do.
 _WRAPPED = re.compile(r"^((model|language_model|text_model)\.)*")
 _WRAPPERS = ("model.", "model.language_model.", "language_model.model.", "model.text_model.")
+# These say how the weights were found, which kernels another program should use, or what the tensors show.
+_RECIPE_KEYS = """
+    activation_scheme scale_fmt dequantize weight_per_tensor act_per_tensor modules_to_not_convert producer
+    quantization_status global_compression_ratio group_size sym lm_head meta true_sequential static_groups
+    damp_percent damp_auto_increment mse act_group_aware model_file_base_name tokenizer dataset batch_size
+    block_name_to_quantize cache_block_outputs model_seqlen module_name_preceding_first_block max_input_length
+    modules_in_block_to_quantize backend use_cuda_fp16 use_exllama disable_exllama exllama_config do_fuse
+    fuse_max_seq_len modules_to_fuse format method pack_impl provider iters lr minmax_lr nsamples seqlen amp
+    data_type scale_dtype low_gpu_mem_usage enable_minmax_tuning enable_quanted_input enable_norm_bias_tuning
+    gradient_accumulate_steps to_quant_block_names quant_block_list train_bs
+"""
+_ARGUMENT_KEYS = """
+    dynamic observer observer_kwargs scale_dtype zp_dtype strategy symmetric group_size block_structure actorder
+"""
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,7 @@ class Scheme:
         if "quantization_config" not in config:
             return None
         settings = config.section("quantization_config")
+        settings.skip(*_RECIPE_KEYS.split())
         method = settings.choice("quant_method", list(_METHODS))
         return cls(method, _METHODS[method](settings))
 
@@ -67,6 +82,7 @@ def _compressed_tensors(settings: ModelConfig) -> list[Rule]:
     settings.require("format", *_FORMATS, "mixed-precision")
     settings.require("transform_config", {})
     settings.section("sparsity_config").require("format", "dense")
+    settings.skip("sparsity_config")  # the rest describes zeros that are stored like any other weight
     _require_8_bits(settings.section("kv_cache_scheme"), "float")
     groups = settings.section("config_groups")
     targets: dict[str, Storage] = {}
@@ -83,6 +99,7 @@ def _compressed_tensors(settings: ModelConfig) -> list[Rule]:
 def _config_group(group: ModelConfig, settings: ModelConfig) -> Storage:
     group.require("output_activations")
     weights, activations = group.section("weights"), group.section("input_activations")
+    weights.skip(*_ARGUMENT_KEYS.split())
     if (group if "format" in group else settings).choice("format", _FORMATS, "dense") == "pack-quantized":
         group.require("input_activations")
         return _packed(weights)
@@ -111,6 +128,7 @@ def _packed(weights: ModelConfig) -> Storage:
 def _gptq(settings: ModelConfig) -> list[Rule]:
     """`dynamic` has other settings for the modules that a regex matches, or leaves them out after "-:"."""
     rules, dynamic = [], settings.section("dynamic")
+    settings.skip("dynamic")
     for entry in dynamic.values:
         storage = None
         if not entry.startswith("-:"):
@@ -154,8 +172,11 @@ def _fp8(settings: ModelConfig) -> list[Rule]:
 
 
 def _modelopt(settings: ModelConfig) -> list[Rule]:
+    settings.skip("config_groups")  # it repeats quant_algo
     if "quantization" in settings:
-        settings = ModelConfig(settings.section("quantization").values, MODELOPT_FILE)
+        values = settings.section("quantization").values
+        settings = ModelConfig(values, MODELOPT_FILE, values.reads)
+    settings.skip("group_size", "exclude_modules", "ignore")
     settings.require("quant_algo", "FP8")
     settings.require("kv_cache_quant_algo", "FP8")
     _require_8_bits(settings.section("kv_cache_scheme"), "float")
@@ -165,6 +186,7 @@ def _modelopt(settings: ModelConfig) -> list[Rule]:
 
 
 def _require_8_bits(settings: ModelConfig, kind: str) -> None:
+    settings.skip(*_ARGUMENT_KEYS.split())
     settings.require("num_bits", 8)
     settings.require("type", kind)
 

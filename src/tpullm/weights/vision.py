@@ -34,12 +34,18 @@ _DEFAULTS: Mapping[str, Mapping[str, object]] = {
     "gemma3": _SIGLIP | {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16},
     "llama4": {"num_hidden_layers": 34, "num_attention_heads": 16, "image_size": 448, "patch_size": 14},
 }
+# These are for videos, for the image processor, or for a head of the tower that is left out.
+_IDLE_KEYS = """
+    tokens_per_second spatial_patch_size size max_image_size use_base_siglip vision_use_head tie_word_embeddings
+"""
 
 
 def vision_config(config: ModelConfig) -> ModelConfig:
     vision = config.section("vision_config")
     vision.require("num_channels", 3)
     vision.require("in_channels", 3)
+    vision.require("in_chans", 3)
+    vision.skip(*_IDLE_KEYS.split())
     family = str(config.values.get("model_type")).removesuffix("_moe")
     return vision.with_defaults(_DEFAULTS.get(family, {}))
 

@@ -17,13 +17,15 @@ def least_work(
     config: dict, workload: Workload, quantization: str | None, bfloat16_bytes: float
 ) -> tuple[float, float]:
     """The bytes that a dense model must read and the FLOPs that it must do."""
-    hidden, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
     head_dim = config.get("head_dim") or hidden // heads
     q, kv = heads * head_dim, config["num_key_value_heads"] * head_dim
-    body, head = (
-        layers * hidden * (2 * q + 2 * kv + 3 * config["intermediate_size"]),
-        hidden * config["vocab_size"],
-    )
+    kinds = config.get("layer_types") or ["attention"] * config["num_hidden_layers"]
+    recurrent = [recurrent_sizes(config, kind) for kind in kinds if kind in ("mamba", "conv")]
+    layers, states = len(kinds) - len(recurrent), sum(state for _, state in recurrent)
+    body = hidden * (layers * (2 * q + 2 * kv) + len(kinds) * 3 * config["intermediate_size"])
+    body += sum(matrices for matrices, _ in recurrent)
+    head = hidden * config["vocab_size"]
     weights = {"int8": body + head, "int4": body * 9 / 16 + head}.get(
         quantization, bfloat16_bytes * (body + head)
     )
@@ -34,7 +36,18 @@ def least_work(
             prompt**2 / 2 + decodes * (prompt + output / 2)
         )
         read += 4 * layers * kv * ((output - 1) * prompt + decodes * output / 2)
+        read += 4 * states * decodes
     return read, flops
+
+
+def recurrent_sizes(config: dict, kind: str) -> tuple[int, int]:
+    """The numbers in the matrices of LFM2's convolution or of Granite's Mamba, and in Mamba's state."""
+    hidden = config["hidden_size"]
+    if kind == "conv":
+        return 4 * hidden**2, 0
+    heads, state_size = config["mamba_n_heads"], config["mamba_d_state"]
+    values = heads * config["mamba_d_head"]
+    return hidden * (3 * values + 2 * config["mamba_n_groups"] * state_size + heads), values * state_size
 
 
 def measure_cpu() -> dict:

@@ -20,22 +20,10 @@ from pathlib import Path
 
 from ceilings import least_work
 from drivers import ANSWER, DRIVERS, GGUF_FORMATS
+from dummies import DUMMIES
 from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
-DUMMY = "dummy-8b"
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "rope_theta": 500000.0,
-}
 
 
 class Runner:
@@ -110,7 +98,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--model", help=f"a hub id, a folder, or {DUMMY}, which needs no network")
+    parser.add_argument("--model", help=f"a hub id, a folder, or one of {list(DUMMIES)}")
     parser.add_argument(
         "--peer", action="append", default=[], metavar="NAME=PYTHON", help=f"NAME is one of {list(DRIVERS)}"
     )
@@ -147,8 +135,8 @@ def main() -> None:
     arguments = parse_arguments()
     ceilings, repeats = measure_ceilings(), dict(zip(arguments.workloads, cycle(arguments.repeats)))
     on_cpu = ceilings["device"].startswith("cpu")
-    model = arguments.model or ("HuggingFaceTB/SmolLM2-135M-Instruct" if on_cpu else DUMMY)
-    common = {"load_format": "dummy", "skip_tokenizer_init": True} if model == DUMMY else {}
+    model = arguments.model or ("HuggingFaceTB/SmolLM2-135M-Instruct" if on_cpu else "dummy-8b")
+    common = {"load_format": "dummy", "skip_tokenizer_init": True} if model in DUMMIES else {}
     quantized = {"quantization": arguments.quantization} if arguments.quantization else {}
     ours = common | quantized | arguments.options
     entrants = {"tpullm": (sys.executable, ours)}
@@ -156,7 +144,7 @@ def main() -> None:
         entrants["tpullm int8"] = (sys.executable, ours | {"quantization": "int8"})
     peers = {name: sys.executable for name in list(DRIVERS)[1:] if importlib.util.find_spec(name)}
     for name, python in (peers | dict(peer.split("=", 1) for peer in arguments.peer)).items():
-        if model == DUMMY and name not in ("tpullm", "vllm", "transformers"):
+        if model in DUMMIES and name not in ("tpullm", "vllm", "transformers"):
             print(f"{name} is left out: its driver needs real weights", file=sys.stderr)
         elif name in arguments.skip:
             continue
@@ -174,8 +162,8 @@ def main() -> None:
                 entrants["transformers float32"] = (python, common | {"dtype": "float32"})
 
     with tempfile.TemporaryDirectory() as scratch:
-        (Path(scratch) / "config.json").write_text(json.dumps(LLAMA_8B))
-        folder, times = Path(scratch) if model == DUMMY else locate(model), {}
+        (Path(scratch) / "config.json").write_text(json.dumps(DUMMIES.get(model)))
+        folder, times = Path(scratch) if model in DUMMIES else locate(model), {}
         for heat in [entrants] if on_cpu else [{name: entrant} for name, entrant in entrants.items()]:
             times |= time_together(heat, folder, repeats, arguments.warm_up)
         config = json.loads((folder / "config.json").read_text()) | ours.get("hf_overrides", {})

@@ -24,6 +24,7 @@ from tpullm.layers.norms import Norm
 from tpullm.layers.recurrent import RecurrentMixer, read_taps
 from tpullm.layers.sharding import TENSOR, UnevenSplit, summed
 from tpullm.weights.config import ModelConfig
+from tpullm.weights.tensors import hollow
 
 
 class Mamba(RecurrentMixer):
@@ -53,6 +54,9 @@ class Mamba(RecurrentMixer):
             return at.place([at.read(name, size)], ("heads",), 0, np.float32)
 
         def arrange(_: str, tensor: np.ndarray) -> np.ndarray:
+            if at.is_abstract:  # joining the parts would allocate the whole matrix
+                layout = projection_by_key_head(spec, stored, np.zeros(len(tensor), bool))
+                return hollow((*layout.shape, *tensor.shape[1:]), tensor.dtype)
             return projection_by_key_head(spec, stored, tensor)
 
         outputs = Outputs({"in_proj": values + channels + heads}, ("heads", None), arrange=arrange)

@@ -20,7 +20,7 @@ from tpullm.layers.mlp import GATED, GatedMLP
 from tpullm.layers.norms import Norm
 from tpullm.layers.sharding import TENSOR, summed
 from tpullm.weights.config import ModelConfig
-from tpullm.weights.matrices import Matrix, read_matrix
+from tpullm.weights.matrices import Matrix, read_matrix, read_stack
 from tpullm.weights.weight_map import ExpertStack
 
 Inner = Float[Array, "rows size"]
@@ -91,6 +91,8 @@ class Experts(nnx.Module):
         """
 
         def fused(name: str, out_size: int, in_size: int) -> Matrix:
+            if name.endswith(".weight"):  # it is a module's, which may be quantized
+                return read_stack(loader / name.removesuffix(".weight"), count, out_size, in_size)
             if transposed:
                 return Matrix(loader.read(name, count, in_size, out_size).swapaxes(1, 2))
             return Matrix(loader.read(name, count, out_size, in_size))
@@ -194,7 +196,7 @@ class GroupedRouter(Router):
         return cls(
             at,
             config.integer("hidden_size"),
-            config.integer("n_routed_experts"),
+            config.with_aliases({"n_routed_experts": "num_local_experts"}).integer("n_routed_experts"),
             config.integer("num_experts_per_tok"),
             groups=config.integer("n_group", 1),
             top_groups=config.integer("topk_group", 1),

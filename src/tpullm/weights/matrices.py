@@ -80,6 +80,22 @@ def read_matrix(
     return matrix
 
 
+def read_stack(reader: TensorReader, count: int, out_size: int, in_size: int) -> Matrix:
+    """Read a module that holds `count` matrices. If they are quantized, it is to 8 bits, output by output."""
+    storage = _storages(reader, seldom_quantized=False)[0]
+    if storage is None or (reader.has("weight") and not reader.has(storage.scale_name)):
+        return Matrix(reader.read("weight", count, out_size, in_size))
+    if storage.layout not in ("fp8", "int8") or storage.block != (1, None):
+        raise CheckpointError(
+            f"{reader.module} is a stack of experts, which tpullm reads only unquantized or in 8 bits with "
+            "a scale for each channel; quantization_config has another scheme for it"
+        )
+    dtype = _INT8 if storage.layout == "int8" else _FP8
+    weight = reader.read("weight", count, out_size, in_size, dtype=dtype)
+    scale = np.asarray(reader.read(storage.scale_name, count, out_size, 1))[..., 0].astype(np.float32)
+    return Matrix(weight, 8, scale, int8_activations=storage.int8_activations)
+
+
 def read_mxfp4(reader: TensorReader, name: str, count: int, out_size: int, in_size: int) -> Matrix:
     """Read a stack of `count` matrices."""
     if in_size % _MX_GROUP:

@@ -14,13 +14,14 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests import tiny_vision
-from tests.models import tiny
+from tests.models import tiny, tiny_indexed
 from tpullm import CheckpointError
 from tpullm.layers.sharding import TENSOR
 from tpullm.models.registry import build_model
 from tpullm.weights.config import ModelConfig
 from tpullm.weights.tensors import NoTensors
 
+FAMILIES = tiny.FAMILIES | tiny_indexed.FAMILIES | tiny_vision.CONFIGS
 LEFT_OUT = "left out"
 _ROPE = {
     "rope_theta": 77.0,
@@ -42,7 +43,10 @@ _SCALING = _ROPE | {
 }
 # transformers' shared code reads these from any config.
 _SHARED = _ROPE | {"is_causal": False, "sliding_window": 5, "attention_chunk_size": 5, "head_dim": 8}
-_SHARED |= {"rope_scaling": tiny.LINEAR | _ROPE | {"partial_rotary_factor": 1.0}, "per_layer_config": {"1": {"rms_norm_eps": 0.5}}}
+_SHARED |= {
+    "rope_scaling": tiny.LINEAR | _ROPE | {"partial_rotary_factor": 1.0},
+    "per_layer_config": {"1": {"rms_norm_eps": 0.5}},
+}
 _NAMED_IN_SOURCE = re.compile(
     r"""(?:kwargs\.(?:get|pop)\(|(?:get|has)attr\((?:self\.)?\w*config, )"(\w+)"|"(\w+)" in kwargs"""
 )
@@ -50,14 +54,13 @@ _NOT_SETTINGS = re.compile(r"model_type|architectures|dtype|id2label|label2id|.*
 _PICTURE_TOKENS = {"idefics3": 4, "llama4": 9, "gemma3": 9}
 
 
-def saved_config(family):
+def saved_config(family, keys=None):
     """A tiny config as transformers saves it, with every field spelt out."""
-    keys = tiny.FAMILIES.get(family) or tiny_vision.CONFIGS[family]
-    return respelt({"model_type": family, **keys})
+    return respelt({"model_type": family, **FAMILIES[family], **(keys or {})})
 
 
 def respelt(config):
-    return json.loads(_parsed(config).to_json_string(use_diff=False))
+    return json.loads(json.dumps(_parsed(config).to_dict()))
 
 
 def changes(config):
@@ -172,6 +175,11 @@ def _others(value):
     return []
 
 
+def _differs(first, second):
+    """Tensors of other shapes are refused as they are loaded, so those do not count."""
+    return first is not None and first[1] == second[1] and first[0] != second[0]
+
+
 def faults(config):
     """List the changes that transformers obeys, and that we neither obey nor refuse."""
     ours, (shapes, logits) = our_structure(config), their_result(config)
@@ -185,12 +193,24 @@ def faults(config):
             # Tensors of other shapes are refused as they are loaded.
             if theirs and theirs[0] == shapes and not torch.allclose(theirs[1], logits, atol=1e-5):
                 yield f"{'.'.join(path)} = {value} is ignored"
-            elif theirs and theirs[0] != shapes:
-                print("  shapes", path, value)
             continue
         try:
             spelt_out = respelt(other)
         except Exception:
             continue
-        if our_structure(spelt_out) not in (structure, None):
+        if _differs(our_structure(spelt_out), structure):
             yield f"{'.'.join(path)} = {value} is not read as transformers reads it"
+
+
+def with_every_change(config):
+    """Make as many changes at once as can be, of those that alter our arithmetic and no tensor's shape."""
+    ours, (shapes, _) = our_structure(config), their_result(config)
+    for path, value in list(changes(config)):
+        if value == LEFT_OUT:
+            continue
+        other = changed(config, path, value)
+        if _differs(structure := our_structure(other), ours):
+            theirs = their_result(other)
+            if theirs and theirs[0] == shapes:
+                config, ours = other, structure
+    return config

@@ -389,3 +389,148 @@ PUBLISHED["OLMoE-1B-7B"] = {
     "num_hidden_layers": 16,
     "vocab_size": 50304,
 }
+_GRANITE_4 = {
+    "model_type": "granitemoehybrid",
+    "embedding_multiplier": 12,
+    "init_method": "mup",
+    "mamba_chunk_size": 256,
+    "mamba_d_state": 128,
+    "mamba_n_heads": 48,
+    "normalization_function": "rmsnorm",
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "position_embedding_type": "nope",
+    "rope_theta": 10000,
+    "tie_word_embeddings": True,
+    "vocab_size": 100352,
+}
+PUBLISHED["Granite-4.0-H-350M"] = _GRANITE_4 | {
+    "hidden_size": 768,
+    "intermediate_size": 2048,
+    "layer_types": ["attention" if index in (10, 13, 17, 27) else "mamba" for index in range(32)],
+    "mamba_d_head": 32,
+    "num_experts_per_tok": 0,
+    "num_hidden_layers": 32,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 2048,
+}
+PUBLISHED["Granite-4.0-H-Tiny"] = _GRANITE_4 | {
+    "hidden_size": 1536,
+    "intermediate_size": 512,
+    "layer_types": ["attention" if index % 10 == 5 else "mamba" for index in range(40)],
+    "mamba_d_head": 64,
+    "num_experts_per_tok": 6,
+    "num_hidden_layers": 40,
+    "num_local_experts": 64,
+    "shared_intermediate_size": 1024,
+}
+PUBLISHED["Granite-3.3-8B"] = {
+    "model_type": "granite",
+    "attention_multiplier": 0.0078125,
+    "hidden_size": 4096,
+    "intermediate_size": 12800,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+    "vocab_size": 49159,
+}
+PUBLISHED["LFM2-350M"] = {
+    "model_type": "lfm2",
+    "block_dim": 1024,
+    "block_ff_dim": 6656,
+    "block_norm_eps": 1e-5,
+    "conv_dim": 1024,
+    "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+    "hidden_size": 1024,
+    "num_attention_heads": 16,
+    "num_heads": 16,
+    "num_hidden_layers": 16,
+    "use_pos_enc": True,
+    "vocab_size": 65536,
+}
+_NEMOTRON = {
+    "model_type": "nemotron_h",
+    "chunk_size": 128,
+    "expand": 2,
+    "rescale_prenorm_residual": True,
+    "time_step_limit": [0.0, 1e308],
+    "vocab_size": 131072,
+}
+_NEMOTRON_3 = _NEMOTRON | {"head_dim": 128, "num_attention_heads": 32, "num_key_value_heads": 2}
+_NEMOTRON_3 |= {"norm_eps": 1e-5, "partial_rotary_factor": 1.0, "rope_theta": 10000}
+PUBLISHED["Nemotron-H-56B"] = _NEMOTRON | {
+    "attention_head_dim": 128,
+    "hidden_size": 8192,
+    "hybrid_override_pattern": "M-M-M-M*-" + "M-M-M-M-M*-" * 9 + "M-" * 5,
+    "intermediate_size": 32768,
+    "mamba_num_heads": 256,
+    "num_attention_heads": 64,
+    "ssm_state_size": 256,
+}
+PUBLISHED["Nemotron-3-Nano"] = _NEMOTRON_3 | {
+    "hidden_size": 2688,
+    "hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME",
+    "mamba_num_heads": 64,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+}
+PUBLISHED["Nemotron-3-Super"] = _NEMOTRON_3 | {
+    "hidden_size": 4096,
+    "hybrid_override_pattern": "MEMEMEM*E" * 3 + "MEMEMEMEM*E" * 4 + "MEMEMEM*EMEMEMEME",
+    "moe_intermediate_size": 2688,
+    "moe_latent_size": 1024,
+    "moe_shared_expert_intermediate_size": 5376,
+    "mtp_hybrid_override_pattern": "*E",
+    "n_routed_experts": 512,
+    "num_experts_per_tok": 22,
+    "num_nextn_predict_layers": 1,
+}
+PUBLISHED["Qwen3-Next-80B"] = {
+    "model_type": "qwen3_next",
+    "full_attention_interval": 4,
+    "hidden_size": 2048,
+    "intermediate_size": 5120,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 48,
+    "partial_rotary_factor": 0.25,
+    "use_sliding_window": False,
+    "vocab_size": 151936,
+}
+_KIMI_FULL = [4, 8, 12, 16, 20, 24, 27]
+PUBLISHED["Kimi-Linear-48B"] = {
+    "model_type": "kimi_linear",
+    "head_dim": 72,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "kv_lora_rank": 512,
+    "linear_attn_config": {
+        "full_attn_layers": _KIMI_FULL,
+        "head_dim": 128,
+        "kda_layers": [layer for layer in range(1, 28) if layer not in _KIMI_FULL],
+        "num_heads": 32,
+        "short_conv_kernel_size": 4,
+    },
+    "moe_intermediate_size": 1024,
+    "num_attention_heads": 32,
+    "num_experts": 256,
+    "num_hidden_layers": 27,
+    "q_lora_rank": None,
+    "rope_theta": 10000.0,
+    "use_grouped_topk": True,
+    "vocab_size": 163840,
+}
+PUBLISHED["DeepSeek-V3.2"] = PUBLISHED["DeepSeek-V3"] | {"model_type": "deepseek_v32"}
+PUBLISHED["GLM-5"] = {
+    "model_type": "glm_moe_dsa",
+    "hidden_size": 6144,
+    "intermediate_size": 12288,
+    "kv_lora_rank": 512,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "num_attention_heads": 64,
+    "num_hidden_layers": 78,
+    "vocab_size": 154880,
+}

@@ -357,4 +357,5 @@ def _yarn(
     slowed = np.clip((np.arange(len(base), dtype=np.float32) - first) / (last - first or 1e-3), 0, 1)
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
     gain = _yarn_gain(factor, above) / _yarn_gain(factor, below) if above and below else _yarn_gain(factor, 1)
+    gain *= settings.number("attn_factor", 1)  # as in vLLM; transformers ignores it
     return base / factor * slowed + base * (1 - slowed), settings.number("attention_factor", gain)

@@ -75,7 +75,10 @@ class KimiK25(DeepseekV3):
 
     unused = ("vision_tower.", "mm_projector.")
     stacks = ("layers", "blocks")  # transformers saves the text's layers under the tower's name for them
-    idle_keys = f"{DeepseekV3.idle_keys} use_unified_vision_chunk video_placeholder"
+    idle_keys = f"""
+        {DeepseekV3.idle_keys} use_unified_vision_chunk video_placeholder projection_hidden_size
+        projection_layer_norm_eps
+    """
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config.require(TEXT_MODEL_TYPE, "kimi_k2", "deepseek_v3")

@@ -18,6 +18,7 @@ class DeepseekV32(DeepseekV3):
         "index_n_heads": 64,
         "index_head_dim": 128,
     }
+    idle_keys = f"{DeepseekV3.idle_keys} index_topk_freq index_skip_topk_offset"  # a pattern goes before them
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> LatentAttention:  # type: ignore[override]
         layer_kind(config, "layer_types", index, ["indexed_attention", "deepseek_sparse_attention"])

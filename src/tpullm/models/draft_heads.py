@@ -18,8 +18,8 @@ from tpullm.layers.rope import Positional, Rope
 from tpullm.models.llama import Llama, head_dim, is_local
 from tpullm.models.qwen3 import Qwen3
 from tpullm.weights.config import ModelConfig
-from tpullm.weights.unread_keys import check_unread_keys
 from tpullm.weights.matrices import Matrix, read_matrix
+from tpullm.weights.unread_keys import check_unread_keys
 
 # Keys that would change a head's arithmetic, each with the one value that tpullm computes.
 _FIXED_SETTINGS = {
@@ -37,9 +37,9 @@ _FIXED_SETTINGS = {
 }
 # These describe the head's model or its training, or repeat what another key says.
 _IDLE_KEYS = """
-    speculators_config has_no_defaults_at_init embed_requires_grad max_anchors num_target_layers sliding_window
-    max_position_embeddings tie_word_embeddings sliding_window_non_causal layer_ids target_layer_ids
-    eagle_aux_hidden_state_layer_ids
+    speculators_config has_no_defaults_at_init embed_requires_grad max_anchors num_target_layers
+    sliding_window max_position_embeddings tie_word_embeddings sliding_window_non_causal layer_ids
+    target_layer_ids eagle_aux_hidden_state_layer_ids
 """
 
 

@@ -41,8 +41,8 @@ class Gemma4(Gemma3):
     unused: ClassVar[tuple[str, ...]] = ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.")
     norms_from_one = False
     idle_keys = f"""
-        {Gemma2.idle_keys} layer_types global_head_dim num_global_key_value_heads attention_k_eq_v top_k_experts
-        vocab_size_per_layer_input vision_soft_tokens_per_image
+        {Gemma2.idle_keys} layer_types global_head_dim num_global_key_value_heads attention_k_eq_v
+        top_k_experts vocab_size_per_layer_input vision_soft_tokens_per_image
     """
 
     def load_ends(self, config: ModelConfig, at: Loader, tables: Tables) -> Ends:

@@ -18,6 +18,7 @@ class GlmMoeDsa(DeepseekV32):
         "index_n_heads": 32,
         "indexer_rope_interleave": True,
     }
+    idle_keys = f"{DeepseekV32.idle_keys} index_share_for_mtp_iteration"  # it only changes what is drafted
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config.require("moe_router_dtype", "float32")

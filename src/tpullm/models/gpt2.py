@@ -23,7 +23,7 @@ _ALIASES = {
 }
 _IDLE_KEYS = """
     n_ctx n_special predict_special_tokens reorder_and_upcast_attn summary_type summary_use_proj
-    summary_activation summary_proj_to_labels
+    summary_activation summary_proj_to_labels position_embedding_type
 """
 
 

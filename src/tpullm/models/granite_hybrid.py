@@ -28,6 +28,7 @@ class GraniteHybrid(Granite):
         spec = mamba_spec(config, config.integer("mamba_n_groups", 1), heads, *sizes)
         bias, conv_bias = config.flag("mamba_proj_bias", False), config.flag("mamba_conv_bias", True)
         return Mamba(at / "mamba", norm, spec, hidden, bias=bias, conv_bias=conv_bias, after=after)
+
     idle_keys = f"""
         {ROPE_KEYS} position_embedding_type num_attention_heads attention_multiplier num_experts_per_tok
         mamba_n_heads mamba_n_groups mamba_expand mamba_d_head mamba_d_state mamba_d_conv mamba_proj_bias

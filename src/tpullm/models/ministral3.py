@@ -30,6 +30,7 @@ class Ministral3(Mistral):
         },
     }
     unused = _TOWER
+    idle_keys = "llama_4_scaling"  # Mistral's own spelling of llama_4_scaling_beta
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
         return TunedRope.of(config, head_dim(config), self.theta)
@@ -40,6 +41,8 @@ class MistralSmall3(Mistral):
 
 
 def load_mistral3(config: ModelConfig, loader: Loader) -> Decoder:
-    config.skip("multimodal_projector_bias", "projector_hidden_act", "spatial_merge_size", "vision_feature_layer")
+    config.skip(
+        "multimodal_projector_bias", "projector_hidden_act", "spatial_merge_size", "vision_feature_layer"
+    )
     text_models = {"mistral": MistralSmall3, "ministral3": Ministral3}
     return text_models[config.choice(TEXT_MODEL_TYPE, list(text_models), "mistral")](config, loader)

@@ -13,9 +13,9 @@ class Mixtral(Mistral):
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
         at = layer.under("block_sparse_moe", "mlp", holding="gate.weight")
-        count, hidden = config.integer("num_local_experts", 8), config.integer("hidden_size")
-        size, activation = config.integer("intermediate_size"), self.activation(config)
-        top_k = config.integer("num_experts_per_tok", 2)
+        count = config.integer("num_experts", config.integer("num_local_experts", 8))
+        hidden, size = config.integer("hidden_size"), config.integer("intermediate_size")
+        top_k, activation = config.integer("num_experts_per_tok", 2), self.activation(config)
         router = Router(at / "gate", hidden, count, top_k, "softmax_of_chosen")
         experts = Experts.load(at / "experts", count, hidden, size, activation, names=("w1", "w3", "w2"))
         return MixtureOfExperts(router, experts)

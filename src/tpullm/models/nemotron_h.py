@@ -46,11 +46,12 @@ class NemotronH(Llama):
     bodies = ("backbone", "model", "")
     embedding, final_norm = "embeddings", "norm_f"
     idle_keys = f"""
-        {ROPE_KEYS} {GROUPED_KEYS} num_attention_heads mlp_hidden_act moe_latent_size moe_shared_expert_overlap
-        mamba_hidden_act mamba_num_heads mamba_head_dim n_groups ssm_state_size conv_kernel use_bias
-        use_conv_bias time_step_limit time_step_min time_step_max time_step_floor time_step_rank chunk_size
-        expand mamba_num_groups mamba_state_dim mamba_proj_bias mamba_ssm_cache_dtype use_mamba_kernels norm_eps
-        num_query_groups rescale_prenorm_residual residual_in_fp32 hybrid_override_pattern
+        {ROPE_KEYS} {GROUPED_KEYS} num_attention_heads mlp_hidden_act moe_latent_size
+        moe_shared_expert_overlap mamba_hidden_act mamba_num_heads mamba_head_dim n_groups ssm_state_size
+        conv_kernel use_bias use_conv_bias time_step_limit time_step_min time_step_max time_step_floor
+        time_step_rank chunk_size expand mamba_num_groups mamba_state_dim mamba_proj_bias
+        mamba_ssm_cache_dtype use_mamba_kernels norm_eps num_query_groups rescale_prenorm_residual
+        residual_in_fp32 hybrid_override_pattern
     """
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:

@@ -35,7 +35,8 @@ class Olmo3(Olmo2):
     def rope(self, config: ModelConfig, index: int) -> Positional:
         layer = for_full_attention(config)
         if self.slides(config, index):
-            layer = for_sliding_attention(config, rope_theta(layer, self.theta))
+            # Only a base outside the sections is that of both types of layer.
+            layer = for_sliding_attention(config, rope_theta(config, self.theta))
         return Rope.of(layer, head_dim(config), self.theta)
 
     def slides(self, config: ModelConfig, index: int) -> bool:

@@ -5,7 +5,7 @@ from typing import ClassVar
 import jax
 import numpy as np
 
-from tpullm.kernels.contract import AttentionParams
+from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.states import (
     DeltaSpec,
 )
@@ -98,7 +98,10 @@ class Qwen35(Llama):
     def scoring(self, config: ModelConfig, index: int) -> Scoring | None:
         """Say how a layer weighs its experts, if it has any."""
         config.require("norm_topk_prob", True)  # transformers ignores it here, and vLLM does not
-        return "softmax_of_chosen" if "moe" in str(config.values["model_type"]) else None
+        return "softmax_of_chosen" if _is_moe(config) else None
+
+    def spec(self, config: ModelConfig, index: int) -> AttentionSpec:
+        return super().spec(config.with_defaults({"num_key_value_heads": 2 if _is_moe(config) else 4}), index)
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
         return Rope.partial(config, head_dim(config), 0.25)
@@ -115,6 +118,10 @@ class Qwen35Vision(Qwen35, VisionDecoder):
 
     def rope(self, config: ModelConfig, index: int) -> Positional:
         return MRope.interleaved(config, head_dim(config), self.theta, (11, 11, 10), share=0.25)
+
+
+def _is_moe(config: ModelConfig) -> bool:
+    return "moe" in str(config.values["model_type"])
 
 
 class GatedAttention(Attention):

@@ -12,10 +12,12 @@ from tpullm.kernels.backend import XLA, Backend
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.loader import Loader
 from tpullm.models.deepseek import DeepseekV3, KimiK25
+from tpullm.models.deepseek_v32 import DeepseekV32
 from tpullm.models.gemma2 import Gemma2
 from tpullm.models.gemma3 import Gemma3, load_gemma3
 from tpullm.models.gemma4 import Gemma4, Gemma4Unified
 from tpullm.models.glm4_moe import Glm4MoE, Glm4MoELite
+from tpullm.models.glm_moe_dsa import GlmMoeDsa
 from tpullm.models.gpt2 import GPT2
 from tpullm.models.gpt_neox import GPTNeoX
 from tpullm.models.gpt_oss import GptOss
@@ -58,6 +60,7 @@ def _by_tower(with_tower: Family, text_only: Family) -> Family:
 
 FAMILIES: dict[str, Family] = {
     "deepseek_v3": DeepseekV3,
+    "deepseek_v32": DeepseekV32,
     "gemma2": Gemma2,
     "gemma3": load_gemma3,
     "gemma3_text": Gemma3,
@@ -67,6 +70,7 @@ FAMILIES: dict[str, Family] = {
     "gemma4_unified_text": Gemma4Unified,
     "glm4_moe": Glm4MoE,
     "glm4_moe_lite": Glm4MoELite,
+    "glm_moe_dsa": GlmMoeDsa,
     "gpt2": GPT2,
     "gpt_neox": GPTNeoX,
     "gpt_oss": GptOss,

@@ -28,7 +28,8 @@ _RECIPE_KEYS = """
     gradient_accumulate_steps to_quant_block_names quant_block_list train_bs
 """
 _ARGUMENT_KEYS = """
-    dynamic observer observer_kwargs scale_dtype zp_dtype strategy symmetric group_size block_structure actorder
+    dynamic observer observer_kwargs scale_dtype zp_dtype strategy symmetric group_size block_structure
+    actorder
 """
 
 

@@ -17,9 +17,9 @@ _NO_EFFECT = (
     r"_.*|.*version|(text_)?model_type|architectures|auto_map|(model_)?name(_or_path)?|base_model.*",
     r"unsloth.*|tpullm_.*|transformers\.js_config|custom_pipelines|task_specific_params|finetuning_task",
     r"(torch_)?dtype|use_bfloat16|bf16|fp16|torchscript|tf_legacy_loss|return_dict.*|use_cache|cache_impl.*",
-    r"(attn|experts)_implementation|use_flash_att.*|flash_attn|pretraining_tp|ep_size|chunk_size_feed_forward",
+    r"(attn|experts)_implementation|use_flash_att.*|flash_attn|pretraining_tp|ep_size",
     r"output_(attentions|hidden_states|scores|router_logits|past)|(num_)?logits_to_keep|is_llama_config",
-    r"is_decoder|tie_encoder_decoder|language_model_only|keys_to_ignore_at_inference",
+    r"is_decoder|tie_encoder_decoder|language_model_only|keys_to_ignore_at_inference|chunk_size_feed_forward",
     # Training.
     r".*(dropout|pdrop).*|.*initializer.*|init_(method|std)|.*loss.*|.*jitter.*|seq_aux|ignore_index",
     r"gradient_checkpointing|layerdrop|drop_path_rate|neftune_noise_alpha",
@@ -47,17 +47,17 @@ _SWITCHES = """
     use_mrope is_mx
 """
 _AMOUNTS = """
-    attn_logit_softcapping final_logit_softcapping attention_logit_cap logits_soft_cap router_logit_softcapping
-    clip_qkv swiglu_limit attention_chunk_size query_pre_attn_scalar attention_multiplier num_kv_shared_layers
-    attn_res_block_size routed_expert_hidden_size scale_depth dim_model_base rotary_dim index_topk
-    llama_4_scaling_beta
+    attn_logit_softcapping final_logit_softcapping attention_logit_cap logits_soft_cap
+    router_logit_softcapping clip_qkv swiglu_limit attention_chunk_size query_pre_attn_scalar
+    attention_multiplier num_kv_shared_layers attn_res_block_size routed_expert_hidden_size scale_depth
+    dim_model_base rotary_dim index_topk llama_4_scaling_beta
 """
 _FACTORS = """
     embedding_multiplier residual_multiplier logits_scaling logit_scale lm_head_multiplier key_multiplier
     attention_in_multiplier attention_out_multiplier attn_output_multiplier output_multiplier_scale scale_emb
     embedding_multiplier_scale input_embedding_scale attention_value_scale routed_scaling_factor rope_ratio
-    interpolate_factor full_attn_mod
-    partial_rotary_factor rotary_pct rope_pct attn_factor extrapolation_factor short_mscale long_mscale
+    interpolate_factor full_attn_mod partial_rotary_factor rotary_pct rope_pct attn_factor
+    extrapolation_factor short_mscale long_mscale
 """
 _SETTINGS = """
     rope_scaling dual_chunk_attention_config sparse_attention_config per_layer_config pruned_heads
@@ -89,7 +89,7 @@ def check_unread_keys(config: ModelConfig, max_length: int) -> None:
         config.values.reads.warned.update(unknown)
         warnings.warn(
             f"{config.origin} has keys that this model does not read: {', '.join(unknown)}. If any of them "
-            "changes the arithmetic, the results are wrong. Set one to None in hf_overrides to silence this.",
+            "changes the arithmetic, the results are wrong. Remove a key with hf_overrides={key: None}.",
             stacklevel=2,
         )
 

@@ -36,7 +36,8 @@ _DEFAULTS: Mapping[str, Mapping[str, object]] = {
 }
 # These are for videos, for the image processor, or for a head of the tower that is left out.
 _IDLE_KEYS = """
-    tokens_per_second spatial_patch_size size max_image_size use_base_siglip vision_use_head tie_word_embeddings
+    tokens_per_second spatial_patch_size size max_image_size use_base_siglip vision_use_head
+    tie_word_embeddings
 """
 
 
@@ -47,6 +48,8 @@ def vision_config(config: ModelConfig) -> ModelConfig:
     vision.require("in_chans", 3)
     vision.skip(*_IDLE_KEYS.split())
     family = str(config.values.get("model_type")).removesuffix("_moe")
+    if family.startswith("qwen"):
+        vision = vision.with_aliases({"depth": "num_hidden_layers", "num_heads": "num_attention_heads"})
     return vision.with_defaults(_DEFAULTS.get(family, {}))
 
 

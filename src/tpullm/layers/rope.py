@@ -273,10 +273,11 @@ def _yarn_gain(factor: float, strength: float) -> float:
 
 
 def _kind(settings: ModelConfig) -> str:
-    if "long_factor" in settings:  # it has gone by three names
-        return "longrope"
     kinds = ["default", "linear", "llama3", "longrope", "yarn"]
     key = "rope_type" if "rope_type" in settings else "type"
+    if "long_factor" in settings:
+        settings.choice(key, ["longrope", "su", "yarn"])  # it has gone by three names
+        return "longrope"
     if settings.values.get(key) == "mrope":  # Qwen2-VL's name for sections with no scaling
         return "default"
     return settings.choice(key, kinds, "default")

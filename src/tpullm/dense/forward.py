@@ -21,13 +21,7 @@ from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.indexing import Index, IndexedSpec, Selection
 from tpullm.kernels.operands import KEPT, Texts
-from tpullm.kernels.states import (
-    Mixed,
-    Projected,
-    Rates,
-    RecurrentParams,
-    RecurrentSpec,
-)
+from tpullm.kernels.states import Mixed, Projected, Rates, RecurrentParams, RecurrentSpec
 from tpullm.kernels.xla.indexed import dense_attend, dense_select
 from tpullm.layers.context import Context, KeysValues, LayerEmbedding, SharedKV, SiteHooks, Values
 from tpullm.layers.decoder import Decoder, Ends, ForwardContext, Layer, LayerExtras, Residual, Result
@@ -167,10 +161,8 @@ class DenseStages:
             ctx, hooks = DenseContext(self.backend, texts, embedding), SiteHooks(functions, captures)
             return _run_layer(layer, carry, ctx, hooks), hooks.captured
 
-        inputs, carry_spec = (
-            (carry, texts, dense.embedding, dense.routes),
-            Carry._make([WHOLE, BY_HEAD, WHOLE]),
-        )
+        inputs = carry, texts, dense.embedding, dense.routes
+        carry_spec = Carry._make([WHOLE, BY_HEAD, WHOLE])
         specs = (carry_spec, WHOLE, WHOLE, WHOLE), (carry_spec, WHOLE)
         return self.on_devices(run, dense.layer, dense.factors, inputs, texts.num_live, specs)
 

@@ -21,11 +21,7 @@ from tpullm.executor.token_axis import telling_length, token_dependence
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.operands import DeviceMatrix, Normalization
-from tpullm.kernels.states import (
-    Mixed,
-    RecurrentParams,
-    RecurrentSpec,
-)
+from tpullm.kernels.states import Mixed, RecurrentParams, RecurrentSpec
 from tpullm.kernels.xla.matmul import epilogue
 from tpullm.layers.context import Context, SiteHooks
 from tpullm.layers.decoder import Decoder, ForwardContext, Layer, LayerExtras, Residual, Tokens, VisionDecoder

@@ -26,14 +26,7 @@ from tpullm.executor.transfers import Page, PageMover, Striping
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging, block_axis
 from tpullm.kernels.indexing import Index, IndexedSpec, Selection
-from tpullm.kernels.states import (
-    Mixed,
-    Projected,
-    Rates,
-    RecurrentParams,
-    RecurrentSpec,
-    state_table,
-)
+from tpullm.kernels.states import Mixed, Projected, Rates, RecurrentParams, RecurrentSpec, state_table
 from tpullm.kernels.xla.indexed import IndexedAttention
 from tpullm.layers.context import CacheSpec, Context, KeysValues, LayerEmbedding, SharedKV, Values
 from tpullm.layers.rope import Heads, Positional, Rotation

@@ -14,9 +14,7 @@ from tpullm.kernels import checks
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.selector import first_working
-from tpullm.kernels.states import (
-    DeltaSpec,
-)
+from tpullm.kernels.states import DeltaSpec
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.latent import Expansion
 from tpullm.layers.linear import Linear

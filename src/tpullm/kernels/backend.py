@@ -224,6 +224,11 @@ class Backend(SamplingOps):
             x *= norm.gain.astype(jnp.float32) + norm.offset
         return x if norm.bias is None else x + norm.bias
 
+    def add(
+        self, x: Float[Array, "tokens size"], y: Float[Array, "tokens size"], factor: float
+    ) -> Float[Array, "tokens size"]:
+        return x + factor * y
+
     def logsumexp(self, x: Float[Array, "rows few"]) -> Float[Array, "rows 1"]:
         return jax.nn.logsumexp(x, axis=1, keepdims=True)
 

@@ -19,11 +19,7 @@ from tpullm.batch.sampling import RowSettings, SamplingMetadata
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.operands import TENSOR, DeviceMatrix, Normalization, Texts, WeightFormat
-from tpullm.kernels.states import (
-    DeltaParams,
-    DeltaSpec,
-    state_table,
-)
+from tpullm.kernels.states import DeltaParams, DeltaSpec, state_table
 from tpullm.kernels.xla.reference import ReferenceAttention
 
 FLOAT32 = np.dtype(np.float32)

@@ -7,13 +7,7 @@ from jaxtyping import Array, Float
 
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.indexing import Index, IndexedSpec, Selection
-from tpullm.kernels.states import (
-    Mixed,
-    Projected,
-    Rates,
-    RecurrentParams,
-    RecurrentSpec,
-)
+from tpullm.kernels.states import Mixed, Projected, Rates, RecurrentParams, RecurrentSpec
 from tpullm.layers.rope import Heads, Positional, Rotation
 
 Values = Float[Array, "tokens _ value_dim"]
@@ -30,6 +24,7 @@ class SharedKV:
 
 
 CacheSpec = AttentionSpec | SharedKV | RecurrentSpec | None
+"""A layer with no mixer has None."""
 
 
 class Context:

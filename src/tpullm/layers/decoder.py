@@ -17,6 +17,7 @@ from tpullm.kernels.indexing import IndexedSpec
 from tpullm.layers.attention import Attend, Attention
 from tpullm.layers.context import CacheSpec, Context, LayerEmbedding, SharedKV, SiteHooks
 from tpullm.layers.embedding import Tables
+from tpullm.layers.loader import BackendUser, Loader
 from tpullm.layers.mlp import MLP, GatedMLP
 from tpullm.layers.norms import Norm, can_fuse
 from tpullm.layers.rope import MRope, Positional
@@ -58,6 +59,24 @@ class LayerExtras(NamedTuple):
     """The last layer's. Its output need be right only at these tokens."""
 
 
+class Multiplier(BackendUser):
+    """An `after` that scales a half's result."""
+
+    def __init__(self, loader: Loader, factor: float) -> None:
+        self.factor = factor
+        self.use(loader.backend)
+
+    def __call__(self, x: Residual) -> Residual:
+        return x * self.factor
+
+
+def add_to_stream(x: Residual, y: Residual, after: Tokenwise | None) -> Residual:
+    """Compute `x + after(y)`."""
+    if type(after) is Multiplier:
+        return after.backend.add(x, y, after.factor)
+    return x + (y if after is None else after(y))
+
+
 class Mixer(nnx.Module):
     """The half of a layer in which tokens see each other."""
 
@@ -72,17 +91,16 @@ class Mixer(nnx.Module):
 
     def attend_in(self, ctx: Context) -> Attend:
         spec = self.attention.spec
-        return (
-            partial(ctx.attend_indexed, spec) if isinstance(spec, IndexedSpec) else partial(ctx.attend, spec)
-        )
+        if isinstance(spec, IndexedSpec):
+            return partial(ctx.attend_indexed, spec)
+        return partial(ctx.attend, spec)
 
     def __call__(self, x: Residual, ctx: Context) -> Residual:
         rotation = ctx.rotation(self.rope) if self.rope else None
         attend = self.attend_in(ctx)
         if self.after is None and can_fuse(self.norm) and type(self.attention).__call__ is Attention.__call__:
             return self.attention(x, rotation, attend, norm=self.norm.normalization, residual=x)
-        y = self.attention(self.norm(x), rotation, attend)
-        return x + (y if self.after is None else self.after(y))
+        return add_to_stream(x, self.attention(self.norm(x), rotation, attend), self.after)
 
 
 class NoMixer(Mixer):
@@ -110,8 +128,7 @@ class FeedForward(nnx.Module):
     def __call__(self, x: Residual) -> Residual:
         if self.after is None and can_fuse(self.norm) and type(self.mlp) in (MLP, GatedMLP):
             return self.mlp(x, norm=self.norm.normalization, residual=x)  # type: ignore[call-arg]
-        y = self.mlp(self.norm(x))
-        return x + (y if self.after is None else self.after(y))
+        return add_to_stream(x, self.mlp(self.norm(x)), self.after)
 
 
 class NoFeedForward(FeedForward):
@@ -164,11 +181,10 @@ class Ends(nnx.Module):
         *,
         gain: float = 1,
         soft_cap: float | None = None,
-        logit_scale: float = 1,
     ) -> None:
-        """`gain` multiplies the embeddings, and `logit_scale` the logits, which `soft_cap` then bounds."""
+        """`gain` multiplies the embeddings, and `soft_cap` bounds the logits."""
         self.embedding, self.head = tables
-        self.gain, self.soft_cap, self.logit_scale = gain, soft_cap, logit_scale
+        self.gain, self.soft_cap = gain, soft_cap
         self.norm, self.positions = norm, positions
 
     def embed(self, token_ids: Int[Array, "tokens"]) -> Residual:
@@ -188,8 +204,6 @@ class Ends(nnx.Module):
     def logits(self, x: Float[Array, "logits_rows hidden"]) -> Float[Array, "logits_rows vocab"]:
         """Apply the LM head to hidden states that have passed the final norm."""
         logits = (self.embedding if self.head is None else self.head).logits(x)
-        if self.logit_scale != 1:
-            logits *= self.logit_scale
         return logits if self.soft_cap is None else self.soft_cap * jnp.tanh(logits / self.soft_cap)
 
 

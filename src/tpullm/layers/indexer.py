@@ -20,10 +20,8 @@ class Indexer(nnx.Module):
     def __init__(self, config: ModelConfig, at: Loader, rotated: int) -> None:
         """Every device has all of it. RoPE turns the first `rotated` numbers of each head."""
         config.require("index_kpool", 1)
-        self.heads, self.head_dim = (
-            config.integer("index_n_heads"),
-            config.integer("index_head_dim", low=rotated),
-        )
+        self.heads = config.integer("index_n_heads")
+        self.head_dim = config.integer("index_head_dim", low=rotated)
         self.interleaved = rotated if config.flag("indexer_rope_interleave", False) else 0
         at, hidden = at.unquantized(), config.integer("hidden_size")
         self.q = Linear.load(at, Outputs({"wq_b": self.heads * self.head_dim}), config.integer("q_lora_rank"))
@@ -79,8 +77,4 @@ def layer_kind(config: ModelConfig, key: str, index: int, known: list[str]) -> s
     """Read a layer's item of a list. It is None without the list, and for an MTP layer, which none has."""
     if key not in config or index >= config.integer("num_hidden_layers"):
         return None
-    kinds = config.texts(key)
-    if index >= len(kinds) or kinds[index] not in known:
-        got = repr(kinds[index]) if index < len(kinds) else "nothing"
-        raise CheckpointError(f"{config.name(key)} has {got} for layer {index}, not one of {known}")
-    return kinds[index]
+    return config.layer_type(key, index, known)

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 from tpullm.errors import CheckpointError
 from tpullm.kernels.states import RecurrentSpec
 from tpullm.layers.context import Context
-from tpullm.layers.decoder import Mixer, Residual, Tokenwise
+from tpullm.layers.decoder import Mixer, Residual, Tokenwise, add_to_stream
 from tpullm.layers.linear import Linear
 from tpullm.layers.loader import Loader
 from tpullm.layers.norms import Norm
@@ -29,7 +29,9 @@ class RecurrentMixer(Mixer):
 
     def __call__(self, x: Residual, ctx: Context) -> Residual:
         mixed = self.mixed(x, ctx).reshape(len(x), -1)
-        return self.out(mixed, residual=x) if self.after is None else x + self.after(self.out(mixed))
+        if self.after is None:
+            return self.out(mixed, residual=x)
+        return add_to_stream(x, self.out(mixed), self.after)
 
     def mixed(self, x: Residual, ctx: Context) -> Float[Array, "tokens ..."]:
         """Normalize the stream, and compute what the output projection takes."""

@@ -1,14 +1,13 @@
 """Granite 4.0: Mamba-2 in most layers, and in some models experts beside the MLP."""
 
-from tpullm.layers.decoder import Mixer, Tokenwise
+from tpullm.layers.decoder import Mixer, Multiplier, Tokenwise
 from tpullm.layers.loader import Loader
 from tpullm.layers.mamba import Mamba, mamba_spec
 from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import Experts, MixtureOfExperts, Router
 from tpullm.layers.norms import Norm
 from tpullm.layers.rope import ROPE_KEYS, Positional
-from tpullm.models.granite import Granite, Multiplier
-from tpullm.models.llama import layer_type
+from tpullm.models.granite import Granite
 from tpullm.weights.config import ModelConfig
 
 _IS_MAMBA = {"mamba": True, "linear_attention": True, "attention": False, "full_attention": False}
@@ -18,7 +17,7 @@ class GraniteHybrid(Granite):
     def load_mixer(self, config: ModelConfig, at: Loader, index: int, norm: Norm, after: Multiplier) -> Mixer:
         config.require("normalization_function", "rmsnorm")
         key = "layers_block_type" if "layers_block_type" in config else "layer_types"
-        if key in config and not _IS_MAMBA[layer_type(config, key, index, _IS_MAMBA)]:
+        if key in config and not _IS_MAMBA[config.layer_type(key, index, _IS_MAMBA)]:
             return super().load_mixer(config, at, index, norm, after)
         config.require("hidden_act", "silu")
         hidden, heads = config.integer("hidden_size"), config.integer("mamba_n_heads", 128)

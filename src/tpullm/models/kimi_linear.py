@@ -9,7 +9,7 @@ from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import MixtureOfExperts
 from tpullm.layers.rope import ROPE_KEYS
 from tpullm.models.deepseek import DeepseekV3
-from tpullm.models.llama import is_local, layer_type
+from tpullm.models.llama import is_local
 from tpullm.weights.config import ModelConfig
 
 _ALIASES = {
@@ -74,7 +74,7 @@ class KimiLinear(DeepseekV3):
 
     def is_dense(self, config: ModelConfig, index: int) -> bool:
         if "mlp_layer_types" in config:
-            return layer_type(config, "mlp_layer_types", index, ("dense", "sparse")) == "dense"
+            return config.layer_type("mlp_layer_types", index, ("dense", "sparse")) == "dense"
         return super().is_dense(config, index)
 
     def rope(self, config: ModelConfig, index: int) -> None:  # type: ignore[override]

@@ -3,7 +3,7 @@
 Most other families are this one with a few of its methods replaced.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from tpullm.errors import CheckpointError
@@ -133,16 +133,7 @@ def is_local(config: ModelConfig, index: int, default: bool, kind: str = "slidin
     """Tell whether `layer_types` makes a layer `kind` and not full attention. Older configs lack it."""
     if "layer_types" not in config:
         return default
-    return layer_type(config, "layer_types", index, ("full_attention", kind)) == kind
-
-
-def layer_type(config: ModelConfig, key: str, index: int, known: Collection[str]) -> str:
-    """Return what the list under `key` has for a layer."""
-    types = config.texts(key)
-    if index >= len(types) or types[index] not in known:
-        got = repr(types[index]) if index < len(types) else "nothing"
-        raise CheckpointError(f"{config.name(key)} has {got} for layer {index}, not one of {tuple(known)}")
-    return types[index]
+    return config.layer_type("layer_types", index, ("full_attention", kind)) == kind
 
 
 def has_rope(config: ModelConfig, index: int) -> bool:

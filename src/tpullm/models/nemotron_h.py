@@ -11,7 +11,7 @@ from tpullm.layers.mlp import MLP, UNGATED
 from tpullm.layers.moe import GROUPED_KEYS, Experts, GroupedRouter, LatentExperts, MixtureOfExperts
 from tpullm.layers.norms import Norm
 from tpullm.layers.rope import ROPE_KEYS
-from tpullm.models.llama import Llama, layer_type
+from tpullm.models.llama import Llama
 from tpullm.weights.config import ModelConfig
 
 _LETTERS = {
@@ -99,7 +99,7 @@ def _pattern(config: ModelConfig, listed: str, spelt: str) -> str:
     """Return a letter for each layer. A config either lists their kinds or spells them."""
     if listed in config:
         indices = range(len(config.texts(listed)))
-        return "".join(_LETTERS[layer_type(config, listed, index, _LETTERS)] for index in indices)
+        return "".join(_LETTERS[config.layer_type(listed, index, _LETTERS)] for index in indices)
     pattern = config.values.get(spelt)
     if not isinstance(pattern, str) or not set(pattern) <= set(_LETTERS.values()):
         raise CheckpointError(f"{config.name(spelt)} must have M, *, - or E for each layer, got {pattern!r}")

@@ -6,9 +6,7 @@ import jax
 import numpy as np
 
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
-from tpullm.kernels.states import (
-    DeltaSpec,
-)
+from tpullm.kernels.states import DeltaSpec
 from tpullm.layers.attention import Attend, Attention, Projected, by_kv_head
 from tpullm.layers.decoder import FeedForward, Layer, Residual, Tokenwise, VisionDecoder
 from tpullm.layers.delta_net import DeltaNet

@@ -40,6 +40,9 @@ def dense_judge(solo: Solo) -> "DenseJudge | None":
         return None
     if drops_blocks(policy) and not isinstance(policy, DropOddBlocks):
         return None
+    paths = map(str, dict(jax.tree.leaves_with_path(engine.params)))
+    if drops_blocks(policy) and any("indexer" in path for path in paths):
+        return None  # it selects among the kept tokens, which no edit of a pattern can imitate
     return DenseJudge(engine, policy is not None, solo.options.get("logprobs_mode") == "processed_logprobs")
 
 

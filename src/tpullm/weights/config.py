@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -142,6 +142,14 @@ class ModelConfig:
         value = self._get(key, default)
         _check.choice(self.name(key), value, choices)
         return str(value)
+
+    def layer_type(self, key: str, index: int, known: Collection[str]) -> str:
+        """Return what the list under `key` has for a layer."""
+        types = self.texts(key)
+        if index >= len(types) or types[index] not in known:
+            got = repr(types[index]) if index < len(types) else "nothing"
+            raise CheckpointError(f"{self.name(key)} has {got} for layer {index}, not one of {tuple(known)}")
+        return types[index]
 
     def token_ids(self, key: str) -> tuple[int, ...]:
         value = self._get(key, [])

@@ -13,9 +13,7 @@ from tpullm.batch.sampling import RowSettings, SamplingMetadata
 from tpullm.kernels.backend import XLA
 from tpullm.kernels.checks import FLOAT32, NormCase
 from tpullm.kernels.cuda.rowwise import norm_rows
-from tpullm.kernels.states import (
-    DeltaSpec,
-)
+from tpullm.kernels.states import DeltaSpec
 
 pytestmark = pytest.mark.emulated
 EXTREMES = [

@@ -1,5 +1,6 @@
 """Opens a model by its hub id or folder. Importing this imports JAX."""
 
+import math
 import os
 import warnings
 from dataclasses import dataclass, replace
@@ -296,6 +297,8 @@ def _default_params(generation: ModelConfig) -> SamplingParams:
     settings = {name: generation.values[name] for name in _SAMPLING_DEFAULTS if name in generation}
     if not generation.flag("do_sample", True):
         settings["temperature"] = 0
+    if suppressed := generation.token_ids("suppress_tokens"):
+        settings["logit_bias"] = dict.fromkeys(suppressed, -math.inf)
     try:
         return SamplingParams(max_tokens=None, **settings)  # type: ignore[arg-type]
     except RequestError as error:

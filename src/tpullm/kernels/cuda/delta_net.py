@@ -2,15 +2,7 @@
 
 from tpullm.batch.inputs import round_up
 from tpullm.kernels.cuda.launch import WARP, Launcher, floats
-from tpullm.kernels.states import (
-    DeltaParams,
-    DeltaSpec,
-    Mixed,
-    Projected,
-    Rates,
-    RecurrentState,
-    StateTable,
-)
+from tpullm.kernels.states import DeltaParams, DeltaSpec, Mixed, Projected, Rates, RecurrentState, StateTable
 
 _THREADS, _COLUMNS, _LANES = 64, WARP, 4
 """A thread block takes this many columns of a state, and this many lanes share a column's keys."""

@@ -14,14 +14,7 @@ from tpullm.kernels.pallas import matmul, recurrent
 from tpullm.kernels.pallas.attention import PallasAttention
 from tpullm.kernels.pallas.layout import LANES
 from tpullm.kernels.pallas.matmul import Parts, Target, Weights, as_rows, pack_columns, unpack_columns
-from tpullm.kernels.states import (
-    DeltaSpec,
-    Mixed,
-    RecurrentSpec,
-    RecurrentState,
-    SsmState,
-    StateTable,
-)
+from tpullm.kernels.states import DeltaSpec, Mixed, RecurrentSpec, RecurrentState, SsmState, StateTable
 from tpullm.kernels.xla import grouped
 from tpullm.kernels.xla.matmul import Inputs, Product, epilogue, quantize_activations, reorder_inputs
 from tpullm.kernels.xla.recurrent import Rule

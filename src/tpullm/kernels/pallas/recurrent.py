@@ -11,11 +11,7 @@ from jaxtyping import Array, Float32, Int
 
 from tpullm.batch.plan import NO_BLOCK
 from tpullm.kernels.pallas.layout import LANES
-from tpullm.kernels.states import (
-    Mixed,
-    SsmState,
-    StateTable,
-)
+from tpullm.kernels.states import Mixed, SsmState, StateTable
 from tpullm.kernels.xla.head_rules import delta_chunk, delta_step
 from tpullm.kernels.xla.recurrent import CHUNK
 from tpullm.kernels.xla.recurrent_forms import DeltaRule

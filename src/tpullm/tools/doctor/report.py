@@ -18,9 +18,7 @@ from tpullm.executor.devices import choose_devices
 from tpullm.kernels import checks
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.selector import choose_backend, fault_in
-from tpullm.kernels.states import (
-    DeltaSpec,
-)
+from tpullm.kernels.states import DeltaSpec
 from tpullm.tools.doctor import timing
 from tpullm.weights.config import ModelConfig
 

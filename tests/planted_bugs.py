@@ -28,7 +28,6 @@ QUICK = [
     "leaked reference",
     "hash published early",
     "slot off by one",
-    "hit without its state",
     "a chunk's tokens see their future",
 ]
 
@@ -292,6 +291,34 @@ DEVICE_BUGS = {
         "qwen3_5_text",
         XLA,
     ),
+    "a convolution keeps its drafts": (
+        "kernels/xla/recurrent.py",
+        "kept - back + i",
+        "count - back + i",
+        "lfm2",
+        XLA | {"drafts": "bad"},
+    ),
+    "Mamba forgets nothing across chunks": (
+        "kernels/xla/head_rules.py",
+        "jnp.exp(log_decay.sum()) * state + _dot(k.T, v * to_end)",
+        "state + _dot(k.T, v * to_end)",
+        "granitemoehybrid",
+        XLA,
+    ),
+    "a KDA decode has one decay a head": (
+        "kernels/xla/head_rules.py",
+        "state * jnp.exp(log_decay.T)",
+        "state * jnp.exp(log_decay.mean())",
+        "kimi_linear",
+        XLA,
+    ),
+    "native Mamba keeps its drafts": (
+        "kernels/cpu/csrc/simd/mamba.h",
+        "offset + 1 != row_.kept",
+        "offset + 1 != row_.count",
+        "nemotron_h",
+        {"drafts": "mtp"},
+    ),
     "an indexer sees its chunk's future": (
         "kernels/xla/indexed.py",
         "< lengths[:, None]",
@@ -345,7 +372,8 @@ def search_on_device(folder, family, options):
     """The call that hunts on a tiny checkpoint. The options are fixed so that little has to compile."""
     with WRITING:
         model, heads = write_checkpoint(folder, family)
-    drafts = next((head for head in heads if head["method"] == options.get("drafts")), None)
+    wanted = options.get("drafts")
+    drafts = next((head for head in heads if head["method"] == wanted), wanted)
     return f"check_engine({model!r}, max_examples=100, **{PLAIN | options | {'drafts': drafts}!r})"
 
 

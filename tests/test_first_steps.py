@@ -50,6 +50,13 @@ def test_the_default_params_are_the_checkpoints(tiny_llama, tmp_path):
     assert engine.get_default_sampling_params() == SamplingParams(temperature=0.6, top_k=20, max_tokens=None)
 
 
+def test_suppressed_tokens_are_banned_by_default(tiny_llama, tmp_path):
+    (tmp_path / "config.json").write_text((tiny_llama / "config.json").read_text())
+    (tmp_path / "generation_config.json").write_text('{"suppress_tokens": [5, 9]}')
+    engine = tpullm.Engine(tmp_path, load_format="dummy", skip_tokenizer_init=True)
+    assert engine.get_default_sampling_params().logit_bias == {5: float("-inf"), 9: float("-inf")}
+
+
 def test_a_misspelt_override_is_reported(tiny_llama):
     with pytest.warns(UserWarning, match="'rope_thetta'.*did you mean 'rope_theta'"):
         tpullm.Engine(tiny_llama, hf_overrides={"rope_thetta": 5.0})

@@ -124,7 +124,9 @@ def test_a_quantized_engine_agrees_with_its_own_dense_pass(tmp_path, family, qua
 
 
 @thorough
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", *RECURRENT])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "granitemoehybrid", "lfm2"]
+)
 def test_the_harness_finds_no_difference_in_any_bit(tmp_path, family):
     from tests.tiny_tokenizers import write_byte_level_tokenizer
 

@@ -31,6 +31,10 @@ CONFIGS = {
     },
     "gpt_oss": tiny.FAMILIES["gpt_oss"] | _VOCABULARY,
     "qwen3_5_text": tiny.FAMILIES["qwen3_5_text"] | _VOCABULARY,
+    "granitemoehybrid": tiny.FAMILIES["granitemoehybrid"] | _VOCABULARY,
+    "nemotron_h": tiny.FAMILIES["nemotron_h"] | _VOCABULARY,
+    "lfm2": tiny.FAMILIES["lfm2"] | _VOCABULARY,
+    "kimi_linear": tiny.FAMILIES["kimi_linear"] | _VOCABULARY,
     "deepseek_v3": tiny.FAMILIES["deepseek_v3"] | _VOCABULARY,
     # With so few heads, many of the indexer's scores are tied at 0.
     "glm_moe_dsa": tiny_indexed.FAMILIES["glm_moe_dsa"]
@@ -49,7 +53,7 @@ HEADS = {
     "eagle3": _HEAD | {"model_type": "llama", "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]}},
     "dflash": _HEAD | {"block_size": 4, "dflash_config": {"target_layer_ids": [0, 1], "mask_token_id": 11}},
 }
-WITH_MTP = ("qwen3_5_text", "deepseek_v3", "glm_moe_dsa")
+WITH_MTP = ("qwen3_5_text", "nemotron_h", "deepseek_v3", "glm_moe_dsa")
 PLAIN = {
     "block_size": 3,
     "num_blocks": 16,

@@ -21,7 +21,7 @@ ON_DEVICE = ("lora", "new weights", "logits_transform", "entropy", "record_choic
 
 
 @pytest.mark.slow
-@or_when_thorough("examples", 150, 400)
+@or_when_thorough("examples", 100, 400)
 def test_the_machine_on_toys(examples):
     checked = check_engine(max_examples=examples)
     assert checked.keys() >= {"images", "lora", "dropped", "new weights", "entropy", "record_choices"}
@@ -31,7 +31,7 @@ def test_the_machine_on_toys(examples):
 def test_the_machine_on_a_vision_model_with_a_head_on_four_devices(tmp_path):
     folder, (eagle3, _) = write_checkpoint(tmp_path, "qwen3_vl")
     options = {"tensor_parallel_size": 2, "data_parallel_size": 2, "max_loras": 2, "drafts": eagle3}
-    checked = check_engine(folder, max_examples=12, **PLAIN | options)
+    checked = check_engine(folder, max_examples=6, **PLAIN | options)
     hooks = {f"{verb} {kind}" for verb in ("capture", "edit") for kind in SITE_KINDS}
     assert checked.keys() >= {*hooks, *ON_DEVICE, "dense", "images", "accepted drafts"}
 

@@ -16,6 +16,8 @@ class DeepseekMoE(Llama):
     """DeepSeek's experts and its MTP head, around any attention."""
 
     idle_keys = f"{GROUPED_KEYS} first_k_dense_replace qk_head_dim"
+    reads_mlp_types: ClassVar[bool] = False
+    """Whether a config may list its dense layers in `mlp_layer_types`, as transformers saves some."""
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         # transformers ignores this, but the code that comes with the checkpoints does not.
@@ -35,6 +37,9 @@ class DeepseekMoE(Llama):
         return MixtureOfExperts.grouped(config, layer / "mlp", self.activation(config))
 
     def is_dense(self, config: ModelConfig, index: int) -> bool:
+        if self.reads_mlp_types and "mlp_layer_types" in config:
+            is_mtp = index >= config.integer("num_hidden_layers")  # which the list lacks
+            return not is_mtp and config.layer_type("mlp_layer_types", index, ("dense", "sparse")) == "dense"
         return index < config.integer("first_k_dense_replace", low=0)
 
 

@@ -19,6 +19,7 @@ class DeepseekV32(DeepseekV3):
         "index_head_dim": 128,
     }
     idle_keys = f"{DeepseekV3.idle_keys} index_topk_freq index_skip_topk_offset"  # a pattern goes before them
+    reads_mlp_types = True
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> LatentAttention:  # type: ignore[override]
         layer_kind(config, "layer_types", index, ["indexed_attention", "deepseek_sparse_attention"])
@@ -29,7 +30,3 @@ class DeepseekV32(DeepseekV3):
             at.skip("indexer.")
         attention.select_with(indexer, config.integer("index_topk"))
         return attention
-
-    def is_dense(self, config: ModelConfig, index: int) -> bool:
-        kind = layer_kind(config, "mlp_layer_types", index, ["dense", "sparse"])
-        return kind == "dense" if "mlp_layer_types" in config else super().is_dense(config, index)

@@ -1,6 +1,5 @@
 """GLM-4.5 to 4.7: DeepSeek's experts and MTP head. Only GLM-4.7-Flash has its latent attention too."""
 
-from tpullm.errors import CheckpointError
 from tpullm.layers.attention import Attention
 from tpullm.layers.loader import Loader
 from tpullm.layers.rope import Positional, Rope
@@ -39,12 +38,4 @@ class Glm4MoELite(DeepseekV3):
         "num_experts_per_tok": 4,
         "routed_scaling_factor": 1.8,
     }
-
-    def is_dense(self, config: ModelConfig, index: int) -> bool:
-        """transformers saves `mlp_layer_types`, which lacks the MTP layer. The published config has none."""
-        kinds, depth = config.texts("mlp_layer_types"), config.integer("num_hidden_layers")
-        if not kinds:
-            return super().is_dense(config, index)
-        if len(kinds) < depth or not set(kinds) <= {"dense", "sparse"}:
-            raise CheckpointError(f"{config.name('mlp_layer_types')} needs 'dense' or 'sparse' {depth} times")
-        return index < depth and kinds[index] == "dense"
+    reads_mlp_types = True

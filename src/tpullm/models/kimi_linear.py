@@ -38,6 +38,7 @@ class KimiLinear(DeepseekV3):
         {DeepseekV3.idle_keys} {ROPE_KEYS} num_attention_heads q_lora_rank kv_lora_rank qk_nope_head_dim
         qk_rope_head_dim v_head_dim linear_num_heads linear_head_dim linear_conv_kernel_dim
     """
+    reads_mlp_types = True
 
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config.require("mla_use_nope", True)
@@ -71,11 +72,6 @@ class KimiLinear(DeepseekV3):
         )  # transformers saves the second
         hidden, size = config.integer("hidden_size"), config.integer("intermediate_size")
         return GatedMLP(at, hidden, size, self.activation(config))
-
-    def is_dense(self, config: ModelConfig, index: int) -> bool:
-        if "mlp_layer_types" in config:
-            return config.layer_type("mlp_layer_types", index, ("dense", "sparse")) == "dense"
-        return super().is_dense(config, index)
 
     def rope(self, config: ModelConfig, index: int) -> None:  # type: ignore[override]
         return None

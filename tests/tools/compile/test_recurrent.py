@@ -20,7 +20,7 @@ MODELS = {
 
 def report_of(model, kind, device, folder):
     (folder / "config.json").write_text(json.dumps(MODELS[model]))
-    return job.run(kind, device, str(folder), {"max_model_len": 4096, "max_num_batched_tokens": 128})
+    return job.run(kind, device, str(folder), {"max_model_len": 2048, "max_num_batched_tokens": 128})
 
 
 @pytest.mark.tpu_lowering

@@ -8,8 +8,8 @@ from tests.models import folders, formats
 from tests.models.test_loading import config_of, tensors_for
 from tests.training.adapters import held, on_every_target, prompt_logprobs
 from tpullm import Engine
-from tpullm.layers.mlp import MLP
-from tpullm.layers.moe import UNGATED, Experts, MixtureOfExperts, Router
+from tpullm.layers.mlp import MLP, UNGATED
+from tpullm.layers.moe import Experts, MixtureOfExperts, Router
 from tpullm.models import registry
 from tpullm.models.llama import Llama
 

@@ -90,6 +90,7 @@ def test_a_budget_too_small_for_an_image_still_serves_text(saved):
     assert_agrees(engine.generate("the end", PARAMS)[0], saved[1], 1e-3)
 
 
+@pytest.mark.filterwarnings("error:config.json has keys")
 def test_it_runs_as_text_where_its_images_cannot_work(saved, tmp_path):
     class Causal(XlaAttention):
         extensions = frozenset()

@@ -78,7 +78,10 @@ class Gemma3Vision(Gemma3, VisionDecoder):
 
 def load_gemma3(config: ModelConfig, loader: Loader) -> Decoder:
     has_tower = "vision_config" in config and not tower_obstacle(config, loader.num_shards)
-    return (Gemma3Vision if has_tower else Gemma3)(config, loader)
+    if has_tower:
+        return Gemma3Vision(config, loader)
+    config.skip("vision_config")
+    return Gemma3(config, loader)
 
 
 def tower_obstacle(config: ModelConfig, num_shards: int) -> str | None:

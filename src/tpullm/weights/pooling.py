@@ -172,6 +172,7 @@ class Classifier:
         names = names if isinstance(names, list) else []
         if not any(str(name).endswith("ForSequenceClassification") for name in names):
             return None
+        config.skip("id2label")  # its keys are numbers of labels
         count = len(config.section("id2label").values) or config.integer("num_labels", 2)
         kinds = ["single_label_classification", "multi_label_classification", "regression"]
         pad = config.integer("pad_token_id", low=-1) if "pad_token_id" in config else None

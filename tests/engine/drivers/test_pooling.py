@@ -68,6 +68,7 @@ def test_an_embedding_model_without_a_head(tmp_path):
         pytest.param("qwen3", {"num_labels": 2}, {"tensor_parallel_size": 2}, marks=pytest.mark.thorough),
     ],
 )
+@pytest.mark.filterwarnings("error:config.json has keys")
 def test_a_classifier(tmp_path, model_type, keys, options):
     import jax
     import torch

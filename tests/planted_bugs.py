@@ -24,12 +24,7 @@ from tpullm.testing import DropOddBlocks
 ROOT = Path(__file__).parents[1]
 WRITING = threading.Lock()
 MAX_OPERATIONS = 10
-QUICK = [
-    "leaked reference",
-    "hash published early",
-    "slot off by one",
-    "a chunk's tokens see their future",
-]
+QUICK = ["leaked reference", "hash published early", "slot off by one"]
 
 # name: (file, text, its replacement)
 BUGS = {

@@ -54,6 +54,7 @@ def engine(folder, **options):
     [
         ("mamba", {}, r"'mamba', and tpullm knows deepseek_v3, .* smolvlm.*register_model\('mamba', cls"),
         ("qwen3moe", {}, "nearest name is 'qwen3_moe'"),
+        ("lfm2_moe", {}, "nearest name is 'lfm2'"),
         ("mistral3", {"text_config": {"model_type": "mistral4"}}, "text_model_type .*'mistral4'"),
         ("kimi_k25", {"text_config": {"model_type": "kimi_linear"}}, "text_model_type .*'kimi_linear'"),
         ("mistral", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),

@@ -171,7 +171,9 @@ def _family_of(config: ModelConfig) -> Family:
 
 
 def _unknown_type_error(config: ModelConfig, model_type: object) -> CheckpointError:
-    nearest = difflib.get_close_matches(str(model_type), FAMILIES, 1)
+    # A variant is usually named after its family, as lfm2_moe is after lfm2.
+    stems = [known for known in FAMILIES if str(model_type).startswith(f"{known}_")]
+    nearest = difflib.get_close_matches(str(model_type), stems or FAMILIES, 1, cutoff=0 if stems else 0.6)
     hint = f" The nearest name is {nearest[0]!r}, whose arithmetic may differ." if nearest else ""
     return CheckpointError(
         f"{config.name('model_type')} is {model_type!r}, and tpullm knows {', '.join(sorted(FAMILIES))}."

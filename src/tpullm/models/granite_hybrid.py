@@ -14,6 +14,12 @@ _IS_MAMBA = {"mamba": True, "linear_attention": True, "attention": False, "full_
 
 
 class GraniteHybrid(Granite):
+    idle_keys = f"""
+        {ROPE_KEYS} position_embedding_type num_attention_heads attention_multiplier num_experts_per_tok
+        mamba_n_heads mamba_n_groups mamba_expand mamba_d_head mamba_d_state mamba_d_conv mamba_proj_bias
+        mamba_conv_bias mamba_chunk_size time_step_limit time_step_min time_step_max
+    """
+
     def load_mixer(self, config: ModelConfig, at: Loader, index: int, norm: Norm, after: Multiplier) -> Mixer:
         config.require("normalization_function", "rmsnorm")
         key = "layers_block_type" if "layers_block_type" in config else "layer_types"
@@ -27,12 +33,6 @@ class GraniteHybrid(Granite):
         spec = mamba_spec(config, config.integer("mamba_n_groups", 1), heads, *sizes)
         bias, conv_bias = config.flag("mamba_proj_bias", False), config.flag("mamba_conv_bias", True)
         return Mamba(at / "mamba", norm, spec, hidden, bias=bias, conv_bias=conv_bias, after=after)
-
-    idle_keys = f"""
-        {ROPE_KEYS} position_embedding_type num_attention_heads attention_multiplier num_experts_per_tok
-        mamba_n_heads mamba_n_groups mamba_expand mamba_d_head mamba_d_state mamba_d_conv mamba_proj_bias
-        mamba_conv_bias mamba_chunk_size time_step_limit time_step_min time_step_max
-    """
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
         hidden, activation = config.integer("hidden_size"), self.activation(config)

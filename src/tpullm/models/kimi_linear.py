@@ -43,8 +43,7 @@ class KimiLinear(DeepseekV3):
     def __init__(self, config: ModelConfig, loader: Loader) -> None:
         config.require("mla_use_nope", True)
         config.require("use_grouped_topk", True)
-        config = config.with_aliases({"n_routed_experts": "num_local_experts"}).with_aliases(_ALIASES)
-        super().__init__(config, loader)
+        super().__init__(config.with_aliases(_ALIASES), loader)
 
     def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
         linear = config.section("linear_attn_config")
@@ -67,9 +66,8 @@ class KimiLinear(DeepseekV3):
         if not self.is_dense(config, index):
             at = layer.under("block_sparse_moe", "mlp", holding="gate.weight")
             return MixtureOfExperts.grouped(config, at, self.activation(config), ("w1", "w3", "w2"))
-        at = layer.under(
-            "mlp", "block_sparse_moe", holding="down_proj.weight"
-        )  # transformers saves the second
+        # transformers saves a dense MLP under the name of the experts.
+        at = layer.under("mlp", "block_sparse_moe", holding="down_proj.weight")
         hidden, size = config.integer("hidden_size"), config.integer("intermediate_size")
         return GatedMLP(at, hidden, size, self.activation(config))
 

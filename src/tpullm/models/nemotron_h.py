@@ -25,7 +25,6 @@ _LETTERS = {
 _ALIASES = {
     "rms_norm_eps": "layer_norm_epsilon",
     "layers_block_type": "layer_types",
-    "n_routed_experts": "num_local_experts",
     "n_groups": "mamba_n_groups",
     "conv_kernel": "mamba_d_conv",
     "time_step_limit": "mamba_dt_limit",

@@ -321,8 +321,6 @@ class NativeBackend(CpuBackend):
         params: RecurrentParams,
         spec: RecurrentSpec,
     ) -> tuple[Mixed, RecurrentState]:
-        if spec.operation not in self.kernels:
-            return super().recur(state, projected, rates, table, params, spec)
         pools = {name: array for name, array in state._asdict().items() if array is not None}
         inputs = {**pools, "projected": projected, "rates": rates, "table": table, **params._asdict()}
         results = {"out": _array(len(projected), *spec.mixed_shape)}

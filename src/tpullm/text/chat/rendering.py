@@ -45,10 +45,8 @@ class ChatTemplate:
         self._adaptations: list[Rewrite] = [_text_as_part] if needs_parts else []
         if self._needs_reasoning_as_part():
             self._adaptations.append(_reasoning_as_part)
-        if {
-            "assistant_tool_call",
-            "tool_response",
-        } <= self._program.literals:  # These are Granite 3.0's roles.
+        granite_30_roles = {"assistant_tool_call", "tool_response"}
+        if granite_30_roles <= self._program.literals:
             self._adaptations.append(_tool_as_tool_response)
 
     def render(

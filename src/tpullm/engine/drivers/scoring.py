@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from tpullm.base.arguments import request_check as check
@@ -37,8 +37,14 @@ class Score:
         return all(rank == 1 for rank in self.ranks)
 
 
-def loglikelihood(engine: Steppable, contexts: object, continuations: object, lora: object) -> list[Score]:
-    model = engine.core.model
+def loglikelihood(
+    engine: Steppable,
+    contexts: object,
+    continuations: object,
+    lora: object,
+    edit: Mapping[str, Callable] | None = None,
+) -> list[Score]:
+    model, scoring = engine.core.model, replace(_SCORING, edit=edit)
     before, after = split_prompts(contexts), split_prompts(continuations)
     if len(before) == 1:
         before = [*before] * len(after)
@@ -55,7 +61,7 @@ def loglikelihood(engine: Steppable, contexts: object, continuations: object, lo
         prompt = ParsedPrompt(Layout(context + continuation), scored_from=len(context))
         return engine.validator.spec(prompt, params, adapter)
 
-    specs = check_requests(list(zip(before, after, strict=True)), _SCORING, lora, "raise", spec)
+    specs = check_requests(list(zip(before, after, strict=True)), scoring, lora, "raise", spec)
     return list(map(_score, run_to_end(engine, specs, use_tqdm=False)))
 
 

@@ -1,9 +1,10 @@
 """The `tpullm` command."""
 
 import argparse
+import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tpullm.engine.engine import Engine
 from tpullm.errors import RequestError, TpullmError
@@ -11,24 +12,14 @@ from tpullm.params import SamplingParams
 from tpullm.tools.compile.fit import compile_for_gpu, compile_for_tpu
 from tpullm.tools.flags import DEFAULT_MODEL, engine_options, new_parser
 
+Command = Callable[[Sequence[str]], object]
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        if words[:1] == ["compile"]:
-            _compile(words[1:])
-        elif words[:1] == ["bench"]:
-            from tpullm.tools import load_replay  # its imports would hold up a first token
-
-            load_replay.main(words[1:])
-        elif words[:1] == ["run-batch"]:
-            from tpullm.tools.batch_files import run
-
-            run.main(words[1:])
-        elif words[:1] == ["info"]:
-            _info(words[1:])
-        elif words[:1] == ["doctor"]:
-            _doctor(words[1:])
+        if words and words[0] in _COMMANDS:
+            _COMMANDS[words[0]](words[1:])
         else:
             _generate(words)
     except TpullmError as error:
@@ -43,10 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _generate(words: Sequence[str]) -> None:
-    parser = new_parser(
-        "tpullm",
-        "Stream a model's answer. See also `tpullm run-batch`, `info`, `doctor`, `compile` and `bench`.",
-    )
+    others = ", ".join(f"`tpullm {name}`" for name in _COMMANDS)
+    parser = new_parser("tpullm", f"Stream a model's answer. See also {others}.")
     parser.add_argument("prompt", help="or - to read standard input")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")
@@ -100,3 +89,19 @@ def _doctor(words: Sequence[str]) -> None:
     from tpullm.tools.doctor.report import examine
 
     examine(options)
+
+
+def _main_of(module: str) -> Command:
+    """Import a command only when it is run, since its imports would hold up another's first token."""
+    return lambda words: importlib.import_module(module).main(words)
+
+
+_COMMANDS: dict[str, Command] = {
+    "chat": _main_of("tpullm.tools.chat"),
+    "serve": _main_of("tpullm.tools.openai_api.serve"),
+    "run-batch": _main_of("tpullm.tools.batch_files.run"),
+    "info": _info,
+    "doctor": _doctor,
+    "compile": _compile,
+    "bench": _main_of("tpullm.tools.load_replay"),
+}

@@ -1,6 +1,6 @@
 """The methods of `Engine` that run whole requests, as vLLM's `LLM` does. Each is a loop over `step`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from tpullm.base import vllm_names
@@ -157,11 +157,19 @@ class OfflineInference(Steppable):
 
     @check.keywords(vllm_names.CALLS)
     def loglikelihood(
-        self, contexts: ManyPrompts, continuations: ManyPrompts, *, lora: ManyAdapters = None
+        self,
+        contexts: ManyPrompts,
+        continuations: ManyPrompts,
+        *,
+        lora: ManyAdapters = None,
+        edit: Mapping[str, Callable] | None = None,
     ) -> list[Score]:
-        """Score each continuation after its context, or after the one context. Both are text or ids."""
+        """Score each continuation after its context, or after the one context. Both are text or ids.
+
+        `edit` changes activations, as in `SamplingParams`.
+        """
         self._require_idle("loglikelihood")
-        return loglikelihood(self, contexts, continuations, lora)
+        return loglikelihood(self, contexts, continuations, lora, edit)
 
     @check.keywords(vllm_names.CALLS)
     def embed(

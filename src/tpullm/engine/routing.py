@@ -1,16 +1,15 @@
 """Asks a user's policy which replica takes a request. The default's rules are in router.py."""
 
-import numbers
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from tpullm.base.arguments import config_check
-from tpullm.errors import PolicyError
 from tpullm.sched.request import Request
 from tpullm.sched.scheduler import Scheduler
 from tpullm.sched.state import RequestView
+from tpullm.sched.user_calls import calling, is_index_below, policy_error
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,20 +41,15 @@ def round_robin(num_replicas: int, request: Request) -> int:
 
 
 def ask_route(policy: RoutingPolicy, schedulers: Sequence[Scheduler], request: Request) -> int:
-    sample, name = request.samples[0], f"{type(policy).__name__}.route"
+    sample = request.samples[0]
     schedulers[0].names_of(sample)  # so that it is hashed once for all the replicas
     replicas = [
         ReplicaView(index, len(s.running), len(s.waiting), s.pool.num_free, s.num_cached_tokens(sample))
         for index, s in enumerate(schedulers)
     ]
-    try:
+    with calling(policy, "route"):
         index = policy.route(RequestView.of(sample), replicas)
-    except Exception as error:
-        raise PolicyError(f"{name} failed with {error!r}") from error
-    if (
-        isinstance(index, bool)
-        or not isinstance(index, numbers.Integral)
-        or index not in range(len(schedulers))
-    ):
-        raise PolicyError(f"{name} must return an index below {len(schedulers)}, got {reprlib.repr(index)}")
+    if not is_index_below(index, len(schedulers)):
+        fault = f"must return an index below {len(schedulers)}, got {reprlib.repr(index)}"
+        raise policy_error(policy, "route", fault)
     return int(index)

@@ -26,7 +26,7 @@ class BlockPool:
         self.key_of: dict[int, Key] = {}
         self.block_of: dict[Key, int] = {}
         self.contents: dict[int, KVIdentity] = {}
-        """What each cached block was computed from. Only the invariants read it."""
+        """What each cached block was computed from. The invariants and a ranked pool's views read it."""
         self.claims: dict[int, set[Sample]] = {}
         """The forks that hope to start from each block. Like a cached one, it is reused last."""
         self.is_on_host: Callable[[Key], bool] | None = None

@@ -13,9 +13,9 @@ from sortedcontainers import SortedList
 
 from tpullm.base.arguments import config_check
 from tpullm.config import Limits
-from tpullm.errors import PolicyError
 from tpullm.sched.blocks import BlockPool
 from tpullm.sched.request import Sample
+from tpullm.sched.user_calls import calling, policy_error
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,11 +139,8 @@ class RankedPool(BlockPool):
         return rank, self._views[block].last_used, block
 
     def _rank(self, view: BlockView) -> float:
-        name = f"{type(self._policy).__name__}.rank"
-        try:
+        with calling(self._policy, "rank"):
             rank = self._policy.rank(view)
             if isinstance(rank, numbers.Real) and math.isfinite(rank):
                 return float(rank)
-        except Exception as error:
-            raise PolicyError(f"{name} failed with {error!r}") from error
-        raise PolicyError(f"{name} must return a finite number, got {reprlib.repr(rank)}")
+        raise policy_error(self._policy, "rank", f"must return a finite number, got {reprlib.repr(rank)}")

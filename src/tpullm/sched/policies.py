@@ -1,25 +1,24 @@
 """Who is served first, and who is preempted."""
 
-import numbers
 import reprlib
 from bisect import insort
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from operator import attrgetter
-from typing import Protocol, TypeVar, cast, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from sortedcontainers import SortedKeyList
 
 from tpullm.base.arguments import config_check, refuse_misspelt
 from tpullm.batch.plan import NO_BLOCK, Row, blocks_in
 from tpullm.config import Limits
-from tpullm.errors import ConfigError, PolicyError
+from tpullm.errors import ConfigError
 from tpullm.sched.blocks import ON_HOST
 from tpullm.sched.request import Sample
 from tpullm.sched.state import EngineState, PlanningState, RequestView
+from tpullm.sched.user_calls import calling, is_index_below, policy_error
 
-T = TypeVar("T")
 view_key: Callable[[RequestView], tuple[int, int]] = attrgetter("arrival", "sample_index")
 
 
@@ -143,7 +142,8 @@ class UserRanking(Ranking):
         offered = list(islice(waiting_views, max_waiting(policy)))
         for view in state.running:
             insort(offered, view, key=view_key)
-        ordered = self._ask("order", lambda: list(policy.order(offered.copy(), state)))
+        with calling(policy, "order"):
+            ordered = list(policy.order(offered.copy(), state))
         if len(ordered) != len(offered) or set(map(id, ordered)) != set(map(id, offered)):
             ordered = self._originals("order", ordered, offered)
             self._check_each_once(ordered, offered)
@@ -162,12 +162,11 @@ class UserRanking(Ranking):
             return ()
         offered = [self._views[sample] for sample in candidates]
         ask, view = self._policy.preempt, self._state.view_of(waiting)  # type: ignore[attr-defined]
-        # An endless answer must not be read to its end.
-        most = len(offered) + 1
-        answer = self._ask("preempt", lambda: list(islice(ask(view, offered.copy(), self._state), most)))
+        with calling(self._policy, "preempt"):  # an endless answer must not be read to its end
+            answer = list(islice(ask(view, offered.copy(), self._state), len(offered) + 1))
         chosen = set(map(view_key, self._originals("preempt", answer, offered)))
         if len(chosen) < len(answer):
-            raise self._fault("preempt", "must name a request only once")
+            raise policy_error(self._policy, "preempt", "must name a request only once")
         victims = [sample for sample in candidates if view_key(self._views[sample]) in chosen]
         self.choices.append(victims)
         self.running = [sample for sample in self.running if view_key(self._views[sample]) not in chosen]
@@ -175,7 +174,8 @@ class UserRanking(Ranking):
 
     def victim(self, candidates: Sequence[Sample]) -> Sample:
         offered = [self._views[sample] for sample in candidates]
-        answer = self._ask("victim", lambda: self._policy.victim(offered.copy(), self._state))
+        with calling(self._policy, "victim"):
+            answer = self._policy.victim(offered.copy(), self._state)
         (view,) = self._originals("victim", [answer], offered)
         self.choices.append([candidates[offered.index(view)]])
         return self.choices[-1][0]
@@ -187,10 +187,11 @@ class UserRanking(Ranking):
         if not sample.tables:
             blocks = tuple(filter(ON_HOST.__ne__, blocks))
         view, wanted = self._view(sample, row.start, blocks), end - row.start
-        answer = self._ask("grant", lambda: ask(view, self._state, wanted))
-        if not _is_below(answer, wanted + 1):
+        with calling(self._policy, "grant"):
+            answer = ask(view, self._state, wanted)
+        if not is_index_below(answer, wanted + 1):
             fault = f"must return an integer from 0 to {wanted}, got {reprlib.repr(answer)}"
-            raise self._fault("grant", fault)
+            raise policy_error(self._policy, "grant", fault)
         self.grants.append(int(answer))
         granted = row.start + int(answer)
         if row.start < granted < end:  # an image whose tokens see each other cannot be cut
@@ -204,10 +205,13 @@ class UserRanking(Ranking):
         view, num_full = self._view(sample, row.start, table), row.start // self._state.block_size
         ask = self._policy.drop_blocks  # type: ignore[attr-defined]
         # A long answer has repeats or a wrong index, and an endless one must not be read to its end.
-        answer = self._ask("drop_blocks", lambda: list(islice(ask(view, self._state), 2 * num_full + 1)))
-        if len(answer) > 2 * num_full or not all(_is_below(index, num_full) for index in answer):
+        with calling(self._policy, "drop_blocks"):
+            answer = list(islice(ask(view, self._state), 2 * num_full + 1))
+        if len(answer) > 2 * num_full or not all(is_index_below(index, num_full) for index in answer):
             wanted = f"indices below {num_full}, which is how many blocks request {view.id!r} has filled"
-            raise self._fault("drop_blocks", f"must return {wanted}, got {reprlib.repr(answer)}")
+            raise policy_error(
+                self._policy, "drop_blocks", f"must return {wanted}, got {reprlib.repr(answer)}"
+            )
         self.drops.append(sorted({int(index) for index in answer if table[index] != NO_BLOCK}))
         return self.drops[-1]
 
@@ -219,12 +223,6 @@ class UserRanking(Ranking):
         view = self._views.get(sample) or self._state.view_of(sample)
         return replace(view, num_computed_tokens=start, block_ids=block_ids)
 
-    def _ask(self, method: str, call: Callable[[], T]) -> T:
-        try:
-            return call()
-        except Exception as error:
-            raise self._fault(method, f"failed with {error!r}") from error
-
     def _originals(
         self, method: str, answer: Sequence[object], offered: list[RequestView]
     ) -> list[RequestView]:
@@ -233,7 +231,7 @@ class UserRanking(Ranking):
         for view in answer:
             if not isinstance(view, RequestView) or view_key(view) not in by_key:
                 fault = f"returned {reprlib.repr(view)}, which is not one of the requests that it was given"
-                raise self._fault(method, fault)
+                raise policy_error(self._policy, method, fault)
             views.append(by_key[view_key(view)])
         return views
 
@@ -242,15 +240,7 @@ class UserRanking(Ranking):
         missing = [view.id for view in offered if id(view) not in returned]
         if missing or len(ordered) != len(offered):
             fault = f"left out {reprlib.repr(missing)}" if missing else "repeated some"
-            raise self._fault("order", f"must return each request once, but it {fault}")
-
-    def _fault(self, method: str, fault: str) -> PolicyError:
-        return PolicyError(f"{type(self._policy).__name__}.{method} {fault}")
-
-
-def _is_below(value: object, limit: int) -> bool:
-    is_integer = type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
-    return is_integer and 0 <= cast(int, value) < limit
+            raise policy_error(self._policy, "order", f"must return each request once, but it {fault}")
 
 
 @dataclass

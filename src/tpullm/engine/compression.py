@@ -1,6 +1,6 @@
 """The part of a step that compresses KV: it asks for queries, asks each method, and moves the entries."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -34,7 +34,7 @@ def check_compression(model: LoadedModel, spec: RequestSpec) -> None:
         raise RequestError(f"kv_compression cannot be used with this engine: {reason}")
 
 
-class _Compressing(NamedTuple):
+class CompressedRow(NamedTuple):
     sample: Sample
     row: Row
     history: KVHistory
@@ -46,26 +46,41 @@ class _Compressing(NamedTuple):
 
 
 class Compressor:
-    """One replica's. An engine with no such request only ever asks `is_needed`."""
+    """One replica's. A step asks for its `rows`, and calls the rest only if it has any."""
 
     def __init__(self, scheduler: Scheduler, model: LoadedModel) -> None:
         self._scheduler, self._entries = scheduler, cast(KVEntries, model.executor)
 
-    @property
-    def is_needed(self) -> bool:
-        return bool(self._scheduler.caches.compressed.histories)
+    def rows(self, decision: Decision) -> list[CompressedRow]:
+        """Find the rows of the samples that have a method."""
+        histories = self._scheduler.caches.compressed.histories
+        if not histories:
+            return []
+        rows, num_tokens, num_results = [], 0, 0
+        for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
+            tokens = slice(num_tokens, num_tokens + row.num_tokens)
+            num_tokens, num_results = tokens.stop, num_results + row.num_logits + row.num_steps - 1
+            if sample in histories:
+                method, points = sample.rules.params.kv_compression, sample.request.spec.compression_points
+                assert method and points
+                history = histories[sample] = histories[sample] or KVHistory(method, self._entries.kv_layers)
+                point = points.after(row.start)
+                rows.append(CompressedRow(sample, row, history, point, tokens, num_results - 1))
+        return rows
 
-    def with_queries(self, batch: Batch, decision: Decision) -> Batch:
+    def with_queries(self, batch: Batch, rows: Sequence[CompressedRow]) -> Batch:
         """Make the batch capture the queries that attention's scores are worked out from."""
-        for _, row, history, point, _, _ in self._rows(decision):
+        for _, row, history, point, _, _ in rows:
             if history.needs_queries(row.end, point):
                 return replace(batch, interventions=batch.interventions.with_captures(history.sites))
         return batch
 
-    def choose(self, decision: Decision, results: CheckedOutput) -> Mapping[Sample, Kept]:
+    def choose(self, rows: Sequence[CompressedRow], results: CheckedOutput) -> Mapping[Sample, Kept]:
         """Ask the methods that are due. One that fails puts an error among its sample's results."""
         chosen = {}
-        for sample, row, history, point, tokens, last_result in self._rows(decision):
+        for sample, row, history, point, tokens, last_result in rows:
+            if sample.finish:  # a callback aborted it in mid-step
+                continue
             if history.needs_queries(row.end, point):
                 history.observe(results.captured, tokens, row.start)
             if row.end == point and last_result not in results.errors:
@@ -83,17 +98,6 @@ class Compressor:
                 history.apply(self._entries, kept, self._live_slots(sample.row(kept.end)))
                 freed = cache.drop_all_but(sample, history.method.budget)
                 yield Event("dropped", sample.request.id, "compressed", sample.index, freed)
-
-    def _rows(self, decision: Decision) -> Iterator[_Compressing]:
-        histories, num_tokens, num_results = self._scheduler.caches.compressed.histories, 0, 0
-        for row, sample in zip(decision.plan.rows, decision.samples, strict=True):
-            tokens = slice(num_tokens, num_tokens + row.num_tokens)
-            num_tokens, num_results = tokens.stop, num_results + row.num_logits + row.num_steps - 1
-            if sample in histories:
-                method, points = sample.rules.params.kv_compression, sample.request.spec.compression_points
-                assert method and points
-                history = histories[sample] = histories[sample] or KVHistory(method, self._entries.kv_layers)
-                yield _Compressing(sample, row, history, points.after(row.start), tokens, num_results - 1)
 
     def _live_slots(self, row: Row) -> Slots:
         block_size = self._scheduler.limits.block_size

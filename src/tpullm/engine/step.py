@@ -7,6 +7,7 @@ from tpullm.batch.plan import Event, StepPlan, Transfer
 from tpullm.batch.results import CheckedOutput
 from tpullm.engine.batching import batch_for, sampling_metadata, with_features
 from tpullm.engine.changes import Committed, Executed, Planned, StepInputs
+from tpullm.engine.compression import CompressedRow
 from tpullm.engine.core import Core, Replica
 from tpullm.engine.guard import DRAFTING, EXECUTING, PLANNING
 from tpullm.engine.ledger import Outbox
@@ -20,6 +21,7 @@ class Launched(NamedTuple):
     inputs: StepInputs
     pending: object
     """The executor's handle on the work that its device has been given."""
+    compressed: Sequence[CompressedRow]
 
 
 class EngineStep:
@@ -64,9 +66,9 @@ class EngineStep:
         return launched
 
     def commit(self, launched: Sequence[Launched]) -> None:
-        for inputs, pending in launched:
+        for work in launched:
             try:
-                self._commit(self._core.replicas[inputs.replica], inputs, pending)
+                self._commit(self._core.replicas[work.inputs.replica], work)
             except Exception as error:
                 self._errors.append(error)
         if self._errors:
@@ -110,24 +112,25 @@ class EngineStep:
         batch = with_features(inputs.batch, inputs.decision, cached_features, executor, hidden_size)
         if replica.speculator:
             batch = replica.speculator.with_captures(batch)
-        if replica.compressor.is_needed:
-            batch = replica.compressor.with_queries(batch, inputs.decision)
+        if compressed := replica.compressor.rows(inputs.decision):
+            batch = replica.compressor.with_queries(batch, compressed)
         with self._core.guard.stage(EXECUTING):
             if copies := inputs.decision.plan.copies:
                 for pool_owner in replica.model.executors:
                     pool_owner.copy_blocks(copies)
             pending = executor.launch(batch, inputs.sampling)
-        return Launched(inputs._replace(batch=batch), pending)
+        return Launched(inputs._replace(batch=batch), pending, compressed)
 
-    def _commit(self, replica: Replica, inputs: StepInputs, pending: object) -> None:
+    def _commit(self, replica: Replica, launched: Launched) -> None:
+        inputs, pending, compressed = launched
         core, decision, batch = self._core, inputs.decision, inputs.batch
         with core.guard.stage(EXECUTING):
             output = replica.model.executor.collect(pending)
         results = CheckedOutput.of(output, decision.plan, batch, inputs.sampling, core.model.vocabulary)
         chosen = None
-        if replica.compressor.is_needed:
+        if compressed:
             with core.guard.stage(EXECUTING):
-                chosen = replica.compressor.choose(decision, results)
+                chosen = replica.compressor.choose(compressed, results)
         now = core.clock()
         lengths_before = [len(sample.output_ids) for sample in decision.samples]
         # The ledger appends the tokens, and Scheduler.commit catches up with them.

@@ -1,5 +1,6 @@
 """The tier in the host's memory."""
 
+import itertools
 import random
 
 import pytest
@@ -8,6 +9,7 @@ from tests.helpers import faulty_engine, finals, greedy, run, tokens
 from tpullm import ConfigError, Engine
 from tpullm.bench import Simulator
 from tpullm.testing import CacheGroup, ToyModel, replay, toy_engine
+from tpullm.testing.faults import Interrupt, interrupted
 
 PAGE = 2 * 4 * 8
 """The bytes of a toy's block of four tokens."""
@@ -42,6 +44,21 @@ def test_an_evicted_prefix_comes_back_and_gives_the_same_tokens(model, eviction)
     assert (output.num_cached_tokens, output.outputs[0].token_ids) == (16, first[0])
     assert engine.stats().num_loaded_bytes == sum(transfer.num_bytes for transfer in loads) > 0
     assert replay(engine, check_invariants=True).state() == engine.state()
+
+
+def test_the_invariants_follow_the_transfers_of_a_step_that_is_interrupted():
+    for line in itertools.count(0, 150):
+        engine = tiered(MODELS["recurrent"], record=False)
+        engine.update_weights(engine.params)  # so that blocks have a version to be checked
+        hit(engine, A)
+        engine.add_request(B, greedy())
+        assert engine.plan().transfers
+        try:
+            interrupted(engine.step, line)
+            break
+        except Interrupt:
+            run(engine)
+        assert hit(engine, A) in (0, 16)
 
 
 def test_a_pool_and_a_tier_hit_as_one_pool_of_their_joint_size():

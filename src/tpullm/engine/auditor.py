@@ -1,7 +1,8 @@
 """Checks the invariants: on request, or after everything an engine does."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from tpullm.batch.plan import Transfer
 from tpullm.engine import changes
 from tpullm.engine.core import Core, Replica
 from tpullm.errors import InvariantViolation
@@ -33,8 +34,9 @@ class Auditor(changes.Observer):
                 self._open.add(request)
             case changes.Aborted(requests):
                 self._note_endings(requests)
-            case changes.Planned(decision=decision):
+            case changes.Planned(replica, decision):
                 self._note_endings(sample.request for sample in decision.out_of_kv)
+                self._follow(replica, decision.plan.transfers)
             case changes.Executed(replica, decision, results):
                 self._note_endings(sample.request for sample in decision.samples)
                 self._states[replica].executed(set(map(decision.sample_of, results.corrupt)))
@@ -51,10 +53,6 @@ class Auditor(changes.Observer):
         replica, vocab_size = core.replicas[inputs.replica], core.model.vocabulary.size
         audit(core, [replica])
         _raise_first(core, plan_breaches(replica.scheduler, decision, batch, inputs.sampling, vocab_size))
-        if transfers := decision.plan.transfers:
-            on_host = [key for _, key in replica.scheduler.caches.tier.pages]
-            self._states[replica.index].follow(transfers, on_host)
-            self._blocks[replica.index].follow(transfers, on_host)
         _raise_first(core, self._states[replica.index].breaches(decision, batch))
         _raise_first(core, self._blocks[replica.index].breaches(decision, core.model.limits.block_size))
 
@@ -62,6 +60,13 @@ class Auditor(changes.Observer):
         audit(self._core, self._core.replicas)
         _raise_first(self._core, self._history_breaches())
         self._ended &= self._core.ledger.outbox.requests.keys()
+
+    def _follow(self, replica: int, transfers: Sequence[Transfer]) -> None:
+        """Note transfers as they are planned, since they stand even if the step is then interrupted."""
+        if transfers:
+            on_host = [key for _, key in self._core.replicas[replica].scheduler.caches.tier.pages]
+            self._states[replica].follow(transfers, on_host)
+            self._blocks[replica].follow(transfers, on_host)
 
     def _note_endings(self, requests: Iterable[Request]) -> None:
         outbox = self._core.ledger.outbox.requests

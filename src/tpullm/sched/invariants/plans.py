@@ -258,15 +258,15 @@ def _overreach(scheduler: Scheduler, row: Row, sample: Sample) -> str | None:
 def _follow(
     transfers: Sequence[Transfer], kept: Collection[Key], on_device: dict[int, T], on_host: dict[Key, T]
 ) -> None:
-    """Move what is known of each page along with it, and forget those that the host has not `kept`."""
+    """Forget the pages that the host has not `kept` so far, and move what is known of the rest with them."""
+    for key in on_host.keys() - set(kept):
+        del on_host[key]
     for transfer in transfers:
         if transfer.kind == "offload" and transfer.block in on_device:
             on_host[transfer.key] = on_device[transfer.block]
         on_device.pop(transfer.block, None)
         if transfer.kind == "load" and transfer.key in on_host:
             on_device[transfer.block] = on_host.pop(transfer.key)
-    for key in on_host.keys() - set(kept):
-        del on_host[key]
 
 
 class BlockHistory:

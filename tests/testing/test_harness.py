@@ -127,8 +127,14 @@ def test_new_weights_change_what_a_real_model_says(tiny_llama):
 @pytest.mark.slow
 @or_when_thorough("steps", 1000, 5000)
 def test_a_short_soak(steps):
-    report = soak(steps)
+    report = soak(steps, recurrent=True)
     assert report.steps >= steps and report.operations["fail"] > steps / 50
+    assert min(report.evidence[name] for name in ("load: block", "load: state", "dropped: compressed")) > 5
+
+
+def test_a_soak_fails_if_a_feature_was_never_used():
+    with pytest.raises(AssertionError, match=r"never happened .*'load: block': 0"):
+        soak(1)
 
 
 def test_the_code_that_interrupts_skip_still_has_its_place():

@@ -64,7 +64,7 @@ class Scenario:
         self._expected: dict[str, deque[Expected]] = {}
         """An id may be used again before its last holder's last output is returned, so each has a queue."""
         self.checked: Counter[str] = Counter()
-        """This counts the requests that have ended and been judged, by feature."""
+        """This counts the requests that have ended and been judged, by feature, and what steps did."""
         self._source = Reused(model)
         self._faulty = FaultyModel(self._source)
         options = {"max_model_len": MAX_MODEL_LEN, "check_invariants": True, "record": True, **engine_options}
@@ -388,7 +388,7 @@ class Scenario:
         endings = [event.request_id for event in step.events if event.kind == "finished"]
         finished = [output.request_id for output in step if output.finished]
         assert endings == finished, "events and outputs disagree"
-        self.checked.update(event.kind for event in step.events)
+        self.checked.update(_happenings(step))
         return step
 
     def _judge(self, output: RequestOutput, expected: Expected) -> None:
@@ -417,6 +417,17 @@ def free_programs() -> None:
     load_once.cache_clear()
     dense_judge.cache_clear()
     gc.collect()
+
+
+def _happenings(step: StepResult) -> Iterator[str]:
+    """Name a step's events with and without their reasons, its transfers, and the replicas that ran."""
+    for event in step.events:
+        yield event.kind
+        if event.reason:
+            yield f"{event.kind}: {event.reason}"
+    for transfer in step.plan.transfers:
+        yield f"{transfer.kind}: {'state' if transfer.is_state else 'block'}"
+    yield from {f"replica {row.replica}" for row in step.plan.rows}
 
 
 def _keywords(**values: object) -> list[str]:

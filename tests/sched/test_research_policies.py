@@ -36,6 +36,19 @@ def test_the_examples_under_the_harness(policy, examples):
     check_engine(scheduling_policy=policy, max_examples=examples)
 
 
+def test_a_sample_that_ended_early_gets_the_prompts_captures_once_the_first_has_them():
+    class FirstSampleLast(InOrder):
+        def grant(self, request, state, wanted):
+            return wanted if request.sample_index or len(state.running) + len(state.waiting) == 1 else 0
+
+    engine, site = engine_with(FirstSampleLast()), "layers.0.resid_post"
+    engine.add_request([1, 2, 3], greedy(1, n=2, capture=site))
+    (early,) = engine.step()
+    assert early.outputs[1].finish_reason and np.isnan(early.outputs[1].captured[site][:2]).all()
+    first, second = finals(run(engine))["0"].outputs
+    assert second.captured[site].tolist() == first.captured[site].tolist()
+
+
 def test_admission_control_never_preempts():
     def preemptions(policy):
         engine = engine_with(policy)

@@ -196,6 +196,7 @@ class Request:
         self.changed: set[int] = set()
         self._completions = [sample.output() for sample in self.samples]
         self._first_unfinished = 0
+        self._num_shared_captures = 0
 
     @property
     def finished(self) -> bool:
@@ -220,10 +221,19 @@ class Request:
         self.changed, self.samples = set(), []
 
     def _current(self) -> list[outputs.CompletionOutput]:
+        if 0 in self.changed and self.samples[0].captures.rows:
+            self._share_captures()
         for index in self.changed:
             self._completions[index] = self.samples[index].output()
         self.changed.clear()
         return self._completions
+
+    def _share_captures(self) -> None:
+        """What the first sample captures of the prompt is news for the others, even if they have ended."""
+        count = min(self.samples[0].captures.end, len(self.spec.prompt_token_ids))
+        if count > self._num_shared_captures:
+            self.changed.update(range(len(self.samples)))
+            self._num_shared_captures = count
 
     def output(self) -> outputs.RequestOutput:
         scores = self.prompt_logprobs

@@ -81,6 +81,15 @@ ARGUMENT_TAGS = {
 """The tags of each `style` of a CallSyntax that writes its arguments in tags."""
 
 
+class ContentCalls(NamedTuple):
+    """How calls are written into the content, for the family's templates that read no `tool_calls`."""
+
+    lead: str = ""
+    """What separates any content from the calls."""
+    around_each: tuple[str, str] = ("", "")
+    between: str = ", "
+
+
 @dataclass(frozen=True)
 class CallSyntax:
     triggers: tuple[str, ...]
@@ -95,6 +104,7 @@ class CallSyntax:
     """How the arguments are written."""
     line_breaks: tuple[int, int] = (0, 0)
     """How many line breaks may come before a reply that is calls alone, and how many after it."""
+    in_content: ContentCalls | None = None
 
     def spells(self, name: str) -> bool:
         """Say whether a call to a tool of this name can be written with the name as it is, and read back."""
@@ -195,8 +205,9 @@ _NAME = f"(?P<name>{TOOL_NAME}+)"
 
 PLAIN = _format([], None)
 
-HERMES_SYNTAX = json_syntax("<tool_call>", "</tool_call>")
-_HERMES = _format([{"open": "<tool_call>", "close": "</tool_call>", "content": "json"}], HERMES_SYNTAX)
+_HERMES_IN_CONTENT = ContentCalls("\n", ("<tool_call>\n", "\n</tool_call>"), "\n")
+_HERMES_SYNTAX = replace(json_syntax("<tool_call>", "</tool_call>"), in_content=_HERMES_IN_CONTENT)
+_HERMES = _format([{"open": "<tool_call>", "close": "</tool_call>", "content": "json"}], _HERMES_SYNTAX)
 _LIST_ITEM = _GAP, "{", *_object("arguments"), _GAP
 _LIST_SYNTAX = CallSyntax(("<tool_call>",), (_LIST_ITEM,), ",", ("<tool_call>[", "]</tool_call>"))
 _HERMES_LIST = replace(_HERMES, syntax=_LIST_SYNTAX)
@@ -210,13 +221,13 @@ _NEMOTRON = _format([{"open": "<TOOLCALL>", "close": "</TOOLCALL>", "content": "
 def _granite(mark: str, thinking: ReasoningMarks | None = None) -> ReplyFormat:
     """Build a format of Granite 3, whose releases spell the token before their list of calls in two ways."""
     call = {"open_pattern": r"(?:<\|tool_call\|>|<tool_call>)(?=\s*+[\[{])", "content": "json"}
-    syntax = CallSyntax((mark,), (_LIST_ITEM,), ",", (f"{mark}[", "]"))
+    syntax = CallSyntax((mark,), (_LIST_ITEM,), ",", (f"{mark}[", "]"), in_content=ContentCalls())
     answer = {"open_pattern": r"(?<=</think>)\s*+<response>", "close": "</response>"}
     opening = rf"\A\s*+{thinking.open}" if thinking else ""
     return _format([call], syntax, thinking=thinking, thinking_pattern=opening, answer=answer)
 
 
-GRANITE, GRANITE_31 = _granite("<|tool_call|>"), _granite("<tool_call>")
+_GRANITE, _GRANITE_31 = _granite("<|tool_call|>"), _granite("<tool_call>")
 _GRANITE_32 = _granite("<|tool_call|>", ReasoningMarks("Here is my thought process:", "Here is my response:"))
 
 
@@ -284,8 +295,13 @@ _PYTHONIC_SYNTAX = CallSyntax((f"[{NAME}(",), ((f"{NAME}(", ARGUMENTS, ")"),), _
 _PYTHONIC = _format([_PYTHONIC_CALL], _PYTHONIC_SYNTAX, markup=_LLAMA4_MARKUP, marked=False)
 
 _LFM2_START, _LFM2_END = "<|tool_call_start|>", "<|tool_call_end|>"
-_LFM2_SYNTAX = replace(_PYTHONIC_SYNTAX, triggers=(_LFM2_START,), around=(f"{_LFM2_START}[", f"]{_LFM2_END}"))
-LFM2 = _format([{"open": _LFM2_START, "close": _LFM2_END, "content": "python-call-list"}], _LFM2_SYNTAX)
+_LFM2_SYNTAX = replace(
+    _PYTHONIC_SYNTAX,
+    triggers=(_LFM2_START,),
+    around=(f"{_LFM2_START}[", f"]{_LFM2_END}"),
+    in_content=ContentCalls(),
+)
+_LFM2 = _format([{"open": _LFM2_START, "close": _LFM2_END, "content": "python-call-list"}], _LFM2_SYNTAX)
 
 
 def _mistral(
@@ -386,10 +402,10 @@ KNOWN_FORMATS: list[tuple[str, str, ReplyFormat]] = [
     ("glm45", r"<arg_key>", _glm("glm45")),
     ("nemotron_json", r"<TOOLCALL>", _NEMOTRON),
     # LFM2's first templates show no call, and only list the tools.
-    ("lfm2", r"<\|tool_(?:call|list)_start\|>|List of tools: \[", LFM2),
+    ("lfm2", r"<\|tool_(?:call|list)_start\|>|List of tools: \[", _LFM2),
     ("granite", r"Here is my thought process:", _GRANITE_32),
-    ("granite", r"<tool_call> followed by a JSON list", GRANITE_31),
-    ("granite", r"(?s)\A(?=.*<\|start_of_role\|>).*<\|tool_call\|>", GRANITE),
+    ("granite", r"<tool_call> followed by a JSON list", _GRANITE_31),
+    ("granite", r"(?s)\A(?=.*<\|start_of_role\|>).*<\|tool_call\|>", _GRANITE),
     ("hermes", r"<tool_call>\[", _HERMES_LIST),
     ("hermes", r"<tool_call>", _HERMES),
     ("mistral", r"\[CALL_ID\]", _MISTRAL_IDS),

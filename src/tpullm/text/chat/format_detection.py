@@ -115,28 +115,24 @@ def prefills_last_turn(chat_template: str) -> bool:
     return "last_turn_assistant_content" in chat_template
 
 
-def calls_in_content(message: Message, syntax: CallSyntax | None) -> Message:
+def calls_in_content(message: Message, syntax: CallSyntax) -> Message:
     """Write the calls into the content, for a template that shows nothing else.
 
     SmolLM3's, Granite 3's and LFM2's do. With any other format, the message stays as it is.
     """
-    if syntax is None or "tool_calls" not in message:
+    if syntax.in_content is None or "tool_calls" not in message:
         return message
     if not isinstance(content := message.get("content", ""), str):
         return message
     functions = map(function_of, message["tool_calls"])
     calls = [{key: function.get(key) for key in ("name", "arguments")} for function in functions]
-    objects = [json.dumps(call, ensure_ascii=False) for call in calls]
-    if syntax == call_formats.HERMES_SYNTAX:
-        text = "\n".join(filter(None, [content, *(f"<tool_call>\n{call}\n</tool_call>" for call in objects)]))
-    elif syntax in (call_formats.GRANITE.syntax, call_formats.GRANITE_31.syntax):
-        text = content + ", ".join(objects).join(syntax.around)
-    elif syntax == call_formats.LFM2.syntax and all(
-        isinstance(call["arguments"], dict | None) for call in calls
-    ):
-        text = content + ", ".join(map(_python_call, calls)).join(syntax.around)
-    else:
+    is_python = syntax.style == "python"
+    if is_python and not all(isinstance(call["arguments"], dict | None) for call in calls):
         return message
+    lead, around_each, between = syntax.in_content
+    texts = [_python_call(call) if is_python else json.dumps(call, ensure_ascii=False) for call in calls]
+    written = between.join(text.join(around_each) for text in texts).join(syntax.around)
+    text = lead.join(filter(None, [content, written]))
     return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
 
 

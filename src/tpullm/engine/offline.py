@@ -20,12 +20,12 @@ from tpullm.errors import RequestError
 from tpullm.outputs import RequestOutput
 from tpullm.params import SamplingParams
 from tpullm.sched.request import RequestSpec
+from tpullm.text.chat.messages import Messages, is_chat
 from tpullm.text.conversation import Conversation, start_conversation
 from tpullm.text.prompts import Prompt as PlainPrompt
 from tpullm.text.prompts import split_conversations, split_prompts
 
 Prompt = PlainPrompt | Conversation
-Messages = Sequence[Mapping[str, object]]
 ToolDefinitions = Sequence[Mapping[str, object]]
 ManyPrompts = Prompt | Iterable[Prompt]
 ManyParams = SamplingParams | Sequence[SamplingParams | None] | None
@@ -124,11 +124,40 @@ class OfflineInference(Steppable):
 
     @check.keywords(vllm_names.CALLS)
     def stream(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, lora: str | None = None
+        self,
+        prompt: Prompt | Messages,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora: str | None = None,
+        tools: ToolDefinitions | None = None,
+        tool_choice: str | Mapping[str, object] = "auto",
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool | str = False,
     ) -> Iterator[str]:
-        """Yield one completion's text in pieces. It raises if the request fails, and aborts it if closed."""
+        """Yield one completion's text in pieces. It raises if the request fails, and aborts it if closed.
+
+        The prompt may be a list of messages, for which the keywords from `tools` on are those of `chat`.
+        """
         with self.core.guard.call("stream"):
             self.core.require_not_closed()
+        if is_chat(prompt):
+            chat = self.validator.chats.chat(tools, tool_choice, chat_template, chat_template_kwargs)
+            prompt = chat.prompt(
+                prompt,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
+        else:
+            _refuse_without_messages(
+                tools=tools is not None,
+                tool_choice=tool_choice != "auto",
+                chat_template=chat_template is not None,
+                chat_template_kwargs=chat_template_kwargs is not None,
+                add_generation_prompt=not add_generation_prompt,
+                continue_final_message=bool(continue_final_message),
+            )
         spec = self.validator.spec(prompt, sampling_params, lora)
         if spec.params.n != 1 or spec.rules.new_decoder is None:
             raise RequestError("stream yields one text, so it needs n=1, detokenize=True and a tokenizer")
@@ -209,3 +238,8 @@ class OfflineInference(Steppable):
     def _require_idle(self, name: str) -> None:
         with self.core.guard.call(name):
             self.core.require_idle()
+
+
+def _refuse_without_messages(**is_given: bool) -> None:
+    if name := next(filter(is_given.get, is_given), None):
+        raise RequestError(f"stream takes {name} only if its prompt is a list of messages")

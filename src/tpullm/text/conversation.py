@@ -13,7 +13,14 @@ from tpullm.errors import RequestError
 from tpullm.outputs import CompletionOutput, RequestOutput
 from tpullm.text.chat.control_tokens import common_start
 from tpullm.text.chat.format_detection import prefills_last_turn
-from tpullm.text.chat.messages import Message, SampledMark, read_messages, split_images
+from tpullm.text.chat.messages import (
+    Message,
+    Messages,
+    SampledMark,
+    read_messages,
+    split_images,
+    without_objects,
+)
 from tpullm.text.chat_prompts import Chat, ChatFactory, SavedChat
 from tpullm.text.prompts import ParsedPrompt
 from tpullm.text.replies import ChatDialect, Reply
@@ -116,7 +123,7 @@ class Conversation:
         sampled = _SampledTurn(start, tuple(logprobs), message, is_cut, choices)
         return Conversation(self._chat, layout, written, (*turns, sampled))
 
-    def with_messages(self, messages: Sequence[Mapping[str, object]]) -> "Conversation":
+    def with_messages(self, messages: Messages) -> "Conversation":
         """Add a tool's results or a user's words, and open the assistant's next turn."""
         written = (*self._written[:-1], (*self._written[-1], *_checked(messages)))
         chat = self._chat
@@ -170,9 +177,9 @@ def start_conversation(chat: Chat, messages: object) -> Conversation:
     return Conversation(chat, chat.prompt(written).layout, (written,))
 
 
-def _checked(messages: object) -> tuple[Message, ...]:
+def _checked(messages: Any) -> tuple[Message, ...]:
     read_messages(split_images(messages)[0])
-    return tuple(_copied(messages))
+    return tuple(_copied(without_objects(message)) for message in messages)
 
 
 def _copied(value: Any) -> Any:

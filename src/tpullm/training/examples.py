@@ -15,6 +15,7 @@ from tpullm.engine.engine import Engine
 from tpullm.errors import RequestError
 from tpullm.outputs import RequestOutput
 from tpullm.text.assistant_mask import supervised
+from tpullm.text.chat.messages import Messages
 from tpullm.text.conversation import Conversation
 
 _LARGEST_ID = 2**31 - 1
@@ -95,7 +96,7 @@ class Example:
     def from_messages(
         cls,
         engine: Engine,
-        messages: Sequence[Mapping[str, object]],
+        messages: Messages,
         tools: Sequence[Any] | None = None,
         *,
         chat_template: str | None = None,

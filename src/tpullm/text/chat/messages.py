@@ -1,9 +1,9 @@
 """Check chat messages, and copy them into the plain data that templates see."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from tpullm.base.files import parse_object
 from tpullm.errors import RequestError
@@ -17,6 +17,16 @@ IMAGE = {"type": "image"}  # A picture's place, once it has been taken out.
 TOOL_ROLES = ("tool", "ipython", "tool_results", "function")
 # Templates read an assistant's reasoning under one of the first two names.
 REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+@runtime_checkable
+class Dumpable(Protocol):
+    """A Pydantic object, as the messages and calls of the `openai` package are."""
+
+    def model_dump(self) -> dict[str, Any]: ...
+
+
+Messages = Sequence[Mapping[str, object] | Dumpable]
 
 
 class SampledMark(NamedTuple):
@@ -35,6 +45,36 @@ def read_messages(messages: object) -> list[Message]:
     return copies
 
 
+def is_chat(prompt: object) -> bool:
+    """Tell a list of messages from the other forms of a prompt."""
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping | Dumpable)
+
+
+def without_objects(message: Any) -> Any:
+    """Return a message with dicts in place of OpenAI's objects, which may be the message or its calls."""
+    if not isinstance(message, Mapping):
+        if not isinstance(message, Dumpable) or isinstance(message, type):
+            return message
+        dump = message.model_dump()
+        fields = {key: value for key, value in dump.items() if value not in (None, []) or key == "content"}
+        fields.pop("parsed", None)  # The client made it from the content.
+        if isinstance(fields.get("tool_calls"), list):
+            fields["tool_calls"] = list(map(_as_sent, fields["tool_calls"]))
+        return fields
+    if isinstance(calls := message.get("tool_calls"), list | tuple):
+        dumped = [_as_sent(call.model_dump()) if isinstance(call, Dumpable) else call for call in calls]
+        return {**message, "tool_calls": dumped}
+    return message
+
+
+def _as_sent(call: object) -> object:
+    """Undo the client's order of keys, and drop those that it adds. Some templates print a call whole."""
+    match call:
+        case {"id": id_, "function": {"name": name, "arguments": arguments}}:
+            return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+    return call
+
+
 def split_images(messages: object) -> tuple[Any, list[object]]:
     """Return the conversation with a bare {"type": "image"} for each picture, and the pictures in order.
 
@@ -44,7 +84,7 @@ def split_images(messages: object) -> tuple[Any, list[object]]:
         return messages, []
     kept: list[object] = []
     images: list[object] = []
-    for index, message in enumerate(messages):
+    for index, message in enumerate(map(without_objects, messages)):
         if not isinstance(message, Mapping) or not has_parts(message):
             kept.append(message)
             continue
@@ -90,6 +130,7 @@ def as_json(value: object, where: str) -> Any:
 
 
 def _read_message(message: object, where: str) -> Message:
+    message = without_objects(message)
     if not isinstance(message, Mapping):
         raise RequestError(f"{where} is a {type(message).__name__}. Give a dict such as {_EXAMPLE}.")
     fields = {key: value for key, value in message.items() if value is not None}

@@ -73,6 +73,16 @@ CHAT_TEMPLATE = {
     "tokenizer_kwargs": "render with tokenize=False, and then call encode",
 }
 
+TOKENIZER = {
+    "text_pair": "join the two texts yourself",
+    "text_target": "call the tokenizer once for each",
+    "is_split_into_words": "pass the whole text",
+    "return_offsets_mapping": "token_bytes(id) gives each token's bytes, whose lengths add up to offsets",
+    "return_special_tokens_mask": "look the ids up in special_token_ids",
+    "return_length": "sum the attention_mask",
+    **dict.fromkeys(["return_overflowing_tokens", "stride"], "cut the ids into windows yourself"),
+}
+
 CALLS = {
     "tool_choice": "pass it to engine.chat or engine.conversation",
     "lora_request": "call engine.add_lora(name, path) once, and pass lora=name",
@@ -92,6 +102,7 @@ ATTRIBUTES = {
     "encode": "use embed or classify, or capture a site",
     "reward": "use classify, and read outputs.logits",
     "score": "use classify for a reranker, or embed both texts",
+    **dict.fromkeys(["model_config", "vllm_config"], "use config, and config.hf_config for config.json"),
     "get_metrics": "use stats()",
     **dict.fromkeys(["sleep", "wake_up"], "use `with engine.released_pool():`"),
     **dict.fromkeys(["collective_rpc", "apply_model"], "use params, update_weights and model"),

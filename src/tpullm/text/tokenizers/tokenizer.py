@@ -13,21 +13,28 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from tpullm.base import vllm_names
+from tpullm.base.arguments import is_array
 from tpullm.base.arguments import request_check as check
 from tpullm.base.files import is_present, read_text
 from tpullm.errors import CheckpointError, RequestError
 from tpullm.text.chat.control_tokens import ControlTokens
+from tpullm.text.chat.messages import Messages
 from tpullm.text.chat.templates import ChatTemplates, read_chat_templates, with_missing_template
 from tpullm.text.chat.tools import read_tools
+from tpullm.text.tokenizers.batch_encoding import BatchEncoding, encoding_of, padded, truncated
 from tpullm.text.tokenizers.json_file import parse_tokenizer_json, read_tiktoken_model
-from tpullm.text.tokenizers.vocabulary import Vocabulary, read_tokenizer_config
+from tpullm.text.tokenizers.vocabulary import BatchSettings, Vocabulary, read_tokenizer_config
 
 _TEMPLATES_KEPT = 32
 _MAX_PARTIAL = 3  # The most bytes that an unfinished UTF-8 character can have.
 
 
 class Tokenizer:
-    def __init__(self, vocabulary: Vocabulary, templates: ChatTemplates) -> None:
+    """A model's tokenizer. Where transformers has a name for something, this has the same one."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, templates: ChatTemplates, batches: BatchSettings | None = None
+    ) -> None:
         self._vocabulary = vocabulary
         self.templates = templates
         self._bytes: dict[int, bytes] = {}
@@ -36,15 +43,31 @@ class Tokenizer:
         self.vocab_size: int = max(ids.values()) + 1
         self.bos_token_id: int | None = ids.get(named["bos_token"]) if "bos_token" in named else None
         self.eos_token_id: int | None = ids.get(named["eos_token"]) if "eos_token" in named else None
+        self.unk_token_id: int | None = ids.get(named["unk_token"]) if "unk_token" in named else None
+        self.pad_token_id: int | None = ids.get(named["pad_token"]) if "pad_token" in named else None
+        batches = batches or BatchSettings()
+        self.padding_side, self.truncation_side = batches.padding_side, batches.truncation_side
+        self.model_max_length = batches.model_max_length
         self.has_chat_template = bool(templates.sources)
         self.special_token_ids: frozenset[int] = vocabulary.special_ids
         self.added_token_ids: Mapping[str, int] = {piece: ids[piece] for piece in vocabulary.added_pieces}
         self._controls: dict[str, ControlTokens] = {}
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Return the text's ids, by default with the BOS or EOS that this model puts around a text."""
+    @overload
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+
+    @overload
+    def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> Any: ...
+
+    def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> Any:
+        """Return the text's ids, by default with the BOS or EOS that this model puts around a text.
+
+        `options` are those of calling the tokenizer, such as `max_length` and `return_tensors`.
+        """
         if not isinstance(text, str):
             raise RequestError(f"The text to encode must be a str, not {type(text).__name__}.")
+        if options:
+            return self(text, add_special_tokens=add_special_tokens, **options).input_ids
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -54,10 +77,19 @@ class Tokenizer:
             ) from None
         return self._vocabulary.encode(text, bool(add_special_tokens))
 
-    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+    def decode(
+        self,
+        ids: int | Iterable[int],
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = False,
+    ) -> str:
         """Return the text of a whole sequence. Bytes that are not UTF-8 become U+FFFD."""
+        if clean_up_tokenization_spaces:
+            raise RequestError("decode gives the exact text, so it takes no clean_up_tokenization_spaces")
         skipped = self.special_token_ids if skip_special_tokens else frozenset()
-        data = b"".join([self.token_bytes(id_) for id_ in map(operator.index, ids) if id_ not in skipped])
+        return self._text(b"".join([self.token_bytes(id_) for id_ in _listed(ids) if id_ not in skipped]))
+
+    def _text(self, data: bytes) -> str:
         if self._vocabulary.strips_first_space:
             data = data.removeprefix(b" ")
         return data.decode(errors="replace")
@@ -84,17 +116,147 @@ class Tokenizer:
         """A digest that two tokenizers share if each id means the same token to both."""
         return hashlib.sha256(json.dumps(sorted(self._pieces.items())).encode()).hexdigest()
 
+    # What scripts call on transformers' tokenizers. The engine needs none of it.
+
+    @check.keywords(vllm_names.TOKENIZER)
+    def __call__(
+        self,
+        text: str | Sequence[str],
+        *,
+        add_special_tokens: bool = True,
+        padding: bool | str = False,
+        truncation: bool | str | None = None,
+        max_length: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        padding_side: str | None = None,
+        return_tensors: Literal["np", "jax"] | None = None,
+        return_attention_mask: bool | None = None,
+        return_token_type_ids: bool | None = None,
+    ) -> BatchEncoding:
+        """Encode one text or many, as `input_ids` and `attention_mask`."""
+        if return_token_type_ids:
+            raise RequestError("a decoder has one type of token, so there is no return_token_type_ids")
+        if not isinstance(padding, bool):
+            check.choice("padding, unless it is a bool,", padding, ["longest", "max_length", "do_not_pad"])
+        if not isinstance(truncation, bool | None):
+            check.choice("truncation, unless it is a bool,", truncation, ["longest_first", "do_not_truncate"])
+        if truncation is None:
+            truncation = max_length is not None and padding is False
+        max_length = self.model_max_length if max_length is None else max_length
+
+        is_batch = not isinstance(text, str)
+        texts = check.items("text", text if is_batch else [text], "a string or a list of strings")
+        rows = [self.encode(each, add_special_tokens) for each in texts]
+        if truncation not in (False, "do_not_truncate") and max_length is not None:
+            kept = self._num_added_tokens if add_special_tokens else (0, 0)
+            rows = [truncated(row, max_length, self.truncation_side, *kept) for row in rows]
+        masks = [[1] * len(row) for row in rows]
+        if padding not in (False, "do_not_pad"):
+            if self.pad_token_id is None:
+                raise RequestError("padding needs a token; set tokenizer.pad_token = tokenizer.eos_token")
+            length = max(map(len, rows), default=0)
+            if padding == "max_length":
+                length = check.integer("max_length", max_length, 0)
+            if pad_to_multiple_of is not None:
+                length += -length % check.integer("pad_to_multiple_of", pad_to_multiple_of, 1)
+            side = padding_side or self.padding_side
+            rows = [padded(row, length, side, self.pad_token_id) for row in rows]
+            masks = [padded(mask, length, side, 0) for mask in masks]
+        encoding = encoding_of(rows, masks, is_batch, return_tensors)
+        if return_attention_mask is False:
+            del encoding["attention_mask"]
+        return encoding
+
+    @cached_property
+    def _num_added_tokens(self) -> tuple[int, int]:
+        """How many special tokens `encode` puts before a text, and how many after it."""
+        whole, bare = self.encode("a"), self.encode("a", add_special_tokens=False)
+        start = whole.index(bare[0])
+        return start, len(whole) - start - len(bare)
+
+    def batch_decode(
+        self,
+        sequences: Iterable[int | Iterable[int]],
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = False,
+    ) -> list[str]:
+        return [self.decode(ids, skip_special_tokens, clean_up_tokenization_spaces) for ids in sequences]
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[str]:
+        """Return the text's tokens as the vocabulary spells them, such as "Ġthe"."""
+        return self.convert_ids_to_tokens(self.encode(text, add_special_tokens))
+
+    def convert_ids_to_tokens(self, ids: int | Sequence[int], skip_special_tokens: bool = False) -> Any:
+        """Return the vocabulary's spelling of an id, or of each in a list. An unused id has None."""
+        if np.ndim(ids) == 0:
+            return self._pieces.get(*_listed(ids))
+        skipped = self.special_token_ids if skip_special_tokens else frozenset()
+        return [self._pieces.get(id_) for id_ in _listed(ids) if id_ not in skipped]
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        """Return the id of a token, or of each in a list. An unknown one has `unk_token_id`."""
+        if isinstance(tokens, str):
+            return self._vocabulary.ids.get(tokens, self.unk_token_id)
+        return [self._vocabulary.ids.get(token, self.unk_token_id) for token in tokens]
+
+    def convert_tokens_to_string(self, tokens: Iterable[str]) -> str:
+        return self._text(b"".join(map(self._vocabulary.piece_bytes, tokens)))
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._vocabulary.ids)
+
+    def __len__(self) -> int:
+        return self.vocab_size
+
+    @property
+    def bos_token(self) -> str | None:
+        return self.named_tokens.get("bos_token")
+
+    @property
+    def eos_token(self) -> str | None:
+        return self.named_tokens.get("eos_token")
+
+    @property
+    def unk_token(self) -> str | None:
+        return self.named_tokens.get("unk_token")
+
+    @property
+    def pad_token(self) -> str | None:
+        return None if self.pad_token_id is None else self._pieces.get(self.pad_token_id)
+
+    @pad_token.setter
+    def pad_token(self, token: str | None) -> None:
+        if token is not None and token not in self._vocabulary.ids:
+            raise check.refuse("pad_token", token, "a token of the vocabulary, such as eos_token")
+        self.pad_token_id = None if token is None else self._vocabulary.ids[token]
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        """The ids that `skip_special_tokens` leaves out."""
+        return sorted(self.special_token_ids)
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        return self.convert_ids_to_tokens(self.all_special_ids)
+
+    @property
+    def chat_template(self) -> str | None:
+        """The default template's source. To use another, pass `chat_template` to a call."""
+        return self.templates.sources.get("default")
+
+    # Chats
+
     @overload
     def apply_chat_template(
-        self, messages: Sequence[Mapping[str, object]], *, tokenize: Literal[False], **options: object
+        self, messages: Messages, *, tokenize: Literal[False], **options: object
     ) -> str: ...
 
     @overload
-    def apply_chat_template(self, messages: Sequence[Mapping[str, object]], **options: object) -> Any: ...
+    def apply_chat_template(self, messages: Messages, **options: object) -> Any: ...
 
     def apply_chat_template(
         self,
-        messages: Sequence[Mapping[str, object]],
+        messages: Messages,
         *,
         tools: object = None,
         chat_template: object = None,
@@ -109,12 +271,11 @@ class Tokenizer:
 
         `tools` is a list of JSON-schema dicts. `chat_template` is Jinja source, or the name of one of
         the model's templates. `continue_final_message` may name the field to continue, such as
-        "reasoning_content". `return_dict` gives "input_ids" and "attention_mask", and `return_tensors="np"`
+        "reasoning_content". `return_dict` gives "input_ids" and "attention_mask", and `return_tensors`
         makes each a batch of one. Other keyword arguments become variables of the template.
 
         In the ids, what users and tools wrote is ordinary text, even where it spells a special token.
         """
-        check.choice("return_tensors", return_tensors, [None, "np"])
         for name, advice in vllm_names.CHAT_TEMPLATE.items():
             if template_kwargs.get(name):
                 raise RequestError(f"apply_chat_template does not take {name}: {advice}")
@@ -132,9 +293,8 @@ class Tokenizer:
         if not tokenize:
             return text
         ids = self.encode_chat(text, controls)
-        rows = {"input_ids": ids, "attention_mask": [1] * len(ids)}
-        shaped = {name: np.array([row]) if return_tensors else row for name, row in rows.items()}
-        return shaped if return_dict else shaped["input_ids"]
+        encoding = encoding_of([ids], [[1] * len(ids)], False, return_tensors)
+        return encoding if return_dict else encoding["input_ids"]
 
     def control_tokens(self, source: str) -> ControlTokens:
         """Return the tokens that only the chat template with this source may write."""
@@ -200,7 +360,18 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             "there; transformers' save_pretrained() writes tokenizer.json from other formats."
         )
     templates = read_chat_templates(folder, config.chat_template, config.response_template)
-    return Tokenizer(vocabulary, with_missing_template(templates, folder, vocabulary.added_pieces))
+    templates = with_missing_template(templates, folder, vocabulary.added_pieces)
+    return Tokenizer(vocabulary, templates, config.batches)
+
+
+def _listed(ids: Any) -> list[int]:
+    """Return a list, given one id or many. An array is read at once, since it may be on a device."""
+    if is_array(ids):
+        ids = np.asarray(ids).tolist()
+    try:
+        return list(map(operator.index, ids if isinstance(ids, Iterable) else [ids]))
+    except TypeError:
+        raise check.refuse("ids", ids, "one sequence of token ids (batch_decode takes several)") from None
 
 
 class Detokenizer:

@@ -12,6 +12,8 @@ from tpullm.errors import CheckpointError
 SPACE_MARK = "▁"
 _BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_CLASSES_THAT_PAD_LEFT = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
+_NO_LIMIT = 1e20  # transformers writes 1e30 for a model_max_length that it does not know.
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,22 @@ class AddedToken:
 
 
 @dataclass(frozen=True)
+class BatchSettings:
+    """How texts are cut and padded. Only scripts use these, so they are checked on use."""
+
+    padding_side: str = "right"
+    truncation_side: str = "right"
+    model_max_length: int | None = None
+
+
+@dataclass(frozen=True)
 class TokenizerConfig:
     added_tokens: Mapping[int, AddedToken]
     named_tokens: Mapping[str, str]  # Such as {"bos_token": "<s>"}; chat templates see these.
     special_texts: tuple[str, ...]  # The named tokens, and special ones without a name.
     chat_template: object  # As the file has it.
     response_template: object
+    batches: BatchSettings
     # The rest matter to tokenizer.model alone: tokenizer.json has them built in.
     add_bos_token: bool | None
     add_eos_token: bool | None
@@ -67,6 +79,8 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
         old_path = folder / "added_tokens.json"
         by_id = {str(id_): {"content": text} for text, id_ in read_json(old_path, missing_ok=True).items()}
         added = _added_tokens(by_id, old_path)
+    if str(fields.get("tokenizer_class")).startswith("GPTNeoXTokenizer"):
+        fields.setdefault("pad_token", "<|padding|>")  # Pythia's files leave it to transformers' class.
     named, unnamed = _special_tokens(fields, path)
     return TokenizerConfig(
         added_tokens=added,
@@ -74,10 +88,21 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
         special_texts=tuple(dict.fromkeys([*named.values(), *unnamed])),
         chat_template=fields.get("chat_template"),
         response_template=fields.get("response_template"),
+        batches=_batch_settings(fields),
         add_bos_token=_flag(fields, "add_bos_token", path),
         add_eos_token=_flag(fields, "add_eos_token", path),
         add_prefix_space=_flag(fields, "add_prefix_space", path),
         legacy=_flag(fields, "legacy", path),
+    )
+
+
+def _batch_settings(fields: dict[str, Any]) -> BatchSettings:
+    pads_left = str(fields.get("tokenizer_class")).startswith(_CLASSES_THAT_PAD_LEFT)
+    length = fields.get("model_max_length")
+    return BatchSettings(
+        fields.get("padding_side") or ("left" if pads_left else "right"),
+        fields.get("truncation_side") or "right",
+        int(length) if isinstance(length, int | float) and length < _NO_LIMIT else None,
     )
 
 

@@ -20,6 +20,7 @@ from tpullm.engine.model import ModelSource, WeightStore
 from tpullm.engine.offline import OfflineInference, Prompt
 from tpullm.engine.policies import Policies
 from tpullm.engine.recorder import Recorder
+from tpullm.engine.resolved_config import ResolvedConfig, plain_copy
 from tpullm.engine.routing import RoutingPolicy
 from tpullm.engine.stats import EngineStats, engine_panel
 from tpullm.engine.step import EngineStep
@@ -117,7 +118,7 @@ class Engine(OfflineInference, Displayed):
         record: bool | str | os.PathLike[str] = False,
         clock: Callable[[], float] | None = None,
     ) -> None:
-        arguments = locals()  # most are fields of the config, under the same names
+        arguments = dict(locals())  # most are fields of the config, under the same names
         options = {name: arguments[name] for name in arguments.keys() & EngineConfig.__annotations__}
         speculation = None if speculative_config is None else Speculation.parse(speculative_config)
         config = EngineConfig(**options, speculation=speculation)
@@ -125,6 +126,8 @@ class Engine(OfflineInference, Displayed):
         policies = Policies(scheduling_policy, prefix_eviction, routing_policy)
         self.core = build_core(model, config, policies, kv_offload_bytes, check_invariants, record, clock)
         self.validator = RequestValidator(self.core.model, config.max_logprobs, tool_call_parser)
+        del arguments["self"], arguments["model"]  # an engine that held itself would be freed late
+        self._options = plain_copy(arguments)
 
     @classmethod
     def from_module(
@@ -298,6 +301,11 @@ class Engine(OfflineInference, Displayed):
                 if isinstance(observer, Recorder):
                     return observer.trace()
             raise TpullmError("this engine keeps no trace; build it with record=True")
+
+    @property
+    def config(self) -> ResolvedConfig:
+        """The options, with the values that the model and the device settled on. See docs/reference.md."""
+        return ResolvedConfig(self._options, self.core, self.validator.max_logprobs)
 
     @property
     def tokenizer(self) -> Tokenizer | None:

@@ -69,6 +69,18 @@ class DeviceMemory:
 
 
 @dataclass(frozen=True)
+class Provenance:
+    """Where a model came from, and how it was loaded. A simulated model has none of this."""
+
+    name: str | None = None
+    """The hub id or the path that the user gave."""
+    commit: str | None = None
+    hf_config: Mapping[str, object] = field(default_factory=dict)
+    dtype: str | None = None
+    devices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class LoadedModel:
     executor: Executor
     limits: Limits
@@ -93,6 +105,7 @@ class LoadedModel:
     pooling: Pooling = field(default_factory=Pooling)
     has_head: bool = True
     """False for a classifier, or an embedding model that was saved without one."""
+    provenance: Provenance = field(default_factory=Provenance)
     others: tuple["LoadedModel", ...] = ()
     """With `data_parallel_size`, the same model with the same limits on each further set of devices."""
     device_memory: "DeviceMemory | None" = None

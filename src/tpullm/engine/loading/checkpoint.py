@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +19,7 @@ from tpullm.engine.loading.drafts import HeadCheckpoint, draft_costs, draft_limi
 from tpullm.engine.loading.live_weights import LiveWeights, Origin
 from tpullm.engine.loading.lockstep import Lockstep
 from tpullm.engine.loading.own_module import MODEL_TYPE, FreshTensors, OwnFamily
-from tpullm.engine.model import LoadedModel
+from tpullm.engine.model import LoadedModel, Provenance
 from tpullm.errors import CheckpointError, ConfigError, RequestError
 from tpullm.executor.build import ModelSetup
 from tpullm.executor.compile_cache import use_default_cache
@@ -44,6 +45,8 @@ from tpullm.weights.tensors import RandomTensors, StoredTensors, open_weights
 from tpullm.weights.weight_map import WeightMap, load_recorded
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SNAPSHOT_FOLDER = re.compile(r"/snapshots/([0-9a-f]{40})$")
+"""The Hub's cache names a model's folder after its commit."""
 _TOWER_TENSORS: dict[type, str] = {Gemma3: PROJECTION, Gemma3Vision: PROJECTION, Qwen35Vision: "visual."}
 """For the families that can run as text, a part of a name that shows that a checkpoint has the tower."""
 
@@ -225,6 +228,17 @@ class _Checkpoint:
             instruments=JaxInstruments(),
             pooling=Pooling.read(self.folder, self.tokenizer_folder, self.model_config, model.hidden_size),
             has_head=self.has_head,
+            provenance=self._provenance(),
+        )
+
+    def _provenance(self) -> Provenance:
+        in_hub_cache = self.folder and _SNAPSHOT_FOLDER.search(self.folder.as_posix())
+        return Provenance(
+            self.name,
+            in_hub_cache[1] if in_hub_cache else None,
+            dict(self.model_config.values.items()),
+            self.setup.dtype.name,
+            tuple(f"{device.platform}:{device.id}" for device in self.setup.mesh.devices.flat),
         )
 
     def _weights(self) -> tuple[Decoder, WeightMap]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from tpullm.engine.engine import Engine
 from tpullm.errors import RequestError, TpullmError
 from tpullm.params import SamplingParams
+from tpullm.tools.chat import without_controls
 from tpullm.tools.compile.fit import compile_for_gpu, compile_for_tpu
 from tpullm.tools.flags import DEFAULT_MODEL, engine_options, new_parser
 
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             _generate(words)
     except TpullmError as error:
-        print(f"tpullm: {error}", file=sys.stderr)
+        print(without_controls(f"tpullm: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
@@ -49,11 +50,9 @@ def _generate(words: Sequence[str]) -> None:
     if not prompt and args.prompt == "-":
         raise RequestError("standard input is empty, so there is no prompt")
     with Engine(args.model, **{"max_num_seqs": 1, **engine_options(args)}) as engine:
-        if not args.raw and engine.tokenizer and engine.tokenizer.has_chat_template:
-            messages = [{"role": "user", "content": prompt}]
-            prompt = engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-        for piece in engine.stream(prompt, params):
-            print(piece, end="", flush=True)
+        is_chat = not args.raw and engine.tokenizer and engine.tokenizer.has_chat_template
+        for piece in engine.stream([{"role": "user", "content": prompt}] if is_chat else prompt, params):
+            print(without_controls(piece) if sys.stdout.isatty() else piece, end="", flush=True)
         print()
 
 

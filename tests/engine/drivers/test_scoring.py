@@ -1,11 +1,13 @@
 """Which tokens are scored, for texts and ids."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
 
 from tests.text.folders import edit_config
 from tests.tiny_tokenizers import write_byte_level_tokenizer, write_sentencepiece_tokenizer
+from tpullm import Engine
 from tpullm.engine.drivers.scoring import token_pair
 from tpullm.errors import RequestError
 from tpullm.text.tokenizers.tokenizer import load_tokenizer
@@ -58,3 +60,11 @@ def test_a_continuation_that_has_no_tokens_is_refused(folder):
     edit_config(folder, added_tokens_decoder=added)
     with pytest.raises(RequestError, match="drops the continuation"):
         pair(load_tokenizer(folder), "a<|end|>", " ")
+
+
+def test_a_continuation_is_scored_under_an_edit(tiny_llama):
+    engine = Engine(tiny_llama, max_num_batched_tokens=8)
+    (plain,) = engine.loglikelihood([5, 6], [7, 8])
+    (blank,) = engine.loglikelihood([5, 6], [7, 8], edit={"final_norm": lambda x: 0 * x})
+    assert blank.logprobs[0] == pytest.approx(blank.logprobs[1]) != plain.logprobs[1]
+    assert blank.logprobs[0] == pytest.approx(-math.log(engine.vocab_size), abs=1e-4)

@@ -27,6 +27,8 @@ Residual = Float[Array, "tokens hidden"]
 """The residual stream is float32, whatever the weights are."""
 Tokenwise = Callable[[Residual], Residual]
 """A module such as a norm, an MLP or a mixture of experts."""
+After = Tokenwise | None
+"""What a half of a layer applies to its result, before that joins the stream."""
 LogitsIndices = Int[Array, "logits_rows"]
 Result = TypeVar("Result")
 
@@ -70,7 +72,7 @@ class Multiplier(BackendUser):
         return x * self.factor
 
 
-def add_to_stream(x: Residual, y: Residual, after: Tokenwise | None) -> Residual:
+def add_to_stream(x: Residual, y: Residual, after: After) -> Residual:
     """Compute `x + after(y)`."""
     if type(after) is Multiplier:
         return after.backend.add(x, y, after.factor)
@@ -81,7 +83,7 @@ class Mixer(nnx.Module):
     """The half of a layer in which tokens see each other."""
 
     def __init__(
-        self, norm: Norm, attention: Attention, rope: Positional | None, after: Tokenwise | None = None
+        self, norm: Norm, attention: Attention, rope: Positional | None, after: After = None
     ) -> None:
         self.norm, self.attention, self.rope, self.after = norm, attention, rope, after
 
@@ -122,7 +124,7 @@ class NoMixer(Mixer):
 class FeedForward(nnx.Module):
     """The half of a layer that treats each token alone."""
 
-    def __init__(self, norm: Norm, mlp: Tokenwise, after: Tokenwise | None = None) -> None:
+    def __init__(self, norm: Norm, mlp: Tokenwise, after: After = None) -> None:
         self.norm, self.mlp, self.after = norm, mlp, after
 
     def __call__(self, x: Residual) -> Residual:

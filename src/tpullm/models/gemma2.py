@@ -5,10 +5,9 @@ from typing import ClassVar
 
 from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers.attention import Attention
-from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer
+from tpullm.layers.decoder import Ends
 from tpullm.layers.embedding import Tables
 from tpullm.layers.loader import Loader
-from tpullm.layers.norms import Norm
 from tpullm.models.llama import Defaults, Llama, is_local
 from tpullm.weights.config import ModelConfig
 
@@ -23,6 +22,8 @@ class Gemma2(Llama):
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
     }
+    norms_before = ("input_layernorm", "pre_feedforward_layernorm")
+    norms_after = ("post_attention_layernorm", "post_feedforward_layernorm")
     norms_from_one = True
     idle_keys = "hidden_act sliding_window sliding_window_size"
 
@@ -30,16 +31,6 @@ class Gemma2(Llama):
         gain = float(at.dtype.type(config.integer("hidden_size") ** 0.5))  # rounded, as it was in training
         soft_cap = config.number("final_logit_softcapping", 0) or None
         return Ends(tables, self.load_norm(config, at / "norm"), gain=gain, soft_cap=soft_cap)
-
-    def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
-        def norm(name: str) -> Norm:
-            return self.load_norm(config, at / f"{name}_layernorm")
-
-        attention = self.load_attention(config, at / "self_attn", index)
-        return Layer(
-            Mixer(norm("input"), attention, self.rope(config, index), norm("post_attention")),
-            FeedForward(norm("pre_feedforward"), self.load_mlp(config, at, index), norm("post_feedforward")),
-        )
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         scale = config.number("query_pre_attn_scalar", 256) ** -0.5

@@ -12,7 +12,7 @@ from tpullm.errors import CheckpointError, ConfigError
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.layers.attention import Attend, Attention, Projected, by_kv_head
 from tpullm.layers.context import CacheSpec, Context, LayerEmbedding, SharedKV
-from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer, Residual, Tokens
+from tpullm.layers.decoder import After, Ends, FeedForward, Layer, Mixer, Residual, Tokens, Tokenwise
 from tpullm.layers.embedding import EmbeddingTable, Tables
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
@@ -58,29 +58,34 @@ class Gemma4(Gemma3):
             return self.load_norm(config, at / name)
 
         hidden, activation = config.integer("hidden_size"), self.activation(config)
-        attention = self.load_attention(config, at / "self_attn", index)
-        shares_kv = isinstance(attention, QueriesOnly)
-        before, after = norm("input_layernorm"), norm("post_attention_layernorm")
-        mixer = (SharedKVMixer if shares_kv else Mixer)(before, attention, self.rope(config, index), after)
-        doubled = config.flag("use_double_wide_mlp", False) and shares_kv
-        mlp = GatedMLP(at / "mlp", hidden, config.integer("intermediate_size") * (1 + doubled), activation)
-        before, after = norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm")
-        feed_forward, gate = FeedForward(before, mlp, after), None
+        layer = super().load_layer(config, at, index)
+        feed_forward, gate = layer.feed_forward, None
         if config.flag("enable_moe_block", False):
             count, size = config.integer("num_experts"), config.integer("moe_intermediate_size")
             top_k = config.integer("top_k_experts")
             router = Router(at / "router.proj", hidden, count, top_k, "softmax_of_chosen")
             mixture = MixtureOfExperts(router, Experts.load(at / "experts", count, hidden, size, activation))
-            norms = [before, norm("post_feedforward_layernorm_1")]
+            norms = [feed_forward.norm, norm("post_feedforward_layernorm_1")]
             norms += [norm("pre_feedforward_layernorm_2"), norm("post_feedforward_layernorm_2")]
-            feed_forward = FeedForward(NoNorm(), ExpertsBeside(at, mlp, mixture, norms, hidden), after)
+            both = ExpertsBeside(at, feed_forward.mlp, mixture, norms, hidden)
+            feed_forward = FeedForward(NoNorm(), both, feed_forward.after)
         if size := _per_layer_size(config):
             gate = PerLayerGate(at, norm("post_per_layer_input_norm"), hidden, size, activation)
-        return Gemma4Layer(at, mixer, feed_forward, gate)
+        return Gemma4Layer(at, layer.mixer, feed_forward, gate)
+
+    def load_mixer(self, config: ModelConfig, at: Loader, index: int, norm: Norm, after: After) -> Mixer:
+        attention = self.load_attention(config, at / "self_attn", index)
+        mixer_class = SharedKVMixer if isinstance(attention, QueriesOnly) else Mixer
+        return mixer_class(norm, attention, self.rope(config, index), after)
+
+    def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
+        is_doubled = config.flag("use_double_wide_mlp", False) and index >= _first_shared(config)
+        size = config.integer("intermediate_size") * (1 + is_doubled)
+        return GatedMLP(layer / "mlp", config.integer("hidden_size"), size, self.activation(config))
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         spec, hidden = self.spec(config, index), config.integer("hidden_size")
-        first_shared = config.integer("num_hidden_layers") - config.integer("num_kv_shared_layers", 0, low=0)
+        first_shared = _first_shared(config)
         sizes = {"q_proj": spec.num_heads * spec.head_dim}
         if index < first_shared:
             keys_are_values = config.flag("attention_k_eq_v", False) and spec.window is None
@@ -151,6 +156,11 @@ class Gemma4Unified(Gemma4):
         "hidden_size_per_layer_input": 0,
     }
     unused = ("vision_embedder.", "embed_vision.", "embed_audio.")
+
+
+def _first_shared(config: ModelConfig) -> int:
+    """Return the first layer that reads another's KV."""
+    return config.integer("num_hidden_layers") - config.integer("num_kv_shared_layers", 0, low=0)
 
 
 def _per_layer_size(config: ModelConfig) -> int:

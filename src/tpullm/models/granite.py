@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.layers.context import LayerEmbedding
-from tpullm.layers.decoder import Ends, FeedForward, Layer, Mixer, Multiplier, Residual, Tokens
+from tpullm.layers.decoder import After, Ends, Multiplier, Residual, Tokens
 from tpullm.layers.embedding import Tables
 from tpullm.layers.loader import Loader
 from tpullm.layers.norms import Norm
@@ -19,16 +19,8 @@ class Granite(Llama):
     def load_ends(self, config: ModelConfig, at: Loader, tables: Tables) -> Ends:
         return GraniteEnds(config, tables, self.load_norm(config, at / "norm"))
 
-    def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
-        after = Multiplier(at, config.number("residual_multiplier", 1))
-        mixer = self.load_mixer(config, at, index, self.load_norm(config, at / "input_layernorm"), after)
-        mlp_norm = self.load_norm(config, at / "post_attention_layernorm")
-        return Layer(mixer, FeedForward(mlp_norm, self.load_mlp(config, at, index), after))
-
-    def load_mixer(self, config: ModelConfig, at: Loader, index: int, norm: Norm, after: Multiplier) -> Mixer:
-        return Mixer(
-            norm, self.load_attention(config, at / "self_attn", index), self.rope(config, index), after
-        )
+    def load_afters(self, config: ModelConfig, layer: Loader) -> Sequence[After]:
+        return [Multiplier(layer, config.number("residual_multiplier", 1))] * 2
 
     def spec(self, config: ModelConfig, index: int) -> AttentionSpec:
         return replace(super().spec(config, index), scale=config.number("attention_multiplier", 1))

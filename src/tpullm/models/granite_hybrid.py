@@ -1,6 +1,6 @@
 """Granite 4.0: Mamba-2 in most layers, and in some models experts beside the MLP."""
 
-from tpullm.layers.decoder import Mixer, Multiplier, Tokenwise
+from tpullm.layers.decoder import After, Mixer, Tokenwise
 from tpullm.layers.loader import Loader
 from tpullm.layers.mamba import Mamba, mamba_spec
 from tpullm.layers.mlp import GatedMLP
@@ -20,7 +20,7 @@ class GraniteHybrid(Granite):
         mamba_conv_bias mamba_chunk_size time_step_limit time_step_min time_step_max
     """
 
-    def load_mixer(self, config: ModelConfig, at: Loader, index: int, norm: Norm, after: Multiplier) -> Mixer:
+    def load_mixer(self, config: ModelConfig, at: Loader, index: int, norm: Norm, after: After) -> Mixer:
         config.require("normalization_function", "rmsnorm")
         key = "layers_block_type" if "layers_block_type" in config else "layer_types"
         if key in config and not _IS_MAMBA[config.layer_type(key, index, _IS_MAMBA)]:

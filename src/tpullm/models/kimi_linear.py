@@ -2,11 +2,12 @@
 
 from tpullm.errors import CheckpointError
 from tpullm.kernels.states import KdaSpec
-from tpullm.layers.decoder import FeedForward, Layer, Tokenwise
+from tpullm.layers.decoder import After, Mixer, Tokenwise
 from tpullm.layers.delta_net import KimiDeltaNet
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import MixtureOfExperts
+from tpullm.layers.norms import Norm
 from tpullm.layers.rope import ROPE_KEYS
 from tpullm.models.deepseek import DeepseekV3
 from tpullm.models.llama import is_local
@@ -45,22 +46,19 @@ class KimiLinear(DeepseekV3):
         config.require("use_grouped_topk", True)
         super().__init__(config.with_aliases(_ALIASES), loader)
 
-    def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
+    def load_mixer(self, config: ModelConfig, at: Loader, index: int, norm: Norm, after: After) -> Mixer:
         linear = config.section("linear_attn_config")
         linear.skip("num_heads", "head_dim", "short_conv_kernel_size")
         linear.require("gate_lower_bound")
         linear.require("use_full_rank_gate", False)
         if not is_local(config, index, _is_listed_as_linear(linear, index), "linear_attention"):
-            return super().load_layer(config, at, index)
+            return super().load_mixer(config, at, index, norm, after)
         config.require("hidden_act", "silu")
         heads = linear.integer("num_heads", config.integer("linear_num_heads", 32))
         size = linear.integer("head_dim", config.integer("linear_head_dim", 128))
         width = linear.integer("short_conv_kernel_size", config.integer("linear_conv_kernel_dim", 4))
         spec = KdaSpec(heads, 1, size, size, width, config.number("rms_norm_eps"))
-        norm = self.load_norm(config, at / "input_layernorm")
-        mixer = KimiDeltaNet(at / "self_attn", norm, spec, config.integer("hidden_size"))
-        mlp_norm = self.load_norm(config, at / "post_attention_layernorm")
-        return Layer(mixer, FeedForward(mlp_norm, self.load_mlp(config, at, index)))
+        return KimiDeltaNet(at / "self_attn", norm, spec, config.integer("hidden_size"))
 
     def load_mlp(self, config: ModelConfig, layer: Loader, index: int) -> Tokenwise:
         if not self.is_dense(config, index):

@@ -1,9 +1,10 @@
 """LFM2 and 2.5: gated short convolutions, with attention in a few layers."""
 
 from tpullm.layers.attention import Attention
-from tpullm.layers.decoder import FeedForward, Layer, Mixer, Tokenwise
+from tpullm.layers.decoder import After, Mixer, Tokenwise
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
+from tpullm.layers.norms import Norm
 from tpullm.layers.rope import ROPE_KEYS
 from tpullm.layers.short_conv import ShortConv
 from tpullm.models.llama import Llama, head_dim, is_local
@@ -25,6 +26,7 @@ class Lfm2(Llama):
         "block_ffn_dim_multiplier": 1.0,
     }
     final_norm = "embedding_norm"
+    norms_before = ("operator_norm", "ffn_norm")
     theta = 1_000_000
     idle_keys = f"""
         {ROPE_KEYS} num_attention_heads conv_L_cache conv_bias block_ffn_dim_multiplier block_multiple_of
@@ -37,18 +39,12 @@ class Lfm2(Llama):
         config.require("use_pos_enc", True)
         super().__init__(config.with_aliases(_ALIASES), loader)
 
-    def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
-        hidden, norm = config.integer("hidden_size"), self.load_norm(config, at / "operator_norm")
+    def load_mixer(self, config: ModelConfig, at: Loader, index: int, norm: Norm, after: After) -> Mixer:
         is_unlisted = "full_attn_idxs" in config and index not in config.integers("full_attn_idxs")
-        if is_local(config, index, is_unlisted, "conv"):
-            width, bias = config.integer("conv_L_cache", 3), config.flag("conv_bias", False)
-            mixer: Mixer = ShortConv(at / "conv", norm, hidden, width, bias=bias)
-        else:
-            mixer = Mixer(
-                norm, self.load_attention(config, at / "self_attn", index), self.rope(config, index)
-            )
-        mlp_norm = self.load_norm(config, at / "ffn_norm")
-        return Layer(mixer, FeedForward(mlp_norm, self.load_mlp(config, at, index)))
+        if not is_local(config, index, is_unlisted, "conv"):
+            return super().load_mixer(config, at, index, norm, after)
+        width, bias = config.integer("conv_L_cache", 3), config.flag("conv_bias", False)
+        return ShortConv(at / "conv", norm, config.integer("hidden_size"), width, bias=bias)
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         q_norm, k_norm = (self.load_norm(config, at / f"{x}_layernorm", head_dim(config)) for x in "qk")

@@ -10,13 +10,13 @@ from tpullm.errors import CheckpointError
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.operands import ACTIVATIONS
 from tpullm.layers.attention import Attention, stored_kv_heads
-from tpullm.layers.decoder import Decoder, Ends, FeedForward, Layer, Mixer, Tokenwise
+from tpullm.layers.decoder import After, Decoder, Ends, FeedForward, Layer, Mixer, Tokenwise
 from tpullm.layers.embedding import Tables, load_tables
 from tpullm.layers.heads import MtpHead
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
-from tpullm.layers.norms import AllHeadsRMSNorm, Norm, RMSNorm
+from tpullm.layers.norms import AllHeadsRMSNorm, NoNorm, Norm, RMSNorm
 from tpullm.layers.rope import Positional, Rope, max_positions
 from tpullm.weights.config import ModelConfig
 
@@ -37,6 +37,9 @@ class Llama(Decoder):
     heads: ClassVar[tuple[str, ...]] = ("lm_head", "language_model.lm_head")
     embedding: ClassVar[str] = "embed_tokens"
     final_norm: ClassVar[str] = "norm"
+    norms_before: ClassVar[tuple[str | None, str | None]] = ("input_layernorm", "post_attention_layernorm")
+    """A layer has these norms before its mixer and before its MLP."""
+    norms_after: ClassVar[tuple[str | None, str | None]] = (None, None)
     head_bias: ClassVar[bool] = False
     norms_from_one: ClassVar[bool] = False
     """Whether the norms' stored weights are their gains less one."""
@@ -80,10 +83,18 @@ class Llama(Decoder):
         return Ends(tables, self.load_norm(config, at / self.final_norm))
 
     def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
+        norms = [self.load_norm(config, at / name) if name else NoNorm() for name in self.norms_before]
+        after_mixer, after_mlp = self.load_afters(config, at)
+        mixer = self.load_mixer(config, at, index, norms[0], after_mixer)
+        return Layer(mixer, FeedForward(norms[1], self.load_mlp(config, at, index), after_mlp))
+
+    def load_afters(self, config: ModelConfig, layer: Loader) -> Sequence[After]:
+        """Load what follows the mixer, and what follows the MLP."""
+        return [self.load_norm(config, layer / name) if name else None for name in self.norms_after]
+
+    def load_mixer(self, config: ModelConfig, at: Loader, index: int, norm: Norm, after: After) -> Mixer:
         attention = self.load_attention(config, at / "self_attn", index)
-        mixer = Mixer(self.load_norm(config, at / "input_layernorm"), attention, self.rope(config, index))
-        mlp_norm = self.load_norm(config, at / "post_attention_layernorm")
-        return Layer(mixer, FeedForward(mlp_norm, self.load_mlp(config, at, index)))
+        return Mixer(norm, attention, self.rope(config, index), after)
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         bias = config.flag("attention_bias", False)

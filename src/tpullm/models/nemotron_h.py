@@ -68,8 +68,8 @@ class NemotronH(Llama):
     def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
         letter = str(config.values["hybrid_override_pattern"])[index]
         if letter in "M*":
-            return Layer(self.load_mixer(config, at, letter), NoFeedForward())
-        return Layer(NoMixer(), self.load_feed_forward(config, at, letter))
+            return Layer(self.load_mixer_of(config, at, letter), NoFeedForward())
+        return Layer(NoMixer(), self.load_feed_forward_of(config, at, letter))
 
     def load_mtp(self, config: ModelConfig, loader: Loader) -> MtpHead:
         """The head is a layer of attention and one of experts, which run here as the halves of one."""
@@ -77,17 +77,17 @@ class NemotronH(Llama):
         if (pattern := _pattern(config, "mtp_layers_block_type", "mtp_hybrid_override_pattern")) != "*E":
             raise CheckpointError(f"the MTP head has the layers {pattern!r}, and tpullm runs only '*E'")
         at = loader / "mtp.layers"
-        layer = Layer(self.load_mixer(config, at / 0, "*"), self.load_feed_forward(config, at / 1, "E"))
+        layer = Layer(self.load_mixer_of(config, at / 0, "*"), self.load_feed_forward_of(config, at / 1, "E"))
         return self.mtp_head(config, at, layer, ("0.enorm", "0.hnorm", "1.final_layernorm", "0.eh_proj"))
 
-    def load_mixer(self, config: ModelConfig, at: Loader, letter: str) -> Mixer:
+    def load_mixer_of(self, config: ModelConfig, at: Loader, letter: str) -> Mixer:
         norm = self.load_norm(config, at / "norm")
         if letter == "M":
             return _load_mamba(config, at / "mixer", norm)
         config.require("attention_bias", False)  # transformers ignores it
         return Mixer(norm, self.load_attention(config, at / "mixer", 0), None)
 
-    def load_feed_forward(self, config: ModelConfig, at: Loader, letter: str) -> FeedForward:
+    def load_feed_forward_of(self, config: ModelConfig, at: Loader, letter: str) -> FeedForward:
         norm = self.load_norm(config, at / "norm")
         if letter == "E":
             return FeedForward(norm, _load_mixture(config, at / "mixer"))

@@ -1,9 +1,7 @@
 """OLMo 2 and 3: norms after each half and not before it, and one norm over all of a token's queries."""
 
 from tpullm.layers.attention import Attention
-from tpullm.layers.decoder import FeedForward, Layer, Mixer
 from tpullm.layers.loader import Loader
-from tpullm.layers.norms import NoNorm
 from tpullm.layers.rope import Positional, Rope, for_full_attention, for_sliding_attention, rope_theta
 from tpullm.models.llama import Llama, head_dim, is_local
 from tpullm.weights.config import ModelConfig
@@ -11,13 +9,8 @@ from tpullm.weights.config import ModelConfig
 
 class Olmo2(Llama):
     defaults = {**Llama.defaults, "rms_norm_eps": 1e-5}
-
-    def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
-        after_attention = self.load_norm(config, at / "post_attention_layernorm")
-        after_mlp = self.load_norm(config, at / "post_feedforward_layernorm")
-        attention = self.load_attention(config, at / "self_attn", index)
-        mixer = Mixer(NoNorm(), attention, self.rope(config, index), after_attention)
-        return Layer(mixer, FeedForward(NoNorm(), self.load_mlp(config, at, index), after_mlp))
+    norms_before = (None, None)
+    norms_after = ("post_attention_layernorm", "post_feedforward_layernorm")
 
     def load_attention(self, config: ModelConfig, at: Loader, index: int) -> Attention:
         spec, bias = self.spec(config, index), config.flag("attention_bias", False)

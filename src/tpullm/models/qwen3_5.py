@@ -8,13 +8,14 @@ import numpy as np
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.states import DeltaSpec
 from tpullm.layers.attention import Attend, Attention, Projected, by_kv_head
-from tpullm.layers.decoder import FeedForward, Layer, Residual, Tokenwise, VisionDecoder
+from tpullm.layers.decoder import After, Mixer, Residual, Tokenwise, VisionDecoder
 from tpullm.layers.delta_net import DeltaNet
 from tpullm.layers.heads import MtpHead
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
 from tpullm.layers.mlp import GatedMLP
 from tpullm.layers.moe import Experts, MixtureOfExperts, Router, Scoring
+from tpullm.layers.norms import Norm
 from tpullm.layers.rope import ROPE_KEYS, Heads, MRope, Positional, Rope, Rotation
 from tpullm.models.llama import Defaults, Llama, head_dim, is_local
 from tpullm.models.qwen3_vl import load_tower
@@ -41,26 +42,23 @@ class Qwen35(Llama):
     fuses_projections: ClassVar[bool] = False
     """Whether the checkpoint has two input projections for a delta net, and not four."""
 
-    def load_layer(self, config: ModelConfig, at: Loader, index: int) -> Layer:
+    def load_mixer(self, config: ModelConfig, at: Loader, index: int, norm: Norm, after: After) -> Mixer:
         usual = (index + 1) % config.integer("full_attention_interval", 4) != 0
         if not is_local(config, index, usual, "linear_attention"):
-            return super().load_layer(config, at, index)
+            return super().load_mixer(config, at, index, norm, after)
         config.require("hidden_act", "silu")
         config.require("output_gate_type", "swish", "silu")
         keys, values = (config.integer(f"linear_num_{kind}_heads") for kind in ("key", "value"))
         config.require("linear_num_value_heads", keys * max(1, values // keys))
         sizes = (config.integer(f"linear_{name}_dim") for name in ("key_head", "value_head", "conv_kernel"))
         spec = DeltaSpec(keys, values // keys, *sizes, eps=config.number("rms_norm_eps", 1e-6))  # type: ignore[misc]
-        norm = self.load_norm(config, at / "input_layernorm")
-        mixer = DeltaNet(
-            at / "linear_attn", norm, spec, config.integer("hidden_size"), fused=self.fuses_projections
-        )
-        mlp_norm = self.load_norm(config, at / "post_attention_layernorm")
-        return Layer(mixer, FeedForward(mlp_norm, self.load_mlp(config, at, index)))
+        hidden = config.integer("hidden_size")
+        return DeltaNet(at / "linear_attn", norm, spec, hidden, fused=self.fuses_projections)
 
     def load_mtp(self, config: ModelConfig, loader: Loader) -> MtpHead:
         config.require("mtp_use_dedicated_embeddings", False)
-        layer = super().load_layer(config, loader / "mtp.layers.0", 0)
+        attending = config.overriding({"layer_types": ["full_attention"]})
+        layer = self.load_layer(attending, loader / "mtp.layers.0", 0)
         names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")
         return self.mtp_head(config, loader / "mtp", layer, names)
 

@@ -15,6 +15,8 @@ ATTENTION = ("self_attn", "attn", "attention", "linear_attn", "mamba", "conv", "
 OUT = ("o_proj", "c_proj", "dense", "out_proj")
 MLP = ("mlp", "feed_forward", "mixer")
 GATED = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+GATE = "the first half"
+COPY = "an input that others read too, so that an edit must write to a copy"
 
 
 def child(module, *names):
@@ -33,7 +35,13 @@ def hooks_of(model):
     for index, layer in enumerate(child(body, "layers", "h")):
         attention, mlp = child(layer, *ATTENTION), child(layer, *MLP) or child(layer, "block_sparse_moe")
         before_mlp = child(layer, "pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "ffn_norm")
+        before_attention = child(layer, "input_layernorm", "ln_1", "operator_norm", "norm")
+        fused_up = child(mlp, "gate_up_proj", "input_linear")
+        up = fused_up or child(mlp, "gate_proj", "w1", "up_proj", "c_fc", "dense_h_to_4h", "fc1")
         own = {
+            "attn_in": (before_attention, False, None),
+            "mlp_in": (before_mlp or child(layer, "norm"), False, None),
+            "mlp_pre": (up, False, GATE if fused_up else None),
             "resid_pre": (layer, True, None),
             "z": (child(attention, *OUT), True, None),
             "attn_out": (child(attention, *OUT), False, None),
@@ -43,6 +51,8 @@ def hooks_of(model):
             "mlp_out": (mlp, False, None),
             "resid_post": (layer, False, None),
         }
+        if config.model_type in ("olmo2", "olmo3", "phi"):  # whose halves have no norm, or share one
+            own |= {"attn_in": (attention, COPY, None), "mlp_in": (mlp, COPY, None)}
         for place, kind in enumerate("qkv"):
             fused = child(attention, "c_attn", "query_key_value", "qkv_proj")
             module = fused or child(attention, f"{kind}_proj", f"{kind}_b_proj")
@@ -56,6 +66,8 @@ def part_of(x, config, place):
     heads = config.num_attention_heads
     if place is None:
         return x
+    if place == GATE:
+        return x.chunk(2, -1)[0]
     if config.model_type in ("gpt_neox", *GATED):
         return x.view(*x.shape[:2], heads, 3 if config.model_type == "gpt_neox" else 2, -1)[:, :, :, place]
     kv_heads = getattr(config, "num_key_value_heads", heads)
@@ -70,19 +82,24 @@ def run_hooked(model, sites, change=lambda site, x: None):
     values, handles, hooks = {}, [], hooks_of(model)
 
     def hook(site, is_input, place):
-        def look(module, inputs, output=None):
-            x = inputs[0] if is_input else output
-            if isinstance(x, tuple):
-                x = x[type(module).__name__ == "Llama4Router"]
+        def look(x):
             change(site, part_of(x, model.config, place))
             values[site] = part_of(x, model.config, place).clone().numpy()
 
-        return look
+        def before(module, inputs, options):
+            x = inputs[0] if inputs else options.pop("hidden_states")
+            look(x := x.clone() if is_input == COPY else x)
+            return (x, *inputs[1:]), options
+
+        def after(module, inputs, x):
+            look(x[type(module).__name__ == "Llama4Router"] if isinstance(x, tuple) else x)
+
+        return before if is_input else after
 
     for site in sites:
         module, is_input, place = hooks[site]
         register = module.register_forward_pre_hook if is_input else module.register_forward_hook
-        handles.append(register(hook(site, is_input, place)))
+        handles.append(register(hook(site, is_input, place), with_kwargs=bool(is_input)))
     with torch.no_grad():
         result = model(torch.tensor(IDS), output_attentions=True, use_cache=False)
     for handle in handles:

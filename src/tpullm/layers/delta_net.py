@@ -11,7 +11,7 @@ from tpullm.layers.context import Context
 from tpullm.layers.decoder import Residual
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
-from tpullm.layers.norms import Norm
+from tpullm.layers.norms import Norm, fused_or_applied
 from tpullm.layers.recurrent import RecurrentMixer, read_taps
 from tpullm.layers.sharding import UnevenSplit
 
@@ -45,7 +45,7 @@ class DeltaNet(RecurrentMixer):
         self.out = Linear.load(at, Outputs({"out_proj": hidden_size}), values * spec.value_dim, "heads")
 
     def mixed(self, x: Residual, ctx: Context) -> Mixed:
-        norm, spec = self.norm.normalization, self.spec
+        (x, norm), spec = fused_or_applied(self.norm, x), self.spec
         rates = self.rates(x, norm=norm).reshape(len(x), spec.key_heads, 2, spec.group)
         params = DeltaParams(self.taps[...], self.log_rate[...], self.rate_bias[...], self.gain[...])
         return ctx.recur(spec, self.projection(x, norm=norm), rates, params)

@@ -20,7 +20,7 @@ from tpullm.layers.context import Context
 from tpullm.layers.decoder import Residual, Tokenwise
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
-from tpullm.layers.norms import Norm
+from tpullm.layers.norms import Norm, fused_or_applied
 from tpullm.layers.recurrent import RecurrentMixer, read_taps
 from tpullm.layers.sharding import TENSOR, UnevenSplit, summed
 from tpullm.weights.config import ModelConfig
@@ -73,7 +73,8 @@ class Mamba(RecurrentMixer):
         conv_bias = None if self.conv_bias is None else self.conv_bias[...]
         by_head = (param[...] for param in (self.log_rate, self.step_bias, self.skip))
         params = MambaParams(self.taps[...], conv_bias, *by_head)
-        gated = ctx.recur(self.spec, self.projection(x, norm=self.norm.normalization), None, params)
+        x, norm = fused_or_applied(self.norm, x)
+        gated = ctx.recur(self.spec, self.projection(x, norm=norm), None, params)
         return self._normalized(gated.reshape(len(x), -1))
 
     def _normalized(self, x: Float[Array, "tokens values"]) -> Float[Array, "tokens values"]:

@@ -69,6 +69,13 @@ class AllHeadsRMSNorm(Norm):
         return x * jax.lax.rsqrt(mean + self.eps) * self.weight[...]
 
 
+def fused_or_applied(
+    norm: Norm, x: Float[Array, "tokens size"]
+) -> tuple[Float[Array, "tokens size"], Normalization | None]:
+    """Return the input and the `norm` to give a `Linear`, so that it multiplies `norm(x)`."""
+    return (x, norm.normalization) if can_fuse(norm) else (norm(x), None)
+
+
 def can_fuse(norm: object) -> TypeGuard[Norm]:
     """Say whether `normalization` is all that it does. A user's family may bring any module as a norm."""
     return type(norm).__call__ is Norm.__call__

@@ -7,7 +7,7 @@ from tpullm.layers.context import Context
 from tpullm.layers.decoder import Residual
 from tpullm.layers.linear import Linear, Outputs
 from tpullm.layers.loader import Loader
-from tpullm.layers.norms import Norm
+from tpullm.layers.norms import Norm, fused_or_applied
 from tpullm.layers.recurrent import RecurrentMixer, read_taps
 
 
@@ -25,4 +25,5 @@ class ShortConv(RecurrentMixer):
 
     def mixed(self, x: Residual, ctx: Context) -> Mixed:
         params = ConvParams(self.taps[...], None if self.bias is None else self.bias[...])
-        return ctx.recur(self.spec, self.projection(x, norm=self.norm.normalization), None, params)
+        x, norm = fused_or_applied(self.norm, x)
+        return ctx.recur(self.spec, self.projection(x, norm=norm), None, params)

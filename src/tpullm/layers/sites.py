@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Int, Shaped
 
 from tpullm.batch.interventions import EMBED, EXPERTS, FINAL_NORM, PATTERN, RESID_POST, RESID_PRE, site_name
+from tpullm.kernels.operands import Normalization
 from tpullm.layers.attention import Attention
 from tpullm.layers.context import SiteHooks
 from tpullm.layers.decoder import Decoder, Layer, Mixer, NoFeedForward, NoMixer, ParallelLayer
@@ -66,23 +67,67 @@ class View:
         return jnp.where(sources >= 0, columns[:, sources], old).reshape(x.shape)
 
 
+Hook = Callable[[Local], Local]
+
+
+class _Hooked:
+    """Stands in for a part of a layer, and calls a hook somewhere in it."""
+
+    def __init__(self, hook: Hook, inner: Any) -> None:
+        self._hook, self._inner = hook, inner
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._inner, name)
+
+
+class _AtInput(_Hooked):
+    def __call__(self, x: Array, *rest: object, **options: Any) -> Array:
+        return self._inner(self._hook(x), *rest, **options)
+
+
+class _AtOutput(_Hooked):
+    def __call__(self, *inputs: object, residual: Array | None = None, **options: Any) -> Array:
+        y = self._hook(self._inner(*inputs, **options))
+        return y if residual is None else residual + y
+
+
+class _BeforeActivation(_Hooked):
+    """Takes the activation out of a `Linear`'s kernel. Of a gated one, the hook sees the gate."""
+
+    def __call__(
+        self, x: Array, *, norm: Normalization | None = None, activation: str | None = None
+    ) -> Array:
+        linear: Linear = self._inner
+        y, is_gated = linear(x, norm=norm), linear.form.gated
+        edited = y.at[:, 0].set(self._hook(y[:, 0])) if is_gated else self._hook(y)
+        activated = linear.backend.epilogue(edited, None, is_gated, activation, None)
+        if not linear.backend.pins_rounding or activation is None:
+            return activated
+        # The kernel's activation rounds otherwise, and a neighbour's hook must change no bit of a token.
+        is_unedited = (edited == y).reshape(len(x), -1).all(axis=1, keepdims=True)
+        return jnp.where(is_unedited, linear(x, norm=norm, activation=activation), activated)
+
+
 class Site(NamedTuple):
     view: View
     path: Path = ()
     """The attributes that lead from the layer to its module. A pattern has none: the context computes it."""
-    is_input: bool = False
+    place: type[_Hooked] = _AtOutput
 
 
 def sites_inside(layer: Layer, hidden_size: int) -> dict[str, Site]:
     """Find the sites between a layer's input and its output, by kind, in the order that they are computed."""
-    stream = View((hidden_size,))
-    has_mixer = not isinstance(layer.mixer, NoMixer)
-    sites = dict(_mixer_sites(layer.mixer, stream)) if has_mixer else {}
+    stream, sites = View((hidden_size,)), dict[str, Site]()
+    if not isinstance(layer.mixer, NoMixer):
+        sites |= _input_site("attn_in", layer, ("mixer", "attention"), stream)
+        sites |= _mixer_sites(layer.mixer, stream)
     if isinstance(layer.feed_forward, NoFeedForward):
         return sites
-    if has_mixer and not isinstance(layer, ParallelLayer):
-        sites["resid_mid"] = Site(stream, ("feed_forward",), is_input=True)
+    if sites and not isinstance(layer, ParallelLayer):
+        sites["resid_mid"] = Site(stream, ("feed_forward",), _AtInput)
     mlp, path = layer.feed_forward.mlp, ("feed_forward", "mlp")
+    if not isinstance(mlp, ExpertsBeside):  # whose MLP, router and experts each have a norm of their own
+        sites |= _input_site("mlp_in", layer, path, stream)
     sites |= _mlp_sites(mlp, path)
     sites["mlp_out"] = Site(stream, (*path, "down") if type(mlp) in (MLP, GatedMLP) else path)
     return sites
@@ -104,8 +149,8 @@ def hooked(layer: Layer, sites: Mapping[str, Site], hooks: SiteHooks) -> Layer:
     """Return a copy that calls `hooks` at the kinds of site that it has. The other sites stay fused."""
     chosen = [kind for kind, site in sites.items() if kind in hooks and site.path]
     for kind in sorted(chosen, key=lambda kind: -len(sites[kind].path)):  # the innermost modules first
-        view, path, is_input = sites[kind]
-        layer = replaced(layer, path, partial(_Hooked, partial(view.through, hooks, kind), is_input))
+        view, path, place = sites[kind]
+        layer = replaced(layer, path, partial(place, partial(view.through, hooks, kind)))
     return layer
 
 
@@ -118,21 +163,12 @@ def replaced(module: Any, path: Sequence[str], change: Callable[[Any], object]) 
     return other
 
 
-class _Hooked:
-    """Stands in for a part of a layer, and calls a hook on its input or its output."""
-
-    def __init__(self, hook: Callable[[Local], Local], on_input: bool, inner: Callable) -> None:
-        self._hook, self._on_input, self._inner = hook, on_input, inner
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._inner, name)
-
-    def __call__(self, x: Array, *rest: object, **options: Any) -> Array:
-        if self._on_input:
-            return self._inner(self._hook(x), *rest, **options)
-        residual = options.pop("residual", None)
-        y = self._hook(self._inner(x, *rest, **options))
-        return y if residual is None else residual + y
+def _input_site(kind: str, layer: Layer, path: Path, stream: View) -> dict[str, Site]:
+    """Find what the norm of a layer's half gives the module at `path`. A user's half may have no norm."""
+    if isinstance(layer, ParallelLayer) and layer.shares_norm:  # an edit must not reach the other half
+        return {kind: Site(stream, path, _AtInput)}
+    half = path[0]
+    return {kind: Site(stream, (half, "norm"))} if "norm" in vars(getattr(layer, half)) else {}
 
 
 def _mixer_sites(mixer: Mixer, stream: View) -> Iterator[tuple[str, Site]]:
@@ -151,7 +187,7 @@ def _mixer_sites(mixer: Mixer, stream: View) -> Iterator[tuple[str, Site]]:
     else:
         heads = module.spec.num_heads * shards
         yield PATTERN, Site(View((heads,), shards))
-    yield "z", Site(View((heads, out.form.in_size * shards // heads), shards), (*path, "out"), is_input=True)
+    yield "z", Site(View((heads, out.form.in_size * shards // heads), shards), (*path, "out"), _AtInput)
     yield "attn_out", Site(stream, (*path, "out"))
 
 
@@ -173,13 +209,16 @@ def _projections(attention: Attention, shards: int) -> Iterator[tuple[str, View]
 
 def _mlp_sites(mlp: object, path: Path) -> dict[str, Site]:
     if isinstance(mlp, ExpertsBeside):
-        return _mlp_sites(mlp.mlp, (*path, "mlp")) | _mlp_sites(mlp.mixture, (*path, "mixture"))
+        return _mlp_sites(mlp.mixture, (*path, "mixture")) | _mlp_sites(mlp.mlp, (*path, "mlp"))
     if isinstance(mlp, LatentExperts):
         return _mlp_sites(mlp.mixture, (*path, "mixture"))
     if isinstance(mlp, (MLP, GatedMLP)):
         form = mlp.down.form
         view = View((form.in_size * form.in_shards,), form.in_shards)
-        return {"mlp_hidden": Site(view, (*path, "down"), is_input=True)}
+        return {
+            "mlp_pre": Site(view, (*path, "up" if isinstance(mlp, MLP) else "gate_up"), _BeforeActivation),
+            "mlp_hidden": Site(view, (*path, "down"), _AtInput),
+        }
     if isinstance(mlp, MixtureOfExperts):
         return {
             "router_logits": Site(View((mlp.router.count,)), (*path, "router", "scores")),

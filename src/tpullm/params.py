@@ -84,6 +84,25 @@ def _schema_text(schema: object, name: str = "json") -> str:
         raise RequestError(f"{name} cannot be written as JSON: {error}") from error
 
 
+@dataclass(frozen=True)
+class Edit:
+    """An edit that also reads earlier sites, as a transcoder does.
+
+    `function` is `f(x, read)` or `f(x, read, positions)`, where `read` has the value of each site in `reads`.
+    """
+
+    function: Callable
+    reads: str | Sequence[str]
+    """Names of sites, as in `capture`."""
+
+    def __post_init__(self) -> None:
+        check.function("an Edit's function", self.function)
+        object.__setattr__(self, "reads", check.texts("reads", self.reads))
+
+    def __call__(self, *arguments: object) -> object:
+        return self.function(*arguments)
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class SamplingParams:
     """How to choose tokens and when to stop. docs/reference.md describes each field.

@@ -3,14 +3,16 @@
 import difflib
 import fnmatch
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float32
 
 from tpullm.errors import RequestError
+from tpullm.params import Edit
 
 EMBED, FINAL_NORM = "embed", "final_norm"
 RESID_PRE, RESID_POST, PATTERN = "resid_pre", "resid_post", "pattern"
@@ -31,11 +33,18 @@ class TracedFunction:
     """The trace, in whatever form its executor wants."""
     shift: Float32[np.ndarray, "hidden"] | None = field(default=None, repr=False, compare=False)
     """The built-in edit adds this vector. Every executor knows it, so it is not traced."""
+    reads: tuple[str, ...] = ()
+    """An edit is also given the values of these earlier sites."""
 
     @classmethod
     def steering(cls, vector: Iterable[float]) -> "TracedFunction":
         shift = np.fromiter(vector, np.float32)
         return cls(hashlib.sha256(b"steering" + shift.tobytes()).digest(), shift=shift)
+
+    def reading(self, sites: tuple[str, ...]) -> "TracedFunction":
+        """The same arithmetic on other sites' values is another edit, so it gets another key."""
+        key = hashlib.sha256(self.key + " ".join(sites).encode()).digest()
+        return replace(self, key=key, reads=sites) if sites else self
 
 
 def site_name(layer: int, kind: str) -> str:
@@ -72,14 +81,34 @@ def matching(option: str, patterns: Iterable[str], sites: Collection[str]) -> li
     return [site for site in sites if site in matched]
 
 
-def one_each(edits: Iterable[str], sites: Collection[str]) -> dict[str, str]:
-    """Map each site that `edit` names to the pattern that names it, of which there must be only one."""
-    keys: dict[str, str] = {}
-    for pattern in edits:
-        for site in matching("edit", [pattern], sites):
-            if keys.setdefault(site, pattern) != pattern:
-                raise RequestError(f"edit names {site} twice, as {keys[site]!r} and as {pattern!r}")
-    return keys
+def edits_by_site(edits: Mapping[str, Callable], sites: Collection[str]) -> dict[str, Callable]:
+    """Give each site that `edit` names its one function."""
+    functions, patterns = dict[str, Callable](), dict[str, str]()
+    for pattern, function in edits.items():
+        edited = matching("edit", [pattern], sites)
+        resolved = (
+            _with_reads_resolved(function, edited[0], sites) if isinstance(function, Edit) else function
+        )
+        for site in edited:
+            if patterns.setdefault(site, pattern) != pattern:
+                raise RequestError(f"edit names {site} twice, as {patterns[site]!r} and as {pattern!r}")
+            functions[site] = resolved
+    return functions
+
+
+def _with_reads_resolved(edit: Edit, edited: str, sites: Collection[str]) -> Edit:
+    """Name each site that an edit reads. All must come before the one that it writes."""
+    reads, before = matching("reads", edit.reads, sites), set(takewhile(lambda site: site != edited, sites))
+    if late := [site for site in reads if site not in before]:
+        raise RequestError(
+            f"the edit of {edited} reads {late[0]}, which is not computed before it; "
+            "engine.model.sites has the order"
+        )
+    return Edit(edit.function, reads)
+
+
+def reads_of(function: Callable) -> tuple[str, ...]:
+    return tuple(function.reads) if isinstance(function, Edit) else ()
 
 
 class ActivationEdit(NamedTuple):

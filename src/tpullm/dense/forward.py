@@ -23,7 +23,15 @@ from tpullm.kernels.indexing import Index, IndexedSpec, Selection
 from tpullm.kernels.operands import KEPT, Texts
 from tpullm.kernels.states import Mixed, Projected, Rates, RecurrentParams, RecurrentSpec
 from tpullm.kernels.xla.indexed import dense_attend, dense_select
-from tpullm.layers.context import Context, KeysValues, LayerEmbedding, SharedKV, SiteHooks, Values
+from tpullm.layers.context import (
+    Context,
+    KeysValues,
+    LayerEmbedding,
+    SharedKV,
+    SiteFunction,
+    SiteHooks,
+    Values,
+)
 from tpullm.layers.decoder import Decoder, Ends, ForwardContext, Layer, LayerExtras, Residual, Result
 from tpullm.layers.linear import with_live_rows, without_float16
 from tpullm.layers.loader import with_backend
@@ -34,7 +42,7 @@ from tpullm.layers.sites import hooked, sites_inside
 
 Routes = Int[Array | np.ndarray, "tokens k"]
 """The experts that a rollout was routed to."""
-Edits = Sequence[tuple[str, Callable]]
+Edits = Sequence[tuple[str, SiteFunction]]
 
 
 class Carry(NamedTuple):
@@ -157,7 +165,7 @@ class DenseStages:
         ) -> tuple:
             functions = dict(edits)
             if routes is not None:
-                functions[EXPERTS] = lambda chosen: jnp.where(routes == NOT_ROUTED, chosen, routes)
+                functions[EXPERTS] = lambda chosen, _: jnp.where(routes == NOT_ROUTED, chosen, routes)
             ctx, hooks = DenseContext(self.backend, texts, embedding), SiteHooks(functions, captures)
             return _run_layer(layer, carry, ctx, hooks), hooks.captured
 
@@ -218,7 +226,12 @@ class DenseForward(ForwardContext):
     def run_layer(self, index: int, layer: Layer, x: Residual, extras: LayerExtras) -> Residual:
         sites = {kind: site_name(index, kind) for kind in self._stages.site_kinds[index]}
         captures = tuple(kind for kind, site in sites.items() if site in self.hooks.captures)
-        edits = [(kind, self.hooks.edits[site]) for kind, site in sites.items() if site in self.hooks.edits]
+
+        def edited(site: str, value: Array, captured: Mapping[str, Array]) -> Array:
+            inside = {sites[kind]: earlier for kind, earlier in captured.items()}
+            return self.hooks.edits[site](value, self.hooks.captured | inside)
+
+        edits = [(kind, partial(edited, site)) for kind, site in sites.items() if site in self.hooks.edits]
         # An edit is plain Python that runs when it is called, so only a layer with none is compiled.
         compiled = partial(self._stages.compiled_layer, recomputes=self._recomputes)
         run = partial(self._stages.layer, edits=edits) if edits else compiled

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from tpullm.base.arguments import config_check, is_array, request_check
 from tpullm.base.forking import refuse_inherited_jax
-from tpullm.batch.interventions import EXPERTS, PATTERN, matching, one_each
+from tpullm.batch.interventions import EXPERTS, PATTERN, edits_by_site, matching, reads_of
 from tpullm.dense.choices import ChoiceArrays, among
 from tpullm.dense.forward import DenseForward, DenseStages, for_gradients, require_own_attention
 from tpullm.dense.tokens import Integers, Matrix, checked_batch, prepared, require_scorable, with_nan_in
@@ -99,16 +99,17 @@ class Model:
     ) -> tuple[Float[Array, "batch length vocab"], dict[str, Float[Array, "batch ..."]]]:
         """Return the logits, and the value of each site in `capture`. It is differentiable.
 
-        An edit is `f(x)` or `f(x, positions)`, and the model goes on with its result. A name may have `*`.
+        An edit is `f(x)`, `f(x, positions)` or an `Edit`, and the model goes on with its result. A name may
+        have `*`.
         """
         ids, segments, factors = self._checked(params, token_ids, mask, lora, 1)
         edit = request_check.functions("edit", {} if edit is None else edit)
         captures = matching("capture", request_check.texts("capture", capture), self.sites)
-        edit_keys = one_each(edit, self.sites)
+        functions = edits_by_site(edit, self.sites)
         model, (ids, texts, invalid) = self._tree.model(params), prepared(ids, segments)
 
-        edits = {site: partial(_edited, site, edit[key], texts.positions) for site, key in edit_keys.items()}
-        hooks = SiteHooks(edits, set(captures))
+        edits = {site: partial(_edited, site, f, texts.positions) for site, f in functions.items()}
+        hooks = SiteHooks(edits, set(captures).union(*map(reads_of, functions.values())))
         ctx = DenseForward(self._stages, texts, factors, hooks=hooks, recomputes=self._is_short(ids.size))
         hidden = model(Tokens(ids.ravel(), texts.positions.ravel(), jnp.arange(ids.size)), ctx)
         logits = ctx.run_ends(type(model.ends).logits, model.ends, hidden).reshape(*ids.shape, -1)
@@ -204,9 +205,12 @@ def _by_row(site: str, value: Array, shape: tuple[int, ...]) -> Float[Array, "ba
     return value if site.endswith(PATTERN) else value.reshape(*shape, *value.shape[1:])
 
 
-def _edited(site: str, function: Callable, positions: Integers, value: Array) -> Array:
-    result = call_edit(f"the edit of {site}", function, _by_row(site, value, positions.shape), positions)
-    return result.reshape(value.shape)
+def _edited(
+    site: str, function: Callable, positions: Integers, value: Array, captured: Mapping[str, Array]
+) -> Array:
+    x = _by_row(site, value, positions.shape)
+    read = (_by_row(name, captured[name], positions.shape) for name in reads_of(function))
+    return call_edit(f"the edit of {site}", function, x, positions, *read).reshape(value.shape)
 
 
 def _unembedded(ends: Ends, x: Residual) -> Float[Array, "tokens vocab"]:

@@ -249,9 +249,9 @@ def request_interventions(
     routed = [site for site in tracer.sites if site.endswith(EXPERTS)]
     offered = dict.fromkeys(site for site in tracer.sites if not site.endswith(EXPERTS))
     captured = interventions.matching("capture", params.capture or (), offered)
-    functions = params.edit or {}
-    patterns = interventions.one_each(functions, offered)
-    _check_paged([*captured, *patterns], prompt)
+    functions = interventions.edits_by_site(params.edit or {}, offered)
+    read = [site for function in functions.values() for site in interventions.reads_of(function)]
+    _check_paged([*captured, *functions, *read], prompt)
 
     layers = range(num_layers) if params.hidden_states == "all" else params.hidden_states or ()
     hidden_state_sites = [site_name(int(layer), RESID_POST) for layer in layers]
@@ -263,7 +263,7 @@ def request_interventions(
         SiteEdit(site_name(layer, RESID_POST), TracedFunction.steering(vector))
         for layer, vector in (params.steering or {}).items()
     ]
-    edits += _traced(tracer, functions, patterns)
+    edits += _traced(tracer, functions)
     if depth:  # what lies past its last layer cannot fail it
         depth_of = partial(interventions.depth_of, num_layers=num_layers)
         edits = [edit for edit in edits if edit.function.error or depth_of([edit.site]) <= depth]
@@ -278,15 +278,15 @@ def request_interventions(
     )
 
 
-def _traced(
-    tracer: SiteTracer, functions: Mapping[str, Callable], patterns: Mapping[str, str]
-) -> list[SiteEdit]:
-    """Trace each site's function. One that serves many layers is traced once for each shape."""
-    traced: dict[tuple[str, tuple[int, ...]], TracedFunction] = {}
-    for site, pattern in patterns.items():
-        if (pattern, tracer.sites[site]) not in traced:
-            traced[pattern, tracer.sites[site]] = tracer.edit(site, functions[pattern])
-    return [SiteEdit(site, traced[pattern, tracer.sites[site]]) for site, pattern in sorted(patterns.items())]
+def _traced(tracer: SiteTracer, functions: Mapping[str, Callable]) -> list[SiteEdit]:
+    """Trace each site's function. One that serves many layers is traced once for each kind and shape."""
+    traced, edits = dict[object, TracedFunction](), []
+    for site, function in sorted(functions.items()):
+        use = id(function), interventions.layer_and_kind(site)[1], tracer.sites[site]
+        if use not in traced:
+            traced[use] = tracer.edit(site, function).reading(interventions.reads_of(function))
+        edits.append(SiteEdit(site, traced[use]))
+    return edits
 
 
 def _check_paged(sites: Sequence[str], prompt: ParsedPrompt) -> None:

@@ -365,9 +365,12 @@ class PagedForward(ForwardContext):
                 self.caches[cache_index] = output.cache
             return output
 
-        for kind in patches:  # in the order that they are computed
+        kinds = tuple(patches)  # in the order that they are computed
+        for count, kind in enumerate(kinds, 1):
             if edit := hooks.edits.get(site_name(index, kind)):
-                patches[kind] = edit(call(forward.until(stage, kind)).captured[kind])
+                so_far = call(forward.until(stage, kinds[:count])).captured
+                inside = {site_name(index, earlier): value for earlier, value in so_far.items()}
+                patches[kind] = edit(so_far[kind], hooks.captured | inside)
         x, _, self.shared_kv[key], selection, captured = call(stage)
         if selection is not None:
             self.selection = selection
@@ -379,17 +382,19 @@ class PagedForward(ForwardContext):
         return function if self.is_traced else self.forward.program(function)
 
 
-def _until(stage: Callable[..., LayerOutput], kind: str) -> Callable[..., LayerOutput]:
-    """Keep only the cache and one site's value, so that XLA leaves out the rest of the layer."""
+def _until(stage: Callable[..., LayerOutput], kinds: Sequence[str]) -> Callable[..., LayerOutput]:
+    """Keep only the cache and the values of these sites, so that XLA leaves out the rest of the layer."""
 
     def until(*arguments: object) -> LayerOutput:
         output = stage(*arguments)
-        return LayerOutput._make([None, output.cache, None, None, {kind: output.captured[kind]}])
+        return LayerOutput._make(
+            [None, output.cache, None, None, {kind: output.captured[kind] for kind in kinds}]
+        )
 
     return until
 
 
-def _patched(patch: Array, value: Array) -> Array:
+def _patched(patch: Array, value: Array, captured: Mapping[str, Array]) -> Array:
     return jnp.where(jnp.isnan(patch), value, patch).astype(value.dtype)
 
 
@@ -403,4 +408,4 @@ def _pinned_at_sites(layer: Layer, hidden_size: int) -> Layer:
     sites = sites_inside(layer, hidden_size)
     kinds = [kind for kind in ("attn_out", "resid_mid", "mlp_out") if kind in sites]
     kinds = [kind for kind in kinds if not isinstance(reduce(getattr, sites[kind].path, layer), Linear)]
-    return hooked(layer, sites, SiteHooks(dict.fromkeys(kinds, _pin_rounding)))
+    return hooked(layer, sites, SiteHooks(dict.fromkeys(kinds, lambda x, _: _pin_rounding(x))))

@@ -18,13 +18,14 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Float32, Int32
 
-from tpullm.batch.interventions import TracedFunction, layer_and_kind
+from tpullm.batch.interventions import TracedFunction, layer_and_kind, reads_of
 from tpullm.errors import RequestError
 from tpullm.executor.compat import Hoisted, key_data
 from tpullm.executor.devices import on_own_mesh
 from tpullm.executor.token_axis import holds_token_constants, telling_length, token_dependence
 from tpullm.layers.decoder import Decoder
 from tpullm.layers.sites import site_shapes
+from tpullm.params import Edit
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Traced:
     large: LargeValues
 
 
+Shape = tuple[int, ...]
 TraceForLength = Callable[[int], ClosedJaxpr]
 _MOST_IN_A_SMALL_VALUE = 2**14
 _MOST_IN_A_TRACE = 2**25
@@ -79,7 +81,8 @@ class FunctionTracer:
 
     def edit(self, site: str, function: Callable) -> TracedFunction:
         _, kind = layer_and_kind(site)
-        return trace_edit(f"its edit of {kind}", function, self.sites[site], self._max_length)
+        read_shapes = [self.sites[read] for read in reads_of(function)]
+        return trace_edit(f"its edit of {kind}", function, self.sites[site], self._max_length, read_shapes)
 
     def transform(self, function: Callable) -> TracedFunction:
         """Trace a `logits_transform`. A token that was masked stays so, whatever it makes of the -inf."""
@@ -96,21 +99,33 @@ class FunctionTracer:
 
 
 def call_edit(
-    name: str, function: Callable, x: Float32[Array, "*shape"], positions: Int32[Array, "..."]
+    name: str, function: Callable, x: Float32[Array, "*shape"], positions: Int32[Array, "..."], *read: Array
 ) -> Float32[Array, "*shape"]:
-    """Call an edit, with the positions if it has a parameter for them, and check its result."""
-    result = function(x, positions) if _takes_positions(function) else function(x)
+    """Call an edit, with the positions if it has a parameter for them, and check its result.
+
+    `read` has the values of the sites that an `Edit` reads.
+    """
+    arguments: list[object] = [x]
+    if isinstance(function, Edit):
+        arguments.append(dict(zip(function.reads, read, strict=True)))
+        function = function.function
+    if _takes_more(function, len(arguments)):
+        arguments.append(positions)
+    result = function(*arguments)
     if not isinstance(result, (jax.Array, np.ndarray)) or result.shape != x.shape:
         got = f"shape {result.shape}" if hasattr(result, "shape") else type(result).__name__
         raise RequestError(f"{name} returned {got}, and must return an array of shape {x.shape}")
     return jnp.asarray(result, x.dtype)
 
 
-def trace_edit(name: str, function: Callable, shape: tuple[int, ...], max_length: int) -> TracedFunction:
+def trace_edit(
+    name: str, function: Callable, shape: Shape, max_length: int, read_shapes: Sequence[Shape] = ()
+) -> TracedFunction:
     """Trace an edit for one token of this shape. Raises RequestError if it depends on the token axis."""
 
     def for_length(length: int) -> ClosedJaxpr:
-        return _jaxpr_of(partial(call_edit, name, function), (1, length, *shape), (1, length))
+        x, *read = ((1, length, *each) for each in (shape, *read_shapes))
+        return _jaxpr_of(partial(call_edit, name, function), x, (1, length), *read)
 
     try:
         one_token = for_length(1)
@@ -133,13 +148,13 @@ def steering(vector: Float32[np.ndarray, "hidden"]) -> Traced:
 def _adding(size: int) -> Traced:
     vector = np.zeros(size, np.float32)
     hoisted, _ = Hoisted.of(_jaxpr_of(lambda x, positions: x + vector, (size,), ()))
-    return Traced(_computation("steering", hoisted), [vector], LargeValues([]))
+    return Traced(_computation("steering", hoisted, 1), [vector], LargeValues([]))
 
 
 @on_own_mesh
-def _jaxpr_of(function: Callable, shape: tuple[int, ...], positions_shape: tuple[int, ...]) -> ClosedJaxpr:
-    types = jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(positions_shape, np.int32)
-    return jax.make_jaxpr(function)(*types)
+def _jaxpr_of(function: Callable, shape: Shape, positions_shape: Shape, *read_shapes: Shape) -> ClosedJaxpr:
+    x, *read = (jax.ShapeDtypeStruct(each, np.float32) for each in (shape, *read_shapes))
+    return jax.make_jaxpr(function)(x, jax.ShapeDtypeStruct(positions_shape, np.int32), *read)
 
 
 def _dependence(for_length: TraceForLength, one_token: ClosedJaxpr, max_length: int) -> str | None:
@@ -185,7 +200,7 @@ def _function_of(name: str, jaxpr: ClosedJaxpr) -> TracedFunction:
         hoisted, values = Hoisted.of(jaxpr)
         if jaxpr.effects:
             raise RequestError(f"{name} {_CALLS_BACK}")
-        computation = _computation(name, hoisted)
+        computation = _computation(name, hoisted, len(values))
         count = sum(value.size <= _MOST_IN_A_SMALL_VALUE for value in values)
         small = list(map(_copied, values[:count]))
         large_key = b"".join(map(_digest, values[count:]))
@@ -205,12 +220,13 @@ def _failed(name: str, error: Exception) -> TracedFunction:
 
 
 @lru_cache(maxsize=64)
-def _computation(name: str, hoisted: Hoisted) -> Computation:
+def _computation(name: str, hoisted: Hoisted, num_values: int) -> Computation:
     """Key a program by its lowered text, which is the same for all that compute alike, in every process."""
     # JAX caches what it traces for as long as the function lives, so it is given lambdas that die here.
-    *values, x, positions = jax.eval_shape(lambda *values: list(map(key_data, values)), *hoisted.types)
+    types = jax.eval_shape(lambda *values: list(map(key_data, values)), *hoisted.types)
+    values, arguments = types[:num_values], types[num_values:]
     # Returning the inputs keeps unused ones in the text. With `keep_unused`, JAX would never free it.
-    text = jax.jit(lambda *inputs: (hoisted.run(*inputs), inputs)).lower(values, x, positions).as_text()
+    text = jax.jit(lambda *inputs: (hoisted.run(*inputs), inputs)).lower(values, *arguments).as_text()
     if re.search(r"custom_call @\w*callback", text):
         raise RequestError(f"{name} {_CALLS_BACK}")
     if "stablehlo.rng_bit_generator" in text:  # under vmap, it draws every token's bits from the first key
@@ -246,9 +262,10 @@ def described_error(error: Exception) -> str:
     return text
 
 
-def _takes_positions(function: Callable) -> bool:
+def _takes_more(function: Callable, count: int) -> bool:
+    """Say whether a function needs a positional argument after the first `count`."""
     try:
-        parameters = list(inspect.signature(function).parameters.values())[1:2]
+        parameters = list(inspect.signature(function).parameters.values())[count : count + 1]
     except ValueError:  # a builtin
         return False
     return any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)

@@ -7,6 +7,7 @@ functions share a batch, and one that fails takes nothing else with it.
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Any, Generic, TypeVar, cast
 
 import jax
@@ -77,13 +78,15 @@ class FunctionRunner:
         positions: Int32[np.ndarray, "rows"],
         *,
         masks: bool,
+        captured: Mapping[str, Array] = MappingProxyType({}),
     ) -> tuple[Rows, dict[int, str]]:
         """Apply each function to its rows of `x`. A row that fails stays as it was, and gets a message.
 
-        `masks` says that the rows are logits, in which -inf rules a choice out.
+        `masks` says that the rows are logits, in which -inf rules a choice out. `captured` has the sites
+        that the functions read.
         """
         failures: dict[int, str] = {}
-        groups: dict[tuple[Computation, LargeValues], dict[int, Traced]] = {}
+        groups: dict[tuple[Computation, LargeValues, tuple[str, ...]], dict[int, Traced]] = {}
         # Steering comes before any other edit of its site.
         for span, function in sorted(functions, key=lambda pair: pair[1].shift is None):
             rows = range(span.start, span.stop)
@@ -91,11 +94,13 @@ class FunctionRunner:
                 failures |= dict.fromkeys(rows, function.error)
             else:
                 traced = cast(Traced, function.traced) if function.shift is None else steering(function.shift)
-                groups.setdefault((traced.computation, traced.large), {}).update(dict.fromkeys(rows, traced))
+                group = groups.setdefault((traced.computation, traced.large, function.reads), {})
+                group.update(dict.fromkeys(rows, traced))
         x.block_until_ready()  # a failure of the model must not be taken for a function's
-        for by_row in groups.values():
+        for (_, _, reads), by_row in groups.items():
+            read = [captured[site] for site in reads]
             try:
-                edited, spoilt = self._run(by_row, x, positions, masks)
+                edited, spoilt = self._run(by_row, x, positions, read, masks)
                 spoilt_rows = np.flatnonzero(spoilt).tolist()
             except Exception as error:
                 failures |= dict.fromkeys(by_row, f"{name} could not run: {described_error(error)}")
@@ -106,11 +111,16 @@ class FunctionRunner:
         return x, failures
 
     def _run(
-        self, by_row: dict[int, Traced], x: Rows, positions: Int32[np.ndarray, "rows"], masks: bool
+        self,
+        by_row: dict[int, Traced],
+        x: Rows,
+        positions: Int32[np.ndarray, "rows"],
+        read: Sequence[Array],
+        masks: bool,
     ) -> tuple[Rows, Bool[Array, "rows"]]:
         """Run functions that differ only in their small values."""
         first_row, first = next(iter(by_row.items()))
-        program = self._programs.get((first.computation, x.shape), partial(self._compiled, first, x))
+        program = self._programs.get((first.computation, x.shape), partial(self._compiled, first, x, read))
         on_devices = partial(jax.tree.map, self._compiler.on_devices, first.large.values)
         large = self._large_values.get(first.large, on_devices)
         # The other rows repeat one of these, so a function never meets a value that was not meant for it.
@@ -118,13 +128,14 @@ class FunctionRunner:
         sources[list(by_row)] = list(by_row)
         values_by_row = [by_row[row].small for row in sources.tolist()]
         small = [np.stack(values) for values in zip(*values_by_row, strict=True)]
-        return program(small, large, x, positions, sources, np.bool_(masks))
+        return program(small, large, x, positions, read, sources, np.bool_(masks))
 
-    def _compiled(self, traced: Traced, x: Rows) -> Compiled:
+    def _compiled(self, traced: Traced, x: Rows, read: Sequence[Array]) -> Compiled:
         """JAX holds an executable for as long as its function lives, so each has a function of its own."""
         small = [jax.ShapeDtypeStruct((len(x), *value.shape), value.dtype) for value in traced.small]
         integers = jax.ShapeDtypeStruct((len(x),), np.int32)
-        types = described((small, traced.large.values, x, integers, integers, np.False_), self._compiler.mesh)
+        inputs = small, traced.large.values, x, integers, read, integers, np.False_
+        types = described(inputs, self._compiler.mesh)
         function = self._compiler.jit(partial(_on_rows, traced.computation.hoisted, self._compiler.whole))
         program = function.lower(*types).compile()
         memory, free = program.memory_analysis(), free_bytes(self._compiler.mesh.local_devices)
@@ -146,17 +157,18 @@ def _on_rows(
     large: Sequence[Array],
     x: Rows,
     positions: Int32[Array, "rows"],
+    read: Sequence[Array],
     sources: Int32[Array, "rows"],
     masks: Bool[Array, ""],
 ) -> tuple[Rows, Bool[Array, "rows"]]:
     """Each row is a batch of its own, so a function sees no other request's, and no chunk's edge."""
-    *_, row_type, position_type = function.types
+    types = function.types[len(small) + len(large) :]
 
-    def one_row(small: Sequence[Array], row: Array, position: Array) -> Array:
-        inputs = row.reshape(row_type.shape), position.reshape(position_type.shape)
+    def one_row(small: Sequence[Array], row: Array, *others: Array) -> Array:
+        inputs = (value.reshape(type_.shape) for value, type_ in zip((row, *others), types, strict=True))
         return function.run([*small, *large], *inputs).reshape(row.shape)
 
-    new = jax.vmap(one_row)(small, x[sources], positions[sources])
+    new = jax.vmap(one_row)(small, x[sources], positions[sources], *(value[sources] for value in read))
     chosen, sound = sources == jnp.arange(len(x)), _is_sound(new, masks)
     x = jnp.where((chosen & sound).reshape(-1, *[1] * (x.ndim - 1)), new, x)
     return jax.lax.with_sharding_constraint((x, chosen & ~sound), whole)
@@ -186,16 +198,19 @@ class StepInterventions:
             elif rows.start < rows.stop:
                 functions.setdefault(site, []).append((rows, function))
 
-        def edited(site: str, x: Rows) -> Rows:
+        def edited(site: str, x: Rows, captured: Mapping[str, Array]) -> Rows:
             positions = padded(self._batch.positions[start : piece.tokens.stop], piece.padded_size)
             name, masks = f"its edit of {site}", _holds_logits(site)
-            x, failures = self._runner.apply(name, functions[site], x, positions, masks=masks)
+            x, failures = self._runner.apply(
+                name, functions[site], x, positions, masks=masks, captured=captured
+            )
             for row, message in failures.items():
                 self._failures.setdefault(start + row, message)
             return x
 
         edits = {site: partial(edited, site) for site in functions}
-        return SiteHooks(edits, (*self._values, *self._kept), max(self._depths))
+        reads = {site for pairs in functions.values() for _, function in pairs for site in function.reads}
+        return SiteHooks(edits, (*self._values, *self._kept, *reads), max(self._depths))
 
     def fetch(self, piece: Piece, captured: Mapping[str, Array]) -> list[Array]:
         """Bring what a pass captured to the host, and return the values that stay on the device."""

@@ -65,11 +65,15 @@ class Context:
         raise NotImplementedError
 
 
+SiteFunction = Callable[[Array, Mapping[str, Array]], Array]
+"""It is given a site's value and all that has been captured so far, and returns the new value."""
+
+
 @dataclass(frozen=True)
 class SiteHooks:
     """Edits the value of a site, and then captures it. Every intervention goes through one of these."""
 
-    edits: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
+    edits: Mapping[str, SiteFunction] = field(default_factory=dict)
     captures: Collection[str] = ()
     depth: int | None = None
     """How many layers must run, if not all."""
@@ -80,7 +84,7 @@ class SiteHooks:
 
     def __call__(self, site: str, value: Array) -> Array:
         if site in self.edits:
-            value = self.edits[site](value)
+            value = self.edits[site](value, self.captured)
         self.capture(site, value)
         return value
 

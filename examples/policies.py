@@ -1,4 +1,4 @@
-"""Policies for `Engine(scheduling_policy=...)`. Run this file to compare them."""
+"""Policies for `Engine(scheduling_policy=...)`. Run this file to compare the first four."""
 
 import math
 from collections import Counter

@@ -186,8 +186,9 @@ def block_runs(block_ids: Sequence[int]) -> str:
             runs[-1][1] = block
         elif block >= 0:
             runs.append([block, block])
-    shown = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:_MAX_RUNS]]
-    rest = sum(last - first + 1 for first, last in runs[_MAX_RUNS:])
+    limit = _MAX_RUNS if len(runs) > _MAX_RUNS + 1 else len(runs)  # one more run is shorter than its count
+    shown = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:limit]]
+    rest = sum(last - first + 1 for first, last in runs[limit:])
     return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
 
 
@@ -275,7 +276,7 @@ _DARKEST = 6.0
 
 
 def _as_html(panel: Panel) -> str:
-    body = [f"<b>{_escaped(panel.title)}</b> ", _span(_escaped(" · ".join(panel.facts)), _FAINT)]
+    body = [f"<b>{_escaped(panel.title)}:</b> ", _span(_escaped(" · ".join(panel.facts)), _FAINT)]
     for part in panel.parts:
         if isinstance(part, Table):
             body.append(_table_html(part))
@@ -319,8 +320,10 @@ def _table_cell_html(cell: str | Owner | Share, owner: object) -> str:
 
 
 def _block_map_html(pool: BlockMap) -> str:
+    # The legend takes a colour that the map has.
+    colour = next((_colour(cell.owners[0]) for cell in pool.cells if cell.kind == "owned"), _OWNERS[0])
     legend = " &nbsp; ".join(
-        _span("", f"{_BOX}width:11px;height:11px;{_block_style(kind, _OWNERS[0])}") + f" {count:,} {kind}"
+        _span("", f"{_BOX}width:11px;height:11px;{_block_style(kind, colour)}") + f" {count:,} {kind}"
         for kind, count in pool.counts.items()
     )
     if (width := len(pool.cells[0].blocks)) > 1:

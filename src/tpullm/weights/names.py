@@ -20,6 +20,8 @@ _RENAMED = (
     (re.compile(r"\.forget_gate\."), "."),
     (re.compile(r"^vision_tower\.vision_model\."), "vision_tower."),
 )
+_JOINED = {".self_attn.conv1d.weight": [f".self_attn.{kind}_conv1d.weight" for kind in "qkv"]}
+"""By their endings, the tensors that transformers makes by joining a checkpoint's along the first axis."""
 
 
 def canonical_name(name: str) -> str:
@@ -28,6 +30,12 @@ def canonical_name(name: str) -> str:
     for pattern, replacement in _RENAMED:
         name = pattern.sub(replacement, name)
     return name
+
+
+def joined_from(name: str) -> list[str]:
+    """Return the names of a tensor's equal parts, if checkpoints may hold them apart, as Kimi Linear's do."""
+    ending = next(filter(name.endswith, _JOINED), "")
+    return [name.removesuffix(ending) + part for part in _JOINED.get(ending, ())]
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,12 @@ class ModuleNames:
     head: str | None = HEAD
     respelt: tuple[str, str] | None = None
     """A piece of some canonical names, and what the class has in its place."""
+    unadapted: tuple[str, ...] = ()
+    """PEFT refuses to adapt the modules of these names."""
+    transposed: bool = False
+    """Its projections hold their weights as (in, out)."""
+    swaps_experts: bool = False
+    """PEFT takes the outputs of the experts for their inputs."""
 
     @classmethod
     def of(cls, config: ModelConfig) -> "ModuleNames":
@@ -63,14 +77,15 @@ class ModuleNames:
 
 
 _TEXT_MODELS = {
-    "gpt2": ModuleNames("transformer.", "h", "wte"),
+    "gpt2": ModuleNames("transformer.", "h", "wte", transposed=True),
     "gpt_neox": ModuleNames("gpt_neox.", embedding="embed_in"),
     "granitemoehybrid": ModuleNames(respelt=(".mlp.", ".block_sparse_moe.")),
     "kimi_linear": ModuleNames(respelt=(".self_attn.f_", ".self_attn.forget_gate.f_")),
-    "nemotron_h": ModuleNames(embedding="embeddings"),
+    **dict.fromkeys(("llama4", "llama4_text"), ModuleNames(swaps_experts=True)),
+    "nemotron_h": ModuleNames(embedding="embeddings", unadapted=("out_proj",)),
 }
 _VISION_MODELS = {
-    "llama4": ModuleNames("language_model.model.", head="language_model.lm_head"),
+    "llama4": ModuleNames("language_model.model.", head="language_model.lm_head", swaps_experts=True),
     **dict.fromkeys(("gemma4_unified", "kimi_k25", "mistral3"), ModuleNames("model.language_model.")),
     **dict.fromkeys(("idefics3", "smolvlm"), ModuleNames("model.text_model.")),
     **dict.fromkeys(

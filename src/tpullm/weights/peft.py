@@ -155,6 +155,18 @@ def _setting(config: ModelConfig, key: str, target: str, default: float) -> floa
     return default
 
 
+def _adapted_module(names: ModuleNames, label: str) -> str:
+    """Return the name by which PEFT knows a target, or refuse one that it cannot adapt."""
+    if (module := names.module(label)) is None:
+        raise ConfigError(f"the adapter targets {label!r}, which this model's class in transformers lacks")
+    if (kind := label.rpartition(".")[2]) in names.unadapted:
+        raise ConfigError(
+            f"the adapter targets {label!r}, and PEFT adapts no {kind} of this model; leave it out of "
+            "init_lora's targets, or merge this adapter, with export_safetensors(path, lora=...)"
+        )
+    return module
+
+
 def as_peft(
     pairs: Mapping[str, Pair], parameters: Collection[str], model_config: ModelConfig
 ) -> tuple[dict[str, object], dict[str, np.ndarray]]:
@@ -162,22 +174,14 @@ def as_peft(
 
     Those are no linear modules in transformers, so PEFT reaches them through `target_parameters`.
     """
-    names, model_type = ModuleNames.of(model_config), str(model_config.values.get("model_type"))
+    names = ModuleNames.of(model_config)
     tensors, module_ranks, parameter_ranks = {}, {}, {}
     for label, pair in pairs.items():
-        if (module := names.module(label)) is None:
-            raise ConfigError(
-                f"the adapter targets {label!r}, which this model's class in transformers lacks"
-            )
-        if model_type == "nemotron_h" and label.endswith(".out_proj"):
-            raise ConfigError(
-                f"the adapter targets {label!r}, and PEFT adapts no out_proj of this model; leave it out of "
-                "init_lora's targets, or merge this adapter, with export_safetensors(path, lora=...)"
-            )
+        module = _adapted_module(names, label)
         a, b = pair["A"], pair["B"]
         if a.ndim == 3:
             parameter_ranks[module] = b.shape[-1]
-            if model_type.startswith("llama4"):  # PEFT takes these experts' outputs for their inputs
+            if names.swaps_experts:
                 a, b = b.swapaxes(1, 2), a.swapaxes(1, 2)
             a, b = a.reshape(-1, a.shape[2]), b.transpose(1, 2, 0).reshape(b.shape[1], -1)
             # The wrapper of down_proj holds that of the other stack.
@@ -201,7 +205,7 @@ def as_peft(
         **{"r": usual, "lora_alpha": usual, "rank_pattern": unusual, "alpha_pattern": unusual},
         # Whole names, since an ending could also match other layers or a vision tower.
         "target_modules": list(module_ranks),
-        "fan_in_fan_out": model_type == "gpt2",
+        "fan_in_fan_out": names.transposed,
     }
     # An older PEFT warns of a key that it does not know.
     return config | ({"target_parameters": list(parameter_ranks)} if parameter_ranks else {}), tensors

@@ -11,7 +11,7 @@ from jaxtyping import Shaped
 
 from tpullm.base.arguments import config_check, is_array
 from tpullm.errors import CheckpointError, ConfigError
-from tpullm.weights.names import EMBEDDING, HEAD, canonical_name
+from tpullm.weights.names import EMBEDDING, HEAD, canonical_name, joined_from
 from tpullm.weights.tensors import FLOATS, Tensors
 from tpullm.weights.tracking import ReadTensor
 from tpullm.weights.weight_map import ExpertStack, Module, WeightMap, dotted
@@ -21,16 +21,13 @@ Readers = dict[str, Callable[[tuple[int, ...], np.dtype | None], np.ndarray]]
 _KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".output_scale")
 
 
-_JOINED = ".self_attn.conv1d.weight"
-
-
 class NamedUpdate:
     """The tensors that a user gave. It finds one under any spelling, and notes those that nothing took."""
 
     def __init__(self, tensors: Mapping[str, Any], stored: Collection[str]) -> None:
         self.tensors = {str(name): value for name, value in tensors.items()}
-        for name in [name for name in self.tensors if name.endswith(_JOINED) and name not in stored]:
-            self.tensors |= _convolutions_in(name, self.tensors.pop(name))
+        for name in [name for name in self.tensors if joined_from(name) and name not in stored]:
+            self.tensors |= _split(name, self.tensors.pop(name))
         self.untaken = set(self.tensors)
         self._respelt = {canonical_name(name): name for name in self.tensors if name not in stored}
         self._last_read: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
@@ -94,12 +91,14 @@ def updated(
     return jax.tree.unflatten(jax.tree.structure(module), arrays)
 
 
-def _convolutions_in(name: str, joined: Any) -> dict[str, Any]:
-    """transformers holds Kimi Linear's three convolutions as one."""
+def _split(name: str, joined: Any) -> dict[str, Any]:
+    """The last part takes any remainder, so that a wrong size is refused when it is read."""
     if not is_array(joined) or not joined.ndim:
         return {name: joined}
-    size, names = len(joined) // 3, [name.replace(".conv1d.", f".{kind}_conv1d.") for kind in "qkv"]
-    return dict(zip(names, (joined[:size], joined[size : 2 * size], joined[2 * size :]), strict=True))
+    *parts, last = joined_from(name)
+    size = len(joined) // (len(parts) + 1)
+    split = {part: joined[index * size : (index + 1) * size] for index, part in enumerate(parts)}
+    return split | {last: joined[len(parts) * size :]}
 
 
 class _AsStored(Tensors):

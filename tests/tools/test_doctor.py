@@ -12,6 +12,7 @@ from tests.executor.test_trial import SwapsKeysAndValues
 from tests.tiny_models import CONFIG
 from tests.tpus import abstract_mesh
 from tpullm.kernels import checks
+from tpullm.kernels.cpu.backend import NativeBackend
 from tpullm.kernels.cuda.backend import CudaBackend
 from tpullm.kernels.cuda.cards import GPUS
 from tpullm.kernels.pallas.backend import PallasBackend
@@ -34,9 +35,14 @@ def test_a_fault_is_reported_with_the_timings(monkeypatch, capsys):
     assert re.search(r"prefill of 255 .* tokens/s, \d+% of the FLOP/s", out)
 
 
+def test_every_kernel_has_a_case():
+    covered = {case.operation for case in report.cases_of_each_kind(BFLOAT16, 16)}
+    assert covered == NativeBackend.kernels | CudaBackend.kernels | PallasBackend.kernels
+
+
 @pytest.mark.slow
 @pytest.mark.thorough
-@pytest.mark.parametrize(("kernels", "count"), [("native", 18), ("cuda", 18), ("pallas", 16)])
+@pytest.mark.parametrize(("kernels", "count"), [("native", 21), ("cuda", 18), ("pallas", 16)])
 def test_every_kernel_passes(kernels, count, capsys):
     assert main(["doctor", "--kernels", kernels]) == 0
     out = capsys.readouterr().out

@@ -4,6 +4,7 @@ An engine on an accelerator runs those that its model needs before it trusts the
 runs one of each kind.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -19,10 +20,25 @@ from tpullm.batch.sampling import RowSettings, SamplingMetadata
 from tpullm.kernels.backend import Backend
 from tpullm.kernels.contract import AttentionParams, AttentionSpec, Paging
 from tpullm.kernels.operands import TENSOR, DeviceMatrix, Normalization, Texts, WeightFormat
-from tpullm.kernels.states import DeltaParams, DeltaSpec, state_table
+from tpullm.kernels.states import (
+    ConvParams,
+    ConvSpec,
+    DeltaParams,
+    DeltaSpec,
+    KdaSpec,
+    MambaParams,
+    MambaSpec,
+    RecurrentParams,
+    RecurrentSpec,
+    state_table,
+)
 from tpullm.kernels.xla.reference import ReferenceAttention
 
 FLOAT32 = np.dtype(np.float32)
+Normal = Callable[..., Any]
+"""It draws an array of a shape."""
+RecurrentInputs = tuple[np.ndarray, np.ndarray | None, RecurrentParams]
+"""A layer's projections, its rates and its parameters."""
 
 
 class Case:
@@ -257,13 +273,14 @@ class AdapterCase(Case):
 
 
 @dataclass(frozen=True)
-class DeltaCase(Case):
-    spec: DeltaSpec
-    operation = "delta_net"
+class RecurrentCase(Case):
+    """A prefill from no state, a decode in place, and a row whose last three tokens are drafts."""
+
+    spec: RecurrentSpec
     dtype = FLOAT32
 
-    def __str__(self) -> str:
-        return f"delta rule, keys of {self.spec.key_dim} and values of {self.spec.value_dim}"
+    def inputs(self, normal: Normal, num_tokens: int) -> RecurrentInputs:
+        raise NotImplementedError
 
     def require_support(self, backend: Backend) -> None:
         jax.eval_shape(partial(backend.empty_state, self.spec, 1))
@@ -272,19 +289,66 @@ class DeltaCase(Case):
         def normal(*shape: int) -> np.ndarray:
             return rng.normal(0, 0.7, shape).astype(np.float32)
 
-        spec, counts = self.spec, [70, 1, 5]
-        ragged = Ragged.of([0] * 3, counts, np.zeros((3, 1), np.int32), 128)
+        ragged = Ragged.of([0] * 3, [70, 1, 5], np.zeros((3, 1), np.int32), 128)
         kept_source_target = np.array([[70, NO_BLOCK, 0], [1, 1, 1], [2, 2, 3]], np.int32)
-        state = jax.tree.map(lambda kind: normal(*kind.shape), spec.state_types(4))
-        heads = spec.key_heads, spec.group
-        projected = normal(sum(counts), spec.key_heads, spec.channels + spec.group * spec.value_dim)
-        rates, taps = (
-            normal(sum(counts), spec.key_heads, 2, spec.group),
-            normal(spec.key_heads, spec.width, spec.channels),
-        )
-        params = DeltaParams(taps, normal(*heads) - 2, normal(*heads), normal(spec.value_dim))  # type: ignore[arg-type]
+        state = jax.tree.map(lambda kind: normal(*kind.shape), self.spec.state_types(4))
+        projected, rates, params = self.inputs(normal, ragged.num_tokens)
         table = state_table(ragged, kept_source_target, 4)
-        return jax.jit(partial(backend.recur, spec=spec))(state, projected, rates, table, params)
+        return jax.jit(partial(backend.recur, spec=self.spec))(state, projected, rates, table, params)
+
+
+@dataclass(frozen=True)
+class DeltaCase(RecurrentCase):
+    spec: DeltaSpec
+    operation = DeltaSpec.operation
+
+    def __str__(self) -> str:
+        return f"delta rule, keys of {self.spec.key_dim} and values of {self.spec.value_dim}"
+
+    def inputs(self, normal: Normal, num_tokens: int) -> RecurrentInputs:
+        spec, heads = self.spec, self.spec.key_heads
+        projected = normal(num_tokens, heads, spec.channels + spec.group * spec.value_dim)
+        rates = normal(num_tokens, heads, 1 + spec.decays, spec.group)
+        taps, log_rate = normal(heads, spec.width, spec.channels), normal(heads, spec.group) - 2
+        rate_bias = normal(heads, spec.decays * spec.group)
+        return projected, rates, DeltaParams(taps, log_rate, rate_bias, normal(spec.value_dim))
+
+
+class KdaCase(DeltaCase):
+    operation = KdaSpec.operation
+
+    def __str__(self) -> str:
+        return f"Kimi's {super().__str__()}"
+
+
+@dataclass(frozen=True)
+class MambaCase(RecurrentCase):
+    spec: MambaSpec
+    operation = MambaSpec.operation
+
+    def __str__(self) -> str:
+        return f"Mamba-2, states of {self.spec.key_dim} and heads of {self.spec.value_dim}"
+
+    def inputs(self, normal: Normal, num_tokens: int) -> RecurrentInputs:
+        spec, heads = self.spec, self.spec.key_heads
+        projected = normal(num_tokens, heads, spec.channels + spec.group * (spec.value_dim + 1))
+        taps, bias = normal(spec.width, heads, spec.channels), normal(heads, spec.channels)
+        log_rate, step_bias, skip = normal(3, heads * spec.group)
+        return projected, None, MambaParams(taps, bias, log_rate - 2, step_bias, skip)
+
+
+@dataclass(frozen=True)
+class ConvCase(RecurrentCase):
+    spec: ConvSpec
+    operation = ConvSpec.operation
+
+    def __str__(self) -> str:
+        return f"short convolution, {self.spec.channels} channels over {self.spec.width} tokens"
+
+    def inputs(self, normal: Normal, num_tokens: int) -> RecurrentInputs:
+        channels = self.spec.channels
+        params = ConvParams(normal(self.spec.width, channels), normal(channels))
+        return normal(num_tokens, 3, channels), None, params
 
 
 @dataclass(frozen=True)

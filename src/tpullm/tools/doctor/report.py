@@ -18,7 +18,7 @@ from tpullm.executor.devices import choose_devices
 from tpullm.kernels import checks
 from tpullm.kernels.contract import AttentionSpec
 from tpullm.kernels.selector import choose_backend, fault_in
-from tpullm.kernels.states import DeltaSpec
+from tpullm.kernels.states import ConvSpec, DeltaSpec, KdaSpec, MambaSpec
 from tpullm.tools.doctor import timing
 from tpullm.weights.config import ModelConfig
 
@@ -102,6 +102,9 @@ def cases_of_each_kind(dtype: np.dtype, block_size: int) -> Iterator[checks.Case
     yield checks.NormCase(dtype)
     yield checks.AdapterCase(16)
     yield checks.DeltaCase(DeltaSpec(2, 2, 128, 128, 4, 1e-6))
+    yield checks.KdaCase(KdaSpec(2, 1, 128, 128, 4, 1e-5))
+    yield checks.MambaCase(MambaSpec(2, 4, 128, 64, 4))
+    yield checks.ConvCase(ConvSpec(1024, 3))
     yield checks.SamplingCase()
 
 

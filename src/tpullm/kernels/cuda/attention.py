@@ -26,7 +26,8 @@ from tpullm.kernels.contract import (
     to_stored,
 )
 from tpullm.kernels.cuda.cards import Card
-from tpullm.kernels.cuda.launch import WARP, Launcher
+from tpullm.kernels.cuda.launch import WARP, Launcher, floats
+from tpullm.kernels.cuda.source import Constants
 from tpullm.kernels.tables import padded_tables
 
 Cache = Shaped[Array, "slots kv_heads parts padded_dim"]
@@ -55,6 +56,9 @@ class Tile(NamedTuple):
     @property
     def size(self) -> int:
         return FRAGMENT * self.fragments * self.warps
+
+    def num_value_tiles(self, spec: AttentionSpec) -> int:
+        return round_up(spec.value_dim, FRAGMENT) // self.value_dims
 
 
 @dataclass(frozen=True)
@@ -106,59 +110,27 @@ class CudaAttention:
         paging: Paging,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Cache]:
         slots, first_visible, last_visible, tables, items, merges = metadata
-        parts = [to_stored(k, paging.dtype, params.k_scale), to_stored(v, paging.dtype, params.v_scale)]
-        new = jax.lax.bitcast_convert_type(jnp.stack(parts[: spec.stored_parts], 2), cache.dtype)
-        new = jnp.pad(new, [(0, 0)] * 3 + [(0, cache.shape[3] - spec.head_dim)])
-        cache = cache.at[slots].set(new, mode="drop", wrap_negative_indices=False)
-
-        tile, learned = (
-            self._tile(spec, paging, len(q)),
-            jax.tree.map(lambda x: x.astype(jnp.float32), params),
-        )
-        value_tiles = round_up(spec.value_dim, FRAGMENT) // tile.value_dims
-        shared = {
-            "T": q.dtype,
-            "KV_HEADS": spec.num_kv_heads,
-            "GROUP": spec.group,
-            "VALUE_DIM": spec.value_dim,
-            "QUERY_TILE": tile.size,
-        }
-        constants = shared | {
-            "Stored": paging.dtype,
-            "Slot": cache.dtype,
-            "HEAD_DIM": spec.head_dim,
-            "PADDED_DIM": cache.shape[3],
-            "PARTS": spec.stored_parts,
-            "VALUE_TILE": tile.value_dims,
-            "VALUE_TILES": value_tiles,
-            "STAGES": tile.stages,
-            "FRAGMENTS": tile.fragments,
-            "BLOCK_SIZE": paging.block_size,
-            "TABLE_WIDTH": tables.shape[1],
-            "SCALE": float(spec.scale),
-            "SOFT_CAP": float(spec.soft_cap or 0),
-        }
+        cache = _written(cache, slots, k, v, params, spec, paging)
+        tile = self._tile(spec, paging, len(q))
+        learned = jax.tree.map(lambda x: x.astype(jnp.float32), params)
+        shared = _shared_constants(spec, q.dtype, tile)
+        constants = _attention_constants(spec, paging, tile, cache)
         out_type = jax.ShapeDtypeStruct((*q.shape[:2], spec.value_dim), q.dtype)
-        partials_shape = (2 * self._wanted_items(spec), spec.num_kv_heads, tile.size, spec.value_dim + 4)
+        partials_type = floats(2 * self._wanted_items(spec), spec.num_kv_heads, tile.size, spec.value_dim + 4)
         places = {"first_visible": first_visible, "last_visible": last_visible, "tables": tables}
         out, partials = self.launch(
             "attention",
             {"q": q, "cache": cache, "items": items, **places, **vars(learned)},
-            {"out": out_type, "partials": jax.ShapeDtypeStruct(partials_shape, np.float32)},
-            constants,
-            grid=[len(items) * spec.num_kv_heads * value_tiles],
+            {"out": out_type, "partials": partials_type},
+            {**shared, **constants, "TABLE_WIDTH": tables.shape[1]},
+            grid=[len(items) * spec.num_kv_heads * tile.num_value_tiles(spec)],
             threads=WARP * tile.warps,
             shared_bytes=tile.shared_bytes,
         )
+        to_merge = {"out": out, "partials": partials, "merges": merges}
         (out,) = self.launch(
             "merge_attention",
-            {
-                "out": out,
-                "partials": partials,
-                "merges": merges,
-                "sinks": learned.sinks,
-                "v_scale": learned.v_scale,
-            },
+            {**to_merge, "sinks": learned.sinks, "v_scale": learned.v_scale},
             {"new_out": out_type},
             shared,
             grid=[len(merges), spec.num_kv_heads],
@@ -179,6 +151,49 @@ class CudaAttention:
     def _wanted_items(self, spec: AttentionSpec) -> int:
         """Splitting adds at most this many items to a step, and leaves at most twice as many partial."""
         return -(-_BLOCKS_PER_SM * self.launch.card.num_sms // spec.num_kv_heads)
+
+
+def _written(
+    cache: Cache,
+    slots: Int[Array, "tokens"],
+    k: Float[Array, "tokens kv_heads head_dim"],
+    v: Float[Array, "tokens kv_heads value_dim"],
+    params: AttentionParams,
+    spec: AttentionSpec,
+    paging: Paging,
+) -> Cache:
+    parts = [to_stored(k, paging.dtype, params.k_scale), to_stored(v, paging.dtype, params.v_scale)]
+    new = jax.lax.bitcast_convert_type(jnp.stack(parts[: spec.stored_parts], 2), cache.dtype)
+    new = jnp.pad(new, [(0, 0)] * 3 + [(0, cache.shape[3] - spec.head_dim)])
+    return cache.at[slots].set(new, mode="drop", wrap_negative_indices=False)
+
+
+def _shared_constants(spec: AttentionSpec, dtype: np.dtype, tile: Tile) -> Constants:
+    """Return the constants that attention.cu and merge_attention.cu both have."""
+    return {
+        "T": dtype,
+        "KV_HEADS": spec.num_kv_heads,
+        "GROUP": spec.group,
+        "VALUE_DIM": spec.value_dim,
+        "QUERY_TILE": tile.size,
+    }
+
+
+def _attention_constants(spec: AttentionSpec, paging: Paging, tile: Tile, cache: Cache) -> Constants:
+    return {
+        "Stored": paging.dtype,
+        "Slot": cache.dtype,
+        "HEAD_DIM": spec.head_dim,
+        "PADDED_DIM": cache.shape[3],
+        "PARTS": spec.stored_parts,
+        "VALUE_TILE": tile.value_dims,
+        "VALUE_TILES": tile.num_value_tiles(spec),
+        "STAGES": tile.stages,
+        "FRAGMENTS": tile.fragments,
+        "BLOCK_SIZE": paging.block_size,
+        "SCALE": float(spec.scale),
+        "SOFT_CAP": float(spec.soft_cap or 0),
+    }
 
 
 @cache
@@ -237,9 +252,8 @@ def _split(
     items[:, 4] = np.minimum(items[:, 4], items[:, 3] + most_keys)
     firsts = is_partial & (within == 0)
     merges = np.column_stack([items[firsts, 1:3], items[firsts, 5], counts[counts > 1]])
-    return items[np.argsort(items[:, 3] - items[:, 4], kind="stable")].astype(np.int32), merges.astype(
-        np.int32
-    )
+    longest_first = np.argsort(items[:, 3] - items[:, 4], kind="stable")
+    return items[longest_first].astype(np.int32), merges.astype(np.int32)
 
 
 def _numbered(counts: Counts) -> tuple[Int[np.ndarray, "members"], Int[np.ndarray, "members"]]:

@@ -10,8 +10,8 @@ from tests.text.chat.families import ASK, speaker, tool
 from tests.tools.batch_files.files import PLAIN, openai, results, text_of
 from tpullm import Engine, SamplingParams
 from tpullm.tools.batch_files import input_file
-from tpullm.tools.batch_files.fields import CHAT, COMPLETIONS, EMBEDDINGS
 from tpullm.tools.flags import DEFAULT_MODEL
+from tpullm.tools.openai_api.fields import CHAT, COMPLETIONS, EMBEDDINGS
 
 
 def test_openais_forms(toy, batch):

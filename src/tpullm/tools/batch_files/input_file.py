@@ -11,7 +11,7 @@ from typing import Any
 
 from tpullm.base.arguments import bare_name
 from tpullm.errors import ConfigError, RequestError
-from tpullm.tools.batch_files.fields import CHAT, COMPLETIONS, KEYS, OPENAI_ONLY, OTHER_ENGINES
+from tpullm.tools.openai_api.fields import CHAT, COMPLETIONS, KEYS, OPENAI_ONLY, OTHER_ENGINES
 
 LONGEST_LINE = 2**26
 """The most characters in a line. Pictures come inside their lines."""

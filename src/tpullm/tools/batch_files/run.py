@@ -21,11 +21,11 @@ from tpullm.outputs import RequestOutput
 from tpullm.params import SamplingParams
 from tpullm.sched.request import RequestSpec
 from tpullm.tools.batch_files import output_file
-from tpullm.tools.batch_files.bodies import OpenAIRequest, read_request
-from tpullm.tools.batch_files.fields import COMPLETIONS
 from tpullm.tools.batch_files.input_file import InputFile, Line, named_model, parse_line
 from tpullm.tools.batch_files.output_file import OutputFile, Provenance
 from tpullm.tools.flags import DEFAULT_MODEL, engine_options, flags_set, new_parser
+from tpullm.tools.openai_api.bodies import OpenAIRequest, read_request
+from tpullm.tools.openai_api.fields import COMPLETIONS
 from tpullm.weights.hub import open_snapshot
 from tpullm.weights.layout import SMALL_FILES
 

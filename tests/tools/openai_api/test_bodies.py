@@ -13,8 +13,8 @@ from tests.text.chat.families import ASK, FAMILIES, encode, saying, speaker, too
 from tpullm import RequestError, SamplingParams
 from tpullm.engine.drivers.generation import as_completed
 from tpullm.outputs import Logprob
-from tpullm.tools.batch_files.bodies import completion_logprobs, read_request
-from tpullm.tools.batch_files.fields import CHAT, COMPLETIONS, KEYS
+from tpullm.tools.openai_api.bodies import completion_logprobs, read_request
+from tpullm.tools.openai_api.fields import CHAT, COMPLETIONS, KEYS
 
 SEEDED = SamplingParams(seed=1, max_tokens=6)
 

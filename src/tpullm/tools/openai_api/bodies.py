@@ -23,7 +23,7 @@ from tpullm.text.chat_prompts import Chat
 from tpullm.text.prompts import ParsedPrompt, split_prompts
 from tpullm.text.replies import Reply
 from tpullm.text.tokenizers.tokenizer import Detokenizer, Tokenizer
-from tpullm.tools.batch_files.fields import AS_IN_SAMPLING_PARAMS, CHAT, EMBEDDINGS, read_fields
+from tpullm.tools.openai_api.fields import AS_IN_SAMPLING_PARAMS, CHAT, EMBEDDINGS, read_fields
 
 Body = dict[str, Any]
 

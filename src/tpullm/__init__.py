@@ -31,6 +31,9 @@ from tpullm.sched.policies import Policy
 from tpullm.sched.state import EngineState, RequestView
 from tpullm.text.conversation import Conversation
 from tpullm.tools.compile.fit import compile_for_gpu, compile_for_tpu
+from tpullm.tools.openai_api.client import openai_client
+
+__version__ = "0.1.0"
 
 LLM = Engine
 """vLLM's name for it."""
@@ -72,6 +75,7 @@ __all__ = [
     "compile_for_gpu",
     "compile_for_tpu",
     "load_extra",
+    "openai_client",
     "register_model",
 ]
 

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby
@@ -116,15 +116,16 @@ class Reply:
     @property
     def sampled_ids(self) -> tuple[int, ...]:
         """The prompt's last tokens, if they were sampled as the beginning of this reply."""
-        return self.prompt_ids[len(self._written_ids) :]
+        return self.prompt_ids[len(self.written_ids) :]
 
     @property
     def message_start(self) -> int | None:
         """The position in the prompt at which the message begins, if a chat opened the turn."""
-        return len(self._written_ids) if self.turn.is_new else None
+        return len(self.written_ids) if self.turn.is_new else None
 
     @property
-    def _written_ids(self) -> tuple[int, ...]:
+    def written_ids(self) -> tuple[int, ...]:
+        """The prompt's tokens before `sampled_ids`."""
         return self.prompt_ids[: self.turn.start]
 
     @property
@@ -138,7 +139,7 @@ class Reply:
         turn, dialect = self.turn, self.turn.dialect
         if turn.begun is not None:
             return turn.begun
-        prompt = dialect.tokenizer.decode(self._written_ids)
+        prompt = dialect.tokenizer.decode(self.written_ids)
         # The template may have trimmed the message, or rewritten it.
         continued = next(filter(prompt.endswith, (turn.continued, turn.continued.strip())), "")
         opening = self._opening(prompt.removesuffix(continued))
@@ -198,7 +199,7 @@ class Reply:
         state: ReplyState = "running"
         if finish:
             state = "whole" if finish.reason == "stop" else "cut"
-        text, salt = self.begun + text, repr(self._written_ids).encode()
+        text, salt = self.begun + text, repr(self.written_ids).encode()
         parse = partial(
             parse_message, dialect.format, text, ending=ending, tools=tools, state=state, salt=salt
         )
@@ -208,29 +209,41 @@ class Reply:
 
     def _text(self, token_ids: Sequence[int], finish: Finish | None) -> tuple[str, str]:
         """Return the reply's text, and the stop string or token that came after it."""
-        dialect = self.turn.dialect
+        tokenizer, spelt = self.turn.dialect.tokenizer, ReplyText(self)
         stop = finish.stop_reason if finish and finish.reason == "stop" else ""
         if not isinstance(stop, str):
-            stop_token = dialect.tokenizer.token_text(token_ids[-1])
-            return "".join(self._pieces(token_ids[:-1], True)), stop_token or " "
-        text = "".join(self._pieces(token_ids, finish is not None))
+            return spelt.extend(token_ids[:-1], is_whole=True), tokenizer.token_text(token_ids[-1]) or " "
+        text = spelt.extend(token_ids, is_whole=finish is not None)
         if stop:  # The last token completed it.
-            last_token_start = len(text) - len(dialect.tokenizer.token_text(token_ids[-1]))
+            last_token_start = len(text) - len(tokenizer.token_text(token_ids[-1]))
             if (start := text.find(stop, max(0, last_token_start - len(stop) + 1))) >= 0:
                 return text[:start], stop
         return text, ""
 
-    def _pieces(self, token_ids: Sequence[int], is_whole: bool) -> Iterator[str]:
-        dialect = self.turn.dialect
-        skips_special = self.skip_special_tokens and dialect.format.is_built_in
-        decoder = Detokenizer(dialect.tokenizer, self._written_ids, skips_special)
+
+class ReplyText:
+    """A reply as the parser reads it: with the format's markers, and with their look-alikes guarded."""
+
+    def __init__(self, reply: Reply) -> None:
+        self._dialect = dialect = reply.turn.dialect
+        skips_special = reply.skip_special_tokens and dialect.format.is_built_in
+        self._decoder = Detokenizer(dialect.tokenizer, reply.written_ids, skips_special)
+        self._to_last_marker: list[str] = []
+        self._since_marker = ""
+
+    def extend(self, token_ids: Sequence[int], is_whole: bool = False) -> str:
+        """Add these tokens, and return all of the text so far."""
+        dialect, decoder = self._dialect, self._decoder
         for is_marker, run in groupby(token_ids, dialect.markers.__contains__):
             if is_marker:
-                yield decoder.flush() + "".join(dialect.markers[id_] for id_ in run)
+                markers = [dialect.markers[id_] for id_ in run]
+                self._to_last_marker += [dialect.guarded(self._since_marker), decoder.flush(), *markers]
+                self._since_marker = ""
             else:
-                yield dialect.guarded("".join(map(decoder.push, run)))
+                self._since_marker += decoder.push_all(list(run))
         if is_whole:
-            yield decoder.flush()
+            self._since_marker += decoder.flush()
+        return "".join([*self._to_last_marker, dialect.guarded(self._since_marker)])
 
 
 def recorded_turn(tokenizer: Tokenizer, record: dict[str, Any] | None) -> Turn:

@@ -13,8 +13,10 @@ from tests.text.chat.families import ASK, FAMILIES, encode, saying, speaker, too
 from tpullm import RequestError, SamplingParams
 from tpullm.engine.drivers.generation import as_completed
 from tpullm.outputs import Logprob
-from tpullm.tools.openai_api.bodies import completion_logprobs, read_request
+from tpullm.tools.openai_api.bodies import read_request
 from tpullm.tools.openai_api.fields import CHAT, COMPLETIONS, KEYS
+from tpullm.tools.openai_api.logprobs import prompt_columns
+from tpullm.tools.openai_api.request import Heading, Target
 
 SEEDED = SamplingParams(seed=1, max_tokens=6)
 
@@ -25,13 +27,13 @@ def engine():
 
 
 def job_of(engine, url, defaults=SEEDED, **body):
-    return read_request(url, body, defaults, engine.core.model, engine.validator)
+    return read_request(url, body, Target(engine.core.model, engine.validator, defaults))
 
 
 def answer(engine, url, defaults=SEEDED, **body):
     job = job_of(engine, url, defaults, **body)
     outputs = dict(as_completed(engine, enumerate(job.specs)))
-    return job.respond([outputs[index] for index in sorted(outputs)])
+    return job.respond(Heading("id", 0, "toy"), [outputs[index] for index in sorted(outputs)])
 
 
 def test_fields_that_change_no_answer_are_taken(engine):
@@ -163,7 +165,7 @@ def spelling_columns(spellings, prompt="", entries=()):
     tokenizer = SimpleNamespace(token_bytes=lambda id_: spellings[id_].encode(), special_token_ids={0})
     ids = list(range(len(spellings)))
     output = SimpleNamespace(prompt_token_ids=ids, prompt_logprobs=entries or [None] * len(ids))
-    return completion_logprobs(tokenizer, output, SimpleNamespace(token_ids=[], logprobs=[]), prompt, True)
+    return prompt_columns(tokenizer, output, prompt)
 
 
 def test_of_two_tokens_with_the_same_bytes_the_likelier_keeps_its_spelling():

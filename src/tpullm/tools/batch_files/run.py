@@ -24,8 +24,9 @@ from tpullm.tools.batch_files import output_file
 from tpullm.tools.batch_files.input_file import InputFile, Line, named_model, parse_line
 from tpullm.tools.batch_files.output_file import OutputFile, Provenance
 from tpullm.tools.flags import DEFAULT_MODEL, engine_options, flags_set, new_parser
-from tpullm.tools.openai_api.bodies import OpenAIRequest, read_request
+from tpullm.tools.openai_api.bodies import read_request
 from tpullm.tools.openai_api.fields import COMPLETIONS
+from tpullm.tools.openai_api.request import COMPLETION_TOKENS, Heading, OpenAIRequest, Target, first_error
 from tpullm.weights.hub import open_snapshot
 from tpullm.weights.layout import SMALL_FILES
 
@@ -33,8 +34,6 @@ _SAMPLING_FLAGS = ("max_tokens", "temperature", "seed")
 _VERSION_1_OPTIONS = ("dtype", "load_format", "quantization", "kv_cache_dtype", "tool_call_parser")
 # The others, such as the batch's size, may change between a run and the one that resumes it.
 _DECIDE_RESULTS = (*_SAMPLING_FLAGS, *_VERSION_1_OPTIONS, "max_model_len")
-
-_OPENAI_COMPLETION_TOKENS = 16
 
 
 def main(argv: Sequence[str]) -> None:
@@ -188,8 +187,9 @@ class BatchRun:
         digest = hashlib.sha256(f"{self._defaults.seed or 0} {task.number}".encode()).digest()
         defaults = replace(self._defaults, seed=int.from_bytes(digest[:7]))
         if line.url == COMPLETIONS and not line.is_plain and not self._has_limit:
-            defaults = replace(defaults, max_tokens=_OPENAI_COMPLETION_TOKENS)
-        request = read_request(line.url, line.body, defaults, self._engine.core.model, self._engine.validator)
+            defaults = replace(defaults, max_tokens=COMPLETION_TOKENS)
+        target = Target(self._engine.core.model, self._engine.validator, defaults, may_name_files=True)
+        request = read_request(line.url, line.body, target)
         if (wanted := named_model(record)) not in (None, self._name) and not self._has_warned:
             self._has_warned = True
             remark = f"line {task.number} names the model {wanted!r:.80}"
@@ -199,10 +199,10 @@ class BatchRun:
     def _answer(self, task: _Task, request: OpenAIRequest) -> None:
         outputs = [task.outputs[index] for index in range(len(request.specs))]
         try:
-            if errors := [sample.error for output in outputs for sample in output.outputs if sample.error]:
-                raise RequestError(errors[0])
-            about = {"id": self._results.id_of(task.number), "created": int(time.time()), "model": self._name}
-            body = {**about, **request.respond(outputs)}
+            if failure := first_error(outputs):
+                raise RequestError(failure)
+            heading = Heading(self._results.id_of(task.number), int(time.time()), self._name)
+            body = request.respond(heading, outputs)
         except RequestError as error:
             self._write(task, 500, error=error)
         else:

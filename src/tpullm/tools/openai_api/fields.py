@@ -8,6 +8,7 @@ from tpullm.base.arguments import request_check as check
 from tpullm.errors import RequestError
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+RESPONSES = "/v1/responses"
 
 AS_IN_SAMPLING_PARAMS = (
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "min_tokens", "stop"),
@@ -27,6 +28,12 @@ KEYS = {
     ),
     COMPLETIONS: ("prompt", "echo", "best_of", *_SAMPLING),
     EMBEDDINGS: ("input", "encoding_format", "dimensions", "prompt_name"),
+    RESPONSES: (
+        *("input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens"),
+        *("reasoning", "text", "include", "top_logprobs", "chat_template_kwargs", "logit_bias"),
+        *("structured_outputs", "return_token_ids", "cache_salt"),
+        *(name for name in AS_IN_SAMPLING_PARAMS if name not in ("n", "max_tokens")),
+    ),
 }
 """The fields that decide an answer, by URL. The first is required."""
 
@@ -36,7 +43,24 @@ _CHANGE_NO_ANSWER = (
     *("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 )
 # Where a URL lacks one of these, it is still taken with the value that asks for nothing.
-_DEFAULTS = {"modalities": ["text"], "verbosity": "medium", "suffix": "", "best_of": 1, "echo": False}
+_DEFAULTS = {
+    **{"modalities": ["text"], "verbosity": "medium", "suffix": "", "best_of": 1, "echo": False, "n": 1},
+    **{"background": False, "truncation": "disabled"},
+}
+_RESPONSES_ONLY = {
+    **dict.fromkeys(
+        ["previous_response_id", "conversation", "prompt", "background", "context_management"],
+        "tpullm stores nothing; send the whole conversation as input",
+    ),
+    "truncation": "tpullm drops nothing from a conversation; shorten it yourself",
+    "max_tool_calls": "it limits tools that run at OpenAI, and tpullm runs none",
+    **dict.fromkeys(["max_tokens", "max_completion_tokens"], "use max_output_tokens"),
+    "messages": "use input",
+    "response_format": 'use text={"format": ...}',
+    "reasoning_effort": 'use reasoning={"effort": ...}',
+    "logprobs": 'use include=["message.output_text.logprobs"]',
+    "n": "a response has one sample; use chat completions",
+}
 
 OPENAI_ONLY = {
     **dict.fromkeys(["audio", "modalities"], "tpullm writes only text"),
@@ -91,7 +115,8 @@ def read_fields(url: object, raw_body: object) -> dict[str, Any]:
     keys = KEYS[str(url)]
     body = {key: _int_if_whole(value) for key, value in raw_body.items() if value is not None}
     asking = [key for key, value in body.items() if value != _DEFAULTS.get(key)]
-    check.names(f"the body of {url}", asking, [*keys, *_CHANGE_NO_ANSWER], OPENAI_ONLY | OTHER_ENGINES)
+    remedies = OPENAI_ONLY | OTHER_ENGINES | (_RESPONSES_ONLY if url == RESPONSES else {})
+    check.names(f"the body of {url}", asking, [*keys, *_CHANGE_NO_ANSWER], remedies)
     if keys[0] not in body:
         raise RequestError(f"the body of {url} lacks {keys[0]!r}")
     return body

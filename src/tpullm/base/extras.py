@@ -1,0 +1,15 @@
+"""The error for a package that one of tpullm's extras would have installed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tpullm.errors import TpullmError
+
+
+@contextmanager
+def needing_extra(extra: str, user: str) -> Iterator[None]:
+    """Name the extra, if an import in this block fails. `user` is what the user asked for."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise TpullmError(f"{user} needs {error.name}: install tpullm's {extra} extra") from error

@@ -15,6 +15,10 @@ class RequestError(TpullmError, ValueError):
     """A request was refused, or failed while `stream` was running it."""
 
 
+class PromptTooLongError(RequestError):
+    """A prompt does not fit the model's context, or the KV pool."""
+
+
 class CheckpointError(TpullmError, ValueError):
     """A model's files are missing, damaged or of a kind that tpullm does not read."""
 

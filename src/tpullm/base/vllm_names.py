@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_IN_PROCESS = "the engine is one synchronous object in your process, with no workers or server"
+_IN_PROCESS = "the engine is one synchronous object in your process, with no workers"
 _GRAMMARS = "use SamplingParams(structured_outputs=StructuredOutputsParams(...))"
 
 ENGINE = {
@@ -20,7 +20,7 @@ ENGINE = {
     "trust_remote_code": "tpullm never runs code from a checkpoint",
     "distributed_executor_backend": _IN_PROCESS,
     "async_scheduling": _IN_PROCESS,
-    "served_model_name": _IN_PROCESS,
+    "served_model_name": "it is a flag of `tpullm serve`",
     "disable_log_stats": "nothing is logged; call engine.stats() for the figures",
     "pipeline_parallel_size": "a model is split by tensor_parallel_size alone",
     **dict.fromkeys(

@@ -12,7 +12,7 @@ from tpullm.batch.interventions import EMBED, EXPERTS, PATTERN, RESID_POST, Trac
 from tpullm.batch.media import Span
 from tpullm.engine.compression import check_compression
 from tpullm.engine.model import LoadedModel, SiteTracer
-from tpullm.errors import RequestError
+from tpullm.errors import PromptTooLongError, RequestError
 from tpullm.outputs import Finish
 from tpullm.params import SamplingParams
 from tpullm.sched.points import CompressionPoints
@@ -108,12 +108,12 @@ class RequestValidator:
         limits = self._limits
         shortest = length if params.max_tokens == 0 else length + 1
         if shortest > limits.max_model_len:
-            raise RequestError(
+            raise PromptTooLongError(
                 f"a prompt of {length} tokens leaves no room for output under "
                 f"max_model_len={limits.max_model_len}; shorten it, or raise max_model_len"
             )
         if length > (capacity := self._capacity(length, params)):
-            raise RequestError(
+            raise PromptTooLongError(
                 f"a prompt of {length} tokens does not fit the KV pool, which holds {limits.capacity} "
                 f"(num_blocks={limits.num_blocks}, block_size={limits.block_size}); "
                 "shorten it, or raise num_blocks"

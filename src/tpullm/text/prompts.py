@@ -9,7 +9,7 @@ import numpy as np
 from tpullm.base.arguments import is_array
 from tpullm.base.arguments import request_check as check
 from tpullm.batch.media import EncoderInput, ImageProcessor, Layout, Span
-from tpullm.errors import RequestError
+from tpullm.errors import PromptTooLongError, RequestError
 from tpullm.text.replies import Turn
 from tpullm.text.tokenizers.tokenizer import Tokenizer
 
@@ -97,7 +97,7 @@ def refuse_if_far_too_long(source: object, tokenizer: Tokenizer | None, max_mode
     # Cutting a text adds a few tokens, but never doubles them.
     if count > 2 * max_model_len:
         size = f"{len(source):,} characters" if isinstance(source, str) else f"{count} tokens"
-        raise RequestError(
+        raise PromptTooLongError(
             f"a prompt of {size} leaves no room for output under max_model_len={max_model_len}; "
             "shorten it, or raise max_model_len"
         )

@@ -6,7 +6,6 @@ import importlib
 import os
 import re
 import sys
-import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,16 +16,12 @@ from tpullm.engine.engine import Engine
 from tpullm.errors import RequestError
 from tpullm.outputs import CompletionOutput
 from tpullm.params import SamplingParams
-from tpullm.text.chat.control_tokens import common_start
 from tpullm.text.chat.messages import Message
 from tpullm.text.conversation import Conversation
+from tpullm.text.deltas import MessageDeltas
 from tpullm.tools.flags import DEFAULT_MODEL, engine_options, flags_set, new_parser
 
 _HELP = "Ctrl-C stops a reply, /clear starts a new conversation, and Ctrl-D ends."
-_LONGEST_MARK = 27
-"""Until a mark such as </think> is whole, it reads as text. Granite 3.2 has the longest, a sentence."""
-_FRAME_SECONDS = 0.03
-"""A reply is parsed whole each time that it is shown, so that is not done for every token of a fast model."""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -111,20 +106,23 @@ class TerminalChat:
     def _prompt(self, question: Message) -> Conversation:
         return self._engine.conversation([*self.messages, question], chat_template_kwargs=self._variables)
 
-    def _ask(self, question: Message, request_id: str) -> None:
+    def _ask(self, question: Message, request_id: str) -> MessageDeltas:
         try:
-            self._engine.add_request(self._prompt(question), self._params, request_id=request_id)
+            prompt = self._prompt(question)
+            self._engine.add_request(prompt, self._params, request_id=request_id)
         except RequestError as error:
             raise RequestError(
                 f"That message was not sent: {str(error).rstrip('.')}. The conversation is as it was, and "
                 "/clear starts a new one."
             ) from None
+        reply = self._engine.validator.spec(prompt, self._params).rules.reply
+        assert reply
+        return MessageDeltas(reply, self._params.stop or ())
 
     def _answer(self, question: Message) -> None:
         request_id, printer = uuid.uuid4().hex, _ReplyPrinter()
         try:
-            self._ask(question, request_id)
-            completion = self._run(request_id, printer)
+            completion = self._run(request_id, self._ask(question, request_id), printer)
         finally:  # after Ctrl-C, the model remembers as much of its answer as the reader has seen
             self._engine.abort_request(request_id)
             printer.end()
@@ -137,14 +135,12 @@ class TerminalChat:
         if not printer.answer:
             _note("The model gave no answer, so the conversation is as it was.")
 
-    def _run(self, request_id: str, printer: "_ReplyPrinter") -> CompletionOutput:
-        next_frame = 0.0
+    def _run(self, request_id: str, deltas: MessageDeltas, printer: "_ReplyPrinter") -> CompletionOutput:
         while True:
             for output in self._engine.step():
-                if output.request_id == request_id and (output.finished or time.monotonic() >= next_frame):
+                if output.request_id == request_id:
                     (completion,) = output.outputs
-                    printer.show(completion.message)
-                    next_frame = time.monotonic() + _FRAME_SECONDS
+                    printer.show(deltas.take(completion))
                     if output.finished:
                         return completion
 
@@ -161,33 +157,27 @@ class _ReplyPrinter:
     """Prints what a growing message gains: its reasoning on standard error, and its answer on the output."""
 
     def __init__(self) -> None:
-        self.message: Message = {}
         self.answer = self._reasoning = ""
 
-    def show(self, message: Message, num_held: int = _LONGEST_MARK) -> None:
-        """Print all but the last `num_held` characters, which may yet turn out to begin a mark."""
-        self.message = message
-        reasoning, answer = ((message.get(key) or "").strip() for key in ("reasoning_content", "content"))
-        answer = answer[: max(0, len(answer) - num_held)]
-        if not answer:
-            reasoning = reasoning[: max(0, len(reasoning) - num_held)]
-        if piece := _gained(self._reasoning, reasoning):
-            self._reasoning = reasoning
+    @property
+    def message(self) -> Message:
+        reasoning = {"reasoning_content": self._reasoning} if self._reasoning else {}
+        return {"role": "assistant", "content": self.answer, **reasoning}
+
+    def show(self, delta: Mapping[str, str]) -> None:
+        if piece := delta.get("reasoning_content"):
+            self._reasoning += piece
             _print_faint(piece)
-        if piece := _gained(self.answer, answer):
+        piece = delta.get("content", "")
+        if piece := piece if self.answer else piece.lstrip():
             if self._reasoning and not self.answer:
                 print("\n", file=sys.stderr, flush=True)
-            self.answer = answer
+            self.answer += piece
             print(without_controls(piece), end="", flush=True)
 
     def end(self) -> None:
-        if self.message:
-            self.show(self.message, num_held=0)
+        if self.answer or self._reasoning:
             print(flush=True)
-
-
-def _gained(shown: str, text: str) -> str:
-    return text.removeprefix(common_start(shown, text))
 
 
 def without_controls(text: str) -> str:

@@ -11,7 +11,7 @@ from tests.tools.batch_files.files import PLAIN, openai, results, text_of
 from tpullm import Engine, SamplingParams
 from tpullm.tools.batch_files import input_file
 from tpullm.tools.flags import DEFAULT_MODEL
-from tpullm.tools.openai_api.fields import CHAT, COMPLETIONS, EMBEDDINGS
+from tpullm.tools.openai_api.fields import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
 
 
 def test_openais_forms(toy, batch):
@@ -51,6 +51,15 @@ def test_openais_forms(toy, batch):
     assert completed["choices"][1]["logprobs"]["token_logprobs"][0] is None
     assert plain["choices"][0]["message"] == sample.message
     assert (records[4]["custom_id"], records[4]["columns"]) == (7, {"id": 7, "answer": "x"})
+
+
+def test_a_line_of_responses_is_answered_as_its_chat_is(toy, batch):
+    chat = openai(CHAT, messages=[{"role": "user", "content": "Hi"}], seed=1, max_tokens=5)
+    assert batch([chat, openai(RESPONSES, input="Hi", seed=1, max_output_tokens=5)]) == 0
+    as_chat, response = (record["response"]["body"] for record in results(batch.output))
+    assert response["output"][0]["content"][0]["text"] == as_chat["choices"][0]["message"]["content"]
+    assert response["usage"]["total_tokens"] == as_chat["usage"]["total_tokens"]
+    assert (response["object"], response["status"]) == ("response", "incomplete")
 
 
 def test_embeddings_on_a_real_model(batch, tiny_llama):

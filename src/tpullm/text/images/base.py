@@ -14,7 +14,7 @@ from PIL import Image
 from tpullm.base.arguments import Checks, config_check
 from tpullm.base.files import is_present
 from tpullm.batch.media import EncoderInput, Layout, Span
-from tpullm.errors import CheckpointError, RequestError
+from tpullm.errors import CheckpointError, PromptTooLongError, RequestError
 from tpullm.text.images.pictures import Picture
 from tpullm.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from tpullm.weights.config import ModelConfig
@@ -210,7 +210,7 @@ def tiles_of(canvas: Image.Image, edge: int, num_tokens: int) -> Iterator[Encode
 
 def _check_length(length: int, max_length: int) -> None:
     if length > max_length:
-        raise RequestError(
+        raise PromptTooLongError(
             f"With its images the prompt has at least {length} tokens, and max_model_len leaves room for "
             f"{max_length}. Send fewer images, or lower their resolution with mm_processor_kwargs."
         )

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from tpullm.tools.openai_api.errors import ApiError
 from tpullm.tools.openai_api.exchange import JSON, Exchange
-from tpullm.tools.openai_api.limits import Limits, Place, Queue
+from tpullm.tools.openai_api.limits import Limits, Place, Queue, refuse_long_lists
 from tpullm.tools.openai_api.service import Call, Service
 
 _LOOPBACK_HOST = re.compile(r"(localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]+)?", re.IGNORECASE)
@@ -74,6 +74,7 @@ class Application:
         with Place(self._queue) as place:
             place.grow("samples", 1)
             call = Call.parse(request.scope["path"], await self._body(request, place))
+            refuse_long_lists(call.fields)
             place.grow("samples", call.num_samples)
             exchange = await asyncio.to_thread(self._service.post, call)
             await _send_unless_client_leaves(exchange, request.receive, send)

@@ -32,5 +32,5 @@ def openai_client(
         from tpullm.tools.openai_api.transport import new_client
     from tpullm.tools.openai_api.service import ANY_MODEL, Service
 
-    service = Service(engine, ANY_MODEL, sampling_params, outputs)
+    service = Service(engine, engine.config.model or ANY_MODEL, sampling_params, outputs)
     return new_client(engine, service, check.flag("asynchronous", asynchronous))

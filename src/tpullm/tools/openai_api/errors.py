@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tpullm.errors import RequestError, TpullmError
+from tpullm.errors import PromptTooLongError, RequestError, TpullmError
 
 _log = logging.getLogger(__name__)
 
@@ -28,6 +28,8 @@ def as_api_errors(status_if_refused: int) -> Iterator[None]:
         yield
     except ApiError:
         raise
+    except PromptTooLongError as error:  # Agent frameworks know this code, and shorten the conversation.
+        raise ApiError(400, str(error), "context_length_exceeded") from error
     except RequestError as error:
         raise ApiError(status_if_refused, str(error)) from error
     except TpullmError as error:

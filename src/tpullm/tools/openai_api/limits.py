@@ -1,11 +1,17 @@
 """How much a server takes on at once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from tpullm.tools.openai_api.errors import ApiError
 
 _LARGEST_BODIES_HELD = 8
+_MOST_ENTRIES = {
+    **dict.fromkeys(["stop", "stop_token_ids", "bad_words", "logit_bias", "tools"], 1024),
+    "allowed_token_ids": 2**16,
+}
+"""The engine goes through these at each step, so a long one would slow every other request."""
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,12 @@ class Limits:
     """The samples that run or wait, in all requests together."""
     body_seconds: float = 60.0
     """How long a client may take to send its body."""
+
+
+def refuse_long_lists(fields: Mapping[str, object]) -> None:
+    for name, most in _MOST_ENTRIES.items():
+        if isinstance(entries := fields.get(name), list | dict) and len(entries) > most:
+            raise ApiError(413, f"{name} has {len(entries):,} entries, and the limit is {most:,}")
 
 
 class Queue:

@@ -13,11 +13,6 @@ from tpullm.tools.chat import TerminalChat
 from tpullm.tools.cli import main
 
 
-@pytest.fixture(autouse=True)
-def every_token_is_shown(monkeypatch):
-    monkeypatch.setattr(chat, "_FRAME_SECONDS", 0)
-
-
 def scripted(script, family="hermes", system=None, max_tokens=None, **options):
     engine = speaker(family, **options)
     ids = encode(engine.tokenizer, script) + list(engine.core.model.vocabulary.eos_token_ids[:1])

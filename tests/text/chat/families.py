@@ -380,7 +380,7 @@ def _tokenizer(family):
 
 
 @dataclass(frozen=True)
-class _Speaker:
+class Speaker:
     family: Family
 
     def load(self, config):
@@ -409,7 +409,7 @@ class _Images:
 
 def speaker(family, **options):
     family = FAMILIES[family] if isinstance(family, str) else family
-    return Engine(_Speaker(family), **{"num_blocks": 512, **options})
+    return Engine(Speaker(family), **{"num_blocks": 512, **options})
 
 
 def encode(tokenizer, text):

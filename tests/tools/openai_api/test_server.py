@@ -17,10 +17,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from tests.text.chat.families import ASK, speaker, tool
+from tests.text.chat.families import ASK, FAMILIES, Speaker, speaker, tool
 from tests.tools.openai_api.servers import Gate, serving, wait_until
 from tests.training.adapters import random_lora, write_peft
-from tpullm import SamplingParams, StructuredOutputsParams
+from tpullm import Engine, SamplingParams, StructuredOutputsParams
+from tpullm.testing.faults import ERRORS, FAULTS, FaultyModel
 from tpullm.tools.cli import main
 from tpullm.tools.openai_api.fields import CHAT, COMPLETIONS, KEYS, RESPONSES
 
@@ -235,9 +236,20 @@ def test_a_body_that_is_no_request(server, data):
     "count", [5, pytest.param(100, marks=pytest.mark.slow), pytest.param(500, marks=pytest.mark.thorough)]
 )
 def test_a_crowd_that_streams_uses_grammars_and_drops_out_loses_nothing(count):
-    """The pool is small, so requests are chunked and preempted, and constrained ones sit steps out."""
+    """Equal prompts are chunked, preempted and evicted, constrained ones sit steps out, and steps fail."""
     tight = {"block_size": 4, "num_blocks": 40, "max_num_seqs": 8, "max_num_batched_tokens": 16}
-    engine, rng = speaker("hermes", check_invariants=True, **tight), random.Random(count)
+    model, rng = FaultyModel(Speaker(FAMILIES["hermes"])), random.Random(count)
+    drafts = {"method": "ngram", "num_speculative_tokens": 2}
+    engine = Engine(model, check_invariants=True, speculative_config=drafts, **tight)
+    step, injected = engine.step, []
+
+    def step_that_may_fail(**options):
+        if engine.core.num_steps % 5 == 4:
+            injected.append(FAULTS[len(injected) % len(FAULTS)])
+            model.executor.inject(injected[-1], len(injected))
+        return step(**options)
+
+    engine.step = step_that_may_fail
     prompts = ["the same beginning " * rng.randint(1, 4) + rng.choice("ab") for _ in range(count)]
     forms = [rng.choice([None, {"regex": "[a-z]{9,30}"}]) for _ in range(count)]
 
@@ -251,6 +263,8 @@ def test_a_crowd_that_streams_uses_grammars_and_drops_out_loses_nothing(count):
             async for line in response.aiter_lines():
                 if index % 4 == 3:
                     return "left"
+                if line.startswith('data: {"error"'):
+                    return 500
                 text += json.loads(line[6:])["choices"][0]["text"] if line.startswith("data: {") else ""
             return text
 
@@ -266,7 +280,10 @@ def test_a_crowd_that_streams_uses_grammars_and_drops_out_loses_nothing(count):
         wait_until(lambda: not engine.has_unfinished_requests())
     assert not engine.core.ledger.outbox.events
     solo = speaker("hermes", enable_prefix_caching=False)
+    assert injected and answers.count(500) <= sum(fault not in ERRORS for fault in injected)
     for index, answer in enumerate(answers):
+        if answer == 500:  # Its own row was poisoned.
+            continue
         form = forms[index] and StructuredOutputsParams(**forms[index])
         (output,) = solo.generate(
             prompts[index], SamplingParams(seed=index, max_tokens=12, structured_outputs=form)

@@ -1,0 +1,118 @@
+"""Other people's clients, over loopback."""
+
+import json
+
+import pytest
+
+from tests.integrations.test_lm_eval_oracle import ROWS, SMOL, TASKS
+from tests.text.chat.families import calling, saying, speaker, written
+from tests.tools.openai_api.servers import serving
+from tpullm import Engine, SamplingParams
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.thorough]
+
+
+def in_turn(engine, *messages):
+    """Parameters under which the engine says these messages, one to each request."""
+    scripts, current = iter(saying(engine, written(engine, message)) for message in messages), []
+
+    def insist(output_ids, logits):
+        if not output_ids:
+            current[:] = next(scripts).logits_processors
+        return current[0](output_ids, logits)
+
+    return SamplingParams(max_tokens=200, logits_processors=[insist])
+
+
+@pytest.mark.parametrize(
+    ("provider", "options"),
+    [
+        ("openai-api/local/toy", {}),
+        ("openai-api/local/toy", {"stream": True}),
+        ("openai/toy", {"responses_api": True}),
+    ],
+)
+def test_inspect_runs_a_tool_loop(provider, options, tmp_path):
+    from inspect_ai import Task, eval
+    from inspect_ai.dataset import Sample
+    from inspect_ai.scorer import includes
+    from inspect_ai.solver import generate, use_tools
+    from inspect_ai.tool import tool
+
+    @tool
+    def add():
+        async def execute(x: int, y: int):
+            """Add two numbers.
+
+            Args:
+                x: The first.
+                y: The second.
+            """
+            return x + y
+
+        return execute
+
+    engine = speaker("hermes")
+    call = calling(("add", {"x": 20, "y": 22}), reasoning_content="I should add.")
+    with serving(engine, in_turn(engine, call, {"role": "assistant", "content": "It is 42."})) as server:
+        task = Task(
+            [Sample("20 + 22?", target="42")], solver=[use_tools(add()), generate()], scorer=includes()
+        )
+        settings = {"model_base_url": server.url, "model_args": {"api_key": "-", **options}, "max_retries": 0}
+        (log,) = eval(task, model=provider, log_dir=str(tmp_path), display="none", **settings)
+    assert log.status == "success", log.error
+    _, asked, result, answered = log.samples[0].messages
+    assert asked.content[0].reasoning == "I should add." and asked.tool_calls[0].arguments == {
+        "x": 20,
+        "y": 22,
+    }
+    assert (result.text, answered.text) == ("42", "It is 42.")
+    assert log.results.scores[0].metrics["accuracy"].value == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"model_type": "chat"}])
+def test_dspy_gets_typed_answers(options):
+    import dspy
+
+    engine = speaker("hermes")
+    replies = ["[[ ## answer ## ]]\n42\n\n[[ ## completed ## ]]", '{"answer": 42}']
+    messages = [{"role": "assistant", "content": reply} for reply in replies]
+    with serving(engine, in_turn(engine, *messages)) as server:
+        lm = dspy.LM("openai/toy", api_base=server.url, api_key="-", cache=False, num_retries=0, **options)
+        for adapter in (dspy.ChatAdapter(), dspy.JSONAdapter()):
+            with dspy.context(lm=lm, adapter=adapter):
+                assert dspy.Predict("question -> answer: int")(question="20 + 22?").answer == 42
+    assert engine.core.ledger.num_arrivals == 2
+
+
+def test_lm_evals_local_completions_agrees_with_the_model_in_process(tmp_path):
+    import lm_eval
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+    from lm_eval.tasks import TaskManager
+
+    from tpullm.evaluation import HarnessModel
+
+    (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    source = {"dataset_path": "json", "dataset_kwargs": {"data_files": str(data), "cache_dir": str(tmp_path)}}
+
+    def answers(model):
+        tasks = [
+            {"task": k, "output_type": k, "test_split": "train", **source, **v} for k, v in TASKS.items()
+        ]
+        manager = TaskManager(include_defaults=False)
+        results = lm_eval.simple_evaluate(model, tasks=tasks, task_manager=manager, bootstrap_iters=0)
+        return {k: [r for s in results["samples"][k] for r in s["filtered_resps"]] for k in TASKS}
+
+    engine = Engine(SMOL, dtype="float32", max_model_len=128, num_blocks=64)
+    with serving(engine) as server:
+        options = {
+            "tokenizer": SMOL,
+            "tokenizer_backend": "huggingface",
+            "batch_size": 2,
+            "num_concurrent": 2,
+        }
+        served = answers(LocalCompletionsAPI(model="toy", base_url=f"{server.url}/completions", **options))
+    direct = answers(HarnessModel(engine))
+    assert served["generate_until"] == direct["generate_until"]
+    assert served["loglikelihood_rolling"] == pytest.approx(direct["loglikelihood_rolling"], abs=1e-3)
+    assert served["multiple_choice"] == [pytest.approx(pair, abs=1e-3) for pair in direct["multiple_choice"]]

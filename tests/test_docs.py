@@ -32,6 +32,7 @@ MARKERS = {
     "load": "",
     "lora": "hub",
     "models": "hub thorough",
+    "openai": "hub",
     "quantization": "hub thorough",
     "research": "hub",
     "rl": "hub",

@@ -3,6 +3,8 @@
 Importing this package does not import JAX.
 """
 
+from importlib import import_module as _import_module
+
 from tpullm.base import vllm_names as _vllm_names
 from tpullm.batch.executor import DraftContext, Drafter
 from tpullm.batch.plan import Event, Row, StepPlan
@@ -83,6 +85,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
+    if name in ("bench", "testing", "training", "viz"):
+        return _import_module(f"{__name__}.{name}")
     if name in _vllm_names.IMPORTS:  # `from ... import` would drop an AttributeError's message
         raise ImportError(f"tpullm has no {name}: {_vllm_names.IMPORTS[name]}")
     raise AttributeError(f"module 'tpullm' has no attribute {name!r}")

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
+from tpullm import __version__
 from tpullm.engine.engine import Engine
 from tpullm.errors import RequestError, TpullmError
 from tpullm.params import SamplingParams
@@ -37,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _generate(words: Sequence[str]) -> None:
     others = ", ".join(f"`tpullm {name}`" for name in _COMMANDS)
     parser = new_parser("tpullm", f"Stream a model's answer. See also {others}.")
+    parser.add_argument("--version", action="version", version=f"tpullm {__version__}")
     parser.add_argument("prompt", help="or - to read standard input")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")

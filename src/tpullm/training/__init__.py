@@ -1,4 +1,4 @@
-"""A small trainer on the engine's own model. See docs/training.md."""
+"""A small trainer on the engine's own model. See docs/trainer.md."""
 
 from tpullm.training.examples import Example
 from tpullm.training.losses import Batch, PerToken, Scored

@@ -47,7 +47,7 @@ class LossResult:
 
 
 class Trainer:
-    """Trains the adapter named `lora`, or all the weights, of an engine. See docs/training.md."""
+    """Trains the adapter named `lora`, or all the weights, of an engine. See docs/trainer.md."""
 
     @on_own_mesh
     @explaining_memory(TRAINING)

@@ -12,14 +12,13 @@ from tpullm import Engine, SamplingParams
 pytestmark = [pytest.mark.frameworks, pytest.mark.thorough]
 
 
-def in_turn(engine, *messages):
-    """Parameters under which the engine says these messages, one to each request."""
-    scripts, current = iter(saying(engine, written(engine, message)) for message in messages), []
+def answering(engine, cue, without_cue, with_cue):
+    """Parameters under which the engine says one of two messages, by whether its prompt has a cue."""
+    scripts = [saying(engine, written(engine, message)) for message in (without_cue, with_cue)]
 
     def insist(output_ids, logits):
-        if not output_ids:
-            current[:] = next(scripts).logits_processors
-        return current[0](output_ids, logits)
+        (request,) = engine.core.ledger.live.values()
+        return scripts[cue in request.spec.prompt].logits_processors[0](output_ids, logits)
 
     return SamplingParams(max_tokens=200, logits_processors=[insist])
 
@@ -54,7 +53,9 @@ def test_inspect_runs_a_tool_loop(provider, options, tmp_path):
 
     engine = speaker("hermes")
     call = calling(("add", {"x": 20, "y": 22}), reasoning_content="I should add.")
-    with serving(engine, in_turn(engine, call, {"role": "assistant", "content": "It is 42."})) as server:
+    with serving(
+        engine, answering(engine, "<result>42", call, {"role": "assistant", "content": "It is 42."})
+    ) as server:
         task = Task(
             [Sample("20 + 22?", target="42")], solver=[use_tools(add()), generate()], scorer=includes()
         )
@@ -77,7 +78,7 @@ def test_dspy_gets_typed_answers(options):
     engine = speaker("hermes")
     replies = ["[[ ## answer ## ]]\n42\n\n[[ ## completed ## ]]", '{"answer": 42}']
     messages = [{"role": "assistant", "content": reply} for reply in replies]
-    with serving(engine, in_turn(engine, *messages)) as server:
+    with serving(engine, answering(engine, "JSON object", *messages)) as server:
         lm = dspy.LM("openai/toy", api_base=server.url, api_key="-", cache=False, num_retries=0, **options)
         for adapter in (dspy.ChatAdapter(), dspy.JSONAdapter()):
             with dspy.context(lm=lm, adapter=adapter):

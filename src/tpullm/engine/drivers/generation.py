@@ -11,6 +11,7 @@ from itertools import repeat
 from typing import TypeVar
 
 from tpullm.base.arguments import request_check as check
+from tpullm.base.display import counted
 from tpullm.base.progress import progress
 from tpullm.batch.plan import Row
 from tpullm.engine.core import Core
@@ -222,7 +223,7 @@ class Driver:
                     ended = [pending.pop(id_) for id_ in ids if id_ in pending and pending[id_].finished]
                     if use_tqdm:
                         num_tokens = totals["num_generated_tokens"] - num_tokens_before
-                        bar.set_postfix_str(f"{num_tokens} tokens", refresh=False)
+                        bar.set_postfix_str(counted(num_tokens, "token"), refresh=False)
                         bar.update(len(ended))
 
     def _outputs(self) -> list[RequestOutput]:

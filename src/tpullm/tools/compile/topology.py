@@ -82,6 +82,6 @@ def described_gpus(name: str, count: int = 1) -> list[jax.Device]:
     except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
         raise ConfigError(
             f"compiling for a GPU needs JAX's CUDA plugin, though no card; "
-            f"`pip install '.[cuda]'` brings it ({error})"
+            f"tpullm's cuda extra brings it ({error})"
         ) from None
     return list(topology.devices)

@@ -9,21 +9,20 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tpullm.base.arguments import config_check, request_check
+from tpullm.base.extras import needing_extra
 from tpullm.engine.drivers.scoring import Score, encode_context, token_pair
 from tpullm.engine.engine import Engine
-from tpullm.errors import ConfigError, RequestError, TpullmError
+from tpullm.errors import ConfigError, RequestError
 from tpullm.params import SamplingParams
 from tpullm.sched.rules import Text
 from tpullm.text.tokenizers.tokenizer import Detokenizer
 
-try:
+with needing_extra("eval", "tpullm.evaluation"):
     from lm_eval.api.instance import Instance
     from lm_eval.api.model import LM
     from lm_eval.api.registry import register_model
     from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
-except ImportError as error:
-    raise TpullmError("this needs lm-evaluation-harness: install 'tpullm[eval]'") from error
 
 _ADJUSTMENTS = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids"),

@@ -12,4 +12,4 @@ def needing_extra(extra: str, user: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise TpullmError(f"{user} needs {error.name}: install tpullm's {extra} extra") from error
+        raise TpullmError(f"{user} needs {error.name}: install 'tpullm[{extra}]'") from error

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from tpullm.base.extras import needing_extra
 from tpullm.config import CacheGroup
 from tpullm.engine.trace import load_trace
 from tpullm.testing.faults import FaultyModel, InjectedFault
@@ -43,4 +44,5 @@ _ON_DEMAND = {
 def __getattr__(name: str) -> object:
     if name not in _ON_DEMAND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_ON_DEMAND[name]}"), name)
+    with needing_extra("testing", name):
+        return getattr(importlib.import_module(f"{__name__}.{_ON_DEMAND[name]}"), name)

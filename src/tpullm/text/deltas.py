@@ -33,7 +33,7 @@ class MessageDeltas:
     def take(self, sample: CompletionOutput) -> dict[str, str]:
         """Return the new text of each field that has any."""
         if sample.finish:
-            texts = {key: sample.message.get(key, "") for key in _TEXT_KEYS}
+            texts = {key: sample.message.get(key) or "" for key in _TEXT_KEYS}
         elif len(sample.token_ids) > self._num_read * (1 + _LEAST_GROWTH):
             texts = self._settled(sample.token_ids)
         else:
@@ -55,7 +55,7 @@ class MessageDeltas:
         fields = [field for field in format.template.fields if reply.with_calls or field.key != "tool_calls"]
         end = min((_first_doubt(field, text) for field in fields), default=len(text))
         message = parse_message(format, text[:end], with_calls=False, state="running")
-        return {key: message.get(key, "").rstrip() for key in _TEXT_KEYS}
+        return {key: (message.get(key) or "").rstrip() for key in _TEXT_KEYS}
 
 
 def _first_doubt(field: TemplateField, text: str) -> int:

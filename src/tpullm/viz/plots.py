@@ -10,10 +10,11 @@ import numpy as np
 
 from tpullm.base.arguments import config_check as check
 from tpullm.base.display import printable
+from tpullm.base.extras import needing_extra
 from tpullm.base.files import write_whole
 from tpullm.bench.report import LATENCIES, Report, latencies
 from tpullm.engine.trace import is_trace
-from tpullm.errors import ConfigError, TpullmError, TraceError
+from tpullm.errors import ConfigError, TraceError
 from tpullm.testing.replay import Source
 from tpullm.viz.history import TOKEN_KINDS, History, Lane
 
@@ -144,11 +145,9 @@ def _chosen(lanes: Sequence[Lane], requests: object) -> Sequence[Lane]:
 
 
 def _axes(ax: object, height: float = 2.6) -> "Axes":
-    try:
+    with needing_extra("viz", "a plot"):
         from matplotlib import pyplot
         from matplotlib.axes import Axes
-    except ImportError as error:
-        raise TpullmError("plots need matplotlib: install tpullm's viz extra, 'tpullm[viz]'") from error
     if ax is None:
         return pyplot.subplots(figsize=(8, height), layout="constrained")[1]
     if not isinstance(ax, Axes):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import httpx2
 import openai
 
-from tpullm.tools.openai_api.app import new_server
+from tpullm.tools.openai_api.app import Server
 from tpullm.tools.openai_api.limits import Limits
 from tpullm.tools.openai_api.serve import listen
 from tpullm.tools.openai_api.service import Service
@@ -16,7 +16,7 @@ from tpullm.tools.openai_api.service import Service
 
 @contextmanager
 def serving(engine, defaults=None, api_key=None, **limits):
-    server = new_server(Service(engine, "toy", defaults), api_key, Limits(**limits))
+    server = Server(Service(engine, "toy", defaults), api_key, Limits(**limits))
     with listen("127.0.0.1", 0, api_key) as listener:
         port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -25,7 +25,7 @@ def serving(engine, defaults=None, api_key=None, **limits):
         try:
             with httpx2.Client(base_url=url, trust_env=False, verify=False, timeout=60) as http:
                 client = openai.OpenAI(base_url=url, api_key=api_key or "-", max_retries=0, http_client=http)
-                yield SimpleNamespace(port=port, url=url, http=http, client=client)
+                yield SimpleNamespace(port=port, url=url, http=http, client=client, uvicorn=server)
         finally:
             server.should_exit = True
             thread.join()

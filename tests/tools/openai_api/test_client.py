@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -191,7 +192,7 @@ def test_errors_have_openais_types_and_codes(engine):
 def test_without_the_extra_it_names_the_extra(engine, monkeypatch):
     monkeypatch.delitem(sys.modules, "tpullm.tools.openai_api.transport", raising=False)
     monkeypatch.setitem(sys.modules, "openai", None)
-    with pytest.raises(TpullmError, match="needs openai: install tpullm's serve extra"):
+    with pytest.raises(TpullmError, match=r"needs openai: install 'tpullm\[serve\]'"):
         openai_client(engine)
 
 
@@ -313,6 +314,22 @@ def test_a_call_from_a_callback_is_refused_and_does_not_hang(engine):
 
     (output,) = engine.generate("a", SamplingParams(logits_processors=[calls_back]))
     assert "in the middle of another call" in output.outputs[0].error
+
+
+@pytest.mark.slow
+def test_a_forked_child_gets_a_thread_of_its_own():
+    script = """
+import os, signal, tpullm
+client = tpullm.openai_client(tpullm.testing.toy_engine())
+def ask():
+    return client.completions.create(model="tpullm", prompt=[1], seed=0).choices
+wanted = ask()
+if os.fork() == 0:
+    signal.alarm(30)
+    os._exit(7 if ask() == wanted else 1)
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout == b"7\n"
 
 
 def test_its_thread_ends_with_its_last_client():

@@ -193,6 +193,19 @@ def test_a_client_that_leaves_aborts_its_request(stream):
         assert not engine.has_unfinished_requests() and engine.state().num_steps < 9
 
 
+@pytest.mark.slow
+def test_shutting_down_ends_a_stream_with_an_error():
+    engine, gate = speaker("hermes"), Gate(free=3)
+    with serving(engine, SamplingParams(logits_processors=[gate])) as server:
+        stream = server.client.completions.create(model="toy", prompt="a", stream=True, extra_body=ENDLESS)
+        gate.reached.wait()
+        server.uvicorn.should_exit = True
+        wait_until(lambda: not server.uvicorn.servers[0].is_serving())
+        gate.opened.set()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+
+
 JSON_VALUES = st.recursive(
     st.none()
     | st.booleans()

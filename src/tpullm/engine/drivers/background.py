@@ -6,6 +6,7 @@ so nothing piles up.
 
 import logging
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -13,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from tpullm.engine.drivers.generation import Steppable
+from tpullm.errors import RequestError
 from tpullm.outputs import RequestOutput
 from tpullm.sched.request import Request, RequestSpec
 
@@ -30,15 +32,16 @@ class Job:
         self.requests: list[Request] = []
         self.owner = _never_run()
         """The core discards the requests once this has ended. Any thread or finalizer may end it."""
-        self.is_closed = False
+        self.error: BaseException | None = None
+        """What whoever waits for it is given, once it has been closed."""
         self.reported_at, self.num_tokens_reported = -math.inf, 0
 
     @property
     def num_tokens(self) -> int:
         return sum(len(sample.output_ids) for request in self.requests for sample in request.samples)
 
-    def close(self) -> None:
-        self.is_closed = True
+    def close(self, error: BaseException | None = None) -> None:
+        self.error = error or RequestError("the request was aborted")
         self.owner.close()
 
 
@@ -54,13 +57,18 @@ class _Waiter(NamedTuple):
 class Stepper:
     def __init__(self, engine: Steppable) -> None:
         self._engine, self._core = engine, engine.core
-        self._thread = ThreadPoolExecutor(1, "tpullm-stepper")
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._pid, self._thread = os.getpid(), ThreadPoolExecutor(1, "tpullm-stepper")
         self._arrivals: deque[_Waiter] = deque()
         self._next_run: Future[None] | None = None
         self._has_failed = False
 
     def outputs(self, job: Job) -> Future[list[RequestOutput]]:
         """Return a future of the job's outputs: its last ones, or if it is streamed, any with news."""
+        if self._pid != os.getpid():  # A forked child has no thread, and would wait for ever.
+            self._start_afresh()
         waiter = _Waiter(job, Future())
         self._arrivals.append(waiter)
         if (run := self._next_run) is None or run.running() or run.done():
@@ -106,7 +114,9 @@ class Stepper:
                 job = waiter.job
                 is_due = job.is_streamed and now >= job.reported_at + pause
                 has_news = is_due and job.num_tokens != job.num_tokens_reported
-                if job.is_closed or has_news or all(request.finished for request in job.requests):
+                if job.error:
+                    _fail(waiter, job.error)
+                elif has_news or all(request.finished for request in job.requests):
                     job.reported_at, job.num_tokens_reported = now, job.num_tokens
                     waiter.future.set_result([request.output() for request in job.requests])
                 else:
@@ -128,6 +138,6 @@ class Stepper:
 
 
 def _fail(waiter: _Waiter, error: BaseException) -> None:
-    waiter.job.close()
+    waiter.job.close()  # It does not keep this error, whose traceback would keep it.
     if not waiter.future.done():
         waiter.future.set_exception(error)

@@ -165,7 +165,7 @@ def _assemble(ptx: str, card: Card) -> tuple[int, int]:
     from cuda.pathfinder import find_nvidia_binary_utility  # it is there if a kernel was compiled
 
     if not (ptxas := find_nvidia_binary_utility("ptxas")):
-        raise ConfigError("ptxas cannot be found; tpullm's cuda extra brings it")
+        raise ConfigError("ptxas cannot be found; 'tpullm[cuda]' brings it")
     command = [ptxas, "-v", f"-arch=sm_{card.capability}", "-o", os.devnull, "-"]
     done = subprocess.run(command, input=ptx, capture_output=True, text=True, check=False)
     figures = re.search(r"(\d+) bytes stack frame.*Used (\d+) registers", done.stderr, re.DOTALL)

@@ -81,7 +81,6 @@ def described_gpus(name: str, count: int = 1) -> list[jax.Device]:
         topology = topologies.get_topology_desc("", "cuda", target_config=target, topology=f"1x1x{count}")
     except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
         raise ConfigError(
-            f"compiling for a GPU needs JAX's CUDA plugin, though no card; "
-            f"tpullm's cuda extra brings it ({error})"
+            f"compiling for a GPU needs JAX's CUDA plugin, though no card; 'tpullm[cuda]' brings it ({error})"
         ) from None
     return list(topology.devices)

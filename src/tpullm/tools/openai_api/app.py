@@ -4,7 +4,9 @@ import asyncio
 import hmac
 import json
 import re
+import socket
 from contextlib import aclosing
+from weakref import WeakSet
 
 import uvicorn
 from starlette.datastructures import Headers
@@ -18,26 +20,36 @@ from tpullm.tools.openai_api.limits import Limits, Place, Queue, refuse_long_lis
 from tpullm.tools.openai_api.service import Call, Service
 
 _LOOPBACK_HOST = re.compile(r"(localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]+)?", re.IGNORECASE)
+_SHUTDOWN_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep an idle connection, or one could send a request just as the server closes it."""
 
 
-def new_server(service: Service, api_key: str | None, limits: Limits) -> uvicorn.Server:
-    config = uvicorn.Config(
-        Application(service, api_key, limits),
-        lifespan="off",
-        ws="none",
-        log_level="warning",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=1,
-    )
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    def __init__(self, service: Service, api_key: str | None, limits: Limits) -> None:
+        self._application = Application(service, api_key, limits)
+        config = uvicorn.Config(
+            self._application,
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """End the requests with an error first, since uvicorn would wait for them and then cut them off."""
+        for exchange in self._application.exchanges:
+            exchange.fail(ApiError(503, "the server is shutting down"))
+        await super().shutdown(sockets)
 
 
 class Application:
     def __init__(self, service: Service, api_key: str | None, limits: Limits) -> None:
         self._service, self._api_key, self._limits = service, api_key, limits
         self._queue = Queue(limits)
+        self.exchanges: WeakSet[Exchange] = WeakSet()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -77,6 +89,7 @@ class Application:
             refuse_long_lists(call.fields)
             place.grow("samples", call.num_samples)
             exchange = await asyncio.to_thread(self._service.post, call)
+            self.exchanges.add(exchange)
             await _send_unless_client_leaves(exchange, request.receive, send)
 
     async def _body(self, request: Request, place: Place) -> bytes:

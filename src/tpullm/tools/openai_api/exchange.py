@@ -49,7 +49,12 @@ class Exchange:
                 future = self._stepper.outputs(self._job)
                 async with asyncio.timeout(timeout):
                     await asyncio.gather(asyncio.wrap_future(future), return_exceptions=True)
-                yield self._piece(future)
+                # A whole response may have a million logprobs, and would hold up the event loop.
+                yield self._piece(future) if self._stream else await asyncio.to_thread(self._piece, future)
+
+    def fail(self, error: ApiError) -> None:
+        """Abort the requests, and end the response with this error."""
+        self._job.close(error)
 
     def _piece(self, future: Future[list[RequestOutput]]) -> bytes:
         try:

@@ -154,7 +154,7 @@ class _ItemStream(Stream):
     def _usage(self, output: RequestOutput) -> Mapping[str, object]:
         (sample,) = output.outputs
         num_input, num_output = len(output.prompt_token_ids), len(sample.token_ids)
-        reasoning = sample.message.get("reasoning_content", "")
+        reasoning = sample.message.get("reasoning_content") or ""
         num_reasoning = len(self._request.chat.tokenizer.encode(reasoning, add_special_tokens=False))
         return {
             "input_tokens": num_input,

@@ -22,7 +22,7 @@ _BACKLOG = 2048
 def main(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
     with needing_extra("serve", "tpullm serve"):
-        from tpullm.tools.openai_api.app import new_server
+        from tpullm.tools.openai_api.app import Server
     limits = Limits(
         check.integer("--max-body-bytes", args.max_body_bytes, 1),
         check.integer("--max-queued-samples", args.max_queued_samples, 1),
@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> None:
         host, port = listener.getsockname()[:2]
         address = f"[{host}]" if ":" in host else host
         print(f"Serving {name} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
-        new_server(Service(engine, name), args.api_key, limits).run([listener])
+        Server(Service(engine, name), args.api_key, limits).run([listener])
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:

@@ -7,6 +7,7 @@ from collections.abc import MutableMapping
 from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
+from tpullm.base.arguments import request_check as check
 from tpullm.engine.drivers.background import Stepper
 from tpullm.engine.engine import Engine
 from tpullm.errors import RequestError
@@ -98,6 +99,7 @@ class Service:
             options = fields.get("stream_options", {})
             if not isinstance(options, dict):
                 raise RequestError("stream_options must be an object")
+            check.names("stream_options", options, ["include_usage", "include_obfuscation"], {})
             stream = request.stream(heading, options) if flag(fields, "stream") else None
         return Exchange(self._stepper, request, heading, stream, self._outputs)
 

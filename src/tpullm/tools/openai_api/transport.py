@@ -9,7 +9,7 @@ import httpx2
 import openai
 
 from tpullm.engine.engine import Engine
-from tpullm.tools.openai_api.errors import ApiError
+from tpullm.tools.openai_api.errors import ApiError, as_api_errors
 from tpullm.tools.openai_api.exchange import JSON
 from tpullm.tools.openai_api.service import Call, Service
 
@@ -33,7 +33,7 @@ class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         try:
             if request.method != "POST":
                 return _whole(200, json.dumps(self._service.get(request.method, request.url.path)).encode())
-            with self._core.guard.call("openai_client"):
+            with as_api_errors(400), self._core.guard.call("openai_client"):
                 if self._core.guard.outer_calls():  # The stepper would wait for this thread for ever.
                     raise ApiError(400, str(self._core.guard.refusal()))
             exchange = self._service.post(Call.parse(request.url.path, request.read()))

@@ -28,7 +28,7 @@ from tpullm.errors import (
     TraceError,
 )
 from tpullm.outputs import CompletionOutput, Logprob, RequestOutput, StepResult
-from tpullm.params import SamplingParams, StructuredOutputsParams
+from tpullm.params import Edit, SamplingParams, StructuredOutputsParams
 from tpullm.sched.eviction import BlockView
 from tpullm.sched.policies import Policy
 from tpullm.sched.state import EngineState, RequestView
@@ -51,6 +51,7 @@ __all__ = [
     "Conversation",
     "DraftContext",
     "Drafter",
+    "Edit",
     "Engine",
     "EngineState",
     "Event",

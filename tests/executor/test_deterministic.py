@@ -202,7 +202,7 @@ def test_a_registered_family_is_judged_by_its_operations(tmp_path, monkeypatch):
 def test_interventions_change_no_bit_of_a_neighbour_in_a_model_of_ones_own(installed):
     engine = Engine.from_module(own_model(lambda: jnp.tanh), deterministic=True, enable_prefix_caching=False)
     plain = SamplingParams(temperature=0, max_tokens=4, logprobs=9)
-    sites = [site for site in engine.model.sites if not site.endswith("pattern")]
+    sites = [site for site in engine.model.sites if not site.endswith(("scores", "pattern"))]
     (alone,) = engine.generate([[5, 6, 7]], plain)
     for asked in ({"steering": {0: [1.0] * 32}}, {"capture": sites}):
         beside, _ = engine.generate([[5, 6, 7]] * 2, [plain, SamplingParams(max_tokens=4, **asked)])

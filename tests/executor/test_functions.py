@@ -286,7 +286,7 @@ def test_hooks_change_no_bit_in_any_family(tmp_path, family, dtype):
 def assert_hooks_change_no_bit(model, **options):
     engine = Engine(model, deterministic=True, enable_prefix_caching=False, max_model_len=32, **options)
     plain = SamplingParams(seed=0, max_tokens=8, logprobs=3, ignore_eos=True)
-    sites = [site for site in engine.model.sites if not site.endswith("pattern")]
+    sites = [site for site in engine.model.sites if not site.endswith(("scores", "pattern"))]
     hooked = greedy(5, capture=sites, edit=dict.fromkeys(sites, jnp.sin), ignore_eos=True)
     steered = greedy(5, steering={0: [0.5] * engine.core.model.shape.hidden_size}, ignore_eos=True)
     (alone,) = engine.generate([PROMPT], plain)

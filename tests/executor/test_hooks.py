@@ -153,6 +153,7 @@ def test_a_bad_function_ends_its_request_alone(engine, fields, message):
     [
         ({"capture": "layers.1.mlp_output"}, "the nearest are 'layers.1.mlp_out'"),
         ({"capture": "layers.*.pattern"}, "use engine.model.apply"),
+        ({"edit": {"layers.1.scores": jnp.sin}}, "layers.1.scores cannot be had while generating"),
         ({"edit": {"layers.*.z": abs, "layers.0.*": abs}}, "names layers.0.z twice"),
         ({"edit": {"embed": lambda x: x.at[:, 3].add(1)}}, r"token axis.*jnp.where\(\(positions == 3"),
         ({"edit": {"embed": lambda x: x.at[:, -1].add(1)}}, "its edit of embed depends on the token axis"),

@@ -7,8 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.helpers import greedy
-from tpullm import Engine, RequestError
-from tpullm.params import Edit
+from tpullm import Edit, Engine, RequestError
 from tpullm.testing import replay
 
 PROMPT, WRITTEN = list(range(5, 18)), "layers.1.mlp_out"

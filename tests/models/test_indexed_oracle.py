@@ -190,9 +190,11 @@ def test_patterns_and_edits(glm, devices):
     import torch
 
     engine, model, ids = open_engine(glm, tensor_parallel_size=devices), trainable_model(glm), np.array([IDS])
-    _, captured = engine.model.apply(engine.params, ids, capture=["layers.*.pattern"])
+    _, captured = engine.model.apply(engine.params, ids, capture=["layers.*.scores", "layers.*.pattern"])
     for index, pattern in enumerate(model(torch.tensor(ids), output_attentions=True).attentions):
         np.testing.assert_allclose(captured[f"layers.{index}.pattern"], pattern.detach(), atol=1e-4)
+        scores = torch.tensor(np.asarray(captured[f"layers.{index}.scores"]))
+        np.testing.assert_allclose(scores.softmax(-1), pattern.detach(), atol=1e-4)
 
     # Layer 1 runs twice for its edit, and both times on what layer 0 selected.
     model.model.layers[1].self_attn.o_proj.register_forward_pre_hook(lambda _, inputs: inputs[0] * 2)

@@ -38,6 +38,7 @@ def test_it_agrees_with_logprobs_and_the_lens_with_it(engine):
 def test_grad_and_vmap_of_an_edit_give_its_slope(engine):
     def metric(gain):
         edit = {
+            "layers.0.scores": lambda x: gain * jnp.where(x > -jnp.inf, x, 0),
             "layers.0.pattern": lambda x: x.at[:, -1].multiply(gain),
             "layers.1.v": lambda x, positions: jnp.where((positions == 1)[..., None, None], gain * x, x),
         }
@@ -46,6 +47,16 @@ def test_grad_and_vmap_of_an_edit_give_its_slope(engine):
     low, high = jax.jit(jax.vmap(metric))(jnp.array([0.98, 1.02])).tolist()
     slope = float(jax.jit(jax.grad(metric))(1.0))
     assert abs(slope) > 0.01 and slope == pytest.approx((high - low) / 0.04, rel=0.02)
+
+
+def test_an_edit_of_scores_can_hide_a_key_and_cannot_show_one(engine):
+    edit = {"layers.0.scores": lambda x: jnp.zeros_like(x).at[..., 0].set(-jnp.inf)}
+    run = jax.jit(lambda p: engine.model.apply(p, IDS, MASK, capture="layers.0.pattern", edit=edit))
+    logits, captured = run(engine.params)
+    seen = np.tril(np.ones((5, 5))) * MASK[:, None] * (np.arange(5) > 0)
+    wanted = seen / seen.sum(-1, keepdims=True).clip(1)
+    np.testing.assert_allclose(captured["layers.0.pattern"][:, 1], wanted, atol=1e-6)
+    assert np.isfinite(logits).all()
 
 
 def test_refusals(engine):

@@ -130,7 +130,7 @@ def test_captures_and_edits(tmp_path, family, devices):
 
     model, engine = opened(tmp_path, family, devices)
     patterns = [site for site in engine.model.sites if site.endswith("pattern")]
-    paged = [site for site in engine.model.sites if site not in patterns]
+    paged = [site for site in engine.model.sites if not site.endswith(("scores", "pattern"))]
     if family == "granitemoehybrid":  # no module gives the sum of its experts and its MLP
         paged = [site for site in paged if not site.endswith("mlp_out")]
     # A hook on a router comes after it has chosen.
@@ -158,3 +158,32 @@ def test_captures_and_edits(tmp_path, family, devices):
         wanted, tolerance = values[site].reshape(captured[site].shape), 1e-4 * abs(values[site]).max()
         np.testing.assert_allclose(captured[site], wanted, atol=tolerance, err_msg=site)
         np.testing.assert_allclose([o.captured[site] for o in outputs], wanted, atol=tolerance, err_msg=site)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "gpt_oss", "deepseek_v3"])
+def test_scores_are_what_the_softmax_is_given(tmp_path, monkeypatch, family):
+    import torch
+
+    model, engine = opened(tmp_path, family, 2)
+    softmax, length, theirs = torch.nn.functional.softmax, IDS.shape[1], []
+
+    def bias(x):
+        return np.sin(np.arange(np.prod(x.shape), dtype=np.float32)).reshape(x.shape)
+
+    def hooked_softmax(x, *arguments, **options):
+        if x.ndim == 4:  # and not a router's
+            scores = x[..., :length]  # without a sink
+            scores += torch.tensor(bias(scores))
+            theirs.append(np.where(scores.numpy() < -1e30, -np.inf, scores.numpy()))
+        return softmax(x, *arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "softmax", hooked_softmax)
+    result, _ = run_hooked(model, [])
+    hooks = {"capture": "*.scores", "edit": {"*.scores": lambda x: x + bias(x)}}
+    logits, captured = jax.jit(lambda params: engine.model.apply(params, IDS, **hooks))(engine.params)
+    np.testing.assert_allclose(logits, result.logits, atol=1e-3)
+    for ours, wanted in zip(captured.values(), theirs, strict=True):
+        # For gpt-oss, transformers first subtracts each row's largest.
+        shift = ours.max(-1, keepdims=True) - wanted.max(-1, keepdims=True) if family == "gpt_oss" else 0
+        np.testing.assert_allclose(ours - shift, wanted, atol=1e-3)

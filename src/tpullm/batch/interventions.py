@@ -15,7 +15,9 @@ from tpullm.errors import RequestError
 from tpullm.params import Edit
 
 EMBED, FINAL_NORM = "embed", "final_norm"
-RESID_PRE, RESID_POST, PATTERN = "resid_pre", "resid_post", "pattern"
+RESID_PRE, RESID_POST = "resid_pre", "resid_post"
+SCORES, PATTERN = PAIRWISE = "scores", "pattern"
+"""These sites have a value for each pair of tokens, so only a pass with no cache has them."""
 EXPERTS = "experts"
 """The experts that a token was routed to. It is recorded for a trainer, and is not offered as a site."""
 QUERIES = "queries"

@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, ArrayLike, Int
 
-from tpullm.batch.interventions import EXPERTS, PATTERN, site_name
+from tpullm.batch.interventions import EXPERTS, PAIRWISE, PATTERN, site_name
 from tpullm.dense.choices import NOT_ROUTED
 from tpullm.dense.footprint import Footprint
 from tpullm.errors import ConfigError
@@ -22,6 +22,7 @@ from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.indexing import Index, IndexedSpec, Selection
 from tpullm.kernels.operands import KEPT, Texts
 from tpullm.kernels.states import Mixed, Projected, Rates, RecurrentParams, RecurrentSpec
+from tpullm.kernels.xla.dense import SoftmaxHooks
 from tpullm.kernels.xla.indexed import dense_attend, dense_select
 from tpullm.layers.context import (
     Context,
@@ -71,7 +72,7 @@ class DenseContext(Context):
     texts: Texts
     per_layer_embedding: LayerEmbedding | None
     shared_kv: KeysValues | None = None
-    edit_pattern: Callable[[Array], Array] | None = None
+    softmax_hooks: SoftmaxHooks | None = None
 
     def rotation(self, rope: Positional) -> Rotation:
         positions = self.texts.rope_positions
@@ -81,7 +82,7 @@ class DenseContext(Context):
         self, cache_spec: AttentionSpec, q: Heads, k: Heads, v: Values, params: AttentionParams
     ) -> Values:
         self.shared_kv = k, v
-        out = self.backend.dense_attention(q, k, v, params, cache_spec, self.texts, self.edit_pattern)
+        out = self.backend.dense_attention(q, k, v, params, cache_spec, self.texts, self.softmax_hooks)
         return checkpoint_name(out, KEPT)
 
     def attend_indexed(
@@ -98,7 +99,7 @@ class DenseContext(Context):
         if index is not None:
             self.selection = checkpoint_name(dense_select(index, cache_spec.top_k, self.texts), KEPT)
         assert self.selection is not None
-        out = dense_attend(q, k, self.selection, cache_spec, self.texts, self.edit_pattern)
+        out = dense_attend(q, k, self.selection, cache_spec, self.texts, self.softmax_hooks)
         return checkpoint_name(out, KEPT)
 
     def recur(
@@ -249,9 +250,10 @@ def _run_layer(layer: Layer, carry: Carry, ctx: DenseContext, hooks: SiteHooks) 
     if isinstance(cache_spec, SharedKV):
         ctx.shared_kv = shared_kv[str(cache_spec.spec)]
     sites = sites_inside(layer, carry.x.shape[1]) if hooks.edits or hooks.captures else {}
-    if PATTERN in hooks:
+    if any(kind in hooks for kind in PAIRWISE):
         view, length = sites[PATTERN].view, ctx.texts.positions.shape[1]
-        ctx.edit_pattern = partial(replace(view, shape=(*view.shape, length, length)).through, hooks, PATTERN)
+        view = replace(view, shape=(*view.shape, length, length))
+        ctx.softmax_hooks = SoftmaxHooks(*(partial(view.through, hooks, kind) for kind in PAIRWISE))
     x = hooked(layer, sites, hooks)(carry.x, ctx)
     if str(cache_spec) in shared_kv and ctx.shared_kv:
         shared_kv[str(cache_spec)] = ctx.shared_kv

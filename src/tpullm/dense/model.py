@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from tpullm.base.arguments import config_check, is_array, request_check
 from tpullm.base.forking import refuse_inherited_jax
-from tpullm.batch.interventions import EXPERTS, PATTERN, edits_by_site, matching, reads_of
+from tpullm.batch.interventions import EXPERTS, PAIRWISE, edits_by_site, matching, reads_of
 from tpullm.dense.choices import ChoiceArrays, among
 from tpullm.dense.forward import DenseForward, DenseStages, for_gradients, require_own_attention
 from tpullm.dense.tokens import Integers, Matrix, checked_batch, prepared, require_scorable, with_nan_in
@@ -201,8 +201,8 @@ class Model:
 
 
 def _by_row(site: str, value: Array, shape: tuple[int, ...]) -> Float[Array, "batch ..."]:
-    """Give a site's value the batch's two axes in place of one of tokens. A pattern has its own already."""
-    return value if site.endswith(PATTERN) else value.reshape(*shape, *value.shape[1:])
+    """Give a site's value the batch's two axes in place of one of tokens. A pairwise site has its own."""
+    return value if site.endswith(PAIRWISE) else value.reshape(*shape, *value.shape[1:])
 
 
 def _edited(

@@ -35,6 +35,9 @@ from tpullm.sched.state import EngineState
 from tpullm.text.chat.call_formats import PARSERS
 from tpullm.text.tokenizers.tokenizer import Tokenizer
 
+if TYPE_CHECKING:  # for completion in editors and notebooks
+    from tpullm.dense.model import Model
+
 
 class Engine(OfflineInference, Displayed):
     """A model, its KV pool and a scheduler. Nothing happens between your calls.
@@ -207,7 +210,7 @@ class Engine(OfflineInference, Displayed):
             return self._weights().params
 
     @property
-    def model(self) -> Any:
+    def model(self) -> "Model":
         """The model as pure functions of `params`. See docs/training.md."""
         with self.core.guard.call("model"):
             if not self.core.model.has_head:

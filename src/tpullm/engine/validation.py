@@ -8,7 +8,7 @@ from functools import partial
 from tpullm.base.arguments import request_check as check
 from tpullm.batch import interventions
 from tpullm.batch.inputs import Adapter
-from tpullm.batch.interventions import EMBED, EXPERTS, PATTERN, RESID_POST, TracedFunction, site_name
+from tpullm.batch.interventions import EMBED, EXPERTS, PAIRWISE, RESID_POST, TracedFunction, site_name
 from tpullm.batch.media import Span
 from tpullm.engine.compression import check_compression
 from tpullm.engine.model import LoadedModel, SiteTracer
@@ -290,9 +290,9 @@ def _traced(tracer: SiteTracer, functions: Mapping[str, Callable]) -> list[SiteE
 
 
 def _check_paged(sites: Sequence[str], prompt: ParsedPrompt) -> None:
-    if patterns := [site for site in sites if interventions.layer_and_kind(site)[1] == PATTERN]:
+    if pairwise := [site for site in sites if site.endswith(PAIRWISE)]:
         raise RequestError(
-            f"{patterns[0]} cannot be had while generating, since a paged kernel never holds it; "
+            f"{pairwise[0]} cannot be had while generating, since a paged kernel never holds it; "
             "use engine.model.apply"
         )
     spans = prompt.layout.spans

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
-from tpullm.batch.interventions import EMBED, EXPERTS, FINAL_NORM, PATTERN, RESID_POST, RESID_PRE, site_name
+from tpullm.batch.interventions import EMBED, EXPERTS, FINAL_NORM, PAIRWISE, RESID_POST, RESID_PRE, site_name
 from tpullm.kernels.operands import Normalization
 from tpullm.layers.attention import Attention
 from tpullm.layers.context import SiteHooks
@@ -111,7 +111,7 @@ class _BeforeActivation(_Hooked):
 class Site(NamedTuple):
     view: View
     path: Path = ()
-    """The attributes that lead from the layer to its module. A pattern has none: the context computes it."""
+    """The attributes that lead from the layer to its module. Those that the context computes have none."""
     place: type[_Hooked] = _AtOutput
 
 
@@ -134,7 +134,7 @@ def sites_inside(layer: Layer, hidden_size: int) -> dict[str, Site]:
 
 
 def site_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
-    """Return every site's shape for one token. A pattern's is that of its heads."""
+    """Return every site's shape for one token. That of a pairwise site is its heads'."""
     stream = (model.hidden_size,)
     shapes: dict[str, tuple[int, ...]] = {EMBED: stream}
     for index, layer in enumerate(model.layers):
@@ -186,7 +186,7 @@ def _mixer_sites(mixer: Mixer, stream: View) -> Iterator[tuple[str, Site]]:
         heads = module.num_heads
     else:
         heads = module.spec.num_heads * shards
-        yield PATTERN, Site(View((heads,), shards))
+        yield from ((kind, Site(View((heads,), shards))) for kind in PAIRWISE)
     yield "z", Site(View((heads, out.form.in_size * shards // heads), shards), (*path, "out"), _AtInput)
     yield "attn_out", Site(stream, (*path, "out"))
 

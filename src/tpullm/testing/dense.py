@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from tpullm.batch.interventions import PATTERN, RESID_POST, site_name
+from tpullm.batch.interventions import PAIRWISE, PATTERN, RESID_POST, site_name
 from tpullm.batch.sampling import RowSettings, SamplingMetadata, unpacked
 from tpullm.engine.engine import Engine
 from tpullm.engine.loading.live_weights import LiveWeights
@@ -59,7 +59,7 @@ class DenseJudge:
         self._processed = processed_logprobs
         self._visible = _visible(self._length, engine.state().block_size) if drops_odd_blocks else None
         self._has_sinks = any("sinks" in str(path) for path, _ in jax.tree.leaves_with_path(params))
-        self._sites = [site for site in self._model.sites if not site.endswith(PATTERN)]
+        self._sites = [site for site in self._model.sites if not site.endswith(PAIRWISE)]
         self._weights = cache(lambda number: changed_weights(params, number))
         self._adapter = cache(self._padded_adapter)
         self._program = jax.jit(self._apply)

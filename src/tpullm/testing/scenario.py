@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from tpullm.batch.executor import DraftContext
-from tpullm.batch.interventions import EMBED, EXPERTS, PATTERN
+from tpullm.batch.interventions import EMBED, EXPERTS, PAIRWISE
 from tpullm.batch.plan import blocks_in, first_blocks
 from tpullm.engine.engine import Engine
 from tpullm.engine.model import ModelSource
@@ -407,7 +407,7 @@ def paged_sites(engine: Engine) -> list[str]:
     """List the sites that this engine's requests can capture and edit."""
     model = engine.core.model
     sites = model.site_tracer.sites if model.site_tracer and not model.fixed_programs else ()
-    return [site for site in sites if not site.endswith((PATTERN, EXPERTS))]
+    return [site for site in sites if not site.endswith((*PAIRWISE, EXPERTS))]
 
 
 def free_programs() -> None:

@@ -22,6 +22,7 @@ from tpullm.batch.results import with_loop
 from tpullm.batch.sampling import NO_TOKEN, SamplerOutput, SamplingMetadata, SamplingSettings, Scores
 from tpullm.config import Limits, ModelShape, ModelVocabulary
 from tpullm.errors import RequestError, TpullmError
+from tpullm.params import Edit
 
 Hashes = UInt64[np.ndarray, "tokens"]
 Captured = Mapping[str, Float32[np.ndarray, "tokens ..."]]
@@ -62,7 +63,10 @@ class ToyTracer:
     sites: Mapping[str, tuple[int, ...]] = {site_name(layer, RESID_POST): (1,) for layer in range(2)}
 
     def edit(self, site: str, function: Callable) -> TracedFunction:
-        arguments = np.ones((1, 1, 1)), np.zeros((1, 1), np.int32)
+        arguments: list[object] = [np.ones((1, 1, 1)), np.zeros((1, 1), np.int32)]
+        if isinstance(function, Edit):
+            arguments.insert(1, dict.fromkeys(function.reads, arguments[0]))
+            function = function.function
         result = function(*arguments[: len(inspect.signature(function).parameters)])
         return TracedFunction(np.float32(np.sum(result)).tobytes())
 

@@ -56,13 +56,13 @@ class Weights(Protocol):
 
 class AdapterWeights:
     def __init__(
-        self, engine: Engine, trainable: Trainable, name: str, rank: int | None, targets: object, seed: int
+        self, engine: Engine, trainable: Trainable, name: str, rank: int | None, targets: Any, seed: int
     ) -> None:
         """An adapter that the engine already has under this name is trained further."""
         self._engine, self._trainable, self._name = engine, trainable, name
         self.stages = trainable.frozen_stages
         if isinstance(name, str) and name in engine.validator.adapters:
-            lora = pairs_to_export(engine.validator.adapters[name])
+            lora: Tree = pairs_to_export(engine.validator.adapters[name])
             ranks = {pair["B"].shape[-1] for pair in lora.values()}
             if targets is not None or (rank is not None and ranks != {rank}):
                 raise ConfigError(

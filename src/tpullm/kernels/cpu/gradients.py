@@ -4,7 +4,7 @@ Going back, the kernels multiply in float32 whatever the model's dtype is.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -180,10 +180,10 @@ class NativeGradients(Backend):
         params: AttentionParams,
         spec: AttentionSpec,
         texts: Texts,
-        edit_pattern: Callable[[Array], Array] | None = None,
+        hooks: dense.SoftmaxHooks | None = None,
     ) -> Float[Array, "tokens heads value_dim"]:
-        if edit_pattern:  # it wants the scores that the kernel never holds
-            return dense.dense_attention(q, k, v, params, spec, texts, edit_pattern)
+        if hooks:  # they want the scores that the kernel never holds
+            return dense.dense_attention(q, k, v, params, spec, texts, hooks)
         batch, threads = len(texts.positions), self.library.num_threads
         # Each head of each row is cut into lanes, so that the threads get equal shares.
         units = batch * spec.num_kv_heads

@@ -1,7 +1,6 @@
 """The backend that trains on an NVIDIA card. Attention is csrc/dense_attention.cu, and the rest is XLA's."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -44,11 +43,11 @@ class CudaGradients(Backend):
         params: AttentionParams,
         spec: AttentionSpec,
         texts: Texts,
-        edit_pattern: Callable[[Array], Array] | None = None,
+        hooks: dense.SoftmaxHooks | None = None,
     ) -> Values:
-        # An edit wants the scores that the kernel never holds.
-        if edit_pattern or q.dtype != jnp.bfloat16 or not self._stages(q.shape[2], v.shape[2]):
-            return dense.dense_attention(q, k, v, params, spec, texts, edit_pattern)
+        # Hooks want the scores that the kernel never holds.
+        if hooks or q.dtype != jnp.bfloat16 or not self._stages(q.shape[2], v.shape[2]):
+            return dense.dense_attention(q, k, v, params, spec, texts, hooks)
 
         def forward(q: Array, k: Array, v: Array, sinks: Array | None, places: Places) -> Array:
             return self._run(_Pass.FORWARD, spec, (q, None), (k, v), places, None, sinks)[1]

@@ -4,10 +4,11 @@ A batch's tokens come a row after another.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from tpullm.kernels.contract import AttentionParams, AttentionSpec
 from tpullm.kernels.operands import Texts
@@ -23,6 +24,32 @@ _TILE = 1024
 """No more than this many patches meet this many others at once."""
 
 
+class SoftmaxHooks(NamedTuple):
+    """They edit the input and the output of attention's softmax, for all pairs of tokens at once."""
+
+    scores: Callable[[Array], Array]
+    pattern: Callable[[Array], Array]
+
+
+def attention_pattern(
+    scores: Float[Array, "*queries keys"],
+    visible: Bool[Array, "*#queries keys"],
+    sinks: Float[Array, "*#queries 1"] | None,
+    hooks: SoftmaxHooks | None,
+) -> Float[Array, "*queries keys"]:
+    """To a hook, a hidden key's score is -inf. It may hide more keys that way, but cannot show any."""
+    length = scores.shape[-1]
+    if hooks:
+        scores = hooks.scores(jnp.where(visible, scores, -jnp.inf))
+        visible = visible & (scores != -jnp.inf)
+    # Not -inf: padding may see nothing, and its NaN would reach the gradients.
+    scores = jnp.where(visible, scores, -1e30)
+    if sinks is not None:
+        scores = jnp.concatenate([scores, jnp.broadcast_to(sinks, (*scores.shape[:-1], 1))], axis=-1)
+    pattern = jnp.where(visible, jax.nn.softmax(scores)[..., :length], 0)
+    return hooks.pattern(pattern) if hooks else pattern
+
+
 def dense_attention(
     q: Float[Array, "tokens heads head_dim"],
     k: Float[Array, "tokens kv_heads head_dim"],
@@ -30,9 +57,9 @@ def dense_attention(
     params: AttentionParams,
     spec: AttentionSpec,
     texts: Texts,
-    edit_pattern: Callable[[Array], Array] | None = None,
+    hooks: SoftmaxHooks | None = None,
 ) -> Float[Array, "tokens heads value_dim"]:
-    """Attend within each text. `edit_pattern` is given all the softmax's weights at once."""
+    """Attend within each text."""
     batch, length = texts.positions.shape
     columns = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (batch, length))
     keys, values = (x.reshape(batch, length, *x.shape[1:]) for x in (k, v))
@@ -44,21 +71,14 @@ def dense_attention(
         column, first_position, last_column = jnp.unstack(places.swapaxes(0, 1)[..., None], axis=2)
         in_text = (columns[:, None] <= last_column) & (column < texts.ends[:, None])
         visible = (in_text & (first_position <= texts.positions[:, None]))[:, None, None]
-        scores = einsum("qbhgd,bkhd->bhgqk", queries, keys, q.dtype)
-        # Not -inf: padding may see nothing, and its NaN would reach the gradients.
-        scores = jnp.where(visible, spec.capped(scores * spec.scale), -1e30)
-        if params.sinks is not None:
-            sinks = jnp.broadcast_to(params.sinks.reshape(-1, spec.group, 1, 1), (*scores.shape[:-1], 1))
-            scores = jnp.concatenate([scores, sinks], axis=-1)
-        pattern = jnp.where(visible, jax.nn.softmax(scores)[..., :length], 0)
-        return einsum(
-            "bhgqk,bkhd->qbhgd", edit_pattern(pattern) if edit_pattern else pattern, values, q.dtype
-        )
+        scores = spec.capped(einsum("qbhgd,bkhd->bhgqk", queries, keys, q.dtype) * spec.scale)
+        sinks = None if params.sinks is None else params.sinks.reshape(1, -1, spec.group, 1, 1)
+        return einsum("bhgqk,bkhd->qbhgd", attention_pattern(scores, visible, sinks, hooks), values, q.dtype)
 
     queries = q.reshape(batch, length, spec.num_kv_heads, spec.group, -1).swapaxes(0, 1)
     first_visible = spec.first_visible(jnp.asarray(texts.positions))
     places = jnp.stack([columns, first_visible, texts.last_visible], axis=2)
-    out = in_pieces(attend, length if edit_pattern else _QUERIES_AT_ONCE, queries, places.swapaxes(0, 1))
+    out = in_pieces(attend, length if hooks else _QUERIES_AT_ONCE, queries, places.swapaxes(0, 1))
     return out.swapaxes(0, 1).reshape(*q.shape[:2], -1).astype(q.dtype)
 
 

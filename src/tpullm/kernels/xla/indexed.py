@@ -18,7 +18,7 @@ from tpullm.kernels.indexing import NO_ENTRY, Index, IndexedSpec, Selection
 from tpullm.kernels.operands import Texts
 from tpullm.kernels.tables import padded_tables
 from tpullm.kernels.xla.attention import Softmax, XlaAttention
-from tpullm.kernels.xla.dense import in_pieces
+from tpullm.kernels.xla.dense import SoftmaxHooks, attention_pattern, in_pieces
 from tpullm.kernels.xla.products import einsum
 
 Cache = Shaped[Array, "1 slots width"]
@@ -235,31 +235,27 @@ def dense_attend(
     selection: Selection,
     spec: IndexedSpec,
     texts: Texts,
-    edit_pattern: Callable[[Array], Array] | None = None,
+    hooks: SoftmaxHooks | None = None,
 ) -> Mixed:
-    """`edit_pattern` is given the weights of all pairs, with zeros at those that were not selected."""
-
-    def pattern_of(queries: Array, latents: Array, selected: Array) -> Float[Array, "some heads top_k"]:
-        pattern = jax.nn.softmax(_scores(queries, latents, selected != NO_ENTRY, spec.scale))
-        return jnp.where((selected != NO_ENTRY)[:, None], pattern, 0)
-
-    def gathered(selected: Array) -> Float[Array, "some top_k head_dim"]:
-        return jnp.where((selected != NO_ENTRY)[..., None], k[selected, 0], 0)
+    """`hooks` are given all pairs, and those that were not selected are hidden."""
 
     def attend(queries: Array, selected: Array) -> Float[Array, "some heads value_dim"]:
-        latents = gathered(selected)
-        pattern = pattern_of(queries, latents, selected)
+        is_entry = selected != NO_ENTRY
+        latents = jnp.where(is_entry[..., None], k[selected, 0], 0)
+        pattern = jax.nn.softmax(_scores(queries, latents, is_entry, spec.scale))
+        pattern = jnp.where(is_entry[:, None], pattern, 0)
         return einsum("thk,tkd->thd", pattern, latents[..., : spec.value_dim], q.dtype).astype(q.dtype)
 
-    if edit_pattern is None:
+    if hooks is None:
         return in_pieces(attend, _DENSE_TOKENS_AT_ONCE, q, selection)
     batch, length = texts.positions.shape
-    weights = in_pieces(lambda x, at: pattern_of(x, gathered(at), at), _DENSE_TOKENS_AT_ONCE, q, selection)
-    pattern = jnp.zeros((*q.shape[:2], length), jnp.float32)
-    pattern = pattern.at[jnp.arange(len(q))[:, None], :, selection % length].add(weights.swapaxes(1, 2))
-    pattern = edit_pattern(pattern.reshape(batch, length, -1, length).swapaxes(1, 2))
-    values = k.reshape(batch, length, -1)[..., : spec.value_dim]
-    return einsum("bhqk,bkd->bqhd", pattern, values, q.dtype).reshape(*q.shape[:2], -1).astype(q.dtype)
+    visible = jnp.zeros((len(q), length), bool)
+    visible = visible.at[jnp.arange(len(q))[:, None], selection % length].max(selection != NO_ENTRY)
+    latents = k.reshape(batch, length, -1)
+    scores = einsum("bqhd,bkd->bhqk", q.reshape(batch, length, *q.shape[1:]), latents, q.dtype) * spec.scale
+    pattern = attention_pattern(scores, visible.reshape(batch, 1, length, length), None, hooks)
+    mixed = einsum("bhqk,bkd->bqhd", pattern, latents[..., : spec.value_dim], q.dtype)
+    return mixed.reshape(*q.shape[:2], -1).astype(q.dtype)
 
 
 def _scores(

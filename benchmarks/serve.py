@@ -1,6 +1,6 @@
 """`tpullm serve` beside `generate`, on the same requests from 5, 25, 100 and 500 clients at once.
 
-    python benchmarks/serve.py [MODEL] [--clients 5 25 100 500] [--repeats 3]
+    python benchmarks/serve.py [MODEL] [--clients 5 25 100 500] [--repeats 5 3 3 1]
 
 Every client streams. A third have a JSON schema, a fifth leave early, and half share a long beginning. The
 first has a prompt longer than a step. `generate` makes only the tokens that a leaving client waits for.
@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+from itertools import cycle
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -94,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--clients", type=int, nargs="+", default=[5, 25, 100, 500])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, nargs="+", default=[5, 3, 3, 1], help="for each count in turn")
     args, rng = parser.parse_args(), np.random.default_rng(0)
     command = [sys.executable, "-m", "tpullm", "serve", args.model, "--port", "0", "--warmup"]
     command += ["--max-num-batched-tokens", str(BUDGET)]
@@ -109,14 +110,14 @@ def main() -> None:
             print(
                 "| Clients | `generate`, tokens/s | Over HTTP | Ratio | Equal texts |\n|---|---|---|---|---|"
             )
-            for count in args.clients:
+            for count, repeats in zip(args.clients, cycle(args.repeats)):
                 direct, served, equal = zip(
-                    *(race(engine, port, bodies(count, rng)) for _ in range(args.repeats)), strict=True
+                    *(race(engine, port, bodies(count, rng)) for _ in range(repeats)), strict=True
                 )
                 ratio = statistics.median(ours / theirs for ours, theirs in zip(served, direct, strict=True))
                 rates = f"{statistics.median(direct):.0f} | {statistics.median(served):.0f}"
                 print(
-                    f"| {count} | {rates} | {ratio:.2f} | {sum(equal)} of {count * args.repeats} |",
+                    f"| {count} | {rates} | {ratio:.2f} | {sum(equal)} of {count * repeats} |",
                     flush=True,
                 )
         finally:

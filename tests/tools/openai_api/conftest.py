@@ -15,4 +15,4 @@ def completions_are_wanted():
 def a_chunk_a_step(monkeypatch):
     """A toy is so fast that a whole reply would come in two chunks."""
     monkeypatch.setattr(background, "_LEAST_PAUSE", 0)
-    monkeypatch.setattr(background, "_PAUSE_A_STREAM", 0)
+    monkeypatch.setattr(background, "_PAUSE_A_ROW", 0)

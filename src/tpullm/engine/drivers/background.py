@@ -18,8 +18,8 @@ from tpullm.errors import RequestError
 from tpullm.outputs import RequestOutput
 from tpullm.sched.request import Request, RequestSpec
 
-_LEAST_PAUSE, _PAUSE_A_STREAM = 0.02, 0.004
-"""The seconds between two reports to a stream. Each takes time from the model, so many get fewer."""
+_LEAST_PAUSE, _PAUSE_A_ROW = 0.025, 0.008
+"""The seconds between two reports to a stream. A report takes time from every row of a batch."""
 
 _log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Stepper:
         self._pid, self._thread = os.getpid(), ThreadPoolExecutor(1, "tpullm-stepper")
         self._arrivals: deque[_Waiter] = deque()
         self._next_run: Future[None] | None = None
-        self._has_failed = False
+        self._num_rows, self._has_failed = 0, False  # These are of the last step.
 
     def outputs(self, job: Job) -> Future[list[RequestOutput]]:
         """Return a future of the job's outputs: its last ones, or if it is streamed, any with news."""
@@ -106,7 +106,7 @@ class Stepper:
 
     def _report(self, waiters: Sequence[_Waiter]) -> list[_Waiter]:
         """Give their outputs to the waiters whose turn has come, and return the others."""
-        now, pause = time.monotonic(), max(_LEAST_PAUSE, _PAUSE_A_STREAM * len(waiters))
+        now, pause = time.monotonic(), max(_LEAST_PAUSE, _PAUSE_A_ROW * self._num_rows)
         still_waiting = []
         with self._core.guard.call("step"):
             self._core.require_idle()
@@ -126,7 +126,7 @@ class Stepper:
     def _step(self, waiters: list[_Waiter]) -> None:
         """Run a step. One that fails loses nothing, so only a second failure costs a job: the newest."""
         try:
-            self._engine.step(return_outputs=False)
+            self._num_rows = len(self._engine.step(return_outputs=False).plan.rows)
             self._has_failed = False
         except Exception as error:
             if self._has_failed:

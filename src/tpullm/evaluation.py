@@ -15,7 +15,7 @@ from tpullm.engine.engine import Engine
 from tpullm.errors import ConfigError, RequestError
 from tpullm.params import SamplingParams
 from tpullm.sched.rules import Text
-from tpullm.text.tokenizers.tokenizer import Detokenizer
+from tpullm.text.tokenizers.detokenizer import Detokenizer
 
 with needing_extra("eval", "tpullm.evaluation"):
     from lm_eval.api.instance import Instance

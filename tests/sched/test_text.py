@@ -4,7 +4,7 @@ import pytest
 
 from tpullm.sched.rules import Text
 from tpullm.testing.toy import spelling_tokenizer
-from tpullm.text.tokenizers.tokenizer import Detokenizer
+from tpullm.text.tokenizers.detokenizer import Detokenizer
 
 SPELLINGS = {"S": "<start>", "E": "<end>", "s": "<start>", "a": "a", "b": "b", "n": "\n"}
 TOKENIZER = spelling_tokenizer({ord(key): text.encode() for key, text in SPELLINGS.items()}, list(b"SE"))

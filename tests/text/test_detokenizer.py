@@ -4,7 +4,8 @@ from collections.abc import Sequence
 import pytest
 
 from tests.tiny_tokenizers import write_byte_level_tokenizer, write_sentencepiece_tokenizer
-from tpullm.text.tokenizers.tokenizer import Detokenizer, load_tokenizer
+from tpullm.text.tokenizers.detokenizer import Detokenizer
+from tpullm.text.tokenizers.tokenizer import load_tokenizer
 
 
 @pytest.fixture(scope="module", params=[write_byte_level_tokenizer, write_sentencepiece_tokenizer])

@@ -23,7 +23,7 @@ from tpullm.text.conversation import Conversation
 from tpullm.text.grammar.compiler import is_answer, request_grammar
 from tpullm.text.prompts import ParsedPrompt, PromptTarget, read_prompt
 from tpullm.text.replies import Reply, Turn
-from tpullm.text.tokenizers.tokenizer import Detokenizer
+from tpullm.text.tokenizers.detokenizer import Detokenizer
 
 
 class RequestValidator:

@@ -10,7 +10,7 @@ from tpullm.outputs import Finish
 from tpullm.params import SamplingParams
 from tpullm.text.grammar.compiler import Grammar, Matcher
 from tpullm.text.replies import Reply
-from tpullm.text.tokenizers.tokenizer import Detokenizer
+from tpullm.text.tokenizers.detokenizer import Detokenizer
 
 _FIRST_MARK = 0xD800  # Surrogates are in no decoded text.
 

@@ -17,7 +17,8 @@ from tpullm.text.chat.parsing import ReplyState, parse_message
 from tpullm.text.chat.response_template import ResponseTemplate
 from tpullm.text.chat.scanner import GUARD
 from tpullm.text.chat.tools import Tools
-from tpullm.text.tokenizers.tokenizer import Detokenizer, Tokenizer
+from tpullm.text.tokenizers.detokenizer import Detokenizer
+from tpullm.text.tokenizers.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, eq=False)

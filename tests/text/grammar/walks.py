@@ -5,7 +5,8 @@ import random
 import numpy as np
 
 from tpullm.text.grammar.compiler import GrammarCompiler
-from tpullm.text.tokenizers.tokenizer import Detokenizer, load_tokenizer
+from tpullm.text.tokenizers.detokenizer import Detokenizer
+from tpullm.text.tokenizers.tokenizer import load_tokenizer
 
 
 class Model:

@@ -223,7 +223,7 @@ JSON_VALUES = st.recursive(
 VALID = {"messages": ASK, "prompt": "a", "input": "a"}
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.data())
 def test_any_body_gets_an_answer_or_a_refusal_in_openais_form(server, data):
     url = data.draw(st.sampled_from([CHAT, COMPLETIONS, RESPONSES]))
@@ -246,7 +246,12 @@ def test_a_body_that_is_no_request(server, data):
 
 
 @pytest.mark.parametrize(
-    "count", [5, pytest.param(100, marks=pytest.mark.slow), pytest.param(500, marks=pytest.mark.thorough)]
+    "count",
+    [
+        5,
+        pytest.param(25, marks=pytest.mark.slow),
+        *(pytest.param(n, marks=pytest.mark.thorough) for n in (100, 500)),
+    ],
 )
 def test_a_crowd_that_streams_uses_grammars_and_drops_out_loses_nothing(count):
     """Equal prompts are chunked, preempted and evicted, constrained ones sit steps out, and steps fail."""

@@ -14,7 +14,8 @@ from tpullm.outputs import FinishReason, RequestOutput
 from tpullm.params import SamplingParams
 from tpullm.sched.request import RequestSpec
 from tpullm.text.prompts import ParsedPrompt
-from tpullm.text.tokenizers.tokenizer import Detokenizer, Tokenizer
+from tpullm.text.tokenizers.detokenizer import Detokenizer
+from tpullm.text.tokenizers.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tpullm.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
-from tpullm.text.tokenizers.tokenizer import Detokenizer, Tokenizer
+from tpullm.text.tokenizers.detokenizer import Detokenizer
+from tpullm.text.tokenizers.tokenizer import Tokenizer
 
 _IMPOSSIBLE = -9999.0
 """OpenAI's logprob for -inf, which JSON lacks."""

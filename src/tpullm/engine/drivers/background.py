@@ -18,7 +18,7 @@ from tpullm.errors import RequestError
 from tpullm.outputs import RequestOutput
 from tpullm.sched.request import Request, RequestSpec
 
-_LEAST_PAUSE, _PAUSE_A_ROW = 0.025, 0.008
+_LEAST_PAUSE, _PAUSE_A_ROW = 0.02, 0.004
 """The seconds between two reports to a stream. A report takes time from every row of a batch."""
 
 _log = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from tpullm.batch.inputs import Ragged, padded
 from tpullm.kernels.contract import AttentionParams, Paging
 from tpullm.kernels.indexing import NO_ENTRY, Index, IndexedSpec
 from tpullm.kernels.operands import Texts
+from tpullm.kernels.xla.dense import SoftmaxHooks
 from tpullm.kernels.xla.indexed import IndexedAttention, dense_attend, dense_select
 
 SPEC = IndexedSpec(3, 1, 10, 0.3, latent=6, top_k=5, index_heads=2, index_dim=3)
@@ -87,11 +88,12 @@ def test_a_forest_selects_as_each_of_its_texts_would():
     positions = np.array([[*range(31), *range(20, 29)], [*range(30), *[0] * 10]], np.int32)
     ends = np.array([[40] * 20 + [31] * 11 + [40] * 9, [30] * 30 + [0] * 10], np.int32)
     texts = Texts(positions, positions, ends, np.tile(np.arange(40, dtype=np.int32), (2, 1)), None)
+    idle = SoftmaxHooks(scores=lambda x: x, pattern=lambda x: x)
 
     @jax.jit
     def run(q, k, *index):
         selection = dense_select(Index(*index), SPEC.top_k, texts)
-        return selection, [dense_attend(q, k, selection, SPEC, texts, edit) for edit in (None, lambda x: x)]
+        return selection, [dense_attend(q, k, selection, SPEC, texts, hooks) for hooks in (None, idle)]
 
     selection, outputs = jax.device_get(run(*arrays))
     assert (selection[70:] == NO_ENTRY).all()

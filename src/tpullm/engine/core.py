@@ -252,6 +252,12 @@ class Core:
         request.replica = parent.request.replica if parent else self._route(request)
         self._apply_and_settle(changes.Added(request, parent), [self.replicas[request.replica]])
 
+    def add_all(self, specs: Sequence[RequestSpec], owned: list[Request]) -> None:
+        """Each request joins `owned` before it is queued, so that an interrupt leaves none without owner."""
+        for spec in specs:
+            owned.append(self.new_request(spec))
+            self.add(owned[-1])
+
     def _route(self, request: Request) -> int:
         with self.guard.stage(PLANNING):  # so that a user's policy can look at the engine, and not change it
             return self.choose_replica(request)

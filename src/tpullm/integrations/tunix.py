@@ -10,15 +10,14 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from tpullm.base.extras import needing_extra
 from tpullm.engine.engine import Engine
 from tpullm.errors import ConfigError, RequestError
 from tpullm.outputs import CompletionOutput
 from tpullm.params import SamplingParams
 
-try:
+with needing_extra("tunix", "tpullm.integrations.tunix"):
     from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOutput
-except ImportError as error:
-    raise ImportError('this needs Tunix: pip install "tpullm[tunix]"') from error
 
 Export = Callable[[Any], Mapping[str, Any]]
 """A function from Tunix's actor to tensors under the checkpoint's names."""

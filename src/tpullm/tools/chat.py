@@ -108,14 +108,13 @@ class TerminalChat:
 
     def _ask(self, question: Message, request_id: str) -> MessageDeltas:
         try:
-            prompt = self._prompt(question)
-            self._engine.add_request(prompt, self._params, request_id=request_id)
+            self._engine.add_request(self._prompt(question), self._params, request_id=request_id)
         except RequestError as error:
             raise RequestError(
                 f"That message was not sent: {str(error).rstrip('.')}. The conversation is as it was, and "
                 "/clear starts a new one."
             ) from None
-        reply = self._engine.validator.spec(prompt, self._params).rules.reply
+        reply = self._engine.core.ledger.live[request_id].spec.rules.reply
         assert reply
         return MessageDeltas(reply, self._params.stop or ())
 

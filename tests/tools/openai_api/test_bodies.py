@@ -14,7 +14,7 @@ from tpullm import RequestError, SamplingParams
 from tpullm.engine.drivers.generation import as_completed
 from tpullm.outputs import Logprob
 from tpullm.tools.openai_api.bodies import read_request
-from tpullm.tools.openai_api.fields import CHAT, COMPLETIONS, KEYS
+from tpullm.tools.openai_api.fields import CHAT, COMPLETIONS, KEYS, read_fields
 from tpullm.tools.openai_api.logprobs import prompt_columns
 from tpullm.tools.openai_api.request import Heading, Target
 
@@ -27,7 +27,7 @@ def engine():
 
 
 def job_of(engine, url, defaults=SEEDED, **body):
-    return read_request(url, body, Target(engine.core.model, engine.validator, defaults))
+    return read_request(url, read_fields(url, body), Target(engine.core.model, engine.validator, defaults))
 
 
 def answer(engine, url, defaults=SEEDED, **body):

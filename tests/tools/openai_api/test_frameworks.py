@@ -1,10 +1,9 @@
 """Other people's clients, over loopback."""
 
-import json
-
 import pytest
 
-from tests.integrations.test_lm_eval_oracle import ROWS, SMOL, TASKS
+from tests.integrations.lm_eval_tasks import answers, assert_agree
+from tests.integrations.test_lm_eval_oracle import SMOL
 from tests.text.chat.families import calling, saying, speaker, written
 from tests.tools.openai_api.servers import serving
 from tpullm import Engine, SamplingParams
@@ -87,22 +86,9 @@ def test_dspy_gets_typed_answers(options):
 
 
 def test_lm_evals_local_completions_agrees_with_the_model_in_process(tmp_path):
-    import lm_eval
     from lm_eval.models.openai_completions import LocalCompletionsAPI
-    from lm_eval.tasks import TaskManager
 
     from tpullm.evaluation import HarnessModel
-
-    (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
-    source = {"dataset_path": "json", "dataset_kwargs": {"data_files": str(data), "cache_dir": str(tmp_path)}}
-
-    def answers(model):
-        tasks = [
-            {"task": k, "output_type": k, "test_split": "train", **source, **v} for k, v in TASKS.items()
-        ]
-        manager = TaskManager(include_defaults=False)
-        results = lm_eval.simple_evaluate(model, tasks=tasks, task_manager=manager, bootstrap_iters=0)
-        return {k: [r for s in results["samples"][k] for r in s["filtered_resps"]] for k in TASKS}
 
     engine = Engine(SMOL, dtype="float32", max_model_len=128, num_blocks=64)
     with serving(engine) as server:
@@ -112,8 +98,6 @@ def test_lm_evals_local_completions_agrees_with_the_model_in_process(tmp_path):
             "batch_size": 2,
             "num_concurrent": 2,
         }
-        served = answers(LocalCompletionsAPI(model="toy", base_url=f"{server.url}/completions", **options))
-    direct = answers(HarnessModel(engine))
-    assert served["generate_until"] == direct["generate_until"]
-    assert served["loglikelihood_rolling"] == pytest.approx(direct["loglikelihood_rolling"], abs=1e-3)
-    assert served["multiple_choice"] == [pytest.approx(pair, abs=1e-3) for pair in direct["multiple_choice"]]
+        client = LocalCompletionsAPI(model="toy", base_url=f"{server.url}/completions", **options)
+        served = answers(client, tmp_path)
+    assert_agree(served, answers(HarnessModel(engine), tmp_path), 1e-3)

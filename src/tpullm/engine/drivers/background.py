@@ -96,9 +96,7 @@ class Stepper:
                 with core.guard.call("add_request"):
                     core.require_idle()
                     core.owned_by(job.owner, job.requests)
-                    for spec in job.specs:
-                        job.requests.append(core.new_request(spec))
-                        core.add(job.requests[-1])
+                    core.add_all(job.specs, job.requests)
         except Exception as error:
             _fail(waiter, error)
         else:

@@ -193,9 +193,7 @@ class Driver:
     def _add(self, specs: Sequence[RequestSpec]) -> None:
         with self._core.guard.call(self._name):
             self._core.require_idle()
-            for spec in specs:
-                self.requests.append(self._core.new_request(spec))
-                self._core.add(self.requests[-1])
+            self._core.add_all(specs, self.requests)
 
     def _share_step(self, awaited: Sequence[Request]) -> Sequence[Row]:
         """Run a step and return its rows, unless another thread runs one first or one of `awaited` ends."""

@@ -73,9 +73,8 @@ class EmbeddingPrompts:
 
     def _special_tokens(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
         """Return the tokens that go before a text, and those that go after it."""
-        whole, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-        start, settings = whole.index(bare[0]), self.settings
-        before, after = whole[:start], whole[start + len(bare) :]
+        before, after = map(list, tokenizer.ids_around_text)
+        settings = self.settings
         if settings.add_bos_token is not None:
             before = _only_if(settings.add_bos_token, tokenizer.bos_token_id)
         if settings.add_eos_token is not None:

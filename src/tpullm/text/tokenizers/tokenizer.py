@@ -146,7 +146,7 @@ class Tokenizer:
         texts = check.items("text", text if is_batch else [text], "a string or a list of strings")
         rows = [self.encode(each, add_special_tokens) for each in texts]
         if truncation not in (False, "do_not_truncate") and max_length is not None:
-            kept = self._num_added_tokens if add_special_tokens else (0, 0)
+            kept = tuple(map(len, self.ids_around_text)) if add_special_tokens else (0, 0)
             rows = [truncated(row, max_length, self.truncation_side, *kept) for row in rows]
         masks = [[1] * len(row) for row in rows]
         if padding not in (False, "do_not_pad"):
@@ -166,11 +166,11 @@ class Tokenizer:
         return encoding
 
     @cached_property
-    def _num_added_tokens(self) -> tuple[int, int]:
-        """How many special tokens `encode` puts before a text, and how many after it."""
+    def ids_around_text(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The special tokens that `encode` puts before a text, and those that it puts after it."""
         whole, bare = self.encode("a"), self.encode("a", add_special_tokens=False)
         start = whole.index(bare[0])
-        return start, len(whole) - start - len(bare)
+        return tuple(whole[:start]), tuple(whole[start + len(bare) :])
 
     def batch_decode(
         self,

@@ -25,7 +25,7 @@ from tpullm.tools.batch_files.input_file import InputFile, Line, named_model, pa
 from tpullm.tools.batch_files.output_file import OutputFile, Provenance
 from tpullm.tools.flags import DEFAULT_MODEL, engine_options, flags_set, new_parser
 from tpullm.tools.openai_api.bodies import read_request
-from tpullm.tools.openai_api.fields import COMPLETIONS
+from tpullm.tools.openai_api.fields import COMPLETIONS, read_fields
 from tpullm.tools.openai_api.request import COMPLETION_TOKENS, Heading, OpenAIRequest, Target, first_error
 from tpullm.weights.hub import open_snapshot
 from tpullm.weights.layout import SMALL_FILES
@@ -189,7 +189,7 @@ class BatchRun:
         if line.url == COMPLETIONS and not line.is_plain and not self._has_limit:
             defaults = replace(defaults, max_tokens=COMPLETION_TOKENS)
         target = Target(self._engine.core.model, self._engine.validator, defaults, may_name_files=True)
-        request = read_request(line.url, line.body, target)
+        request = read_request(line.url, read_fields(line.url, line.body), target)
         if (wanted := named_model(record)) not in (None, self._name) and not self._has_warned:
             self._has_warned = True
             remark = f"line {task.number} names the model {wanted!r:.80}"

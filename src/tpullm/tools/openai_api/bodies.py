@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tpullm.tools.openai_api.chat import ChatRequest
 from tpullm.tools.openai_api.completions import CompletionRequest
 from tpullm.tools.openai_api.embeddings import EmbeddingRequest
-from tpullm.tools.openai_api.fields import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, read_fields
+from tpullm.tools.openai_api.fields import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
 from tpullm.tools.openai_api.request import Body, OpenAIRequest, Target
 from tpullm.tools.openai_api.responses import ResponsesRequest
 
@@ -17,7 +17,6 @@ _KINDS: dict[object, Callable[[Body, Target], OpenAIRequest]] = {
 }
 
 
-def read_request(url: object, body: object, target: Target) -> OpenAIRequest:
-    """Return the request that a body makes, or raise RequestError. A null counts as absent."""
-    fields = read_fields(url, body)
+def read_request(url: object, fields: Body, target: Target) -> OpenAIRequest:
+    """Return the request that the result of `read_fields` makes, or raise RequestError."""
     return _KINDS[url](fields, target)

@@ -218,9 +218,13 @@ def test_minus_infinity_rules_an_expert_out(tmp_path):
 def test_a_function_of_the_engines_own_weights(engine):
     table = engine.params["ends"]["embedding"]["rows"]["weight"]
     row = table[7]
-    assert_as_dense(
-        engine, [lambda x: x + row, lambda x: x + table[9], lambda x: jax.nn.softmax(x @ table.T) @ table]
-    )
+    functions = [lambda x: x + row, lambda x: jax.nn.softmax(x @ table.T) @ table, lambda x: x + table[7]]
+    params = [greedy(3, edit={SITE: function}, capture=READ) for function in functions[::2]]
+    outside, inside = (output.captured[READ] for output in engine.generate([PROMPT] * 2, params))
+    np.testing.assert_allclose(inside, outside, atol=1e-5)
+    if len(table.devices()) > 1 and jax.__version_info__ < (0, 12):
+        functions.pop()  # JAX cannot index such an array inside `shard_map`, where `apply` calls an edit
+    assert_as_dense(engine, functions)
 
 
 @pytest.mark.thorough

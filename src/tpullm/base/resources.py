@@ -74,9 +74,12 @@ def trim_heap() -> None:
 
 @contextmanager
 def without_full_collections() -> Iterator[None]:
-    """Importing and loading make objects that last, which the collector would otherwise walk many times."""
+    """Put off the collections that walk the whole heap, which in a large process take seconds.
+
+    Loading would set off many, and one would use up the time that a template or a tool's schema is allowed.
+    """
     young, middle, old = gc.get_threshold()
-    if old == _NEVER:  # another thread is loading, and will put it back
+    if old == _NEVER:  # an outer block or another thread will put it back
         yield
         return
     gc.set_threshold(young, middle, _NEVER)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Literal
 
+from tpullm.base.resources import without_full_collections
 from tpullm.text.chat.call_formats import ReplyFormat
 from tpullm.text.chat.messages import Message, json_object
 from tpullm.text.chat.response_template import TemplateField
@@ -25,6 +26,7 @@ _CALL_KEYS = {"type", "id", "name", "arguments", "parameters"}
 _ID_LENGTH = 9  # Mistral's templates take no other.
 
 
+@without_full_collections()
 def parse_message(
     format: ReplyFormat,
     text: str,

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from tpullm.base.resources import without_full_collections
 from tpullm.errors import RequestError
 from tpullm.text.chat.control_tokens import TemplateStructure
 from tpullm.text.chat.messages import (
@@ -49,6 +50,7 @@ class ChatTemplate:
         if granite_30_roles <= self._program.literals:
             self._adaptations.append(_tool_as_tool_response)
 
+    @without_full_collections()
     def render(
         self, messages: list[Message], variables: Mapping[str, object], sampled: SampledMark | None = None
     ) -> str:
@@ -107,6 +109,7 @@ class ChatTemplate:
         text = self._try({"messages": [{"role": "user", "content": content}], "tools": None})
         return _SAMPLE_TEXT in text and f"'{_SAMPLE_TEXT}'" not in text and f'"{_SAMPLE_TEXT}"' not in text
 
+    @without_full_collections()
     def _try(self, variables: Mapping[str, object]) -> str:
         """Render a sample chat, and return nothing if the template refuses it."""
         try:

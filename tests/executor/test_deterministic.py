@@ -4,6 +4,7 @@ import json
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -12,6 +13,7 @@ from tests.models import tiny
 from tests.testing.checkpoints import PLAIN
 from tests.tiny_models import CONFIG
 from tpullm import ConfigError, Engine, SamplingParams, layers
+from tpullm.kernels.xla.sampling_ops import PenaltyStrengths, penalized
 from tpullm.layers.norms import WeightlessRMSNorm
 from tpullm.models.registry import FAMILIES
 from tpullm.testing import check_engine
@@ -65,6 +67,14 @@ def assert_repeats(model, dtype, length, targets=None, **options):
             assert [output.outputs for output in engine.generate(prompts, sampling, lora=names)] == solo
         stats = engine.stats()
         assert stats.num_preemptions and stats.num_draft_tokens and stats.num_cached_tokens
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 1), (2, 500)])
+def test_a_repetition_penalty_rounds_alike_however_many_tokens_share_it(shape):
+    logits, penalty = np.random.default_rng(0).normal(size=(2, 500)).astype(np.float32), np.float32(1.7)
+    strengths = PenaltyStrengths(np.full(shape, penalty), *np.zeros((2, *shape), np.float32))
+    result = jax.jit(penalized)(logits, np.ones_like(logits), strengths)
+    np.testing.assert_array_equal(result, np.where(logits > 0, logits / penalty, logits * penalty))
 
 
 @pytest.mark.slow

@@ -312,7 +312,9 @@ def penalized(
     logits: Float[Array, "*shape"], output_counts: Float[Array, "*shape"], strengths: PenaltyStrengths[Array]
 ) -> Float[Array, "*shape"]:
     """Apply the three penalties to the logits of tokens that have been seen."""
-    logits = jnp.where(logits > 0, logits / strengths.repetition, logits * strengths.repetition)
+    # XLA may multiply by the reciprocal of a divisor that a whole row shares, which rounds otherwise.
+    divisor = jnp.where(logits > 0, strengths.repetition, 1)
+    logits = jnp.where(logits > 0, logits / divisor, logits * strengths.repetition)
     # The bound keeps XLA from fusing the product into the subtraction, so every program rounds alike.
     by_frequency = jnp.maximum(-strengths.frequency * output_counts, jnp.finfo(jnp.float32).min)
     return biased(logits, jnp.where(output_counts > 0, by_frequency - strengths.presence, 0))

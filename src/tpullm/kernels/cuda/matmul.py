@@ -164,7 +164,9 @@ def _tile(card: Card, form: WeightFormat, typical_rows: int) -> Tile:
         most_rows = 64 if form.stacked else 128  # finding its expert takes a tile's last registers
         tile = Tile(min(rows, most_rows), warps=4, out_fragments=2, slabs=slabs, blocks_per_sm=2)
     else:
-        tile = Tile(min(rows, 64), warps=4, out_fragments=2, slabs=2, blocks_per_sm=3)
+        # Compiled for a B200, 64 rows need more than the 168 registers that three blocks leave a thread.
+        blocks_per_sm = 2 if card.capability >= 100 and rows > 32 else 3
+        tile = Tile(min(rows, 64), warps=4, out_fragments=2, slabs=2, blocks_per_sm=blocks_per_sm)
     return _fitted(tile, card, form)
 
 

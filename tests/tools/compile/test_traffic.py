@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 from tests.tpus import abstract_mesh
 from tpullm.executor.programs import Program, described
@@ -24,6 +25,11 @@ def traffic(function, *arguments, **load):
 def test_cheap_operations_cost_nothing_of_their_own():
     found = traffic(lambda x, w, s: jnp.tanh((x * 2) @ w.astype("f4") * s), X, WEIGHT, SCALE)
     assert (found.moved, found.scratch) == (2 * X.nbytes + WEIGHT.nbytes + SCALE.nbytes, X.nbytes)
+
+
+def test_pinning_an_array_to_hbm_copies_nothing():
+    found = traffic(lambda w: pltpu.with_memory_space_constraint(w, pltpu.HBM), WEIGHT)
+    assert (found.moved, found.scratch) == (0, 0)
 
 
 def test_a_matrix_that_is_scaled_first_is_written_out():

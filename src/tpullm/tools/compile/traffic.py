@@ -20,7 +20,7 @@ from tpullm.kernels.pallas.copies import PRODUCTS, Load, size_of
 from tpullm.kernels.xla import grouped
 
 _COLLECTIVES = {"psum": "all-reduce", "pmax": "all-reduce", "all_gather": "all-gather"}
-_VIEWS = ("name", "reshape", "squeeze")
+_VIEWS = ("name", "reshape", "squeeze", "with_memory_space_constraint")
 _SLICES = ("slice", "dynamic_slice", "split", "unstack")
 _IN_PLACE = ("dynamic_update_slice", "scatter")
 _READ_FUSED = ("dot_general", "reduce_", "argm", "cum")

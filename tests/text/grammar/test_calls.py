@@ -135,6 +135,21 @@ def test_any_schema_is_enforced_or_refused_in_each_notation(family, count):
     assert done >= count / 3
 
 
+@families("hermes", "llama4")
+def test_a_call_passes_over_formats_that_are_too_hard_to_combine(family):
+    hard = {"type": "string", "maxLength": 20, "allOf": [{"format": "email"}, {"format": "hostname"}]}
+    with pytest.raises(RequestError, match="too hard to check"):
+        schema_to_lark(hard)
+    engine = speaker(family)
+    given = tool(
+        "f", ["n"], n={"type": "integer"}, x={"type": "array", "items": hard}, y=hard | {"const": "a"}
+    )
+    for choice in ("auto", "required"):
+        talk = engine.conversation(ASK, [given], tool_choice=choice)
+        assert says(engine, talk, written(engine, calling(("f", {"n": 1}))))
+        assert not says(engine, talk, written(engine, calling(("f", {"n": 1, "x": ["a" * 21]}))))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_without_quotes_is_one_that_json_allows(name):
@@ -198,6 +213,7 @@ def test_a_named_tool_is_called_once():
     [
         ("hermes", "<think>\nmaybe <tool_call> <s></think>\n\n", ""),
         ("spelt", "<think>maybe</think>\n", ""),
+        ("spelt", "<think>\nmaybe</think>\n", ""),
         ("thinking", "maybe\n</think>\n\n", None),
         ("gemma", "<|channel>thought\nmaybe<channel|>", ""),
         (

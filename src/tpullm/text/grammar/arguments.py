@@ -151,7 +151,7 @@ class JsonArguments(SchemaWriter):
                 for style in self._key_styles():
                     members.extend(self._unlisted(case, key_case, style))
             else:
-                names = [name for name in scalars.constants(key_case) if isinstance(name, str)]
+                names = [name for name in scalars.constants(key_case, self._fit) if isinstance(name, str)]
                 undeclared = [name for name in names if name not in case.names and self._may_have(case, name)]
                 members += [[self._member(case, name, key_cases)] for name in undeclared]
         return members
@@ -351,7 +351,7 @@ class _Xml(_PythonValues):
         elif case.constants is None:
             text = UNQUOTED.texts(case, self._fit)
         else:
-            texts = [value for value in scalars.constants(case) if isinstance(value, str)]
+            texts = [value for value in scalars.constants(case, self._fit) if isinstance(value, str)]
             text = UNQUOTED.constants(texts, self._fit) if texts else None
         if text is None or not is_possible(text := f"({text} & {_without(self._tags.close)})"):
             return None

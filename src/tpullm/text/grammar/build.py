@@ -100,7 +100,9 @@ def _after_reasoning(
     reasoning = FreeStage([vocabulary.spelt(marks.close)], after, may_end=is_free)
     if pending.has_begun:
         return [reasoning]
-    opening = element_stage(vocabulary, marks.open, then=[reasoning])
+    # A mark that is spelt in ordinary tokens usually shares its last one with a line break.
+    mark = {"type": "sequence", "elements": [marks.open, _LINE_BREAKS]}
+    opening = element_stage(vocabulary, mark, then=[reasoning])
     opening.decides = True
     return [opening, *stages]
 

@@ -99,7 +99,7 @@ class SchemaWriter:
     def _constants(self, case: SchemaCase) -> list[Any]:
         if case.constants is None:
             return [value for name, listed in _WORDS.items() if name in case.types for value in listed]
-        return scalars.constants(case)
+        return scalars.constants(case, self._fit)
 
     def _literals(self, values: list[Any]) -> Iterator[list[str]]:
         words = [scalars.spell(value) for value in values]
@@ -108,7 +108,7 @@ class SchemaWriter:
             yield [self._rules.terminal(one_of(words))]
 
     def _strings(self, case: SchemaCase) -> Iterator[list[str]]:
-        if rule := scalars.string_rule(case):
+        if rule := scalars.string_rule(case, self._fit):
             yield [self._leaf(rule)]
 
     def _numbers(self, case: SchemaCase) -> Iterator[list[str]]:
@@ -198,7 +198,7 @@ class SchemaWriter:
 
     def _member(self, case: SchemaCase, name: str, key_cases: list[SchemaCase]) -> str:
         possible = (key for key in key_cases if key.constants is None or ("string", name) in key.constants)
-        if not any(scalars.string_test(key)(name) for key in possible):
+        if not any(scalars.string_test(key, self._fit)(name) for key in possible):
             return self._rule()
         return self._rule(self._pair(name, self._cases.of_name(case, name)))
 
@@ -208,13 +208,13 @@ class SchemaWriter:
         for key_case in key_cases:
             if key_case.constants is not None:
                 names = defaultdict(list)
-                for name in scalars.constants(key_case):
+                for name in scalars.constants(key_case, self._fit):
                     if isinstance(name, str) and name not in case.names:
                         names[self._cases.of_name(case, name)].append(scalars.spell(name))
                 keys += [(one_of(texts), pointers) for pointers, texts in names.items()]
             elif case.names or case.values("patternProperties"):
                 keys += self._keys_by_pattern(case, key_case)
-            elif rule := scalars.string_rule(key_case):
+            elif rule := scalars.string_rule(key_case, self._fit):
                 keys.append((self._leaf(rule), self._cases.of_undeclared(case, ())))
         return [[key, _COLON, self._value(pointers)] for key, pointers in keys if self._cases.of(pointers)]
 

@@ -23,6 +23,7 @@ MAX_EXACT_NUMBER = 2**53 - 1  # llguidance holds bounds in floats.
 _COMPARISONS = dict(zip(BOUNDS, (operator.ge, operator.gt, operator.le, operator.lt), strict=True))
 # With \u or \/, a declared key could be spelt another way and pass for an additional one.
 _ALLOWED_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+_TOO_HARD = 'combines with other patterns, "format" or lengths in a way too hard to check. Use fewer'
 _HEX = "[0-9a-fA-F]"
 _USUAL_ESCAPE = r'\\[nrbtf"\\]'
 # A surrogate pair is one character.
@@ -62,24 +63,26 @@ def _range(case: SchemaCase) -> NumberRange:
     return bounds
 
 
-def string_rule(case: SchemaCase) -> str | None:
+def string_rule(case: SchemaCase, fit: Fit) -> str | None:
     parts = [FORMATS[name] for name in case.values("format")]
     parts += [{"pattern": pattern.for_strings()} for pattern in case.values("pattern")]
     least, most = case.counts("Length")
     if most is not None and least > most:
         return None
     lengths = {"minLength": least} | ({} if most is None else {"maxLength": most})
-    rule = _embed({"type": "string", "allOf": [*parts, lengths]})
-    error = LLMatcher.validate_grammar(f"start: {rule}") if parts else ""
-    if "Unable to determine if regex is empty" in error:
-        problem = 'combines with other patterns, "format" or lengths in a way too hard to check. Use fewer'
-        refuse("pattern" if case.values("pattern") else "format", next(iter(case.parts)), problem)
-    return None if "Unsatisfiable" in error else rule
+    while True:
+        rule = _embed({"type": "string", "allOf": [*parts, lengths]})
+        error = LLMatcher.validate_grammar(f"start: {rule}") if parts else ""
+        if "Unable to determine if regex is empty" not in error:
+            return None if "Unsatisfiable" in error else rule
+        if fit is Fit.STRICT:
+            refuse("pattern" if case.values("pattern") else "format", next(iter(case.parts)), _TOO_HARD)
+        parts.pop()
 
 
-def constants(case: SchemaCase) -> list[Any]:
+def constants(case: SchemaCase, fit: Fit) -> list[Any]:
     """List the constants that also meet the case's other keywords."""
-    strings = functools.cache(lambda: string_test(case))
+    strings = functools.cache(lambda: string_test(case, fit))
 
     def meets(value: Any) -> bool:
         kind = type_of(value)
@@ -94,11 +97,11 @@ def restricts_strings(case: SchemaCase) -> bool:
     return any(map(case.values, ("pattern", "format", "minLength", "maxLength")))
 
 
-def string_test(case: SchemaCase) -> Callable[[str], bool]:
+def string_test(case: SchemaCase, fit: Fit) -> Callable[[str], bool]:
     """Return a test of whether a string meets the case's pattern, format and lengths."""
     if not restricts_strings(case):
         return lambda text: True
-    if (rule := string_rule(case)) is None:
+    if (rule := string_rule(case, fit)) is None:
         return lambda text: False
     accepts = acceptor(f"start: {rule}")
     return lambda text: accepts(spell(text))

@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from tpullm.compression import KVCompression
 from tpullm.testing.faults import FAULTS, Fault
 from tpullm.testing.job import DropOddBlocks, Restless
-from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario
+from tpullm.testing.scenario import SMALL_TOY, Call, Place, Scenario, free_programs, has_too_many_programs
 from tpullm.testing.setups import Operation, abilities_of, device_setups, open_scenario, shrink, tour
 from tpullm.testing.solo import Model
 from tpullm.testing.strategies import (
@@ -85,6 +85,8 @@ class EngineMachine(RuleBasedStateMachine):
         first=st.lists(_ARRIVALS, max_size=3),
     )
     def start(self, toy: ToyModel, config: dict[str, Any], drawn: dict[str, Any], first: list) -> None:
+        if not _is_toy(self.model) and has_too_many_programs():
+            free_programs()
         config = config | drawn
         if config.pop("preempts"):
             config["scheduling_policy"] = Restless()
@@ -232,12 +234,16 @@ def check_engine(
 
 def _check_setup(model: Model, setup: Mapping[str, Any], max_examples: int, seeded: bool) -> Counter[str]:
     new_scenario, operations = partial(Scenario, model, **setup), tour(abilities_of(model, setup))
-    scenario, machine = new_scenario(), engine_machine(model, **setup)
+    machine = engine_machine(model, **setup)
     machine.latest = new_scenario, operations
     with _shrinking(machine):
-        for operation in operations:
-            operation.run(scenario)
-        return scenario.checked + _run(machine, max_examples, seeded, [Phase.generate])
+        return _play(new_scenario(), operations) + _run(machine, max_examples, seeded, [Phase.generate])
+
+
+def _play(scenario: Scenario, operations: Sequence[Operation]) -> Counter[str]:
+    for operation in operations:
+        operation.run(scenario)
+    return scenario.checked
 
 
 @contextmanager

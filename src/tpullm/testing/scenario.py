@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 from tpullm.batch.executor import DraftContext
@@ -24,6 +25,8 @@ from tpullm.testing.job import PLACEHOLDER, Job, Ripple
 from tpullm.testing.replay import replay
 from tpullm.testing.solo import TOLERANCE, Expected, Model, Reused, Solo, compare, load_once, run_solo
 from tpullm.testing.toy import ToyModel
+
+_MOST_MEMORY_MAPS = 45_000
 
 Drafts = Literal["ngram", "good", "bad", "mixed", "model"] | Mapping[str, object]
 """A kind of drafter, or the `speculative_config` of a draft head."""
@@ -176,7 +179,13 @@ class Scenario:
             self._expected[victim.request_id][-1].may_fail = True
             samples = {output.request_id: output.outputs for output in self._take(self.engine.step())}
             ended = victim.request_id in samples and samples[victim.request_id][victim.sample_index].error
-            assert ended or fault != "nan", "a row with NaN logits went on"
+            if fault == "nan":
+                assert ended, "a row with NaN logits went on"
+                state = self.engine.state()
+                cached = (state.replicas or [state])[victim.replica].cached_block_ids
+                assert set(cached).isdisjoint(blocks_in(victim.tables)), (
+                    "a block that met NaN is still cached"
+                )
 
     def interrupt(self, line: int) -> bool:
         """Run a step with Ctrl-C at its `line`-th line, and return whether it was that long."""
@@ -417,6 +426,12 @@ def free_programs() -> None:
     load_once.cache_clear()
     dense_judge.cache_clear()
     gc.collect()
+
+
+def has_too_many_programs() -> bool:
+    """Tell whether this process is nearing Linux's limit, as one setup of a hybrid model on XLA can."""
+    maps = Path("/proc/self/maps")
+    return maps.exists() and maps.read_bytes().count(b"\n") > _MOST_MEMORY_MAPS
 
 
 def _happenings(step: StepResult) -> Iterator[str]:

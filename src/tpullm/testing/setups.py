@@ -118,12 +118,18 @@ def device_setups(
     for _ in range(count):
         free_programs()
         drawn = {name: value for name in choices if (value := next(values[name])) is not None}
-        scenario, setup = open_scenario(model, drawn, fixed)
-        # Activations in 8 bits magnify any change in the order of sums, and XLA's follows the batch.
-        is_native = scenario.engine.kernels.startswith("native") and "with" not in scenario.engine.kernels
-        if drawn.get("quantization") == "int8" and not is_native:
-            scenario, setup = open_scenario(model, drawn | {"quantization": "fp8"}, fixed)
-        yield setup
+        yield _accepted(model, drawn, fixed)
+    free_programs()
+
+
+def _accepted(model: Model, drawn: dict[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that an engine takes. That engine must not outlive this, or its programs would."""
+    scenario, setup = open_scenario(model, drawn, fixed)
+    # Activations in 8 bits magnify any change in the order of sums, and XLA's follows the batch.
+    is_native = scenario.engine.kernels.startswith("native") and "with" not in scenario.engine.kernels
+    if drawn.get("quantization") == "int8" and not is_native:
+        _, setup = open_scenario(model, drawn | {"quantization": "fp8"}, fixed)
+    return setup
 
 
 def abilities_of(model: Model | None, options: Mapping[str, Any]) -> Abilities:

@@ -148,7 +148,8 @@ def abilities_of(model: Model | None, options: Mapping[str, Any]) -> Abilities:
 def tour(abilities: Abilities) -> list[Operation]:
     """Make a scenario with every device feature in it. A few random examples often leave one out."""
     operations = []
-    for index, feature in enumerate(DEVICE_FEATURES):
+    # A drawn bias is mostly too weak to change a token.
+    for index, feature in enumerate([*DEVICE_FEATURES, {"logit_bias": {1: 9.0, 5: 9.0}, "seed": 3}]):
         fields = {"max_tokens": 6, "ignore_eos": True, **feature}
         if "seed" in feature:
             fields["temperature"] = 1.5

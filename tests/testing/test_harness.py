@@ -53,7 +53,7 @@ def test_the_machine_on_a_quantized_model_that_drops_blocks(tmp_path):
         *(
             pytest.param(family, 25, options, marks=pytest.mark.thorough)
             for family, options in {
-                "llama": {"quantization": "int4", "dtype": "bfloat16", "tensor_parallel_size": 2},
+                "llama": {"quantization": "int4", "tensor_parallel_size": 2},
                 "qwen3_vl": {"drafts": "model", "kv_cache_dtype": "fp8"},
                 "gpt_oss": {"max_loras": 2, "num_scheduler_steps": 3},
                 "qwen3_5_text": {"drafts": {"method": "mtp"}},

@@ -77,7 +77,7 @@ def string_rule(case: SchemaCase, fit: Fit) -> str | None:
             return None if "Unsatisfiable" in error else rule
         if fit is Fit.STRICT:
             refuse("pattern" if case.values("pattern") else "format", next(iter(case.parts)), _TOO_HARD)
-        parts.pop()
+        del parts[len(parts) // 2 :]  # a failed check is slow, so there must be few
 
 
 def constants(case: SchemaCase, fit: Fit) -> list[Any]:

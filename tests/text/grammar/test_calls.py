@@ -150,6 +150,13 @@ def test_a_call_passes_over_formats_that_are_too_hard_to_combine(family):
         assert not says(engine, talk, written(engine, calling(("f", {"n": 1, "x": ["a" * 21]}))))
 
 
+@pytest.mark.parametrize("family", ["hermes", "xml", "llama4"])
+def test_too_many_patterns_on_one_string_are_refused(family):
+    patterns = [{"pattern": f"a.{{{index}}}b{index}"} for index in range(13)]
+    with pytest.raises(RequestError, match="13 patterns and formats, and the limit is 12"):
+        speaker(family).chat(ASK, tools=[tool("f", x={"type": "string", "allOf": patterns})])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_without_quotes_is_one_that_json_allows(name):

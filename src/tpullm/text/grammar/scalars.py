@@ -19,6 +19,7 @@ from tpullm.text.grammar.schema_cases import SchemaCase, type_of
 from tpullm.text.grammar.string_formats import FORMATS, text_patterns
 
 MAX_EXACT_NUMBER = 2**53 - 1  # llguidance holds bounds in floats.
+MAX_STRING_PATTERNS = 12  # llguidance's time to intersect them can double with each, whatever its limits.
 
 _COMPARISONS = dict(zip(BOUNDS, (operator.ge, operator.gt, operator.le, operator.lt), strict=True))
 # With \u or \/, a declared key could be spelt another way and pass for an additional one.
@@ -63,7 +64,14 @@ def _range(case: SchemaCase) -> NumberRange:
     return bounds
 
 
+def _check_pattern_count(case: SchemaCase) -> None:
+    if (count := len(case.values("pattern")) + len(case.values("format"))) > MAX_STRING_PATTERNS:
+        problem = f"gives one string {count:,} patterns and formats, and the limit is {MAX_STRING_PATTERNS}"
+        refuse("allOf", next(iter(case.parts)), problem)
+
+
 def string_rule(case: SchemaCase, fit: Fit) -> str | None:
+    _check_pattern_count(case)
     parts = [FORMATS[name] for name in case.values("format")]
     parts += [{"pattern": pattern.for_strings()} for pattern in case.values("pattern")]
     least, most = case.counts("Length")
@@ -141,6 +149,7 @@ class Quotes:
         """Return a terminal for the strings of a case that has no constants, unless there are none."""
         if not restricts_strings(case):
             return self.any_text()
+        _check_pattern_count(case)
         least, most = case.counts("Length")
         if most is not None and least > most:
             return None
